@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+# Generated code refuses a grpcio or protobuf older than its generator, so the generator is the oldest that
+# the package accepts. It lives apart from the environment, whose protobuf is newer.
+GENERATOR := .venv/grpcio-tools-1.71.2
+PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -I .src .src/moesaic/protos/*.proto
+
+.PHONY: serve test lint format protos bench install clean
+
+serve: $(INSTALLED)
+	@$(BIN)/moesaic serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED) $(GENERATOR)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=.src $(BIN)/lint-imports
+	@rm -rf build/protos && mkdir -p build/protos
+	@$(PROTOC) --python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos
+	@for file in build/protos/moesaic/protos/*; do \
+		cmp $$file protos/$${file##*/} || { echo "Generated code is stale: run 'make protos'."; exit 1; }; \
+	done
+
+format: $(INSTALLED)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+protos: $(GENERATOR)
+	$(PROTOC) --python_out=.src --pyi_out=.src --grpc_python_out=.src
+
+bench: $(INSTALLED)
+	$(BIN)/python -m bench.standard $(ARGS)
+
+install: $(INSTALLED)
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard workers/kernels/native/*) | $(BIN)/python
+	$(BIN)/pip install torch==2.13.0 --editable '.[dev]'
+	@touch $@
+
+$(GENERATOR): | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ $(subst tools-,tools==,$(notdir $@))

@@ -1,0 +1,23 @@
+"""The unit of the KV cache, and the names by which workers and routers recognise a shared prefix."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    """The number of blocks that hold this many tokens."""
+    return -(-tokens // BLOCK_TOKENS)
+
+
+def extend_block_keys(keys: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+    """Add a key to `keys` for each full block of `tokens` that has none yet, and return `keys`.
+
+    A key covers its block and everything before it, so equal keys mean equal KV contents.
+    """
+    for start in range(len(keys) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+        block = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
+        keys.append(blake2b((keys[-1] if keys else b"") + block, digest_size=16).digest())
+    return keys

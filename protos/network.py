@@ -1,0 +1,31 @@
+"""Addresses and listening sockets."""
+
+import os
+import socket
+from typing import NamedTuple
+
+from moesaic.protos.errors import ConfigError
+
+# Moesaic's own traffic never leaves the cluster, so a proxy set for downloads must not capture it.
+CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1))
+# With port reuse, which is gRPC's default, two servers would share a port in silence.
+SERVER_OPTIONS = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 256 << 20))
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def listen(address: Address, purpose: str) -> socket.socket:
+    """Open a listening socket. Port 0 picks a free one."""
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        resolved = socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
+        return socket.create_server(resolved, family=family)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ConfigError(f"cannot listen on {address} ({purpose}): {reason}") from None

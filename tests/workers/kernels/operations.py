@@ -1,0 +1,68 @@
+"""Runs an operation on any kernel set from plain tensors, hiding the set's own layouts."""
+
+import itertools
+import random
+
+import torch
+
+from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from moesaic.workers.kernels.interface import ExpertTable, Paging
+
+
+def random_experts(count, width, inner, dtype):
+    shapes = [(inner, width), (inner, width), (width, inner)]
+    return [[(torch.randn(shape) / shape[1] ** 0.5).to(dtype) for shape in shapes] for _ in range(count)]
+
+
+def random_ids(tokens, experts, top_k):
+    """Distinct experts for each token, with a quarter of them left out."""
+    ids = torch.rand(tokens, experts).argsort()[:, :top_k].int()
+    return ids.masked_fill(torch.rand(tokens, top_k) < 0.25, -1).contiguous()
+
+
+def expert_table(kernels, experts):
+    inner, width = experts[0][0].shape
+    blobs = torch.full((len(experts), kernels.expert_bytes(width, inner)), 255, dtype=torch.uint8)
+    slots = torch.arange(len(experts), dtype=torch.int32).flip(0)
+    for slot, weights in zip(slots, experts, strict=True):
+        kernels.pack_expert(*weights, blobs[slot])
+    return ExpertTable(blobs, slots, inner)
+
+
+def run_experts(kernels, table, rows, ids):
+    out = torch.empty(ids.numel(), rows.shape[1], dtype=rows.dtype)
+    return out[: kernels.experts(rows, ids, table, out)]
+
+
+def run_attention(kernels, heads, sequences, chunk):
+    """RoPE and attention over each sequence's [length, (H + 2G) * D] inputs, `chunk` tokens of each a step."""
+    counts = [blocks_for(len(qkv)) for qkv in sequences]
+    free = random.Random(0).sample(range(sum(counts)), sum(counts))
+    tables = [[free.pop() for _ in range(count)] + [0] * (max(counts) - count) for count in counts]
+    # A recycled block holds its last owner's values, which must not show.
+    cache = torch.full((sum(counts), *kernels.block_shape(heads)), torch.nan, dtype=kernels.dtype)
+    longest = max(map(len, sequences))
+    angles = torch.arange(longest)[:, None] * torch.linspace(1, 0.01, heads.dim // 2)
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    results = [[] for _ in sequences]
+    for start in range(0, longest, chunk):
+        spans = {s: range(start, min(start + chunk, len(qkv))) for s, qkv in enumerate(sequences) if start < len(qkv)}
+        tokens = [(s, position) for s, span in spans.items() for position in span]
+        fields = (
+            [position for _, position in tokens],
+            [tables[s][position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS for s, position in tokens],
+            [0, *itertools.accumulate(map(len, spans.values()))],
+            [tables[s] for s in spans],
+        )
+        paging = Paging(*(torch.tensor(field, dtype=torch.int32) for field in fields))
+        qkv = torch.stack([sequences[s][position] for s, position in tokens])
+        queries = kernels.rope(qkv, heads, rotations, paging, cache)
+        out = kernels.attend(queries, heads, 2 / heads.dim**0.5, paging, cache)
+        for (s, _), row in zip(tokens, out, strict=True):
+            results[s].append(row)
+    return [torch.stack(rows) for rows in results]
+
+
+def random_sequences(heads, lengths):
+    return [torch.randn(length, (heads.query_heads + 2 * heads.kv_heads) * heads.dim) for length in lengths]

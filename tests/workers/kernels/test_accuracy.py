@@ -1,0 +1,117 @@
+"""Every kernel set against the reference, on shapes that fill no tile, panel, word or block."""
+
+import pytest
+import torch
+
+from moesaic.protos.errors import ConfigError
+from moesaic.workers.kernels.interface import Heads
+from moesaic.workers.kernels.reference import ReferenceKernels
+from moesaic.workers.kernels.select import available_kernels, load_kernels
+from tests.workers.kernels.operations import (
+    expert_table,
+    random_experts,
+    random_ids,
+    random_sequences,
+    run_attention,
+    run_experts,
+)
+
+
+@pytest.fixture
+def reference(dtype):
+    return ReferenceKernels(dtype)
+
+
+def assert_close(actual, expected):
+    # Two correct kernels may round a bfloat16 result, or one of its inputs, to neighbouring values.
+    rtol, atol = (2**-7, 4e-3) if expected.dtype is torch.bfloat16 else (1e-5, 1e-5)
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol)
+
+
+def test_the_build_has_native_kernels_and_prefers_them():
+    assert available_kernels()[-2:] == ["portable", "reference"]
+    assert load_kernels("auto", torch.float32, 1).name == available_kernels()[0]
+
+
+def test_a_kernel_set_that_cannot_run_is_refused_by_name():
+    with pytest.raises(ConfigError, match=r"'sve' does not run on this machine, which has .*reference"):
+        load_kernels("sve", torch.float32, 1)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs"), [(1, 1, 1), (1, 211, 77), (2, 97, 130), (5, 33, 9), (13, 130, 65), (150, 19, 1031)]
+)
+def test_linear(kernels, dtype, tokens, outputs, inputs):
+    rows, bias = torch.randn(tokens, inputs).to(dtype), torch.randn(outputs)
+    weight = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
+    product = (rows.double() @ weight.double().T).float()
+    assert_close(kernels.linear(rows, kernels.pack(weight)), product)
+    assert_close(kernels.linear(rows, kernels.pack(weight, bias)), product + bias)
+
+
+def test_lookup_returns_the_rows_that_were_packed(kernels, dtype):
+    weight, ids = torch.randn(131, 37).to(dtype), torch.tensor([130, 0, 64, 17, 17], dtype=torch.int32)
+    assert torch.equal(kernels.lookup(kernels.pack(weight), ids), weight[ids].float())
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 3), (19, 133)])
+def test_add_norm(kernels, reference, tokens, width):
+    residual, delta, weight = torch.randn(tokens, width), torch.randn(tokens, width), torch.randn(width)
+    expected = residual.clone()
+    assert_close(kernels.add_norm(residual, delta, 0.3, weight, 0.01), reference.add_norm(expected, delta, 0.3, weight, 0.01))
+    assert_close(residual, expected)
+
+
+@pytest.mark.parametrize(
+    ("heads", "lengths"),
+    [
+        (Heads(1, 1, 2), [1, 17]),
+        (Heads(4, 2, 64), [270, 16]),
+        (Heads(7, 1, 22), [131, 3, 40]),
+        (Heads(3, 3, 80), [33]),
+        (Heads(2, 1, 256), [19]),
+    ],
+)
+def test_rope_and_attention(kernels, reference, heads, lengths):
+    sequences = random_sequences(heads, lengths)
+    actual, expected = (run_attention(k, heads, sequences, chunk=100) for k in (kernels, reference))
+    assert_close(torch.cat(actual), torch.cat(expected))
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (7, 3), (70, 8), (5, 5)])
+def test_gate(kernels, reference, dtype, experts, top_k):
+    rows, weight = torch.randn(21, 45).to(dtype), (torch.randn(experts, 45) / 4).to(dtype)
+    weight[experts // 2] = weight[0]  # a tie goes to the lower id
+    (ids, weights), expected = (k.gate(rows, k.pack(weight), top_k) for k in (kernels, reference))
+    torch.testing.assert_close(weights, expected[1])
+    logits = kernels.linear(rows, kernels.pack(weight))
+    assert torch.equal(ids.long(), logits.sort(descending=True, stable=True).indices[:, :top_k])
+
+
+@pytest.mark.parametrize(("tokens", "width", "inner"), [(1, 5, 3), (3, 70, 41), (40, 129, 100), (260, 1100, 7)])
+def test_experts(kernels, reference, dtype, tokens, width, inner):
+    experts = random_experts(5, width, inner, dtype)
+    rows, ids = torch.randn(tokens, width).to(dtype), random_ids(tokens, 5, 3)
+    actual, expected = (run_experts(k, expert_table(k, experts), rows, ids) for k in (kernels, reference))
+    assert len(actual) == (ids >= 0).sum()
+    assert_close(actual, expected)
+
+
+def test_the_activation_survives_huge_inputs(kernels, dtype):
+    one = torch.ones(1, 1, dtype=dtype)
+    rows = torch.tensor([[-1e4], [-95], [0], [95], [1e4]]).to(dtype)
+    out = run_experts(kernels, expert_table(kernels, [[one] * 3]), rows, torch.zeros(5, 1, dtype=torch.int32))
+    assert_close(out, rows.relu() * rows)
+
+
+@pytest.mark.parametrize("expert", [1, 2])
+def test_an_expert_that_is_not_held_is_an_error(kernels, dtype, expert):
+    table = expert_table(kernels, random_experts(2, 8, 8, dtype))
+    table.slots[1] = -1
+    with pytest.raises(ValueError, match=f"expert {expert} is not held here"):
+        run_experts(kernels, table, torch.ones(1, 8, dtype=dtype), torch.tensor([[0, expert]], dtype=torch.int32))
+
+
+def test_combine(kernels, reference, dtype):
+    outputs, order, weights = torch.randn(33, 71).to(dtype), torch.randperm(33).int().view(11, 3), torch.rand(11, 3)
+    assert torch.equal(kernels.combine(outputs, order, weights), reference.combine(outputs, order, weights))

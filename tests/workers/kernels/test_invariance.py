@@ -1,0 +1,48 @@
+"""A token's bits depend neither on its company nor on the thread count."""
+
+import torch
+
+from moesaic.workers.kernels.interface import Heads
+from tests.workers.kernels.operations import (
+    expert_table,
+    random_experts,
+    random_ids,
+    random_sequences,
+    run_attention,
+    run_experts,
+)
+
+BATCHES = [slice(0, 1), slice(5, 7), slice(1, 4), slice(9, 13), slice(2, 7), slice(3, 10), slice(50, 100)]
+
+
+def test_products_norm_and_gate(with_threads, dtype):
+    rows, weight, scales = torch.randn(100, 1027).to(dtype), torch.randn(83, 1027).to(dtype), torch.randn(1027)
+
+    def run(kernels, batch):
+        matrix = kernels.pack(weight)
+        normed = kernels.add_norm(batch.float().clone(), batch.float(), 0.3, scales, 1e-6)
+        return kernels.linear(batch, matrix), normed, *kernels.gate(batch / 32, matrix, 5)
+
+    together = run(with_threads(3), rows)
+    for batch in BATCHES:
+        for part, whole in zip(run(with_threads(1), rows[batch]), together, strict=True):
+            assert torch.equal(part, whole[batch])
+
+
+def test_experts(with_threads, dtype):
+    kernels = with_threads(3)
+    table = expert_table(kernels, random_experts(4, 150, 75, dtype))
+    rows, ids = torch.randn(100, 150).to(dtype), random_ids(100, 4, 2)
+    together = run_experts(kernels, table, rows, ids)
+    starts = [0, *(ids >= 0).sum(1).cumsum(0).tolist()]
+    for batch in BATCHES:
+        alone = run_experts(with_threads(1), table, rows[batch], ids[batch])
+        assert torch.equal(alone, together[starts[batch.start] : starts[batch.stop]])
+
+
+def test_a_position_has_the_same_bits_decoded_or_prefilled(with_threads):
+    heads = Heads(6, 2, 40)
+    sequences = random_sequences(heads, [300, 45])
+    prefilled = run_attention(with_threads(3), heads, sequences, chunk=300)[0]
+    for chunk in (1, 7, 129):
+        assert torch.equal(run_attention(with_threads(1), heads, sequences[:1], chunk)[0], prefilled)

@@ -1,0 +1,167 @@
+"""The operations on the C++ kernels in `native/`, which take tensors as addresses."""
+
+import torch
+from torch import Tensor, float32, int32, uint8
+
+from moesaic.protos.blocks import BLOCK_TOKENS
+from moesaic.workers.kernels import _native
+from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
+from moesaic.workers.kernels.memory import allocate
+
+
+def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    """The tensor's address, once it is known to have the layout that the C++ side will assume."""
+    if tensor.dtype is not dtype or not tensor.is_contiguous() or (shape and tensor.shape != shape):
+        raise ValueError(f"expected a contiguous {dtype} {shape}, got {tensor.dtype} {tuple(tensor.shape)}")
+    return tensor.data_ptr()
+
+
+class CpuKernels:
+    def __init__(self, name: str, leaves: int, dtype: torch.dtype, threads: int) -> None:
+        """`name` and `leaves` are an entry of `_native.instruction_sets()`."""
+        self.name = name
+        self.dtype = dtype
+        self._native = _native.Kernels(leaves, dtype is torch.bfloat16, threads)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        outputs, inputs = weight.shape
+        data = allocate((self._native.matrix_bytes(outputs, inputs),), uint8)
+        self._native.pack(_address(weight, self.dtype), outputs, inputs, data.data_ptr())
+        return Matrix(data, outputs, inputs, None if bias is None else bias.float())
+
+    def expert_bytes(self, width: int, expert_width: int) -> int:
+        return self._native.expert_bytes(width, expert_width)
+
+    def pack_expert(self, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+        inner, width = gate.shape
+        self._native.pack_expert(
+            _address(gate, self.dtype),
+            _address(up, self.dtype, inner, width),
+            _address(down, self.dtype, width, inner),
+            width,
+            inner,
+            _address(blob, uint8, self.expert_bytes(width, inner)),
+        )
+
+    def block_shape(self, heads: Heads) -> tuple[int, ...]:
+        return (heads.kv_heads, 2, BLOCK_TOKENS * self._native.padded_head_dim(heads.dim))
+
+    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        columns = self._native.panel_columns()
+        panels = matrix.data.view(int32).view(-(-matrix.outputs // columns), -1, columns)
+        words = panels[ids // columns, :, ids % columns].contiguous()
+        return words.view(self.dtype)[:, : matrix.inputs].float().contiguous()
+
+    def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
+        tokens = rows.shape[0]
+        out = torch.empty(tokens, matrix.outputs)
+        self._native.linear(
+            _address(rows, self.dtype, tokens, matrix.inputs),
+            tokens,
+            matrix.data.data_ptr(),
+            matrix.outputs,
+            matrix.inputs,
+            0 if matrix.bias is None else _address(matrix.bias, float32, matrix.outputs),
+            out.data_ptr(),
+        )
+        return out
+
+    def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+        tokens, width = residual.shape
+        out = torch.empty(tokens, width, dtype=self.dtype)
+        self._native.add_norm(
+            _address(residual, float32),
+            _address(delta, float32, tokens, width),
+            scale,
+            _address(weight, float32, width),
+            eps,
+            tokens,
+            width,
+            out.data_ptr(),
+        )
+        return out
+
+    def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
+        tokens = qkv.shape[0]
+        queries = torch.empty(tokens, heads.query_heads * heads.dim, dtype=self.dtype)
+        self._native.rope(
+            _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim),
+            tokens,
+            heads.query_heads,
+            heads.kv_heads,
+            heads.dim,
+            _address(rotations, float32),
+            _address(paging.positions, int32, tokens),
+            _address(paging.slots, int32, tokens),
+            _address(cache, self.dtype),
+            queries.data_ptr(),
+        )
+        return queries
+
+    def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+        tokens = queries.shape[0]
+        sequences, most_blocks = paging.blocks.shape
+        out = torch.empty_like(queries)
+        self._native.attend(
+            _address(queries, self.dtype, tokens, heads.query_heads * heads.dim),
+            heads.query_heads,
+            heads.kv_heads,
+            heads.dim,
+            _address(cache, self.dtype),
+            sequences,
+            _address(paging.starts, int32, sequences + 1),
+            _address(paging.positions, int32, tokens),
+            _address(paging.blocks, int32),
+            most_blocks,
+            scale,
+            out.data_ptr(),
+        )
+        return out
+
+    def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
+        tokens = rows.shape[0]
+        ids, weights = torch.empty(tokens, top_k, dtype=int32), torch.empty(tokens, top_k)
+        self._native.gate(
+            _address(rows, self.dtype, tokens, matrix.inputs),
+            tokens,
+            matrix.data.data_ptr(),
+            matrix.outputs,
+            matrix.inputs,
+            top_k,
+            ids.data_ptr(),
+            weights.data_ptr(),
+        )
+        return ids, weights
+
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
+        (tokens, width), top_k, out_rows = rows.shape, ids.shape[1], out.shape[0]
+        return self._native.experts(
+            _address(rows, self.dtype),
+            tokens,
+            _address(ids, int32, tokens, top_k),
+            top_k,
+            _address(table.blobs, uint8),
+            _address(table.slots, int32),
+            table.slots.shape[0],
+            width,
+            table.expert_width,
+            _address(out, self.dtype, out_rows, width),
+            out_rows,
+        )
+
+    def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+        (tokens, top_k), width = order.shape, outputs.shape[1]
+        out = torch.empty(tokens, width)
+        self._native.combine(
+            _address(outputs, self.dtype),
+            _address(order, int32),
+            _address(weights, float32, tokens, top_k),
+            tokens,
+            top_k,
+            width,
+            out.data_ptr(),
+        )
+        return out
+
+    def rest(self) -> None:
+        self._native.rest()

@@ -1,0 +1,104 @@
+"""The operations that a kernel set provides.
+
+Dimensions: T tokens in the step, S sequences, W the model's width, E experts, K experts per token,
+I an expert's inner width, H query heads, G KV heads, D a head's width.
+
+"Rows" are in the model's dtype: they are what enters a product or crosses a link. The residual stream and
+the results of products are float32. Indices are int32.
+
+Every kernel set keeps one rule: a token's result has the same bits whatever else is in the call.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix, in the layout of the kernel set that packed it."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class ExpertTable:
+    """Where one layer's experts lie."""
+
+    blobs: Tensor  # [slots, expert_bytes] uint8
+    slots: Tensor  # [E], -1 for an expert that is not here
+    expert_width: int
+
+
+@dataclass(frozen=True)
+class Heads:
+    query_heads: int
+    kv_heads: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Paging:
+    """Where a step's tokens stand in their sequences and in the KV cache."""
+
+    positions: Tensor  # [T]
+    slots: Tensor  # [T], block * BLOCK_TOKENS + position % BLOCK_TOKENS
+    starts: Tensor  # [S + 1], each sequence's first token in the step
+    blocks: Tensor  # [S, most blocks], each sequence's blocks in order
+
+
+class Kernels(Protocol):
+    """One thread at a time may call a kernel set."""
+
+    name: str
+    dtype: torch.dtype
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`."""
+
+    def expert_bytes(self, width: int, expert_width: int) -> int:
+        """The size of a packed expert."""
+
+    def pack_expert(self, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+        """Lay out an expert ([I, W], [I, W] and [W, I]) in `blob`."""
+
+    def block_shape(self, heads: Heads) -> tuple[int, ...]:
+        """The shape of one block of one layer's KV cache. A new cache must be zeroed."""
+
+    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        """The matrix's rows `ids`, as float32."""
+
+    def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
+        """rows @ matrix.T + bias, as float32."""
+
+    def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+        """Add delta * scale to `residual` in place, and return its RMS norm as rows."""
+
+    def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
+        """Rotate queries and keys, put keys and values in the cache, and return the queries as rows.
+
+        `qkv` is [T, (H + 2G) * D]. `rotations[position]` is D / 2 cosines, then D / 2 sines.
+        """
+
+    def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+        """Causal attention of each token over its sequence's cache, as [T, H * D] rows."""
+
+    def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
+        """Each row's best experts, best first, and the softmax of their logits: two [T, K] tensors."""
+
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
+        """Write down(silu(gate(row)) * up(row)) to `out` for each of the [T, K] `ids` that is not negative.
+
+        Outputs follow the order of `ids`, without gaps. Returns their number.
+        """
+
+    def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+        """For each token, the sum over k, first to last, of outputs[order[t, k]] * weights[t, k]."""
+
+    def rest(self) -> None:
+        """Give the cores up at once: the caller is about to wait for another process."""

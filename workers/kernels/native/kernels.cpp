@@ -1,0 +1,273 @@
+#include "kernels.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+namespace moesaic {
+namespace {
+
+constexpr int kTaskColumns = 64;        // a multiple of every panel width
+constexpr int kTaskTokens = 8;          // for the operations that work token by token
+constexpr int kGroupBytes = 256 << 10;  // a group's staged rows stay in the L2 cache while its panels go by
+constexpr int kMinGroupRows = 48;       // however wide the rows, a panel's trip from memory must pay
+
+int divide_up(int a, int b) { return (a + b - 1) / b; }
+
+const char* bytes(const void* address) { return static_cast<const char*>(address); }
+char* bytes(void* address) { return static_cast<char*>(address); }
+
+// Picks the highest logits, the lower index first among equals, and takes their softmax.
+void route(const float* logits, int experts, int top_k, int32_t* ids, float* weights) {
+  for (int expert = 0; expert < experts; ++expert) {
+    int place = std::min(expert, top_k);
+    for (; place > 0 && logits[expert] > logits[ids[place - 1]]; --place)
+      if (place < top_k) ids[place] = ids[place - 1];
+    if (place < top_k) ids[place] = expert;
+  }
+  float total = 0;
+  for (int k = 0; k < top_k; ++k) total += weights[k] = std::exp(logits[ids[k]] - logits[ids[0]]);
+  for (int k = 0; k < top_k; ++k) weights[k] /= total;
+}
+
+}  // namespace
+
+Kernels::Kernels(const Isa* isa, bool bfloat16, int threads)
+    : isa_(*isa),
+      dtype_(bfloat16 ? Dtype::kBfloat16 : Dtype::kFloat32),
+      element_bytes_(bfloat16 ? 2 : 4),
+      pool_(std::max(threads, 1)) {}
+
+// Layouts
+
+int Kernels::words(int inputs) const { return divide_up(inputs * element_bytes_, sizeof(Word)); }
+
+int Kernels::panels(int outputs) const { return divide_up(outputs, isa_.panel_columns); }
+
+int Kernels::padded_head_dim(int dim) const { return divide_up(dim, kHeadAlignment) * kHeadAlignment; }
+
+int64_t Kernels::matrix_bytes(int outputs, int inputs) const {
+  return int64_t(panels(outputs)) * isa_.panel_columns * words(inputs) * sizeof(Word);
+}
+
+// An expert is its gate and up matrices, sharing each panel half and half, and then its down matrix.
+int64_t Kernels::gated_bytes(int width, int expert_width) const { return matrix_bytes(2 * expert_width, width); }
+
+int64_t Kernels::expert_bytes(int width, int expert_width) const {
+  return gated_bytes(width, expert_width) + matrix_bytes(width, expert_width);
+}
+
+Heads Kernels::heads(int query_heads, int kv_heads, int dim) const {
+  if (dim > kMaxHeadDim || dim % 2 || query_heads % kv_heads)
+    throw std::invalid_argument("heads must be of even width up to " + std::to_string(kMaxHeadDim) +
+                                ", and in groups of equal size");
+  return {query_heads, kv_heads, dim, padded_head_dim(dim)};
+}
+
+// `source(panel, column)` gives that column's weights, or null for padding.
+template <class Source>
+void Kernels::pack_panels(int panel_count, int inputs, void* packed, const Source& source) {
+  const ptrdiff_t columns = isa_.panel_columns, word_count = words(inputs);
+  const int whole_words = inputs * element_bytes_ / sizeof(Word);
+  const std::vector<Word> zeros(word_count);
+  pool_.run(panel_count, [&](int panel) {
+    const char* from[kTaskColumns];
+    for (int column = 0; column < columns; ++column) {
+      const char* weights = source(panel, column);
+      from[column] = weights ? weights : bytes(zeros.data());
+    }
+    Word* to = static_cast<Word*>(packed) + panel * word_count * columns;
+    for (int word = 0; word < whole_words; ++word)
+      for (int column = 0; column < columns; ++column)
+        std::memcpy(to++, from[column] + word * sizeof(Word), sizeof(Word));
+    for (int column = 0; whole_words < word_count && column < columns; ++column) {
+      to[column] = 0;
+      std::memcpy(to + column, from[column] + whole_words * sizeof(Word), element_bytes_);
+    }
+  });
+}
+
+void Kernels::pack(const void* weight, int outputs, int inputs, void* packed) {
+  pack_panels(panels(outputs), inputs, packed, [&](int panel, int column) {
+    const int output = panel * isa_.panel_columns + column;
+    return output < outputs ? bytes(weight) + output * element_bytes_ * inputs : nullptr;
+  });
+}
+
+void Kernels::pack_expert(const void* gate, const void* up, const void* down, int width, int expert_width,
+                          void* blob) {
+  const int half = isa_.panel_columns / 2;
+  pack_panels(panels(2 * expert_width), width, blob, [&](int panel, int column) {
+    const int output = panel * half + column % half;
+    return output < expert_width ? bytes(column < half ? gate : up) + output * element_bytes_ * width : nullptr;
+  });
+  pack(down, width, expert_width, bytes(blob) + gated_bytes(width, expert_width));
+}
+
+// Products
+
+template <class Body>
+void Kernels::for_tokens(int tokens, const Body& body) {
+  pool_.run(divide_up(tokens, kTaskTokens), [&](int task) {
+    const int end = std::min(tokens, (task + 1) * kTaskTokens);
+    for (ptrdiff_t token = task * kTaskTokens; token < end; ++token) body(token);
+  });
+}
+
+void Kernels::reserve(Staging& staging, int rows, int width) const {
+  // Room for the padding that a gated product writes, and an odd number of cache lines, so that rows do not
+  // compete for the same cache sets.
+  const int padded = divide_up(width, kTaskColumns) * kTaskColumns;
+  staging.stride = (isa_.stages_bfloat16 ? words(padded) : padded) + 16;
+  staging.memory.resize(std::max<size_t>(staging.memory.size(), rows * staging.stride));
+}
+
+void Kernels::stage(const void* rows, int tokens, int width) {
+  reserve(staged_, tokens, width);
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    isa_.stage(dtype_, bytes(rows) + token * width * element_bytes_, width, staged_.row(token));
+  });
+}
+
+void Kernels::add_groups(const void* matrix, int first, int count, int inputs) {
+  const int row_bytes = inputs * (isa_.stages_bfloat16 ? element_bytes_ : sizeof(float));
+  for (int left = divide_up(count, std::max(kMinGroupRows, kGroupBytes / row_bytes)); left > 0; --left) {
+    const int rows = std::min(count, divide_up(count, 6 * left) * 6);  // whole tiles
+    if (rows > 0) groups_.push_back({bytes(matrix), first, rows});
+    first += rows;
+    count -= rows;
+  }
+}
+
+// Multiplies each of `groups_`, reading `rows_` and writing `outputs_`.
+void Kernels::multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, int inputs, const float* bias) {
+  const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
+  const int group_tasks = divide_up(panel_count, task_panels), word_count = words(inputs);
+  pool_.run(groups_.size() * group_tasks, [&](int task) {
+    const Group& group = groups_[task / group_tasks];
+    const int first_panel = task % group_tasks * task_panels;
+    isa_.multiply({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
+                   reinterpret_cast<const Word*>(group.matrix + matrix_offset), word_count, first_panel,
+                   std::min(first_panel + task_panels, panel_count), outputs, bias});
+  });
+}
+
+void Kernels::linear(const void* rows, int tokens, const void* packed, int outputs, int inputs, const float* bias,
+                     float* out) {
+  stage(rows, tokens, inputs);
+  rows_.resize(tokens);
+  outputs_.resize(tokens);
+  for (ptrdiff_t token = 0; token < tokens; ++token) {
+    rows_[token] = staged_.row(token);
+    outputs_[token] = out + token * outputs;
+  }
+  groups_.clear();
+  add_groups(packed, 0, tokens, inputs);
+  multiply(Epilogue::kFloat, 0, outputs, inputs, bias);
+}
+
+void Kernels::gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k,
+                   int32_t* ids, float* weights) {
+  if (top_k < 1 || top_k > experts) throw std::invalid_argument("top_k must be from 1 to the number of experts");
+  logits_.resize(size_t(tokens) * experts);
+  linear(rows, tokens, packed, experts, inputs, nullptr, logits_.data());
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    route(&logits_[token * experts], experts, top_k, ids + token * top_k, weights + token * top_k);
+  });
+}
+
+int Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
+                     const int32_t* slots, int expert_count, int width, int expert_width, void* out,
+                     int out_rows) {
+  // The ids may come from the network, so they are checked before they index anything.
+  cursors_.assign(expert_count + 1, 0);
+  for (int i = 0; i < tokens * top_k; ++i) {
+    if (ids[i] < 0) continue;
+    if (ids[i] >= expert_count || slots[ids[i]] < 0)
+      throw std::invalid_argument("expert " + std::to_string(ids[i]) + " is not held here");
+    ++cursors_[ids[i] + 1];
+  }
+  groups_.clear();
+  for (int expert = 0; expert < expert_count; ++expert) {
+    if (const int count = cursors_[expert + 1])
+      add_groups(bytes(blobs) + slots[expert] * expert_bytes(width, expert_width), cursors_[expert], count, width);
+    cursors_[expert + 1] += cursors_[expert];
+  }
+  const int pair_count = cursors_[expert_count];
+  if (pair_count > out_rows) throw std::invalid_argument("the output has too few rows");
+
+  // Sort the (row, expert) pairs by expert, remembering each one's place in the output.
+  stage(rows, tokens, width);
+  reserve(hidden_, pair_count, expert_width);
+  rows_.resize(pair_count);
+  outputs_.resize(pair_count);
+  pairs_.resize(pair_count);
+  for (int i = 0, pair = 0; i < tokens * top_k; ++i) {
+    if (ids[i] < 0) continue;
+    const int sorted = cursors_[ids[i]]++;
+    rows_[sorted] = staged_.row(i / top_k);
+    outputs_[sorted] = hidden_.row(sorted);
+    pairs_[sorted] = pair++;
+  }
+  multiply(Epilogue::kGated, 0, 2 * expert_width, width, nullptr);
+
+  for (int sorted = 0; sorted < pair_count; ++sorted) {
+    rows_[sorted] = hidden_.row(sorted);
+    outputs_[sorted] = bytes(out) + pairs_[sorted] * element_bytes_ * width;
+  }
+  multiply(Epilogue::kRounded, gated_bytes(width, expert_width), width, expert_width, nullptr);
+  return pair_count;
+}
+
+// Token by token
+
+void Kernels::combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k,
+                      int width, float* out) {
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    isa_.combine(dtype_, outputs, order + token * top_k, weights + token * top_k, top_k, width,
+                 out + token * width);
+  });
+}
+
+void Kernels::add_norm(float* residual, const float* delta, float scale, const float* weight, float eps,
+                       int tokens, int width, void* out) {
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    isa_.add_norm(dtype_, residual + token * width, delta + token * width, scale, weight, eps, width,
+                  bytes(out) + token * width * element_bytes_);
+  });
+}
+
+void Kernels::rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations,
+                   const int32_t* positions, const int32_t* slots, void* cache, void* queries) {
+  const Heads shape = heads(query_heads, kv_heads, dim);
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    isa_.rope(dtype_, shape, qkv + token * (query_heads + 2 * kv_heads) * dim,
+              rotations + ptrdiff_t(positions[token]) * dim, slots[token], cache,
+              bytes(queries) + token * query_heads * dim * element_bytes_);
+  });
+}
+
+// Attention
+
+void Kernels::attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache,
+                     int sequences, const int32_t* starts, const int32_t* positions, const int32_t* blocks,
+                     int blocks_per_sequence, float scale, void* out) {
+  const Heads shape = heads(query_heads, kv_heads, dim);
+  attentions_.clear();
+  // Heads go outermost, which gives each thread's run of tasks the same mix of long and short sequences.
+  for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+    for (ptrdiff_t sequence = 0; sequence < sequences; ++sequence) {
+      const int start = starts[sequence], rows = (starts[sequence + 1] - start) * (query_heads / kv_heads);
+      const ptrdiff_t offset = start * element_bytes_ * query_heads * dim;
+      for (int row = 0; row < rows; row += kAttentionRows)
+        attentions_.push_back({dtype_, shape, bytes(queries) + offset, bytes(out) + offset, positions[start],
+                               kv_head, row, std::min(kAttentionRows, rows - row), cache,
+                               blocks + sequence * blocks_per_sequence, scale});
+    }
+  }
+  pool_.run(attentions_.size(), [&](int task) { isa_.attend(attentions_[task]); });
+}
+
+}  // namespace moesaic

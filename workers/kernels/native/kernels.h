@@ -1,0 +1,87 @@
+// The CPU operations: each splits its work into tasks for one instruction set's leaves.
+// interface.py says what they compute. One thread at a time may use a `Kernels`.
+#pragma once
+
+#include <vector>
+
+#include "isa.h"
+#include "pool.h"
+
+namespace moesaic {
+
+class Kernels {
+ public:
+  Kernels(const Isa* isa, bool bfloat16, int threads);
+
+  int panel_columns() const { return isa_.panel_columns; }
+  int padded_head_dim(int dim) const;
+  int64_t matrix_bytes(int outputs, int inputs) const;
+  int64_t expert_bytes(int width, int expert_width) const;
+
+  void pack(const void* weight, int outputs, int inputs, void* packed);
+  void pack_expert(const void* gate, const void* up, const void* down, int width, int expert_width, void* blob);
+
+  void linear(const void* rows, int tokens, const void* packed, int outputs, int inputs, const float* bias,
+              float* out);
+  void gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k, int32_t* ids,
+            float* weights);
+  // Returns the number of output rows.
+  int experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
+              const int32_t* slots, int expert_count, int width, int expert_width, void* out, int out_rows);
+  void combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k, int width,
+               float* out);
+
+  void add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens,
+                int width, void* out);
+  void rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations,
+            const int32_t* positions, const int32_t* slots, void* cache, void* queries);
+  void attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache, int sequences,
+              const int32_t* starts, const int32_t* positions, const int32_t* blocks, int blocks_per_sequence,
+              float scale, void* out);
+
+  void rest() { pool_.rest(); }
+
+ private:
+  // Rows that go through one matrix: `count` entries of the row and output lists, from `first` on.
+  struct Group {
+    const char* matrix;
+    int first, count;
+  };
+
+  // Scratch rows in the form that products read.
+  struct Staging {
+    std::vector<Word> memory;
+    ptrdiff_t stride = 0;
+    void* row(int index) { return memory.data() + index * stride; }
+  };
+
+  int words(int inputs) const;
+  int panels(int outputs) const;
+  int64_t gated_bytes(int width, int expert_width) const;
+  Heads heads(int query_heads, int kv_heads, int dim) const;
+
+  template <class Source>
+  void pack_panels(int panels, int inputs, void* packed, const Source& source);
+  template <class Body>
+  void for_tokens(int tokens, const Body& body);
+  void reserve(Staging& staging, int rows, int width) const;
+  void stage(const void* rows, int tokens, int width);
+  void add_groups(const void* matrix, int first, int count, int inputs);
+  void multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, int inputs, const float* bias);
+
+  const Isa& isa_;
+  const Dtype dtype_;
+  const ptrdiff_t element_bytes_;
+  Pool pool_;
+
+  // Kept between calls, so that a step allocates nothing.
+  Staging staged_, hidden_;
+  std::vector<Group> groups_;
+  std::vector<const void*> rows_;
+  std::vector<void*> outputs_;
+  std::vector<int> pairs_, cursors_;
+  std::vector<float> logits_;
+  std::vector<Attention> attentions_;
+};
+
+}  // namespace moesaic

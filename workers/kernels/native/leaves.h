@@ -1,0 +1,38 @@
+// Builds an `Isa` from kLanes, kPanelVectors, Floats and multiply_add, which the including file defines.
+//
+// All that this pulls in has internal linkage and uses no library templates. Otherwise the linker could pick
+// the AVX-512 copy of an inline function for code that runs on a processor without it.
+#pragma once
+
+#include "attention.h"
+#include "product.h"
+#include "rowwise.h"
+
+namespace moesaic {
+namespace {
+
+// A leaf whose first parameter is the dtype, from a template over the element type.
+template <auto kForFloat, auto kForBfloat16, class... Arguments>
+void by_dtype(Dtype dtype, Arguments... arguments) {
+  (dtype == Dtype::kFloat32 ? kForFloat : kForBfloat16)(arguments...);
+}
+
+// A leaf that takes a task.
+template <auto kForFloat, auto kForBfloat16, class Task>
+void by_task(const Task& task) {
+  (task.dtype == Dtype::kFloat32 ? kForFloat : kForBfloat16)(task);
+}
+
+constexpr Isa kLeaves = {
+    kPanelColumns,
+    kHasPairDot,
+    by_dtype<stage<float>, stage<Bfloat16>>,
+    by_task<multiply<float>, multiply<Bfloat16>>,
+    by_task<attend<float>, attend<Bfloat16>>,
+    by_dtype<add_norm<float>, add_norm<Bfloat16>>,
+    by_dtype<rope<float>, rope<Bfloat16>>,
+    by_dtype<combine<float>, combine<Bfloat16>>,
+};
+
+}  // namespace
+}  // namespace moesaic

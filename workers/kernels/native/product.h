@@ -1,0 +1,90 @@
+// Rows times packed panels, with the bias, the rounding or the gated activation applied on the way out.
+#pragma once
+
+#include "tile.h"
+
+namespace moesaic {
+namespace {
+
+constexpr int kLineBytes = 64;
+constexpr int kWordRowBytes = kPanelColumns * sizeof(Word);  // one word of each of a panel's columns
+
+// A product of very few rows walks several panels at once: that keeps enough sums in flight to hide the
+// multiplier's latency, and enough streams in flight to fill the memory bus.
+constexpr int panels_at_once(int rows) { return kPanelVectors > 2 || rows > 2 ? 1 : 4 / rows; }
+
+template <class T>
+void finish_panel(const Product& product, int row, int panel, float* sums) {
+  if (product.epilogue == Epilogue::kGated) {
+    constexpr int kHalf = kPanelColumns / 2;
+    for (int i = 0; i < kHalf; i += kLanes) {
+      const Floats gate = load<Floats>(sums + i);
+      store(sums + i, gate / (1.f + exponential(-gate)) * load<Floats>(sums + kHalf + i));
+    }
+    Staged<T>* out = static_cast<Staged<T>*>(product.outputs[row]) + panel * kHalf;
+    for (int i = 0; i < kHalf; ++i) out[i] = narrow_staged<T>(sums[i]);
+    return;
+  }
+  const int first = panel * kPanelColumns, count = smaller(kPanelColumns, product.columns - first);
+  if (product.epilogue == Epilogue::kRounded) {
+    T* out = static_cast<T*>(product.outputs[row]) + first;
+    for (int i = 0; i < count; ++i) out[i] = narrow<T>(sums[i]);
+    return;
+  }
+  float* out = static_cast<float*>(product.outputs[row]) + first;
+  for (int i = 0; i < count; ++i) out[i] = product.bias ? sums[i] + product.bias[first + i] : sums[i];
+}
+
+// One tile: kRows rows from `row` on, times kPanels panels from `panel` on. While it runs, it prefetches from
+// `ahead` on, `ahead_step` bytes for each word.
+template <class T, int kRows, int kPanels>
+__attribute__((noinline)) void multiply_tile(const Product& product, int row, int panel, const char* ahead,
+                                             ptrdiff_t ahead_step) {
+  constexpr int kVectors = kPanels * kPanelVectors, kColumns = kPanels * kPanelColumns;
+  const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns;
+  const int panels = smaller(kPanels, product.end_panel - panel);
+  const Word* columns[kVectors];
+  MOESAIC_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    const int own_panel = kPanels == 1 ? panel : panel + smaller(v / kPanelVectors, panels - 1);
+    columns[v] = product.panels + own_panel * panel_words + v % kPanelVectors * kLanes;
+  }
+  alignas(kLineBytes) float sums[kRows * kColumns];
+  dot_tile<T, kRows, kVectors, kPanelColumns>(
+      product.rows + row, columns, product.words, sums, kColumns, [&](ptrdiff_t) {
+        if constexpr (kPanels == 1) {
+          MOESAIC_UNROLL
+          for (int line = 0; line < kWordRowBytes; line += kLineBytes) __builtin_prefetch(ahead + line, 0, 2);
+          ahead += ahead_step;
+        }
+      });
+  for (int r = 0; r < kRows; ++r)
+    for (int p = 0; p < panels; ++p)
+      finish_panel<T>(product, row + r, panel + p, sums + r * kColumns + p * kPanelColumns);
+}
+
+template <class T>
+void multiply(const Product& product) {
+  constexpr int kStreamAheadBytes = 4096;
+  const int tiles = divide_up(product.row_count, kTileRows);
+  const ptrdiff_t panel_bytes = ptrdiff_t(product.words) * kWordRowBytes;
+  const int step = panels_at_once(product.row_count);
+  for (int panel = product.first_panel; panel < product.end_panel; panel += step) {
+    const char* start = reinterpret_cast<const char*>(product.panels) + panel * panel_bytes;
+    // Tiles are of nearly equal height, so none of several is short enough to take more than one panel.
+    for (int tile = 0, row = 0; tile < tiles; ++tile) {
+      const int rows = divide_up(product.row_count - row, tiles - tile);
+      // A lone tile fetches just ahead of itself. Several share the fetching of the next panel, so that
+      // memory stays busy while they reuse this one.
+      const char* ahead = start + (tiles == 1 ? kStreamAheadBytes : panel_bytes + panel_bytes * tile / tiles);
+      with_rows(rows, [&](auto height) {
+        constexpr int kRows = decltype(height)::value;
+        multiply_tile<T, kRows, panels_at_once(kRows)>(product, row, panel, ahead, divide_up(kWordRowBytes, tiles));
+      });
+      row += rows;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace moesaic

@@ -1,0 +1,1 @@
+"""The command line, the config, and the controller that runs routers and workers on Ray."""

@@ -58,7 +58,9 @@ def test_lookup_returns_the_rows_that_were_packed(kernels, dtype):
 def test_add_norm(kernels, reference, tokens, width):
     residual, delta, weight = torch.randn(tokens, width), torch.randn(tokens, width), torch.randn(width)
     expected = residual.clone()
-    assert_close(kernels.add_norm(residual, delta, 0.3, weight, 0.01), reference.add_norm(expected, delta, 0.3, weight, 0.01))
+    assert_close(
+        kernels.add_norm(residual, delta, 0.3, weight, 0.01), reference.add_norm(expected, delta, 0.3, weight, 0.01)
+    )
     assert_close(residual, expected)
 
 

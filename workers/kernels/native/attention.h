@@ -52,7 +52,7 @@ struct Running {
 };
 
 template <class T, int kRows>
-void score(const Span<T>& span, const void* const* queries, int words, float* scores) {
+__attribute__((noinline)) void score(const Span<T>& span, const void* const* queries, int words, float* scores) {
   constexpr int kVectors = vectors_at_once(kRows);
   for (int first = 0; first < span.count; first += kVectors * kLanes) {
     const Word* columns[kVectors];
@@ -138,7 +138,7 @@ void attend(const Attention& task) {
   Running running[kAttentionRows];
   const void* queries[kAttentionRows];
   ptrdiff_t offsets[kAttentionRows];
-  int lengths[kAttentionRows];  // how many tokens a row may see
+  int lengths[kAttentionRows] = {};  // how many tokens a row may see
 
   for (int r = 0; r < task.row_count; ++r) {
     const int token = (task.first_row + r) / group, head = task.kv_head * group + (task.first_row + r) % group;

@@ -1,6 +1,4 @@
 // x86 with AVX2 and FMA: 16 registers of 8 floats. A 6 x 2 tile leaves four for operands.
-#include <immintrin.h>
-
 #include "isa.h"
 
 namespace moesaic {
@@ -9,7 +7,11 @@ namespace {
 constexpr int kLanes = 8, kPanelVectors = 2;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 
-inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+// Given the intrinsic, GCC moves sums between registers and then spills them. This keeps each where it is.
+inline Floats multiply_add(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
 
 }  // namespace
 }  // namespace moesaic

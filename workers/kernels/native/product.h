@@ -46,8 +46,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int row, in
   const Word* columns[kVectors];
   MOESAIC_UNROLL
   for (int v = 0; v < kVectors; ++v) {
-    const int own_panel = kPanels == 1 ? panel : panel + smaller(v / kPanelVectors, panels - 1);
-    columns[v] = product.panels + own_panel * panel_words + v % kPanelVectors * kLanes;
+    if (v % kPanelVectors) columns[v] = columns[v - 1] + kLanes;
+    else columns[v] = product.panels + (panel + smaller(v / kPanelVectors, panels - 1)) * panel_words;
   }
   alignas(kLineBytes) float sums[kRows * kColumns];
   dot_tile<T, kRows, kVectors, kPanelColumns>(

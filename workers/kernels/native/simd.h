@@ -48,12 +48,15 @@ inline T narrow(float value) {
   }
 }
 
+// Not const, so that a tile can have it read from memory rather than give it a register.
+__attribute__((used)) Word high_half_mask = 0xFFFF0000u;
+
 // Element `part` of each of kLanes words, as floats.
 template <class T>
 inline Floats unpack(const Word* address, int part) {
   const Words words = load<Words>(address);
   if constexpr (kPerWord<T> == 1) return (Floats)words;
-  return (Floats)(part == 0 ? words << 16 : words & 0xFFFF0000u);
+  return (Floats)(part == 0 ? words << 16 : words & high_half_mask);
 }
 
 inline float lane_sum(Floats values) {

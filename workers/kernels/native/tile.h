@@ -81,7 +81,7 @@ inline void add_word(const Staged<T>* const* rows, const Word* const* columns, p
       MOESAIC_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(input, weights[v], sums[r][v]);
     }
-    // Makes the compiler load the words again for their other half: keeping them would spill a sum.
+    // Makes the compiler load the words and the mask again: keeping them in registers would spill a sum.
     if constexpr (kRows * kVectors >= 10) asm volatile("" ::: "memory");
   }
 }

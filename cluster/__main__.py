@@ -1,0 +1,3 @@
+from moesaic.cluster.cli import main
+
+main()

@@ -1,0 +1,176 @@
+"""The `moesaic` command."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from google.protobuf.json_format import MessageToDict
+
+from moesaic.cluster.terminal import describe_status, say, warn
+from moesaic.protos.errors import InvalidRequestError, MoesaicError, UnavailableError
+from moesaic.protos.version import __version__
+from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_LENGTH, Client, GenerateReply
+
+_STOP_TIMEOUT_S = 60
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="The router's gRPC address.")]
+MaxTokens = Annotated[int | None, typer.Option(help="The answer's most tokens.", show_default="what the context holds")]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"moesaic {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serve mixture-of-experts language models from a Ray cluster."""
+
+
+@app.command()
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face id or a folder.", show_default="Granite")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML config.")] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in experts.workers=3.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="ADDR", help="Join this Ray cluster instead of starting a private one.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once it serves, and leave it running.")] = False,
+) -> None:
+    """Start a cluster, and serve a model until stopped."""
+    # Imported here, so that the other commands start quickly.
+    from moesaic.cluster import serve as cluster
+    from moesaic.cluster.config_loader import load_config
+    from moesaic.cluster.detach import run_detached, signal_ready
+
+    loaded = load_config(config, [*(settings or ()), *([f"model={model}"] if model else ())])
+    if detach:
+        raise typer.Exit(run_detached([argument for argument in sys.argv[1:] if argument != "--detach"]))
+    cluster.serve(loaded, ray_address, signal_ready)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The question, or - to read it from standard input.")],
+    address: Address = DEFAULT_ADDRESS,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+    system: System = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+) -> None:
+    """Stream the answer to one prompt."""
+    text = sys.stdin.read() if prompt == "-" else prompt
+    if not text:
+        raise InvalidRequestError("the prompt is empty")
+    if raw and system:
+        raise InvalidRequestError("--system needs the chat template, which --raw leaves out")
+    with Client(address) as client:
+        as_chat = system or (not raw and client.status().has_chat_template)
+        request = [*_opening(system), {"role": "user", "content": text}] if as_chat else text
+        _show(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
+
+
+@app.command()
+def chat(
+    address: Address = DEFAULT_ADDRESS,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+    system: System = None,
+) -> None:
+    """Hold a conversation."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() line editing and history)
+    with Client(address) as client:
+        say(f"Chatting with {client.status().model}. Ctrl-C ends an answer, /clear forgets, Ctrl-D leaves.")
+        history = _opening(system)
+        while (line := _ask()) is not None:
+            if line == "/clear":
+                history = _opening(system)
+            elif line:
+                turn = [*history, {"role": "user", "content": line}]
+                try:
+                    answer = _show(client.stream(turn, max_tokens=max_tokens, temperature=temperature, seed=seed))
+                except KeyboardInterrupt:
+                    continue
+                except MoesaicError as error:
+                    warn(str(error))
+                else:
+                    history = [*turn, {"role": "assistant", "content": answer}]
+
+
+@app.command()
+def status(
+    address: Address = DEFAULT_ADDRESS,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a cluster's workers and load."""
+    with Client(address) as client:
+        reply = client.status()
+    fields = MessageToDict(reply, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+    say(json.dumps(fields, indent=2) if as_json else describe_status(reply))
+
+
+@app.command()
+def stop(address: Address = DEFAULT_ADDRESS) -> None:
+    """Shut a cluster down, and wait until its ports are closed."""
+    with Client(address) as client:
+        client.stop()
+        deadline_s = time.monotonic() + _STOP_TIMEOUT_S
+        with contextlib.suppress(MoesaicError):
+            while time.monotonic() < deadline_s:
+                client.status()
+                time.sleep(0.1)
+    if time.monotonic() >= deadline_s:
+        raise UnavailableError(f"the cluster at {address} still runs {_STOP_TIMEOUT_S} s after it was told to stop")
+    say("Stopped.")
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _ask() -> str | None:
+    try:
+        return input("> ").strip()
+    except EOFError:
+        say("")
+        return None
+
+
+def _show(replies: Iterable[GenerateReply]) -> str:
+    """Print an answer as it comes, and return its text."""
+    texts, reply = [], GenerateReply()
+    try:
+        for reply in replies:
+            print(reply.text, end="", flush=True)
+            texts.append(reply.text)
+    finally:
+        if texts:
+            say("")
+    if reply.finish_reason == FINISH_REASON_LENGTH:
+        warn(f"the answer was cut at its limit of {reply.usage.completion_tokens} tokens")
+    return "".join(texts)
+
+
+def main() -> None:
+    try:
+        app(prog_name="moesaic")
+    except MoesaicError as error:
+        sys.exit(f"error: {error}")

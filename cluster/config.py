@@ -1,0 +1,149 @@
+"""The config's keys, defaults and allowed values. docs/configuration.md explains each."""
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, PlainValidator
+
+from moesaic.cluster.sizes import parse_size
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CONFIG_VERSION = 1
+
+# A reader takes a value's text, and raises ValueError with a description of what it expects.
+Reader: TypeAlias = Callable[[str], Any]
+Auto: TypeAlias = Literal["auto"]
+
+
+def _whole(low: int, high: int = 2**31 - 1) -> Reader:
+    def read(text: str) -> int:
+        if not (text.isascii() and text.replace("_", "").isdigit() and low <= int(text.replace("_", "")) <= high):
+            raise ValueError(
+                f"a whole number from {low} to {high}" if high < 2**30 else f"a whole number from {low} up"
+            )
+        return int(text.replace("_", ""))
+
+    return read
+
+
+def _positive(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ValueError("a number above 0")
+    return value
+
+
+def _one_of(*choices: object, note: str = "") -> Reader:
+    by_text = {str(choice).lower(): choice for choice in choices}
+
+    def read(text: str) -> object:
+        if text.lower() not in by_text:
+            raise ValueError(" or ".join(by_text) + (f" ({note})" if note else ""))
+        return by_text[text.lower()]
+
+    return read
+
+
+def _flag(read: Reader) -> Reader:
+    synonyms = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}
+    return lambda text: read(synonyms.get(text.lower(), text))
+
+
+def _name(text: str) -> str:
+    if not text:
+        raise ValueError("a name")
+    return text
+
+
+def _read(reader: Reader, auto: bool = False) -> PlainValidator:
+    """Every value is read from its text, so quoting it, or giving it through --set, changes nothing."""
+
+    def validate(value: object) -> Any:
+        if isinstance(value, dict | list):
+            raise ValueError("a single value")
+        text = str(value).strip()
+        if auto and text.lower() == "auto":
+            return "auto"
+        try:
+            return reader(text)
+        except ValueError as error:
+            raise ValueError(f"auto or {error}" if auto else error) from None
+
+    return PlainValidator(validate)
+
+
+Count = Annotated[int, _read(_whole(1))]
+AutoCount = Annotated[int | Auto, _read(_whole(1), auto=True)]
+AutoSize = Annotated[int | Auto, _read(parse_size, auto=True)]
+Port = Annotated[int, _read(_whole(0, 65535))]
+Threads = Annotated[int | Auto, _read(_whole(1, 1024), auto=True)]
+Name = Annotated[str, _read(_name)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class RouterConfig(Section):
+    host: Name = "127.0.0.1"
+    grpc_port: Port = 50051
+    http_port: Port = 8000
+    max_requests: Count = 2048
+
+
+class AttentionConfig(Section):
+    workers: Annotated[int | Auto, _read(_whole(1, 1024), auto=True)] = "auto"
+    threads: Threads = "auto"
+    kv_cache: AutoSize = "auto"
+    prefix_cache: Annotated[bool, _read(_flag(_one_of(True, False)))] = True
+    max_batch_tokens: Annotated[int | Auto, _read(_whole(1, 65536), auto=True)] = "auto"
+    max_running: Count = 256
+
+
+class ExpertsConfig(Section):
+    workers: Annotated[int | Auto, _read(_whole(0, 1024), auto=True)] = "auto"
+    threads: Threads = "auto"
+    copies: Annotated[int, _read(_one_of(1, note="this version keeps one copy of each expert"))] = 1
+    hbm: Annotated[Auto, _read(_one_of("auto", note="this version runs on CPUs only"))] = "auto"
+    dram: AutoSize = "auto"
+
+
+class ExchangeConfig(Section):
+    link: Annotated[str, _read(_one_of("auto", "gloo", note="this version has no other link"))] = "auto"
+    micro_batches: Annotated[int | Auto, _read(_one_of("auto", 1, note="this version does not split a step"))] = "auto"
+
+
+class ExpertBounds(Section):
+    min: Count = 1
+    max: Count = 4
+
+
+class AttentionBounds(ExpertBounds):
+    standby: Annotated[int, _read(_whole(0))] = 0
+    target_qps: Annotated[float | Auto, _read(_positive, auto=True)] = "auto"
+
+
+class AutoscaleConfig(Section):
+    enabled: Annotated[bool, _read(_flag(_one_of(False, note="this version has no autoscaler")))] = False
+    attention: AttentionBounds = AttentionBounds()
+    experts: ExpertBounds = ExpertBounds()
+
+
+class Config(Section):
+    version: Annotated[int, _read(_one_of(CONFIG_VERSION, note="a later format needs a later Moesaic"))] = (
+        CONFIG_VERSION
+    )
+    model: Name = DEFAULT_MODEL
+    dtype: Annotated[str, _read(_one_of("auto", "bfloat16", "float32"))] = "auto"
+    max_model_len: Annotated[int | Auto, _read(_whole(2), auto=True)] = "auto"
+    kernels: Annotated[str, _read(_one_of("auto", "avx512_bf16", "avx2", "portable", "reference"))] = "auto"
+    peer_timeout_s: Annotated[float, _read(_positive)] = 10.0
+    router: RouterConfig = RouterConfig()
+    attention: AttentionConfig = AttentionConfig()
+    experts: ExpertsConfig = ExpertsConfig()
+    exchange: ExchangeConfig = ExchangeConfig()
+    autoscale: AutoscaleConfig = AutoscaleConfig()

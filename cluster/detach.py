@@ -1,0 +1,51 @@
+"""`serve --detach`: the same command in a session of its own, followed until it is ready."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from moesaic.cluster.terminal import say
+
+_READY_FD = "MOESAIC_READY_FD"
+
+
+def run_detached(arguments: list[str]) -> int:
+    """Start `moesaic ARGUMENTS`, echo its output until it serves or fails, and return an exit status."""
+    log_fd, log_name = tempfile.mkstemp(prefix="moesaic-", suffix=".log")
+    ready_reader, ready_writer = os.pipe()
+    os.set_blocking(ready_reader, False)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "moesaic.cluster", *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=log_fd,
+        stderr=log_fd,
+        pass_fds=[ready_writer],
+        env=os.environ | {_READY_FD: str(ready_writer)},
+        start_new_session=True,
+    )
+    with Path(log_name).open("rb") as log, os.fdopen(ready_reader, "rb", buffering=0) as ready:
+        try:
+            while True:
+                status, is_ready = process.poll(), ready.read(1)
+                sys.stdout.buffer.write(log.read())
+                sys.stdout.flush()
+                if status is not None:
+                    return status or 1
+                if is_ready:
+                    say(f"Log:   {log_name} (process {process.pid})")
+                    return 0
+                time.sleep(0.1)
+        except KeyboardInterrupt:
+            process.terminate()
+            process.wait()
+            raise
+
+
+def signal_ready() -> None:
+    """In a detached process, let the command that started it return."""
+    if descriptor := os.environ.get(_READY_FD):
+        with os.fdopen(int(descriptor), "wb", buffering=0) as ready:
+            ready.write(b"1")

@@ -1,0 +1,91 @@
+"""What `moesaic serve` does, from a config to a cluster that runs until it is told to stop."""
+
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from moesaic.cluster.config import Config, RouterConfig
+from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.ray_runtime import embedded_ray, joined_ray
+from moesaic.cluster.sizes import format_size
+from moesaic.cluster.terminal import describe_workers, invocation, say, warn
+from moesaic.protos.network import Address, listen
+from moesaic.router.client import DEFAULT_ADDRESS
+
+if TYPE_CHECKING:
+    from moesaic.cluster.controller import Controller
+
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def serve(config: Config, ray_address: str | None, on_ready: Callable[[], None]) -> None:
+    """Returns after `moesaic stop`. SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt. Either way nothing is left."""
+    started_s = time.monotonic()
+    _interrupt_on_signals()
+    _check_ports(config.router)
+    say(f"Starting {config.model}")
+    model = fetch_model(config.model)
+
+    with joined_ray(ray_address) if ray_address else embedded_ray():
+        from moesaic.cluster.controller import Controller  # imports Ray, which had to be set up first
+
+        _interrupt_on_signals()  # Ray has set its own
+        controller = Controller(config, model, None if ray_address else str(Path.home()))
+        try:
+            grpc_address, http_address = controller.start()
+            _announce(controller, grpc_address, http_address, time.monotonic() - started_s)
+            on_ready()
+            controller.watch(warn)
+        finally:
+            _ignore_signals()
+            controller.close()
+    say("Stopped.")
+
+
+def _stop_signals() -> list[signal.Signals]:
+    # Under nohup, a hang-up is meant to be ignored.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
+def _interrupt_on_signals() -> None:
+    def interrupt(number: int, frame: object) -> None:
+        _ignore_signals()  # a second Ctrl-C must not cut the clean-up short
+        raise KeyboardInterrupt
+
+    for number in _stop_signals():
+        signal.signal(number, interrupt)
+
+
+def _ignore_signals() -> None:
+    for number in _stop_signals():
+        signal.signal(number, lambda number, frame: None)
+
+
+def _check_ports(router: RouterConfig) -> None:
+    """Fail before the download. Both are held at once, in case they are the same."""
+    with (
+        listen(Address(router.host, router.grpc_port), "router.grpc_port"),
+        listen(Address(router.host, router.http_port), "router.http_port"),
+    ):
+        pass
+
+
+def _announce(controller: "Controller", grpc_address: Address, http_address: Address, elapsed_s: float) -> None:
+    layout = controller.layout
+    say(describe_workers(controller.workers))
+    if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in controller.workers):
+        warn(
+            "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
+        )
+    address = str(Address(_WILDCARDS.get(grpc_address.host, grpc_address.host), grpc_address.port))
+    option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
+    say(
+        f"{layout.workers[0].settings.dtype}, a context of {layout.router.max_model_len} tokens,"
+        f" {format_size(layout.attention.kv_cache_bytes)} of KV cache for each attention worker\n"
+        f"Ready in {elapsed_s:.1f} s: gRPC on {grpc_address}, /health and /metrics on http://{http_address}\n\n"
+        f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
+        f"Stop:  {invocation()} stop{option}"
+    )

@@ -1,0 +1,40 @@
+"""What the command line prints."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def invocation() -> str:
+    """How to run this installation's command from the current folder."""
+    script = Path(sys.executable).with_name("moesaic")
+    if not script.exists() or shutil.which("moesaic") == str(script):
+        return "moesaic"
+    return shlex.quote(str(script.relative_to(Path.cwd()) if script.is_relative_to(Path.cwd()) else script))
+
+
+def describe_workers(workers: Iterable[WorkerStatus]) -> str:
+    fields = ("id", "state", "node", "pid", "kernels", "threads", "experts")
+    rows = [["worker", *fields[1:]], *([str(getattr(worker, field) or "-") for field in fields] for worker in workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def describe_status(status: StatusReply) -> str:
+    return (
+        f"{status.model}: {'ready' if status.ready else 'not ready'}\n"
+        f"{status.requests_running} requests running, {status.requests_waiting} waiting,"
+        f" {status.kv_cache_usage:.0%} of the KV cache in use\n\n{describe_workers(status.workers)}"
+    )

@@ -1,0 +1,49 @@
+"""What the controller tells a worker or a router at its start, and what a worker answers. Nothing is "auto"."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from moesaic.protos.network import Address
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    id: str
+    host: str  # where it listens
+    folder: Path
+    fingerprint: str  # of the checkpoint as the controller saw it
+    dtype: str
+    kernels: str  # or "auto", which only the worker's own processor can settle
+    threads: int
+    peer_timeout_s: float
+
+
+@dataclass(frozen=True)
+class AttentionSettings:
+    kv_cache_bytes: int
+    prefix_cache: bool
+    max_batch_tokens: int
+    max_running: int
+    max_model_len: int
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    model: str  # as the user named it
+    folder: Path
+    vocab_size: int
+    max_model_len: int
+    max_requests: int
+    peer_timeout_s: float
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    address: Address
+    kernels: str
+    experts: int
+
+
+def heartbeat_interval_s(peer_timeout_s: float) -> float:
+    """How often to show a sign of life, so that several must go missing before a peer gives up."""
+    return min(1.0, peer_timeout_s / 5)

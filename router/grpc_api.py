@@ -1,0 +1,88 @@
+"""The gRPC skin: Inference and Admin, with the standard health and reflection services."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from moesaic.protos import admin_pb2_grpc, inference_pb2_grpc
+from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopReply, StopRequest
+from moesaic.protos.errors import ConfigError, MoesaicError
+from moesaic.protos.inference_pb2 import GenerateRequest
+from moesaic.protos.network import SERVER_OPTIONS, Address, listen
+from moesaic.router.codes import to_status
+from moesaic.router.core import Router
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_INFERENCE, _ADMIN = "moesaic.v1.Inference", "moesaic.v1.Admin"
+# Without these, gRPC itself would start to cancel calls once a burst has 1,000 of them waiting to be accepted.
+_BURST_OPTIONS = (
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+)
+
+
+class GrpcApi:
+    def __init__(self, router: Router, address: Address, status: Callable[[], StatusReply], stop: Callable[[], None]):
+        self._router = router
+        self._status = status
+        self._stop = stop
+        self._server = grpc.aio.server(options=SERVER_OPTIONS + _BURST_OPTIONS)
+        self._health: Any = health.aio.HealthServicer()
+        inference_pb2_grpc.add_InferenceServicer_to_server(self, self._server)
+        admin_pb2_grpc.add_AdminServicer_to_server(self, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+        listen(address, "router.grpc_port").close()  # gRPC does not say why it cannot bind
+        try:
+            self.address = Address(address.host, self._server.add_insecure_port(str(address)))
+        except RuntimeError:
+            raise ConfigError(f"cannot listen on {address} (router.grpc_port)") from None
+
+    async def start(self) -> None:
+        await self._publish_health()
+        self._health_task = asyncio.create_task(self._follow_health())
+        await self._server.start()
+
+    async def close(self) -> None:
+        self._health_task.cancel()
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace=1)  # time for open streams to be told why they end
+
+    async def Generate(self, request: GenerateRequest, context: Context) -> None:
+        try:
+            await self._router.generate(request, lambda reply: _write(context, reply))
+        except MoesaicError as error:
+            await context.abort(*to_status(error))
+
+    async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
+        return self._status()
+
+    async def Stop(self, request: StopRequest, context: Context) -> StopReply:
+        self._stop()
+        return StopReply()
+
+    async def _follow_health(self) -> None:
+        changed = self._router.workers.changed
+        while await changed.wait():
+            changed.clear()
+            await self._publish_health()
+
+    async def _publish_health(self) -> None:
+        states = health_pb2.HealthCheckResponse
+        for service in ("", _INFERENCE):
+            await self._health.set(service, states.SERVING if self._router.workers.ready else states.NOT_SERVING)
+
+
+async def _write(context: Context, reply: object) -> None:
+    try:
+        await context.write(reply)
+    except grpc.aio.BaseError:  # the client has left, and this write noticed before the call was cancelled
+        raise asyncio.CancelledError from None

@@ -1,0 +1,57 @@
+"""The cluster's Prometheus metrics: one registry in the router, fed by workers' reports."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from moesaic.protos.worker_pb2 import Load, Step
+
+OUTCOMES = ("stop", "length", "cancelled", "invalid", "overloaded", "unavailable", "error")
+
+_SECONDS = [0.001 * step * 10**power for power in range(6) for step in (1, 2.5, 5)]
+_SHARES = (0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
+
+
+def kv_usage(load: Load) -> float:
+    return load.used_blocks / max(load.total_blocks, 1)
+
+
+class Metrics:
+    def __init__(self, total_load: Callable[[], Load], ready: Callable[[], bool]) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def gauge(name: str, about: str, read: Callable[[], float]) -> None:
+            Gauge(name, about, namespace="moesaic", registry=registry).set_function(read)
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(name, about, labels, namespace="moesaic", registry=registry)
+
+        def seconds(name: str, about: str) -> Histogram:
+            buckets = [round(bound, 4) for bound in _SECONDS]
+            return Histogram(f"{name}_seconds", about, namespace="moesaic", registry=registry, buckets=buckets)
+
+        gauge("ready", "1 while a token can be produced.", ready)
+        gauge("num_requests_running", "Requests in a worker's batch.", lambda: total_load().running)
+        gauge("num_requests_waiting", "Requests queued on a worker.", lambda: total_load().waiting)
+        gauge("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: kv_usage(total_load()))
+
+        self.requests = counter("requests", "Requests that have ended.", "outcome")
+        for outcome in OUTCOMES:
+            self.requests.labels(outcome)
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that reached a batch.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens that a prefix cache could have held.")
+        self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in a prefix cache.")
+        self._preemptions = counter("num_preemptions", "Times that a request gave up its KV blocks.")
+
+        self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
+        self.inter_token = seconds("inter_token_latency", "Between an answer's tokens.")
+        self.queue_time = seconds("request_queue_time", "From reaching a worker to entering its batch.")
+        self.total_time = seconds("e2e_request_latency", "From arrival to the last token.")
+        self._batch_fill = Histogram(
+            "batch_fill", "A step's tokens over its budget.", namespace="moesaic", registry=registry, buckets=_SHARES
+        )
+
+    def observe_step(self, step: Step) -> None:
+        self._batch_fill.observe(step.tokens / step.token_budget)
+        self._preemptions.inc(step.preemptions)

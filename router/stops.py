@@ -1,0 +1,38 @@
+"""Finding stop strings in text that arrives piece by piece."""
+
+from collections.abc import Sequence
+
+
+class StopMatcher:
+    """The text ends before the stop string that is complete first, however the text is cut into pieces."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: str) -> str:
+        """The text that is now known to come before any stop string."""
+        if self.stopped:
+            return ""
+        text = self._held + piece
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.stopped, self._held = True, ""
+            return text[: min(matches)[1]]
+        safe = min((_start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        """What was held back in case it began a stop string, now that no more will come."""
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts."""
+    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,91 @@
+"""Prompts to tokens, and tokens to bytes."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from moesaic.protos.errors import CheckpointError, InvalidRequestError
+from moesaic.protos.files import read_json
+from moesaic.protos.inference_pb2 import Message
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable Latin-1 bytes as themselves, and the others from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to use from several threads. Encoding releases the GIL."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer  # takes seconds, and the router's ports should open first
+
+        try:
+            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise CheckpointError(f"cannot load the tokenizer in {folder}: {reason}") from None
+        if self._backend.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
+            raise CheckpointError(f"{folder} has no tokenizer files")  # transformers makes up an empty one
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._decoder = self._backend.decoder
+        self._decoder_steps = _step_names(json.loads(self._decoder.__getstate__())) if self._decoder else set()
+        self._bytes = {
+            token_id: b"" if token.special else token.content.encode()
+            for token_id, token in self._backend.get_added_tokens_decoder().items()
+        }
+        self.has_chat_template = bool(self._wrapper.chat_template)
+        self.eos_ids = frozenset(_eos_ids(folder, self._wrapper.eos_token_id))
+
+    def encode(self, text: str) -> tokenizers.Encoding:
+        return self._backend.encode_batch_fast([text])[0]
+
+    def encode_chat(self, messages: Iterable[Message]) -> tokenizers.Encoding:
+        """Has only the special tokens that the template wrote."""
+        if not self.has_chat_template:
+            raise InvalidRequestError("this model has no chat template: send prompt or token_ids, not messages")
+        conversation = [{"role": message.role, "content": message.content} for message in messages]
+        try:
+            text = self._wrapper.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+        except Exception as error:
+            raise InvalidRequestError(f"the model's chat template refused the messages: {error}") from None
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text. A special token, or one past the vocabulary, adds nothing."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
+        return self._bytes[token_id]
+
+    def _spell(self, token: str) -> bytes:
+        if "ByteLevel" in self._decoder_steps and all(letter in _BYTE_OF for letter in token):
+            return bytes(_BYTE_OF[letter] for letter in token)
+        if "ByteFallback" in self._decoder_steps and (match := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # Behind another token, since decoders strip the space from a text's first.
+        text: str = self._decoder.decode(["a", token])[1:] if self._decoder and token else token
+        return text.encode()
+
+
+def _step_names(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_step_names, decoder.get("decoders", ())))
+
+
+def _eos_ids(folder: Path, tokenizer_eos: int | None) -> Iterable[int]:
+    """Models name their end tokens in three places, each as one id or a list, and the places disagree."""
+    files = [path for name in ("config.json", "generation_config.json") if (path := folder / name).exists()]
+    for entry in [tokenizer_eos, *(read_json(path).get("eos_token_id") for path in files)]:
+        yield from (token for token in (entry if isinstance(entry, list) else [entry]) if isinstance(token, int))

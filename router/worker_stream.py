@@ -1,0 +1,106 @@
+"""The router's one gRPC stream to one attention worker."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Protocol
+
+import grpc
+
+from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.protos.network import CHANNEL_OPTIONS, Address
+from moesaic.protos.settings import heartbeat_interval_s
+from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
+from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
+
+
+class Sink(Protocol):
+    """Where a job's progress goes. Neither method may wait, so that no client holds up the stream."""
+
+    def advance(self, progress: Progress) -> None: ...
+
+    def fail(self, error: MoesaicError) -> None: ...
+
+
+class WorkerStream:
+    def __init__(self, worker_id: str, address: Address, timeout_s: float, on_step: Callable[[Step], None]) -> None:
+        self.id = worker_id
+        self.load = Load()
+        self.connected = asyncio.Event()  # set by the first report
+        self._address = address
+        self._timeout_s = timeout_s
+        self._on_step = on_step
+        self._commands: asyncio.Queue[Command] = asyncio.Queue()
+        self._job_ids = itertools.count(1)
+        self._sinks: dict[int, Sink] = {}
+        self._silent_s = 0.0
+
+    @property
+    def open_jobs(self) -> int:
+        return len(self._sinks)
+
+    def start(self, job: Job, sink: Sink) -> int:
+        """Send a job, under a new id, which is returned."""
+        command = Command(start=job)
+        command.start.id = job_id = next(self._job_ids)
+        self._sinks[job_id] = sink
+        self._commands.put_nowait(command)
+        return job_id
+
+    def cancel(self, job_id: int) -> None:
+        """Does nothing if the job has ended."""
+        if self._sinks.pop(job_id, None):
+            self._commands.put_nowait(Command(cancel=job_id))
+
+    def fail_jobs(self, error: MoesaicError) -> None:
+        for sink in list(self._sinks.values()):
+            sink.fail(error)
+
+    async def run(self) -> UnavailableError:
+        """Carry commands and reports until the worker is lost, and return what happened."""
+        async with grpc.aio.insecure_channel(str(self._address), CHANNEL_OPTIONS) as channel:
+            call = AttentionWorkerStub(channel).Run()
+            writer = asyncio.create_task(self._write(call))
+            endings = [asyncio.create_task(self._read(call)), asyncio.create_task(self._watch())]
+            try:
+                return UnavailableError(await next(asyncio.as_completed(endings)))
+            finally:
+                for task in (writer, *endings):
+                    task.cancel()
+
+    async def _write(self, call: "grpc.aio.StreamStreamCall[Command, Report]") -> None:
+        try:
+            while True:
+                await call.write(await self._commands.get())
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            return  # the reader learns why
+
+    async def _read(self, call: "grpc.aio.StreamStreamCall[Command, Report]") -> str:
+        try:
+            async for report in call:
+                if report.failure:
+                    return f"attention worker {self.id} cannot serve: {report.failure}"
+                self._take(report)
+        except grpc.aio.AioRpcError as error:
+            return f"attention worker {self.id} was lost: {error.details()}"
+        return f"attention worker {self.id} was lost: it ended its stream"
+
+    async def _watch(self) -> str:
+        # Silence is counted in ticks, so that a pause of this process is not held against the worker.
+        tick_s = heartbeat_interval_s(self._timeout_s)
+        while self._silent_s <= self._timeout_s:
+            await asyncio.sleep(tick_s)
+            self._silent_s += tick_s
+        return f"attention worker {self.id} was lost: it was silent for {self._timeout_s:g} s"
+
+    def _take(self, report: Report) -> None:
+        self._silent_s = 0.0
+        self.load = report.load
+        self.connected.set()
+        if report.HasField("step"):
+            self._on_step(report.step)
+        for progress in report.progress:
+            if sink := self._sinks.get(progress.job_id):
+                if progress.finish_reason or progress.error:
+                    del self._sinks[progress.job_id]
+                sink.advance(progress)

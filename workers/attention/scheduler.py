@@ -1,0 +1,108 @@
+"""Decides what each step computes: continuous batching, chunked prefill, prefix reuse and preemption."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, extend_block_keys
+from moesaic.workers.attention.blocks import BlockPool
+from moesaic.workers.attention.sequence import Chunk, Sequence
+
+
+@dataclass(frozen=True)
+class Plan:
+    chunks: list[Chunk]
+    preemptions: int
+
+
+class Scheduler:
+    """First come, first served. `running` followed by `waiting` is always the order of arrival.
+
+    A sequence is admitted only when all before it have their whole need in the step, so just the youngest can be in
+    mid-prefill, and a long prompt takes only what decoding leaves of the budget.
+    """
+
+    def __init__(self, pool: BlockPool, max_batch_tokens: int, max_running: int, prefix_cache: bool) -> None:
+        self.pool = pool
+        self.max_batch_tokens = max_batch_tokens
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self._max_running = max_running
+        self._prefix_cache = prefix_cache
+
+    def can_ever_fit(self, sequence: Sequence) -> bool:
+        return blocks_for(sequence.max_length) <= self.pool.total
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence that has finished or been cancelled. Not between `plan` and `commit`."""
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self._release(sequence)
+
+    def plan(self) -> Plan:
+        preemptions = self._grow_running()
+        chunks: list[Chunk] = []
+        budget = self.max_batch_tokens
+        while budget and (len(chunks) < len(self.running) or self._admit_next()):
+            sequence = self.running[len(chunks)]
+            chunk = Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
+            self._publish(chunk)
+            chunks.append(chunk)
+            budget -= chunk.end - chunk.start
+        return Plan(chunks, preemptions)
+
+    def commit(self, chunk: Chunk, token: int | None) -> None:
+        """Record that a chunk was computed, with the token that followed if it reached the sequence's end."""
+        sequence = chunk.sequence
+        sequence.computed = chunk.end
+        sequence.next_logits = max(sequence.next_logits, chunk.end)
+        if token is not None:
+            sequence.tokens.append(token)
+
+    def _grow_running(self) -> int:
+        """Give each running sequence room for its newest token, at the cost of the youngest if need be."""
+        index = preemptions = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+            if self.pool.can_allocate(missing):
+                sequence.blocks += self.pool.allocate(missing)
+                index += 1
+            else:
+                self.waiting.appendleft(self.running.pop())
+                self._release(self.waiting[0])
+                preemptions += 1
+        return preemptions
+
+    def _admit_next(self) -> bool:
+        if not self.waiting or len(self.running) >= self._max_running:
+            return False
+        sequence, found = self.waiting[0], []
+        if self._prefix_cache:
+            keys = extend_block_keys(sequence.block_keys, sequence.tokens)
+            found = self.pool.find(keys[: sequence.next_logits // BLOCK_TOKENS])
+        missing = blocks_for(len(sequence.tokens)) - len(found)
+        # One spare block for each running sequence, or the newcomer's prefill would soon be thrown away.
+        if not self.pool.can_allocate(missing + len(self.running), found):
+            return False
+        sequence.blocks = self.pool.allocate(missing, found)
+        sequence.computed = len(found) * BLOCK_TOKENS
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _publish(self, chunk: Chunk) -> None:
+        """Offer the blocks that a chunk will fill. Later chunks of the same step may use them, because each layer
+        stores all of a step's keys and values before it attends.
+        """
+        if self._prefix_cache:
+            sequence = chunk.sequence
+            for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
+                self.pool.publish(
+                    sequence.blocks[index], extend_block_keys(sequence.block_keys, sequence.tokens)[index]
+                )
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = 0

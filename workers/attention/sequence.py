@@ -1,0 +1,45 @@
+"""One answer in the making."""
+
+from dataclasses import dataclass
+
+from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishReason
+from moesaic.protos.worker_pb2 import Job
+
+
+class Sequence:
+    def __init__(self, job: Job) -> None:
+        self.sampling = job.sampling
+        self.choice = job.choice
+        self.tokens = list(job.prompt)
+        self.prompt_length = len(self.tokens)
+        self._stop_ids = frozenset(job.sampling.stop_token_ids)
+
+        # The first position whose logits are still needed. No cached prefix may cover it.
+        self.next_logits = 0 if job.sampling.HasField("prompt_logprobs") else self.prompt_length - 1
+        self.computed = 0  # how many of `tokens` are in the KV cache
+        self.blocks: list[int] = []
+        self.block_keys: list[bytes] = []
+
+    @property
+    def max_length(self) -> int:
+        return self.prompt_length + self.sampling.max_tokens
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self._stop_ids:
+            return FINISH_REASON_STOP
+        return FINISH_REASON_LENGTH if len(self.tokens) >= self.max_length else None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The positions [start, end) of a sequence, to be computed in one step."""
+
+    sequence: Sequence
+    start: int
+    end: int
+
+    @property
+    def logit_positions(self) -> range:
+        """The logits at a position score the token after it, or choose it if there is none yet."""
+        return range(max(self.start, self.sequence.next_logits), self.end)

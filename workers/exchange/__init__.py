@@ -1,0 +1,14 @@
+"""The all-to-all between attention and expert workers, built from one link for each pair.
+
+A link is a plain socket (`wire`) for the handshake and for headers, and a `transport` for payloads. One call:
+
+    caller (attention)                     callee (experts)
+    CALL layer, rows, pairs  ---------->   commits the caller to both payloads, whose sizes follow from it
+                             <----------   READY: the callee has posted its receive
+    expert ids and rows      ==========>
+                             <----------   DONE: the callee has posted its send
+                             <==========   one output row for each pair
+
+No payload is posted before both ends have committed to it, so none waits idle. The callee's headers fix the order
+of transfers for both ends, however many calls are in flight. It also sends ALIVE at intervals, busy or not.
+"""

@@ -1,0 +1,21 @@
+"""What the decoder knows of its experts, which is nothing about where they live."""
+
+from typing import Any, Protocol, TypeAlias
+
+from torch import Tensor
+
+Handle: TypeAlias = Any  # only the implementation that made one looks inside it
+
+
+class Experts(Protocol):
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
+        """Start a layer's experts on [T, W] rows, with [T, K] ids and weights."""
+
+    def combine(self, handle: Handle) -> Tensor:
+        """Wait for the outputs, and return their weighted sum, [T, W] in float32.
+
+        Each output is rounded to the model's dtype, and they are added in routing order. Raises
+        `UnavailableError` rather than leave one out.
+        """
+
+    def close(self) -> None: ...

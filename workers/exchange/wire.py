@@ -1,0 +1,93 @@
+"""A link's plain socket: fixed headers, and JSON notes for the handshake and for errors."""
+
+import contextlib
+import enum
+import json
+import select
+import socket
+import struct
+import threading
+from typing import Any, NamedTuple
+
+_HEADER = struct.Struct("<5I")
+_MAX_NOTE_BYTES = 1 << 16
+_HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
+
+
+class LinkError(Exception):
+    """The link is of no more use."""
+
+
+class Kind(enum.IntEnum):
+    NOTE = 0x4D4F45  # far from zero, so that a stray connection is turned away at its first bytes
+    CALL = enum.auto()
+    READY = enum.auto()
+    DONE = enum.auto()
+    ALIVE = enum.auto()
+
+
+class Header(NamedTuple):
+    kind: int
+    call: int = 0
+    layer: int = 0
+    rows: int = 0
+    size: int = 0  # a CALL's number of (row, expert) pairs; a NOTE's length in bytes
+
+
+class Wire:
+    """Any thread may send; one at a time may receive."""
+
+    def __init__(self, connection: socket.socket, timeout_s: float) -> None:
+        """`timeout_s` bounds each wait until `established`."""
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.settimeout(timeout_s)
+        self.local_host: str = connection.getsockname()[0]
+        self._socket = connection
+        self._sending = threading.Lock()
+
+    def established(self) -> None:
+        """From here on a receive may wait for ever, as it does on an idle link. `hang_up` wakes it."""
+        self._socket.settimeout(None)
+
+    def send(self, header: Header, note: bytes = b"") -> None:
+        with self._sending:
+            self._socket.sendall(_HEADER.pack(*header) + note)
+
+    def receive(self) -> Header:
+        return Header(*_HEADER.unpack(self._read(_HEADER.size)))
+
+    def send_note(self, **fields: Any) -> None:
+        note = json.dumps(fields).encode()
+        self.send(Header(Kind.NOTE, size=len(note)), note)
+
+    def receive_note(self, header: Header | None = None) -> dict[str, Any]:
+        """The next note, or the one that `header` began. A note that reports an error is raised."""
+        header = header or self.receive()
+        if header.kind != Kind.NOTE or header.size > _MAX_NOTE_BYTES:
+            raise LinkError("the peer does not speak the link protocol")
+        note = dict(json.loads(self._read(header.size)))
+        if "error" in note:
+            raise LinkError(note["error"])
+        return note
+
+    def wait_for_hang_up(self, timeout_s: float) -> bool:
+        """Whether either end has closed the socket. Does not disturb a thread that is receiving."""
+        poll = select.poll()
+        poll.register(self._socket, _HUNG_UP)
+        return bool(poll.poll(timeout_s * 1000))
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Only once no other thread uses the wire."""
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := self._socket.recv(size - len(data))):
+                raise LinkError("its connection closed")
+            data += more
+        return data

@@ -1,0 +1,120 @@
+"""Finding tensors in a folder of safetensors files, without reading them."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from moesaic.protos.errors import CheckpointError
+from moesaic.protos.files import read_json
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE_SHARD = "model.safetensors"
+_ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A contiguous tensor, or a part of one, in a file."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * _ELEMENT_BYTES[self.dtype]
+
+    def rows(self, start: int, stop: int) -> "Extent":
+        offset = self.offset + start * self.nbytes // self.shape[0]
+        return replace(self, offset=offset, shape=(stop - start, *self.shape[1:]))
+
+    def row(self, index: int) -> "Extent":
+        return replace(self.rows(index, index + 1), shape=self.shape[1:])
+
+
+class Checkpoint:
+    """Opening one checks that every shard is there and whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._digest = hashlib.sha256()
+        if (folder / _INDEX).exists():
+            self._extents = self._read_indexed()
+        elif (folder / _SINGLE_SHARD).exists():
+            self._extents = self._read_shard(folder / _SINGLE_SHARD)
+        else:
+            raise CheckpointError(f"{folder} has neither {_SINGLE_SHARD} nor {_INDEX}")
+
+    @property
+    def fingerprint(self) -> str:
+        """Covers the headers and samples of the data, so it tells fine-tunes of one model apart."""
+        return self._digest.hexdigest()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._extents
+
+    def tensor(self, name: str, *shape: int) -> Extent:
+        """The tensor of that name, which must have that shape."""
+        extent = self._extents.get(name)
+        if extent is None:
+            raise CheckpointError(f"the checkpoint in {self._folder} has no tensor {name}")
+        if extent.shape != shape:
+            raise CheckpointError(f"{name} in {extent.path} has shape {extent.shape}, but config.json implies {shape}")
+        if extent.dtype not in _ELEMENT_BYTES:
+            raise CheckpointError(f"{name} in {extent.path} is {extent.dtype}; supported: {', '.join(_ELEMENT_BYTES)}")
+        return extent
+
+    def _read_indexed(self) -> dict[str, Extent]:
+        homes = read_json(self._folder / _INDEX).get("weight_map")
+        if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
+            raise CheckpointError(f"{self._folder / _INDEX} has no valid weight_map")
+        shards = {shard: self._read_shard(self._folder / shard) for shard in sorted(set(homes.values()))}
+        for name, shard in homes.items():
+            if name not in shards[shard]:
+                raise CheckpointError(f"the index puts {name} in {self._folder / shard}, which does not hold it")
+        return {name: shards[shard][name] for name, shard in homes.items()}
+
+    def _read_shard(self, path: Path) -> dict[str, Extent]:
+        try:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                data_start = 8 + int.from_bytes(file.read(8), "little")
+                if data_start > min(size, _MAX_HEADER_BYTES):
+                    raise CheckpointError(f"shard {path} is cut short, or is not a safetensors file")
+                header = file.read(data_start - 8)
+                self._digest.update(header)
+                for sample in range(_FINGERPRINT_SAMPLES):
+                    file.seek(data_start + (size - data_start) * sample // _FINGERPRINT_SAMPLES)
+                    self._digest.update(file.read(_SAMPLE_BYTES))
+        except OSError as error:
+            raise CheckpointError(f"cannot read shard {path}: {error.strerror}") from None
+        extents, data_end = _parse_header(path, header, data_start)
+        if size < data_end:
+            raise CheckpointError(f"shard {path} is cut short: it has {size:,} of {data_end:,} bytes")
+        return extents
+
+
+def _parse_header(path: Path, header: bytes, data_start: int) -> tuple[dict[str, Extent], int]:
+    """A shard's tensors, and where the last one ends."""
+    extents, data_end = {}, data_start
+    try:
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            start, end = entry["data_offsets"]
+            extent = extents[name] = Extent(path, data_start + start, entry["dtype"], tuple(entry["shape"]))
+            if start < 0 or (extent.dtype in _ELEMENT_BYTES and extent.nbytes != end - start):
+                raise ValueError(f"the offsets of {name} do not fit its shape")
+            data_end = max(data_end, data_start + end)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(f"shard {path} has a damaged header: {error}") from None
+    return extents, data_end

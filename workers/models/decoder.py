@@ -1,0 +1,93 @@
+"""The forward pass of everything but the experts. Dimensions are as in `kernels.interface`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moesaic.workers.exchange.seam import Experts
+from moesaic.workers.kernels.interface import Heads, Kernels, Matrix, Paging
+from moesaic.workers.models.families import Model
+from moesaic.workers.models.spec import LayerWeights, ModelSpec, Projection
+from moesaic.workers.models.tensors import read_tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    token_ids: Tensor  # [T]
+    paging: Paging
+    wanted: Tensor  # the tokens, by their place in the step, whose logits will be needed
+
+
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Tensor
+    qkv: Matrix
+    attention_output: Matrix
+    expert_norm: Tensor
+    gate: Matrix
+
+
+class Decoder:
+    def __init__(self, model: Model, kernels: Kernels, max_positions: int) -> None:
+        spec, weights = model.spec, model.weights
+        self._spec = spec
+        self._kernels = kernels
+        self._heads = Heads(spec.query_heads, spec.kv_heads, spec.head_dim)
+        self._rotations = _rotations(spec, max_positions)
+        self._embedding = self._load(Projection((weights.embedding,)))
+        self._layers = [self._load_layer(layer) for layer in weights.layers]
+        self._final_norm = read_tensor(weights.final_norm, torch.float32)
+        self._head = self._embedding if weights.head == weights.embedding else self._load(Projection((weights.head,)))
+
+    def cache_shape(self, budget_bytes: int) -> tuple[int, ...]:
+        """The shape, [layers, blocks, ...], of the largest KV cache within the budget."""
+        block = torch.Size(self._kernels.block_shape(self._heads))
+        layers = self._spec.layers
+        return (layers, budget_bytes // (layers * block.numel() * self._kernels.dtype.itemsize), *block)
+
+    def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Tensor:
+        """Extend the cache by the batch, and return the final rows of its wanted tokens."""
+        kernels, spec, heads, paging = self._kernels, self._spec, self._heads, batch.paging
+        # Each block's result, `delta`, joins the residual stream inside the next norm.
+        delta, scale = kernels.lookup(self._embedding, batch.token_ids), spec.embedding_scale
+        residual = torch.zeros_like(delta)
+        for index, layer in enumerate(self._layers):
+            rows = kernels.add_norm(residual, delta, scale, layer.attention_norm, spec.norm_eps)
+            queries = kernels.rope(kernels.linear(rows, layer.qkv), heads, self._rotations, paging, cache[index])
+            rows = kernels.attend(queries, heads, spec.attention_scale, paging, cache[index])
+            if index == spec.layers - 1 and len(batch.wanted) < len(rows):
+                # The cache is complete, so from here on only the wanted tokens matter.
+                rows, residual = rows[batch.wanted], residual[batch.wanted]
+            delta, scale = kernels.linear(rows, layer.attention_output), spec.residual_scale
+
+            rows = kernels.add_norm(residual, delta, scale, layer.expert_norm, spec.norm_eps)
+            expert_ids, weights = kernels.gate(rows, layer.gate, spec.top_k)
+            delta = experts.combine(experts.dispatch(index, rows, expert_ids, weights))
+        return kernels.add_norm(residual, delta, scale, self._final_norm, spec.norm_eps)
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return self._kernels.linear(rows, self._head).div_(self._spec.logit_divisor)
+
+    def _load(self, projection: Projection) -> Matrix:
+        weights = [read_tensor(extent, self._kernels.dtype) for extent in projection.weights]
+        biases = [read_tensor(extent, torch.float32) for extent in projection.biases]
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        return self._kernels.pack(weight, torch.cat(biases) if biases else None)
+
+    def _load_layer(self, weights: LayerWeights) -> _Layer:
+        return _Layer(
+            attention_norm=read_tensor(weights.attention_norm, torch.float32),
+            qkv=self._load(weights.qkv),
+            attention_output=self._load(weights.attention_output),
+            expert_norm=read_tensor(weights.expert_norm, torch.float32),
+            gate=self._load(weights.gate),
+        )
+
+
+def _rotations(spec: ModelSpec, positions: int) -> Tensor:
+    """RoPE's cosines and sines for every position, computed once so that no batch can change their bits."""
+    # The angles are float32, as they were in training.
+    frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
+    angles = (torch.arange(positions).float()[:, None] * frequencies).double()
+    return torch.cat([angles.cos().float(), angles.sin().float()], dim=1)

@@ -1,0 +1,73 @@
+"""IBM's Granite MoE: grouped-query attention, softmax over the top experts, and four scalar multipliers."""
+
+from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint import Checkpoint
+from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.spec import ExpertWeights, LayerWeights, ModelSpec, ModelWeights, Projection
+
+# The gate, the fused gate and up matrices, and the down matrices: as published, and as transformers holds them.
+_PUBLISHED_NAMES = ("router.layer.weight", "input_linear.weight", "output_linear.weight")
+_IN_MEMORY_NAMES = ("router.weight", "experts.gate_up_proj", "experts.down_proj")
+
+
+def describe(config: ModelConfig) -> ModelSpec:
+    config.require("hidden_act", "silu")
+    width, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
+    return ModelSpec(
+        vocab_size=config.count("vocab_size"),
+        max_positions=config.count("max_position_embeddings", 2048),
+        width=width,
+        layers=config.count("num_hidden_layers"),
+        query_heads=query_heads,
+        kv_heads=config.count("num_key_value_heads", query_heads),
+        head_dim=config.count("head_dim", width // query_heads),
+        experts=config.count("num_local_experts", 8),
+        top_k=config.count("num_experts_per_tok", 2),
+        expert_width=config.count("intermediate_size"),
+        rope_theta=config.rope_theta(10_000.0),
+        norm_eps=config.number("rms_norm_eps", 1e-6),
+        attention_scale=config.number("attention_multiplier", 1.0),
+        attention_bias=config.flag("attention_bias", False),
+        embedding_scale=config.number("embedding_multiplier", 1.0),
+        residual_scale=config.number("residual_multiplier", 1.0),
+        logit_divisor=config.number("logits_scaling", 1.0),
+        tied_embeddings=config.flag("tie_word_embeddings", False),
+    )
+
+
+def locate(spec: ModelSpec, checkpoint: Checkpoint) -> ModelWeights:
+    embedding = checkpoint.tensor("model.embed_tokens.weight", spec.vocab_size, spec.width)
+    if "lm_head.weight" in checkpoint:
+        head = checkpoint.tensor("lm_head.weight", spec.vocab_size, spec.width)
+    elif spec.tied_embeddings:
+        head = embedding
+    else:
+        raise CheckpointError("the checkpoint has no lm_head.weight, and config.json does not tie it to the embeddings")
+    layers = tuple(_locate_layer(spec, checkpoint, f"model.layers.{layer}.") for layer in range(spec.layers))
+    return ModelWeights(embedding, layers, checkpoint.tensor("model.norm.weight", spec.width), head)
+
+
+def _locate_layer(spec: ModelSpec, checkpoint: Checkpoint, prefix: str) -> LayerWeights:
+    def attention(inputs: int, **outputs: int) -> Projection:
+        names = {f"{prefix}self_attn.{name}": count for name, count in outputs.items()}
+        weights = tuple(checkpoint.tensor(f"{name}.weight", count, inputs) for name, count in names.items())
+        if not spec.attention_bias:
+            return Projection(weights)
+        return Projection(weights, tuple(checkpoint.tensor(f"{name}.bias", count) for name, count in names.items()))
+
+    moe, width, inner = f"{prefix}block_sparse_moe.", spec.width, spec.expert_width
+    gate_name, fused_name, down_name = _IN_MEMORY_NAMES if moe + _IN_MEMORY_NAMES[0] in checkpoint else _PUBLISHED_NAMES
+    fused = checkpoint.tensor(moe + fused_name, spec.experts, 2 * inner, width)
+    down = checkpoint.tensor(moe + down_name, spec.experts, width, inner)
+    queries, keys = spec.query_heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    return LayerWeights(
+        attention_norm=checkpoint.tensor(f"{prefix}input_layernorm.weight", width),
+        qkv=attention(width, q_proj=queries, k_proj=keys, v_proj=keys),
+        attention_output=attention(queries, o_proj=width),
+        expert_norm=checkpoint.tensor(f"{prefix}post_attention_layernorm.weight", width),
+        gate=Projection((checkpoint.tensor(moe + gate_name, spec.experts, width),)),
+        experts=tuple(
+            ExpertWeights(fused.row(e).rows(0, inner), fused.row(e).rows(inner, 2 * inner), down.row(e))
+            for e in range(spec.experts)
+        ),
+    )

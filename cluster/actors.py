@@ -1,8 +1,10 @@
 """The one kind of Ray actor: a host for a router or a worker, which know nothing of Ray."""
 
+import gc
 import importlib
 import logging
 import os
+import sys
 import threading
 from typing import Any
 
@@ -24,6 +26,9 @@ class Host:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         logging.basicConfig(level=logging.WARNING, format="%(levelname)s: %(message)s", force=True)
         self._name = name
+        if class_path == ROUTER:  # it runs no model code, but transformers imports torch if it can: 2 s and 200 MB
+            sys.modules["torch"] = None  # type: ignore[assignment]
+        gc.disable()  # collections take a fifth of the import time, and find nothing
         module, _, class_name = class_path.partition(":")
         self._class = getattr(importlib.import_module(module), class_name)
         self._object: Any = None
@@ -36,6 +41,8 @@ class Host:
 
     def create(self, *arguments: Any) -> None:
         self._object = self._class(*arguments)
+        gc.freeze()  # so that no collection stalls a step to look through all that is loaded
+        gc.enable()
 
     def get(self, attribute: str) -> Any:
         return getattr(self._object, attribute)

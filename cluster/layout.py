@@ -1,5 +1,6 @@
 """Settling every "auto" of a config for one model on given nodes, and refusing what those can never hold."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -85,9 +86,10 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         homes = _assign(needs, nodes, f" (attention.kv_cache is {format_size(kv_bytes)})")
 
     def worker(name: str, role: Role, pool: list[str], threads: int | Auto) -> WorkerLayout:
-        # Attention and expert workers take turns, so each pool may use all of a node's cores.
+        # Attention and expert workers take turns, so each pool may use all of a node's cores. Routing is uneven, so
+        # an expert worker gets twice its share, to use the cores that a neighbour leaves when it finishes first.
         node = homes[name]
-        neighbours = sum(homes[other] is node for other in pool)
+        share = node.cpus / sum(homes[other] is node for other in pool) * (2 if role == "expert" else 1)
         settings = WorkerSettings(
             id=name,
             host=node.host,
@@ -95,7 +97,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             fingerprint=model.fingerprint,
             dtype=dtype,
             kernels=config.kernels,
-            threads=_or(threads, max(-(-node.cpus // neighbours), 1)),
+            threads=_or(threads, min(math.ceil(share), node.cpus)),
             peer_timeout_s=config.peer_timeout_s,
         )
         return WorkerLayout(role, node, needs[name], settings)

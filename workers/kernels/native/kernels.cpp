@@ -19,6 +19,17 @@ int divide_up(int a, int b) { return (a + b - 1) / b; }
 const char* bytes(const void* address) { return static_cast<const char*>(address); }
 char* bytes(void* address) { return static_cast<char*>(address); }
 
+// Turns four words of each of four rows, from `word` on, into four columns.
+void transpose_4x4(const char* const* rows, int word, Word* to, ptrdiff_t stride) {
+  using Four = Word __attribute__((vector_size(4 * sizeof(Word))));
+  Four in[4];
+  for (int row = 0; row < 4; ++row) std::memcpy(&in[row], rows[row] + word * sizeof(Word), sizeof(Four));
+  for (int i = 0; i < 4; ++i) {
+    const Four out = {in[0][i], in[1][i], in[2][i], in[3][i]};
+    std::memcpy(to + i * stride, &out, sizeof out);
+  }
+}
+
 // Picks the highest logits, the lower index first among equals, and takes their softmax.
 void route(const float* logits, int experts, int top_k, int32_t* ids, float* weights) {
   for (int expert = 0; expert < experts; ++expert) {
@@ -79,7 +90,10 @@ void Kernels::pack_panels(int panel_count, int inputs, void* packed, const Sourc
       from[column] = weights ? weights : bytes(zeros.data());
     }
     Word* to = static_cast<Word*>(packed) + panel * word_count * columns;
-    for (int word = 0; word < whole_words; ++word)
+    int word = 0;
+    for (; word + 4 <= whole_words; word += 4, to += 4 * columns)
+      for (int column = 0; column < columns; column += 4) transpose_4x4(from + column, word, to + column, columns);
+    for (; word < whole_words; ++word)
       for (int column = 0; column < columns; ++column)
         std::memcpy(to++, from[column] + word * sizeof(Word), sizeof(Word));
     for (int column = 0; whole_words < word_count && column < columns; ++column) {

@@ -27,17 +27,18 @@ target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-strict-aliasin
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(_native PRIVATE ${native}/avx2.cpp)
-  target_compile_definitions(_native PRIVATE MOESAIC_AVX2)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
+  target_sources(_native PRIVATE ${native}/avx2.cpp ${native}/avx512.cpp)
+  target_compile_definitions(_native PRIVATE MOESAIC_X86)
   set_source_files_properties(${native}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(${native}/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
 
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavx512bf16 compiler_has_bf16)
   if(compiler_has_bf16)
     target_sources(_native PRIVATE ${native}/avx512_bf16.cpp)
     target_compile_definitions(_native PRIVATE MOESAIC_AVX512_BF16)
-    set_source_files_properties(${native}/avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS
-      "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512bf16;-mfma")
+    set_source_files_properties(${native}/avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16")
   endif()
 endif()
 

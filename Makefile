@@ -18,7 +18,7 @@ lint: $(INSTALLED) $(GENERATOR)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	PYTHONPATH=.src $(BIN)/lint-imports
+	PYTHONPATH=.src $(BIN)/lint-imports --no-logo
 	@rm -rf build/protos && mkdir -p build/protos
 	@$(PROTOC) --python_out=build/protos --pyi_out=build/protos --grpc_python_out=build/protos
 	@for file in build/protos/moesaic/protos/*; do \

@@ -48,7 +48,7 @@ class Run:
         served = [trace for trace in self.traces if not trace.error]
         failures = "".join(f", {count} {name}" for name, count in self.errors.items())
         lines = [f"{self.tokens_per_s:.1f} tokens/s, {len(served) / self.wall_s:.2f} requests/s{failures}"]
-        latencies = {
+        latencies: dict[str, list[float]] = {
             "first token": [trace.token_times_s[0] - trace.due_s for trace in served],
             "between tokens": [gap for trace in served for gap in np.diff(trace.token_times_s)],
             "whole request": [trace.token_times_s[-1] - trace.due_s for trace in served],

@@ -81,7 +81,10 @@ def main() -> None:
         for concurrency in arguments.concurrency:
             rates = measure(engines, prompts, concurrency, arguments.repeats)
             ratio = rates["colocated"] / max(rates[name] for name in peers)
-            print(f"| C={concurrency} | {' | '.join(f'{rate:.1f}' for rate in rates.values())} | {ratio:.2f} |", flush=True)
+            print(
+                f"| C={concurrency} | {' | '.join(f'{rate:.1f}' for rate in rates.values())} | {ratio:.2f} |",
+                flush=True,
+            )
             if ratio < TARGET_RATIOS.get(concurrency, 0):
                 misses.append(f"C={concurrency} is below {TARGET_RATIOS[concurrency]} times transformers")
     if misses:

@@ -140,7 +140,7 @@ class Config(Section):
     model: Name = DEFAULT_MODEL
     dtype: Annotated[str, _read(_one_of("auto", "bfloat16", "float32"))] = "auto"
     max_model_len: Annotated[int | Auto, _read(_whole(2), auto=True)] = "auto"
-    kernels: Annotated[str, _read(_one_of("auto", "avx512_bf16", "avx2", "portable", "reference"))] = "auto"
+    kernels: Annotated[str, _read(_one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"))] = "auto"
     peer_timeout_s: Annotated[float, _read(_positive)] = 10.0
     router: RouterConfig = RouterConfig()
     attention: AttentionConfig = AttentionConfig()

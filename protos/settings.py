@@ -5,6 +5,10 @@ from pathlib import Path
 
 from moesaic.protos.network import Address
 
+# How far a worker may run ahead of a router. Unbounded, a fast worker would bury a busy router in reports, and a stop
+# string or a cancel would come ever later.
+MAX_UNREAD_STEPS = 64
+
 
 @dataclass(frozen=True)
 class WorkerSettings:

@@ -7,12 +7,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Command(_message.Message):
-    __slots__ = ("start", "cancel")
+    __slots__ = ("start", "cancel", "steps_read")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    STEPS_READ_FIELD_NUMBER: _ClassVar[int]
     start: Job
     cancel: int
-    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ...) -> None: ...
+    steps_read: int
+    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "prompt", "sampling", "choice")

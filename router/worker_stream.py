@@ -9,7 +9,7 @@ import grpc
 
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.network import CHANNEL_OPTIONS, Address
-from moesaic.protos.settings import heartbeat_interval_s
+from moesaic.protos.settings import MAX_UNREAD_STEPS, heartbeat_interval_s
 from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 
@@ -34,6 +34,7 @@ class WorkerStream:
         self._job_ids = itertools.count(1)
         self._sinks: dict[int, Sink] = {}
         self._silent_s = 0.0
+        self._steps_read = 0  # and not yet acknowledged
 
     @property
     def open_jobs(self) -> int:
@@ -99,6 +100,10 @@ class WorkerStream:
         self.connected.set()
         if report.HasField("step"):
             self._on_step(report.step)
+            self._steps_read += 1
+            if self._steps_read == MAX_UNREAD_STEPS // 4:
+                self._commands.put_nowait(Command(steps_read=self._steps_read))
+                self._steps_read = 0
         for progress in report.progress:
             if sink := self._sinks.get(progress.job_id):
                 if progress.finish_reason or progress.error:

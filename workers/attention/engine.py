@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.protos.settings import MAX_UNREAD_STEPS
 from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.sequence import Chunk, Sequence
@@ -27,6 +28,14 @@ class Session:
     def __init__(self) -> None:
         self.reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self.sequences: dict[int, Sequence] = {}
+        self.unread_steps = 0
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
+
+    def acknowledge(self, steps: int) -> None:
+        self.unread_steps -= steps
 
 
 @dataclass
@@ -61,8 +70,10 @@ class Engine:
         if command.HasField("start"):
             arrived_s = time.monotonic()
             self._inbox.put(lambda: self._start(session, command.start, arrived_s))
-        else:
+        elif command.HasField("cancel"):
             self._inbox.put(lambda: self._drop(session, command.cancel))
+        else:
+            self._inbox.put(lambda: session.acknowledge(command.steps_read))
 
     def leave(self, session: Session) -> None:
         """Drop all of a session's jobs."""
@@ -105,6 +116,8 @@ class Engine:
             self._inbox.get()()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
+        while any(session.is_behind for session in self._sessions):
+            self._inbox.get()()
 
     def _start(self, session: Session, job: Job, arrived_s: float) -> None:
         if session not in self._sessions:
@@ -134,8 +147,9 @@ class Engine:
                 reports[session].progress.append(self._commit(chunk, progress, started_s))
             tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
             step = Step(tokens=tokens, token_budget=self._scheduler.max_batch_tokens, preemptions=plan.preemptions)
-            for report in reports.values():
+            for session, report in reports.items():
                 report.step.CopyFrom(step)
+                session.unread_steps += 1
         self.load = self._measure_load()
         for session, report in reports.items():
             report.load.CopyFrom(self.load)

@@ -11,7 +11,7 @@ from moesaic.workers.kernels.select import available_kernels, load_kernels
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "workers" / "kernels" / "native"
 EMULATED = "avx512_bf16_emulated"
-KERNEL_SETS = ["avx512_bf16", EMULATED, "avx2", "portable", "reference"]
+KERNEL_SETS = ["avx512_bf16", EMULATED, "avx512", "avx2", "portable", "reference"]
 
 
 @pytest.fixture(scope="session")

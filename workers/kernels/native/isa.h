@@ -80,4 +80,4 @@ struct Isa {
 
 }  // namespace moesaic
 
-extern "C" const moesaic::Isa moesaic_avx512_bf16, moesaic_avx2, moesaic_portable;
+extern "C" const moesaic::Isa moesaic_avx512_bf16, moesaic_avx512, moesaic_avx2, moesaic_portable;

@@ -27,12 +27,13 @@ auto by_address(Result (Kernels::*method)(Arguments...)) {
 // The instruction sets that this processor runs, fastest first, each with the address of its leaves.
 nb::dict instruction_sets() {
   nb::dict sets;
+#ifdef MOESAIC_X86
+  const bool avx512 =
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 #ifdef MOESAIC_AVX512_BF16
-  if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    sets["avx512_bf16"] = uintptr_t(&moesaic_avx512_bf16);
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) sets["avx512_bf16"] = uintptr_t(&moesaic_avx512_bf16);
 #endif
-#ifdef MOESAIC_AVX2
+  if (avx512) sets["avx512"] = uintptr_t(&moesaic_avx512);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets["avx2"] = uintptr_t(&moesaic_avx2);
 #endif
   sets["portable"] = uintptr_t(&moesaic_portable);

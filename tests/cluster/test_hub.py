@@ -1,0 +1,95 @@
+"""Downloads, with the real hub client against a stand-in for the hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from moesaic.cluster.hub import fetch_model
+from moesaic.protos.errors import CheckpointError
+from tests.support.checkpoints import edit_json
+from tests.support.clusters import LOOPBACK
+
+COMMIT = "c" * 40
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        self.server.paths.append(self.path)
+        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
+        if "/tree/" in self.path:
+            body = json.dumps(
+                [
+                    {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
+                    for n, c in files.items()
+                ]
+            ).encode()
+        elif self.path.startswith("/api/"):
+            body = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}).encode()
+        else:
+            body = files[self.path.rpartition("/")[2]]
+        self.send_response(200 if "org/tiny" in self.path else 404)
+        for name, value in {
+            "Content-Length": len(body),
+            "ETag": hashlib.sha1(body).hexdigest(),
+            "X-Repo-Commit": COMMIT,
+        }.items():
+            self.send_header(name, value)
+        self.end_headers()
+        return body
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    with http.server.ThreadingHTTPServer((LOOPBACK, 0), Hub) as server:
+        server.folder, server.paths = shutil.copytree(tiny, tmp_path / "repo"), []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {"HF_ENDPOINT": f"http://{LOOPBACK}:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}
+
+        def fetch(name="org/tiny"):
+            server.paths.clear()
+            code = f"from moesaic.cluster.hub import fetch_model; print(fetch_model({name!r}).folder)"
+            return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+
+        server.fetch = fetch
+        yield server
+        server.shutdown()
+
+
+def test_a_model_is_downloaded_once_and_mended_if_its_weights_go(hub):
+    first = hub.fetch()
+    assert first.stdout.strip().endswith(COMMIT), first.stderr
+    assert (hub.fetch().stdout, hub.paths) == (first.stdout, [])
+    os.remove(os.path.realpath(f"{first.stdout.strip()}/model.safetensors"))  # noqa: PTH107
+    assert hub.fetch().stdout == first.stdout
+    assert any("model.safetensors" in path for path in hub.paths)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    edit_json(hub.folder / "config.json", model_type="llama")
+    assert "'llama' is not supported" in hub.fetch().stderr
+    assert not any("safetensors" in path for path in hub.paths)
+
+
+def test_an_unknown_id_is_named(hub):
+    assert "'org/absent' is not a folder, and downloading it" in hub.fetch("org/absent").stderr
+
+
+def test_a_wrong_path_is_not_taken_for_an_id(tiny):
+    with pytest.raises(CheckpointError, match="there is no folder"):
+        fetch_model(str(tiny / "absent"))
+    with pytest.raises(CheckpointError, match="is a file"):
+        fetch_model(str(tiny / "config.json"))

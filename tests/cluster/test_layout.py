@@ -1,0 +1,66 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moesaic.cluster.config_loader import load_config
+from moesaic.cluster.layout import Node, lay_out
+from moesaic.cluster.placement import place_experts
+from moesaic.protos.errors import ConfigError
+from moesaic.workers.models.families import open_model
+
+GIB = 1 << 30
+SMALL = [Node("a", "host-a", 2, 8 * GIB)]
+
+
+@pytest.fixture
+def lay(tiny):
+    return lambda nodes, *overrides: lay_out(load_config(None, overrides), open_model(tiny), nodes)
+
+
+@given(st.integers(1, 12), st.integers(1, 6), st.integers(1, 40))
+def test_each_expert_has_one_holder_and_shares_are_even(workers, layers, experts):
+    names = [f"w{index}" for index in range(workers)]
+    placement = place_experts(names, layers, experts)
+    shares = [placement.held_by(name) for name in names]
+    assert sorted(pair for share in shares for pair in share) == [(i, e) for i in range(layers) for e in range(experts)]
+    for chosen in [range(layers), *([layer] for layer in range(layers))]:
+        counts = [sum(layer in chosen for layer, _ in share) for share in shares]
+        assert max(counts) - min(counts) <= 1
+
+
+def test_the_default_fits_two_cores_and_leaves_memory(lay):
+    layout = lay(SMALL)
+    assert [worker.role for worker in layout.workers] == ["attention", "expert", "expert"]
+    assert all(worker.settings.threads <= 2 for worker in layout.workers)
+    assert sum(worker.memory_bytes for worker in layout.workers) < 4 * GIB
+
+
+def test_workers_spread_over_the_nodes_that_offer_cores(lay):
+    nodes = [Node("head", "h", 0, 64 * GIB), Node("a", "a", 8, 8 * GIB), Node("b", "b", 8, 8 * GIB)]
+    layout = lay(nodes, "attention.workers=2", "experts.workers=4")
+    assert Counter((worker.role, worker.node.id) for worker in layout.workers) == {
+        ("attention", "a"): 1,
+        ("attention", "b"): 1,
+        ("expert", "a"): 2,
+        ("expert", "b"): 2,
+    }
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        (
+            "attention.kv_cache=1TB",
+            r"memory: attention-0 needs 931.7 GiB \(attention.kv_cache is 931.3 GiB\).* 8.0 GiB",
+        ),
+        ("experts.workers=100", r"not enough memory: expert-\d+ needs .* all 101 workers"),
+        ("attention.kv_cache=2", "attention.kv_cache is 2 bytes, less than one block"),
+        ("experts.dram=1KiB", "experts.dram is 1.0 KiB, but a worker's experts take"),
+        ("max_model_len=5000", "5000, but the model's context is 4096"),
+    ],
+)
+def test_what_can_never_fit_is_named(lay, override, cause):
+    with pytest.raises(ConfigError, match=cause):
+        lay(SMALL, override)

@@ -1,0 +1,210 @@
+"""`moesaic serve` and the other commands, as processes, on a real Ray."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from bench import load
+from bench.serving import Serving
+from moesaic.cluster.ray_runtime import isolate
+from moesaic.router.client import Client, UnavailableError
+from tests.support.clusters import LOOPBACK, bits, http_get, start_cluster, wait_for
+from tests.support.processes import assert_nothing_left_after, moesaic
+
+OPTIONS = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 2}
+
+
+def pids(client):
+    return {worker.id: worker.pid for worker in client.status().workers}
+
+
+def open_stream(client):
+    stream = client.stream([5], ignore_eos=True)
+    next(stream)
+    return stream
+
+
+class TestDefaultCluster:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def serving(cls, tiny):
+        with Serving(str(tiny)) as serving:
+            yield serving.wait_until_ready()
+
+    @pytest.fixture
+    def client(self, serving):
+        with Client(serving.address) as client:
+            yield client
+
+    def test_it_gives_the_bits_of_a_single_process(self, client, tiny):
+        with start_cluster(tiny) as colocated:
+            assert bits(client.generate("hello", **OPTIONS)) == bits(colocated.client.generate("hello", **OPTIONS))
+
+    def test_status_lists_the_workers_and_the_start_named_their_kernels(self, serving):
+        status = json.loads(moesaic("status", "--json", "--address", serving.address).stdout)
+        assert status["ready"] is True
+        assert [(w["role"], w["state"], w["node"], w["experts"]) for w in status["workers"]] == [
+            ("attention", "ready", LOOPBACK, 0),
+            ("expert", "ready", LOOPBACK, 12),
+            ("expert", "ready", LOOPBACK, 12),
+        ]
+        for worker in status["workers"]:
+            assert psutil.Process(worker["pid"]).nice() == psutil.Process().nice()
+            assert re.search(f"{worker['id']} .* {worker['kernels']} ", serving.output)
+        assert "expert-1" in moesaic("status", "--address", serving.address).stdout
+        assert http_get(f"{serving.http_url}/health")[0] == 200
+
+    def test_generate_and_chat_print_the_answer(self, serving, client):
+        common, question = ["--address", serving.address, "--max-tokens", 6], {"role": "user", "content": "hi"}
+
+        def answer(prompt):
+            return client.generate(prompt, max_tokens=6, temperature=0).text
+
+        first = answer([question])
+        second = answer([question, {"role": "assistant", "content": first}, question])
+        assert moesaic("generate", "hi", *common).stdout == f"{first}\n"
+        assert moesaic("generate", "-", "--raw", *common, stdin="hi").stdout == f"{answer('hi')}\n"
+        assert moesaic("chat", *common, stdin="hi\nhi\n/clear\nhi\n").stdout.endswith(
+            f"> {first}\n> {second}\n> > {first}\n> \n"
+        )
+
+    def test_a_refusal_is_one_line(self, serving):
+        result = moesaic("generate", "hi", "--temperature", -1, "--address", serving.address)
+        assert (result.returncode, result.stderr) == (
+            1,
+            "error: temperature must be a finite number of at least 0, not -1.0\n",
+        )
+
+    def test_the_load_generator_counts_every_token(self, serving):
+        run = load.send(serving.address, [[5] * 9] * 6 + [[-1]], 4, load.poisson_arrivals(7, qps=50, seed=0))
+        assert (round(run.tokens_per_s * run.wall_s), run.errors) == (24, {"InvalidRequestError": 1})
+        assert "p99" in run.describe()
+
+    def test_every_socket_is_on_loopback(self, serving):
+        root = psutil.Process(serving.process.pid)
+        sockets = [s for process in (root, *root.children(recursive=True)) for s in process.net_connections("inet")]
+        assert len(sockets) > 20
+        hosts = {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
+        assert all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
+
+    def test_stop_ends_streams_with_a_status_and_leaves_nothing(self, serving, client):
+        stream = open_stream(client)
+        assert_nothing_left_after(serving, lambda: moesaic("stop", "--address", serving.address).check_returncode())
+        with pytest.raises(UnavailableError, match="stopping"):
+            list(stream)
+        assert serving.process.returncode == 0
+        assert "Traceback" not in serving.output
+
+
+def test_lost_workers_end_streams_and_reach_the_terminal(tiny):
+    with Serving(str(tiny), settings={"attention.workers": 3, "experts.workers": 1, "peer_timeout_s": 3}) as serving:
+        client = Client(serving.wait_until_ready().address)
+        for name, fault in [
+            ("attention-0", signal.SIGKILL),
+            ("attention-1", signal.SIGSTOP),
+            ("expert-0", signal.SIGKILL),
+        ]:
+            stream = open_stream(client)  # on the first attention worker that is left
+            os.kill(pids(client)[name], fault)
+            with pytest.raises(UnavailableError, match=f"{name} was lost"):
+                list(stream)
+            wait_for(lambda name=name: f"{name} was lost" in serving.output)
+        wait_for(lambda: {worker.state for worker in client.status().workers} == {"lost"})
+        assert http_get(f"{serving.http_url}/health")[0] == 503
+        assert_nothing_left_after(serving, lambda: os.killpg(serving.process.pid, signal.SIGINT))
+        assert "Traceback" not in serving.output
+
+
+@pytest.mark.parametrize("processes", [1, 9], ids=["while Ray starts", "while workers load"])
+def test_ctrl_c_during_the_start_leaves_nothing(tiny, processes):
+    with Serving(str(tiny)) as serving:
+        wait_for(lambda: len(psutil.Process(serving.process.pid).children(recursive=True)) >= processes, timeout_s=100)
+        assert_nothing_left_after(serving, lambda: os.killpg(serving.process.pid, signal.SIGINT))
+        assert "Ready" not in serving.output
+        assert "Traceback" not in serving.output
+
+
+def test_sigkill_leaves_nothing(tiny):
+    with Serving(str(tiny), settings={"experts.workers": 1}) as serving:
+        assert_nothing_left_after(serving.wait_until_ready(), serving.process.kill)
+
+
+def test_detach_returns_once_the_cluster_serves(tiny):
+    result = moesaic("serve", tiny, "--detach", "--set=router={grpc_port: 0, http_port: 0}", "--set=experts.workers=0")
+    address, log = re.search(r"gRPC on (\S+),.*Log: +(\S+)", result.stdout, re.DOTALL).groups()
+    with Client(address) as client:
+        try:
+            assert len(client.generate("hello", **OPTIONS).token_ids) == 12
+        finally:
+            client.stop()
+    wait_for(lambda: "Stopped." in Path(log).read_text())
+    Path(log).unlink()
+
+
+@pytest.mark.parametrize("key", ["router.grpc_port", "router.http_port"])
+def test_a_port_in_use_is_named_before_the_model_is_opened(key):
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        port = taken.getsockname()[1]
+        result = moesaic("serve", "/absent", "--set=router={grpc_port: 0, http_port: 0}", f"--set={key}={port}")
+    assert (result.returncode, result.stderr) == (
+        1,
+        f"error: cannot listen on {LOOPBACK}:{port} ({key}): Address already in use\n",
+    )
+
+
+class TestJoinedCluster:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def ray(cls, tmp_path_factory):
+        """A Ray of someone else's, on loopback, with 2 GiB for work: its process, address and environment."""
+        env = os.environ | isolate(tmp_path_factory.mktemp("home"))
+        code = (
+            "import ray, sys, tempfile; folder = tempfile.TemporaryDirectory(dir='/tmp');"
+            "ray.init('local', include_dashboard=False, _memory=2 << 30,"
+            " object_store_memory=80 << 20, _temp_dir=folder.name);"
+            "print(ray.get_runtime_context().gcs_address, flush=True);"
+            "[print(ray.get(ray.remote(lambda: 'alive').remote()), flush=True) for _ in sys.stdin]; ray.shutdown()"
+        )
+        with subprocess.Popen(
+            [sys.executable, "-c", code], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as head:
+            yield head, head.stdout.readline().strip(), env
+
+    def serve(self, ray, folder, **settings):
+        return Serving(str(folder), "--ray-address", ray[1], settings=settings, env=ray[2])
+
+    def test_it_stays_up_and_loses_only_our_actors(self, ray, tiny):
+        with (
+            self.serve(ray, tiny, **{"experts.workers": 1}) as serving,
+            Client(serving.wait_until_ready().address) as client,
+        ):
+            assert len(client.generate("hello", **OPTIONS).token_ids) == 12
+            workers = pids(client).values()
+        wait_for(lambda: not any(map(psutil.pid_exists, workers)))
+        print(file=ray[0].stdin, flush=True)
+        assert ray[0].stdout.readline() == "alive\n"
+
+    def test_memory_that_it_can_never_supply_is_named(self, ray, tiny):
+        with self.serve(ray, tiny, **{"attention.kv_cache": "3GiB"}) as serving:
+            assert serving.process.wait(100) == 1
+            assert re.search(r"error: not enough memory: attention-0 needs 3\.4 GiB .* 2\.0 GiB", serving.output)
+
+    def test_an_actors_error_is_one_line_in_the_terminal(self, ray, tiny, tmp_path):
+        folder = shutil.copytree(tiny, tmp_path / "model")
+        (folder / "tokenizer.json").write_text("{")
+        with self.serve(ray, folder, **{"experts.workers": 0}) as serving:
+            assert serving.process.wait(100) == 1
+            assert serving.output.splitlines()[-1].startswith(
+                f"error: the router: cannot load the tokenizer in {folder}"
+            )
+            assert "Traceback" not in serving.output

@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # tests start processes while gRPC runs, and those exec at once
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny float32 Granite with a byte-level tokenizer. Do not change it."""
+    from tests.support.checkpoints import write_granite
+
+    return write_granite(tmp_path_factory.mktemp("tiny"))

@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+from tests.support.clusters import wait_for
+from tests.support.tokenizers import EOS
+
+
+def test_counters_and_histograms_follow_the_requests(scripted):
+    cluster = scripted(batch_tokens=40)
+    cluster.client.generate([5] * 40, max_tokens=3)
+    cluster.script.tokens = [9, EOS]
+    cluster.client.generate([5] * 40)
+    wait_for(lambda: cluster.metric("requests_total", outcome="stop") == 1)
+    expected = {
+        "prompt_tokens_total": 80,
+        "generation_tokens_total": 5,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 32,
+        "num_preemptions_total": 0,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 3,
+        "request_queue_time_seconds_count": 2,
+        "e2e_request_latency_seconds_count": 2,
+        "batch_fill_count": 5,
+        "ready": 1,
+    }
+    assert {name: cluster.metric(name) for name in expected} == expected
+    assert round(cluster.metric("batch_fill_sum") * 40) == 40 + 1 + 1 + 8 + 1
+    assert cluster.metric("requests_total", outcome="length") == 1
+
+
+def test_gauges_show_what_is_open(scripted):
+    cluster = scripted(blocks=8, max_running=1)
+    cluster.script.hold()
+    stream = cluster.client.stream([5] * 20, n=3, max_tokens=10)
+    cluster.script.allow(1)
+    next(stream)
+    names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    wait_for(lambda: cluster.metric("num_requests_waiting") == 2 or cluster.script.allow(1))
+    assert [cluster.metric(name) for name in names] == [1, 2, 0.25]
+
+
+def test_every_metric_is_documented(scripted):
+    exported = set(re.findall(r"# TYPE (\w+)", scripted().get("/metrics")[1]))
+    documented = re.findall(r"`(moesaic_\w+)", (Path(__file__).parents[2] / "docs" / "operations.md").read_text())
+    assert {name for name in exported if not name.endswith("_created")} == set(documented)

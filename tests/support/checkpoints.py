@@ -1,0 +1,54 @@
+"""Tiny random checkpoints, and transformers as the reference for any checkpoint."""
+
+import json
+import os
+
+import torch
+from transformers import AutoModelForCausalLM, GraniteMoeConfig
+
+from tests.support.tokenizers import BOS, EOS, byte_level, write_tokenizer
+
+# No scale is its default, and no width fills a tile, or wrong arithmetic could pass.
+TINY = {
+    "vocab_size": 271,
+    "hidden_size": 72,
+    "intermediate_size": 43,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "max_position_embeddings": 4096,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 700.0},
+    "rms_norm_eps": 1e-2,
+    "attention_bias": True,
+    "attention_multiplier": 0.4,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.6,
+    "tie_word_embeddings": True,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def write_granite(folder, dtype=torch.float32, save_options=None, **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(GraniteMoeConfig(**TINY | changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, **save_options or {})
+    return write_tokenizer(folder, byte_level())
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_logprobs(folder, sequences, dtype=torch.float32):
+    """For each sequence, transformers' [length, vocabulary] log-probabilities."""
+    torch.set_num_threads(os.cpu_count())
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    with torch.inference_mode():
+        return [model(torch.tensor([tokens])).logits[0].float().log_softmax(-1) for tokens in sequences]

@@ -1,0 +1,97 @@
+"""A real router and real workers, on real sockets, in this process and without Ray."""
+
+import contextlib
+import os
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from moesaic.cluster.config_loader import load_config
+from moesaic.cluster.layout import Node, lay_out
+from moesaic.protos.network import Address
+from moesaic.router.client import Client
+from moesaic.router.server import RouterServer
+from moesaic.workers.attention.worker import AttentionWorker
+from moesaic.workers.experts.worker import ExpertWorker
+from moesaic.workers.models.families import open_model
+
+LOOPBACK = "127.0.0.1"
+
+
+def wait_for(condition, timeout_s=30):
+    deadline_s = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline_s, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def http_get(url):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def local_layout(folder, settings=None):
+    config = load_config(None, [f"{key}={value}" for key, value in (settings or {}).items()])
+    return lay_out(config, open_model(folder), [Node("node", LOOPBACK, os.cpu_count(), 1 << 40)])
+
+
+class Cluster(contextlib.ExitStack):
+    """A router and a client. Whatever is added is closed on exit."""
+
+    def __init__(self, router_settings):
+        super().__init__()
+        self.router = RouterServer(router_settings, Address(LOOPBACK, 0), Address(LOOPBACK, 0))
+        self.callback(self.router.close)
+        self.router.load_tokenizer()
+        self.address = str(self.router.grpc_address)
+        self.client = self.enter_context(Client(self.address))
+
+    def get(self, path):
+        return http_get(f"http://{self.router.http_address}{path}")
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        samples = [sample for family in families for sample in family.samples]
+        [value] = [s.value for s in samples if s.name == f"moesaic_{name}" and s.labels == labels]
+        return value
+
+    def generate_all(self, requests):
+        """Send (prompt, options) pairs at once."""
+        with ThreadPoolExecutor(len(requests)) as threads:
+            return list(threads.map(lambda request: self.client.generate(request[0], **request[1]), requests))
+
+    def wait_until_idle(self):
+        def idle():
+            status = self.client.status()
+            return not (status.requests_running or status.requests_waiting or status.kv_cache_usage)
+
+        wait_for(idle)
+
+
+def start_cluster(folder, settings=None):
+    """Colocated, unless `settings` (dotted config keys) say otherwise."""
+    layout = local_layout(folder, {"experts.workers": 0, "attention.kv_cache": "256MiB"} | (settings or {}))
+    cluster, experts = Cluster(layout.router), {}
+    for worker in sorted(layout.workers, key=lambda worker: worker.role != "expert"):
+        name = worker.settings.id
+        if worker.role == "expert":
+            started = ExpertWorker(worker.settings, layout.placement.held_by(name))
+            experts[name] = started.info.address
+        else:
+            started = AttentionWorker(worker.settings, layout.attention, experts, layout.placement)
+            cluster.router.add_worker(name, started.info.address, layout.attention.prefix_cache)
+        cluster.callback(started.close)
+    return cluster
+
+
+def bits(reply):
+    """All of a reply that must not depend on the topology, the batch or the cache."""
+    scores = [entry.SerializeToString() for entry in (*reply.prompt_logprobs, *reply.logprobs)]
+    return reply.text, list(reply.token_ids), scores

@@ -1,0 +1,77 @@
+"""A real router and real engines, with a script in place of the model."""
+
+import threading
+
+from moesaic.protos.settings import RouterSettings
+from moesaic.protos.worker_pb2 import Progress
+from moesaic.workers.attention.blocks import BlockPool
+from moesaic.workers.attention.engine import Engine
+from moesaic.workers.attention.scheduler import Scheduler
+from moesaic.workers.attention.service import EngineService
+from tests.support.clusters import LOOPBACK, Cluster
+
+VOCAB_SIZE = 271
+FILLER = 70  # a letter, in both tokenizers
+
+
+class Script:
+    """Answers with `tokens`, then with `FILLER` for ever. After `hold`, it runs only the steps that are allowed."""
+
+    def __init__(self):
+        self.tokens = []
+        self.prompts = []  # of each sequence that has been answered
+        self.steps = 0
+        self._permits = None
+
+    def hold(self):
+        self._permits = threading.Semaphore(0)
+
+    def allow(self, steps):
+        self._permits.release(steps)
+
+    def release(self):
+        permits, self._permits = self._permits, None
+        if permits:
+            permits.release()
+
+    def run(self, chunks):
+        if permits := self._permits:
+            permits.acquire()
+        self.steps += 1
+        return [self._progress(chunk) for chunk in chunks]
+
+    def _progress(self, chunk):
+        sequence = chunk.sequence
+        if chunk.end < len(sequence.tokens):
+            return Progress()
+        if not (made := chunk.end - sequence.prompt_length):
+            self.prompts.append(list(sequence.tokens))
+        progress = Progress(token_id=self.tokens[made] if made < len(self.tokens) else FILLER)
+        if sequence.sampling.HasField("logprobs"):
+            for alternative in range(sequence.sampling.logprobs):
+                progress.logprob.top.add(token_id=alternative, logprob=-1)
+        return progress
+
+
+class ScriptedCluster(Cluster):
+    def __init__(self, folder, workers=1, context=1 << 20, max_requests=2048, timeout_s=10, **worker_options):
+        super().__init__(RouterSettings("scripted", folder, VOCAB_SIZE, context, max_requests, timeout_s))
+        self._timeout_s = timeout_s
+        self.scripts, self.engines, self.services = [], [], []
+        for _ in range(workers):
+            self.add_worker(**worker_options)
+
+    @property
+    def script(self):
+        return self.scripts[0]
+
+    def add_worker(self, blocks=1 << 16, batch_tokens=64, max_running=256):
+        script, engine = Script(), Engine(Scheduler(BlockPool(blocks), batch_tokens, max_running, prefix_cache=True))
+        engine.start(script)
+        service = EngineService(engine, LOOPBACK, self._timeout_s)
+        for close in (service.close, engine.close, script.release):
+            self.callback(close)
+        self.router.add_worker(f"attention-{len(self.scripts)}", service.address, prefix_cache=True)
+        self.scripts.append(script)
+        self.engines.append(engine)
+        self.services.append(service)

@@ -1,0 +1,200 @@
+"""The link protocol and the remote seam, over real sockets and gloo."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from moesaic.cluster.placement import place_experts
+from moesaic.protos.errors import UnavailableError
+from moesaic.protos.network import Address
+from moesaic.workers.exchange.callee import LinkServer
+from moesaic.workers.exchange.caller import connect
+from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.exchange.transport import GlooTransport
+from moesaic.workers.kernels.reference import ReferenceKernels
+from tests.support.clusters import LOOPBACK, wait_for
+from tests.workers.exchange import peer
+from tests.workers.exchange.peer import TERMS, multiply
+
+MAX_ROWS = 20_000
+
+
+class Peers(contextlib.ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.losses = queue.SimpleQueue()
+
+    def thread(self, compute=multiply, timeout_s=10):
+        server = LinkServer(LOOPBACK, TERMS, compute, timeout_s)
+        self.callback(server.close)
+        return server.address
+
+    def process(self, timeout_s):
+        process = self.enter_context(
+            subprocess.Popen([sys.executable, peer.__file__, str(timeout_s)], stdout=subprocess.PIPE)
+        )
+        self.callback(process.kill)
+        return process, Address(LOOPBACK, int(process.stdout.readline()))
+
+    def experts(self, *addresses, timeout_s=10, terms=TERMS):
+        """Four experts, dealt out over the peers."""
+        names = {f"expert-{index}": address for index, address in enumerate(addresses)}
+        links = {name: connect(name, at, terms, MAX_ROWS, timeout_s, self.losses.put) for name, at in names.items()}
+        placement = place_experts(list(names), TERMS.layers, 4)
+        experts = RemoteExperts(links, placement, terms, ReferenceKernels(torch.float32), MAX_ROWS)
+        self.callback(experts.close)
+        return experts
+
+
+@pytest.fixture
+def peers():
+    with Peers() as peers:
+        yield peers
+
+
+def dispatch(experts, ids):
+    """Start a call, and return a function that checks its result."""
+    ids = torch.tensor(ids, dtype=torch.int32)
+    rows, weights = torch.randn(len(ids), TERMS.width), torch.rand(ids.shape)
+    handle = experts.dispatch(0, rows, ids, weights)
+    return lambda: torch.testing.assert_close(
+        experts.combine(handle), rows * (weights * (ids + 1)).sum(1, keepdim=True)
+    )
+
+
+def test_two_dispatches_can_be_in_flight_and_combined_in_any_order(peers):
+    experts = peers.experts(peers.thread(), peers.thread(), peers.thread())
+    for _ in range(20):
+        first, second = dispatch(experts, [[0, 1], [3, 0], [2, 1]]), dispatch(experts, [[1, 3]] * 70)
+        second()
+        first()
+
+
+def test_a_peer_gets_only_its_own_rows_and_no_call_without_any(peers):
+    seen = []
+
+    def record(layer, rows, expert_ids, out):
+        seen.append(expert_ids.tolist())
+        return multiply(layer, rows, expert_ids, out)
+
+    experts = peers.experts(peers.thread(), peers.thread(record))
+    dispatch(experts, [[0, 2], [2, 0]])()
+    dispatch(experts, [[0, 2], [3, 1], [0, 1]])()
+    assert seen == [[[3, 1], [-1, 1]]]
+
+
+def test_both_ends_post_equal_sizes_in_one_order_and_nothing_while_idle(peers, monkeypatch):
+    posted = {}
+
+    def recording(method):
+        def post(transport, payload):
+            posted.setdefault(transport, []).append((method.__name__, payload.nbytes))
+            return method(transport, payload)
+
+        return post
+
+    for method in (GlooTransport.send, GlooTransport.receive):
+        monkeypatch.setattr(GlooTransport, method.__name__, recording(method))
+    experts = peers.experts(peers.thread())
+    for check in [dispatch(experts, [[0, 1]] * 3), dispatch(experts, [[2, 1]])]:
+        check()
+    callee, caller = posted.values()
+    sizes = [3 * (2048 + 8), 6 * 2048, 2048 + 8, 2 * 2048]
+    assert caller == list(zip(["send", "receive"] * 2, sizes, strict=True))
+    assert callee == list(zip(["receive", "send"] * 2, sizes, strict=True))
+
+
+def test_an_idle_or_busy_peer_is_not_declared_dead(peers):
+    def slow(*arguments):
+        time.sleep(1.5)
+        return multiply(*arguments)
+
+    experts = peers.experts(peers.thread(slow, timeout_s=0.5), timeout_s=0.5)
+    time.sleep(1)
+    dispatch(experts, [[0, 1]])()
+    assert peers.losses.empty()
+
+
+@pytest.mark.parametrize(("name", "value"), [("fingerprint", "other"), ("version", "0.0"), ("dtype", "bfloat16")])
+def test_a_peer_on_other_terms_is_refused_by_name(peers, name, value):
+    with pytest.raises(UnavailableError, match=f"{name} is .*, but the attention worker's is {value}"):
+        peers.experts(peers.thread(), terms=dataclasses.replace(TERMS, **{name: value}))
+
+
+def test_a_stray_connection_disturbs_no_link(peers):
+    address = peers.thread()
+    experts = peers.experts(address)
+    with socket.create_connection(address) as stray:
+        stray.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
+        assert b"does not speak the link protocol" in stray.recv(1000)
+    dispatch(experts, [[0, 1]])()
+
+
+@pytest.mark.parametrize(
+    ("compute", "cause"), [(lambda *_: 1 // 0, "by zero"), (lambda *_: 3, "announced 2 pairs and held 3")]
+)
+def test_a_failed_call_reports_its_cause(peers, compute, cause):
+    with pytest.raises(UnavailableError, match=f"expert-0 was lost: .*{cause}"):
+        dispatch(peers.experts(peers.thread(compute)), [[0, 1]])()
+
+
+def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monkeypatch):
+    process, address = peers.process(timeout_s=600)  # longer than the test may take
+    experts, receive = peers.experts(address, timeout_s=600), GlooTransport.receive
+
+    def receive_and_kill(transport, payload):
+        transfer = receive(transport, payload)
+        while not payload[0, 0]:
+            pass
+        process.send_signal(signal.SIGSTOP)
+        partial.append(not payload[-1, -1])
+        process.kill()
+        return transfer
+
+    partial = []
+    monkeypatch.setattr(GlooTransport, "receive", receive_and_kill)
+    with pytest.raises(UnavailableError, match="expert-0 was lost"):
+        dispatch(experts, [[0, 1]] * MAX_ROWS)()
+    assert partial == [True]
+
+
+def test_a_frozen_peer_is_retired_and_other_links_live_on(peers):
+    process, address = peers.process(timeout_s=1)
+    experts = peers.experts(address, peers.thread(timeout_s=1), timeout_s=1)
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(UnavailableError, match="expert-0 was lost: it was silent for 1 s"):
+        dispatch(experts, [[0, 1]])()
+    assert "expert-0" in peers.losses.get(timeout=10)
+    process.send_signal(signal.SIGCONT)
+    dispatch(experts, [[1, 3]])()
+    dispatch(peers.experts(address, timeout_s=10), [[0, 1]])()  # the peer takes a new link
+
+
+def test_closed_links_leave_no_thread_or_descriptor():
+    def use():
+        with Peers() as peers:
+            dispatch(peers.experts(peers.thread()), [[0, 1]])()
+
+    def held():
+        return (
+            psutil.Process(os.getpid()).num_fds(),
+            psutil.Process(os.getpid()).num_threads(),
+            threading.active_count(),
+        )
+
+    use()
+    before = held()
+    for _ in range(5):
+        use()
+    wait_for(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))

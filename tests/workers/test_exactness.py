@@ -1,0 +1,84 @@
+"""A tiny model gives the same bits in any company, on any topology, however it is chunked, cached or preempted."""
+
+import random
+
+import pytest
+import torch
+
+from tests.support.checkpoints import write_granite
+from tests.support.clusters import bits, start_cluster
+
+
+def make_requests():
+    rng = random.Random(0)
+    shared = rng.choices(range(271), k=40)
+    styles = [
+        {"temperature": 0},
+        {"seed": 0},
+        {"seed": 7, "top_p": 0.9, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "prompt_logprobs": 2},
+    ]
+    prompts = [shared[: rng.randrange(41)] + rng.choices(range(271), k=rng.randrange(1, 110)) for _ in range(12)]
+    common = {"max_tokens": 40, "ignore_eos": True, "logprobs": 3}
+    return [(prompt, common | styles[index % 3]) for index, prompt in enumerate(prompts)]
+
+
+REQUESTS = make_requests()
+
+
+@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def folder(request, tmp_path_factory):
+    return write_granite(tmp_path_factory.mktemp("exact"), request.param)
+
+
+def one_by_one(folder, requests, settings=None):
+    with start_cluster(folder, {"attention.prefix_cache": False, "attention.threads": 1} | (settings or {})) as cluster:
+        return [bits(cluster.client.generate(prompt, **options)) for prompt, options in requests]
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    return one_by_one(folder, REQUESTS)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"experts.workers": workers} for workers in (0, 1, 2, 3, 5, 9)),
+        {"attention.workers": 3, "experts.workers": 2},
+        {"attention.max_batch_tokens": 7, "attention.threads": 3, "experts.workers": 2},
+    ],
+    ids=str,
+)
+def test_a_batch_with_a_cold_and_a_warm_cache(folder, alone, settings):
+    with start_cluster(folder, settings) as cluster:
+        cold, warm = cluster.generate_all(REQUESTS), cluster.generate_all(REQUESTS)
+    assert list(map(bits, cold)) == list(map(bits, warm)) == alone
+    assert any(reply.usage.cached_tokens > 48 for reply in warm)
+
+
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_across_preemptions(folder, alone, prefix_cache):
+    with start_cluster(folder, {"attention.kv_cache": "370KB", "attention.prefix_cache": prefix_cache}) as cluster:
+        assert list(map(bits, cluster.generate_all(REQUESTS * 2))) == alone * 2
+        assert cluster.metric("num_preemptions_total") > 0
+        cluster.wait_until_idle()
+
+
+def test_the_reference_kernels_are_exact_too(folder):
+    requests, reference = (
+        [(prompt[:30], options | {"max_tokens": 8}) for prompt, options in REQUESTS[:4]],
+        {"kernels": "reference"},
+    )
+    expected = one_by_one(folder, requests, reference)
+    with start_cluster(folder, reference | {"experts.workers": 3, "attention.max_batch_tokens": 11}) as cluster:
+        assert list(map(bits, cluster.generate_all(requests))) == expected
+
+
+def test_seeds_and_choices_give_different_answers_and_no_seed_a_fresh_one(tiny):
+    options = {"max_tokens": 20, "ignore_eos": True, "temperature": 2}
+    with start_cluster(tiny) as cluster:
+        answers = [tuple(cluster.client.generate("a", seed=seed, **options).token_ids) for seed in (0, 1, None, None)]
+        replies = list(cluster.client.stream("a", seed=0, n=3, **options))
+    choices = [tuple(token for reply in replies if reply.index == i for token in reply.token_ids) for i in range(3)]
+    assert choices[0] == answers[0]
+    assert len({*answers, *choices}) == 6

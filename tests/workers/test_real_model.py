@@ -1,0 +1,114 @@
+"""Accuracy and exactness on the real Granite, in bfloat16."""
+
+import gc
+
+import pytest
+import torch
+
+from bench.workload import Prompts
+from moesaic.cluster.config import DEFAULT_MODEL
+from moesaic.cluster.hub import fetch_model
+from moesaic.protos.errors import CheckpointError
+from tests.support.checkpoints import reference_logprobs
+from tests.support.clusters import bits, start_cluster
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]
+
+OPTIONS = {"max_tokens": 18, "ignore_eos": True, "logprobs": 5}  # long enough for every answer to need a new block
+BLOCK_BYTES = 768 << 10
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        return fetch_model(DEFAULT_MODEL).folder
+    except CheckpointError as error:
+        if "downloading it" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(autouse=True)
+def _free_weights():
+    yield
+    gc.collect()
+
+
+@pytest.fixture(scope="module")
+def requests(folder):
+    prompts = Prompts(folder, seed=0).take(32)
+    styles = [{"temperature": 0}, {"seed": 3, "top_p": 0.95}]
+    return [(prompt[: 140 if i == 0 else 3 + i * 7 % 20], OPTIONS | styles[i % 2]) for i, prompt in enumerate(prompts)]
+
+
+@pytest.fixture(scope="module")
+def colocated(folder):
+    with start_cluster(folder) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def batch(colocated, requests):
+    """The 32 requests at once, colocated, in chunks of 512 tokens, with a cold cache."""
+    replies = colocated.generate_all(requests)
+    assert not any(reply.usage.cached_tokens for reply in replies)
+    return replies
+
+
+def test_alone_equals_in_a_batch(folder, requests, batch):
+    with start_cluster(folder) as cluster:
+        assert [bits(cluster.client.generate(prompt, **options)) for prompt, options in requests[:4]] == [
+            bits(reply) for reply in batch[:4]
+        ]
+
+
+def test_a_warm_cache_changes_nothing(colocated, requests, batch):
+    warm = colocated.generate_all(requests)
+    assert warm[0].usage.cached_tokens == 112
+    assert list(map(bits, warm)) == list(map(bits, batch))
+
+
+def test_prefilling_an_answer_gives_the_bits_that_decoding_gave(colocated, requests, batch):
+    (prompt, _), reply = requests[0], batch[0]
+    scored = colocated.client.generate([*prompt, *reply.token_ids], max_tokens=1, prompt_logprobs=5)
+    assert scored.prompt_logprobs[len(prompt) :] == list(reply.logprobs)
+
+
+def test_two_expert_workers_and_small_chunks_change_nothing(folder, requests, batch):
+    with start_cluster(folder, {"experts.workers": 2, "attention.max_batch_tokens": 53}) as cluster:
+        assert list(map(bits, cluster.generate_all(requests))) == list(map(bits, batch))
+
+
+def test_three_expert_workers_and_preemption_change_nothing(folder, requests, batch):
+    settings = {"experts.workers": 3, "attention.kv_cache": 64 * BLOCK_BYTES, "attention.prefix_cache": False}
+    with start_cluster(folder, settings) as cluster:
+        assert list(map(bits, cluster.generate_all(requests))) == list(map(bits, batch))
+        assert cluster.metric("num_preemptions_total") > 0
+
+
+def test_it_answers_a_question(colocated):
+    reply = colocated.client.generate(
+        [{"role": "user", "content": "Why is the sky blue?"}], max_tokens=30, temperature=0
+    )
+    assert "scatter" in reply.text
+
+
+def test_bfloat16_is_as_close_to_float32_as_that_of_transformers(folder, colocated):
+    texts = Prompts(folder, seed=1).take(4)
+    replies = colocated.generate_all([(text, {"max_tokens": 1, "prompt_logprobs": 1}) for text in texts])
+    entries = [entry for reply in replies for entry in reply.prompt_logprobs[1:]]
+    ours = (
+        torch.tensor([entry.logprob for entry in entries]),
+        torch.tensor([entry.top[0].token_id for entry in entries]),
+    )
+
+    def of_transformers(dtype):
+        rows = torch.cat([rows[:-1] for rows in reference_logprobs(folder, texts, dtype)])
+        return rows[range(len(rows)), [entry.token_id for entry in entries]], rows.argmax(1)
+
+    truth, theirs = of_transformers(torch.float32), of_transformers(torch.bfloat16)
+    errors = [(logprobs - truth[0]).abs().mean().item() for logprobs, _ in (ours, theirs)]
+    agreements = [(best == truth[1]).float().mean().item() for _, best in (ours, theirs)]
+    print(f"Moesaic, then transformers: mean error {errors}, same likeliest token {agreements}")
+    assert errors[0] <= errors[1]
+    assert agreements[0] >= agreements[1]

@@ -4,12 +4,12 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from moesaic.cluster.janitor import janitor
 from moesaic.protos.errors import ConfigError
 
 # Left to itself, Ray listens on every interface, finds its address by a route to a public resolver and reports
@@ -44,10 +44,11 @@ def embedded_ray() -> Iterator[None]:
     parent = tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp(prefix="moesaic-", dir=parent if len(parent) <= _MAX_TEMP_PREFIX else "/tmp"))
     home = str(Path.home())
-    os.environ.update(isolate(folder))
-    import ray
+    with janitor(folder) as note_processes, contextlib.ExitStack() as stack:
+        os.environ.update(isolate(folder))
+        import ray
 
-    try:
+        stack.callback(ray.shutdown)
         try:
             ray.init(
                 address="local",
@@ -58,10 +59,8 @@ def embedded_ray() -> Iterator[None]:
             )
         finally:
             os.environ["HOME"] = home
+        note_processes()
         yield
-    finally:
-        ray.shutdown()
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ def assert_nothing_left_after(serving, end):
             mapped |= {region.path for region in process.memory_maps() if region.path.startswith("/dev/shm/")}
     end()
     serving.process.wait(60)
-    wait_for(lambda: not any(map(_is_alive, descendants)) and not _session(serving.process.pid), timeout_s=60)
+    wait_for(lambda: not any(map(_is_alive, descendants)) and not _session(serving.process.pid))
     assert not [path for path in mapped if Path(path).exists()]
 
 

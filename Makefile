@@ -6,13 +6,13 @@ INSTALLED := .venv/.installed
 GENERATOR := .venv/grpcio-tools-1.71.2
 PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -I .src .src/moesaic/protos/*.proto
 
-.PHONY: serve test lint format protos bench install clean
+.PHONY: serve test lint format protos bench gpu-check install clean
 
 serve: $(INSTALLED)
 	@$(BIN)/moesaic serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED) $(GENERATOR)
 	$(BIN)/ruff check .
@@ -34,6 +34,10 @@ protos: $(GENERATOR)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m bench.standard $(ARGS)
+
+# With the environment's Python if there is one. Otherwise it installs nothing, and runs from the source.
+gpu-check:
+	PYTHONPATH=.src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu $(ARGS)
 
 install: $(INSTALLED)
 

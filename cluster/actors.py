@@ -55,10 +55,11 @@ class Host:
         threading.Event().wait()
 
 
-def start_host(name: str, class_path: str, node_id: str, memory_bytes: int, home: str | None) -> Any:
-    """Hosts reserve memory but no CPUs: those on one node share its cores, and sleep while they wait."""
+def start_host(name: str, class_path: str, node_id: str, home: str | None, memory_bytes: int = 0, gpus: int = 0) -> Any:
+    """Hosts reserve memory and GPUs, but no CPUs: those on one node share its cores, and sleep while they wait."""
     options: dict[str, Any] = {
         "num_cpus": 0,
+        "num_gpus": gpus,
         "memory": memory_bytes,
         "max_concurrency": 4,
         "label_selector": {"ray.io/node-id": node_id},

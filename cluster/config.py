@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
 
@@ -14,6 +14,12 @@ CONFIG_VERSION = 1
 # A reader takes a value's text, and raises ValueError with a description of what it expects.
 Reader: TypeAlias = Callable[[str], Any]
 Auto: TypeAlias = Literal["auto"]
+Value = TypeVar("Value")
+
+
+def settle(value: Value | Auto, auto: Value) -> Value:
+    """The value, or `auto` if the config leaves it open."""
+    return auto if value == "auto" else value
 
 
 def _whole(low: int, high: int = 2**31 - 1) -> Reader:
@@ -82,6 +88,8 @@ AutoSize = Annotated[int | Auto, _read(parse_size, auto=True)]
 Port = Annotated[int, _read(_whole(0, 65535))]
 Threads = Annotated[int | Auto, _read(_whole(1, 1024), auto=True)]
 Name = Annotated[str, _read(_name)]
+Flag = Annotated[bool, _read(_flag(_one_of(True, False)))]
+Device = Annotated[str, _read(_one_of("auto", "cpu", "cuda"))]
 
 
 class Section(BaseModel):
@@ -97,23 +105,33 @@ class RouterConfig(Section):
 
 class AttentionConfig(Section):
     workers: Annotated[int | Auto, _read(_whole(1, 1024), auto=True)] = "auto"
+    device: Device = "auto"
     threads: Threads = "auto"
     kv_cache: AutoSize = "auto"
-    prefix_cache: Annotated[bool, _read(_flag(_one_of(True, False)))] = True
+    prefix_cache: Flag = True
     max_batch_tokens: Annotated[int | Auto, _read(_whole(1, 65536), auto=True)] = "auto"
     max_running: Count = 256
+    cuda_graphs: Flag = True
 
 
 class ExpertsConfig(Section):
     workers: Annotated[int | Auto, _read(_whole(0, 1024), auto=True)] = "auto"
+    device: Device = "auto"
     threads: Threads = "auto"
     copies: Annotated[int, _read(_one_of(1, note="this version keeps one copy of each expert"))] = 1
-    hbm: Annotated[Auto, _read(_one_of("auto", note="this version runs on CPUs only"))] = "auto"
+    hbm: AutoSize = "auto"
     dram: AutoSize = "auto"
 
 
+class RoceConfig(Section):
+    cards: Annotated[str, _read(_name, auto=True)] = "auto"
+    interface: Annotated[str, _read(_name, auto=True)] = "auto"
+    traffic_class: Annotated[int | Auto, _read(_whole(0, 255), auto=True)] = "auto"
+
+
 class ExchangeConfig(Section):
-    link: Annotated[str, _read(_one_of("auto", "gloo", note="this version has no other link"))] = "auto"
+    link: Annotated[str, _read(_one_of("auto", "nccl", "gloo"))] = "auto"
+    roce: RoceConfig = RoceConfig()
     micro_batches: Annotated[int | Auto, _read(_one_of("auto", 1, note="this version does not split a step"))] = "auto"
 
 

@@ -21,7 +21,8 @@ from moesaic.workers.models.families import Model
 
 _PROCESS_START_TIMEOUT_S = 180
 _ROUTER_CLOSE_TIMEOUT_S = 5
-_WATCH_INTERVAL_S = 0.25
+_WATCH_INTERVAL_S = 0.5
+_MEASURE_INTERVAL_S = 2
 
 
 @dataclass
@@ -29,6 +30,7 @@ class _Worker:
     layout: WorkerLayout
     host: Any
     status: WorkerStatus
+    measuring: Any = None  # the call in flight
 
 
 class Controller:
@@ -64,8 +66,12 @@ class Controller:
     def watch(self, report: Callable[[str], None]) -> None:
         """Tell `report` of each lost worker. Returns when a client asks the cluster to stop."""
         lives = {worker.host.live.remote(): name for name, worker in self._workers.items()}
+        measured_s = 0.0
         while not _gather({"the router": self._router.get.remote("stop_requested")})["the router"]:
             time.sleep(_WATCH_INTERVAL_S)
+            if time.monotonic() > measured_s + _MEASURE_INTERVAL_S:
+                self._measure()
+                measured_s = time.monotonic()
             ended, _ = ray.wait(list(lives), timeout=0)
             lost = {lives.pop(life): "its process ended" for life in ended}
             for name, reason in [*lost.items(), *self._call_router("lost_workers").items()]:
@@ -86,12 +92,17 @@ class Controller:
 
     def _launch(self) -> None:
         # The router stays on this node, where the user expects its host and ports to be.
-        self._router = start_host("router", ROUTER, ray.get_runtime_context().get_node_id(), 0, self._home)
+        self._router = start_host("router", ROUTER, ray.get_runtime_context().get_node_id(), self._home)
         for layout in self.layout.workers:
-            name, settings = layout.settings.id, layout.settings
-            host = start_host(name, WORKERS[layout.role], layout.node.id, layout.memory_bytes, self._home)
+            name, settings, need = layout.settings.id, layout.settings, layout.need
+            host = start_host(name, WORKERS[need.role], layout.node.id, self._home, need.memory_bytes, need.gpus)
             status = WorkerStatus(
-                id=name, role=layout.role, state="starting", node=settings.host, threads=settings.threads
+                id=name,
+                role=need.role,
+                state="starting",
+                node=settings.host,
+                device=need.device,
+                threads=settings.threads,
             )
             self._workers[name] = _Worker(layout, host, status)
 
@@ -108,9 +119,10 @@ class Controller:
         _, pending = ray.wait(list(pids.values()), num_returns=len(pids), timeout=_PROCESS_START_TIMEOUT_S)
         for name, worker in self._workers.items():
             if pids[name] in pending:
+                need = worker.layout.need
                 raise ConfigError(
                     f"Ray did not start {name} within {_PROCESS_START_TIMEOUT_S} s: it needs"
-                    f" {format_size(worker.layout.memory_bytes)} of memory on {worker.status.node},"
+                    f" {format_size(need.memory_bytes)} of memory{' and a GPU' * need.gpus} on {worker.status.node},"
                     " which other jobs may hold"
                 )
         for name, pid in _gather(pids).items():
@@ -119,17 +131,31 @@ class Controller:
 
     def _create(self, role: str, arguments: Callable[[str], Iterable[object]]) -> dict[str, WorkerInfo]:
         """Have one pool load its weights."""
-        pool = {name: worker for name, worker in self._workers.items() if worker.layout.role == role}
+        pool = {name: worker for name, worker in self._workers.items() if worker.status.role == role}
         _gather({name: w.host.create.remote(w.layout.settings, *arguments(name)) for name, w in pool.items()})
         infos: dict[str, WorkerInfo] = _gather({name: worker.host.get.remote("info") for name, worker in pool.items()})
-        if len({info.kernels for info in infos.values()}) > 1:
-            sets = ", ".join(f"{name} has {info.kernels}" for name, info in infos.items())
+        if len({info.status.kernels for info in infos.values()}) > 1:
+            sets = ", ".join(f"{name} has {info.status.kernels}" for name, info in infos.items())
             raise ConfigError(
-                f"a pool needs one kernel set to give the same bits, but {sets}: set 'kernels' to one that all run"
+                f"a pool needs one kernel set to give the same bits, but {sets}: use one kind of GPU, or set 'kernels'"
+                " to a set that all the processors run"
             )
         for name, info in infos.items():
-            pool[name].status.MergeFrom(WorkerStatus(state="ready", kernels=info.kernels, experts=info.experts))
+            pool[name].status.MergeFrom(info.status)
+            pool[name].status.state = "ready"
         return infos
+
+    def _measure(self) -> None:
+        """Take the measurements that have come, and ask for the next. It never waits: a worker may be frozen."""
+        for worker in self._workers.values():
+            if worker.measuring and ray.wait([worker.measuring], timeout=0)[0]:
+                call, worker.measuring = worker.measuring, None
+                worker.status.ClearField("gpu")
+                with contextlib.suppress(RayError):
+                    worker.status.MergeFrom(ray.get(call))
+            if not worker.measuring and worker.status.state != "lost":
+                worker.measuring = worker.host.call.remote("measure")
+        self._publish()
 
     def _publish(self) -> None:
         self._call_router("show_workers", self.workers)
@@ -140,7 +166,9 @@ class Controller:
 
 def _nodes() -> list[Node]:
     return [
-        Node(node["NodeID"], node["NodeManagerAddress"], int(offer.get("CPU", 0)), int(offer.get("memory", 0)))
+        Node(
+            node["NodeID"], node["NodeManagerAddress"], *(int(offer.get(name, 0)) for name in ("CPU", "memory", "GPU"))
+        )
         for node in ray.nodes()  # type: ignore[no-untyped-call]
         if node["Alive"] and (offer := node["Resources"])
     ]

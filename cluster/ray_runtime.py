@@ -1,6 +1,7 @@
 """Starting a private Ray that stays on this machine, or joining an existing one."""
 
 import contextlib
+import importlib.metadata
 import logging
 import os
 import secrets
@@ -21,6 +22,11 @@ _LOOPBACK_ONLY = {
 }
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
 _MAX_TEMP_PREFIX = 20  # Ray's sockets lie deep in its folder, and a socket's path is short
+
+
+def torch_has_cuda() -> bool:
+    """Without importing it, which takes seconds."""
+    return not importlib.metadata.version("torch").endswith("+cpu")
 
 
 def isolate(home: Path) -> dict[str, str]:
@@ -52,6 +58,7 @@ def embedded_ray() -> Iterator[None]:
         try:
             ray.init(
                 address="local",
+                num_gpus=None if torch_has_cuda() else 0,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 logging_level=logging.ERROR,

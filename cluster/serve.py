@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from moesaic.cluster.config import Config, RouterConfig
 from moesaic.cluster.hub import fetch_model
-from moesaic.cluster.ray_runtime import embedded_ray, joined_ray
+from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
-from moesaic.cluster.terminal import describe_workers, invocation, say, warn
+from moesaic.cluster.terminal import describe_links, describe_workers, invocation, say, warn
 from moesaic.protos.network import Address, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
@@ -26,6 +26,8 @@ def serve(config: Config, ray_address: str | None, on_ready: Callable[[], None])
     _interrupt_on_signals()
     _check_ports(config.router)
     say(f"Starting {config.model}")
+    if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
+        warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
     model = fetch_model(config.model)
 
     with joined_ray(ray_address) if ray_address else embedded_ray():
@@ -75,7 +77,8 @@ def _check_ports(router: RouterConfig) -> None:
 
 def _announce(controller: "Controller", grpc_address: Address, http_address: Address, elapsed_s: float) -> None:
     layout = controller.layout
-    say(describe_workers(controller.workers))
+    say("\n".join([describe_workers(controller.workers), *describe_links(controller.workers)]))
+    kv_bytes = min(worker.kv_cache_bytes for worker in controller.workers if worker.role == "attention")
     if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in controller.workers):
         warn(
             "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
@@ -84,7 +87,7 @@ def _announce(controller: "Controller", grpc_address: Address, http_address: Add
     option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
     say(
         f"{layout.workers[0].settings.dtype}, a context of {layout.router.max_model_len} tokens,"
-        f" {format_size(layout.attention.kv_cache_bytes)} of KV cache for each attention worker\n"
+        f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
         f"Ready in {elapsed_s:.1f} s: gRPC on {grpc_address}, /health and /metrics on http://{http_address}\n\n"
         f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
         f"Stop:  {invocation()} stop{option}"

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
@@ -26,10 +26,17 @@ def invocation() -> str:
 
 
 def describe_workers(workers: Iterable[WorkerStatus]) -> str:
-    fields = ("id", "state", "node", "pid", "kernels", "threads", "experts")
+    fields = ("id", "state", "node", "pid", "device", "kernels", "threads", "experts")
     rows = [["worker", *fields[1:]], *([str(getattr(worker, field) or "-") for field in fields] for worker in workers)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def describe_links(workers: Iterable[WorkerStatus]) -> Iterator[str]:
+    for worker in workers:
+        for transport in sorted(set(worker.links.values())):
+            peers = sorted(peer for peer, used in worker.links.items() if used == transport)
+            yield f"{worker.id} to {', '.join(peers)}: {transport}"
 
 
 def describe_status(status: StatusReply) -> str:

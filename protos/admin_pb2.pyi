@@ -34,7 +34,14 @@ class StatusReply(_message.Message):
     def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., has_chat_template: bool = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu")
+    class LinksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +50,10 @@ class WorkerStatus(_message.Message):
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -51,7 +62,21 @@ class WorkerStatus(_message.Message):
     kernels: str
     threads: int
     experts: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ...) -> None: ...
+    device: str
+    kv_cache_bytes: int
+    links: _containers.ScalarMap[str, str]
+    gpu: GpuStatus
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ...) -> None: ...
+
+class GpuStatus(_message.Message):
+    __slots__ = ("memory_used_bytes", "memory_total_bytes", "utilization")
+    MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UTILIZATION_FIELD_NUMBER: _ClassVar[int]
+    memory_used_bytes: int
+    memory_total_bytes: int
+    utilization: float
+    def __init__(self, memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., utilization: _Optional[float] = ...) -> None: ...
 
 class StopRequest(_message.Message):
     __slots__ = ()

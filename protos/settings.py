@@ -1,13 +1,23 @@
-"""What the controller tells a worker or a router at its start, and what a worker answers. Nothing is "auto"."""
+"""What the controller tells a worker or a router at its start, and what a worker answers."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.network import Address
 
 # How far a worker may run ahead of a router. Unbounded, a fast worker would bury a busy router in reports, and a stop
 # string or a cancel would come ever later.
 MAX_UNREAD_STEPS = 64
+
+
+@dataclass(frozen=True)
+class RoceSettings:
+    """None leaves the choice to NCCL."""
+
+    cards: str | None = None
+    interface: str | None = None
+    traffic_class: int | None = None
 
 
 @dataclass(frozen=True)
@@ -17,14 +27,19 @@ class WorkerSettings:
     folder: Path
     fingerprint: str  # of the checkpoint as the controller saw it
     dtype: str
-    kernels: str  # or "auto", which only the worker's own processor can settle
+    device: str  # "cpu" or "cuda"
+    kernels: str  # for the CPU; or "auto", which only the worker's own processor can settle
     threads: int
     peer_timeout_s: float
+    link: str  # or "auto", which each link's handshake settles
+    roce: RoceSettings
 
 
 @dataclass(frozen=True)
 class AttentionSettings:
     kv_cache_bytes: int
+    kv_cache_may_shrink: bool  # to what a GPU has left
+    cuda_graphs: bool
     prefix_cache: bool
     max_batch_tokens: int
     max_running: int
@@ -44,8 +59,7 @@ class RouterSettings:
 @dataclass(frozen=True)
 class WorkerInfo:
     address: Address
-    kernels: str
-    experts: int
+    status: WorkerStatus  # the fields that only the worker knows
 
 
 def heartbeat_interval_s(peer_timeout_s: float) -> float:

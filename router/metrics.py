@@ -1,14 +1,22 @@
 """The cluster's Prometheus metrics: one registry in the router, fed by workers' reports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
+from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.worker_pb2 import Load, Step
 
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "overloaded", "unavailable", "error")
 
 _SECONDS = [0.001 * step * 10**power for power in range(6) for step in (1, 2.5, 5)]
+_GPU_GAUGES = {
+    "memory_used_bytes": "Memory in use on a worker's GPU.",
+    "memory_total_bytes": "The memory of a worker's GPU.",
+    "utilization": "Share of the time in which a worker's GPU ran a kernel, from 0 to 1.",
+}
 _SHARES = (0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
 
@@ -16,9 +24,26 @@ def kv_usage(load: Load) -> float:
     return load.used_blocks / max(load.total_blocks, 1)
 
 
+class WorkerGauges(Collector):
+    """What the controller last measured on each worker."""
+
+    def __init__(self) -> None:
+        self.workers: Sequence[WorkerStatus] = ()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for field, about in _GPU_GAUGES.items():
+            family = GaugeMetricFamily(f"moesaic_gpu_{field}", about, labels=["worker"])
+            for worker in self.workers:
+                if worker.HasField("gpu") and (field != "utilization" or worker.gpu.HasField("utilization")):
+                    family.add_metric([worker.id], getattr(worker.gpu, field))
+            yield family
+
+
 class Metrics:
     def __init__(self, total_load: Callable[[], Load], ready: Callable[[], bool]) -> None:
         self.registry = registry = CollectorRegistry()
+        self.measured = WorkerGauges()
+        registry.register(self.measured)
 
         def gauge(name: str, about: str, read: Callable[[], float]) -> None:
             Gauge(name, about, namespace="moesaic", registry=registry).set_function(read)

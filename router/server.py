@@ -21,7 +21,6 @@ class RouterServer:
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         """Opens both ports. Requests get UNAVAILABLE until `load_tokenizer` and `add_worker` are done."""
         self.stop_requested = False
-        self._workers: Sequence[WorkerStatus] = ()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._call(self._open(settings, grpc_address, http_address))
@@ -38,8 +37,8 @@ class RouterServer:
         return self._router.workers.lost.copy()
 
     def show_workers(self, workers: Sequence[WorkerStatus]) -> None:
-        """Set what `Admin.Status` lists."""
-        self._workers = workers
+        """Set what `Admin.Status` lists, and the metrics of each worker."""
+        self._router.metrics.measured.workers = workers
 
     def close(self) -> None:
         """Open streams end with UNAVAILABLE."""
@@ -64,7 +63,7 @@ class RouterServer:
         router, load = self._router, self._router.workers.total_load()
         return StatusReply(
             ready=router.workers.ready,
-            workers=self._workers,
+            workers=router.metrics.measured.workers,
             model=router.settings.model,
             version=__version__,
             max_model_len=router.settings.max_model_len,

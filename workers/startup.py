@@ -1,11 +1,16 @@
-"""What both kinds of worker do first."""
+"""What both kinds of worker do to take up their device."""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 
-from moesaic.protos.errors import CheckpointError
+from moesaic.protos.admin_pb2 import GpuStatus, WorkerStatus
+from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.protos.settings import WorkerSettings
+from moesaic.workers.exchange.nccl_environment import prepare_nccl
 from moesaic.workers.kernels.interface import Kernels
-from moesaic.workers.kernels.select import load_kernels
+from moesaic.workers.kernels.select import load_gpu_kernels, load_kernels
 from moesaic.workers.models.families import Model, open_model
 
 
@@ -16,4 +21,29 @@ def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
             f"{settings.folder} on {settings.host} is not the checkpoint that the cluster serves"
             f" (fingerprint {model.fingerprint}, not {settings.fingerprint})"
         )
-    return model, load_kernels(settings.kernels, getattr(torch, settings.dtype), settings.threads)
+    dtype = getattr(torch, settings.dtype)
+    if settings.device == "cuda":
+        prepare_nccl(settings.host, settings.roce)
+        return model, load_gpu_kernels(dtype)
+    return model, load_kernels(settings.kernels, dtype, settings.threads)
+
+
+@contextlib.contextmanager
+def naming_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            f"its weights and buffers do not fit the GPU's {torch.cuda.mem_get_info()[1] >> 20:,} MiB: add expert"
+            " workers, set experts.device=cpu, or lower attention.max_batch_tokens"
+        ) from None
+
+
+def measure_device(device: torch.device) -> WorkerStatus:
+    if device.type != "cuda":
+        return WorkerStatus()
+    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
+    gpu = GpuStatus(memory_used_bytes=total_bytes - free_bytes, memory_total_bytes=total_bytes)
+    with contextlib.suppress(Exception):  # NVML may be absent, and has no figure for a partitioned GPU
+        gpu.utilization = torch.cuda.utilization(device) / 100
+    return WorkerStatus(gpu=gpu)

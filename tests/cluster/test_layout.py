@@ -8,6 +8,7 @@ from moesaic.cluster.config_loader import load_config
 from moesaic.cluster.layout import Node, lay_out
 from moesaic.cluster.placement import place_experts
 from moesaic.protos.errors import ConfigError
+from moesaic.protos.settings import RoceSettings
 from moesaic.workers.models.families import open_model
 
 GIB = 1 << 30
@@ -32,15 +33,15 @@ def test_each_expert_has_one_holder_and_shares_are_even(workers, layers, experts
 
 def test_the_default_fits_two_cores_and_leaves_memory(lay):
     layout = lay(SMALL)
-    assert [worker.role for worker in layout.workers] == ["attention", "expert", "expert"]
+    assert [worker.need.role for worker in layout.workers] == ["attention", "expert", "expert"]
     assert all(worker.settings.threads <= 2 for worker in layout.workers)
-    assert sum(worker.memory_bytes for worker in layout.workers) < 4 * GIB
+    assert sum(worker.need.memory_bytes for worker in layout.workers) < 4 * GIB
 
 
 def test_workers_spread_over_the_nodes_that_offer_cores(lay):
     nodes = [Node("head", "h", 0, 64 * GIB), Node("a", "a", 8, 8 * GIB), Node("b", "b", 8, 8 * GIB)]
     layout = lay(nodes, "attention.workers=2", "experts.workers=4")
-    assert Counter((worker.role, worker.node.id) for worker in layout.workers) == {
+    assert Counter((worker.need.role, worker.node.id) for worker in layout.workers) == {
         ("attention", "a"): 1,
         ("attention", "b"): 1,
         ("expert", "a"): 2,
@@ -64,3 +65,51 @@ def test_workers_spread_over_the_nodes_that_offer_cores(lay):
 def test_what_can_never_fit_is_named(lay, override, cause):
     with pytest.raises(ConfigError, match=cause):
         lay(SMALL, override)
+
+
+def gpu_nodes(*counts):
+    return [Node(f"n{index}", f"n{index}", 32, 256 * GIB, gpus) for index, gpus in enumerate(counts)]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "expected"),
+    [
+        (1, [], "1 attention cuda"),
+        (2, [], "1 attention cuda, 1 expert cuda"),
+        (8, [], "2 attention cuda, 6 expert cuda"),
+        (8, ["attention.workers=3"], "3 attention cuda, 5 expert cuda"),
+        (8, ["attention.workers=8"], "8 attention cuda"),
+        (8, ["experts.workers=0"], "8 attention cuda"),
+        (8, ["experts.workers=7"], "1 attention cuda, 7 expert cuda"),
+        (2, ["experts.device=cpu"], "2 attention cuda, 2 expert cpu"),
+        (1, ["experts.workers=3"], "1 attention cuda, 3 expert cpu"),
+        (4, ["attention.device=cpu"], "1 attention cpu, 2 expert cpu"),
+        (4, ["attention.device=cpu", "experts.device=cuda"], "1 attention cpu, 4 expert cuda"),
+    ],
+)
+def test_auto_uses_every_gpu(lay, gpus, overrides, expected):
+    counts = Counter((w.need.role, w.settings.device) for w in lay(gpu_nodes(gpus), *overrides).workers)
+    assert ", ".join(f"{count} {role} {device}" for (role, device), count in counts.items()) == expected
+
+
+def test_no_node_gives_more_gpus_than_it_has(lay):
+    layout = lay(gpu_nodes(0, 1, 5), "exchange.roce={cards: mlx5_0, traffic_class: 106}")
+    assert Counter(worker.node.id for worker in layout.workers) == {"n1": 1, "n2": 5}
+    assert {worker.settings.roce for worker in layout.workers} == {RoceSettings("mlx5_0", None, 106)}
+    assert layout.attention.kv_cache_may_shrink
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "cause"),
+    [
+        (0, ["attention.device=cuda"], "not enough GPUs: 1 attention and 0 expert workers need one each, .* has 0"),
+        (0, ["experts.device=cuda"], "not enough GPUs"),
+        (8, ["experts.workers=8"], "1 attention and 8 expert workers need one each, and the Ray cluster has 8"),
+        (1, ["experts.workers=0", "experts.device=cpu"], "colocated experts are on the attention's cuda"),
+        (0, ["exchange.link=nccl"], "needs both pools on GPUs"),
+        (1, ["experts.hbm=1KiB"], "experts.hbm is 1.0 KiB"),
+    ],
+)
+def test_what_the_gpus_can_never_give_is_named(lay, gpus, overrides, cause):
+    with pytest.raises(ConfigError, match=cause):
+        lay(gpu_nodes(gpus), *overrides)

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from bench import load
+from bench.gpu.device import ON_GPU
 from bench.serving import Serving
 from moesaic.cluster.ray_runtime import isolate
 from moesaic.router.client import Client, UnavailableError
@@ -61,6 +62,7 @@ class TestDefaultCluster:
         for worker in status["workers"]:
             assert psutil.Process(worker["pid"]).nice() == psutil.Process().nice()
             assert re.search(f"{worker['id']} .* {worker['kernels']} ", serving.output)
+        assert "attention-0 to expert-0, expert-1: gloo" in serving.output
         assert "expert-1" in moesaic("status", "--address", serving.address).stdout
         assert http_get(f"{serving.http_url}/health")[0] == 200
 
@@ -166,11 +168,11 @@ class TestJoinedCluster:
     @pytest.fixture(scope="class")
     @classmethod
     def ray(cls, tmp_path_factory):
-        """A Ray of someone else's, on loopback, with 2 GiB for work: its process, address and environment."""
+        """Someone else's Ray on loopback, with 2 GiB and a made-up GPU: its process, address and environment."""
         env = os.environ | isolate(tmp_path_factory.mktemp("home"))
         code = (
             "import ray, sys, tempfile; folder = tempfile.TemporaryDirectory(dir='/tmp');"
-            "ray.init('local', include_dashboard=False, _memory=2 << 30,"
+            "ray.init('local', include_dashboard=False, _memory=2 << 30, num_gpus=1,"
             " object_store_memory=80 << 20, _temp_dir=folder.name);"
             "print(ray.get_runtime_context().gcs_address, flush=True);"
             "[print(ray.get(ray.remote(lambda: 'alive').remote()), flush=True) for _ in sys.stdin]; ray.shutdown()"
@@ -181,7 +183,9 @@ class TestJoinedCluster:
             yield head, head.stdout.readline().strip(), env
 
     def serve(self, ray, folder, **settings):
-        return Serving(str(folder), "--ray-address", ray[1], settings=settings, env=ray[2])
+        return Serving(
+            str(folder), "--ray-address", ray[1], settings={"attention.device": "cpu"} | settings, env=ray[2]
+        )
 
     def test_it_stays_up_and_loses_only_our_actors(self, ray, tiny):
         with (
@@ -198,6 +202,12 @@ class TestJoinedCluster:
         with self.serve(ray, tiny, **{"attention.kv_cache": "3GiB"}) as serving:
             assert serving.process.wait(100) == 1
             assert re.search(r"error: not enough memory: attention-0 needs 3\.4 GiB .* 2\.0 GiB", serving.output)
+
+    @pytest.mark.skipif(ON_GPU, reason="it needs a machine without a GPU")
+    def test_ray_assigns_a_gpu_and_a_worker_that_cannot_use_it_says_why(self, ray, tiny):
+        with self.serve(ray, tiny, **{"attention.device": "auto"}) as serving:
+            assert serving.process.wait(100) == 1
+            assert "error: attention-0: the device is cuda, but torch" in serving.output
 
     def test_an_actors_error_is_one_line_in_the_terminal(self, ray, tiny, tmp_path):
         folder = shutil.copytree(tiny, tmp_path / "model")

@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+from moesaic.protos.admin_pb2 import GpuStatus, WorkerStatus
 from tests.support.clusters import wait_for
 from tests.support.tokenizers import EOS
 
@@ -38,6 +39,17 @@ def test_gauges_show_what_is_open(scripted):
     names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
     wait_for(lambda: cluster.metric("num_requests_waiting") == 2 or cluster.script.allow(1))
     assert [cluster.metric(name) for name in names] == [1, 2, 0.25]
+
+
+def test_each_gpu_worker_has_its_gauges(scripted):
+    cluster = scripted()
+    gpus = {"a": GpuStatus(memory_used_bytes=3, utilization=0.5), "b": GpuStatus(memory_used_bytes=7), "c": None}
+    cluster.router.show_workers([WorkerStatus(id=name, gpu=gpu) for name, gpu in gpus.items()])
+    assert re.findall(r'moesaic_gpu_(\w+)\{worker="(.)"\} ([1-9].*|0.5)', cluster.get("/metrics")[1]) == [
+        ("memory_used_bytes", "a", "3.0"),
+        ("memory_used_bytes", "b", "7.0"),
+        ("utilization", "a", "0.5"),
+    ]
 
 
 def test_every_metric_is_documented(scripted):

@@ -79,9 +79,9 @@ def start_cluster(folder, settings=None):
     """Colocated, unless `settings` (dotted config keys) say otherwise."""
     layout = local_layout(folder, {"experts.workers": 0, "attention.kv_cache": "256MiB"} | (settings or {}))
     cluster, experts = Cluster(layout.router), {}
-    for worker in sorted(layout.workers, key=lambda worker: worker.role != "expert"):
+    for worker in sorted(layout.workers, key=lambda worker: worker.need.role != "expert"):
         name = worker.settings.id
-        if worker.role == "expert":
+        if worker.need.role == "expert":
             started = ExpertWorker(worker.settings, layout.placement.held_by(name))
             experts[name] = started.info.address
         else:

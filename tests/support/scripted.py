@@ -66,8 +66,8 @@ class ScriptedCluster(Cluster):
         return self.scripts[0]
 
     def add_worker(self, blocks=1 << 16, batch_tokens=64, max_running=256):
-        script, engine = Script(), Engine(Scheduler(BlockPool(blocks), batch_tokens, max_running, prefix_cache=True))
-        engine.start(script)
+        script, engine = Script(), Engine()
+        engine.start(Scheduler(BlockPool(blocks), batch_tokens, max_running, prefix_cache=True), script)
         service = EngineService(engine, LOOPBACK, self._timeout_s)
         for close in (service.close, engine.close, script.release):
             self.callback(close)

@@ -48,17 +48,17 @@ class _Origin:
 class Engine:
     """Other threads only post to the inbox and read `load`; all state belongs to the engine's own thread."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sessions: set[Session] = set()
         self._origins: dict[Sequence, _Origin] = {}
         self.failure: str | None = None
-        self.load = self._measure_load()
         self._ended = threading.Event()
 
-    def start(self, runner: Runner) -> None:
+    def start(self, scheduler: Scheduler, runner: Runner) -> None:
         """Apart from construction, because the runner's links need `fail` first."""
+        self._scheduler = scheduler
+        self.load = self._measure_load()
         threading.Thread(target=self._loop, args=(runner,), name="engine", daemon=True).start()
 
     def open(self) -> Session:

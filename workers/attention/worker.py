@@ -2,26 +2,26 @@
 
 from collections.abc import Mapping
 
-from moesaic.protos.errors import ConfigError
+from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.network import Address
 from moesaic.protos.placement import Placement
 from moesaic.protos.settings import AttentionSettings, WorkerInfo, WorkerSettings
+from moesaic.workers.attention.assembly import assemble_runner
 from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.engine import Engine
-from moesaic.workers.attention.runner import ModelRunner
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
 from moesaic.workers.exchange.caller import connect
 from moesaic.workers.exchange.remote import RemoteExperts
 from moesaic.workers.exchange.seam import Experts
-from moesaic.workers.exchange.terms import LinkTerms
+from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.experts.local import LocalExperts
-from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.startup import open_model_and_kernels
+from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_and_kernels
 
 
 class AttentionWorker:
+    @naming_full_gpu()
     def __init__(
         self,
         settings: WorkerSettings,
@@ -32,29 +32,29 @@ class AttentionWorker:
         """Loads the model and starts to serve. With no `expert_workers`, it loads the experts too."""
         model, kernels = open_model_and_kernels(settings)
         decoder = Decoder(model, kernels, attention.max_model_len)
-        cache_shape = decoder.cache_shape(attention.kv_cache_bytes)
-        if not (blocks := cache_shape[1]):
-            raise ConfigError(f"attention.kv_cache of {attention.kv_cache_bytes:,} bytes is less than one block")
+        self._device = kernels.device
+        self._engine = engine = Engine()
 
-        max_rows = attention.max_batch_tokens
-        self._engine = engine = Engine(
-            Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache)
+        max_rows, end = attention.max_batch_tokens, LinkEnd.of(model, settings, kernels.device)
+        links = {peer: connect(peer, address, end, max_rows, engine.fail) for peer, address in expert_workers.items()}
+        self._experts: Experts = (
+            RemoteExperts(links, placement, end, kernels, max_rows) if links else LocalExperts(model, kernels, max_rows)
         )
-        self._experts: Experts
-        if expert_workers:
-            terms = LinkTerms.of(model, settings)
-            links = {
-                peer_id: connect(peer_id, address, terms, max_rows, settings.peer_timeout_s, engine.fail)
-                for peer_id, address in expert_workers.items()
-            }
-            self._experts = RemoteExperts(links, placement, terms, kernels, max_rows)
-        else:
-            self._experts = LocalExperts(model, kernels, max_rows)
-        engine.start(ModelRunner(decoder, allocate(cache_shape, kernels.dtype), self._experts))
+        runner, blocks = assemble_runner(decoder, self._experts, attention)
+        engine.start(Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache), runner)
 
         self._service = EngineService(engine, settings.host, settings.peer_timeout_s)
-        held = 0 if expert_workers else model.spec.layers * model.spec.experts
-        self.info = WorkerInfo(self._service.address, kernels.name, held)
+        status = WorkerStatus(
+            kernels=kernels.name,
+            experts=0 if links else model.spec.layers * model.spec.experts,
+            kv_cache_bytes=blocks * decoder.block_bytes,
+            links={peer: link.description for peer, link in links.items()},
+        )
+        self.info = WorkerInfo(self._service.address, status)
+
+    def measure(self) -> WorkerStatus:
+        """The fields of the status that change while it serves."""
+        return measure_device(self._device)
 
     def close(self) -> None:
         self._engine.close()

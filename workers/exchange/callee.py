@@ -10,23 +10,24 @@ from torch import Tensor
 
 from moesaic.protos.network import Address, listen
 from moesaic.protos.settings import heartbeat_interval_s
-from moesaic.workers.exchange.terms import LinkTerms, RequestBuffer
-from moesaic.workers.exchange.transport import CALLEE, GlooTransport, Transport
+from moesaic.workers.exchange.handshake import accept
+from moesaic.workers.exchange.terms import LinkEnd, RequestBuffer
+from moesaic.workers.exchange.transport import Transport
 from moesaic.workers.exchange.wire import Header, Kind, LinkError, Wire
 
 logger = logging.getLogger(__name__)
 
-# (layer, rows, expert ids, out) -> the number of rows written to out. Each link calls it from its own thread.
-Compute = Callable[[int, Tensor, Tensor, Tensor], int]
+# Takes (layer, rows, expert ids, out), as `Kernels.experts` does. Each link calls it from its own thread.
+Compute = Callable[[int, Tensor, Tensor, Tensor], None]
 
 
 class LinkServer:
     """Accepts links, and answers the calls on each in order. A link that fails takes no other with it."""
 
-    def __init__(self, host: str, terms: LinkTerms, compute: Compute, timeout_s: float) -> None:
-        self._terms = terms
+    def __init__(self, host: str, end: LinkEnd, compute: Compute) -> None:
+        self._end = end
         self._compute = compute
-        self._timeout_s = timeout_s
+        self._timeout_s = end.timeout_s
         self._closed = threading.Event()
         self._listener = listen(Address(host, 0), "an expert worker's links")
         self.address = Address(host, self._listener.getsockname()[1])
@@ -47,8 +48,7 @@ class LinkServer:
     def _serve(self, wire: Wire) -> None:
         heartbeat = None
         try:
-            max_rows = self._greet(wire)
-            transport = GlooTransport(wire, CALLEE, self._timeout_s)
+            transport, max_rows = accept(wire, self._end)
             wire.established()
             heartbeat = threading.Thread(target=self._beat, args=(wire, transport), name="heartbeat", daemon=True)
             heartbeat.start()
@@ -64,30 +64,24 @@ class LinkServer:
             heartbeat.join()
         wire.close()
 
-    def _greet(self, wire: Wire) -> int:
-        offer = wire.receive_note()
-        self._terms.check(offer["terms"])
-        if offer["transport"] != "gloo":
-            raise LinkError(f"the transport '{offer['transport']}' is not supported")
-        wire.send_note(accepted=True)
-        return int(offer["max_rows"])
-
     def _answer(self, wire: Wire, transport: Transport, max_rows: int) -> None:
-        terms = self._terms
-        requests, outputs = RequestBuffer(terms, max_rows), terms.new_outputs(max_rows)
+        terms = self._end.terms
+        requests, outputs = RequestBuffer(self._end, max_rows), self._end.new_outputs(max_rows)
+        transport.follow_compute()
         while True:
             kind, call, layer, row_count, pairs = header = wire.receive()
-            if kind != Kind.CALL or layer >= terms.layers or not 0 < row_count <= max_rows:
+            fits = layer < terms.layers and 0 < row_count <= max_rows and 0 < pairs <= row_count * terms.top_k
+            if kind != Kind.CALL or not fits:
                 raise LinkError(f"{header} is not a valid call")
             payload, expert_ids, rows = requests.views(row_count)
             transfer = transport.receive(payload)
             wire.send(Header(Kind.READY, call))
             transfer.wait()
 
-            # A reply of another size than the caller expects would abort its process, or pass for a whole one.
-            if (count := self._compute(layer, rows, expert_ids, outputs)) != pairs:
-                raise LinkError(f"a call announced {pairs} pairs and held {count}")
-            transfer = transport.send(outputs[:pairs])
+            reply = outputs[:pairs]
+            self._compute(layer, rows, expert_ids, reply)
+            transport.follow_compute()
+            transfer = transport.send(reply)
             wire.send(Header(Kind.DONE, call))
             transfer.wait()
 

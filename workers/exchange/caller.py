@@ -4,15 +4,16 @@ import itertools
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.network import Address
 from moesaic.protos.settings import heartbeat_interval_s
-from moesaic.workers.exchange.terms import LinkTerms
-from moesaic.workers.exchange.transport import CALLER, GlooTransport, Transport
+from moesaic.workers.exchange.handshake import offer
+from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.exchange.transport import Transport
 from moesaic.workers.exchange.wire import Header, Kind, LinkError, Wire
 
 
@@ -32,6 +33,7 @@ class Link:
     def __init__(
         self, peer_id: str, wire: Wire, transport: Transport, timeout_s: float, on_lost: Callable[[str], None]
     ) -> None:
+        self.description = transport.description
         self._peer_id = peer_id
         self._wire = wire
         self._transport = transport
@@ -50,6 +52,7 @@ class Link:
     def start(self, layer: int, rows: int, request: Tensor, reply: Tensor) -> Call:
         """Both tensors belong to the link until the call is answered; if it never is, for good."""
         call, call_id = Call(request, reply), next(self._call_ids) % 2**32
+        self._transport.follow_compute()
         with self._lock:
             if self._failure:
                 raise UnavailableError(self._failure)
@@ -112,16 +115,12 @@ class Link:
         self._on_lost(self._failure)
 
 
-def connect(
-    peer_id: str, address: Address, terms: LinkTerms, max_rows: int, timeout_s: float, on_lost: Callable[[str], None]
-) -> Link:
+def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int, on_lost: Callable[[str], None]) -> Link:
     """Open a link for calls of up to `max_rows` rows. `on_lost` is told, once and on any thread, if it fails."""
     wire = None
     try:
-        wire = Wire(socket.create_connection(address, timeout_s), timeout_s)
-        wire.send_note(terms=asdict(terms), max_rows=max_rows, transport="gloo")
-        wire.receive_note()
-        return Link(peer_id, wire, GlooTransport(wire, CALLER, timeout_s), timeout_s, on_lost)
+        wire = Wire(socket.create_connection(address, end.timeout_s), end.timeout_s)
+        return Link(peer_id, wire, offer(wire, end, max_rows), end.timeout_s, on_lost)
     except (LinkError, OSError, RuntimeError) as error:
         if wire:
             wire.close()

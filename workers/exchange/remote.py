@@ -10,8 +10,9 @@ from torch import Tensor
 from moesaic.protos.placement import Placement
 from moesaic.workers.exchange.caller import Call, Link
 from moesaic.workers.exchange.seam import Handle
-from moesaic.workers.exchange.terms import LinkTerms, RequestBuffer
+from moesaic.workers.exchange.terms import LinkEnd, RequestBuffer
 from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.memory import upload
 
 MAX_IN_FLIGHT = 2
 
@@ -33,15 +34,17 @@ class _Dispatch:
 
 
 class RemoteExperts:
+    is_local = False
+
     def __init__(
-        self, links: Mapping[str, Link], placement: Placement, terms: LinkTerms, kernels: Kernels, max_rows: int
+        self, links: Mapping[str, Link], placement: Placement, end: LinkEnd, kernels: Kernels, max_rows: int
     ) -> None:
         self._links = list(links.values())
         self._kernels = kernels
         peers = {worker_id: peer for peer, worker_id in enumerate(links)}
         self._peer_of = np.array([[peers[holders[0]] for holders in layer] for layer in placement.holders])
         self._free = [
-            _Buffers([RequestBuffer(terms, max_rows) for _ in links], terms.new_outputs(max_rows))
+            _Buffers([RequestBuffer(end, max_rows) for _ in links], end.new_outputs(max_rows))
             for _ in range(MAX_IN_FLIGHT)
         ]
 
@@ -49,7 +52,7 @@ class RemoteExperts:
         """Sends each peer only the rows that it has an expert for, and each of those once."""
         self._kernels.rest()
         buffers = self._free.pop()
-        ids = expert_ids.numpy()
+        ids, device = expert_ids.cpu().numpy(), rows.device  # on a GPU this waits: the routing decides what is sent
         peer_of_pair = self._peer_of[layer][ids]
         order = np.empty_like(ids)
         calls, start = [], 0
@@ -59,13 +62,13 @@ class RemoteExperts:
             if not len(tokens):
                 continue
             payload, request_ids, request_rows = buffers.requests[peer].views(len(tokens))
-            request_ids.numpy()[:] = np.where(served, ids, -1)[tokens]
-            torch.index_select(rows, 0, torch.from_numpy(tokens), out=request_rows)
+            request_ids.copy_(upload(np.where(served, ids, -1)[tokens], device))
+            torch.index_select(rows, 0, upload(tokens, device), out=request_rows)
             end = start + int(np.count_nonzero(served))
             calls.append((link, link.start(layer, len(tokens), payload, buffers.outputs[start:end])))
             order[served] = np.arange(start, end)
             start = end
-        return _Dispatch(buffers, calls, torch.from_numpy(order), weights)
+        return _Dispatch(buffers, calls, upload(order, device), weights)
 
     def combine(self, handle: _Dispatch) -> Tensor:
         # If a wait fails, the buffers stay out of the pool: a frozen peer may wake and write to them.

@@ -8,6 +8,8 @@ Handle: TypeAlias = Any  # only the implementation that made one looks inside it
 
 
 class Experts(Protocol):
+    is_local: bool  # whether its work stays on the decoder's device, so that a CUDA graph can hold it
+
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
         """Start a layer's experts on [T, W] rows, with [T, K] ids and weights."""
 

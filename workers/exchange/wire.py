@@ -45,6 +45,10 @@ class Wire:
         self._socket = connection
         self._sending = threading.Lock()
 
+    def allow(self, timeout_s: float) -> None:
+        """Change the bound on the handshake's waits."""
+        self._socket.settimeout(timeout_s)
+
     def established(self) -> None:
         """From here on a receive may wait for ever, as it does on an idle link. `hang_up` wakes it."""
         self._socket.settimeout(None)

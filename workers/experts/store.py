@@ -16,15 +16,16 @@ class ExpertStore:
         """Loads the (layer, expert) pairs in `held`, and reads no others."""
         spec = model.spec
         self._kernels = kernels
-        blobs = allocate((len(held), kernels.expert_bytes(spec.width, spec.expert_width)), torch.uint8)
+        expert_bytes = kernels.expert_bytes(spec.width, spec.expert_width)
+        blobs = allocate((max(len(held), 1), expert_bytes), torch.uint8, kernels.device)
         slots = torch.full((spec.layers, spec.experts), -1, dtype=torch.int32)
         for slot, (layer, expert) in enumerate(held):
             weights = model.weights.layers[layer].experts[expert]
             gate, up, down = (read_tensor(extent, kernels.dtype) for extent in (weights.gate, weights.up, weights.down))
             kernels.pack_expert(gate, up, down, blobs[slot])
             slots[layer, expert] = slot
-        self._tables = [ExpertTable(blobs, layer_slots, spec.expert_width) for layer_slots in slots]
+        self._tables = [ExpertTable(blobs, layer_slots, spec.expert_width) for layer_slots in slots.to(kernels.device)]
 
-    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
+    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
         """One output row for each id that is not negative, as in `Kernels.experts`."""
-        return self._kernels.experts(rows, expert_ids, self._tables[layer], out)
+        self._kernels.experts(rows, expert_ids, self._tables[layer], out)

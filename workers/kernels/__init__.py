@@ -1,1 +1,1 @@
-"""One small set of operations, with a plain torch back end and a tuned CPU back end."""
+"""One small set of operations, with three back ends: plain torch, C++ for CPUs and Triton for GPUs."""

@@ -6,7 +6,7 @@ from torch import Tensor, float32, int32, uint8
 from moesaic.protos.blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
-from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.kernels.memory import CPU, allocate
 
 
 def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
@@ -17,6 +17,8 @@ def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
 
 
 class CpuKernels:
+    device = CPU
+
     def __init__(self, name: str, leaves: int, dtype: torch.dtype, threads: int) -> None:
         """`name` and `leaves` are an entry of `_native.instruction_sets()`."""
         self.name = name
@@ -133,9 +135,9 @@ class CpuKernels:
         )
         return ids, weights
 
-    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
         (tokens, width), top_k, out_rows = rows.shape, ids.shape[1], out.shape[0]
-        return self._native.experts(
+        self._native.experts(
             _address(rows, self.dtype),
             tokens,
             _address(ids, int32, tokens, top_k),

@@ -53,10 +53,11 @@ class Paging:
 
 
 class Kernels(Protocol):
-    """One thread at a time may call a kernel set."""
+    """One thread at a time may call a kernel set. Weights are packed from the host; all else is on `device`."""
 
     name: str
     dtype: torch.dtype
+    device: torch.device
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`."""
@@ -91,10 +92,11 @@ class Kernels(Protocol):
     def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
         """Each row's best experts, best first, and the softmax of their logits: two [T, K] tensors."""
 
-    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
         """Write down(silu(gate(row)) * up(row)) to `out` for each of the [T, K] `ids` that is not negative.
 
-        Outputs follow the order of `ids`, without gaps. Returns their number.
+        `out` has a row for each, in the order of `ids`. A token names no expert twice. An expert that is not in
+        `table` raises ValueError, or gives NaNs where the host could only learn of it by waiting.
         """
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:

@@ -1,24 +1,33 @@
-"""Host memory for weights and caches."""
+"""Memory for weights, caches and buffers, on the host or on a GPU."""
 
 import contextlib
 import math
 import mmap
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+CPU = torch.device("cpu")
 _HUGE_PAGE_BYTES = 2 << 20
 
 
-def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A zeroed tensor. A large one takes memory only as it is touched, and in huge pages, which stream faster."""
+def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """A zeroed tensor. A large one on the host takes memory only as it is touched, in huge pages, which are faster."""
     count = math.prod(shape)
     size = count * dtype.itemsize
-    if size < _HUGE_PAGE_BYTES:
-        return torch.zeros(shape, dtype=dtype)
+    if size < _HUGE_PAGE_BYTES or device != CPU:
+        return torch.zeros(shape, dtype=dtype, device=device)
     memory = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # not every kernel has them
         memory.madvise(mmap.MADV_HUGEPAGE)
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % _HUGE_PAGE_BYTES
     return raw[start : start + size].view(dtype).view(shape)
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """The array as a tensor on the device. Through pinned memory, since any other copy waits for the GPU."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

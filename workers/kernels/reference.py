@@ -13,6 +13,7 @@ from torch.nn.functional import silu
 
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
+from moesaic.workers.kernels.memory import CPU
 
 
 def _each_row(rows: Tensor, width: int, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -29,6 +30,7 @@ def _product(rows: Tensor, weight: Tensor) -> Tensor:
 
 class ReferenceKernels:
     name = "reference"
+    device = CPU
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -86,9 +88,11 @@ class ReferenceKernels:
         weights = _each_row(logits[:, :top_k], top_k, lambda row: row.softmax(0))
         return ids[:, :top_k].int().contiguous(), weights
 
-    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
         tokens, ranks = torch.nonzero(ids >= 0, as_tuple=True)
         wanted = ids[tokens, ranks]
+        if len(wanted) != len(out):
+            raise ValueError(f"{len(wanted)} pairs came for {len(out)} outputs")
         width, inner = rows.shape[1], table.expert_width
         for expert in sorted(set(wanted.tolist())):
             if expert >= len(table.slots) or table.slots[expert] < 0:
@@ -99,7 +103,6 @@ class ReferenceKernels:
             gates = _each_row(_product(inputs, gate.view(inner, width)), inner, silu)
             hidden = (gates * _product(inputs, up.view(inner, width))).to(self.dtype)
             out[pairs] = _product(hidden, down.view(width, inner)).to(self.dtype)
-        return len(wanted)
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
         total = torch.zeros(len(order), outputs.shape[1])

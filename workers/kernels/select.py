@@ -1,5 +1,7 @@
 """Choosing a kernel set for this machine."""
 
+from typing import Any
+
 import torch
 
 from moesaic.protos.errors import ConfigError
@@ -16,7 +18,7 @@ else:
 
 
 def available_kernels() -> list[str]:
-    """The kernel sets that run here, fastest first."""
+    """The kernel sets that run on this processor, fastest first."""
     return [*_INSTRUCTION_SETS, ReferenceKernels.name]
 
 
@@ -33,3 +35,20 @@ def load_kernels(name: str, dtype: torch.dtype, threads: int) -> Kernels:
     # torch's own threads would spin on the cores that the kernels need.
     torch.set_num_threads(1)
     return CpuKernels(name, _INSTRUCTION_SETS[name], dtype, threads)
+
+
+def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
+    """Triton's kernels on the first GPU that this process may use. Its name has the GPU's generation."""
+    if not torch.cuda.is_available():
+        raise ConfigError(
+            f"the device is cuda, but torch {torch.__version__} finds no GPU: check the driver and torch's build,"
+            " or set attention.device=cpu"
+        )
+    gpu: Any = torch.cuda.get_device_properties(0)
+    if gpu.major < 8:
+        raise ConfigError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and Moesaic needs 8.0 or later")
+    from moesaic.workers.kernels.gpu.kernels import TritonKernels  # Triton comes only with CUDA builds of torch
+
+    torch.set_num_threads(1)
+    name = f"triton_sm{gpu.major}{gpu.minor}"
+    return TritonKernels(name, dtype, torch.device("cuda", 0), gpu.shared_memory_per_block_optin)

@@ -1,12 +1,15 @@
 """The forward pass of everything but the experts. Dimensions are as in `kernels.interface`."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from moesaic.protos.blocks import blocks_for
 from moesaic.workers.exchange.seam import Experts
 from moesaic.workers.kernels.interface import Heads, Kernels, Matrix, Paging
+from moesaic.workers.models.checkpoint import Extent
 from moesaic.workers.models.families import Model
 from moesaic.workers.models.spec import LayerWeights, ModelSpec, Projection
 from moesaic.workers.models.tensors import read_tensor
@@ -31,24 +34,21 @@ class _Layer:
 class Decoder:
     def __init__(self, model: Model, kernels: Kernels, max_positions: int) -> None:
         spec, weights = model.spec, model.weights
-        self._spec = spec
-        self._kernels = kernels
+        self.spec = spec
+        self.kernels = kernels
         self._heads = Heads(spec.query_heads, spec.kv_heads, spec.head_dim)
-        self._rotations = _rotations(spec, max_positions)
+        self.block_shape = kernels.block_shape(self._heads)  # in one layer
+        self.block_bytes = spec.layers * math.prod(self.block_shape) * kernels.dtype.itemsize  # in all layers
+        self.most_blocks = blocks_for(max_positions)  # of one sequence
+        self._rotations = _rotations(spec, max_positions).to(kernels.device)
         self._embedding = self._load(Projection((weights.embedding,)))
         self._layers = [self._load_layer(layer) for layer in weights.layers]
-        self._final_norm = read_tensor(weights.final_norm, torch.float32)
+        self._final_norm = self._load_norm(weights.final_norm)
         self._head = self._embedding if weights.head == weights.embedding else self._load(Projection((weights.head,)))
-
-    def cache_shape(self, budget_bytes: int) -> tuple[int, ...]:
-        """The shape, [layers, blocks, ...], of the largest KV cache within the budget."""
-        block = torch.Size(self._kernels.block_shape(self._heads))
-        layers = self._spec.layers
-        return (layers, budget_bytes // (layers * block.numel() * self._kernels.dtype.itemsize), *block)
 
     def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Tensor:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""
-        kernels, spec, heads, paging = self._kernels, self._spec, self._heads, batch.paging
+        kernels, spec, heads, paging = self.kernels, self.spec, self._heads, batch.paging
         # Each block's result, `delta`, joins the residual stream inside the next norm.
         delta, scale = kernels.lookup(self._embedding, batch.token_ids), spec.embedding_scale
         residual = torch.zeros_like(delta)
@@ -67,20 +67,23 @@ class Decoder:
         return kernels.add_norm(residual, delta, scale, self._final_norm, spec.norm_eps)
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self._kernels.linear(rows, self._head).div_(self._spec.logit_divisor)
+        return self.kernels.linear(rows, self._head).div_(self.spec.logit_divisor)
 
     def _load(self, projection: Projection) -> Matrix:
-        weights = [read_tensor(extent, self._kernels.dtype) for extent in projection.weights]
+        weights = [read_tensor(extent, self.kernels.dtype) for extent in projection.weights]
         biases = [read_tensor(extent, torch.float32) for extent in projection.biases]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        return self._kernels.pack(weight, torch.cat(biases) if biases else None)
+        return self.kernels.pack(weight, torch.cat(biases) if biases else None)
+
+    def _load_norm(self, extent: Extent) -> Tensor:
+        return read_tensor(extent, torch.float32).to(self.kernels.device)
 
     def _load_layer(self, weights: LayerWeights) -> _Layer:
         return _Layer(
-            attention_norm=read_tensor(weights.attention_norm, torch.float32),
+            attention_norm=self._load_norm(weights.attention_norm),
             qkv=self._load(weights.qkv),
             attention_output=self._load(weights.attention_output),
-            expert_norm=read_tensor(weights.expert_norm, torch.float32),
+            expert_norm=self._load_norm(weights.expert_norm),
             gate=self._load(weights.gate),
         )
 

@@ -6,17 +6,16 @@ import threading
 import torch
 
 from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.terms import LinkTerms
+from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
 
 TERMS = LinkTerms(fingerprint="f", dtype="float32", layers=2, width=512, top_k=2)
 
 
 def multiply(layer, rows, expert_ids, out):
     tokens, ranks = torch.nonzero(expert_ids >= 0, as_tuple=True)
-    out[: len(tokens)] = rows[tokens] * (expert_ids[tokens, ranks, None] + 1)
-    return len(tokens)
+    out[:] = rows[tokens] * (expert_ids[tokens, ranks, None] + 1)
 
 
 if __name__ == "__main__":
-    print(LinkServer("127.0.0.1", TERMS, multiply, float(sys.argv[1])).address.port, flush=True)
+    print(LinkServer("127.0.0.1", LinkEnd(TERMS, ("gloo",), float(sys.argv[1])), multiply).address.port, flush=True)
     threading.Event().wait()

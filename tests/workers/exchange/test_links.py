@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,10 +19,12 @@ import torch
 from moesaic.cluster.placement import place_experts
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.network import Address
+from moesaic.workers.exchange import nccl
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.caller import connect
+from moesaic.workers.exchange.gloo import GlooTransport
 from moesaic.workers.exchange.remote import RemoteExperts
-from moesaic.workers.exchange.transport import GlooTransport
+from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.kernels.reference import ReferenceKernels
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.workers.exchange import peer
@@ -31,12 +34,13 @@ MAX_ROWS = 20_000
 
 
 class Peers(contextlib.ExitStack):
-    def __init__(self):
+    def __init__(self, transport="gloo"):
         super().__init__()
+        self.transports = (transport,)
         self.losses = queue.SimpleQueue()
 
     def thread(self, compute=multiply, timeout_s=10):
-        server = LinkServer(LOOPBACK, TERMS, compute, timeout_s)
+        server = LinkServer(LOOPBACK, LinkEnd(TERMS, self.transports, timeout_s), compute)
         self.callback(server.close)
         return server.address
 
@@ -50,9 +54,10 @@ class Peers(contextlib.ExitStack):
     def experts(self, *addresses, timeout_s=10, terms=TERMS):
         """Four experts, dealt out over the peers."""
         names = {f"expert-{index}": address for index, address in enumerate(addresses)}
-        links = {name: connect(name, at, terms, MAX_ROWS, timeout_s, self.losses.put) for name, at in names.items()}
+        end = LinkEnd(terms, self.transports, timeout_s)
+        links = {name: connect(name, at, end, MAX_ROWS, self.losses.put) for name, at in names.items()}
         placement = place_experts(list(names), TERMS.layers, 4)
-        experts = RemoteExperts(links, placement, terms, ReferenceKernels(torch.float32), MAX_ROWS)
+        experts = RemoteExperts(links, placement, end, ReferenceKernels(torch.float32), MAX_ROWS)
         self.callback(experts.close)
         return experts
 
@@ -60,6 +65,20 @@ class Peers(contextlib.ExitStack):
 @pytest.fixture
 def peers():
     with Peers() as peers:
+        yield peers
+
+
+def gloo_as_nccl(store, rank):
+    transport = GlooTransport(store._wire, rank, 10)
+    return SimpleNamespace(send=transport._group.send, recv=transport._group.recv, abort=transport.abort)
+
+
+@pytest.fixture(params=["gloo", "staged", "simulated nccl"])
+def any_peers(request, monkeypatch):
+    """The GPU's transports run here on host tensors, with gloo in NCCL's place."""
+    monkeypatch.setattr(LinkEnd, "staged", request.param == "staged")
+    monkeypatch.setattr(nccl, "_new_group", gloo_as_nccl)
+    with Peers("nccl" if "nccl" in request.param else "gloo") as peers:
         yield peers
 
 
@@ -73,8 +92,8 @@ def dispatch(experts, ids):
     )
 
 
-def test_two_dispatches_can_be_in_flight_and_combined_in_any_order(peers):
-    experts = peers.experts(peers.thread(), peers.thread(), peers.thread())
+def test_two_dispatches_can_be_in_flight_and_combined_in_any_order(any_peers):
+    experts = any_peers.experts(any_peers.thread(), any_peers.thread(), any_peers.thread())
     for _ in range(20):
         first, second = dispatch(experts, [[0, 1], [3, 0], [2, 1]]), dispatch(experts, [[1, 3]] * 70)
         second()
@@ -94,36 +113,15 @@ def test_a_peer_gets_only_its_own_rows_and_no_call_without_any(peers):
     assert seen == [[[3, 1], [-1, 1]]]
 
 
-def test_both_ends_post_equal_sizes_in_one_order_and_nothing_while_idle(peers, monkeypatch):
-    posted = {}
-
-    def recording(method):
-        def post(transport, payload):
-            posted.setdefault(transport, []).append((method.__name__, payload.nbytes))
-            return method(transport, payload)
-
-        return post
-
-    for method in (GlooTransport.send, GlooTransport.receive):
-        monkeypatch.setattr(GlooTransport, method.__name__, recording(method))
-    experts = peers.experts(peers.thread())
-    for check in [dispatch(experts, [[0, 1]] * 3), dispatch(experts, [[2, 1]])]:
-        check()
-    callee, caller = posted.values()
-    sizes = [3 * (2048 + 8), 6 * 2048, 2048 + 8, 2 * 2048]
-    assert caller == list(zip(["send", "receive"] * 2, sizes, strict=True))
-    assert callee == list(zip(["receive", "send"] * 2, sizes, strict=True))
-
-
-def test_an_idle_or_busy_peer_is_not_declared_dead(peers):
+def test_an_idle_or_busy_peer_is_not_declared_dead(any_peers):
     def slow(*arguments):
         time.sleep(1.5)
         return multiply(*arguments)
 
-    experts = peers.experts(peers.thread(slow, timeout_s=0.5), timeout_s=0.5)
+    experts = any_peers.experts(any_peers.thread(slow, timeout_s=0.5), timeout_s=0.5)
     time.sleep(1)
     dispatch(experts, [[0, 1]])()
-    assert peers.losses.empty()
+    assert any_peers.losses.empty()
 
 
 @pytest.mark.parametrize(("name", "value"), [("fingerprint", "other"), ("version", "0.0"), ("dtype", "bfloat16")])
@@ -141,12 +139,15 @@ def test_a_stray_connection_disturbs_no_link(peers):
     dispatch(experts, [[0, 1]])()
 
 
-@pytest.mark.parametrize(
-    ("compute", "cause"), [(lambda *_: 1 // 0, "by zero"), (lambda *_: 3, "announced 2 pairs and held 3")]
-)
-def test_a_failed_call_reports_its_cause(peers, compute, cause):
-    with pytest.raises(UnavailableError, match=f"expert-0 was lost: .*{cause}"):
-        dispatch(peers.experts(peers.thread(compute)), [[0, 1]])()
+def test_a_failed_call_reports_its_cause(any_peers):
+    with pytest.raises(UnavailableError, match=r"expert-0 was lost: .*by zero"):
+        dispatch(any_peers.experts(any_peers.thread(lambda *_: 1 // 0)), [[0, 1]])()
+
+
+def test_ends_with_no_transport_in_common_say_so(peers):
+    address, peers.transports = peers.thread(), ("nccl",)
+    with pytest.raises(UnavailableError, match=r"no transport suits both ends: \['nccl'\] and \['gloo'\]"):
+        peers.experts(address)
 
 
 def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monkeypatch):

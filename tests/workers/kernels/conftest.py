@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from moesaic.workers.kernels.select import available_kernels, load_kernels
+from tests.support.triton import HALF, FromHost, triton_kernels
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "workers" / "kernels" / "native"
 EMULATED = "avx512_bf16_emulated"
-KERNEL_SETS = ["avx512_bf16", EMULATED, "avx512", "avx2", "portable", "reference"]
+KERNEL_SETS = ["avx512_bf16", EMULATED, "avx512", "avx2", "portable", "reference", "triton"]
 
 
 @pytest.fixture(scope="session")
@@ -22,22 +23,29 @@ def emulated_leaves(tmp_path_factory):
     return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), "moesaic_avx512_bf16"))
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-def dtype(request):
-    torch.manual_seed(0)
+@pytest.fixture(params=KERNEL_SETS)
+def kernel_set(request):
     return request.param
 
 
-@pytest.fixture(params=KERNEL_SETS)
-def with_threads(request, dtype):
+@pytest.fixture(params=[32, 16], ids="{} bits".format)
+def dtype(request, kernel_set):
+    torch.manual_seed(0)
+    return torch.float32 if request.param == 32 else HALF if kernel_set == "triton" else torch.bfloat16
+
+
+@pytest.fixture
+def with_threads(request, kernel_set, dtype):
     """A function from a thread count to each kernel set in turn."""
-    if request.param == EMULATED and "portable" in available_kernels():
+    if kernel_set == "triton":
+        return lambda threads: FromHost(triton_kernels(dtype))
+    if kernel_set == EMULATED and "portable" in available_kernels():
         from moesaic.workers.kernels.cpu import CpuKernels
 
         return functools.partial(CpuKernels, EMULATED, request.getfixturevalue("emulated_leaves"), dtype)
-    if request.param not in available_kernels():
-        pytest.skip(f"{request.param} does not run on this machine")
-    return functools.partial(load_kernels, request.param, dtype)
+    if kernel_set not in available_kernels():
+        pytest.skip(f"{kernel_set} does not run on this machine")
+    return functools.partial(load_kernels, kernel_set, dtype)
 
 
 @pytest.fixture

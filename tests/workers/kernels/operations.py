@@ -30,12 +30,13 @@ def expert_table(kernels, experts):
 
 
 def run_experts(kernels, table, rows, ids):
-    out = torch.empty(ids.numel(), rows.shape[1], dtype=rows.dtype)
-    return out[: kernels.experts(rows, ids, table, out)]
+    out = torch.empty(int((ids >= 0).sum()), rows.shape[1], dtype=rows.dtype)
+    kernels.experts(rows, ids, table, out)
+    return out
 
 
-def run_attention(kernels, heads, sequences, chunk):
-    """RoPE and attention over each sequence's [length, (H + 2G) * D] inputs, `chunk` tokens of each a step."""
+def run_attention(kernels, heads, sequences, cuts):
+    """RoPE and attention over each sequence's [length, (H + 2G) * D] inputs, in steps that begin at `cuts`."""
     counts = [blocks_for(len(qkv)) for qkv in sequences]
     free = random.Random(0).sample(range(sum(counts)), sum(counts))
     tables = [[free.pop() for _ in range(count)] + [0] * (max(counts) - count) for count in counts]
@@ -46,8 +47,8 @@ def run_attention(kernels, heads, sequences, chunk):
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
 
     results = [[] for _ in sequences]
-    for start in range(0, longest, chunk):
-        spans = {s: range(start, min(start + chunk, len(qkv))) for s, qkv in enumerate(sequences) if start < len(qkv)}
+    for start, end in itertools.pairwise([*(cut for cut in cuts if cut < longest), longest]):
+        spans = {s: range(start, min(end, len(qkv))) for s, qkv in enumerate(sequences) if start < len(qkv)}
         tokens = [(s, position) for s, span in spans.items() for position in span]
         fields = (
             [position for _, position in tokens],

@@ -41,8 +41,9 @@ def test_experts(with_threads, dtype):
 
 
 def test_a_position_has_the_same_bits_decoded_or_prefilled(with_threads):
-    heads = Heads(6, 2, 40)
-    sequences = random_sequences(heads, [300, 45])
-    prefilled = run_attention(with_threads(3), heads, sequences, chunk=300)[0]
-    for chunk in (1, 7, 129):
-        assert torch.equal(run_attention(with_threads(1), heads, sequences[:1], chunk)[0], prefilled)
+    heads = Heads(2, 1, 40)
+    sequences = random_sequences(heads, [530, 45])
+    prefilled = run_attention(with_threads(3), heads, sequences, cuts=[0])[0]
+    # Single tokens and chunks on both sides of the edges of blocks, tiles and spans.
+    cuts = [0, 1, 9, 16, 17, 127, 128, 129, 505, 511, 512, 513, 521, 529]
+    assert torch.equal(run_attention(with_threads(1), heads, sequences[:1], cuts)[0], prefilled)

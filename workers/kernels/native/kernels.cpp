@@ -192,9 +192,9 @@ void Kernels::gate(const void* rows, int tokens, const void* packed, int experts
   });
 }
 
-int Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
-                     const int32_t* slots, int expert_count, int width, int expert_width, void* out,
-                     int out_rows) {
+void Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
+                      const int32_t* slots, int expert_count, int width, int expert_width, void* out,
+                      int out_rows) {
   // The ids may come from the network, so they are checked before they index anything.
   cursors_.assign(expert_count + 1, 0);
   for (int i = 0; i < tokens * top_k; ++i) {
@@ -210,7 +210,9 @@ int Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k
     cursors_[expert + 1] += cursors_[expert];
   }
   const int pair_count = cursors_[expert_count];
-  if (pair_count > out_rows) throw std::invalid_argument("the output has too few rows");
+  if (pair_count != out_rows)
+    throw std::invalid_argument(std::to_string(pair_count) + " pairs came for " + std::to_string(out_rows) +
+                                " outputs");
 
   // Sort the (row, expert) pairs by expert, remembering each one's place in the output.
   stage(rows, tokens, width);
@@ -232,7 +234,6 @@ int Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k
     outputs_[sorted] = bytes(out) + pairs_[sorted] * element_bytes_ * width;
   }
   multiply(Epilogue::kRounded, gated_bytes(width, expert_width), width, expert_width, nullptr);
-  return pair_count;
 }
 
 // Token by token

@@ -25,9 +25,8 @@ class Kernels {
               float* out);
   void gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k, int32_t* ids,
             float* weights);
-  // Returns the number of output rows.
-  int experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
-              const int32_t* slots, int expert_count, int width, int expert_width, void* out, int out_rows);
+  void experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
+               const int32_t* slots, int expert_count, int width, int expert_width, void* out, int out_rows);
   void combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k, int width,
                float* out);
 

@@ -1,0 +1,70 @@
+"""The device under test: its kernels, how to time work on it, and its limits."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.select import load_gpu_kernels, load_kernels
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+
+
+def device_kernels(dtype: torch.dtype) -> Kernels:
+    return load_gpu_kernels(dtype) if ON_GPU else load_kernels("auto", dtype, 1)
+
+
+def synchronize() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def seconds(work: Callable[[], object], repeats: int = 7, as_graph: bool = False) -> float:
+    """The median. A graph leaves out the host's time to launch kernels, as a decode step does."""
+    work()
+    if as_graph and ON_GPU:
+        graph: Any = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        work = graph.replay
+    times = []
+    for _ in range(repeats):
+        synchronize()
+        start_s = time.perf_counter()
+        work()
+        synchronize()
+        times.append(time.perf_counter() - start_s)
+    return statistics.median(times)
+
+
+def bytes_per_s() -> float:
+    """The better of a pure read and a copy."""
+    source, target = torch.rand(2, 1 << (29 if ON_GPU else 16), device=DEVICE)
+    read_s = seconds(lambda: [source.sum() for _ in range(8)])
+    copy_s = seconds(lambda: [target.copy_(source) for _ in range(4)])
+    return 8.0 * int(source.nbytes) / min(read_s, copy_s)
+
+
+def flops_per_s() -> float:
+    side = 8192 if ON_GPU else 64
+    left, right = torch.randn(2, side, side, dtype=torch.bfloat16, device=DEVICE)
+    return 8 * 2.0 * side**3 / seconds(lambda: [left @ right for _ in range(8)])
+
+
+@dataclass
+class Targets:
+    misses: list[str] = field(default_factory=list)
+
+    def expect(self, what: str, share: float, least: float) -> None:
+        if share < least and ON_GPU:
+            self.misses.append(f"{what} is at {share:.0%}, and the target is {least:.0%}")
+
+    def finish(self) -> None:
+        if self.misses:
+            sys.exit("Missed: " + "; ".join(self.misses))

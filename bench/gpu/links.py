@@ -1,0 +1,56 @@
+"""What a link costs: its GPU memory, and the time of a call whose experts have next to nothing to do."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from bench.gpu.device import DEVICE, ON_GPU, seconds
+from bench.gpu.shapes import config_of, write_checkpoint
+from bench.gpu.workers import EXPERT_ID, ExpertProcess, sole_holder, worker_settings
+from moesaic.workers.exchange.caller import connect
+from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.startup import open_model_and_kernels
+
+ROWS = (1, 32, 1024)
+
+
+def free_bytes() -> int:
+    """Apart from tensors, whose sizes are known."""
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() if ON_GPU else 0
+
+
+def call(experts: RemoteExperts, *inputs: torch.Tensor) -> None:
+    experts.combine(experts.dispatch(0, *inputs))
+
+
+def measure(folder: Path, expert_device: str) -> None:
+    settings = worker_settings(folder, DEVICE.type)
+    model, kernels = open_model_and_kernels(settings)
+    end, spec = LinkEnd.of(model, settings, DEVICE), model.spec
+    with ExpertProcess(folder, expert_device) as peer:
+        before = free_bytes()
+        link = connect(EXPERT_ID, peer.address, end, max(ROWS), print)
+        ends = "at this end" if torch.cuda.device_count() > 1 else "at both ends, which share one GPU"
+        print(f"{link.description}: {(before - free_bytes()) >> 20} MiB of GPU memory {ends}")
+        experts = RemoteExperts({EXPERT_ID: link}, sole_holder(folder), end, kernels, max(ROWS))
+        for count in ROWS:
+            rows = torch.randn(count, spec.width, dtype=kernels.dtype, device=DEVICE)
+            ids = torch.arange(spec.top_k, dtype=torch.int32, device=DEVICE).repeat(count, 1)
+            call_s = seconds(partial(call, experts, rows, ids, torch.rand(ids.shape, device=DEVICE)), repeats=21)
+            print(f"  {count:5} rows of width {spec.width}: {call_s * 1e6:8.0f} us a round trip")
+        experts.close()
+
+
+def main() -> None:
+    config = config_of("qwen3-30b-a3b", vocab_size=256, num_hidden_layers=1, num_local_experts=8, intermediate_size=16)
+    with tempfile.TemporaryDirectory() as folder:
+        write_checkpoint(Path(folder), config)
+        for expert_device in dict.fromkeys([DEVICE.type, "cpu"]):
+            measure(Path(folder), expert_device)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""A colocated model on given kernels, without a router."""
+
+from bench.gpu.workers import run_steps
+from moesaic.workers.attention.assembly import new_cache
+from moesaic.workers.attention.device_sampler import sample_on_device
+from moesaic.workers.attention.runner import ModelRunner
+from moesaic.workers.experts.local import LocalExperts
+from moesaic.workers.models.decoder import Decoder
+
+BLOCKS = 200
+
+
+def assemble(model, kernels, graphs=lambda decoder, cache, experts: None, max_rows=512):
+    decoder, experts = Decoder(model, kernels, model.spec.max_positions), LocalExperts(model, kernels, max_rows)
+    cache = new_cache(decoder, BLOCKS)
+    return ModelRunner(decoder, cache, experts, sample_on_device, graphs(decoder, cache, experts))
+
+
+def scored_tokens(runner, jobs, batch_tokens=512):
+    """For each job, the entries of its prompt and its answer. The jobs must ask for log-probabilities."""
+    entries = [[] for _ in jobs]
+    for step in run_steps(runner, BLOCKS, jobs, batch_tokens):
+        for progress in step:
+            entries[progress.job_id] += [*progress.prompt_logprobs, *[progress.logprob] * progress.HasField("token_id")]
+    return entries

@@ -1,0 +1,45 @@
+"""The Triton kernels for tests: on the GPU if there is one, and under Triton's interpreter if not."""
+
+import dataclasses
+
+import torch
+
+from bench.gpu.device import DEVICE, ON_GPU
+from moesaic.workers.kernels.select import load_gpu_kernels
+
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter miscomputes bfloat16
+
+
+def triton_kernels(dtype):
+    if ON_GPU:
+        return load_gpu_kernels(dtype)
+    from moesaic.workers.kernels.gpu.kernels import TritonKernels
+
+    return TritonKernels("triton_interpreted", dtype, DEVICE, shared_bytes=99 << 10)
+
+
+class FromHost:
+    """Lets a test written on host tensors call kernels on any device."""
+
+    def __init__(self, kernels):
+        self._kernels = kernels
+        self.dtype = kernels.dtype
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            moved = []
+            result = getattr(self._kernels, name)(*(_move(value, self._kernels.device, moved) for value in arguments))
+            for original, copy in moved:  # some operations work in place
+                original.copy_(copy)
+            return _move(result, "cpu", [])
+
+        return call
+
+
+def _move(value, device, moved):
+    if isinstance(value, torch.Tensor):
+        moved.append((value, value.to(device, copy=True)))
+        return moved[-1][1]
+    if dataclasses.is_dataclass(value):
+        return type(value)(**{name: _move(field, device, moved) for name, field in vars(value).items()})
+    return tuple(_move(item, device, moved) for item in value) if isinstance(value, tuple) else value

@@ -1,0 +1,50 @@
+"""NCCL's rules are stricter than gloo's, so a busy cluster on gloo is held to them here."""
+
+import threading
+from collections import defaultdict
+
+from moesaic.workers.exchange.gloo import GlooTransport
+from moesaic.workers.exchange.wire import Kind, Wire
+from tests.support.clusters import start_cluster
+from tests.workers.test_exactness import REQUESTS
+
+
+def test_transfers_match_in_size_and_order_and_follow_a_commitment(tiny, monkeypatch):
+    events = defaultdict(list)  # by (link, rank): the headers that it read and the transfers that it posted
+    names, construct, read = {}, GlooTransport.__init__, Wire.receive
+
+    def name(transport, wire, rank, timeout_s):
+        ports = frozenset([wire._socket.getsockname()[1], wire._socket.getpeername()[1]])
+        names[transport] = names[wire] = ports, rank
+        construct(transport, wire, rank, timeout_s)
+
+    def receive_header(wire):
+        header = read(wire)
+        if header.kind not in (Kind.ALIVE, Kind.NOTE):
+            events[names[wire]].append((Kind(header.kind).name, None, threading.get_ident()))
+        return header
+
+    def recording(method):
+        def post(transport, payload):
+            events[names[transport]].append((method.__name__, (payload.dtype, payload.numel()), threading.get_ident()))
+            return method(transport, payload)
+
+        return post
+
+    monkeypatch.setattr(GlooTransport, "__init__", name)
+    monkeypatch.setattr(Wire, "receive", receive_header)
+    for method in (GlooTransport.send, GlooTransport.receive):
+        monkeypatch.setattr(GlooTransport, method.__name__, recording(method))
+    with start_cluster(tiny, {"attention.workers": 2, "experts.workers": 3, "exchange.link": "gloo"}) as cluster:
+        cluster.generate_all([(prompt, options | {"max_tokens": 6}) for prompt, options in REQUESTS])
+
+    links = {link for link, _ in events}
+    assert len(links) == 6
+    for link in links:
+        caller, callee = events[link, 0], events[link, 1]
+        calls = len(callee) // 3
+        # Nothing is posted but in answer to the peer's commitment, so at the end no receive waits.
+        assert [kind for kind, _, _ in caller] == ["READY", "send", "DONE", "receive"] * calls
+        assert [kind for kind, _, _ in callee] == ["CALL", "receive", "send"] * calls
+        assert [size for _, size, _ in caller if size] == [size for _, size, _ in callee if size]
+        assert all(len({thread for _, size, thread in end if size}) == 1 for end in (caller, callee))

@@ -1,0 +1,90 @@
+"""Compiles for a named GPU, without one, every kernel that real steps launch. Prints one JSON line for each.
+
+The tensors are torch's "meta" kind, which have no values: so this also fails if a step reads one on the host.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bench.gpu.workers import new_job
+from moesaic.protos.blocks import blocks_for
+from moesaic.workers.attention import device_sampler
+from moesaic.workers.attention.assembly import new_cache
+from moesaic.workers.attention.batch import HostBatch
+from moesaic.workers.attention.sampling import Query
+from moesaic.workers.attention.sequence import Chunk, Sequence
+from moesaic.workers.experts import local, store
+from moesaic.workers.kernels.gpu.kernels import TritonKernels
+from moesaic.workers.models import decoder, granite
+from moesaic.workers.models.checkpoint import Extent
+from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.families import Model
+
+META = torch.device("meta")
+STEPS = [[(0, 300), (0, 1)], [(16, 17)], [(5000, 5001)] * 3, [(7, 8)] * 200, [(0, 16)], [(0, 4096)]]
+
+
+class NoDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+class AnyCheckpoint:
+    def __contains__(self, name):
+        return True
+
+    def tensor(self, name, *shape):
+        return Extent(Path(name), 0, "BF16", shape)
+
+
+def run_steps(folder, shared_bytes):
+    decoder.read_tensor = store.read_tensor = lambda extent, dtype: torch.empty(extent.shape, dtype=dtype, device=META)
+    spec = granite.describe(ModelConfig(folder))
+    model = Model(folder, spec, granite.locate(spec, AnyCheckpoint()), "")
+    kernels = TritonKernels("", torch.bfloat16, META, shared_bytes)
+    layers, experts = decoder.Decoder(model, kernels, 8192), local.LocalExperts(model, kernels, 4096)
+    options = {"temperature": 1, "top_k": 5, "top_p": 0.5, "presence_penalty": 1, "logprobs": 2}
+    for step in STEPS:
+        chunks = [Chunk(Sequence(new_job([0] * end, **options)), start, end) for start, end in step]
+        for chunk in chunks:
+            chunk.sequence.blocks = [0] * blocks_for(chunk.end)
+        logits = layers.logits(layers.forward(HostBatch.of(chunks).to(META), new_cache(layers, 4), experts))
+        device_sampler._results(logits, [Query(chunk.sequence, chunk.end - 1) for chunk in chunks])
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return {
+        "name": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", kernel.asm["ptx"]))),
+        "pipelined": "cp.async" in kernel.asm["ptx"],
+    }
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(NoDriver(int(sys.argv[2])))
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *arguments, grid, warmup, **options):
+        kernel = run(function, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    run_steps(Path(sys.argv[1]), int(sys.argv[3]))
+    for kernel in compiled.values():
+        print(json.dumps(describe(kernel)))

@@ -1,0 +1,64 @@
+"""Putting a runner together for its device, with a KV cache that fits."""
+
+import torch
+from torch import Tensor
+
+from moesaic.protos.blocks import blocks_for
+from moesaic.protos.errors import ConfigError
+from moesaic.protos.inference_pb2 import Sampling
+from moesaic.protos.settings import AttentionSettings
+from moesaic.protos.worker_pb2 import Job
+from moesaic.workers.attention.device_sampler import sample_on_device
+from moesaic.workers.attention.graphs import CudaCapture, DecodeGraphs
+from moesaic.workers.attention.host_sampler import sample_on_host
+from moesaic.workers.attention.runner import LOGIT_ROWS, ModelRunner
+from moesaic.workers.attention.sequence import Chunk, Sequence
+from moesaic.workers.exchange.seam import Experts
+from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.models.decoder import Decoder
+
+_GPU_HEADROOM_BYTES = 2 << 30  # for the graphs, and for fragmentation
+
+
+def assemble_runner(decoder: Decoder, experts: Experts, settings: AttentionSettings) -> tuple[ModelRunner, int]:
+    """The runner, and its number of KV blocks. Links must be open by now, since they take GPU memory too."""
+    on_gpu, budget_bytes = decoder.kernels.device.type == "cuda", settings.kv_cache_bytes
+    if on_gpu:
+        _rehearse(decoder, experts, settings)
+        left_bytes = max(torch.cuda.mem_get_info()[0] - _GPU_HEADROOM_BYTES, 0)
+        if settings.kv_cache_may_shrink and left_bytes >= decoder.block_bytes:
+            budget_bytes = min(budget_bytes, left_bytes)
+        elif budget_bytes > left_bytes:
+            raise ConfigError(
+                f"the GPU has {left_bytes >> 20:,} MiB left, too little for the KV cache: lower attention.kv_cache or"
+                " attention.max_batch_tokens, or move the experts to other workers"
+            )
+    if not (blocks := budget_bytes // decoder.block_bytes):
+        raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes is less than one block")
+    cache = new_cache(decoder, blocks)
+    if not on_gpu:
+        return ModelRunner(decoder, cache, experts, sample_on_host, None), blocks
+    most_rows = min(settings.max_running, settings.max_batch_tokens)
+    graphs = DecodeGraphs(decoder, cache, experts, most_rows, CudaCapture()) if settings.cuda_graphs else None
+    return ModelRunner(decoder, cache, experts, sample_on_device, graphs), blocks
+
+
+def new_cache(decoder: Decoder, blocks: int) -> list[Tensor]:
+    kernels = decoder.kernels
+    return list(allocate((decoder.spec.layers, blocks, *decoder.block_shape), kernels.dtype, kernels.device))
+
+
+def _rehearse(decoder: Decoder, experts: Experts, settings: AttentionSettings) -> None:
+    """Run the largest step, with the dearest sampling. That compiles the kernels, and leaves torch's allocator
+    holding what a step can need, so that the memory then free is really free.
+    """
+    sequences = min(LOGIT_ROWS, settings.max_batch_tokens)
+    length = min(-(-settings.max_batch_tokens // sequences), settings.max_model_len)
+    sampling = Sampling(max_tokens=1, temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=1)
+    chunks = []
+    for start in range(0, min(settings.max_batch_tokens, sequences * length), length):
+        tokens = range(start, min(start + length, settings.max_batch_tokens))
+        sequence = Sequence(Job(prompt=[token % decoder.spec.vocab_size for token in tokens], sampling=sampling))
+        sequence.blocks = [0] * blocks_for(length)
+        chunks.append(Chunk(sequence, 0, len(tokens)))
+    ModelRunner(decoder, new_cache(decoder, 1), experts, sample_on_device, None).run(chunks)

@@ -1,0 +1,141 @@
+"""Decode steps as CUDA graphs, which spare the host some ten kernel launches a layer.
+
+A colocated step is one graph. With expert workers it is one for each stretch between exchanges: a transfer's size
+depends on the routing, and a captured one could not be aborted.
+"""
+
+import bisect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, float32, int32
+
+from moesaic.workers.attention.batch import HostBatch
+from moesaic.workers.exchange.seam import Experts, Handle
+from moesaic.workers.kernels.interface import Paging
+from moesaic.workers.kernels.memory import allocate, upload
+from moesaic.workers.kernels.streams import SideStream
+from moesaic.workers.models.decoder import Batch, Decoder
+
+_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+
+Action = Callable[[int], object]  # a part of a replay; it takes the number of rows that are not padding
+
+
+class Capture(Protocol):
+    def begin(self) -> None: ...
+
+    def end(self) -> Callable[[], object]:
+        """Returns the function that replays the device's work since `begin`."""
+
+
+class CudaCapture:
+    """Its graphs share their memory, so one step's must all run, in order, before another's."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graph: Any = None
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # links' threads use CUDA too
+
+    def end(self) -> Callable[[], object]:
+        self._graph.capture_end()
+        replay: Callable[[], object] = self._graph.replay
+        return replay
+
+
+class DecodeGraphs:
+    """Graphs read and write fixed addresses: all sizes share one set of input and output tensors."""
+
+    def __init__(
+        self, decoder: Decoder, cache: list[Tensor], experts: Experts, max_running: int, capture: Capture
+    ) -> None:
+        self._sizes = _SIZES[: bisect.bisect_left(_SIZES, max_running) + 1]
+        most, device = self._sizes[-1], decoder.kernels.device
+        self._tokens = allocate((3, most), int32, device)
+        self._blocks = allocate((most, decoder.most_blocks), int32, device)
+        self._rows = allocate((most, decoder.spec.width), decoder.kernels.dtype, device)
+        self._counting = torch.arange(most + 1, dtype=int32, device=device)
+        recorder = _Recorder(decoder, experts, most, capture)
+        self._replays: dict[int, list[Action]] = {}
+
+        stream = SideStream(device)  # the default stream cannot be captured
+        for size in reversed(self._sizes):  # the smaller then fit in the memory of the larger
+            token_ids, positions, slots = self._tokens[:, :size]
+            paging = Paging(positions, slots, self._counting[: size + 1], self._blocks[:size])
+            batch = Batch(token_ids, paging, self._counting[:size])
+            decoder.forward(batch, cache, experts)  # no kernel may be compiled or loaded during a capture
+            stream.follow_compute()
+            stream.finish()
+            with stream.current():
+                recorder.begin()
+                self._rows[:size].copy_(decoder.forward(batch, cache, experts if experts.is_local else recorder))
+                self._replays[size] = recorder.end()
+
+    def can_run(self, batch: HostBatch) -> bool:
+        return batch.is_decode and len(batch.blocks) <= self._sizes[-1]
+
+    def forward(self, batch: HostBatch) -> Tensor:
+        """As `Decoder.forward`. The result lasts until the next call."""
+        count, width = batch.blocks.shape
+        size = self._sizes[bisect.bisect_left(self._sizes, count)]
+        # Padding repeats the last row, so it wakes no further expert, and writes the same bits to the same slot.
+        padded = np.minimum(np.arange(size), count - 1)
+        self._tokens[:, :size].copy_(upload(batch.tokens.take(padded, axis=1), self._tokens.device))
+        self._blocks[:size, :width].copy_(upload(batch.blocks[padded], self._blocks.device))
+        for action in self._replays[size]:
+            action(count)
+        return self._rows[:count]
+
+
+class _Recorder:
+    """Stands in for remote experts during a capture: it cuts the graph at each call, and notes the call."""
+
+    is_local = False
+
+    def __init__(self, decoder: Decoder, experts: Experts, most_rows: int, capture: Capture) -> None:
+        spec, kernels = decoder.spec, decoder.kernels
+        self._experts = experts
+        self._capture = capture
+        self._inputs = (
+            allocate((most_rows, spec.width), kernels.dtype, kernels.device),
+            allocate((most_rows, spec.top_k), int32, kernels.device),
+            allocate((most_rows, spec.top_k), float32, kernels.device),
+        )
+        self._result = allocate((most_rows, spec.width), float32, kernels.device)
+        self._actions: list[Action] = []
+
+    def begin(self) -> None:
+        self._actions = []
+        self._capture.begin()
+
+    def end(self) -> list[Action]:
+        replay = self._capture.end()
+        self._actions.append(lambda count: replay())
+        return self._actions
+
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
+        size = len(rows)
+        for fixed, tensor in zip(self._inputs, (rows, expert_ids, weights), strict=True):
+            fixed[:size].copy_(tensor)
+
+        def exchange(count: int) -> None:
+            handle = self._experts.dispatch(layer, *(fixed[:count] for fixed in self._inputs))
+            total = self._experts.combine(handle)
+            self._result[:count].copy_(total)
+            if count < size:
+                self._result[count:size].copy_(total[-1])
+
+        self.end().append(exchange)
+        self._capture.begin()
+        return size
+
+    def combine(self, handle: int) -> Tensor:
+        return self._result[:handle]
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,71 @@
+"""What sampling means, on the host and on a GPU alike. A row's result depends on no other row."""
+
+import struct
+from collections.abc import Callable
+from hashlib import blake2b
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moesaic.protos.inference_pb2 import TokenLogprob
+from moesaic.workers.attention.sequence import Sequence
+
+Floats: TypeAlias = NDArray[np.float32]
+
+GREEDY_BELOW = 1e-6  # temperatures
+HOTTEST = 1e30  # beyond it every token is as likely as any other anyway
+
+
+class Query(NamedTuple):
+    """What one position's logits are for: to score the token after it, or to choose that token."""
+
+    sequence: Sequence
+    position: int
+
+    @property
+    def known_token(self) -> int | None:
+        tokens = self.sequence.tokens
+        return tokens[self.position + 1] if self.position + 1 < len(tokens) else None
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report, or None if not even the token's own score is wanted."""
+        sampling = self.sequence.sampling
+        if self.known_token is not None:
+            return sampling.prompt_logprobs
+        return sampling.logprobs if sampling.HasField("logprobs") else None
+
+
+# From [rows, vocabulary] logits to each query's token and scores, or to None where the logits are not finite.
+Sampler: TypeAlias = Callable[[Tensor, list[Query]], list[TokenLogprob | None]]
+
+
+class Adjustment(NamedTuple):
+    """The penalties and the bias. A logit is divided by its factor, or multiplied if negative, then offset."""
+
+    tokens: NDArray[np.int64]  # each at most once
+    factors: Floats
+    offsets: Floats
+
+
+def adjustment(sequence: Sequence) -> Adjustment | None:
+    sampling = sequence.sampling
+    counts_matter = sampling.frequency_penalty or sampling.presence_penalty
+    if sampling.repetition_penalty == 1 and not counts_matter and not sampling.logit_bias:
+        return None
+    seen, biased = np.array(sequence.tokens, np.int64), np.array(list(sampling.logit_bias), np.int64)
+    tokens = np.union1d(seen, biased)
+    factors, offsets = np.ones(len(tokens), np.float32), np.zeros(len(tokens), np.float32)
+    factors[tokens.searchsorted(seen)] = sampling.repetition_penalty
+    made, counts = np.unique(seen[sequence.prompt_length :], return_counts=True)
+    offsets[tokens.searchsorted(made)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+    offsets[tokens.searchsorted(biased)] += [sampling.logit_bias[token] for token in biased.tolist()]
+    return Adjustment(tokens, factors, offsets)
+
+
+def draw(seed: int, choice: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so a sequence draws the same wherever it runs."""
+    digest = blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53

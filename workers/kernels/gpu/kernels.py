@@ -1,0 +1,211 @@
+"""Launching the Triton kernels. Nothing here reads a device tensor's values, so nothing waits for the GPU."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, float32, int32
+
+from moesaic.protos.blocks import BLOCK_TOKENS
+from moesaic.workers.kernels.gpu import attention, products, rowwise
+from moesaic.workers.kernels.gpu.tiles import SPAN_TOKENS, Tile, attention_tile, dense_tile, expert_tile
+from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
+
+# Left to itself the compiler fuses a multiply and an add in one kernel and not in another that must agree with it.
+_UNFUSED = {"enable_fp_fusion": False}
+_SLOT_ALIGNMENT = 256
+_ATTENTION_PROGRAMS = 512  # a decode step with fewer shares out its spans, until it has about this many
+_MOST_SPAN_BYTES = 256 << 20
+_FOLD_ROWS = 4
+_ROPE_HEADS = 64
+_COMBINE_COLUMNS = 512
+_GROUPING_CHUNK = 1024
+
+
+def _divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _padded(count: int, least: int = 2) -> int:
+    """Triton's tensors have sides that are powers of two."""
+    return max(1 << (count - 1).bit_length(), least)
+
+
+class TritonKernels:
+    def __init__(self, name: str, dtype: torch.dtype, device: torch.device, shared_bytes: int) -> None:
+        """`shared_bytes` is the shared memory that the GPU allows one program."""
+        self.name = name
+        self.dtype = dtype
+        self.device = device
+        self._shared_bytes = shared_bytes
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        outputs, inputs = weight.shape
+        return Matrix(weight.to(self.device), outputs, inputs, None if bias is None else bias.to(self.device, float32))
+
+    def expert_bytes(self, width: int, expert_width: int) -> int:
+        return _divide_up(3 * width * expert_width * self.dtype.itemsize, _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
+
+    def pack_expert(self, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+        """Gate and up rows alternate, so that one tile holds both factors of each hidden element."""
+        inner, width = gate.shape
+        elements = blob.view(self.dtype)
+        gated = elements[: 2 * inner * width].view(inner, 2, width)
+        gated[:, 0].copy_(gate)
+        gated[:, 1].copy_(up)
+        elements[2 * inner * width : 3 * inner * width].copy_(down.flatten())
+
+    def block_shape(self, heads: Heads) -> tuple[int, ...]:
+        return (heads.kv_heads, 2, BLOCK_TOKENS, heads.dim)
+
+    def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
+        return matrix.data.index_select(0, ids).float()
+
+    def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
+        tokens, tile = len(rows), dense_tile(matrix.outputs, self.dtype)
+        out = self._empty(float32, tokens, matrix.outputs)
+        products.linear[_divide_up(tokens, tile.rows), _divide_up(matrix.outputs, tile.columns)](
+            rows, matrix.data, matrix.bias, out, tokens, **self._product(matrix.outputs, matrix.inputs, tile)
+        )
+        return out
+
+    def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+        tokens, width = residual.shape
+        out = self._empty(self.dtype, tokens, width)
+        rowwise.add_norm[(tokens,)](residual, delta, weight, out, scale, eps, width, _padded(width), num_warps=8)
+        return out
+
+    def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
+        queries = self._empty(self.dtype, len(qkv), heads.query_heads * heads.dim)
+        group = _padded(heads.query_heads // heads.kv_heads)
+        tokens = max(_ROPE_HEADS // group, 1)
+        rowwise.rope[_divide_up(len(qkv), tokens), heads.kv_heads](
+            qkv,
+            rotations,
+            paging.positions,
+            paging.slots,
+            cache,
+            queries,
+            len(qkv),
+            TOKENS=tokens,
+            PADDED_GROUP=group,
+            num_warps=8,
+            **_cache_layout(heads),
+            **_UNFUSED,
+        )
+        return queries
+
+    def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+        tokens, (sequences, most_blocks), layout = len(queries), paging.blocks.shape, _cache_layout(heads)
+        padded_dim = layout["PADDED_DIM"]
+        tile = attention_tile(padded_dim, self.dtype)
+        spans = _divide_up(most_blocks * BLOCK_TOKENS, SPAN_TOKENS)
+        span_elements = tokens * heads.query_heads * (padded_dim + 4)
+        shares = min(spans, _ATTENTION_PROGRAMS // (tokens * heads.kv_heads))
+        if tokens > sequences or shares < 2 or spans * span_elements * float32.itemsize > _MOST_SPAN_BYTES:
+            shares, spans = 1, 0
+
+        out, partial = torch.empty_like(queries), self._empty(float32, max(spans * span_elements, 1))
+        attention.attend[tokens * layout["GROUP"] // tile.rows + sequences, heads.kv_heads, shares](
+            queries,
+            cache,
+            paging.starts,
+            paging.positions,
+            paging.blocks,
+            out,
+            partial,
+            sequences,
+            paging.blocks.stride(0),
+            spans,
+            scale * math.log2(math.e),
+            SPAN=SPAN_TOKENS,
+            ROWS=tile.rows,
+            KEYS=tile.columns,
+            num_warps=tile.warps,
+            num_stages=tile.most_stages,
+            **layout,
+            **_UNFUSED,
+        )
+        if spans:
+            attention.fold_spans[tokens, _divide_up(heads.query_heads, _FOLD_ROWS)](
+                partial,
+                paging.positions,
+                out,
+                spans,
+                QUERY_HEADS=heads.query_heads,
+                DIM=heads.dim,
+                PADDED_DIM=padded_dim,
+                SPAN=SPAN_TOKENS,
+                ROWS=_FOLD_ROWS,
+                **_UNFUSED,
+            )
+        return out
+
+    def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
+        tokens, experts = len(rows), matrix.outputs
+        ids, weights = self._empty(int32, tokens, top_k), self._empty(float32, tokens, top_k)
+        rowwise.route[(tokens,)](self.linear(rows, matrix), ids, weights, experts, _padded(experts), top_k, num_warps=1)
+        return ids, weights
+
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
+        (tokens, width), pairs, experts, inner = rows.shape, len(out), len(table.slots), table.expert_width
+        members, counts = self._empty(int32, experts, tokens, 2), self._empty(int32, experts)
+        products.group_pairs[(experts,)](ids, members, counts, tokens, pairs, ids.shape[1], _GROUPING_CHUNK)
+
+        tile, elements = expert_tile(self.dtype), table.blobs.view(self.dtype)
+        tiles = min(pairs, pairs // tile.rows + experts)
+
+        def multiply(inputs: Tensor, matrices: Tensor, outputs: int, results: Tensor, gated: bool) -> None:
+            products.grouped[_divide_up(outputs, tile.columns), tiles](
+                inputs,
+                matrices,
+                table.slots,
+                members,
+                counts,
+                results,
+                tokens,
+                EXPERTS=experts,
+                PADDED_EXPERTS=_padded(experts),
+                SLOT_STRIDE=elements.stride(0),
+                GATED=gated,
+                **self._product(outputs, inputs.shape[1], tile),
+            )
+
+        hidden = self._empty(self.dtype, pairs, inner)
+        multiply(rows, elements, 2 * inner, hidden, gated=True)
+        multiply(hidden, elements[:, 2 * inner * width :], width, out, gated=False)
+
+    def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
+        (tokens, top_k), width = order.shape, outputs.shape[1]
+        out = self._empty(float32, tokens, width)
+        rowwise.combine[tokens, _divide_up(width, _COMBINE_COLUMNS)](
+            outputs, order, weights, out, top_k, width, _COMBINE_COLUMNS, **_UNFUSED
+        )
+        return out
+
+    def rest(self) -> None:
+        pass
+
+    def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _product(self, outputs: int, inputs: int, tile: Tile) -> dict[str, Any]:
+        return {
+            "OUTPUTS": outputs,
+            "INPUTS": inputs,
+            "ROWS": tile.rows,
+            "COLUMNS": tile.columns,
+            "DEPTH": tile.depth,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages(self.dtype, self._shared_bytes),
+        }
+
+
+def _cache_layout(heads: Heads) -> dict[str, int]:
+    return {
+        "KV_HEADS": heads.kv_heads,
+        "GROUP": heads.query_heads // heads.kv_heads,
+        "DIM": heads.dim,
+        "PADDED_DIM": _padded(heads.dim, least=16),  # the least that a dot takes
+        "BLOCK": BLOCK_TOKENS,
+    }

@@ -79,7 +79,7 @@ def send(address: str, prompts: Sequence[list[int]], output_tokens: int, due_s: 
     async def run() -> Run:
         traces = [Trace(due) for due in due_s or [0.0] * len(prompts)]
         async with AsyncClient(address) as client:
-            await client.status()  # connects
+            await client.describe()  # connects
             start_s = time.perf_counter()
             await asyncio.gather(*(request(client, *pair, start_s) for pair in zip(prompts, traces, strict=True)))
             return Run(traces, time.perf_counter() - start_s)
@@ -101,7 +101,7 @@ def main() -> None:
             parser.error(f"--{name.replace('_', '-')} must be above 0")
 
     with Client(arguments.address) as client:
-        model = fetch_model(client.status().model)
+        model = fetch_model(client.describe().name)
     prompts = Prompts(model.folder, arguments.prompt_tokens)  # unseeded: the cluster may have cached an earlier run's
     if arguments.qps:
         due_s = poisson_arrivals(arguments.requests, arguments.qps, seed=0)

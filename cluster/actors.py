@@ -2,13 +2,15 @@
 
 import gc
 import importlib
-import logging
 import os
 import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 import ray
+
+from moesaic.protos.logs import start_logging
 
 ROUTER = "moesaic.router.server:RouterServer"
 WORKERS = {
@@ -24,7 +26,6 @@ class Host:
         if home:  # an embedded Ray starts its processes with another one
             os.environ["HOME"] = home
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        logging.basicConfig(level=logging.WARNING, format="%(levelname)s: %(message)s", force=True)
         self._name = name
         if class_path == ROUTER:  # it runs no model code, but transformers imports torch if it can: 2 s and 200 MB
             sys.modules["torch"] = None  # type: ignore[assignment]
@@ -39,7 +40,8 @@ class Host:
     def pid(self) -> int:
         return os.getpid()
 
-    def create(self, *arguments: Any) -> None:
+    def create(self, log_level: str, log_file: Path | None, *arguments: Any) -> None:
+        start_logging(self._name, log_level, log_file)
         self._object = self._class(*arguments)
         gc.freeze()  # so that no collection stalls a step to look through all that is loaded
         gc.enable()

@@ -21,6 +21,9 @@ _STOP_TIMEOUT_S = 60
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="The router's gRPC address.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="MOESAIC_API_KEY", help="Needed if the cluster has keys.")]
+Tls = Annotated[bool, typer.Option("--tls", help="Connect with TLS.")]
+TlsCa = Annotated[Path | None, typer.Option(metavar="FILE", help="Connect with TLS, and trust these certificates.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The answer's most tokens.", show_default="what the context holds")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
@@ -68,6 +71,9 @@ def serve(
 def generate(
     prompt: Annotated[str, typer.Argument(help="The question, or - to read it from standard input.")],
     address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.0,
     seed: Seed = None,
@@ -80,8 +86,8 @@ def generate(
         raise InvalidRequestError("the prompt is empty")
     if raw and system:
         raise InvalidRequestError("--system needs the chat template, which --raw leaves out")
-    with Client(address) as client:
-        as_chat = system or (not raw and client.status().has_chat_template)
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        as_chat = system or (not raw and client.describe().has_chat_template)
         request = [*_opening(system), {"role": "user", "content": text}] if as_chat else text
         _show(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
 
@@ -89,6 +95,9 @@ def generate(
 @app.command()
 def chat(
     address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.0,
     seed: Seed = None,
@@ -97,8 +106,8 @@ def chat(
     """Hold a conversation."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() line editing and history)
-    with Client(address) as client:
-        say(f"Chatting with {client.status().model}. Ctrl-C ends an answer, /clear forgets, Ctrl-D leaves.")
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        say(f"Chatting with {client.describe().name}. Ctrl-C ends an answer, /clear forgets, Ctrl-D leaves.")
         history = _opening(system)
         while (line := _ask()) is not None:
             if line == "/clear":
@@ -116,21 +125,42 @@ def chat(
 
 
 @app.command()
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests, in OpenAI's batch format.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Results. A run resumes where it finds some.")],
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Requests in flight.")] = 128,
+) -> None:
+    """Answer a file of requests."""
+    from moesaic.cluster.batch import Sender, run_batch
+
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        url = f"{'https' if tls or tls_ca else 'http'}://{address.rpartition(':')[0]}:{client.describe().http_port}"
+    run_batch(source, target, Sender(url, api_key, tls_ca), concurrency)
+
+
+@app.command()
 def status(
     address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show a cluster's workers and load."""
-    with Client(address) as client:
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         reply = client.status()
     fields = MessageToDict(reply, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
     say(json.dumps(fields, indent=2) if as_json else describe_status(reply))
 
 
 @app.command()
-def stop(address: Address = DEFAULT_ADDRESS) -> None:
+def stop(address: Address = DEFAULT_ADDRESS, api_key: ApiKey = None, tls: Tls = False, tls_ca: TlsCa = None) -> None:
     """Shut a cluster down, and wait until its ports are closed."""
-    with Client(address) as client:
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         client.stop()
         deadline_s = time.monotonic() + _STOP_TIMEOUT_S
         with contextlib.suppress(MoesaicError):
@@ -155,10 +185,11 @@ def _ask() -> str | None:
 
 
 def _show(replies: Iterable[GenerateReply]) -> str:
-    """Print an answer as it comes, and return its text."""
+    """Print an answer as it comes, with any thoughts on standard error, and return its text."""
     texts, reply = [], GenerateReply()
     try:
         for reply in replies:
+            print(reply.reasoning, end="", file=sys.stderr, flush=True)
             print(reply.text, end="", flush=True)
             texts.append(reply.text)
     finally:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PlainValidator
@@ -88,6 +89,9 @@ AutoSize = Annotated[int | Auto, _read(parse_size, auto=True)]
 Port = Annotated[int, _read(_whole(0, 65535))]
 Threads = Annotated[int | Auto, _read(_whole(1, 1024), auto=True)]
 Name = Annotated[str, _read(_name)]
+File = Annotated[Path | None, _read(lambda text: Path(text).expanduser().absolute() if text else None)]
+Rate = Annotated[float | None, _read(_positive)]
+Version = Annotated[int, _read(_one_of(CONFIG_VERSION, note="a later format needs a later Moesaic"))]
 Flag = Annotated[bool, _read(_flag(_one_of(True, False)))]
 Device = Annotated[str, _read(_one_of("auto", "cpu", "cuda"))]
 
@@ -96,11 +100,25 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
+class TlsConfig(Section):
+    certificate: File = None
+    key: File = None
+
+
 class RouterConfig(Section):
     host: Name = "127.0.0.1"
     grpc_port: Port = 50051
     http_port: Port = 8000
     max_requests: Count = 2048
+    model_name: Annotated[str, _read(_name, auto=True)] = "auto"
+    ageing_s: Annotated[float, _read(_positive)] = 10.0
+    keys_file: File = None
+    tls: TlsConfig = TlsConfig()
+
+
+class LogConfig(Section):
+    level: Annotated[str, _read(_one_of("info", "warning"))] = "info"
+    file: File = None
 
 
 class AttentionConfig(Section):
@@ -152,16 +170,25 @@ class AutoscaleConfig(Section):
 
 
 class Config(Section):
-    version: Annotated[int, _read(_one_of(CONFIG_VERSION, note="a later format needs a later Moesaic"))] = (
-        CONFIG_VERSION
-    )
+    version: Version = CONFIG_VERSION
     model: Name = DEFAULT_MODEL
     dtype: Annotated[str, _read(_one_of("auto", "bfloat16", "float32"))] = "auto"
     max_model_len: Annotated[int | Auto, _read(_whole(2), auto=True)] = "auto"
     kernels: Annotated[str, _read(_one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"))] = "auto"
     peer_timeout_s: Annotated[float, _read(_positive)] = 10.0
+    log: LogConfig = LogConfig()
     router: RouterConfig = RouterConfig()
     attention: AttentionConfig = AttentionConfig()
     experts: ExpertsConfig = ExpertsConfig()
     exchange: ExchangeConfig = ExchangeConfig()
     autoscale: AutoscaleConfig = AutoscaleConfig()
+
+
+class TenantConfig(Section):
+    """An entry of the keys file."""
+
+    key: str
+    admin: Flag = False
+    share: Annotated[float, _read(_positive)] = 1.0
+    requests_per_minute: Rate = None
+    tokens_per_minute: Rate = None

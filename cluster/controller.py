@@ -38,6 +38,7 @@ class Controller:
         """`home` is what actors should set HOME to, if Ray does not start them with the user's."""
         self._config = config
         self._home = home
+        self._log = config.log.level, config.log.file
         self.layout: Layout = lay_out(config, model, _nodes())
         self._router: Any = None
         self._workers: dict[str, _Worker] = {}
@@ -109,7 +110,7 @@ class Controller:
     def _open_router(self) -> tuple[Address, Address]:
         config = self._config.router
         addresses = Address(config.host, config.grpc_port), Address(config.host, config.http_port)
-        _gather({"the router": self._router.create.remote(self.layout.router, *addresses)})
+        _gather({"the router": self._router.create.remote(*self._log, self.layout.router, *addresses)})
         self._publish()
         bound = _gather({name: self._router.get.remote(name) for name in ("grpc_address", "http_address")})
         return bound["grpc_address"], bound["http_address"]
@@ -132,7 +133,9 @@ class Controller:
     def _create(self, role: str, arguments: Callable[[str], Iterable[object]]) -> dict[str, WorkerInfo]:
         """Have one pool load its weights."""
         pool = {name: worker for name, worker in self._workers.items() if worker.status.role == role}
-        _gather({name: w.host.create.remote(w.layout.settings, *arguments(name)) for name, w in pool.items()})
+        _gather(
+            {name: w.host.create.remote(*self._log, w.layout.settings, *arguments(name)) for name, w in pool.items()}
+        )
         infos: dict[str, WorkerInfo] = _gather({name: worker.host.get.remote("info") for name, worker in pool.items()})
         if len({info.status.kernels for info in infos.values()}) > 1:
             sets = ", ".join(f"{name} has {info.status.kernels}" for name, info in infos.items())

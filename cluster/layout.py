@@ -1,12 +1,14 @@
 """Settling every "auto" of a config for one model on given nodes, and refusing what those can never hold."""
 
 import math
+import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from moesaic.cluster.config import Config, settle
+from moesaic.cluster.credentials import load_tenants, load_tls
 from moesaic.cluster.placement import place_experts
 from moesaic.cluster.pools import size_pools
 from moesaic.cluster.sizes import format_size
@@ -110,6 +112,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         peer_timeout_s=config.peer_timeout_s,
         link=config.exchange.link,
         roce=RoceSettings(**roce),
+        secret=secrets.token_hex(),
     )
 
     def worker(name: str) -> WorkerLayout:
@@ -130,12 +133,17 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             max_model_len=max_model_len,
         ),
         router=RouterSettings(
-            model=config.model,
+            model=settle(config.router.model_name, config.model),
+            source=config.model,
             folder=model.folder,
             vocab_size=spec.vocab_size,
             max_model_len=max_model_len,
             max_requests=config.router.max_requests,
             peer_timeout_s=config.peer_timeout_s,
+            secret=common.secret,
+            ageing_s=config.router.ageing_s,
+            tenants=load_tenants(config.router.keys_file),
+            tls=load_tls(config.router.tls),
         ),
     )
 

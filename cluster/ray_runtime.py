@@ -29,6 +29,10 @@ def torch_has_cuda() -> bool:
     return not importlib.metadata.version("torch").endswith("+cpu")
 
 
+def _keep_every_log_line() -> None:
+    os.environ["RAY_DEDUP_LOGS"] = "0"  # Ray would drop lines that differ only in their ids
+
+
 def isolate(home: Path) -> dict[str, str]:
     """The environment in which a new Ray contacts nothing. `home` is an empty folder that stands in for HOME."""
     # Ray asks three clouds' metadata services where it runs, usage reports or not, unless it finds this file.
@@ -45,6 +49,7 @@ def isolate(home: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def embedded_ray() -> Iterator[None]:
     """A one-node Ray that lives and dies with this process. Call it before anything imports Ray."""
+    _keep_every_log_line()
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before it could be confined to loopback")
     parent = tempfile.gettempdir()
@@ -75,6 +80,7 @@ def joined_ray(address: str) -> Iterator[None]:
     """A connection to a running Ray, from one of its nodes. Leaving ends our actors, and nothing else."""
     if address == "local" or "://" in address:
         raise ConfigError(f"--ray-address takes 'auto' or a running cluster's HOST:PORT, not '{address}'")
+    _keep_every_log_line()
     import ray
 
     try:

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from moesaic.cluster.config import Config, RouterConfig
+from moesaic.cluster.credentials import load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.terminal import describe_links, describe_workers, invocation, say, warn
-from moesaic.protos.network import Address, listen
+from moesaic.protos.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ def serve(config: Config, ray_address: str | None, on_ready: Callable[[], None])
     started_s = time.monotonic()
     _interrupt_on_signals()
     _check_ports(config.router)
+    _check_credentials(config.router)
     say(f"Starting {config.model}")
     if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
         warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
@@ -75,6 +77,15 @@ def _check_ports(router: RouterConfig) -> None:
         pass
 
 
+def _check_credentials(router: RouterConfig) -> None:
+    tenants, _ = load_tenants(router.keys_file), load_tls(router.tls)
+    if not is_loopback(router.host):
+        if not tenants:
+            warn(f"whoever reaches {router.host} can use the model: set router.keys_file to require API keys")
+        if not any(tenant.admin for tenant in tenants):
+            warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
+
+
 def _announce(controller: "Controller", grpc_address: Address, http_address: Address, elapsed_s: float) -> None:
     layout = controller.layout
     say("\n".join([describe_workers(controller.workers), *describe_links(controller.workers)]))
@@ -85,10 +96,12 @@ def _announce(controller: "Controller", grpc_address: Address, http_address: Add
         )
     address = str(Address(_WILDCARDS.get(grpc_address.host, grpc_address.host), grpc_address.port))
     option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
+    option += " --tls" * bool(layout.router.tls)
+    scheme = "https" if layout.router.tls else "http"
     say(
         f"{layout.workers[0].settings.dtype}, a context of {layout.router.max_model_len} tokens,"
         f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
-        f"Ready in {elapsed_s:.1f} s: gRPC on {grpc_address}, /health and /metrics on http://{http_address}\n\n"
+        f"Ready in {elapsed_s:.1f} s: gRPC on {grpc_address}, OpenAI's API on {scheme}://{http_address}/v1\n\n"
         f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
         f"Stop:  {invocation()} stop{option}"
     )

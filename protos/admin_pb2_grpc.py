@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminStub(object):
-    """Operating a cluster.
+    """Operating a cluster. It needs an admin key if there is one, and always if the router listens beyond loopback.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class AdminStub(object):
 
 
 class AdminServicer(object):
-    """Operating a cluster.
+    """Operating a cluster. It needs an admin key if there is one, and always if the router listens beyond loopback.
     """
 
     def Status(self, request, context):
@@ -86,7 +86,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """Operating a cluster.
+    """Operating a cluster. It needs an admin key if there is one, and always if the router listens beyond loopback.
     """
 
     @staticmethod

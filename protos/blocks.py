@@ -12,12 +12,13 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def extend_block_keys(keys: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+def extend_block_keys(keys: list[bytes], tokens: Sequence[int], tenant: str) -> list[bytes]:
     """Add a key to `keys` for each full block of `tokens` that has none yet, and return `keys`.
 
-    A key covers its block and everything before it, so equal keys mean equal KV contents.
+    A key covers its block and everything before it, so equal keys mean equal KV contents. It covers the tenant too,
+    or a quick answer would tell one tenant what another has asked.
     """
     for start in range(len(keys) * BLOCK_TOKENS, len(tokens) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
         block = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
-        keys.append(blake2b((keys[-1] if keys else b"") + block, digest_size=16).digest())
+        keys.append(blake2b((keys[-1] if keys else blake2b(tenant.encode()).digest()) + block, digest_size=16).digest())
     return keys

@@ -16,9 +16,25 @@ class CheckpointError(MoesaicError):
 class InvalidRequestError(MoesaicError):
     """The request can never succeed as it stands (INVALID_ARGUMENT)."""
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param  # the field at fault, where it is known
+
+
+class AuthenticationError(MoesaicError):
+    """The API key is missing or wrong (UNAUTHENTICATED)."""
+
+
+class PermissionDeniedError(MoesaicError):
+    """The call needs an admin key (PERMISSION_DENIED)."""
+
 
 class OverloadedError(MoesaicError):
-    """The queue is full, or the client fell too far behind its stream (RESOURCE_EXHAUSTED)."""
+    """The queue is full, a rate limit is reached, or the client fell behind its stream (RESOURCE_EXHAUSTED)."""
+
+    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class UnavailableError(MoesaicError):

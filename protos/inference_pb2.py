@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1emoesaic/protos/inference.proto\x12\nmoesaic.v1\"\x83\x01\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12%\n\x08messages\x18\x02 \x03(\x0b\x32\x13.moesaic.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.moesaic.v1.Sampling\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x99\x05\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x37\n\nlogit_bias\x18\t \x03(\x0b\x32#.moesaic.v1.Sampling.LogitBiasEntry\x12\x11\n\x04seed\x18\n \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x17\n\nignore_eos\x18\r \x01(\x08H\t\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\n\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\x05H\x0b\x88\x01\x01\x12\x0e\n\x01n\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x04\n\x02_n\"\xf1\x01\n\rGenerateReply\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12/\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.moesaic.v1.Usage\x12*\n\x08logprobs\x18\x05 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x31\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\r\n\x05index\x18\x07 \x01(\x05\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"h\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12$\n\x03top\x18\x03 \x03(\x0b\x32\x17.moesaic.v1.AlternativeB\n\n\x08_logprob\"0\n\x0b\x41lternative\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32Q\n\tInference\x12\x44\n\x08Generate\x12\x1b.moesaic.v1.GenerateRequest\x1a\x19.moesaic.v1.GenerateReply0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1emoesaic/protos/inference.proto\x12\nmoesaic.v1\"\xcc\x02\n\x0fGenerateRequest\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12%\n\x08messages\x18\x02 \x03(\x0b\x32\x13.moesaic.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.moesaic.v1.Sampling\x12\x13\n\x0bjson_schema\x18\x05 \x01(\t\x12\x1f\n\x05tools\x18\x06 \x03(\x0b\x32\x10.moesaic.v1.Tool\x12+\n\x0btool_choice\x18\x07 \x01(\x0b\x32\x16.moesaic.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10template_options\x18\t \x01(\t\x12\x10\n\x08priority\x18\n \x01(\x05\x42\x16\n\x14_parallel_tool_calls\"\x89\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.moesaic.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x11\n\treasoning\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"(\n\nToolChoice\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x1b\n\x06Tokens\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x14\n\x04Text\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0f\x44\x65scribeRequest\"^\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x19\n\x11has_chat_template\x18\x03 \x01(\x08\x12\x11\n\thttp_port\x18\x04 \x01(\x05\"\xc1\x05\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x37\n\nlogit_bias\x18\t \x03(\x0b\x32#.moesaic.v1.Sampling.LogitBiasEntry\x12\x11\n\x04seed\x18\n \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x17\n\nignore_eos\x18\r \x01(\x08H\t\x88\x01\x01\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\n\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\x05H\x0b\x88\x01\x01\x12\x0e\n\x01n\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x11 \x01(\x03H\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x14\n\x12_frequency_penaltyB\x13\n\x11_presence_penaltyB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x04\n\x02_nB\r\n\x0b_min_tokens\"\xae\x02\n\rGenerateReply\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12/\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.moesaic.v1.Usage\x12*\n\x08logprobs\x18\x05 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x31\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\r\n\x05index\x18\x07 \x01(\x05\x12\x11\n\treasoning\x18\x08 \x01(\t\x12(\n\ntool_calls\x18\t \x03(\x0b\x32\x14.moesaic.v1.ToolCall\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"h\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12$\n\x03top\x18\x03 \x03(\x0b\x32\x17.moesaic.v1.AlternativeB\n\n\x08_logprob\"0\n\x0b\x41lternative\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x82\x02\n\tInference\x12\x44\n\x08Generate\x12\x1b.moesaic.v1.GenerateRequest\x1a\x19.moesaic.v1.GenerateReply0\x01\x12;\n\x08Tokenize\x12\x1b.moesaic.v1.GenerateRequest\x1a\x12.moesaic.v1.Tokens\x12\x32\n\nDetokenize\x12\x12.moesaic.v1.Tokens\x1a\x10.moesaic.v1.Text\x12>\n\x08\x44\x65scribe\x12\x1b.moesaic.v1.DescribeRequest\x1a\x15.moesaic.v1.ModelInfob\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +33,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1372
-  _globals['_FINISHREASON']._serialized_end=1467
+  _globals['_FINISHREASON']._serialized_start=2131
+  _globals['_FINISHREASON']._serialized_end=2256
   _globals['_GENERATEREQUEST']._serialized_start=47
-  _globals['_GENERATEREQUEST']._serialized_end=178
-  _globals['_MESSAGE']._serialized_start=180
-  _globals['_MESSAGE']._serialized_end=220
-  _globals['_SAMPLING']._serialized_start=223
-  _globals['_SAMPLING']._serialized_end=888
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=650
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=698
-  _globals['_GENERATEREPLY']._serialized_start=891
-  _globals['_GENERATEREPLY']._serialized_end=1132
-  _globals['_USAGE']._serialized_start=1134
-  _globals['_USAGE']._serialized_end=1214
-  _globals['_TOKENLOGPROB']._serialized_start=1216
-  _globals['_TOKENLOGPROB']._serialized_end=1320
-  _globals['_ALTERNATIVE']._serialized_start=1322
-  _globals['_ALTERNATIVE']._serialized_end=1370
-  _globals['_INFERENCE']._serialized_start=1469
-  _globals['_INFERENCE']._serialized_end=1550
+  _globals['_GENERATEREQUEST']._serialized_end=379
+  _globals['_MESSAGE']._serialized_start=382
+  _globals['_MESSAGE']._serialized_end=519
+  _globals['_TOOL']._serialized_start=521
+  _globals['_TOOL']._serialized_end=598
+  _globals['_TOOLCHOICE']._serialized_start=600
+  _globals['_TOOLCHOICE']._serialized_end=640
+  _globals['_TOOLCALL']._serialized_start=642
+  _globals['_TOOLCALL']._serialized_end=712
+  _globals['_TOKENS']._serialized_start=714
+  _globals['_TOKENS']._serialized_end=741
+  _globals['_TEXT']._serialized_start=743
+  _globals['_TEXT']._serialized_end=763
+  _globals['_DESCRIBEREQUEST']._serialized_start=765
+  _globals['_DESCRIBEREQUEST']._serialized_end=782
+  _globals['_MODELINFO']._serialized_start=784
+  _globals['_MODELINFO']._serialized_end=878
+  _globals['_SAMPLING']._serialized_start=881
+  _globals['_SAMPLING']._serialized_end=1586
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1333
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1381
+  _globals['_GENERATEREPLY']._serialized_start=1589
+  _globals['_GENERATEREPLY']._serialized_end=1891
+  _globals['_USAGE']._serialized_start=1893
+  _globals['_USAGE']._serialized_end=1973
+  _globals['_TOKENLOGPROB']._serialized_start=1975
+  _globals['_TOKENLOGPROB']._serialized_end=2079
+  _globals['_ALTERNATIVE']._serialized_start=2081
+  _globals['_ALTERNATIVE']._serialized_end=2129
+  _globals['_INFERENCE']._serialized_start=2259
+  _globals['_INFERENCE']._serialized_end=2517
 # @@protoc_insertion_point(module_scope)

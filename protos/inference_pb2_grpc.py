@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceStub(object):
-    """Text generation.
+    """Text generation. If the cluster has API keys, calls need the metadata "authorization: Bearer KEY".
+    Each call's id, for the logs, comes back as the metadata "x-request-id". A caller may choose it by sending that.
     """
 
     def __init__(self, channel):
@@ -40,19 +41,57 @@ class InferenceStub(object):
                 request_serializer=moesaic_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=moesaic_dot_protos_dot_inference__pb2.GenerateReply.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/moesaic.v1.Inference/Tokenize',
+                request_serializer=moesaic_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_inference__pb2.Tokens.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/moesaic.v1.Inference/Detokenize',
+                request_serializer=moesaic_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_inference__pb2.Text.FromString,
+                _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/moesaic.v1.Inference/Describe',
+                request_serializer=moesaic_dot_protos_dot_inference__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_inference__pb2.ModelInfo.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer(object):
-    """Text generation.
+    """Text generation. If the cluster has API keys, calls need the metadata "authorization: Bearer KEY".
+    Each call's id, for the logs, comes back as the metadata "x-request-id". A caller may choose it by sending that.
     """
 
     def Generate(self, request, context):
         """Streams the answer to one prompt. A stream that ends with OK is complete. Errors:
         INVALID_ARGUMENT    the request can never succeed; sent before any reply
-        RESOURCE_EXHAUSTED  the queue is full, or the client stopped reading
+        RESOURCE_EXHAUSTED  the queue is full, a rate limit is reached, or the client stopped reading; the
+        trailing metadata "grpc-retry-pushback-ms" says when to try again
+        UNAUTHENTICATED     the API key is missing or wrong
         UNAVAILABLE         the cluster is starting or stopping, or has lost a worker that the request needs
         A cancel, a deadline or a closed connection frees the request on its worker.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The tokens that Generate would read for a prompt, or for messages and tools.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Special tokens are spelt out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Describe(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -65,6 +104,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=moesaic_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=moesaic_dot_protos_dot_inference__pb2.GenerateReply.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=moesaic_dot_protos_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=moesaic_dot_protos_dot_inference__pb2.Tokens.FromString,
+                    response_serializer=moesaic_dot_protos_dot_inference__pb2.Text.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=moesaic_dot_protos_dot_inference__pb2.DescribeRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_inference__pb2.ModelInfo.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'moesaic.v1.Inference', rpc_method_handlers)
@@ -74,7 +128,8 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
-    """Text generation.
+    """Text generation. If the cluster has API keys, calls need the metadata "authorization: Bearer KEY".
+    Each call's id, for the logs, comes back as the metadata "x-request-id". A caller may choose it by sending that.
     """
 
     @staticmethod
@@ -94,6 +149,87 @@ class Inference(object):
             '/moesaic.v1.Inference/Generate',
             moesaic_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
             moesaic_dot_protos_dot_inference__pb2.GenerateReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Inference/Tokenize',
+            moesaic_dot_protos_dot_inference__pb2.GenerateRequest.SerializeToString,
+            moesaic_dot_protos_dot_inference__pb2.Tokens.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Inference/Detokenize',
+            moesaic_dot_protos_dot_inference__pb2.Tokens.SerializeToString,
+            moesaic_dot_protos_dot_inference__pb2.Text.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Inference/Describe',
+            moesaic_dot_protos_dot_inference__pb2.DescribeRequest.SerializeToString,
+            moesaic_dot_protos_dot_inference__pb2.ModelInfo.FromString,
             options,
             channel_credentials,
             insecure,

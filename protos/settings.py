@@ -1,6 +1,6 @@
 """What the controller tells a worker or a router at its start, and what a worker answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from moesaic.protos.admin_pb2 import WorkerStatus
@@ -33,6 +33,7 @@ class WorkerSettings:
     peer_timeout_s: float
     link: str  # or "auto", which each link's handshake settles
     roce: RoceSettings
+    secret: str = field(repr=False)  # the cluster's
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,36 @@ class AttentionSettings:
 
 
 @dataclass(frozen=True)
+class Tenant:
+    """The holder of one API key."""
+
+    name: str
+    key: str = field(default="", repr=False)
+    admin: bool = False
+    share: float = 1.0
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    certificate: Path
+    key: Path
+
+
+@dataclass(frozen=True)
 class RouterSettings:
-    model: str  # as the user named it
+    model: str  # the name that clients use
+    source: str  # the hub id or the folder that the user gave
     folder: Path
     vocab_size: int
     max_model_len: int
     max_requests: int
     peer_timeout_s: float
+    secret: str = field(repr=False)
+    ageing_s: float = 10.0  # the wait that makes up for one level of priority
+    tenants: tuple[Tenant, ...] = ()  # with none, no key is needed
+    tls: TlsSettings | None = None
 
 
 @dataclass(frozen=True)

@@ -7,26 +7,48 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Command(_message.Message):
-    __slots__ = ("start", "cancel", "steps_read")
+    __slots__ = ("start", "cancel", "steps_read", "vocabulary")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STEPS_READ_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     start: Job
     cancel: int
     steps_read: int
-    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ...) -> None: ...
+    vocabulary: Vocabulary
+    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "prompt", "sampling", "choice")
+    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    HANDICAP_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _inference_pb2.Sampling
     choice: int
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ...) -> None: ...
+    grammar: str
+    request_id: str
+    tenant: str
+    share: float
+    handicap_s: float
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ...) -> None: ...
+
+class Vocabulary(_message.Message):
+    __slots__ = ("tokenizer_json", "size", "eos_ids")
+    TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    EOS_IDS_FIELD_NUMBER: _ClassVar[int]
+    tokenizer_json: str
+    size: int
+    eos_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokenizer_json: _Optional[str] = ..., size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("progress", "load", "step", "failure")

@@ -45,7 +45,7 @@ class AttentionWorkerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Run(self, request_iterator, context):
-        """One stream for each router. When it ends, the worker drops that router's jobs.
+        """One stream for each router, which shows the cluster's secret in its metadata. When it ends, the worker drops that router's jobs.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,81 +8,107 @@ A prompt is a text to continue, a list of chat messages, or a list of token ids.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator
-from typing import Any, Self, Unpack
+import os
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, Unpack, cast
 
 import grpc
 
 from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopRequest
 from moesaic.protos.admin_pb2_grpc import AdminStub
 from moesaic.protos.errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
     MoesaicError,
     OverloadedError,
+    PermissionDeniedError,
     UnavailableError,
 )
 from moesaic.protos.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    DescribeRequest,
     GenerateReply,
     GenerateRequest,
+    ModelInfo,
+    Tokens,
 )
 from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.network import CHANNEL_OPTIONS
 from moesaic.router.codes import from_status
-from moesaic.router.requests import Prompt, SamplingOptions, build_request
+from moesaic.router.replies import join_replies
+from moesaic.router.requests import Prompt, RequestOptions, build_request
 
 __all__ = [
     "DEFAULT_ADDRESS",
     "FINISH_REASON_LENGTH",
     "FINISH_REASON_STOP",
+    "FINISH_REASON_TOOL_CALLS",
     "AsyncClient",
+    "AuthenticationError",
     "Client",
     "DeadlineExceededError",
     "GenerateReply",
     "InvalidRequestError",
+    "ModelInfo",
     "MoesaicError",
     "OverloadedError",
+    "PermissionDeniedError",
     "Prompt",
-    "SamplingOptions",
+    "RequestOptions",
     "StatusReply",
     "UnavailableError",
 ]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_ADMIN_TIMEOUT_S = 10
+_UNARY_TIMEOUT_S = 30
 
 
 class Client:
     """Threads may share one."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
+    ) -> None:
+        """`tls` is true to trust the usual authorities, or a file with the certificates to trust."""
+        self._address, self._metadata = address, _metadata(api_key)
+        self._channel = (
+            grpc.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
+            if tls
+            else grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        )
         self._inference, self._admin = InferenceStub(self._channel), AdminStub(self._channel)
 
     def stream(
-        self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> Generator[GenerateReply, None, None]:
         """The replies as they come. Closing the generator, or dropping it, cancels the request."""
-        return self._replies(build_request(prompt, sampling), timeout_s)
+        return self._replies(build_request(prompt, options), timeout_s)
 
     def generate(
-        self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> GenerateReply:
         """The whole answer, as one reply."""
-        return _joined(self._replies(_single(prompt, sampling), timeout_s))
+        return join_replies(self._replies(_single(prompt, options), timeout_s))
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+        return list((self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return str((self._call(self._inference.Detokenize, Tokens(token_ids=token_ids))).text)
+
+    def describe(self) -> ModelInfo:
+        return cast(ModelInfo, self._call(self._inference.Describe, DescribeRequest()))
 
     def status(self) -> StatusReply:
-        with _typed_errors(self._address):
-            reply: StatusReply = self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
-        return reply
+        return cast(StatusReply, self._call(self._admin.Status, StatusRequest()))
 
     def stop(self) -> None:
         """Ask the cluster to shut down."""
-        with _typed_errors(self._address):
-            self._admin.Stop(StopRequest(), timeout=_ADMIN_TIMEOUT_S)
+        self._call(self._admin.Stop, StopRequest())
 
     def close(self) -> None:
         self._channel.close()
@@ -93,8 +119,12 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _call(self, method: Any, request: object) -> Any:
+        with _typed_errors(self._address):
+            return method(request, timeout=_UNARY_TIMEOUT_S, metadata=self._metadata)
+
     def _replies(self, request: GenerateRequest, timeout_s: float | None) -> Generator[GenerateReply, None, None]:
-        call = self._inference.Generate(request, timeout=timeout_s)
+        call = self._inference.Generate(request, timeout=timeout_s, metadata=self._metadata)
         try:
             with _typed_errors(self._address):
                 yield from call
@@ -105,32 +135,44 @@ class Client:
 class AsyncClient:
     """`Client` for asyncio. Make it inside the event loop that will use it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
+    ) -> None:
+        self._address, self._metadata = address, _metadata(api_key)
+        self._channel = (
+            grpc.aio.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
+            if tls
+            else grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        )
         self._inference, self._admin = InferenceStub(self._channel), AdminStub(self._channel)
 
     def stream(
-        self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> AsyncGenerator[GenerateReply, None]:
         """The replies as they come. Closing the generator, or cancelling its task, cancels the request."""
-        return self._replies(build_request(prompt, sampling), timeout_s)
+        return self._replies(build_request(prompt, options), timeout_s)
 
     async def generate(
-        self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[SamplingOptions]
+        self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> GenerateReply:
         """The whole answer, as one reply."""
-        return _joined([reply async for reply in self._replies(_single(prompt, sampling), timeout_s)])
+        return join_replies([reply async for reply in self._replies(_single(prompt, options), timeout_s)])
+
+    async def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+        return list((await self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return str((await self._call(self._inference.Detokenize, Tokens(token_ids=token_ids))).text)
+
+    async def describe(self) -> ModelInfo:
+        return cast(ModelInfo, await self._call(self._inference.Describe, DescribeRequest()))
 
     async def status(self) -> StatusReply:
-        with _typed_errors(self._address):
-            reply: StatusReply = await self._admin.Status(StatusRequest(), timeout=_ADMIN_TIMEOUT_S)
-        return reply
+        return cast(StatusReply, await self._call(self._admin.Status, StatusRequest()))
 
     async def stop(self) -> None:
         """Ask the cluster to shut down."""
-        with _typed_errors(self._address):
-            await self._admin.Stop(StopRequest(), timeout=_ADMIN_TIMEOUT_S)
+        await self._call(self._admin.Stop, StopRequest())
 
     async def close(self) -> None:
         await self._channel.close(None)
@@ -141,14 +183,33 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def _call(self, method: Any, request: object) -> Any:
+        with _typed_errors(self._address):
+            return await method(request, timeout=_UNARY_TIMEOUT_S, metadata=self._metadata)
+
     async def _replies(self, request: GenerateRequest, timeout_s: float | None) -> AsyncGenerator[GenerateReply, None]:
-        call = self._inference.Generate(request, timeout=timeout_s)
+        call = self._inference.Generate(request, timeout=timeout_s, metadata=self._metadata)
         try:
             with _typed_errors(self._address):
                 async for reply in call:
                     yield reply
         finally:
             call.cancel()
+
+
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if not (key := (api_key or "").strip()):
+        return ()
+    if not (key.isascii() and key.isprintable()):
+        raise AuthenticationError("the API key has characters that no key may have")
+    return (("authorization", f"Bearer {key}"),)
+
+
+def _credentials(tls: bool | str | os.PathLike[str]) -> grpc.ChannelCredentials:
+    try:
+        return grpc.ssl_channel_credentials(None if isinstance(tls, bool) else Path(tls).read_bytes())
+    except OSError as error:
+        raise MoesaicError(f"cannot read the certificates in {tls}: {error.strerror}") from None
 
 
 @contextlib.contextmanager
@@ -160,20 +221,11 @@ def _typed_errors(address: str) -> Iterator[None]:
         details = status.details()
         if details.startswith("failed to connect"):
             details = f"no cluster answers at {address} ({details.rpartition(': ')[2]}): is 'moesaic serve' running?"
-        raise from_status(status.code(), details) from error
+        raise from_status(status.code(), details, tuple(status.trailing_metadata() or ())) from error
 
 
-def _single(prompt: Prompt, sampling: SamplingOptions) -> GenerateRequest:
-    request = build_request(prompt, sampling)
+def _single(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
+    request = build_request(prompt, options)
     if request.sampling.n > 1:
         raise InvalidRequestError("generate returns one answer: for n above 1, use stream and each reply's index")
     return request
-
-
-def _joined(replies: Iterable[GenerateReply]) -> GenerateReply:
-    whole, texts = GenerateReply(), []
-    for reply in replies:
-        whole.MergeFrom(reply)
-        texts.append(reply.text)
-    whole.text = "".join(texts)
-    return whole

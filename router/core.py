@@ -1,23 +1,30 @@
 """The router without its network skins: admits a request, prepares it, picks workers and streams the answer."""
 
 import asyncio
+import contextlib
+import logging
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Iterator
 
-from moesaic.protos.blocks import extend_block_keys
-from moesaic.protos.errors import InvalidRequestError, OverloadedError, UnavailableError
-from moesaic.protos.inference_pb2 import GenerateReply, GenerateRequest
-from moesaic.protos.settings import RouterSettings
+from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
+from moesaic.protos.inference_pb2 import GenerateRequest
+from moesaic.protos.logs import log_event
+from moesaic.protos.settings import RouterSettings, Tenant
+from moesaic.protos.worker_pb2 import Job
+from moesaic.router.access import ANYONE, Access, Caller
+from moesaic.router.admission import Admission
 from moesaic.router.generation import Generation
 from moesaic.router.metrics import Metrics
 from moesaic.router.pool import WorkerPool
-from moesaic.router.tokenizer import Tokenizer
-from moesaic.router.validation import check_length, check_request, check_tokens, with_defaults
+from moesaic.router.prompts import Preparer, Prompt
+from moesaic.router.validation import check_request, check_size
+from moesaic.router.worker_stream import WorkerStream
 
-_LARGE_REQUEST_BYTES = 64 << 10
+logger = logging.getLogger(__name__)
+
 _OUTCOMES: dict[type[BaseException], str] = {
     asyncio.CancelledError: "cancelled",
+    AuthenticationError: "unauthenticated",
     InvalidRequestError: "invalid",
     OverloadedError: "overloaded",
     UnavailableError: "unavailable",
@@ -27,88 +34,114 @@ _OUTCOMES: dict[type[BaseException], str] = {
 class Router:
     """Belongs to one event loop."""
 
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, on_loopback: bool) -> None:
         self.settings = settings
-        self.workers = WorkerPool(settings.peer_timeout_s, lambda step: self.metrics.observe_step(step))
+        self.access = Access(settings.tenants, on_loopback)
+        self.workers = WorkerPool(
+            settings.peer_timeout_s, settings.secret, lambda step: self.metrics.observe_step(step)
+        )
         self.metrics: Metrics = Metrics(self.workers.total_load, lambda: self.workers.ready)
-        self._tokenizer: Tokenizer | None = None
-        self._preparing = 0  # answers that are admitted, and not yet on a worker
-        # Large prompts take turns on a thread of their own, so that small ones never wait behind them.
-        self._small_prompts = ThreadPoolExecutor(1, "tokenize")
-        self._large_prompts = ThreadPoolExecutor(1, "tokenize large")
+        self._admission = Admission(settings.max_requests, settings.tenants)
+        self._preparer: Preparer | None = None
 
     @property
-    def has_chat_template(self) -> bool:
-        return self._tokenizer is not None and self._tokenizer.has_chat_template
+    def preparer(self) -> Preparer:
+        if not self._preparer:
+            raise UnavailableError("the cluster is still starting")
+        return self._preparer
 
     async def load_tokenizer(self) -> None:
         """Comes before any worker is added."""
-        self._tokenizer = await asyncio.to_thread(Tokenizer, self.settings.folder)
+        self._preparer = await asyncio.to_thread(Preparer, self.settings)
 
-    async def generate(self, request: GenerateRequest, send: Callable[[GenerateReply], Awaitable[object]]) -> None:
-        """Pass each reply to `send`. Cancelling the calling task frees the request on its workers."""
-        outcome, generation = "error", None
+    @contextlib.asynccontextmanager
+    async def generate(
+        self, requests: list[GenerateRequest], caller: Caller, score_each_answer: bool = False
+    ) -> AsyncIterator[Generation]:
+        """Start requests that differ only in their prompts, all or none. Any refusal comes before the block is
+        entered, and leaving it frees them on their workers.
+        """
+        arrived_s, tenant, generation = time.monotonic(), ANYONE, None
         try:
-            generation = await self._start(request)
-            async for reply in generation.replies():
-                await send(reply)
-            outcome = generation.outcome
+            tenant = self.access.tenant(caller)
+            for request in requests:
+                check_request(request, self.settings.vocab_size)
+            kv_tokens = self.workers.largest_cache_tokens()
+            with self._admitted(tenant, len(requests) * (requests[0].sampling.n or 1)):
+                generation = Generation(
+                    await self.preparer.prepare(requests, tenant.name, kv_tokens),
+                    self.metrics,
+                    arrived_s,
+                    charge=lambda tokens: self._admission.charge(tenant, tokens, time.monotonic()),
+                )
+                handicap_s = requests[0].priority * self.settings.ageing_s
+                common = Job(
+                    request_id=caller.request_id, tenant=tenant.name, share=tenant.share, handicap_s=handicap_s
+                )
+                try:
+                    generation.start(common, self._choose, self.preparer.tokenizer.token_bytes, score_each_answer)
+                    yield generation
+                finally:
+                    generation.cancel()
         except BaseException as error:
-            outcome = _OUTCOMES.get(type(error), "error")
+            self._record(caller, tenant, _outcome(error), arrived_s, generation)
             raise
-        finally:
-            if generation:
-                generation.cancel()
-            self.metrics.requests.labels(outcome).inc()
+        self._record(caller, tenant, generation.outcome, arrived_s, generation)
+
+    @contextlib.contextmanager
+    def reading(self, caller: Caller) -> Iterator[None]:
+        """For a skin that must parse a request before `generate`: checks the key first, and counts a refusal."""
+        arrived_s, tenant = time.monotonic(), ANYONE
+        try:
+            tenant = self.access.tenant(caller)
+            yield
+        except BaseException as error:
+            self._record(caller, tenant, _outcome(error), arrived_s, None)
+            raise
+
+    async def tokenize(self, request: GenerateRequest, caller: Caller, add_special_tokens: bool = True) -> list[int]:
+        with self._admitted(self.access.tenant(caller), 1):
+            check_size(request)
+            return await self.preparer.tokenize(request, add_special_tokens)
+
+    async def detokenize(self, token_ids: list[int], caller: Caller) -> str:
+        with self._admitted(self.access.tenant(caller), 1):
+            return await self.preparer.detokenize(token_ids, special_tokens=True)
 
     async def close(self) -> None:
         await self.workers.close()
-        for executor in (self._small_prompts, self._large_prompts):
-            executor.shutdown(wait=False)
+        if self._preparer:
+            self._preparer.close()
 
-    async def _start(self, request: GenerateRequest) -> Generation:
-        arrived_s = time.monotonic()
-        check_request(request, self.settings.vocab_size)
-        kv_tokens = self.workers.largest_cache_tokens()
-        assert self._tokenizer
-        answers = self._admit(request)
+    @contextlib.contextmanager
+    def _admitted(self, tenant: Tenant, answers: int) -> Iterator[None]:
+        self._admission.enter(tenant, answers, time.monotonic())
         try:
-            executor = self._large_prompts if request.ByteSize() > _LARGE_REQUEST_BYTES else self._small_prompts
-            loop = asyncio.get_running_loop()
-            prompt, block_keys = await loop.run_in_executor(
-                executor, self._prepare, self._tokenizer, request, kv_tokens
-            )
+            yield
         finally:
-            self._preparing -= answers
+            self._admission.leave(tenant, answers)
 
-        limit = min(self.settings.max_model_len, kv_tokens)
-        sampling = with_defaults(request.sampling, limit - len(prompt), self._tokenizer.eos_ids)
-        generation = Generation(prompt, sampling, self._tokenizer.token_bytes, self.metrics, arrived_s)
-        generation.start(lambda: self.workers.choose(block_keys, len(prompt) + sampling.max_tokens))
-        return generation
+    def _choose(self, prompt: Prompt) -> WorkerStream:
+        worker = self.workers.choose(prompt.block_keys, len(prompt.tokens) + prompt.sampling.max_tokens)
+        if prompt.grammar:
+            worker.teach(self.preparer.vocabulary)
+        return worker
 
-    def _admit(self, request: GenerateRequest) -> int:
-        answers, limit = request.sampling.n or 1, self.settings.max_requests
-        if answers > limit:
-            raise InvalidRequestError(f"n is {answers}, and this cluster holds at most {limit} answers at once")
-        if self._preparing + self.workers.open_jobs + answers > limit:
-            raise OverloadedError(f"the queue is full (router.max_requests is {limit}): try again later")
-        self._preparing += answers
-        return answers
+    def _record(
+        self, caller: Caller, tenant: Tenant, outcome: str, arrived_s: float, generation: Generation | None
+    ) -> None:
+        self.metrics.requests.labels(outcome).inc()
+        log_event(
+            logger,
+            "request ended",
+            request_id=caller.request_id,
+            tenant=tenant.name,
+            outcome=outcome,
+            prompt_tokens=generation.usage.prompt_tokens if generation else 0,
+            completion_tokens=generation.usage.completion_tokens if generation else 0,
+            duration_s=round(time.monotonic() - arrived_s, 4),
+        )
 
-    def _prepare(self, tokenizer: Tokenizer, request: GenerateRequest, kv_tokens: int) -> tuple[list[int], list[bytes]]:
-        """The prompt's tokens and block keys. All the work that grows with a prompt is here, off the event loop."""
-        if request.token_ids:
-            encoding = None
-        elif request.prompt:
-            encoding = tokenizer.encode(request.prompt)
-        elif all(message.role for message in request.messages):
-            encoding = tokenizer.encode_chat(request.messages)
-        else:
-            raise InvalidRequestError("every message needs a role")
-        length = len(request.token_ids if encoding is None else encoding)
-        check_length(length, request.sampling, self.settings.max_model_len, "the context")
-        check_length(length, request.sampling, kv_tokens, "a worker's KV cache")
-        prompt = list(request.token_ids) if encoding is None else encoding.ids
-        check_tokens("the prompt", prompt, self.settings.vocab_size)
-        return prompt, extend_block_keys([], prompt)
+
+def _outcome(error: BaseException) -> str:
+    return next((outcome for kind, outcome in _OUTCOMES.items() if isinstance(error, kind)), "error")

@@ -1,7 +1,7 @@
 """An answer's text, token by token."""
 
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from moesaic.router.stops import StopMatcher
 
@@ -11,7 +11,15 @@ _MAX_CHARACTER_BYTES = 4
 class Detokenizer:
     """Holds back a character until it is whole, and text until it cannot be part of a stop string."""
 
-    def __init__(self, token_bytes: Callable[[int], bytes], prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        token_bytes: Callable[[int], bytes],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        signs: Mapping[int, str] | None = None,
+    ) -> None:
+        """`signs` are texts that stand in for certain tokens."""
+        self._signs = signs or {}
         self._token_bytes = token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._matcher = StopMatcher(stops)
@@ -22,8 +30,10 @@ class Detokenizer:
     def stopped(self) -> bool:
         return self._matcher.stopped
 
-    def push(self, token_id: int) -> str:
-        return self._matcher.push(self._utf8.decode(self._token_bytes(token_id)))
+    def push(self, token_id: int, may_stop: bool = True) -> str:
+        """Once `may_stop` is true, it must stay so."""
+        text = self._signs.get(token_id) or self._utf8.decode(self._token_bytes(token_id))
+        return self._matcher.push(text) if may_stop else text
 
     def flush(self) -> str:
         return self._matcher.push(self._utf8.decode(b"", final=True)) + self._matcher.flush()

@@ -6,17 +6,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from moesaic.protos.errors import MoesaicError, OverloadedError
-from moesaic.protos.inference_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    GenerateReply,
-    Sampling,
-    TokenLogprob,
-    Usage,
-)
-from moesaic.protos.worker_pb2 import Admission, Job, Progress
-from moesaic.router.detokenizer import Detokenizer
+from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
+from moesaic.protos.worker_pb2 import Job
+from moesaic.router.answer import Answer
 from moesaic.router.metrics import Metrics
+from moesaic.router.prompts import Prompt
 from moesaic.router.worker_stream import WorkerStream
 
 MAX_BACKLOG_BYTES = 16 << 20
@@ -24,34 +18,47 @@ _REPLY_OVERHEAD_BYTES = 512  # what a small message takes in memory
 
 
 class Generation:
-    """Workers push progress in at their own pace, so stop strings apply even while the client does not read."""
+    """Workers push progress in at their own pace, so stop strings apply even while the client does not read.
+
+    Answer number c to prompt number p has the index p * n + c.
+    """
 
     def __init__(
-        self,
-        prompt: list[int],
-        sampling: Sampling,
-        token_bytes: Callable[[int], bytes],
-        metrics: Metrics,
-        arrived_s: float,
+        self, prompts: list[Prompt], metrics: Metrics, arrived_s: float, charge: Callable[[int], None]
     ) -> None:
-        self.prompt = prompt
-        self.sampling = sampling
+        """`charge` is told of the request's tokens as they become known."""
+        self.prompts = prompts
         self.metrics = metrics
         self.arrived_s = arrived_s
-        self.usage = Usage(prompt_tokens=len(prompt))
+        self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
         self.outcome = "stop"  # or "length", if any answer ends so
-        self._answers = [
-            _Answer(self, index, Detokenizer(token_bytes, prompt, list(sampling.stop))) for index in range(sampling.n)
-        ]
-        self._unfinished = sampling.n
+        self._charge = charge
+        self._answers: list[Answer] = []
+        self._unfinished = 0
         self._error: MoesaicError | None = None
         self._backlog: deque[tuple[GenerateReply, int]] = deque()
         self._backlog_bytes = 0
         self._changed = asyncio.Event()
 
-    def start(self, choose_worker: Callable[[], WorkerStream]) -> None:
-        for answer in self._answers:
-            answer.start(choose_worker())
+    def start(
+        self,
+        common: Job,
+        choose_worker: Callable[[Prompt], WorkerStream],
+        token_bytes: Callable[[int], bytes],
+        score_each_answer: bool,
+    ) -> None:
+        """Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities."""
+        self._charge(self.usage.prompt_tokens)
+        for prompt in self.prompts:
+            for choice in range(prompt.sampling.n):
+                job = Job(prompt=prompt.tokens, sampling=prompt.sampling, choice=choice, grammar=prompt.grammar)
+                job.MergeFrom(common)
+                if choice and not score_each_answer:
+                    job.sampling.ClearField("prompt_logprobs")
+                answer = Answer(self, len(self._answers), prompt, token_bytes)
+                answer.start(choose_worker(prompt), job)
+                self._answers.append(answer)
+                self._unfinished += 1
 
     async def replies(self) -> AsyncIterator[GenerateReply]:
         while self._backlog or self._unfinished:
@@ -69,6 +76,7 @@ class Generation:
         """Free whatever is left of the request on its workers."""
         for answer in self._answers:
             answer.cancel()
+        self._answers.clear()  # they refer back, and only a collection would free the cycle
 
     def fail(self, error: MoesaicError) -> None:
         self._error = self._error or error
@@ -79,93 +87,17 @@ class Generation:
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
             self.fail(OverloadedError(f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MiB behind its stream"))
             return
-        self.usage.completion_tokens += len(reply.token_ids)
-        if reply.finish_reason == FINISH_REASON_LENGTH:
-            self.outcome = "length"
-        if reply.finish_reason:
+        tokens = len(reply.token_ids)
+        self.usage.completion_tokens += tokens
+        self._charge(tokens)
+        if finish_reason := reply.finish_reason:
             self._unfinished -= 1
-        if not self._unfinished:
-            reply.usage.CopyFrom(self.usage)
-            self.metrics.total_time.observe(time.monotonic() - self.arrived_s)
+            if finish_reason == FINISH_REASON_LENGTH:
+                self.outcome = "length"
+            if not self._unfinished:
+                reply.usage.CopyFrom(self.usage)
+                self.metrics.total_time.observe(time.monotonic() - self.arrived_s)
         size = reply.ByteSize() + _REPLY_OVERHEAD_BYTES
         self._backlog.append((reply, size))
         self._backlog_bytes += size
         self._changed.set()
-
-
-class _Answer:
-    """One of a request's n answers: turns a job's progress into replies."""
-
-    def __init__(self, generation: Generation, index: int, detokenizer: Detokenizer) -> None:
-        self._generation = generation
-        self._index = index
-        self._detokenizer = detokenizer
-        self._tokens: list[int] = []
-        self._last_token_s: float | None = None
-        self._job: tuple[WorkerStream, int] | None = None
-
-    def start(self, worker: WorkerStream) -> None:
-        job = Job(prompt=self._generation.prompt, sampling=self._generation.sampling, choice=self._index)
-        if self._index:
-            job.sampling.ClearField("prompt_logprobs")  # the first answer reports them for all
-        self._job = worker, worker.start(job, self)
-
-    def cancel(self) -> None:
-        if self._job:
-            worker, job_id = self._job
-            worker.cancel(job_id)
-
-    def fail(self, error: MoesaicError) -> None:
-        self._generation.fail(error)
-
-    def advance(self, progress: Progress) -> None:
-        generation = self._generation
-        if progress.error:
-            self.fail(MoesaicError(progress.error))
-            return
-        reply = GenerateReply(index=self._index)
-        if progress.HasField("admission"):
-            self._admitted(progress.admission, reply)
-        reply.prompt_logprobs.extend(progress.prompt_logprobs)
-        if progress.HasField("token_id"):
-            if progress.position != len(generation.prompt) + len(self._tokens):
-                self.fail(MoesaicError(f"a worker sent the token for position {progress.position} out of turn"))
-                return
-            self._add_token(progress, reply)
-        if reply.token_ids or reply.prompt_logprobs:
-            generation.emit(reply)
-
-    def _admitted(self, admission: Admission, reply: GenerateReply) -> None:
-        generation, metrics = self._generation, self._generation.metrics
-        metrics.queue_time.observe(admission.queued_s)
-        metrics.prefix_queries.inc(len(generation.prompt))
-        metrics.prefix_hits.inc(admission.cached_tokens)
-        if self._index == 0:
-            metrics.prompt_tokens.inc(len(generation.prompt))
-            generation.usage.cached_tokens = admission.cached_tokens
-            if generation.sampling.HasField("prompt_logprobs"):
-                reply.prompt_logprobs.append(TokenLogprob(token_id=generation.prompt[0]))
-
-    def _add_token(self, progress: Progress, reply: GenerateReply) -> None:
-        self._time_token()
-        self._tokens.append(progress.token_id)
-        reply.token_ids.append(progress.token_id)
-        if progress.HasField("logprob"):
-            reply.logprobs.append(progress.logprob)
-        if progress.finish_reason != FINISH_REASON_STOP:  # a stop token is not part of the text
-            reply.text = self._detokenizer.push(progress.token_id)
-        if progress.finish_reason:
-            reply.text += self._detokenizer.flush()
-            reply.finish_reason = progress.finish_reason
-        if self._detokenizer.stopped:
-            reply.finish_reason = FINISH_REASON_STOP
-            self.cancel()
-
-    def _time_token(self) -> None:
-        metrics, now_s = self._generation.metrics, time.monotonic()
-        metrics.generation_tokens.inc()
-        if self._last_token_s is None:
-            metrics.first_token.observe(now_s - self._generation.arrived_s)
-        else:
-            metrics.inter_token.observe(now_s - self._last_token_s)
-        self._last_token_s = now_s

@@ -1,7 +1,8 @@
 """The gRPC skin: Inference and Admin, with the standard health and reflection services."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -11,8 +12,9 @@ from grpc_reflection.v1alpha import reflection
 from moesaic.protos import admin_pb2_grpc, inference_pb2_grpc
 from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopReply, StopRequest
 from moesaic.protos.errors import ConfigError, MoesaicError
-from moesaic.protos.inference_pb2 import GenerateRequest
+from moesaic.protos.inference_pb2 import DescribeRequest, GenerateRequest, ModelInfo, Text, Tokens
 from moesaic.protos.network import SERVER_OPTIONS, Address, listen
+from moesaic.router.access import REQUEST_ID_KEY, Caller
 from moesaic.router.codes import to_status
 from moesaic.router.core import Router
 
@@ -27,8 +29,16 @@ _BURST_OPTIONS = (
 
 
 class GrpcApi:
-    def __init__(self, router: Router, address: Address, status: Callable[[], StatusReply], stop: Callable[[], None]):
+    def __init__(
+        self,
+        router: Router,
+        address: Address,
+        http_port: int,
+        status: Callable[[], StatusReply],
+        stop: Callable[[], None],
+    ) -> None:
         self._router = router
+        self._http_port = http_port
         self._status = status
         self._stop = stop
         self._server = grpc.aio.server(options=SERVER_OPTIONS + _BURST_OPTIONS)
@@ -42,7 +52,7 @@ class GrpcApi:
 
         listen(address, "router.grpc_port").close()  # gRPC does not say why it cannot bind
         try:
-            self.address = Address(address.host, self._server.add_insecure_port(str(address)))
+            self.address = Address(address.host, self._bind(str(address)))
         except RuntimeError:
             raise ConfigError(f"cannot listen on {address} (router.grpc_port)") from None
 
@@ -57,17 +67,52 @@ class GrpcApi:
         await self._server.stop(grace=1)  # time for open streams to be told why they end
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
-        try:
-            await self._router.generate(request, lambda reply: _write(context, reply))
-        except MoesaicError as error:
-            await context.abort(*to_status(error))
+        async with _call(context) as caller, self._router.generate([request], caller) as generation:
+            try:
+                # Only now, since gRPC retries no call whose headers have come.
+                await _announce(context, caller)
+                async for reply in generation.replies():
+                    await context.write(reply)
+            except grpc.aio.BaseError:  # the client has left, and a write noticed before the call was cancelled
+                raise asyncio.CancelledError from None
+
+    async def Tokenize(self, request: GenerateRequest, context: Context) -> Tokens:
+        async with _call(context) as caller:
+            await _announce(context, caller)
+            return Tokens(token_ids=await self._router.tokenize(request, caller))
+
+    async def Detokenize(self, request: Tokens, context: Context) -> Text:
+        async with _call(context) as caller:
+            await _announce(context, caller)
+            return Text(text=await self._router.detokenize(list(request.token_ids), caller))
+
+    async def Describe(self, request: DescribeRequest, context: Context) -> ModelInfo:
+        async with _call(context) as caller:
+            await _announce(context, caller)
+            self._router.access.tenant(caller)
+            return ModelInfo(
+                name=self._router.settings.model,
+                max_model_len=self._router.settings.max_model_len,
+                has_chat_template=bool(self._router.preparer.tokenizer.chat.template),
+                http_port=self._http_port,
+            )
 
     async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
-        return self._status()
+        async with _call(context) as caller:
+            self._router.access.check_admin(caller)
+            return self._status()
 
     async def Stop(self, request: StopRequest, context: Context) -> StopReply:
-        self._stop()
-        return StopReply()
+        async with _call(context) as caller:
+            self._router.access.check_admin(caller)
+            self._stop()
+            return StopReply()
+
+    def _bind(self, address: str) -> int:
+        if not (tls := self._router.settings.tls):
+            return self._server.add_insecure_port(address)
+        credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.certificate.read_bytes())])
+        return self._server.add_secure_port(address, credentials)
 
     async def _follow_health(self) -> None:
         changed = self._router.workers.changed
@@ -81,8 +126,17 @@ class GrpcApi:
             await self._health.set(service, states.SERVING if self._router.workers.ready else states.NOT_SERVING)
 
 
-async def _write(context: Context, reply: object) -> None:
+@contextlib.asynccontextmanager
+async def _call(context: Context) -> AsyncIterator[Caller]:
+    """Ends the call with the status of any error of ours."""
+    metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
+    caller = Caller.of(metadata.get(REQUEST_ID_KEY), metadata.get("authorization"))
     try:
-        await context.write(reply)
-    except grpc.aio.BaseError:  # the client has left, and this write noticed before the call was cancelled
-        raise asyncio.CancelledError from None
+        yield caller
+    except MoesaicError as error:
+        code, details, hint = to_status(error)
+        await context.abort(code, details, (*hint, (REQUEST_ID_KEY, caller.request_id)))
+
+
+async def _announce(context: Context, caller: Caller) -> None:
+    await context.send_initial_metadata(((REQUEST_ID_KEY, caller.request_id),))

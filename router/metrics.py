@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.worker_pb2 import Load, Step
 
-OUTCOMES = ("stop", "length", "cancelled", "invalid", "overloaded", "unavailable", "error")
+OUTCOMES = ("stop", "length", "cancelled", "invalid", "unauthenticated", "overloaded", "unavailable", "error")
 
 _SECONDS = [0.001 * step * 10**power for power in range(6) for step in (1, 2.5, 5)]
 _GPU_GAUGES = {

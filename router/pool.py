@@ -15,10 +15,11 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerPool:
-    def __init__(self, timeout_s: float, on_step: Callable[[Step], None]) -> None:
+    def __init__(self, timeout_s: float, secret: str, on_step: Callable[[Step], None]) -> None:
         self.changed = asyncio.Event()  # for one listener, who clears it
         self.lost: dict[str, str] = {}  # why, by worker id
         self._timeout_s = timeout_s
+        self._secret = secret
         self._on_step = on_step
         self._streams: dict[str, WorkerStream] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -28,10 +29,6 @@ class WorkerPool:
     @property
     def ready(self) -> bool:
         return bool(self._streams)
-
-    @property
-    def open_jobs(self) -> int:
-        return sum(stream.open_jobs for stream in self._streams.values())
 
     def total_load(self) -> Load:
         loads = [stream.load for stream in self._streams.values()]
@@ -54,7 +51,7 @@ class WorkerPool:
 
     async def add(self, worker_id: str, address: Address, prefix_cache: bool) -> None:
         """Returns once the worker has answered."""
-        stream = WorkerStream(worker_id, address, self._timeout_s, self._on_step)
+        stream = WorkerStream(worker_id, address, self._timeout_s, self._secret, self._on_step)
         task, connected = asyncio.create_task(self._keep(stream)), asyncio.create_task(stream.connected.wait())
         self._tasks.append(task)
         await asyncio.wait([task, connected], return_when=asyncio.FIRST_COMPLETED)

@@ -1,11 +1,12 @@
 """Building a `GenerateRequest` from plain Python values."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.protos.inference_pb2 import GenerateRequest, Message, Sampling
+from moesaic.protos.inference_pb2 import GenerateRequest, Message, Sampling, Tool, ToolCall, ToolChoice
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Messages | Sequence[int]
@@ -30,46 +31,112 @@ class SamplingOptions(TypedDict, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     n: int | None
+    min_tokens: int | None
 
 
-def build_request(prompt: Prompt, options: SamplingOptions) -> GenerateRequest:
+class RequestOptions(SamplingOptions, total=False):
+    """With the other fields of `GenerateRequest`. Tools and `tool_choice` are written as for OpenAI's API."""
+
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    template_options: Mapping[str, Any] | None
+    priority: int | None
+
+
+def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
     """`prompt` is a text, a list of chat messages or a list of token ids."""
-    request = GenerateRequest(sampling=_sampling(options))
+    request = GenerateRequest()
+    for name, value in options.items():
+        if name not in RequestOptions.__annotations__:
+            nearest = difflib.get_close_matches(name, RequestOptions.__annotations__, n=1, cutoff=0)[0]
+            raise InvalidRequestError(f"'{name}' is not an option; the nearest is '{nearest}'")
+        if value is None:
+            continue
+        try:
+            field: dict[str, Any] = {name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value}
+            if name in SamplingOptions.__annotations__:
+                request.sampling.MergeFrom(Sampling(**field))
+            else:
+                request.MergeFrom(GenerateRequest(**field))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InvalidRequestError(f"{name} cannot be {value!r:.80}: {error}", name) from None
     try:
         if isinstance(prompt, str):
             request.prompt = prompt
-        elif any(isinstance(item, Mapping) for item in prompt):
+        elif len(prompt) and isinstance(prompt[0], Mapping):
             request.messages.extend(map(_message, prompt))
         else:
             request.token_ids.extend(prompt)  # type: ignore[arg-type]
-    except (TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"the prompt is not a text, messages or 32-bit token ids: {error}") from None
     return request
 
 
-def _sampling(options: SamplingOptions) -> Sampling:
-    sampling = Sampling()
-    for name, value in options.items():
-        if name not in SamplingOptions.__annotations__:
-            nearest = difflib.get_close_matches(name, SamplingOptions.__annotations__, n=1, cutoff=0)[0]
-            raise InvalidRequestError(f"'{name}' is not a sampling option; the nearest is '{nearest}'")
-        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
-        try:
-            sampling.MergeFrom(Sampling(**field))
-        except (AttributeError, TypeError, ValueError) as error:
-            raise InvalidRequestError(f"{name} cannot be {value!r}: {error}") from None
-    return sampling
+def _function(entry: Any, param: str) -> Mapping[str, Any]:
+    """The inside of OpenAI's {"type": "function", "function": {"name": ...}}."""
+    match entry:
+        case {"function": {"name": str()} as function} if entry.get("type") in ("function", None):
+            return dict(function)
+    raise InvalidRequestError(
+        f"{param} takes {{'type': 'function', 'function': {{'name': ...}}}}, not {entry!r:.80}", param
+    )
+
+
+def _tool(entry: Any) -> Tool:
+    function = _function(entry, "tools")
+    parameters = json.dumps(function["parameters"]) if function.get("parameters") else ""
+    return Tool(
+        name=function["name"],
+        description=function.get("description"),
+        parameters=parameters,
+        strict=bool(function.get("strict")),
+    )
+
+
+def _tool_choice(choice: Any) -> ToolChoice:
+    return (
+        ToolChoice(mode=choice)
+        if isinstance(choice, str)
+        else ToolChoice(name=_function(choice, "tool_choice")["name"])
+    )
+
+
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
+    "json_schema": json.dumps,
+    "template_options": json.dumps,
+    "tools": lambda tools: list(map(_tool, tools)),
+    "tool_choice": _tool_choice,
+}
+_MESSAGE_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"}
+_IGNORED_MESSAGE_FIELDS = {"annotations", "cache_control", "parsed", "refusal"}  # that come back with an earlier answer
 
 
 def _message(message: Any) -> Message:
     if not isinstance(message, Mapping):
-        raise InvalidRequestError(f"a message must have a role and content, not be {message!r}")
-    if extra := [key for key, value in message.items() if value and key not in ("role", "content")]:
-        raise InvalidRequestError(f"the message field '{extra[0]}' is not supported")
+        raise InvalidRequestError(f"a message must have a role and content, not be {message!r:.80}", "messages")
+    if extra := [key for key in message.keys() - _MESSAGE_FIELDS - _IGNORED_MESSAGE_FIELDS if message[key]]:
+        raise InvalidRequestError(f"the message field '{min(extra)}' is not supported", "messages")
     content = message.get("content")
-    if isinstance(content, list | tuple):
-        content = "\n".join(map(_text_of_part, content))
-    return Message(role=message.get("role"), content=content)
+    return Message(
+        role=message.get("role"),
+        content="\n".join(map(_text_of_part, content)) if isinstance(content, list | tuple) else content,
+        name=message.get("name"),
+        tool_calls=map(_tool_call, message.get("tool_calls") or ()),
+        tool_call_id=message.get("tool_call_id"),
+        reasoning=message.get("reasoning") or message.get("reasoning_content"),
+    )
+
+
+def _tool_call(entry: Any) -> ToolCall:
+    if isinstance(entry, ToolCall):  # as a reply gave it
+        return entry
+    function = _function(entry, "tool_calls")
+    arguments = function.get("arguments") or ""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return ToolCall(id=entry.get("id"), name=function["name"], arguments=text)
 
 
 def _text_of_part(part: Any) -> str:

@@ -5,13 +5,15 @@ import threading
 from collections.abc import Coroutine, Sequence
 from typing import Any, TypeVar
 
+import uvloop
+
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
-from moesaic.protos.network import Address
+from moesaic.protos.network import Address, is_loopback
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.version import __version__
 from moesaic.router.core import Router
 from moesaic.router.grpc_api import GrpcApi
-from moesaic.router.http_api import HttpApi
+from moesaic.router.http.server import HttpApi
 from moesaic.router.metrics import kv_usage
 
 Result = TypeVar("Result")
@@ -21,7 +23,7 @@ class RouterServer:
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         """Opens both ports. Requests get UNAVAILABLE until `load_tokenizer` and `add_worker` are done."""
         self.stop_requested = False
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._call(self._open(settings, grpc_address, http_address))
         self.grpc_address, self.http_address = self._grpc.address, self._http.address
@@ -50,9 +52,9 @@ class RouterServer:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     async def _open(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
-        self._router = Router(settings)
+        self._router = Router(settings, is_loopback(grpc_address.host))
         self._http = HttpApi(self._router, http_address)
-        self._grpc = GrpcApi(self._router, grpc_address, self._status, self._request_stop)
+        self._grpc = GrpcApi(self._router, grpc_address, self._http.address.port, self._status, self._request_stop)
         await self._http.start()
         await self._grpc.start()
 
@@ -67,7 +69,6 @@ class RouterServer:
             model=router.settings.model,
             version=__version__,
             max_model_len=router.settings.max_model_len,
-            has_chat_template=router.has_chat_template,
             requests_running=load.running,
             requests_waiting=load.waiting,
             kv_cache_usage=kv_usage(load),

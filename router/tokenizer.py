@@ -1,8 +1,9 @@
 """Prompts to tokens, and tokens to bytes."""
 
+import inspect
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import tokenizers
 
 from moesaic.protos.errors import CheckpointError, InvalidRequestError
 from moesaic.protos.files import read_json
-from moesaic.protos.inference_pb2 import Message
+from moesaic.protos.worker_pb2 import Vocabulary
+from moesaic.router.chat.formats import ChatFormat
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -43,26 +45,43 @@ class Tokenizer:
         self._backend.no_padding()
         self._decoder = self._backend.decoder
         self._decoder_steps = _step_names(json.loads(self._decoder.__getstate__())) if self._decoder else set()
-        self._bytes = {
-            token_id: b"" if token.special else token.content.encode()
-            for token_id, token in self._backend.get_added_tokens_decoder().items()
-        }
-        self.has_chat_template = bool(self._wrapper.chat_template)
+        added = self._backend.get_added_tokens_decoder()
+        self._bytes = {token_id: b"" if token.special else token.content.encode() for token_id, token in added.items()}
+        template = self._wrapper.chat_template or ""  # or several, by name
+        self.chat = ChatFormat(
+            "".join(template.values()) if isinstance(template, dict) else template,
+            {token.content: token_id for token_id, token in added.items()}.get,
+        )
         self.eos_ids = frozenset(_eos_ids(folder, self._wrapper.eos_token_id))
 
-    def encode(self, text: str) -> tokenizers.Encoding:
-        return self._backend.encode_batch_fast([text])[0]
+    def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
-    def encode_chat(self, messages: Iterable[Message]) -> tokenizers.Encoding:
-        """Has only the special tokens that the template wrote."""
-        if not self.has_chat_template:
+    def decode(self, token_ids: Sequence[int], special_tokens: bool) -> str:
+        text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=not special_tokens)[0]
+        return text
+
+    def render(self, messages: list[Any], tools: list[Any], options: dict[str, Any]) -> str:
+        """The conversation as text, with all the special tokens that it should have."""
+        if not self.chat.template:
             raise InvalidRequestError("this model has no chat template: send prompt or token_ids, not messages")
-        conversation = [{"role": message.role, "content": message.content} for message in messages]
+        render = self._wrapper.apply_chat_template
+        if own := options.keys() & inspect.signature(render).parameters.keys() - {"documents"}:
+            raise InvalidRequestError(f"'{min(own)}' cannot be set as a template option", "chat_template_kwargs")
         try:
-            text = self._wrapper.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True)
+            text: str = render(messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **options)
+            text.encode()  # JSON can spell half of a surrogate pair
         except Exception as error:
-            raise InvalidRequestError(f"the model's chat template refused the messages: {error}") from None
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0]
+            raise InvalidRequestError(f"the model's chat template refused the messages: {error}", "messages") from None
+        return text
+
+    def vocabulary(self, model_vocab_size: int) -> Vocabulary:
+        size = max(model_vocab_size, self._backend.get_vocab_size())
+        return Vocabulary(tokenizer_json=self._backend.to_str(), size=size, eos_ids=sorted(self.eos_ids))
+
+    def token_label(self, token_id: int) -> bytes:
+        """As `token_bytes`, but a special token is spelt out."""
+        return self.token_bytes(token_id) or (self._backend.id_to_token(token_id) or "").encode()
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. A special token, or one past the vocabulary, adds nothing."""

@@ -1,6 +1,7 @@
 """Checking a request, and filling in its defaults."""
 
 import math
+import re
 import secrets
 from collections.abc import Collection, Iterable
 
@@ -12,10 +13,17 @@ MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_MESSAGES = 16384
+MAX_TOOLS = 512
+MAX_SCHEMA_BYTES = 1 << 20  # of the response's and all tools' together
+MAX_PRIORITY = 100
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
 # The lowest and the highest value of each number. None may be infinite.
 _RANGES: dict[str, tuple[float, float]] = {
     "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
     "temperature": (0, math.inf),
     "top_k": (0, math.inf),
     "top_p": (0, 1),
@@ -31,22 +39,50 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 def check_request(request: GenerateRequest, vocab_size: int) -> None:
     """All that can be checked before tokenizing, but for the ids of a prompt, which `check_tokens` is for."""
-    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
-        raise InvalidRequestError(f"the request has {size:,} bytes, and the limit is {MAX_REQUEST_BYTES:,}")
+    check_size(request)
     given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]
     if not given:
         raise InvalidRequestError("the prompt is empty: set one of prompt, messages and token_ids")
     if len(given) > 1:
         raise InvalidRequestError(f"set only one of {' and '.join(given)}")
+    _check_range("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
+    _check_tools(request)
+    _check_sampling(request.sampling, vocab_size)
 
-    sampling = request.sampling
+
+def check_size(request: GenerateRequest) -> None:
+    _check_count("the request", request.ByteSize(), "bytes", MAX_REQUEST_BYTES)
+    _check_count("messages", len(request.messages), "entries", MAX_MESSAGES)
+    _check_count("tools", len(request.tools), "entries", MAX_TOOLS)
+    schemas = [request.json_schema, *(tool.parameters for tool in request.tools)]
+    _check_count("the schema", sum(map(len, schemas)), "bytes", MAX_SCHEMA_BYTES)
+
+
+def _check_tools(request: GenerateRequest) -> None:
+    names, choice = [tool.name for tool in request.tools], request.tool_choice
+    if choice.mode not in ("", "auto", "required", "none"):
+        raise InvalidRequestError(f"tool_choice must be auto, required or none, not '{choice.mode}'", "tool_choice")
+    if choice.name and (choice.name not in names or choice.mode == "none"):
+        raise InvalidRequestError(f"tool_choice names '{choice.name}', which is not among the tools", "tool_choice")
+    if choice.mode == "required" and not names:
+        raise InvalidRequestError("tool_choice is required, but there are no tools", "tool_choice")
+    if names and not request.messages:
+        raise InvalidRequestError("tools need messages, not a plain prompt", "tools")
+    if len(set(names)) < len(names) or not all(map(_TOOL_NAME.fullmatch, names)):
+        raise InvalidRequestError("tools need different names of 1 to 128 letters, digits and '_.:/-'", "tools")
+    if request.sampling.ignore_eos and (request.json_schema or (names and choice.mode != "none")):
+        raise InvalidRequestError("ignore_eos cannot go with a schema or tools, which decide where an answer ends")
+
+
+def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for field, value in sampling.ListFields():
         if field.name in _RANGES:
             _check_range(field.name, value, *_RANGES[field.name])
     if sampling.HasField("top_p") and not sampling.top_p:
         raise InvalidRequestError("top_p must be above 0")
-    if len(sampling.stop) > MAX_STOPS:
-        raise InvalidRequestError(f"stop has {len(sampling.stop)} strings, and the limit is {MAX_STOPS}")
+    if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
+        raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, which is above max_tokens", "min_tokens")
+    _check_count("stop", len(sampling.stop), "strings", MAX_STOPS)
     for stop in sampling.stop:
         _check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
     for name in ("stop_token_ids", "logit_bias"):
@@ -83,7 +119,16 @@ def with_defaults(sampling: Sampling, room: int, eos_ids: Iterable[int]) -> Samp
     return filled
 
 
+def _check_count(name: str, count: int, unit: str, limit: int) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{name} has {count:,} {unit}, and the limit is {limit:,}", _param(name))
+
+
+def _param(name: str) -> str | None:
+    return name if name.isidentifier() else None
+
+
 def _check_range(name: str, value: float, low: float, high: float) -> None:
     if not (math.isfinite(value) and low <= value <= high):
         expected = f"from {low} to {high}" if math.isfinite(high) else f"a finite number of at least {low}"
-        raise InvalidRequestError(f"{name} must be {expected}, not {value}")
+        raise InvalidRequestError(f"{name} must be {expected}, not {value}", _param(name))

@@ -8,9 +8,9 @@ from typing import Protocol
 import grpc
 
 from moesaic.protos.errors import MoesaicError, UnavailableError
-from moesaic.protos.network import CHANNEL_OPTIONS, Address
+from moesaic.protos.network import CHANNEL_OPTIONS, SECRET_KEY, Address
 from moesaic.protos.settings import MAX_UNREAD_STEPS, heartbeat_interval_s
-from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
+from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 
 
@@ -23,13 +23,17 @@ class Sink(Protocol):
 
 
 class WorkerStream:
-    def __init__(self, worker_id: str, address: Address, timeout_s: float, on_step: Callable[[Step], None]) -> None:
+    def __init__(
+        self, worker_id: str, address: Address, timeout_s: float, secret: str, on_step: Callable[[Step], None]
+    ) -> None:
         self.id = worker_id
         self.load = Load()
         self.connected = asyncio.Event()  # set by the first report
         self._address = address
         self._timeout_s = timeout_s
+        self._secret = secret
         self._on_step = on_step
+        self._knows_vocabulary = False
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._job_ids = itertools.count(1)
         self._sinks: dict[int, Sink] = {}
@@ -48,6 +52,12 @@ class WorkerStream:
         self._commands.put_nowait(command)
         return job_id
 
+    def teach(self, vocabulary: Vocabulary) -> None:
+        """Comes before a job with a grammar."""
+        if not self._knows_vocabulary:
+            self._commands.put_nowait(Command(vocabulary=vocabulary))
+            self._knows_vocabulary = True
+
     def cancel(self, job_id: int) -> None:
         """Does nothing if the job has ended."""
         if self._sinks.pop(job_id, None):
@@ -60,7 +70,7 @@ class WorkerStream:
     async def run(self) -> UnavailableError:
         """Carry commands and reports until the worker is lost, and return what happened."""
         async with grpc.aio.insecure_channel(str(self._address), CHANNEL_OPTIONS) as channel:
-            call = AttentionWorkerStub(channel).Run()
+            call = AttentionWorkerStub(channel).Run(metadata=[(SECRET_KEY, self._secret)])
             writer = asyncio.create_task(self._write(call))
             endings = [asyncio.create_task(self._read(call)), asyncio.create_task(self._watch())]
             try:

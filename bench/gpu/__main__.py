@@ -16,12 +16,12 @@ _MODEL_TESTS = ["tests/workers/test_triton_model.py", "tests/workers/attention/t
 
 # Each part's module and arguments, and its most seconds. They add up to less than eight minutes.
 PARTS = {
-    "kernels": ([*_PYTEST, "-n", "6", "-k", "triton", *_KERNEL_TESTS], 70),
+    "kernels": ([*_PYTEST, "-n", "12", "-k", "triton", *_KERNEL_TESTS], 70),
     "exactness": ([*_PYTEST, "-n", "4", *_MODEL_TESTS], 60),
-    "nccl": ([*_PYTEST, "tests/workers/test_worker_processes.py"], 90),
-    "links": (["bench.gpu.links"], 30),
+    "nccl": ([*_PYTEST, "tests/workers/test_worker_processes.py"], 80),
+    "links": (["bench.gpu.links"], 45),
     "experts": (["bench.gpu.experts"], 40),
-    "decode-granite": (["bench.gpu.decode", "granite"], 55),
+    "decode-granite": (["bench.gpu.decode", "granite"], 50),
     "decode-qwen3": (["bench.gpu.decode", "qwen3-30b-a3b"], 125),
 }
 

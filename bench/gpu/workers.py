@@ -1,6 +1,7 @@
 """Workers without Ray or a router. Run as a module, it is one expert worker."""
 
 import os
+import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -25,12 +26,15 @@ from moesaic.workers.models.families import open_model
 
 LOOPBACK = "127.0.0.1"
 EXPERT_ID = "expert-0"
+SECRET = secrets.token_hex()
 _NEUTRAL: dict[str, Any] = {"top_p": 1, "repetition_penalty": 1}
 
 
 def worker_settings(folder: Path, device: str) -> WorkerSettings:
     fingerprint = open_model(folder).fingerprint
-    return WorkerSettings("", LOOPBACK, folder, fingerprint, "bfloat16", device, "auto", 1, 30, "auto", RoceSettings())
+    return WorkerSettings(
+        "", LOOPBACK, folder, fingerprint, "bfloat16", device, "auto", 1, 30, "auto", RoceSettings(), SECRET
+    )
 
 
 def attention_settings(**changes: Any) -> AttentionSettings:
@@ -60,7 +64,8 @@ def run_steps(runner: Runner, blocks: int, jobs: list[Job], batch_tokens: int = 
     """The engine's loop at its barest. Each progress has its job's index as `job_id`."""
     scheduler = Scheduler(BlockPool(blocks), batch_tokens, len(jobs), prefix_cache=True)
     indices = {Sequence(job): index for index, job in enumerate(jobs)}
-    scheduler.waiting.extend(indices)
+    for sequence in indices:
+        scheduler.add(sequence)
     while chunks := scheduler.plan().chunks:
         step = runner.run(chunks)
         for chunk, progress in zip(chunks, step, strict=True):

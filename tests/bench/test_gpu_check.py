@@ -37,6 +37,8 @@ def test_a_part_that_fails_or_hangs_gets_a_verdict_and_all_fit_in_eight_minutes(
 def test_it_needs_no_package_that_only_the_cluster_or_the_router_does():
     paths = {argument for arguments, _ in PARTS.values() for argument in arguments if argument.endswith(".py")}
     modules = [path.removesuffix(".py").replace("/", ".") for path in paths] + [m.__name__ for m in (links, decode)]
-    absent = dict.fromkeys(["ray", "pydantic", "fastapi", "uvicorn", "prometheus_client", "grpc_health"])
+    absent = dict.fromkeys(
+        ["ray", "pydantic", "starlette", "llguidance", "uvicorn", "prometheus_client", "grpc_health"]
+    )
     code = f"import sys; sys.modules.update({absent}); import tests.conftest, {', '.join(modules)}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openai
 import psutil
 import pytest
 
@@ -79,6 +80,14 @@ class TestDefaultCluster:
         assert moesaic("chat", *common, stdin="hi\nhi\n/clear\nhi\n").stdout.endswith(
             f"> {first}\n> {second}\n> > {first}\n> \n"
         )
+
+    def test_openais_client_works_and_its_request_id_reaches_the_workers_log(self, serving, tiny):
+        with openai.OpenAI(
+            base_url=f"{serving.http_url}/v1", api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False)
+        ) as web:
+            reply = web.completions.create(model=str(tiny), prompt="hi", max_tokens=2)
+        for process in ("router", "attention-0"):
+            wait_for(lambda process=process: re.search(f'"process": "{process}".*{reply._request_id}', serving.output))
 
     def test_a_refusal_is_one_line(self, serving):
         result = moesaic("generate", "hi", "--temperature", -1, "--address", serving.address)

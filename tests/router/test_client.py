@@ -6,14 +6,17 @@ import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from moesaic.protos.inference_pb2 import Sampling
-from moesaic.router.client import AsyncClient, Client, InvalidRequestError, SamplingOptions, UnavailableError
+from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
+from moesaic.router.client import AsyncClient, Client, InvalidRequestError, UnavailableError
+from moesaic.router.requests import RequestOptions, SamplingOptions
 from tests.support.clusters import LOOPBACK
 from tests.support.scripted import FILLER
 
 
 def test_the_typed_options_are_the_protos_fields():
     assert list(SamplingOptions.__annotations__) == [field.name for field in Sampling.DESCRIPTOR.fields]
+    own = RequestOptions.__annotations__.keys() - SamplingOptions.__annotations__.keys()
+    assert own == set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "messages", "token_ids", "sampling"}
 
 
 def test_the_async_client_agrees_with_the_blocking_one(scripted):
@@ -23,6 +26,8 @@ def test_the_async_client_agrees_with_the_blocking_one(scripted):
         async with AsyncClient(cluster.address) as client:
             with pytest.raises(InvalidRequestError, match="max_tokens"):
                 await client.generate("a", max_tokens=0)
+            assert await client.detokenize(await client.tokenize("a猫")) == "a猫"
+            assert (await client.describe()).name == "scripted"
             return await client.generate("a", max_tokens=3), await client.status()
 
     assert asyncio.run(use()) == (cluster.client.generate("a", max_tokens=3), cluster.client.status())
@@ -83,4 +88,4 @@ def test_reflection_describes_the_api(scripted):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert {"moesaic.v1.Inference", "moesaic.v1.Admin", "grpc.health.v1.Health"} <= set(database.get_services())
         generate = DescriptorPool(database).FindServiceByName("moesaic.v1.Inference").methods_by_name["Generate"]
-        assert set(generate.input_type.fields_by_name) == {"prompt", "messages", "token_ids", "sampling"}
+        assert set(generate.input_type.fields_by_name) >= {"prompt", "messages", "token_ids", "sampling"}

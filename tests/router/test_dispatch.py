@@ -3,7 +3,7 @@ from moesaic.router.dispatch import Dispatcher
 
 
 def keys(*parts):
-    return extend_block_keys([], [token for token, count in parts for _ in range(count)])
+    return extend_block_keys([], tenant="", tokens=[token for token, count in parts for _ in range(count)])
 
 
 def two_workers(cached_blocks=1000):

@@ -31,6 +31,10 @@ BAD_REQUESTS = [
     ("a", {"top_p": 1.5}, "top_p must be from 0 to 1, not 1.5"),
     ("a", {"top_k": -1}, "top_k must be"),
     ("a", {"n": 129}, "n must be from 1 to 128"),
+    ("a", {"min_tokens": 3, "max_tokens": 2}, "min_tokens is 3"),
+    ("a", {"priority": 101}, "priority must be from -100 to 100"),
+    ([{"role": "user", "content": "a"}] * 16385, {}, "messages has 16,385 entries"),
+    ("a", {"json_schema": {"description": "a" * (1 << 20)}}, "the schema has 1,048,595 bytes"),
     ("a", {"stop": [""]}, "length of a stop string"),
     ("a", {"stop": ["x"] * 65}, "stop has 65 strings"),
 ]

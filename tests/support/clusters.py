@@ -52,9 +52,18 @@ class Cluster(contextlib.ExitStack):
         self.router.load_tokenizer()
         self.address = str(self.router.grpc_address)
         self.client = self.enter_context(Client(self.address))
+        self.url = f"http://{self.router.http_address}"
+
+    def openai(self, api_key="none", url=None, **transport):
+        import openai
+
+        http = openai.DefaultHttpxClient(trust_env=False, **transport)
+        return self.enter_context(
+            openai.OpenAI(base_url=f"{url or self.url}/v1", api_key=api_key, max_retries=0, http_client=http)
+        )
 
     def get(self, path):
-        return http_get(f"http://{self.router.http_address}{path}")
+        return http_get(self.url + path)
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics")[1])

@@ -10,6 +10,7 @@ from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
 from tests.support.clusters import LOOPBACK, Cluster
 
+MODEL, SECRET = "scripted", "the-secret"
 VOCAB_SIZE = 271
 FILLER = 70  # a letter, in both tokenizers
 
@@ -54,8 +55,12 @@ class Script:
 
 
 class ScriptedCluster(Cluster):
-    def __init__(self, folder, workers=1, context=1 << 20, max_requests=2048, timeout_s=10, **worker_options):
-        super().__init__(RouterSettings("scripted", folder, VOCAB_SIZE, context, max_requests, timeout_s))
+    def __init__(
+        self, folder, workers=1, context=1 << 20, max_requests=2048, timeout_s=10, router=None, **worker_options
+    ):
+        super().__init__(
+            RouterSettings(MODEL, MODEL, folder, VOCAB_SIZE, context, max_requests, timeout_s, SECRET, **router or {})
+        )
         self._timeout_s = timeout_s
         self.scripts, self.engines, self.services = [], [], []
         for _ in range(workers):
@@ -68,7 +73,7 @@ class ScriptedCluster(Cluster):
     def add_worker(self, blocks=1 << 16, batch_tokens=64, max_running=256):
         script, engine = Script(), Engine()
         engine.start(Scheduler(BlockPool(blocks), batch_tokens, max_running, prefix_cache=True), script)
-        service = EngineService(engine, LOOPBACK, self._timeout_s)
+        service = EngineService(engine, LOOPBACK, self._timeout_s, SECRET)
         for close in (service.close, engine.close, script.release):
             self.callback(close)
         self.router.add_worker(f"attention-{len(self.scripts)}", service.address, prefix_cache=True)

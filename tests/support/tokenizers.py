@@ -42,3 +42,24 @@ def write_tokenizer(folder, tokenizer, template=TEMPLATE):
         json.dumps(config | ({"chat_template": template} if template else {}))
     )
     return folder
+
+
+def chat_tokenizer(style, marker_tokens=True):
+    """As Qwen's, whose markers are ordinary added tokens, or as Granite's, whose marker is a special one."""
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in ("<s>", "</s>")])
+    if marker_tokens:
+        tokenizer.add_tokens(["<think>", "</think>"] + ["<tool_call>", "</tool_call>"] * (style == "hermes"))
+        tokenizer.add_special_tokens(["<|tool_call|>"] * (style == "granite"))
+    return tokenizer
+
+
+def write_chat_tokenizer(folder, style, marker_tokens=True, thinks=False):
+    tools = "{% for t in tools or [] %}{{ t.function.name }} OPENER{% endfor %}"
+    template = tools.replace("OPENER", "<|tool_call|>" if style == "granite" else "<tool_call>") + TEMPLATE
+    if style == "hermes":
+        calls = "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+        template = template.replace("{{ m.content }}", "{{ m.content }}" + calls)
+    if thinks:
+        template += "{% if force %}<think>\n{% elif enable_thinking is false %}<think></think>{% endif %}"
+    return write_tokenizer(folder, chat_tokenizer(style, marker_tokens), template)

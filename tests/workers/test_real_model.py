@@ -1,6 +1,8 @@
 """Accuracy and exactness on the real Granite, in bfloat16."""
 
 import gc
+import json
+from functools import partial
 
 import pytest
 import torch
@@ -91,6 +93,29 @@ def test_it_answers_a_question(colocated):
         [{"role": "user", "content": "Why is the sky blue?"}], max_tokens=30, temperature=0
     )
     assert "scatter" in reply.text
+
+
+def test_it_calls_a_tool_and_uses_the_result(colocated):
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [
+        {
+            "type": "function",
+            "function": {
+                "name": "get_weather",
+                "description": "Get the current weather in a city",
+                "parameters": parameters,
+            },
+        }
+    ]
+    messages = [{"role": "user", "content": "What is the weather in Boston now?"}]
+    create = partial(
+        colocated.openai().chat.completions.create, model=DEFAULT_MODEL, tools=tools, temperature=0, max_tokens=32
+    )
+    message = create(messages=messages).choices[0].message
+    [call] = message.tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Boston"})
+    result = {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 17}'}
+    assert "17" in create(messages=[*messages, message, result]).choices[0].message.content
 
 
 def test_bfloat16_is_as_close_to_float32_as_that_of_transformers(folder, colocated):

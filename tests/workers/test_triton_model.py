@@ -32,7 +32,7 @@ def test_triton_generates_the_tokens_of_transformers(model):
 
 
 def test_triton_gives_the_same_bits_alone_in_company_and_prefilled(model):
-    runner = assemble(model, triton_kernels(HALF))
+    runner = assemble(model, triton_kernels(HALF), max_rows=1024)
     job = new_job(PROMPT, max_tokens=OUTPUT_TOKENS, temperature=1, top_p=0.9, seed=5, logprobs=3)
     [alone] = scored_tokens(runner, [job])
 

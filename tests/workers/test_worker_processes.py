@@ -9,8 +9,16 @@ import pytest
 import torch
 
 from bench.gpu.device import DEVICE, ON_GPU
-from bench.gpu.workers import EXPERT_ID, ExpertProcess, attention_settings, new_job, sole_holder, worker_settings
-from moesaic.protos.network import CHANNEL_OPTIONS
+from bench.gpu.workers import (
+    EXPERT_ID,
+    SECRET,
+    ExpertProcess,
+    attention_settings,
+    new_job,
+    sole_holder,
+    worker_settings,
+)
+from moesaic.protos.network import CHANNEL_OPTIONS, SECRET_KEY
 from moesaic.protos.worker_pb2 import Command
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.workers.attention.worker import AttentionWorker
@@ -21,7 +29,7 @@ PROMPTS = [random.Random(length).choices(range(271), k=length) for length in (3,
 @contextlib.contextmanager
 def attention_worker(folder, peer=None):
     peers = {EXPERT_ID: peer.address} if peer else {}
-    settings = worker_settings(folder, DEVICE.type), attention_settings(max_running=4)
+    settings = worker_settings(folder, DEVICE.type), attention_settings(max_running=130)
     with contextlib.closing(AttentionWorker(*settings, peers, sole_holder(folder))) as worker:
         yield worker
 
@@ -34,7 +42,7 @@ def reports(worker, max_tokens):
         commands.put(command)
     with grpc.insecure_channel(str(worker.info.address), CHANNEL_OPTIONS) as channel:
         try:
-            for report in AttentionWorkerStub(channel).Run(iter(commands.get, None)):
+            for report in AttentionWorkerStub(channel).Run(iter(commands.get, None), metadata=[(SECRET_KEY, SECRET)]):
                 commands.put(Command(steps_read=int(report.HasField("step"))))
                 yield report
         finally:

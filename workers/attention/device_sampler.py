@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moesaic.protos.inference_pb2 import Alternative, TokenLogprob
-from moesaic.workers.attention.sampling import GREEDY_BELOW, HOTTEST, Query, adjustment, draw
+from moesaic.workers.attention.sampling import GREEDY_BELOW, HOTTEST, Query, adjustment, allowed_tokens, draw
 from moesaic.workers.kernels.memory import upload
 
 _UNIT = 2.0**40  # the likeliest token's weight; millions of them fit in 63 bits
@@ -22,7 +22,7 @@ def sample_on_device(logits: Tensor, queries: list[Query]) -> list[TokenLogprob 
 
 def _results(logits: Tensor, queries: list[Query]) -> Tensor:
     """For each row: whether it is finite, its token, and if any row is scored, the columns of `_scores`."""
-    tokens = _choose(_adjusted(logits, queries), queries)
+    tokens = _choose(_masked(_adjusted(logits, queries), queries), queries)
     if any(query.known_token is not None for query in queries):
         known = upload(np.array([-1 if q.known_token is None else q.known_token for q in queries]), logits.device)
         tokens = torch.where(known < 0, tokens, known)
@@ -72,6 +72,18 @@ def _adjusted(logits: Tensor, queries: list[Query]) -> Tensor:
     values = logits.view(-1).index_select(0, places)
     values = torch.where(values > 0, values / factors, values * factors) + offsets
     return logits.view(-1).index_copy(0, places, values).view_as(logits)
+
+
+def _masked(logits: Tensor, queries: list[Query]) -> Tensor:
+    masks = {
+        row: allowed
+        for row, query in enumerate(queries)
+        if query.known_token is None and (allowed := allowed_tokens(query.sequence, logits.shape[1])) is not None
+    }
+    if not masks:
+        return logits
+    rows, allowed_rows = (upload(np.array(list(part)), logits.device) for part in (masks, masks.values()))
+    return logits.index_copy(0, rows, logits.index_select(0, rows).where(allowed_rows, -torch.inf))
 
 
 def _choose(logits: Tensor, queries: list[Query]) -> Tensor:

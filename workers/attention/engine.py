@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.protos.grammars import grammar_tokenizer
+from moesaic.protos.logs import log_event
 from moesaic.protos.settings import MAX_UNREAD_STEPS
-from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
+from moesaic.protos.worker_pb2 import Command, Load, Progress, Report, Step, Vocabulary
 from moesaic.workers.attention.scheduler import Scheduler
-from moesaic.workers.attention.sequence import Chunk, Sequence
+from moesaic.workers.attention.sequence import Chunk, Constraint, Sequence
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ class Session:
         self.reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self.sequences: dict[int, Sequence] = {}
         self.unread_steps = 0
+        self.vocabulary = Vocabulary()  # belongs to the thread that submits
 
     @property
     def is_behind(self) -> bool:
@@ -42,6 +45,7 @@ class Session:
 class _Origin:
     session: Session
     job_id: int
+    request_id: str
     arrived_s: float | None  # None once its admission has been reported
 
 
@@ -67,9 +71,13 @@ class Engine:
         return session
 
     def submit(self, session: Session, command: Command) -> None:
+        """A grammar is compiled on the calling thread, so that no step waits for it."""
         if command.HasField("start"):
-            arrived_s = time.monotonic()
-            self._inbox.put(lambda: self._start(session, command.start, arrived_s))
+            job, arrived_s = command.start, time.monotonic()
+            sequence = Sequence(job, arrived_s, _compile(job.grammar, session.vocabulary) if job.grammar else None)
+            self._inbox.put(lambda: self._start(sequence, _Origin(session, job.id, job.request_id, arrived_s)))
+        elif command.HasField("vocabulary"):
+            session.vocabulary = command.vocabulary
         elif command.HasField("cancel"):
             self._inbox.put(lambda: self._drop(session, command.cancel))
         else:
@@ -119,22 +127,23 @@ class Engine:
         while any(session.is_behind for session in self._sessions):
             self._inbox.get()()
 
-    def _start(self, session: Session, job: Job, arrived_s: float) -> None:
+    def _start(self, sequence: Sequence, origin: _Origin) -> None:
+        session = origin.session
         if session not in self._sessions:
             return
-        sequence = Sequence(job)
         if not self._scheduler.can_ever_fit(sequence):  # routers check this too, but it would block the queue
             error = f"{sequence.max_length} tokens can never fit this worker's KV cache"
-            session.reports.put(Report(progress=[Progress(job_id=job.id, error=error)], load=self.load))
+            session.reports.put(Report(progress=[Progress(job_id=origin.job_id, error=error)], load=self.load))
             return
-        session.sequences[job.id] = sequence
-        self._origins[sequence] = _Origin(session, job.id, arrived_s)
+        session.sequences[origin.job_id] = sequence
+        self._origins[sequence] = origin
         self._scheduler.add(sequence)
 
-    def _drop(self, session: Session, job_id: int) -> None:
+    def _drop(self, session: Session, job_id: int, outcome: str = "cancelled") -> None:
         if sequence := session.sequences.pop(job_id, None):  # a cancel may cross the job's last report
-            del self._origins[sequence]
+            request_id, made = self._origins.pop(sequence).request_id, len(sequence.tokens) - sequence.prompt_length
             self._scheduler.remove(sequence)
+            log_event(logger, "job ended", request_id=request_id, choice=sequence.choice, outcome=outcome, tokens=made)
 
     def _step(self, runner: Runner) -> None:
         plan = self._scheduler.plan()
@@ -163,11 +172,14 @@ class Engine:
             progress.admission.queued_s = started_s - origin.arrived_s
             progress.admission.cached_tokens = chunk.start
             origin.arrived_s = None
+        constraint = sequence.constraint
+        if constraint and progress.HasField("token_id") and not constraint.consume_token(progress.token_id):
+            progress.error = f"the schema could not be enforced: {constraint.get_error().splitlines()[0]}"
         self._scheduler.commit(chunk, progress.token_id if progress.HasField("token_id") else None)
         if finish_reason := sequence.finish_reason:
             progress.finish_reason = finish_reason
         if finish_reason or progress.error:
-            self._drop(origin.session, origin.job_id)
+            self._drop(origin.session, origin.job_id, "error" if progress.error else "finished")
         return progress
 
     def _measure_load(self) -> Load:
@@ -178,3 +190,10 @@ class Engine:
             used_blocks=pool.total - pool.free,
             total_blocks=pool.total,
         )
+
+
+def _compile(grammar: str, vocabulary: Vocabulary) -> Constraint:
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(verbose_errors=False)  # or an error would quote the output
+    return LLMatcher(grammar_tokenizer(vocabulary), grammar, log_level=0, limits=limits)

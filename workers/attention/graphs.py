@@ -5,6 +5,7 @@ depends on the routing, and a captured one could not be aborted.
 """
 
 import bisect
+import gc
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -39,11 +40,14 @@ class CudaCapture:
         self._graph: Any = None
 
     def begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
+        self._graph, self._collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing an old graph would spoil the capture
         self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # links' threads use CUDA too
 
     def end(self) -> Callable[[], object]:
         self._graph.capture_end()
+        if self._collecting:
+            gc.enable()
         replay: Callable[[], object] = self._graph.replay
         return replay
 
@@ -52,10 +56,10 @@ class DecodeGraphs:
     """Graphs read and write fixed addresses: all sizes share one set of input and output tensors."""
 
     def __init__(
-        self, decoder: Decoder, cache: list[Tensor], experts: Experts, max_running: int, capture: Capture
+        self, decoder: Decoder, cache: list[Tensor], experts: Experts, most_rows: int, capture: Capture
     ) -> None:
-        self._sizes = _SIZES[: bisect.bisect_left(_SIZES, max_running) + 1]
-        most, device = self._sizes[-1], decoder.kernels.device
+        most, device = min(most_rows, _SIZES[-1]), decoder.kernels.device
+        self._sizes = (*(size for size in _SIZES if size < most), most)
         self._tokens = allocate((3, most), int32, device)
         self._blocks = allocate((most, decoder.most_blocks), int32, device)
         self._rows = allocate((most, decoder.spec.width), decoder.kernels.dtype, device)

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.inference_pb2 import Alternative, Sampling, TokenLogprob
-from moesaic.workers.attention.sampling import GREEDY_BELOW, HOTTEST, Floats, Query, adjustment, draw
+from moesaic.workers.attention.sampling import GREEDY_BELOW, HOTTEST, Floats, Query, adjustment, allowed_tokens, draw
 from moesaic.workers.attention.sequence import Sequence
 
 
@@ -55,6 +55,8 @@ def _adjust(logits: Floats, sequence: Sequence) -> Floats:
     if change := adjustment(sequence):
         logits, values = logits.copy(), logits[change.tokens]
         logits[change.tokens] = np.where(values > 0, values / change.factors, values * change.factors) + change.offsets
+    if (allowed := allowed_tokens(sequence, len(logits))) is not None:
+        logits = np.where(allowed, logits, -np.inf)
     return logits
 
 

@@ -65,6 +65,23 @@ def adjustment(sequence: Sequence) -> Adjustment | None:
     return Adjustment(tokens, factors, offsets)
 
 
+def allowed_tokens(sequence: Sequence, vocab_size: int) -> NDArray[np.bool_] | None:
+    """What the grammar and `min_tokens` leave, or None for all. A grammar that is complete ends the answer anyway."""
+    too_short = len(sequence.tokens) - sequence.prompt_length < sequence.sampling.min_tokens
+    if sequence.constraint:
+        bits = np.frombuffer(sequence.constraint.compute_bitmask(), np.uint8)
+        allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
+    elif too_short:
+        allowed = np.ones(vocab_size, np.bool_)
+    else:
+        return None
+    if too_short:
+        going_on = allowed.copy()
+        going_on[list(sequence.sampling.stop_token_ids)] = False
+        allowed = going_on if going_on.any() else allowed
+    return allowed if allowed.any() else None  # the grammar has failed, which consuming any token will report
+
+
 def draw(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else, so a sequence draws the same wherever it runs."""
     digest = blake2b(struct.pack("<3q", seed, choice, position), digest_size=8).digest()

@@ -1,11 +1,11 @@
 """Decides what each step computes: continuous batching, chunked prefill, prefix reuse and preemption."""
 
-from collections import deque
 from dataclasses import dataclass
 
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, extend_block_keys
 from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.sequence import Chunk, Sequence
+from moesaic.workers.attention.waiting import WaitingQueue
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Plan:
 
 
 class Scheduler:
-    """First come, first served. `running` followed by `waiting` is always the order of arrival.
+    """`running` is in the order of admission, and its first sequence always advances.
 
     A sequence is admitted only when all before it have their whole need in the step, so just the youngest can be in
     mid-prefill, and a long prompt takes only what decoding leaves of the budget.
@@ -25,7 +25,7 @@ class Scheduler:
         self.pool = pool
         self.max_batch_tokens = max_batch_tokens
         self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self._max_running = max_running
         self._prefix_cache = prefix_cache
 
@@ -33,11 +33,12 @@ class Scheduler:
         return blocks_for(sequence.max_length) <= self.pool.total
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that has finished or been cancelled. Not between `plan` and `commit`."""
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        (self.running.remove if sequence.blocks else self.waiting.take)(sequence)
+        self.waiting.close(sequence)
         self._release(sequence)
 
     def plan(self) -> Plan:
@@ -49,6 +50,7 @@ class Scheduler:
             chunk = Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
             self._publish(chunk)
             chunks.append(chunk)
+            self.waiting.charge(sequence, chunk.end - chunk.start)
             budget -= chunk.end - chunk.start
         return Plan(chunks, preemptions)
 
@@ -70,25 +72,25 @@ class Scheduler:
                 sequence.blocks += self.pool.allocate(missing)
                 index += 1
             else:
-                self.waiting.appendleft(self.running.pop())
-                self._release(self.waiting[0])
+                self._release(self.running[-1])
+                self.waiting.put_back(self.running.pop())
                 preemptions += 1
         return preemptions
 
     def _admit_next(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_running:
+        if len(self.running) >= self._max_running or not (sequence := self.waiting.first()):
             return False
-        sequence, found = self.waiting[0], []
+        found = []
         if self._prefix_cache:
-            keys = extend_block_keys(sequence.block_keys, sequence.tokens)
-            found = self.pool.find(keys[: sequence.next_logits // BLOCK_TOKENS])
+            found = self.pool.find(_keys(sequence)[: sequence.next_logits // BLOCK_TOKENS])
         missing = blocks_for(len(sequence.tokens)) - len(found)
         # One spare block for each running sequence, or the newcomer's prefill would soon be thrown away.
         if not self.pool.can_allocate(missing + len(self.running), found):
             return False
         sequence.blocks = self.pool.allocate(missing, found)
         sequence.computed = len(found) * BLOCK_TOKENS
-        self.running.append(self.waiting.popleft())
+        self.waiting.take(sequence)
+        self.running.append(sequence)
         return True
 
     def _publish(self, chunk: Chunk) -> None:
@@ -98,11 +100,13 @@ class Scheduler:
         if self._prefix_cache:
             sequence = chunk.sequence
             for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
-                self.pool.publish(
-                    sequence.blocks[index], extend_block_keys(sequence.block_keys, sequence.tokens)[index]
-                )
+                self.pool.publish(sequence.blocks[index], _keys(sequence)[index])
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = 0
+
+
+def _keys(sequence: Sequence) -> list[bytes]:
+    return extend_block_keys(sequence.block_keys, sequence.tokens, sequence.tenant)

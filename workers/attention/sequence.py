@@ -1,13 +1,30 @@
 """One answer in the making."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishReason
 from moesaic.protos.worker_pb2 import Job
 
 
+class Constraint(Protocol):
+    """A grammar, and how far the output has come in it. llguidance's matcher is one."""
+
+    def compute_bitmask(self) -> bytes:
+        """A bit for each token, lowest first: whether it may come next."""
+
+    def consume_token(self, token: int, /) -> bool:
+        """False if the grammar has failed, now or earlier."""
+
+    def get_error(self) -> str: ...
+
+
 class Sequence:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, arrived_s: float = 0.0, constraint: Constraint | None = None) -> None:
+        self.tenant = job.tenant
+        self.share = job.share or 1.0
+        self.due_s = arrived_s + job.handicap_s  # its place in its tenant's queue
+        self.constraint = constraint
         self.sampling = job.sampling
         self.choice = job.choice
         self.tokens = list(job.prompt)

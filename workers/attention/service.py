@@ -1,6 +1,7 @@
 """The gRPC server through which routers reach an engine."""
 
 import contextlib
+import hmac
 import queue
 import threading
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from moesaic.protos.network import SERVER_OPTIONS, Address
+from moesaic.protos.network import SECRET_KEY, SERVER_OPTIONS, Address
 from moesaic.protos.settings import heartbeat_interval_s
 from moesaic.protos.worker_pb2 import Command, Report
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerServicer, add_AttentionWorkerServicer_to_server
@@ -18,7 +19,8 @@ _MAX_ROUTERS = 32
 
 
 class EngineService(AttentionWorkerServicer):
-    def __init__(self, engine: Engine, host: str, peer_timeout_s: float) -> None:
+    def __init__(self, engine: Engine, host: str, peer_timeout_s: float, secret: str) -> None:
+        self._secret = secret.encode()
         self._engine = engine
         self._heartbeat_s = heartbeat_interval_s(peer_timeout_s)
         self._server = grpc.server(
@@ -32,6 +34,9 @@ class EngineService(AttentionWorkerServicer):
         self._server.stop(grace=None).wait()
 
     def Run(self, commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Report]:
+        shown = str(dict(context.invocation_metadata()).get(SECRET_KEY, ""))
+        if not hmac.compare_digest(shown.encode(), self._secret):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "a worker serves only its own cluster's routers")
         session = self._engine.open()
         threading.Thread(target=self._read, args=(commands, session), name="commands", daemon=True).start()
         while context.is_active():

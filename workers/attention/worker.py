@@ -43,7 +43,7 @@ class AttentionWorker:
         runner, blocks = assemble_runner(decoder, self._experts, attention)
         engine.start(Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache), runner)
 
-        self._service = EngineService(engine, settings.host, settings.peer_timeout_s)
+        self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)
         status = WorkerStatus(
             kernels=kernels.name,
             experts=0 if links else model.spec.layers * model.spec.experts,

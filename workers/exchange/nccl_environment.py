@@ -18,6 +18,7 @@ _REQUIRED = {
     # These two poll the store, which here is the link's own socket.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or after an error its watchdog holds the group for a minute
 }
 _DEFAULTS = {
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(SETUP_TIMEOUT_S),

@@ -17,7 +17,8 @@ class WireStore(Store):
 
     def set(self, key: str, value: Any) -> None:
         self._values[key] = bytes(value)
-        self._wire.send_note(key=key, value=base64.b64encode(value).decode())
+        if "finished" not in self._values:  # after that the wire carries calls, and torch sets keys on errors
+            self._wire.send_note(key=key, value=base64.b64encode(value).decode())
 
     def get(self, key: str) -> bytes:
         while key not in self._values:

@@ -70,9 +70,10 @@ class RequestBuffer:
         """The whole payload of a request with this many rows, its ids and its rows."""
         if rows not in self._views:
             ids_end, rows_start, size = self._layout(rows)
-            payload = self._memory[:size]
-            ids, values = payload[:ids_end].view(torch.int32), payload[rows_start:].view(self._dtype)
-            self._views[rows] = payload, ids.view(rows, -1), values.view(rows, -1)
+            with torch.inference_mode(False):  # or they could not be written to outside that mode
+                payload = self._memory[:size]
+                ids, values = payload[:ids_end].view(torch.int32), payload[rows_start:].view(self._dtype)
+                self._views[rows] = payload, ids.view(rows, -1), values.view(rows, -1)
         return self._views[rows]
 
     def _layout(self, rows: int) -> tuple[int, int, int]:

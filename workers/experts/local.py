@@ -22,6 +22,8 @@ class LocalExperts:
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
         """There is nothing to overlap with, so the handle is the finished result."""
+        if rows.shape[0] > self._order.shape[0]:
+            raise ValueError(f"{len(rows)} rows came for buffers of {len(self._order)}")
         self._store.run(layer, rows, expert_ids, self._outputs[: expert_ids.numel()])
         return self._kernels.combine(self._outputs, self._order[: rows.shape[0]], weights)
 

@@ -1,5 +1,7 @@
 """Choosing a kernel set for this machine."""
 
+import os
+import shutil
 from typing import Any
 
 import torch
@@ -47,6 +49,8 @@ def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
     gpu: Any = torch.cuda.get_device_properties(0)
     if gpu.major < 8:
         raise ConfigError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and Moesaic needs 8.0 or later")
+    if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
+        raise ConfigError("Triton needs a C compiler and Python's headers on each GPU node, and finds no compiler")
     from moesaic.workers.kernels.gpu.kernels import TritonKernels  # Triton comes only with CUDA builds of torch
 
     torch.set_num_threads(1)

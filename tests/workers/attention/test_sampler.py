@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -96,6 +98,18 @@ def test_frequency_and_presence_count_the_output_and_not_the_prompt(pick):
 def test_a_bias_forces_or_bans_a_token(pick):
     assert pick(logit_bias={ORDER[-1]: 100}) == ORDER[-1]
     assert pick(logit_bias={ORDER[0]: -100}, temperature=0) == ORDER[1]
+
+
+def test_a_grammar_and_min_tokens_leave_only_what_both_allow(sampler):
+    def picks(allowed, **options):
+        queries = [query(seed=seed, temperature=9, top_k=5, stop_token_ids=[2], **options) for seed in range(60)]
+        for one in queries:
+            one.sequence.constraint = SimpleNamespace(
+                compute_bitmask=lambda: sum(1 << t for t in allowed).to_bytes(4, "little")
+            )
+        return {entry.token_id for entry in sampler(torch.tensor(LOGITS).repeat(60, 1), queries)}
+
+    assert [picks([2, 9, 23]), picks([2, 9, 23], min_tokens=1), picks([2], min_tokens=1)] == [{2, 9, 23}, {9, 23}, {2}]
 
 
 def test_a_draw_depends_on_each_of_seed_choice_and_position():

@@ -72,7 +72,8 @@ class TritonKernels:
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
         out = self._empty(self.dtype, tokens, width)
-        rowwise.add_norm[(tokens,)](residual, delta, weight, out, scale, eps, width, _padded(width), num_warps=8)
+        warps = min(max(_padded(width) // 256, 1), 8)  # two warps that held one element would race to update it
+        rowwise.add_norm[(tokens,)](residual, delta, weight, out, scale, eps, width, _padded(width), num_warps=warps)
         return out
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:

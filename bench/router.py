@@ -1,0 +1,138 @@
+"""The router alone, with a scripted engine behind it: 1,000 streams, its cost per token and request, and priorities."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from bench import load, openai_client
+from moesaic.cluster.config import DEFAULT_MODEL
+from moesaic.cluster.hub import fetch_model
+from moesaic.protos.network import Address
+from moesaic.protos.settings import RouterSettings
+from moesaic.protos.worker_pb2 import Progress
+from moesaic.router.client import AsyncClient
+from moesaic.router.server import RouterServer
+from moesaic.workers.attention.blocks import BlockPool
+from moesaic.workers.attention.engine import Engine
+from moesaic.workers.attention.scheduler import Scheduler
+from moesaic.workers.attention.sequence import Chunk
+from moesaic.workers.attention.service import EngineService
+
+STREAMS, TOKENS, WAVES = 1000, 32, 4
+MOST_GROWTH = 0.05  # of the router's memory, from the second wave to the last
+MOST_QUEUE_RATIO = 0.25
+_ANY_PORT = Address("127.0.0.1", 0)
+_SECRET, _TIMEOUT_S, _TOKEN = "bench", 60, 1000
+
+
+class PacedRunner:
+    def __init__(self, step_s: float) -> None:
+        self._step_s = step_s
+
+    def run(self, chunks: list[Chunk]) -> list[Progress]:
+        time.sleep(self._step_s)
+        return [Progress(token_id=_TOKEN if chunk.end == len(chunk.sequence.tokens) else None) for chunk in chunks]
+
+
+class QuorumScheduler(Scheduler):
+    """Starts nothing until a whole batch waits, which proves that the router holds that many streams at once."""
+
+    def _admit_next(self) -> bool:
+        return len(self.running) + len(self.waiting) >= self._max_running and super()._admit_next()
+
+
+def run_engine(pipe: Connection, scheduler: type[Scheduler], batch: int, step_s: float) -> None:
+    engine = Engine()
+    engine.start(scheduler(BlockPool(1 << 15), 1 << 16, batch, True), PacedRunner(step_s))
+    pipe.send(EngineService(engine, _ANY_PORT.host, _TIMEOUT_S, _SECRET).address)
+    pipe.recv()
+
+
+def run_router(pipe: Connection, worker: Address) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # as under Ray
+    model = fetch_model(DEFAULT_MODEL)
+    settings = RouterSettings("scripted", "", model.folder, model.spec.vocab_size, 4096, 2048, _TIMEOUT_S, _SECRET)
+    router = RouterServer(settings, _ANY_PORT, _ANY_PORT)
+    router.load_tokenizer()
+    router.add_worker("scripted", worker, prefix_cache=True)
+    pipe.send((str(router.grpc_address), f"http://{router.http_address}/v1"))
+    pipe.recv()
+
+
+@contextlib.contextmanager
+def in_process(function: Callable[..., None], *arguments: object) -> Iterator[tuple[psutil.Process, Any]]:
+    """The process, and the first thing that it sends."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=function, args=(theirs, *arguments))
+    process.start()
+    theirs.close()
+    try:
+        yield psutil.Process(process.pid), ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def cpu_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def measure_streams(name: str, router: psutil.Process, send: Callable[[int], load.Run]) -> list[str]:
+    start_s, runs, memory = cpu_s(router), [], []
+    for _ in range(WAVES):
+        runs.append(send(TOKENS))
+        memory.append(router.memory_info().rss)
+    long_s, start_s = (cpu_s(router) - start_s) / WAVES, cpu_s(router)
+    runs += [send(1) for _ in range(WAVES)]
+    short_s, errors = (cpu_s(router) - start_s) / WAVES, sum(run.errors.total() for run in runs)
+    print(
+        f"{name}: {STREAMS} streams, {errors} errors, {STREAMS * (TOKENS - 1) / (long_s - short_s):,.0f} tokens/s and"
+        f" {STREAMS / short_s:,.0f} requests/s per core; MiB after each wave: {[size >> 20 for size in memory]}"
+    )
+    grown = memory[-1] > memory[1] * (1 + MOST_GROWTH)
+    return [f"{name} had errors"] * bool(errors) + [f"memory grew under {name}"] * grown
+
+
+async def first_token_s(address: str, priority: int) -> float:
+    """The median for requests that arrive during a flood of priority 10."""
+
+    async def request(delay_s: float, own_priority: int) -> float:
+        await asyncio.sleep(delay_s)
+        start_s = time.perf_counter()
+        times_s = [time.perf_counter() async for _ in client.stream([5], max_tokens=10, priority=own_priority)]
+        return times_s[0] - start_s
+
+    async with AsyncClient(address) as client:
+        flood = [request(0, 10) for _ in range(400)]
+        waits_s = await asyncio.gather(*(request(1 + probe / 10, priority) for probe in range(9)), *flood)
+    return statistics.median(waits_s[:9])
+
+
+def main() -> None:
+    prompts = [[index + 5] * 32 for index in range(STREAMS)]
+    with (
+        in_process(run_engine, QuorumScheduler, STREAMS, 0.02) as (_, worker),
+        in_process(run_router, worker) as (router, (address, url)),
+    ):
+        misses = measure_streams("gRPC", router, partial(load.send, address, prompts))
+        misses += measure_streams("HTTP", router, partial(openai_client.send, url, prompts))
+    with in_process(run_engine, Scheduler, 8, 0.01) as (_, worker), in_process(run_router, worker) as (_, (address, _)):
+        in_turn_s, urgent_s = (asyncio.run(first_token_s(address, priority)) for priority in (10, 0))
+    print(f"Behind 400 requests, the first token took {in_turn_s:.2f} s in turn and {urgent_s:.2f} s with priority")
+    if misses := misses + ["priority saves too little"] * (urgent_s > MOST_QUEUE_RATIO * in_turn_s):
+        sys.exit(f"Missed: {'; '.join(misses)}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""How models mark their thoughts and their tool calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """Calls are written as: an opener, `before`, a call, then `between` and a call for each further one, then `after`.
+
+    A call is {"name": ..., "arguments": ...}. The three are lists of pieces, each a marker or plain text.
+    """
+
+    openers: tuple[str, ...]  # the first is the proper one, and the template mentions it
+    before: tuple[str, ...]
+    between: tuple[str, ...]
+    after: tuple[str, ...]
+
+    def write(self, calls: Sequence[str]) -> str:
+        return "".join([self.openers[0], *self.before, "".join(self.between).join(calls), *self.after])
+
+
+# Granite 3.1 often spells its opener as Hermes does.
+GRANITE = ToolFormat(("<|tool_call|>", "<tool_call>"), ("[",), (", ",), ("]",))
+HERMES = ToolFormat(
+    ("<tool_call>",), ("\n",), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")
+)
+_MARKERS = (THINK, END_THINK, "<|tool_call|>", "<tool_call>", "</tool_call>")
+
+
+class ChatFormat:
+    """What one model's template and vocabulary say about its answers.
+
+    A marker that has a token of its own counts only as that token. In the detokenized text it stands as a lone
+    surrogate, its "sign", which no other token can spell.
+    """
+
+    def __init__(self, template: str, added_token_id: Callable[[str], int | None]) -> None:
+        self.template = template
+        self.tools = next((style for style in (GRANITE, HERMES) if style.openers[0] in template), None)
+        self.token_ids = {marker: token for marker in _MARKERS if (token := added_token_id(marker)) is not None}
+        self.thinks = THINK in template or END_THINK in template
+        self._signs = {marker: chr(0xD800 + index) for index, marker in enumerate(self.token_ids)}
+        self.signs_by_token = {self.token_ids[marker]: sign for marker, sign in self._signs.items()}
+        self.spelling = {ord(sign): marker for marker, sign in self._signs.items()}  # for str.translate
+
+    def in_text(self, marker: str) -> str:
+        return self._signs.get(marker, marker)

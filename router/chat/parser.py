@@ -1,0 +1,117 @@
+"""Splitting an answer, as it streams, into thoughts, text and tool calls."""
+
+import enum
+import re
+import secrets
+from collections.abc import Callable, Sequence
+
+from moesaic.protos.inference_pb2 import GenerateReply
+from moesaic.router.chat.formats import END_THINK, THINK, ChatFormat
+from moesaic.router.stops import start_of_partial
+
+# The grammar allows a call no other form.
+_CALL_HEADER = re.compile(r'\{"name": "([^"]+)", "arguments": ')
+
+
+class Opening(enum.Enum):
+    """How an answer begins."""
+
+    TEXT = enum.auto()
+    MAY_THINK = enum.auto()
+    THINKING = enum.auto()  # the template has written the marker
+
+    @classmethod
+    def after(cls, prompt: str, chat: ChatFormat) -> "Opening":
+        ending = prompt[-64:].rstrip()
+        if not chat.thinks or ending.endswith(END_THINK):
+            return cls.TEXT
+        return cls.THINKING if ending.endswith(THINK) else cls.MAY_THINK
+
+
+class AnswerParser:
+    """The result does not depend on how the text is cut into pieces. White space beside a marker is dropped."""
+
+    def __init__(self, chat: ChatFormat, opening: Opening, with_tools: bool) -> None:
+        self.signs_by_token = chat.signs_by_token
+        self.calls = 0
+        self._chat = chat
+        self._openers = [chat.in_text(marker) for marker in chat.tools.openers] if with_tools and chat.tools else []
+        states = {Opening.TEXT: self._text, Opening.MAY_THINK: self._beginning, Opening.THINKING: self._thoughts}
+        # A state reads what it can of `_held`, and returns whether it has moved on to another.
+        self._state: Callable[[GenerateReply, bool], bool] = states[opening]
+        self._held = ""
+        self._after_marker = opening is Opening.THINKING
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
+        """Add to `reply` what is now certain."""
+        self._held += piece
+        while self._state(reply, last):
+            pass
+
+    def _beginning(self, reply: GenerateReply, last: bool) -> bool:
+        start, marker = self._held.lstrip(), self._chat.in_text(THINK)
+        if start.startswith(marker):
+            self._state, self._held, self._after_marker = self._thoughts, start.removeprefix(marker), True
+        elif last or not marker.startswith(start):
+            self._state = self._text
+        else:
+            return False
+        return True
+
+    def _thoughts(self, reply: GenerateReply, last: bool) -> bool:
+        text, ended = self._read_until([self._chat.in_text(END_THINK)], last)
+        reply.reasoning += text
+        if ended:
+            self._state = self._text
+        return ended
+
+    def _text(self, reply: GenerateReply, last: bool) -> bool:
+        text, ended = self._read_until(self._openers, last)
+        reply.text += text
+        if ended:
+            self._state = self._header
+        return ended
+
+    def _header(self, reply: GenerateReply, last: bool) -> bool:
+        if not (match := _CALL_HEADER.search(self._held)):
+            return False
+        reply.tool_calls.add(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=match[1])
+        self.calls += 1
+        self._state, self._held = self._arguments, self._held[match.end() :]
+        return True
+
+    def _arguments(self, reply: GenerateReply, last: bool) -> bool:
+        end = next((place + 1 for place, letter in enumerate(self._held) if self._closes_object(letter)), None)
+        piece, self._held = self._held[:end], self._held[end:] if end else ""
+        if piece:
+            call = reply.tool_calls[-1] if reply.tool_calls else reply.tool_calls.add(index=self.calls - 1)
+            call.arguments += piece.translate(self._chat.spelling)
+        if end:
+            self._state = self._header
+        return bool(end)
+
+    def _closes_object(self, letter: str) -> bool:
+        if self._escaped:
+            self._escaped = False
+        elif letter == '"':
+            self._in_string = not self._in_string
+        elif self._in_string:
+            self._escaped = letter == "\\"
+        elif letter in "{}":
+            self._depth += 1 if letter == "{" else -1
+            return not self._depth
+        return False
+
+    def _read_until(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
+        """The text that is known to come before any of the markers, and whether one has come."""
+        text = self._held.lstrip() if self._after_marker else self._held
+        if found := [(start, marker) for marker in markers if (start := text.find(marker)) >= 0]:
+            start, marker = min(found)
+            self._held, self._after_marker = text[start + len(marker) :], True
+            return text[:start].rstrip().translate(self._chat.spelling), True
+        certain = text
+        if markers and not last:
+            certain = text[: min(start_of_partial(text, marker) for marker in markers)].rstrip()
+        self._held, self._after_marker = text[len(certain) :], self._after_marker and not certain
+        return certain.translate(self._chat.spelling), False

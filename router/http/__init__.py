@@ -1,0 +1,1 @@
+"""The HTTP skin: the OpenAI routes, health and metrics."""

@@ -1,0 +1,105 @@
+"""From a request to the tokens and the grammar that a worker needs. All the work that grows with a prompt is here."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from moesaic.protos.blocks import extend_block_keys
+from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.grammars import grammar_tokenizer
+from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
+from moesaic.protos.settings import RouterSettings
+from moesaic.protos.worker_pb2 import Vocabulary
+from moesaic.router.chat.conversation import offered_tools, template_inputs
+from moesaic.router.chat.grammar import build_grammar, needs_grammar
+from moesaic.router.chat.parser import AnswerParser, Opening
+from moesaic.router.tokenizer import Tokenizer
+from moesaic.router.validation import check_length, check_tokens, with_defaults
+
+Result = TypeVar("Result")
+
+_LARGE_BYTES = 64 << 10
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    block_keys: list[bytes]
+    sampling: Sampling  # with its defaults
+    grammar: str
+    new_parser: Callable[[], AnswerParser | None]  # None if the answer is all text
+
+
+class Preparer:
+    def __init__(self, settings: RouterSettings) -> None:
+        self.tokenizer = Tokenizer(settings.folder)
+        self._settings = settings
+        # Slow work takes turns on a thread of its own, so that small prompts never wait behind it.
+        self._quick, self._slow = ThreadPoolExecutor(1, "tokenize"), ThreadPoolExecutor(1, "tokenize slowly")
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return self.tokenizer.vocabulary(self._settings.vocab_size)
+
+    async def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[Prompt]:
+        slow = sum(request.ByteSize() for request in requests) > _LARGE_BYTES or needs_grammar(requests[0])
+        return await self._off_loop(slow, lambda: [self._prepare(request, tenant, kv_tokens) for request in requests])
+
+    async def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
+        def tokenize() -> list[int]:
+            if request.messages:
+                return list(self.tokenizer.encode(self._render(request), add_special_tokens=False).ids)
+            return list(request.token_ids or self.tokenizer.encode(request.prompt, add_special_tokens).ids)
+
+        return await self._off_loop(request.ByteSize() > _LARGE_BYTES, tokenize)
+
+    async def detokenize(self, token_ids: list[int], special_tokens: bool) -> str:
+        check_tokens("tokens", token_ids, self._settings.vocab_size)
+        slow = len(token_ids) > _LARGE_BYTES // 4
+        return await self._off_loop(slow, lambda: self.tokenizer.decode(token_ids, special_tokens))
+
+    def close(self) -> None:
+        for executor in (self._quick, self._slow):
+            executor.shutdown(wait=False)
+
+    async def _off_loop(self, slow: bool, work: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._slow if slow else self._quick, work)
+
+    def _render(self, request: GenerateRequest) -> str:
+        return self.tokenizer.render(*template_inputs(request, self.tokenizer.chat))
+
+    def _prepare(self, request: GenerateRequest, tenant: str, kv_tokens: int) -> Prompt:
+        settings, tokenizer, chat = self._settings, self.tokenizer, self.tokenizer.chat
+        opening, encoding = Opening.TEXT, None
+        if request.messages:
+            text = self._render(request)
+            opening, encoding = Opening.after(text, chat), tokenizer.encode(text, add_special_tokens=False)
+        elif request.prompt:
+            encoding = tokenizer.encode(request.prompt)
+        length = len(request.token_ids if encoding is None else encoding)
+        check_length(length, request.sampling, settings.max_model_len, "the context")
+        check_length(length, request.sampling, kv_tokens, "a worker's KV cache")
+        tokens = list(request.token_ids) if encoding is None else encoding.ids
+        check_tokens("the prompt", tokens, settings.vocab_size)
+
+        with_tools = bool(offered_tools(request))
+        plain = opening is Opening.TEXT and not with_tools
+        return Prompt(
+            tokens=tokens,
+            block_keys=extend_block_keys([], tokens, tenant),
+            sampling=with_defaults(
+                request.sampling, min(settings.max_model_len, kv_tokens) - length, tokenizer.eos_ids
+            ),
+            grammar=self._grammar(request, opening) if needs_grammar(request) else "",
+            new_parser=lambda: None if plain else AnswerParser(chat, opening, with_tools),
+        )
+
+    def _grammar(self, request: GenerateRequest, opening: Opening) -> str:
+        try:
+            tokenizer = grammar_tokenizer(self.vocabulary)
+        except ValueError as error:
+            raise InvalidRequestError(f"schemas and tools do not work with this model's tokenizer: {error}") from None
+        return build_grammar(request, self.tokenizer.chat, opening, tokenizer)

@@ -1,0 +1,124 @@
+"""Thoughts and tool calls. The engine holds each scripted answer to its grammar, so these test both ends."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from moesaic.protos.inference_pb2 import GenerateReply
+from moesaic.router.chat.formats import ChatFormat
+from moesaic.router.chat.parser import AnswerParser, Opening
+from moesaic.router.client import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, InvalidRequestError, MoesaicError
+from moesaic.router.replies import join_replies
+from tests.support.scripted import MODEL
+from tests.support.tokenizers import EOS, chat_tokenizer, write_chat_tokenizer
+
+HELLO = [{"role": "user", "content": "hi"}]
+TOOLS = [
+    {"type": "function", "function": {"name": "find", "parameters": {"properties": {"q": {"type": "string"}}}}},
+    {"type": "function", "function": {"name": "ping"}},
+]
+ARGUMENTS = json.dumps({"q": 'a "}" \\ 猫 {'}, ensure_ascii=False)
+FIND, PING = f'{{"name": "find", "arguments": {ARGUMENTS}}}', '{"name": "ping", "arguments": {}}'
+CALLS = {
+    "hermes": f"<tool_call>\n{FIND}\n</tool_call>\n<tool_call>\n{PING}\n</tool_call>",
+    "granite": f"<|tool_call|>[{FIND}, {PING}]",
+}
+
+
+@pytest.fixture
+def chat(folder, scripted):
+    """A function that starts a cluster, and returns one that has it give an answer."""
+
+    def start(style, marker_tokens=True):
+        write_chat_tokenizer(folder, style, marker_tokens, thinks=True)
+        cluster, tokenizer = scripted(), chat_tokenizer(style, marker_tokens)
+
+        def answer(text, messages=HELLO, **options):
+            cluster.script.tokens = [*tokenizer.encode(text).ids, EOS]
+            return cluster.client.generate(messages, **options)
+
+        answer.cluster = cluster
+        answer.prompt = lambda: tokenizer.decode(cluster.script.prompts[-1], skip_special_tokens=False)
+        return answer
+
+    return start
+
+
+def parts(reply):
+    return reply.reasoning, reply.text, [(call.name, call.arguments) for call in reply.tool_calls]
+
+
+@pytest.mark.parametrize("marker_tokens", [True, False], ids=["markers are tokens", "markers are text"])
+@pytest.mark.parametrize("style", CALLS)
+def test_an_answer_splits_into_thoughts_text_and_calls(chat, style, marker_tokens):
+    answer, both = chat(style, marker_tokens), [("find", ARGUMENTS), ("ping", "{}")]
+    reply = answer(f"<think>\nhm\n\nyes\n</think>\n\nOne <moment>.\n{CALLS[style]}", tools=TOOLS)
+    assert (parts(reply), reply.finish_reason) == (("hm\n\nyes", "One <moment>.", both), FINISH_REASON_TOOL_CALLS)
+    assert len({call.id for call in reply.tool_calls}) == 2
+    assert parts(answer(CALLS[style], tools=TOOLS, tool_choice="required")) == ("", "", both)
+    assert parts(answer("a <tool b \n", tools=TOOLS)) == ("", "a <tool b \n", [])
+    assert parts(answer("hm</think>\n{}", json_schema={"type": "object"}, template_options={"force": True})) == (
+        "hm",
+        "{}",
+        [],
+    )
+    assert answer(CALLS[style], tools=TOOLS, max_tokens=45).finish_reason == FINISH_REASON_LENGTH
+
+
+def test_granite_may_spell_its_marker_as_text(chat):
+    assert parts(chat("granite")(f"<tool_call>[{PING}]", tools=TOOLS)) == ("", "", [("ping", "{}")])
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (CALLS["hermes"].replace("ping", "pong"), {}),
+        (CALLS["hermes"].replace(ARGUMENTS, '{"q": 5}'), {}),
+        (CALLS["hermes"], {"parallel_tool_calls": False}),
+        (CALLS["hermes"], {"tool_choice": {"type": "function", "function": {"name": "ping"}}}),
+        ("No.", {"tool_choice": "required"}),
+    ],
+)
+def test_the_grammar_leaves_no_room_for_a_wrong_call(chat, text, options):
+    with pytest.raises(MoesaicError, match="could not be enforced"):
+        chat("hermes")(text, tools=TOOLS, **options)
+
+
+def test_thoughts_are_split_only_where_they_can_be(chat):
+    answer = chat("hermes")
+    assert parts(answer("<think>a", max_tokens=2)) == ("a", "", [])
+    assert parts(answer("say <think>a</think>")) == ("", "say <think>a</think>", [])
+    assert answer("<think>a</think>b", template_options={"enable_thinking": False}).reasoning == ""
+    assert answer("<think>a</think>b", messages="a plain prompt").text == "<think>a</think>b"
+    message = answer.cluster.openai().chat.completions.create(model=MODEL, messages=HELLO).choices[0].message
+    assert (message.reasoning, message.reasoning_content, message.content) == ("a", "a", "b")
+
+
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(chat):
+    answer, function = chat("hermes"), {"name": "ping", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+    assert answer(f"<tool_call>\n{PING}\n</tool_call>", tools=[{"function": function}]).tool_calls
+    with pytest.raises(InvalidRequestError, match=r"tool 'ping' cannot be enforced.*uniqueItems"):
+        answer("", tools=[{"function": function | {"strict": True}}])
+
+
+@pytest.mark.parametrize(("style", "written"), [("hermes", "ping{}"), ("granite", f"<|tool_call|>[{PING}]")])
+def test_earlier_calls_reach_the_prompt_and_none_hides_the_tools(chat, style, written):
+    answer, call = chat(style), {"id": "1", "type": "function", "function": {"name": "ping", "arguments": "{}"}}
+    history = [{"role": "developer", "content": "x"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    answer("ok", history, tools=TOOLS, tool_choice="none")
+    assert answer.prompt() == f"<s>[system]x</s>[assistant]{written}</s>[assistant]"
+
+
+@given(st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", FIND, "<", "\n", " ", "a"])), st.data())
+def test_the_split_does_not_depend_on_the_pieces(words, data):
+    def parse(pieces):
+        parser = AnswerParser(ChatFormat("<think><tool_call>", lambda marker: None), opening, with_tools=True)
+        replies = [GenerateReply() for _ in pieces]
+        for index, (piece, reply) in enumerate(zip(pieces, replies, strict=True)):
+            parser.push(piece, reply, last=index == len(pieces) - 1)
+        return parts(join_replies(replies))
+
+    text, opening = "".join(words), data.draw(st.sampled_from(Opening))
+    assert parse([*text, ""]) == parse([text])

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import time
@@ -23,7 +25,7 @@ from moesaic.router.client import AsyncClient
 from moesaic.router.server import RouterServer
 from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.engine import Engine
-from moesaic.workers.attention.scheduler import Scheduler
+from moesaic.workers.attention.scheduler import Plan, Scheduler
 from moesaic.workers.attention.sequence import Chunk
 from moesaic.workers.attention.service import EngineService
 
@@ -46,8 +48,11 @@ class PacedRunner:
 class QuorumScheduler(Scheduler):
     """Starts nothing until a whole batch waits, which proves that the router holds that many streams at once."""
 
-    def _admit_next(self) -> bool:
-        return len(self.running) + len(self.waiting) >= self._max_running and super()._admit_next()
+    def plan(self) -> Plan:
+        if self.running or len(self.waiting) >= STREAMS:
+            return super().plan()
+        time.sleep(0.02)
+        return Plan([], 0)
 
 
 def run_engine(pipe: Connection, scheduler: type[Scheduler], batch: int, step_s: float) -> None:
@@ -59,6 +64,7 @@ def run_engine(pipe: Connection, scheduler: type[Scheduler], batch: int, step_s:
 
 def run_router(pipe: Connection, worker: Address) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # as under Ray
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     model = fetch_model(DEFAULT_MODEL)
     settings = RouterSettings("scripted", "", model.folder, model.spec.vocab_size, 4096, 2048, _TIMEOUT_S, _SECRET)
     router = RouterServer(settings, _ANY_PORT, _ANY_PORT)
@@ -120,6 +126,7 @@ async def first_token_s(address: str, priority: int) -> float:
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its processes end with it
     prompts = [[index + 5] * 32 for index in range(STREAMS)]
     with (
         in_process(run_engine, QuorumScheduler, STREAMS, 0.02) as (_, worker),

@@ -158,6 +158,26 @@ def status(
 
 
 @app.command()
+def trace(
+    target: Annotated[Path, typer.Argument(metavar="OUT.json", help="Where to write it.")] = Path("moesaic-trace.json"),
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    steps: Annotated[int, typer.Option(help="Of each attention worker.")] = 3,
+    wait_s: Annotated[float, typer.Option(help="How long to wait for them.")] = 10,
+) -> None:
+    """Record a few steps as a timeline across the workers."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        timeline = client.trace(steps, wait_s)
+    try:
+        target.write_text(timeline)
+    except OSError as error:
+        raise MoesaicError(f"cannot write to {target}: {error.strerror}") from None
+    say(f"Wrote {target}. Open it at https://ui.perfetto.dev")
+
+
+@app.command()
 def stop(address: Address = DEFAULT_ADDRESS, api_key: ApiKey = None, tls: Tls = False, tls_ca: TlsCa = None) -> None:
     """Shut a cluster down, and wait until its ports are closed."""
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:

@@ -136,6 +136,7 @@ class ExpertsConfig(Section):
     workers: Annotated[int | Auto, _read(_whole(0, 1024), auto=True)] = "auto"
     device: Device = "auto"
     threads: Threads = "auto"
+    merge_calls: Flag = True
     copies: Annotated[int, _read(_one_of(1, note="this version keeps one copy of each expert"))] = 1
     hbm: AutoSize = "auto"
     dram: AutoSize = "auto"
@@ -148,9 +149,10 @@ class RoceConfig(Section):
 
 
 class ExchangeConfig(Section):
-    link: Annotated[str, _read(_one_of("auto", "nccl", "gloo"))] = "auto"
+    link: Annotated[str, _read(_one_of("auto", "nccl", "gloo", "shm"))] = "auto"
+    format: Annotated[str, _read(_one_of("exact", "compact"))] = "exact"
     roce: RoceConfig = RoceConfig()
-    micro_batches: Annotated[int | Auto, _read(_one_of("auto", 1, note="this version does not split a step"))] = "auto"
+    micro_batches: Annotated[int | Auto, _read(_whole(1, 4), auto=True)] = "auto"
 
 
 class ExpertBounds(Section):

@@ -113,6 +113,8 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         link=config.exchange.link,
         roce=RoceSettings(**roce),
         secret=secrets.token_hex(),
+        link_format=config.exchange.format,
+        merge_calls=config.experts.merge_calls,
     )
 
     def worker(name: str) -> WorkerLayout:
@@ -120,8 +122,13 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         threads = _threads(config, need, node, sum(homes[n] is node and needs[n].role == need.role for n in needs))
         return WorkerLayout(need, node, replace(common, id=name, host=node.host, device=need.device, threads=threads))
 
+    workers = list(map(worker, needs))
+    on_cpus = [worker for worker in workers if not worker.need.gpus]
+    crowded = (
+        len(set(homes.values())) == 1 and sum(worker.settings.threads for worker in on_cpus) > workers[0].node.cpus
+    )
     return Layout(
-        workers=list(map(worker, needs)),
+        workers=workers,
         placement=placement,
         attention=AttentionSettings(
             kv_cache_bytes=kv_bytes,
@@ -131,6 +138,8 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             max_batch_tokens=settle(config.attention.max_batch_tokens, _BATCH_TOKENS[attention.device]),
             max_running=config.attention.max_running,
             max_model_len=max_model_len,
+            micro_batches=settle(config.exchange.micro_batches, None),
+            shares_cores=crowded and on_cpus == workers,
         ),
         router=RouterSettings(
             model=settle(config.router.model_name, config.model),

@@ -47,4 +47,6 @@ def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
         raise ConfigError(f"experts.device is {expert_device}, but colocated experts are on the attention's {device}")
     if config.exchange.link == "nccl" and second.workers and "cpu" in (device, expert_device):
         raise ConfigError("exchange.link is nccl, which needs both pools on GPUs")
+    if config.exchange.link == "shm" and second.workers and "cuda" in (device, expert_device):
+        raise ConfigError("exchange.link is shm, which needs both pools on CPUs")
     return first, second

@@ -94,6 +94,8 @@ def _announce(controller: "Controller", grpc_address: Address, http_address: Add
         warn(
             "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
         )
+    if layout.workers[0].settings.link_format == "compact" and layout.placement.holders:
+        warn("exchange.format is compact, so outputs are approximate, and depend on where the experts are")
     address = str(Address(_WILDCARDS.get(grpc_address.host, grpc_address.host), grpc_address.port))
     option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
     option += " --tls" * bool(layout.router.tls)

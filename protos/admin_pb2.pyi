@@ -32,7 +32,7 @@ class StatusReply(_message.Message):
     def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,8 @@ class WorkerStatus(_message.Message):
     KV_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_PASSES_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -64,7 +66,9 @@ class WorkerStatus(_message.Message):
     kv_cache_bytes: int
     links: _containers.ScalarMap[str, str]
     gpu: GpuStatus
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ...) -> None: ...
+    expert_rows: int
+    expert_passes: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ...) -> None: ...
 
 class GpuStatus(_message.Message):
     __slots__ = ("memory_used_bytes", "memory_total_bytes", "utilization")
@@ -83,3 +87,17 @@ class StopRequest(_message.Message):
 class StopReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class TraceRequest(_message.Message):
+    __slots__ = ("steps", "wait_s")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_S_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    wait_s: float
+    def __init__(self, steps: _Optional[int] = ..., wait_s: _Optional[float] = ...) -> None: ...
+
+class TraceReply(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...

@@ -45,6 +45,11 @@ class AdminStub(object):
                 request_serializer=moesaic_dot_protos_dot_admin__pb2.StopRequest.SerializeToString,
                 response_deserializer=moesaic_dot_protos_dot_admin__pb2.StopReply.FromString,
                 _registered_method=True)
+        self.Trace = channel.unary_unary(
+                '/moesaic.v1.Admin/Trace',
+                request_serializer=moesaic_dot_protos_dot_admin__pb2.TraceRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_admin__pb2.TraceReply.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -64,6 +69,13 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Trace(self, request, context):
+        """Records the next steps of every attention worker, with the experts' work for them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -76,6 +88,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Stop,
                     request_deserializer=moesaic_dot_protos_dot_admin__pb2.StopRequest.FromString,
                     response_serializer=moesaic_dot_protos_dot_admin__pb2.StopReply.SerializeToString,
+            ),
+            'Trace': grpc.unary_unary_rpc_method_handler(
+                    servicer.Trace,
+                    request_deserializer=moesaic_dot_protos_dot_admin__pb2.TraceRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_admin__pb2.TraceReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +150,33 @@ class Admin(object):
             '/moesaic.v1.Admin/Stop',
             moesaic_dot_protos_dot_admin__pb2.StopRequest.SerializeToString,
             moesaic_dot_protos_dot_admin__pb2.StopReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Trace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Admin/Trace',
+            moesaic_dot_protos_dot_admin__pb2.TraceRequest.SerializeToString,
+            moesaic_dot_protos_dot_admin__pb2.TraceReply.FromString,
             options,
             channel_credentials,
             insecure,

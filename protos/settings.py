@@ -34,6 +34,8 @@ class WorkerSettings:
     link: str  # or "auto", which each link's handshake settles
     roce: RoceSettings
     secret: str = field(repr=False)  # the cluster's
+    link_format: str = "exact"
+    merge_calls: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class AttentionSettings:
     max_batch_tokens: int
     max_running: int
     max_model_len: int
+    micro_batches: int | None = None  # None chooses for each step
+    shares_cores: bool = False  # with all of the expert workers
 
 
 @dataclass(frozen=True)

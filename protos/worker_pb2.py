@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from moesaic.protos import inference_pb2 as moesaic_dot_protos_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesaic/protos/worker.proto\x12\x10moesaic.internal\x1a\x1emoesaic/protos/inference.proto\"\x95\x01\n\x07\x43ommand\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.moesaic.internal.JobH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x04H\x00\x12\x14\n\nsteps_read\x18\x03 \x01(\x05H\x00\x12\x32\n\nvocabulary\x18\x04 \x01(\x0b\x32\x1c.moesaic.internal.VocabularyH\x00\x42\x06\n\x04kind\"\xb1\x01\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.moesaic.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\r\n\x05share\x18\x08 \x01(\x01\x12\x12\n\nhandicap_s\x18\t \x01(\x01\"C\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\x05\"\x93\x01\n\x06Report\x12,\n\x08progress\x18\x01 \x03(\x0b\x32\x1a.moesaic.internal.Progress\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.moesaic.internal.Load\x12$\n\x04step\x18\x03 \x01(\x0b\x32\x16.moesaic.internal.Step\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"\x9e\x02\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12.\n\tadmission\x18\x02 \x01(\x0b\x32\x1b.moesaic.internal.Admission\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x15\n\x08token_id\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08position\x18\x05 \x01(\x05\x12)\n\x07logprob\x18\x06 \x01(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12\r\n\x05\x65rror\x18\x08 \x01(\tB\x0b\n\t_token_id\"4\n\tAdmission\x12\x10\n\x08queued_s\x18\x01 \x01(\x01\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"S\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\"A\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x05\x32Q\n\x0f\x41ttentionWorker\x12>\n\x03Run\x12\x19.moesaic.internal.Command\x1a\x18.moesaic.internal.Report(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesaic/protos/worker.proto\x12\x10moesaic.internal\x1a\x1emoesaic/protos/inference.proto\"\xac\x01\n\x07\x43ommand\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.moesaic.internal.JobH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x04H\x00\x12\x14\n\nsteps_read\x18\x03 \x01(\x05H\x00\x12\x32\n\nvocabulary\x18\x04 \x01(\x0b\x32\x1c.moesaic.internal.VocabularyH\x00\x12\x15\n\x0btrace_steps\x18\x05 \x01(\x05H\x00\x42\x06\n\x04kind\"\xb1\x01\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.moesaic.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\r\n\x05share\x18\x08 \x01(\x01\x12\x12\n\nhandicap_s\x18\t \x01(\x01\"C\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\x05\"\xba\x01\n\x06Report\x12,\n\x08progress\x18\x01 \x03(\x0b\x32\x1a.moesaic.internal.Progress\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.moesaic.internal.Load\x12$\n\x04step\x18\x03 \x01(\x0b\x32\x16.moesaic.internal.Step\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12%\n\x05spans\x18\x05 \x03(\x0b\x32\x16.moesaic.internal.Span\"y\n\x04Span\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05track\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x10\n\x08start_ns\x18\x04 \x01(\x03\x12\x0e\n\x06\x65nd_ns\x18\x05 \x01(\x03\x12\r\n\x05layer\x18\x06 \x01(\x05\x12\x13\n\x0bmicro_batch\x18\x07 \x01(\x05\"\x9e\x02\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12.\n\tadmission\x18\x02 \x01(\x0b\x32\x1b.moesaic.internal.Admission\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x15\n\x08token_id\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08position\x18\x05 \x01(\x05\x12)\n\x07logprob\x18\x06 \x01(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12\r\n\x05\x65rror\x18\x08 \x01(\tB\x0b\n\t_token_id\"4\n\tAdmission\x12\x10\n\x08queued_s\x18\x01 \x01(\x01\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"S\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\"A\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x05\x32Q\n\x0f\x41ttentionWorker\x12>\n\x03Run\x12\x19.moesaic.internal.Command\x1a\x18.moesaic.internal.Report(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,21 +33,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moesaic.protos.worker_pb2',
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_COMMAND']._serialized_start=82
-  _globals['_COMMAND']._serialized_end=231
-  _globals['_JOB']._serialized_start=234
-  _globals['_JOB']._serialized_end=411
-  _globals['_VOCABULARY']._serialized_start=413
-  _globals['_VOCABULARY']._serialized_end=480
-  _globals['_REPORT']._serialized_start=483
-  _globals['_REPORT']._serialized_end=630
-  _globals['_PROGRESS']._serialized_start=633
-  _globals['_PROGRESS']._serialized_end=919
-  _globals['_ADMISSION']._serialized_start=921
-  _globals['_ADMISSION']._serialized_end=973
-  _globals['_LOAD']._serialized_start=975
-  _globals['_LOAD']._serialized_end=1058
-  _globals['_STEP']._serialized_start=1060
-  _globals['_STEP']._serialized_end=1125
-  _globals['_ATTENTIONWORKER']._serialized_start=1127
-  _globals['_ATTENTIONWORKER']._serialized_end=1208
+  _globals['_COMMAND']._serialized_end=254
+  _globals['_JOB']._serialized_start=257
+  _globals['_JOB']._serialized_end=434
+  _globals['_VOCABULARY']._serialized_start=436
+  _globals['_VOCABULARY']._serialized_end=503
+  _globals['_REPORT']._serialized_start=506
+  _globals['_REPORT']._serialized_end=692
+  _globals['_SPAN']._serialized_start=694
+  _globals['_SPAN']._serialized_end=815
+  _globals['_PROGRESS']._serialized_start=818
+  _globals['_PROGRESS']._serialized_end=1104
+  _globals['_ADMISSION']._serialized_start=1106
+  _globals['_ADMISSION']._serialized_end=1158
+  _globals['_LOAD']._serialized_start=1160
+  _globals['_LOAD']._serialized_end=1243
+  _globals['_STEP']._serialized_start=1245
+  _globals['_STEP']._serialized_end=1310
+  _globals['_ATTENTIONWORKER']._serialized_start=1312
+  _globals['_ATTENTIONWORKER']._serialized_end=1393
 # @@protoc_insertion_point(module_scope)

@@ -7,16 +7,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Command(_message.Message):
-    __slots__ = ("start", "cancel", "steps_read", "vocabulary")
+    __slots__ = ("start", "cancel", "steps_read", "vocabulary", "trace_steps")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STEPS_READ_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    TRACE_STEPS_FIELD_NUMBER: _ClassVar[int]
     start: Job
     cancel: int
     steps_read: int
     vocabulary: Vocabulary
-    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+    trace_steps: int
+    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s")
@@ -51,16 +53,36 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("progress", "load", "step", "failure")
+    __slots__ = ("progress", "load", "step", "failure", "spans")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
     load: Load
     step: Step
     failure: str
-    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ...) -> None: ...
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("worker", "track", "name", "start_ns", "end_ns", "layer", "micro_batch")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    TRACK_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    START_NS_FIELD_NUMBER: _ClassVar[int]
+    END_NS_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    track: str
+    name: str
+    start_ns: int
+    end_ns: int
+    layer: int
+    micro_batch: int
+    def __init__(self, worker: _Optional[str] = ..., track: _Optional[str] = ..., name: _Optional[str] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., layer: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error")

@@ -15,7 +15,7 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopRequest
+from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopRequest, TraceRequest
 from moesaic.protos.admin_pb2_grpc import AdminStub
 from moesaic.protos.errors import (
     AuthenticationError,
@@ -106,6 +106,10 @@ class Client:
     def status(self) -> StatusReply:
         return cast(StatusReply, self._call(self._admin.Status, StatusRequest()))
 
+    def trace(self, steps: int = 3, wait_s: float = 10) -> str:
+        """The next steps of every worker, as JSON that Perfetto opens."""
+        return str((self._call(self._admin.Trace, TraceRequest(steps=steps, wait_s=wait_s), wait_s)).json)
+
     def stop(self) -> None:
         """Ask the cluster to shut down."""
         self._call(self._admin.Stop, StopRequest())
@@ -119,9 +123,9 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: object) -> Any:
+    def _call(self, method: Any, request: object, wait_s: float = 0) -> Any:
         with _typed_errors(self._address):
-            return method(request, timeout=_UNARY_TIMEOUT_S, metadata=self._metadata)
+            return method(request, timeout=max(wait_s, 0) + _UNARY_TIMEOUT_S, metadata=self._metadata)
 
     def _replies(self, request: GenerateRequest, timeout_s: float | None) -> Generator[GenerateReply, None, None]:
         call = self._inference.Generate(request, timeout=timeout_s, metadata=self._metadata)
@@ -170,6 +174,10 @@ class AsyncClient:
     async def status(self) -> StatusReply:
         return cast(StatusReply, await self._call(self._admin.Status, StatusRequest()))
 
+    async def trace(self, steps: int = 3, wait_s: float = 10) -> str:
+        """The next steps of every worker, as JSON that Perfetto opens."""
+        return str((await self._call(self._admin.Trace, TraceRequest(steps=steps, wait_s=wait_s), wait_s)).json)
+
     async def stop(self) -> None:
         """Ask the cluster to shut down."""
         await self._call(self._admin.Stop, StopRequest())
@@ -183,9 +191,9 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: object) -> Any:
+    async def _call(self, method: Any, request: object, wait_s: float = 0) -> Any:
         with _typed_errors(self._address):
-            return await method(request, timeout=_UNARY_TIMEOUT_S, metadata=self._metadata)
+            return await method(request, timeout=max(wait_s, 0) + _UNARY_TIMEOUT_S, metadata=self._metadata)
 
     async def _replies(self, request: GenerateRequest, timeout_s: float | None) -> AsyncGenerator[GenerateReply, None]:
         call = self._inference.Generate(request, timeout=timeout_s, metadata=self._metadata)

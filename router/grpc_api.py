@@ -10,13 +10,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from moesaic.protos import admin_pb2_grpc, inference_pb2_grpc
-from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopReply, StopRequest
+from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopReply, StopRequest, TraceReply, TraceRequest
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateRequest, ModelInfo, Text, Tokens
 from moesaic.protos.network import SERVER_OPTIONS, Address, listen
 from moesaic.router.access import REQUEST_ID_KEY, Caller
 from moesaic.router.codes import to_status
 from moesaic.router.core import Router
+from moesaic.router.tracing import trace
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -41,6 +42,7 @@ class GrpcApi:
         self._http_port = http_port
         self._status = status
         self._stop = stop
+        self._one_trace = asyncio.Lock()
         self._server = grpc.aio.server(options=SERVER_OPTIONS + _BURST_OPTIONS)
         self._health: Any = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServicer_to_server(self, self._server)
@@ -107,6 +109,12 @@ class GrpcApi:
             self._router.access.check_admin(caller)
             self._stop()
             return StopReply()
+
+    async def Trace(self, request: TraceRequest, context: Context) -> TraceReply:
+        async with _call(context) as caller:
+            self._router.access.check_admin(caller)
+            async with self._one_trace:
+                return TraceReply(json=await trace(self._router.workers.streams, request.steps, request.wait_s))
 
     def _bind(self, address: str) -> int:
         if not (tls := self._router.settings.tls):

@@ -30,6 +30,10 @@ class WorkerPool:
     def ready(self) -> bool:
         return bool(self._streams)
 
+    @property
+    def streams(self) -> list[WorkerStream]:
+        return list(self._streams.values())
+
     def total_load(self) -> Load:
         loads = [stream.load for stream in self._streams.values()]
         return Load(

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import grpc
@@ -10,7 +10,7 @@ import grpc
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.network import CHANNEL_OPTIONS, SECRET_KEY, Address
 from moesaic.protos.settings import MAX_UNREAD_STEPS, heartbeat_interval_s
-from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step, Vocabulary
+from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Span, Step, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 
 
@@ -34,6 +34,7 @@ class WorkerStream:
         self._secret = secret
         self._on_step = on_step
         self._knows_vocabulary = False
+        self._on_spans: Callable[[Iterable[Span]], None] | None = None
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._job_ids = itertools.count(1)
         self._sinks: dict[int, Sink] = {}
@@ -57,6 +58,10 @@ class WorkerStream:
         if not self._knows_vocabulary:
             self._commands.put_nowait(Command(vocabulary=vocabulary))
             self._knows_vocabulary = True
+
+    def trace(self, steps: int, on_spans: Callable[[Iterable[Span]], None] | None) -> None:
+        self._on_spans = on_spans
+        self._commands.put_nowait(Command(trace_steps=steps))
 
     def cancel(self, job_id: int) -> None:
         """Does nothing if the job has ended."""
@@ -114,6 +119,8 @@ class WorkerStream:
             if self._steps_read == MAX_UNREAD_STEPS // 4:
                 self._commands.put_nowait(Command(steps_read=self._steps_read))
                 self._steps_read = 0
+        if self._on_spans and report.spans:
+            self._on_spans(report.spans)
         for progress in report.progress:
             if sink := self._sinks.get(progress.job_id):
                 if progress.finish_reason or progress.error:

@@ -15,7 +15,7 @@ from torch import Tensor, bfloat16
 
 from bench.gpu.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, seconds
 from bench.gpu.shapes import SHAPES, config_of, random_model, write_checkpoint
-from bench.gpu.workers import attention_settings, new_job, run_steps
+from bench.workers import attention_settings, new_job, run_steps
 from moesaic.protos.blocks import BLOCK_TOKENS
 from moesaic.workers.attention.assembly import assemble_runner
 from moesaic.workers.experts.local import LocalExperts

@@ -8,8 +8,7 @@ import torch
 
 from bench.gpu.device import DEVICE, ON_GPU, seconds
 from bench.gpu.shapes import config_of, write_checkpoint
-from bench.gpu.workers import EXPERT_ID, ExpertProcess, sole_holder, worker_settings
-from moesaic.workers.exchange.caller import connect
+from bench.workers import EXPERT_ID, ExpertProcess, sole_holder, worker_settings
 from moesaic.workers.exchange.remote import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.startup import open_model_and_kernels
@@ -32,10 +31,9 @@ def measure(folder: Path, expert_device: str) -> None:
     end, spec = LinkEnd.of(model, settings, DEVICE), model.spec
     with ExpertProcess(folder, expert_device) as peer:
         before = free_bytes()
-        link = connect(EXPERT_ID, peer.address, end, max(ROWS), print)
+        experts = RemoteExperts({EXPERT_ID: peer.address}, sole_holder(folder), end, kernels, max(ROWS), print)
         ends = "at this end" if torch.cuda.device_count() > 1 else "at both ends, which share one GPU"
-        print(f"{link.description}: {(before - free_bytes()) >> 20} MiB of GPU memory {ends}")
-        experts = RemoteExperts({EXPERT_ID: link}, sole_holder(folder), end, kernels, max(ROWS))
+        print(f"{experts.links[0].description}: {(before - free_bytes()) >> 20} MiB of GPU memory {ends}")
         for count in ROWS:
             rows = torch.randn(count, spec.width, dtype=kernels.dtype, device=DEVICE)
             ids = torch.arange(spec.top_k, dtype=torch.int32, device=DEVICE).repeat(count, 1)

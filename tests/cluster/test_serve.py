@@ -1,5 +1,6 @@
 """`moesaic serve` and the other commands, as processes, on a real Ray."""
 
+import contextlib
 import ipaddress
 import json
 import os
@@ -63,7 +64,7 @@ class TestDefaultCluster:
         for worker in status["workers"]:
             assert psutil.Process(worker["pid"]).nice() == psutil.Process().nice()
             assert re.search(f"{worker['id']} .* {worker['kernels']} ", serving.output)
-        assert "attention-0 to expert-0, expert-1: gloo" in serving.output
+        assert "attention-0 to expert-0, expert-1: shm" in serving.output
         assert "expert-1" in moesaic("status", "--address", serving.address).stdout
         assert http_get(f"{serving.http_url}/health")[0] == 200
 
@@ -88,6 +89,18 @@ class TestDefaultCluster:
             reply = web.completions.create(model=str(tiny), prompt="hi", max_tokens=2)
         for process in ("router", "attention-0"):
             wait_for(lambda process=process: re.search(f'"process": "{process}".*{reply._request_id}', serving.output))
+
+    def test_a_trace_shows_every_worker_and_layer(self, serving, client, tmp_path):
+        command = ["trace", tmp_path / "trace.json", "--address", serving.address, "--steps", 2]
+        assert "send requests while tracing" in moesaic(*command, "--wait-s", 0.1).stderr
+        with contextlib.closing(client.stream([5], ignore_eos=True, n=4)) as stream:
+            next(stream)
+            moesaic(*command).check_returncode()
+        events = json.loads(command[1].read_text())["traceEvents"]
+        assert {e["args"]["name"] for e in events if e["name"] == "process_name"} == set(pids(client))
+        spans = sorted((event for event in events if event["ph"] == "X"), key=lambda event: event["ts"])
+        assert [span["args"]["layer"] for span in spans if span["name"] == "attention"] == [0, 1, 2] * 2
+        assert {span["name"] for span in spans} == {"attention", "experts", "head and sampling"}
 
     def test_a_refusal_is_one_line(self, serving):
         result = moesaic("generate", "hi", "--temperature", -1, "--address", serving.address)

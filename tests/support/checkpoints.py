@@ -4,7 +4,7 @@ import json
 import os
 
 import torch
-from transformers import AutoModelForCausalLM, GraniteMoeConfig
+from transformers import AutoModelForCausalLM, GraniteMoeConfig, GraniteMoeSharedConfig
 
 from tests.support.tokenizers import BOS, EOS, byte_level, write_tokenizer
 
@@ -34,7 +34,8 @@ TINY = {
 
 def write_granite(folder, dtype=torch.float32, save_options=None, **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(GraniteMoeConfig(**TINY | changes))
+    kind = GraniteMoeSharedConfig if changes.get("shared_intermediate_size") else GraniteMoeConfig
+    model = AutoModelForCausalLM.from_config(kind(**TINY | changes))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5)

@@ -1,8 +1,9 @@
 """A colocated model on given kernels, without a router."""
 
-from bench.gpu.workers import run_steps
+from bench.workers import run_steps
 from moesaic.workers.attention.assembly import new_cache
 from moesaic.workers.attention.device_sampler import sample_on_device
+from moesaic.workers.attention.pipeline import Pipeline
 from moesaic.workers.attention.runner import ModelRunner
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.models.decoder import Decoder
@@ -10,10 +11,12 @@ from moesaic.workers.models.decoder import Decoder
 BLOCKS = 200
 
 
-def assemble(model, kernels, graphs=lambda decoder, cache, experts: None, max_rows=512):
+def assemble(model, kernels, graphs=lambda decoder, cache, experts: (), max_rows=512, micro_batches=1):
     decoder, experts = Decoder(model, kernels, model.spec.max_positions), LocalExperts(model, kernels, max_rows)
     cache = new_cache(decoder, BLOCKS)
-    return ModelRunner(decoder, cache, experts, sample_on_device, graphs(decoder, cache, experts))
+    return ModelRunner(
+        Pipeline(decoder, cache, experts, graphs(decoder, cache, experts), micro_batches), sample_on_device
+    )
 
 
 def scored_tokens(runner, jobs, batch_tokens=512):

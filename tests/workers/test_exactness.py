@@ -45,6 +45,10 @@ def alone(folder):
     [
         *({"experts.workers": workers} for workers in (0, 1, 2, 3, 5, 9)),
         {"attention.workers": 3, "experts.workers": 2},
+        {"attention.workers": 2, "experts.workers": 2, "exchange.link": "gloo"},
+        {"experts.workers": 2, "exchange.link": "gloo", "exchange.micro_batches": 4, "experts.threads": 3},
+        {"experts.workers": 1, "exchange.link": "gloo", "exchange.micro_batches": 2},
+        {"attention.workers": 2, "experts.workers": 2, "exchange.micro_batches": 3, "experts.threads": 1},
         {"attention.max_batch_tokens": 7, "attention.threads": 3, "experts.workers": 2},
     ],
     ids=str,
@@ -72,6 +76,16 @@ def test_the_reference_kernels_are_exact_too(folder):
     expected = one_by_one(folder, requests, reference)
     with start_cluster(folder, reference | {"experts.workers": 3, "attention.max_batch_tokens": 11}) as cluster:
         assert list(map(bits, cluster.generate_all(requests))) == expected
+
+
+@pytest.mark.parametrize("link", ["shm", "gloo"])
+def test_the_compact_format_is_close_but_not_exact(tiny, link):
+    def scores(settings):
+        with start_cluster(tiny, {"experts.workers": 3, "exchange.link": link} | settings) as cluster:
+            reply = cluster.client.generate(max(prompt for prompt, _ in REQUESTS), max_tokens=1, prompt_logprobs=0)
+        return torch.tensor([entry.logprob for entry in reply.prompt_logprobs])
+
+    assert 0 < (scores({"exchange.format": "compact", "exchange.micro_batches": 2}) - scores({})).abs().median() < 0.01
 
 
 def test_seeds_and_choices_give_different_answers_and_no_seed_a_fresh_one(tiny):

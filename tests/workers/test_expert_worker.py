@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.experts import store
 from moesaic.workers.experts.worker import ExpertWorker
+from moesaic.workers.models import tensors
 from moesaic.workers.models.families import open_model
 from moesaic.workers.models.tensors import read_tensor
 from tests.support.clusters import local_layout
@@ -13,7 +13,7 @@ from tests.support.clusters import local_layout
 
 def test_a_worker_reads_only_its_own_experts(tiny, monkeypatch):
     read = []
-    monkeypatch.setattr(store, "read_tensor", lambda extent, dtype: read.append(extent) or read_tensor(extent, dtype))
+    monkeypatch.setattr(tensors, "read_tensor", lambda extent, dtype: read.append(extent) or read_tensor(extent, dtype))
     ExpertWorker(local_layout(tiny).workers[-1].settings, [(0, 3), (2, 7)]).close()
     layers = open_model(tiny).weights.layers
     assert read == [part for e in (layers[0].experts[3], layers[2].experts[7]) for part in (e.gate, e.up, e.down)]

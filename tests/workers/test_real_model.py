@@ -77,12 +77,19 @@ def test_prefilling_an_answer_gives_the_bits_that_decoding_gave(colocated, reque
 
 
 def test_two_expert_workers_and_small_chunks_change_nothing(folder, requests, batch):
-    with start_cluster(folder, {"experts.workers": 2, "attention.max_batch_tokens": 53}) as cluster:
+    with start_cluster(
+        folder, {"experts.workers": 2, "attention.max_batch_tokens": 53, "exchange.micro_batches": 2}
+    ) as cluster:
         assert list(map(bits, cluster.generate_all(requests))) == list(map(bits, batch))
 
 
 def test_three_expert_workers_and_preemption_change_nothing(folder, requests, batch):
-    settings = {"experts.workers": 3, "attention.kv_cache": 64 * BLOCK_BYTES, "attention.prefix_cache": False}
+    settings = {
+        "experts.workers": 3,
+        "exchange.link": "gloo",
+        "attention.kv_cache": 64 * BLOCK_BYTES,
+        "attention.prefix_cache": False,
+    }
     with start_cluster(folder, settings) as cluster:
         assert list(map(bits, cluster.generate_all(requests))) == list(map(bits, batch))
         assert cluster.metric("num_preemptions_total") > 0

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench.gpu.device import ON_GPU
-from bench.gpu.workers import new_job
+from bench.workers import new_job
 from moesaic.workers.models.families import open_model
 from tests.support.checkpoints import reference_logprobs, write_granite
 from tests.support.runners import assemble, scored_tokens

@@ -1,4 +1,4 @@
-"""An attention worker, and an expert worker in another process: over NCCL if there is a GPU, and gloo if not."""
+"""An attention worker, and an expert worker in another process: over NCCL if there is a GPU, and shm if not."""
 
 import contextlib
 import queue
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.gpu.device import DEVICE, ON_GPU
-from bench.gpu.workers import (
+from bench.workers import (
     EXPERT_ID,
     SECRET,
     ExpertProcess,
@@ -29,7 +29,7 @@ PROMPTS = [random.Random(length).choices(range(271), k=length) for length in (3,
 @contextlib.contextmanager
 def attention_worker(folder, peer=None):
     peers = {EXPERT_ID: peer.address} if peer else {}
-    settings = worker_settings(folder, DEVICE.type), attention_settings(max_running=130)
+    settings = worker_settings(folder, DEVICE.type), attention_settings(max_running=130, micro_batches=2)
     with contextlib.closing(AttentionWorker(*settings, peers, sole_holder(folder))) as worker:
         yield worker
 

@@ -11,16 +11,23 @@ from moesaic.protos.worker_pb2 import Job
 from moesaic.workers.attention.device_sampler import sample_on_device
 from moesaic.workers.attention.graphs import CudaCapture, DecodeGraphs
 from moesaic.workers.attention.host_sampler import sample_on_host
+from moesaic.workers.attention.micro_batches import MicroBatchPolicy
+from moesaic.workers.attention.pipeline import Pipeline
 from moesaic.workers.attention.runner import LOGIT_ROWS, ModelRunner
 from moesaic.workers.attention.sequence import Chunk, Sequence
+from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT
 from moesaic.workers.exchange.seam import Experts
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.timeline import Timeline
 
 _GPU_HEADROOM_BYTES = 2 << 30  # for the graphs, and for fragmentation
+_GRAPHED_MICRO_BATCHES = 2
 
 
-def assemble_runner(decoder: Decoder, experts: Experts, settings: AttentionSettings) -> tuple[ModelRunner, int]:
+def assemble_runner(
+    decoder: Decoder, experts: Experts, settings: AttentionSettings, timeline: Timeline | None = None
+) -> tuple[ModelRunner, int]:
     """The runner, and its number of KV blocks. Links must be open by now, since they take GPU memory too."""
     on_gpu, budget_bytes = decoder.kernels.device.type == "cuda", settings.kv_cache_bytes
     if on_gpu:
@@ -36,11 +43,15 @@ def assemble_runner(decoder: Decoder, experts: Experts, settings: AttentionSetti
     if not (blocks := budget_bytes // decoder.block_bytes):
         raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes is less than one block")
     cache = new_cache(decoder, blocks)
-    if not on_gpu:
-        return ModelRunner(decoder, cache, experts, sample_on_host, None), blocks
-    most_rows = min(settings.max_running, settings.max_batch_tokens)
-    graphs = DecodeGraphs(decoder, cache, experts, most_rows, CudaCapture()) if settings.cuda_graphs else None
-    return ModelRunner(decoder, cache, experts, sample_on_device, graphs), blocks
+    graphs, most_rows = [], min(settings.max_running, settings.max_batch_tokens)
+    micro_batches = (
+        1 if experts.is_local else settings.micro_batches or MicroBatchPolicy(MAX_IN_FLIGHT, settings.shares_cores)
+    )
+    if on_gpu and settings.cuda_graphs:
+        for index in range(1 if micro_batches == 1 else _GRAPHED_MICRO_BATCHES):
+            graphs.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))
+    pipeline = Pipeline(decoder, cache, experts, graphs, micro_batches, timeline)
+    return ModelRunner(pipeline, sample_on_device if on_gpu else sample_on_host), blocks
 
 
 def new_cache(decoder: Decoder, blocks: int) -> list[Tensor]:
@@ -61,4 +72,4 @@ def _rehearse(decoder: Decoder, experts: Experts, settings: AttentionSettings) -
         sequence = Sequence(Job(prompt=[token % decoder.spec.vocab_size for token in tokens], sampling=sampling))
         sequence.blocks = [0] * blocks_for(length)
         chunks.append(Chunk(sequence, 0, len(tokens)))
-    ModelRunner(decoder, new_cache(decoder, 1), experts, sample_on_device, None).run(chunks)
+    ModelRunner(Pipeline(decoder, new_cache(decoder, 1), experts), sample_on_device).run(chunks)

@@ -15,6 +15,7 @@ from moesaic.protos.settings import MAX_UNREAD_STEPS
 from moesaic.protos.worker_pb2 import Command, Load, Progress, Report, Step, Vocabulary
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.sequence import Chunk, Constraint, Sequence
+from moesaic.workers.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +32,15 @@ class Session:
         self.reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self.sequences: dict[int, Sequence] = {}
         self.unread_steps = 0
+        self.steps_to_trace = 0
         self.vocabulary = Vocabulary()  # belongs to the thread that submits
 
     @property
     def is_behind(self) -> bool:
         return bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
+
+    def trace(self, steps: int) -> None:
+        self.steps_to_trace = steps
 
     def acknowledge(self, steps: int) -> None:
         self.unread_steps -= steps
@@ -52,7 +57,8 @@ class _Origin:
 class Engine:
     """Other threads only post to the inbox and read `load`; all state belongs to the engine's own thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeline: Timeline | None = None) -> None:
+        self._timeline = timeline or Timeline("")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sessions: set[Session] = set()
         self._origins: dict[Sequence, _Origin] = {}
@@ -78,6 +84,8 @@ class Engine:
             self._inbox.put(lambda: self._start(sequence, _Origin(session, job.id, job.request_id, arrived_s)))
         elif command.HasField("vocabulary"):
             session.vocabulary = command.vocabulary
+        elif command.HasField("trace_steps"):
+            self._inbox.put(lambda: session.trace(command.trace_steps))
         elif command.HasField("cancel"):
             self._inbox.put(lambda: self._drop(session, command.cancel))
         else:
@@ -150,15 +158,20 @@ class Engine:
         reports = {session: Report() for session in self._sessions}
         if plan.chunks:
             self.load = self._measure_load()
+            self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
             started_s = time.monotonic()
             for chunk, progress in zip(plan.chunks, runner.run(plan.chunks), strict=True):
                 session = self._origins[chunk.sequence].session
                 reports[session].progress.append(self._commit(chunk, progress, started_s))
             tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
             step = Step(tokens=tokens, token_budget=self._scheduler.max_batch_tokens, preemptions=plan.preemptions)
+            spans = self._timeline.take()
             for session, report in reports.items():
                 report.step.CopyFrom(step)
                 session.unread_steps += 1
+                if session.steps_to_trace:
+                    report.spans.extend(spans)
+                    session.steps_to_trace -= 1
         self.load = self._measure_load()
         for session, report in reports.items():
             report.load.CopyFrom(self.load)

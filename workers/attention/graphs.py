@@ -7,22 +7,23 @@ depends on the routing, and a captured one could not be aborted.
 import bisect
 import gc
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
 from moesaic.workers.attention.batch import HostBatch
-from moesaic.workers.exchange.seam import Experts, Handle
+from moesaic.workers.exchange.seam import Experts, Handle, Waits
 from moesaic.workers.kernels.interface import Paging
 from moesaic.workers.kernels.memory import allocate, upload
 from moesaic.workers.kernels.streams import SideStream
-from moesaic.workers.models.decoder import Batch, Decoder
+from moesaic.workers.models.decoder import Batch, Decoder, Pass, finish
 
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 
-Action = Callable[[int], object]  # a part of a replay; it takes the number of rows that are not padding
+# A part of a replay, which takes the number of rows that are not padding; or a layer, where the pass pauses.
+Action: TypeAlias = Callable[[int], object] | int
 
 
 class Capture(Protocol):
@@ -72,18 +73,20 @@ class DecodeGraphs:
             token_ids, positions, slots = self._tokens[:, :size]
             paging = Paging(positions, slots, self._counting[: size + 1], self._blocks[:size])
             batch = Batch(token_ids, paging, self._counting[:size])
-            decoder.forward(batch, cache, experts)  # no kernel may be compiled or loaded during a capture
+            finish(decoder.forward(batch, cache, experts))  # no kernel may be compiled or loaded during a capture
             stream.follow_compute()
             stream.finish()
             with stream.current():
                 recorder.begin()
-                self._rows[:size].copy_(decoder.forward(batch, cache, experts if experts.is_local else recorder))
+                self._rows[:size].copy_(
+                    finish(decoder.forward(batch, cache, experts if experts.is_local else recorder))
+                )
                 self._replays[size] = recorder.end()
 
     def can_run(self, batch: HostBatch) -> bool:
         return batch.is_decode and len(batch.blocks) <= self._sizes[-1]
 
-    def forward(self, batch: HostBatch) -> Tensor:
+    def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""
         count, width = batch.blocks.shape
         size = self._sizes[bisect.bisect_left(self._sizes, count)]
@@ -92,7 +95,10 @@ class DecodeGraphs:
         self._tokens[:, :size].copy_(upload(batch.tokens.take(padded, axis=1), self._tokens.device))
         self._blocks[:size, :width].copy_(upload(batch.blocks[padded], self._blocks.device))
         for action in self._replays[size]:
-            action(count)
+            if isinstance(action, int):
+                yield action
+            else:
+                action(count)
         return self._rows[:count]
 
 
@@ -103,6 +109,9 @@ class _Recorder:
 
     def __init__(self, decoder: Decoder, experts: Experts, most_rows: int, capture: Capture) -> None:
         spec, kernels = decoder.spec, decoder.kernels
+        self.waits = Waits()
+        self._has_shared = bool(spec.shared_width)
+        self._in_flight: Handle = None
         self._experts = experts
         self._capture = capture
         self._inputs = (
@@ -127,19 +136,26 @@ class _Recorder:
         for fixed, tensor in zip(self._inputs, (rows, expert_ids, weights), strict=True):
             fixed[:size].copy_(tensor)
 
-        def exchange(count: int) -> None:
-            handle = self._experts.dispatch(layer, *(fixed[:count] for fixed in self._inputs))
-            total = self._experts.combine(handle)
+        def send(count: int) -> None:
+            self._in_flight = self._experts.dispatch(layer, *(fixed[:count] for fixed in self._inputs))
+
+        self.end().append(send)
+        if self._has_shared:  # or there is nothing to capture until `combine`
+            self._capture.begin()
+        return layer, size
+
+    def combine(self, handle: tuple[int, int]) -> Tensor:
+        layer, size = handle
+
+        def receive(count: int) -> None:
+            total = self._experts.combine(self._in_flight)
             self._result[:count].copy_(total)
             if count < size:
                 self._result[count:size].copy_(total[-1])
 
-        self.end().append(exchange)
+        (self.end() if self._has_shared else self._actions).extend([layer, receive])
         self._capture.begin()
-        return size
-
-    def combine(self, handle: int) -> Tensor:
-        return self._result[:handle]
+        return self._result[:size]
 
     def close(self) -> None:
         pass

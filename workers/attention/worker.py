@@ -11,13 +11,13 @@ from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.engine import Engine
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
-from moesaic.workers.exchange.caller import connect
 from moesaic.workers.exchange.remote import RemoteExperts
 from moesaic.workers.exchange.seam import Experts
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_and_kernels
+from moesaic.workers.timeline import Timeline
 
 
 class AttentionWorker:
@@ -33,14 +33,20 @@ class AttentionWorker:
         model, kernels = open_model_and_kernels(settings)
         decoder = Decoder(model, kernels, attention.max_model_len)
         self._device = kernels.device
-        self._engine = engine = Engine()
+        timeline = Timeline(settings.id)
+        self._engine = engine = Engine(timeline)
 
         max_rows, end = attention.max_batch_tokens, LinkEnd.of(model, settings, kernels.device)
-        links = {peer: connect(peer, address, end, max_rows, engine.fail) for peer, address in expert_workers.items()}
-        self._experts: Experts = (
-            RemoteExperts(links, placement, end, kernels, max_rows) if links else LocalExperts(model, kernels, max_rows)
-        )
-        runner, blocks = assemble_runner(decoder, self._experts, attention)
+        links: dict[str, str] = {}
+        self._experts: Experts
+        if expert_workers:
+            self._experts = remote = RemoteExperts(
+                expert_workers, placement, end, kernels, max_rows, engine.fail, timeline
+            )
+            links = {link.peer_id: link.description for link in remote.links}
+        else:
+            self._experts = LocalExperts(model, kernels, max_rows)
+        runner, blocks = assemble_runner(decoder, self._experts, attention, timeline)
         engine.start(Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache), runner)
 
         self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)
@@ -48,7 +54,7 @@ class AttentionWorker:
             kernels=kernels.name,
             experts=0 if links else model.spec.layers * model.spec.experts,
             kv_cache_bytes=blocks * decoder.block_bytes,
-            links={peer: link.description for peer, link in links.items()},
+            links=links,
         )
         self.info = WorkerInfo(self._service.address, status)
 

@@ -1,24 +1,31 @@
 """The expert worker's end of its links."""
 
 import contextlib
+import functools
 import logging
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from torch import Tensor
 
 from moesaic.protos.network import Address, listen
 from moesaic.protos.settings import heartbeat_interval_s
+from moesaic.workers.exchange import compact
 from moesaic.workers.exchange.handshake import accept
-from moesaic.workers.exchange.terms import LinkEnd, RequestBuffer
-from moesaic.workers.exchange.transport import Transport
+from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT, BufferPool, reply_rows, reply_view, request_views
+from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.exchange.transport import Transfer, Transport
 from moesaic.workers.exchange.wire import Header, Kind, LinkError, Wire
 
 logger = logging.getLogger(__name__)
 
-# Takes (layer, rows, expert ids, out), as `Kernels.experts` does. Each link calls it from its own thread.
-Compute = Callable[[int, Tensor, Tensor, Tensor], None]
+# Takes (layer, rows, expert ids, out), as `Kernels.experts` does, and returns the wall clock's nanoseconds at the
+# start and the end of its pass. Each link calls it from its own thread.
+Compute = Callable[[int, Tensor, Tensor, Tensor], tuple[int, int]]
+
+_CACHED_VIEWS = 2048
 
 
 class LinkServer:
@@ -48,11 +55,15 @@ class LinkServer:
     def _serve(self, wire: Wire) -> None:
         heartbeat = None
         try:
-            transport, max_rows = accept(wire, self._end)
+            carrier, max_rows = accept(wire, self._end)
+            transport = None if isinstance(carrier, Tensor) else carrier
             wire.established()
             heartbeat = threading.Thread(target=self._beat, args=(wire, transport), name="heartbeat", daemon=True)
             heartbeat.start()
-            self._answer(wire, transport, max_rows)
+            if isinstance(carrier, Tensor):
+                self._answer_in_place(wire, carrier, max_rows)
+            else:
+                self._answer_by_transfer(wire, carrier, max_rows)
         except Exception as error:
             with contextlib.suppress(OSError):
                 if not wire.wait_for_hang_up(0):
@@ -64,31 +75,71 @@ class LinkServer:
             heartbeat.join()
         wire.close()
 
-    def _answer(self, wire: Wire, transport: Transport, max_rows: int) -> None:
+    def _answer_in_place(self, wire: Wire, memory: Tensor, max_rows: int) -> None:
         terms = self._end.terms
-        requests, outputs = RequestBuffer(self._end, max_rows), self._end.new_outputs(max_rows)
-        transport.follow_compute()
+        request_at = functools.lru_cache(_CACHED_VIEWS)(lambda start, rows: request_views(terms, memory[start:], rows))
+        reply_at = functools.lru_cache(_CACHED_VIEWS)(lambda start, rows: reply_view(terms, memory[start:], rows))
         while True:
-            kind, call, layer, row_count, pairs = header = wire.receive()
-            fits = layer < terms.layers and 0 < row_count <= max_rows and 0 < pairs <= row_count * terms.top_k
-            if kind != Kind.CALL or not fits:
-                raise LinkError(f"{header} is not a valid call")
-            payload, expert_ids, rows = requests.views(row_count)
-            transfer = transport.receive(payload)
-            wire.send(Header(Kind.READY, call))
-            transfer.wait()
+            call = self._receive_call(wire, max_rows)
+            reply = reply_at(call.reply_at, reply_rows(terms, call.rows, call.size))
+            wire.send(self._answer(call, request_at(call.request_at, call.rows), reply))
 
-            reply = outputs[:pairs]
-            self._compute(layer, rows, expert_ids, reply)
+    def _answer_by_transfer(self, wire: Wire, transport: Transport, max_rows: int) -> None:
+        """While one call is computed, the last one's reply and the next ones' requests are in flight."""
+        slots = BufferPool(self._end, 1, max_rows).slots
+        arriving: deque[tuple[Header, Transfer]] = deque()
+        leaving: dict[int, Transfer] = {}
+        transport.follow_compute()
+
+        def take_call() -> None:
+            call = self._receive_call(wire, max_rows)
+            if call.rows > slots[call.slot].most_rows:
+                raise LinkError(f"{call} does not fit its slot")
+            if call.slot in leaving:
+                leaving.pop(call.slot).wait()
+            arriving.append((call, transport.receive(slots[call.slot].requests[0].views(call.rows)[0])))
+            wire.send(Header(Kind.READY, call.call))
+
+        while True:
+            while not arriving:
+                if leaving and not wire.can_receive():
+                    leaving.pop(next(iter(leaving))).wait()  # which keeps its deadline
+                else:
+                    take_call()
+            call, transfer = arriving.popleft()
+            transfer.wait()
+            slot = slots[call.slot]
+            reply = slot.outputs[: reply_rows(self._end.terms, call.rows, call.size)]
+            done = self._answer(call, slot.requests[0].views(call.rows), reply)
+            while wire.can_receive():  # requests are small, so they go ahead of the reply
+                take_call()
             transport.follow_compute()
-            transfer = transport.send(reply)
-            wire.send(Header(Kind.DONE, call))
-            transfer.wait()
+            leaving[call.slot] = transport.send(reply)
+            wire.send(done)
 
-    def _beat(self, wire: Wire, transport: Transport) -> None:
+    def _receive_call(self, wire: Wire, max_rows: int) -> Header:
+        call, terms = wire.receive(), self._end.terms
+        fits = 0 < call.rows <= max_rows and 0 < call.size <= call.rows * terms.top_k and call.slot < MAX_IN_FLIGHT
+        if call.kind != Kind.CALL or call.layer >= terms.layers or not fits:
+            raise LinkError(f"{call} is not a valid call")
+        return call
+
+    def _answer(self, call: Header, request: tuple[Tensor, ...], reply: Tensor) -> Header:
+        if self._end.terms.format == "exact":
+            _, expert_ids, rows = request
+            started_ns, ended_ns = self._compute(call.layer, rows, expert_ids, reply)
+        else:
+            _, expert_ids, weights, scales, values = request
+            rows, outputs = compact.dequantize(scales, values, reply), reply.new_empty(call.size, reply.shape[1])
+            started_ns, ended_ns = self._compute(call.layer, rows, expert_ids, outputs)
+            reply.copy_(compact.sum_outputs(outputs, expert_ids, weights))
+        return Header(Kind.DONE, call.call, started_ns=started_ns, ended_ns=ended_ns)
+
+    def _beat(self, wire: Wire, transport: Transport | None) -> None:
         interval_s = heartbeat_interval_s(self._timeout_s)
         with contextlib.suppress(OSError):
             while not wire.wait_for_hang_up(interval_s) and not self._closed.is_set():
                 wire.send(Header(Kind.ALIVE))
         wire.hang_up()
-        transport.abort()
+        if transport:
+            transport.abort()

@@ -3,124 +3,207 @@
 import itertools
 import socket
 import threading
+import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
-
-from torch import Tensor
+from dataclasses import dataclass
 
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.network import Address
 from moesaic.protos.settings import heartbeat_interval_s
 from moesaic.workers.exchange.handshake import offer
+from moesaic.workers.exchange.payloads import BufferPool, RequestBuffer, Slot
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.transport import Transport
 from moesaic.workers.exchange.wire import Header, Kind, LinkError, Wire
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
-    request: Tensor
-    reply: Tensor
-    ended: threading.Event = field(default_factory=threading.Event)  # by its reply, or by the link's loss
-    answered: bool = False
+    """Its buffers belong to the link until it is answered; if it never is, for good."""
+
+    layer: int
+    rows: int
+    pairs: int
+    slot: Slot
+    request: RequestBuffer
+    reply: slice  # of the slot's outputs
+    done: Header | None = None  # once the reply is there
+    transfers_ns: tuple[int, ...] = ()  # when each payload began and ended
 
 
-class Link:
-    """One thread follows the callee's headers and moves payloads. It can be stuck in a transfer to a dead peer, so
-    a second one, which never touches the transport until the link is lost, watches for death and silence.
-    """
+class Link(ABC):
+    """A thread of its own watches for the peer's death or silence, and ends every wait when it sees either."""
 
-    def __init__(
-        self, peer_id: str, wire: Wire, transport: Transport, timeout_s: float, on_lost: Callable[[str], None]
-    ) -> None:
-        self.description = transport.description
-        self._peer_id = peer_id
+    description: str
+
+    def __init__(self, peer_id: str, wire: Wire, timeout_s: float, on_lost: Callable[[str], None]) -> None:
+        self.peer_id = peer_id
         self._wire = wire
-        self._transport = transport
         self._timeout_s = timeout_s
         self._on_lost = on_lost
         self._call_ids = itertools.count()
-        self._silent_s = 0.0
-        self._lock = threading.Lock()  # for the two below
         self._calls: dict[int, Call] = {}
+        self._silent_s = 0.0
         self._failure: str | None = None
+        self._changed = threading.Condition()  # of `_failure`, and of a call that another thread finishes
         wire.established()
         self._watcher = threading.Thread(target=self._watch, name=f"watch {peer_id}", daemon=True)
         self._watcher.start()
-        threading.Thread(target=self._follow, name=f"link {peer_id}", daemon=True).start()
 
-    def start(self, layer: int, rows: int, request: Tensor, reply: Tensor) -> Call:
-        """Both tensors belong to the link until the call is answered; if it never is, for good."""
-        call, call_id = Call(request, reply), next(self._call_ids) % 2**32
-        self._transport.follow_compute()
-        with self._lock:
-            if self._failure:
-                raise UnavailableError(self._failure)
-            self._calls[call_id] = call
+    def start(self, call: Call) -> None:
+        if self._failure:
+            raise UnavailableError(self._failure)
+        call_id, slot = next(self._call_ids) % 2**32, call.slot
+        self._calls[call_id] = call
+        reply_at = slot.outputs_offset + call.reply.start * slot.row_bytes
+        header = Header(
+            Kind.CALL, call_id, call.layer, call.rows, call.pairs, slot.index, call.request.offset, reply_at
+        )
         try:
-            self._wire.send(Header(Kind.CALL, call_id, layer, rows, reply.shape[0]))
+            self._wire.send(header)
         except OSError:
             self._lose("its connection closed")
-        return call
 
+    @abstractmethod
     def wait(self, call: Call) -> None:
-        call.ended.wait()
-        if not call.answered:
-            raise UnavailableError(self._failure)
+        """Returns once the call is answered, or raises `UnavailableError`."""
 
     def close(self) -> None:
         self._on_lost = lambda failure: None
         self._lose("the link was closed")
         self._watcher.join()
 
-    def _follow(self) -> None:
-        try:
-            while True:
-                header = self._wire.receive()
-                self._silent_s = 0.0
-                if header.kind == Kind.READY:
-                    self._transport.send(self._calls[header.call].request).wait()
-                elif header.kind == Kind.DONE:
-                    call = self._calls[header.call]
-                    self._transport.receive(call.reply).wait()
-                    with self._lock:
-                        del self._calls[header.call]
-                    call.answered = True
-                    call.ended.set()
-                elif header.kind != Kind.ALIVE:
-                    raise LinkError(f"it sent the unexpected note {self._wire.receive_note(header)}")
-        except Exception as error:
-            self._lose(str(error) if isinstance(error, LinkError) else f"its link broke ({error})")
-        self._watcher.join()
-        self._wire.close()
+    def _receive(self) -> Header:
+        header = self._wire.receive()
+        self._silent_s = 0.0
+        if header.kind == Kind.NOTE:
+            raise LinkError(f"it sent the unexpected note {self._wire.receive_note(header)}")
+        return header
 
     def _watch(self) -> None:
         # Silence is counted in ticks, not on the clock, so that a pause of this process is not held against the peer.
         tick_s = heartbeat_interval_s(self._timeout_s)
         while not self._wire.wait_for_hang_up(tick_s):
+            self._tick()
             self._silent_s += tick_s
             if self._silent_s > self._timeout_s:
                 self._lose(f"it was silent for {self._timeout_s:g} s")
         self._lose("its connection closed")
-        self._transport.abort()
+        self._retire()
 
-    def _lose(self, reason: str) -> None:
-        with self._lock:
+    @abstractmethod
+    def _tick(self) -> None: ...
+
+    @abstractmethod
+    def _retire(self) -> None: ...
+
+    def _lose(self, reason: str | Exception) -> None:
+        if not isinstance(reason, str | LinkError):
+            reason = f"its link broke ({reason})"
+        with self._changed:
             if self._failure:
                 return
-            self._failure = f"expert worker {self._peer_id} was lost: {reason}"
+            self._failure = f"expert worker {self.peer_id} was lost: {reason}"
             self._wire.hang_up()
-            for call in self._calls.values():
-                call.ended.set()
+            self._changed.notify_all()
         self._on_lost(self._failure)
 
 
-def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int, on_lost: Callable[[str], None]) -> Link:
-    """Open a link for calls of up to `max_rows` rows. `on_lost` is told, once and on any thread, if it fails."""
+class TransportLink(Link):
+    """A second thread follows the callee's headers and moves payloads. It can be stuck in a transfer to a dead peer,
+    so nothing depends on its returning.
+    """
+
+    def __init__(
+        self, peer_id: str, wire: Wire, timeout_s: float, on_lost: Callable[[str], None], transport: Transport
+    ) -> None:
+        self.description = transport.description
+        self._transport = transport
+        super().__init__(peer_id, wire, timeout_s, on_lost)
+        threading.Thread(target=self._follow, name=f"link {peer_id}", daemon=True).start()
+
+    def start(self, call: Call) -> None:
+        self._transport.follow_compute()
+        super().start(call)
+
+    def wait(self, call: Call) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: call.done or self._failure)
+        if not call.done:
+            raise UnavailableError(self._failure)
+
+    def _follow(self) -> None:
+        try:
+            while True:
+                header = self._receive()
+                started_ns = time.time_ns()
+                if header.kind == Kind.READY:
+                    call = self._calls[header.call]
+                    self._transport.send(call.request.views(call.rows)[0]).wait()
+                    call.transfers_ns += started_ns, time.time_ns()
+                elif header.kind == Kind.DONE:
+                    call = self._calls.pop(header.call)
+                    self._transport.receive(call.slot.outputs[call.reply]).wait()
+                    call.transfers_ns += started_ns, time.time_ns()
+                    with self._changed:
+                        call.done = header
+                        self._changed.notify_all()
+        except Exception as error:
+            self._lose(error)
+        self._watcher.join()
+        self._wire.close()
+
+    def _tick(self) -> None:
+        pass
+
+    def _retire(self) -> None:
+        self._transport.abort()
+
+
+class SharedLink(Link):
+    """Whoever waits reads the socket itself, which saves waking a thread for every call."""
+
+    description = "shm"
+
+    def __init__(self, peer_id: str, wire: Wire, timeout_s: float, on_lost: Callable[[str], None]) -> None:
+        self._reading = threading.Lock()
+        super().__init__(peer_id, wire, timeout_s, on_lost)
+
+    def wait(self, call: Call) -> None:
+        with self._reading:
+            while not call.done:
+                if self._failure:
+                    raise UnavailableError(self._failure)
+                self._read_one()
+
+    def _read_one(self) -> None:
+        try:
+            if (header := self._receive()).kind == Kind.DONE:
+                self._calls.pop(header.call).done = header
+        except Exception as error:
+            self._lose(error)
+
+    def _tick(self) -> None:
+        """Read the heartbeats of an idle link."""
+        if self._reading.acquire(blocking=False):
+            while not self._failure and self._wire.can_receive():
+                self._read_one()
+            self._reading.release()
+
+    def _retire(self) -> None:
+        with self._reading:
+            self._wire.close()
+
+
+def connect(peer_id: str, address: Address, end: LinkEnd, pool: BufferPool, on_lost: Callable[[str], None]) -> Link:
+    """`on_lost` is told, once and on any thread, if the link fails."""
     wire = None
     try:
         wire = Wire(socket.create_connection(address, end.timeout_s), end.timeout_s)
-        return Link(peer_id, wire, offer(wire, end, max_rows), end.timeout_s, on_lost)
+        if transport := offer(wire, end, pool):
+            return TransportLink(peer_id, wire, end.timeout_s, on_lost, transport)
+        return SharedLink(peer_id, wire, end.timeout_s, on_lost)
     except (LinkError, OSError, RuntimeError) as error:
         if wire:
             wire.close()

@@ -35,7 +35,7 @@ class NcclTransport:
         self._stream = SideStream(device)
         self._aborted = threading.Event()
         self._aborting = threading.Lock()
-        self._in_flight: Transfer | None = None
+        self._awaited: object = None
         self._timeout_s = max(timeout_s, SETUP_TIMEOUT_S)
         wire.allow(self._timeout_s)
         self._store = WireStore(wire)
@@ -71,17 +71,17 @@ class NcclTransport:
                 self._group.abort()
 
     def finish(self, work: Any) -> None:
+        self._awaited = work
         with self._stream.current():
             work.wait()  # which makes the stream wait, not the host
         self._stream.finish()
-        self._in_flight = None
+        self._awaited = None
         self._check()  # an aborted transfer ends as a whole one does
 
     def _post(self, operation: Any, payload: Tensor) -> Transfer:
         self._check()
         with self._stream.current():
-            self._in_flight = transfer = _Transfer(self, operation([payload], self._peer, _IGNORED_TAG))
-        return transfer
+            return _Transfer(self, operation([payload], self._peer, _IGNORED_TAG))
 
     def _check(self) -> None:
         if self._aborted.is_set():
@@ -91,8 +91,8 @@ class NcclTransport:
         """A transfer whose peer is frozen would hold a part of the GPU for ever."""
         seen, waited_s = None, 0.0
         while not self._aborted.wait(tick_s):
-            waited_s = waited_s + tick_s if seen and self._in_flight is seen else 0.0
-            seen = self._in_flight
+            waited_s = waited_s + tick_s if seen and self._awaited is seen else 0.0
+            seen = self._awaited
             if waited_s > self._timeout_s:
                 self.abort()
 

@@ -1,33 +1,25 @@
 """The seam for experts that live in expert workers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from moesaic.protos.network import Address
 from moesaic.protos.placement import Placement
-from moesaic.workers.exchange.caller import Call, Link
-from moesaic.workers.exchange.seam import Handle
-from moesaic.workers.exchange.terms import LinkEnd, RequestBuffer
+from moesaic.workers.exchange.caller import Call, Link, connect
+from moesaic.workers.exchange.payloads import BufferPool, Slot, reply_rows
+from moesaic.workers.exchange.seam import Handle, Waits
+from moesaic.workers.exchange.splitting import choose_splitter
+from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.kernels.interface import Kernels
-from moesaic.workers.kernels.memory import upload
-
-MAX_IN_FLIGHT = 2
+from moesaic.workers.timeline import Timeline
 
 
-@dataclass(frozen=True)
-class _Buffers:
-    """All that one dispatch needs. The peers' replies lie end to end in `outputs`."""
-
-    requests: list[RequestBuffer]
-    outputs: Tensor
-
-
-@dataclass(frozen=True)
-class _Dispatch:
-    buffers: _Buffers
+class _Dispatch(NamedTuple):
+    slot: Slot
     calls: list[tuple[Link, Call]]
     order: Tensor  # [T, K], where each pair's output will lie
     weights: Tensor
@@ -37,47 +29,72 @@ class RemoteExperts:
     is_local = False
 
     def __init__(
-        self, links: Mapping[str, Link], placement: Placement, end: LinkEnd, kernels: Kernels, max_rows: int
+        self,
+        peers: Mapping[str, Address],
+        placement: Placement,
+        end: LinkEnd,
+        kernels: Kernels,
+        max_rows: int,
+        on_lost: Callable[[str], None],
+        timeline: Timeline | None = None,
     ) -> None:
-        self._links = list(links.values())
+        """Opens a link to each peer."""
+        pool = BufferPool(end, len(peers), max_rows, shared="shm" in end.transports)
+        self.links = [connect(peer_id, address, end, pool, on_lost) for peer_id, address in peers.items()]
+        self.waits = Waits()
+        self._terms = end.terms
         self._kernels = kernels
-        peers = {worker_id: peer for peer, worker_id in enumerate(links)}
-        self._peer_of = np.array([[peers[holders[0]] for holders in layer] for layer in placement.holders])
-        self._free = [
-            _Buffers([RequestBuffer(end, max_rows) for _ in links], end.new_outputs(max_rows))
-            for _ in range(MAX_IN_FLIGHT)
+        self._timeline = timeline or Timeline("")
+        self._slots, self._free = pool.slots, {slot.index for slot in pool.slots}
+        self._split = choose_splitter(end.terms.format, kernels, pool.slots)
+        indices = {peer_id: index for index, peer_id in enumerate(peers)}
+        self._peer_of = [
+            torch.tensor([indices[holders[0]] for holders in layer], dtype=torch.int32) for layer in placement.holders
         ]
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
-        """Sends each peer only the rows that it has an expert for, and each of those once."""
         self._kernels.rest()
-        buffers = self._free.pop()
-        ids, device = expert_ids.cpu().numpy(), rows.device  # on a GPU this waits: the routing decides what is sent
-        peer_of_pair = self._peer_of[layer][ids]
-        order = np.empty_like(ids)
+        slot = self._slots[min(self._free)]
+        if rows.shape[0] > slot.most_rows:
+            raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
+        self._free.remove(slot.index)
+        counts, order, weights = self._split(slot, self._peer_of[layer], rows, expert_ids, weights)
         calls, start = [], 0
-        for peer, link in enumerate(self._links):
-            served = peer_of_pair == peer
-            tokens = served.any(axis=1).nonzero()[0]
-            if not len(tokens):
-                continue
-            payload, request_ids, request_rows = buffers.requests[peer].views(len(tokens))
-            request_ids.copy_(upload(np.where(served, ids, -1)[tokens], device))
-            torch.index_select(rows, 0, upload(tokens, device), out=request_rows)
-            end = start + int(np.count_nonzero(served))
-            calls.append((link, link.start(layer, len(tokens), payload, buffers.outputs[start:end])))
-            order[served] = np.arange(start, end)
-            start = end
-        return _Dispatch(buffers, calls, upload(order, device), weights)
+        for link, request, (row_count, pairs) in zip(self.links, slot.requests, counts, strict=True):
+            if pairs:
+                end = start + reply_rows(self._terms, row_count, pairs)
+                link.start(call := Call(layer, row_count, pairs, slot, request, slice(start, end)))
+                calls.append((link, call))
+                start = end
+        return _Dispatch(slot, calls, order, weights)
 
     def combine(self, handle: _Dispatch) -> Tensor:
-        # If a wait fails, the buffers stay out of the pool: a frozen peer may wake and write to them.
+        # If a wait fails, the slot stays out of the pool: a frozen peer may wake and write to it.
+        started_ns, busy_ns = time.time_ns(), 0
         for link, call in handle.calls:
             link.wait(call)
-        total = self._kernels.combine(handle.buffers.outputs, handle.order, handle.weights)
-        self._free.append(handle.buffers)
+            assert call.done
+            busy_ns = max(busy_ns, call.done.ended_ns - call.done.started_ns)
+        ended_ns = time.time_ns()
+        self.waits.waited_ns += ended_ns - started_ns
+        self.waits.experts_ns += busy_ns
+        if self._timeline.is_on:
+            self._note(handle, ended_ns)
+        total = self._kernels.combine(handle.slot.outputs, handle.order, handle.weights)
+        self._free.add(handle.slot.index)
         return total
 
     def close(self) -> None:
-        for link in self._links:
+        for link in self.links:
             link.close()
+
+    def _note(self, handle: _Dispatch, ended_ns: int) -> None:
+        timeline = self._timeline
+        timeline.waited(ended_ns)
+        for link, call in handle.calls:
+            assert call.done
+            what = call.layer, timeline.micro_batch
+            timeline.add(link.peer_id, "experts", "experts", call.done.started_ns, call.done.ended_ns, *what)
+            for name, start in zip(("send", "receive"), range(0, len(call.transfers_ns), 2), strict=False):
+                began_ns, finished_ns = call.transfers_ns[start : start + 2]
+                timeline.add(timeline.worker_id, f"link to {link.peer_id}", name, began_ns, finished_ns, *what)

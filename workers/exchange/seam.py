@@ -1,5 +1,6 @@
 """What the decoder knows of its experts, which is nothing about where they live."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from torch import Tensor
@@ -7,8 +8,17 @@ from torch import Tensor
 Handle: TypeAlias = Any  # only the implementation that made one looks inside it
 
 
+@dataclass
+class Waits:
+    """Running totals over all calls of `combine`."""
+
+    waited_ns: int = 0
+    experts_ns: int = 0  # the slowest peer's time in its experts
+
+
 class Experts(Protocol):
     is_local: bool  # whether its work stays on the decoder's device, so that a CUDA graph can hold it
+    waits: Waits
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
         """Start a layer's experts on [T, W] rows, with [T, K] ids and weights."""

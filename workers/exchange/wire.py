@@ -9,7 +9,7 @@ import struct
 import threading
 from typing import Any, NamedTuple
 
-_HEADER = struct.Struct("<5I")
+_HEADER = struct.Struct("<6I4Q")
 _MAX_NOTE_BYTES = 1 << 16
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 
@@ -32,6 +32,11 @@ class Header(NamedTuple):
     layer: int = 0
     rows: int = 0
     size: int = 0  # a CALL's number of (row, expert) pairs; a NOTE's length in bytes
+    slot: int = 0  # which of the buffers for calls in flight a CALL uses
+    request_at: int = 0  # where in shared memory its payloads lie
+    reply_at: int = 0
+    started_ns: int = 0  # a DONE's pass over the experts, on the callee's wall clock
+    ended_ns: int = 0
 
 
 class Wire:
@@ -44,6 +49,12 @@ class Wire:
         self.local_host: str = connection.getsockname()[0]
         self._socket = connection
         self._sending = threading.Lock()
+
+    def move_to(self, connection: socket.socket) -> None:
+        """Carry on over another socket. Only during the handshake."""
+        connection.settimeout(self._socket.gettimeout())
+        self._socket.close()
+        self._socket = connection
 
     def allow(self, timeout_s: float) -> None:
         """Change the bound on the handshake's waits."""
@@ -58,7 +69,12 @@ class Wire:
             self._socket.sendall(_HEADER.pack(*header) + note)
 
     def receive(self) -> Header:
-        return Header(*_HEADER.unpack(self._read(_HEADER.size)))
+        start = self._socket.recv(_HEADER.size)
+        if len(start) < _HEADER.size:
+            if len(start) >= 4 and int.from_bytes(start[:4], "little") not in set(Kind):
+                raise LinkError("the peer does not speak the link protocol")
+            start += self._read(_HEADER.size - len(start))
+        return Header._make(_HEADER.unpack(start))
 
     def send_note(self, **fields: Any) -> None:
         note = json.dumps(fields).encode()
@@ -76,9 +92,10 @@ class Wire:
 
     def wait_for_hang_up(self, timeout_s: float) -> bool:
         """Whether either end has closed the socket. Does not disturb a thread that is receiving."""
-        poll = select.poll()
-        poll.register(self._socket, _HUNG_UP)
-        return bool(poll.poll(timeout_s * 1000))
+        return self._poll(_HUNG_UP, timeout_s)
+
+    def can_receive(self) -> bool:
+        return self._poll(select.POLLIN, 0)
 
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
@@ -87,6 +104,11 @@ class Wire:
     def close(self) -> None:
         """Only once no other thread uses the wire."""
         self._socket.close()
+
+    def _poll(self, events: int, timeout_s: float) -> bool:
+        poll = select.poll()
+        poll.register(self._socket, events)
+        return bool(poll.poll(timeout_s * 1000))
 
     def _read(self, size: int) -> bytes:
         data = b""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moesaic.workers.exchange.seam import Handle
+from moesaic.workers.exchange.seam import Handle, Waits
 from moesaic.workers.experts.store import ExpertStore
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import allocate
@@ -15,6 +15,7 @@ class LocalExperts:
 
     def __init__(self, model: Model, kernels: Kernels, max_rows: int) -> None:
         spec = model.spec
+        self.waits = Waits()
         self._kernels = kernels
         self._store = ExpertStore(model, kernels, [(i, e) for i in range(spec.layers) for e in range(spec.experts)])
         self._outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)

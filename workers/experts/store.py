@@ -8,7 +8,7 @@ from torch import Tensor
 from moesaic.workers.kernels.interface import ExpertTable, Kernels
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.families import Model
-from moesaic.workers.models.tensors import read_tensor
+from moesaic.workers.models.tensors import read_expert
 
 
 class ExpertStore:
@@ -20,12 +20,10 @@ class ExpertStore:
         blobs = allocate((max(len(held), 1), expert_bytes), torch.uint8, kernels.device)
         slots = torch.full((spec.layers, spec.experts), -1, dtype=torch.int32)
         for slot, (layer, expert) in enumerate(held):
-            weights = model.weights.layers[layer].experts[expert]
-            gate, up, down = (read_tensor(extent, kernels.dtype) for extent in (weights.gate, weights.up, weights.down))
-            kernels.pack_expert(gate, up, down, blobs[slot])
+            kernels.pack_expert(*read_expert(model.weights.layers[layer].experts[expert], kernels.dtype), blobs[slot])
             slots[layer, expert] = slot
         self._tables = [ExpertTable(blobs, layer_slots, spec.expert_width) for layer_slots in slots.to(kernels.device)]
 
-    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
+    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
         """One output row for each id that is not negative, as in `Kernels.experts`."""
-        self._kernels.experts(rows, expert_ids, self._tables[layer], out)
+        return self._kernels.experts(rows, expert_ids, self._tables[layer], out)

@@ -1,16 +1,22 @@
 """An expert worker: a function from (layer, rows, expert ids) to outputs, served to any number of links."""
 
-import threading
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.settings import WorkerInfo, WorkerSettings
 from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.terms import LinkEnd, RequestBuffer
+from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.experts.meeting import MeetingPolicy
+from moesaic.workers.experts.merger import Merger
 from moesaic.workers.experts.store import ExpertStore
+from moesaic.workers.models.spec import ModelSpec
 from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_and_kernels
+
+# Rows for each expert from which a pass is bound by arithmetic, not by reading the weights.
+_PLENTY_ROWS = {"cpu": 16, "cuda": 128}
 
 
 class ExpertWorker:
@@ -19,27 +25,33 @@ class ExpertWorker:
         """Loads the (layer, expert) pairs in `held`, and starts to accept links."""
         model, self._kernels = open_model_and_kernels(settings)
         self._store = ExpertStore(model, self._kernels, held)
-        self._one_pass = threading.Lock()
-        end = LinkEnd.of(model, settings, self._kernels.device)
+        self._pairs = self._reads = 0
         if held:
-            self._warm_up(end, *held[0])
-        self._server = LinkServer(settings.host, end, self._run)
+            self._warm_up(model.spec, *held[0])
+        layers = model.spec.layers
+        policy = MeetingPolicy(layers, _PLENTY_ROWS[settings.device] * len(held) // layers)
+        merger = Merger(self._run_pass, policy if settings.merge_calls else None)
+        self._server = LinkServer(settings.host, LinkEnd.of(model, settings, self._kernels.device), merger.compute)
         self.info = WorkerInfo(self._server.address, WorkerStatus(kernels=self._kernels.name, experts=len(held)))
 
     def measure(self) -> WorkerStatus:
         """The fields of the status that change while it serves."""
-        return measure_device(self._kernels.device)
+        status = measure_device(self._kernels.device)
+        status.expert_rows, status.expert_passes = self._pairs, self._reads
+        return status
 
     def close(self) -> None:
         self._server.close()
 
-    def _warm_up(self, end: LinkEnd, layer: int, expert: int) -> None:
+    def _warm_up(self, spec: ModelSpec, layer: int, expert: int) -> None:
         """A GPU's kernels are compiled at their first call, which no link should have to wait for."""
-        _, expert_ids, rows = RequestBuffer(end, 1).views(1)
-        expert_ids.fill_(-1)[0, 0] = expert
-        self._run(layer, rows, expert_ids, end.new_outputs(1)[:1])
+        rows = torch.zeros(1, spec.width, dtype=self._kernels.dtype, device=self._kernels.device)
+        expert_ids = torch.tensor([[expert] + [-1] * (spec.top_k - 1)], dtype=torch.int32, device=rows.device)
+        self._store.run(layer, rows, expert_ids, torch.empty_like(rows))
 
-    def _run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
-        with self._one_pass:
-            self._store.run(layer, rows, expert_ids, out)
-            self._kernels.rest()
+    def _run_pass(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
+        reads = self._store.run(layer, rows, expert_ids, out)
+        self._kernels.rest()
+        if reads:
+            self._pairs += out.shape[0]
+            self._reads += reads

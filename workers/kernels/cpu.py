@@ -135,9 +135,9 @@ class CpuKernels:
         )
         return ids, weights
 
-    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         (tokens, width), top_k, out_rows = rows.shape, ids.shape[1], out.shape[0]
-        self._native.experts(
+        return self._native.experts(
             _address(rows, self.dtype),
             tokens,
             _address(ids, int32, tokens, top_k),
@@ -164,6 +164,26 @@ class CpuKernels:
             out.data_ptr(),
         )
         return out
+
+    def split(
+        self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
+    ) -> tuple[list[list[int]], Tensor]:
+        (tokens, width), top_k, peers = rows.shape, ids.shape[1], targets.shape[0]
+        order, counts = torch.empty_like(ids), torch.empty(peers, 2, dtype=int32)
+        self._native.split(
+            _address(rows, self.dtype),
+            tokens,
+            width,
+            _address(ids, int32, tokens, top_k),
+            top_k,
+            _address(peer_of, int32),
+            peers,
+            _address(targets, torch.int64),
+            alignment,
+            order.data_ptr(),
+            counts.data_ptr(),
+        )
+        return counts.tolist(), order
 
     def rest(self) -> None:
         self._native.rest()

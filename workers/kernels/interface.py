@@ -10,7 +10,7 @@ Every kernel set keeps one rule: a token's result has the same bits whatever els
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -92,11 +92,12 @@ class Kernels(Protocol):
     def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
         """Each row's best experts, best first, and the softmax of their logits: two [T, K] tensors."""
 
-    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         """Write down(silu(gate(row)) * up(row)) to `out` for each of the [T, K] `ids` that is not negative.
 
         `out` has a row for each, in the order of `ids`. A token names no expert twice. An expert that is not in
-        `table` raises ValueError, or gives NaNs where the host could only learn of it by waiting.
+        `table` raises ValueError, or gives NaNs where the host could only learn of it by waiting. Returns the
+        number of experts that it read, or 0 for the same reason.
         """
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
@@ -104,3 +105,13 @@ class Kernels(Protocol):
 
     def rest(self) -> None:
         """Give the cores up at once: the caller is about to wait for another process."""
+
+
+@runtime_checkable
+class RowSplitting(Protocol):
+    """What a kernel set may offer in place of `exchange.splitting.split_exactly`, which defines it."""
+
+    def split(
+        self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
+    ) -> tuple[list[list[int]], Tensor]:
+        """Write each peer's request at its address in `targets`. Returns their counts, and the order."""

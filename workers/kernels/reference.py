@@ -88,7 +88,7 @@ class ReferenceKernels:
         weights = _each_row(logits[:, :top_k], top_k, lambda row: row.softmax(0))
         return ids[:, :top_k].int().contiguous(), weights
 
-    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         tokens, ranks = torch.nonzero(ids >= 0, as_tuple=True)
         wanted = ids[tokens, ranks]
         if len(wanted) != len(out):
@@ -103,6 +103,7 @@ class ReferenceKernels:
             gates = _each_row(_product(inputs, gate.view(inner, width)), inner, silu)
             hidden = (gates * _product(inputs, up.view(inner, width))).to(self.dtype)
             out[pairs] = _product(hidden, down.view(width, inner)).to(self.dtype)
+        return len(set(wanted.tolist()))
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
         total = torch.zeros(len(order), outputs.shape[1])

@@ -1,18 +1,34 @@
 """The forward pass of everything but the experts. Dimensions are as in `kernels.interface`."""
 
 import math
+from collections.abc import Generator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from moesaic.protos.blocks import blocks_for
 from moesaic.workers.exchange.seam import Experts
-from moesaic.workers.kernels.interface import Heads, Kernels, Matrix, Paging
+from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Matrix, Paging
+from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint import Extent
 from moesaic.workers.models.families import Model
-from moesaic.workers.models.spec import LayerWeights, ModelSpec, Projection
-from moesaic.workers.models.tensors import read_tensor
+from moesaic.workers.models.spec import ExpertWeights, LayerWeights, ModelSpec, Projection
+from moesaic.workers.models.tensors import read_expert, read_tensor
+
+# A forward pass pauses in each layer while its rows are with the experts, so that another can run meanwhile.
+Pass: TypeAlias = Generator[int, None, Tensor]
+
+
+def finish(forward: Pass) -> Tensor:
+    """Run a pass to its end, alone."""
+    try:
+        while True:
+            next(forward)
+    except StopIteration as end:
+        rows: Tensor = end.value
+        return rows
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class _Layer:
     attention_output: Matrix
     expert_norm: Tensor
     gate: Matrix
+    shared: ExpertTable | None
 
 
 class Decoder:
@@ -46,7 +63,7 @@ class Decoder:
         self._final_norm = self._load_norm(weights.final_norm)
         self._head = self._embedding if weights.head == weights.embedding else self._load(Projection((weights.head,)))
 
-    def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Tensor:
+    def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Pass:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""
         kernels, spec, heads, paging = self.kernels, self.spec, self._heads, batch.paging
         # Each block's result, `delta`, joins the residual stream inside the next norm.
@@ -63,11 +80,27 @@ class Decoder:
 
             rows = kernels.add_norm(residual, delta, scale, layer.expert_norm, spec.norm_eps)
             expert_ids, weights = kernels.gate(rows, layer.gate, spec.top_k)
-            delta = experts.combine(experts.dispatch(index, rows, expert_ids, weights))
+            handle = experts.dispatch(index, rows, expert_ids, weights)
+            shared = self._run_shared(rows, layer.shared) if layer.shared else None
+            yield index
+            delta = experts.combine(handle)
+            if shared is not None:
+                delta = delta + shared
         return kernels.add_norm(residual, delta, scale, self._final_norm, spec.norm_eps)
 
     def logits(self, rows: Tensor) -> Tensor:
         return self.kernels.linear(rows, self._head).div_(self.spec.logit_divisor)
+
+    def _run_shared(self, rows: Tensor, table: ExpertTable) -> Tensor:
+        out = torch.empty_like(rows)
+        self.kernels.experts(rows, torch.zeros(len(rows), 1, dtype=torch.int32, device=rows.device), table, out)
+        return out
+
+    def _load_shared(self, weights: ExpertWeights) -> ExpertTable:
+        kernels, inner = self.kernels, self.spec.shared_width
+        blobs = allocate((1, kernels.expert_bytes(self.spec.width, inner)), torch.uint8, kernels.device)
+        kernels.pack_expert(*read_expert(weights, kernels.dtype), blobs[0])
+        return ExpertTable(blobs, allocate((1,), torch.int32, kernels.device), inner)
 
     def _load(self, projection: Projection) -> Matrix:
         weights = [read_tensor(extent, self.kernels.dtype) for extent in projection.weights]
@@ -85,6 +118,7 @@ class Decoder:
             attention_output=self._load(weights.attention_output),
             expert_norm=self._load_norm(weights.expert_norm),
             gate=self._load(weights.gate),
+            shared=self._load_shared(weights.shared) if weights.shared else None,
         )
 
 

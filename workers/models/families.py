@@ -18,7 +18,7 @@ class Family(Protocol):
     def locate(self, spec: ModelSpec, checkpoint: Checkpoint) -> ModelWeights: ...
 
 
-FAMILIES: dict[str, Family] = {"granitemoe": granite}
+FAMILIES: dict[str, Family] = {"granitemoe": granite, "granitemoeshared": granite}
 
 
 @dataclass(frozen=True)

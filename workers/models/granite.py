@@ -24,6 +24,7 @@ def describe(config: ModelConfig) -> ModelSpec:
         experts=config.count("num_local_experts", 8),
         top_k=config.count("num_experts_per_tok", 2),
         expert_width=config.count("intermediate_size"),
+        shared_width=config.count("shared_intermediate_size") if config.values.get("shared_intermediate_size") else 0,
         rope_theta=config.rope_theta(10_000.0),
         norm_eps=config.number("rms_norm_eps", 1e-6),
         attention_scale=config.number("attention_multiplier", 1.0),
@@ -70,4 +71,12 @@ def _locate_layer(spec: ModelSpec, checkpoint: Checkpoint, prefix: str) -> Layer
             ExpertWeights(fused.row(e).rows(0, inner), fused.row(e).rows(inner, 2 * inner), down.row(e))
             for e in range(spec.experts)
         ),
+        shared=_locate_shared(spec, checkpoint, f"{prefix}shared_mlp.") if spec.shared_width else None,
     )
+
+
+def _locate_shared(spec: ModelSpec, checkpoint: Checkpoint, prefix: str) -> ExpertWeights:
+    inner = spec.shared_width
+    fused = checkpoint.tensor(f"{prefix}input_linear.weight", 2 * inner, spec.width)
+    down = checkpoint.tensor(f"{prefix}output_linear.weight", spec.width, inner)
+    return ExpertWeights(fused.rows(0, inner), fused.rows(inner, 2 * inner), down)

@@ -18,6 +18,7 @@ class ModelSpec:
     experts: int
     top_k: int
     expert_width: int
+    shared_width: int  # of the expert that every token uses, or 0
     rope_theta: float
     norm_eps: float
     attention_scale: float
@@ -59,6 +60,7 @@ class LayerWeights:
     expert_norm: Extent
     gate: Projection
     experts: tuple[ExpertWeights, ...]
+    shared: ExpertWeights | None
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class ModelWeights:
 
     @property
     def dense_elements(self) -> int:
-        """The size of the matrices that are not experts."""
+        """The size of the matrices that are not routed experts."""
         projections = [p for layer in self.layers for p in (layer.qkv, layer.attention_output, layer.gate)]
         extents = {self.embedding, self.head, *(extent for p in projections for extent in p.weights)}
-        return sum(extent.elements for extent in extents)
+        shared = sum(3 * layer.shared.down.elements for layer in self.layers if layer.shared)
+        return shared + sum(extent.elements for extent in extents)

@@ -8,9 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from bench.gpu.device import ON_GPU, device_kernels
-from bench.gpu.workers import new_job
+from bench.workers import new_job
 from moesaic.workers.attention.graphs import CudaCapture, DecodeGraphs
 from moesaic.workers.models.families import open_model
+from tests.support.checkpoints import write_granite
 from tests.support.runners import assemble, scored_tokens
 
 
@@ -34,7 +35,7 @@ class SimulatedCapture(TorchDispatchMode):
         def replay():
             for function, arguments, options, results in calls:
                 for old, new in zip(tree_leaves(results), tree_leaves(function(*arguments, **options)), strict=True):
-                    if old is not None and old.data_ptr() != new.data_ptr():
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                         old.copy_(new)
 
         return replay
@@ -65,27 +66,39 @@ class AsIfRemote:
         return self._experts.dispatch(layer, rows, expert_ids, weights)
 
 
-@pytest.mark.parametrize("colocated", [True, False], ids=["whole step", "stretches"])
-def test_graphs_change_no_bit_as_the_batch_shrinks(tiny, colocated):
-    rng, model, kernels = random.Random(0), open_model(tiny), device_kernels(torch.bfloat16)
+@pytest.mark.parametrize(
+    ("colocated", "shared", "parts"),
+    [(True, 0, 1), (False, 0, 1), (False, 24, 2)],
+    ids=["whole step", "stretches", "micro-batches and a shared expert"],
+)
+def test_graphs_change_no_bit_as_the_batch_shrinks(tmp_path, colocated, shared, parts):
+    model = open_model(write_granite(tmp_path, shared_intermediate_size=shared))
+    rng, kernels = random.Random(0), device_kernels(torch.bfloat16)
     jobs = [
         new_job(rng.choices(range(271), k=rng.choice([1, 15, 40, 510])), max_tokens=3 + 2 * i, logprobs=2)
         for i in range(7)
     ]
-    capture = CudaCapture() if ON_GPU else SimulatedCapture(kernels)
+    simulated = SimulatedCapture(kernels)
     replayed, remotes = [], []
 
     class CountedGraphs(DecodeGraphs):
         def __init__(self, decoder, cache, experts):
             remotes.append(AsIfRemote(experts))
-            super().__init__(decoder, cache, experts if colocated else remotes[0], 6, capture)
-            remotes[0].rows.clear()
+            super().__init__(
+                decoder, cache, experts if colocated else remotes[-1], 6, CudaCapture() if ON_GPU else simulated
+            )
+            remotes[-1].rows.clear()
 
         def forward(self, batch):
             replayed.append(len(batch.blocks))
             return super().forward(batch)
 
-    with_graphs = scored_tokens(assemble(model, kernels if ON_GPU else capture, CountedGraphs), jobs)
+    def graphs(*arguments):
+        return [CountedGraphs(*arguments) for _ in range(parts)]
+
+    with_graphs = scored_tokens(assemble(model, kernels if ON_GPU else simulated, graphs, micro_batches=parts), jobs)
     assert with_graphs == scored_tokens(assemble(model, kernels), jobs)
-    assert set(replayed) >= {1, 2, 3, 4, 5}
-    assert remotes[0].rows == (set() if colocated else set(replayed))  # no padding crosses a link
+    assert set(replayed) >= {1, 2, 3}
+    assert set().union(*(remote.rows for remote in remotes)) == (
+        set() if colocated else set(replayed)
+    )  # no padding crosses a link

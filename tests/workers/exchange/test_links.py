@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import queue
 import signal
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -19,13 +21,12 @@ import torch
 from moesaic.cluster.placement import place_experts
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.network import Address
-from moesaic.workers.exchange import nccl
+from moesaic.workers.exchange import handshake, nccl
 from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.caller import connect
 from moesaic.workers.exchange.gloo import GlooTransport
 from moesaic.workers.exchange.remote import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.kernels.reference import ReferenceKernels
+from moesaic.workers.kernels.select import load_kernels
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.workers.exchange import peer
 from tests.workers.exchange.peer import TERMS, multiply
@@ -36,7 +37,7 @@ MAX_ROWS = 20_000
 class Peers(contextlib.ExitStack):
     def __init__(self, transport="gloo"):
         super().__init__()
-        self.transports = (transport,)
+        self.transports, self.kernels = (transport,), "auto"
         self.losses = queue.SimpleQueue()
 
     def thread(self, compute=multiply, timeout_s=10):
@@ -55,9 +56,8 @@ class Peers(contextlib.ExitStack):
         """Four experts, dealt out over the peers."""
         names = {f"expert-{index}": address for index, address in enumerate(addresses)}
         end = LinkEnd(terms, self.transports, timeout_s)
-        links = {name: connect(name, at, end, MAX_ROWS, self.losses.put) for name, at in names.items()}
-        placement = place_experts(list(names), TERMS.layers, 4)
-        experts = RemoteExperts(links, placement, end, ReferenceKernels(torch.float32), MAX_ROWS)
+        placement, kernels = place_experts(list(names), TERMS.layers, 4), load_kernels(self.kernels, torch.float32, 1)
+        experts = RemoteExperts(names, placement, end, kernels, MAX_ROWS, self.losses.put)
         self.callback(experts.close)
         return experts
 
@@ -73,12 +73,12 @@ def gloo_as_nccl(store, rank):
     return SimpleNamespace(send=transport._group.send, recv=transport._group.recv, abort=transport.abort)
 
 
-@pytest.fixture(params=["gloo", "staged", "simulated nccl"])
+@pytest.fixture(params=["shm", "gloo", "staged", "simulated nccl"])
 def any_peers(request, monkeypatch):
     """The GPU's transports run here on host tensors, with gloo in NCCL's place."""
     monkeypatch.setattr(LinkEnd, "staged", request.param == "staged")
     monkeypatch.setattr(nccl, "_new_group", gloo_as_nccl)
-    with Peers("nccl" if "nccl" in request.param else "gloo") as peers:
+    with Peers({"staged": "gloo", "simulated nccl": "nccl"}.get(request.param, request.param)) as peers:
         yield peers
 
 
@@ -92,16 +92,18 @@ def dispatch(experts, ids):
     )
 
 
-def test_two_dispatches_can_be_in_flight_and_combined_in_any_order(any_peers):
+def test_four_dispatches_can_be_in_flight_and_combined_in_any_order(any_peers):
     experts = any_peers.experts(any_peers.thread(), any_peers.thread(), any_peers.thread())
     for _ in range(20):
         first, second = dispatch(experts, [[0, 1], [3, 0], [2, 1]]), dispatch(experts, [[1, 3]] * 70)
-        second()
-        first()
+        third, fourth = dispatch(experts, [[2, 0]] * 9), dispatch(experts, [[0, 3]])
+        for check in (second, fourth, first, third):
+            check()
 
 
-def test_a_peer_gets_only_its_own_rows_and_no_call_without_any(peers):
-    seen = []
+@pytest.mark.parametrize("kernels", ["auto", "reference"], ids=["split in C++", "split in Python"])
+def test_a_peer_gets_only_its_own_rows_and_no_call_without_any(peers, kernels):
+    peers.kernels, seen = kernels, []
 
     def record(layer, rows, expert_ids, out):
         seen.append(expert_ids.tolist())
@@ -170,7 +172,9 @@ def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monk
     assert partial == [True]
 
 
-def test_a_frozen_peer_is_retired_and_other_links_live_on(peers):
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_a_frozen_peer_is_retired_and_other_links_live_on(peers, transport):
+    peers.transports = (transport,)
     process, address = peers.process(timeout_s=1)
     experts = peers.experts(address, peers.thread(timeout_s=1), timeout_s=1)
     process.send_signal(signal.SIGSTOP)
@@ -182,12 +186,38 @@ def test_a_frozen_peer_is_retired_and_other_links_live_on(peers):
     dispatch(peers.experts(address, timeout_s=10), [[0, 1]])()  # the peer takes a new link
 
 
-def test_closed_links_leave_no_thread_or_descriptor():
+def test_shm_is_chosen_on_one_host_only(peers, monkeypatch):
+    peers.transports = ("shm", "gloo")
+    address = peers.thread()
+    assert peers.experts(address).links[0].description == "shm"
+    monkeypatch.setattr(handshake, "host_identity", threading.get_ident)  # which differs between the two ends
+    assert peers.experts(address).links[0].description == "gloo"
+    peers.transports = ("shm",)
+    with pytest.raises(UnavailableError, match="on different hosts"):
+        peers.experts(address)
+
+
+def test_a_killed_shm_peer_is_noticed_at_once_and_its_memory_has_no_name(peers):
+    peers.transports = ("shm",)
+    process, address = peers.process(timeout_s=600)
+    experts = peers.experts(address, timeout_s=600)
+    dispatch(experts, [[0, 1]])()
+    assert "/memfd:moesaic-link (deleted)" in Path(f"/proc/{process.pid}/maps").read_text()
+    process.send_signal(signal.SIGSTOP)
+    check = dispatch(experts, [[0, 1]])
+    process.kill()
+    with pytest.raises(UnavailableError, match="expert-0 was lost"):
+        check()
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo"])
+def test_closed_links_leave_no_thread_or_descriptor(transport):
     def use():
-        with Peers() as peers:
+        with Peers(transport) as peers:
             dispatch(peers.experts(peers.thread()), [[0, 1]])()
 
     def held():
+        gc.collect()
         return (
             psutil.Process(os.getpid()).num_fds(),
             psutil.Process(os.getpid()).num_threads(),

@@ -1,5 +1,6 @@
 """NCCL's rules are stricter than gloo's, so a busy cluster on gloo is held to them here."""
 
+import itertools
 import threading
 from collections import defaultdict
 
@@ -35,16 +36,22 @@ def test_transfers_match_in_size_and_order_and_follow_a_commitment(tiny, monkeyp
     monkeypatch.setattr(Wire, "receive", receive_header)
     for method in (GlooTransport.send, GlooTransport.receive):
         monkeypatch.setattr(GlooTransport, method.__name__, recording(method))
-    with start_cluster(tiny, {"attention.workers": 2, "experts.workers": 3, "exchange.link": "gloo"}) as cluster:
+    with start_cluster(
+        tiny, {"attention.workers": 2, "experts.workers": 3, "exchange.link": "gloo", "exchange.micro_batches": 3}
+    ) as cluster:
         cluster.generate_all([(prompt, options | {"max_tokens": 6}) for prompt, options in REQUESTS])
 
     links = {link for link, _ in events}
     assert len(links) == 6
     for link in links:
         caller, callee = events[link, 0], events[link, 1]
-        calls = len(callee) // 3
         # Nothing is posted but in answer to the peer's commitment, so at the end no receive waits.
-        assert [kind for kind, _, _ in caller] == ["READY", "send", "DONE", "receive"] * calls
-        assert [kind for kind, _, _ in callee] == ["CALL", "receive", "send"] * calls
-        assert [size for _, size, _ in caller if size] == [size for _, size, _ in callee if size]
+        for end, commitments in ((caller, {"send": "READY", "receive": "DONE"}), (callee, {"receive": "CALL"})):
+            kinds = [kind for kind, _, _ in end]
+            assert all(before == commitments.get(kind, before) for before, kind in itertools.pairwise(kinds))
+            assert kinds.count("send") == kinds.count("receive") > 0
+        mirror = {"send": "receive", "receive": "send"}
+        assert [(kind, size) for kind, size, _ in caller if size] == [
+            (mirror[kind], size) for kind, size, _ in callee if size
+        ]
         assert all(len({thread for _, size, thread in end if size}) == 1 for end in (caller, callee))

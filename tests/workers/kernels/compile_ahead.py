@@ -14,16 +14,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.gpu.workers import new_job
+from bench.workers import new_job
 from moesaic.protos.blocks import blocks_for
 from moesaic.workers.attention import device_sampler
 from moesaic.workers.attention.assembly import new_cache
 from moesaic.workers.attention.batch import HostBatch
 from moesaic.workers.attention.sampling import Query
 from moesaic.workers.attention.sequence import Chunk, Sequence
-from moesaic.workers.experts import local, store
+from moesaic.workers.experts import local
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
-from moesaic.workers.models import decoder, granite
+from moesaic.workers.models import decoder, granite, tensors
 from moesaic.workers.models.checkpoint import Extent
 from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.families import Model
@@ -48,7 +48,9 @@ class AnyCheckpoint:
 
 
 def run_steps(folder, shared_bytes):
-    decoder.read_tensor = store.read_tensor = lambda extent, dtype: torch.empty(extent.shape, dtype=dtype, device=META)
+    decoder.read_tensor = tensors.read_tensor = lambda extent, dtype: torch.empty(
+        extent.shape, dtype=dtype, device=META
+    )
     spec = granite.describe(ModelConfig(folder))
     model = Model(folder, spec, granite.locate(spec, AnyCheckpoint()), "")
     kernels = TritonKernels("", torch.bfloat16, META, shared_bytes)
@@ -58,7 +60,9 @@ def run_steps(folder, shared_bytes):
         chunks = [Chunk(Sequence(new_job([0] * end, **options)), start, end) for start, end in step]
         for chunk in chunks:
             chunk.sequence.blocks = [0] * blocks_for(chunk.end)
-        logits = layers.logits(layers.forward(HostBatch.of(chunks).to(META), new_cache(layers, 4), experts))
+        logits = layers.logits(
+            decoder.finish(layers.forward(HostBatch.of(chunks).to(META), new_cache(layers, 4), experts))
+        )
         device_sampler._results(logits, [Query(chunk.sequence, chunk.end - 1) for chunk in chunks])
 
 

@@ -51,8 +51,9 @@ def test_prefill_and_decode_match(tiny, kernels):
         {"save_options": {"max_shard_size": "100KB"}},
         {"save_options": {"save_original_format": False}},
         {"dtype": torch.float16},
+        {"shared_intermediate_size": 29},
     ],
-    ids=["untied", "plain attention", "sharded", "in-memory names", "float16"],
+    ids=["untied", "plain attention", "sharded", "in-memory names", "float16", "shared expert"],
 )
 def test_variants_match(tmp_path, options):
     assert_matches_transformers(write_granite(tmp_path, **options))

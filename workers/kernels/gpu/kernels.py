@@ -148,7 +148,7 @@ class TritonKernels:
         rowwise.route[(tokens,)](self.linear(rows, matrix), ids, weights, experts, _padded(experts), top_k, num_warps=1)
         return ids, weights
 
-    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> None:
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         (tokens, width), pairs, experts, inner = rows.shape, len(out), len(table.slots), table.expert_width
         members, counts = self._empty(int32, experts, tokens, 2), self._empty(int32, experts)
         products.group_pairs[(experts,)](ids, members, counts, tokens, pairs, ids.shape[1], _GROUPING_CHUNK)
@@ -175,6 +175,7 @@ class TritonKernels:
         hidden = self._empty(self.dtype, pairs, inner)
         multiply(rows, elements, 2 * inner, hidden, gated=True)
         multiply(hidden, elements[:, 2 * inner * width :], width, out, gated=False)
+        return 0
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
         (tokens, top_k), width = order.shape, outputs.shape[1]

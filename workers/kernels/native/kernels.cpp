@@ -192,9 +192,9 @@ void Kernels::gate(const void* rows, int tokens, const void* packed, int experts
   });
 }
 
-void Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
-                      const int32_t* slots, int expert_count, int width, int expert_width, void* out,
-                      int out_rows) {
+int Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
+                     const int32_t* slots, int expert_count, int width, int expert_width, void* out,
+                     int out_rows) {
   // The ids may come from the network, so they are checked before they index anything.
   cursors_.assign(expert_count + 1, 0);
   for (int i = 0; i < tokens * top_k; ++i) {
@@ -203,6 +203,7 @@ void Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_
       throw std::invalid_argument("expert " + std::to_string(ids[i]) + " is not held here");
     ++cursors_[ids[i] + 1];
   }
+  const int used = cursors_.size() - std::count(cursors_.begin(), cursors_.end(), 0);
   groups_.clear();
   for (int expert = 0; expert < expert_count; ++expert) {
     if (const int count = cursors_[expert + 1])
@@ -234,6 +235,31 @@ void Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_
     outputs_[sorted] = bytes(out) + pairs_[sorted] * element_bytes_ * width;
   }
   multiply(Epilogue::kRounded, gated_bytes(width, expert_width), width, expert_width, nullptr);
+  return used;
+}
+
+void Kernels::split(const void* rows, int tokens, int width, const int32_t* ids, int top_k, const int32_t* peer_of,
+                    int peers, char* const* targets, int alignment, int32_t* order, int32_t* counts) {
+  const ptrdiff_t row_bytes = width * element_bytes_;
+  for (int peer = 0, next_output = 0; peer < peers; ++peer) {
+    const auto serves = [&](int32_t id) { return peer_of[id] == peer; };
+    const int first_output = next_output;
+    int32_t* const own_ids = reinterpret_cast<int32_t*>(targets[peer]);
+    pairs_.clear();  // here, the peer's tokens
+    for (int token = 0; token < tokens; ++token) {
+      const int32_t* chosen = ids + token * top_k;
+      if (std::none_of(chosen, chosen + top_k, serves)) continue;
+      for (int k = 0; k < top_k; ++k) {
+        own_ids[pairs_.size() * top_k + k] = serves(chosen[k]) ? chosen[k] : -1;
+        if (serves(chosen[k])) order[token * top_k + k] = next_output++;
+      }
+      pairs_.push_back(token);
+    }
+    char* own_rows = targets[peer] + divide_up(pairs_.size() * top_k * sizeof(int32_t), alignment) * alignment;
+    for (const int token : pairs_) own_rows = std::copy_n(bytes(rows) + token * row_bytes, row_bytes, own_rows);
+    counts[2 * peer] = pairs_.size();
+    counts[2 * peer + 1] = next_output - first_output;
+  }
 }
 
 // Token by token

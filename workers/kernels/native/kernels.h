@@ -25,10 +25,13 @@ class Kernels {
               float* out);
   void gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k, int32_t* ids,
             float* weights);
-  void experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
-               const int32_t* slots, int expert_count, int width, int expert_width, void* out, int out_rows);
+  int experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
+              const int32_t* slots, int expert_count, int width, int expert_width, void* out, int out_rows);
   void combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k, int width,
                float* out);
+  // `counts` gets each peer's rows and pairs.
+  void split(const void* rows, int tokens, int width, const int32_t* ids, int top_k, const int32_t* peer_of,
+             int peers, char* const* targets, int alignment, int32_t* order, int32_t* counts);
 
   void add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens,
                 int width, void* out);

@@ -60,6 +60,7 @@ NB_MODULE(_native, module) {
       .def("gate", by_address(&Kernels::gate))
       .def("experts", by_address(&Kernels::experts))
       .def("combine", by_address(&Kernels::combine))
+      .def("split", by_address(&Kernels::split))
       .def("add_norm", by_address(&Kernels::add_norm))
       .def("rope", by_address(&Kernels::rope))
       .def("attend", by_address(&Kernels::attend))

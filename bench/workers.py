@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from bench.hosts import Host
 from moesaic.cluster.placement import place_experts
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.network import Address
@@ -30,11 +31,22 @@ SECRET = secrets.token_hex()
 _NEUTRAL: dict[str, Any] = {"top_p": 1, "repetition_penalty": 1}
 
 
-def worker_settings(folder: Path, device: str) -> WorkerSettings:
-    fingerprint = open_model(folder).fingerprint
-    return WorkerSettings(
-        "", LOOPBACK, folder, fingerprint, "bfloat16", device, "auto", 1, 30, "auto", RoceSettings(), SECRET
+def worker_settings(folder: Path, device: str, **changes: Any) -> WorkerSettings:
+    usual = WorkerSettings(
+        id="attention-0",
+        host=LOOPBACK,
+        folder=folder,
+        fingerprint=open_model(folder).fingerprint,
+        dtype="bfloat16",
+        device=device,
+        kernels="auto",
+        threads=os.cpu_count() or 1,
+        peer_timeout_s=30,
+        link="auto",
+        roce=RoceSettings(),
+        secret=SECRET,
     )
+    return replace(usual, **changes)
 
 
 def attention_settings(**changes: Any) -> AttentionSettings:
@@ -81,7 +93,7 @@ def run_steps(runner: Runner, blocks: int, jobs: list[Job], batch_tokens: int = 
 class ExpertProcess:
     """A worker with all the experts. It takes the second GPU if there is one."""
 
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, host: Host | None = None) -> None:
         own = {}
         if torch.cuda.device_count() > 1:
             own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]
@@ -89,10 +101,11 @@ class ExpertProcess:
             os.environ["NCCL_NET"] = "Socket"
             own["NCCL_HOSTID"] = EXPERT_ID
         env = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_DEBUG")} | own
-        command = [sys.executable, "-m", "bench.gpu.workers", str(folder), device]
+        command = [sys.executable, "-m", "bench.workers", str(folder), device, host.address if host else LOOPBACK]
+        command = host.command(*command) if host else command
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
         assert self.process.stdout
-        self.address = Address(LOOPBACK, int(self.process.stdout.readline()))
+        self.address = Address(command[-1], int(self.process.stdout.readline()))
 
     def __enter__(self) -> Self:
         return self
@@ -103,8 +116,7 @@ class ExpertProcess:
 
 
 if __name__ == "__main__":
-    worker = ExpertWorker(
-        worker_settings(Path(sys.argv[1]), sys.argv[2]), sole_holder(Path(sys.argv[1])).held_by(EXPERT_ID)
-    )
+    folder, device, address = Path(sys.argv[1]), *sys.argv[2:]
+    worker = ExpertWorker(worker_settings(folder, device, host=address), sole_holder(folder).held_by(EXPERT_ID))
     print(worker.info.address.port, flush=True)
     sys.stdin.read()

@@ -1,0 +1,35 @@
+"""What the compact format saves, and what it does to perplexity, on the default cluster."""
+
+import math
+from dataclasses import replace
+
+from bench.serving import Serving
+from bench.workload import Prompts
+from moesaic.cluster.config import DEFAULT_MODEL
+from moesaic.cluster.hub import fetch_model
+from moesaic.router.client import Client
+from moesaic.workers.exchange.payloads import reply_rows, request_bytes
+from moesaic.workers.exchange.terms import LinkTerms
+
+TEXTS, PEERS, ROWS = 12, 2, 64
+
+
+def main() -> None:
+    model = fetch_model(DEFAULT_MODEL)
+    spec, texts = model.spec, Prompts(model.folder, seed=0).take(TEXTS)
+    exact = LinkTerms("", "bfloat16", spec.layers, spec.width, spec.top_k)
+    for terms in (exact, replace(exact, format="compact")):
+        settings = {"exchange.format": terms.format, "experts.workers": PEERS}
+        with Serving(settings=settings) as serving, Client(serving.wait_until_ready().address) as client:
+            replies = [client.generate(text, max_tokens=1, prompt_logprobs=0) for text in texts]
+        scores = [entry.logprob for reply in replies for entry in reply.prompt_logprobs[1:]]
+        # From the payloads' layout, for a token that has an expert on each peer.
+        moved = request_bytes(terms, ROWS) + reply_rows(terms, ROWS, ROWS * spec.top_k // PEERS) * spec.width * 2
+        print(
+            f"{terms.format}: {PEERS * moved // ROWS:,} bytes for a token in a layer;"
+            f" perplexity {math.exp(-sum(scores) / len(scores)):.3f} over {len(scores)} tokens"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""What an attention worker and its peers did when, recorded on request."""
+
+import time
+
+from moesaic.protos.worker_pb2 import Span
+
+
+class Timeline:
+    """Belongs to the engine's thread. Times are the wall clock's, so that workers' can be laid side by side."""
+
+    def __init__(self, worker_id: str) -> None:
+        self.worker_id = worker_id
+        self.is_on = False
+        self.micro_batch = 0
+        self._spans: list[Span] = []
+        self._busy_since_ns = 0
+
+    def begin(self, micro_batch: int = 0) -> None:
+        self.micro_batch, self._busy_since_ns = micro_batch, time.time_ns()
+
+    def waited(self, ended_ns: int) -> None:
+        """The time since `begin` was a wait, not work."""
+        self._busy_since_ns = ended_ns
+
+    def end(self, name: str, layer: int = -1) -> None:
+        self.add(self.worker_id, "compute", name, self._busy_since_ns, time.time_ns(), layer, self.micro_batch)
+
+    def add(self, worker: str, track: str, name: str, start_ns: int, end_ns: int, layer: int, micro_batch: int) -> None:
+        if self.is_on:
+            span = Span(worker=worker, track=track, name=name, start_ns=start_ns, end_ns=end_ns)
+            span.layer, span.micro_batch = layer, micro_batch
+            self._spans.append(span)
+
+    def take(self) -> list[Span]:
+        spans, self._spans = self._spans, []
+        return spans

@@ -97,7 +97,7 @@ def across_hosts(own: Host, other: Host, picture: Path) -> bool:
         )
         print(f"{hidden:.0%} of the transfer time is hidden")
         draw({"one batch": driver.spans(1), f"{count} micro-batches": driver.spans(count)}, picture)
-        return hidden >= LEAST_HIDDEN
+        return bool(hidden >= LEAST_HIDDEN)
 
 
 def draw(steps: dict[str, list[Span]], path: Path, layers: range = range(8, 11)) -> None:

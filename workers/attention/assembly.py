@@ -12,11 +12,13 @@ from moesaic.workers.attention.device_sampler import sample_on_device
 from moesaic.workers.attention.graphs import CudaCapture, DecodeGraphs
 from moesaic.workers.attention.host_sampler import sample_on_host
 from moesaic.workers.attention.micro_batches import MicroBatchPolicy
-from moesaic.workers.attention.pipeline import Pipeline
+from moesaic.workers.attention.pipeline import Pipeline, Recorded
+from moesaic.workers.attention.replays import DecodeReplays
 from moesaic.workers.attention.runner import LOGIT_ROWS, ModelRunner
 from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT
 from moesaic.workers.exchange.seam import Experts
+from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.timeline import Timeline
@@ -43,14 +45,17 @@ def assemble_runner(
     if not (blocks := budget_bytes // decoder.block_bytes):
         raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes is less than one block")
     cache = new_cache(decoder, blocks)
-    graphs, most_rows = [], min(settings.max_running, settings.max_batch_tokens)
+    recorded: list[Recorded] = []
+    most_rows = min(settings.max_running, settings.max_batch_tokens)
     micro_batches = (
         1 if experts.is_local else settings.micro_batches or MicroBatchPolicy(MAX_IN_FLIGHT, settings.shares_cores)
     )
     if on_gpu and settings.cuda_graphs:
         for index in range(1 if micro_batches == 1 else _GRAPHED_MICRO_BATCHES):
-            graphs.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))
-    pipeline = Pipeline(decoder, cache, experts, graphs, micro_batches, timeline)
+            recorded.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))
+    elif isinstance(decoder.kernels, Capture):
+        recorded.append(DecodeReplays(decoder, cache, experts, decoder.kernels))
+    pipeline = Pipeline(decoder, cache, experts, recorded, micro_batches, timeline)
     return ModelRunner(pipeline, sample_on_device if on_gpu else sample_on_host), blocks
 
 

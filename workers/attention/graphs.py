@@ -7,7 +7,7 @@ depends on the routing, and a captured one could not be aborted.
 import bisect
 import gc
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, float32, int32
 
 from moesaic.workers.attention.batch import HostBatch
 from moesaic.workers.exchange.seam import Experts, Handle, Waits
-from moesaic.workers.kernels.interface import Paging
+from moesaic.workers.kernels.interface import Capture, Paging
 from moesaic.workers.kernels.memory import allocate, upload
 from moesaic.workers.kernels.streams import SideStream
 from moesaic.workers.models.decoder import Batch, Decoder, Pass, finish
@@ -26,16 +26,7 @@ _SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 Action: TypeAlias = Callable[[int], object] | int
 
 
-class Capture(Protocol):
-    def begin(self) -> None: ...
-
-    def end(self) -> Callable[[], object]:
-        """Returns the function that replays the device's work since `begin`."""
-
-
 class CudaCapture:
-    """Its graphs share their memory, so one step's must all run, in order, before another's."""
-
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._graph: Any = None

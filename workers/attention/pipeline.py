@@ -2,17 +2,25 @@
 
 import time
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from moesaic.workers.attention.batch import HostBatch
-from moesaic.workers.attention.graphs import DecodeGraphs
 from moesaic.workers.attention.micro_batches import MicroBatchPolicy, Timing, cut
 from moesaic.workers.attention.sequence import Chunk
 from moesaic.workers.exchange.seam import Experts, Waits
 from moesaic.workers.models.decoder import Decoder, Pass, finish
 from moesaic.workers.timeline import Timeline
+
+
+class Recorded(Protocol):
+    """A quicker way to run some batches, with the same bits."""
+
+    def can_run(self, batch: HostBatch) -> bool: ...
+
+    def forward(self, batch: HostBatch) -> Pass: ...
 
 
 class Pipeline:
@@ -21,17 +29,17 @@ class Pipeline:
         decoder: Decoder,
         cache: list[Tensor],
         experts: Experts,
-        graphs: Sequence[DecodeGraphs] = (),
+        recorded: Sequence[Recorded] = (),
         micro_batches: int | MicroBatchPolicy = 1,
         timeline: Timeline | None = None,
     ) -> None:
-        """`graphs` has an entry for each of the first micro-batches."""
+        """`recorded` has an entry for each of the first micro-batches."""
         self.decoder = decoder
         self.micro_batches = micro_batches
         self.timeline = timeline or Timeline("")
         self._cache = cache
         self._experts = experts
-        self._graphs = graphs
+        self._recorded = recorded
 
     def forward(self, chunks: list[Chunk]) -> Tensor:
         """The final rows of the chunks' logit positions."""
@@ -46,19 +54,24 @@ class Pipeline:
 
     def _run(self, parts: list[list[Chunk]]) -> Tensor:
         passes = [self._start(index, HostBatch.of(part)) for index, part in enumerate(parts)]
-        if len(passes) == 1 and not self.timeline.is_on:
-            return finish(passes[0])
-        rows: list[Tensor] = []
-        while not rows:  # all passes pause equally often, so they end in the same round
+        if len(passes) == 1 and (self._experts.is_local or not self.timeline.is_on):
+            self.timeline.begin()
+            whole = finish(passes[0])
+            self.timeline.end("layers")
+            return whole
+        rows: dict[int, Tensor] = {}
+        while len(rows) < len(passes):
             for index, forward in enumerate(passes):
+                if index in rows:
+                    continue
                 self.timeline.begin(index)
                 try:
                     self.timeline.end("attention", next(forward))
                 except StopIteration as end:
-                    rows.append(end.value)
-        return torch.cat(rows)
+                    rows[index] = end.value
+        return torch.cat([rows[index] for index in range(len(passes))])
 
     def _start(self, index: int, batch: HostBatch) -> Pass:
-        if index < len(self._graphs) and self._graphs[index].can_run(batch):
-            return self._graphs[index].forward(batch)
+        if index < len(self._recorded) and self._recorded[index].can_run(batch):
+            return self._recorded[index].forward(batch)
         return self.decoder.forward(batch.to(self.decoder.kernels.device), self._cache, self._experts)

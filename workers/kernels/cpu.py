@@ -1,12 +1,14 @@
 """The operations on the C++ kernels in `native/`, which take tensors as addresses."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, float32, int32, uint8
 
 from moesaic.protos.blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
-from moesaic.workers.kernels.memory import CPU, allocate
+from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate
 
 
 def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
@@ -24,6 +26,17 @@ class CpuKernels:
         self.name = name
         self.dtype = dtype
         self._native = _native.Kernels(leaves, dtype is torch.bfloat16, threads)
+        self._empty: Callable[..., Tensor] = torch.empty
+        self._recorded_memory = RecycledMemory()
+
+    def begin(self) -> None:
+        self._recording, self._empty = _native.Recording(), self._recorded_memory.empty
+        self._native.record_into(self._recording)
+
+    def end(self) -> Callable[[], object]:
+        self._native.record_into(None)
+        self._empty = torch.empty
+        return self._recording.replay
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         outputs, inputs = weight.shape
@@ -56,7 +69,7 @@ class CpuKernels:
 
     def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
         tokens = rows.shape[0]
-        out = torch.empty(tokens, matrix.outputs)
+        out = self._empty(tokens, matrix.outputs, dtype=float32)
         self._native.linear(
             _address(rows, self.dtype, tokens, matrix.inputs),
             tokens,
@@ -70,7 +83,7 @@ class CpuKernels:
 
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
-        out = torch.empty(tokens, width, dtype=self.dtype)
+        out = self._empty(tokens, width, dtype=self.dtype)
         self._native.add_norm(
             _address(residual, float32),
             _address(delta, float32, tokens, width),
@@ -85,7 +98,7 @@ class CpuKernels:
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
         tokens = qkv.shape[0]
-        queries = torch.empty(tokens, heads.query_heads * heads.dim, dtype=self.dtype)
+        queries = self._empty(tokens, heads.query_heads * heads.dim, dtype=self.dtype)
         self._native.rope(
             _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim),
             tokens,
@@ -103,7 +116,7 @@ class CpuKernels:
     def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
         tokens = queries.shape[0]
         sequences, most_blocks = paging.blocks.shape
-        out = torch.empty_like(queries)
+        out = self._empty(*queries.shape, dtype=self.dtype)
         self._native.attend(
             _address(queries, self.dtype, tokens, heads.query_heads * heads.dim),
             heads.query_heads,
@@ -122,7 +135,7 @@ class CpuKernels:
 
     def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
         tokens = rows.shape[0]
-        ids, weights = torch.empty(tokens, top_k, dtype=int32), torch.empty(tokens, top_k)
+        ids, weights = self._empty(tokens, top_k, dtype=int32), self._empty(tokens, top_k, dtype=float32)
         self._native.gate(
             _address(rows, self.dtype, tokens, matrix.inputs),
             tokens,
@@ -153,7 +166,7 @@ class CpuKernels:
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
         (tokens, top_k), width = order.shape, outputs.shape[1]
-        out = torch.empty(tokens, width)
+        out = self._empty(tokens, width, dtype=float32)
         self._native.combine(
             _address(outputs, self.dtype),
             _address(order, int32),

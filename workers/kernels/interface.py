@@ -9,6 +9,7 @@ the results of products are float32. Indices are int32.
 Every kernel set keeps one rule: a token's result has the same bits whatever else is in the call.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -115,3 +116,15 @@ class RowSplitting(Protocol):
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
     ) -> tuple[list[list[int]], Tensor]:
         """Write each peer's request at its address in `targets`. Returns their counts, and the order."""
+
+
+@runtime_checkable
+class Capture(Protocol):
+    """Between `begin` and `end`, calls of kernels are noted and not run. Captures share the memory of their results,
+    so all those of one step must be replayed, in order, before another step's.
+    """
+
+    def begin(self) -> None: ...
+
+    def end(self) -> Callable[[], object]:
+        """Returns the function that runs the calls since `begin`, on the very same tensors."""

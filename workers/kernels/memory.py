@@ -3,6 +3,8 @@
 import contextlib
 import math
 import mmap
+import weakref
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -31,3 +33,20 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     """The array as a tensor on the device. Through pinned memory, since any other copy waits for the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+class RecycledMemory:
+    """Tensors whose addresses stay valid for as long as this object lives, as recorded calls need. The memory of one
+    that is dropped goes to a later one, so that a replay works in a few warm buffers.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[room := 1 << size.bit_length()]
+        memory = free.pop() if free else torch.empty(room, dtype=torch.uint8)
+        lease = memory.numpy()[:size]  # which the tensor and all its views keep alive
+        weakref.finalize(lease, free.append, memory)
+        return torch.from_numpy(lease).view(dtype).view(shape)

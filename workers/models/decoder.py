@@ -65,10 +65,19 @@ class Decoder:
 
     def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Pass:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""
+        embedded = self.embed(batch.token_ids)
+        return self.run_layers(embedded, torch.zeros_like(embedded), batch, cache, experts)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.kernels.lookup(self._embedding, token_ids)
+
+    def run_layers(
+        self, embedded: Tensor, residual: Tensor, batch: Batch, cache: list[Tensor], experts: Experts
+    ) -> Pass:
+        """`residual` starts at zero. For a decode step without shared experts, this calls nothing but kernels."""
         kernels, spec, heads, paging = self.kernels, self.spec, self._heads, batch.paging
         # Each block's result, `delta`, joins the residual stream inside the next norm.
-        delta, scale = kernels.lookup(self._embedding, batch.token_ids), spec.embedding_scale
-        residual = torch.zeros_like(delta)
+        delta, scale = embedded, spec.embedding_scale
         for index, layer in enumerate(self._layers):
             rows = kernels.add_norm(residual, delta, scale, layer.attention_norm, spec.norm_eps)
             queries = kernels.rope(kernels.linear(rows, layer.qkv), heads, self._rotations, paging, cache[index])

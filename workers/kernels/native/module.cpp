@@ -2,7 +2,9 @@
 // independent of torch; cpu.py owns them and checks their dtypes and layouts.
 #include <nanobind/nanobind.h>
 
+#include <functional>
 #include <type_traits>
+#include <vector>
 
 #include "kernels.h"
 
@@ -15,12 +17,24 @@ namespace {
 template <class T>
 using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
 
+// Calls, with their arguments, to be made later and any number of times.
+struct Recording {
+  std::vector<std::function<void()>> calls;
+};
+
+struct RecordingKernels : Kernels {
+  using Kernels::Kernels;
+  Recording* recording = nullptr;  // while it is set, calls go there and do not run
+};
+
 // Wraps a method so that it takes integers for its pointers, and runs without the GIL.
 template <class Result, class... Arguments>
 auto by_address(Result (Kernels::*method)(Arguments...)) {
-  return [method](Kernels& kernels, FromPython<Arguments>... arguments) {
+  return [method](RecordingKernels& kernels, FromPython<Arguments>... arguments) {
+    const auto call = [=, &kernels] { return (kernels.*method)((Arguments)arguments...); };
+    if (kernels.recording) return kernels.recording->calls.push_back(call), Result();
     nb::gil_scoped_release release;
-    return (kernels.*method)((Arguments)arguments...);
+    return call();
   };
 }
 
@@ -45,11 +59,17 @@ nb::dict instruction_sets() {
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a worker's kernels live until its process ends
   module.def("instruction_sets", instruction_sets);
-  nb::class_<Kernels>(module, "Kernels")
+  nb::class_<Recording>(module, "Recording").def(nb::init<>()).def("replay", [](const Recording& recording) {
+    nb::gil_scoped_release release;
+    for (const auto& call : recording.calls) call();
+  });
+  nb::class_<RecordingKernels>(module, "Kernels")
       .def("__init__",
-           [](Kernels* self, uintptr_t isa, bool bfloat16, int threads) {
-             new (self) Kernels(reinterpret_cast<const Isa*>(isa), bfloat16, threads);
+           [](RecordingKernels* self, uintptr_t isa, bool bfloat16, int threads) {
+             new (self) RecordingKernels(reinterpret_cast<const Isa*>(isa), bfloat16, threads);
            })
+      .def("record_into", [](RecordingKernels& self, Recording* recording) { self.recording = recording; },
+           nb::arg().none())
       .def("panel_columns", &Kernels::panel_columns)
       .def("padded_head_dim", &Kernels::padded_head_dim)
       .def("matrix_bytes", &Kernels::matrix_bytes)

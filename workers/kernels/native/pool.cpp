@@ -1,11 +1,15 @@
 #include "pool.h"
 
+#include <pthread.h>
+#include <sched.h>
+
 #include <chrono>
 
 namespace moesaic {
 
 // Long enough to bridge the Python between two kernels.
 constexpr auto kSpinTime = std::chrono::microseconds(300);
+constexpr size_t kMostSteeredHelpers = 3;
 
 Pool::Pool(int threads) : shares_(threads) {
   for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::help, this, thread);
@@ -37,12 +41,27 @@ void Pool::run(int tasks, const void* context, Call call) {
   open_ = true;
   ++loops_;
   if (sleepers_ > 0) {
+    steer_helpers();
     { std::lock_guard lock(mutex_); }  // a helper is now either waiting, or yet to check `loops_`
     wake_.notify_all();
   }
   drain(0);
   open_ = false;
   while (inside_ > 0) std::this_thread::yield();
+}
+
+// With no core idle at the moment, Linux wakes a helper on the caller's core, and leaves it queued there when another
+// falls free. So a small pool keeps its helpers off that core. A large one has cores to spare.
+void Pool::steer_helpers() {
+#ifdef __linux__
+  const int core = sched_getcpu();
+  if (core == avoided_core_ || helpers_.size() > kMostSteeredHelpers) return;
+  avoided_core_ = core;
+  cpu_set_t others;
+  if (sched_getaffinity(0, sizeof others, &others) != 0 || CPU_COUNT(&others) < 2) return;
+  CPU_CLR(core, &others);
+  for (auto& helper : helpers_) pthread_setaffinity_np(helper.native_handle(), sizeof others, &others);
+#endif
 }
 
 void Pool::drain(int thread) {

@@ -35,6 +35,7 @@ class Pool {
   };
 
   void run(int tasks, const void* context, Call call);
+  void steer_helpers();
   void drain(int thread);
   void help(int thread);
   void await_loop(uint64_t seen);
@@ -53,6 +54,7 @@ class Pool {
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<std::thread> helpers_;
+  int avoided_core_ = -1;
 };
 
 }  // namespace moesaic

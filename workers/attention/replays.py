@@ -1,0 +1,93 @@
+"""Decode steps on the CPU as recorded kernel calls: what `graphs` is to a GPU.
+
+Streaming the weights empties the caches, so the Python between two kernels runs cold: an eighth of a step at C=1.
+Padding would cost arithmetic here, and recording costs only that Python, so each size is recorded when it first comes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moesaic.workers.attention.batch import HostBatch
+from moesaic.workers.exchange.seam import Experts, Handle, Waits
+from moesaic.workers.kernels.interface import Capture, Paging
+from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.models.decoder import Batch, Decoder, Pass, finish
+
+_MOST_ROWS = 32
+
+
+class _Stretch(NamedTuple):
+    replay: Callable[[], object]
+    routed: tuple[int, Tensor, Tensor, Tensor]  # the arguments of the dispatch that follows
+
+
+class _Step(NamedTuple):
+    stretches: list[_Stretch]  # none if the experts are local
+    last_replay: Callable[[], object]
+    rows: Tensor
+
+
+class DecodeReplays:
+    def __init__(self, decoder: Decoder, cache: list[Tensor], experts: Experts, capture: Capture) -> None:
+        self._decoder, self._cache, self._experts, self._capture = decoder, cache, experts, capture
+        self._tokens = allocate((3, _MOST_ROWS), torch.int32)
+        self._blocks = allocate((_MOST_ROWS, decoder.most_blocks), torch.int32)
+        self._counting = torch.arange(_MOST_ROWS + 1, dtype=torch.int32)
+        self._floats = allocate((3, _MOST_ROWS, decoder.spec.width), torch.float32)
+        self._steps: dict[int, _Step] = {}
+
+    def can_run(self, batch: HostBatch) -> bool:
+        return batch.is_decode and len(batch.blocks) <= _MOST_ROWS and not self._decoder.spec.shared_width
+
+    def forward(self, batch: HostBatch) -> Pass:
+        """As `Decoder.forward`. The result lasts until the next call."""
+        size, width = batch.blocks.shape
+        self._tokens.numpy()[:, :size], self._blocks.numpy()[:size, :width] = batch.tokens, batch.blocks
+        embedded, residual, combined = self._floats[:, :size]
+        embedded.copy_(self._decoder.embed(self._tokens[0, :size]))
+        residual.zero_()
+        if size not in self._steps:
+            self._steps[size] = self._record(embedded, residual, combined)
+        step, experts = self._steps[size], self._experts
+        for replay, routed in step.stretches:
+            replay()
+            handle = experts.dispatch(*routed)
+            yield routed[0]
+            combined.copy_(experts.combine(handle))
+        step.last_replay()
+        return step.rows
+
+    def _record(self, embedded: Tensor, residual: Tensor, combined: Tensor) -> _Step:
+        size, cutter = len(embedded), _Cutter(self._capture, combined)
+        token_ids, positions, slots = self._tokens[:, :size]
+        paging = Paging(positions, slots, self._counting[: size + 1], self._blocks[:size])
+        batch, experts = Batch(token_ids, paging, self._counting[:size]), self._experts
+        self._capture.begin()
+        rows = finish(
+            self._decoder.run_layers(embedded, residual, batch, self._cache, experts if experts.is_local else cutter)
+        )
+        return _Step(cutter.stretches, self._capture.end(), rows)
+
+
+class _Cutter:
+    """Stands in for remote experts during a recording, and cuts it at each call."""
+
+    is_local = False
+
+    def __init__(self, capture: Capture, combined: Tensor) -> None:
+        self.waits = Waits()
+        self.stretches: list[_Stretch] = []
+        self._capture, self._combined = capture, combined
+
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
+        self.stretches.append(_Stretch(self._capture.end(), (layer, rows, expert_ids, weights)))
+        self._capture.begin()
+
+    def combine(self, handle: Handle) -> Tensor:
+        return self._combined
+
+    def close(self) -> None:
+        pass

@@ -24,6 +24,7 @@ TOPOLOGIES: dict[str, dict[str, object]] = {"colocated": {"experts.workers": 0},
 # Of the best peer's tokens/s, by concurrency.
 TARGETS = {"colocated": {1: 1.3, 8: 1.35, 32: 1.8}, "default": {1: 1.0, 8: 1.1, 32: 1.5}}
 LONG_PROMPT_TOKENS, LONG_OUTPUT_TOKENS, FIRST_TOKEN_TARGET = 4096, 32, 1.5
+OUTRUN = 1.5
 
 Figures = dict[str, float]  # by server
 
@@ -32,11 +33,23 @@ def take_turns(urls: dict[str, str], batches: list[list[list[int]]], output_toke
     runs: dict[str, list[Run]] = {name: [] for name in urls}
     for turn, batch in enumerate(batches):
         for name in reversed(urls) if turn % 2 else urls:
+            if turn and is_outrun(name, runs):
+                continue
             runs[name].append(run := send(urls[name], batch, output_tokens))
             if run.errors:
                 sys.exit(f"error: requests to {name} failed: {dict(run.errors)}")
             print(f"  {name}: {len(batch)} x {len(batch[0])} tokens in {run.wall_s:.1f} s", file=sys.stderr)
     return runs
+
+
+def is_outrun(name: str, runs: dict[str, list[Run]]) -> bool:
+    """A peer that is far behind another peer cannot be the best one, so it runs only once."""
+    own = runs[name][0]
+    return name not in TOPOLOGIES and any(
+        own.wall_s > OUTRUN * other.wall_s and (len(own.traces) > 1 or decode_rate(own) < decode_rate(other))
+        for peer, (other, *_) in runs.items()
+        if peer not in TOPOLOGIES
+    )
 
 
 def medians(runs: dict[str, list[Run]], figure: Callable[[Run], float]) -> Figures:

@@ -12,7 +12,7 @@ from moesaic.cluster.config import DEFAULT_MODEL
 from moesaic.cluster.hub import fetch_model
 from moesaic.router.client import Client
 
-WORKERS, REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 4, 16, 4, 24, 3
+WORKERS, REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 4, 16, 4, 16, 3
 LEAST_ROWS_RATIO, LEAST_SPEED_RATIO = 2, 1.3
 _STAGGER_S = 0.07  # so that the workers do not begin in step
 _STATUS_AGE_S = 5  # at most
@@ -20,6 +20,7 @@ _STATUS_AGE_S = 5  # at most
 
 def measure(address: str, prompts: list[list[int]]) -> Run:
     run = send(address, prompts, OUTPUT_TOKENS, [index * _STAGGER_S for index in range(len(prompts))])
+    print(f"  {address}: {run.tokens_per_s:.1f} tokens/s", file=sys.stderr)
     if run.errors:
         sys.exit(f"error: requests failed: {dict(run.errors)}")
     return run

@@ -1,7 +1,6 @@
 """Starts a cluster's router and workers on Ray, and watches them. It is not on the token path."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -21,8 +20,7 @@ from moesaic.workers.models.families import Model
 
 _PROCESS_START_TIMEOUT_S = 180
 _ROUTER_CLOSE_TIMEOUT_S = 5
-_WATCH_INTERVAL_S = 0.5
-_MEASURE_INTERVAL_S = 2
+_WATCH_INTERVAL_S = 2  # each round takes some cores' time from the workers
 
 
 @dataclass
@@ -67,12 +65,8 @@ class Controller:
     def watch(self, report: Callable[[str], None]) -> None:
         """Tell `report` of each lost worker. Returns when a client asks the cluster to stop."""
         lives = {worker.host.live.remote(): name for name, worker in self._workers.items()}
-        measured_s = 0.0
-        while not _gather({"the router": self._router.get.remote("stop_requested")})["the router"]:
-            time.sleep(_WATCH_INTERVAL_S)
-            if time.monotonic() > measured_s + _MEASURE_INTERVAL_S:
-                self._measure()
-                measured_s = time.monotonic()
+        while not self._call_router("await_stop", _WATCH_INTERVAL_S):
+            self._measure()
             ended, _ = ray.wait(list(lives), timeout=0)
             lost = {lives.pop(life): "its process ended" for life in ended}
             for name, reason in [*lost.items(), *self._call_router("lost_workers").items()]:

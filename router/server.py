@@ -22,7 +22,7 @@ Result = TypeVar("Result")
 class RouterServer:
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         """Opens both ports. Requests get UNAVAILABLE until `load_tokenizer` and `add_worker` are done."""
-        self.stop_requested = False
+        self._stop_requested = threading.Event()
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._call(self._open(settings, grpc_address, http_address))
@@ -33,6 +33,10 @@ class RouterServer:
 
     def add_worker(self, worker_id: str, address: Address, prefix_cache: bool) -> None:
         self._call(self._router.workers.add(worker_id, address, prefix_cache))
+
+    def await_stop(self, timeout_s: float) -> bool:
+        """Whether a client has asked the cluster to stop."""
+        return self._stop_requested.wait(timeout_s)
 
     def lost_workers(self) -> dict[str, str]:
         """The attention workers that can serve no more, each with the reason."""
@@ -54,12 +58,11 @@ class RouterServer:
     async def _open(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         self._router = Router(settings, is_loopback(grpc_address.host))
         self._http = HttpApi(self._router, http_address)
-        self._grpc = GrpcApi(self._router, grpc_address, self._http.address.port, self._status, self._request_stop)
+        self._grpc = GrpcApi(
+            self._router, grpc_address, self._http.address.port, self._status, self._stop_requested.set
+        )
         await self._http.start()
         await self._grpc.start()
-
-    def _request_stop(self) -> None:
-        self.stop_requested = True
 
     def _status(self) -> StatusReply:
         router, load = self._router, self._router.workers.total_load()

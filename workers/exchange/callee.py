@@ -5,6 +5,7 @@ import functools
 import logging
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -125,6 +126,7 @@ class LinkServer:
         return call
 
     def _answer(self, call: Header, request: tuple[Tensor, ...], reply: Tensor) -> Header:
+        arrived_ns = time.monotonic_ns()
         if self._end.terms.format == "exact":
             _, expert_ids, rows = request
             started_ns, ended_ns = self._compute(call.layer, rows, expert_ids, reply)
@@ -133,7 +135,9 @@ class LinkServer:
             rows, outputs = compact.dequantize(scales, values, reply), reply.new_empty(call.size, reply.shape[1])
             started_ns, ended_ns = self._compute(call.layer, rows, expert_ids, outputs)
             reply.copy_(compact.sum_outputs(outputs, expert_ids, weights))
-        return Header(Kind.DONE, call.call, started_ns=started_ns, ended_ns=ended_ns)
+        return Header(
+            Kind.DONE, call.call, started_ns=started_ns, ended_ns=ended_ns, held_ns=time.monotonic_ns() - arrived_ns
+        )
 
     def _beat(self, wire: Wire, transport: Transport | None) -> None:
         interval_s = heartbeat_interval_s(self._timeout_s)

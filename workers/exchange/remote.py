@@ -74,7 +74,7 @@ class RemoteExperts:
         for link, call in handle.calls:
             link.wait(call)
             assert call.done
-            busy_ns = max(busy_ns, call.done.ended_ns - call.done.started_ns)
+            busy_ns = max(busy_ns, call.done.held_ns)
         ended_ns = time.time_ns()
         self.waits.waited_ns += ended_ns - started_ns
         self.waits.experts_ns += busy_ns

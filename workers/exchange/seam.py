@@ -13,7 +13,7 @@ class Waits:
     """Running totals over all calls of `combine`."""
 
     waited_ns: int = 0
-    experts_ns: int = 0  # the slowest peer's time in its experts
+    experts_ns: int = 0  # what the slowest peer took, its queue included
 
 
 class Experts(Protocol):

@@ -9,7 +9,7 @@ import struct
 import threading
 from typing import Any, NamedTuple
 
-_HEADER = struct.Struct("<6I4Q")
+_HEADER = struct.Struct("<6I5Q")
 _MAX_NOTE_BYTES = 1 << 16
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 
@@ -37,6 +37,7 @@ class Header(NamedTuple):
     reply_at: int = 0
     started_ns: int = 0  # a DONE's pass over the experts, on the callee's wall clock
     ended_ns: int = 0
+    held_ns: int = 0  # that pass, and the call's wait for it
 
 
 class Wire:

@@ -20,6 +20,7 @@ from moesaic.protos.errors import ConfigError, MoesaicError, UnavailableError
 
 _ATTEMPTS = 5  # at a cluster that does not answer
 _RETRY_S = 1.0
+_ANSWER_TIMEOUT_S = 3600
 
 
 class Sender:
@@ -41,6 +42,8 @@ class Sender:
                 status, content = 503, {"error": {"message": f"{self._base_url} does not answer: {error}"}}
             if status == 429:
                 time.sleep(int(headers.get("retry-after-ms", 1000)) / 1000)
+            elif status == 500 and (failures := failures + 1) < _ATTEMPTS:
+                time.sleep(_RETRY_S)
             elif status not in (401, 503):
                 return {"status_code": status, "request_id": headers.get("x-request-id"), "body": content}
             elif status == 503 and (failures := failures + 1) < _ATTEMPTS:
@@ -50,7 +53,7 @@ class Sender:
 
     def _post(self, request: urllib.request.Request) -> tuple[int, Any, Any]:
         try:
-            response = self._opener.open(request)
+            response = self._opener.open(request, timeout=_ANSWER_TIMEOUT_S)
         except urllib.error.HTTPError as error:
             response = error
         with response:

@@ -26,9 +26,12 @@ def load_tenants(path: Path | None) -> tuple[Tenant, ...]:
     for dotted, text in values.items():
         name, _, field = dotted.removeprefix("tenants.").rpartition(".")
         if not (dotted.startswith("tenants.") and name and field in TenantConfig.model_fields):
-            where = f" of '{name}'" if dotted.startswith("tenants.") and name else ""
+            where = f" of '{name}'" if f"tenants.{name}.key" in values else ""  # or the name may be the key
             raise ConfigError(f"{path}: an entry{where} is misspelt or out of place; {_LAYOUT}")
         entries[name] |= {} if text is None else {field: text.strip()}
+    for number, fields in enumerate(entries.values(), 1):
+        if "key" not in fields:
+            raise ConfigError(f"{path}: tenant number {number} has no key; {_LAYOUT}")
     tenants = tuple(_tenant(path, name, fields) for name, fields in entries.items())
     if not tenants:  # which would leave the cluster open
         raise ConfigError(f"{path} has no tenant; {_LAYOUT}")
@@ -40,7 +43,7 @@ def load_tenants(path: Path | None) -> tuple[Tenant, ...]:
 
 
 def _tenant(path: Path, name: str, fields: dict[str, str]) -> Tenant:
-    key = fields.get("key", "")
+    key = fields["key"]
     if len(key) < _MIN_KEY_LENGTH or not (key.isascii() and key.isprintable()) or " " in key:
         raise ConfigError(f"{path}: '{name}' needs a key of {_MIN_KEY_LENGTH} or more ASCII characters, without spaces")
     try:

@@ -43,15 +43,16 @@ class Admission:
         if answers > (most := int(max(own_limit, limit * _BORROWABLE))):
             raise InvalidRequestError(f"the request asks for {answers} answers, and at most {most} fit the queue", "n")
         for unit in ("requests", "tokens"):
-            if wait_s := self._spend(tenant, unit, 0, now_s):
-                raise OverloadedError(
-                    f"this key has reached its {unit}_per_minute: try again in {wait_s:.1f} s", wait_s
-                )
+            self.check(tenant, unit, now_s)
         within_share = self._open[tenant.name] + answers <= own_limit
         if self._open.total() + answers > (limit if within_share else limit * _BORROWABLE):
             raise OverloadedError(f"the queue is full (router.max_requests is {limit}): try again later")
         self._open[tenant.name] += answers
         self._spend(tenant, "requests", 1, now_s)
+
+    def check(self, tenant: Tenant, unit: str, now_s: float) -> None:
+        if wait_s := self._spend(tenant, unit, 0, now_s):
+            raise OverloadedError(f"this key has reached its {unit}_per_minute: try again in {wait_s:.1f} s", wait_s)
 
     def leave(self, tenant: Tenant, answers: int) -> None:
         self._open[tenant.name] -= answers

@@ -17,7 +17,7 @@ from moesaic.router.generation import Generation
 from moesaic.router.metrics import Metrics
 from moesaic.router.pool import WorkerPool
 from moesaic.router.prompts import Preparer, Prompt
-from moesaic.router.validation import check_request, check_size
+from moesaic.router.validation import check_requests, check_size
 from moesaic.router.worker_stream import WorkerStream
 
 logger = logging.getLogger(__name__)
@@ -64,15 +64,18 @@ class Router:
         arrived_s, tenant, generation = time.monotonic(), ANYONE, None
         try:
             tenant = self.access.tenant(caller)
-            for request in requests:
-                check_request(request, self.settings.vocab_size)
+            check_requests(requests, self.settings.vocab_size)
             kv_tokens = self.workers.largest_cache_tokens()
-            with self._admitted(tenant, len(requests) * (requests[0].sampling.n or 1)):
+            with contextlib.ExitStack() as place:
+                place.enter_context(self._admitted(tenant, len(requests) * (requests[0].sampling.n or 1)))
+                prompts = await self.preparer.prepare(requests, tenant.name, kv_tokens)
+                self._admission.check(tenant, "tokens", time.monotonic())  # again: a burst is charged only now
                 generation = Generation(
-                    await self.preparer.prepare(requests, tenant.name, kv_tokens),
+                    prompts,
                     self.metrics,
                     arrived_s,
                     charge=lambda tokens: self._admission.charge(tenant, tokens, time.monotonic()),
+                    on_end=place.close,
                 )
                 handicap_s = requests[0].priority * self.settings.ageing_s
                 common = Job(

@@ -31,9 +31,8 @@ class Detokenizer:
         return self._matcher.stopped
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
-        """Once `may_stop` is true, it must stay so."""
         text = self._signs.get(token_id) or self._utf8.decode(self._token_bytes(token_id))
-        return self._matcher.push(text) if may_stop else text
+        return self._matcher.push(text) if may_stop else self._matcher.flush() + text
 
     def flush(self) -> str:
         return self._matcher.push(self._utf8.decode(b"", final=True)) + self._matcher.flush()

@@ -24,15 +24,23 @@ class Generation:
     """
 
     def __init__(
-        self, prompts: list[Prompt], metrics: Metrics, arrived_s: float, charge: Callable[[int], None]
+        self,
+        prompts: list[Prompt],
+        metrics: Metrics,
+        arrived_s: float,
+        charge: Callable[[int], None],
+        on_end: Callable[[], None],
     ) -> None:
-        """`charge` is told of the request's tokens as they become known."""
+        """`charge` is told of the request's tokens as they become known. `on_end` is called once no worker has any
+        of it left, which does not wait for the client to read.
+        """
         self.prompts = prompts
         self.metrics = metrics
         self.arrived_s = arrived_s
         self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
         self.outcome = "stop"  # or "length", if any answer ends so
         self._charge = charge
+        self._on_end = on_end
         self._answers: list[Answer] = []
         self._unfinished = 0
         self._error: MoesaicError | None = None
@@ -81,10 +89,12 @@ class Generation:
     def fail(self, error: MoesaicError) -> None:
         self._error = self._error or error
         self.cancel()
+        self._on_end()
         self._changed.set()
 
     def emit(self, reply: GenerateReply) -> None:
         if self._backlog_bytes > MAX_BACKLOG_BYTES:
+            self._backlog.clear()
             self.fail(OverloadedError(f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MiB behind its stream"))
             return
         tokens = len(reply.token_ids)
@@ -95,6 +105,7 @@ class Generation:
             if finish_reason == FINISH_REASON_LENGTH:
                 self.outcome = "length"
             if not self._unfinished:
+                self._on_end()
                 reply.usage.CopyFrom(self.usage)
                 self.metrics.total_time.observe(time.monotonic() - self.arrived_s)
         size = reply.ByteSize() + _REPLY_OVERHEAD_BYTES

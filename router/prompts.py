@@ -14,7 +14,7 @@ from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.chat.conversation import offered_tools, template_inputs
-from moesaic.router.chat.grammar import build_grammar, needs_grammar
+from moesaic.router.chat.grammar import build_grammar, is_call_forced, needs_grammar
 from moesaic.router.chat.parser import AnswerParser, Opening
 from moesaic.router.tokenizer import Tokenizer
 from moesaic.router.validation import check_length, check_tokens, with_defaults
@@ -37,16 +37,21 @@ class Preparer:
     def __init__(self, settings: RouterSettings) -> None:
         self.tokenizer = Tokenizer(settings.folder)
         self._settings = settings
-        # Slow work takes turns on a thread of its own, so that small prompts never wait behind it.
-        self._quick, self._slow = ThreadPoolExecutor(1, "tokenize"), ThreadPoolExecutor(1, "tokenize slowly")
+        # Each kind of slow work takes turns on a thread of its own, so that small prompts never wait behind it.
+        self._threads = {kind: ThreadPoolExecutor(1, f"prepare {kind}") for kind in ("small", "large", "grammar")}
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return self.tokenizer.vocabulary(self._settings.vocab_size)
 
     async def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[Prompt]:
-        slow = sum(request.ByteSize() for request in requests) > _LARGE_BYTES or needs_grammar(requests[0])
-        return await self._off_loop(slow, lambda: [self._prepare(request, tenant, kv_tokens) for request in requests])
+        def prepare() -> list[Prompt]:
+            grammar = functools.cache(functools.partial(self._grammar, requests[0]))  # all have the same
+            return [self._prepare(request, tenant, kv_tokens, grammar) for request in requests]
+
+        return await self._off_loop(
+            sum(request.ByteSize() for request in requests), prepare, needs_grammar(requests[0])
+        )
 
     async def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
         def tokenize() -> list[int]:
@@ -54,24 +59,26 @@ class Preparer:
                 return list(self.tokenizer.encode(self._render(request), add_special_tokens=False).ids)
             return list(request.token_ids or self.tokenizer.encode(request.prompt, add_special_tokens).ids)
 
-        return await self._off_loop(request.ByteSize() > _LARGE_BYTES, tokenize)
+        return await self._off_loop(request.ByteSize(), tokenize)
 
     async def detokenize(self, token_ids: list[int], special_tokens: bool) -> str:
         check_tokens("tokens", token_ids, self._settings.vocab_size)
-        slow = len(token_ids) > _LARGE_BYTES // 4
-        return await self._off_loop(slow, lambda: self.tokenizer.decode(token_ids, special_tokens))
+        return await self._off_loop(4 * len(token_ids), lambda: self.tokenizer.decode(token_ids, special_tokens))
 
     def close(self) -> None:
-        for executor in (self._quick, self._slow):
+        for executor in self._threads.values():
             executor.shutdown(wait=False)
 
-    async def _off_loop(self, slow: bool, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._slow if slow else self._quick, work)
+    async def _off_loop(self, size_bytes: int, work: Callable[[], Result], with_grammar: bool = False) -> Result:
+        kind = "large" if size_bytes > _LARGE_BYTES else "grammar" if with_grammar else "small"
+        return await asyncio.get_running_loop().run_in_executor(self._threads[kind], work)
 
     def _render(self, request: GenerateRequest) -> str:
         return self.tokenizer.render(*template_inputs(request, self.tokenizer.chat))
 
-    def _prepare(self, request: GenerateRequest, tenant: str, kv_tokens: int) -> Prompt:
+    def _prepare(
+        self, request: GenerateRequest, tenant: str, kv_tokens: int, grammar: Callable[[Opening], str]
+    ) -> Prompt:
         settings, tokenizer, chat = self._settings, self.tokenizer, self.tokenizer.chat
         opening, encoding = Opening.TEXT, None
         if request.messages:
@@ -87,14 +94,16 @@ class Preparer:
 
         with_tools = bool(offered_tools(request))
         plain = opening is Opening.TEXT and not with_tools
+        sampling = with_defaults(request.sampling, min(settings.max_model_len, kv_tokens) - length, tokenizer.eos_ids)
+        if request.json_schema or is_call_forced(request):  # nothing but its own end may end it
+            del sampling.stop[:]
+            sampling.stop_token_ids[:] = tokenizer.eos_ids
         return Prompt(
             tokens=tokens,
             block_keys=extend_block_keys([], tokens, tenant),
-            sampling=with_defaults(
-                request.sampling, min(settings.max_model_len, kv_tokens) - length, tokenizer.eos_ids
-            ),
-            grammar=self._grammar(request, opening) if needs_grammar(request) else "",
-            new_parser=lambda: None if plain else AnswerParser(chat, opening, with_tools),
+            sampling=sampling,
+            grammar=grammar(opening) if needs_grammar(request) else "",
+            new_parser=lambda: None if plain else AnswerParser(chat, opening, with_tools, bool(request.json_schema)),
         )
 
     def _grammar(self, request: GenerateRequest, opening: Opening) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
@@ -17,6 +17,7 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 << 20  # of the response's and all tools' together
 MAX_PRIORITY = 100
+MAX_TOKEN_ENTRIES = 1 << 15  # of logit_bias, and of stop_token_ids
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 
@@ -37,25 +38,28 @@ _RANGES: dict[str, tuple[float, float]] = {
 }
 
 
-def check_request(request: GenerateRequest, vocab_size: int) -> None:
-    """All that can be checked before tokenizing, but for the ids of a prompt, which `check_tokens` is for."""
-    check_size(request)
-    given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]
-    if not given:
-        raise InvalidRequestError("the prompt is empty: set one of prompt, messages and token_ids")
-    if len(given) > 1:
-        raise InvalidRequestError(f"set only one of {' and '.join(given)}")
+def check_requests(requests: Sequence[GenerateRequest], vocab_size: int) -> None:
+    """All that can be checked before tokenizing, in requests that differ only in their prompts."""
+    for request in requests:
+        check_size(request)
+        given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]
+        if not given:
+            raise InvalidRequestError("the prompt is empty: set one of prompt, messages and token_ids")
+        if len(given) > 1:
+            raise InvalidRequestError(f"set only one of {' and '.join(given)}")
     _check_range("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
     _check_tools(request)
     _check_sampling(request.sampling, vocab_size)
+    copies = len(requests) * (request.sampling.n or 1)
+    check_count("sampling, once for each answer,", copies * request.sampling.ByteSize(), "bytes", MAX_REQUEST_BYTES)
 
 
 def check_size(request: GenerateRequest) -> None:
-    _check_count("the request", request.ByteSize(), "bytes", MAX_REQUEST_BYTES)
-    _check_count("messages", len(request.messages), "entries", MAX_MESSAGES)
-    _check_count("tools", len(request.tools), "entries", MAX_TOOLS)
+    check_count("the request", request.ByteSize(), "bytes", MAX_REQUEST_BYTES)
+    check_count("messages", len(request.messages), "entries", MAX_MESSAGES)
+    check_count("tools", len(request.tools), "entries", MAX_TOOLS)
     schemas = [request.json_schema, *(tool.parameters for tool in request.tools)]
-    _check_count("the schema", sum(map(len, schemas)), "bytes", MAX_SCHEMA_BYTES)
+    check_count("the schema", sum(map(len, schemas)), "bytes", MAX_SCHEMA_BYTES)
 
 
 def _check_tools(request: GenerateRequest) -> None:
@@ -82,12 +86,11 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
         raise InvalidRequestError("top_p must be above 0")
     if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
         raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, which is above max_tokens", "min_tokens")
-    _check_count("stop", len(sampling.stop), "strings", MAX_STOPS)
+    check_count("stop", len(sampling.stop), "strings", MAX_STOPS)
     for stop in sampling.stop:
         _check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
     for name in ("stop_token_ids", "logit_bias"):
-        if len(token_ids := getattr(sampling, name)) > vocab_size:
-            raise InvalidRequestError(f"{name} has {len(token_ids)} entries, more than the {vocab_size} tokens")
+        check_count(name, len(token_ids := getattr(sampling, name)), "entries", MAX_TOKEN_ENTRIES)
         check_tokens(name, token_ids, vocab_size)
     for token_id, bias in sampling.logit_bias.items():
         _check_range(f"the logit_bias of token {token_id}", bias, -100, 100)
@@ -119,7 +122,7 @@ def with_defaults(sampling: Sampling, room: int, eos_ids: Iterable[int]) -> Samp
     return filled
 
 
-def _check_count(name: str, count: int, unit: str, limit: int) -> None:
+def check_count(name: str, count: int, unit: str, limit: int) -> None:
     if count > limit:
         raise InvalidRequestError(f"{name} has {count:,} {unit}, and the limit is {limit:,}", _param(name))
 

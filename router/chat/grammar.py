@@ -21,11 +21,15 @@ def needs_grammar(request: GenerateRequest) -> bool:
     return bool(request.json_schema or offered_tools(request))
 
 
+def is_call_forced(request: GenerateRequest) -> bool:
+    return bool(request.tool_choice.name) or request.tool_choice.mode == "required"
+
+
 def build_grammar(request: GenerateRequest, chat: ChatFormat, opening: Opening, tokenizer: LLTokenizer) -> str:
     """Calls are constrained even where the model is free not to make any, so every call parses."""
     builder = _Builder(chat, tokenizer)
     choice, tools, bodies = request.tool_choice, offered_tools(request), []
-    forced = bool(choice.name) or choice.mode == "required"
+    forced = is_call_forced(request)
     if request.json_schema and not forced:
         schema = json_object(request.json_schema, "the JSON schema", "response_format")
         bodies.append(builder.rule(builder.strict_json(schema, "the JSON schema", "response_format")))

@@ -31,9 +31,12 @@ class Opening(enum.Enum):
 class AnswerParser:
     """The result does not depend on how the text is cut into pieces. White space beside a marker is dropped."""
 
-    def __init__(self, chat: ChatFormat, opening: Opening, with_tools: bool) -> None:
+    def __init__(self, chat: ChatFormat, opening: Opening, with_tools: bool, text_is_json: bool = False) -> None:
+        """JSON is the whole answer, so a marker inside it is only text."""
+        self._text_is_json = text_is_json
         self.signs_by_token = chat.signs_by_token
         self.calls = 0
+        self.is_calling = False
         self._chat = chat
         self._openers = [chat.in_text(marker) for marker in chat.tools.openers] if with_tools and chat.tools else []
         states = {Opening.TEXT: self._text, Opening.MAY_THINK: self._beginning, Opening.THINKING: self._thoughts}
@@ -67,10 +70,12 @@ class AnswerParser:
         return ended
 
     def _text(self, reply: GenerateReply, last: bool) -> bool:
+        if self._text_is_json and (start := self._held.lstrip()):
+            self._openers = [opener for opener in self._openers if opener.startswith(start[: len(opener)])]
         text, ended = self._read_until(self._openers, last)
         reply.text += text
         if ended:
-            self._state = self._header
+            self._state, self.is_calling = self._header, True
         return ended
 
     def _header(self, reply: GenerateReply, last: bool) -> bool:

@@ -6,13 +6,28 @@ Null means unset. A field that is not implemented is refused by name, unless it 
 import json
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.requests import Prompt, RequestOptions, build_request
+from moesaic.router.validation import (
+    MAX_MESSAGES,
+    MAX_REQUEST_BYTES,
+    MAX_STOPS,
+    MAX_TOKEN_ENTRIES,
+    MAX_TOOLS,
+    check_count,
+)
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_MOST_ENTRIES = {
+    "messages": MAX_MESSAGES,
+    "tools": MAX_TOOLS,
+    "stop": MAX_STOPS,
+    "logit_bias": MAX_TOKEN_ENTRIES,
+    "stop_token_ids": MAX_TOKEN_ENTRIES,
+}
 _HARMLESS = {
     "metadata",
     "prediction",
@@ -52,6 +67,9 @@ class Body(BaseModel):
     def parse(cls, value: Any) -> Self:
         if not isinstance(value, dict):
             raise InvalidRequestError("the body must be a JSON object")
+        for name, limit in _MOST_ENTRIES.items():  # first, since validating them would hold up the event loop
+            if isinstance(value.get(name), list | dict):
+                check_count(name, len(value[name]), "entries", limit)
         try:
             body = cls.model_validate({name: field for name, field in value.items() if field is not None})
         except ValidationError as errors:
@@ -172,7 +190,11 @@ class CompletionBody(GenerationBody):
         options["logprobs"], options["prompt_logprobs"] = self.logprobs, self.logprobs if self.echo else None
         if self.max_tokens is None or self.only_echo:
             options["max_tokens"] = 1 if self.only_echo else max(_COMPLETION_TOKENS, self.min_tokens or 0)
-        return [build_request(prompt, options) for prompt in self.prompts(most)]
+        common, requests = build_request("", options), [build_request(prompt, {}) for prompt in self.prompts(most)]
+        check_count("the options, once for each prompt,", len(requests) * common.ByteSize(), "bytes", MAX_REQUEST_BYTES)
+        for request in requests:
+            request.MergeFrom(common)
+        return requests
 
 
 class TokenizeBody(Body, Conversation):
@@ -188,4 +210,4 @@ class TokenizeBody(Body, Conversation):
 
 
 class DetokenizeBody(Body):
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(fail_fast=True)

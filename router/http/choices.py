@@ -96,18 +96,21 @@ class CompletionChoices:
         text, entries, finish_reason = reply.text, reply.logprobs, _FINISH_REASONS.get(reply.finish_reason)
         if self._only_echo:
             text, finish_reason = "", finish_reason and "length"
-        logprobs = None
+        logprobs, echo = None, self._echoes.pop(reply.index, "")
         if self._with_logprobs:
-            logprobs = self._logprobs(reply.index, [*reply.prompt_logprobs, *([] if self._only_echo else entries)])
-        text = self._echoes.pop(reply.index, "") + text
-        return {"index": reply.index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
+            logprobs = self._logprobs(
+                reply.index, echo, [*reply.prompt_logprobs, *([] if self._only_echo else entries)]
+            )
+        return {"index": reply.index, "text": echo + text, "logprobs": logprobs, "finish_reason": finish_reason}
 
     whole = chunk
 
-    def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
+    def _logprobs(self, index: int, echo: str, entries: list[TokenLogprob]) -> Json:
         labels, offsets = [self._label(entry.token_id) for entry in entries], []
         for label in labels:
             offsets.append(self._offsets[index])
+            if echo and len(offsets) == 1 and not echo.encode().startswith(label):
+                continue  # a BOS that the tokenizer added
             self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in label)  # the characters that begin in it
         return {
             "tokens": list(map(_spelt, labels)),

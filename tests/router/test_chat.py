@@ -67,6 +67,13 @@ def test_an_answer_splits_into_thoughts_text_and_calls(chat, style, marker_token
     assert answer(CALLS[style], tools=TOOLS, max_tokens=45).finish_reason == FINISH_REASON_LENGTH
 
 
+def test_neither_a_stop_string_nor_a_marker_cuts_json_or_a_call(chat):
+    answer, text = chat("granite"), '{"a": "<tool_call>"}'
+    assert parts(answer(text, json_schema={"type": "object"}, tools=TOOLS, stop=":")) == ("", text, [])
+    assert len(answer(CALLS["granite"], tools=TOOLS, stop=":").tool_calls) == 2
+    assert answer("so: " + CALLS["granite"], tools=TOOLS, stop=":").text == "so"
+
+
 def test_granite_may_spell_its_marker_as_text(chat):
     assert parts(chat("granite")(f"<tool_call>[{PING}]", tools=TOOLS)) == ("", "", [("ping", "{}")])
 

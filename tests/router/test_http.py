@@ -22,6 +22,7 @@ BAD_COMPLETIONS = [
     ({"prompt": ["a"] * 17, "n": 128}, "2176 answers"),
     *(({"max_tokens": bad}, "max_tokens") for bad in (0, -1, 2**40, 2**70, "many", 1.5)),
     *(({"temperature": bad}, "temperature") for bad in (-1, float("nan"), float("inf"), "hot")),
+    ({"prompt": ["a"] * 2000, "logit_bias": dict.fromkeys(range(9999), 1)}, "once for each prompt"),
     ({"logit_bias": {"-1": 1}}, "logit_bias"),
     ({"logit_bias": {"x": 1}}, "logit_bias"),
     ({"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids"),
@@ -38,6 +39,7 @@ BAD_COMPLETIONS = [
 ]
 BAD_CHATS = [
     ({"messages": []}, "empty"),
+    ({"messages": [0] * 2_000_000}, "messages has 2,000,000 entries"),
     ({"messages": "hi"}, "messages"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
     ({"messages": [{"role": "user", "content": 5}]}, "messages"),

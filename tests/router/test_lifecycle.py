@@ -130,6 +130,14 @@ def test_a_reader_that_stops_stalls_nobody_and_is_cut_off(scripted, monkeypatch)
     assert stalled.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
+def test_a_finished_request_leaves_the_queue_though_its_client_reads_nothing(scripted):
+    cluster = scripted(max_requests=1)
+    stalled = call(cluster, [5], options=[("grpc.http2.bdp_probe", 0)], logprobs=20, max_tokens=3000)
+    wait_for(lambda: cluster.metric("e2e_request_latency_seconds_count"))
+    assert cluster.client.generate("a", max_tokens=1).token_ids
+    assert len(list(stalled)) == 3000
+
+
 def test_health_is_green_only_while_a_token_can_be_produced(scripted):
     cluster = scripted(workers=0)
     assert health(cluster) == (False, False)

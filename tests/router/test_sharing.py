@@ -1,5 +1,6 @@
 """Keys, limits, priorities, TLS and logs: what it takes for several parties to share a cluster."""
 
+import asyncio
 import json
 import logging
 import ssl
@@ -18,7 +19,7 @@ from moesaic.protos.settings import Tenant, TlsSettings
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.router.access import Access, Caller
 from moesaic.router.admission import Admission
-from moesaic.router.client import AuthenticationError, Client, OverloadedError, PermissionDeniedError
+from moesaic.router.client import AsyncClient, AuthenticationError, Client, OverloadedError, PermissionDeniedError
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.support.scripted import MODEL
 
@@ -103,6 +104,17 @@ def test_tokens_may_be_overdrawn_once_and_are_then_paid_back():
         admission.enter(tenant, 1, now_s=10)
     assert error.value.retry_after_s == 31
     admission.enter(tenant, 1, now_s=41)
+
+
+def test_a_burst_does_not_slip_past_the_token_limit(scripted):
+    cluster = scripted(router={"tenants": (Tenant("t", ANN.key, tokens_per_minute=60),)})
+
+    async def burst():
+        async with AsyncClient(cluster.address, api_key=ANN.key) as client:
+            calls = (client.generate([5] * 200, max_tokens=1) for _ in range(20))
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    assert sum(isinstance(result, OverloadedError) for result in asyncio.run(burst())) == 19
 
 
 def test_one_tenant_cannot_fill_the_queue():

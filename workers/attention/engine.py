@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from moesaic.protos.errors import MoesaicError, UnavailableError
-from moesaic.protos.grammars import grammar_tokenizer
 from moesaic.protos.logs import log_event
 from moesaic.protos.settings import MAX_UNREAD_STEPS
-from moesaic.protos.worker_pb2 import Command, Load, Progress, Report, Step, Vocabulary
+from moesaic.protos.worker_pb2 import Command, Load, Progress, Report, Step
+from moesaic.workers.attention.constraints import Grammars
 from moesaic.workers.attention.scheduler import Scheduler
-from moesaic.workers.attention.sequence import Chunk, Constraint, Sequence
+from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Session:
         self.sequences: dict[int, Sequence] = {}
         self.unread_steps = 0
         self.steps_to_trace = 0
-        self.vocabulary = Vocabulary()  # belongs to the thread that submits
+        self.grammars: Grammars | None = None  # belongs to the thread that submits
 
     @property
     def is_behind(self) -> bool:
@@ -80,10 +80,11 @@ class Engine:
         """A grammar is compiled on the calling thread, so that no step waits for it."""
         if command.HasField("start"):
             job, arrived_s = command.start, time.monotonic()
-            sequence = Sequence(job, arrived_s, _compile(job.grammar, session.vocabulary) if job.grammar else None)
+            constraint = session.grammars.start(job.grammar) if job.grammar and session.grammars else None
+            sequence = Sequence(job, arrived_s, constraint)
             self._inbox.put(lambda: self._start(sequence, _Origin(session, job.id, job.request_id, arrived_s)))
         elif command.HasField("vocabulary"):
-            session.vocabulary = command.vocabulary
+            session.grammars = Grammars(command.vocabulary)
         elif command.HasField("trace_steps"):
             self._inbox.put(lambda: session.trace(command.trace_steps))
         elif command.HasField("cancel"):
@@ -203,10 +204,3 @@ class Engine:
             used_blocks=pool.total - pool.free,
             total_blocks=pool.total,
         )
-
-
-def _compile(grammar: str, vocabulary: Vocabulary) -> Constraint:
-    from llguidance import LLMatcher, LLParserLimits
-
-    limits = LLParserLimits(verbose_errors=False)  # or an error would quote the output
-    return LLMatcher(grammar_tokenizer(vocabulary), grammar, log_level=0, limits=limits)

@@ -1,6 +1,5 @@
 """The gRPC server through which routers reach an engine."""
 
-import contextlib
 import hmac
 import queue
 import threading
@@ -49,7 +48,11 @@ class EngineService(AttentionWorkerServicer):
                 return
 
     def _read(self, commands: Iterator[Command], session: Session) -> None:
-        with contextlib.suppress(grpc.RpcError):
+        try:
             for command in commands:
                 self._engine.submit(session, command)
+        except grpc.RpcError:
+            pass
+        except Exception as error:  # heartbeats would go on, and later jobs hang
+            session.reports.put(Report(failure=f"it could not read a command: {type(error).__name__}: {error}"))
         self._engine.leave(session)

@@ -48,8 +48,8 @@ class MeetingPolicy:
         first = min(waiting.values(), key=lambda call: call.since_s)
         if len(waiting) + len(self._away) == 1 or now_s - first.since_s >= MAX_HOLD_S:
             return Decision(first.layer)
-        if large := [call for call in waiting.values() if call.pairs >= self._plenty_pairs]:
-            return Decision(min(large, key=lambda call: call.since_s).layer)
+        if any(call.pairs >= self._plenty_pairs for call in waiting.values()):
+            return Decision(first.layer)
         self._away = {caller: away for caller, away in self._away.items() if now_s - away[1] < MAX_HOLD_S}
         # What a shared pass saves. If that is less than a caller's own work, the experts are no bottleneck.
         patience_s = (len(waiting) + len(self._away) - 1) * self._pass_s

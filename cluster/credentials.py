@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from moesaic.cluster.config import TenantConfig, TlsConfig
 from moesaic.cluster.yaml_files import read_yaml
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.settings import Tenant, TlsSettings
+from moesaic.protos.settings import TlsSettings
+from moesaic.protos.tenants import Tenant
 
 KEYS_VERSION = "1"
 _MIN_KEY_LENGTH = 8

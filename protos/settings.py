@@ -5,6 +5,7 @@ from pathlib import Path
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.network import Address
+from moesaic.protos.tenants import Tenant
 
 # How far a worker may run ahead of a router. Unbounded, a fast worker would bury a busy router in reports, and a stop
 # string or a cancel would come ever later.
@@ -49,18 +50,6 @@ class AttentionSettings:
     max_model_len: int
     micro_batches: int | None = None  # None chooses for each step
     shares_cores: bool = False  # with all of the expert workers
-
-
-@dataclass(frozen=True)
-class Tenant:
-    """The holder of one API key."""
-
-    name: str
-    key: str = field(default="", repr=False)
-    admin: bool = False
-    share: float = 1.0
-    requests_per_minute: float | None = None
-    tokens_per_minute: float | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moesaic.protos.errors import AuthenticationError, PermissionDeniedError
-from moesaic.protos.settings import Tenant
+from moesaic.protos.tenants import Tenant
 
 REQUEST_ID_KEY = "x-request-id"
 ANYONE = Tenant("")

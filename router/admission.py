@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from moesaic.protos.errors import InvalidRequestError, OverloadedError
-from moesaic.protos.settings import Tenant
+from moesaic.protos.tenants import Tenant
 
 _BORROWABLE = 0.75  # of the queue. The rest is kept for tenants that hold less than their share of it.
 

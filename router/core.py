@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Iterator
 from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.logs import log_event
-from moesaic.protos.settings import RouterSettings, Tenant
+from moesaic.protos.settings import RouterSettings
+from moesaic.protos.tenants import Tenant
 from moesaic.protos.worker_pb2 import Job
 from moesaic.router.access import ANYONE, Access, Caller
 from moesaic.router.admission import Admission

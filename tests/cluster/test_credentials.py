@@ -3,7 +3,7 @@ import pytest
 from moesaic.cluster.config import TlsConfig
 from moesaic.cluster.credentials import load_tenants, load_tls
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.settings import Tenant
+from moesaic.protos.tenants import Tenant
 
 KEYS = """version: 1
 tenants:

@@ -15,7 +15,8 @@ from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.logs import JsonFormatter
 from moesaic.protos.network import SECRET_KEY, is_loopback
-from moesaic.protos.settings import Tenant, TlsSettings
+from moesaic.protos.settings import TlsSettings
+from moesaic.protos.tenants import Tenant
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.router.access import Access, Caller
 from moesaic.router.admission import Admission

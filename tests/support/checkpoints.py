@@ -49,7 +49,8 @@ def edit_json(path, **changes):
 
 def reference_logprobs(folder, sequences, dtype=torch.float32):
     """For each sequence, transformers' [length, vocabulary] log-probabilities."""
-    torch.set_num_threads(os.cpu_count())
+    # Threads beyond this worker's share of the cores would spin against the other workers.
+    torch.set_num_threads(max(os.cpu_count() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     with torch.inference_mode():
         return [model(torch.tensor([tokens])).logits[0].float().log_softmax(-1) for tokens in sequences]

@@ -15,12 +15,11 @@ from matplotlib.figure import Figure
 from bench.limits import Limits
 from bench.load import Run
 from bench.openai_client import send
-from bench.serving import Serving
+from bench.serving import TOPOLOGIES, Serving
 from bench.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
 from moesaic.cluster.config import DEFAULT_MODEL
 from moesaic.cluster.hub import fetch_model
 
-TOPOLOGIES: dict[str, dict[str, object]] = {"colocated": {"experts.workers": 0}, "default": {}}
 # Of the best peer's tokens/s, by concurrency.
 TARGETS = {"colocated": {1: 1.3, 8: 1.35, 32: 1.8}, "default": {1: 1.0, 8: 1.1, 32: 1.5}}
 LONG_PROMPT_TOKENS, LONG_OUTPUT_TOKENS, FIRST_TOKEN_TARGET = 4096, 32, 1.5

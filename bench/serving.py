@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+TOPOLOGIES: dict[str, dict[str, object]] = {"colocated": {"experts.workers": 0}, "default": {}}
 _READY = re.compile(r"gRPC on (\S+), OpenAI's API on (\S+)/v1")
 _FREE_PORTS = ["--set", "router.grpc_port=0", "--set", "router.http_port=0"]
 

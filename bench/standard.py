@@ -14,12 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.load import send
-from bench.serving import Serving
+from bench.serving import TOPOLOGIES, Serving
 from bench.workload import OUTPUT_TOKENS, Prompts
 from moesaic.cluster.config import DEFAULT_MODEL
 from moesaic.cluster.hub import fetch_model
 
-TOPOLOGIES: dict[str, dict[str, object]] = {"colocated": {"experts.workers": 0}, "default": {}}
 TARGET_RATIOS = {1: 3.0, 32: 2.0}  # of colocated to transformers, by concurrency
 TARGET_START_UP_S = 20
 

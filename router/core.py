@@ -110,7 +110,7 @@ class Router:
 
     async def detokenize(self, token_ids: list[int], caller: Caller) -> str:
         with self._admitted(self.access.tenant(caller), 1):
-            return await self.preparer.detokenize(token_ids, special_tokens=True)
+            return await self.preparer.detokenize(token_ids)
 
     async def close(self) -> None:
         await self.workers.close()

@@ -61,9 +61,9 @@ class Preparer:
 
         return await self._off_loop(request.ByteSize(), tokenize)
 
-    async def detokenize(self, token_ids: list[int], special_tokens: bool) -> str:
+    async def detokenize(self, token_ids: list[int]) -> str:
         check_tokens("tokens", token_ids, self._settings.vocab_size)
-        return await self._off_loop(4 * len(token_ids), lambda: self.tokenizer.decode(token_ids, special_tokens))
+        return await self._off_loop(4 * len(token_ids), lambda: self.tokenizer.decode(token_ids))
 
     def close(self) -> None:
         for executor in self._threads.values():

@@ -57,8 +57,9 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
-    def decode(self, token_ids: Sequence[int], special_tokens: bool) -> str:
-        text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=not special_tokens)[0]
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are spelt out."""
+        text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
         return text
 
     def render(self, messages: list[Any], tools: list[Any], options: dict[str, Any]) -> str:

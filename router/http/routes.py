@@ -36,7 +36,7 @@ class OpenAiRoutes:
         async with self._router.generate(requests, call.caller, score_each_answer=True) as generation:
             preparer, echoes = self._router.preparer, []
             for request in requests if body.echo else ():
-                text = request.prompt or await preparer.detokenize(list(request.token_ids), special_tokens=True)
+                text = request.prompt or await preparer.detokenize(list(request.token_ids))
                 echoes += [text] * (body.n or 1)
             choices = CompletionChoices(
                 preparer.tokenizer.token_label, body.logprobs is not None, echoes, body.only_echo

@@ -23,7 +23,8 @@ nanobind_add_module(_native NOMINSIZE
   ${native}/module.cpp ${native}/kernels.cpp ${native}/pool.cpp ${native}/portable.cpp)
 # The compiler may not fuse a multiply and an add by itself: it would do so in some tile shapes and not in
 # others, and a row's bits would depend on its batch.
-target_compile_options(_native PRIVATE -O3 -ffp-contract=off -fno-strict-aliasing -fno-math-errno -Wall)
+target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O3>
+  -ffp-contract=off -fno-strict-aliasing -fno-math-errno -Wall)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

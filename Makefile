@@ -12,7 +12,7 @@ serve: $(INSTALLED)
 	@$(BIN)/moesaic serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(INSTALLED) $(GENERATOR)
 	$(BIN)/ruff check .

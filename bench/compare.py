@@ -122,12 +122,11 @@ def main() -> None:
         urls |= dict(peer.split("=", 1) for peer in arguments.peer)
         take_turns(urls, [prompts.take(2)], 4)  # warms up
         limits = Limits.measure()
-        print(about := f"Limits: {limits.bytes_per_s / 1e9:.1f} GB/s, {limits.flops_per_s / 1e9:.0f} GFLOP/s.\n")
-
         table = Table(list(urls))
         for count in arguments.concurrency:
             runs = take_turns(urls, [prompts.take(count) for _ in range(arguments.repeats)], OUTPUT_TOKENS)
             rates[count] = medians(runs, lambda run: run.tokens_per_s)
+            limits = limits.or_better(Limits.measure())  # one reading may fall in a slow moment
             ceilings[count] = limits.tokens_per_s(model, count, PROMPT_TOKENS, OUTPUT_TOKENS)
             targets = {name: own.get(count, 0) for name, own in TARGETS.items()}
             table.row(f"C={count}, tokens/s", rates[count], targets, ceilings[count])
@@ -138,8 +137,9 @@ def main() -> None:
             table.row("long prompt, s to the first token", medians(runs, first_token_s), sooner, lower_is_better=True)
             table.row("long prompt, tokens/s after it", medians(runs, decode_rate), no_slower)
 
+    print(about := f"\nLimits: {limits.bytes_per_s / 1e9:.1f} GB/s, {limits.flops_per_s / 1e9:.0f} GFLOP/s.")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "comparison.md").write_text("\n".join([about, *table.lines, ""]))
+    (arguments.out / "comparison.md").write_text("\n".join([*table.lines, about, ""]))
     if rates:
         plot(rates, ceilings, arguments.out / "comparison.png")
     if table.misses:

@@ -35,6 +35,9 @@ class Limits:
         product_s = min(_best_s(partial(torch.matmul, matrix, matrix), 5) for matrix in matrices)
         return cls(memory.nbytes / read_s, 2 * 1536**3 / product_s)
 
+    def or_better(self, other: Self) -> Self:
+        return type(self)(max(self.bytes_per_s, other.bytes_per_s), max(self.flops_per_s, other.flops_per_s))
+
     def tokens_per_s(self, model: Model, concurrency: int, prompt_tokens: int, output_tokens: int) -> float:
         """In bfloat16 and under uniform routing, counting only the weights' bytes and their products."""
         spec, head = model.spec, model.weights.head.elements

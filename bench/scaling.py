@@ -14,7 +14,7 @@ from moesaic.workers.models.families import Model
 
 CASES = {
     "prompt": [(1, PROMPT_TOKENS), (1, 10 * PROMPT_TOKENS)],
-    "concurrency": [(4, PROMPT_TOKENS), (40, PROMPT_TOKENS)],
+    "concurrency": [(32, PROMPT_TOKENS), (320, PROMPT_TOKENS)],
 }
 
 

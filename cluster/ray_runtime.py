@@ -71,7 +71,7 @@ def embedded_ray() -> Iterator[None]:
             )
         finally:
             os.environ["HOME"] = home
-        note_processes()
+            note_processes()
         yield
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,13 @@ if not torch.cuda.is_available():
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
+
+SLOWEST_FILES = ("test_real_model.py", "test_serve.py", "test_install.py", "test_triton_compiles.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)  # or one core would run the last alone
+    gc.freeze()  # a collection over torch and transformers is a pause that short deadlines would notice
 
 
 @pytest.fixture(scope="session")

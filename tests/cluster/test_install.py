@@ -65,7 +65,7 @@ def serve_once(environment, tiny):
 
 
 def test_from_a_git_url(source, environment, tiny):
-    pip(environment, "install", "--ignore-installed", f"git+file://{source}")
+    pip(environment, "install", "--ignore-installed", f"git+file://{source}", "-C", "cmake.build-type=Debug")
     kernels, output = serve_once(environment, tiny)
     assert kernels != "reference"
     assert "warning" not in output

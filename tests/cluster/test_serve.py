@@ -99,7 +99,8 @@ class TestDefaultCluster:
         events = json.loads(command[1].read_text())["traceEvents"]
         assert {e["args"]["name"] for e in events if e["name"] == "process_name"} == set(pids(client))
         spans = sorted((event for event in events if event["ph"] == "X"), key=lambda event: event["ts"])
-        assert [span["args"]["layer"] for span in spans if span["name"] == "attention"] == [0, 1, 2] * 2
+        layers = [span["args"] for span in spans if span["name"] == "attention"]
+        assert [layer["layer"] for layer in layers if layer["micro_batch"] == 0] == [0, 1, 2] * 2
         assert {span["name"] for span in spans} == {"attention", "experts", "head and sampling"}
 
     def test_a_refusal_is_one_line(self, serving):
@@ -149,10 +150,18 @@ def test_lost_workers_end_streams_and_reach_the_terminal(tiny):
         assert "Traceback" not in serving.output
 
 
-@pytest.mark.parametrize("processes", [1, 9], ids=["while Ray starts", "while workers load"])
-def test_ctrl_c_during_the_start_leaves_nothing(tiny, processes):
+def has_child(serving, name):
+    for child in psutil.Process(serving.process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.name().startswith(name):
+                return True
+    return False
+
+
+@pytest.mark.parametrize("process", ["gcs_server", "ray::Host"], ids=["while Ray starts", "while workers load"])
+def test_ctrl_c_during_the_start_leaves_nothing(tiny, process):
     with Serving(str(tiny)) as serving:
-        wait_for(lambda: len(psutil.Process(serving.process.pid).children(recursive=True)) >= processes, timeout_s=100)
+        wait_for(lambda: has_child(serving, process), timeout_s=100)
         assert_nothing_left_after(serving, lambda: os.killpg(serving.process.pid, signal.SIGINT))
         assert "Ready" not in serving.output
         assert "Traceback" not in serving.output

@@ -36,6 +36,8 @@ def test_gauges_show_what_is_open(scripted):
     stream = cluster.client.stream([5] * 20, n=3, max_tokens=10)
     cluster.script.allow(1)
     next(stream)
+    [engine] = cluster.engines
+    wait_for(lambda: len(engine._origins) + engine._inbox.qsize() >= 3)
     names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
     wait_for(lambda: cluster.metric("num_requests_waiting") == 2 or cluster.script.allow(1))
     assert [cluster.metric(name) for name in names] == [1, 2, 0.25]

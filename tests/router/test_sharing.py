@@ -167,7 +167,7 @@ def test_one_id_runs_from_the_response_to_the_worker_and_nothing_private_is_logg
         call = InferenceStub(channel).Generate(request, metadata=[("authorization", f"Bearer {ANN.key}")])
         list(call)
         request_ids.append(dict(call.initial_metadata())["x-request-id"])
-    wait_for(lambda: len(caplog.records) == 6)
+    wait_for(lambda: sum(record.name.startswith("moesaic") for record in caplog.records) == 6)
     entries = [json.loads(JsonFormatter("test").format(record)) for record in caplog.records]
     assert request_ids[1] == "mine-1"
     for event in ("request ended", "job ended"):

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from moesaic.workers.attention.engine import Engine
 from tests.support.checkpoints import write_granite
 from tests.support.clusters import bits, start_cluster
 
@@ -56,12 +57,19 @@ def alone(folder):
 def test_a_batch_with_a_cold_and_a_warm_cache(folder, alone, settings):
     with start_cluster(folder, settings) as cluster:
         cold, warm = cluster.generate_all(REQUESTS), cluster.generate_all(REQUESTS)
+        prompt, options = max(REQUESTS[::3], key=lambda request: len(request[0]))
+        assert cluster.client.generate(prompt, **options).usage.cached_tokens > 48
     assert list(map(bits, cold)) == list(map(bits, warm)) == alone
-    assert any(reply.usage.cached_tokens > 48 for reply in warm)
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
-def test_across_preemptions(folder, alone, prefix_cache):
+def test_across_preemptions(folder, alone, prefix_cache, monkeypatch):
+    def first_step(engine, runner):  # so that they overlap, however slowly they arrive
+        while len(engine._origins) < 2 * len(REQUESTS):
+            engine._inbox.get()()
+        monkeypatch.undo()
+
+    monkeypatch.setattr(Engine, "_step", first_step)
     with start_cluster(folder, {"attention.kv_cache": "370KB", "attention.prefix_cache": prefix_cache}) as cluster:
         assert list(map(bits, cluster.generate_all(REQUESTS * 2))) == alone * 2
         assert cluster.metric("num_preemptions_total") > 0

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from moesaic.workers.attention.batch import HostBatch
-from moesaic.workers.exchange.seam import Experts, Handle, Waits
+from moesaic.workers.exchange.seam import Experts, Handle, Phases, Waits
 from moesaic.workers.kernels.interface import Capture, Paging
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Batch, Decoder, Pass, finish
@@ -21,7 +21,8 @@ _MOST_ROWS = 32
 
 class _Stretch(NamedTuple):
     replay: Callable[[], object]
-    routed: tuple[int, Tensor, Tensor, Tensor]  # the arguments of the dispatch that follows
+    layer: int
+    handle: Handle  # of the call that it prepares
 
 
 class _Step(NamedTuple):
@@ -36,58 +37,62 @@ class DecodeReplays:
         self._tokens = allocate((3, _MOST_ROWS), torch.int32)
         self._blocks = allocate((_MOST_ROWS, decoder.most_blocks), torch.int32)
         self._counting = torch.arange(_MOST_ROWS + 1, dtype=torch.int32)
-        self._floats = allocate((3, _MOST_ROWS, decoder.spec.width), torch.float32)
+        self._floats = allocate((2, _MOST_ROWS, decoder.spec.width), torch.float32)
         self._steps: dict[int, _Step] = {}
+        self._phases = experts if isinstance(experts, Phases) and not experts.is_local else None
 
     def can_run(self, batch: HostBatch) -> bool:
-        return batch.is_decode and len(batch.blocks) <= _MOST_ROWS and not self._decoder.spec.shared_width
+        recordable = (not self._phases or self._phases.can_record) and not self._decoder.spec.shared_width
+        return recordable and batch.is_decode and len(batch.blocks) <= _MOST_ROWS
 
     def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""
         size, width = batch.blocks.shape
         self._tokens.numpy()[:, :size], self._blocks.numpy()[:size, :width] = batch.tokens, batch.blocks
-        embedded, residual, combined = self._floats[:, :size]
+        embedded, residual = self._floats[:, :size]
         embedded.copy_(self._decoder.embed(self._tokens[0, :size]))
         residual.zero_()
         if size not in self._steps:
-            self._steps[size] = self._record(embedded, residual, combined)
-        step, experts = self._steps[size], self._experts
-        for replay, routed in step.stretches:
-            replay()
-            handle = experts.dispatch(*routed)
-            yield routed[0]
-            combined.copy_(experts.combine(handle))
+            self._steps[size] = self._record(embedded, residual)
+        step = self._steps[size]
+        if phases := self._phases:
+            for replay, layer, handle in step.stretches:
+                replay()
+                phases.start(handle)
+                yield layer
+                phases.wait(handle)
         step.last_replay()
         return step.rows
 
-    def _record(self, embedded: Tensor, residual: Tensor, combined: Tensor) -> _Step:
-        size, cutter = len(embedded), _Cutter(self._capture, combined)
+    def _record(self, embedded: Tensor, residual: Tensor) -> _Step:
+        size = len(embedded)
         token_ids, positions, slots = self._tokens[:, :size]
         paging = Paging(positions, slots, self._counting[: size + 1], self._blocks[:size])
-        batch, experts = Batch(token_ids, paging, self._counting[:size]), self._experts
+        batch = Batch(token_ids, paging, self._counting[:size])
+        stretches: list[_Stretch] = []
+        experts = _Cutter(self._phases, self._capture, stretches) if self._phases else self._experts
         self._capture.begin()
-        rows = finish(
-            self._decoder.run_layers(embedded, residual, batch, self._cache, experts if experts.is_local else cutter)
-        )
-        return _Step(cutter.stretches, self._capture.end(), rows)
+        rows = finish(self._decoder.run_layers(embedded, residual, batch, self._cache, experts))
+        return _Step(stretches, self._capture.end(), rows)
 
 
 class _Cutter:
-    """Stands in for remote experts during a recording, and cuts it at each call."""
+    """Stands in for the experts during a recording, and cuts it where each call starts."""
 
     is_local = False
 
-    def __init__(self, capture: Capture, combined: Tensor) -> None:
+    def __init__(self, phases: Phases, capture: Capture, stretches: list[_Stretch]) -> None:
         self.waits = Waits()
-        self.stretches: list[_Stretch] = []
-        self._capture, self._combined = capture, combined
+        self._phases, self._capture, self._stretches = phases, capture, stretches
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
-        self.stretches.append(_Stretch(self._capture.end(), (layer, rows, expert_ids, weights)))
+        handle = self._phases.prepare(layer, rows, expert_ids, weights)
+        self._stretches.append(_Stretch(self._capture.end(), layer, handle))
         self._capture.begin()
+        return handle
 
     def combine(self, handle: Handle) -> Tensor:
-        return self._combined
+        return self._phases.gather(handle)
 
     def close(self) -> None:
         pass

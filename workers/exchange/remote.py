@@ -12,17 +12,17 @@ from moesaic.protos.placement import Placement
 from moesaic.workers.exchange.caller import Call, Link, connect
 from moesaic.workers.exchange.payloads import BufferPool, Slot, reply_rows
 from moesaic.workers.exchange.seam import Handle, Waits
-from moesaic.workers.exchange.splitting import choose_splitter
+from moesaic.workers.exchange.splitting import Split, choose_splitter
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.interface import Kernels, RowSplitting
 from moesaic.workers.timeline import Timeline
 
 
 class _Dispatch(NamedTuple):
+    layer: int
     slot: Slot
+    split: Split
     calls: list[tuple[Link, Call]]
-    order: Tensor  # [T, K], where each pair's output will lie
-    weights: Tensor
 
 
 class RemoteExperts:
@@ -42,6 +42,7 @@ class RemoteExperts:
         pool = BufferPool(end, len(peers), max_rows, shared="shm" in end.transports)
         self.links = [connect(peer_id, address, end, pool, on_lost) for peer_id, address in peers.items()]
         self.waits = Waits()
+        self.can_record = end.terms.format == "exact" and isinstance(kernels, RowSplitting)
         self._terms = end.terms
         self._kernels = kernels
         self._timeline = timeline or Timeline("")
@@ -53,25 +54,36 @@ class RemoteExperts:
         ]
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
+        self.start(handle := self.prepare(layer, rows, expert_ids, weights))
+        return handle
+
+    def combine(self, handle: _Dispatch) -> Tensor:
+        self.wait(handle)
+        return self.gather(handle)
+
+    def prepare(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
         self._kernels.rest()
         slot = self._slots[min(self._free)]
         if rows.shape[0] > slot.most_rows:
             raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
+        return _Dispatch(layer, slot, self._split(slot, self._peer_of[layer], rows, expert_ids, weights), [])
+
+    def start(self, handle: _Dispatch) -> None:
+        layer, slot, split, calls = handle
         self._free.remove(slot.index)
-        counts, order, weights = self._split(slot, self._peer_of[layer], rows, expert_ids, weights)
-        calls, start = [], 0
-        for link, request, (row_count, pairs) in zip(self.links, slot.requests, counts, strict=True):
+        calls.clear()
+        start = 0
+        for link, request, (row_count, pairs) in zip(self.links, slot.requests, split.counts.tolist(), strict=True):
             if pairs:
                 end = start + reply_rows(self._terms, row_count, pairs)
                 link.start(call := Call(layer, row_count, pairs, slot, request, slice(start, end)))
                 calls.append((link, call))
                 start = end
-        return _Dispatch(slot, calls, order, weights)
 
-    def combine(self, handle: _Dispatch) -> Tensor:
+    def wait(self, handle: _Dispatch) -> None:
         # If a wait fails, the slot stays out of the pool: a frozen peer may wake and write to it.
         started_ns, busy_ns = time.time_ns(), 0
-        for link, call in handle.calls:
+        for link, call in reversed(handle.calls):  # the last to start tends to end last, so one sleep covers all
             link.wait(call)
             assert call.done
             busy_ns = max(busy_ns, call.done.held_ns)
@@ -80,9 +92,11 @@ class RemoteExperts:
         self.waits.experts_ns += busy_ns
         if self._timeline.is_on:
             self._note(handle, ended_ns)
-        total = self._kernels.combine(handle.slot.outputs, handle.order, handle.weights)
         self._free.add(handle.slot.index)
-        return total
+
+    def gather(self, handle: _Dispatch) -> Tensor:
+        """Before the next `prepare`, which may take the same slot."""
+        return self._kernels.combine(handle.slot.outputs, handle.split.order, handle.split.weights)
 
     def close(self) -> None:
         for link in self.links:

@@ -1,7 +1,7 @@
 """What the decoder knows of its experts, which is nothing about where they live."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from torch import Tensor
 
@@ -31,3 +31,22 @@ class Experts(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Phases(Protocol):
+    """`dispatch` is `prepare` and `start`; `combine` is `wait` and `gather`.
+
+    If `can_record`, then `prepare` and `gather` call nothing but kernels, so a recording can hold them. Each replay
+    then starts and waits for the same handle.
+    """
+
+    can_record: bool
+
+    def prepare(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle: ...
+
+    def start(self, handle: Handle) -> None: ...
+
+    def wait(self, handle: Handle) -> None: ...
+
+    def gather(self, handle: Handle) -> Tensor: ...

@@ -1,9 +1,11 @@
 """Dealing a layer's rows out into one request for each peer. Each gets only the rows that it has an expert for."""
 
-from typing import Protocol, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.workers.exchange import compact
@@ -11,8 +13,11 @@ from moesaic.workers.exchange.payloads import ALIGNMENT, Slot
 from moesaic.workers.kernels.interface import Kernels, RowSplitting
 from moesaic.workers.kernels.memory import upload
 
-# Each peer's numbers of rows and pairs, and the `order` and `weights` that combine the replies.
-Split: TypeAlias = tuple[list[list[int]], Tensor, Tensor]
+
+class Split(NamedTuple):
+    counts: NDArray[np.int32]  # [peers, 2], each one's numbers of rows and pairs
+    order: Tensor  # [T, K], where each pair's output will lie
+    weights: Tensor
 
 
 class Splitter(Protocol):
@@ -28,43 +33,49 @@ def choose_splitter(link_format: str, kernels: Kernels, slots: list[Slot]) -> Sp
     targets = [torch.tensor([request.memory.data_ptr() for request in slot.requests]) for slot in slots]
 
     def split_natively(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:
-        return *kernels.split(rows, expert_ids, peer_of, targets[slot.index], ALIGNMENT), weights
+        counts, order = kernels.split(rows, expert_ids, peer_of, targets[slot.index], ALIGNMENT)
+        return Split(counts.numpy(), order, weights)
 
     return split_natively
 
 
-def split_exactly(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:
-    ids, device = expert_ids.cpu().numpy(), rows.device  # on a GPU this waits: the routing decides what is sent
-    peer_of_pair, order, counts, start = peer_of.numpy()[ids], np.empty_like(ids), [], 0
+class _Share(NamedTuple):
+    served: NDArray[np.bool_]  # [T, K]
+    tokens: NDArray[np.intp]
+    chosen: Tensor  # the same, on the device
+    fields: list[Tensor]  # of the request, after its ids
+
+
+def _shares(slot: Slot, peer_of: Tensor, expert_ids: Tensor, counts: NDArray[np.int32]) -> Iterator[_Share]:
+    """For each peer that has any pairs, writes its counts and its request's ids."""
+    ids = expert_ids.cpu().numpy()  # on a GPU this waits: the routing decides what is sent
+    peer_of_pair = peer_of.numpy()[ids]
     for peer, request in enumerate(slot.requests):
         served = peer_of_pair == peer
-        tokens, pairs = served.any(axis=1).nonzero()[0], int(np.count_nonzero(served))
-        counts.append([len(tokens), pairs])
-        if pairs:
-            _, request_ids, request_rows = request.views(len(tokens))
-            request_ids.copy_(upload(np.where(served, ids, -1)[tokens], device))
-            torch.index_select(rows, 0, upload(tokens, device), out=request_rows)
-            order[served] = np.arange(start, start + pairs)
-            start += pairs
-    return counts, upload(order, device), weights
+        tokens = served.any(axis=1).nonzero()[0]
+        counts[peer] = len(tokens), np.count_nonzero(served)
+        if len(tokens):
+            _, request_ids, *fields = request.views(len(tokens))
+            request_ids.copy_(upload(np.where(served, ids, -1)[tokens], expert_ids.device))
+            yield _Share(served, tokens, upload(tokens, expert_ids.device), fields)
+
+
+def split_exactly(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:
+    counts, order, start = np.empty((len(slot.requests), 2), np.int32), np.empty(expert_ids.shape, np.int32), 0
+    for served, _, chosen, [request_rows] in _shares(slot, peer_of, expert_ids, counts):
+        torch.index_select(rows, 0, chosen, out=request_rows)
+        order[served] = np.arange(start, start := start + int(np.count_nonzero(served)))
+    return Split(counts, upload(order, rows.device), weights)
 
 
 def split_compactly(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:
     """A peer's one row for a token counts once, in the place of the first pair that the peer serves."""
-    ids, device = expert_ids.cpu().numpy(), rows.device
-    peer_of_pair, counts, start = peer_of.numpy()[ids], [], 0
-    order, counted = np.empty_like(ids), np.zeros(ids.shape, np.float32)
-    for peer, request in enumerate(slot.requests):
-        served = peer_of_pair == peer
-        tokens = served.any(axis=1).nonzero()[0]
-        counts.append([len(tokens), int(np.count_nonzero(served))])
-        if len(tokens):
-            _, request_ids, request_weights, scales, values = request.views(len(tokens))
-            chosen = upload(tokens, device)
-            request_ids.copy_(upload(np.where(served, ids, -1)[tokens], device))
-            torch.index_select(weights, 0, chosen, out=request_weights)
-            compact.quantize(rows[chosen], scales, values)
-            order[served] = start + np.arange(len(tokens)).repeat(served[tokens].sum(axis=1))
-            counted[tokens, served[tokens].argmax(axis=1)] = 1
-            start += len(tokens)
-    return counts, upload(order, device), upload(counted, device)
+    counts, order, start = np.empty((len(slot.requests), 2), np.int32), np.empty(expert_ids.shape, np.int32), 0
+    counted = np.zeros(expert_ids.shape, np.float32)
+    for served, tokens, chosen, [request_weights, scales, values] in _shares(slot, peer_of, expert_ids, counts):
+        torch.index_select(weights, 0, chosen, out=request_weights)
+        compact.quantize(rows[chosen], scales, values)
+        order[served] = start + np.arange(len(tokens)).repeat(served[tokens].sum(axis=1))
+        counted[tokens, served[tokens].argmax(axis=1)] = 1
+        start += len(tokens)
+    return Split(counts, upload(order, rows.device), upload(counted, rows.device))

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from moesaic.workers.experts.meeting import MeetingPolicy, Waiting
 
+_ALONE_AFTER_CALLS = 256  # in a row from one link, far more than it can take to catch up with another
+
 
 @dataclass(slots=True)
 class _Call:
@@ -21,7 +23,7 @@ class _Call:
 
 class Merger:
     """It has no thread of its own: a link's thread that finds the experts free runs the next pass, whoever it is for.
-    So a lone caller pays for no hand-over.
+    So a lone caller pays for no hand-over, and soon skips the queue too.
     """
 
     def __init__(self, run_pass: Callable[[int, Tensor, Tensor, Tensor], None], policy: MeetingPolicy | None) -> None:
@@ -32,12 +34,23 @@ class Merger:
         self._waiting: dict[Hashable, Waiting] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._busy = False
+        self._running = threading.Lock()
+        self._last_caller = self._streak = 0  # a race for these costs only time
 
     def compute(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> tuple[int, int]:
-        caller, call = threading.get_ident(), _Call(rows, expert_ids, out)
+        caller = threading.get_ident()
+        self._streak, self._last_caller = self._streak + 1 if caller == self._last_caller else 0, caller
+        if self._streak > _ALONE_AFTER_CALLS and not self._waiting:
+            with self._running:
+                started_ns = time.time_ns()
+                self._run_pass(layer, rows, expert_ids, out)
+                return started_ns, time.time_ns()
+        return self._queue(caller, layer, _Call(rows, expert_ids, out))
+
+    def _queue(self, caller: Hashable, layer: int, call: _Call) -> tuple[int, int]:
         with self._changed:
             self._calls[caller] = call
-            self._waiting[caller] = waiting = Waiting(layer, out.shape[0], time.monotonic())
+            self._waiting[caller] = waiting = Waiting(layer, call.out.shape[0], time.monotonic())
             if self._policy:
                 self._policy.arrived(caller, waiting)
             while call.result is None:
@@ -59,7 +72,8 @@ class Merger:
         self._busy = True
         self._changed.release()
         try:
-            self._run(served[callers[0]].layer, calls)
+            with self._running:
+                self._run(served[callers[0]].layer, calls)
         finally:
             self._changed.acquire()
             self._busy = False

@@ -180,9 +180,9 @@ class CpuKernels:
 
     def split(
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
-    ) -> tuple[list[list[int]], Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         (tokens, width), top_k, peers = rows.shape, ids.shape[1], targets.shape[0]
-        order, counts = torch.empty_like(ids), torch.empty(peers, 2, dtype=int32)
+        order, counts = self._empty(tokens, top_k, dtype=int32), self._empty(peers, 2, dtype=int32)
         self._native.split(
             _address(rows, self.dtype),
             tokens,
@@ -196,7 +196,7 @@ class CpuKernels:
             order.data_ptr(),
             counts.data_ptr(),
         )
-        return counts.tolist(), order
+        return counts, order
 
     def rest(self) -> None:
         self._native.rest()

@@ -114,7 +114,7 @@ class RowSplitting(Protocol):
 
     def split(
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
-    ) -> tuple[list[list[int]], Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         """Write each peer's request at its address in `targets`. Returns their counts, and the order."""
 
 

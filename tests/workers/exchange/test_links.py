@@ -68,6 +68,11 @@ def peers():
         yield peers
 
 
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)  # until then it may still answer
+
+
 def gloo_as_nccl(store, rank):
     transport = GlooTransport(store._wire, rank, 10)
     return SimpleNamespace(send=transport._group.send, recv=transport._group.recv, abort=transport.abort)
@@ -117,11 +122,11 @@ def test_a_peer_gets_only_its_own_rows_and_no_call_without_any(peers, kernels):
 
 def test_an_idle_or_busy_peer_is_not_declared_dead(any_peers):
     def slow(*arguments):
-        time.sleep(1.5)
+        time.sleep(1.4)
         return multiply(*arguments)
 
-    experts = any_peers.experts(any_peers.thread(slow, timeout_s=0.5), timeout_s=0.5)
-    time.sleep(1)
+    experts = any_peers.experts(any_peers.thread(slow, timeout_s=1), timeout_s=1)
+    time.sleep(1.4)
     dispatch(experts, [[0, 1]])()
     assert any_peers.losses.empty()
 
@@ -157,19 +162,18 @@ def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monk
     experts, receive = peers.experts(address, timeout_s=600), GlooTransport.receive
 
     def receive_and_kill(transport, payload):
+        payload[0, 0] = payload[-1, -1] = 0
         transfer = receive(transport, payload)
         while not payload[0, 0]:
             pass
-        process.send_signal(signal.SIGSTOP)
-        partial.append(not payload[-1, -1])
-        process.kill()
+        freeze(process)
+        time.sleep(0.1)  # for what the sockets hold
+        process.send_signal(signal.SIGCONT if payload[-1, -1] else signal.SIGKILL)  # it may have outrun this thread
         return transfer
 
-    partial = []
     monkeypatch.setattr(GlooTransport, "receive", receive_and_kill)
     with pytest.raises(UnavailableError, match="expert-0 was lost"):
-        dispatch(experts, [[0, 1]] * MAX_ROWS)()
-    assert partial == [True]
+        [dispatch(experts, [[0, 1]] * MAX_ROWS)() for _ in range(20)]
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
@@ -177,7 +181,7 @@ def test_a_frozen_peer_is_retired_and_other_links_live_on(peers, transport):
     peers.transports = (transport,)
     process, address = peers.process(timeout_s=1)
     experts = peers.experts(address, peers.thread(timeout_s=1), timeout_s=1)
-    process.send_signal(signal.SIGSTOP)
+    freeze(process)
     with pytest.raises(UnavailableError, match="expert-0 was lost: it was silent for 1 s"):
         dispatch(experts, [[0, 1]])()
     assert "expert-0" in peers.losses.get(timeout=10)
@@ -203,7 +207,7 @@ def test_a_killed_shm_peer_is_noticed_at_once_and_its_memory_has_no_name(peers):
     experts = peers.experts(address, timeout_s=600)
     dispatch(experts, [[0, 1]])()
     assert "/memfd:moesaic-link (deleted)" in Path(f"/proc/{process.pid}/maps").read_text()
-    process.send_signal(signal.SIGSTOP)
+    freeze(process)
     check = dispatch(experts, [[0, 1]])
     process.kill()
     with pytest.raises(UnavailableError, match="expert-0 was lost"):

@@ -84,5 +84,5 @@ NB_MODULE(_native, module) {
       .def("add_norm", by_address(&Kernels::add_norm))
       .def("rope", by_address(&Kernels::rope))
       .def("attend", by_address(&Kernels::attend))
-      .def("rest", &Kernels::rest);
+      .def("rest", by_address(&Kernels::rest));
 }

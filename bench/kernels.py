@@ -9,13 +9,16 @@ from collections.abc import Callable
 import torch
 from torch import bfloat16, int32
 
+from bench.weights import random_expert
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.kernels.select import load_kernels
 
 WIDTH, INNER, TOP_K, LAYERS = 1024, 512, 8, 24
 HEADS = Heads(16, 8, 64)
+FORMATS = {"bf16": None, "int8": Quantization(8, 128), "int4": Quantization(4, 32)}
 
 
 def seconds_per_layer(run_layer: Callable[[int], object]) -> float:
@@ -30,20 +33,22 @@ def seconds_per_layer(run_layer: Callable[[int], object]) -> float:
 
 
 def report(label: str, seconds: float, read_bytes: int, flops: int) -> None:
-    print(f"{label:<44}{read_bytes / seconds / 1e9:7.1f} GB/s{flops / seconds / 1e9:8.0f} GFLOP/s")
+    print(
+        f"{label:<44}{seconds * 1e3:8.2f} ms{read_bytes / seconds / 1e9:7.1f} GB/s{flops / seconds / 1e9:8.0f} GFLOP/s"
+    )
 
 
-def measure_experts(kernels: Kernels, tokens: int) -> None:
-    blobs = allocate((LAYERS, TOP_K, kernels.expert_bytes(WIDTH, INNER)), torch.uint8)
-    gate, up, down = (torch.randn(3, INNER, WIDTH) / 32).to(bfloat16)
+def measure_experts(kernels: Kernels, name: str, tokens: int) -> None:
+    form = ExpertFormat(WIDTH, INNER, FORMATS[name], FORMATS[name])
+    blobs, expert = allocate((LAYERS, TOP_K, kernels.expert_bytes(form)), torch.uint8), random_expert(form, bfloat16)
     for blob in blobs.flatten(0, 1):
-        kernels.pack_expert(gate, up, down.view(WIDTH, INNER), blob)
+        kernels.pack_expert(form, *expert, blob)
     slots = torch.arange(TOP_K, dtype=int32)
-    tables = [ExpertTable(layer, slots, INNER) for layer in blobs]
+    tables = [ExpertTable(layer, slots, form) for layer in blobs]
     rows, ids = torch.randn(tokens, WIDTH).to(bfloat16), slots.repeat(tokens, 1)
     out = torch.empty(tokens * TOP_K, WIDTH, dtype=bfloat16)
     seconds = seconds_per_layer(lambda layer: kernels.experts(rows, ids, tables[layer], out))
-    report(f"experts, {tokens} rows each", seconds, blobs[0].nbytes, 6 * tokens * TOP_K * WIDTH * INNER)
+    report(f"{name} experts, {tokens} rows each", seconds, blobs[0].nbytes, 6 * tokens * TOP_K * WIDTH * INNER)
 
 
 def measure_attention(kernels: Kernels, sequences: int, new_tokens: int, length: int) -> None:
@@ -65,7 +70,8 @@ def main() -> None:
     kernels = load_kernels(arguments.kernels, bfloat16, arguments.threads)
     print(f"{kernels.name} kernels, {arguments.threads} threads")
     for tokens in (1, 2, 4, 8, 32, 128):
-        measure_experts(kernels, tokens)
+        for name in FORMATS:
+            measure_experts(kernels, name, tokens)
     for shape in ((1, 1, 4096), (32, 1, 10 * BLOCK_TOKENS), (1, 256, 2048)):
         measure_attention(kernels, *shape)
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+import os
+import shlex
 import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from google.protobuf.json_format import MessageToDict
 
-from moesaic.cluster.terminal import describe_status, say, warn
+from moesaic.cluster.terminal import describe_status, invocation, say, warn
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, UnavailableError
 from moesaic.protos.version import __version__
 from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_LENGTH, Client, GenerateReply
@@ -65,6 +67,29 @@ def serve(
     if detach:
         raise typer.Exit(run_detached([argument for argument in sys.argv[1:] if argument != "--detach"]))
     cluster.serve(loaded, ray_address, signal_ready)
+
+
+@app.command()
+def convert(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
+    quantization: Annotated[Literal["int8", "int4"], typer.Option(case_sensitive=False, help="For the experts.")],
+    group_size: Annotated[
+        int | None, typer.Option(min=1, help="Weights that share a scale.", show_default="128 for int8, 32 for int4")
+    ] = None,
+    skip_layers: Annotated[str, typer.Option(metavar="LIST", help="Layers to leave as they are, as in 0,22-23.")] = "",
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For int4: text like your traffic.", show_default="Python's manual"),
+    ] = None,
+    calibration_tokens: Annotated[int, typer.Option(min=1, help="How much of that text to use.")] = 16_384,
+) -> None:
+    """Copy a checkpoint with its experts quantized."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from moesaic.cluster.convert import Options, convert
+
+    convert(model, target, Options(int(quantization[-1]), group_size, skip_layers, calibration, calibration_tokens))
+    say(f"Wrote {target}. Serve it with: {invocation()} serve {shlex.quote(str(target))}")
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -10,7 +10,9 @@ from ray.exceptions import RayError, RayTaskError
 
 from moesaic.cluster.actors import ROUTER, WORKERS, start_host
 from moesaic.cluster.config import Config
-from moesaic.cluster.layout import Layout, Node, WorkerLayout, lay_out
+from moesaic.cluster.housing import Node
+from moesaic.cluster.layout import Layout, WorkerLayout, lay_out
+from moesaic.cluster.memory import usable_bytes
 from moesaic.cluster.sizes import format_size
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.errors import ConfigError, MoesaicError, UnavailableError
@@ -19,6 +21,7 @@ from moesaic.protos.settings import WorkerInfo
 from moesaic.workers.models.families import Model
 
 _PROCESS_START_TIMEOUT_S = 180
+_ROUTER_BYTES = 300 << 20
 _ROUTER_CLOSE_TIMEOUT_S = 5
 _WATCH_INTERVAL_S = 2  # each round takes some cores' time from the workers
 
@@ -162,13 +165,22 @@ class Controller:
 
 
 def _nodes() -> list[Node]:
-    return [
-        Node(
-            node["NodeID"], node["NodeManagerAddress"], *(int(offer.get(name, 0)) for name in ("CPU", "memory", "GPU"))
-        )
-        for node in ray.nodes()  # type: ignore[no-untyped-call]
-        if node["Alive"] and (offer := node["Resources"])
-    ]
+    nodes, here = [], ray.get_runtime_context().get_node_id()
+    for node in ray.nodes():  # type: ignore[no-untyped-call]
+        if node["Alive"] and (offer := node["Resources"]):
+            cpus, memory_bytes, gpus = (int(offer.get(name, 0)) for name in ("CPU", "memory", "GPU"))
+            nodes.append(Node(node["NodeID"], node["NodeManagerAddress"], cpus, memory_bytes, gpus))
+    probe: Any = ray.remote(usable_bytes)
+    others = {
+        f"node {node.host} ({node.id[:8]})": probe.options(
+            num_cpus=0, label_selector={"ray.io/node-id": node.id}
+        ).remote()
+        for node in nodes
+        if node.id != here
+    }
+    there = iter(_gather(others).values())
+    usable = [usable_bytes() - _ROUTER_BYTES if node.id == here else next(there) for node in nodes]
+    return [replace(node, memory_bytes=min(node.memory_bytes, own)) for node, own in zip(nodes, usable, strict=True)]
 
 
 def _gather(calls: dict[str, Any]) -> dict[str, Any]:

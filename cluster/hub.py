@@ -6,7 +6,7 @@ from pathlib import Path
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.families import Model, describe_model, open_model
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors"]
 
 
@@ -26,9 +26,9 @@ def fetch_model(name: str) -> Model:
     from huggingface_hub import snapshot_download
 
     with contextlib.suppress(CheckpointError, OSError, ValueError):
-        return open_model(Path(snapshot_download(name, local_files_only=True, allow_patterns=_SMALL_FILES + _WEIGHTS)))
+        return open_model(Path(snapshot_download(name, local_files_only=True, allow_patterns=SMALL_FILES + _WEIGHTS)))
     # The weights come last, so that a whole set of them means a whole model, and a refusal costs no download.
-    snapshot = _download(name, None, _SMALL_FILES)
+    snapshot = _download(name, None, SMALL_FILES)
     describe_model(snapshot)
     return open_model(_download(name, snapshot.name, _WEIGHTS))
 

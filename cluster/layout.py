@@ -2,13 +2,13 @@
 
 import math
 import secrets
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
-from moesaic.cluster.config import Config, settle
+from moesaic.cluster.config import Auto, Config, settle
 from moesaic.cluster.credentials import load_tenants, load_tls
+from moesaic.cluster.housing import Need, Node, Role, assign, fit_experts, spare_per_attention_worker
 from moesaic.cluster.placement import place_experts
 from moesaic.cluster.pools import size_pools
 from moesaic.cluster.sizes import format_size
@@ -18,34 +18,9 @@ from moesaic.protos.placement import Placement
 from moesaic.protos.settings import AttentionSettings, RoceSettings, RouterSettings, WorkerSettings
 from moesaic.workers.models.families import Model
 
-Role = Literal["attention", "expert"]
-
-_PROCESS_BYTES = {"cpu": 400 << 20, "cuda": 2 << 30}  # of host memory: Python, torch and a step's buffers
 _BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _KV_SHARE = 0.25  # of the host memory that the weights leave, so that there is room for more workers
 _MIN_KV_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Node:
-    id: str
-    host: str
-    cpus: int
-    memory_bytes: int
-    gpus: int = 0
-
-
-@dataclass(frozen=True)
-class Need:
-    """What a worker takes of its node. Only the worker can tell whether it fits its GPU."""
-
-    role: Role
-    device: str
-    memory_bytes: int
-
-    @property
-    def gpus(self) -> int:
-        return int(self.device == "cuda")
 
 
 @dataclass(frozen=True)
@@ -76,28 +51,41 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     expert_ids = [f"expert-{index}" for index in range(experts.workers)]
     placement = place_experts(expert_ids, spec.layers, spec.experts)
 
-    expert_bytes = 3 * spec.width * spec.expert_width * element_bytes
-    shares = Counter(holder for layer in placement.holders for holders in layer for holder in holders)
-    colocated = 0 if expert_ids else spec.layers * spec.experts
-    _check_budget(config, experts.device, max(shares.values(), default=colocated) * expert_bytes)
-    dense_bytes = model.weights.dense_elements * element_bytes + colocated * expert_bytes
-    needs = dict.fromkeys(attention_ids, _need("attention", attention.device, dense_bytes))
-    needs |= {name: _need("expert", experts.device, shares[name] * expert_bytes) for name in expert_ids}
+    sizes = [sum(layer.expert_format.matrix_bytes(element_bytes)) for layer in model.weights.layers]
+    shares = {name: sum(sizes[layer] for layer, _ in placement.held_by(name)) for name in expert_ids}
+    shares = shares or dict.fromkeys(attention_ids, sum(sizes) * spec.experts)
+    hbm_bytes = settle(config.experts.hbm, None)
+    _check_budget("dram", config.experts.dram, 2 * max(sizes))
+    _check_budget("hbm", config.experts.hbm, max(sizes))
+
+    def need(name: str, role: Role, device: str, tensor_bytes: int) -> Need:
+        share = shares.get(name, 0)
+        if device == "cuda" and hbm_bytes is not None and hbm_bytes >= share:
+            share = 0
+        return Need(role, device, tensor_bytes, min(share, settle(config.experts.dram, share)))
+
+    tensor_bytes = model.weights.dense_elements * element_bytes + settle(config.attention.kv_cache, 0)
+    needs = {name: need(name, "attention", attention.device, tensor_bytes) for name in attention_ids}
+    needs |= {name: need(name, "expert", experts.device, 0) for name in expert_ids}
+    given = {"attention.kv_cache": config.attention.kv_cache, "experts.dram": config.experts.dram}
+    hint = "".join(f" ({key} is {format_size(size)})" for key, size in given.items() if size != "auto")
+    if config.experts.dram == "auto":
+        needs, homes = fit_experts(needs, nodes, hint)
+    else:
+        homes = assign(needs, nodes, hint)
 
     block_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * BLOCK_TOKENS * element_bytes
     auto_bytes = max(config.attention.max_running * blocks_for(max_model_len) * block_bytes, _MIN_KV_BYTES)
-    homes = _assign(needs, nodes, "")
     if attention.device == "cpu":
-        spare_bytes = min(_spare_per_attention_worker(homes[name], homes, needs) for name in attention_ids)
+        spare_bytes = min(spare_per_attention_worker(homes[name], homes, needs) for name in attention_ids)
         auto_bytes = min(auto_bytes, int(spare_bytes * _KV_SHARE))
     kv_bytes = settle(config.attention.kv_cache, auto_bytes)
     if kv_bytes < block_bytes:
         raise ConfigError(
             f"attention.kv_cache is {format_size(kv_bytes)}, less than one block ({format_size(block_bytes)})"
         )
-    needs |= dict.fromkeys(attention_ids, _need("attention", attention.device, dense_bytes + kv_bytes))
-    if config.attention.kv_cache != "auto":
-        homes = _assign(needs, nodes, f" (attention.kv_cache is {format_size(kv_bytes)})")
+    if config.attention.kv_cache == "auto":
+        needs |= {name: replace(needs[name], tensor_bytes=tensor_bytes + kv_bytes) for name in attention_ids}
 
     roce: dict[str, Any] = {name: settle(value, None) for name, value in config.exchange.roce}
     common = WorkerSettings(
@@ -115,12 +103,15 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         secret=secrets.token_hex(),
         link_format=config.exchange.format,
         merge_calls=config.experts.merge_calls,
+        hbm_bytes=hbm_bytes,
     )
 
     def worker(name: str) -> WorkerLayout:
         need, node = needs[name], homes[name]
         threads = _threads(config, need, node, sum(homes[n] is node and needs[n].role == need.role for n in needs))
-        return WorkerLayout(need, node, replace(common, id=name, host=node.host, device=need.device, threads=threads))
+        dram_bytes = settle(config.experts.dram, need.dram_bytes if 0 < need.dram_bytes < shares[name] else None)
+        own = replace(common, id=name, host=node.host, device=need.device, threads=threads, dram_bytes=dram_bytes)
+        return WorkerLayout(need, node, own)
 
     workers = list(map(worker, needs))
     on_cpus = [worker for worker in workers if not worker.need.gpus]
@@ -157,10 +148,6 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     )
 
 
-def _need(role: Role, device: str, tensor_bytes: int) -> Need:
-    return Need(role, device, _PROCESS_BYTES[device] + (tensor_bytes if device == "cpu" else 0))
-
-
 def _threads(config: Config, need: Need, node: Node, siblings: int) -> int:
     """Attention and expert workers take turns, so each pool may use all of a node's cores. Routing is uneven, so an
     expert worker gets twice its share, to use the cores that a neighbour leaves when it finishes first.
@@ -171,40 +158,10 @@ def _threads(config: Config, need: Need, node: Node, siblings: int) -> int:
     return settle(pool.threads, min(math.ceil(factor * node.cpus / siblings), node.cpus))
 
 
-def _check_budget(config: Config, device: str, share_bytes: int) -> None:
-    key, budget = ("hbm", config.experts.hbm) if device == "cuda" else ("dram", config.experts.dram)
-    if budget != "auto" and budget < share_bytes:
+def _check_budget(tier: str, budget: int | Auto, least_bytes: int) -> None:
+    """Roughly, before anything starts. A worker knows its kernels' sizes, and checks again."""
+    if budget != "auto" and budget < least_bytes:
         raise ConfigError(
-            f"experts.{key} is {format_size(budget)}, but a worker's experts take {format_size(share_bytes)}:"
-            " raise it, or add expert workers"
+            f"experts.{tier} is {format_size(budget)}, and running one expert at a time takes"
+            f" {format_size(least_bytes)}"
         )
-
-
-def _assign(needs: dict[str, Need], nodes: Sequence[Node], hint: str) -> dict[str, Node]:
-    """GPU workers first, then the largest, each on the node with the most cores to spare among those with room."""
-    usable = [node for node in nodes if node.cpus]  # a node without CPUs, such as a head, is not meant for work
-    if not usable:
-        raise ConfigError("no node of the Ray cluster offers any CPU")
-    free, free_gpus = {node: node.memory_bytes for node in usable}, {node: node.gpus for node in usable}
-    homes: dict[str, Node] = {}
-    for name, need in sorted(needs.items(), key=lambda item: (item[1].gpus, item[1].memory_bytes), reverse=True):
-        equipped = [node for node in usable if free_gpus[node] >= need.gpus]
-        if not (roomy := [node for node in equipped if free[node] >= need.memory_bytes]):
-            raise ConfigError(
-                f"not enough memory: {name} needs {format_size(need.memory_bytes)}{hint}, and no node has more than"
-                f" {format_size(max(free[node] for node in equipped))} left for it; all {len(needs)} workers need"
-                f" {format_size(sum(other.memory_bytes for other in needs.values()))},"
-                f" of {format_size(sum(node.memory_bytes for node in usable))}"
-            )
-        residents = Counter(homes.values())
-        homes[name] = home = max(roomy, key=lambda node: (node.cpus / (residents[node] + 1), free[node]))
-        free[home] -= need.memory_bytes
-        free_gpus[home] -= need.gpus
-    return homes
-
-
-def _spare_per_attention_worker(node: Node, homes: dict[str, Node], needs: dict[str, Need]) -> int:
-    """A node's memory that no worker's weights take, for each of its attention workers."""
-    residents = [needs[name] for name, home in homes.items() if home is node]
-    spare = node.memory_bytes - sum(need.memory_bytes for need in residents)
-    return spare // sum(need.role == "attention" for need in residents)

@@ -11,7 +11,7 @@ from moesaic.cluster.credentials import load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
-from moesaic.cluster.terminal import describe_links, describe_workers, invocation, say, warn
+from moesaic.cluster.terminal import describe_links, describe_tiers, describe_workers, invocation, say, warn
 from moesaic.protos.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
@@ -87,10 +87,10 @@ def _check_credentials(router: RouterConfig) -> None:
 
 
 def _announce(controller: "Controller", grpc_address: Address, http_address: Address, elapsed_s: float) -> None:
-    layout = controller.layout
-    say("\n".join([describe_workers(controller.workers), *describe_links(controller.workers)]))
-    kv_bytes = min(worker.kv_cache_bytes for worker in controller.workers if worker.role == "attention")
-    if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in controller.workers):
+    layout, workers = controller.layout, controller.workers
+    say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
+    kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == "attention")
+    if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in workers):
         warn(
             "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
         )

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from moesaic.cluster.sizes import format_size
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
 
 
@@ -39,9 +40,22 @@ def describe_links(workers: Iterable[WorkerStatus]) -> Iterator[str]:
             yield f"{worker.id} to {', '.join(peers)}: {transport}"
 
 
+def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
+    """A line for each worker whose experts do not all fit its first tier."""
+    for worker in workers:
+        if "ssd" in worker.tiers:
+            parts = []
+            for name in (name for name in ("hbm", "dram") if name in worker.tiers):
+                tier = worker.tiers[name]
+                rate = f" ({tier.hits / (tier.hits + tier.misses):.0%} hits)" if tier.hits + tier.misses else ""
+                parts.append(f"{format_size(tier.resident_bytes)} in {name.upper()}{rate}")
+            yield f"{worker.id}'s experts: {', '.join(parts)}, the rest on SSD"
+
+
 def describe_status(status: StatusReply) -> str:
+    tiers = "".join(f"\n{line}" for line in describe_tiers(status.workers))
     return (
         f"{status.model}: {'ready' if status.ready else 'not ready'}\n"
         f"{status.requests_running} requests running, {status.requests_waiting} waiting,"
-        f" {status.kv_cache_usage:.0%} of the KV cache in use\n\n{describe_workers(status.workers)}"
+        f" {status.kv_cache_usage:.0%} of the KV cache in use\n\n{describe_workers(status.workers)}{tiers}"
     )

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoesaic/protos/admin.proto\x12\nmoesaic.v1\"\x0f\n\rStatusRequest\"\xe0\x01\n\x0bStatusReply\x12\r\n\x05ready\x18\x01 \x01(\x08\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.moesaic.v1.WorkerStatus\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x18\n\x10requests_running\x18\x06 \x01(\x05\x12\x18\n\x10requests_waiting\x18\x07 \x01(\x05\x12\x16\n\x0ekv_cache_usage\x18\x08 \x01(\x01\x12\x14\n\x0chttp_address\x18\t \x01(\t\"\xdf\x02\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x0f\n\x07\x65xperts\x18\x08 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x16\n\x0ekv_cache_bytes\x18\n \x01(\x03\x12\x32\n\x05links\x18\x0b \x03(\x0b\x32#.moesaic.v1.WorkerStatus.LinksEntry\x12\"\n\x03gpu\x18\x0c \x01(\x0b\x32\x15.moesaic.v1.GpuStatus\x12\x13\n\x0b\x65xpert_rows\x18\r \x01(\x03\x12\x15\n\rexpert_passes\x18\x0e \x01(\x03\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"l\n\tGpuStatus\x12\x19\n\x11memory_used_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12memory_total_bytes\x18\x02 \x01(\x03\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_utilization\"\r\n\x0bStopRequest\"\x0b\n\tStopReply\"-\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1a\n\nTraceReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xb8\x01\n\x05\x41\x64min\x12<\n\x06Status\x12\x19.moesaic.v1.StatusRequest\x1a\x17.moesaic.v1.StatusReply\x12\x36\n\x04Stop\x12\x17.moesaic.v1.StopRequest\x1a\x15.moesaic.v1.StopReply\x12\x39\n\x05Trace\x12\x18.moesaic.v1.TraceRequest\x1a\x16.moesaic.v1.TraceReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoesaic/protos/admin.proto\x12\nmoesaic.v1\"\x0f\n\rStatusRequest\"\xe0\x01\n\x0bStatusReply\x12\r\n\x05ready\x18\x01 \x01(\x08\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.moesaic.v1.WorkerStatus\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x18\n\x10requests_running\x18\x06 \x01(\x05\x12\x18\n\x10requests_waiting\x18\x07 \x01(\x05\x12\x16\n\x0ekv_cache_usage\x18\x08 \x01(\x01\x12\x14\n\x0chttp_address\x18\t \x01(\t\"\xd9\x03\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x0f\n\x07\x65xperts\x18\x08 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x16\n\x0ekv_cache_bytes\x18\n \x01(\x03\x12\x32\n\x05links\x18\x0b \x03(\x0b\x32#.moesaic.v1.WorkerStatus.LinksEntry\x12\"\n\x03gpu\x18\x0c \x01(\x0b\x32\x15.moesaic.v1.GpuStatus\x12\x13\n\x0b\x65xpert_rows\x18\r \x01(\x03\x12\x15\n\rexpert_passes\x18\x0e \x01(\x03\x12\x32\n\x05tiers\x18\x0f \x03(\x0b\x32#.moesaic.v1.WorkerStatus.TiersEntry\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x44\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.moesaic.v1.TierStatus:\x02\x38\x01\"\xa8\x01\n\nTierStatus\x12\x14\n\x0c\x62udget_bytes\x18\x01 \x01(\x03\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04hits\x18\x03 \x01(\x03\x12\x0e\n\x06misses\x18\x04 \x01(\x03\x12\x12\n\nread_bytes\x18\x05 \x01(\x03\x12\x0f\n\x07stall_s\x18\x06 \x01(\x01\x12\x12\n\nprefetches\x18\x07 \x01(\x03\x12\x15\n\rprefetch_hits\x18\x08 \x01(\x03\"l\n\tGpuStatus\x12\x19\n\x11memory_used_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12memory_total_bytes\x18\x02 \x01(\x03\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_utilization\"\r\n\x0bStopRequest\"\x0b\n\tStopReply\"-\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1a\n\nTraceReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xb8\x01\n\x05\x41\x64min\x12<\n\x06Status\x12\x19.moesaic.v1.StatusRequest\x1a\x17.moesaic.v1.StatusReply\x12\x36\n\x04Stop\x12\x17.moesaic.v1.StopRequest\x1a\x15.moesaic.v1.StopReply\x12\x39\n\x05Trace\x12\x18.moesaic.v1.TraceRequest\x1a\x16.moesaic.v1.TraceReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +33,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WORKERSTATUS_LINKSENTRY']._loaded_options = None
   _globals['_WORKERSTATUS_LINKSENTRY']._serialized_options = b'8\001'
+  _globals['_WORKERSTATUS_TIERSENTRY']._loaded_options = None
+  _globals['_WORKERSTATUS_TIERSENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREQUEST']._serialized_start=42
   _globals['_STATUSREQUEST']._serialized_end=57
   _globals['_STATUSREPLY']._serialized_start=60
   _globals['_STATUSREPLY']._serialized_end=284
   _globals['_WORKERSTATUS']._serialized_start=287
-  _globals['_WORKERSTATUS']._serialized_end=638
-  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_start=594
-  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_end=638
-  _globals['_GPUSTATUS']._serialized_start=640
-  _globals['_GPUSTATUS']._serialized_end=748
-  _globals['_STOPREQUEST']._serialized_start=750
-  _globals['_STOPREQUEST']._serialized_end=763
-  _globals['_STOPREPLY']._serialized_start=765
-  _globals['_STOPREPLY']._serialized_end=776
-  _globals['_TRACEREQUEST']._serialized_start=778
-  _globals['_TRACEREQUEST']._serialized_end=823
-  _globals['_TRACEREPLY']._serialized_start=825
-  _globals['_TRACEREPLY']._serialized_end=851
-  _globals['_ADMIN']._serialized_start=854
-  _globals['_ADMIN']._serialized_end=1038
+  _globals['_WORKERSTATUS']._serialized_end=760
+  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_start=646
+  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_end=690
+  _globals['_WORKERSTATUS_TIERSENTRY']._serialized_start=692
+  _globals['_WORKERSTATUS_TIERSENTRY']._serialized_end=760
+  _globals['_TIERSTATUS']._serialized_start=763
+  _globals['_TIERSTATUS']._serialized_end=931
+  _globals['_GPUSTATUS']._serialized_start=933
+  _globals['_GPUSTATUS']._serialized_end=1041
+  _globals['_STOPREQUEST']._serialized_start=1043
+  _globals['_STOPREQUEST']._serialized_end=1056
+  _globals['_STOPREPLY']._serialized_start=1058
+  _globals['_STOPREPLY']._serialized_end=1069
+  _globals['_TRACEREQUEST']._serialized_start=1071
+  _globals['_TRACEREQUEST']._serialized_end=1116
+  _globals['_TRACEREPLY']._serialized_start=1118
+  _globals['_TRACEREPLY']._serialized_end=1144
+  _globals['_ADMIN']._serialized_start=1147
+  _globals['_ADMIN']._serialized_end=1331
 # @@protoc_insertion_point(module_scope)

@@ -37,6 +37,8 @@ class WorkerSettings:
     secret: str = field(repr=False)  # the cluster's
     link_format: str = "exact"
     merge_calls: bool = True
+    dram_bytes: int | None = None  # for its experts; None holds all of them
+    hbm_bytes: int | None = None  # None follows from the GPU's free memory
 
 
 @dataclass(frozen=True)
@@ -82,3 +84,8 @@ class WorkerInfo:
 def heartbeat_interval_s(peer_timeout_s: float) -> float:
     """How often to show a sign of life, so that several must go missing before a peer gives up."""
     return min(1.0, peer_timeout_s / 5)
+
+
+def expert_budget(all_bytes: int, free_bytes: int) -> int:
+    """What "auto" gives experts of that size. The rest is for KV caches, links, and workers that join later."""
+    return all_bytes if all_bytes <= 0.9 * free_bytes else int(0.75 * free_bytes)

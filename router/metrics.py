@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from moesaic.protos.admin_pb2 import WorkerStatus
@@ -16,6 +16,16 @@ _GPU_GAUGES = {
     "memory_used_bytes": "Memory in use on a worker's GPU.",
     "memory_total_bytes": "The memory of a worker's GPU.",
     "utilization": "Share of the time in which a worker's GPU ran a kernel, from 0 to 1.",
+}
+_TIER_METRICS = {
+    "budget_bytes": (GaugeMetricFamily, "A tier's budget."),
+    "resident_bytes": (GaugeMetricFamily, "The experts in a tier."),
+    "hits": (CounterMetricFamily, "Uses of an expert that this tier was the first to hold."),
+    "misses": (CounterMetricFamily, "Uses of an expert that came from a lower tier."),
+    "read_bytes": (CounterMetricFamily, "Read from a tier to fill those above it."),
+    "stall_s": (CounterMetricFamily, "Time that computing has waited for reads from a tier."),
+    "prefetches": (CounterMetricFamily, "Loads into a tier that were started on a guess."),
+    "prefetch_hits": (CounterMetricFamily, "Prefetches that were then used."),
 }
 _SHARES = (0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
@@ -30,7 +40,13 @@ class WorkerGauges(Collector):
     def __init__(self) -> None:
         self.workers: Sequence[WorkerStatus] = ()
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
+        for field, (kind, about) in _TIER_METRICS.items():
+            metric = kind(f"moesaic_tier_{field.replace('stall_s', 'stall_seconds')}", about, labels=["worker", "tier"])
+            for worker in self.workers:
+                for name, tier in worker.tiers.items():
+                    metric.add_metric([worker.id, name], getattr(tier, field))
+            yield metric
         for field, about in _GPU_GAUGES.items():
             family = GaugeMetricFamily(f"moesaic_gpu_{field}", about, labels=["worker"])
             for worker in self.workers:

@@ -20,6 +20,13 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # a collection over torch and transformers is a pause that short deadlines would notice
 
 
+@pytest.fixture
+def cache_home(tmp_path, monkeypatch):
+    """For tests of tiers, which remember their hot experts there."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny float32 Granite with a byte-level tokenizer. Do not change it."""

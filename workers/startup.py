@@ -34,8 +34,8 @@ def naming_full_gpu() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise ConfigError(
-            f"its weights and buffers do not fit the GPU's {torch.cuda.mem_get_info()[1] >> 20:,} MiB: add expert"
-            " workers, set experts.device=cpu, or lower attention.max_batch_tokens"
+            f"its weights and buffers do not fit the GPU's {torch.cuda.mem_get_info()[1] >> 20:,} MiB: lower"
+            " experts.hbm or attention.max_batch_tokens, or add expert workers"
         ) from None
 
 

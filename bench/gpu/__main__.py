@@ -13,16 +13,18 @@ import torch
 _PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 _KERNEL_TESTS = [f"tests/workers/kernels/test_{name}.py" for name in ("accuracy", "invariance")]
 _MODEL_TESTS = ["tests/workers/test_triton_model.py", "tests/workers/attention/test_graphs.py"]
+_TIER_TESTS = "tests/workers/experts/test_tiers.py"
 
 # Each part's module and arguments, and its most seconds. They add up to less than eight minutes.
 PARTS = {
     "kernels": ([*_PYTEST, "-n", "12", "-k", "triton", *_KERNEL_TESTS], 70),
-    "exactness": ([*_PYTEST, "-n", "4", *_MODEL_TESTS], 60),
-    "nccl": ([*_PYTEST, "tests/workers/test_worker_processes.py"], 80),
-    "links": (["bench.gpu.links"], 45),
-    "experts": (["bench.gpu.experts"], 40),
-    "decode-granite": (["bench.gpu.decode", "granite"], 50),
-    "decode-qwen3": (["bench.gpu.decode", "qwen3-30b-a3b"], 125),
+    "exactness": ([*_PYTEST, "-n", "8", *_MODEL_TESTS, _TIER_TESTS], 60),
+    "nccl": ([*_PYTEST, "tests/workers/test_worker_processes.py"], 75),
+    "links": (["bench.gpu.links"], 40),
+    "experts": (["bench.gpu.experts"], 35),
+    "tiers": (["bench.gpu.tiers"], 35),
+    "decode-granite": (["bench.gpu.decode", "granite"], 45),
+    "decode-qwen3": (["bench.gpu.decode", "qwen3-30b-a3b"], 110),
 }
 
 

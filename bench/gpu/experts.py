@@ -8,6 +8,7 @@ from torch.nn.functional import silu
 
 from bench.gpu.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, flops_per_s, seconds
 from bench.gpu.shapes import SHAPES, config_of
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import ExpertTable
 
 LAYERS = 8  # together they outgrow any cache
@@ -23,10 +24,11 @@ class Layer:
         self._kernels = kernels = device_kernels(bfloat16)
         self._gated = torch.randn(experts, 2 * inner, width, dtype=bfloat16, device=DEVICE) * width**-0.5
         self._down = torch.randn(experts, width, inner, dtype=bfloat16, device=DEVICE) * inner**-0.5
-        blobs = torch.empty(experts, kernels.expert_bytes(width, inner), dtype=torch.uint8, device=DEVICE)
+        form = ExpertFormat(width, inner)
+        blobs = torch.empty(experts, kernels.expert_bytes(form), dtype=torch.uint8, device=DEVICE)
         for gated, down, blob in zip(self._gated, self._down, blobs, strict=True):
-            kernels.pack_expert(gated[:inner], gated[inner:], down, blob)
-        self._table = ExpertTable(blobs, torch.arange(experts, dtype=int32, device=DEVICE), inner)
+            kernels.pack_expert(form, gated[:inner], gated[inner:], down, blob)
+        self._table = ExpertTable(blobs, torch.arange(experts, dtype=int32, device=DEVICE), form)
 
     def ours(self, rows: Tensor, ids: Tensor, out: Tensor) -> None:
         self._kernels.experts(rows, ids, self._table, out)

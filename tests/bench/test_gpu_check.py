@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from bench.gpu import decode, experts, links
+from bench.gpu import decode, experts, links, tiers
 from bench.gpu.__main__ import PARTS, run
 from bench.gpu.device import ON_GPU
 
@@ -18,11 +18,12 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="with a GPU, run make gpu-check i
     [
         (links.main, r"\d us a round trip", 3),
         (experts.main, r"% of the \w+; torch._grouped_mm", 8),
+        (tiers.main, r"streams [\d.]+ GB/s|\d us a layer", 10),
         (lambda: decode.main(["granite"]), r"C=\d+ +\w+ +[-\d.]+ ms a step", 4),
     ],
-    ids=["links", "experts", "decode"],
+    ids=["links", "experts", "tiers", "decode"],
 )
-def test_a_part_reports_its_figures(part, line, count, capsys):
+def test_a_part_reports_its_figures(part, line, count, capsys, cache_home):
     part()
     assert len(re.findall(line, capsys.readouterr().out)) == count
 
@@ -36,7 +37,9 @@ def test_a_part_that_fails_or_hangs_gets_a_verdict_and_all_fit_in_eight_minutes(
 
 def test_it_needs_no_package_that_only_the_cluster_or_the_router_does():
     paths = {argument for arguments, _ in PARTS.values() for argument in arguments if argument.endswith(".py")}
-    modules = [path.removesuffix(".py").replace("/", ".") for path in paths] + [m.__name__ for m in (links, decode)]
+    modules = [path.removesuffix(".py").replace("/", ".") for path in paths] + [
+        m.__name__ for m in (links, tiers, decode)
+    ]
     absent = dict.fromkeys(
         ["ray", "pydantic", "starlette", "llguidance", "uvicorn", "prometheus_client", "grpc_health"]
     )

@@ -1,15 +1,19 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from moesaic.cluster.config_loader import load_config
-from moesaic.cluster.layout import Node, lay_out
+from moesaic.cluster.housing import Node
+from moesaic.cluster.layout import lay_out
+from moesaic.cluster.memory import usable_bytes
 from moesaic.cluster.placement import place_experts
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.settings import RoceSettings
 from moesaic.workers.models.families import open_model
+from moesaic.workers.models.spec import ExpertWeights
 
 GIB = 1 << 30
 SMALL = [Node("a", "host-a", 2, 8 * GIB)]
@@ -58,13 +62,46 @@ def test_workers_spread_over_the_nodes_that_offer_cores(lay):
         ),
         ("experts.workers=100", r"not enough memory: expert-\d+ needs .* all 101 workers"),
         ("attention.kv_cache=2", "attention.kv_cache is 2 bytes, less than one block"),
-        ("experts.dram=1KiB", "experts.dram is 1.0 KiB, but a worker's experts take"),
+        ("experts.dram=1KiB", "experts.dram is 1.0 KiB, and running one expert at a time takes"),
         ("max_model_len=5000", "5000, but the model's context is 4096"),
     ],
 )
 def test_what_can_never_fit_is_named(lay, override, cause):
     with pytest.raises(ConfigError, match=cause):
         lay(SMALL, override)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_experts_that_outgrow_their_node_share_what_it_has_left(tiny, workers):
+    model, config = open_model(tiny), load_config(None, [f"experts.workers={workers}"])
+    model = replace(model, weights=replace(model.weights, layers=tuple(map(enlarged, model.weights.layers))))
+    layout = lay_out(config, model, SMALL)
+    budgets = [worker.settings.dram_bytes for worker in layout.workers if worker.need.dram_bytes]
+    assert len(budgets) == max(workers, 1)
+    assert 4 * GIB < sum(budgets) < sum(worker.need.memory_bytes for worker in layout.workers) < 7 * GIB
+    assert all(w.settings.dram_bytes is None for w in lay_out(config, model, [Node("a", "a", 2, 64 * GIB)]).workers)
+
+
+def enlarged(layer):
+    """With experts of 768 MiB."""
+    matrix = replace(layer.experts[0].gate, shape=(8192, 8192))
+    return replace(layer, experts=(ExpertWeights(matrix, matrix, matrix),) * len(layer.experts))
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit_file", "statistics"),
+    [
+        ("0::/slice/job", "slice", "memory.max", "anon 100\nfile 9000\nshmem 50"),
+        ("4:memory:/slice/job", "memory/slice", "memory.limit_in_bytes", "total_rss 150\ntotal_cache 9000"),
+    ],
+)
+def test_a_limit_on_any_cgroup_above_bounds_the_memory(tmp_path, membership, folder, limit_file, statistics):
+    group = tmp_path / "sys/fs/cgroup" / folder
+    files = {tmp_path / "proc/self/cgroup": membership, group / limit_file: "10000", group / "job" / limit_file: "max"}
+    for path, text in (files | {group / "memory.stat": statistics, group / "job/memory.stat": statistics}).items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert usable_bytes(tmp_path) == 9500 - 150
 
 
 def gpu_nodes(*counts):

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from moesaic.protos.admin_pb2 import GpuStatus, WorkerStatus
+from moesaic.protos.admin_pb2 import GpuStatus, TierStatus, WorkerStatus
 from tests.support.clusters import wait_for
 from tests.support.tokenizers import EOS
 
@@ -52,6 +52,14 @@ def test_each_gpu_worker_has_its_gauges(scripted):
         ("memory_used_bytes", "b", "7.0"),
         ("utilization", "a", "0.5"),
     ]
+
+
+def test_each_tier_has_its_metrics(scripted):
+    cluster, tiers = scripted(), {"dram": TierStatus(resident_bytes=5, hits=3), "ssd": TierStatus(stall_s=0.5)}
+    cluster.router.show_workers([WorkerStatus(id="a", tiers=tiers)])
+    assert cluster.metric("tier_resident_bytes", worker="a", tier="dram") == 5
+    assert cluster.metric("tier_hits_total", worker="a", tier="dram") == 3
+    assert cluster.metric("tier_stall_seconds_total", worker="a", tier="ssd") == 0.5
 
 
 def test_every_metric_is_documented(scripted):

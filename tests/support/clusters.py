@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from prometheus_client.parser import text_string_to_metric_families
 
 from moesaic.cluster.config_loader import load_config
-from moesaic.cluster.layout import Node, lay_out
+from moesaic.cluster.housing import Node
+from moesaic.cluster.layout import lay_out
 from moesaic.protos.network import Address
 from moesaic.router.client import Client
 from moesaic.router.server import RouterServer
@@ -50,6 +51,7 @@ class Cluster(contextlib.ExitStack):
         self.router = RouterServer(router_settings, Address(LOOPBACK, 0), Address(LOOPBACK, 0))
         self.callback(self.router.close)
         self.router.load_tokenizer()
+        self.workers = {}
         self.address = str(self.router.grpc_address)
         self.client = self.enter_context(Client(self.address))
         self.url = f"http://{self.router.http_address}"
@@ -97,6 +99,7 @@ def start_cluster(folder, settings=None):
             started = AttentionWorker(worker.settings, layout.attention, experts, layout.placement)
             cluster.router.add_worker(name, started.info.address, layout.attention.prefix_cache)
         cluster.callback(started.close)
+        cluster.workers[name] = started
     return cluster
 
 

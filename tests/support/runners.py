@@ -1,12 +1,16 @@
 """A colocated model on given kernels, without a router."""
 
-from bench.workers import run_steps
+import torch
+
+from bench.workers import new_job, run_steps
 from moesaic.workers.attention.assembly import new_cache
 from moesaic.workers.attention.device_sampler import sample_on_device
 from moesaic.workers.attention.pipeline import Pipeline
 from moesaic.workers.attention.runner import ModelRunner
 from moesaic.workers.experts.local import LocalExperts
+from moesaic.workers.kernels.select import load_kernels
 from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.families import open_model
 
 BLOCKS = 200
 
@@ -26,3 +30,10 @@ def scored_tokens(runner, jobs, batch_tokens=512):
         for progress in step:
             entries[progress.job_id] += [*progress.prompt_logprobs, *[progress.logprob] * progress.HasField("token_id")]
     return entries
+
+
+def prompt_scores(folder, tokens):
+    """The log-probability of each token after the first, in float32."""
+    runner = assemble(open_model(folder), load_kernels("auto", torch.float32, 1))
+    [entries] = scored_tokens(runner, [new_job(tokens, max_tokens=1, logprobs=0, prompt_logprobs=0)])
+    return torch.tensor([entry.logprob for entry in entries[:-1]])

@@ -5,6 +5,7 @@ import dataclasses
 import torch
 
 from bench.gpu.device import DEVICE, ON_GPU
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.select import load_gpu_kernels
 
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter miscomputes bfloat16
@@ -40,6 +41,8 @@ def _move(value, device, moved):
     if isinstance(value, torch.Tensor):
         moved.append((value, value.to(device, copy=True)))
         return moved[-1][1]
+    if isinstance(value, ExpertFormat):
+        return value
     if dataclasses.is_dataclass(value):
         return type(value)(**{name: _move(field, device, moved) for name, field in vars(value).items()})
     return tuple(_move(item, device, moved) for item in value) if isinstance(value, tuple) else value

@@ -44,17 +44,19 @@ def alone(folder):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"experts.workers": workers} for workers in (0, 1, 2, 3, 5, 9)),
+        *({"experts.workers": workers} for workers in (0, 2, 3, 5, 9)),
         {"attention.workers": 3, "experts.workers": 2},
         {"attention.workers": 2, "experts.workers": 2, "exchange.link": "gloo"},
         {"experts.workers": 2, "exchange.link": "gloo", "exchange.micro_batches": 4, "experts.threads": 3},
         {"experts.workers": 1, "exchange.link": "gloo", "exchange.micro_batches": 2},
         {"attention.workers": 2, "experts.workers": 2, "exchange.micro_batches": 3, "experts.threads": 1},
         {"attention.max_batch_tokens": 7, "attention.threads": 3, "experts.workers": 2},
+        {"experts.dram": "200KiB"},
+        {"experts.dram": "150KiB", "attention.workers": 2, "experts.workers": 2, "exchange.micro_batches": 2},
     ],
     ids=str,
 )
-def test_a_batch_with_a_cold_and_a_warm_cache(folder, alone, settings):
+def test_a_batch_with_a_cold_and_a_warm_cache(folder, alone, settings, cache_home):
     with start_cluster(folder, settings) as cluster:
         cold, warm = cluster.generate_all(REQUESTS), cluster.generate_all(REQUESTS)
         prompt, options = max(REQUESTS[::3], key=lambda request: len(request[0]))

@@ -3,20 +3,22 @@ import shutil
 
 import pytest
 
-from moesaic.protos.errors import CheckpointError
+from moesaic.protos.errors import CheckpointError, UnavailableError
 from moesaic.workers.experts.worker import ExpertWorker
 from moesaic.workers.models import tensors
 from moesaic.workers.models.families import open_model
 from moesaic.workers.models.tensors import read_tensor
-from tests.support.clusters import local_layout
+from tests.support.clusters import local_layout, start_cluster
 
 
 def test_a_worker_reads_only_its_own_experts(tiny, monkeypatch):
-    read = []
-    monkeypatch.setattr(tensors, "read_tensor", lambda extent, dtype: read.append(extent) or read_tensor(extent, dtype))
+    read, original = set(), tensors.read_extents
+    monkeypatch.setattr(
+        tensors, "read_extents", lambda extents, *rest: read.update(extents) or original(extents, *rest)
+    )
     ExpertWorker(local_layout(tiny).workers[-1].settings, [(0, 3), (2, 7)]).close()
     layers = open_model(tiny).weights.layers
-    assert read == [part for e in (layers[0].experts[3], layers[2].experts[7]) for part in (e.gate, e.up, e.down)]
+    assert read == {*layers[0].experts[3], *layers[2].experts[7]}
 
 
 def test_a_worker_refuses_another_checkpoint(tiny):
@@ -30,3 +32,15 @@ def test_a_shard_cut_short_after_it_was_checked_is_named(tiny, tmp_path):
     (model.folder / "model.safetensors").write_bytes(b"")
     with pytest.raises(CheckpointError, match=r"model\.safetensors was cut short"):
         read_tensor(model.weights.embedding, None)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"experts.workers": 2}, {"experts.workers": 2, "exchange.link": "gloo"}], ids=str
+)
+def test_a_client_is_told_which_shard_broke_while_it_served(tiny, tmp_path, cache_home, settings):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    with start_cluster(folder, settings | {"experts.dram": "200KiB"}) as cluster:
+        assert cluster.client.generate("hello", max_tokens=2).token_ids
+        (folder / "model.safetensors").write_bytes(b"")
+        with pytest.raises(UnavailableError, match=r"model/model\.safetensors was cut short"):
+            cluster.client.generate("another prompt", max_tokens=2)

@@ -104,6 +104,13 @@ def test_three_expert_workers_and_preemption_change_nothing(folder, colocated, r
     assert list(map(len, preempted)) == [28] * 5
 
 
+@pytest.mark.parametrize(("workers", "budget"), [(0, "576MiB"), (2, "115MiB")], ids=["25%", "10% on two workers"])
+def test_experts_from_the_ssd_change_nothing(folder, requests, batch, cache_home, workers, budget):
+    (prompt, options), whole = requests[1], batch[1]
+    with start_cluster(folder, {"experts.workers": workers, "experts.dram": budget}) as cluster:
+        assert bits(cluster.client.generate(prompt, **options)) == bits(whole)
+
+
 def test_it_answers_a_question(colocated):
     question = [{"role": "user", "content": "Why is the sky blue?"}]
     with contextlib.closing(colocated.client.stream(question, max_tokens=100, temperature=0)) as stream:

@@ -18,6 +18,7 @@ from moesaic.workers.attention.runner import LOGIT_ROWS, ModelRunner
 from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT
 from moesaic.workers.exchange.seam import Experts
+from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Decoder
@@ -39,17 +40,17 @@ def assemble_runner(
             budget_bytes = min(budget_bytes, left_bytes)
         elif budget_bytes > left_bytes:
             raise ConfigError(
-                f"the GPU has {left_bytes >> 20:,} MiB left, too little for the KV cache: lower attention.kv_cache or"
-                " attention.max_batch_tokens, or move the experts to other workers"
+                f"the GPU has {left_bytes >> 20:,} MiB left, too little for the KV cache: lower attention.kv_cache,"
+                " attention.max_batch_tokens or experts.hbm"
             )
     if not (blocks := budget_bytes // decoder.block_bytes):
         raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes is less than one block")
     cache = new_cache(decoder, blocks)
     recorded: list[Recorded] = []
     most_rows = min(settings.max_running, settings.max_batch_tokens)
-    micro_batches = (
-        1 if experts.is_local else settings.micro_batches or MicroBatchPolicy(MAX_IN_FLIGHT, settings.shares_cores)
-    )
+    micro_batches: int | MicroBatchPolicy = 1
+    if not isinstance(experts, LocalExperts):
+        micro_batches = settings.micro_batches or MicroBatchPolicy(MAX_IN_FLIGHT, settings.shares_cores)
     if on_gpu and settings.cuda_graphs:
         for index in range(1 if micro_batches == 1 else _GRAPHED_MICRO_BATCHES):
             recorded.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))

@@ -15,6 +15,7 @@ from moesaic.workers.exchange.remote import RemoteExperts
 from moesaic.workers.exchange.seam import Experts
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.experts.local import LocalExperts
+from moesaic.workers.experts.store import budgets_on
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_and_kernels
 from moesaic.workers.timeline import Timeline
@@ -45,7 +46,9 @@ class AttentionWorker:
             )
             links = {link.peer_id: link.description for link in remote.links}
         else:
-            self._experts = LocalExperts(model, kernels, max_rows)
+            self._experts = LocalExperts(
+                model, kernels, max_rows, budgets_on(kernels.device, settings.dram_bytes, settings.hbm_bytes)
+            )
         runner, blocks = assemble_runner(decoder, self._experts, attention, timeline)
         engine.start(Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache), runner)
 
@@ -55,12 +58,16 @@ class AttentionWorker:
             experts=0 if links else model.spec.layers * model.spec.experts,
             kv_cache_bytes=blocks * decoder.block_bytes,
             links=links,
+            tiers=self.measure().tiers,
         )
         self.info = WorkerInfo(self._service.address, status)
 
     def measure(self) -> WorkerStatus:
         """The fields of the status that change while it serves."""
-        return measure_device(self._device)
+        status = measure_device(self._device)
+        if isinstance(self._experts, LocalExperts):
+            status.MergeFrom(WorkerStatus(tiers=self._experts.store.measure()))
+        return status
 
     def close(self) -> None:
         self._engine.close()

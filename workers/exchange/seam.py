@@ -17,7 +17,7 @@ class Waits:
 
 
 class Experts(Protocol):
-    is_local: bool  # whether its work stays on the decoder's device, so that a CUDA graph can hold it
+    is_local: bool  # whether its work is nothing but kernels on the decoder's device, so that one recording can hold it
     waits: Waits
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:

@@ -1,29 +1,88 @@
-"""A set of experts, packed in memory."""
+"""A worker's experts: all in memory if its budget allows, and in tiers if not."""
 
+import contextlib
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from moesaic.workers.kernels.interface import ExpertTable, Kernels
-from moesaic.workers.kernels.memory import allocate
+from moesaic.protos.admin_pb2 import TierStatus
+from moesaic.protos.settings import expert_budget
+from moesaic.workers.experts.loader import MOST_READERS, Loader
+from moesaic.workers.experts.residency import Key
+from moesaic.workers.experts.tiered import TieredExperts
+from moesaic.workers.experts.tiers import Budget
+from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.interface import ABSENT, ExpertTable, Kernels
+from moesaic.workers.kernels.memory import CPU, allocate
 from moesaic.workers.models.families import Model
-from moesaic.workers.models.tensors import read_expert
+from moesaic.workers.models.shards import buffer_bytes
 
 
-class ExpertStore:
-    def __init__(self, model: Model, kernels: Kernels, held: Sequence[tuple[int, int]]) -> None:
-        """Loads the (layer, expert) pairs in `held`, and reads no others."""
-        spec = model.spec
-        self._kernels = kernels
-        expert_bytes = kernels.expert_bytes(spec.width, spec.expert_width)
-        blobs = allocate((max(len(held), 1), expert_bytes), torch.uint8, kernels.device)
-        slots = torch.full((spec.layers, spec.experts), -1, dtype=torch.int32)
-        for slot, (layer, expert) in enumerate(held):
-            kernels.pack_expert(*read_expert(model.weights.layers[layer].experts[expert], kernels.dtype), blobs[slot])
-            slots[layer, expert] = slot
-        self._tables = [ExpertTable(blobs, layer_slots, spec.expert_width) for layer_slots in slots.to(kernels.device)]
+class ExpertStore(Protocol):
+    is_resident: bool  # then `run` is one kernel call, which a recording can hold
 
     def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
         """One output row for each id that is not negative, as in `Kernels.experts`."""
+
+    def measure(self) -> dict[str, TierStatus]:
+        """Any thread may call this."""
+
+    def close(self) -> None: ...
+
+
+def budgets_on(device: torch.device, dram_bytes: int | None = None, hbm_bytes: int | None = None) -> list[Budget]:
+    dram = Budget("dram", CPU, dram_bytes)
+    return [dram] if device.type != "cuda" else [Budget("hbm", device, hbm_bytes), dram]
+
+
+def open_store(model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget] = ()) -> ExpertStore:
+    """Reads only the experts in `held`. A GPU's budget that is left open follows from its free memory."""
+    layers, (first, *lower) = model.weights.layers, budgets or budgets_on(kernels.device)
+    all_bytes = sum(kernels.expert_bytes(layers[layer].expert_format) for layer, _ in held)
+    if first.size_bytes is None and first.device.type == "cuda":
+        first = first._replace(size_bytes=expert_budget(all_bytes, torch.cuda.mem_get_info(first.device)[0]))
+    one_bytes = max(buffer_bytes(expert.extents) for layer in layers for expert in layer.experts)
+    if first.size_bytes is None or first.size_bytes >= all_bytes:
+        return ResidentExperts(model, kernels, held, first, one_bytes)
+    return TieredExperts(model, kernels, held, [first, *lower], one_bytes)
+
+
+class ResidentExperts:
+    is_resident = True
+
+    def __init__(self, model: Model, kernels: Kernels, held: Sequence[Key], budget: Budget, buffer_bytes: int) -> None:
+        layers, by_format = model.weights.layers, defaultdict[ExpertFormat, list[Key]](list)
+        for key in held:
+            by_format[layers[key[0]].expert_format].append(key)
+        blobs = {
+            form: allocate((max(len(by_format[form]), 1), kernels.expert_bytes(form)), torch.uint8, kernels.device)
+            for form in {layer.expert_format for layer in layers}
+        }
+        slots, loads = torch.full((len(layers), model.spec.experts), ABSENT, dtype=torch.int32), []
+        # Through the page cache, which makes the next start quick.
+        with contextlib.closing(Loader(kernels, MOST_READERS, buffer_bytes, direct=False)) as loader:
+            for form, keys in by_format.items():
+                for slot, (layer, expert) in enumerate(keys):
+                    loads.append(loader.submit(layers[layer].experts[expert], [blobs[form][slot]]))
+                    slots[layer, expert] = slot
+            for load in loads:
+                load.result()
+        self._kernels = kernels
+        self._tables = [
+            ExpertTable(blobs[layer.expert_format], own, layer.expert_format)
+            for layer, own in zip(layers, slots.to(kernels.device), strict=True)
+        ]
+        size_bytes = sum(len(keys) * blobs[form].shape[1] for form, keys in by_format.items())
+        self._tiers = {budget.name: TierStatus(budget_bytes=budget.size_bytes or size_bytes, resident_bytes=size_bytes)}
+
+    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
         return self._kernels.experts(rows, expert_ids, self._tables[layer], out)
+
+    def measure(self) -> dict[str, TierStatus]:
+        return self._tiers
+
+    def close(self) -> None:
+        pass

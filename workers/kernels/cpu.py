@@ -7,6 +7,7 @@ from torch import Tensor, float32, int32, uint8
 
 from moesaic.protos.blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
 from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate
 
@@ -44,18 +45,19 @@ class CpuKernels:
         self._native.pack(_address(weight, self.dtype), outputs, inputs, data.data_ptr())
         return Matrix(data, outputs, inputs, None if bias is None else bias.float())
 
-    def expert_bytes(self, width: int, expert_width: int) -> int:
-        return self._native.expert_bytes(width, expert_width)
+    def expert_bytes(self, form: ExpertFormat) -> int:
+        return self._native.expert_bytes(form.numbers)
 
-    def pack_expert(self, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
-        inner, width = gate.shape
+    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+        dtype, gated_row, down_row = self.dtype, form.width, form.inner
+        if form.gated and form.down:
+            dtype, gated_row, down_row = int32, form.gated.row_words(form.width), form.down.row_words(form.inner)
         self._native.pack_expert(
-            _address(gate, self.dtype),
-            _address(up, self.dtype, inner, width),
-            _address(down, self.dtype, width, inner),
-            width,
-            inner,
-            _address(blob, uint8, self.expert_bytes(width, inner)),
+            form.numbers,
+            _address(gate, dtype, form.inner, gated_row),
+            _address(up, dtype, form.inner, gated_row),
+            _address(down, dtype, form.width, down_row),
+            _address(blob, uint8, self.expert_bytes(form)),
         )
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
@@ -149,17 +151,16 @@ class CpuKernels:
         return ids, weights
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
-        (tokens, width), top_k, out_rows = rows.shape, ids.shape[1], out.shape[0]
+        (tokens, top_k), width, out_rows = ids.shape, table.format.width, out.shape[0]
         return self._native.experts(
-            _address(rows, self.dtype),
+            table.format.numbers,
+            _address(rows, self.dtype, tokens, width),
             tokens,
-            _address(ids, int32, tokens, top_k),
+            _address(ids, int32),
             top_k,
             _address(table.blobs, uint8),
             _address(table.slots, int32),
             table.slots.shape[0],
-            width,
-            table.expert_width,
             _address(out, self.dtype, out_rows, width),
             out_rows,
         )

@@ -16,6 +16,10 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from moesaic.workers.kernels.formats import ExpertFormat
+
+ABSENT, LATER = -1, -2  # in place of an expert's slot: it may not be asked for, or another call will compute it
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -32,8 +36,8 @@ class ExpertTable:
     """Where one layer's experts lie."""
 
     blobs: Tensor  # [slots, expert_bytes] uint8
-    slots: Tensor  # [E], -1 for an expert that is not here
-    expert_width: int
+    slots: Tensor  # [E]
+    format: ExpertFormat
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,14 @@ class Kernels(Protocol):
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`."""
 
-    def expert_bytes(self, width: int, expert_width: int) -> int:
+    def expert_bytes(self, form: ExpertFormat) -> int:
         """The size of a packed expert."""
 
-    def pack_expert(self, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
-        """Lay out an expert ([I, W], [I, W] and [W, I]) in `blob`."""
+    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+        """Lay out an expert ([I, W], [I, W] and [W, I], or their quantized forms) in `blob`, which may be on the host.
+
+        Any thread may call this at any time.
+        """
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
         """The shape of one block of one layer's KV cache. A new cache must be zeroed."""
@@ -96,9 +103,9 @@ class Kernels(Protocol):
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         """Write down(silu(gate(row)) * up(row)) to `out` for each of the [T, K] `ids` that is not negative.
 
-        `out` has a row for each, in the order of `ids`. A token names no expert twice. An expert that is not in
-        `table` raises ValueError, or gives NaNs where the host could only learn of it by waiting. Returns the
-        number of experts that it read, or 0 for the same reason.
+        `out` has a row for each, in the order of `ids`. A token names no expert twice. The rows of an expert whose
+        slot is LATER are left as they are. An ABSENT one raises ValueError, or gives NaNs where the host could only
+        learn of it by waiting. Returns the number of experts that it read, or 0 for the same reason.
         """
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from moesaic.protos.errors import ConfigError
+
 CPU = torch.device("cpu")
 _HUGE_PAGE_BYTES = 2 << 20
 
@@ -27,6 +29,18 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = 
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % _HUGE_PAGE_BYTES
     return raw[start : start + size].view(dtype).view(shape)
+
+
+def pin(tensor: Tensor) -> Tensor:
+    """Lock a host tensor's pages for a GPU's copies, for as long as it lives.
+
+    torch's own pinned memory rounds a size up to a power of two, which would break a budget.
+    """
+    runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+        raise ConfigError(f"cannot pin {tensor.nbytes >> 20:,} MiB of host memory: lower experts.dram")
+    weakref.finalize(tensor, runtime.cudaHostUnregister, tensor.data_ptr())
+    return tensor
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
+from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Heads, Matrix, Paging
 from moesaic.workers.kernels.memory import CPU
+from moesaic.workers.kernels.quantized import dequantize
 
 
 def _each_row(rows: Tensor, width: int, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -39,11 +41,11 @@ class ReferenceKernels:
         outputs, inputs = weight.shape
         return Matrix(weight, outputs, inputs, None if bias is None else bias.float())
 
-    def expert_bytes(self, width: int, expert_width: int) -> int:
-        return 3 * width * expert_width * self.dtype.itemsize
+    def expert_bytes(self, form: ExpertFormat) -> int:
+        return sum(form.matrix_bytes(self.dtype.itemsize))
 
-    def pack_expert(self, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
-        torch.cat([gate.flatten(), up.flatten(), down.flatten()], out=blob.view(self.dtype))
+    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+        torch.cat([gate.flatten(), up.flatten(), down.flatten()], out=blob.view(gate.dtype))
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2, heads.kv_heads, heads.dim)
@@ -93,17 +95,19 @@ class ReferenceKernels:
         wanted = ids[tokens, ranks]
         if len(wanted) != len(out):
             raise ValueError(f"{len(wanted)} pairs came for {len(out)} outputs")
-        width, inner = rows.shape[1], table.expert_width
+        used = 0
         for expert in sorted(set(wanted.tolist())):
-            if expert >= len(table.slots) or table.slots[expert] < 0:
+            if expert >= len(table.slots) or table.slots[expert] == ABSENT:
                 raise ValueError(f"expert {expert} is not held here")
-            gate, up, down = table.blobs[int(table.slots[expert])].view(self.dtype).chunk(3)
+            if table.slots[expert] == LATER:
+                continue
+            gate, up, down = self._unpack_expert(table.format, table.blobs[int(table.slots[expert])])
             pairs = torch.nonzero(wanted == expert)[:, 0]
             inputs = rows[tokens[pairs]]
-            gates = _each_row(_product(inputs, gate.view(inner, width)), inner, silu)
-            hidden = (gates * _product(inputs, up.view(inner, width))).to(self.dtype)
-            out[pairs] = _product(hidden, down.view(width, inner)).to(self.dtype)
-        return len(set(wanted.tolist()))
+            hidden = (_each_row(_product(inputs, gate), len(gate), silu) * _product(inputs, up)).to(self.dtype)
+            out[pairs] = _product(hidden, down).to(self.dtype)
+            used += 1
+        return used
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
         total = torch.zeros(len(order), outputs.shape[1])
@@ -113,3 +117,12 @@ class ReferenceKernels:
 
     def rest(self) -> None:
         pass
+
+    def _unpack_expert(self, form: ExpertFormat, blob: Tensor) -> tuple[Tensor, ...]:
+        gated, down = blob.view(torch.int32 if form.gated else self.dtype).tensor_split(
+            [form.matrix_bytes(self.dtype.itemsize)[0] // (4 if form.gated else self.dtype.itemsize)]
+        )
+        gated, down = gated.view(2 * form.inner, -1), down.view(form.width, -1)
+        if form.gated and form.down:
+            gated, down = dequantize(gated, form.gated, form.width), dequantize(down, form.down, form.inner)
+        return *gated.chunk(2), down

@@ -3,17 +3,26 @@
 import hashlib
 import json
 import math
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.protos.files import read_json
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _SINGLE_SHARD = "model.safetensors"
-_ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
+_FLOATS = ("BF16", "F16", "F32")
+_ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I8": 1, "U8": 1, "BOOL": 1, "I16": 2, "I32": 4, "I64": 8}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
+
+def stamp_of(descriptor: int) -> tuple[int, int]:
+    """It changes when a file is written to, cut short or replaced."""
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Extent:
     offset: int
     dtype: str
     shape: tuple[int, ...]
+    name: str = ""  # of the whole tensor
+    stamp: tuple[int, int] = (0, 0)  # of the file, when its header was read
 
     @property
     def elements(self) -> int:
@@ -32,6 +43,10 @@ class Extent:
     @property
     def nbytes(self) -> int:
         return self.elements * _ELEMENT_BYTES[self.dtype]
+
+    @property
+    def extents(self) -> tuple["Extent", ...]:
+        return (self,)
 
     def rows(self, start: int, stop: int) -> "Extent":
         offset = self.offset + start * self.nbytes // self.shape[0]
@@ -47,12 +62,12 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._digest = hashlib.sha256()
-        if (folder / _INDEX).exists():
+        if (folder / INDEX).exists():
             self._extents = self._read_indexed()
         elif (folder / _SINGLE_SHARD).exists():
             self._extents = self._read_shard(folder / _SINGLE_SHARD)
         else:
-            raise CheckpointError(f"{folder} has neither {_SINGLE_SHARD} nor {_INDEX}")
+            raise CheckpointError(f"{folder} has neither {_SINGLE_SHARD} nor {INDEX}")
 
     @property
     def fingerprint(self) -> str:
@@ -62,21 +77,28 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._extents
 
-    def tensor(self, name: str, *shape: int) -> Extent:
-        """The tensor of that name, which must have that shape."""
+    def __iter__(self) -> Iterator[Extent]:
+        return iter(self._extents.values())
+
+    def __getitem__(self, name: str) -> Extent:
         extent = self._extents.get(name)
         if extent is None:
             raise CheckpointError(f"the checkpoint in {self._folder} has no tensor {name}")
+        return extent
+
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOATS) -> Extent:
+        """The tensor of that name, which must have that shape."""
+        extent = self[name]
         if extent.shape != shape:
             raise CheckpointError(f"{name} in {extent.path} has shape {extent.shape}, but config.json implies {shape}")
-        if extent.dtype not in _ELEMENT_BYTES:
-            raise CheckpointError(f"{name} in {extent.path} is {extent.dtype}; supported: {', '.join(_ELEMENT_BYTES)}")
+        if extent.dtype not in dtypes:
+            raise CheckpointError(f"{name} in {extent.path} is {extent.dtype}; supported: {', '.join(dtypes)}")
         return extent
 
     def _read_indexed(self) -> dict[str, Extent]:
-        homes = read_json(self._folder / _INDEX).get("weight_map")
+        homes = read_json(self._folder / INDEX).get("weight_map")
         if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
-            raise CheckpointError(f"{self._folder / _INDEX} has no valid weight_map")
+            raise CheckpointError(f"{self._folder / INDEX} has no valid weight_map")
         shards = {shard: self._read_shard(self._folder / shard) for shard in sorted(set(homes.values()))}
         for name, shard in homes.items():
             if name not in shards[shard]:
@@ -85,8 +107,8 @@ class Checkpoint:
 
     def _read_shard(self, path: Path) -> dict[str, Extent]:
         try:
-            size = path.stat().st_size
             with path.open("rb") as file:
+                size, _ = stamp = stamp_of(file.fileno())
                 data_start = 8 + int.from_bytes(file.read(8), "little")
                 if data_start > min(size, _MAX_HEADER_BYTES):
                     raise CheckpointError(f"shard {path} is cut short, or is not a safetensors file")
@@ -97,13 +119,13 @@ class Checkpoint:
                     self._digest.update(file.read(_SAMPLE_BYTES))
         except OSError as error:
             raise CheckpointError(f"cannot read shard {path}: {error.strerror}") from None
-        extents, data_end = _parse_header(path, header, data_start)
+        extents, data_end = _parse_header(path, stamp, header, data_start)
         if size < data_end:
             raise CheckpointError(f"shard {path} is cut short: it has {size:,} of {data_end:,} bytes")
         return extents
 
 
-def _parse_header(path: Path, header: bytes, data_start: int) -> tuple[dict[str, Extent], int]:
+def _parse_header(path: Path, stamp: tuple[int, int], header: bytes, data_start: int) -> tuple[dict[str, Extent], int]:
     """A shard's tensors, and where the last one ends."""
     extents, data_end = {}, data_start
     try:
@@ -111,7 +133,9 @@ def _parse_header(path: Path, header: bytes, data_start: int) -> tuple[dict[str,
             if name == "__metadata__":
                 continue
             start, end = entry["data_offsets"]
-            extent = extents[name] = Extent(path, data_start + start, entry["dtype"], tuple(entry["shape"]))
+            extent = extents[name] = Extent(
+                path, data_start + start, entry["dtype"], tuple(entry["shape"]), name, stamp
+            )
             if start < 0 or (extent.dtype in _ELEMENT_BYTES and extent.nbytes != end - start):
                 raise ValueError(f"the offsets of {name} do not fit its shape")
             data_end = max(data_end, data_start + end)

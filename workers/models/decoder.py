@@ -1,7 +1,7 @@
 """The forward pass of everything but the experts. Dimensions are as in `kernels.interface`."""
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -10,12 +10,13 @@ from torch import Tensor
 
 from moesaic.protos.blocks import blocks_for
 from moesaic.workers.exchange.seam import Experts
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Matrix, Paging
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint import Extent
 from moesaic.workers.models.families import Model
-from moesaic.workers.models.spec import ExpertWeights, LayerWeights, ModelSpec, Projection
-from moesaic.workers.models.tensors import read_expert, read_tensor
+from moesaic.workers.models.spec import LayerWeights, ModelSpec, Projection, SharedWeights
+from moesaic.workers.models.tensors import read_tensor
 
 # A forward pass pauses in each layer while its rows are with the experts, so that another can run meanwhile.
 Pass: TypeAlias = Generator[int, None, Tensor]
@@ -49,7 +50,8 @@ class _Layer:
 
 
 class Decoder:
-    def __init__(self, model: Model, kernels: Kernels, max_positions: int) -> None:
+    def __init__(self, model: Model, kernels: Kernels, max_positions: int, streaming: bool = False) -> None:
+        """A `streaming` decoder holds one layer at a time, and can run only once."""
         spec, weights = model.spec, model.weights
         self.spec = spec
         self.kernels = kernels
@@ -59,7 +61,8 @@ class Decoder:
         self.most_blocks = blocks_for(max_positions)  # of one sequence
         self._rotations = _rotations(spec, max_positions).to(kernels.device)
         self._embedding = self._load(Projection((weights.embedding,)))
-        self._layers = [self._load_layer(layer) for layer in weights.layers]
+        layers = map(self._load_layer, weights.layers)
+        self._layers: Iterable[_Layer] = layers if streaming else list(layers)
         self._final_norm = self._load_norm(weights.final_norm)
         self._head = self._embedding if weights.head == weights.embedding else self._load(Projection((weights.head,)))
 
@@ -105,20 +108,23 @@ class Decoder:
         self.kernels.experts(rows, torch.zeros(len(rows), 1, dtype=torch.int32, device=rows.device), table, out)
         return out
 
-    def _load_shared(self, weights: ExpertWeights) -> ExpertTable:
-        kernels, inner = self.kernels, self.spec.shared_width
-        blobs = allocate((1, kernels.expert_bytes(self.spec.width, inner)), torch.uint8, kernels.device)
-        kernels.pack_expert(*read_expert(weights, kernels.dtype), blobs[0])
-        return ExpertTable(blobs, allocate((1,), torch.int32, kernels.device), inner)
+    def _load_shared(self, weights: SharedWeights) -> ExpertTable:
+        kernels, form = self.kernels, ExpertFormat(self.spec.width, self.spec.shared_width)
+        blobs = allocate((1, kernels.expert_bytes(form)), torch.uint8, kernels.device)
+        gate, up = self._stack(weights.gated).chunk(2)
+        kernels.pack_expert(form, gate, up, read_tensor(weights.down, kernels.dtype), blobs[0])
+        return ExpertTable(blobs, allocate((1,), torch.int32, kernels.device), form)
+
+    def _stack(self, projection: Projection) -> Tensor:
+        weights = [read_tensor(weight, self.kernels.dtype) for weight in projection.weights]
+        return weights[0] if len(weights) == 1 else torch.cat(weights)
 
     def _load(self, projection: Projection) -> Matrix:
-        weights = [read_tensor(extent, self.kernels.dtype) for extent in projection.weights]
         biases = [read_tensor(extent, torch.float32) for extent in projection.biases]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        return self.kernels.pack(weight, torch.cat(biases) if biases else None)
+        return self.kernels.pack(self._stack(projection), torch.cat(biases) if biases else None)
 
     def _load_norm(self, extent: Extent) -> Tensor:
-        return read_tensor(extent, torch.float32).to(self.kernels.device)
+        return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)
 
     def _load_layer(self, weights: LayerWeights) -> _Layer:
         return _Layer(

@@ -8,6 +8,7 @@ from typing import Protocol
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models import granite
 from moesaic.workers.models.checkpoint import Checkpoint
+from moesaic.workers.models.compressed import Matrices, check_quantization
 from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.spec import ModelSpec, ModelWeights
 
@@ -15,7 +16,10 @@ from moesaic.workers.models.spec import ModelSpec, ModelWeights
 class Family(Protocol):
     def describe(self, config: ModelConfig) -> ModelSpec: ...
 
-    def locate(self, spec: ModelSpec, checkpoint: Checkpoint) -> ModelWeights: ...
+    def locate(self, spec: ModelSpec, matrices: Matrices) -> ModelWeights: ...
+
+    def expert_modules(self, layer: int, expert: int) -> tuple[str, ...]:
+        """The names of an expert's gate, up and down matrices, in a checkpoint that stores each by itself."""
 
 
 FAMILIES: dict[str, Family] = {"granitemoe": granite, "granitemoeshared": granite}
@@ -36,8 +40,7 @@ def describe_model(folder: Path) -> tuple[Family, ModelSpec]:
     if model_type not in FAMILIES:
         raise CheckpointError(f"model_type '{model_type}' is not supported; supported: {', '.join(FAMILIES)}")
     if quantization := config.values.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise CheckpointError(f"quantized checkpoints ('{method}') are not supported; use BF16, F16 or F32 weights")
+        check_quantization(quantization)
     family = FAMILIES[model_type]
     return family, family.describe(config)
 
@@ -47,4 +50,5 @@ def open_model(folder: Path) -> Model:
     family, spec = describe_model(folder)
     checkpoint = Checkpoint(folder)
     fingerprint = hashlib.sha256(f"{spec}{checkpoint.fingerprint}".encode()).hexdigest()[:16]
-    return Model(folder, spec, family.locate(spec, checkpoint), fingerprint)
+    matrices = Matrices(checkpoint, ModelConfig(folder).values.get("quantization_config"))
+    return Model(folder, spec, family.locate(spec, matrices), fingerprint)

@@ -1,9 +1,13 @@
 """A model in Moesaic's terms: its dimensions, and where each of its weights lies. A family fills these in."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 from moesaic.protos.errors import CheckpointError
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.models.checkpoint import Extent
+from moesaic.workers.models.compressed import Packed, Weight
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,30 @@ class ModelSpec:
 class Projection:
     """A matrix made by stacking `weights`, and its bias, if any, made likewise."""
 
-    weights: tuple[Extent, ...]
+    weights: tuple[Weight, ...]
     biases: tuple[Extent, ...] = ()
 
 
-@dataclass(frozen=True)
-class ExpertWeights:
-    gate: Extent
-    up: Extent
-    down: Extent
+class ExpertWeights(NamedTuple):
+    gate: Weight
+    up: Weight
+    down: Weight
+
+    @property
+    def extents(self) -> list[Extent]:
+        return [extent for weight in self for extent in weight.extents]
+
+    @property
+    def format(self) -> ExpertFormat:
+        gate, up, down = (weight.quantization if isinstance(weight, Packed) else None for weight in self)
+        if gate != up or bool(gate) != bool(down):
+            raise CheckpointError(f"{self.extents[0].name} is quantized unlike the other matrices of its expert")
+        return ExpertFormat(self.down.shape[0], self.down.shape[1], gate, down)
+
+
+class SharedWeights(NamedTuple):
+    gated: Projection  # the gate's rows, then up's
+    down: Weight
 
 
 @dataclass(frozen=True)
@@ -60,7 +79,16 @@ class LayerWeights:
     expert_norm: Extent
     gate: Projection
     experts: tuple[ExpertWeights, ...]
-    shared: ExpertWeights | None
+    shared: SharedWeights | None
+
+    def __post_init__(self) -> None:
+        for expert in self.experts:
+            if expert.format != self.expert_format:
+                raise CheckpointError(f"{expert.extents[0].name} is quantized unlike the other experts of its layer")
+
+    @cached_property
+    def expert_format(self) -> ExpertFormat:
+        return self.experts[0].format
 
 
 @dataclass(frozen=True)
@@ -68,7 +96,7 @@ class ModelWeights:
     embedding: Extent
     layers: tuple[LayerWeights, ...]
     final_norm: Extent
-    head: Extent  # equal to `embedding` when they are tied
+    head: Weight  # equal to `embedding` when they are tied
 
     @property
     def dense_elements(self) -> int:

@@ -21,10 +21,13 @@ from moesaic.workers.attention.assembly import new_cache
 from moesaic.workers.attention.batch import HostBatch
 from moesaic.workers.attention.sampling import Query
 from moesaic.workers.attention.sequence import Chunk, Sequence
-from moesaic.workers.experts import local
+from moesaic.workers.experts import loader, local
+from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
-from moesaic.workers.models import decoder, granite, tensors
+from moesaic.workers.kernels.interface import ExpertTable
+from moesaic.workers.models import decoder, granite
 from moesaic.workers.models.checkpoint import Extent
+from moesaic.workers.models.compressed import Matrices
 from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.families import Model
 
@@ -41,18 +44,18 @@ class NoDriver:
 
 class AnyCheckpoint:
     def __contains__(self, name):
-        return True
+        return "packed" not in name
 
     def tensor(self, name, *shape):
         return Extent(Path(name), 0, "BF16", shape)
 
 
 def run_steps(folder, shared_bytes):
-    decoder.read_tensor = tensors.read_tensor = lambda extent, dtype: torch.empty(
-        extent.shape, dtype=dtype, device=META
-    )
+    decoder.read_tensor = lambda extent, dtype: torch.empty(extent.shape, dtype=dtype, device=META)
+    loader.Loader._load = lambda *arguments: None
+    loader.SideStream = lambda device: None
     spec = granite.describe(ModelConfig(folder))
-    model = Model(folder, spec, granite.locate(spec, AnyCheckpoint()), "")
+    model = Model(folder, spec, granite.locate(spec, Matrices(AnyCheckpoint())), "")
     kernels = TritonKernels("", torch.bfloat16, META, shared_bytes)
     layers, experts = decoder.Decoder(model, kernels, 8192), local.LocalExperts(model, kernels, 4096)
     options = {"temperature": 1, "top_k": 5, "top_p": 0.5, "presence_penalty": 1, "logprobs": 2}
@@ -64,6 +67,13 @@ def run_steps(folder, shared_bytes):
             decoder.finish(layers.forward(HostBatch.of(chunks).to(META), new_cache(layers, 4), experts))
         )
         device_sampler._results(logits, [Query(chunk.sequence, chunk.end - 1) for chunk in chunks])
+    for quantization in (Quantization(4, 32), Quantization(8, 128)):
+        form = ExpertFormat(spec.width, spec.expert_width, quantization, quantization)
+        with META:
+            blobs = torch.empty(2, kernels.expert_bytes(form), dtype=torch.uint8)
+            rows, ids = torch.empty(3, spec.width, dtype=kernels.dtype), torch.empty(3, spec.top_k, dtype=torch.int32)
+            table = ExpertTable(blobs, torch.empty(spec.experts, dtype=torch.int32), form)
+        kernels.experts(rows, ids, table, rows.repeat(spec.top_k, 1))
 
 
 def describe(kernel):

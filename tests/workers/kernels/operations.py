@@ -5,13 +5,19 @@ import random
 
 import torch
 
+from bench.weights import random_expert
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Paging
 
+# Groups of one block, of several and of a whole row; and one expert with both widths of level.
+INT4 = ExpertFormat(160, 96, Quantization(4, 32), Quantization(4, 96))
+INT8 = ExpertFormat(128, 192, Quantization(8, 128), Quantization(8, 32))
+MIXED = ExpertFormat(64, 32, Quantization(4, 64), Quantization(8, 32))
 
-def random_experts(count, width, inner, dtype):
-    shapes = [(inner, width), (inner, width), (width, inner)]
-    return [[(torch.randn(shape) / shape[1] ** 0.5).to(dtype) for shape in shapes] for _ in range(count)]
+
+def random_experts(count, form, dtype):
+    return [random_expert(form, dtype) for _ in range(count)]
 
 
 def random_ids(tokens, experts, top_k):
@@ -20,13 +26,12 @@ def random_ids(tokens, experts, top_k):
     return ids.masked_fill(torch.rand(tokens, top_k) < 0.25, -1).contiguous()
 
 
-def expert_table(kernels, experts):
-    inner, width = experts[0][0].shape
-    blobs = torch.full((len(experts), kernels.expert_bytes(width, inner)), 255, dtype=torch.uint8)
+def expert_table(kernels, form, experts):
+    blobs = torch.full((len(experts), kernels.expert_bytes(form)), 255, dtype=torch.uint8)
     slots = torch.arange(len(experts), dtype=torch.int32).flip(0)
     for slot, weights in zip(slots, experts, strict=True):
-        kernels.pack_expert(*weights, blobs[slot])
-    return ExpertTable(blobs, slots, inner)
+        kernels.pack_expert(form, *weights, blobs[slot])
+    return ExpertTable(blobs, slots, form)
 
 
 def run_experts(kernels, table, rows, ids):

@@ -4,10 +4,14 @@ import pytest
 import torch
 
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.kernels.interface import Heads
+from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.interface import ABSENT, LATER, Heads
 from moesaic.workers.kernels.reference import ReferenceKernels
 from moesaic.workers.kernels.select import available_kernels, load_kernels
 from tests.workers.kernels.operations import (
+    INT4,
+    INT8,
+    MIXED,
     expert_table,
     random_experts,
     random_ids,
@@ -91,24 +95,48 @@ def test_gate(kernels, reference, dtype, experts, top_k):
     assert torch.equal(ids.long(), logits.sort(descending=True, stable=True).indices[:, :top_k])
 
 
-@pytest.mark.parametrize(("tokens", "width", "inner"), [(1, 5, 3), (3, 70, 41), (40, 129, 100), (260, 1100, 7)])
-def test_experts(kernels, reference, dtype, tokens, width, inner):
-    experts = random_experts(5, width, inner, dtype)
-    rows, ids = torch.randn(tokens, width).to(dtype), random_ids(tokens, 5, 3)
-    actual, expected = (run_experts(k, expert_table(k, experts), rows, ids) for k in (kernels, reference))
+@pytest.mark.parametrize(
+    ("tokens", "form"),
+    [
+        (1, ExpertFormat(5, 3)),
+        (3, ExpertFormat(70, 41)),
+        (40, ExpertFormat(129, 100)),
+        (260, ExpertFormat(1100, 7)),
+        (4, INT4),
+        (20, INT8),
+        (130, MIXED),
+    ],
+)
+def test_experts(kernels, reference, dtype, tokens, form):
+    experts = random_experts(5, form, dtype)
+    rows, ids = torch.randn(tokens, form.width).to(dtype), random_ids(tokens, 5, 3)
+    actual, expected = (run_experts(k, expert_table(k, form, experts), rows, ids) for k in (kernels, reference))
     assert_close(actual, expected)
+
+
+def test_experts_left_for_later_keep_their_rows_and_change_no_others(kernels, dtype):
+    form = ExpertFormat(9, 5)
+    table, rows = expert_table(kernels, form, random_experts(3, form, dtype)), torch.randn(9, 9).to(dtype)
+    ids = random_ids(9, 3, 2)
+    whole = run_experts(kernels, table, rows, ids)
+    table.slots[1], out = LATER, torch.full_like(whole, 7)
+    kernels.experts(rows, ids, table, out)
+    assert torch.equal(out, whole.masked_fill(ids[ids >= 0, None] == 1, 7))
 
 
 def test_the_activation_survives_huge_inputs(kernels, dtype):
     one = torch.ones(1, 1, dtype=dtype)
     rows = torch.tensor([[-1e4], [-95], [0], [95], [torch.finfo(dtype).max ** 0.25]]).to(dtype)
-    out = run_experts(kernels, expert_table(kernels, [[one] * 3]), rows, torch.zeros(5, 1, dtype=torch.int32))
+    out = run_experts(
+        kernels, expert_table(kernels, ExpertFormat(1, 1), [[one] * 3]), rows, torch.zeros(5, 1, dtype=torch.int32)
+    )
     assert_close(out, rows.relu() * rows)
 
 
 def test_an_expert_that_is_not_held_never_passes_for_one_that_is(kernels, kernel_set, dtype):
-    table, rows = expert_table(kernels, random_experts(2, 8, 8, dtype)), torch.ones(1, 8, dtype=dtype)
-    table.slots[1] = -1
+    form = ExpertFormat(8, 8)
+    table, rows = expert_table(kernels, form, random_experts(2, form, dtype)), torch.ones(1, 8, dtype=dtype)
+    table.slots[1] = ABSENT
     if kernel_set == "triton":
         held, absent = run_experts(kernels, table, rows, torch.tensor([[0, 1]], dtype=torch.int32))
         assert (held.isfinite().all(), absent.isnan().all()) == (True, True)

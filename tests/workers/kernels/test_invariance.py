@@ -1,9 +1,12 @@
 """A token's bits depend neither on its company nor on the thread count."""
 
+import pytest
 import torch
 
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import Heads
 from tests.workers.kernels.operations import (
+    MIXED,
     expert_table,
     random_experts,
     random_ids,
@@ -29,10 +32,11 @@ def test_products_norm_and_gate(with_threads, dtype):
             assert torch.equal(part, whole[batch])
 
 
-def test_experts(with_threads, dtype):
+@pytest.mark.parametrize("form", [ExpertFormat(150, 75), MIXED], ids=["plain", "quantized"])
+def test_experts(with_threads, dtype, form):
     kernels = with_threads(3)
-    table = expert_table(kernels, random_experts(4, 150, 75, dtype))
-    rows, ids = torch.randn(100, 150).to(dtype), random_ids(100, 4, 2)
+    table = expert_table(kernels, form, random_experts(4, form, dtype))
+    rows, ids = torch.randn(100, form.width).to(dtype), random_ids(100, 4, 2)
     together = run_experts(kernels, table, rows, ids)
     starts = [0, *(ids >= 0).sum(1).cumsum(0).tolist()]
     for batch in BATCHES:

@@ -40,8 +40,8 @@ def test_triton_compiles_one_kernel_for_all_batches(tmp_path, capability, shared
     print(result.stdout)
     compiled = list(map(json.loads, result.stdout.splitlines()))
 
-    # The model has four dense matrices and two in an expert. No batch may add a variant.
-    assert Counter(kernel["name"] for kernel in compiled) == dict.fromkeys(KERNELS, 1) | {"linear": 4, "grouped": 2}
+    # The model has four dense matrices and two in an expert of each format. No batch may add a variant.
+    assert Counter(kernel["name"] for kernel in compiled) == dict.fromkeys(KERNELS, 1) | {"linear": 4, "grouped": 6}
     for kernel in compiled:
         assert kernel["shared_bytes"] <= shared_bytes, kernel
         if kernel["name"] in ("linear", "grouped", "attend"):

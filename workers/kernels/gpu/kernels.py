@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from moesaic.protos.blocks import BLOCK_TOKENS
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.gpu import attention, products, rowwise
 from moesaic.workers.kernels.gpu.tiles import SPAN_TOKENS, Tile, attention_tile, dense_tile, expert_tile
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
@@ -43,17 +44,16 @@ class TritonKernels:
         outputs, inputs = weight.shape
         return Matrix(weight.to(self.device), outputs, inputs, None if bias is None else bias.to(self.device, float32))
 
-    def expert_bytes(self, width: int, expert_width: int) -> int:
-        return _divide_up(3 * width * expert_width * self.dtype.itemsize, _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
+    def expert_bytes(self, form: ExpertFormat) -> int:
+        return _divide_up(sum(form.matrix_bytes(self.dtype.itemsize)), _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
 
-    def pack_expert(self, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
         """Gate and up rows alternate, so that one tile holds both factors of each hidden element."""
-        inner, width = gate.shape
-        elements = blob.view(self.dtype)
-        gated = elements[: 2 * inner * width].view(inner, 2, width)
+        elements, end = blob.view(gate.dtype), 2 * gate.numel()
+        gated = elements[:end].view(form.inner, 2, -1)
         gated[:, 0].copy_(gate)
         gated[:, 1].copy_(up)
-        elements[2 * inner * width : 3 * inner * width].copy_(down.flatten())
+        elements[end : end + down.numel()].copy_(down.flatten())
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (heads.kv_heads, 2, BLOCK_TOKENS, heads.dim)
@@ -149,14 +149,16 @@ class TritonKernels:
         return ids, weights
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
-        (tokens, width), pairs, experts, inner = rows.shape, len(out), len(table.slots), table.expert_width
+        tokens, pairs, experts, form = len(rows), len(out), len(table.slots), table.format
         members, counts = self._empty(int32, experts, tokens, 2), self._empty(int32, experts)
         products.group_pairs[(experts,)](ids, members, counts, tokens, pairs, ids.shape[1], _GROUPING_CHUNK)
 
-        tile, elements = expert_tile(self.dtype), table.blobs.view(self.dtype)
-        tiles = min(pairs, pairs // tile.rows + experts)
+        elements = table.blobs.view(int32 if form.gated else self.dtype)
 
         def multiply(inputs: Tensor, matrices: Tensor, outputs: int, results: Tensor, gated: bool) -> None:
+            bits, group = (form.gated if gated else form.down) or (0, 0)
+            tile = expert_tile(self.dtype, group)
+            tiles = min(pairs, pairs // tile.rows + experts)
             products.grouped[_divide_up(outputs, tile.columns), tiles](
                 inputs,
                 matrices,
@@ -169,12 +171,14 @@ class TritonKernels:
                 PADDED_EXPERTS=_padded(experts),
                 SLOT_STRIDE=elements.stride(0),
                 GATED=gated,
+                BITS=bits,
+                GROUP=group,
                 **self._product(outputs, inputs.shape[1], tile),
             )
 
-        hidden = self._empty(self.dtype, pairs, inner)
-        multiply(rows, elements, 2 * inner, hidden, gated=True)
-        multiply(hidden, elements[:, 2 * inner * width :], width, out, gated=False)
+        hidden, down_at = self._empty(self.dtype, pairs, form.inner), form.matrix_bytes(self.dtype.itemsize)[0]
+        multiply(rows, elements, 2 * form.inner, hidden, gated=True)
+        multiply(hidden, elements[:, down_at // elements.element_size() :], form.width, out, gated=False)
         return 0
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:

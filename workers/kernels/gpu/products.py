@@ -34,6 +34,38 @@ def _dot_tile(
 
 
 @triton.jit
+def _quantized_dot_tile(
+    rows: tl.tensor,
+    row_ids: tl.tensor,
+    present: tl.tensor,
+    matrix: tl.tensor,
+    columns: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """As `_dot_tile`. DEPTH divides GROUP, so each dot is over whole numbers, and its result takes one scale."""
+    FIELDS: tl.constexpr = 32 // BITS
+    ROW_WORDS: tl.constexpr = (INPUTS // FIELDS + INPUTS // GROUP + 3) // 4 * 4
+    left = rows + row_ids.to(tl.int64)[:, None] * INPUTS + tl.arange(0, DEPTH)[None, :]
+    starts = matrix + (columns % OUTPUTS).to(tl.int64) * ROW_WORDS
+    right = starts[:, None] + tl.arange(0, DEPTH // FIELDS)[None, :]
+    sums = tl.zeros((row_ids.shape[0], columns.shape[0]), tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        inputs = tl.load(left, present[:, None], 0.0)
+        groups = tl.load(starts + INPUTS // FIELDS + start // GROUP)
+        levels = (tl.load(right)[:, :, None] >> (tl.arange(0, FIELDS) * BITS)[None, None, :]) & ((1 << BITS) - 1)
+        weights = tl.reshape(levels, (columns.shape[0], DEPTH)) - (groups & 255)[:, None]
+        block = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), input_precision="ieee")
+        sums += block * (groups & -256).to(tl.float32, bitcast=True)[None, :]
+        left += DEPTH
+        right += DEPTH // FIELDS
+    return sums
+
+
+@triton.jit
 def _store_tile(
     out: tl.tensor, row_ids: tl.tensor, present: tl.tensor, columns: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
@@ -106,6 +138,8 @@ def grouped(
     PADDED_EXPERTS: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     GATED: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -128,13 +162,18 @@ def grouped(
     places = tl.load(members + 1, present, 0)
 
     slot = tl.load(slots + expert)
+    if slot < -1:  # LATER
+        return
     matrix = matrices + tl.maximum(slot, 0).to(tl.int64) * SLOT_STRIDE
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    row_ids = tl.load(members, present, 0) if GATED else places
+    if BITS:
+        sums = _quantized_dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH, BITS, GROUP)
+    else:
+        sums = _dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH)
     if GATED:
-        sums = _dot_tile(rows, tl.load(members, present, 0), present, matrix, columns, OUTPUTS, INPUTS, DEPTH)
         gate, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         halves = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
         _store_tile(out, places, present, halves, gate / (1 + tl.exp(tl.minimum(-gate, 88.0))) * up, OUTPUTS // 2)
     else:
-        sums = _dot_tile(rows, places, present, matrix, columns, OUTPUTS, INPUTS, DEPTH)
         _store_tile(out, places, present, columns, tl.where(slot < 0, float("nan"), sums), OUTPUTS)

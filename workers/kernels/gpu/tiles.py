@@ -1,5 +1,6 @@
 """The tiles of products and attention. They depend on the model and the dtype, never on the batch."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -30,8 +31,10 @@ def dense_tile(outputs: int, dtype: torch.dtype) -> Tile:
     return Tile(64, 64, 128, warps=4, most_stages=5) if outputs < 8192 else Tile(64, 128, 64, warps=4, most_stages=4)
 
 
-def expert_tile(dtype: torch.dtype) -> Tile:
+def expert_tile(dtype: torch.dtype, group: int) -> Tile:
     """Tall enough for prefill. At decode the rows that it lacks cost arithmetic but no memory traffic."""
+    if group and dtype is not torch.float32:  # a quantized product holds two tiles of sums
+        return Tile(64, 128, math.gcd(group, 128), warps=8, most_stages=3)
     return _FLOAT32 if dtype is torch.float32 else Tile(128, 128, 64, warps=8, most_stages=3)
 
 

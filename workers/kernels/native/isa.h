@@ -27,6 +27,11 @@ enum class Epilogue {
   kGated,    // a panel is half gate and half up columns: write silu(gate) * up as a staged row
 };
 
+// The rows of a matrix: `inputs` elements in the model's dtype if `bits` is 0, or else quantized as formats.py says.
+struct RowFormat {
+  int inputs, bits, group;
+};
+
 // Some rows times some panels of one matrix.
 struct Product {
   Dtype dtype;
@@ -35,7 +40,8 @@ struct Product {
   void* const* outputs;     // for each row, where its column 0 goes
   int row_count;
   const Word* panels;  // the matrix's panel 0
-  int words;
+  RowFormat format;
+  int words;  // of one column
   int first_panel, end_panel;
   int columns;
   const float* bias;
@@ -68,6 +74,9 @@ struct Isa {
   // Copies a row into the form that products read, padded to whole words.
   void (*stage)(Dtype, const void* row, int width, void* staged);
   void (*multiply)(const Product&);
+  // Makes a staged row fit for `multiply_quantized`, in place. It needs room for a float for each 32 elements.
+  void (*restage)(Dtype, RowFormat, void* staged);
+  void (*multiply_quantized)(const Product&);
   void (*attend)(const Attention&);
   // These three work on one token.
   void (*add_norm)(Dtype, float* residual, const float* delta, float scale, const float* weight, float eps,

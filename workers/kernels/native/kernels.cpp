@@ -13,6 +13,7 @@ constexpr int kTaskColumns = 64;        // a multiple of every panel width
 constexpr int kTaskTokens = 8;          // for the operations that work token by token
 constexpr int kGroupBytes = 256 << 10;  // a group's staged rows stay in the L2 cache while its panels go by
 constexpr int kMinGroupRows = 48;       // however wide the rows, a panel's trip from memory must pay
+constexpr int32_t kLater = -2;          // interface.LATER
 
 int divide_up(int a, int b) { return (a + b - 1) / b; }
 
@@ -59,15 +60,20 @@ int Kernels::panels(int outputs) const { return divide_up(outputs, isa_.panel_co
 
 int Kernels::padded_head_dim(int dim) const { return divide_up(dim, kHeadAlignment) * kHeadAlignment; }
 
-int64_t Kernels::matrix_bytes(int outputs, int inputs) const {
-  return int64_t(panels(outputs)) * isa_.panel_columns * words(inputs) * sizeof(Word);
+int64_t Kernels::row_bytes(RowFormat format) const {
+  if (!format.bits) return format.inputs * element_bytes_;
+  return divide_up(format.inputs * format.bits / 32 + format.inputs / format.group, 4) * 4 * sizeof(Word);
 }
 
-// An expert is its gate and up matrices, sharing each panel half and half, and then its down matrix.
-int64_t Kernels::gated_bytes(int width, int expert_width) const { return matrix_bytes(2 * expert_width, width); }
+int64_t Kernels::packed_bytes(int outputs, RowFormat format) const {
+  return int64_t(panels(outputs)) * isa_.panel_columns * divide_up(row_bytes(format), sizeof(Word)) * sizeof(Word);
+}
 
-int64_t Kernels::expert_bytes(int width, int expert_width) const {
-  return gated_bytes(width, expert_width) + matrix_bytes(width, expert_width);
+int64_t Kernels::matrix_bytes(int outputs, int inputs) const { return packed_bytes(outputs, {inputs, 0, 0}); }
+
+// An expert is its gate and up matrices, sharing each panel half and half, and then its down matrix.
+int64_t Kernels::expert_bytes(ExpertFormat format) const {
+  return packed_bytes(2 * format.down.inputs, format.gated) + packed_bytes(format.gated.inputs, format.down);
 }
 
 Heads Kernels::heads(int query_heads, int kv_heads, int dim) const {
@@ -77,47 +83,50 @@ Heads Kernels::heads(int query_heads, int kv_heads, int dim) const {
   return {query_heads, kv_heads, dim, padded_head_dim(dim)};
 }
 
-// `source(panel, column)` gives that column's weights, or null for padding.
+// `source(column)` gives that column's weights, or null for padding.
 template <class Source>
-void Kernels::pack_panels(int panel_count, int inputs, void* packed, const Source& source) {
-  const ptrdiff_t columns = isa_.panel_columns, word_count = words(inputs);
-  const int whole_words = inputs * element_bytes_ / sizeof(Word);
-  const std::vector<Word> zeros(word_count);
-  pool_.run(panel_count, [&](int panel) {
-    const char* from[kTaskColumns];
-    for (int column = 0; column < columns; ++column) {
-      const char* weights = source(panel, column);
-      from[column] = weights ? weights : bytes(zeros.data());
-    }
-    Word* to = static_cast<Word*>(packed) + panel * word_count * columns;
-    int word = 0;
-    for (; word + 4 <= whole_words; word += 4, to += 4 * columns)
-      for (int column = 0; column < columns; column += 4) transpose_4x4(from + column, word, to + column, columns);
-    for (; word < whole_words; ++word)
-      for (int column = 0; column < columns; ++column)
-        std::memcpy(to++, from[column] + word * sizeof(Word), sizeof(Word));
-    for (int column = 0; whole_words < word_count && column < columns; ++column) {
-      to[column] = 0;
-      std::memcpy(to + column, from[column] + whole_words * sizeof(Word), element_bytes_);
-    }
+void Kernels::pack_panel(int panel, int64_t row_bytes, void* packed, const Source& source) const {
+  const ptrdiff_t columns = isa_.panel_columns, word_count = divide_up(row_bytes, sizeof(Word));
+  const int whole_words = row_bytes / sizeof(Word);
+  std::vector<Word> zeros;
+  const char* from[kTaskColumns];
+  for (int column = 0; column < columns; ++column) {
+    if (!(from[column] = source(column))) zeros.resize(word_count), from[column] = bytes(zeros.data());
+  }
+  Word* to = static_cast<Word*>(packed) + panel * word_count * columns;
+  int word = 0;
+  for (; word + 4 <= whole_words; word += 4, to += 4 * columns)
+    for (int column = 0; column < columns; column += 4) transpose_4x4(from + column, word, to + column, columns);
+  for (; word < whole_words; ++word)
+    for (int column = 0; column < columns; ++column) std::memcpy(to++, from[column] + word * sizeof(Word), sizeof(Word));
+  for (int column = 0; whole_words < word_count && column < columns; ++column) {
+    to[column] = 0;
+    std::memcpy(to + column, from[column] + whole_words * sizeof(Word), element_bytes_);
+  }
+}
+
+void Kernels::pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const {
+  const int64_t size = row_bytes(format);
+  pack_panel(panel, size, packed, [&](int column) {
+    const int output = panel * isa_.panel_columns + column;
+    return output < outputs ? bytes(weight) + output * size : nullptr;
   });
 }
 
 void Kernels::pack(const void* weight, int outputs, int inputs, void* packed) {
-  pack_panels(panels(outputs), inputs, packed, [&](int panel, int column) {
-    const int output = panel * isa_.panel_columns + column;
-    return output < outputs ? bytes(weight) + output * element_bytes_ * inputs : nullptr;
-  });
+  pool_.run(panels(outputs), [&](int panel) { pack_plain_panel(panel, weight, outputs, {inputs, 0, 0}, packed); });
 }
 
-void Kernels::pack_expert(const void* gate, const void* up, const void* down, int width, int expert_width,
-                          void* blob) {
-  const int half = isa_.panel_columns / 2;
-  pack_panels(panels(2 * expert_width), width, blob, [&](int panel, int column) {
-    const int output = panel * half + column % half;
-    return output < expert_width ? bytes(column < half ? gate : up) + output * element_bytes_ * width : nullptr;
-  });
-  pack(down, width, expert_width, bytes(blob) + gated_bytes(width, expert_width));
+void Kernels::pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob) {
+  const int half = isa_.panel_columns / 2, width = format.gated.inputs, inner = format.down.inputs;
+  const int64_t size = row_bytes(format.gated);
+  for (int panel = 0; panel < panels(2 * inner); ++panel)
+    pack_panel(panel, size, blob, [&](int column) {
+      const int output = panel * half + column % half;
+      return output < inner ? bytes(column < half ? gate : up) + output * size : nullptr;
+    });
+  for (int panel = 0; panel < panels(width); ++panel)
+    pack_plain_panel(panel, down, width, format.down, bytes(blob) + packed_bytes(2 * inner, format.gated));
 }
 
 // Products
@@ -131,10 +140,10 @@ void Kernels::for_tokens(int tokens, const Body& body) {
 }
 
 void Kernels::reserve(Staging& staging, int rows, int width) const {
-  // Room for the padding that a gated product writes, and an odd number of cache lines, so that rows do not
-  // compete for the same cache sets.
+  // Room for the padding that a gated product writes and the sums that `restage` adds, and an odd number of cache
+  // lines, so that rows do not compete for the same cache sets.
   const int padded = divide_up(width, kTaskColumns) * kTaskColumns;
-  staging.stride = (isa_.stages_bfloat16 ? words(padded) : padded) + 16;
+  staging.stride = (isa_.stages_bfloat16 ? words(padded) : padded) + divide_up(padded, 32 * 32) * 32 + 16;
   staging.memory.resize(std::max<size_t>(staging.memory.size(), rows * staging.stride));
 }
 
@@ -145,9 +154,13 @@ void Kernels::stage(const void* rows, int tokens, int width) {
   });
 }
 
+void Kernels::restage(Staging& staging, int rows, RowFormat format) {
+  if (format.bits) for_tokens(rows, [&](ptrdiff_t row) { isa_.restage(dtype_, format, staging.row(row)); });
+}
+
 void Kernels::add_groups(const void* matrix, int first, int count, int inputs) {
-  const int row_bytes = inputs * (isa_.stages_bfloat16 ? element_bytes_ : sizeof(float));
-  for (int left = divide_up(count, std::max(kMinGroupRows, kGroupBytes / row_bytes)); left > 0; --left) {
+  const int staged_bytes = inputs * (isa_.stages_bfloat16 ? element_bytes_ : sizeof(float));
+  for (int left = divide_up(count, std::max(kMinGroupRows, kGroupBytes / staged_bytes)); left > 0; --left) {
     const int rows = std::min(count, divide_up(count, 6 * left) * 6);  // whole tiles
     if (rows > 0) groups_.push_back({bytes(matrix), first, rows});
     first += rows;
@@ -156,15 +169,16 @@ void Kernels::add_groups(const void* matrix, int first, int count, int inputs) {
 }
 
 // Multiplies each of `groups_`, reading `rows_` and writing `outputs_`.
-void Kernels::multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, int inputs, const float* bias) {
+void Kernels::multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, RowFormat format, const float* bias) {
+  const auto leaf = format.bits ? isa_.multiply_quantized : isa_.multiply;
   const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
-  const int group_tasks = divide_up(panel_count, task_panels), word_count = words(inputs);
+  const int group_tasks = divide_up(panel_count, task_panels), word_count = divide_up(row_bytes(format), sizeof(Word));
   pool_.run(groups_.size() * group_tasks, [&](int task) {
     const Group& group = groups_[task / group_tasks];
     const int first_panel = task % group_tasks * task_panels;
-    isa_.multiply({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
-                   reinterpret_cast<const Word*>(group.matrix + matrix_offset), word_count, first_panel,
-                   std::min(first_panel + task_panels, panel_count), outputs, bias});
+    leaf({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
+          reinterpret_cast<const Word*>(group.matrix + matrix_offset), format, word_count, first_panel,
+          std::min(first_panel + task_panels, panel_count), outputs, bias});
   });
 }
 
@@ -179,7 +193,7 @@ void Kernels::linear(const void* rows, int tokens, const void* packed, int outpu
   }
   groups_.clear();
   add_groups(packed, 0, tokens, inputs);
-  multiply(Epilogue::kFloat, 0, outputs, inputs, bias);
+  multiply(Epilogue::kFloat, 0, outputs, {inputs, 0, 0}, bias);
 }
 
 void Kernels::gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k,
@@ -192,55 +206,59 @@ void Kernels::gate(const void* rows, int tokens, const void* packed, int experts
   });
 }
 
-int Kernels::experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
-                     const int32_t* slots, int expert_count, int width, int expert_width, void* out,
-                     int out_rows) {
+int Kernels::experts(ExpertFormat format, const void* rows, int tokens, const int32_t* ids, int top_k,
+                     const void* blobs, const int32_t* slots, int expert_count, void* out, int out_rows) {
+  const int width = format.gated.inputs, inner = format.down.inputs;
   // The ids may come from the network, so they are checked before they index anything.
   cursors_.assign(expert_count + 1, 0);
+  int all_pairs = 0;
   for (int i = 0; i < tokens * top_k; ++i) {
     if (ids[i] < 0) continue;
-    if (ids[i] >= expert_count || slots[ids[i]] < 0)
+    if (ids[i] >= expert_count || (slots[ids[i]] < 0 && slots[ids[i]] != kLater))
       throw std::invalid_argument("expert " + std::to_string(ids[i]) + " is not held here");
-    ++cursors_[ids[i] + 1];
+    cursors_[ids[i] + 1] += slots[ids[i]] != kLater;
+    ++all_pairs;
   }
+  if (all_pairs != out_rows)
+    throw std::invalid_argument(std::to_string(all_pairs) + " pairs came for " + std::to_string(out_rows) + " outputs");
   const int used = cursors_.size() - std::count(cursors_.begin(), cursors_.end(), 0);
   groups_.clear();
   for (int expert = 0; expert < expert_count; ++expert) {
     if (const int count = cursors_[expert + 1])
-      add_groups(bytes(blobs) + slots[expert] * expert_bytes(width, expert_width), cursors_[expert], count, width);
+      add_groups(bytes(blobs) + slots[expert] * expert_bytes(format), cursors_[expert], count, width);
     cursors_[expert + 1] += cursors_[expert];
   }
   const int pair_count = cursors_[expert_count];
-  if (pair_count != out_rows)
-    throw std::invalid_argument(std::to_string(pair_count) + " pairs came for " + std::to_string(out_rows) +
-                                " outputs");
 
   // Sort the (row, expert) pairs by expert, remembering each one's place in the output.
   stage(rows, tokens, width);
-  reserve(hidden_, pair_count, expert_width);
+  restage(staged_, tokens, format.gated);
+  reserve(hidden_, pair_count, inner);
   rows_.resize(pair_count);
   outputs_.resize(pair_count);
   pairs_.resize(pair_count);
-  for (int i = 0, pair = 0; i < tokens * top_k; ++i) {
-    if (ids[i] < 0) continue;
+  for (int i = 0, pair = -1; i < tokens * top_k; ++i) {
+    pair += ids[i] >= 0;
+    if (ids[i] < 0 || slots[ids[i]] == kLater) continue;
     const int sorted = cursors_[ids[i]]++;
     rows_[sorted] = staged_.row(i / top_k);
     outputs_[sorted] = hidden_.row(sorted);
-    pairs_[sorted] = pair++;
+    pairs_[sorted] = pair;
   }
-  multiply(Epilogue::kGated, 0, 2 * expert_width, width, nullptr);
+  multiply(Epilogue::kGated, 0, 2 * inner, format.gated, nullptr);
 
+  restage(hidden_, pair_count, format.down);
   for (int sorted = 0; sorted < pair_count; ++sorted) {
     rows_[sorted] = hidden_.row(sorted);
     outputs_[sorted] = bytes(out) + pairs_[sorted] * element_bytes_ * width;
   }
-  multiply(Epilogue::kRounded, gated_bytes(width, expert_width), width, expert_width, nullptr);
+  multiply(Epilogue::kRounded, packed_bytes(2 * inner, format.gated), width, format.down, nullptr);
   return used;
 }
 
 void Kernels::split(const void* rows, int tokens, int width, const int32_t* ids, int top_k, const int32_t* peer_of,
                     int peers, char* const* targets, int alignment, int32_t* order, int32_t* counts) {
-  const ptrdiff_t row_bytes = width * element_bytes_;
+  const ptrdiff_t size = width * element_bytes_;
   for (int peer = 0, next_output = 0; peer < peers; ++peer) {
     const auto serves = [&](int32_t id) { return peer_of[id] == peer; };
     const int first_output = next_output;
@@ -256,7 +274,7 @@ void Kernels::split(const void* rows, int tokens, int width, const int32_t* ids,
       pairs_.push_back(token);
     }
     char* own_rows = targets[peer] + divide_up(pairs_.size() * top_k * sizeof(int32_t), alignment) * alignment;
-    for (const int token : pairs_) own_rows = std::copy_n(bytes(rows) + token * row_bytes, row_bytes, own_rows);
+    for (const int token : pairs_) own_rows = std::copy_n(bytes(rows) + token * size, size, own_rows);
     counts[2 * peer] = pairs_.size();
     counts[2 * peer + 1] = next_output - first_output;
   }

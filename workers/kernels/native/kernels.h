@@ -9,6 +9,10 @@
 
 namespace moesaic {
 
+struct ExpertFormat {
+  RowFormat gated, down;
+};
+
 class Kernels {
  public:
   Kernels(const Isa* isa, bool bfloat16, int threads);
@@ -16,17 +20,18 @@ class Kernels {
   int panel_columns() const { return isa_.panel_columns; }
   int padded_head_dim(int dim) const;
   int64_t matrix_bytes(int outputs, int inputs) const;
-  int64_t expert_bytes(int width, int expert_width) const;
+  int64_t expert_bytes(ExpertFormat format) const;
 
   void pack(const void* weight, int outputs, int inputs, void* packed);
-  void pack_expert(const void* gate, const void* up, const void* down, int width, int expert_width, void* blob);
+  // Any thread may call this one, at any time.
+  void pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob);
 
   void linear(const void* rows, int tokens, const void* packed, int outputs, int inputs, const float* bias,
               float* out);
   void gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k, int32_t* ids,
             float* weights);
-  int experts(const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
-              const int32_t* slots, int expert_count, int width, int expert_width, void* out, int out_rows);
+  int experts(ExpertFormat format, const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
+              const int32_t* slots, int expert_count, void* out, int out_rows);
   void combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k, int width,
                float* out);
   // `counts` gets each peer's rows and pairs.
@@ -59,17 +64,20 @@ class Kernels {
 
   int words(int inputs) const;
   int panels(int outputs) const;
-  int64_t gated_bytes(int width, int expert_width) const;
+  int64_t row_bytes(RowFormat format) const;
+  int64_t packed_bytes(int outputs, RowFormat format) const;
   Heads heads(int query_heads, int kv_heads, int dim) const;
 
   template <class Source>
-  void pack_panels(int panels, int inputs, void* packed, const Source& source);
+  void pack_panel(int panel, int64_t row_bytes, void* packed, const Source& source) const;
+  void pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const;
   template <class Body>
   void for_tokens(int tokens, const Body& body);
   void reserve(Staging& staging, int rows, int width) const;
   void stage(const void* rows, int tokens, int width);
+  void restage(Staging& staging, int rows, RowFormat format);
   void add_groups(const void* matrix, int first, int count, int inputs);
-  void multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, int inputs, const float* bias);
+  void multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, RowFormat format, const float* bias);
 
   const Isa& isa_;
   const Dtype dtype_;

@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "product.h"
+#include "quantized.h"
 #include "rowwise.h"
 
 namespace moesaic {
@@ -28,6 +29,8 @@ constexpr Isa kLeaves = {
     kHasPairDot,
     by_dtype<stage<float>, stage<Bfloat16>>,
     by_task<multiply<float>, multiply<Bfloat16>>,
+    by_dtype<restage<float>, restage<Bfloat16>>,
+    by_task<multiply_quantized<float>, multiply_quantized<Bfloat16>>,
     by_task<attend<float>, attend<Bfloat16>>,
     by_dtype<add_norm<float>, add_norm<Bfloat16>>,
     by_dtype<rope<float>, rope<Bfloat16>>,

@@ -1,7 +1,9 @@
 // The Python binding. Tensors arrive as plain addresses, which cost nothing to convert and keep this module
 // independent of torch; cpu.py owns them and checks their dtypes and layouts.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 
+#include <array>
 #include <functional>
 #include <type_traits>
 #include <vector>
@@ -9,13 +11,26 @@
 #include "kernels.h"
 
 namespace nb = nanobind;
+using moesaic::ExpertFormat;
 using moesaic::Isa;
 using moesaic::Kernels;
 
 namespace {
 
+// `ExpertFormat.numbers` of formats.py.
+using Numbers = std::array<int, 6>;
+
 template <class T>
-using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
+                                      std::conditional_t<std::is_same_v<T, ExpertFormat>, Numbers, T>>;
+
+template <class T>
+T from_python(FromPython<T> value) {
+  if constexpr (std::is_same_v<T, ExpertFormat>)
+    return {{value[0], value[1], value[2]}, {value[3], value[4], value[5]}};
+  else
+    return (T)value;
+}
 
 // Calls, with their arguments, to be made later and any number of times.
 struct Recording {
@@ -28,11 +43,11 @@ struct RecordingKernels : Kernels {
 };
 
 // Wraps a method so that it takes integers for its pointers, and runs without the GIL.
-template <class Result, class... Arguments>
+template <bool kRecordable = true, class Result, class... Arguments>
 auto by_address(Result (Kernels::*method)(Arguments...)) {
   return [method](RecordingKernels& kernels, FromPython<Arguments>... arguments) {
-    const auto call = [=, &kernels] { return (kernels.*method)((Arguments)arguments...); };
-    if (kernels.recording) return kernels.recording->calls.push_back(call), Result();
+    const auto call = [=, &kernels] { return (kernels.*method)(from_python<Arguments>(arguments)...); };
+    if (kRecordable && kernels.recording) return kernels.recording->calls.push_back(call), Result();
     nb::gil_scoped_release release;
     return call();
   };
@@ -73,9 +88,11 @@ NB_MODULE(_native, module) {
       .def("panel_columns", &Kernels::panel_columns)
       .def("padded_head_dim", &Kernels::padded_head_dim)
       .def("matrix_bytes", &Kernels::matrix_bytes)
-      .def("expert_bytes", &Kernels::expert_bytes)
+      .def("expert_bytes", [](const RecordingKernels& self, Numbers form) {
+        return self.expert_bytes(from_python<ExpertFormat>(form));
+      })
       .def("pack", by_address(&Kernels::pack))
-      .def("pack_expert", by_address(&Kernels::pack_expert))
+      .def("pack_expert", by_address<false>(&Kernels::pack_expert))
       .def("linear", by_address(&Kernels::linear))
       .def("gate", by_address(&Kernels::gate))
       .def("experts", by_address(&Kernels::experts))

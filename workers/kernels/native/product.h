@@ -13,6 +13,11 @@ constexpr int kWordRowBytes = kPanelColumns * sizeof(Word);  // one word of each
 // multiplier's latency, and enough streams in flight to fill the memory bus.
 constexpr int panels_at_once(int rows) { return kPanelVectors > 2 || rows > 2 ? 1 : 4 / rows; }
 
+inline void fetch_word_row(const char* address) {
+  MOESAIC_UNROLL
+  for (int line = 0; line < kWordRowBytes; line += kLineBytes) __builtin_prefetch(address + line, 0, 2);
+}
+
 template <class T>
 void finish_panel(const Product& product, int row, int panel, float* sums) {
   if (product.epilogue == Epilogue::kGated) {
@@ -53,8 +58,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int row, in
   dot_tile<T, kRows, kVectors, kPanelColumns>(
       product.rows + row, columns, product.words, sums, kColumns, [&](ptrdiff_t) {
         if constexpr (kPanels == 1) {
-          MOESAIC_UNROLL
-          for (int line = 0; line < kWordRowBytes; line += kLineBytes) __builtin_prefetch(ahead + line, 0, 2);
+          fetch_word_row(ahead);
           ahead += ahead_step;
         }
       });

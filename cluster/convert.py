@@ -1,0 +1,137 @@
+"""What `moesaic convert` does: a copy of a checkpoint, with its experts quantized."""
+
+import json
+import math
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from moesaic.cluster.calibration import calibration_passages
+from moesaic.cluster.drafts import draft_of
+from moesaic.cluster.hub import SMALL_FILES, fetch_model
+from moesaic.cluster.sizes import format_size
+from moesaic.protos.errors import ConfigError
+from moesaic.protos.files import read_json
+from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
+from moesaic.workers.kernels.select import load_kernels
+from moesaic.workers.models.checkpoint import Checkpoint, Extent
+from moesaic.workers.models.families import Model, describe_model
+from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.tensors import DTYPES, read_tensor
+from moesaic.workers.quantization.layers import Job, quantize_calibrated, quantize_plainly
+from moesaic.workers.quantization.rounding import Rounded
+from moesaic.workers.quantization.writer import ShardWriter, packed_tensors, quantization_config
+
+_GROUPS = {4: 32, 8: 128}
+
+
+@dataclass(frozen=True)
+class Options:
+    bits: int
+    group_size: int | None = None
+    skip_layers: str = ""
+    calibration: Path | None = None
+    calibration_tokens: int = 16_384
+
+
+def convert(name: str, target: Path, options: Options) -> None:
+    if options.calibration and options.bits != 4:
+        raise ConfigError("--calibration is for int4; int8 needs none")
+    with draft_of(target.expanduser().resolve()) as draft:
+        model = fetch_model(name)
+        config = read_json(model.folder / "config.json")
+        if config.get("quantization_config"):
+            raise ConfigError(f"{name} is already quantized: convert the original")
+        quantization, skipped = (
+            _quantization(options, model.spec),
+            _parse_layers(options.skip_layers, model.spec.layers),
+        )
+        layers = [layer for layer in range(model.spec.layers) if layer not in skipped]
+        replaced = {
+            e.name for layer in layers for expert in model.weights.layers[layer].experts for e in expert.extents
+        }
+        kept = [extent for extent in Checkpoint(model.folder) if extent.name not in replaced]
+        _check_room(draft, kept, model.spec, len(layers), quantization)
+
+        for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*"):
+            for path in model.folder.glob(pattern):
+                if path.name != "config.json" and not path.name.endswith(".index.json"):
+                    shutil.copyfile(path, draft / path.name)
+        writer = ShardWriter(draft)
+        _write_experts(model, quantization, layers, options, writer)
+        for extent in kept:
+            writer.add({extent.name: read_tensor(extent, DTYPES[extent.dtype])})
+        writer.finish()
+        config["quantization_config"] = quantization_config(
+            describe_model(model.folder)[0], quantization, options.bits == 8, skipped
+        )
+        (draft / "config.json").write_text(json.dumps(config, indent=2))  # last: without it, nothing loads
+
+
+def _write_experts(
+    model: Model, quantization: Quantization, layers: list[int], options: Options, writer: ShardWriter
+) -> None:
+    family, cores = describe_model(model.folder)[0], len(os.sched_getaffinity(0))
+    texts = calibration_passages(model, options.calibration, options.calibration_tokens) if options.bits == 4 else None
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=Console(stderr=True)) as bar, torch.inference_mode():
+        task = bar.add_task("Quantizing experts", total=len(layers) * model.spec.experts)
+
+        def emit(layer: int, expert: int, matrices: tuple[Rounded, ...]) -> None:
+            tensors: dict[str, torch.Tensor] = {}
+            for module, matrix in zip(family.expert_modules(layer, expert), matrices, strict=True):
+                tensors |= packed_tensors(module, matrix, quantization.bits)
+            writer.add(tensors)
+            bar.advance(task)
+            if not bar.console.is_terminal and expert == model.spec.experts - 1:
+                bar.console.print(f"layer {layers.index(layer) + 1} of {len(layers)}", highlight=False)
+
+        job = Job(model, quantization, layers, emit)
+        if texts:
+            kernels = load_kernels("auto", torch.float32, cores)
+            torch.set_num_threads(cores)
+            quantize_calibrated(job, kernels, texts)
+        else:
+            quantize_plainly(job)
+
+
+def _quantization(options: Options, spec: ModelSpec) -> Quantization:
+    common = math.gcd(spec.width, spec.expert_width)
+    group = options.group_size or math.gcd(common, _GROUPS[options.bits])
+    if group % GROUP_MULTIPLE or common % group:
+        raise ConfigError(
+            f"the group size must be a multiple of {GROUP_MULTIPLE} that divides the experts' sides, {spec.width} and"
+            f" {spec.expert_width}" + (f", and {group} is not" if options.group_size else "")
+        )
+    return Quantization(options.bits, group)
+
+
+def _parse_layers(text: str, count: int) -> set[int]:
+    layers: set[int] = set()
+    for part in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split():
+        span = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part)
+        if not span or not int(span[1]) <= int(span[2] or span[1]) < count:
+            raise ConfigError(f"--skip-layers takes layers from 0 to {count - 1}, as in 0,2-3, and not '{part}'")
+        layers.update(range(int(span[1]), int(span[2] or span[1]) + 1))
+    if len(layers) == count:
+        raise ConfigError("--skip-layers leaves no layer to quantize")
+    return layers
+
+
+def _check_room(folder: Path, kept: list[Extent], spec: ModelSpec, layers: int, quantization: Quantization) -> None:
+    """So that hours of work do not end on a full disk."""
+    if unknown := [extent for extent in kept if extent.dtype not in DTYPES]:
+        raise ConfigError(f"cannot copy {unknown[0].name}, which is {unknown[0].dtype}")
+    weights = layers * spec.experts * 3 * spec.width * spec.expert_width
+    size_bytes = sum(extent.nbytes for extent in kept) + weights * (quantization.bits / 8 + 2.5 / quantization.group)
+    if size_bytes > (free_bytes := shutil.disk_usage(folder).free):
+        raise ConfigError(
+            f"not enough disk space: the output takes about {format_size(size_bytes)}, and {folder.parent} has"
+            f" {format_size(free_bytes)} free"
+        )

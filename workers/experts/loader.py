@@ -1,0 +1,51 @@
+"""Threads that bring experts up from the checkpoint, and from one tier to the next."""
+
+import itertools
+import mmap
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.streams import SideStream
+from moesaic.workers.models.spec import ExpertWeights
+from moesaic.workers.models.tensors import read_matrices
+
+MOST_READERS = 4  # enough to keep a disk busy while some repack
+
+
+class Loader:
+    """Loads start in the order of their submission."""
+
+    def __init__(self, kernels: Kernels, readers: int, buffer_bytes: int, direct: bool) -> None:
+        """Each reader has a buffer of `buffer_bytes`, for one expert as it is stored."""
+        self._kernels = kernels
+        self._buffer_bytes = buffer_bytes
+        self._direct = direct
+        self._own = threading.local()
+        self._threads = ThreadPoolExecutor(readers, "load experts")
+        self._stream = SideStream(kernels.device)
+
+    def submit(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> Future[None]:
+        """Read `weights`, if any, into the last blob, and copy that to each one before it."""
+        if len(blobs) > 1:
+            self._stream.follow_compute()  # a GPU may still be reading the slot's last occupant
+        return self._threads.submit(self._load, weights, blobs)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    @torch.inference_mode()
+    def _load(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> None:
+        if weights:
+            if not hasattr(self._own, "buffer"):
+                self._own.buffer = memoryview(mmap.mmap(-1, self._buffer_bytes, mmap.MAP_PRIVATE))
+            gate, up, down = read_matrices(weights, self._kernels.dtype, self._own.buffer, self._direct)
+            self._kernels.pack_expert(weights.format, gate, up, down, blobs[-1])
+        for source, target in itertools.pairwise(reversed(blobs)):
+            with self._stream.current():
+                target.copy_(source, non_blocking=True)
+            self._stream.finish()

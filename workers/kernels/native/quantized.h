@@ -1,0 +1,220 @@
+// Rows times quantized panels.
+//
+// The inputs go by in blocks that lie within one group. A block adds scale * (row . levels - zero * sum of row) to each
+// output, and that order is the same for every tile shape.
+//
+// A level is masked out of its word but not shifted down, which saves an instruction in three. It is then too large by
+// a power of two, so `restage` makes the element that it meets smaller by the same.
+#pragma once
+
+#include "product.h"
+
+namespace moesaic {
+namespace {
+
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int kMostBlockInputs = 64;
+constexpr int kDirectRows = 4;  // more rows than this share one unpacking of each block
+constexpr int kChunkRows = 48;  // their totals stay in the L1 cache, beside the unpacked block
+
+// How many inputs one multiplication takes.
+template <class T>
+constexpr int kStep = kHasPairDot ? kPerWord<T> : 1;
+
+inline int block_inputs(const RowFormat& format) {
+  return format.group % kMostBlockInputs ? kMostBlockInputs / 2 : kMostBlockInputs;
+}
+
+// The highest level of a word is shifted down after all, since its top bit would count as a sign.
+template <int kBits>
+inline Floats level(Words words, int field) {
+  const Words masked = field == 32 / kBits - 1 ? words >> (32 - kBits) : words & (((1u << kBits) - 1) << field * kBits);
+  return __builtin_convertvector((Integers)masked, Floats);
+}
+
+template <class T>
+void restage(RowFormat format, void* staged) {
+  const int fields = 32 / format.bits, block = block_inputs(format);
+  float factors[kMostBlockInputs];
+  for (int i = 0; i < kMostBlockInputs; ++i) {
+    const Word field = i & (fields - 1), exponent = 127 - (field + 1 < Word(fields)) * field * format.bits;
+    const Word bits = exponent << 23;
+    factors[i] = load<float>(&bits);
+  }
+  Staged<T>* row = static_cast<Staged<T>*>(staged);
+  float* sums = reinterpret_cast<float*>(row + format.inputs);
+  for (int first = 0; first < format.inputs; first += block, row += block) {
+    float wide[kMostBlockInputs];
+    for (int i = 0; i < block; ++i) wide[i] = widen(row[i]);
+    for (int i = 0; i < block; ++i) row[i] = narrow<Staged<T>>(wide[i] * factors[i]);
+    Floats sum{};
+    for (int i = 0; i < block; i += kLanes) sum += load<Floats>(wide + i);
+    *sums++ = lane_sum(sum);
+  }
+}
+
+// What multiplication `step` of a word takes: floats, or pairs of bfloat16s, which hold any level exactly.
+template <class T, int kBits>
+inline Floats operand(const void* address, int step) {
+  const Words words = load<Words>(address);
+  if constexpr (kStep<T> == 1) return level<kBits>(words, step);
+  return (Floats)((Words)level<kBits>(words, 2 * step) >> 16 | (Words)level<kBits>(words, 2 * step + 1));
+}
+
+template <class T>
+inline Floats accumulate(const Staged<T>* input, Floats weights, Floats sum) {
+#ifdef MOESAIC_PAIR_DOT
+  if constexpr (kStep<T> == 2) return pair_dot(load<Word>(input) + Words{}, (Words)weights, sum);
+#endif
+  return multiply_add(splat(widen(*input)), weights, sum);
+}
+
+// One block of one panel.
+struct Block {
+  int index, first_input, words;
+  const Word* levels;
+  const char* ahead;  // the same levels of the next panel
+  Floats scales[kPanelVectors], minus_zeros[kPanelVectors];
+};
+
+// Adds a block to kRows rows' totals. `weights(word, step, v)` gives the operands. For each word it prefetches from
+// `ahead` on, and moves on by `ahead_step` bytes.
+template <class T, int kBits, int kRows, class Weights>
+inline void add_block(const void* const* staged, int inputs, const Block& block, float* totals, Weights weights,
+                      const char* ahead, ptrdiff_t ahead_step) {
+  constexpr int kFields = 32 / kBits;
+  const Staged<T>* rows[kRows];
+  Floats sums[kRows][kPanelVectors];
+  MOESAIC_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const Staged<T>* row = static_cast<const Staged<T>*>(staged[r]);
+    const Floats row_sum = splat(load<float>(reinterpret_cast<const float*>(row + inputs) + block.index));
+    rows[r] = row + block.first_input;
+    MOESAIC_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = block.minus_zeros[v] * row_sum;
+  }
+  for (ptrdiff_t word = 0; word < block.words; ++word, ahead += ahead_step) {
+    fetch_word_row(ahead);
+    MOESAIC_UNROLL
+    for (int step = 0; step < kFields / kStep<T>; ++step) {
+      Floats operands[kPanelVectors];
+      MOESAIC_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) operands[v] = weights(word, step, v);
+      MOESAIC_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        MOESAIC_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v)
+          sums[r][v] = accumulate<T>(rows[r] + word * kFields + step * kStep<T>, operands[v], sums[r][v]);
+      }
+    }
+  }
+  MOESAIC_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const Floats scales = block.scales[v];
+    MOESAIC_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float* total = totals + r * kPanelColumns + v * kLanes;
+      store(total, multiply_add(sums[r][v], scales, load<Floats>(total)));
+    }
+  }
+}
+
+template <int kBits, class Body>
+inline void for_blocks(const Product& product, int panel, Body body) {
+  const RowFormat& format = product.format;
+  const int size = block_inputs(format);
+  const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns;
+  Block block = {0, 0, size * kBits / 32, product.panels + panel * panel_words};
+  const Word* groups = block.levels + ptrdiff_t(format.inputs) * kBits / 32 * kPanelColumns;
+  for (; block.first_input < format.inputs; groups += kPanelColumns) {
+    fetch_word_row(reinterpret_cast<const char*>(groups + panel_words));
+    MOESAIC_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const Words words = load<Words>(groups + v * kLanes);
+      block.scales[v] = (Floats)(words & ~0xFFu);
+      block.minus_zeros[v] = __builtin_convertvector(-(Integers)(words & 0xFF), Floats);
+    }
+    for (const int end = block.first_input + format.group; block.first_input < end; block.first_input += size) {
+      block.ahead = reinterpret_cast<const char*>(block.levels + panel_words);
+      body(block);
+      ++block.index;
+      block.levels += block.words * kPanelColumns;
+    }
+  }
+}
+
+template <class T, int kBits, int kRows>
+__attribute__((noinline)) void multiply_directly(const Product& product, int row, int panel, float* totals) {
+  for_blocks<kBits>(product, panel, [&](const Block& block) {
+    const auto unpack = [&](ptrdiff_t word, int step, int v) {
+      return operand<T, kBits>(block.levels + word * kPanelColumns + v * kLanes, step);
+    };
+    add_block<T, kBits, kRows>(product.rows + row, product.format.inputs, block, totals, unpack, block.ahead,
+                               kWordRowBytes);
+  });
+}
+
+template <class T, int kBits, int kRows>
+__attribute__((noinline)) void add_unpacked(const void* const* rows, int inputs, const Block& block,
+                                            const float* unpacked, float* totals, const char* ahead,
+                                            ptrdiff_t ahead_step) {
+  const auto read = [&](ptrdiff_t word, int step, int v) {
+    return load<Floats>(unpacked + (word * (32 / kBits / kStep<T>) + step) * kPanelColumns + v * kLanes);
+  };
+  add_block<T, kBits, kRows>(rows, inputs, block, totals, read, ahead, ahead_step);
+}
+
+// The tiles share the prefetching, so that memory stays busy while they compute.
+template <class T, int kBits>
+void multiply_unpacked(const Product& product, int row, int rows, int panel, float* totals) {
+  alignas(kLineBytes) float unpacked[kMostBlockInputs * kPanelColumns];
+  const int tiles = divide_up(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
+  const ptrdiff_t ahead_step = divide_up(kWordRowBytes, tiles);
+  for_blocks<kBits>(product, panel, [&](const Block& block) {
+    float* to = unpacked;
+    for (const Word* from = block.levels; from < block.levels + block.words * kPanelColumns; from += kPanelColumns) {
+      Words words[kPanelVectors];
+      MOESAIC_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) words[v] = load<Words>(from + v * kLanes);
+      MOESAIC_UNROLL
+      for (int step = 0; step < 32 / kBits / kStep<T>; ++step) {
+        MOESAIC_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v, to += kLanes) store(to, operand<T, kBits>(&words[v], step));
+      }
+    }
+    for (int tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller))
+      with_rows(height + (tile < taller), [&](auto count) {
+        add_unpacked<T, kBits, decltype(count)::value>(product.rows + row + first, product.format.inputs, block,
+                                                       unpacked, totals + first * kPanelColumns,
+                                                       block.ahead + tile * block.words * ahead_step, ahead_step);
+      });
+  });
+}
+
+template <class T, int kBits>
+void multiply_levels(const Product& product) {
+  alignas(kLineBytes) float totals[kChunkRows * kPanelColumns];
+  for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
+    for (int row = 0, left = divide_up(product.row_count, kChunkRows); left > 0; --left) {
+      const int rows = divide_up(product.row_count - row, left);
+      for (int i = 0; i < rows * kPanelColumns; ++i) totals[i] = 0;
+      if (rows > kDirectRows)
+        multiply_unpacked<T, kBits>(product, row, rows, panel, totals);
+      else
+        with_rows<kDirectRows>(rows, [&](auto count) {
+          multiply_directly<T, kBits, decltype(count)::value>(product, row, panel, totals);
+        });
+      for (int r = 0; r < rows; ++r) finish_panel<T>(product, row + r, panel, totals + r * kPanelColumns);
+      row += rows;
+    }
+  }
+}
+
+template <class T>
+void multiply_quantized(const Product& product) {
+  (product.format.bits == 4 ? multiply_levels<T, 4> : multiply_levels<T, 8>)(product);
+}
+
+}  // namespace
+}  // namespace moesaic

@@ -1,0 +1,67 @@
+"""Reading extents of a checkpoint's files.
+
+Never mapped: a mapped file counts as resident memory, and kills the process if it is cut short.
+"""
+
+import errno
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint import Extent, stamp_of
+
+SECTOR_BYTES = 4096  # a direct read's offset, size and address are multiples of it
+
+
+def buffer_bytes(extents: Sequence[Extent]) -> int:
+    """Enough for `read_extents`. Tensors are not aligned, so it reads the sectors that cover them."""
+    return sum(extent.nbytes + 2 * SECTOR_BYTES for extent in extents)
+
+
+def read_extents(extents: Sequence[Extent], buffer: memoryview, direct: bool) -> list[int]:
+    """Returns where in `buffer` each one begins. Neighbours are read together.
+
+    A `direct` read leaves no copy in the page cache, and needs a buffer that starts on a page.
+    """
+    places: dict[Extent, int] = {}
+    left, used = sorted(extents, key=lambda extent: (extent.path, extent.offset)), 0
+    while left:
+        first = left[0]
+        start = end = first.offset - first.offset % SECTOR_BYTES
+        while left and left[0].path == first.path and left[0].offset < end + SECTOR_BYTES:
+            extent = left.pop(0)
+            places[extent] = used + extent.offset - start
+            end = max(end, extent.offset + extent.nbytes)
+        size = end - start + -end % SECTOR_BYTES
+        try:
+            count, stamp = _read(first.path, start, buffer[used : used + size], end - start, direct)
+        except OSError as error:
+            raise CheckpointError(f"cannot read shard {first.path}: {error.strerror}") from None
+        if count < end - start or stamp != first.stamp:
+            change = "cut short" if stamp[0] < first.stamp[0] else "changed or replaced"
+            raise CheckpointError(f"shard {first.path} was {change} while in use")
+        used += size
+    return [places[extent] for extent in extents]
+
+
+def _read(path: Path, offset: int, buffer: memoryview, least: int, direct: bool) -> tuple[int, tuple[int, int]]:
+    """The bytes read, and the file's stamp after that, so that it shows a write in the meantime."""
+
+    def attempt(flags: int) -> tuple[int, tuple[int, int]]:
+        descriptor, count = os.open(path, os.O_RDONLY | flags), 0
+        try:
+            while count < least and (more := os.preadv(descriptor, [buffer[count:]], offset + count)):
+                count += more
+            if direct and not flags:
+                os.posix_fadvise(descriptor, offset, len(buffer), os.POSIX_FADV_DONTNEED)
+            return count, stamp_of(descriptor)
+        finally:
+            os.close(descriptor)
+
+    try:
+        return attempt(os.O_DIRECT if direct else 0)
+    except OSError as error:
+        if not direct or error.errno != errno.EINVAL:
+            raise
+    return attempt(0)  # the file system has no direct reads

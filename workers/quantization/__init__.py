@@ -1,0 +1,1 @@
+"""Quantizing a checkpoint's experts, one layer at a time."""

@@ -1,0 +1,84 @@
+"""Writing a checkpoint in the compressed-tensors format."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moesaic.workers.kernels.formats import Quantization
+from moesaic.workers.kernels.quantized import pack_levels
+from moesaic.workers.models import compressed
+from moesaic.workers.models.checkpoint import INDEX
+from moesaic.workers.models.families import Family
+from moesaic.workers.quantization.rounding import Rounded
+
+_SHARD_BYTES = 512 << 20  # one is held in memory
+
+
+class ShardWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held: dict[str, Tensor] = {}
+        self._homes: dict[str, str] = {}
+        self._shards = self._held_bytes = self._total_bytes = 0
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        """They go to one shard."""
+        self._held |= {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        self._held_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        if self._held_bytes >= _SHARD_BYTES:
+            self._flush()
+
+    def finish(self) -> None:
+        if self._held:
+            self._flush()
+        index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._homes}
+        (self._folder / INDEX).write_text(json.dumps(index, indent=2))
+
+    def _flush(self) -> None:
+        self._shards += 1
+        name = f"model-{self._shards:05}.safetensors"
+        try:
+            save_file(self._held, self._folder / name, {"format": "pt"})
+        except SafetensorError as error:
+            code = re.search(r"os error (\d+)", str(error))
+            raise OSError(int(code[1]) if code else 0, str(error)) from None
+        self._homes |= dict.fromkeys(self._held, name)
+        self._total_bytes += self._held_bytes
+        self._held, self._held_bytes = {}, 0
+
+
+def packed_tensors(module: str, matrix: Rounded, bits: int) -> dict[str, Tensor]:
+    tensors = {
+        "packed": pack_levels(matrix.levels, bits),
+        "scale": matrix.scales,
+        "shape": torch.tensor(matrix.levels.shape),
+    }
+    if matrix.zeros is not None:
+        tensors["zero_point"] = pack_levels(matrix.zeros.T, bits).T
+    return {f"{module}.weight_{part}": tensor for part, tensor in tensors.items()}
+
+
+def quantization_config(
+    family: Family, quantization: Quantization, symmetric: bool, skipped: Collection[int]
+) -> dict[str, Any]:
+    def pattern(layer: str) -> str:
+        names = (re.escape(name).replace(r"\.0\.", rf"\.{layer}\.") for name in family.expert_modules(0, 1))
+        return "re:(" + "|".join(names).replace(r"experts\.1\.", r"experts\.\d+\.") + ")$"
+
+    weights = {"type": "int", "num_bits": quantization.bits, "symmetric": symmetric, "dynamic": False}
+    weights |= {"strategy": "group", "group_size": quantization.group}
+    return {
+        "quant_method": compressed.METHOD,
+        "format": compressed.FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {"experts": {"targets": [pattern(r"\d+")], "weights": weights, "format": compressed.FORMAT}},
+        "ignore": ["lm_head", *(pattern(str(layer)) for layer in sorted(skipped))],
+        compressed.VERSION_KEY: compressed.VERSION,
+    }

@@ -81,7 +81,8 @@ def main() -> None:
             answers.add(tuple(result.scores))
             print(
                 f"{workers} expert workers, {percent}%: {1 / result.decode_s:.2f} tokens/s; a worker's peak is"
-                f" its budget + {result.peak_bytes - budget >> 20} MiB; the cluster has {result.cluster_bytes >> 20} MiB"
+                f" its budget + {result.peak_bytes - budget >> 20} MiB;"
+                f" the cluster has {result.cluster_bytes >> 20} MiB"
             )
             if workers and result.peak_bytes > budget + OVERHEAD_BYTES:
                 misses.append(f"peak memory at {percent}%")

@@ -16,7 +16,7 @@ from moesaic.cluster.calibration import calibration_passages
 from moesaic.cluster.drafts import draft_of
 from moesaic.cluster.hub import SMALL_FILES, fetch_model
 from moesaic.cluster.sizes import format_size
-from moesaic.protos.errors import ConfigError
+from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.protos.files import read_json
 from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
 from moesaic.workers.kernels.select import load_kernels
@@ -59,10 +59,7 @@ def convert(name: str, target: Path, options: Options) -> None:
         kept = [extent for extent in Checkpoint(model.folder) if extent.name not in replaced]
         _check_room(draft, kept, model.spec, len(layers), quantization)
 
-        for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*"):
-            for path in model.folder.glob(pattern):
-                if path.name != "config.json" and not path.name.endswith(".index.json"):
-                    shutil.copyfile(path, draft / path.name)
+        _copy_small_files(model.folder, draft)
         writer = ShardWriter(draft)
         _write_experts(model, quantization, layers, options, writer)
         for extent in kept:
@@ -72,6 +69,16 @@ def convert(name: str, target: Path, options: Options) -> None:
             describe_model(model.folder)[0], quantization, options.bits == 8, skipped
         )
         (draft / "config.json").write_text(json.dumps(config, indent=2))  # last: without it, nothing loads
+
+
+def _copy_small_files(source: Path, target: Path) -> None:
+    for path in {path for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*") for path in source.glob(pattern)}:
+        if path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):
+            try:
+                content = path.read_bytes()
+            except OSError as error:
+                raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+            (target / path.name).write_bytes(content)
 
 
 def _write_experts(

@@ -14,6 +14,8 @@ from moesaic.protos.errors import ConfigError
 @contextlib.contextmanager
 def draft_of(target: Path) -> Iterator[Path]:
     """Yields a new folder beside `target`, which takes its name on success and is removed otherwise."""
+    if os.path.ismount(target):
+        raise ConfigError(f"{target} is a mount point, which a finished folder cannot replace: name a folder inside it")
     draft = target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

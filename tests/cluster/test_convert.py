@@ -129,8 +129,9 @@ def test_a_killed_conversion_leaves_nothing_that_loads(source, tmp_path):
         open_model(tokenizer.parent)
 
 
-def test_the_output_names_its_format_version(source, tmp_path):
+def test_the_output_names_its_format_version_and_follows_the_umask(source, tmp_path):
     convert(str(source), tmp_path / "out", Options(8))
     config = json.loads((tmp_path / "out" / "config.json").read_text())
     assert config.pop("quantization_config")["moesaic_format_version"] == 1
     assert config == json.loads((source / "config.json").read_text())
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1

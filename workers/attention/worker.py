@@ -46,10 +46,11 @@ class AttentionWorker:
             )
             links = {link.peer_id: link.description for link in remote.links}
         else:
-            self._experts = LocalExperts(
-                model, kernels, max_rows, budgets_on(kernels.device, settings.dram_bytes, settings.hbm_bytes)
-            )
+            kv_bytes = 0 if attention.kv_cache_may_shrink else attention.kv_cache_bytes
+            self._experts = LocalExperts(model, kernels, max_rows, budgets_on(kernels.device, settings, kv_bytes))
         runner, blocks = assemble_runner(decoder, self._experts, attention, timeline)
+        if isinstance(self._experts, LocalExperts):
+            self._experts.store.forget_calls()
         engine.start(Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache), runner)
 
         self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
-from moesaic.protos.settings import expert_budget
+from moesaic.protos.settings import WorkerSettings, expert_budget
 from moesaic.workers.experts.loader import MOST_READERS, Loader
 from moesaic.workers.experts.residency import Key
 from moesaic.workers.experts.tiered import TieredExperts
@@ -19,6 +19,8 @@ from moesaic.workers.kernels.interface import ABSENT, ExpertTable, Kernels
 from moesaic.workers.kernels.memory import CPU, allocate
 from moesaic.workers.models.families import Model
 from moesaic.workers.models.shards import buffer_bytes
+
+_GPU_WORKING_BYTES = 3 << 30  # for a step's buffers, graphs and links
 
 
 class ExpertStore(Protocol):
@@ -30,20 +32,24 @@ class ExpertStore(Protocol):
     def measure(self) -> dict[str, TierStatus]:
         """Any thread may call this."""
 
+    def forget_calls(self) -> None:
+        """Those so far were a warm-up, and say nothing of what is popular."""
+
     def close(self) -> None: ...
 
 
-def budgets_on(device: torch.device, dram_bytes: int | None = None, hbm_bytes: int | None = None) -> list[Budget]:
-    dram = Budget("dram", CPU, dram_bytes)
-    return [dram] if device.type != "cuda" else [Budget("hbm", device, hbm_bytes), dram]
+def budgets_on(device: torch.device, settings: WorkerSettings, kv_cache_bytes: int = 0) -> list[Budget]:
+    dram, keep_free_bytes = Budget("dram", CPU, settings.dram_bytes), _GPU_WORKING_BYTES + kv_cache_bytes
+    return [dram] if device.type != "cuda" else [Budget("hbm", device, settings.hbm_bytes, keep_free_bytes), dram]
 
 
 def open_store(model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget] = ()) -> ExpertStore:
-    """Reads only the experts in `held`. A GPU's budget that is left open follows from its free memory."""
-    layers, (first, *lower) = model.weights.layers, budgets or budgets_on(kernels.device)
+    """Reads only the experts in `held`. With no budgets, it holds them all."""
+    layers, (first, *lower) = model.weights.layers, budgets or [Budget("all", CPU, None)]
     all_bytes = sum(kernels.expert_bytes(layers[layer].expert_format) for layer, _ in held)
     if first.size_bytes is None and first.device.type == "cuda":
-        first = first._replace(size_bytes=expert_budget(all_bytes, torch.cuda.mem_get_info(first.device)[0]))
+        free_bytes = max(torch.cuda.mem_get_info(first.device)[0] - first.keep_free_bytes, 0)
+        first = first._replace(size_bytes=expert_budget(all_bytes, free_bytes))
     one_bytes = max(buffer_bytes(expert.extents) for layer in layers for expert in layer.experts)
     if first.size_bytes is None or first.size_bytes >= all_bytes:
         return ResidentExperts(model, kernels, held, first, one_bytes)
@@ -83,6 +89,9 @@ class ResidentExperts:
 
     def measure(self) -> dict[str, TierStatus]:
         return self._tiers
+
+    def forget_calls(self) -> None:
+        pass
 
     def close(self) -> None:
         pass

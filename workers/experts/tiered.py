@@ -19,6 +19,7 @@ from moesaic.workers.kernels.memory import upload
 from moesaic.workers.models.families import Model
 
 _MOST_PASSING = 8  # loads for one call at a time, and as many prefetches
+_PATIENCE_CALLS = 5  # other callers may come before a prefetch's layer, or that layer may have no row for this worker
 
 
 class TieredExperts:
@@ -50,6 +51,7 @@ class TieredExperts:
             self._traffic = Traffic(model, self._tiers, self._loader)
             self._lookahead = Lookahead(model, kernels)
             self._preload(hottest_first(held, scores), readers)
+            self._first_scores = [tier.scores.copy() for tier in self._tiers]
         except BaseException:
             self.close()
             raise
@@ -95,6 +97,12 @@ class TieredExperts:
     def measure(self) -> dict[str, TierStatus]:
         return {tier.name: tier.measure() for tier in self._tiers} | {"ssd": self._traffic.statuses[-1]}
 
+    def forget_calls(self) -> None:
+        for tier, scores in zip(self._tiers, self._first_scores, strict=True):
+            tier.scores[:] = scores
+        for status in self._traffic.statuses:
+            status.CopyFrom(TierStatus(budget_bytes=status.budget_bytes))
+
     def close(self) -> None:
         self._loader.close()
         self._hot_set.close()
@@ -128,12 +136,12 @@ class TieredExperts:
 
     def _settle_prefetches(self, layer: int, wanted: list[Key]) -> None:
         for key, load in list(self._traffic.loads.items()):
-            if load.is_expected and key[0] == layer:
-                load.is_expected = False
+            if load.expected_for and key[0] == layer:
+                load.expected_for = 0
                 self._traffic.statuses[0].prefetch_hits += key in wanted
-            if load.is_expected:
-                continue
-            if key not in wanted and (load.future.cancel() or load.future.done()):
+            load.expected_for = max(load.expected_for - 1, 0)
+            is_unwanted = not load.expected_for and key not in wanted
+            if (is_unwanted and (load.future.cancel() or load.future.done())) or load.has_failed:
                 self._traffic.abandon(key)
 
     def _account(self, layer: int, wanted: list[Key], shares: NDArray[np.float64]) -> None:
@@ -155,10 +163,10 @@ class TieredExperts:
         there = [key for key in keys if key in slots]
         for key in there:
             slots.pin(key)
-        room = self._window(layer) - sum(load.is_expected for load in traffic.loads.values())
+        room = self._window(layer) - sum(bool(load.expected_for) for load in traffic.loads.values())
         for key in [key for key in keys if key in self._held and key not in slots][: max(room, 0)]:
             if load := traffic.start(key):
-                load.is_expected = True
+                load.expected_for = _PATIENCE_CALLS
                 traffic.statuses[0].prefetches += 1
         for key in there:
             slots.unpin(key)

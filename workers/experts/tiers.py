@@ -17,7 +17,8 @@ from moesaic.workers.kernels.memory import allocate, pin
 class Budget(NamedTuple):
     name: str  # "hbm" or "dram"
     device: torch.device
-    size_bytes: int | None  # None for whatever the experts take
+    size_bytes: int | None  # None for whatever the experts take, or on a GPU for what it can spare
+    keep_free_bytes: int = 0  # of that GPU
 
 
 class Pool(NamedTuple):

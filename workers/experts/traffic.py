@@ -18,7 +18,11 @@ from moesaic.workers.models.families import Model
 class Load:
     future: Future[None]
     source: int  # the first tier that held the expert, or the number of tiers for the SSD
-    is_expected: bool = False  # a prefetch whose layer has yet to run
+    expected_for: int = 0  # how many more calls a prefetch keeps its slots while it waits for its layer
+
+    @property
+    def has_failed(self) -> bool:
+        return self.future.done() and not self.future.cancelled() and self.future.exception() is not None
 
 
 class Traffic:

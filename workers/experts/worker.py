@@ -24,12 +24,13 @@ class ExpertWorker:
     def __init__(self, settings: WorkerSettings, held: Sequence[tuple[int, int]]) -> None:
         """Loads the (layer, expert) pairs in `held`, and starts to accept links."""
         model, self._kernels = open_model_and_kernels(settings)
-        budgets = budgets_on(self._kernels.device, settings.dram_bytes, settings.hbm_bytes)
+        budgets = budgets_on(self._kernels.device, settings)
         self._store = open_store(model, self._kernels, held, budgets)
         self._pairs = self._reads = 0
         if self._kernels.device.type == "cuda":
             for key in {model.weights.layers[key[0]].expert_format: key for key in held}.values():
                 self._warm_up(model.spec, *key)
+            self._store.forget_calls()
         layers = model.spec.layers
         policy = MeetingPolicy(layers, _PLENTY_ROWS[settings.device] * len(held) // layers)
         merger = Merger(self._run_pass, policy if settings.merge_calls else None)

@@ -20,9 +20,9 @@ _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
 
 def stamp_of(descriptor: int) -> tuple[int, int]:
-    """It changes when a file is written to, cut short or replaced."""
+    """It changes when a file is written to, cut short or replaced. The modification time could be put back."""
     status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_ctime_ns
 
 
 @dataclass(frozen=True)

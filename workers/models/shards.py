@@ -51,6 +51,8 @@ def _read(path: Path, offset: int, buffer: memoryview, least: int, direct: bool)
     def attempt(flags: int) -> tuple[int, tuple[int, int]]:
         descriptor, count = os.open(path, os.O_RDONLY | flags), 0
         try:
+            if direct and not flags:  # or pages that were read ahead would stay
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
             while count < least and (more := os.preadv(descriptor, [buffer[count:]], offset + count)):
                 count += more
             if direct and not flags:

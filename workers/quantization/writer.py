@@ -49,6 +49,7 @@ class ShardWriter:
         except SafetensorError as error:
             code = re.search(r"os error (\d+)", str(error))
             raise OSError(int(code[1]) if code else 0, str(error)) from None
+        (self._folder / name).chmod(self._folder.stat().st_mode & 0o666)  # safetensors ignores the umask
         self._homes |= dict.fromkeys(self._held, name)
         self._total_bytes += self._held_bytes
         self._held, self._held_bytes = {}, 0

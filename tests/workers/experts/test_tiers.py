@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import threading
+from concurrent.futures import wait
 
 import pytest
 import torch
@@ -116,6 +117,7 @@ def truncate(shard):
 
 def replace(shard):
     shard.with_name("new").write_bytes(bytes(shard.stat().st_size))
+    shutil.copystat(shard, shard.with_name("new"))
     shard.with_name("new").replace(shard)
 
 
@@ -130,15 +132,22 @@ def make_unreadable(shard):
 
 
 @pytest.mark.parametrize("damage", [truncate, replace, overwrite, make_unreadable, os.unlink])
-def test_a_damaged_shard_is_named_and_spoils_no_slot(stores, tiny, damage):
+def test_a_damaged_shard_is_named(stores, damage):
     store = stores.open(4, 2)
     damage(stores.shard)
-    for _ in range(3):
-        with pytest.raises(CheckpointError, match=f"shard {stores.shard}"):
-            stores.check(store, 1, [[3, 4, 5], [6, 7, 0]])
-    shutil.rmtree(stores.shard.parent)
-    shutil.copytree(tiny, stores.shard.parent)
-    for layer in (1, 2, 0):
+    with pytest.raises(CheckpointError, match=f"shard {stores.shard}"):
+        stores.check(store, 1, [[3, 4, 5], [6, 7, 0]])
+
+
+def test_a_failed_read_spoils_no_slot(stores, monkeypatch):
+    store = stores.open(8, 8)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "preadv", lambda *arguments: os.read(-1, 1))
+        for layer in (0, 1, 0):
+            with pytest.raises(CheckpointError, match="cannot read shard"):
+                stores.check(store, layer, [[3, 4, 5], [6, 7, 0]])
+        wait([load.future for load in store._traffic.loads.values()])
+    for layer in (2, 0, 1, 2):
         stores.check(store, layer, [[3, 4, 5], [6, 7, 0]])
 
 

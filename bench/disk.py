@@ -1,29 +1,27 @@
-"""The rate at which a disk serves direct reads of an expert's size."""
+"""The rate at which a disk serves a checkpoint's experts, with nothing else to do."""
 
 import mmap
-import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+
+from moesaic.workers.models.families import Model
+from moesaic.workers.models.shards import buffer_bytes, read_extents
 
 
-def read_bytes_per_s(path: Path, read_bytes: int = 2 << 20, reads: int = 600) -> float:
-    """At random places in the file, with the better of 4 and 8 reads in flight."""
-    descriptor, places = os.open(path, os.O_RDONLY | os.O_DIRECT), path.stat().st_size // read_bytes
+def read_bytes_per_s(model: Model) -> float:
+    """Direct reads of every expert in a random order: the best of 4, 8 and again 4 at a time."""
+    experts = [expert.extents for layer in model.weights.layers for expert in layer.experts]
 
-    def read(count: int) -> None:
-        buffer = mmap.mmap(-1, read_bytes)
-        for _ in range(count):
-            os.preadv(descriptor, [buffer], random.randrange(places) * read_bytes)
+    def read(share: list[int]) -> None:
+        buffer = memoryview(mmap.mmap(-1, max(map(buffer_bytes, experts)), mmap.MAP_PRIVATE))
+        for index in share:
+            read_extents(experts[index], buffer, direct=True)
 
     def rate(depth: int) -> float:
-        started_s = time.perf_counter()
+        order, started_s = random.sample(range(len(experts)), len(experts)), time.perf_counter()
         with ThreadPoolExecutor(depth) as threads:
-            list(threads.map(read, [reads // depth] * depth))
-        return reads * read_bytes / (time.perf_counter() - started_s)
+            list(threads.map(read, [order[start::depth] for start in range(depth)]))
+        return sum(extent.nbytes for extents in experts for extent in extents) / (time.perf_counter() - started_s)
 
-    try:
-        return max(rate(4), rate(8))
-    finally:
-        os.close(descriptor)
+    return max(map(rate, (4, 8, 4)))

@@ -69,9 +69,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--percents", type=int, nargs="+", default=[100, 25, 10])
     parser.add_argument("--workers", type=int, nargs="+", default=[0, 2])
+    parser.add_argument("--seed", type=int, default=0, help="picks the prompt")
     arguments = parser.parse_args()
     model, misses = fetch_model(DEFAULT_MODEL), []
-    extents, [prompt] = model.weights.layers[0].experts[0].extents, Prompts(model.folder, seed=0).take(1)
+    extents, [prompt] = model.weights.layers[0].experts[0].extents, Prompts(model.folder, seed=arguments.seed).take(1)
     expert_bytes, answers = sum(extent.nbytes for extent in extents), set()
     for workers in arguments.workers:
         for percent in arguments.percents:
@@ -88,7 +89,7 @@ def main() -> None:
                 misses.append(f"peak memory at {percent}%")
             if percent == 100:
                 continue
-            rate, counts = read_bytes_per_s(extents[0].path), result.decode
+            rate, counts = read_bytes_per_s(model), result.decode
             uses = counts["hits"] + counts["misses"]
             figures = {
                 "resident": counts["hits"] / uses,

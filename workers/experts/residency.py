@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 Key: TypeAlias = tuple[int, int]  # layer, expert
 Scores: TypeAlias = NDArray[np.float64]  # [layers, experts]
 
-_DECAY = 0.95  # for each call of a layer
+_DECAY = 0.97  # for each token
+_MOST_TOKENS = 8  # that one call counts as, so that a prefill informs the scores and does not replace them
+_CYCLE_DISCOUNT = 0.5  # a slot earns nothing until its layer comes round again
 
 
-def note_call(scores: Scores, layer: int, shares: NDArray[np.float64]) -> None:
-    """`shares` gives the part of the call's tokens that use each expert. So a prefill weighs as much as one token."""
-    scores[layer] = scores[layer] * _DECAY + shares
+def note_call(scores: Scores, layer: int, tokens: int, shares: NDArray[np.float64]) -> None:
+    """`shares` gives the part of the call's tokens that use each expert."""
+    weight = min(tokens, _MOST_TOKENS)
+    scores[layer] = scores[layer] * _DECAY**weight + shares * weight
 
 
 def hottest_first(keys: Iterable[Key], scores: Scores) -> list[Key]:
@@ -51,7 +54,8 @@ class Slots:
     def claim(self, key: Key) -> int:
         """A slot for an expert that has none, pinned."""
         layers, experts = self._keys
-        worth = np.where(layers < 0, -1, self._scores[layers, experts])
+        waits = (layers - key[0] - 1) % len(self._scores) / len(self._scores)
+        worth = np.where(layers < 0, -1, self._scores[layers, experts] / (1 + _CYCLE_DISCOUNT * waits))
         slot = int(np.where(self._pins, np.inf, worth).argmin())
         self._slot_of.pop((int(layers[slot]), int(experts[slot])), None)
         self._slot_of[key], self._keys[:, slot] = slot, key

@@ -63,7 +63,7 @@ class TieredExperts:
             raise ValueError(f"the ids do not name {len(out)} of {self._experts} experts")
         wanted = [(layer, expert) for expert in counts.nonzero()[0].tolist()]
         self._settle_prefetches(layer, wanted)
-        self._account(layer, wanted, counts / max(len(rows), 1))
+        self._account(layer, wanted, len(rows), counts / max(len(rows), 1))
 
         traffic, slots = self._traffic, self._traffic.pools(layer)[0].slots
         arriving = [key for key in wanted if key in traffic.loads]
@@ -144,11 +144,11 @@ class TieredExperts:
             if (is_unwanted and (load.future.cancel() or load.future.done())) or load.has_failed:
                 self._traffic.abandon(key)
 
-    def _account(self, layer: int, wanted: list[Key], shares: NDArray[np.float64]) -> None:
+    def _account(self, layer: int, wanted: list[Key], tokens: int, shares: NDArray[np.float64]) -> None:
         """A tier's popularity counts only the uses that the tiers above it miss."""
         loads = self._traffic.loads
         for index, (tier, pool) in enumerate(zip(self._tiers, self._traffic.pools(layer), strict=True)):
-            note_call(tier.scores, layer, shares)
+            note_call(tier.scores, layer, tokens, shares)
             hits = {key for key in wanted if (loads[key].source == index if key in loads else key in pool.slots)}
             shares[[expert for _, expert in hits]] = 0
             wanted = [key for key in wanted if key not in hits]

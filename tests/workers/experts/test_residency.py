@@ -9,7 +9,7 @@ LAYERS, EXPERTS = 4, 8
 
 def use(slots, scores, layer, shares):
     """One call. Returns its hits."""
-    note_call(scores, layer, shares)
+    note_call(scores, layer, 1 if shares.max() == 1 else 512, shares)
     keys = [(layer, expert) for expert in shares.nonzero()[0].tolist()]
     missing = [key for key in keys if key not in slots]
     for key in missing:
@@ -24,7 +24,7 @@ def test_a_pinned_expert_keeps_its_slot_and_no_slot_has_two(count, uses):
     slots = Slots(count, scores)
     for *key, keep in uses:
         known.add(key := tuple(key))
-        note_call(scores, key[0], np.eye(EXPERTS)[key[1]])
+        note_call(scores, key[0], 1, np.eye(EXPERTS)[key[1]])
         if key in pinned:
             slots.unpin(key)
             del pinned[key]
@@ -49,7 +49,7 @@ def test_a_cycle_longer_than_the_tier_still_hits():
 def test_a_prefill_streams_past_what_decoding_needs():
     scores = np.zeros((LAYERS, EXPERTS))
     slots, decode, prefill = Slots(LAYERS + 1, scores), np.eye(EXPERTS)[3], np.full(EXPERTS, 1 / EXPERTS)
-    for shares in [decode] * 5 + [prefill] * 3:
+    for shares in [decode] * 20 + [prefill] * 3:
         for layer in range(LAYERS):
             use(slots, scores, layer, shares)
     assert all((layer, 3) in slots for layer in range(LAYERS))

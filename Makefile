@@ -6,13 +6,17 @@ INSTALLED := .venv/.installed
 GENERATOR := .venv/grpcio-tools-1.71.2
 PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -I .src .src/moesaic/protos/*.proto
 
-.PHONY: serve test lint format protos bench gpu-check install clean
+.PHONY: serve test test-cluster lint format protos bench gpu-check install clean
 
 serve: $(INSTALLED)
 	@$(BIN)/moesaic serve $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-cluster: $(INSTALLED)
+	@rm -rf build/tiny && mkdir -p build && $(BIN)/python -m tests.support.checkpoints build/tiny
+	$(BIN)/python -m bench.partitions --model $(CURDIR)/build/tiny --tokens 300 --no-targets
 
 lint: $(INSTALLED) $(GENERATOR)
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from moesaic.cluster.placement import place_experts
+from moesaic.cluster.placement import even_loads, place_experts
 from moesaic.protos.network import Address
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.remote import RemoteExperts
@@ -48,8 +48,11 @@ def main() -> None:
         cells: dict[int, list[str]] = {rows: [] for rows in ROWS}
         for count in PEERS:
             peers = dict(list(addresses.items())[:count])
-            placement, end = place_experts(list(peers), 1, EXPERTS), LinkEnd(TERMS, (link,), 60)
-            with contextlib.closing(RemoteExperts(peers, placement, end, kernels, max(ROWS), print)) as experts:
+            placement, end = (
+                place_experts(dict.fromkeys(peers, ""), even_loads(1, EXPERTS)),
+                LinkEnd(TERMS, (link,), 60),
+            )
+            with contextlib.closing(RemoteExperts(peers, placement, end, kernels, max(ROWS))) as experts:
                 for rows in ROWS:
                     cells[rows].append(f"{layer_s(experts, rows) * 1000:.2f}")
         for rows, own in cells.items():

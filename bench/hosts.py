@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -19,9 +20,39 @@ def _run(*command: str) -> None:
 class Host:
     name: str
     address: str
+    switch: str
+    port: str  # on that switch
 
     def command(self, *arguments: str) -> list[str]:
         return ["ip", "netns", "exec", self.name, *arguments]
+
+    @contextlib.contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """Its packets vanish, and nobody is told."""
+        _run("ip", "-netns", self.switch, "link", "set", self.port, "nomaster")
+        try:
+            yield
+        finally:
+            _run("ip", "-netns", self.switch, "link", "set", self.port, "master", "bridge0")
+
+    @contextlib.contextmanager
+    def cut_from(self, other: "Host") -> Iterator[None]:
+        """The same, but only between these two."""
+        ports = [
+            ["ip", "-netns", self.switch, "link", "set", host.port, "type", "bridge_slave"] for host in (self, other)
+        ]
+        for port in ports:
+            _run(*port, "isolated", "on")
+        try:
+            yield
+        finally:
+            for port in ports:
+                _run(*port, "isolated", "off")
+
+    def end_processes(self) -> None:
+        for pid in subprocess.check_output(["ip", "netns", "pids", self.name]).split():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
 
     def limit(self, bytes_per_s: float | None) -> None:
         """Limit what the host sends, or lift the limit."""
@@ -36,14 +67,15 @@ def make_hosts(count: int) -> Iterator[list[Host]]:
     if os.geteuid() or not shutil.which("ip"):
         sys.exit("error: test hosts need root and iproute2")
     switch = f"moesaic-{os.getpid()}"
-    hosts = [Host(f"{switch}-{index}", f"{_SUBNET}.{index + 1}") for index in range(count)]
+    hosts = [Host(f"{switch}-{index}", f"{_SUBNET}.{index + 1}", switch, f"port{index}") for index in range(count)]
     with contextlib.ExitStack() as stack:
         for name in (switch, *(host.name for host in hosts)):
             _run("ip", "netns", "add", name)
             stack.callback(_run, "ip", "netns", "delete", name)
         _run("ip", "-netns", switch, "link", "add", "bridge0", "up", "type", "bridge")
-        for index, host in enumerate(hosts):
-            port = ["port" + str(index), "up", "master", "bridge0"]
+        for host in hosts:
+            stack.callback(host.end_processes)
+            port = [host.port, "up", "master", "bridge0"]
             _run("ip", "-netns", switch, "link", "add", *port, "type", "veth", "peer", "eth0", "netns", host.name)
             _run("ip", "-netns", host.name, "address", "add", f"{host.address}/24", "dev", "eth0")
             for interface in ("lo", "eth0"):

@@ -46,7 +46,7 @@ class Driver:
         model, kernels = open_model_and_kernels(settings)
         self.spec, self.timeline, self._prompts = model.spec, Timeline(settings.id), Prompts(folder, TOKENS, seed=0)
         peers, end = {EXPERT_ID: peer.address}, LinkEnd.of(model, settings, kernels.device)
-        self.experts = RemoteExperts(peers, sole_holder(folder), end, kernels, TOKENS, print, self.timeline)
+        self.experts = RemoteExperts(peers, sole_holder(folder), end, kernels, TOKENS, timeline=self.timeline)
         decoder = Decoder(model, kernels, 2 * TOKENS)
         self._runner, self._blocks = assemble_runner(decoder, self.experts, attention_settings(), self.timeline)
 

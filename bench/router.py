@@ -69,7 +69,9 @@ def run_router(pipe: Connection, worker: Address) -> None:
     settings = RouterSettings("scripted", "", model.folder, model.spec.vocab_size, 4096, 2048, _TIMEOUT_S, _SECRET)
     router = RouterServer(settings, _ANY_PORT, _ANY_PORT)
     router.load_tokenizer()
-    router.add_worker("scripted", worker, prefix_cache=True)
+    router.set_workers({"scripted": worker}, ["scripted"])
+    while not router.poll(0.01).open_jobs:
+        pass
     pipe.send((str(router.grpc_address), f"http://{router.http_address}/v1"))
     pipe.recv()
 

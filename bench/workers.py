@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from bench.hosts import Host
-from moesaic.cluster.placement import place_experts
+from moesaic.cluster.placement import even_loads, place_experts
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.network import Address
 from moesaic.protos.placement import Placement
@@ -64,7 +64,7 @@ def attention_settings(**changes: Any) -> AttentionSettings:
 
 def sole_holder(folder: Path) -> Placement:
     spec = open_model(folder).spec
-    return place_experts([EXPERT_ID], spec.layers, spec.experts)
+    return place_experts({EXPERT_ID: LOOPBACK}, even_loads(spec.layers, spec.experts))
 
 
 def new_job(prompt: list[int], **options: Any) -> Job:

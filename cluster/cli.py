@@ -13,7 +13,15 @@ from typing import Annotated, Literal
 import typer
 from google.protobuf.json_format import MessageToDict
 
-from moesaic.cluster.terminal import describe_status, invocation, say, warn
+from moesaic.cluster.terminal import (
+    describe_scaling,
+    describe_status,
+    describe_unsettled,
+    describe_workers,
+    invocation,
+    say,
+    warn,
+)
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, UnavailableError
 from moesaic.protos.version import __version__
 from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_LENGTH, Client, GenerateReply
@@ -29,6 +37,7 @@ TlsCa = Annotated[Path | None, typer.Option(metavar="FILE", help="Connect with T
 MaxTokens = Annotated[int | None, typer.Option(help="The answer's most tokens.", show_default="what the context holds")]
 Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=1024, help="A number of workers.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
 
@@ -61,12 +70,12 @@ def serve(
     # Imported here, so that the other commands start quickly.
     from moesaic.cluster import serve as cluster
     from moesaic.cluster.config_loader import load_config
-    from moesaic.cluster.detach import run_detached, signal_ready
+    from moesaic.cluster.detach import is_detached, run_detached, signal_ready
 
     loaded = load_config(config, [*(settings or ()), *([f"model={model}"] if model else ())])
     if detach:
         raise typer.Exit(run_detached([argument for argument in sys.argv[1:] if argument != "--detach"]))
-    cluster.serve(loaded, ray_address, signal_ready)
+    cluster.serve(loaded, ray_address, is_detached(), signal_ready)
 
 
 @app.command()
@@ -203,14 +212,62 @@ def trace(
 
 
 @app.command()
+def scale(
+    attention: Size = None,
+    experts: Size = None,
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    wait: Annotated[bool, typer.Option(help="Return only once the pools have those sizes.")] = True,
+) -> None:
+    """Resize either pool while it serves."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        client.scale(attention=attention, experts=experts)
+        shown = None
+        while wait and (unsettled := describe_unsettled(reply := client.status())):
+            if unsettled != shown:
+                say(shown := unsettled)
+            time.sleep(0.2)
+    say(describe_workers(reply.workers) if wait else "The controller has the order.")
+
+
+@app.command()
+def autoscale(
+    paused: Annotated[bool | None, typer.Option("--pause/--resume", help="Paused, it leaves the sizes alone.")] = None,
+    attention_min: Size = None,
+    attention_max: Size = None,
+    attention_standby: Size = None,
+    experts_min: Size = None,
+    experts_max: Size = None,
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+) -> None:
+    """Change the autoscaler's bounds or pause it, and show its decisions."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        client.autoscale(
+            paused=paused,
+            attention_min=attention_min,
+            attention_max=attention_max,
+            attention_standby=attention_standby,
+            experts_min=experts_min,
+            experts_max=experts_max,
+        )
+        say(describe_scaling(client.status().scaling))
+
+
+@app.command()
 def stop(address: Address = DEFAULT_ADDRESS, api_key: ApiKey = None, tls: Tls = False, tls_ca: TlsCa = None) -> None:
-    """Shut a cluster down, and wait until its ports are closed."""
+    """Let open streams finish, shut the cluster down, and wait until its ports are closed."""
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         client.stop()
         deadline_s = time.monotonic() + _STOP_TIMEOUT_S
         with contextlib.suppress(MoesaicError):
             while time.monotonic() < deadline_s:
-                client.status()
+                if client.status().draining:
+                    deadline_s = time.monotonic() + _STOP_TIMEOUT_S
                 time.sleep(0.1)
     if time.monotonic() >= deadline_s:
         raise UnavailableError(f"the cluster at {address} still runs {_STOP_TIMEOUT_S} s after it was told to stop")

@@ -1,6 +1,7 @@
 """The config's keys, defaults and allowed values. docs/configuration.md explains each."""
 
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
@@ -66,6 +67,12 @@ def _name(text: str) -> str:
     return text
 
 
+def _address(text: str) -> str | None:
+    if text and not re.fullmatch(r"[^\s/]+:\d{1,5}", text):
+        raise ValueError("a gRPC address, as HOST:PORT")
+    return text or None
+
+
 def _read(reader: Reader, auto: bool = False) -> PlainValidator:
     """Every value is read from its text, so quoting it, or giving it through --set, changes nothing."""
 
@@ -90,6 +97,7 @@ Port = Annotated[int, _read(_whole(0, 65535))]
 Threads = Annotated[int | Auto, _read(_whole(1, 1024), auto=True)]
 Name = Annotated[str, _read(_name)]
 File = Annotated[Path | None, _read(lambda text: Path(text).expanduser().absolute() if text else None)]
+Seconds = Annotated[float, _read(_positive)]
 Rate = Annotated[float | None, _read(_positive)]
 Version = Annotated[int, _read(_one_of(CONFIG_VERSION, note="a later format needs a later Moesaic"))]
 Flag = Annotated[bool, _read(_flag(_one_of(True, False)))]
@@ -105,15 +113,24 @@ class TlsConfig(Section):
     key: File = None
 
 
+class FallbackConfig(Section):
+    address: Annotated[str | None, _read(_address)] = None
+    key_file: File = None
+    tls: Flag = False
+    tls_ca: File = None
+
+
 class RouterConfig(Section):
+    replicas: Annotated[int, _read(_whole(1, 16))] = 1
     host: Name = "127.0.0.1"
     grpc_port: Port = 50051
     http_port: Port = 8000
     max_requests: Count = 2048
     model_name: Annotated[str, _read(_name, auto=True)] = "auto"
-    ageing_s: Annotated[float, _read(_positive)] = 10.0
+    ageing_s: Seconds = 10.0
     keys_file: File = None
     tls: TlsConfig = TlsConfig()
+    fallback: FallbackConfig = FallbackConfig()
 
 
 class LogConfig(Section):
@@ -137,7 +154,8 @@ class ExpertsConfig(Section):
     device: Device = "auto"
     threads: Threads = "auto"
     merge_calls: Flag = True
-    copies: Annotated[int, _read(_one_of(1, note="this version keeps one copy of each expert"))] = 1
+    copies: Count = 1
+    rebalance_s: Seconds = 60.0
     hbm: AutoSize = "auto"
     dram: AutoSize = "auto"
 
@@ -166,7 +184,9 @@ class AttentionBounds(ExpertBounds):
 
 
 class AutoscaleConfig(Section):
-    enabled: Annotated[bool, _read(_flag(_one_of(False, note="this version has no autoscaler")))] = False
+    enabled: Flag = False
+    max_queue_s: Seconds = 2.0
+    down_after_s: Seconds = 60.0
     attention: AttentionBounds = AttentionBounds()
     experts: ExpertBounds = ExpertBounds()
 
@@ -177,7 +197,10 @@ class Config(Section):
     dtype: Annotated[str, _read(_one_of("auto", "bfloat16", "float32"))] = "auto"
     max_model_len: Annotated[int | Auto, _read(_whole(2), auto=True)] = "auto"
     kernels: Annotated[str, _read(_one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"))] = "auto"
-    peer_timeout_s: Annotated[float, _read(_positive)] = 10.0
+    peer_timeout_s: Seconds = 1.5
+    replace_after_s: Seconds = 10.0
+    recovery_timeout_s: Seconds = 300.0
+    drain_timeout_s: Seconds = 30.0
     log: LogConfig = LogConfig()
     router: RouterConfig = RouterConfig()
     attention: AttentionConfig = AttentionConfig()

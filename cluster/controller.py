@@ -1,200 +1,239 @@
-"""Starts a cluster's router and workers on Ray, and watches them. It is not on the token path."""
+"""Keeps a cluster as its ledger wants it: starts, replaces and resizes. It is not on the token path."""
 
-import contextlib
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-
-from moesaic.cluster.actors import ROUTER, WORKERS, start_host
+from moesaic.cluster.actors import Cast
+from moesaic.cluster.autoscaler import Traffic
 from moesaic.cluster.config import Config
-from moesaic.cluster.housing import Node
-from moesaic.cluster.layout import Layout, WorkerLayout, lay_out
-from moesaic.cluster.memory import usable_bytes
-from moesaic.cluster.sizes import format_size
-from moesaic.protos.admin_pb2 import WorkerStatus
-from moesaic.protos.errors import ConfigError, MoesaicError, UnavailableError
-from moesaic.protos.network import Address
-from moesaic.protos.settings import WorkerInfo
-from moesaic.workers.models.families import Model
+from moesaic.cluster.fleet import Fleet
+from moesaic.cluster.growth import Room
+from moesaic.cluster.housing import Need, Role
+from moesaic.cluster.layout import Layout
+from moesaic.cluster.ledger import Ledger, Member, Vault
+from moesaic.cluster.nodes import ask_for_nodes, find_nodes
+from moesaic.cluster.placer import Placer
+from moesaic.cluster.resizing import resize
+from moesaic.cluster.routers import Routers
+from moesaic.cluster.scaling import Sizes
+from moesaic.cluster.terminal import warn
+from moesaic.cluster.watching import first_of, until
+from moesaic.protos.admin_pb2 import AutoscaleRequest, ControllerStatus, ScaleRequest, StatusReply, WorkerStatus
+from moesaic.protos.control import Order
 
-_PROCESS_START_TIMEOUT_S = 180
-_ROUTER_BYTES = 300 << 20
-_ROUTER_CLOSE_TIMEOUT_S = 5
-_WATCH_INTERVAL_S = 2  # each round takes some cores' time from the workers
+_ROLES: tuple[Role, ...] = ("attention", "expert")
+_ROUND_S, _AUTOSCALE_S, _NODES_S = 0.5, 0.2, 3.0
 
 
-@dataclass
-class _Worker:
-    layout: WorkerLayout
-    host: Any
-    status: WorkerStatus
-    measuring: Any = None  # the call in flight
+class Started(NamedTuple):
+    layout: Layout
+    status: StatusReply
 
 
 class Controller:
-    def __init__(self, config: Config, model: Model, home: str | None) -> None:
-        """`home` is what actors should set HOME to, if Ray does not start them with the user's."""
-        self._config = config
-        self._home = home
-        self._log = config.log.level, config.log.file
-        self.layout: Layout = lay_out(config, model, _nodes())
-        self._router: Any = None
-        self._workers: dict[str, _Worker] = {}
+    """It belongs to one event loop. Every event ends in `_reconcile`, which never waits."""
 
-    @property
-    def workers(self) -> list[WorkerStatus]:
-        return [worker.status for worker in self._workers.values()]
+    def __init__(self, config: Config, ledger: Ledger, vault: Vault, cast: Cast) -> None:
+        self.is_hurried = False  # to stop without draining
+        self._config, self._ledger, self._vault = config, ledger, vault
+        self._tasks = asyncio.TaskGroup()
+        self._sizes = Sizes(config, ledger.scaling)
+        self._fleet = Fleet(config, ledger, cast, self._tasks.create_task, self._reconcile)
+        self._routers = Routers(config, ledger, cast, self._obey, self._reconcile)
+        self._placer = Placer(config, ledger, self._fleet, self._room, self._reconcile)
+        self._draining_since_s: dict[str, float] = {}
+        self._asked_for: list[Need] = []
+        self._is_closed = False
 
-    def start(self) -> tuple[Address, Address]:
-        """Returns the gRPC and HTTP addresses, once requests can be served."""
-        self._launch()
-        addresses = self._open_router()  # before any weights load, so that a taken port costs no time
-        tokenizer = {"the router": self._router.call.remote("load_tokenizer")}
-        self._await_processes()
-
-        layout = self.layout
-        experts = self._create("expert", lambda name: (layout.placement.held_by(name),))
-        expert_addresses = {name: info.address for name, info in experts.items()}
-        attention = self._create("attention", lambda name: (layout.attention, expert_addresses, layout.placement))
-        _gather(tokenizer)
-        self._publish()
-        for name, info in attention.items():
-            self._call_router("add_worker", name, info.address, layout.attention.prefix_cache)
-        return addresses
-
-    def watch(self, report: Callable[[str], None]) -> None:
-        """Tell `report` of each lost worker. Returns when a client asks the cluster to stop."""
-        lives = {worker.host.live.remote(): name for name, worker in self._workers.items()}
-        while not self._call_router("await_stop", _WATCH_INTERVAL_S):
-            self._measure()
-            ended, _ = ray.wait(list(lives), timeout=0)
-            lost = {lives.pop(life): "its process ended" for life in ended}
-            for name, reason in [*lost.items(), *self._call_router("lost_workers").items()]:
-                if (status := self._workers[name].status).state != "lost":
-                    status.state = "lost"
-                    self._publish()
-                    report(reason if name in reason else f"{status.role} worker {name} was lost: {reason}")
-
-    def close(self) -> None:
-        """End open streams with a status, then end every actor."""
-        hosts = [worker.host for worker in self._workers.values()]
-        if self._router:
-            with contextlib.suppress(RayError):
-                ray.get(self._router.call.remote("close"), timeout=_ROUTER_CLOSE_TIMEOUT_S)
-            hosts.append(self._router)
-        for host in hosts:
-            ray.kill(host)
-
-    def _launch(self) -> None:
-        # The router stays on this node, where the user expects its host and ports to be.
-        self._router = start_host("router", ROUTER, ray.get_runtime_context().get_node_id(), self._home)
-        for layout in self.layout.workers:
-            name, settings, need = layout.settings.id, layout.settings, layout.need
-            host = start_host(name, WORKERS[need.role], layout.node.id, self._home, need.memory_bytes, need.gpus)
-            status = WorkerStatus(
-                id=name,
-                role=need.role,
-                state="starting",
-                node=settings.host,
-                device=need.device,
-                threads=settings.threads,
-            )
-            self._workers[name] = _Worker(layout, host, status)
-
-    def _open_router(self) -> tuple[Address, Address]:
-        config = self._config.router
-        addresses = Address(config.host, config.grpc_port), Address(config.host, config.http_port)
-        _gather({"the router": self._router.create.remote(*self._log, self.layout.router, *addresses)})
-        self._publish()
-        bound = _gather({name: self._router.get.remote(name) for name in ("grpc_address", "http_address")})
-        return bound["grpc_address"], bound["http_address"]
-
-    def _await_processes(self) -> None:
-        pids = {name: worker.host.pid.remote() for name, worker in self._workers.items()}
-        _, pending = ray.wait(list(pids.values()), num_returns=len(pids), timeout=_PROCESS_START_TIMEOUT_S)
-        for name, worker in self._workers.items():
-            if pids[name] in pending:
-                need = worker.layout.need
-                raise ConfigError(
-                    f"Ray did not start {name} within {_PROCESS_START_TIMEOUT_S} s: it needs"
-                    f" {format_size(need.memory_bytes)} of memory{' and a GPU' * need.gpus} on {worker.status.node},"
-                    " which other jobs may hold"
-                )
-        for name, pid in _gather(pids).items():
-            self._workers[name].status.pid = pid
-        self._publish()
-
-    def _create(self, role: str, arguments: Callable[[str], Iterable[object]]) -> dict[str, WorkerInfo]:
-        """Have one pool load its weights."""
-        pool = {name: worker for name, worker in self._workers.items() if worker.status.role == role}
-        _gather(
-            {name: w.host.create.remote(*self._log, w.layout.settings, *arguments(name)) for name, w in pool.items()}
-        )
-        infos: dict[str, WorkerInfo] = _gather({name: worker.host.get.remote("info") for name, worker in pool.items()})
-        if len({info.status.kernels for info in infos.values()}) > 1:
-            sets = ", ".join(f"{name} has {info.status.kernels}" for name, info in infos.items())
-            raise ConfigError(
-                f"a pool needs one kernel set to give the same bits, but {sets}: use one kind of GPU, or set 'kernels'"
-                " to a set that all the processors run"
-            )
-        for name, info in infos.items():
-            pool[name].status.MergeFrom(info.status)
-            pool[name].status.state = "ready"
-        return infos
-
-    def _measure(self) -> None:
-        """Take the measurements that have come, and ask for the next. It never waits: a worker may be frozen."""
-        for worker in self._workers.values():
-            if worker.measuring and ray.wait([worker.measuring], timeout=0)[0]:
-                call, worker.measuring = worker.measuring, None
-                worker.status.ClearField("gpu")
-                with contextlib.suppress(RayError):
-                    worker.status.MergeFrom(ray.get(call))
-            if not worker.measuring and worker.status.state != "lost":
-                worker.measuring = worker.host.call.remote("measure")
-        self._publish()
-
-    def _publish(self) -> None:
-        self._call_router("show_workers", self.workers)
-
-    def _call_router(self, method: str, *arguments: object) -> Any:
-        return _gather({"the router": self._router.call.remote(method, *arguments)})["the router"]
-
-
-def _nodes() -> list[Node]:
-    nodes, here = [], ray.get_runtime_context().get_node_id()
-    for node in ray.nodes():  # type: ignore[no-untyped-call]
-        if node["Alive"] and (offer := node["Resources"]):
-            cpus, memory_bytes, gpus = (int(offer.get(name, 0)) for name in ("CPU", "memory", "GPU"))
-            nodes.append(Node(node["NodeID"], node["NodeManagerAddress"], cpus, memory_bytes, gpus))
-    probe: Any = ray.remote(usable_bytes)
-    others = {
-        f"node {node.host} ({node.id[:8]})": probe.options(
-            num_cpus=0, label_selector={"ray.io/node-id": node.id}
-        ).remote()
-        for node in nodes
-        if node.id != here
-    }
-    there = iter(_gather(others).values())
-    usable = [usable_bytes() - _ROUTER_BYTES if node.id == here else next(there) for node in nodes]
-    return [replace(node, memory_bytes=min(node.memory_bytes, own)) for node, own in zip(nodes, usable, strict=True)]
-
-
-def _gather(calls: dict[str, Any]) -> dict[str, Any]:
-    """The results of calls to the named actors. The first to fail is raised at once, as one line."""
-    names, results = {call: name for name, call in calls.items()}, {}
-    while names:
-        [call], _ = ray.wait(list(names))
-        name = names.pop(call)
+    async def run(self, on_started: Callable[[Started], None]) -> None:
+        """Until the cluster is told to stop, and has drained. A failure during the start is raised."""
+        ledger, spawned = self._ledger, asyncio.all_tasks()
         try:
-            results[name] = ray.get(call)
-        except RayTaskError as error:
-            if isinstance(error.cause, MoesaicError):
-                raise type(error.cause)(f"{name}: {error.cause}") from None
-            raise MoesaicError(f"{name} failed:\n{error.traceback_str}") from None
-        except RayError as error:
-            raise UnavailableError(f"{name} has died: {error}") from None
-    return {name: results[name] for name in calls}
+            async with self._tasks as tasks:
+                for member in list(ledger.members.values()):
+                    (self._fleet.launch if ledger.epoch == 1 else self._fleet.adopt)(member)
+                for post in ledger.posts:
+                    tasks.create_task(self._routers.keep(post))
+                tasks.create_task(self._keep_reconciling())
+                tasks.create_task(self._follow_nodes())
+                if ledger.placement.holders:
+                    tasks.create_task(self._placer.run(self._may_shrink))
+                if self._config.autoscale.enabled:
+                    tasks.create_task(self._autoscale())
+                await until(lambda: ledger.has_started or ledger.is_stopping or self._is_up())
+                if not ledger.is_stopping:
+                    ledger.has_started = True
+                    on_started(Started(ledger.layout, self._status()))
+                await until(lambda: ledger.is_stopping, 0.1)
+                await first_of(self._routers.drain(), until(lambda: self.is_hurried))
+                for task in asyncio.all_tasks() - spawned:
+                    task.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def stop(self, drain: bool) -> None:
+        self._ledger.is_stopping = True
+        self.is_hurried |= not drain
+
+    async def close(self) -> None:
+        """End open streams with a status, then end every actor."""
+        self._is_closed = True
+        await self._routers.close()
+        for name in list(self._fleet.lives):
+            self._fleet.end(name)
+        if self._asked_for:
+            ask_for_nodes([], [])
+        self._vault.clear()
+
+    def _obey(self, order: Order) -> None:
+        if isinstance(order, ScaleRequest):
+            self._sizes.scale(order)
+        elif isinstance(order, AutoscaleRequest):
+            self._sizes.configure(order)
+        else:
+            self.stop(drain=True)
+
+    def _reconcile(self) -> None:
+        if self._is_closed:
+            return
+        ledger, fleet, may_shrink = self._ledger, self._fleet, self._may_shrink()
+        fleet.may_load = len(self._routers.ports_open) == len(ledger.posts)
+        new = [member for role in _ROLES for member in self._resize(role, may_shrink)]
+        self._vault.save(ledger)
+
+        attention = {member.id: member.address for member in ledger.pool("attention") if member.address}
+        in_service, status = [member.id for member in ledger.pool("attention", "ready")], self._status()
+        for router in self._routers.serving.values():
+            router.tell("set_workers", attention, in_service)
+            router.tell("show", status)
+        for name in attention if ledger.placement.holders else ():
+            fleet.lives[name].actor.tell("place", fleet.peers(), ledger.placement)
+        for member in new:
+            fleet.launch(member)
+
+    def _resize(self, role: Role, may_shrink: bool) -> list[Member]:
+        """Returns the members that are new in the ledger."""
+        ledger, pool, now_s = self._ledger, self._ledger.scaling.pools[role], time.monotonic()
+        for member in ledger.pool(role, "draining"):
+            if may_shrink and self._has_drained(member, now_s - self._draining_since_s.setdefault(member.id, now_s)):
+                member.state = "standby"
+        standby = self._sizes.standby(role) if ledger.has_started else 0
+        plan = resize({member.id: member.state for member in ledger.pool(role)}, pool.wanted, standby, may_shrink)
+        for name in plan.promote:
+            ledger.members[name].state = "ready"
+        for name in plan.drain:
+            ledger.members[name].state, self._draining_since_s[name] = "draining", now_s
+        for name in plan.end:
+            self._draining_since_s.pop(name, None)
+            self._fleet.end(name)
+
+        new: list[Member] = []
+        if now_s >= self._fleet.back_offs[role].next_start_s:
+            while len(new) < plan.start and (
+                layout := self._room().house(role, ledger.next_numbers[role], self._fleet.shunned_nodes)
+            ):
+                ledger.next_numbers[role] += 1
+                new.append(ledger.members.setdefault(layout.settings.id, Member(layout)))
+            pool.without_node = plan.start - len(new)
+        return new
+
+    def _has_drained(self, member: Member, draining_s: float) -> bool:
+        """Streams that outlast the drain are resumed on other workers."""
+        if member.role == "expert":
+            return member.id not in self._ledger.placed and not self._placer.is_moving
+        has_jobs = any(vitals.open_jobs.get(member.id) for vitals in self._routers.vitals.values())
+        is_known = self._routers.all_report and draining_s > 2 * _ROUND_S  # the figures are from after the order
+        return (is_known and not has_jobs) or draining_s > self._config.drain_timeout_s
+
+    def _room(self) -> Room:
+        ledger, workers = self._ledger, [member.layout for member in self._ledger.members.values()]
+        return Room(self._config, ledger.layout, ledger.nodes, workers, ledger.scaling.pools["expert"].wanted)
+
+    def _suspicion(self, member: Member) -> str:
+        if not (life := self._fleet.lives.get(member.id)) or not member.address:
+            return ""
+        if life.is_silent:
+            return "it does not answer the controller"
+        for name, vitals in self._routers.vitals.items():
+            if trouble := vitals.troubles.get(member.id):
+                return f"{name} says: {trouble}"
+        for other in self._ledger.pool("attention", "ready") if member.id in self._ledger.placed else ():
+            measured = self._fleet.lives[other.id].measured
+            if measured.placement_version == self._ledger.placement.version and member.id not in measured.links:
+                return f"{other.id} has no link to it"
+        return ""
+
+    def _may_shrink(self) -> bool:
+        return not any(map(self._suspicion, self._ledger.members.values()))
+
+    def _is_up(self) -> bool:
+        ledger, routers = self._ledger, self._routers
+        if any(len(ledger.pool(role, "ready")) < ledger.scaling.pools[role].wanted for role in _ROLES):
+            return False
+        attention = {member.id for member in ledger.pool("attention", "ready")}
+        told = all(actor.has_heard("show") and actor.has_heard("set_workers") for actor in routers.serving.values())
+        return told and routers.all_report and all(attention <= own.open_jobs.keys() for own in routers.vitals.values())
+
+    def _status(self) -> StatusReply:
+        ledger, workers = self._ledger, []
+        for member in ledger.members.values():
+            settings, life = member.layout.settings, self._fleet.lives.get(member.id)
+            has_no_share = (member.role, member.state) == ("expert", "ready") and member.id not in ledger.placed
+            status = WorkerStatus(
+                id=member.id,
+                role=member.role,
+                state="starting" if has_no_share else member.state,
+                node=settings.host,
+                pid=member.pid,
+                device=settings.device,
+                threads=settings.threads,
+                suspect=self._suspicion(member),
+            )
+            status.MergeFrom(life.measured if life else WorkerStatus())
+            workers.append(status)
+        return StatusReply(
+            workers=workers,
+            scaling=ledger.scaling,
+            routers=[post.status for post in ledger.posts if post.status],
+            controller=ControllerStatus(pid=os.getpid(), epoch=ledger.epoch),
+        )
+
+    async def _keep_reconciling(self) -> None:
+        while True:
+            self._reconcile()
+            await asyncio.sleep(_ROUND_S)
+
+    async def _follow_nodes(self) -> None:
+        ledger = self._ledger
+        while True:
+            await asyncio.sleep(_NODES_S)
+            ledger.nodes = await find_nodes(ledger.nodes)
+            counts = {role: ledger.scaling.pools[role].without_node for role in _ROLES}
+            unmet = [ledger.layout.first(role).need for role in _ROLES for _ in range(counts[role])]
+            if unmet or self._asked_for:
+                await asyncio.to_thread(ask_for_nodes, ledger.nodes, unmet)
+            if len(unmet) > len(self._asked_for):
+                warn(f"no node has room for {len(unmet)} of the workers, so Ray's autoscaler is asked for more")
+            self._asked_for = unmet
+
+    async def _autoscale(self) -> None:
+        ledger, routers = self._ledger, self._routers
+        await until(lambda: ledger.has_started)
+        while not ledger.is_stopping:
+            traffic, counts = None, await routers.count()
+            if counts:
+                loads = [vitals.load for vitals in routers.vitals.values()]
+                kv_usage = max(load.used_blocks / max(load.total_blocks, 1) for load in loads)
+                serving = len(ledger.pool("attention", "ready"))
+                traffic = Traffic(*counts, max(load.queued_s for load in loads), kv_usage, serving)
+            experts, may_shrink = ledger.pool("expert"), self._may_shrink()
+            is_steady = {member.id for member in experts} == ledger.placed and not self._placer.is_moving
+            all_report = len(experts) == ledger.scaling.pools["expert"].wanted and not any(
+                map(self._suspicion, experts)
+            )
+            self._sizes.follow(traffic, self._fleet.experts_busy_s if is_steady and all_report else None, may_shrink)
+            self._reconcile()
+            await asyncio.sleep(_AUTOSCALE_S)

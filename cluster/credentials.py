@@ -6,10 +6,11 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from moesaic.cluster.config import TenantConfig, TlsConfig
+from moesaic.cluster.config import FallbackConfig, TenantConfig, TlsConfig
+from moesaic.cluster.text_files import read_text
 from moesaic.cluster.yaml_files import read_yaml
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.settings import TlsSettings
+from moesaic.protos.settings import FallbackSettings, TlsSettings
 from moesaic.protos.tenants import Tenant
 
 KEYS_VERSION = "1"
@@ -66,3 +67,20 @@ def load_tls(config: TlsConfig) -> TlsSettings | None:
         reason = "they are not a PEM certificate and its unencrypted key" if isinstance(error, ssl.SSLError) else None
         raise ConfigError(f"cannot use {certificate} and {key} for TLS: {reason or error.strerror}") from None
     return TlsSettings(certificate, key)
+
+
+def load_fallback(config: FallbackConfig) -> FallbackSettings | None:
+    if not config.address:
+        if config != FallbackConfig():
+            raise ConfigError("router.fallback needs an address")
+        return None
+    key = read_text(config.key_file, "key file").strip() if config.key_file else None
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise ConfigError(f"{config.key_file} must hold the fallback's API key, and nothing else")
+    if config.tls_ca:
+        try:
+            ssl.create_default_context(cafile=config.tls_ca)
+        except OSError as error:
+            reason = "it has no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+            raise ConfigError(f"cannot use {config.tls_ca} for the fallback: {reason}") from None
+    return FallbackSettings(config.address, key, config.tls_ca or config.tls)

@@ -44,6 +44,10 @@ def run_detached(arguments: list[str]) -> int:
             raise
 
 
+def is_detached() -> bool:
+    return _READY_FD in os.environ
+
+
 def signal_ready() -> None:
     """In a detached process, let the command that started it return."""
     if descriptor := os.environ.get(_READY_FD):

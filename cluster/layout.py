@@ -2,14 +2,14 @@
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from moesaic.cluster.config import Auto, Config, settle
-from moesaic.cluster.credentials import load_tenants, load_tls
+from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.housing import Need, Node, Role, assign, fit_experts, spare_per_attention_worker
-from moesaic.cluster.placement import place_experts
+from moesaic.cluster.placement import even_loads, place_experts
 from moesaic.cluster.pools import size_pools
 from moesaic.cluster.sizes import format_size
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
@@ -20,6 +20,7 @@ from moesaic.workers.models.families import Model
 
 _BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _KV_SHARE = 0.25  # of the host memory that the weights leave, so that there is room for more workers
+_ROOM_FOR = 3  # times as many attention workers as there are at first, with that share
 _MIN_KV_BYTES = 1 << 20
 
 
@@ -36,6 +37,13 @@ class Layout:
     placement: Placement
     attention: AttentionSettings
     router: RouterSettings
+    expert_bytes: list[int]  # of one expert in each layer
+
+    def first(self, role: Role) -> WorkerLayout:
+        return next(worker for worker in self.workers if worker.need.role == role)
+
+    def bytes_of(self, keys: Iterable[tuple[int, int]]) -> int:
+        return sum(self.expert_bytes[layer] for layer, _ in keys)
 
 
 def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
@@ -49,7 +57,8 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     attention, experts = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
     attention_ids = [f"attention-{index}" for index in range(attention.workers)]
     expert_ids = [f"expert-{index}" for index in range(experts.workers)]
-    placement = place_experts(expert_ids, spec.layers, spec.experts)
+    loads = even_loads(spec.layers, spec.experts)
+    placement = place_experts(dict.fromkeys(expert_ids, ""), loads, config.experts.copies)  # for the shares' sizes
 
     sizes = [sum(layer.expert_format.matrix_bytes(element_bytes)) for layer in model.weights.layers]
     shares = {name: sum(sizes[layer] for layer, _ in placement.held_by(name)) for name in expert_ids}
@@ -73,12 +82,16 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         needs, homes = fit_experts(needs, nodes, hint)
     else:
         homes = assign(needs, nodes, hint)
+    placement = place_experts({name: homes[name].id for name in expert_ids}, loads, config.experts.copies)
 
     block_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * BLOCK_TOKENS * element_bytes
     auto_bytes = max(config.attention.max_running * blocks_for(max_model_len) * block_bytes, _MIN_KV_BYTES)
     if attention.device == "cpu":
         spare_bytes = min(spare_per_attention_worker(homes[name], homes, needs) for name in attention_ids)
-        auto_bytes = min(auto_bytes, int(spare_bytes * _KV_SHARE))
+        bounds = config.autoscale.attention
+        most_workers = max(bounds.max * config.autoscale.enabled, attention.workers) + bounds.standby
+        share = _KV_SHARE * min(_ROOM_FOR * attention.workers / most_workers, 1)
+        auto_bytes = min(auto_bytes, int(spare_bytes * share))
     kv_bytes = settle(config.attention.kv_cache, auto_bytes)
     if kv_bytes < block_bytes:
         raise ConfigError(
@@ -108,10 +121,11 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
 
     def worker(name: str) -> WorkerLayout:
         need, node = needs[name], homes[name]
-        threads = _threads(config, need, node, sum(homes[n] is node and needs[n].role == need.role for n in needs))
-        dram_bytes = settle(config.experts.dram, need.dram_bytes if 0 < need.dram_bytes < shares[name] else None)
-        own = replace(common, id=name, host=node.host, device=need.device, threads=threads, dram_bytes=dram_bytes)
-        return WorkerLayout(need, node, own)
+        threads = threads_for(config, need, node, sum(homes[n] is node and needs[n].role == need.role for n in needs))
+        share = sum(sizes[layer] for layer, _ in placement.held_by(name)) or shares.get(name, 0)
+        dram_bytes = settle(config.experts.dram, need.dram_bytes if 0 < need.dram_bytes < share else None)
+        own = replace(common, id=name, number=int(name.partition("-")[2]), host=node.host, device=need.device)
+        return WorkerLayout(need, node, replace(own, threads=threads, dram_bytes=dram_bytes))
 
     workers = list(map(worker, needs))
     on_cpus = [worker for worker in workers if not worker.need.gpus]
@@ -131,6 +145,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             max_model_len=max_model_len,
             micro_batches=settle(config.exchange.micro_batches, None),
             shares_cores=crowded and on_cpus == workers,
+            max_jobs=config.router.max_requests,
         ),
         router=RouterSettings(
             model=settle(config.router.model_name, config.model),
@@ -144,11 +159,15 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             ageing_s=config.router.ageing_s,
             tenants=load_tenants(config.router.keys_file),
             tls=load_tls(config.router.tls),
+            prefix_cache=config.attention.prefix_cache,
+            recovery_timeout_s=config.recovery_timeout_s,
+            fallback=load_fallback(config.router.fallback),
         ),
+        expert_bytes=sizes,
     )
 
 
-def _threads(config: Config, need: Need, node: Node, siblings: int) -> int:
+def threads_for(config: Config, need: Need, node: Node, siblings: int) -> int:
     """Attention and expert workers take turns, so each pool may use all of a node's cores. Routing is uneven, so an
     expert worker gets twice its share, to use the cores that a neighbour leaves when it finishes first.
     """

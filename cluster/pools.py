@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moesaic.cluster.config import Config, settle
+from moesaic.cluster.config import Config, ExpertBounds, settle
 from moesaic.protos.errors import ConfigError
 
 _CPU_EXPERT_WORKERS = 2
@@ -38,6 +38,13 @@ def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
     expert_workers = _CPU_EXPERT_WORKERS if expert_device == "cpu" else max(gpus - first.gpus, int(device == "cpu"))
     second = Pool(settle(experts.workers, expert_workers), expert_device)
 
+    if config.autoscale.enabled:
+        first = _within(first, config.autoscale.attention, "attention")
+        second = _within(second, config.autoscale.experts, "experts") if second.workers else second
+    if experts.copies > max(second.workers, 1):
+        raise ConfigError(
+            f"experts.copies is {experts.copies}, which takes as many expert workers, not {second.workers}"
+        )
     if first.gpus + second.gpus > gpus:
         raise ConfigError(
             f"not enough GPUs: {first.gpus} attention and {second.gpus} expert workers need one each, and the Ray"
@@ -50,3 +57,9 @@ def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
     if config.exchange.link == "shm" and second.workers and "cuda" in (device, expert_device):
         raise ConfigError("exchange.link is shm, which needs both pools on CPUs")
     return first, second
+
+
+def _within(pool: Pool, bounds: ExpertBounds, key: str) -> Pool:
+    if bounds.min > bounds.max:
+        raise ConfigError(f"autoscale.{key}.min is {bounds.min}, which is above its max of {bounds.max}")
+    return Pool(min(max(pool.workers, bounds.min), bounds.max), pool.device)

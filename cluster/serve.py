@@ -3,11 +3,12 @@
 import signal
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from moesaic.cluster.config import Config, RouterConfig
-from moesaic.cluster.credentials import load_tenants, load_tls
+from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
@@ -16,13 +17,16 @@ from moesaic.protos.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
-    from moesaic.cluster.controller import Controller
+    from moesaic.cluster.controller import Started
+    from moesaic.cluster.tenure import Tenure
 
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def serve(config: Config, ray_address: str | None, on_ready: Callable[[], None]) -> None:
-    """Returns after `moesaic stop`. SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt. Either way nothing is left."""
+def serve(config: Config, ray_address: str | None, detached: bool, on_ready: Callable[[], None]) -> None:
+    """Returns after `moesaic stop`, SIGTERM or SIGHUP, which drain. SIGINT raises KeyboardInterrupt, as any of those
+    signals does during the start. Either way nothing is left.
+    """
     started_s = time.monotonic()
     _interrupt_on_signals()
     _check_ports(config.router)
@@ -33,19 +37,37 @@ def serve(config: Config, ray_address: str | None, on_ready: Callable[[], None])
     model = fetch_model(config.model)
 
     with joined_ray(ray_address) if ray_address else embedded_ray():
-        from moesaic.cluster.controller import Controller  # imports Ray, which had to be set up first
+        from moesaic.cluster.tenure import DetachedTenure, ThreadTenure  # imports Ray, which had to be set up first
 
-        _interrupt_on_signals()  # Ray has set its own
-        controller = Controller(config, model, None if ray_address else str(Path.home()))
+        signals: list[int] = []
+        for number in _stop_signals():  # Ray has set its own handlers
+            signal.signal(number, lambda number, frame: signals.append(number))
+        home = None if ray_address else str(Path.home())
+        tenure: Tenure = DetachedTenure(config, model, home) if detached else ThreadTenure(config, model, home)
         try:
-            grpc_address, http_address = controller.start()
-            _announce(controller, grpc_address, http_address, time.monotonic() - started_s)
-            on_ready()
-            controller.watch(warn)
+            _follow(tenure, tenure.started, signals)
+            if started := tenure.started.result():
+                _announce(started, time.monotonic() - started_s)
+                on_ready()
+                _follow(tenure, tenure.ended, signals)
         finally:
-            _ignore_signals()
-            controller.close()
+            tenure.stop(drain=False)
+            failure = tenure.ended.result()
+            tenure.release()
+        if failure:
+            raise failure
+        if signal.SIGINT in signals or not started:
+            raise KeyboardInterrupt
     say("Stopped.")
+
+
+def _follow(tenure: "Tenure", event: "Future[Any]", signals: list[int]) -> None:
+    """Until the event, pass on the signals. A second one cuts a drain short."""
+    passed = 0
+    while not wait([event], timeout=0.1).done:
+        if len(signals) > passed:
+            passed = len(signals)
+            tenure.stop(drain=passed == 1 and signals[0] != signal.SIGINT and tenure.started.done())
 
 
 def _stop_signals() -> list[signal.Signals]:
@@ -78,7 +100,7 @@ def _check_ports(router: RouterConfig) -> None:
 
 
 def _check_credentials(router: RouterConfig) -> None:
-    tenants, _ = load_tenants(router.keys_file), load_tls(router.tls)
+    tenants, _, _ = load_tenants(router.keys_file), load_tls(router.tls), load_fallback(router.fallback)
     if not is_loopback(router.host):
         if not tenants:
             warn(f"whoever reaches {router.host} can use the model: set router.keys_file to require API keys")
@@ -86,8 +108,8 @@ def _check_credentials(router: RouterConfig) -> None:
             warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
 
 
-def _announce(controller: "Controller", grpc_address: Address, http_address: Address, elapsed_s: float) -> None:
-    layout, workers = controller.layout, controller.workers
+def _announce(started: "Started", elapsed_s: float) -> None:
+    layout, workers, (first, *others) = started.layout, started.status.workers, started.status.routers
     say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
     kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == "attention")
     if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in workers):
@@ -96,14 +118,17 @@ def _announce(controller: "Controller", grpc_address: Address, http_address: Add
         )
     if layout.workers[0].settings.link_format == "compact" and layout.placement.holders:
         warn("exchange.format is compact, so outputs are approximate, and depend on where the experts are")
-    address = str(Address(_WILDCARDS.get(grpc_address.host, grpc_address.host), grpc_address.port))
+    for router in others:
+        say(f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP")
+    host, _, port = first.grpc_address.rpartition(":")
+    address = f"{_WILDCARDS.get(host, host)}:{port}"
     option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
     option += " --tls" * bool(layout.router.tls)
     scheme = "https" if layout.router.tls else "http"
     say(
         f"{layout.workers[0].settings.dtype}, a context of {layout.router.max_model_len} tokens,"
         f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
-        f"Ready in {elapsed_s:.1f} s: gRPC on {grpc_address}, OpenAI's API on {scheme}://{http_address}/v1\n\n"
+        f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
         f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
         f"Stop:  {invocation()} stop{option}"
     )

@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoesaic/protos/admin.proto\x12\nmoesaic.v1\"\x0f\n\rStatusRequest\"\xe0\x01\n\x0bStatusReply\x12\r\n\x05ready\x18\x01 \x01(\x08\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.moesaic.v1.WorkerStatus\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x18\n\x10requests_running\x18\x06 \x01(\x05\x12\x18\n\x10requests_waiting\x18\x07 \x01(\x05\x12\x16\n\x0ekv_cache_usage\x18\x08 \x01(\x01\x12\x14\n\x0chttp_address\x18\t \x01(\t\"\xd9\x03\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x0f\n\x07\x65xperts\x18\x08 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x16\n\x0ekv_cache_bytes\x18\n \x01(\x03\x12\x32\n\x05links\x18\x0b \x03(\x0b\x32#.moesaic.v1.WorkerStatus.LinksEntry\x12\"\n\x03gpu\x18\x0c \x01(\x0b\x32\x15.moesaic.v1.GpuStatus\x12\x13\n\x0b\x65xpert_rows\x18\r \x01(\x03\x12\x15\n\rexpert_passes\x18\x0e \x01(\x03\x12\x32\n\x05tiers\x18\x0f \x03(\x0b\x32#.moesaic.v1.WorkerStatus.TiersEntry\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x44\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.moesaic.v1.TierStatus:\x02\x38\x01\"\xa8\x01\n\nTierStatus\x12\x14\n\x0c\x62udget_bytes\x18\x01 \x01(\x03\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04hits\x18\x03 \x01(\x03\x12\x0e\n\x06misses\x18\x04 \x01(\x03\x12\x12\n\nread_bytes\x18\x05 \x01(\x03\x12\x0f\n\x07stall_s\x18\x06 \x01(\x01\x12\x12\n\nprefetches\x18\x07 \x01(\x03\x12\x15\n\rprefetch_hits\x18\x08 \x01(\x03\"l\n\tGpuStatus\x12\x19\n\x11memory_used_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12memory_total_bytes\x18\x02 \x01(\x03\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_utilization\"\r\n\x0bStopRequest\"\x0b\n\tStopReply\"-\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1a\n\nTraceReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xb8\x01\n\x05\x41\x64min\x12<\n\x06Status\x12\x19.moesaic.v1.StatusRequest\x1a\x17.moesaic.v1.StatusReply\x12\x36\n\x04Stop\x12\x17.moesaic.v1.StopRequest\x1a\x15.moesaic.v1.StopReply\x12\x39\n\x05Trace\x12\x18.moesaic.v1.TraceRequest\x1a\x16.moesaic.v1.TraceReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoesaic/protos/admin.proto\x12\nmoesaic.v1\"\x0f\n\rStatusRequest\"\xf5\x02\n\x0bStatusReply\x12\r\n\x05ready\x18\x01 \x01(\x08\x12)\n\x07workers\x18\x02 \x03(\x0b\x32\x18.moesaic.v1.WorkerStatus\x12\r\n\x05model\x18\x03 \x01(\t\x12\x0f\n\x07version\x18\x04 \x01(\t\x12\x15\n\rmax_model_len\x18\x05 \x01(\x05\x12\x18\n\x10requests_running\x18\x06 \x01(\x05\x12\x18\n\x10requests_waiting\x18\x07 \x01(\x05\x12\x16\n\x0ekv_cache_usage\x18\x08 \x01(\x01\x12\x14\n\x0chttp_address\x18\t \x01(\t\x12$\n\x07scaling\x18\n \x01(\x0b\x32\x13.moesaic.v1.Scaling\x12)\n\x07routers\x18\x0b \x03(\x0b\x32\x18.moesaic.v1.RouterStatus\x12\x30\n\ncontroller\x18\x0c \x01(\x0b\x32\x1c.moesaic.v1.ControllerStatus\x12\x10\n\x08\x64raining\x18\r \x01(\x08\"a\n\x0cRouterStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x14\n\x0cgrpc_address\x18\x04 \x01(\t\x12\x14\n\x0chttp_address\x18\x05 \x01(\t\"@\n\x10\x43ontrollerStatus\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\r\n\x05\x65poch\x18\x02 \x01(\x05\x12\x10\n\x08silent_s\x18\x03 \x01(\x01\"\xe4\x01\n\x07Scaling\x12\x12\n\nautoscaler\x18\x01 \x01(\t\x12-\n\x05pools\x18\x02 \x03(\x0b\x32\x1e.moesaic.v1.Scaling.PoolsEntry\x12\x13\n\x0boffered_qps\x18\x03 \x01(\x01\x12\x12\n\ntarget_qps\x18\x04 \x01(\x01\x12\'\n\tdecisions\x18\x05 \x03(\x0b\x32\x14.moesaic.v1.Decision\x1a\x44\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.moesaic.v1.PoolStatus:\x02\x38\x01\"\x9a\x01\n\nPoolStatus\x12\x0e\n\x06wanted\x18\x01 \x01(\x05\x12\x0b\n\x03min\x18\x02 \x01(\x05\x12\x0b\n\x03max\x18\x03 \x01(\x05\x12\x0f\n\x07standby\x18\x04 \x01(\x05\x12\x14\n\x0cwithout_node\x18\x05 \x01(\x05\x12\x0c\n\x04lost\x18\x06 \x01(\x05\x12\r\n\x05grown\x18\x07 \x01(\x05\x12\x0e\n\x06shrunk\x18\x08 \x01(\x05\x12\x0e\n\x06reason\x18\t \x01(\t\"W\n\x08\x44\x65\x63ision\x12\x0e\n\x06time_s\x18\x01 \x01(\x01\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0e\n\x06\x62\x65\x66ore\x18\x03 \x01(\x05\x12\r\n\x05\x61\x66ter\x18\x04 \x01(\x05\x12\x0e\n\x06reason\x18\x05 \x01(\t\"\x95\x04\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0c\n\x04node\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\x05\x12\x0f\n\x07kernels\x18\x06 \x01(\t\x12\x0f\n\x07threads\x18\x07 \x01(\x05\x12\x0f\n\x07\x65xperts\x18\x08 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12\x16\n\x0ekv_cache_bytes\x18\n \x01(\x03\x12\x32\n\x05links\x18\x0b \x03(\x0b\x32#.moesaic.v1.WorkerStatus.LinksEntry\x12\"\n\x03gpu\x18\x0c \x01(\x0b\x32\x15.moesaic.v1.GpuStatus\x12\x13\n\x0b\x65xpert_rows\x18\r \x01(\x03\x12\x15\n\rexpert_passes\x18\x0e \x01(\x03\x12\x32\n\x05tiers\x18\x0f \x03(\x0b\x32#.moesaic.v1.WorkerStatus.TiersEntry\x12\x0f\n\x07suspect\x18\x10 \x01(\t\x12\x19\n\x11placement_version\x18\x11 \x01(\x05\x12\x0e\n\x06\x62usy_s\x18\x12 \x01(\x01\x1a,\n\nLinksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x44\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.moesaic.v1.TierStatus:\x02\x38\x01\"\xa8\x01\n\nTierStatus\x12\x14\n\x0c\x62udget_bytes\x18\x01 \x01(\x03\x12\x16\n\x0eresident_bytes\x18\x02 \x01(\x03\x12\x0c\n\x04hits\x18\x03 \x01(\x03\x12\x0e\n\x06misses\x18\x04 \x01(\x03\x12\x12\n\nread_bytes\x18\x05 \x01(\x03\x12\x0f\n\x07stall_s\x18\x06 \x01(\x01\x12\x12\n\nprefetches\x18\x07 \x01(\x03\x12\x15\n\rprefetch_hits\x18\x08 \x01(\x03\"l\n\tGpuStatus\x12\x19\n\x11memory_used_bytes\x18\x01 \x01(\x03\x12\x1a\n\x12memory_total_bytes\x18\x02 \x01(\x03\x12\x18\n\x0butilization\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_utilization\"V\n\x0cScaleRequest\x12\x16\n\tattention\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x14\n\x07\x65xperts\x18\x02 \x01(\x05H\x01\x88\x01\x01\x42\x0c\n\n_attentionB\n\n\x08_experts\"\x0c\n\nScaleReply\"\x98\x02\n\x10\x41utoscaleRequest\x12\x13\n\x06paused\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x1a\n\rattention_min\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x1a\n\rattention_max\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x1e\n\x11\x61ttention_standby\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x18\n\x0b\x65xperts_min\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x18\n\x0b\x65xperts_max\x18\x06 \x01(\x05H\x05\x88\x01\x01\x42\t\n\x07_pausedB\x10\n\x0e_attention_minB\x10\n\x0e_attention_maxB\x14\n\x12_attention_standbyB\x0e\n\x0c_experts_minB\x0e\n\x0c_experts_max\"\x10\n\x0e\x41utoscaleReply\"\r\n\x0bStopRequest\"\x0b\n\tStopReply\"-\n\x0cTraceRequest\x12\r\n\x05steps\x18\x01 \x01(\x05\x12\x0e\n\x06wait_s\x18\x02 \x01(\x01\"\x1a\n\nTraceReply\x12\x0c\n\x04json\x18\x01 \x01(\t2\xba\x02\n\x05\x41\x64min\x12<\n\x06Status\x12\x19.moesaic.v1.StatusRequest\x1a\x17.moesaic.v1.StatusReply\x12\x39\n\x05Scale\x12\x18.moesaic.v1.ScaleRequest\x1a\x16.moesaic.v1.ScaleReply\x12\x45\n\tAutoscale\x12\x1c.moesaic.v1.AutoscaleRequest\x1a\x1a.moesaic.v1.AutoscaleReply\x12\x36\n\x04Stop\x12\x17.moesaic.v1.StopRequest\x1a\x15.moesaic.v1.StopReply\x12\x39\n\x05Trace\x12\x18.moesaic.v1.TraceRequest\x1a\x16.moesaic.v1.TraceReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moesaic.protos.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SCALING_POOLSENTRY']._loaded_options = None
+  _globals['_SCALING_POOLSENTRY']._serialized_options = b'8\001'
   _globals['_WORKERSTATUS_LINKSENTRY']._loaded_options = None
   _globals['_WORKERSTATUS_LINKSENTRY']._serialized_options = b'8\001'
   _globals['_WORKERSTATUS_TIERSENTRY']._loaded_options = None
@@ -38,25 +40,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSREQUEST']._serialized_start=42
   _globals['_STATUSREQUEST']._serialized_end=57
   _globals['_STATUSREPLY']._serialized_start=60
-  _globals['_STATUSREPLY']._serialized_end=284
-  _globals['_WORKERSTATUS']._serialized_start=287
-  _globals['_WORKERSTATUS']._serialized_end=760
-  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_start=646
-  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_end=690
-  _globals['_WORKERSTATUS_TIERSENTRY']._serialized_start=692
-  _globals['_WORKERSTATUS_TIERSENTRY']._serialized_end=760
-  _globals['_TIERSTATUS']._serialized_start=763
-  _globals['_TIERSTATUS']._serialized_end=931
-  _globals['_GPUSTATUS']._serialized_start=933
-  _globals['_GPUSTATUS']._serialized_end=1041
-  _globals['_STOPREQUEST']._serialized_start=1043
-  _globals['_STOPREQUEST']._serialized_end=1056
-  _globals['_STOPREPLY']._serialized_start=1058
-  _globals['_STOPREPLY']._serialized_end=1069
-  _globals['_TRACEREQUEST']._serialized_start=1071
-  _globals['_TRACEREQUEST']._serialized_end=1116
-  _globals['_TRACEREPLY']._serialized_start=1118
-  _globals['_TRACEREPLY']._serialized_end=1144
-  _globals['_ADMIN']._serialized_start=1147
-  _globals['_ADMIN']._serialized_end=1331
+  _globals['_STATUSREPLY']._serialized_end=433
+  _globals['_ROUTERSTATUS']._serialized_start=435
+  _globals['_ROUTERSTATUS']._serialized_end=532
+  _globals['_CONTROLLERSTATUS']._serialized_start=534
+  _globals['_CONTROLLERSTATUS']._serialized_end=598
+  _globals['_SCALING']._serialized_start=601
+  _globals['_SCALING']._serialized_end=829
+  _globals['_SCALING_POOLSENTRY']._serialized_start=761
+  _globals['_SCALING_POOLSENTRY']._serialized_end=829
+  _globals['_POOLSTATUS']._serialized_start=832
+  _globals['_POOLSTATUS']._serialized_end=986
+  _globals['_DECISION']._serialized_start=988
+  _globals['_DECISION']._serialized_end=1075
+  _globals['_WORKERSTATUS']._serialized_start=1078
+  _globals['_WORKERSTATUS']._serialized_end=1611
+  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_start=1497
+  _globals['_WORKERSTATUS_LINKSENTRY']._serialized_end=1541
+  _globals['_WORKERSTATUS_TIERSENTRY']._serialized_start=1543
+  _globals['_WORKERSTATUS_TIERSENTRY']._serialized_end=1611
+  _globals['_TIERSTATUS']._serialized_start=1614
+  _globals['_TIERSTATUS']._serialized_end=1782
+  _globals['_GPUSTATUS']._serialized_start=1784
+  _globals['_GPUSTATUS']._serialized_end=1892
+  _globals['_SCALEREQUEST']._serialized_start=1894
+  _globals['_SCALEREQUEST']._serialized_end=1980
+  _globals['_SCALEREPLY']._serialized_start=1982
+  _globals['_SCALEREPLY']._serialized_end=1994
+  _globals['_AUTOSCALEREQUEST']._serialized_start=1997
+  _globals['_AUTOSCALEREQUEST']._serialized_end=2277
+  _globals['_AUTOSCALEREPLY']._serialized_start=2279
+  _globals['_AUTOSCALEREPLY']._serialized_end=2295
+  _globals['_STOPREQUEST']._serialized_start=2297
+  _globals['_STOPREQUEST']._serialized_end=2310
+  _globals['_STOPREPLY']._serialized_start=2312
+  _globals['_STOPREPLY']._serialized_end=2323
+  _globals['_TRACEREQUEST']._serialized_start=2325
+  _globals['_TRACEREQUEST']._serialized_end=2370
+  _globals['_TRACEREPLY']._serialized_start=2372
+  _globals['_TRACEREPLY']._serialized_end=2398
+  _globals['_ADMIN']._serialized_start=2401
+  _globals['_ADMIN']._serialized_end=2715
 # @@protoc_insertion_point(module_scope)

@@ -10,7 +10,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address")
+    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining")
     READY_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,10 @@ class StatusReply(_message.Message):
     REQUESTS_WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
     HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SCALING_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    CONTROLLER_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
@@ -29,10 +33,95 @@ class StatusReply(_message.Message):
     requests_waiting: int
     kv_cache_usage: float
     http_address: str
-    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ...) -> None: ...
+    scaling: Scaling
+    routers: _containers.RepeatedCompositeFieldContainer[RouterStatus]
+    controller: ControllerStatus
+    draining: bool
+    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ...) -> None: ...
+
+class RouterStatus(_message.Message):
+    __slots__ = ("id", "node", "pid", "grpc_address", "http_address")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    GRPC_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HTTP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    node: str
+    pid: int
+    grpc_address: str
+    http_address: str
+    def __init__(self, id: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., grpc_address: _Optional[str] = ..., http_address: _Optional[str] = ...) -> None: ...
+
+class ControllerStatus(_message.Message):
+    __slots__ = ("pid", "epoch", "silent_s")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    SILENT_S_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    epoch: int
+    silent_s: float
+    def __init__(self, pid: _Optional[int] = ..., epoch: _Optional[int] = ..., silent_s: _Optional[float] = ...) -> None: ...
+
+class Scaling(_message.Message):
+    __slots__ = ("autoscaler", "pools", "offered_qps", "target_qps", "decisions")
+    class PoolsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PoolStatus
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PoolStatus, _Mapping]] = ...) -> None: ...
+    AUTOSCALER_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    OFFERED_QPS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_QPS_FIELD_NUMBER: _ClassVar[int]
+    DECISIONS_FIELD_NUMBER: _ClassVar[int]
+    autoscaler: str
+    pools: _containers.MessageMap[str, PoolStatus]
+    offered_qps: float
+    target_qps: float
+    decisions: _containers.RepeatedCompositeFieldContainer[Decision]
+    def __init__(self, autoscaler: _Optional[str] = ..., pools: _Optional[_Mapping[str, PoolStatus]] = ..., offered_qps: _Optional[float] = ..., target_qps: _Optional[float] = ..., decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ...) -> None: ...
+
+class PoolStatus(_message.Message):
+    __slots__ = ("wanted", "min", "max", "standby", "without_node", "lost", "grown", "shrunk", "reason")
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    MIN_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_NODE_FIELD_NUMBER: _ClassVar[int]
+    LOST_FIELD_NUMBER: _ClassVar[int]
+    GROWN_FIELD_NUMBER: _ClassVar[int]
+    SHRUNK_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    wanted: int
+    min: int
+    max: int
+    standby: int
+    without_node: int
+    lost: int
+    grown: int
+    shrunk: int
+    reason: str
+    def __init__(self, wanted: _Optional[int] = ..., min: _Optional[int] = ..., max: _Optional[int] = ..., standby: _Optional[int] = ..., without_node: _Optional[int] = ..., lost: _Optional[int] = ..., grown: _Optional[int] = ..., shrunk: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Decision(_message.Message):
+    __slots__ = ("time_s", "role", "before", "after", "reason")
+    TIME_S_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    time_s: float
+    role: str
+    before: int
+    after: int
+    reason: str
+    def __init__(self, time_s: _Optional[float] = ..., role: _Optional[str] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +151,9 @@ class WorkerStatus(_message.Message):
     EXPERT_ROWS_FIELD_NUMBER: _ClassVar[int]
     EXPERT_PASSES_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
+    SUSPECT_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    BUSY_S_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -77,7 +169,10 @@ class WorkerStatus(_message.Message):
     expert_rows: int
     expert_passes: int
     tiers: _containers.MessageMap[str, TierStatus]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ...) -> None: ...
+    suspect: str
+    placement_version: int
+    busy_s: float
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("budget_bytes", "resident_bytes", "hits", "misses", "read_bytes", "stall_s", "prefetches", "prefetch_hits")
@@ -108,6 +203,38 @@ class GpuStatus(_message.Message):
     memory_total_bytes: int
     utilization: float
     def __init__(self, memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., utilization: _Optional[float] = ...) -> None: ...
+
+class ScaleRequest(_message.Message):
+    __slots__ = ("attention", "experts")
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    attention: int
+    experts: int
+    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ...) -> None: ...
+
+class ScaleReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AutoscaleRequest(_message.Message):
+    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max")
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_MIN_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_MAX_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_STANDBY_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_MIN_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_MAX_FIELD_NUMBER: _ClassVar[int]
+    paused: bool
+    attention_min: int
+    attention_max: int
+    attention_standby: int
+    experts_min: int
+    experts_max: int
+    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ...) -> None: ...
+
+class AutoscaleReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class StopRequest(_message.Message):
     __slots__ = ()

@@ -40,6 +40,16 @@ class AdminStub(object):
                 request_serializer=moesaic_dot_protos_dot_admin__pb2.StatusRequest.SerializeToString,
                 response_deserializer=moesaic_dot_protos_dot_admin__pb2.StatusReply.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/moesaic.v1.Admin/Scale',
+                request_serializer=moesaic_dot_protos_dot_admin__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_admin__pb2.ScaleReply.FromString,
+                _registered_method=True)
+        self.Autoscale = channel.unary_unary(
+                '/moesaic.v1.Admin/Autoscale',
+                request_serializer=moesaic_dot_protos_dot_admin__pb2.AutoscaleRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_admin__pb2.AutoscaleReply.FromString,
+                _registered_method=True)
         self.Stop = channel.unary_unary(
                 '/moesaic.v1.Admin/Stop',
                 request_serializer=moesaic_dot_protos_dot_admin__pb2.StopRequest.SerializeToString,
@@ -62,8 +72,22 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scale(self, request, context):
+        """Sets the size of either pool, and returns once the controller has taken the order. Status shows the progress.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Autoscale(self, request, context):
+        """Changes the autoscaler's bounds, or pauses it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stop(self, request, context):
-        """Asks the cluster to shut down. Open streams end with UNAVAILABLE.
+        """Asks the cluster to shut down. It takes no new request, and open streams have drain_timeout_s to finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,6 +107,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=moesaic_dot_protos_dot_admin__pb2.StatusRequest.FromString,
                     response_serializer=moesaic_dot_protos_dot_admin__pb2.StatusReply.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=moesaic_dot_protos_dot_admin__pb2.ScaleRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_admin__pb2.ScaleReply.SerializeToString,
+            ),
+            'Autoscale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Autoscale,
+                    request_deserializer=moesaic_dot_protos_dot_admin__pb2.AutoscaleRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_admin__pb2.AutoscaleReply.SerializeToString,
             ),
             'Stop': grpc.unary_unary_rpc_method_handler(
                     servicer.Stop,
@@ -123,6 +157,60 @@ class Admin(object):
             '/moesaic.v1.Admin/Status',
             moesaic_dot_protos_dot_admin__pb2.StatusRequest.SerializeToString,
             moesaic_dot_protos_dot_admin__pb2.StatusReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Admin/Scale',
+            moesaic_dot_protos_dot_admin__pb2.ScaleRequest.SerializeToString,
+            moesaic_dot_protos_dot_admin__pb2.ScaleReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Autoscale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Admin/Autoscale',
+            moesaic_dot_protos_dot_admin__pb2.AutoscaleRequest.SerializeToString,
+            moesaic_dot_protos_dot_admin__pb2.AutoscaleReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,5 +41,9 @@ class UnavailableError(MoesaicError):
     """The cluster cannot be reached, or lacks a worker that it needs (UNAVAILABLE)."""
 
 
+class StrandedError(UnavailableError):
+    """An attention worker reaches no expert worker for now. No client sees this."""
+
+
 class DeadlineExceededError(MoesaicError):
     """The caller's deadline passed (DEADLINE_EXCEEDED)."""

@@ -69,7 +69,7 @@ class InferenceServicer(object):
         RESOURCE_EXHAUSTED  the queue is full, a rate limit is reached, or the client stopped reading; the
         trailing metadata "grpc-retry-pushback-ms" says when to try again
         UNAUTHENTICATED     the API key is missing or wrong
-        UNAVAILABLE         the cluster is starting or stopping, or has lost a worker that the request needs
+        UNAVAILABLE         the cluster is starting or stopping, or could not replace a lost worker in time
         A cancel, a deadline or a closed connection frees the request on its worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

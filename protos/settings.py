@@ -10,6 +10,8 @@ from moesaic.protos.tenants import Tenant
 # How far a worker may run ahead of a router. Unbounded, a fast worker would bury a busy router in reports, and a stop
 # string or a cancel would come ever later.
 MAX_UNREAD_STEPS = 64
+# A pass over one layer's experts that takes this long is stuck, though its worker's heartbeats go on.
+STUCK_AFTER_S = 300.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class WorkerSettings:
     merge_calls: bool = True
     dram_bytes: int | None = None  # for its experts; None holds all of them
     hbm_bytes: int | None = None  # None follows from the GPU's free memory
+    number: int = 0  # in its pool
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,20 @@ class AttentionSettings:
     max_model_len: int
     micro_batches: int | None = None  # None chooses for each step
     shares_cores: bool = False  # with all of the expert workers
+    max_jobs: int = 2048  # running or waiting, from all routers
 
 
 @dataclass(frozen=True)
 class TlsSettings:
     certificate: Path
     key: Path
+
+
+@dataclass(frozen=True)
+class FallbackSettings:
+    address: str  # of another cluster's gRPC port
+    api_key: str | None = field(default=None, repr=False)
+    tls: bool | Path = False  # or the certificates to trust
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,9 @@ class RouterSettings:
     ageing_s: float = 10.0  # the wait that makes up for one level of priority
     tenants: tuple[Tenant, ...] = ()  # with none, no key is needed
     tls: TlsSettings | None = None
+    prefix_cache: bool = True  # whether the workers have one
+    recovery_timeout_s: float = 300.0  # how long a request waits for a worker
+    fallback: FallbackSettings | None = None
 
 
 @dataclass(frozen=True)

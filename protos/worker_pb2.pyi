@@ -21,7 +21,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s")
+    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +31,7 @@ class Job(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     SHARE_FIELD_NUMBER: _ClassVar[int]
     HANDICAP_S_FIELD_NUMBER: _ClassVar[int]
+    RESUMPTION_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _inference_pb2.Sampling
@@ -40,7 +41,16 @@ class Job(_message.Message):
     tenant: str
     share: float
     handicap_s: float
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ...) -> None: ...
+    resumption: Resumption
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
+
+class Resumption(_message.Message):
+    __slots__ = ("output", "scored")
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
+    output: _containers.RepeatedScalarFieldContainer[int]
+    scored: int
+    def __init__(self, output: _Optional[_Iterable[int]] = ..., scored: _Optional[int] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "size", "eos_ids")
@@ -53,18 +63,22 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("progress", "load", "step", "failure", "spans")
+    __slots__ = ("progress", "load", "step", "failure", "spans", "is_lasting", "stranded")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    IS_LASTING_FIELD_NUMBER: _ClassVar[int]
+    STRANDED_FIELD_NUMBER: _ClassVar[int]
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
     load: Load
     step: Step
     failure: str
     spans: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    is_lasting: bool
+    stranded: str
+    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., is_lasting: bool = ..., stranded: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("worker", "track", "name", "start_ns", "end_ns", "layer", "micro_batch")
@@ -85,7 +99,7 @@ class Span(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., track: _Optional[str] = ..., name: _Optional[str] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., layer: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error")
+    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error", "is_overloaded")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +108,7 @@ class Progress(_message.Message):
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    IS_OVERLOADED_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     admission: Admission
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprob]
@@ -102,7 +117,8 @@ class Progress(_message.Message):
     logprob: _inference_pb2.TokenLogprob
     finish_reason: _inference_pb2.FinishReason
     error: str
-    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ...) -> None: ...
+    is_overloaded: bool
+    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., is_overloaded: bool = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("queued_s", "cached_tokens")
@@ -113,16 +129,18 @@ class Admission(_message.Message):
     def __init__(self, queued_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "used_blocks", "total_blocks")
+    __slots__ = ("running", "waiting", "used_blocks", "total_blocks", "queued_s")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     USED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_S_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     used_blocks: int
     total_blocks: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ...) -> None: ...
+    queued_s: float
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., queued_s: _Optional[float] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("tokens", "token_budget", "preemptions")

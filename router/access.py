@@ -10,6 +10,7 @@ from moesaic.protos.errors import AuthenticationError, PermissionDeniedError
 from moesaic.protos.tenants import Tenant
 
 REQUEST_ID_KEY = "x-request-id"
+FORWARDED_KEY = "x-moesaic-forwarded"
 ANYONE = Tenant("")
 
 _SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -19,12 +20,13 @@ _SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 class Caller:
     request_id: str
     authorization: str  # the header, or ""
+    is_forwarded: bool = False  # by a cluster whose fallback this is
 
     @classmethod
-    def of(cls, request_id: str | None, authorization: str | None) -> "Caller":
+    def of(cls, request_id: str | None, authorization: str | None, is_forwarded: bool = False) -> "Caller":
         """Keeps the client's own id, if it is fit for a header and a log."""
         own = request_id if request_id and _SAFE_REQUEST_ID.fullmatch(request_id) else secrets.token_hex(12)
-        return cls(own, authorization or "")
+        return cls(own, authorization or "", is_forwarded)
 
     def __repr__(self) -> str:
         return f"Caller({self.request_id})"

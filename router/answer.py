@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from moesaic.protos.errors import MoesaicError
+from moesaic.protos.errors import MoesaicError, OverloadedError
 from moesaic.protos.inference_pb2 import (
     FINISH_REASON_STOP,
     FINISH_REASON_TOOL_CALLS,
@@ -12,7 +12,7 @@ from moesaic.protos.inference_pb2 import (
     TokenLogprob,
     Usage,
 )
-from moesaic.protos.worker_pb2 import Admission, Job, Progress
+from moesaic.protos.worker_pb2 import Admission, Job, Progress, Resumption
 from moesaic.router.detokenizer import Detokenizer
 from moesaic.router.metrics import Metrics
 from moesaic.router.prompts import Prompt
@@ -30,10 +30,23 @@ class Request(Protocol):
 
 
 class Answer:
-    def __init__(self, request: Request, index: int, prompt: Prompt, token_bytes: Callable[[int], bytes]) -> None:
+    """It keeps all that a worker has sent, so that another can carry on from there."""
+
+    def __init__(
+        self, request: Request, index: int, prompt: Prompt, job: Job, token_bytes: Callable[[int], bytes]
+    ) -> None:
+        self.prompt = prompt
+        self.request_id = job.request_id
+        self.strikes = 0  # workers lost since its last token, which it may have caused
+        self.has_ended = False
         self._request = request
         self._index = index
-        self._prompt = prompt
+        self._job = job
+        self._is_first, self._scores_prompt = not job.choice, job.sampling.HasField("prompt_logprobs")
+        self._seat: tuple[WorkerStream[Answer], int] | None = None  # with its job's id there
+        self._is_admitted = False
+        self._scored = 0
+        self._interrupted_s: float | None = None  # first, since it last advanced
         self._parser = prompt.new_parser()
         signs = self._parser.signs_by_token if self._parser else None
         self._detokenizer = Detokenizer(token_bytes, prompt.tokens, list(prompt.sampling.stop), signs)
@@ -41,27 +54,49 @@ class Answer:
         self._tokens: list[int] = []
         self._last_token_s: float | None = None
 
-    def start(self, worker: WorkerStream, job: Job) -> None:
-        self._is_first, self._scores_prompt = not job.choice, job.sampling.HasField("prompt_logprobs")
-        self._worker, self._job_id = worker, worker.start(job, self)
+    @property
+    def is_seated(self) -> bool:
+        return self._seat is not None
+
+    @property
+    def interrupted_for_s(self) -> float:
+        return time.monotonic() - self._interrupted_s if self._interrupted_s else 0.0
+
+    def start(self, worker: "WorkerStream[Answer]") -> None:
+        job = self._job
+        if self._interrupted_s:
+            job = Job(resumption=Resumption(output=self._tokens, scored=self._scored))
+            job.MergeFrom(self._job)
+            job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
+        self._seat = worker, worker.start(job, self)
+
+    def interrupt(self, may_be_its_fault: bool) -> None:
+        self._seat = None
+        self.strikes += may_be_its_fault
+        self._interrupted_s = self._interrupted_s or time.monotonic()
+        self._request.metrics.interruptions.inc()
 
     def cancel(self) -> None:
-        self._worker.cancel(self._job_id)
+        if self._seat:
+            worker, job_id = self._seat
+            worker.cancel(job_id)
+        self._seat, self.has_ended = None, True
 
     def fail(self, error: MoesaicError) -> None:
         self._request.fail(error)
 
     def advance(self, progress: Progress) -> None:
         if progress.error:
-            self.fail(MoesaicError(progress.error))
+            self.fail((OverloadedError if progress.is_overloaded else MoesaicError)(progress.error))
             return
         reply = GenerateReply(index=self._index)
-        if progress.HasField("admission"):
+        if progress.HasField("admission") and not self._is_admitted:
             self._admitted(progress.admission, reply)
         if self._scores_prompt:
             reply.prompt_logprobs.extend(progress.prompt_logprobs)
+            self._scored += len(progress.prompt_logprobs)
         if progress.HasField("token_id"):
-            if progress.position != len(self._prompt.tokens) + len(self._tokens):
+            if progress.position != len(self.prompt.tokens) + len(self._tokens):
                 self.fail(MoesaicError(f"a worker sent the token for position {progress.position} out of turn"))
                 return
             self._add_token(progress, reply)
@@ -70,7 +105,8 @@ class Answer:
         self._request.emit(reply)
 
     def _admitted(self, admission: Admission, reply: GenerateReply) -> None:
-        metrics, prompt = self._request.metrics, self._prompt.tokens
+        metrics, prompt = self._request.metrics, self.prompt.tokens
+        self._is_admitted = True
         metrics.queue_time.observe(admission.queued_s)
         metrics.prefix_queries.inc(len(prompt))
         metrics.prefix_hits.inc(admission.cached_tokens)
@@ -83,6 +119,7 @@ class Answer:
     def _add_token(self, progress: Progress, reply: GenerateReply) -> None:
         token, finish_reason, text = progress.token_id, progress.finish_reason, ""
         self._time_token()
+        self.strikes, self._interrupted_s = 0, None
         self._tokens.append(token)
         reply.token_ids.append(token)
         if progress.HasField("logprob"):

@@ -11,11 +11,18 @@ import contextlib
 import os
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self, Unpack, cast
+from typing import Any, Self, TypedDict, Unpack, cast
 
 import grpc
 
-from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopRequest, TraceRequest
+from moesaic.protos.admin_pb2 import (
+    AutoscaleRequest,
+    ScaleRequest,
+    StatusReply,
+    StatusRequest,
+    StopRequest,
+    TraceRequest,
+)
 from moesaic.protos.admin_pb2_grpc import AdminStub
 from moesaic.protos.errors import (
     AuthenticationError,
@@ -49,6 +56,7 @@ __all__ = [
     "FINISH_REASON_TOOL_CALLS",
     "AsyncClient",
     "AuthenticationError",
+    "AutoscaleOptions",
     "Client",
     "DeadlineExceededError",
     "GenerateReply",
@@ -65,6 +73,17 @@ __all__ = [
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _UNARY_TIMEOUT_S = 30
+
+
+class AutoscaleOptions(TypedDict, total=False):
+    """The fields of `AutoscaleRequest` in admin.proto. None changes nothing."""
+
+    paused: bool | None
+    attention_min: int | None
+    attention_max: int | None
+    attention_standby: int | None
+    experts_min: int | None
+    experts_max: int | None
 
 
 class Client:
@@ -110,8 +129,15 @@ class Client:
         """The next steps of every worker, as JSON that Perfetto opens."""
         return str((self._call(self._admin.Trace, TraceRequest(steps=steps, wait_s=wait_s), wait_s)).json)
 
+    def scale(self, *, attention: int | None = None, experts: int | None = None) -> None:
+        """Set the size of either pool. It returns before the workers have started or drained."""
+        self._call(self._admin.Scale, ScaleRequest(attention=attention, experts=experts))
+
+    def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
+        self._call(self._admin.Autoscale, AutoscaleRequest(**cast(Any, changes)))
+
     def stop(self) -> None:
-        """Ask the cluster to shut down."""
+        """Ask the cluster to drain and shut down."""
         self._call(self._admin.Stop, StopRequest())
 
     def close(self) -> None:
@@ -178,8 +204,15 @@ class AsyncClient:
         """The next steps of every worker, as JSON that Perfetto opens."""
         return str((await self._call(self._admin.Trace, TraceRequest(steps=steps, wait_s=wait_s), wait_s)).json)
 
+    async def scale(self, *, attention: int | None = None, experts: int | None = None) -> None:
+        """Set the size of either pool. It returns before the workers have started or drained."""
+        await self._call(self._admin.Scale, ScaleRequest(attention=attention, experts=experts))
+
+    async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
+        await self._call(self._admin.Autoscale, AutoscaleRequest(**cast(Any, changes)))
+
     async def stop(self) -> None:
-        """Ask the cluster to shut down."""
+        """Ask the cluster to drain and shut down."""
         await self._call(self._admin.Stop, StopRequest())
 
     async def close(self) -> None:

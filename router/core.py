@@ -4,22 +4,22 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 
 from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.logs import log_event
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.tenants import Tenant
-from moesaic.protos.worker_pb2 import Job
+from moesaic.protos.worker_pb2 import Job, Load
 from moesaic.router.access import ANYONE, Access, Caller
 from moesaic.router.admission import Admission
+from moesaic.router.fallback import Fallback, Forwarded, can_forward
 from moesaic.router.generation import Generation
 from moesaic.router.metrics import Metrics
-from moesaic.router.pool import WorkerPool
-from moesaic.router.prompts import Preparer, Prompt
+from moesaic.router.prompts import Preparer
+from moesaic.router.seating import Seating
 from moesaic.router.validation import check_requests, check_size
-from moesaic.router.worker_stream import WorkerStream
 
 logger = logging.getLogger(__name__)
 
@@ -38,18 +38,29 @@ class Router:
     def __init__(self, settings: RouterSettings, on_loopback: bool) -> None:
         self.settings = settings
         self.access = Access(settings.tenants, on_loopback)
-        self.workers = WorkerPool(
-            settings.peer_timeout_s, settings.secret, lambda step: self.metrics.observe_step(step)
-        )
-        self.metrics: Metrics = Metrics(self.workers.total_load, lambda: self.workers.ready)
+        self.seating = Seating(settings, lambda: self.preparer.vocabulary, lambda step: self.metrics.observe_step(step))
+        self.workers = self.seating.pool
+        self.metrics: Metrics = Metrics(self.total_load, lambda: self.ready)
+        self.is_draining = False
+        self._open_requests = 0  # until their clients have read them
+        self._fallback = Fallback(settings.fallback) if settings.fallback else None
         self._admission = Admission(settings.max_requests, settings.tenants)
         self._preparer: Preparer | None = None
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.workers.serving) and not self.is_draining
 
     @property
     def preparer(self) -> Preparer:
         if not self._preparer:
             raise UnavailableError("the cluster is still starting")
         return self._preparer
+
+    def total_load(self) -> Load:
+        load = self.workers.total_load()
+        load.waiting += len(self.seating.waiting)
+        return load
 
     async def load_tokenizer(self) -> None:
         """Comes before any worker is added."""
@@ -58,38 +69,30 @@ class Router:
     @contextlib.asynccontextmanager
     async def generate(
         self, requests: list[GenerateRequest], caller: Caller, score_each_answer: bool = False
-    ) -> AsyncIterator[Generation]:
+    ) -> AsyncIterator[Generation | Forwarded]:
         """Start requests that differ only in their prompts, all or none. Any refusal comes before the block is
         entered, and leaving it frees them on their workers.
         """
-        arrived_s, tenant, generation = time.monotonic(), ANYONE, None
+        arrived_s, tenant = time.monotonic(), ANYONE
+        generation: Generation | Forwarded | None = None
+        self._open_requests += 1
         try:
             tenant = self.access.tenant(caller)
             check_requests(requests, self.settings.vocab_size)
-            kv_tokens = self.workers.largest_cache_tokens()
-            with contextlib.ExitStack() as place:
-                place.enter_context(self._admitted(tenant, len(requests) * (requests[0].sampling.n or 1)))
-                prompts = await self.preparer.prepare(requests, tenant.name, kv_tokens)
-                self._admission.check(tenant, "tokens", time.monotonic())  # again: a burst is charged only now
-                generation = Generation(
-                    prompts,
-                    self.metrics,
-                    arrived_s,
-                    charge=lambda tokens: self._admission.charge(tenant, tokens, time.monotonic()),
-                    on_end=place.close,
-                )
-                handicap_s = requests[0].priority * self.settings.ageing_s
-                common = Job(
-                    request_id=caller.request_id, tenant=tenant.name, share=tenant.share, handicap_s=handicap_s
-                )
-                try:
-                    generation.start(common, self._choose, self.preparer.tokenizer.token_bytes, score_each_answer)
+            self.metrics.offered += 1
+            if self._fallback and not self.ready and can_forward(requests, caller):
+                with self._admitted(tenant, requests[0].sampling.n or 1):
+                    async with self._fallback.generate(requests[0], caller, self._charger(tenant)) as generation:
+                        self.metrics.forwarded.inc()
+                        yield generation
+            else:
+                async with self._serve(requests, caller, tenant, arrived_s, score_each_answer) as generation:
                     yield generation
-                finally:
-                    generation.cancel()
         except BaseException as error:
             self._record(caller, tenant, _outcome(error), arrived_s, generation)
             raise
+        finally:
+            self._open_requests -= 1
         self._record(caller, tenant, generation.outcome, arrived_s, generation)
 
     @contextlib.contextmanager
@@ -112,10 +115,45 @@ class Router:
         with self._admitted(self.access.tenant(caller), 1):
             return await self.preparer.detokenize(token_ids)
 
+    async def drain(self, timeout_s: float) -> None:
+        """Take no more requests, and wait for those that are open."""
+        self.is_draining, deadline_s = True, time.monotonic() + timeout_s
+        self.workers.changed.set()
+        while self._open_requests and time.monotonic() < deadline_s:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
     async def close(self) -> None:
-        await self.workers.close()
+        self.is_draining = True
+        await self.seating.close()
+        if self._fallback:
+            await self._fallback.close()
         if self._preparer:
             self._preparer.close()
+
+    @contextlib.asynccontextmanager
+    async def _serve(
+        self, requests: list[GenerateRequest], caller: Caller, tenant: Tenant, arrived_s: float, score_each_answer: bool
+    ) -> AsyncIterator[Generation]:
+        if self.is_draining:
+            raise UnavailableError("the cluster is stopping")
+        kv_tokens = self.seating.largest_cache_tokens()
+        with contextlib.ExitStack() as place:
+            place.enter_context(self._admitted(tenant, len(requests) * (requests[0].sampling.n or 1)))
+            prompts = await self.preparer.prepare(requests, tenant.name, kv_tokens)
+            self._admission.check(tenant, "tokens", time.monotonic())  # again: a burst is charged only now
+            generation = Generation(
+                self.settings.model, prompts, self.seating, self.metrics, arrived_s, self._charger(tenant), place.close
+            )
+            handicap_s = requests[0].priority * self.settings.ageing_s
+            common = Job(request_id=caller.request_id, tenant=tenant.name, share=tenant.share, handicap_s=handicap_s)
+            try:
+                generation.start(common, self.preparer.tokenizer.token_bytes, score_each_answer)
+                yield generation
+            finally:
+                generation.cancel()
+
+    def _charger(self, tenant: Tenant) -> Callable[[int], None]:
+        return lambda tokens: self._admission.charge(tenant, tokens, time.monotonic())
 
     @contextlib.contextmanager
     def _admitted(self, tenant: Tenant, answers: int) -> Iterator[None]:
@@ -125,14 +163,8 @@ class Router:
         finally:
             self._admission.leave(tenant, answers)
 
-    def _choose(self, prompt: Prompt) -> WorkerStream:
-        worker = self.workers.choose(prompt.block_keys, len(prompt.tokens) + prompt.sampling.max_tokens)
-        if prompt.grammar:
-            worker.teach(self.preparer.vocabulary)
-        return worker
-
     def _record(
-        self, caller: Caller, tenant: Tenant, outcome: str, arrived_s: float, generation: Generation | None
+        self, caller: Caller, tenant: Tenant, outcome: str, arrived_s: float, generation: Generation | Forwarded | None
     ) -> None:
         self.metrics.requests.labels(outcome).inc()
         log_event(

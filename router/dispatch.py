@@ -18,15 +18,13 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self._seen: dict[str, OrderedDict[bytes, None]] = {}
-        self._capacity_blocks: dict[str, int] = {}
+        self._capacity_blocks: Mapping[str, int] = {}
 
-    def add_worker(self, worker_id: str, cached_blocks: int) -> None:
-        """`cached_blocks` is the size of its prefix cache: 0 if it has none."""
-        self._seen[worker_id] = OrderedDict()
-        self._capacity_blocks[worker_id] = cached_blocks
-
-    def remove_worker(self, worker_id: str) -> None:
-        del self._seen[worker_id], self._capacity_blocks[worker_id]
+    def keep_workers(self, cached_blocks: Mapping[str, int]) -> None:
+        """Gives the size of each worker's prefix cache, 0 if it has none. All other workers are forgotten."""
+        if cached_blocks != self._capacity_blocks:
+            self._seen = {name: self._seen.get(name, OrderedDict()) for name in cached_blocks}
+            self._capacity_blocks = cached_blocks
 
     def choose(self, block_keys: Sequence[bytes], loads: Mapping[str, int]) -> str:
         """Pick one of the workers in `loads`, which gives each one's open requests."""

@@ -11,7 +11,7 @@ from moesaic.protos.worker_pb2 import Job
 from moesaic.router.answer import Answer
 from moesaic.router.metrics import Metrics
 from moesaic.router.prompts import Prompt
-from moesaic.router.worker_stream import WorkerStream
+from moesaic.router.seating import Seating
 
 MAX_BACKLOG_BYTES = 16 << 20
 _REPLY_OVERHEAD_BYTES = 512  # what a small message takes in memory
@@ -25,7 +25,9 @@ class Generation:
 
     def __init__(
         self,
+        model: str,
         prompts: list[Prompt],
+        seating: Seating,
         metrics: Metrics,
         arrived_s: float,
         charge: Callable[[int], None],
@@ -34,11 +36,14 @@ class Generation:
         """`charge` is told of the request's tokens as they become known. `on_end` is called once no worker has any
         of it left, which does not wait for the client to read.
         """
+        self.model = model
         self.prompts = prompts
         self.metrics = metrics
         self.arrived_s = arrived_s
         self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
         self.outcome = "stop"  # or "length", if any answer ends so
+        self._seating = seating
+        self._is_named = False
         self._charge = charge
         self._on_end = on_end
         self._answers: list[Answer] = []
@@ -51,7 +56,6 @@ class Generation:
     def start(
         self,
         common: Job,
-        choose_worker: Callable[[Prompt], WorkerStream],
         token_bytes: Callable[[int], bytes],
         score_each_answer: bool,
     ) -> None:
@@ -63,9 +67,8 @@ class Generation:
                 job.MergeFrom(common)
                 if choice and not score_each_answer:
                     job.sampling.ClearField("prompt_logprobs")
-                answer = Answer(self, len(self._answers), prompt, token_bytes)
-                answer.start(choose_worker(prompt), job)
-                self._answers.append(answer)
+                self._answers.append(Answer(self, len(self._answers), prompt, job, token_bytes))
+                self._seating.seat(self._answers[-1])
                 self._unfinished += 1
 
     async def replies(self) -> AsyncIterator[GenerateReply]:
@@ -84,6 +87,7 @@ class Generation:
         """Free whatever is left of the request on its workers."""
         for answer in self._answers:
             answer.cancel()
+            self._seating.release(answer)
         self._answers.clear()  # they refer back, and only a collection would free the cycle
 
     def fail(self, error: MoesaicError) -> None:
@@ -97,6 +101,8 @@ class Generation:
             self._backlog.clear()
             self.fail(OverloadedError(f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MiB behind its stream"))
             return
+        if not self._is_named:
+            reply.model, self._is_named = self.model, True
         tokens = len(reply.token_ids)
         self.usage.completion_tokens += tokens
         self._charge(tokens)
@@ -107,6 +113,7 @@ class Generation:
             if not self._unfinished:
                 self._on_end()
                 reply.usage.CopyFrom(self.usage)
+                self.metrics.finished += 1
                 self.metrics.total_time.observe(time.monotonic() - self.arrived_s)
         size = reply.ByteSize() + _REPLY_OVERHEAD_BYTES
         self._backlog.append((reply, size))

@@ -10,13 +10,26 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from moesaic.protos import admin_pb2_grpc, inference_pb2_grpc
-from moesaic.protos.admin_pb2 import StatusReply, StatusRequest, StopReply, StopRequest, TraceReply, TraceRequest
+from moesaic.protos.admin_pb2 import (
+    AutoscaleReply,
+    AutoscaleRequest,
+    ScaleReply,
+    ScaleRequest,
+    StatusReply,
+    StatusRequest,
+    StopReply,
+    StopRequest,
+    TraceReply,
+    TraceRequest,
+)
+from moesaic.protos.control import Order
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateRequest, ModelInfo, Text, Tokens
 from moesaic.protos.network import SERVER_OPTIONS, Address, listen
-from moesaic.router.access import REQUEST_ID_KEY, Caller
+from moesaic.router.access import FORWARDED_KEY, REQUEST_ID_KEY, Caller
 from moesaic.router.codes import to_status
 from moesaic.router.core import Router
+from moesaic.router.orders import Orders
 from moesaic.router.tracing import trace
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -36,12 +49,12 @@ class GrpcApi:
         address: Address,
         http_port: int,
         status: Callable[[], StatusReply],
-        stop: Callable[[], None],
+        orders: Orders,
     ) -> None:
         self._router = router
         self._http_port = http_port
         self._status = status
-        self._stop = stop
+        self._orders = orders
         self._one_trace = asyncio.Lock()
         self._server = grpc.aio.server(options=SERVER_OPTIONS + _BURST_OPTIONS)
         self._health: Any = health.aio.HealthServicer()
@@ -104,17 +117,29 @@ class GrpcApi:
             self._router.access.check_admin(caller)
             return self._status()
 
+    async def Scale(self, request: ScaleRequest, context: Context) -> ScaleReply:
+        await self._order(request, context)
+        return ScaleReply()
+
+    async def Autoscale(self, request: AutoscaleRequest, context: Context) -> AutoscaleReply:
+        await self._order(request, context)
+        return AutoscaleReply()
+
     async def Stop(self, request: StopRequest, context: Context) -> StopReply:
-        async with _call(context) as caller:
-            self._router.access.check_admin(caller)
-            self._stop()
-            return StopReply()
+        await self._order(request, context)
+        return StopReply()
 
     async def Trace(self, request: TraceRequest, context: Context) -> TraceReply:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
             async with self._one_trace:
-                return TraceReply(json=await trace(self._router.workers.streams, request.steps, request.wait_s))
+                streams = list(self._router.workers.serving.values())
+                return TraceReply(json=await trace(streams, request.steps, request.wait_s))
+
+    async def _order(self, order: Order, context: Context) -> None:
+        async with _call(context) as caller:
+            self._router.access.check_admin(caller)
+            await self._orders.give(order)
 
     def _bind(self, address: str) -> int:
         if not (tls := self._router.settings.tls):
@@ -131,14 +156,14 @@ class GrpcApi:
     async def _publish_health(self) -> None:
         states = health_pb2.HealthCheckResponse
         for service in ("", _INFERENCE):
-            await self._health.set(service, states.SERVING if self._router.workers.ready else states.NOT_SERVING)
+            await self._health.set(service, states.SERVING if self._router.ready else states.NOT_SERVING)
 
 
 @contextlib.asynccontextmanager
 async def _call(context: Context) -> AsyncIterator[Caller]:
     """Ends the call with the status of any error of ours."""
     metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
-    caller = Caller.of(metadata.get(REQUEST_ID_KEY), metadata.get("authorization"))
+    caller = Caller.of(metadata.get(REQUEST_ID_KEY), metadata.get("authorization"), FORWARDED_KEY in metadata)
     try:
         yield caller
     except MoesaicError as error:

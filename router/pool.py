@@ -1,90 +1,96 @@
-"""The attention workers that a router can use now."""
+"""The attention workers that a router knows, and its streams to them."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
+from typing import Generic
 
-from moesaic.protos.blocks import BLOCK_TOKENS
-from moesaic.protos.errors import UnavailableError
 from moesaic.protos.network import Address
-from moesaic.protos.worker_pb2 import Load, Step
-from moesaic.router.dispatch import Dispatcher
-from moesaic.router.worker_stream import WorkerStream
+from moesaic.protos.worker_pb2 import Load, Report
+from moesaic.router.worker_stream import AnySink, Loss, WorkerStream
 
 logger = logging.getLogger(__name__)
 
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 
-class WorkerPool:
-    def __init__(self, timeout_s: float, secret: str, on_step: Callable[[Step], None]) -> None:
+
+class WorkerPool(Generic[AnySink]):
+    """A lost stream is opened again for as long as the controller lists its worker, which may wake or be reachable."""
+
+    def __init__(
+        self,
+        timeout_s: float,
+        secret: str,
+        on_report: Callable[[Report], None],
+        on_loss: Callable[[list[AnySink], Loss], None],
+    ) -> None:
+        """`on_loss` gets the jobs that a worker will not finish."""
         self.changed = asyncio.Event()  # for one listener, who clears it
-        self.lost: dict[str, str] = {}  # why, by worker id
-        self._timeout_s = timeout_s
-        self._secret = secret
-        self._on_step = on_step
-        self._streams: dict[str, WorkerStream] = {}
-        self._tasks: list[asyncio.Task[None]] = []
-        self._dispatcher = Dispatcher()
-        self._why_empty = "the cluster is still starting"
+        self.streams: dict[str, WorkerStream[AnySink]] = {}  # those that have answered
+        self.troubles: dict[str, Loss] = {}  # of the listed workers that cannot serve
+        self._timeout_s, self._secret = timeout_s, secret
+        self._on_report, self._on_loss = on_report, on_loss
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._in_service: Collection[str] = ()
 
     @property
-    def ready(self) -> bool:
-        return bool(self._streams)
-
-    @property
-    def streams(self) -> list[WorkerStream]:
-        return list(self._streams.values())
+    def serving(self) -> dict[str, WorkerStream[AnySink]]:
+        """The workers that take new jobs."""
+        return {name: own for name, own in self.streams.items() if name in self._in_service and not own.stranded}
 
     def total_load(self) -> Load:
-        loads = [stream.load for stream in self._streams.values()]
-        return Load(
-            **{field.name: sum(getattr(load, field.name) for load in loads) for field in Load.DESCRIPTOR.fields}
-        )
+        loads = [own.load for name, own in self.streams.items() if name in self._in_service or own.load.running]
+        sums = {name: sum(getattr(load, name) for load in loads) for name in Load.DESCRIPTOR.fields_by_name}
+        sums["queued_s"] = max((load.queued_s for load in loads), default=0)
+        return Load(**sums)
 
-    def largest_cache_tokens(self) -> int:
-        if not self._streams:
-            raise UnavailableError(self._why_empty)
-        return max(map(_cache_tokens, self._streams.values()))
-
-    def choose(self, block_keys: Sequence[bytes], max_length: int) -> WorkerStream:
-        loads = {
-            name: stream.open_jobs for name, stream in self._streams.items() if _cache_tokens(stream) >= max_length
-        }
-        if not loads:  # lost while the request was being tokenized
-            raise UnavailableError(self._why_empty)
-        return self._streams[self._dispatcher.choose(block_keys, loads)]
-
-    async def add(self, worker_id: str, address: Address, prefix_cache: bool) -> None:
-        """Returns once the worker has answered."""
-        stream = WorkerStream(worker_id, address, self._timeout_s, self._secret, self._on_step)
-        task, connected = asyncio.create_task(self._keep(stream)), asyncio.create_task(stream.connected.wait())
-        self._tasks.append(task)
-        await asyncio.wait([task, connected], return_when=asyncio.FIRST_COMPLETED)
-        connected.cancel()
-        if task.done():
-            raise UnavailableError(self._why_empty)
-        self._streams[worker_id] = stream
-        self._dispatcher.add_worker(worker_id, stream.load.total_blocks if prefix_cache else 0)
-        self.changed.set()
+    def update(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
+        """The others are on standby, or draining."""
+        if addresses.keys() != self._keepers.keys() or in_service != self._in_service:
+            self.changed.set()
+        self._in_service = in_service
+        for name in self._keepers.keys() - addresses.keys():
+            self._keepers.pop(name).cancel()
+        for name in addresses.keys() - self._keepers.keys():
+            self._keepers[name] = asyncio.create_task(self._keep(name, addresses[name]))
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        keepers = list(self._keepers.values())
+        self.update({}, ())
+        await asyncio.gather(*keepers, return_exceptions=True)
 
-    async def _keep(self, stream: WorkerStream) -> None:
-        error = UnavailableError("the cluster is stopping")
+    async def _keep(self, name: str, address: Address) -> None:
+        pause_s = _FIRST_PAUSE_S
+
+        def on_report(report: Report) -> None:
+            nonlocal pause_s
+            if report.stranded:
+                self._lose(stream, Loss(f"attention worker {name} cannot serve: {report.stranded}"))
+            elif self.troubles.pop(name, None) or name not in self.streams:
+                self.changed.set()
+            self.streams[name], pause_s = stream, _FIRST_PAUSE_S
+            self._on_report(report)
+
         try:
-            error = await stream.run()
-        except Exception as bug:
-            logger.exception("The stream to %s has failed", stream.id)
-            error = UnavailableError(f"the stream to attention worker {stream.id} failed: {bug}")
+            while True:
+                stream = WorkerStream[AnySink](name, address, self._timeout_s, self._secret, on_report)
+                loss = Loss(f"attention worker {name} was removed", may_be_a_jobs_fault=False)
+                try:
+                    loss = await stream.run()
+                except Exception as bug:
+                    logger.exception("The stream to %s has failed", name)
+                    loss = Loss(f"the stream to attention worker {name} failed: {bug}")
+                finally:
+                    self.streams.pop(name, None)
+                    self._lose(stream, loss)
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
         finally:
-            if self._streams.pop(stream.id, None):
-                self._dispatcher.remove_worker(stream.id)
-            self.lost[stream.id] = self._why_empty = str(error)
-            stream.fail_jobs(error)
+            self.troubles.pop(name, None)
+
+    def _lose(self, stream: WorkerStream[AnySink], loss: Loss) -> None:
+        sinks = stream.take_back()
+        if sinks or stream.id not in self.troubles:
+            self.troubles[stream.id] = loss
             self.changed.set()
-
-
-def _cache_tokens(stream: WorkerStream) -> int:
-    return stream.load.total_blocks * BLOCK_TOKENS
+            self._on_loss(sinks, loss)

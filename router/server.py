@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Sequence
+import time
+from collections.abc import Collection, Coroutine, Mapping
 from typing import Any, TypeVar
 
 import uvloop
 
-from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.control import Vitals
 from moesaic.protos.network import Address, is_loopback
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.version import __version__
@@ -15,14 +17,15 @@ from moesaic.router.core import Router
 from moesaic.router.grpc_api import GrpcApi
 from moesaic.router.http.server import HttpApi
 from moesaic.router.metrics import kv_usage
+from moesaic.router.orders import Orders
 
 Result = TypeVar("Result")
 
 
 class RouterServer:
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
-        """Opens both ports. Requests get UNAVAILABLE until `load_tokenizer` and `add_worker` are done."""
-        self._stop_requested = threading.Event()
+        """Opens both ports. Requests get UNAVAILABLE until `load_tokenizer` is done and a worker is in service."""
+        self._heard_s = time.monotonic()
         self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._call(self._open(settings, grpc_address, http_address))
@@ -31,20 +34,28 @@ class RouterServer:
     def load_tokenizer(self) -> None:
         self._call(self._router.load_tokenizer())
 
-    def add_worker(self, worker_id: str, address: Address, prefix_cache: bool) -> None:
-        self._call(self._router.workers.add(worker_id, address, prefix_cache))
+    def set_workers(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
+        """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""
 
-    def await_stop(self, timeout_s: float) -> bool:
-        """Whether a client has asked the cluster to stop."""
-        return self._stop_requested.wait(timeout_s)
+        async def update() -> None:
+            self._router.workers.update(addresses, set(in_service))
+            self._router.seating.seat_waiting()
 
-    def lost_workers(self) -> dict[str, str]:
-        """The attention workers that can serve no more, each with the reason."""
-        return self._router.workers.lost.copy()
+        self._call(update())
 
-    def show_workers(self, workers: Sequence[WorkerStatus]) -> None:
-        """Set what `Admin.Status` lists, and the metrics of each worker."""
-        self._router.metrics.measured.workers = workers
+    def show(self, status: StatusReply) -> None:
+        """Set the controller's part of `Admin.Status` and of the metrics."""
+        self._router.metrics.measured.status = status
+
+    def poll(self, wait_s: float = 0) -> Vitals:
+        """Returns after `wait_s`, or as soon as there is an order."""
+        return self._call(self._poll(wait_s))
+
+    def answer(self, number: int, refusal: str = "") -> None:
+        self._loop.call_soon_threadsafe(self._orders.answer, number, refusal)
+
+    def drain(self, timeout_s: float) -> None:
+        self._call(self._router.drain(timeout_s))
 
     def close(self) -> None:
         """Open streams end with UNAVAILABLE."""
@@ -58,17 +69,29 @@ class RouterServer:
     async def _open(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         self._router = Router(settings, is_loopback(grpc_address.host))
         self._http = HttpApi(self._router, http_address)
-        self._grpc = GrpcApi(
-            self._router, grpc_address, self._http.address.port, self._status, self._stop_requested.set
-        )
+        self._orders = Orders()
+        self._grpc = GrpcApi(self._router, grpc_address, self._http.address.port, self._status, self._orders)
         await self._http.start()
         await self._grpc.start()
 
+    async def _poll(self, wait_s: float) -> Vitals:
+        self._heard_s = time.monotonic()
+        await self._orders.await_any(wait_s)
+        metrics, workers = self._router.metrics, self._router.workers
+        return Vitals(
+            orders=dict(self._orders.open),
+            offered=metrics.offered,
+            finished=metrics.finished,
+            load=self._router.total_load(),
+            open_jobs={name: stream.open_jobs for name, stream in workers.streams.items()},
+            troubles={name: loss.reason for name, loss in workers.troubles.items()},
+        )
+
     def _status(self) -> StatusReply:
-        router, load = self._router, self._router.workers.total_load()
-        return StatusReply(
-            ready=router.workers.ready,
-            workers=router.metrics.measured.workers,
+        router, load = self._router, self._router.total_load()
+        status = StatusReply(
+            ready=router.ready,
+            draining=router.is_draining,
             model=router.settings.model,
             version=__version__,
             max_model_len=router.settings.max_model_len,
@@ -77,3 +100,6 @@ class RouterServer:
             kv_cache_usage=kv_usage(load),
             http_address=str(self._http.address),
         )
+        status.MergeFrom(router.metrics.measured.status)
+        status.controller.silent_s = time.monotonic() - self._heard_s
+        return status

@@ -3,41 +3,52 @@
 import asyncio
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import grpc
 
-from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.network import CHANNEL_OPTIONS, SECRET_KEY, Address
 from moesaic.protos.settings import MAX_UNREAD_STEPS, heartbeat_interval_s
-from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Span, Step, Vocabulary
+from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Span, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
+
+# A shared connection would carry over the last stream's back-off, or a socket to a peer that was cut off.
+_OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
 
 
 class Sink(Protocol):
-    """Where a job's progress goes. Neither method may wait, so that no client holds up the stream."""
-
-    def advance(self, progress: Progress) -> None: ...
-
-    def fail(self, error: MoesaicError) -> None: ...
+    def advance(self, progress: Progress) -> None:
+        """It must not wait, so that no client holds up the stream."""
 
 
-class WorkerStream:
+AnySink = TypeVar("AnySink", bound=Sink)
+
+
+class Loss(NamedTuple):
+    """Why a worker's jobs were cut short."""
+
+    reason: str
+    may_be_a_jobs_fault: bool = True
+    is_lasting: bool = False  # a replacement would fail too
+
+
+class WorkerStream(Generic[AnySink]):
     def __init__(
-        self, worker_id: str, address: Address, timeout_s: float, secret: str, on_step: Callable[[Step], None]
+        self, worker_id: str, address: Address, timeout_s: float, secret: str, on_report: Callable[[Report], None]
     ) -> None:
+        """`on_report` is called when the report's progress has been passed on."""
         self.id = worker_id
         self.load = Load()
-        self.connected = asyncio.Event()  # set by the first report
+        self.stranded = ""
         self._address = address
         self._timeout_s = timeout_s
         self._secret = secret
-        self._on_step = on_step
+        self._on_report = on_report
         self._knows_vocabulary = False
         self._on_spans: Callable[[Iterable[Span]], None] | None = None
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._job_ids = itertools.count(1)
-        self._sinks: dict[int, Sink] = {}
+        self._sinks: dict[int, AnySink] = {}
         self._silent_s = 0.0
         self._steps_read = 0  # and not yet acknowledged
 
@@ -45,7 +56,7 @@ class WorkerStream:
     def open_jobs(self) -> int:
         return len(self._sinks)
 
-    def start(self, job: Job, sink: Sink) -> int:
+    def start(self, job: Job, sink: AnySink) -> int:
         """Send a job, under a new id, which is returned."""
         command = Command(start=job)
         command.start.id = job_id = next(self._job_ids)
@@ -68,18 +79,21 @@ class WorkerStream:
         if self._sinks.pop(job_id, None):
             self._commands.put_nowait(Command(cancel=job_id))
 
-    def fail_jobs(self, error: MoesaicError) -> None:
-        for sink in list(self._sinks.values()):
-            sink.fail(error)
+    def take_back(self) -> list[AnySink]:
+        """Cancel every open job, and return their sinks."""
+        sinks = list(self._sinks.values())
+        for job_id in list(self._sinks):
+            self.cancel(job_id)
+        return sinks
 
-    async def run(self) -> UnavailableError:
+    async def run(self) -> Loss:
         """Carry commands and reports until the worker is lost, and return what happened."""
-        async with grpc.aio.insecure_channel(str(self._address), CHANNEL_OPTIONS) as channel:
+        async with grpc.aio.insecure_channel(str(self._address), _OPTIONS) as channel:
             call = AttentionWorkerStub(channel).Run(metadata=[(SECRET_KEY, self._secret)])
             writer = asyncio.create_task(self._write(call))
             endings = [asyncio.create_task(self._read(call)), asyncio.create_task(self._watch())]
             try:
-                return UnavailableError(await next(asyncio.as_completed(endings)))
+                return await next(asyncio.as_completed(endings))
             finally:
                 for task in (writer, *endings):
                     task.cancel()
@@ -91,30 +105,29 @@ class WorkerStream:
         except (grpc.RpcError, asyncio.InvalidStateError):
             return  # the reader learns why
 
-    async def _read(self, call: "grpc.aio.StreamStreamCall[Command, Report]") -> str:
+    async def _read(self, call: "grpc.aio.StreamStreamCall[Command, Report]") -> Loss:
         try:
             async for report in call:
                 if report.failure:
-                    return f"attention worker {self.id} cannot serve: {report.failure}"
+                    return Loss(f"attention worker {self.id} cannot serve: {report.failure}", True, report.is_lasting)
                 self._take(report)
         except grpc.aio.AioRpcError as error:
-            return f"attention worker {self.id} was lost: {error.details()}"
-        return f"attention worker {self.id} was lost: it ended its stream"
+            return Loss(f"attention worker {self.id} was lost: {error.details()}")
+        return Loss(f"attention worker {self.id} was lost: it ended its stream")
 
-    async def _watch(self) -> str:
+    async def _watch(self) -> Loss:
         # Silence is counted in ticks, so that a pause of this process is not held against the worker.
         tick_s = heartbeat_interval_s(self._timeout_s)
         while self._silent_s <= self._timeout_s:
             await asyncio.sleep(tick_s)
             self._silent_s += tick_s
-        return f"attention worker {self.id} was lost: it was silent for {self._timeout_s:g} s"
+            self._commands.put_nowait(Command(steps_read=0))
+        return Loss(f"attention worker {self.id} was lost: it was silent for {self._timeout_s:g} s", False)
 
     def _take(self, report: Report) -> None:
         self._silent_s = 0.0
-        self.load = report.load
-        self.connected.set()
+        self.load, self.stranded = report.load, report.stranded
         if report.HasField("step"):
-            self._on_step(report.step)
             self._steps_read += 1
             if self._steps_read == MAX_UNREAD_STEPS // 4:
                 self._commands.put_nowait(Command(steps_read=self._steps_read))
@@ -126,3 +139,4 @@ class WorkerStream:
                 if progress.finish_reason or progress.error:
                     del self._sinks[progress.job_id]
                 sink.advance(progress)
+        self._on_report(report)

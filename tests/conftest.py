@@ -12,7 +12,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
-SLOWEST_FILES = ("test_real_model.py", "test_serve.py", "test_install.py", "test_triton_compiles.py")
+SLOWEST_FILES = (
+    "test_real_model.py",
+    "test_resilience.py",
+    "test_serve.py",
+    "test_install.py",
+    "test_triton_compiles.py",
+)
 
 
 def pytest_collection_modifyitems(items):

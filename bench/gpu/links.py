@@ -31,7 +31,7 @@ def measure(folder: Path, expert_device: str) -> None:
     end, spec = LinkEnd.of(model, settings, DEVICE), model.spec
     with ExpertProcess(folder, expert_device) as peer:
         before = free_bytes()
-        experts = RemoteExperts({EXPERT_ID: peer.address}, sole_holder(folder), end, kernels, max(ROWS), print)
+        experts = RemoteExperts({EXPERT_ID: peer.address}, sole_holder(folder), end, kernels, max(ROWS))
         ends = "at this end" if torch.cuda.device_count() > 1 else "at both ends, which share one GPU"
         print(f"{experts.links[0].description}: {(before - free_bytes()) >> 20} MiB of GPU memory {ends}")
         for count in ROWS:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from moesaic.protos.inference_pb2 import GenerateReply, Usage
 from moesaic.router.core import Router
+from moesaic.router.fallback import Forwarded
 from moesaic.router.generation import Generation
 from moesaic.router.http.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 from moesaic.router.http.call import Call, UnknownModelError
@@ -26,7 +27,7 @@ class OpenAiRoutes:
             body = await self._read(call, ChatBody)
             requests = body.requests()
         async with self._router.generate(requests, call.caller) as generation:
-            choices = ChatChoices(self._router.preparer.tokenizer.token_label, body.logprobs)
+            choices = ChatChoices(self._label, body.logprobs)
             await self._answer(call, body, generation, choices)
 
     async def complete(self, call: Call) -> None:
@@ -34,13 +35,11 @@ class OpenAiRoutes:
             body = await self._read(call, CompletionBody)
             requests = body.requests(self._settings.max_requests)
         async with self._router.generate(requests, call.caller, score_each_answer=True) as generation:
-            preparer, echoes = self._router.preparer, []
+            echoes = []
             for request in requests if body.echo else ():
-                text = request.prompt or await preparer.detokenize(list(request.token_ids))
+                text = request.prompt or await self._router.preparer.detokenize(list(request.token_ids))
                 echoes += [text] * (body.n or 1)
-            choices = CompletionChoices(
-                preparer.tokenizer.token_label, body.logprobs is not None, echoes, body.only_echo
-            )
+            choices = CompletionChoices(self._label, body.logprobs is not None, echoes, body.only_echo)
             await self._answer(call, body, generation, choices, answered=not body.only_echo)
 
     async def models(self, call: Call) -> None:
@@ -67,6 +66,9 @@ class OpenAiRoutes:
         self._check_model(body.model)
         return body
 
+    def _label(self, token: int) -> bytes:
+        return self._router.preparer.tokenizer.token_label(token)
+
     def _check_model(self, name: str | None) -> None:
         if name and name != self._settings.model:
             raise UnknownModelError(f"this cluster serves '{self._settings.model}', not '{name}'", "model")
@@ -75,7 +77,7 @@ class OpenAiRoutes:
         self,
         call: Call,
         body: GenerationBody,
-        generation: Generation,
+        generation: Generation | Forwarded,
         choices: ChatChoices | CompletionChoices,
         answered: bool = True,
     ) -> None:
@@ -83,7 +85,7 @@ class OpenAiRoutes:
             "id": f"{choices.id_prefix}-{call.caller.request_id}",
             "object": choices.chunk_object if body.stream else choices.whole_object,
             "created": int(time.time()),
-            "model": self._settings.model,
+            "model": generation.model,
         }
         sent = 0  # the generation's own count runs ahead of the stream
 

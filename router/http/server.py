@@ -22,7 +22,7 @@ _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, or they would
 
 def _app(router: Router) -> Starlette:
     async def health(request: Request) -> Response:
-        return PlainTextResponse("ready\n") if router.workers.ready else PlainTextResponse("not ready\n", 503)
+        return PlainTextResponse("ready\n") if router.ready else PlainTextResponse("not ready\n", 503)
 
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)

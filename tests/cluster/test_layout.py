@@ -2,14 +2,12 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from moesaic.cluster.config_loader import load_config
+from moesaic.cluster.growth import Room
 from moesaic.cluster.housing import Node
 from moesaic.cluster.layout import lay_out
 from moesaic.cluster.memory import usable_bytes
-from moesaic.cluster.placement import place_experts
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.settings import RoceSettings
 from moesaic.workers.models.families import open_model
@@ -22,17 +20,6 @@ SMALL = [Node("a", "host-a", 2, 8 * GIB)]
 @pytest.fixture
 def lay(tiny):
     return lambda nodes, *overrides: lay_out(load_config(None, overrides), open_model(tiny), nodes)
-
-
-@given(st.integers(1, 12), st.integers(1, 6), st.integers(1, 40))
-def test_each_expert_has_one_holder_and_shares_are_even(workers, layers, experts):
-    names = [f"w{index}" for index in range(workers)]
-    placement = place_experts(names, layers, experts)
-    shares = [placement.held_by(name) for name in names]
-    assert sorted(pair for share in shares for pair in share) == [(i, e) for i in range(layers) for e in range(experts)]
-    for chosen in [range(layers), *([layer] for layer in range(layers))]:
-        counts = [sum(layer in chosen for layer, _ in share) for share in shares]
-        assert max(counts) - min(counts) <= 1
 
 
 def test_the_default_fits_two_cores_and_leaves_memory(lay):
@@ -63,6 +50,9 @@ def test_workers_spread_over_the_nodes_that_offer_cores(lay):
         ("experts.workers=100", r"not enough memory: expert-\d+ needs .* all 101 workers"),
         ("attention.kv_cache=2", "attention.kv_cache is 2 bytes, less than one block"),
         ("experts.dram=1KiB", "experts.dram is 1.0 KiB, and running one expert at a time takes"),
+        ("experts.copies=3", "experts.copies is 3, which takes as many expert workers, not 2"),
+        ("autoscale={enabled: true, attention: {min: 5}}", "autoscale.attention.min is 5, which is above its max of 4"),
+        ("router.fallback.tls=true", "router.fallback needs an address"),
         ("max_model_len=5000", "5000, but the model's context is 4096"),
     ],
 )
@@ -80,6 +70,26 @@ def test_experts_that_outgrow_their_node_share_what_it_has_left(tiny, workers):
     assert len(budgets) == max(workers, 1)
     assert 4 * GIB < sum(budgets) < sum(worker.need.memory_bytes for worker in layout.workers) < 7 * GIB
     assert all(w.settings.dram_bytes is None for w in lay_out(config, model, [Node("a", "a", 2, 64 * GIB)]).workers)
+
+
+def test_a_later_worker_goes_where_there_is_room_and_avoids_a_shunned_node(tiny):
+    config = load_config(None, ["attention.kv_cache=3GiB"])
+    layout, nodes = lay_out(config, open_model(tiny), SMALL), [*SMALL, Node("b", "host-b", 2, 4 * GIB)]
+    workers = list(layout.workers)
+    assert Room(config, layout, nodes, workers, 2).house("attention", 1, shunned={"b"}).node.id == "a"
+    while worker := Room(config, layout, nodes, workers, 2).house("attention", len(workers)):
+        workers.append(worker)
+    assert [(w.settings.id, w.settings.host) for w in workers[3:]] == [
+        ("attention-3", "host-b"),
+        ("attention-4", "host-a"),
+    ]
+
+
+def test_a_survivor_takes_only_the_memory_that_its_node_has_left(lay):
+    layout = lay(SMALL)
+    room, survivor = Room(load_config(), layout, SMALL, layout.workers[:2], 2), layout.workers[1]
+    assert room.dram_budget(survivor, GIB) is None
+    assert 2 * GIB < room.dram_budget(survivor, 20 * GIB) < 7 * GIB
 
 
 def enlarged(layer):

@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import openai
 import psutil
@@ -122,31 +121,15 @@ class TestDefaultCluster:
         hosts = {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
         assert all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
 
-    def test_stop_ends_streams_with_a_status_and_leaves_nothing(self, serving, client):
-        stream = open_stream(client)
-        assert_nothing_left_after(serving, lambda: moesaic("stop", "--address", serving.address).check_returncode())
-        with pytest.raises(UnavailableError, match="stopping"):
-            list(stream)
-        assert serving.process.returncode == 0
-        assert "Traceback" not in serving.output
-
-
-def test_lost_workers_end_streams_and_reach_the_terminal(tiny):
-    with Serving(str(tiny), settings={"attention.workers": 3, "experts.workers": 1, "peer_timeout_s": 3}) as serving:
-        client = Client(serving.wait_until_ready().address)
-        for name, fault in [
-            ("attention-0", signal.SIGKILL),
-            ("attention-1", signal.SIGSTOP),
-            ("expert-0", signal.SIGKILL),
-        ]:
-            stream = open_stream(client)  # on the first attention worker that is left
-            os.kill(pids(client)[name], fault)
-            with pytest.raises(UnavailableError, match=f"{name} was lost"):
-                list(stream)
-            wait_for(lambda name=name: f"{name} was lost" in serving.output)
-        wait_for(lambda: {worker.state for worker in client.status().workers} == {"lost"})
-        assert http_get(f"{serving.http_url}/health")[0] == 503
+    def test_stop_drains_and_a_signal_cuts_that_short_and_nothing_is_left(self, serving, client):
+        short, long = client.stream([5], max_tokens=200, ignore_eos=True), open_stream(client)
+        next(short)
+        client.stop()
+        assert len(list(short)) == 199
+        wait_for(lambda: client.status().draining)
         assert_nothing_left_after(serving, lambda: os.killpg(serving.process.pid, signal.SIGINT))
+        with pytest.raises(UnavailableError, match="stopping"):
+            list(long)
         assert "Traceback" not in serving.output
 
 
@@ -172,18 +155,6 @@ def test_sigkill_leaves_nothing(tiny):
         assert_nothing_left_after(serving.wait_until_ready(), serving.process.kill)
 
 
-def test_detach_returns_once_the_cluster_serves(tiny):
-    result = moesaic("serve", tiny, "--detach", "--set=router={grpc_port: 0, http_port: 0}", "--set=experts.workers=0")
-    address, log = re.search(r"gRPC on (\S+),.*Log: +(\S+)", result.stdout, re.DOTALL).groups()
-    with Client(address) as client:
-        try:
-            assert len(client.generate("hello", **OPTIONS).token_ids) == 12
-        finally:
-            client.stop()
-    wait_for(lambda: "Stopped." in Path(log).read_text())
-    Path(log).unlink()
-
-
 @pytest.mark.parametrize("key", ["router.grpc_port", "router.http_port"])
 def test_a_port_in_use_is_named_before_the_model_is_opened(key):
     with socket.create_server((LOOPBACK, 0)) as taken:
@@ -193,6 +164,11 @@ def test_a_port_in_use_is_named_before_the_model_is_opened(key):
         1,
         f"error: cannot listen on {LOOPBACK}:{port} ({key}): Address already in use\n",
     )
+
+
+def requested_cpus(ray):
+    print(file=ray[0].stdin, flush=True)
+    return sum(bundle.get("resources", bundle)["CPU"] for bundle in json.loads(ray[0].stdout.readline()))
 
 
 class TestJoinedCluster:
@@ -206,7 +182,8 @@ class TestJoinedCluster:
             "ray.init('local', include_dashboard=False, _memory=2 << 30, num_gpus=1,"
             " object_store_memory=80 << 20, _temp_dir=folder.name);"
             "print(ray.get_runtime_context().gcs_address, flush=True);"
-            "[print(ray.get(ray.remote(lambda: 'alive').remote()), flush=True) for _ in sys.stdin]; ray.shutdown()"
+            "from ray.experimental.internal_kv import _internal_kv_get as get;"
+            "[print(get('autoscaler_resource_request').decode(), flush=True) for _ in sys.stdin]; ray.shutdown()"
         )
         with subprocess.Popen(
             [sys.executable, "-c", code], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -218,16 +195,18 @@ class TestJoinedCluster:
             str(folder), "--ray-address", ray[1], settings={"attention.device": "cpu"} | settings, env=ray[2]
         )
 
-    def test_it_stays_up_and_loses_only_our_actors(self, ray, tiny):
+    def test_it_is_asked_for_nodes_and_is_left_as_it_was(self, ray, tiny):
         with (
             self.serve(ray, tiny, **{"experts.workers": 1}) as serving,
             Client(serving.wait_until_ready().address) as client,
         ):
             assert len(client.generate("hello", **OPTIONS).token_ids) == 12
             workers = pids(client).values()
+            client.scale(attention=9)  # for which it has no memory
+            wait_for(lambda: "Ray's autoscaler is asked for more" in serving.output)
+            assert client.status().scaling.pools["attention"].without_node == requested_cpus(ray) - os.cpu_count() > 0
+        assert (serving.process.returncode, requested_cpus(ray)) == (0, 0)
         wait_for(lambda: not any(map(psutil.pid_exists, workers)))
-        print(file=ray[0].stdin, flush=True)
-        assert ray[0].stdout.readline() == "alive\n"
 
     def test_memory_that_it_can_never_supply_is_named(self, ray, tiny):
         with self.serve(ray, tiny, **{"attention.kv_cache": "3GiB"}) as serving:

@@ -8,8 +8,7 @@ def keys(*parts):
 
 def two_workers(cached_blocks=1000):
     dispatcher = Dispatcher()
-    for name in "ab":
-        dispatcher.add_worker(name, cached_blocks)
+    dispatcher.keep_workers(dict.fromkeys("ab", cached_blocks))
     return dispatcher
 
 

@@ -1,6 +1,5 @@
 """Clients that leave, stall or crowd in, and workers that are slow or lost."""
 
-import socket
 import subprocess
 import sys
 import time
@@ -12,10 +11,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.inference_pb2_grpc import InferenceStub
-from moesaic.protos.network import Address
 from moesaic.router import generation
 from moesaic.router.client import DeadlineExceededError, InvalidRequestError, OverloadedError, UnavailableError
-from tests.support.clusters import LOOPBACK, wait_for
+from tests.support.clusters import wait_for
 from tests.support.scripted import FILLER
 
 
@@ -148,34 +146,4 @@ def test_health_is_green_only_while_a_token_can_be_produced(scripted):
     cluster.engines[0].fail("its experts are gone")
     wait_for(lambda: health(cluster) == (False, False))
     with pytest.raises(UnavailableError, match="attention-0 cannot serve: its experts are gone"):
-        cluster.client.generate("a")
-
-
-def test_a_lost_worker_ends_its_own_streams_and_no_others(scripted):
-    cluster = scripted(workers=2)
-    streams = [cluster.client.stream([5]), cluster.client.stream([6], max_tokens=20)]
-    for script, stream in zip(cluster.scripts, streams, strict=True):
-        script.hold()
-        script.allow(1)
-        next(stream)
-    cluster.services[0].close()
-    with pytest.raises(UnavailableError, match="attention-0 was lost"):
-        list(streams[0])
-    cluster.scripts[1].release()
-    assert len(list(streams[1])) == 19
-    assert cluster.client.generate([5], max_tokens=1).token_ids == [FILLER]
-    cluster.script.release()
-    wait_for(lambda: not cluster.engines[0].load.used_blocks)  # it drops a lost router's jobs
-
-
-def test_a_worker_that_never_answers_is_not_added(scripted):
-    cluster = scripted(workers=0, timeout_s=0.3)
-    with socket.create_server((LOOPBACK, 0)) as mute, pytest.raises(UnavailableError, match=r"silent for 0\.3 s"):
-        cluster.router.add_worker("mute", Address(*mute.getsockname()), prefix_cache=True)
-
-
-def test_a_bug_in_a_step_reaches_the_client(scripted):
-    cluster = scripted()
-    cluster.script.tokens = None
-    with pytest.raises(UnavailableError, match="TypeError"):
         cluster.client.generate("a")

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from moesaic.protos.admin_pb2 import GpuStatus, TierStatus, WorkerStatus
+from moesaic.protos.admin_pb2 import GpuStatus, StatusReply, TierStatus, WorkerStatus
 from tests.support.clusters import wait_for
 from tests.support.tokenizers import EOS
 
@@ -46,7 +46,7 @@ def test_gauges_show_what_is_open(scripted):
 def test_each_gpu_worker_has_its_gauges(scripted):
     cluster = scripted()
     gpus = {"a": GpuStatus(memory_used_bytes=3, utilization=0.5), "b": GpuStatus(memory_used_bytes=7), "c": None}
-    cluster.router.show_workers([WorkerStatus(id=name, gpu=gpu) for name, gpu in gpus.items()])
+    cluster.router.show(StatusReply(workers=[WorkerStatus(id=name, gpu=gpu) for name, gpu in gpus.items()]))
     assert re.findall(r'moesaic_gpu_(\w+)\{worker="(.)"\} ([1-9].*|0.5)', cluster.get("/metrics")[1]) == [
         ("memory_used_bytes", "a", "3.0"),
         ("memory_used_bytes", "b", "7.0"),
@@ -56,7 +56,7 @@ def test_each_gpu_worker_has_its_gauges(scripted):
 
 def test_each_tier_has_its_metrics(scripted):
     cluster, tiers = scripted(), {"dram": TierStatus(resident_bytes=5, hits=3), "ssd": TierStatus(stall_s=0.5)}
-    cluster.router.show_workers([WorkerStatus(id="a", tiers=tiers)])
+    cluster.router.show(StatusReply(workers=[WorkerStatus(id="a", tiers=tiers)]))
     assert cluster.metric("tier_resident_bytes", worker="a", tier="dram") == 5
     assert cluster.metric("tier_hits_total", worker="a", tier="dram") == 3
     assert cluster.metric("tier_stall_seconds_total", worker="a", tier="ssd") == 0.5

@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, GraniteMoeConfig, GraniteMoeSharedConfig
@@ -54,3 +56,8 @@ def reference_logprobs(folder, sequences, dtype=torch.float32):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
     with torch.inference_mode():
         return [model(torch.tensor([tokens])).logits[0].float().log_softmax(-1) for tokens in sequences]
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir()
+    write_granite(Path(sys.argv[1]))

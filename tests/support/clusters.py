@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from bench.streams import bits as bits
 from moesaic.cluster.config_loader import load_config
 from moesaic.cluster.housing import Node
 from moesaic.cluster.layout import lay_out
@@ -51,10 +52,15 @@ class Cluster(contextlib.ExitStack):
         self.router = RouterServer(router_settings, Address(LOOPBACK, 0), Address(LOOPBACK, 0))
         self.callback(self.router.close)
         self.router.load_tokenizer()
-        self.workers = {}
+        self.workers, self.addresses = {}, {}
         self.address = str(self.router.grpc_address)
         self.client = self.enter_context(Client(self.address))
         self.url = f"http://{self.router.http_address}"
+
+    def serve_from(self, name, address):
+        self.addresses[name] = address
+        self.router.set_workers(dict(self.addresses), list(self.addresses))
+        wait_for(lambda: name in self.router.poll().open_jobs)
 
     def openai(self, api_key="none", url=None, **transport):
         import openai
@@ -88,8 +94,11 @@ class Cluster(contextlib.ExitStack):
 
 def start_cluster(folder, settings=None):
     """Colocated, unless `settings` (dotted config keys) say otherwise."""
-    layout = local_layout(folder, {"experts.workers": 0, "attention.kv_cache": "256MiB"} | (settings or {}))
+    # All share one interpreter lock here, so heartbeats can be late.
+    usual = {"experts.workers": 0, "attention.kv_cache": "256MiB", "peer_timeout_s": 10}
+    layout = local_layout(folder, usual | (settings or {}))
     cluster, experts = Cluster(layout.router), {}
+    cluster.layout, cluster.expert_addresses = layout, experts
     for worker in sorted(layout.workers, key=lambda worker: worker.need.role != "expert"):
         name = worker.settings.id
         if worker.need.role == "expert":
@@ -97,13 +106,7 @@ def start_cluster(folder, settings=None):
             experts[name] = started.info.address
         else:
             started = AttentionWorker(worker.settings, layout.attention, experts, layout.placement)
-            cluster.router.add_worker(name, started.info.address, layout.attention.prefix_cache)
+            cluster.serve_from(name, started.info.address)
         cluster.callback(started.close)
         cluster.workers[name] = started
     return cluster
-
-
-def bits(reply):
-    """All of a reply that must not depend on the topology, the batch or the cache."""
-    scores = [entry.SerializeToString() for entry in (*reply.prompt_logprobs, *reply.logprobs)]
-    return reply.text, list(reply.token_ids), scores

@@ -21,7 +21,7 @@ def _session(leader_pid):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) == leader_pid and _is_alive(process):
+            if os.getsid(process.pid) == leader_pid and is_alive(process):
                 found.append(process)
     return found
 
@@ -36,11 +36,11 @@ def assert_nothing_left_after(serving, end):
             mapped |= {region.path for region in process.memory_maps() if region.path.startswith("/dev/shm/")}
     end()
     serving.process.wait(60)
-    wait_for(lambda: not any(map(_is_alive, descendants)) and not _session(serving.process.pid))
+    wait_for(lambda: not any(map(is_alive, descendants)) and not _session(serving.process.pid))
     assert not [path for path in mapped if Path(path).exists()]
 
 
-def _is_alive(process):
+def is_alive(process):
     with contextlib.suppress(psutil.Error):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

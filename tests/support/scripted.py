@@ -70,13 +70,13 @@ class ScriptedCluster(Cluster):
     def script(self):
         return self.scripts[0]
 
-    def add_worker(self, blocks=1 << 16, batch_tokens=64, max_running=256):
-        script, engine = Script(), Engine()
+    def add_worker(self, blocks=1 << 16, batch_tokens=64, max_running=256, max_jobs=2048, script=None):
+        script, engine = script or Script(), Engine(max_jobs=max_jobs)
         engine.start(Scheduler(BlockPool(blocks), batch_tokens, max_running, prefix_cache=True), script)
         service = EngineService(engine, LOOPBACK, self._timeout_s, SECRET)
         for close in (service.close, engine.close, script.release):
             self.callback(close)
-        self.router.add_worker(f"attention-{len(self.scripts)}", service.address, prefix_cache=True)
+        self.serve_from(f"attention-{len(self.scripts)}", service.address)
         self.scripts.append(script)
         self.engines.append(engine)
         self.services.append(service)

@@ -60,14 +60,16 @@ def answers(worker, max_tokens=8):
     return entries
 
 
-def test_the_link_changes_no_bit_and_a_killed_peer_is_an_error_that_spares_the_device(tiny):
+def test_the_link_changes_no_bit_and_a_killed_peer_strands_the_worker_but_spares_the_device(tiny):
     with ExpertProcess(tiny, DEVICE.type) as peer, attention_worker(tiny, peer) as worker:
         assert worker.info.status.links[EXPERT_ID].startswith("nccl") == ON_GPU
         linked = answers(worker)
-        for count, report in enumerate(reports(worker, max_tokens=1000)):  # noqa: B007
+        for count, report in enumerate(reports(worker, max_tokens=1000)):
             if count == 5:
                 peer.process.kill()
-        assert f"{EXPERT_ID} was lost" in report.failure
+            if report.stranded:
+                break
+        assert "reaches no expert worker" in report.stranded
     if ON_GPU:
         torch.cuda.synchronize()  # a transfer that was left running would hang here
     with attention_worker(tiny) as colocated:

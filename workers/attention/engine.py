@@ -2,13 +2,14 @@
 
 import logging
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.protos.errors import MoesaicError, StrandedError, UnavailableError
 from moesaic.protos.logs import log_event
 from moesaic.protos.settings import MAX_UNREAD_STEPS
 from moesaic.protos.worker_pb2 import Command, Load, Progress, Report, Step
@@ -52,24 +53,46 @@ class _Origin:
     job_id: int
     request_id: str
     arrived_s: float | None  # None once its admission has been reported
+    is_resumed: bool
 
 
 class Engine:
-    """Other threads only post to the inbox and read `load`; all state belongs to the engine's own thread."""
+    """Other threads only post to the inbox and call `heartbeat`; all state belongs to the engine's own thread."""
 
-    def __init__(self, timeline: Timeline | None = None) -> None:
+    def __init__(self, timeline: Timeline | None = None, max_jobs: int = sys.maxsize) -> None:
+        self._max_jobs = max_jobs
         self._timeline = timeline or Timeline("")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sessions: set[Session] = set()
         self._origins: dict[Sequence, _Origin] = {}
-        self.failure: str | None = None
+        self._last_report: Report | None = None
+        self._stranded = ""
+        self._step_started_s: float | None = None
         self._ended = threading.Event()
 
-    def start(self, scheduler: Scheduler, runner: Runner) -> None:
-        """Apart from construction, because the runner's links need `fail` first."""
-        self._scheduler = scheduler
+    @property
+    def failure(self) -> str:
+        return self._last_report.failure if self._last_report else ""
+
+    @property
+    def step_s(self) -> float:
+        """How long the current step has run."""
+        started_s = self._step_started_s
+        return time.monotonic() - started_s if started_s else 0.0
+
+    def start(self, scheduler: Scheduler, runner: Runner, settle: Callable[[], None] = lambda: None) -> None:
+        """Apart from construction, because the runner's links need `wake` first. `settle` is called before each step,
+        and raises `StrandedError` while none can run.
+        """
+        self._scheduler, self._runner, self._settle = scheduler, runner, settle
         self.load = self._measure_load()
-        threading.Thread(target=self._loop, args=(runner,), name="engine", daemon=True).start()
+        threading.Thread(target=self._loop, name="engine", daemon=True).start()
+
+    def heartbeat(self) -> Report:
+        return self._last_report or Report(load=self.load, stranded=self._stranded)
+
+    def wake(self) -> None:
+        self._inbox.put(lambda: None)
 
     def open(self) -> Session:
         session = Session()
@@ -81,15 +104,19 @@ class Engine:
         if command.HasField("start"):
             job, arrived_s = command.start, time.monotonic()
             constraint = session.grammars.start(job.grammar) if job.grammar and session.grammars else None
+            if constraint:
+                for token in job.resumption.output:
+                    constraint.consume_token(token)
             sequence = Sequence(job, arrived_s, constraint)
-            self._inbox.put(lambda: self._start(sequence, _Origin(session, job.id, job.request_id, arrived_s)))
+            origin = _Origin(session, job.id, job.request_id, arrived_s, job.HasField("resumption"))
+            self._inbox.put(lambda: self._start(sequence, origin))
         elif command.HasField("vocabulary"):
             session.grammars = Grammars(command.vocabulary)
         elif command.HasField("trace_steps"):
             self._inbox.put(lambda: session.trace(command.trace_steps))
         elif command.HasField("cancel"):
             self._inbox.put(lambda: self._drop(session, command.cancel))
-        else:
+        elif command.steps_read:
             self._inbox.put(lambda: session.acknowledge(command.steps_read))
 
     def leave(self, session: Session) -> None:
@@ -114,19 +141,35 @@ class Engine:
         self.fail("the attention worker is stopping")
         self._ended.wait()
 
-    def _loop(self, runner: Runner) -> None:
+    def _loop(self) -> None:
         try:
             while True:
                 self._take_commands()
-                self._step(runner)
+                try:
+                    self._settle()
+                    self._stranded = ""
+                    self._step()
+                except StrandedError as error:
+                    self._hand_back(str(error))
         except MoesaicError as error:
-            self.failure = str(error)
+            self._last_report = Report(failure=str(error), is_lasting=True)
         except Exception as error:
             logger.exception("The engine has failed")
-            self.failure = f"{type(error).__name__}: {error}"
+            self._last_report = Report(failure=f"{type(error).__name__}: {error}")
         for session in self._sessions:
-            session.reports.put(Report(failure=self.failure))
+            session.reports.put(self._last_report)
         self._ended.set()
+
+    def _hand_back(self, reason: str) -> None:
+        for origin in list(self._origins.values()):
+            self._drop(origin.session, origin.job_id, "handed back")
+        if self._step_started_s:
+            self._step_started_s = None
+            self._scheduler.forget_cache()
+            self.wake()
+        self.load, self._stranded = self._measure_load(), reason
+        for session in self._sessions:
+            session.reports.put(self.heartbeat())
 
     def _take_commands(self) -> None:
         if not self._origins:
@@ -141,12 +184,16 @@ class Engine:
         if session not in self._sessions:
             return
         if not self._scheduler.can_ever_fit(sequence):  # routers check this too, but it would block the queue
-            error = f"{sequence.max_length} tokens can never fit this worker's KV cache"
-            session.reports.put(Report(progress=[Progress(job_id=origin.job_id, error=error)], load=self.load))
+            refusal = Progress(error=f"{sequence.max_length} tokens can never fit this worker's KV cache")
+        elif len(self._origins) >= self._max_jobs and not origin.is_resumed:
+            refusal = Progress(error="the worker's queue is full: try again later", is_overloaded=True)
+        else:
+            session.sequences[origin.job_id] = sequence
+            self._origins[sequence] = origin
+            self._scheduler.add(sequence)
             return
-        session.sequences[origin.job_id] = sequence
-        self._origins[sequence] = origin
-        self._scheduler.add(sequence)
+        refusal.job_id = origin.job_id
+        session.reports.put(Report(progress=[refusal], load=self.load, stranded=self._stranded))
 
     def _drop(self, session: Session, job_id: int, outcome: str = "cancelled") -> None:
         if sequence := session.sequences.pop(job_id, None):  # a cancel may cross the job's last report
@@ -154,14 +201,15 @@ class Engine:
             self._scheduler.remove(sequence)
             log_event(logger, "job ended", request_id=request_id, choice=sequence.choice, outcome=outcome, tokens=made)
 
-    def _step(self, runner: Runner) -> None:
+    def _step(self) -> None:
         plan = self._scheduler.plan()
         reports = {session: Report() for session in self._sessions}
         if plan.chunks:
             self.load = self._measure_load()
             self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
-            started_s = time.monotonic()
-            for chunk, progress in zip(plan.chunks, runner.run(plan.chunks), strict=True):
+            self._step_started_s = started_s = time.monotonic()
+            results, self._step_started_s = self._runner.run(plan.chunks), None
+            for chunk, progress in zip(plan.chunks, results, strict=True):
                 session = self._origins[chunk.sequence].session
                 reports[session].progress.append(self._commit(chunk, progress, started_s))
             tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
@@ -198,9 +246,11 @@ class Engine:
 
     def _measure_load(self) -> Load:
         scheduler, pool = self._scheduler, self._scheduler.pool
+        arrived_s = self._origins[first].arrived_s if (first := scheduler.waiting.first()) else None
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             used_blocks=pool.total - pool.free,
             total_blocks=pool.total,
+            queued_s=time.monotonic() - arrived_s if arrived_s else 0,
         )

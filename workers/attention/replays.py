@@ -40,6 +40,7 @@ class DecodeReplays:
         self._floats = allocate((2, _MOST_ROWS, decoder.spec.width), torch.float32)
         self._steps: dict[int, _Step] = {}
         self._phases = experts if isinstance(experts, Phases) and not experts.is_local else None
+        self._generation = 0
 
     def can_run(self, batch: HostBatch) -> bool:
         recordable = (not self._phases or self._phases.can_record) and not self._decoder.spec.shared_width
@@ -52,6 +53,8 @@ class DecodeReplays:
         embedded, residual = self._floats[:, :size]
         embedded.copy_(self._decoder.embed(self._tokens[0, :size]))
         residual.zero_()
+        if self._phases and self._phases.generation != self._generation:
+            self._steps, self._generation = {}, self._phases.generation
         if size not in self._steps:
             self._steps[size] = self._record(embedded, residual)
         step = self._steps[size]

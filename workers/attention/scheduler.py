@@ -41,6 +41,10 @@ class Scheduler:
         self.waiting.close(sequence)
         self._release(sequence)
 
+    def forget_cache(self) -> None:
+        """After a plan that was never committed, whose blocks are published but not filled. Only when it is empty."""
+        self.pool = BlockPool(self.pool.total)
+
     def plan(self) -> Plan:
         preemptions = self._grow_running()
         chunks: list[Chunk] = []

@@ -27,12 +27,13 @@ class Sequence:
         self.constraint = constraint
         self.sampling = job.sampling
         self.choice = job.choice
-        self.tokens = list(job.prompt)
-        self.prompt_length = len(self.tokens)
+        self.tokens = [*job.prompt, *job.resumption.output]
+        self.prompt_length = len(job.prompt)
         self._stop_ids = frozenset(job.sampling.stop_token_ids)
 
         # The first position whose logits are still needed. No cached prefix may cover it.
-        self.next_logits = 0 if job.sampling.HasField("prompt_logprobs") else self.prompt_length - 1
+        scores_prompt = job.sampling.HasField("prompt_logprobs") and not job.resumption.output
+        self.next_logits = job.resumption.scored if scores_prompt else len(self.tokens) - 1
         self.computed = 0  # how many of `tokens` are in the KV cache
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []

@@ -3,6 +3,7 @@
 import hmac
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,12 +16,14 @@ from moesaic.protos.worker_pb2_grpc import AttentionWorkerServicer, add_Attentio
 from moesaic.workers.attention.engine import Engine, Session
 
 _MAX_ROUTERS = 32
+_PATIENCE = 8  # timeouts, for a silent router that holds nobody up
 
 
 class EngineService(AttentionWorkerServicer):
     def __init__(self, engine: Engine, host: str, peer_timeout_s: float, secret: str) -> None:
         self._secret = secret.encode()
         self._engine = engine
+        self._timeout_s = peer_timeout_s
         self._heartbeat_s = heartbeat_interval_s(peer_timeout_s)
         self._server = grpc.server(
             ThreadPoolExecutor(_MAX_ROUTERS), options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_ROUTERS
@@ -36,20 +39,32 @@ class EngineService(AttentionWorkerServicer):
         shown = str(dict(context.invocation_metadata()).get(SECRET_KEY, ""))
         if not hmac.compare_digest(shown.encode(), self._secret):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "a worker serves only its own cluster's routers")
-        session = self._engine.open()
-        threading.Thread(target=self._read, args=(commands, session), name="commands", daemon=True).start()
+        session, heard = self._engine.open(), threading.Event()
+        threading.Thread(target=self._read, args=(commands, session, heard), name="commands", daemon=True).start()
+        threading.Thread(target=self._watch, args=(context, session, heard), name="watch router", daemon=True).start()
         while context.is_active():
             try:
                 report = session.reports.get(timeout=self._heartbeat_s)
             except queue.Empty:  # from this thread, so that a long step does not look like death
-                report = Report(load=self._engine.load, failure=self._engine.failure)
+                report = self._engine.heartbeat()
             yield report
             if report.failure:
                 return
 
-    def _read(self, commands: Iterator[Command], session: Session) -> None:
+    def _watch(self, context: grpc.ServicerContext, session: Session, heard: threading.Event) -> None:
+        """End the stream of a router that is frozen or cut off, which frees its jobs."""
+        silent_s = 0.0
+        while context.is_active():
+            time.sleep(self._heartbeat_s)
+            silent_s = 0.0 if heard.is_set() else silent_s + self._heartbeat_s
+            heard.clear()
+            if silent_s > self._timeout_s * (1 if session.is_behind else _PATIENCE):
+                context.cancel()
+
+    def _read(self, commands: Iterator[Command], session: Session, heard: threading.Event) -> None:
         try:
             for command in commands:
+                heard.set()
                 self._engine.submit(session, command)
         except grpc.RpcError:
             pass

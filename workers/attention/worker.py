@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 
 from moesaic.protos.admin_pb2 import WorkerStatus
+from moesaic.protos.errors import UnavailableError
 from moesaic.protos.network import Address
 from moesaic.protos.placement import Placement
-from moesaic.protos.settings import AttentionSettings, WorkerInfo, WorkerSettings
+from moesaic.protos.settings import STUCK_AFTER_S, AttentionSettings, WorkerInfo, WorkerSettings
 from moesaic.workers.attention.assembly import assemble_runner
 from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.engine import Engine
+from moesaic.workers.attention.failover import FailoverRunner
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
 from moesaic.workers.exchange.remote import RemoteExperts
-from moesaic.workers.exchange.seam import Experts
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.experts.store import budgets_on
@@ -35,39 +36,49 @@ class AttentionWorker:
         decoder = Decoder(model, kernels, attention.max_model_len)
         self._device = kernels.device
         timeline = Timeline(settings.id)
-        self._engine = engine = Engine(timeline)
+        self._engine = engine = Engine(timeline, attention.max_jobs)
 
         max_rows, end = attention.max_batch_tokens, LinkEnd.of(model, settings, kernels.device)
-        links: dict[str, str] = {}
-        self._experts: Experts
+        self._experts: LocalExperts | RemoteExperts
         if expert_workers:
-            self._experts = remote = RemoteExperts(
-                expert_workers, placement, end, kernels, max_rows, engine.fail, timeline
-            )
-            links = {link.peer_id: link.description for link in remote.links}
+            self._experts = RemoteExperts(expert_workers, placement, end, kernels, max_rows, engine.wake, timeline)
         else:
             kv_bytes = 0 if attention.kv_cache_may_shrink else attention.kv_cache_bytes
             self._experts = LocalExperts(model, kernels, max_rows, budgets_on(kernels.device, settings, kv_bytes))
         runner, blocks = assemble_runner(decoder, self._experts, attention, timeline)
+        scheduler = Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache)
         if isinstance(self._experts, LocalExperts):
             self._experts.store.forget_calls()
-        engine.start(Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache), runner)
+            engine.start(scheduler, runner)
+        else:
+            engine.start(scheduler, FailoverRunner(runner, self._experts), self._experts.settle)
 
         self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)
-        status = WorkerStatus(
+        self._status = WorkerStatus(
             kernels=kernels.name,
-            experts=0 if links else model.spec.layers * model.spec.experts,
+            experts=0 if expert_workers else model.spec.layers * model.spec.experts,
             kv_cache_bytes=blocks * decoder.block_bytes,
-            links=links,
-            tiers=self.measure().tiers,
         )
-        self.info = WorkerInfo(self._service.address, status)
+        self.info = WorkerInfo(self._service.address, self.measure())
+
+    def place(self, expert_workers: Mapping[str, Address], placement: Placement) -> None:
+        """Returns at once. The worker follows between two of its steps."""
+        assert isinstance(self._experts, RemoteExperts)
+        self._experts.place(expert_workers, placement)
 
     def measure(self) -> WorkerStatus:
-        """The fields of the status that change while it serves."""
+        """The fields of the status that only the worker knows. Raises if it can serve no more."""
+        if failure := self._engine.failure:
+            raise UnavailableError(failure)
+        if self._engine.step_s > 2 * STUCK_AFTER_S:  # later than a stuck expert worker would be replaced
+            raise UnavailableError(f"it has been stuck in one step for {self._engine.step_s:.0f} s")
         status = measure_device(self._device)
+        status.MergeFrom(self._status)
         if isinstance(self._experts, LocalExperts):
             status.MergeFrom(WorkerStatus(tiers=self._experts.store.measure()))
+        else:
+            status.links.update({link.peer_id: link.description for link in self._experts.links if not link.failure})
+            status.placement_version = self._experts.placement_version
         return status
 
     def close(self) -> None:

@@ -16,9 +16,10 @@ from moesaic.protos.settings import heartbeat_interval_s
 from moesaic.workers.exchange import compact
 from moesaic.workers.exchange.handshake import accept
 from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT, BufferPool, reply_rows, reply_view, request_views
+from moesaic.workers.exchange.shm import receive_segment
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.transport import Transfer, Transport
-from moesaic.workers.exchange.wire import Header, Kind, LinkError, Wire
+from moesaic.workers.exchange.wire import CallError, Header, Kind, LinkError, Wire
 
 logger = logging.getLogger(__name__)
 
@@ -50,26 +51,26 @@ class LinkServer:
         with self._listener:
             while not self._closed.is_set():
                 with contextlib.suppress(OSError):
-                    wire = Wire(self._listener.accept()[0], self._timeout_s)
+                    wire = Wire(self._listener.accept()[0], self._end.handshake_s)
                     threading.Thread(target=self._serve, args=(wire,), name="link", daemon=True).start()
 
     def _serve(self, wire: Wire) -> None:
         heartbeat = None
         try:
-            carrier, max_rows = accept(wire, self._end)
-            transport = None if isinstance(carrier, Tensor) else carrier
+            transport, max_rows = accept(wire, self._end)
             wire.established()
             heartbeat = threading.Thread(target=self._beat, args=(wire, transport), name="heartbeat", daemon=True)
             heartbeat.start()
-            if isinstance(carrier, Tensor):
-                self._answer_in_place(wire, carrier, max_rows)
-            else:
-                self._answer_by_transfer(wire, carrier, max_rows)
+            if transport:
+                self._answer_by_transfer(wire, transport, max_rows)
+            elif wire.receive().kind == Kind.MEMORY:
+                while True:
+                    self._answer_in_place(wire, receive_segment(wire), max_rows)
         except Exception as error:
             with contextlib.suppress(OSError):
                 if not wire.wait_for_hang_up(0):
                     logger.warning("Closing a link: %s", error)
-                    wire.send_note(error=str(error))
+                    wire.send_note(error=str(error), in_call=isinstance(error, CallError))
                     wire.wait_for_hang_up(self._timeout_s)  # so that the caller reads why, before it sees that
         wire.hang_up()
         if heartbeat:
@@ -77,11 +78,12 @@ class LinkServer:
         wire.close()
 
     def _answer_in_place(self, wire: Wire, memory: Tensor, max_rows: int) -> None:
+        """Until the caller sends other memory."""
         terms = self._end.terms
         request_at = functools.lru_cache(_CACHED_VIEWS)(lambda start, rows: request_views(terms, memory[start:], rows))
         reply_at = functools.lru_cache(_CACHED_VIEWS)(lambda start, rows: reply_view(terms, memory[start:], rows))
-        while True:
-            call = self._receive_call(wire, max_rows)
+        while (call := wire.receive()).kind != Kind.MEMORY:
+            self._check(call, max_rows)
             reply = reply_at(call.reply_at, reply_rows(terms, call.rows, call.size))
             wire.send(self._answer(call, request_at(call.request_at, call.rows), reply))
 
@@ -93,7 +95,7 @@ class LinkServer:
         transport.follow_compute()
 
         def take_call() -> None:
-            call = self._receive_call(wire, max_rows)
+            self._check(call := wire.receive(), max_rows)
             if call.rows > slots[call.slot].most_rows:
                 raise LinkError(f"{call} does not fit its slot")
             if call.slot in leaving:
@@ -118,26 +120,31 @@ class LinkServer:
             leaving[call.slot] = transport.send(reply)
             wire.send(done)
 
-    def _receive_call(self, wire: Wire, max_rows: int) -> Header:
-        call, terms = wire.receive(), self._end.terms
+    def _check(self, call: Header, max_rows: int) -> None:
+        terms = self._end.terms
         fits = 0 < call.rows <= max_rows and 0 < call.size <= call.rows * terms.top_k and call.slot < MAX_IN_FLIGHT
         if call.kind != Kind.CALL or call.layer >= terms.layers or not fits:
             raise LinkError(f"{call} is not a valid call")
-        return call
 
     def _answer(self, call: Header, request: tuple[Tensor, ...], reply: Tensor) -> Header:
         arrived_ns = time.monotonic_ns()
         if self._end.terms.format == "exact":
             _, expert_ids, rows = request
-            started_ns, ended_ns = self._compute(call.layer, rows, expert_ids, reply)
+            started_ns, ended_ns = self._run(call.layer, rows, expert_ids, reply)
         else:
             _, expert_ids, weights, scales, values = request
             rows, outputs = compact.dequantize(scales, values, reply), reply.new_empty(call.size, reply.shape[1])
-            started_ns, ended_ns = self._compute(call.layer, rows, expert_ids, outputs)
+            started_ns, ended_ns = self._run(call.layer, rows, expert_ids, outputs)
             reply.copy_(compact.sum_outputs(outputs, expert_ids, weights))
         return Header(
             Kind.DONE, call.call, started_ns=started_ns, ended_ns=ended_ns, held_ns=time.monotonic_ns() - arrived_ns
         )
+
+    def _run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> tuple[int, int]:
+        try:
+            return self._compute(layer, rows, expert_ids, out)
+        except Exception as error:
+            raise CallError(error) from error
 
     def _beat(self, wire: Wire, transport: Transport | None) -> None:
         interval_s = heartbeat_interval_s(self._timeout_s)

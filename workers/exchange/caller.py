@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from moesaic.protos.errors import UnavailableError
@@ -15,7 +14,13 @@ from moesaic.workers.exchange.handshake import offer
 from moesaic.workers.exchange.payloads import BufferPool, RequestBuffer, Slot
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.transport import Transport
-from moesaic.workers.exchange.wire import Header, Kind, LinkError, Wire
+from moesaic.workers.exchange.wire import CallError, Header, Kind, LinkError, Wire
+
+
+class LinkLostError(UnavailableError):
+    def __init__(self, link: "Link") -> None:
+        super().__init__(link.failure)
+        self.link = link
 
 
 @dataclass(slots=True)
@@ -37,23 +42,27 @@ class Link(ABC):
 
     description: str
 
-    def __init__(self, peer_id: str, wire: Wire, timeout_s: float, on_lost: Callable[[str], None]) -> None:
+    def __init__(self, peer_id: str, wire: Wire, timeout_s: float) -> None:
         self.peer_id = peer_id
+        self.failure: str | None = None
+        self.failed_in_call = False  # the peer said why it could not compute
         self._wire = wire
         self._timeout_s = timeout_s
-        self._on_lost = on_lost
         self._call_ids = itertools.count()
         self._calls: dict[int, Call] = {}
         self._silent_s = 0.0
-        self._failure: str | None = None
-        self._changed = threading.Condition()  # of `_failure`, and of a call that another thread finishes
+        self._changed = threading.Condition()  # of `failure`, and of a call that another thread finishes
         wire.established()
         self._watcher = threading.Thread(target=self._watch, name=f"watch {peer_id}", daemon=True)
         self._watcher.start()
 
+    @abstractmethod
+    def use(self, pool: BufferPool) -> None:
+        """Comes before any call in that pool's buffers, and while none is in flight."""
+
     def start(self, call: Call) -> None:
-        if self._failure:
-            raise UnavailableError(self._failure)
+        if self.failure:
+            raise LinkLostError(self)
         call_id, slot = next(self._call_ids) % 2**32, call.slot
         self._calls[call_id] = call
         reply_at = slot.outputs_offset + call.reply.start * slot.row_bytes
@@ -67,10 +76,13 @@ class Link(ABC):
 
     @abstractmethod
     def wait(self, call: Call) -> None:
-        """Returns once the call is answered, or raises `UnavailableError`."""
+        """Returns once the call is answered, or raises `LinkLostError`."""
+
+    def await_end(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure)
 
     def close(self) -> None:
-        self._on_lost = lambda failure: None
         self._lose("the link was closed")
         self._watcher.join()
 
@@ -99,15 +111,16 @@ class Link(ABC):
     def _retire(self) -> None: ...
 
     def _lose(self, reason: str | Exception) -> None:
+        in_call = isinstance(reason, CallError)
         if not isinstance(reason, str | LinkError):
             reason = f"its link broke ({reason})"
         with self._changed:
-            if self._failure:
+            if self.failure:
                 return
-            self._failure = f"expert worker {self.peer_id} was lost: {reason}"
+            self.failed_in_call = in_call
+            self.failure = f"expert worker {self.peer_id} was lost: {reason}"
             self._wire.hang_up()
             self._changed.notify_all()
-        self._on_lost(self._failure)
 
 
 class TransportLink(Link):
@@ -115,13 +128,14 @@ class TransportLink(Link):
     so nothing depends on its returning.
     """
 
-    def __init__(
-        self, peer_id: str, wire: Wire, timeout_s: float, on_lost: Callable[[str], None], transport: Transport
-    ) -> None:
+    def __init__(self, peer_id: str, wire: Wire, timeout_s: float, transport: Transport) -> None:
         self.description = transport.description
         self._transport = transport
-        super().__init__(peer_id, wire, timeout_s, on_lost)
+        super().__init__(peer_id, wire, timeout_s)
         threading.Thread(target=self._follow, name=f"link {peer_id}", daemon=True).start()
+
+    def use(self, pool: BufferPool) -> None:
+        pass
 
     def start(self, call: Call) -> None:
         self._transport.follow_compute()
@@ -129,9 +143,9 @@ class TransportLink(Link):
 
     def wait(self, call: Call) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: call.done or self._failure)
+            self._changed.wait_for(lambda: call.done or self.failure)
         if not call.done:
-            raise UnavailableError(self._failure)
+            raise LinkLostError(self)
 
     def _follow(self) -> None:
         try:
@@ -166,15 +180,22 @@ class SharedLink(Link):
 
     description = "shm"
 
-    def __init__(self, peer_id: str, wire: Wire, timeout_s: float, on_lost: Callable[[str], None]) -> None:
+    def __init__(self, peer_id: str, wire: Wire, timeout_s: float) -> None:
         self._reading = threading.Lock()
-        super().__init__(peer_id, wire, timeout_s, on_lost)
+        super().__init__(peer_id, wire, timeout_s)
+
+    def use(self, pool: BufferPool) -> None:
+        assert pool.segment
+        try:
+            self._wire.send_memory(pool.segment.descriptor)
+        except OSError:
+            self._lose("its connection closed")
 
     def wait(self, call: Call) -> None:
         with self._reading:
             while not call.done:
-                if self._failure:
-                    raise UnavailableError(self._failure)
+                if self.failure:
+                    raise LinkLostError(self)
                 self._read_one()
 
     def _read_one(self) -> None:
@@ -187,7 +208,7 @@ class SharedLink(Link):
     def _tick(self) -> None:
         """Read the heartbeats of an idle link."""
         if self._reading.acquire(blocking=False):
-            while not self._failure and self._wire.can_receive():
+            while not self.failure and self._wire.can_receive():
                 self._read_one()
             self._reading.release()
 
@@ -196,14 +217,13 @@ class SharedLink(Link):
             self._wire.close()
 
 
-def connect(peer_id: str, address: Address, end: LinkEnd, pool: BufferPool, on_lost: Callable[[str], None]) -> Link:
-    """`on_lost` is told, once and on any thread, if the link fails."""
+def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int) -> Link:
     wire = None
     try:
-        wire = Wire(socket.create_connection(address, end.timeout_s), end.timeout_s)
-        if transport := offer(wire, end, pool):
-            return TransportLink(peer_id, wire, end.timeout_s, on_lost, transport)
-        return SharedLink(peer_id, wire, end.timeout_s, on_lost)
+        wire = Wire(socket.create_connection(address, end.timeout_s), end.handshake_s)
+        if transport := offer(wire, end, max_rows):
+            return TransportLink(peer_id, wire, end.timeout_s, transport)
+        return SharedLink(peer_id, wire, end.timeout_s)
     except (LinkError, OSError, RuntimeError) as error:
         if wire:
             wire.close()

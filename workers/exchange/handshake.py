@@ -2,30 +2,27 @@
 
 from dataclasses import asdict
 
-from torch import Tensor
-
 from moesaic.workers.exchange.gloo import GlooTransport
 from moesaic.workers.exchange.nccl import NcclTransport
-from moesaic.workers.exchange.payloads import BufferPool
-from moesaic.workers.exchange.shm import host_identity, join_segment
+from moesaic.workers.exchange.shm import host_identity, join_unix_socket, offer_unix_socket
 from moesaic.workers.exchange.staged import StagedTransport
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.transport import CALLEE, CALLER, Transport
 from moesaic.workers.exchange.wire import LinkError, Wire
 
 
-def offer(wire: Wire, end: LinkEnd, pool: BufferPool) -> Transport | None:
-    """None if the callee now shares the pool."""
-    wire.send_note(terms=asdict(end.terms), max_rows=pool.max_rows, transports=end.transports, host=host_identity())
+def offer(wire: Wire, end: LinkEnd, max_rows: int) -> Transport | None:
+    """None if the callee will work in shared memory."""
+    wire.send_note(terms=asdict(end.terms), max_rows=max_rows, transports=end.transports, host=host_identity())
     name = wire.receive_note()["transport"]
-    if name == "shm" and pool.segment:
-        pool.segment.share(wire, end.timeout_s)
+    if name == "shm":
+        offer_unix_socket(wire, end.handshake_s)
         return None
     return _open(name, wire, CALLER, end)
 
 
-def accept(wire: Wire, end: LinkEnd) -> tuple[Transport | Tensor, int]:
-    """The transport or the caller's shared memory, and the most rows that a call will have."""
+def accept(wire: Wire, end: LinkEnd) -> tuple[Transport | None, int]:
+    """The transport, or None for shared memory, and the most rows that a call will have."""
     offered = wire.receive_note()
     end.terms.check(offered["terms"])
     common = [name for name in offered["transports"] if name in end.transports]
@@ -34,8 +31,10 @@ def accept(wire: Wire, end: LinkEnd) -> tuple[Transport | Tensor, int]:
     if not (usable := [name for name in common if name != "shm" or offered["host"] == host_identity()]):
         raise LinkError("exchange.link is shm, and the two workers are on different hosts")
     wire.send_note(transport=usable[0])
-    carrier = join_segment(wire) if usable[0] == "shm" else _open(usable[0], wire, CALLEE, end)
-    return carrier, int(offered["max_rows"])
+    if usable[0] == "shm":
+        join_unix_socket(wire)
+        return None, int(offered["max_rows"])
+    return _open(usable[0], wire, CALLEE, end), int(offered["max_rows"])
 
 
 def _open(name: str, wire: Wire, rank: int, end: LinkEnd) -> Transport:

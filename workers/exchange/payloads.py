@@ -81,7 +81,6 @@ class BufferPool:
 
     def __init__(self, end: LinkEnd, peers: int, max_rows: int, shared: bool = False) -> None:
         terms, row_bytes = end.terms, end.terms.width * getattr(torch, end.terms.dtype).itemsize
-        self.max_rows = max_rows
         rows = [-(-max_rows // (index + 1)) for index in range(MAX_IN_FLIGHT)]
         sizes = [(request_bytes(terms, count), _aligned(count * terms.top_k * row_bytes)) for count in rows]
         total = sum(peers * request + outputs for request, outputs in sizes)

@@ -1,5 +1,6 @@
 """The seam for experts that live in expert workers."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -7,12 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moesaic.protos.errors import StrandedError
 from moesaic.protos.network import Address
 from moesaic.protos.placement import Placement
-from moesaic.workers.exchange.caller import Call, Link, connect
+from moesaic.workers.exchange.caller import Call, Link, LinkLostError
+from moesaic.workers.exchange.mesh import Mesh
 from moesaic.workers.exchange.payloads import BufferPool, Slot, reply_rows
 from moesaic.workers.exchange.seam import Handle, Waits
-from moesaic.workers.exchange.splitting import Split, choose_splitter
+from moesaic.workers.exchange.splitting import Split, Splitter, choose_splitter
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.kernels.interface import Kernels, RowSplitting
 from moesaic.workers.timeline import Timeline
@@ -26,6 +29,8 @@ class _Dispatch(NamedTuple):
 
 
 class RemoteExperts:
+    """Links and placements come and go on other threads. Calls follow them only from the next `settle`."""
+
     is_local = False
 
     def __init__(
@@ -35,23 +40,58 @@ class RemoteExperts:
         end: LinkEnd,
         kernels: Kernels,
         max_rows: int,
-        on_lost: Callable[[str], None],
+        on_change: Callable[[], None] = lambda: None,
         timeline: Timeline | None = None,
     ) -> None:
-        """Opens a link to each peer."""
-        pool = BufferPool(end, len(peers), max_rows, shared="shm" in end.transports)
-        self.links = [connect(peer_id, address, end, pool, on_lost) for peer_id, address in peers.items()]
+        """Opens a link to each peer, and fails if none opens. `on_change` is told when `settle` has work to do."""
+        self.links: list[Link] = []
         self.waits = Waits()
         self.can_record = end.terms.format == "exact" and isinstance(kernels, RowSplitting)
-        self._terms = end.terms
-        self._kernels = kernels
+        self.generation = self.placement_version = 0
+        self._end, self._terms, self._kernels, self._max_rows = end, end.terms, kernels, max_rows
+        self._on_change = on_change
         self._timeline = timeline or Timeline("")
-        self._slots, self._free = pool.slots, {slot.index for slot in pool.slots}
-        self._split = choose_splitter(end.terms.format, kernels, pool.slots)
-        indices = {peer_id: index for index, peer_id in enumerate(peers)}
+        self._in_flight: dict[int, list[tuple[Link, Call]]] = {}  # by slot
+        self._slots: list[Slot] = []
+        self._is_stale = True
+        self._split: Splitter
+        self._mesh = Mesh(end, max_rows, self._note_change)
+        self.place(peers, placement)
+        self._mesh.await_first_tries()
+        try:
+            self.settle()
+        except StrandedError:
+            self.close()
+            raise
+
+    def place(self, peers: Mapping[str, Address], placement: Placement) -> None:
+        self._placement = placement
+        self._mesh.want(peers)
+        self._note_change()
+
+    def settle(self) -> None:
+        """Between steps, and after a `LinkLostError`. Raises `StrandedError` while there is no link."""
+        if not self._is_stale and not self._in_flight and self.links:
+            return
+        self._is_stale = False
+        while self._in_flight:
+            for link, call in self._in_flight.popitem()[1]:
+                with contextlib.suppress(LinkLostError):
+                    link.wait(call)
+        self._mesh.prune()
+        placement, peers, links = self._placement, self._mesh.peers, self._mesh.links()
+        if links != self.links:
+            self._renew_buffers(links)
+        if not links:
+            raise StrandedError(f"it reaches no expert worker: {self._mesh.trouble}")
+        indices = {link.peer_id: index for index, link in enumerate(links)}
+        near = {name for name, address in peers.items() if address.host == self._end.host}
         self._peer_of = [
-            torch.tensor([indices[holders[0]] for holders in layer], dtype=torch.int32) for layer in placement.holders
+            torch.tensor([indices[name] for name in layer], dtype=torch.int32)
+            for layer in placement.routes(list(indices), near, self._end.turn)
         ]
+        self.generation += 1
+        self.placement_version = placement.version
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
         self.start(handle := self.prepare(layer, rows, expert_ids, weights))
@@ -63,14 +103,14 @@ class RemoteExperts:
 
     def prepare(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
         self._kernels.rest()
-        slot = self._slots[min(self._free)]
+        slot = next(slot for slot in self._slots if slot.index not in self._in_flight)
         if rows.shape[0] > slot.most_rows:
             raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
         return _Dispatch(layer, slot, self._split(slot, self._peer_of[layer], rows, expert_ids, weights), [])
 
     def start(self, handle: _Dispatch) -> None:
         layer, slot, split, calls = handle
-        self._free.remove(slot.index)
+        self._in_flight[slot.index] = calls
         calls.clear()
         start = 0
         for link, request, (row_count, pairs) in zip(self.links, slot.requests, split.counts.tolist(), strict=True):
@@ -81,7 +121,6 @@ class RemoteExperts:
                 start = end
 
     def wait(self, handle: _Dispatch) -> None:
-        # If a wait fails, the slot stays out of the pool: a frozen peer may wake and write to it.
         started_ns, busy_ns = time.time_ns(), 0
         for link, call in reversed(handle.calls):  # the last to start tends to end last, so one sleep covers all
             link.wait(call)
@@ -92,15 +131,27 @@ class RemoteExperts:
         self.waits.experts_ns += busy_ns
         if self._timeline.is_on:
             self._note(handle, ended_ns)
-        self._free.add(handle.slot.index)
+        del self._in_flight[handle.slot.index]
 
     def gather(self, handle: _Dispatch) -> Tensor:
         """Before the next `prepare`, which may take the same slot."""
         return self._kernels.combine(handle.slot.outputs, handle.split.order, handle.split.weights)
 
     def close(self) -> None:
-        for link in self.links:
-            link.close()
+        self._mesh.close()
+
+    def _note_change(self) -> None:
+        self._is_stale = True
+        self._on_change()
+
+    def _renew_buffers(self, links: list[Link]) -> None:
+        """The old ones are never used again: a frozen peer may wake and write to them."""
+        self.links, self._slots = links, []
+        if links:
+            pool = BufferPool(self._end, len(links), self._max_rows, shared="shm" in self._end.transports)
+            self._slots, self._split = pool.slots, choose_splitter(self._terms.format, self._kernels, pool.slots)
+            for link in links:
+                link.use(pool)
 
     def _note(self, handle: _Dispatch, ended_ns: int) -> None:
         timeline = self._timeline

@@ -38,10 +38,11 @@ class Phases(Protocol):
     """`dispatch` is `prepare` and `start`; `combine` is `wait` and `gather`.
 
     If `can_record`, then `prepare` and `gather` call nothing but kernels, so a recording can hold them. Each replay
-    then starts and waits for the same handle.
+    then starts and waits for the same handle, for as long as `generation` stays the same.
     """
 
     can_record: bool
+    generation: int
 
     def prepare(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle: ...
 

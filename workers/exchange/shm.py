@@ -34,35 +34,37 @@ class Segment:
     """It takes memory only as it is touched."""
 
     def __init__(self, size_bytes: int) -> None:
-        self._descriptor = os.memfd_create("moesaic-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        weakref.finalize(self, os.close, self._descriptor)
-        os.ftruncate(self._descriptor, size_bytes)
-        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # which would kill those that map it
-        self.memory = _map(self._descriptor)
-
-    def share(self, wire: Wire, timeout_s: float) -> None:
-        """Hand the segment to the peer, and move the wire to the Unix socket that carried it, which is quicker."""
-        name, token = f"\0moesaic-{secrets.token_hex()}", secrets.token_hex().encode()
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.settimeout(timeout_s)
-            listener.bind(name)
-            listener.listen()
-            wire.send_note(socket=name, token=token.decode())
-            connection, _ = listener.accept()
-        wire.move_to(connection)
-        if not hmac.compare_digest(connection.recv(len(token)), token):  # any local user can see the socket's name
-            raise LinkError("another process answered in its place")
-        socket.send_fds(connection, [b"."], [self._descriptor])
+        self.descriptor = os.memfd_create("moesaic-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, size_bytes)
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # which would kill those that map it
+        self.memory = _map(self.descriptor)
 
 
-def join_segment(wire: Wire) -> Tensor:
-    """The other end of `Segment.share`."""
-    note, connection = wire.receive_note(), socket.socket(socket.AF_UNIX)
-    wire.move_to(connection)
-    connection.connect(note["socket"])
-    connection.sendall(note["token"].encode())
-    [descriptor] = socket.recv_fds(connection, 1, 1)[1]
+def receive_segment(wire: Wire) -> Tensor:
+    descriptor = wire.receive_memory()
     try:
         return _map(descriptor)
     finally:
         os.close(descriptor)
+
+
+def offer_unix_socket(wire: Wire, timeout_s: float) -> None:
+    """Move the wire to a socket that can carry segments, and is quicker too."""
+    name, token = f"\0moesaic-{secrets.token_hex()}", secrets.token_hex().encode()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.settimeout(timeout_s)
+        listener.bind(name)
+        listener.listen()
+        wire.send_note(socket=name, token=token.decode())
+        connection, _ = listener.accept()
+    wire.move_to(connection)
+    if not hmac.compare_digest(connection.recv(len(token)), token):  # any local user can see the socket's name
+        raise LinkError("another process answered in its place")
+
+
+def join_unix_socket(wire: Wire) -> None:
+    note, connection = wire.receive_note(), socket.socket(socket.AF_UNIX)
+    wire.move_to(connection)
+    connection.connect(note["socket"])
+    connection.sendall(note["token"].encode())

@@ -36,6 +36,8 @@ class LinkEnd:
     transports: tuple[str, ...]  # best first
     timeout_s: float
     device: torch.device = CPU
+    host: str = ""  # a caller prefers copies on its own
+    turn: int = 0  # and takes turns with other callers over a hot expert's
 
     @classmethod
     def of(cls, model: Model, settings: WorkerSettings, device: torch.device) -> Self:
@@ -43,7 +45,12 @@ class LinkEnd:
         terms = LinkTerms(model.fingerprint, settings.dtype, spec.layers, spec.width, spec.top_k, settings.link_format)
         usable = ("nccl", "gloo") if device.type == "cuda" else ("shm", "gloo")
         transports = tuple(name for name in usable if settings.link in ("auto", name))
-        return cls(terms, transports, settings.peer_timeout_s, device)
+        return cls(terms, transports, settings.peer_timeout_s, device, settings.host, settings.number)
+
+    @property
+    def handshake_s(self) -> float:
+        """No step waits for a handshake, and the peer may be busy loading."""
+        return max(self.timeout_s, 10)
 
     @property
     def staged(self) -> bool:

@@ -11,11 +11,16 @@ from typing import Any, NamedTuple
 
 _HEADER = struct.Struct("<6I5Q")
 _MAX_NOTE_BYTES = 1 << 16
+_UNACKNOWLEDGED_MS = 30_000  # then the kernel ends a connection to a peer that is cut off
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 class LinkError(Exception):
     """The link is of no more use."""
+
+
+class CallError(LinkError):
+    """The callee could not compute a call. Nothing is wrong with the way there."""
 
 
 class Kind(enum.IntEnum):
@@ -24,6 +29,7 @@ class Kind(enum.IntEnum):
     READY = enum.auto()
     DONE = enum.auto()
     ALIVE = enum.auto()
+    MEMORY = enum.auto()
 
 
 class Header(NamedTuple):
@@ -46,6 +52,7 @@ class Wire:
     def __init__(self, connection: socket.socket, timeout_s: float) -> None:
         """`timeout_s` bounds each wait until `established`."""
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
         connection.settimeout(timeout_s)
         self.local_host: str = connection.getsockname()[0]
         self._socket = connection
@@ -77,6 +84,16 @@ class Wire:
             start += self._read(_HEADER.size - len(start))
         return Header._make(_HEADER.unpack(start))
 
+    def send_memory(self, descriptor: int) -> None:
+        with self._sending:
+            self._socket.sendall(_HEADER.pack(*Header(Kind.MEMORY)))
+            socket.send_fds(self._socket, [b"."], [descriptor])
+
+    def receive_memory(self) -> int:
+        """The descriptor that follows a MEMORY header."""
+        [descriptor] = socket.recv_fds(self._socket, 1, 1)[1]
+        return descriptor
+
     def send_note(self, **fields: Any) -> None:
         note = json.dumps(fields).encode()
         self.send(Header(Kind.NOTE, size=len(note)), note)
@@ -88,7 +105,7 @@ class Wire:
             raise LinkError("the peer does not speak the link protocol")
         note = dict(json.loads(self._read(header.size)))
         if "error" in note:
-            raise LinkError(note["error"])
+            raise (CallError if note.get("in_call") else LinkError)(note["error"])
         return note
 
     def wait_for_hang_up(self, timeout_s: float) -> bool:

@@ -11,10 +11,16 @@ from torch import Tensor
 
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.streams import SideStream
+from moesaic.workers.models.families import Model
+from moesaic.workers.models.shards import buffer_bytes
 from moesaic.workers.models.spec import ExpertWeights
 from moesaic.workers.models.tensors import read_matrices
 
 MOST_READERS = 4  # enough to keep a disk busy while some repack
+
+
+def reader_bytes(model: Model) -> int:
+    return max(buffer_bytes(expert.extents) for layer in model.weights.layers for expert in layer.experts)
 
 
 class Loader:

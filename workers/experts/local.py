@@ -24,6 +24,7 @@ class _Call(NamedTuple):
 
 class LocalExperts:
     can_record = True
+    generation = 0
 
     def __init__(self, model: Model, kernels: Kernels, max_rows: int, budgets: Sequence[Budget] = ()) -> None:
         spec = model.spec

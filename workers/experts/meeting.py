@@ -27,7 +27,7 @@ class MeetingPolicy:
     def __init__(self, layers: int, plenty_pairs: int) -> None:
         """A call of `plenty_pairs` is bound by arithmetic, and has nothing to gain from company."""
         self._layers = layers
-        self._plenty_pairs = plenty_pairs
+        self.plenty_pairs = plenty_pairs
         self._away: dict[Hashable, tuple[int, float]] = {}  # each caller's next layer, and when it was last served
         self._away_s: float | None = None  # from a reply to that caller's next call
         self._pass_s = self._free_since_s = 0.0
@@ -39,7 +39,7 @@ class MeetingPolicy:
 
     def served(self, calls: Mapping[Hashable, Waiting], started_s: float, ended_s: float) -> None:
         self._free_since_s = ended_s
-        if all(call.pairs < self._plenty_pairs for call in calls.values()):
+        if all(call.pairs < self.plenty_pairs for call in calls.values()):
             self._pass_s += (_SMOOTHING if self._pass_s else 1) * (ended_s - started_s - self._pass_s)
             for caller, call in calls.items():
                 self._away[caller] = (call.layer + 1) % self._layers, ended_s
@@ -48,7 +48,7 @@ class MeetingPolicy:
         first = min(waiting.values(), key=lambda call: call.since_s)
         if len(waiting) + len(self._away) == 1 or now_s - first.since_s >= MAX_HOLD_S:
             return Decision(first.layer)
-        if any(call.pairs >= self._plenty_pairs for call in waiting.values()):
+        if any(call.pairs >= self.plenty_pairs for call in waiting.values()):
             return Decision(first.layer)
         self._away = {caller: away for caller, away in self._away.items() if now_s - away[1] < MAX_HOLD_S}
         # What a shared pass saves. If that is less than a caller's own work, the experts are no bottleneck.

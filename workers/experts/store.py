@@ -1,8 +1,6 @@
 """A worker's experts: all in memory if its budget allows, and in tiers if not."""
 
-import contextlib
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import torch
@@ -10,15 +8,13 @@ from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.settings import WorkerSettings, expert_budget
-from moesaic.workers.experts.loader import MOST_READERS, Loader
 from moesaic.workers.experts.residency import Key
+from moesaic.workers.experts.resident import ResidentExperts
 from moesaic.workers.experts.tiered import TieredExperts
 from moesaic.workers.experts.tiers import Budget
-from moesaic.workers.kernels.formats import ExpertFormat
-from moesaic.workers.kernels.interface import ABSENT, ExpertTable, Kernels
-from moesaic.workers.kernels.memory import CPU, allocate
+from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.families import Model
-from moesaic.workers.models.shards import buffer_bytes
 
 _GPU_WORKING_BYTES = 3 << 30  # for a step's buffers, graphs and links
 
@@ -27,7 +23,12 @@ class ExpertStore(Protocol):
     is_resident: bool  # then `run` is one kernel call, which a recording can hold
 
     def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
-        """One output row for each id that is not negative, as in `Kernels.experts`."""
+        """One output row for each id that is not negative, as in `Kernels.experts`. An expert that the store does
+        not hold is read from the checkpoint.
+        """
+
+    def hold(self, keys: Collection[Key]) -> None:
+        """Hold these from now on. One other thread may call this while calls run."""
 
     def measure(self) -> dict[str, TierStatus]:
         """Any thread may call this."""
@@ -45,53 +46,22 @@ def budgets_on(device: torch.device, settings: WorkerSettings, kv_cache_bytes: i
 
 def open_store(model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget] = ()) -> ExpertStore:
     """Reads only the experts in `held`. With no budgets, it holds them all."""
-    layers, (first, *lower) = model.weights.layers, budgets or [Budget("all", CPU, None)]
-    all_bytes = sum(kernels.expert_bytes(layers[layer].expert_format) for layer, _ in held)
-    if first.size_bytes is None and first.device.type == "cuda":
-        free_bytes = max(torch.cuda.mem_get_info(first.device)[0] - first.keep_free_bytes, 0)
-        first = first._replace(size_bytes=expert_budget(all_bytes, free_bytes))
-    one_bytes = max(buffer_bytes(expert.extents) for layer in layers for expert in layer.experts)
+    first, *lower = budgets or [Budget("all", CPU, None)]
+    all_bytes = bytes_of(model, kernels, held)
+    first = settle_budget(first, all_bytes)
     if first.size_bytes is None or first.size_bytes >= all_bytes:
-        return ResidentExperts(model, kernels, held, first, one_bytes)
-    return TieredExperts(model, kernels, held, [first, *lower], one_bytes)
+        return ResidentExperts(model, kernels, held, first)
+    return TieredExperts(model, kernels, held, [first, *lower])
 
 
-class ResidentExperts:
-    is_resident = True
+def bytes_of(model: Model, kernels: Kernels, keys: Collection[Key]) -> int:
+    sizes = [kernels.expert_bytes(layer.expert_format) for layer in model.weights.layers]
+    return sum(sizes[layer] for layer, _ in keys)
 
-    def __init__(self, model: Model, kernels: Kernels, held: Sequence[Key], budget: Budget, buffer_bytes: int) -> None:
-        layers, by_format = model.weights.layers, defaultdict[ExpertFormat, list[Key]](list)
-        for key in held:
-            by_format[layers[key[0]].expert_format].append(key)
-        blobs = {
-            form: allocate((max(len(by_format[form]), 1), kernels.expert_bytes(form)), torch.uint8, kernels.device)
-            for form in {layer.expert_format for layer in layers}
-        }
-        slots, loads = torch.full((len(layers), model.spec.experts), ABSENT, dtype=torch.int32), []
-        # Through the page cache, which makes the next start quick.
-        with contextlib.closing(Loader(kernels, MOST_READERS, buffer_bytes, direct=False)) as loader:
-            for form, keys in by_format.items():
-                for slot, (layer, expert) in enumerate(keys):
-                    loads.append(loader.submit(layers[layer].experts[expert], [blobs[form][slot]]))
-                    slots[layer, expert] = slot
-            for load in loads:
-                load.result()
-        self._kernels = kernels
-        self._tables = [
-            ExpertTable(blobs[layer.expert_format], own, layer.expert_format)
-            for layer, own in zip(layers, slots.to(kernels.device), strict=True)
-        ]
-        size_bytes = sum(len(keys) * blobs[form].shape[1] for form, keys in by_format.items())
-        self._tiers = {budget.name: TierStatus(budget_bytes=budget.size_bytes or size_bytes, resident_bytes=size_bytes)}
 
-    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
-        return self._kernels.experts(rows, expert_ids, self._tables[layer], out)
-
-    def measure(self) -> dict[str, TierStatus]:
-        return self._tiers
-
-    def forget_calls(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+def settle_budget(budget: Budget, all_bytes: int, held_bytes: int = 0) -> Budget:
+    """Gives a GPU's "auto" its size. `held_bytes` are experts that are there already."""
+    if budget.size_bytes is not None or budget.device.type != "cuda":
+        return budget
+    free_bytes = max(torch.cuda.mem_get_info(budget.device)[0] + held_bytes - budget.keep_free_bytes, 0)
+    return budget._replace(size_bytes=expert_budget(all_bytes, free_bytes))

@@ -1,7 +1,7 @@
 """Running more experts than memory holds."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.workers.experts.hot_set import HotSet
-from moesaic.workers.experts.loader import MOST_READERS, Loader
+from moesaic.workers.experts.loader import MOST_READERS, Loader, reader_bytes
 from moesaic.workers.experts.lookahead import Lookahead
 from moesaic.workers.experts.residency import Key, hottest_first, note_call
 from moesaic.workers.experts.tiers import Budget, Tier
@@ -32,13 +32,13 @@ class TieredExperts:
     is_resident = False
 
     def __init__(
-        self, model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget], buffer_bytes: int
+        self, model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget], preload: bool = True
     ) -> None:
         """The last budget also pays for the readers' buffers."""
         self._kernels, self._held, self._experts = kernels, frozenset(held), model.spec.experts
         self._formats = [layer.expert_format for layer in model.weights.layers]
         counts = dict.fromkeys(self._formats, 0) | Counter(self._formats[layer] for layer, _ in held)
-        host_bytes = budgets[-1].size_bytes
+        host_bytes, buffer_bytes = budgets[-1].size_bytes, reader_bytes(model)
         readers = MOST_READERS if host_bytes is None else min(max(host_bytes // buffer_bytes // 8, 1), MOST_READERS)
         self._hot_set = HotSet(model, held)
         self._loader = Loader(kernels, readers, buffer_bytes, direct=True)
@@ -50,7 +50,7 @@ class TieredExperts:
             ]
             self._traffic = Traffic(model, self._tiers, self._loader)
             self._lookahead = Lookahead(model, kernels)
-            self._preload(hottest_first(held, scores), readers)
+            self._preload(hottest_first(held, scores) if preload else [], readers)
             self._first_scores = [tier.scores.copy() for tier in self._tiers]
         except BaseException:
             self.close()
@@ -93,6 +93,10 @@ class TieredExperts:
             for key in there:
                 slots.unpin(key)
         return len(wanted)
+
+    def hold(self, keys: Collection[Key]) -> None:
+        """Any expert is loaded when it is wanted, so this only tells what to prefetch."""
+        self._held = frozenset(keys)
 
     def measure(self) -> dict[str, TierStatus]:
         return {tier.name: tier.measure() for tier in self._tiers} | {"ssd": self._traffic.statuses[-1]}

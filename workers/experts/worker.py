@@ -1,17 +1,22 @@
 """An expert worker: a function from (layer, rows, expert ids) to outputs, served to any number of links."""
 
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import WorkerStatus
-from moesaic.protos.settings import WorkerInfo, WorkerSettings
+from moesaic.protos.errors import CheckpointError, UnavailableError
+from moesaic.protos.settings import STUCK_AFTER_S, WorkerInfo, WorkerSettings
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.experts.meeting import MeetingPolicy
 from moesaic.workers.experts.merger import Merger
-from moesaic.workers.experts.store import budgets_on, open_store
+from moesaic.workers.experts.share import Share
+from moesaic.workers.experts.store import budgets_on
 from moesaic.workers.models.spec import ModelSpec
 from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_and_kernels
 
@@ -24,40 +29,79 @@ class ExpertWorker:
     def __init__(self, settings: WorkerSettings, held: Sequence[tuple[int, int]]) -> None:
         """Loads the (layer, expert) pairs in `held`, and starts to accept links."""
         model, self._kernels = open_model_and_kernels(settings)
-        budgets = budgets_on(self._kernels.device, settings)
-        self._store = open_store(model, self._kernels, held, budgets)
+        self._settings, spec = settings, model.spec
+        self._share = Share(model, self._kernels, held, budgets_on(self._kernels.device, settings))
+        self._rows = np.zeros((spec.layers, spec.experts + 1), np.int64)  # the first column counts the id -1
         self._pairs = self._reads = 0
+        self._busy_s, self._pass_started_s = 0.0, 0.0
+        self._damage = ""
         if self._kernels.device.type == "cuda":
-            for key in {model.weights.layers[key[0]].expert_format: key for key in held}.values():
-                self._warm_up(model.spec, *key)
-            self._store.forget_calls()
-        layers = model.spec.layers
-        policy = MeetingPolicy(layers, _PLENTY_ROWS[settings.device] * len(held) // layers)
-        merger = Merger(self._run_pass, policy if settings.merge_calls else None)
+            keys = [*((layer, 0) for layer in range(spec.layers)), *held]
+            for key in {model.weights.layers[key[0]].expert_format: key for key in keys}.values():
+                self._warm_up(spec, *key)
+            self._share.store.forget_calls()
+        self._policy = MeetingPolicy(spec.layers, self._plenty_pairs())
+        merger = Merger(self._run_pass, self._policy if settings.merge_calls else None)
         self._server = LinkServer(settings.host, LinkEnd.of(model, settings, self._kernels.device), merger.compute)
-        status = WorkerStatus(kernels=self._kernels.name, experts=len(held), tiers=self._store.measure())
-        self.info = WorkerInfo(self._server.address, status)
+        self.info = WorkerInfo(self._server.address, self.measure())
+
+    def hold(self, held: Sequence[tuple[int, int]], dram_bytes: int | None, keep_old: bool = False) -> None:
+        """Change its share, and return once that is loaded. Calls for any expert are answered meanwhile."""
+        budgets = budgets_on(self._kernels.device, replace(self._settings, dram_bytes=dram_bytes))
+        with naming_full_gpu():
+            self._share.hold(held, budgets, keep_old)
+        self._policy.plenty_pairs = self._plenty_pairs()
+
+    def take_load(self) -> list[list[int]]:
+        """Each expert's rows since the last call."""
+        rows, self._rows = self._rows, np.zeros_like(self._rows)
+        return list(rows[:, 1:].tolist())
 
     def measure(self) -> WorkerStatus:
-        """The fields of the status that change while it serves."""
-        status = measure_device(self._kernels.device)
-        status.MergeFrom(WorkerStatus(tiers=self._store.measure()))
-        status.expert_rows, status.expert_passes = self._pairs, self._reads
+        """The fields of the status that only the worker knows. Raises if it can serve no more."""
+        if self._damage:
+            raise CheckpointError(self._damage)
+        busy_s, started_s = self._busy_s, self._pass_started_s
+        if (pass_s := time.monotonic() - started_s if started_s else 0.0) > STUCK_AFTER_S:
+            raise UnavailableError(f"it has been stuck in one pass for {pass_s:.0f} s")
+        status = WorkerStatus(
+            kernels=self._kernels.name,
+            experts=len(self._share.held),
+            tiers=self._share.measure(),
+            expert_rows=self._pairs,
+            expert_passes=self._reads,
+            busy_s=busy_s + pass_s,
+        )
+        status.MergeFrom(measure_device(self._kernels.device))
         return status
 
     def close(self) -> None:
         self._server.close()
-        self._store.close()
+        self._share.store.close()
+
+    def _plenty_pairs(self) -> int:
+        return _PLENTY_ROWS[self._settings.device] * len(self._share.held) // len(self._rows)
 
     def _warm_up(self, spec: ModelSpec, layer: int, expert: int) -> None:
         """A GPU's kernels are compiled at their first call, which no link should have to wait for."""
         rows = torch.zeros(1, spec.width, dtype=self._kernels.dtype, device=self._kernels.device)
         expert_ids = torch.tensor([[expert] + [-1] * (spec.top_k - 1)], dtype=torch.int32, device=rows.device)
-        self._store.run(layer, rows, expert_ids, torch.empty_like(rows))
+        self._share.run(layer, rows, expert_ids, torch.empty_like(rows))
 
     def _run_pass(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
-        reads = self._store.run(layer, rows, expert_ids, out)
-        self._kernels.rest()
+        self._pass_started_s = started_s = time.monotonic()
+        try:
+            self._rows[layer] += np.bincount(expert_ids.cpu().numpy().ravel() + 1, minlength=self._rows.shape[1])
+            reads = self._share.run(layer, rows, expert_ids, out)
+            self._kernels.rest()
+            if rows.is_cuda:  # or only the launch would count as busy
+                torch.cuda.current_stream().synchronize()
+        except CheckpointError as error:
+            self._damage = str(error)
+            raise
+        finally:
+            self._pass_started_s = 0.0
+            self._busy_s += time.monotonic() - started_s
         if reads:
             self._pairs += out.shape[0]
             self._reads += reads

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import gc
 import os
-import queue
 import signal
 import socket
 import subprocess
@@ -12,22 +11,22 @@ import sys
 import threading
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
-from moesaic.cluster.placement import place_experts
+from moesaic.cluster.placement import even_loads, place_experts
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.network import Address
-from moesaic.workers.exchange import handshake, nccl
+from moesaic.workers.exchange import handshake
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.gloo import GlooTransport
 from moesaic.workers.exchange.remote import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.kernels.select import load_kernels
 from tests.support.clusters import LOOPBACK, wait_for
+from tests.workers.doomed import LINKS, simulate
 from tests.workers.exchange import peer
 from tests.workers.exchange.peer import TERMS, multiply
 
@@ -38,7 +37,6 @@ class Peers(contextlib.ExitStack):
     def __init__(self, transport="gloo"):
         super().__init__()
         self.transports, self.kernels = (transport,), "auto"
-        self.losses = queue.SimpleQueue()
 
     def thread(self, compute=multiply, timeout_s=10):
         server = LinkServer(LOOPBACK, LinkEnd(TERMS, self.transports, timeout_s), compute)
@@ -56,8 +54,8 @@ class Peers(contextlib.ExitStack):
         """Four experts, dealt out over the peers."""
         names = {f"expert-{index}": address for index, address in enumerate(addresses)}
         end = LinkEnd(terms, self.transports, timeout_s)
-        placement, kernels = place_experts(list(names), TERMS.layers, 4), load_kernels(self.kernels, torch.float32, 1)
-        experts = RemoteExperts(names, placement, end, kernels, MAX_ROWS, self.losses.put)
+        placement = place_experts(dict.fromkeys(names, ""), even_loads(TERMS.layers, 4))
+        experts = RemoteExperts(names, placement, end, load_kernels(self.kernels, torch.float32, 1), MAX_ROWS)
         self.callback(experts.close)
         return experts
 
@@ -73,17 +71,10 @@ def freeze(process):
     os.waitpid(process.pid, os.WUNTRACED)  # until then it may still answer
 
 
-def gloo_as_nccl(store, rank):
-    transport = GlooTransport(store._wire, rank, 10)
-    return SimpleNamespace(send=transport._group.send, recv=transport._group.recv, abort=transport.abort)
-
-
-@pytest.fixture(params=["shm", "gloo", "staged", "simulated nccl"])
+@pytest.fixture(params=LINKS)
 def any_peers(request, monkeypatch):
-    """The GPU's transports run here on host tensors, with gloo in NCCL's place."""
-    monkeypatch.setattr(LinkEnd, "staged", request.param == "staged")
-    monkeypatch.setattr(nccl, "_new_group", gloo_as_nccl)
-    with Peers({"staged": "gloo", "simulated nccl": "nccl"}.get(request.param, request.param)) as peers:
+    simulate(request.param, monkeypatch.setattr)
+    with Peers(LINKS[request.param]) as peers:
         yield peers
 
 
@@ -128,7 +119,7 @@ def test_an_idle_or_busy_peer_is_not_declared_dead(any_peers):
     experts = any_peers.experts(any_peers.thread(slow, timeout_s=1), timeout_s=1)
     time.sleep(1.4)
     dispatch(experts, [[0, 1]])()
-    assert any_peers.losses.empty()
+    assert not experts.links[0].failure
 
 
 @pytest.mark.parametrize(("name", "value"), [("fingerprint", "other"), ("version", "0.0"), ("dtype", "bfloat16")])
@@ -159,9 +150,11 @@ def test_ends_with_no_transport_in_common_say_so(peers):
 
 def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monkeypatch):
     process, address = peers.process(timeout_s=600)  # longer than the test may take
-    experts, receive = peers.experts(address, timeout_s=600), GlooTransport.receive
+    experts, receive = peers.experts(address, peers.thread(timeout_s=600), timeout_s=600), GlooTransport.receive
 
     def receive_and_kill(transport, payload):
+        if threading.current_thread().name != "link expert-0":
+            return receive(transport, payload)
         payload[0, 0] = payload[-1, -1] = 0
         transfer = receive(transport, payload)
         while not payload[0, 0]:
@@ -174,6 +167,8 @@ def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monk
     monkeypatch.setattr(GlooTransport, "receive", receive_and_kill)
     with pytest.raises(UnavailableError, match="expert-0 was lost"):
         [dispatch(experts, [[0, 1]] * MAX_ROWS)() for _ in range(20)]
+    experts.settle()
+    dispatch(experts, [[0, 1]] * MAX_ROWS)()
 
 
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
@@ -184,10 +179,14 @@ def test_a_frozen_peer_is_retired_and_other_links_live_on(peers, transport):
     freeze(process)
     with pytest.raises(UnavailableError, match="expert-0 was lost: it was silent for 1 s"):
         dispatch(experts, [[0, 1]])()
-    assert "expert-0" in peers.losses.get(timeout=10)
-    process.send_signal(signal.SIGCONT)
-    dispatch(experts, [[1, 3]])()
-    dispatch(peers.experts(address, timeout_s=10), [[0, 1]])()  # the peer takes a new link
+    experts.settle()
+    check = dispatch(experts, [[0, 1]])  # all to the other peer
+    process.send_signal(signal.SIGCONT)  # and it answers the old call, into buffers that are retired
+    wait_for(lambda: len(experts._mesh.links()) == 2)
+    check()
+    experts.settle()
+    assert len(experts.links) == 2
+    dispatch(experts, [[0, 1]])()
 
 
 def test_shm_is_chosen_on_one_host_only(peers, monkeypatch):

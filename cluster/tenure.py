@@ -1,0 +1,130 @@
+"""Where the controller runs: on a thread of `serve`, or detached, in an actor that Ray starts again if it dies."""
+
+import asyncio
+import logging
+import os
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, Protocol
+
+import ray
+
+from moesaic.cluster.actors import Cast, SupersededError
+from moesaic.cluster.config import Config
+from moesaic.cluster.controller import Controller, Started
+from moesaic.cluster.layout import lay_out
+from moesaic.cluster.ledger import Ledger, Vault
+from moesaic.cluster.nodes import find_nodes
+from moesaic.cluster.watching import first_of
+from moesaic.workers.models.families import Model
+
+logger = logging.getLogger(__name__)
+
+_LINGER_S = 5  # for `serve` to learn how a detached cluster has ended
+
+
+class Tenure(Protocol):
+    started: "Future[Started | None]"  # None if the cluster ended first
+    ended: "Future[Exception | None]"  # with what ended it, if that was a failure
+
+    def stop(self, drain: bool) -> None: ...
+
+    def release(self) -> None:
+        """After it has ended."""
+
+
+class ThreadTenure:
+    def __init__(self, config: Config, model: Model, home: str | None, namespace: str | None = None) -> None:
+        """Starts a cluster, or adopts the one in `namespace`."""
+        self.started: Future[Started | None] = Future()
+        self.ended: Future[Exception | None] = Future()
+        self._drain: bool | None = None
+        threading.Thread(target=asyncio.run, args=(self._run(config, model, home, namespace),), daemon=True).start()
+
+    def stop(self, drain: bool) -> None:
+        self._drain = drain
+
+    def release(self) -> None:
+        pass
+
+    async def _run(self, config: Config, model: Model, home: str | None, namespace: str | None) -> None:
+        controller, failure, vault = None, None, Vault(namespace)
+        try:
+            if not (ledger := vault.load()):
+                nodes = await find_nodes()
+                ledger = Ledger.first(config, lay_out(config, model, nodes), nodes)
+            ledger.epoch += 1
+            vault.save(ledger)
+            controller = Controller(config, ledger, vault, Cast(namespace, home, ledger.epoch))
+            await first_of(controller.run(self.started.set_result), self._pass_on_stop(controller))
+        except SupersededError as error:  # the actors are no longer this controller's to end
+            logger.warning("This controller steps down: %s", error)
+            return
+        except Exception as error:
+            if namespace and self.started.done():  # serving goes on, and a successor takes over
+                logger.exception("The controller has failed")
+                os._exit(1)
+            failure = error
+        try:
+            if controller:
+                await controller.close()
+        finally:
+            if not self.started.done():
+                self.started.set_result(None)
+            self.ended.set_result(failure)
+
+    async def _pass_on_stop(self, controller: Controller) -> None:
+        while True:
+            if self._drain is not None:
+                controller.stop(self._drain)
+            await asyncio.sleep(0.1)
+
+
+class _ControllerHost:
+    def __init__(self, config: Config, model: Model, home: str | None, namespace: str) -> None:
+        self._tenure, own = ThreadTenure(config, model, home, namespace), ray.get_runtime_context().current_actor
+
+        def leave(ended: object) -> None:  # `serve` may be gone
+            time.sleep(_LINGER_S)
+            ray.kill(own)
+
+        self._tenure.ended.add_done_callback(leave)
+
+    def __repr__(self) -> str:
+        return "controller"
+
+    def await_start(self) -> Started | None:
+        return self._tenure.started.result()
+
+    def await_end(self) -> Exception | None:
+        return self._tenure.ended.result()
+
+    def stop(self, drain: bool) -> None:
+        self._tenure.stop(drain)
+
+
+class DetachedTenure:
+    def __init__(self, config: Config, model: Model, home: str | None) -> None:
+        namespace = f"moesaic-{secrets.token_hex(4)}"
+        options: dict[str, Any] = {
+            "name": "controller",
+            "namespace": namespace,
+            "lifetime": "detached",
+            "num_cpus": 0,
+            "max_restarts": -1,
+            "max_task_retries": -1,
+            "max_concurrency": 4,
+            "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        }
+        remote: Any = ray.remote(_ControllerHost)
+        self._host = remote.options(**options).remote(config, model, home, namespace)
+        self.started: Future[Started | None] = self._host.await_start.remote().future()
+        self.ended: Future[Exception | None] = self._host.await_end.remote().future()
+
+    def stop(self, drain: bool) -> None:
+        self._host.stop.remote(drain)
+
+    def release(self) -> None:
+        ray.kill(self._host)

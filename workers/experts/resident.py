@@ -1,0 +1,122 @@
+"""Experts that all fit in memory."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moesaic.protos.admin_pb2 import TierStatus
+from moesaic.workers.experts.loader import MOST_READERS, Loader, reader_bytes
+from moesaic.workers.experts.residency import Key
+from moesaic.workers.experts.tiers import Budget
+from moesaic.workers.kernels.interface import LATER, ExpertTable, Kernels
+from moesaic.workers.kernels.memory import allocate, upload
+from moesaic.workers.models.families import Model
+
+
+class _Layer(NamedTuple):
+    table: ExpertTable
+    slots: dict[int, int]  # by expert
+    lacks: NDArray[np.bool_] | None  # by id, with a last entry for -1; None if it holds every expert
+
+
+class ResidentExperts:
+    """Each layer has its own memory, which is replaced whole when its experts change."""
+
+    is_resident = True
+
+    def __init__(self, model: Model, kernels: Kernels, held: Collection[Key], budget: Budget) -> None:
+        self.budget = budget
+        self._weights, self._experts, self._kernels = model.weights.layers, model.spec.experts, kernels
+        self._reader_bytes = reader_bytes(model)
+        self._strays: tuple[Loader, Tensor] | None = None
+        self._layers = [self._new_layer(layer, []) for layer in range(len(self._weights))]
+        self._load(held, MOST_READERS)
+
+    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
+        table, slots, lacks = self._layers[layer]
+        if lacks is None or not (is_stray := lacks[ids := expert_ids.cpu().numpy()]).any():
+            return self._kernels.experts(rows, expert_ids, table, out)
+        strays = np.unique(ids[is_stray]).tolist()
+        if slots:
+            self._kernels.experts(rows, expert_ids, table, out)
+        self._run_strays(layer, strays, rows, expert_ids, out)
+        return len(np.unique(ids[ids >= 0]))
+
+    def hold(self, keys: Collection[Key]) -> None:
+        self._load(keys, readers=1)  # calls go on meanwhile, and need the cores
+        self._strays = None
+
+    def measure(self) -> dict[str, TierStatus]:
+        size_bytes = sum(len(slots) * table.blobs.shape[1] for table, slots, _ in self._layers)
+        return {
+            self.budget.name: TierStatus(budget_bytes=self.budget.size_bytes or size_bytes, resident_bytes=size_bytes)
+        }
+
+    def forget_calls(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._strays = None
+
+    def _load(self, keys: Collection[Key], readers: int) -> None:
+        by_layer = defaultdict[int, list[int]](list)
+        for layer, expert in sorted(keys):
+            by_layer[layer].append(expert)
+        # Through the page cache, which makes the next start quick.
+        with contextlib.closing(Loader(self._kernels, readers, self._reader_bytes, direct=False)) as loader:
+            for layer, old in enumerate(self._layers):
+                if by_layer[layer] == list(old.slots):
+                    continue
+                new, loads = self._new_layer(layer, by_layer[layer]), []
+                for expert, slot in new.slots.items():
+                    if expert in old.slots:
+                        new.table.blobs[slot].copy_(old.table.blobs[old.slots[expert]])
+                    else:
+                        loads.append(loader.submit(self._weights[layer].experts[expert], [new.table.blobs[slot]]))
+                for load in loads:
+                    load.result()
+                self._layers[layer] = new
+
+    def _new_layer(self, layer: int, experts: list[int]) -> _Layer:
+        size = self._kernels.expert_bytes(self._weights[layer].expert_format)
+        blobs = allocate((len(experts), size), torch.uint8, self._kernels.device)
+        lacks = np.ones(self._experts + 1, np.bool_)
+        lacks[[*experts, -1]] = False
+        slots = {expert: slot for slot, expert in enumerate(experts)}
+        return _Layer(self._table(layer, blobs, experts), slots, lacks if lacks.any() else None)
+
+    def _table(self, layer: int, blobs: Tensor, experts: list[int]) -> ExpertTable:
+        slots = np.full(self._experts, LATER, np.int32)
+        slots[experts] = np.arange(len(experts))
+        return ExpertTable(blobs, upload(slots, self._kernels.device).clone(), self._weights[layer].expert_format)
+
+    def _run_strays(self, layer: int, experts: list[int], rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
+        """Experts that belong to another worker pass through a few slots, and are not kept."""
+        loader, memory = self._strays = self._strays or self._room_for_strays()
+        size = self._kernels.expert_bytes(self._weights[layer].expert_format)
+        blobs = memory.view(-1)[: len(memory) * size].view(-1, size)
+        for start in range(0, len(experts), len(blobs)):
+            wave = experts[start : start + len(blobs)]
+            self._kernels.rest()
+            loads = [
+                loader.submit(self._weights[layer].experts[expert], [blobs[slot]]) for slot, expert in enumerate(wave)
+            ]
+            for error in [load.exception() for load in loads]:  # all end before the slots are used again
+                if error:
+                    raise error
+            self._kernels.experts(rows, expert_ids, self._table(layer, blobs, wave), out)
+
+    def _room_for_strays(self) -> tuple[Loader, Tensor]:
+        """As many slots and readers as the budget has room for, and at least one."""
+        size, count = max(table.blobs.shape[1] for table, _, _ in self._layers), MOST_READERS
+        if self.budget.size_bytes is not None:
+            left_bytes = self.budget.size_bytes - self.measure()[self.budget.name].resident_bytes
+            count = min(max(left_bytes // (size + self._reader_bytes), 1), count)
+        memory = allocate((count, size), torch.uint8, self._kernels.device)
+        return Loader(self._kernels, count, self._reader_bytes, direct=False), memory

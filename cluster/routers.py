@@ -10,7 +10,7 @@ from moesaic.cluster.hosted import ROUTER
 from moesaic.cluster.ledger import Ledger, Post
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.terminal import warn
-from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within, first_of
+from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within, first_of, start
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.control import Order, Vitals
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
@@ -67,7 +67,7 @@ class Routers:
         """The requests that all routers have been offered and have finished, or None if any does not say."""
         actors = list(self.serving.values())
         for actor in actors:
-            self._counting[actor] = self._counting.get(actor) or asyncio.create_task(actor.call("poll"))
+            self._counting[actor] = self._counting.get(actor) or start(actor.call("poll"))
         if actors:
             await asyncio.wait(self._counting.values(), timeout=_COUNT_TIMEOUT_S)
         counted = {}

@@ -16,11 +16,18 @@ class SilenceError(UnavailableError):
     pass
 
 
+def start(call: Coroutine[Any, Any, Result]) -> "asyncio.Task[Result]":
+    """A task whose outcome nobody may be left to ask for."""
+    task = asyncio.create_task(call)
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    return task
+
+
 async def answer_within(
     title: str, call: Coroutine[Any, Any, Result], limit_s: float, on_silence: Callable[[float], None] = lambda s: None
 ) -> Result:
     """Silence is counted in ticks, so that a pause of this process is not held against the host."""
-    task, silent_s = asyncio.create_task(call), 0.0
+    task, silent_s = start(call), 0.0
     try:
         while not (await asyncio.wait([task], timeout=_TICK_S))[0]:
             silent_s += _TICK_S
@@ -34,7 +41,7 @@ async def answer_within(
 
 async def first_of(*calls: Coroutine[Any, Any, Any]) -> Any:
     """The outcome of the first to end. The others are cancelled."""
-    tasks = list(map(asyncio.create_task, calls))
+    tasks = list(map(start, calls))
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         return next(task for task in tasks if task.done()).result()

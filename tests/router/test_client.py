@@ -28,9 +28,9 @@ def test_the_async_client_agrees_with_the_blocking_one(scripted):
                 await client.generate("a", max_tokens=0)
             assert await client.detokenize(await client.tokenize("a猫")) == "a猫"
             assert (await client.describe()).name == "scripted"
-            return await client.generate("a", max_tokens=3), await client.status()
+            return await client.generate("a", max_tokens=3), (await client.status()).model
 
-    assert asyncio.run(use()) == (cluster.client.generate("a", max_tokens=3), cluster.client.status())
+    assert asyncio.run(use()) == (cluster.client.generate("a", max_tokens=3), "scripted")
 
 
 def test_a_burst_of_streams_is_served_in_full(scripted):

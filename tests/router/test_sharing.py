@@ -55,7 +55,7 @@ def test_both_apis_need_a_key_but_health_does_not(shared, key):
     ):
         with pytest.raises(openai.AuthenticationError):
             call()
-    assert (shared.get("/health")[0], shared.script.prompts, shared.router.await_stop(0)) == (200, [], False)
+    assert (shared.get("/health")[0], shared.script.prompts, shared.router.poll().orders) == (200, [], {})
 
 
 def test_admin_needs_an_admin_key(shared):

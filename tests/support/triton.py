@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import torch
 
 from bench.gpu.device import DEVICE, ON_GPU
@@ -14,8 +15,16 @@ HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter miscompute
 def triton_kernels(dtype):
     if ON_GPU:
         return load_gpu_kernels(dtype)
+    from triton.runtime import interpreter
+
     from moesaic.workers.kernels.gpu.kernels import TritonKernels
 
+    def dot(builder, a, b, total, *precision):
+        """A tensor core sums every row of a tile alike. The interpreter's BLAS does not, on some processors."""
+        left, right = (operand.data.astype(total.data.dtype) for operand in (a, b))
+        return interpreter.TensorHandle(np.einsum("ik,kj->ij", left, right) + total.data, total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
     return TritonKernels("triton_interpreted", dtype, DEVICE, shared_bytes=99 << 10)
 
 

@@ -66,7 +66,9 @@ def test_a_batch_with_a_cold_and_a_warm_cache(folder, alone, settings, cache_hom
 
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_across_preemptions(folder, alone, prefix_cache, monkeypatch):
-    def first_step(engine, runner):  # so that they overlap, however slowly they arrive
+    def first_step(engine):  # so that they overlap, however slowly they arrive
+        if not engine._origins:
+            return
         while len(engine._origins) < 2 * len(REQUESTS):
             engine._inbox.get()()
         monkeypatch.undo()

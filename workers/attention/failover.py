@@ -4,6 +4,8 @@ Nothing is committed before a step ends, and a second run writes the same bits t
 cut short at any point just starts over, on the links that are left.
 """
 
+import contextlib
+
 from moesaic.protos.errors import StrandedError, UnavailableError
 from moesaic.protos.worker_pb2 import Progress
 from moesaic.workers.attention.engine import Runner
@@ -23,9 +25,11 @@ class FailoverRunner:
             try:
                 return self._runner.run(chunks)
             except LinkLostError as error:
-                tries_left -= 1
-                unable |= {error.link.peer_id} if error.link.failed_in_call else set()
-                if unable >= {link.peer_id for link in self._experts.links}:  # as with a damaged checkpoint
+                links, tries_left = self._experts.links, tries_left - 1
+                with contextlib.suppress(StrandedError):
+                    self._experts.settle()  # which hears the other links out
+                unable |= {link.peer_id for link in links if link.failed_in_call}
+                if unable >= {link.peer_id for link in links}:  # as with a damaged checkpoint
                     raise UnavailableError(str(error)) from None
                 if not tries_left:
                     raise StrandedError(f"its links keep failing: {error}") from None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.memory import HUGE_PAGE_BYTES, allocate
 from moesaic.workers.kernels.streams import SideStream
 from moesaic.workers.models.families import Model
 from moesaic.workers.models.shards import buffer_bytes
@@ -48,10 +49,17 @@ class Loader:
     def _load(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> None:
         if weights:
             if not hasattr(self._own, "buffer"):
-                self._own.buffer = memoryview(mmap.mmap(-1, self._buffer_bytes, mmap.MAP_PRIVATE))
+                self._own.buffer = _new_buffer(self._buffer_bytes)
             gate, up, down = read_matrices(weights, self._kernels.dtype, self._own.buffer, self._direct)
             self._kernels.pack_expert(weights.format, gate, up, down, blobs[-1])
         for source, target in itertools.pairwise(reversed(blobs)):
             with self._stream.current():
                 target.copy_(source, non_blocking=True)
             self._stream.finish()
+
+
+def _new_buffer(size_bytes: int) -> memoryview:
+    """A direct read into huge pages is a few pieces for the disk, not hundreds."""
+    if size_bytes < HUGE_PAGE_BYTES:  # `allocate` would not start it on a page
+        return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))
+    return allocate((size_bytes,), torch.uint8).numpy().data

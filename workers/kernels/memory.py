@@ -14,20 +14,20 @@ from torch import Tensor
 from moesaic.protos.errors import ConfigError
 
 CPU = torch.device("cpu")
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     """A zeroed tensor. A large one on the host takes memory only as it is touched, in huge pages, which are faster."""
     count = math.prod(shape)
     size = count * dtype.itemsize
-    if size < _HUGE_PAGE_BYTES or device != CPU:
+    if size < HUGE_PAGE_BYTES or device != CPU:
         return torch.zeros(shape, dtype=dtype, device=device)
-    memory = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = mmap.mmap(-1, size + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # not every kernel has them
         memory.madvise(mmap.MADV_HUGEPAGE)
     raw = torch.frombuffer(memory, dtype=torch.uint8)
-    start = -raw.data_ptr() % _HUGE_PAGE_BYTES
+    start = -raw.data_ptr() % HUGE_PAGE_BYTES
     return raw[start : start + size].view(dtype).view(shape)
 
 

@@ -6,6 +6,7 @@ import torch
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import ABSENT, LATER, Heads
+from moesaic.workers.kernels.quantized import dequantize
 from moesaic.workers.kernels.reference import ReferenceKernels
 from moesaic.workers.kernels.select import available_kernels, load_kernels
 from tests.workers.kernels.operations import (
@@ -107,11 +108,15 @@ def test_gate(kernels, reference, dtype, experts, top_k):
         (130, MIXED),
     ],
 )
-def test_experts(kernels, reference, dtype, tokens, form):
+def test_experts(kernels, kernel_set, reference, dtype, tokens, form):
     experts = random_experts(5, form, dtype)
     rows, ids = torch.randn(tokens, form.width).to(dtype), random_ids(tokens, 5, 3)
-    actual, expected = (run_experts(k, expert_table(k, form, experts), rows, ids) for k in (kernels, reference))
-    assert_close(actual, expected)
+    actual = run_experts(kernels, expert_table(kernels, form, experts), rows, ids)
+    if form.gated and kernel_set.startswith("avx512_bf16"):  # it rounds each weight to the model's dtype
+        shapes = (form.gated, form.width), (form.gated, form.width), (form.down, form.inner)
+        experts = [[dequantize(m, *shape).to(dtype) for m, shape in zip(own, shapes, strict=True)] for own in experts]
+        form = ExpertFormat(form.width, form.inner)
+    assert_close(actual, run_experts(reference, expert_table(reference, form, experts), rows, ids))
 
 
 def test_experts_left_for_later_keep_their_rows_and_change_no_others(kernels, dtype):

@@ -45,6 +45,7 @@ struct Product {
   int first_panel, end_panel;
   int columns;
   const float* bias;
+  Word* scratch;  // for a quantized matrix: room for one panel in bfloat16
 };
 
 // One layer's cache is [block][kv head][keys, values]. Keys are [word][token], which makes a block a small

@@ -20,6 +20,16 @@ int divide_up(int a, int b) { return (a + b - 1) / b; }
 const char* bytes(const void* address) { return static_cast<const char*>(address); }
 char* bytes(void* address) { return static_cast<char*>(address); }
 
+// The calling thread's own, on a cache line.
+Word* scratch(size_t words) {
+  struct alignas(64) Line {
+    Word words[16];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max(lines.size(), words / 16 + 1));
+  return lines.data()->words;
+}
+
 // Turns four words of each of four rows, from `word` on, into four columns.
 void transpose_4x4(const char* const* rows, int word, Word* to, ptrdiff_t stride) {
   using Four = Word __attribute__((vector_size(4 * sizeof(Word))));
@@ -178,7 +188,8 @@ void Kernels::multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, Ro
     const int first_panel = task % group_tasks * task_panels;
     leaf({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
           reinterpret_cast<const Word*>(group.matrix + matrix_offset), format, word_count, first_panel,
-          std::min(first_panel + task_panels, panel_count), outputs, bias});
+          std::min(first_panel + task_panels, panel_count), outputs, bias,
+          format.bits && isa_.stages_bfloat16 ? scratch(size_t(format.inputs) / 2 * isa_.panel_columns) : nullptr});
   });
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention.h"
+#include "dequantized.h"
 #include "product.h"
 #include "quantized.h"
 #include "rowwise.h"

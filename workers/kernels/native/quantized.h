@@ -1,4 +1,4 @@
-// Rows times quantized panels.
+// Rows times quantized panels, in float arithmetic.
 //
 // The inputs go by in blocks that lie within one group. A block adds scale * (row . levels - zero * sum of row) to each
 // output, and that order is the same for every tile shape.
@@ -17,10 +17,6 @@ using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 constexpr int kMostBlockInputs = 64;
 constexpr int kDirectRows = 4;  // more rows than this share one unpacking of each block
 constexpr int kChunkRows = 48;  // their totals stay in the L1 cache, beside the unpacked block
-
-// How many inputs one multiplication takes.
-template <class T>
-constexpr int kStep = kHasPairDot ? kPerWord<T> : 1;
 
 inline int block_inputs(const RowFormat& format) {
   return format.group % kMostBlockInputs ? kMostBlockInputs / 2 : kMostBlockInputs;
@@ -42,32 +38,16 @@ void restage(RowFormat format, void* staged) {
     const Word bits = exponent << 23;
     factors[i] = load<float>(&bits);
   }
-  Staged<T>* row = static_cast<Staged<T>*>(staged);
-  float* sums = reinterpret_cast<float*>(row + format.inputs);
+  float* row = static_cast<float*>(staged);
+  float* sums = row + format.inputs;
   for (int first = 0; first < format.inputs; first += block, row += block) {
     float wide[kMostBlockInputs];
-    for (int i = 0; i < block; ++i) wide[i] = widen(row[i]);
-    for (int i = 0; i < block; ++i) row[i] = narrow<Staged<T>>(wide[i] * factors[i]);
+    for (int i = 0; i < block; ++i) wide[i] = row[i];
+    for (int i = 0; i < block; ++i) row[i] *= factors[i];
     Floats sum{};
     for (int i = 0; i < block; i += kLanes) sum += load<Floats>(wide + i);
     *sums++ = lane_sum(sum);
   }
-}
-
-// What multiplication `step` of a word takes: floats, or pairs of bfloat16s, which hold any level exactly.
-template <class T, int kBits>
-inline Floats operand(const void* address, int step) {
-  const Words words = load<Words>(address);
-  if constexpr (kStep<T> == 1) return level<kBits>(words, step);
-  return (Floats)((Words)level<kBits>(words, 2 * step) >> 16 | (Words)level<kBits>(words, 2 * step + 1));
-}
-
-template <class T>
-inline Floats accumulate(const Staged<T>* input, Floats weights, Floats sum) {
-#ifdef MOESAIC_PAIR_DOT
-  if constexpr (kStep<T> == 2) return pair_dot(load<Word>(input) + Words{}, (Words)weights, sum);
-#endif
-  return multiply_add(splat(widen(*input)), weights, sum);
 }
 
 // One block of one panel.
@@ -80,16 +60,16 @@ struct Block {
 
 // Adds a block to kRows rows' totals. `weights(word, step, v)` gives the operands. For each word it prefetches from
 // `ahead` on, and moves on by `ahead_step` bytes.
-template <class T, int kBits, int kRows, class Weights>
+template <int kBits, int kRows, class Weights>
 inline void add_block(const void* const* staged, int inputs, const Block& block, float* totals, Weights weights,
                       const char* ahead, ptrdiff_t ahead_step) {
   constexpr int kFields = 32 / kBits;
-  const Staged<T>* rows[kRows];
+  const float* rows[kRows];
   Floats sums[kRows][kPanelVectors];
   MOESAIC_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    const Staged<T>* row = static_cast<const Staged<T>*>(staged[r]);
-    const Floats row_sum = splat(load<float>(reinterpret_cast<const float*>(row + inputs) + block.index));
+    const float* row = static_cast<const float*>(staged[r]);
+    const Floats row_sum = splat(row[inputs + block.index]);
     rows[r] = row + block.first_input;
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = block.minus_zeros[v] * row_sum;
@@ -97,7 +77,7 @@ inline void add_block(const void* const* staged, int inputs, const Block& block,
   for (ptrdiff_t word = 0; word < block.words; ++word, ahead += ahead_step) {
     fetch_word_row(ahead);
     MOESAIC_UNROLL
-    for (int step = 0; step < kFields / kStep<T>; ++step) {
+    for (int step = 0; step < kFields; ++step) {
       Floats operands[kPanelVectors];
       MOESAIC_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) operands[v] = weights(word, step, v);
@@ -105,7 +85,7 @@ inline void add_block(const void* const* staged, int inputs, const Block& block,
       for (int r = 0; r < kRows; ++r) {
         MOESAIC_UNROLL
         for (int v = 0; v < kPanelVectors; ++v)
-          sums[r][v] = accumulate<T>(rows[r] + word * kFields + step * kStep<T>, operands[v], sums[r][v]);
+          sums[r][v] = multiply_add(splat(rows[r][word * kFields + step]), operands[v], sums[r][v]);
       }
     }
   }
@@ -144,29 +124,29 @@ inline void for_blocks(const Product& product, int panel, Body body) {
   }
 }
 
-template <class T, int kBits, int kRows>
+template <int kBits, int kRows>
 __attribute__((noinline)) void multiply_directly(const Product& product, int row, int panel, float* totals) {
   for_blocks<kBits>(product, panel, [&](const Block& block) {
     const auto unpack = [&](ptrdiff_t word, int step, int v) {
-      return operand<T, kBits>(block.levels + word * kPanelColumns + v * kLanes, step);
+      return level<kBits>(load<Words>(block.levels + word * kPanelColumns + v * kLanes), step);
     };
-    add_block<T, kBits, kRows>(product.rows + row, product.format.inputs, block, totals, unpack, block.ahead,
-                               kWordRowBytes);
+    add_block<kBits, kRows>(product.rows + row, product.format.inputs, block, totals, unpack, block.ahead,
+                            kWordRowBytes);
   });
 }
 
-template <class T, int kBits, int kRows>
+template <int kBits, int kRows>
 __attribute__((noinline)) void add_unpacked(const void* const* rows, int inputs, const Block& block,
                                             const float* unpacked, float* totals, const char* ahead,
                                             ptrdiff_t ahead_step) {
   const auto read = [&](ptrdiff_t word, int step, int v) {
-    return load<Floats>(unpacked + (word * (32 / kBits / kStep<T>) + step) * kPanelColumns + v * kLanes);
+    return load<Floats>(unpacked + (word * (32 / kBits) + step) * kPanelColumns + v * kLanes);
   };
-  add_block<T, kBits, kRows>(rows, inputs, block, totals, read, ahead, ahead_step);
+  add_block<kBits, kRows>(rows, inputs, block, totals, read, ahead, ahead_step);
 }
 
 // The tiles share the prefetching, so that memory stays busy while they compute.
-template <class T, int kBits>
+template <int kBits>
 void multiply_unpacked(const Product& product, int row, int rows, int panel, float* totals) {
   alignas(kLineBytes) float unpacked[kMostBlockInputs * kPanelColumns];
   const int tiles = divide_up(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
@@ -178,16 +158,16 @@ void multiply_unpacked(const Product& product, int row, int rows, int panel, flo
       MOESAIC_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) words[v] = load<Words>(from + v * kLanes);
       MOESAIC_UNROLL
-      for (int step = 0; step < 32 / kBits / kStep<T>; ++step) {
+      for (int step = 0; step < 32 / kBits; ++step) {
         MOESAIC_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v, to += kLanes) store(to, operand<T, kBits>(&words[v], step));
+        for (int v = 0; v < kPanelVectors; ++v, to += kLanes) store(to, level<kBits>(words[v], step));
       }
     }
     for (int tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller))
       with_rows(height + (tile < taller), [&](auto count) {
-        add_unpacked<T, kBits, decltype(count)::value>(product.rows + row + first, product.format.inputs, block,
-                                                       unpacked, totals + first * kPanelColumns,
-                                                       block.ahead + tile * block.words * ahead_step, ahead_step);
+        add_unpacked<kBits, decltype(count)::value>(product.rows + row + first, product.format.inputs, block,
+                                                    unpacked, totals + first * kPanelColumns,
+                                                    block.ahead + tile * block.words * ahead_step, ahead_step);
       });
   });
 }
@@ -200,10 +180,10 @@ void multiply_levels(const Product& product) {
       const int rows = divide_up(product.row_count - row, left);
       for (int i = 0; i < rows * kPanelColumns; ++i) totals[i] = 0;
       if (rows > kDirectRows)
-        multiply_unpacked<T, kBits>(product, row, rows, panel, totals);
+        multiply_unpacked<kBits>(product, row, rows, panel, totals);
       else
         with_rows<kDirectRows>(rows, [&](auto count) {
-          multiply_directly<T, kBits, decltype(count)::value>(product, row, panel, totals);
+          multiply_directly<kBits, decltype(count)::value>(product, row, panel, totals);
         });
       for (int r = 0; r < rows; ++r) finish_panel<T>(product, row + r, panel, totals + r * kPanelColumns);
       row += rows;

@@ -1,5 +1,5 @@
 // Stands in for the compiler's header, so that avx512_bf16.cpp builds and runs on any processor.
-// It follows the two instructions' definitions; the rest of that kernel set is the real source.
+// It follows the instructions' definitions; the rest of that kernel set is the real source.
 #pragma once
 
 #include <cmath>
@@ -8,6 +8,7 @@
 
 using __m512 = float __attribute__((vector_size(64)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
+using __m512i = __m512bh;
 
 static __attribute__((noinline)) __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 sum) {
   for (int lane = 0; lane < 16; ++lane) sum[lane] = std::fma(a[lane], b[lane], sum[lane]);
@@ -29,4 +30,22 @@ static __attribute__((noinline)) __m512 _mm512_dpbf16_ps(__m512 sum, __m512bh a,
     for (int i = 2 * lane + 1; i >= 2 * lane; --i)
       sum[lane] = without_denormal(std::fma(from_bfloat16(a[i]), from_bfloat16(b[i]), sum[lane]));
   return sum;
+}
+
+// The second argument fills the lower half. It rounds to nearest, ties to even.
+static __attribute__((noinline)) __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+  __m512bh result;
+  for (int i = 0; i < 32; ++i) {
+    const float value = without_denormal(i < 16 ? low[i] : high[i - 16]);
+    uint32_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    result[i] = std::isnan(value) ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return result;
+}
+
+static __attribute__((noinline)) __m512i _mm512_permutexvar_epi16(__m512i order, __m512i values) {
+  __m512i result;
+  for (int i = 0; i < 32; ++i) result[i] = values[order[i] % 32];
+  return result;
 }

@@ -14,9 +14,10 @@ serve: $(INSTALLED)
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
+# In a network namespace of its own, which reaches only the test hosts.
 test-cluster: $(INSTALLED)
-	@rm -rf build/tiny && mkdir -p build && $(BIN)/python -m tests.support.checkpoints build/tiny
-	$(BIN)/python -m bench.partitions --model $(CURDIR)/build/tiny --tokens 300 --no-targets
+	@test "$$(id -u)" = 0 || { echo "error: make test-cluster needs root"; exit 1; }
+	unshare --net sh -c 'ip link set lo up && exec $(BIN)/pytest tests/hosts $(ARGS)'
 
 lint: $(INSTALLED) $(GENERATOR)
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 _SUBNET = "10.213.0"
 
@@ -63,9 +64,12 @@ class Host:
 
 
 @contextlib.contextmanager
-def make_hosts(count: int) -> Iterator[list[Host]]:
+def make_hosts(count: int, reachable: bool = False) -> Iterator[list[Host]]:
+    """If they are `reachable`, the caller's own namespace joins them. That too must reach nothing else."""
     if os.geteuid() or not shutil.which("ip"):
         sys.exit("error: test hosts need root and iproute2")
+    if reachable and len(Path("/proc/net/route").read_text().splitlines()) > 1:
+        sys.exit("error: run this in a network namespace of its own, as `make test-cluster` does")
     switch = f"moesaic-{os.getpid()}"
     hosts = [Host(f"{switch}-{index}", f"{_SUBNET}.{index + 1}", switch, f"port{index}") for index in range(count)]
     with contextlib.ExitStack() as stack:
@@ -80,4 +84,9 @@ def make_hosts(count: int) -> Iterator[list[Host]]:
             _run("ip", "-netns", host.name, "address", "add", f"{host.address}/24", "dev", "eth0")
             for interface in ("lo", "eth0"):
                 _run("ip", "-netns", host.name, "link", "set", interface, "up")
+        if reachable:
+            _run("ip", "link", "add", "outside", "up", "type", "veth", "peer", "outside", "netns", switch)
+            stack.callback(_run, "ip", "link", "delete", "outside")
+            _run("ip", "-netns", switch, "link", "set", "outside", "up", "master", "bridge0")
+            _run("ip", "address", "add", f"{_SUBNET}.254/24", "dev", "outside")
         yield hosts

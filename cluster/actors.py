@@ -14,8 +14,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from moesaic.cluster.hosted import ROUTER
-from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.cluster.hub import local_copy
+from moesaic.protos.errors import ConfigError, MoesaicError, UnavailableError
 from moesaic.protos.logs import start_logging
+from moesaic.protos.version import __version__
 
 
 class SupersededError(Exception):
@@ -45,6 +47,14 @@ class Host:
     def pid(self, epoch: int) -> int:
         self._admit(epoch)
         return os.getpid()
+
+    def version(self, epoch: int) -> str:
+        """Controllers of every version call this and `pid`, so neither may change."""
+        return __version__
+
+    def fetch(self, epoch: int, model: str, folder: Path, weights: bool) -> Path:
+        self._admit(epoch)
+        return local_copy(model, folder, weights)
 
     def create(self, epoch: int, log_level: str, log_file: Path | None, *arguments: Any) -> None:
         self._admit(epoch)
@@ -88,6 +98,12 @@ class Actor:
 
     async def host(self, method: str, *arguments: object) -> Any:
         return await outcome(self._title, getattr(self._handle, method).remote(self._epoch, *arguments))
+
+    async def check_version(self, host: str) -> None:
+        if (version := await self.host("version")) != __version__:
+            raise ConfigError(
+                f"{self._title} is refused: its node {host} has Moesaic {version}, and this cluster runs {__version__}"
+            )
 
     async def call(self, method: str, *arguments: object) -> Any:
         """A method of the router or the worker."""

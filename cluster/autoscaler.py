@@ -12,8 +12,10 @@ from typing import NamedTuple, Protocol
 _WINDOWS_S = (0.6, 2.0, 10.0, 60.0)  # a large rise shows in a short one, a small rise only in a long one
 _SIGMAS = 3.0
 _SPARE = 0.8  # the most of its target that a pool may have to carry once it has shrunk
+_REGRET_SPARE = 0.6  # of a load that proved too much for a size, before that size is tried again
 _OF_CAPACITY = 0.8  # a learnt target
 _LEARNT_AFTER, _REMEMBERED = 20, 1000  # requests
+_FORGOTTEN_AFTER, _REGRETTED_WITHIN = 10, 3  # times `down_after_s`
 _PRESSURE_PAUSE_S = 5.0  # for the last worker to take effect
 _KV_FULL, _KV_SPARE = 0.9, 0.7
 _BUSY_FULL, _BUSY_TARGET, _BUSY_SPARE = 0.85, 0.7, 0.6
@@ -105,7 +107,9 @@ class AttentionScaler(_Pool):
         self._last: tuple[float, Traffic] | None = None
         self._served, self._worker_s = 0.0, 0.0  # while there was a queue
         self._proven_qps = 0.0  # that a worker has carried without one
-        self._steady_since_s = 0.0
+        self._steady_since_s = self._queued_at_s = 0.0
+        self._shrunk_s = -math.inf
+        self._too_few = 0, 0.0  # a size that it had to leave soon after shrinking to it, and the QPS then
 
     @property
     def target_qps(self) -> float | None:
@@ -120,11 +124,22 @@ class AttentionScaler(_Pool):
             self._offered.clear()
             self._finished.clear()
             return self._hold(now_s, bounds, "a router's figures are missing")
-        self._observe(now_s, traffic, bounds.wanted)
+        self._observe(now_s, traffic, bounds.wanted, is_healthy=may_shrink)
         keep = self._keep(traffic, bounds.wanted) if may_shrink else Decision(bounds.wanted, "a worker is suspect")
-        return self._decide(now_s, bounds, self._grow(now_s, traffic, bounds.wanted), keep)
+        decision = self._decide(now_s, bounds, self._grow(now_s, traffic, bounds.wanted), keep)
+        if decision.workers < bounds.wanted:
+            self._shrunk_s = now_s
+        elif decision.workers > bounds.wanted:
+            if traffic.queued_s and may_shrink and now_s < self._shrunk_s + _REGRETTED_WITHIN * self._down_after_s:
+                self._too_few = bounds.wanted, self._recent_qps()
+            self._shrunk_s = -math.inf
+        return decision
 
-    def _observe(self, now_s: float, traffic: Traffic, wanted: int) -> None:
+    def _recent_qps(self) -> float:
+        count, span_s = self._offered.over(_WINDOWS_S[1])
+        return max(self.offered_qps, count / span_s if span_s else 0.0)
+
+    def _observe(self, now_s: float, traffic: Traffic, wanted: int, is_healthy: bool) -> None:
         self._offered.add(now_s, traffic.offered)
         self._finished.add(now_s, traffic.finished)
         count, span_s = self._offered.over(min(_WINDOWS_S[2], self._down_after_s / 4))
@@ -135,13 +150,17 @@ class AttentionScaler(_Pool):
         self._last, steady_s = (now_s, traffic), now_s - self._steady_since_s
         has_queue = min(traffic.queued_s, last.queued_s) > self._max_queue_s / 4
         # An old backlog on one worker says nothing of the others, so the queue must be growing.
-        if has_queue and traffic.serving and self._is_falling_behind():
+        if has_queue and traffic.serving and is_healthy and self._is_falling_behind():
+            self._queued_at_s = now_s
             self._served += traffic.finished - last.finished
             self._worker_s += (now_s - last_s) * traffic.serving
             if self._served > _REMEMBERED:
                 self._served, self._worker_s = self._served / 2, self._worker_s / 2
         elif not has_queue and traffic.serving and steady_s >= span_s >= 1:
             self._proven_qps = max(self._proven_qps, self.offered_qps / traffic.serving)
+            is_old = now_s > self._queued_at_s + _FORGOTTEN_AFTER * self._down_after_s
+            if is_old and self._proven_qps * self._worker_s > self._served:  # it was learnt in a slow spell
+                self._served = self._worker_s = 0.0
 
     def _is_falling_behind(self) -> bool:
         return self._offered.over(_WINDOWS_S[1])[0] >= self._finished.over(_WINDOWS_S[1])[0]
@@ -171,6 +190,8 @@ class AttentionScaler(_Pool):
         else:
             needed = math.ceil(self.offered_qps / (_SPARE * self._proven_qps)) if self._proven_qps else wanted
             by_rate = Decision(needed * bool(self.offered_qps), f"{offered}, and no worker has been full yet")
+        if by_rate.workers <= self._too_few[0] and self.offered_qps > _REGRET_SPARE * self._too_few[1]:
+            by_rate = Decision(self._too_few[0] + 1, f"{offered}, for which {self._too_few[0]} proved too few")
         by_cache = math.ceil(traffic.kv_usage * traffic.serving / _KV_SPARE)
         if by_cache > max(by_rate.workers, 1):
             return Decision(by_cache, f"the KV caches are {traffic.kv_usage:.0%} full")

@@ -1,7 +1,6 @@
 """Keeps a cluster as its ledger wants it: starts, replaces and resizes. It is not on the token path."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,20 +8,23 @@ from typing import NamedTuple
 from moesaic.cluster.actors import Cast
 from moesaic.cluster.autoscaler import Traffic
 from moesaic.cluster.config import Config
+from moesaic.cluster.expert_load import ExpertLoad
 from moesaic.cluster.fleet import Fleet
 from moesaic.cluster.growth import Room
-from moesaic.cluster.housing import Need, Role
+from moesaic.cluster.health import Health
+from moesaic.cluster.housing import Role
 from moesaic.cluster.layout import Layout
 from moesaic.cluster.ledger import Ledger, Member, Vault
-from moesaic.cluster.nodes import ask_for_nodes, find_nodes
+from moesaic.cluster.nodes import ask_for_nodes, find_nodes, standing_request
 from moesaic.cluster.placer import Placer
 from moesaic.cluster.resizing import resize
 from moesaic.cluster.routers import Routers
 from moesaic.cluster.scaling import Sizes
 from moesaic.cluster.terminal import warn
 from moesaic.cluster.watching import first_of, until
-from moesaic.protos.admin_pb2 import AutoscaleRequest, ControllerStatus, ScaleRequest, StatusReply, WorkerStatus
+from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StatusReply
 from moesaic.protos.control import Order
+from moesaic.protos.errors import UnavailableError
 
 _ROLES: tuple[Role, ...] = ("attention", "expert")
 _ROUND_S, _AUTOSCALE_S, _NODES_S = 0.5, 0.2, 3.0
@@ -43,9 +45,10 @@ class Controller:
         self._sizes = Sizes(config, ledger.scaling)
         self._fleet = Fleet(config, ledger, cast, self._tasks.create_task, self._reconcile)
         self._routers = Routers(config, ledger, cast, self._obey, self._reconcile)
+        self._health = Health(ledger, self._fleet, self._routers)
         self._placer = Placer(config, ledger, self._fleet, self._room, self._reconcile)
+        self._load = ExpertLoad(ledger, self._fleet, config.experts.rebalance_s)
         self._draining_since_s: dict[str, float] = {}
-        self._asked_for: list[Need] = []
         self._is_closed = False
 
     async def run(self, on_started: Callable[[Started], None]) -> None:
@@ -59,14 +62,15 @@ class Controller:
                     tasks.create_task(self._routers.keep(post))
                 tasks.create_task(self._keep_reconciling())
                 tasks.create_task(self._follow_nodes())
+                tasks.create_task(self._load.follow(self._reconcile))
                 if ledger.placement.holders:
-                    tasks.create_task(self._placer.run(self._may_shrink))
+                    tasks.create_task(self._placer.run(self._load.believed, self._may_shrink))
                 if self._config.autoscale.enabled:
                     tasks.create_task(self._autoscale())
                 await until(lambda: ledger.has_started or ledger.is_stopping or self._is_up())
                 if not ledger.is_stopping:
                     ledger.has_started = True
-                    on_started(Started(ledger.layout, self._status()))
+                    on_started(Started(ledger.layout, self._health.status()))
                 await until(lambda: ledger.is_stopping, 0.1)
                 await first_of(self._routers.drain(), until(lambda: self.is_hurried))
                 for task in asyncio.all_tasks() - spawned:
@@ -84,8 +88,8 @@ class Controller:
         await self._routers.close()
         for name in list(self._fleet.lives):
             self._fleet.end(name)
-        if self._asked_for:
-            ask_for_nodes([], [])
+        if self._ledger.standing_request is not None:
+            ask_for_nodes([], [], self._ledger.standing_request)
         self._vault.clear()
 
     def _obey(self, order: Order) -> None:
@@ -100,15 +104,16 @@ class Controller:
         if self._is_closed:
             return
         ledger, fleet, may_shrink = self._ledger, self._fleet, self._may_shrink()
-        fleet.may_load = len(self._routers.ports_open) == len(ledger.posts)
+        fleet.may_load = ledger.has_started or len(self._routers.ports_open) == len(ledger.posts)
         new = [member for role in _ROLES for member in self._resize(role, may_shrink)]
         self._vault.save(ledger)
 
         attention = {member.id: member.address for member in ledger.pool("attention") if member.address}
-        in_service, status = [member.id for member in ledger.pool("attention", "ready")], self._status()
+        in_service, status = [member.id for member in ledger.pool("attention", "ready")], self._health.status()
         for router in self._routers.serving.values():
             router.tell("set_workers", attention, in_service)
             router.tell("show", status)
+            router.tell("show_load", self._load.rows)
         for name in attention if ledger.placement.holders else ():
             fleet.lives[name].actor.tell("place", fleet.peers(), ledger.placement)
         for member in new:
@@ -121,7 +126,9 @@ class Controller:
             if may_shrink and self._has_drained(member, now_s - self._draining_since_s.setdefault(member.id, now_s)):
                 member.state = "standby"
         standby = self._sizes.standby(role) if ledger.has_started else 0
-        plan = resize({member.id: member.state for member in ledger.pool(role)}, pool.wanted, standby, may_shrink)
+        states = {member.id: member.state for member in ledger.pool(role)}
+        suspects = {member.id for member in ledger.pool(role) if role == "attention" and self._health.suspicion(member)}
+        plan = resize(states, pool.wanted, standby, may_shrink, suspects)
         for name in plan.promote:
             ledger.members[name].state = "ready"
         for name in plan.drain:
@@ -152,22 +159,8 @@ class Controller:
         ledger, workers = self._ledger, [member.layout for member in self._ledger.members.values()]
         return Room(self._config, ledger.layout, ledger.nodes, workers, ledger.scaling.pools["expert"].wanted)
 
-    def _suspicion(self, member: Member) -> str:
-        if not (life := self._fleet.lives.get(member.id)) or not member.address:
-            return ""
-        if life.is_silent:
-            return "it does not answer the controller"
-        for name, vitals in self._routers.vitals.items():
-            if trouble := vitals.troubles.get(member.id):
-                return f"{name} says: {trouble}"
-        for other in self._ledger.pool("attention", "ready") if member.id in self._ledger.placed else ():
-            measured = self._fleet.lives[other.id].measured
-            if measured.placement_version == self._ledger.placement.version and member.id not in measured.links:
-                return f"{other.id} has no link to it"
-        return ""
-
     def _may_shrink(self) -> bool:
-        return not any(map(self._suspicion, self._ledger.members.values()))
+        return not any(map(self._health.suspicion, self._ledger.members.values()))
 
     def _is_up(self) -> bool:
         ledger, routers = self._ledger, self._routers
@@ -175,31 +168,9 @@ class Controller:
             return False
         attention = {member.id for member in ledger.pool("attention", "ready")}
         told = all(actor.has_heard("show") and actor.has_heard("set_workers") for actor in routers.serving.values())
-        return told and routers.all_report and all(attention <= own.open_jobs.keys() for own in routers.vitals.values())
-
-    def _status(self) -> StatusReply:
-        ledger, workers = self._ledger, []
-        for member in ledger.members.values():
-            settings, life = member.layout.settings, self._fleet.lives.get(member.id)
-            has_no_share = (member.role, member.state) == ("expert", "ready") and member.id not in ledger.placed
-            status = WorkerStatus(
-                id=member.id,
-                role=member.role,
-                state="starting" if has_no_share else member.state,
-                node=settings.host,
-                pid=member.pid,
-                device=settings.device,
-                threads=settings.threads,
-                suspect=self._suspicion(member),
-            )
-            status.MergeFrom(life.measured if life else WorkerStatus())
-            workers.append(status)
-        return StatusReply(
-            workers=workers,
-            scaling=ledger.scaling,
-            routers=[post.status for post in ledger.posts if post.status],
-            controller=ControllerStatus(pid=os.getpid(), epoch=ledger.epoch),
-        )
+        if len(routers.vitals) < len(ledger.posts):
+            return False
+        return told and all(attention <= own.open_jobs.keys() for own in routers.vitals.values())
 
     async def _keep_reconciling(self) -> None:
         while True:
@@ -207,17 +178,26 @@ class Controller:
             await asyncio.sleep(_ROUND_S)
 
     async def _follow_nodes(self) -> None:
-        ledger = self._ledger
+        ledger, asked_for = self._ledger, 0
         while True:
             await asyncio.sleep(_NODES_S)
             ledger.nodes = await find_nodes(ledger.nodes)
+            alive = {node.id for node in ledger.nodes}
+            for member in [member for member in ledger.members.values() if member.layout.node.id not in alive]:
+                self._fleet.lose(member, UnavailableError(f"its node {member.layout.node.host} has left the cluster"))
             counts = {role: ledger.scaling.pools[role].without_node for role in _ROLES}
             unmet = [ledger.layout.first(role).need for role in _ROLES for _ in range(counts[role])]
-            if unmet or self._asked_for:
-                await asyncio.to_thread(ask_for_nodes, ledger.nodes, unmet)
-            if len(unmet) > len(self._asked_for):
+            if unmet and ledger.standing_request is None:
+                ledger.standing_request = await asyncio.to_thread(standing_request)
+                self._reconcile()  # which saves it
+            if ledger.standing_request is not None:
+                # A node that has come, and is too small, must not bring yet another.
+                taken = {ledger.nodes[0], *(member.layout.node for member in ledger.members.values())}
+                await asyncio.to_thread(ask_for_nodes, list(taken), unmet, ledger.standing_request)
+                ledger.standing_request = ledger.standing_request if unmet else None
+            if len(unmet) > asked_for:
                 warn(f"no node has room for {len(unmet)} of the workers, so Ray's autoscaler is asked for more")
-            self._asked_for = unmet
+            asked_for = len(unmet)
 
     async def _autoscale(self) -> None:
         ledger, routers = self._ledger, self._routers
@@ -232,7 +212,7 @@ class Controller:
             experts, may_shrink = ledger.pool("expert"), self._may_shrink()
             is_steady = {member.id for member in experts} == ledger.placed and not self._placer.is_moving
             all_report = len(experts) == ledger.scaling.pools["expert"].wanted and not any(
-                map(self._suspicion, experts)
+                map(self._health.suspicion, experts)
             )
             self._sizes.follow(traffic, self._fleet.experts_busy_s if is_steady and all_report else None, may_shrink)
             self._reconcile()

@@ -18,7 +18,7 @@ def run_detached(arguments: list[str]) -> int:
     ready_reader, ready_writer = os.pipe()
     os.set_blocking(ready_reader, False)
     process = subprocess.Popen(
-        [sys.executable, "-m", "moesaic.cluster", *arguments],
+        [sys.executable, "-P", "-m", "moesaic.cluster", *arguments],
         stdin=subprocess.DEVNULL,
         stdout=log_fd,
         stderr=log_fd,

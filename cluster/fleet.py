@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from moesaic.cluster.actors import Actor, Cast
@@ -96,7 +96,8 @@ class Fleet:
         self._on_change()
 
     async def measure(self, name: str) -> None:
-        life = self.lives[name]
+        if not (life := self.lives.get(name)):
+            return
         status = await life.actor.call("measure")
         if life.measured.kernels:
             self.experts_busy_s += max(status.busy_s - life.measured.busy_s, 0)
@@ -125,13 +126,16 @@ class Fleet:
 
     async def _load(self, member: Member, actor: Actor) -> None:
         ledger, life, arguments = self._ledger, self.lives[member.id], list[object]()
+        await actor.check_version(member.layout.node.host)
         await until(lambda: self.may_load)
+        folder = await actor.host("fetch", self._config.model, member.layout.settings.folder, True)
+        settings = replace(member.layout.settings, folder=folder)
         if member.role == "expert":  # one that joins later starts with no share
             arguments += [ledger.placement.held_by(member.id)]
         else:
             await until(self._are_experts_up)
             arguments += [ledger.layout.attention, self.peers(), ledger.placement]
-        await actor.host("create", self._config.log.level, self._config.log.file, member.layout.settings, *arguments)
+        await actor.host("create", self._config.log.level, self._config.log.file, settings, *arguments)
         info: WorkerInfo = await actor.host("get", "info")
         if (kernels := ledger.kernels.setdefault(member.role, info.status.kernels)) != info.status.kernels:
             raise ConfigError(

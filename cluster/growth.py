@@ -35,6 +35,7 @@ class Room:
                 node
                 for node in self._nodes
                 if node.cpus
+                and need.may_join(other.need for other in self._on(node))
                 and self._free_bytes(node) >= need.memory_bytes
                 and node.gpus - sum(other.need.gpus for other in self._on(node)) >= need.gpus
             ]

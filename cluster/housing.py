@@ -1,7 +1,7 @@
 """Giving each worker a node, and dividing that node's memory among experts and KV caches."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -31,6 +31,7 @@ class Need:
     device: str
     tensor_bytes: int = 0  # on its device: dense weights and KV cache
     dram_bytes: int = 0  # for its experts
+    per_node: int | None = None  # the most of its pool on one node
 
     @property
     def gpus(self) -> int:
@@ -39,6 +40,9 @@ class Need:
     @property
     def memory_bytes(self) -> int:
         return _PROCESS_BYTES[self.device] + (0 if self.gpus else self.tensor_bytes) + self.dram_bytes
+
+    def may_join(self, residents: Iterable["Need"]) -> bool:
+        return self.per_node is None or sum(other.role == self.role for other in residents) < self.per_node
 
 
 def fit_experts(needs: Mapping[str, Need], nodes: Sequence[Node], hint: str) -> tuple[dict[str, Need], dict[str, Node]]:
@@ -67,6 +71,12 @@ def assign(needs: Mapping[str, Need], nodes: Sequence[Node], hint: str) -> dict[
     homes: dict[str, Node] = {}
     for name, need in sorted(needs.items(), key=lambda item: (item[1].gpus, item[1].memory_bytes), reverse=True):
         equipped = [node for node in usable if free_gpus[node] >= need.gpus]
+        equipped = [node for node in equipped if need.may_join(needs[own] for own in homes if homes[own] is node)]
+        if not equipped:
+            raise ConfigError(
+                f"not enough nodes: cpu_workers_per_node is {need.per_node}, and {name} finds all {len(usable)} taken;"
+                " --min-nodes waits for more"
+            )
         if not (roomy := [node for node in equipped if free[node] >= need.memory_bytes]):
             raise ConfigError(
                 f"not enough memory: {name} needs {format_size(need.memory_bytes)}{hint}, and no node has more than"

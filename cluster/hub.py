@@ -15,13 +15,8 @@ def fetch_model(name: str) -> Model:
 
     The result names a snapshot's folder, which pins the revision.
     """
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        return open_model(folder.absolute())
-    if folder.exists():
-        raise CheckpointError(f"{name} is a file, and a model is a folder with config.json and safetensors files")
-    if name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise CheckpointError(f"there is no folder {name}")
+    if folder := _own_folder(name):
+        return open_model(folder)
 
     from huggingface_hub import snapshot_download
 
@@ -31,6 +26,47 @@ def fetch_model(name: str) -> Model:
     snapshot = _download(name, None, SMALL_FILES)
     describe_model(snapshot)
     return open_model(_download(name, snapshot.name, _WEIGHTS))
+
+
+def local_copy(name: str, folder: Path, weights: bool) -> Path:
+    """This node's copy of the `folder` that `fetch_model(name)` gave on another. A download has the same revision."""
+    is_from_hub = folder.parent.name == "snapshots" and folder.parents[1].name == f"models--{name.replace('/', '--')}"
+    if not is_from_hub:
+        if not folder.is_dir():
+            raise CheckpointError(
+                f"its node has no folder {folder}: a model's folder must be at one path on every node"
+            )
+        return folder
+    with contextlib.suppress(CheckpointError):
+        return open_model(folder).folder
+    return _download(name, folder.name, SMALL_FILES + _WEIGHTS * weights)
+
+
+def fetch_config(name: str) -> Path:
+    """A folder with the model's config.json. `name` may also be that file."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.name == "config.json":
+        return path.parent
+    if folder := _own_folder(name):
+        return folder
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):
+        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+            return Path(cached).parent
+    return _download(name, None, ["config.json"])
+
+
+def _own_folder(name: str) -> Path | None:
+    """None if the name is a Hugging Face id."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if folder.exists():
+        raise CheckpointError(f"{name} is a file, and a model is a folder with config.json and safetensors files")
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise CheckpointError(f"there is no folder {name}")
+    return None
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

@@ -10,7 +10,7 @@ from moesaic.cluster.config import Auto, Config, settle
 from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.housing import Need, Node, Role, assign, fit_experts, spare_per_attention_worker
 from moesaic.cluster.placement import even_loads, place_experts
-from moesaic.cluster.pools import size_pools
+from moesaic.cluster.pools import BATCH_TOKENS, size_pools
 from moesaic.cluster.sizes import format_size
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
 from moesaic.protos.errors import ConfigError
@@ -18,7 +18,6 @@ from moesaic.protos.placement import Placement
 from moesaic.protos.settings import AttentionSettings, RoceSettings, RouterSettings, WorkerSettings
 from moesaic.workers.models.families import Model
 
-_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 _KV_SHARE = 0.25  # of the host memory that the weights leave, so that there is room for more workers
 _ROOM_FOR = 3  # times as many attention workers as there are at first, with that share
 _MIN_KV_BYTES = 1 << 20
@@ -71,7 +70,8 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         share = shares.get(name, 0)
         if device == "cuda" and hbm_bytes is not None and hbm_bytes >= share:
             share = 0
-        return Need(role, device, tensor_bytes, min(share, settle(config.experts.dram, share)))
+        per_node = settle(config.cpu_workers_per_node, None) if device == "cpu" else None
+        return Need(role, device, tensor_bytes, min(share, settle(config.experts.dram, share)), per_node)
 
     tensor_bytes = model.weights.dense_elements * element_bytes + settle(config.attention.kv_cache, 0)
     needs = {name: need(name, "attention", attention.device, tensor_bytes) for name in attention_ids}
@@ -140,7 +140,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             kv_cache_may_shrink=config.attention.kv_cache == "auto",
             cuda_graphs=config.attention.cuda_graphs,
             prefix_cache=config.attention.prefix_cache,
-            max_batch_tokens=settle(config.attention.max_batch_tokens, _BATCH_TOKENS[attention.device]),
+            max_batch_tokens=settle(config.attention.max_batch_tokens, BATCH_TOKENS[attention.device]),
             max_running=config.attention.max_running,
             max_model_len=max_model_len,
             micro_batches=settle(config.exchange.micro_batches, None),

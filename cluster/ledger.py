@@ -10,6 +10,7 @@ from moesaic.cluster.actors import SupersededError
 from moesaic.cluster.config import Config
 from moesaic.cluster.housing import Node, Role
 from moesaic.cluster.layout import Layout, WorkerLayout
+from moesaic.cluster.nodes import Bundle
 from moesaic.cluster.resizing import State
 from moesaic.protos.admin_pb2 import RouterStatus, Scaling
 from moesaic.protos.network import Address
@@ -55,6 +56,7 @@ class Ledger:
     placed: set[str]  # the expert workers that `placement` is for
     next_numbers: dict[str, int]  # by role: an id is never used again
     kernels: dict[str, str] = field(default_factory=dict)  # by role
+    standing_request: list[Bundle] | None = None  # another job's, while ours for nodes is in its place
     epoch: int = 0
     has_started: bool = False
     is_stopping: bool = False

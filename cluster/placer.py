@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from moesaic.cluster.config import Config
-from moesaic.cluster.fleet import Fleet
+from moesaic.cluster.fleet import Fleet, Life
 from moesaic.cluster.growth import Room
 from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.placement import Loads, imbalance, place_experts
@@ -16,8 +16,6 @@ from moesaic.protos.errors import MoesaicError
 from moesaic.protos.placement import Placement
 
 _WORTH_A_MOVE = 0.9  # of the present imbalance
-_LEAST_ROWS = 50  # for each expert, before measured load is believed
-_REMEMBERED = 0.5  # of the load, at each rebalancing
 _ANSWER_TIMEOUT_S = 2
 
 
@@ -26,10 +24,10 @@ class Placer:
         self, config: Config, ledger: Ledger, fleet: Fleet, room: Callable[[], Room], on_change: Callable[[], None]
     ) -> None:
         self.is_moving = False
+        self._has_leftovers = False  # of a move that a loss has cut short
         self._config, self._ledger, self._fleet, self._room, self._on_change = config, ledger, fleet, room, on_change
-        self._rows = [[0.0] * len(layer) for layer in ledger.placement.holders]
 
-    async def run(self, may_shrink: Callable[[], bool]) -> None:
+    async def run(self, measured: Callable[[], Loads], may_shrink: Callable[[], bool]) -> None:
         ledger, due_s = self._ledger, time.monotonic() + self._config.experts.rebalance_s
         await until(lambda: ledger.has_started)
         if ledger.epoch > 1:  # the last controller may have died in the middle of a move
@@ -37,9 +35,9 @@ class Placer:
         while True:
             await asyncio.sleep(0.1)
             holders = ledger.pool("expert", "ready")
-            is_outdated = {member.id for member in holders} != ledger.placed
+            is_outdated = {member.id for member in holders} != ledger.placed or self._has_leftovers
             if holders and (is_outdated or (time.monotonic() > due_s and may_shrink())):
-                loads = await self._measure_loads()
+                loads = measured()
                 nodes = {member.id: member.layout.node.id for member in holders}
                 new = await asyncio.to_thread(
                     place_experts, nodes, loads, self._config.experts.copies, ledger.placement
@@ -51,44 +49,35 @@ class Placer:
                     await self._move(holders, new)
                 due_s = time.monotonic() + self._config.experts.rebalance_s
 
-    async def _measure_loads(self) -> Loads:
-        lives = [self._fleet.lives[member.id] for member in self._ledger.pool("expert", "ready", "draining")]
-        calls = [asyncio.wait_for(life.actor.call("take_load"), _ANSWER_TIMEOUT_S) for life in lives]
-        for rows in await asyncio.gather(*calls, return_exceptions=True):
-            if not isinstance(rows, BaseException):
-                self._rows = [list(map(sum, zip(*pair, strict=True))) for pair in zip(self._rows, rows, strict=True)]
-        loads = self._rows
-        if sum(loads[0]) < _LEAST_ROWS * len(loads[0]):
-            return [[0.0] * len(layer) for layer in loads]
-        self._rows = [[rows * _REMEMBERED for rows in layer] for layer in loads]
-        return loads
-
     async def _move(self, holders: list[Member], placement: Placement) -> None:
         self.is_moving = True
         await self._hold(holders, placement, keep_old=True)
-        self._ledger.placement, self._ledger.placed = placement, {member.id for member in holders}
-        self._on_change()
-        with contextlib.suppress(TimeoutError):  # a call under the old placement is still answered
-            await asyncio.wait_for(self._await_switch(placement.version), self._config.drain_timeout_s)
-        await self._hold(holders, placement, keep_old=False)
+        names = {member.id for member in holders}
+        if names <= self._fleet.lives.keys():  # if not, the others keep all that they have for the next move
+            self._ledger.placement, self._ledger.placed = placement, names
+            self._on_change()
+            with contextlib.suppress(TimeoutError):  # a call under the old placement is still answered
+                await asyncio.wait_for(self._await_switch(placement.version), self._config.drain_timeout_s)
+        if names <= self._fleet.lives.keys():
+            await self._hold(holders, placement, keep_old=False)
+        self._has_leftovers = not names <= self._fleet.lives.keys()
         self.is_moving = False
         self._on_change()
 
     async def _hold(self, holders: list[Member], placement: Placement, keep_old: bool) -> None:
-        async def hold(member: Member) -> None:
+        async def hold(member: Member, life: Life) -> None:
             keys = placement.held_by(member.id)
             budget_bytes = self._room().dram_budget(member.layout, self._ledger.layout.bytes_of(keys))
             try:
-                await self._fleet.lives[member.id].actor.call("hold", keys, budget_bytes, keep_old)
-                if member.id in self._fleet.lives:
-                    await self._fleet.measure(member.id)
+                await life.actor.call("hold", keys, budget_bytes, keep_old)
+                await self._fleet.measure(member.id)
             except MoesaicError as error:
                 self._fleet.lose(member, error)
 
         async def while_alive(member: Member) -> None:
             """Ray may take a minute to fail a call to a worker that was given up."""
             if life := self._fleet.lives.get(member.id):
-                holding = asyncio.create_task(hold(member))
+                holding = asyncio.create_task(hold(member, life))
                 await asyncio.wait([holding, life.task], return_when=asyncio.FIRST_COMPLETED)
                 holding.result() if holding.done() else holding.cancel()
 

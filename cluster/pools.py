@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from moesaic.cluster.config import Config, ExpertBounds, settle
 from moesaic.protos.errors import ConfigError
 
+BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # in a step, by device
 _CPU_EXPERT_WORKERS = 2
 _GPUS_PER_ATTENTION_WORKER = 4  # the experts are most of the weights
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from moesaic.cluster.janitor import janitor
 from moesaic.protos.errors import ConfigError
@@ -31,6 +32,14 @@ def torch_has_cuda() -> bool:
 
 def _keep_every_log_line() -> None:
     os.environ["RAY_DEDUP_LOGS"] = "0"  # Ray would drop lines that differ only in their ids
+
+
+def _init(**options: Any) -> None:
+    """Ray puts the current folder on its actors' path, where a checkout named `moesaic` would hide the package."""
+    import ray
+
+    with contextlib.chdir(sys.prefix):
+        ray.init(logging_level=logging.ERROR, **options)
 
 
 def isolate(home: Path) -> dict[str, str]:
@@ -61,12 +70,11 @@ def embedded_ray() -> Iterator[None]:
 
         stack.callback(ray.shutdown)
         try:
-            ray.init(
+            _init(
                 address="local",
                 num_gpus=None if torch_has_cuda() else 0,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
-                logging_level=logging.ERROR,
                 _temp_dir=str(folder),
             )
         finally:
@@ -84,7 +92,7 @@ def joined_ray(address: str) -> Iterator[None]:
     import ray
 
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        _init(address=address)
     except Exception as error:
         raise ConfigError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
     try:

@@ -5,7 +5,7 @@
 A worker that has loaded, or has drained, is on standby. From there it goes into service or is ended.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 State = Literal["starting", "standby", "ready", "draining"]
@@ -21,12 +21,15 @@ class Resize(NamedTuple):
     start: int
 
 
-def resize(states: Mapping[str, State], wanted: int, standby: int, may_shrink: bool) -> Resize:
-    """`states` lists the oldest first. Those stay, since their caches are the warmest."""
+def resize(
+    states: Mapping[str, State], wanted: int, standby: int, may_shrink: bool, suspects: Collection[str] = ()
+) -> Resize:
+    """`states` lists the oldest first. Those stay, for their warm caches. A standby steps in for a suspect."""
     starting, waiting, ready, draining = (
         [name for name in states if states[name] == state] for state in ("starting", "standby", "ready", "draining")
     )
-    promote = [*draining, *waiting][: max(wanted - len(ready), 0)]
+    lacking = max(wanted - sum(name not in suspects for name in ready), 0)
+    promote = [name for name in (*draining, *waiting) if name not in suspects][:lacking]
     spare = [name for name in (*waiting, *starting) if name not in promote]
     needed = max(wanted - len(ready) - len(promote), 0) + standby
     start = max(needed - len(spare) - len(set(draining) - set(promote)) - len(ready[wanted:]), 0)

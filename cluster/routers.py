@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from moesaic.cluster.actors import Actor, Cast
 from moesaic.cluster.config import Config
@@ -10,7 +11,7 @@ from moesaic.cluster.hosted import ROUTER
 from moesaic.cluster.ledger import Ledger, Post
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.terminal import warn
-from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within, first_of, start
+from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within, first_of, start, until
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.control import Order, Vitals
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
@@ -37,7 +38,7 @@ class Routers:
 
     @property
     def all_report(self) -> bool:
-        return len(self.vitals) == len(self._ledger.posts)
+        return bool(self.serving) and self.vitals.keys() == self.serving.keys()
 
     async def keep(self, post: Post) -> None:
         """Keep a router at the post, for ever."""
@@ -79,7 +80,7 @@ class Routers:
                 self._finished += now.finished - before.finished
         self._counted = counted
         self._counting = {actor: task for actor, task in self._counting.items() if not task.done()}
-        return (self._offered, self._finished) if len(counted) == len(self._ledger.posts) else None
+        return (self._offered, self._finished) if counted and len(counted) == len(self.serving) else None
 
     async def drain(self) -> None:
         timeout_s = self._config.drain_timeout_s
@@ -96,6 +97,9 @@ class Routers:
         await asyncio.gather(*calls, return_exceptions=True)
 
     async def _start(self, post: Post) -> Actor:
+        if post.node not in (nodes := self._ledger.nodes):
+            taken = [other.node for other in self._ledger.posts if other.grpc_address == post.grpc_address]
+            post.node = min(nodes, key=taken.count)
         post.starts += 1
         self._on_change()
         self._actors[post.name] = actor = self._cast.start(
@@ -103,8 +107,16 @@ class Routers:
         )
         log, addresses = (self._config.log.level, self._config.log.file), (post.grpc_address, post.http_address)
         pid = await answer_within(post.name, actor.host("pid"), PROCESS_START_TIMEOUT_S)
-        await actor.host("create", *log, self._ledger.layout.router, *addresses)
-        post.grpc_address, post.http_address = [await actor.host("get", f"{kind}_address") for kind in ("grpc", "http")]
+
+        async def open_ports() -> None:
+            await actor.check_version(post.node.host)
+            settings = self._ledger.layout.router
+            folder = await actor.host("fetch", self._config.model, settings.folder, False)
+            await actor.host("create", *log, replace(settings, folder=folder), *addresses)
+            post.grpc_address = await actor.host("get", "grpc_address")
+            post.http_address = await actor.host("get", "http_address")
+
+        await answer_within(post.name, open_ports(), PROCESS_START_TIMEOUT_S)
         self.ports_open.add(post.name)
         self._on_change()
         await answer_within(post.name, actor.call("load_tokenizer"), PROCESS_START_TIMEOUT_S)
@@ -116,6 +128,10 @@ class Routers:
         def on_silence(silent_s: float) -> None:
             if silent_s > _POLL_S + self._config.peer_timeout_s:
                 self.vitals.pop(name, None)
+
+        async def answer(number: int, refusal: str) -> None:
+            await until(lambda: actor.has_heard("show"), 0.005)  # so that the next status shows the order
+            await actor.call("answer", number, refusal)
 
         limit_s = _POLL_S + _PATIENCE * self._config.replace_after_s
         while True:
@@ -129,6 +145,4 @@ class Routers:
                 except InvalidRequestError as error:
                     refusal = str(error)
                 self._on_change()
-                while not actor.has_heard("show"):  # noqa: ASYNC110  (so that the next status shows the order)
-                    await asyncio.sleep(0.005)
-                await actor.call("answer", number, refusal)
+                await answer_within(name, answer(number, refusal), limit_s, on_silence)

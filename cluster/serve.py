@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def serve(config: Config, ray_address: str | None, detached: bool, on_ready: Callable[[], None]) -> None:
+def serve(
+    config: Config, ray_address: str | None, min_nodes: int, detached: bool, on_ready: Callable[[], None]
+) -> None:
     """Returns after `moesaic stop`, SIGTERM or SIGHUP, which drain. SIGINT raises KeyboardInterrupt, as any of those
     signals does during the start. Either way nothing is left.
     """
@@ -37,8 +39,11 @@ def serve(config: Config, ray_address: str | None, detached: bool, on_ready: Cal
     model = fetch_model(config.model)
 
     with joined_ray(ray_address) if ray_address else embedded_ray():
-        from moesaic.cluster.tenure import DetachedTenure, ThreadTenure  # imports Ray, which had to be set up first
+        from moesaic.cluster.nodes import await_nodes  # these import Ray, which had to be set up first
+        from moesaic.cluster.tenure import DetachedTenure, ThreadTenure
 
+        _interrupt_on_signals()
+        await_nodes(min_nodes)
         signals: list[int] = []
         for number in _stop_signals():  # Ray has set its own handlers
             signal.signal(number, lambda number, frame: signals.append(number))
@@ -130,5 +135,6 @@ def _announce(started: "Started", elapsed_s: float) -> None:
         f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
         f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
         f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
+        f"Watch: {scheme}://{address.rpartition(':')[0]}:{first.http_address.rpartition(':')[2]}/\n"
         f"Stop:  {invocation()} stop{option}"
     )

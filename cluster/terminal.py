@@ -75,6 +75,8 @@ def describe_troubles(status: StatusReply) -> Iterator[str]:
     for role, pool in sorted(status.scaling.pools.items()):
         if pool.without_node:
             yield f"No node has room for {pool.without_node} more {role} workers: Ray's autoscaler has been asked."
+    if status.experts_without_holder:
+        yield f"{status.experts_without_holder} experts have no holder, and are read from the checkpoint."
     if status.controller.silent_s > _CONTROLLER_SILENT_S:
         yield f"The controller has been silent for {status.controller.silent_s:.0f} s, so this list may be out of date."
 

@@ -1,4 +1,4 @@
-"""Reading text as people save it."""
+"""Reading text as people save it, and writing it."""
 
 import json
 from pathlib import Path
@@ -21,6 +21,13 @@ def read_text(path: Path, what: str) -> str:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} begins as {encoding.upper()}, but has {error.reason}; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, "utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
 
 
 def is_damaged(line: str) -> bool:

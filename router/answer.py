@@ -46,6 +46,7 @@ class Answer:
         self._seat: tuple[WorkerStream[Answer], int] | None = None  # with its job's id there
         self._is_admitted = False
         self._scored = 0
+        self._grace_ends_s = 0.0
         self._interrupted_s: float | None = None  # first, since it last advanced
         self._parser = prompt.new_parser()
         signs = self._parser.signs_by_token if self._parser else None
@@ -70,10 +71,12 @@ class Answer:
             job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
         self._seat = worker, worker.start(job, self)
 
-    def interrupt(self, may_be_its_fault: bool) -> None:
-        self._seat = None
-        self.strikes += may_be_its_fault
-        self._interrupted_s = self._interrupted_s or time.monotonic()
+    def interrupt(self, may_be_its_fault: bool, grace_s: float = 0.0) -> None:
+        """A loss with a `grace_s` is no strike if another such came that shortly before."""
+        self._seat, now_s = None, time.monotonic()
+        if may_be_its_fault and not (grace_s and now_s < self._grace_ends_s):
+            self.strikes, self._grace_ends_s = self.strikes + 1, now_s + grace_s
+        self._interrupted_s = self._interrupted_s or now_s
         self._request.metrics.interruptions.inc()
 
     def cancel(self) -> None:

@@ -42,7 +42,7 @@ class Router:
         self.workers = self.seating.pool
         self.metrics: Metrics = Metrics(self.total_load, lambda: self.ready)
         self.is_draining = False
-        self._open_requests = 0  # until their clients have read them
+        self._open_requests = self._served_here = 0  # until their clients have read them
         self._fallback = Fallback(settings.fallback) if settings.fallback else None
         self._admission = Admission(settings.max_requests, settings.tenants)
         self._preparer: Preparer | None = None
@@ -80,14 +80,13 @@ class Router:
             tenant = self.access.tenant(caller)
             check_requests(requests, self.settings.vocab_size)
             self.metrics.offered += 1
-            if self._fallback and not self.ready and can_forward(requests, caller):
-                with self._admitted(tenant, requests[0].sampling.n or 1):
-                    async with self._fallback.generate(requests[0], caller, self._charger(tenant)) as generation:
-                        self.metrics.forwarded.inc()
-                        yield generation
-            else:
-                async with self._serve(requests, caller, tenant, arrived_s, score_each_answer) as generation:
-                    yield generation
+            async with contextlib.AsyncExitStack() as stack:
+                if not self.ready:
+                    generation = await self._forward(stack, requests, caller, tenant)
+                generation = generation or await stack.enter_async_context(
+                    self._serve(requests, caller, tenant, arrived_s, score_each_answer)
+                )
+                yield generation
         except BaseException as error:
             self._record(caller, tenant, _outcome(error), arrived_s, generation)
             raise
@@ -130,6 +129,25 @@ class Router:
         if self._preparer:
             self._preparer.close()
 
+    async def _forward(
+        self, stack: contextlib.AsyncExitStack, requests: list[GenerateRequest], caller: Caller, tenant: Tenant
+    ) -> Forwarded | None:
+        """None if it must stay here. A drain forwards only while it waits for this cluster's own streams."""
+        if not self._fallback or not can_forward(requests, caller) or (self.is_draining and not self._served_here):
+            return None
+        async with contextlib.AsyncExitStack() as attempt:
+            attempt.enter_context(self._admitted(tenant, requests[0].sampling.n or 1))
+            try:
+                call = self._fallback.generate(requests[0], caller, self._charger(tenant))
+                forwarded = await attempt.enter_async_context(call)
+            except (UnavailableError, OverloadedError):
+                if self.is_draining or not self.seating.has_hope:
+                    raise
+                return None
+            stack.push_async_exit(attempt.pop_all())
+        self.metrics.forwarded.inc()
+        return forwarded
+
     @contextlib.asynccontextmanager
     async def _serve(
         self, requests: list[GenerateRequest], caller: Caller, tenant: Tenant, arrived_s: float, score_each_answer: bool
@@ -146,10 +164,12 @@ class Router:
             )
             handicap_s = requests[0].priority * self.settings.ageing_s
             common = Job(request_id=caller.request_id, tenant=tenant.name, share=tenant.share, handicap_s=handicap_s)
+            self._served_here += 1
             try:
                 generation.start(common, self.preparer.tokenizer.token_bytes, score_each_answer)
                 yield generation
             finally:
+                self._served_here -= 1
                 generation.cancel()
 
     def _charger(self, tenant: Tenant) -> Callable[[int], None]:

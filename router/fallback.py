@@ -1,5 +1,6 @@
 """Passing new requests to another cluster while this one cannot serve."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
@@ -13,6 +14,7 @@ from moesaic.protos.settings import FallbackSettings
 from moesaic.router.access import FORWARDED_KEY, REQUEST_ID_KEY, Caller
 from moesaic.router.codes import from_status
 
+_ADMISSION_TIMEOUT_S = 10
 _OPTIONS = (
     *CHANNEL_OPTIONS,
     ("grpc.max_reconnect_backoff_ms", 2000),
@@ -80,6 +82,12 @@ class Fallback:
                 raise self._translate(error) from None
 
         try:
+            try:
+                await asyncio.wait_for(call.initial_metadata(), _ADMISSION_TIMEOUT_S)
+            except TimeoutError:
+                raise UnavailableError(
+                    f"this cluster cannot serve now, and its fallback at {self._address} is silent"
+                ) from None
             stream = replies()
             yield Forwarded(await anext(stream), stream, charge)
         finally:

@@ -49,6 +49,7 @@ class ControllerGauges(Collector):
 
     def __init__(self) -> None:
         self.status = StatusReply()
+        self.expert_rows: list[list[float]] = []  # by layer and expert; too many for Prometheus
 
     def collect(self) -> Iterator[Metric]:
         yield from self._of_workers()
@@ -62,6 +63,8 @@ class ControllerGauges(Collector):
         yield workers
         suspects = sum(bool(worker.suspect) for worker in self.status.workers)
         yield GaugeMetricFamily("moesaic_workers_suspect", "Workers that are silent or out of reach.", suspects)
+        orphans = self.status.experts_without_holder
+        yield GaugeMetricFamily("moesaic_experts_without_holder", "Experts whose holders are lost or silent.", orphans)
         for field, (kind, about) in _POOL_METRICS.items():
             metric = kind(f"moesaic_pool_{field}", about, labels=["role"])
             for role, pool in scaling.pools.items():
@@ -75,6 +78,11 @@ class ControllerGauges(Collector):
             yield GaugeMetricFamily(f"moesaic_autoscaler_{name}", about, value)
 
     def _of_workers(self) -> Iterator[Metric]:
+        busy = CounterMetricFamily("moesaic_expert_busy_seconds", "Time spent computing.", labels=["worker"])
+        for worker in self.status.workers:
+            if worker.role == "expert":
+                busy.add_metric([worker.id], worker.busy_s)
+        yield busy
         for field, (kind, about) in _TIER_METRICS.items():
             metric = kind(f"moesaic_tier_{field.replace('stall_s', 'stall_seconds')}", about, labels=["worker", "tier"])
             for worker in self.status.workers:
@@ -129,6 +137,10 @@ class Metrics:
         self._batch_fill = Histogram(
             "batch_fill", "A step's tokens over its budget.", namespace="moesaic", registry=registry, buckets=_SHARES
         )
+
+    @property
+    def generated(self) -> float:
+        return next(iter(self.generation_tokens.collect())).samples[0].value
 
     def observe_step(self, step: Step) -> None:
         self._batch_fill.observe(step.tokens / step.token_budget)

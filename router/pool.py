@@ -65,7 +65,7 @@ class WorkerPool(Generic[AnySink]):
         def on_report(report: Report) -> None:
             nonlocal pause_s
             if report.stranded:
-                self._lose(stream, Loss(f"attention worker {name} cannot serve: {report.stranded}"))
+                self._lose(stream, Loss(f"attention worker {name} cannot serve: {report.stranded}", is_shared=True))
             elif self.troubles.pop(name, None) or name not in self.streams:
                 self.changed.set()
             self.streams[name], pause_s = stream, _FIRST_PAUSE_S

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # Workers that were lost under an answer since its last token. At the first count it runs alone, until it has a token.
 _SUSPECT_AT, _GUILTY_AT = 2, 3
+_ONE_OUTAGE = 4  # peer timeouts, in which the attention workers all notice that the experts are gone
 
 
 class Seating:
@@ -28,13 +29,18 @@ class Seating:
         self.waiting: dict[Answer, None] = {}  # for a worker, in order
         self._settings, self._vocabulary, self._on_step = settings, vocabulary, on_step
         self._dispatcher = Dispatcher()
-        self._trials: dict[str, Answer] = {}  # by the worker that each suspect has to itself
+        self._trial: tuple[Answer, str] | None = None  # a suspect, and the worker that it has to itself
         self._timers: dict[Answer, asyncio.TimerHandle] = {}
         self._cache_tokens = 0
         self._last_loss = Loss("the cluster is still starting", is_lasting=True)
 
+    @property
+    def has_hope(self) -> bool:
+        """Whether a request can be served now, or should wait for a replacement."""
+        return bool(self.pool.serving) or not self._last_loss.is_lasting
+
     def largest_cache_tokens(self) -> int:
-        """Raises unless a request can be served now, or should wait for a replacement."""
+        """Raises unless it `has_hope`."""
         if serving := self.pool.serving:
             self._cache_tokens = max(map(_cache_tokens, serving.values()))
         elif self._last_loss.is_lasting:
@@ -67,26 +73,32 @@ class Seating:
         await self.pool.close()
 
     def _try(self, answer: Answer) -> bool:
-        self._trials = {name: own for name, own in self._trials.items() if own.strikes and own.is_seated}
+        """A suspect does not wait for an idle worker: the emptiest one's answers make way, and are resumed."""
+        if self._trial and not (self._trial[0].strikes and self._trial[0].is_seated):
+            self._trial = None
         prompt, is_suspect, serving = answer.prompt, answer.strikes >= _SUSPECT_AT, self.pool.serving
         loads = {
             name: stream.open_jobs
             for name, stream in serving.items()
             if _cache_tokens(stream) >= len(prompt.tokens) + prompt.sampling.max_tokens
-            and name not in self._trials
-            and not (is_suspect and stream.open_jobs)
+            and not (self._trial and (is_suspect or name == self._trial[1]))
         }
         if not loads:
             return False
+        displaced = []
+        if is_suspect:
+            name = min(loads, key=loads.__getitem__)
+            self._trial, loads, displaced = (answer, name), {name: 0}, serving[name].take_back()
         self._dispatcher.keep_workers(
             {name: own.load.total_blocks * self._settings.prefix_cache for name, own in serving.items()}
         )
         worker = serving[self._dispatcher.choose(prompt.block_keys, loads)]
         if prompt.grammar:
             worker.teach(self._vocabulary())
-        if is_suspect:
-            self._trials[worker.id] = answer
         answer.start(worker)
+        for other in displaced:
+            other.interrupt(may_be_its_fault=False)
+            self.seat(other)
         return True
 
     def _on_report(self, report: Report) -> None:
@@ -100,7 +112,7 @@ class Seating:
         if is_hopeless or not self._last_loss.is_lasting:
             self._last_loss = loss
         for answer in answers:
-            answer.interrupt(loss.may_be_a_jobs_fault)
+            answer.interrupt(loss.may_be_a_jobs_fault, loss.is_shared * _ONE_OUTAGE * self._settings.peer_timeout_s)
             log_event(logger, "answer interrupted", request_id=answer.request_id, reason=loss.reason)
         for answer in [*answers, *self.waiting] if is_hopeless else answers:
             if answer.has_ended:  # with another answer of its request

@@ -47,6 +47,9 @@ class RouterServer:
         """Set the controller's part of `Admin.Status` and of the metrics."""
         self._router.metrics.measured.status = status
 
+    def show_load(self, rows: list[list[float]]) -> None:
+        self._router.metrics.measured.expert_rows = rows
+
     def poll(self, wait_s: float = 0) -> Vitals:
         """Returns after `wait_s`, or as soon as there is an order."""
         return self._call(self._poll(wait_s))
@@ -68,7 +71,7 @@ class RouterServer:
 
     async def _open(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         self._router = Router(settings, is_loopback(grpc_address.host))
-        self._http = HttpApi(self._router, http_address)
+        self._http = HttpApi(self._router, http_address, self._status)
         self._orders = Orders()
         self._grpc = GrpcApi(self._router, grpc_address, self._http.address.port, self._status, self._orders)
         await self._http.start()

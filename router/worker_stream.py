@@ -30,6 +30,7 @@ class Loss(NamedTuple):
     reason: str
     may_be_a_jobs_fault: bool = True
     is_lasting: bool = False  # a replacement would fail too
+    is_shared: bool = False  # its siblings may be about to report the same cause
 
 
 class WorkerStream(Generic[AnySink]):

@@ -16,6 +16,7 @@ SLOWEST_FILES = (
     "test_real_model.py",
     "test_resilience.py",
     "test_serve.py",
+    "test_monitoring.py",
     "test_install.py",
     "test_triton_compiles.py",
 )

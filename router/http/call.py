@@ -15,6 +15,7 @@ from moesaic.protos.errors import (
     InvalidRequestError,
     MoesaicError,
     OverloadedError,
+    PermissionDeniedError,
     UnavailableError,
 )
 from moesaic.router.access import REQUEST_ID_KEY, Caller
@@ -34,14 +35,19 @@ class BodyTooLargeError(InvalidRequestError):
 _STATUSES: dict[type[MoesaicError], int] = {
     InvalidRequestError: 400,
     AuthenticationError: 401,
+    PermissionDeniedError: 403,
     UnknownModelError: 404,
     BodyTooLargeError: 413,
     OverloadedError: 429,
     UnavailableError: 503,
 }
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _CODES = {UnknownModelError: "model_not_found", AuthenticationError: "invalid_api_key"}
 _MAX_MESSAGE_LENGTH = 1000
+
+
+def http_status(error: MoesaicError) -> int:
+    return _STATUSES.get(type(error), 500)
 
 
 def error_body(message: str, status: int, param: str | None = None, code: str | None = None) -> dict[str, Any]:
@@ -97,7 +103,7 @@ class Call:
         await self._end(b"data: [DONE]\n\n")
 
     async def fail(self, error: MoesaicError) -> None:
-        status = _STATUSES.get(type(error), 500)
+        status = http_status(error)
         body = error_body(str(error), status, getattr(error, "param", None), _CODES.get(type(error)))
         if self._streaming:  # clients take a stream that merely closes for a whole one
             await self._end(_event(body))

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -12,15 +12,17 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.network import Address, listen
 from moesaic.router.core import Router
 from moesaic.router.http.call import Endpoint, error_body
+from moesaic.router.http.page import Page
 from moesaic.router.http.routes import OpenAiRoutes
 
 _KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, or they would reuse one that we are closing
 
 
-def _app(router: Router) -> Starlette:
+def _app(router: Router, status: Callable[[], StatusReply]) -> Starlette:
     async def health(request: Request) -> Response:
         return PlainTextResponse("ready\n") if router.ready else PlainTextResponse("not ready\n", 503)
 
@@ -32,8 +34,10 @@ def _app(router: Router) -> Starlette:
         message = f"{request.method} {request.url.path}: {error.detail}"
         return JSONResponse(error_body(message, error.status_code), error.status_code, error.headers)
 
-    openai = OpenAiRoutes(router)
+    openai, page = OpenAiRoutes(router), Page(router, status)
     routes = [
+        Route("/", page.frame),
+        Route("/page.json", Endpoint(page.figures), methods=["GET"]),
         Route("/v1/chat/completions", Endpoint(openai.chat), methods=["POST"]),
         Route("/v1/completions", Endpoint(openai.complete), methods=["POST"]),
         Route("/v1/models", Endpoint(openai.models), methods=["GET"]),
@@ -53,12 +57,12 @@ class _Server(uvicorn.Server):
 
 
 class HttpApi:
-    def __init__(self, router: Router, address: Address) -> None:
+    def __init__(self, router: Router, address: Address, status: Callable[[], StatusReply]) -> None:
         self._socket = listen(address, "router.http_port")
         self.address = Address(address.host, self._socket.getsockname()[1])
         tls = router.settings.tls
         config = uvicorn.Config(
-            _app(router),
+            _app(router, status),
             log_config=None,
             access_log=False,
             lifespan="off",

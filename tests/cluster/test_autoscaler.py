@@ -94,6 +94,27 @@ def test_capacity_is_learnt_from_workers_that_have_a_queue():
     assert pool.run(100, 20) == 1
 
 
+def test_what_was_learnt_in_a_slow_spell_is_forgotten():
+    pool = Pool(target_qps=None, capacity=40)
+    pool.run(60, 10)
+    pool.capacity = 1
+    assert pool.run(40, 10) == 8
+    pool.capacity = 40
+    assert pool.run(900, 10) <= 2
+
+
+def test_a_target_that_is_too_high_causes_no_flapping():
+    pool = Pool(target_qps=25, capacity=10)
+    pool.run(1800, 14)
+    assert pool.changes == [2, 1, 2]
+    assert pool.run(100, 4) == 1
+
+
+def test_a_standby_steps_in_for_a_suspect():
+    states = {"frozen": "ready", "cut off": "standby", "well": "standby"}
+    assert resize(states, 1, 2, may_shrink=False, suspects={"frozen", "cut off"}).promote == ["well"]
+
+
 def test_the_expert_pool_follows_busy_time():
     scaler, bounds, clock = ExpertScaler(60), PoolStatus(wanted=2, min=1, max=4), [0.0, 0.0]
 

@@ -108,10 +108,6 @@ def test_sizes(text, size):
     assert parse_size(text) == size
 
 
-def test_the_example_spells_out_the_defaults():
-    assert load_config(ROOT / "deploy" / "default.yaml") == Config()
-
-
 def test_every_key_is_documented():
     documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs" / "configuration.md").read_text(), re.MULTILINE)
     assert sorted(documented) == sorted(config_keys())

@@ -59,9 +59,9 @@ def hub(tiny, tmp_path):
         env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         env |= {"HF_ENDPOINT": f"http://{LOOPBACK}:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}
 
-        def fetch(name="org/tiny"):
+        def fetch(name="org/tiny", call="fetch_model({!r}).folder"):
             server.paths.clear()
-            code = f"from moesaic.cluster.hub import fetch_model; print(fetch_model({name!r}).folder)"
+            code = f"from moesaic.cluster.hub import *; print({call.format(name)})"
             return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
 
         server.fetch = fetch
@@ -82,6 +82,18 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     edit_json(hub.folder / "config.json", model_type="llama")
     assert "'llama' is not supported" in hub.fetch().stderr
     assert not any("safetensors" in path for path in hub.paths)
+
+
+def test_another_node_downloads_the_revision_that_the_head_has(hub):
+    on_head = f"Path('/absent/models--org--tiny/snapshots/{COMMIT}')"
+    result = hub.fetch(call=f"open_model(local_copy({{!r}}, {on_head}, True)).folder")
+    assert result.stdout.strip().endswith(COMMIT), result.stderr
+    assert not any("main" in path for path in hub.paths)
+    assert "its node has no folder /absent" in hub.fetch("/absent", "local_copy({!r}, Path('/absent'), True)").stderr
+
+
+def test_a_plan_needs_only_the_config(hub):
+    assert hub.fetch(call="[path.name for path in fetch_config({!r}).iterdir()]").stdout == "['config.json']\n"
 
 
 def test_an_unknown_id_is_named(hub):

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import openai
 import psutil
@@ -168,7 +169,7 @@ def test_a_port_in_use_is_named_before_the_model_is_opened(key):
 
 def requested_cpus(ray):
     print(file=ray[0].stdin, flush=True)
-    return sum(bundle.get("resources", bundle)["CPU"] for bundle in json.loads(ray[0].stdout.readline()))
+    return float(ray[0].stdout.readline())
 
 
 class TestJoinedCluster:
@@ -176,17 +177,23 @@ class TestJoinedCluster:
     @classmethod
     def ray(cls, tmp_path_factory):
         """Someone else's Ray on loopback, with 2 GiB and a made-up GPU: its process, address and environment."""
-        env = os.environ | isolate(tmp_path_factory.mktemp("home"))
+        env = os.environ | isolate(home := tmp_path_factory.mktemp("home"))
+        (home / "sitecustomize.py").touch()  # for its own processes
         code = (
             "import ray, sys, tempfile; folder = tempfile.TemporaryDirectory(dir='/tmp');"
             "ray.init('local', include_dashboard=False, _memory=2 << 30, num_gpus=1,"
             " object_store_memory=80 << 20, _temp_dir=folder.name);"
             "print(ray.get_runtime_context().gcs_address, flush=True);"
-            "from ray.experimental.internal_kv import _internal_kv_get as get;"
-            "[print(get('autoscaler_resource_request').decode(), flush=True) for _ in sys.stdin]; ray.shutdown()"
+            "from ray.autoscaler.sdk import request_resources; request_resources(num_cpus=1);"
+            "from moesaic.cluster.nodes import standing_request as get;"
+            "[print(sum(own['CPU'] for own, _ in get()), flush=True) for _ in sys.stdin]; ray.shutdown()"
         )
         with subprocess.Popen(
-            [sys.executable, "-c", code], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            [sys.executable, "-c", code],
+            env=env | {"PYTHONPATH": str(home)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
         ) as head:
             yield head, head.stdout.readline().strip(), env
 
@@ -204,9 +211,25 @@ class TestJoinedCluster:
             workers = pids(client).values()
             client.scale(attention=9)  # for which it has no memory
             wait_for(lambda: "Ray's autoscaler is asked for more" in serving.output)
-            assert client.status().scaling.pools["attention"].without_node == requested_cpus(ray) - os.cpu_count() > 0
-        assert (serving.process.returncode, requested_cpus(ray)) == (0, 0)
+            unmet = client.status().scaling.pools["attention"].without_node
+            assert requested_cpus(ray) == 1 + (1 + unmet) * os.cpu_count()
+        assert (serving.process.returncode, requested_cpus(ray)) == (0, 1)
         wait_for(lambda: not any(map(psutil.pid_exists, workers)))
+
+    def test_a_node_with_another_version_is_refused_by_name(self, ray, tiny):
+        (patch := Path(ray[2]["HOME"], "sitecustomize.py")).write_text(
+            "import moesaic.protos.version as own; own.__version__ = '0.0.1'"
+        )
+        try:
+            for process in psutil.Process(ray[0].pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if process.name() == "ray::IDLE":  # it has started without that
+                        process.kill()
+            with self.serve(ray, tiny, **{"experts.workers": 0}) as serving:
+                assert serving.process.wait(100) == 1
+                assert re.search(r"error: .+ is refused: its node 127\.0\.0\.1 has Moesaic 0\.0\.1", serving.output)
+        finally:
+            patch.write_text("")
 
     def test_memory_that_it_can_never_supply_is_named(self, ray, tiny):
         with self.serve(ray, tiny, **{"attention.kv_cache": "3GiB"}) as serving:

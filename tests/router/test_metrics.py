@@ -64,5 +64,5 @@ def test_each_tier_has_its_metrics(scripted):
 
 def test_every_metric_is_documented(scripted):
     exported = set(re.findall(r"# TYPE (\w+)", scripted().get("/metrics")[1]))
-    documented = re.findall(r"`(moesaic_\w+)", (Path(__file__).parents[2] / "docs" / "operations.md").read_text())
+    documented = re.findall(r"`(moesaic_\w+)", (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text())
     assert {name for name in exported if not name.endswith("_created")} == set(documented)

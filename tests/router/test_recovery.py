@@ -112,6 +112,34 @@ def test_a_stranded_worker_hands_its_requests_back(scripted):
     assert [script.steps for script in cluster.scripts] == [3, 7]
 
 
+def test_one_outage_of_the_experts_is_not_held_against_a_request_at_each_worker(scripted):
+    class Stranded(Script):
+        def run(self, chunks):
+            if len(outages) < 4:
+                outages.append(self)
+                raise StrandedError("it reaches no expert worker")
+            return super().run(chunks)
+
+    cluster, outages = scripted(workers=0), []
+    for _ in range(3):
+        cluster.add_worker(script=Stranded())
+    assert len(cluster.client.generate([5], max_tokens=10).token_ids) == 10
+
+
+def test_a_suspect_gets_its_trial_though_no_worker_is_ever_idle(scripted):
+    cluster, fatal_batches = scripted(workers=0), []
+    for _ in range(2):
+        cluster.add_worker(script=Fragile(fatal_batches))
+    cluster.add_worker()
+    cluster.router.set_workers(cluster.addresses, ["attention-2"])
+    endless = cluster.client.stream([5], ignore_eos=True)
+    next(endless)
+    cluster.router.set_workers(cluster.addresses, cluster.addresses)
+    assert len(cluster.client.generate([POISON], max_tokens=3, timeout_s=30).token_ids) == 3
+    assert (len(fatal_batches), cluster.metric("interruptions_total")) == (2, 3)
+    endless.close()
+
+
 def test_only_workers_in_service_get_new_requests(scripted):
     cluster = scripted(workers=2)
     draining = begun(cluster, cluster.script)
@@ -213,3 +241,15 @@ class TestFallback:
         outer = scripted(workers=0, router={"fallback": FallbackSettings(pair[0].address)})
         with pytest.raises(UnavailableError, match=r"its fallback at .* says: the cluster is still starting"):
             outer.client.generate("a")
+
+    def test_a_request_waits_here_if_the_fallback_is_down_too(self, pair):
+        cluster, other = pair
+        other.router.drain(0)
+        cluster.add_worker()
+        cluster.services[0].close()
+        wait_for(lambda: health(cluster) == (False, False))
+        with ThreadPoolExecutor() as threads:
+            waiting = threads.submit(cluster.client.generate, "a", max_tokens=1)
+            wait_for(lambda: cluster.metric("num_requests_waiting") == 1)
+            cluster.add_worker()
+            assert waiting.result().model == "scripted"

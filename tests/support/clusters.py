@@ -23,11 +23,11 @@ from moesaic.workers.models.families import open_model
 LOOPBACK = "127.0.0.1"
 
 
-def wait_for(condition, timeout_s=30):
+def wait_for(condition, timeout_s=30, interval_s=0.01):
     deadline_s = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline_s, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(interval_s)
     return result
 
 

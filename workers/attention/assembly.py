@@ -56,7 +56,8 @@ def assemble_runner(
             recorded.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))
     elif isinstance(decoder.kernels, Capture):
         recorded.append(DecodeReplays(decoder, cache, experts, decoder.kernels))
-    pipeline = Pipeline(decoder, cache, experts, recorded, micro_batches, timeline)
+    unrecorded = experts.counting() if isinstance(experts, LocalExperts) else experts
+    pipeline = Pipeline(decoder, cache, unrecorded, recorded, micro_batches, timeline)
     return ModelRunner(pipeline, sample_on_device if on_gpu else sample_on_host), blocks
 
 

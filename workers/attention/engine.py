@@ -246,7 +246,7 @@ class Engine:
 
     def _measure_load(self) -> Load:
         scheduler, pool = self._scheduler, self._scheduler.pool
-        arrived_s = self._origins[first].arrived_s if (first := scheduler.waiting.first()) else None
+        arrived_s = min(filter(None, (self._origins[head].arrived_s for head in scheduler.waiting.heads())), default=0)
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),

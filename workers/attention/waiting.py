@@ -37,6 +37,10 @@ class WaitingQueue:
             return self._preempted[0]
         return self._queues[min(self._queues, key=self._served.__getitem__)][0] if self._queues else None
 
+    def heads(self) -> list[Sequence]:
+        """Each tenant's next, among those that have never run."""
+        return [queue[0] for queue in self._queues.values()]
+
     def take(self, sequence: Sequence) -> None:
         if sequence in self._preempted:
             self._preempted.remove(sequence)

@@ -66,6 +66,10 @@ class AttentionWorker:
         assert isinstance(self._experts, RemoteExperts)
         self._experts.place(expert_workers, placement)
 
+    def take_load(self) -> list[list[int]]:
+        assert isinstance(self._experts, LocalExperts)
+        return self._experts.take_load()
+
     def measure(self) -> WorkerStatus:
         """The fields of the status that only the worker knows. Raises if it can serve no more."""
         if failure := self._engine.failure:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from moesaic.protos.errors import CheckpointError
 from moesaic.protos.network import Address, listen
 from moesaic.protos.settings import heartbeat_interval_s
 from moesaic.workers.exchange import compact
@@ -143,7 +144,7 @@ class LinkServer:
     def _run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> tuple[int, int]:
         try:
             return self._compute(layer, rows, expert_ids, out)
-        except Exception as error:
+        except CheckpointError as error:
             raise CallError(error) from error
 
     def _beat(self, wire: Wire, transport: Transport | None) -> None:

@@ -45,7 +45,7 @@ class Link(ABC):
     def __init__(self, peer_id: str, wire: Wire, timeout_s: float) -> None:
         self.peer_id = peer_id
         self.failure: str | None = None
-        self.failed_in_call = False  # the peer said why it could not compute
+        self.failed_in_call = False  # for its damaged checkpoint
         self._wire = wire
         self._timeout_s = timeout_s
         self._call_ids = itertools.count()

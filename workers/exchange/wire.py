@@ -20,7 +20,7 @@ class LinkError(Exception):
 
 
 class CallError(LinkError):
-    """The callee could not compute a call. Nothing is wrong with the way there."""
+    """The callee's checkpoint is damaged. Nothing is wrong with the way there."""
 
 
 class Kind(enum.IntEnum):

@@ -1,7 +1,8 @@
 """The seam for experts that live in the attention worker's own process."""
 
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -35,10 +36,26 @@ class LocalExperts:
         self._kernels = kernels
         self._outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)
         self._order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
+        self._load = torch.zeros(spec.layers, spec.experts, dtype=torch.int64, device=kernels.device)
+        self._counts_load = False
+
+    def counting(self) -> Self:
+        """The same experts, for steps that are not recorded. Those stand as a sample of the load."""
+        twin = copy.copy(self)
+        twin._counts_load = True
+        return twin
+
+    def take_load(self) -> list[list[int]]:
+        """Each expert's rows since the last call."""
+        self._load -= (rows := self._load.clone())
+        return rows.tolist()
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
         """There is nothing to overlap with, so the handle is the finished result."""
         self.start(call := self.prepare(layer, rows, expert_ids, weights))
+        if self._counts_load:
+            ids = expert_ids.flatten()
+            self._load[layer].index_add_(0, ids, torch.ones_like(ids, dtype=torch.int64))
         return self.gather(call)
 
     def combine(self, handle: Tensor) -> Tensor:

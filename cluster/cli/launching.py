@@ -1,0 +1,104 @@
+"""The commands that need no running cluster. They import late, so that the others start quickly."""
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from moesaic.cluster.cli.options import ConfigFile, Settings
+from moesaic.cluster.terminal import (
+    invocation,
+    say,
+)
+from moesaic.cluster.text_files import write_text
+from moesaic.protos.errors import ConfigError
+
+
+def serve(
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face id or a folder.", show_default="Granite")] = None,
+    config: ConfigFile = None,
+    settings: Settings = None,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="ADDR", help="Join this Ray cluster instead of starting a private one.")
+    ] = None,
+    min_nodes: Annotated[
+        int, typer.Option(metavar="N", min=0, help="With --ray-address: first wait until N nodes offer CPUs.")
+    ] = 0,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once it serves, and leave it running.")] = False,
+) -> None:
+    """Start a cluster, and serve a model until stopped."""
+    from moesaic.cluster import serve as cluster
+    from moesaic.cluster.config_loader import load_config
+    from moesaic.cluster.detach import is_detached, run_detached, signal_ready
+
+    loaded = load_config(config, [*(settings or ()), *([f"model={model}"] if model else ())])
+    if min_nodes > 1 and not ray_address:
+        raise ConfigError("--min-nodes needs --ray-address: a private Ray has one node")
+    if detach:
+        raise typer.Exit(run_detached([argument for argument in sys.argv[1:] if argument != "--detach"]))
+    cluster.serve(loaded, ray_address, min_nodes, is_detached(), signal_ready)
+
+
+def plan(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or a config.json.")],
+    hardware: Annotated[
+        str, typer.Option(metavar="NAME|FILE", help="A GPU such as H100, or a YAML file.", show_default="this machine")
+    ] = "",
+    nodes: Annotated[int | None, typer.Option(min=1, max=1024, help="Machines, all alike.", show_default="1")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, max=64, help="GPUs in each.", show_default="1")] = None,
+    price: Annotated[float | None, typer.Option(min=0, help="Dollars for one machine and hour.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1_000_000, help="Requests at once.")] = 32,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="In each request.")] = 128,
+    output_tokens: Annotated[int, typer.Option(min=1, help="In each answer.")] = 64,
+    config: ConfigFile = None,
+    settings: Settings = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a config for serve to this new file.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Estimate memory, speed and cost without the weights, and choose the pools' sizes."""
+    from moesaic.cluster.config_loader import load_config
+    from moesaic.cluster.hub import fetch_config
+    from moesaic.cluster.planning import report, search
+    from moesaic.cluster.planning.hardware import load_hardware
+    from moesaic.cluster.planning.setup import Workload
+    from moesaic.cluster.planning.shape import Shape
+
+    if output and output.exists():
+        raise ConfigError(f"{output} exists, and plan overwrites nothing")
+    loaded = load_config(config, [*(settings or ()), f"model={model}"])
+    shape, workload = Shape.of(fetch_config(model), loaded), Workload(concurrency, prompt_tokens, output_tokens)
+    search.check_workload(loaded, shape, workload)
+    chosen = search.choose(loaded, shape, load_hardware(hardware, shape.dtype, nodes, gpus, price), workload)
+    say(json.dumps(report.figures(chosen), indent=2) if as_json else report.describe(chosen))
+    if output:
+        write_text(output, report.as_config(chosen))
+        if not as_json:
+            say(f"\nServe it with: {invocation()} serve --config {shlex.quote(str(output))}")
+
+
+def convert(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
+    quantization: Annotated[Literal["int8", "int4"], typer.Option(case_sensitive=False, help="For the experts.")],
+    group_size: Annotated[
+        int | None, typer.Option(min=1, help="Weights that share a scale.", show_default="128 for int8, 32 for int4")
+    ] = None,
+    skip_layers: Annotated[str, typer.Option(metavar="LIST", help="Layers to leave as they are, as in 0,22-23.")] = "",
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="For int4: text like your traffic.", show_default="Python's manual"),
+    ] = None,
+    calibration_tokens: Annotated[int, typer.Option(min=1, help="How much of that text to use.")] = 16_384,
+) -> None:
+    """Copy a checkpoint with its experts quantized."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from moesaic.cluster.convert import Options, convert
+
+    convert(model, target, Options(int(quantization[-1]), group_size, skip_layers, calibration, calibration_tokens))
+    say(f"Wrote {target}. Serve it with: {invocation()} serve {shlex.quote(str(target))}")

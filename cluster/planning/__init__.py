@@ -1,0 +1,1 @@
+"""`moesaic plan`: estimates from a config.json, the hardware and a workload."""

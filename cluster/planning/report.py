@@ -1,0 +1,142 @@
+"""A plan as figures, as text, and as a config."""
+
+import math
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moesaic.cluster.config import CONFIG_VERSION, Config
+from moesaic.cluster.config_loader import config_keys
+from moesaic.cluster.planning.fitting import HEAD_BYTES, WorkerMemory
+from moesaic.cluster.planning.search import Plan
+from moesaic.cluster.sizes import format_size
+
+_OF_CAPACITY = 0.8  # the autoscaler's target
+_ROUTER_TOKENS_PER_S = 12_000
+_GROUP = 8  # workers of each pool, up to which a link for each pair is cheap
+
+
+def figures(plan: Plan) -> dict[str, Any]:
+    """What `--json` prints. Sizes are in bytes."""
+    setup, speed, timing = plan.setup, plan.speed, plan.timing
+
+    def pool(workers: int, device: str, memory: WorkerMemory | None) -> dict[str, Any]:
+        return {"workers": workers, "device": device, **vars(memory or WorkerMemory())}
+
+    pools = {
+        "attention": pool(setup.attention.workers, setup.attention.device, plan.fit.attention),
+        "experts": pool(setup.experts.workers, setup.experts.device, plan.fit.expert),
+    }
+    rows = setup.sequences / speed.decode.micro_batches
+    return {
+        "estimated_from": setup.hardware.origin,
+        **pools,
+        "tiers": plan.fit.tiers,
+        "host_memory_bytes": HEAD_BYTES + sum(own["workers"] * sum(own["host"].values()) for own in pools.values()),
+        "micro_batches": {"prefill": speed.prefill.micro_batches, "decode": speed.decode.micro_batches},
+        "network_bytes_per_token": round(setup.shape.spec.layers * timing.bytes_per_token()),
+        "message_s": timing.message_s(rows) if setup.experts.workers else 0,
+        "first_token_s": speed.first_token_s,
+        "between_tokens_s": speed.decode.seconds,
+        "tokens_per_s": speed.tokens_per_s,
+        "decode_tokens_per_s": speed.decode_tokens_per_s,
+        "dollars_per_million_tokens": setup.hardware.nodes * setup.hardware.price * 1e6 / 3600 / speed.tokens_per_s,
+    }
+
+
+def describe(plan: Plan) -> str:
+    setup, hardware, shape, own = plan.setup, plan.setup.hardware, plan.setup.shape, figures(plan)
+    concurrency, prompt, output = setup.workload
+    experts = (
+        f"{setup.experts.workers} expert on {setup.experts.device}" if setup.experts.workers else "experts colocated"
+    )
+    rows = [
+        (
+            "model",
+            f"{shape.dtype}, {format_size(shape.dense_bytes)} dense, {format_size(shape.all_experts_bytes)} of experts",
+        ),
+        ("hardware", f"{hardware.nodes} x ({hardware.name}, {format_size(hardware.host.memory_bytes)} of memory)"),
+        ("workload", f"{concurrency:,} requests at once, each {prompt:,} tokens in and {output:,} out"),
+        ("pools", f"{setup.attention.workers} attention on {setup.attention.device}, {experts}"),
+    ]
+    for title, memory in (("attention worker", plan.fit.attention), ("expert worker", plan.fit.expert)):
+        for place, parts in (("GPU", memory.gpu), ("host", memory.host)) if memory else ():
+            if parts:
+                listed = ", ".join(f"{format_size(size)} {name}" for name, size in parts.items() if size)
+                rows.append((f"{title}, {place}", f"{format_size(sum(parts.values()))}: {listed}"))
+    tiers = ", ".join(f"{format_size(size)} from {tier.upper()}" for tier, size in plan.fit.tiers.items())
+    rows += [("a worker's experts", tiers), ("all host memory", format_size(own["host_memory_bytes"]))]
+    if setup.experts.workers:
+        rows += [
+            ("micro-batches", "{prefill} in prefill, {decode} in decode".format(**own["micro_batches"])),
+            ("network", f"{format_size(own['network_bytes_per_token'])} for a token"),
+            ("a message", f"{own['message_s'] * 1e3:.2f} ms there and back, in decode"),
+        ]
+    price = f"${hardware.nodes * hardware.price:,.2f} an hour (--price sets a node's)"
+    rows += [
+        (
+            "throughput",
+            f"{own['tokens_per_s']:,.1f} output tokens/s; {own['decode_tokens_per_s']:,.1f} in decode alone",
+        ),
+        (
+            "latency",
+            f"{own['first_token_s'] * 1e3:,.0f} ms to a first token,"
+            f" {own['between_tokens_s'] * 1e3:,.1f} ms between tokens",
+        ),
+        ("cost", f"${own['dollars_per_million_tokens']:,.3f} for a million output tokens, at {price}"),
+    ]
+    width = max(len(title) for title, _ in rows)
+    lines = [f"Estimates for {setup.config.model}, from {hardware.origin}", ""]
+    return "\n".join([*lines, *(f"{title:<{width}}  {text}" for title, text in rows), *_notes(plan)])
+
+
+def _notes(plan: Plan) -> list[str]:
+    notes, setup = [], plan.setup
+    if len(plan.fit.tiers) > 1:
+        notes.append(
+            "The experts do not fit their first tier. Real routing is skewed, so expect more hits than this assumes."
+        )
+    if (routers := math.ceil(plan.speed.tokens_per_s / _ROUTER_TOKENS_PER_S)) > setup.config.router.replicas:
+        notes.append(f"That rate takes about {routers} routers: set router.replicas, and put a load balancer in front.")
+    if setup.experts.workers and max(setup.attention.workers, setup.experts.workers) > _GROUP:
+        notes.append(
+            f"Each pair of workers has a link, which costs much beyond {_GROUP} x {_GROUP}: plan smaller groups too."
+        )
+    return ["", *notes] if notes else []
+
+
+def as_config(plan: Plan) -> str:
+    """The user's own settings, and what the plan has settled."""
+    setup, usual = plan.setup, Config()
+    values = {key: value for key in config_keys() if (value := attrgetter(key)(setup.config)) != attrgetter(key)(usual)}
+    if (model := Path(setup.config.model).expanduser()).exists():
+        values["model"] = (model.parent if model.is_file() else model).absolute()
+    qps = _OF_CAPACITY * plan.speed.tokens_per_s / setup.workload.output_tokens / setup.attention.workers
+    planned = {
+        "version": CONFIG_VERSION,
+        "model": setup.config.model,
+        "attention.device": setup.attention.device,
+        "autoscale.attention.target_qps": float(f"{qps:.3g}"),
+    }
+    if plan.fit.kv_budget_bytes:
+        planned["attention.kv_cache"] = f"{math.ceil(plan.fit.kv_budget_bytes / 2**20)}MiB"
+    if setup.sequences > usual.attention.max_running:
+        planned |= {"attention.max_running": setup.sequences, "attention.max_batch_tokens": setup.batch_tokens}
+    if setup.workload.concurrency > usual.router.max_requests:
+        planned["router.max_requests"] = setup.workload.concurrency
+    holder = plan.fit.expert or plan.fit.attention
+    for key, parts in (("experts.hbm", holder.gpu), ("experts.dram", holder.host)):
+        if 0 < parts.get("experts", 0) < setup.share_bytes:
+            planned[key] = f"{parts['experts'] >> 10}KiB"
+    sizes = {"attention.workers": setup.attention.workers, "experts.workers": setup.experts.workers}
+    nested: dict[str, Any] = {}
+    for key, value in (planned | values | sizes).items():
+        *sections, name = key.split(".")
+        parent = nested
+        for section in sections:
+            parent = parent.setdefault(section, {})
+        parent[name] = str(value) if isinstance(value, Path) else value
+    title = f"# From `moesaic plan`, for {setup.hardware.nodes} x ({setup.hardware.name})\n"
+    return title + yaml.safe_dump(nested, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,68 @@
+"""Trying the pools' sizes that the config leaves open, and keeping the fastest that fits."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from moesaic.cluster.config import Config, settle
+from moesaic.cluster.planning.fitting import Fit, fit
+from moesaic.cluster.planning.machines import Hardware
+from moesaic.cluster.planning.setup import Setup, Workload
+from moesaic.cluster.planning.shape import Shape
+from moesaic.cluster.planning.speed import Speed, Timing
+from moesaic.cluster.pools import size_pools
+from moesaic.protos.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Plan:
+    setup: Setup
+    fit: Fit
+    timing: Timing
+    speed: Speed
+
+
+def check_workload(config: Config, shape: Shape, workload: Workload) -> None:
+    context, tokens = shape.spec.max_positions, workload.prompt_tokens + workload.output_tokens
+    if (max_model_len := settle(config.max_model_len, context)) > context:
+        raise ConfigError(f"max_model_len is {max_model_len}, but the model's context is {context} tokens")
+    if tokens > max_model_len:
+        raise ConfigError(f"a request of {tokens} tokens does not fit the context of {max_model_len}")
+
+
+def choose(config: Config, shape: Shape, hardware: Hardware, workload: Workload) -> Plan:
+    plans, refusals = [], []
+    for attention, experts in _sizes(config, hardware):
+        sized = config.model_copy(
+            update={
+                "attention": config.attention.model_copy(update={"workers": attention}),
+                "experts": config.experts.model_copy(update={"workers": experts}),
+            }
+        )
+        try:
+            setup = Setup(config, shape, hardware, workload, *size_pools(sized, hardware.nodes * hardware.gpus))
+            timing = Timing(setup, (fitted := fit(setup)).tiers)
+            plans.append(Plan(setup, fitted, timing, timing.speed()))
+        except ConfigError as error:
+            refusals.append(f"With {attention} attention and {experts} expert workers, {error}")
+    if not plans:
+        raise ConfigError(f"nothing fits {hardware.nodes} x ({hardware.name}). {refusals[0]}")
+    return max(plans, key=lambda plan: plan.speed.tokens_per_s)
+
+
+def _sizes(config: Config, hardware: Hardware) -> Iterator[tuple[int, int]]:
+    """Those that use every device. The first has the most attention workers, and so the best chance to fit."""
+    attention, experts = config.attention, config.experts
+    devices = hardware.nodes * (hardware.gpus if hardware.gpus and attention.device != "cpu" else 1)
+    if attention.workers != "auto":
+        counts = [attention.workers]
+    elif experts.device == "cpu" and hardware.gpus:
+        counts = [devices]
+    else:
+        counts = list(range(devices, 0, -1)) if experts.workers == "auto" else [max(devices - experts.workers, 1)]
+    for count in counts:
+        if experts.workers != "auto":
+            yield count, experts.workers
+        elif experts.device == "cpu" and hardware.gpus:
+            yield count, max(hardware.nodes, experts.copies)
+        else:
+            yield count, max(devices - count, experts.copies if experts.copies > 1 else 0)

@@ -1,0 +1,55 @@
+"""One way to serve a workload on some hardware: all that the estimates start from."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from moesaic.cluster.config import Config, settle
+from moesaic.cluster.planning.machines import Hardware
+from moesaic.cluster.planning.shape import Shape
+from moesaic.cluster.pools import BATCH_TOKENS, Pool
+
+
+class Workload(NamedTuple):
+    concurrency: int
+    prompt_tokens: int
+    output_tokens: int
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    shape: Shape
+    hardware: Hardware
+    workload: Workload
+    attention: Pool
+    experts: Pool  # without workers if they are colocated
+
+    @property
+    def holders(self) -> Pool:
+        """The pool that has the experts."""
+        return self.experts if self.experts.workers else self.attention
+
+    @property
+    def sequences(self) -> int:
+        """Of the busiest attention worker."""
+        return math.ceil(self.workload.concurrency / self.attention.workers)
+
+    @property
+    def batch_tokens(self) -> int:
+        return settle(self.config.attention.max_batch_tokens, max(BATCH_TOKENS[self.attention.device], self.sequences))
+
+    @property
+    def share_bytes(self) -> int:
+        """Of one worker's experts."""
+        copies, workers = (self.config.experts.copies, self.experts.workers) if self.experts.workers else (1, 1)
+        return math.ceil(self.shape.all_experts_bytes * copies / workers)
+
+    @property
+    def shares_cores(self) -> bool:
+        """Whether the pools take turns on the same processors."""
+        on_cpus = self.attention.device == self.experts.device == "cpu"
+        return on_cpus and self.attention.workers + self.experts.workers > self.hardware.nodes
+
+    def on_a_node(self, pool: Pool) -> int:
+        return math.ceil(pool.workers / self.hardware.nodes)

@@ -1,0 +1,77 @@
+"""Reading a setting from its text."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from pydantic import PlainValidator
+
+# A reader takes a value's text, and raises ValueError with a description of what it expects.
+Reader: TypeAlias = Callable[[str], Any]
+
+
+def whole(low: int, high: int = 2**31 - 1) -> Reader:
+    def read(text: str) -> int:
+        if not (text.isascii() and text.replace("_", "").isdigit() and low <= int(text.replace("_", "")) <= high):
+            raise ValueError(
+                f"a whole number from {low} to {high}" if high < 2**30 else f"a whole number from {low} up"
+            )
+        return int(text.replace("_", ""))
+
+    return read
+
+
+def positive(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise ValueError("a number above 0")
+    return value
+
+
+def one_of(*choices: object, note: str = "") -> Reader:
+    by_text = {str(choice).lower(): choice for choice in choices}
+
+    def read(text: str) -> object:
+        if text.lower() not in by_text:
+            raise ValueError(" or ".join(by_text) + (f" ({note})" if note else ""))
+        return by_text[text.lower()]
+
+    return read
+
+
+def flag(read: Reader) -> Reader:
+    synonyms = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}
+    return lambda text: read(synonyms.get(text.lower(), text))
+
+
+def any_name(text: str) -> str:
+    if not text:
+        raise ValueError("a name")
+    return text
+
+
+def grpc_address(text: str) -> str | None:
+    if text and not re.fullmatch(r"[^\s/]+:\d{1,5}", text):
+        raise ValueError("a gRPC address, as HOST:PORT")
+    return text or None
+
+
+def read_with(reader: Reader, auto: bool = False) -> PlainValidator:
+    """Every value is read from its text, so quoting it, or giving it through --set, changes nothing."""
+
+    def validate(value: object) -> Any:
+        if isinstance(value, dict | list):
+            raise ValueError("a single value")
+        text = str(value).strip()
+        if auto and text.lower() == "auto":
+            return "auto"
+        try:
+            return reader(text)
+        except ValueError as error:
+            raise ValueError(f"auto or {error}" if auto else error) from None
+
+    return PlainValidator(validate)

@@ -1,0 +1,22 @@
+# What the files in deploy/ray serve with.
+version: 1
+cpu_workers_per_node: 1  # a second would only share its cores, so a new CPU worker brings a new node
+
+router:
+  host: 0.0.0.0
+  keys_file: ~/.moesaic/keys.yaml
+
+autoscale:
+  enabled: true
+  attention:
+    max: 8
+    target_qps: 5  # for each worker: `moesaic plan` estimates it for your model, and `auto` learns it
+  experts:
+    max: 8
+
+log:
+  file: ~/.moesaic/log.jsonl
+
+# For RoCE v2 between nodes; NVLink needs no setting.
+# exchange:
+#   roce: {cards: "mlx5_0,mlx5_1", interface: bond0, traffic_class: 106}

@@ -1,0 +1,24 @@
+# From the root of the checkout: docker build -f deploy/kubernetes/Dockerfile -t moesaic .
+# This file has not been built.
+FROM python:3.12-slim
+
+# The compiler stays, since Triton needs it at run time. torch brings CUDA's libraries, and the node its driver.
+# KubeRay's probes use wget, and RoCE needs the verbs libraries.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ wget libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
+
+RUN pip install --no-cache-dir torch==2.13.0 'ray[default]==2.61.0'
+COPY pyproject.toml CMakeLists.txt README.md /src/
+COPY cluster /src/cluster
+COPY protos /src/protos
+COPY router /src/router
+COPY workers /src/workers
+RUN pip install --no-cache-dir /src && rm -rf /src
+
+RUN useradd --create-home --uid 1000 moesaic && install -d -o moesaic /models
+USER 1000
+ENV HF_HOME=/models RAY_worker_niceness=0 RAY_USAGE_STATS_ENABLED=0
+EXPOSE 50051 8000
+HEALTHCHECK --start-period=30m CMD ["wget", "-q", "-O", "/dev/null", "http://127.0.0.1:8000/health"]
+CMD ["moesaic", "serve", "--set", "router.host=0.0.0.0"]

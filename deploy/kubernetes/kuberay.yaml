@@ -1,0 +1,105 @@
+# Moesaic on KubeRay. This manifest has not been applied to a cluster. Set the image and the model, then:
+#   kubectl create secret generic moesaic --from-file=keys.yaml --from-literal=ray-token=$(openssl rand -hex 32)
+#   kubectl apply -f deploy/kubernetes/kuberay.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: moesaic
+data:
+  config.yaml: |
+    version: 1
+    model: ibm-granite/granite-3.1-1b-a400m-instruct
+    router: {host: 0.0.0.0, keys_file: /secrets/keys.yaml}
+    autoscale:
+      enabled: true
+      attention: {max: 8}
+      experts: {max: 8}
+---
+apiVersion: ray.io/v1
+kind: RayCluster
+metadata:
+  name: moesaic
+spec:
+  rayVersion: 2.61.0
+  enableInTreeAutoscaling: true
+  autoscalerOptions:
+    env: &token
+      - {name: RAY_AUTH_MODE, value: token}
+      - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: moesaic, key: ray-token}}}
+  headGroupSpec:
+    rayStartParams: {num-cpus: "0", object-store-memory: "200000000"}
+    template:
+      metadata:
+        labels: {app: moesaic-router}
+      spec:
+        securityContext: {fsGroup: 1000}
+        terminationGracePeriodSeconds: 60  # above drain_timeout_s
+        containers:
+          - name: ray-head  # the router runs here
+            image: &image moesaic:latest
+            env: *token
+            resources:
+              limits: {cpu: 4, memory: 8Gi}
+            lifecycle:
+              preStop: {exec: {command: [sleep, "40"]}}  # Ray must outlast the drain
+            volumeMounts:
+              - &ray {name: ray, mountPath: /tmp/ray}
+              - &models {name: models, mountPath: /models}
+          - name: moesaic  # the controller; it joins the Ray of its own pod
+            image: *image
+            command: [moesaic, serve, --ray-address, auto, --min-nodes, "1", --config, /config/config.yaml]
+            env: *token
+            ports:
+              - {name: grpc, containerPort: 50051}
+              - {name: http, containerPort: 8000}
+            resources:
+              limits: {cpu: 1, memory: 2Gi}
+            volumeMounts:
+              - *ray
+              - *models
+              - {name: config, mountPath: /config}
+              - {name: secrets, mountPath: /secrets, readOnly: true}
+            startupProbe:  # an hour, for nodes and downloads
+              httpGet: {path: /health, port: http}
+              periodSeconds: 10
+              failureThreshold: 360
+            readinessProbe:
+              httpGet: {path: /health, port: http}
+              periodSeconds: 2
+            livenessProbe:  # not /health: while a worker is replaced, open streams wait and must not be cut
+              tcpSocket: {port: http}
+              periodSeconds: 20
+              failureThreshold: 6
+        volumes:
+          - {name: ray, emptyDir: {}}
+          - {name: models, emptyDir: {}}  # each pod downloads its own; a shared volume saves that
+          - {name: config, configMap: {name: moesaic}}
+          - {name: secrets, secret: {secretName: moesaic}}
+  workerGroupSpecs:
+    - groupName: gpu
+      replicas: 1
+      minReplicas: 1
+      maxReplicas: 2
+      rayStartParams: {object-store-memory: "200000000"}
+      template:
+        spec:
+          securityContext: {fsGroup: 1000}
+          containers:
+            - name: ray-worker  # KubeRay adds its probes
+              image: *image
+              env: *token
+              resources:
+                limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}  # one pod for a machine, so that links use NVLink
+              volumeMounts: [*models]
+          volumes:
+            - {name: models, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: moesaic
+spec:
+  selector: {app: moesaic-router}
+  ports:
+    - {name: grpc, port: 50051, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: 8000}

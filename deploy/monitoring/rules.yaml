@@ -1,0 +1,86 @@
+# Each alert compares one recorded figure with its threshold. Counters are summed over a cluster's routers. What the
+# controller reports is the same at each, so it is taken with max.
+groups:
+  - name: moesaic-targets  # set these for your service
+    rules:
+      - record: job:moesaic_latency_target:seconds
+        labels: {latency: first_token}
+        expr: 2 * group by (job) (moesaic_ready)
+      - record: job:moesaic_latency_target:seconds
+        labels: {latency: between_tokens}
+        expr: 0.25 * group by (job) (moesaic_ready)
+
+  - name: moesaic-figures
+    rules:
+      - record: job:moesaic_errors:ratio_rate5m  # refusals and cancels are not errors
+        expr: |
+          sum by (job) (rate(moesaic_requests_total{outcome=~"error|unavailable"}[5m]))
+            / sum by (job) (rate(moesaic_requests_total[5m]))
+      - record: job:moesaic_latency:p99_5m
+        labels: {latency: first_token}
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(moesaic_time_to_first_token_seconds_bucket[5m])))
+      - record: job:moesaic_latency:p99_5m
+        labels: {latency: between_tokens}
+        expr: histogram_quantile(0.99, sum by (job, le) (rate(moesaic_inter_token_latency_seconds_bucket[5m])))
+      - record: job:moesaic_utilization:ratio
+        labels: {resource: kv_cache}
+        expr: max by (job) (moesaic_kv_cache_usage_perc)
+      - record: job:moesaic_utilization:ratio
+        labels: {resource: experts}
+        expr: avg by (job) (rate(moesaic_expert_busy_seconds_total[1m]))
+      - record: job:moesaic_utilization:ratio
+        labels: {resource: gpus}
+        expr: avg by (job) (moesaic_gpu_utilization)
+      - record: job:moesaic_tokens:rate5m
+        expr: sum by (job) (rate(moesaic_prompt_tokens_total[5m]) + rate(moesaic_generation_tokens_total[5m]))
+      - record: job:moesaic_tokens:of_peak
+        expr: job:moesaic_tokens:rate5m / max_over_time(job:moesaic_tokens:rate5m[6h])
+      - record: job:moesaic_pool:of_max  # only while the autoscaler runs
+        expr: |
+          max by (job, role) (moesaic_pool_wanted / moesaic_pool_max)
+            and on (job) max by (job) (moesaic_autoscaler_active) == 1
+
+  - name: moesaic-alerts
+    rules:
+      - alert: MoesaicDown
+        expr: max by (job) (moesaic_ready or 0 * up{job=~"moesaic.*"}) < 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No router can produce a token.
+      - alert: MoesaicErrors
+        expr: job:moesaic_errors:ratio_rate5m > 0.001
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 0.1% of requests fail.
+      - alert: MoesaicSlow
+        expr: job:moesaic_latency:p99_5m / job:moesaic_latency_target:seconds > 1.2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The p99 of {{ $labels.latency }} is more than 20% over its target.
+      - alert: MoesaicSaturated
+        expr: job:moesaic_utilization:ratio > 0.95
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The use of {{ $labels.resource }} is above 95%.
+      - alert: MoesaicThroughputFell
+        expr: job:moesaic_tokens:of_peak < 0.8 and on (job) max by (job) (moesaic_num_requests_waiting) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests queue, and throughput is under 80% of its peak of the last six hours.
+      - alert: MoesaicExpertWithoutHolder
+        expr: max by (job) (moesaic_experts_without_holder) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker holds some experts, so each use reads them from the checkpoint.
+      - alert: MoesaicPoolAtMaximum
+        expr: job:moesaic_pool:of_max >= 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.role }} pool may grow no further.

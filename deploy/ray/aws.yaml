@@ -1,0 +1,69 @@
+# Moesaic on AWS: a CPU head, and workers with 8 GPUs on NVLink. It passes Ray's validation, and has not been launched.
+# Set both ImageIds and the model, then: ray up deploy/ray/aws.yaml
+cluster_name: moesaic
+max_workers: 2
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-east-1
+  availability_zone: us-east-1a  # one zone, since every layer crosses the network
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # so that it gets no workers
+    node_config:
+      InstanceType: m7i.2xlarge
+      ImageId: ami-REPLACE  # Ubuntu 24.04
+      BlockDeviceMappings:  # every node holds the checkpoint
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3, Iops: 4000, Throughput: 1000}}
+  gpu:
+    min_workers: 1
+    max_workers: 2
+    resources: {CPU: 192, GPU: 8}
+    node_config:
+      InstanceType: p5.48xlarge
+      ImageId: ami-REPLACE  # a Deep Learning Base GPU AMI on Ubuntu 24.04, which has the driver and Fabric Manager
+      BlockDeviceMappings:
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3, Iops: 4000, Throughput: 1000}}
+
+file_mounts:  # relative to where you run `ray up`: the root of the checkout
+  ~/.moesaic/source/pyproject.toml: pyproject.toml
+  ~/.moesaic/source/CMakeLists.txt: CMakeLists.txt
+  ~/.moesaic/source/README.md: README.md
+  ~/.moesaic/source/cluster: cluster
+  ~/.moesaic/source/deploy: deploy
+  ~/.moesaic/source/protos: protos
+  ~/.moesaic/source/router: router
+  ~/.moesaic/source/workers: workers
+rsync_exclude: ["**/__pycache__"]
+cluster_synced_files: [~/.moesaic/versions.txt]
+
+setup_commands:
+  - >-
+    sudo apt-get -o DPkg::Lock::Timeout=600 update &&
+    sudo apt-get -o DPkg::Lock::Timeout=600 install --yes g++ python3-dev python3-venv
+head_setup_commands:
+  - bash ~/.moesaic/source/deploy/ray/install.sh boto3
+worker_setup_commands:
+  - bash ~/.moesaic/source/deploy/ray/install.sh
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --num-cpus=0
+    --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
+  - bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
+
+# NVLink needs no setting. AWS has EFA in place of RoCE, so leave exchange.roce alone: between nodes, NCCL uses TCP
+# unless you add EFA interfaces to node_config and the image has the aws-ofi-nccl plug-in.
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; FI_PROVIDER=efa FI_EFA_USE_DEVICE_RDMA=1
+    ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=200000000

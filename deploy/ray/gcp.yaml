@@ -1,0 +1,74 @@
+# Moesaic on GCP: a CPU head, and workers with 8 GPUs on NVLink. It passes Ray's validation, and has not been launched.
+# Set the project and the model, check the images' families, then: ray up deploy/ray/gcp.yaml
+cluster_name: moesaic
+max_workers: 2
+idle_timeout_minutes: 10
+
+provider:
+  type: gcp
+  project_id: your-project
+  region: us-central1
+  availability_zone: us-central1-a
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}  # so that it gets no workers
+    node_config:
+      machineType: n2-standard-8
+      disks:  # every node holds the checkpoint
+        - boot: true
+          autoDelete: true
+          initializeParams:
+            diskSizeGb: 1000
+            sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64
+  gpu:
+    min_workers: 1
+    max_workers: 2
+    resources: {CPU: 208, GPU: 8}
+    node_config:
+      machineType: a3-highgpu-8g
+      scheduling: {onHostMaintenance: TERMINATE}
+      disks:
+        - boot: true
+          autoDelete: true
+          initializeParams:
+            diskSizeGb: 1000
+            sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
+
+file_mounts:  # relative to where you run `ray up`: the root of the checkout
+  ~/.moesaic/source/pyproject.toml: pyproject.toml
+  ~/.moesaic/source/CMakeLists.txt: CMakeLists.txt
+  ~/.moesaic/source/README.md: README.md
+  ~/.moesaic/source/cluster: cluster
+  ~/.moesaic/source/deploy: deploy
+  ~/.moesaic/source/protos: protos
+  ~/.moesaic/source/router: router
+  ~/.moesaic/source/workers: workers
+rsync_exclude: ["**/__pycache__"]
+cluster_synced_files: [~/.moesaic/versions.txt]
+
+setup_commands:
+  - >-
+    sudo apt-get -o DPkg::Lock::Timeout=600 update &&
+    sudo apt-get -o DPkg::Lock::Timeout=600 install --yes g++ python3-dev python3-venv
+head_setup_commands:
+  - bash ~/.moesaic/source/deploy/ray/install.sh google-api-python-client cryptography
+worker_setup_commands:
+  - bash ~/.moesaic/source/deploy/ray/install.sh
+
+# NVLink needs no setting. For RoCE between nodes, take a3-ultragpu-8g, give it networkInterfaces on an RDMA network,
+# and add this to the last command: --set 'exchange.roce={cards: mlx5, traffic_class: 52}'
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --num-cpus=0
+    --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
+  - bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
+
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ulimit -l hard; ray start --address=$RAY_HEAD_IP:6379 --object-store-memory=200000000

@@ -1,0 +1,53 @@
+"""The page at `/`. Its frame has no figures: it fetches them, with an admin key if `Admin` needs one."""
+
+import base64
+import hashlib
+from collections.abc import Callable
+from importlib import resources
+
+from google.protobuf.json_format import MessageToDict
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.errors import MoesaicError
+from moesaic.router.access import Caller
+from moesaic.router.core import Router
+from moesaic.router.http.call import Call, http_status
+
+
+def _allowing(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+class Page:
+    def __init__(self, router: Router, status: Callable[[], StatusReply]) -> None:
+        self._router, self._status = router, status
+        html, style, script = (
+            (resources.files(__name__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+        )
+        self._html = html.replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
+        self._policy = (
+            f"default-src 'none'; style-src {_allowing(style)}; script-src {_allowing(script)}; connect-src 'self';"
+            " img-src data:; form-action 'none'; base-uri 'none'; frame-ancestors 'none'"
+        )
+
+    async def frame(self, request: Request) -> Response:
+        """A browser shows the body of a refusal too, and so can ask for the key."""
+        status = 200
+        try:
+            self._router.access.check_admin(Caller.of(None, request.headers.get("authorization")))
+        except MoesaicError as error:
+            status = http_status(error)
+        return HTMLResponse(self._html, status, {"content-security-policy": self._policy})
+
+    async def figures(self, call: Call) -> None:
+        self._router.access.check_admin(call.caller)
+        metrics = self._router.metrics
+        figures = MessageToDict(
+            self._status(), always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+        figures["expert_load"] = [list(map(round, layer)) for layer in metrics.measured.expert_rows]
+        figures["offered"] = metrics.offered
+        figures["generated"] = metrics.generated
+        await call.reply(figures, cache_control="no-store")

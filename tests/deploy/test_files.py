@@ -1,0 +1,58 @@
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from moesaic.cluster.config import Config
+from moesaic.cluster.config_loader import load_config
+from moesaic.cluster.housing import Node
+from moesaic.cluster.layout import lay_out
+from moesaic.workers.models.families import open_model
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+
+
+@pytest.mark.parametrize("provider", ["local", "aws", "gcp"])
+def test_ray_accepts_the_file_and_it_installs_this_project_and_ends_serving(provider, monkeypatch):
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    monkeypatch.chdir(ROOT)
+    validate_config(config := prepare_config(yaml.safe_load((DEPLOY / "ray" / f"{provider}.yaml").read_text())))
+    for kind in ("head", "worker"):
+        assert "install.sh" in config[f"{kind}_setup_commands"][-1]
+        assert "ray-wheels" not in str(config[f"{kind}_setup_commands"])
+    assert "serve.sh" in config["head_start_ray_commands"][-1]
+    assert all((ROOT / source).exists() for source in config["file_mounts"].values())
+
+
+@pytest.mark.parametrize("path", sorted((DEPLOY / "configs").iterdir()), ids=lambda path: path.stem)
+def test_an_example_config_can_be_laid_out(path, tiny):
+    config = load_config(path, ["router.keys_file=", "max_model_len=auto"])
+    nodes = [Node(name, name, 8, 64 << 30, gpus=int("gpu" in path.stem)) for name in "ab"]
+    assert lay_out(config, open_model(tiny), nodes).workers
+    assert (load_config(path) == Config()) == (path.stem == "default")
+
+
+def test_the_manifest_agrees_with_its_config_and_the_image(tmp_path):
+    settings, cluster, service = yaml.safe_load_all((DEPLOY / "kubernetes" / "kuberay.yaml").read_text())
+    (tmp_path / "config.yaml").write_text(settings["data"]["config.yaml"])
+    router, head = load_config(tmp_path / "config.yaml").router, cluster["spec"]["headGroupSpec"]["template"]
+    controller = head["spec"]["containers"][1]
+    ports = {port["name"]: port["containerPort"] for port in controller["ports"]}
+    assert ports == {"grpc": router.grpc_port, "http": router.http_port}
+    assert ports == {port["name"]: port["port"] for port in service["spec"]["ports"]}
+    assert service["spec"]["selector"] == head["metadata"]["labels"]
+    dockerfile = (DEPLOY / "kubernetes" / "Dockerfile").read_text()
+    assert f"=={cluster['spec']['rayVersion']}'" in dockerfile
+    assert all((ROOT / name).exists() for line in re.findall(r"COPY (.*) \S+", dockerfile) for name in line.split())
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="it needs promtool")
+@pytest.mark.parametrize("command", ["check config prometheus.yaml", "test rules rules_test.yaml"])
+def test_promtool_accepts(command):
+    result = subprocess.run(["promtool", *command.split()], cwd=DEPLOY / "monitoring", capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -20,7 +20,7 @@ find_package(Threads REQUIRED)
 
 set(native workers/kernels/native)
 nanobind_add_module(_native NOMINSIZE
-  ${native}/module.cpp ${native}/kernels.cpp ${native}/pool.cpp ${native}/portable.cpp)
+  ${native}/module.cpp ${native}/kernels.cpp ${native}/attending.cpp ${native}/pool.cpp ${native}/portable.cpp)
 # The compiler may not fuse a multiply and an add by itself: it would do so in some tile shapes and not in
 # others, and a row's bits would depend on its batch.
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O3>

@@ -5,7 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 from moesaic.workers.models.shards import buffer_bytes, read_extents
 
 

@@ -42,7 +42,7 @@ def measure_experts(kernels: Kernels, name: str, tokens: int) -> None:
     form = ExpertFormat(WIDTH, INNER, FORMATS[name], FORMATS[name])
     blobs, expert = allocate((LAYERS, TOP_K, kernels.expert_bytes(form)), torch.uint8), random_expert(form, bfloat16)
     for blob in blobs.flatten(0, 1):
-        kernels.pack_expert(form, *expert, blob)
+        kernels.pack_expert(form, expert, blob)
     slots = torch.arange(TOP_K, dtype=int32)
     tables = [ExpertTable(layer, slots, form) for layer in blobs]
     rows, ids = torch.randn(tokens, WIDTH).to(bfloat16), slots.repeat(tokens, 1)

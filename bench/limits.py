@@ -9,7 +9,7 @@ from typing import Self
 import torch
 
 from moesaic.workers.kernels.memory import allocate
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 
 def _best_s(work: Callable[[], object], repeats: int) -> float:
@@ -41,7 +41,7 @@ class Limits:
     def tokens_per_s(self, model: Model, concurrency: int, prompt_tokens: int, output_tokens: int) -> float:
         """In bfloat16 and under uniform routing, counting only the weights' bytes and their products."""
         spec, head = model.spec, model.weights.head.elements
-        dense = model.weights.dense_elements - head - (model.weights.embedding != model.weights.head) * head
+        dense = model.weights.dense_bytes(1) - head - (model.weights.embedding != model.weights.head) * head
         expert = spec.layers * 3 * spec.width * spec.expert_width
 
         def step_s(tokens: int) -> float:

@@ -21,7 +21,7 @@ from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.kernels.select import load_kernels
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 LENGTH = 512
 

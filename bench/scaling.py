@@ -10,7 +10,7 @@ from bench.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
 from moesaic.cluster.config import DEFAULT_MODEL
 from moesaic.cluster.hub import fetch_model
 from moesaic.router.client import Client
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 CASES = {
     "prompt": [(1, PROMPT_TOKENS), (1, 10 * PROMPT_TOKENS)],
@@ -21,8 +21,8 @@ CASES = {
 def work(model: Model, concurrency: int, prompt_tokens: int) -> tuple[float, int]:
     """The multiplications in the layers, and the tokens in the KV cache."""
     spec, length = model.spec, prompt_tokens + OUTPUT_TOKENS
-    attention = 2 * (spec.query_heads + spec.kv_heads) * spec.head_dim * spec.width
-    per_token = attention + 3 * spec.top_k * spec.width * spec.expert_width + spec.query_heads * spec.head_dim * length
+    per_token = spec.attention.matrix_elements(spec.width) + 3 * spec.top_k * spec.width * spec.expert_width
+    per_token += spec.attention.pair_flops * length // 4
     return concurrency * length * per_token, concurrency * length
 
 

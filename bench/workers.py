@@ -23,7 +23,7 @@ from moesaic.workers.attention.engine import Runner
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.sequence import Sequence
 from moesaic.workers.experts.worker import ExpertWorker
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 
 LOOPBACK = "127.0.0.1"
 EXPERT_ID = "expert-0"
@@ -72,9 +72,11 @@ def new_job(prompt: list[int], **options: Any) -> Job:
     return Job(prompt=prompt, sampling=Sampling(**_NEUTRAL | options))
 
 
-def run_steps(runner: Runner, blocks: int, jobs: list[Job], batch_tokens: int = 512) -> Iterator[list[Progress]]:
+def run_steps(
+    runner: Runner, blocks: int, jobs: list[Job], batch_tokens: int = 512, window: int = 0
+) -> Iterator[list[Progress]]:
     """The engine's loop at its barest. Each progress has its job's index as `job_id`."""
-    scheduler = Scheduler(BlockPool(blocks), batch_tokens, len(jobs), prefix_cache=True)
+    scheduler = Scheduler(BlockPool(blocks), batch_tokens, len(jobs), prefix_cache=True, window=window)
     indices = {Sequence(job): index for index, job in enumerate(jobs)}
     for sequence in indices:
         scheduler.add(sequence)

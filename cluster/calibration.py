@@ -10,7 +10,7 @@ from moesaic.cluster.sizes import format_size
 from moesaic.cluster.text_files import is_damaged, read_text
 from moesaic.protos.errors import ConfigError
 from moesaic.router.tokenizer import Tokenizer
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 _PASSAGE_TOKENS = 256
 _BYTES_PER_ELEMENT = 48  # of a token's row: all passages go through a layer together

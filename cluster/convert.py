@@ -21,7 +21,7 @@ from moesaic.protos.files import read_json
 from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
 from moesaic.workers.kernels.select import load_kernels
 from moesaic.workers.models.checkpoint import Checkpoint, Extent
-from moesaic.workers.models.families import Model, describe_model
+from moesaic.workers.models.model import Model
 from moesaic.workers.models.spec import ModelSpec
 from moesaic.workers.models.tensors import DTYPES, read_tensor
 from moesaic.workers.quantization.layers import Job, quantize_calibrated, quantize_plainly
@@ -48,11 +48,14 @@ def convert(name: str, target: Path, options: Options) -> None:
         config = read_json(model.folder / "config.json")
         if config.get("quantization_config"):
             raise ConfigError(f"{name} is already quantized: convert the original")
+        if model.spec.names.interleaved:
+            raise ConfigError(f"{name}'s experts have biases, which convert does not take: serve its MXFP4 checkpoint")
         quantization, skipped = (
             _quantization(options, model.spec),
-            _parse_layers(options.skip_layers, model.spec.layers),
+            _parse_layers(options.skip_layers, model.spec.depth),
         )
-        layers = [layer for layer in range(model.spec.layers) if layer not in skipped]
+        if not (layers := [index for index, layer in enumerate(model.spec.routed_layers) if layer not in skipped]):
+            raise ConfigError("--skip-layers leaves no layer to quantize")
         replaced = {
             e.name for layer in layers for expert in model.weights.layers[layer].experts for e in expert.extents
         }
@@ -63,12 +66,15 @@ def convert(name: str, target: Path, options: Options) -> None:
         writer = ShardWriter(draft)
         _write_experts(model, quantization, layers, options, writer)
         for extent in kept:
-            writer.add({extent.name: read_tensor(extent, DTYPES[extent.dtype])})
+            writer.add({_published(extent.name, model.spec): read_tensor(extent, DTYPES[extent.dtype])})
         writer.finish()
-        config["quantization_config"] = quantization_config(
-            describe_model(model.folder)[0], quantization, options.bits == 8, skipped
-        )
+        config["quantization_config"] = quantization_config(model.spec, quantization, options.bits == 8, skipped)
         (draft / "config.json").write_text(json.dumps(config, indent=2))  # last: without it, nothing loads
+
+
+def _published(name: str, spec: ModelSpec) -> str:
+    """The name under the same module as the experts that are written."""
+    return name.replace(f".{spec.names.moe[-1]}.", f".{spec.names.moe[0]}.")
 
 
 def _copy_small_files(source: Path, target: Path) -> None:
@@ -84,7 +90,7 @@ def _copy_small_files(source: Path, target: Path) -> None:
 def _write_experts(
     model: Model, quantization: Quantization, layers: list[int], options: Options, writer: ShardWriter
 ) -> None:
-    family, cores = describe_model(model.folder)[0], len(os.sched_getaffinity(0))
+    spec, cores = model.spec, len(os.sched_getaffinity(0))
     texts = calibration_passages(model, options.calibration, options.calibration_tokens) if options.bits == 4 else None
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as bar, torch.inference_mode():
@@ -92,7 +98,7 @@ def _write_experts(
 
         def emit(layer: int, expert: int, matrices: tuple[Rounded, ...]) -> None:
             tensors: dict[str, torch.Tensor] = {}
-            for module, matrix in zip(family.expert_modules(layer, expert), matrices, strict=True):
+            for module, matrix in zip(spec.expert_modules(spec.routed_layers[layer], expert), matrices, strict=True):
                 tensors |= packed_tensors(module, matrix, quantization.bits)
             writer.add(tensors)
             bar.advance(task)
@@ -126,8 +132,6 @@ def _parse_layers(text: str, count: int) -> set[int]:
         if not span or not int(span[1]) <= int(span[2] or span[1]) < count:
             raise ConfigError(f"--skip-layers takes layers from 0 to {count - 1}, as in 0,2-3, and not '{part}'")
         layers.update(range(int(span[1]), int(span[2] or span[1]) + 1))
-    if len(layers) == count:
-        raise ConfigError("--skip-layers leaves no layer to quantize")
     return layers
 
 

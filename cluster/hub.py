@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.families import Model, describe_model, open_model
+from moesaic.workers.models.model import Model, describe_model, open_model
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors"]

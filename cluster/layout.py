@@ -12,11 +12,11 @@ from moesaic.cluster.housing import Need, Node, Role, assign, fit_experts, spare
 from moesaic.cluster.placement import even_loads, place_experts
 from moesaic.cluster.pools import BATCH_TOKENS, size_pools
 from moesaic.cluster.sizes import format_size
-from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.placement import Placement
 from moesaic.protos.settings import AttentionSettings, RoceSettings, RouterSettings, WorkerSettings
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 _KV_SHARE = 0.25  # of the host memory that the weights leave, so that there is room for more workers
 _ROOM_FOR = 3  # times as many attention workers as there are at first, with that share
@@ -59,7 +59,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     loads = even_loads(spec.layers, spec.experts)
     placement = place_experts(dict.fromkeys(expert_ids, ""), loads, config.experts.copies)  # for the shares' sizes
 
-    sizes = [sum(layer.expert_format.matrix_bytes(element_bytes)) for layer in model.weights.layers]
+    sizes = [sum(layer.expert_format.part_bytes(element_bytes)) for layer in model.weights.layers]
     shares = {name: sum(sizes[layer] for layer, _ in placement.held_by(name)) for name in expert_ids}
     shares = shares or dict.fromkeys(attention_ids, sum(sizes) * spec.experts)
     hbm_bytes = settle(config.experts.hbm, None)
@@ -73,7 +73,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         per_node = settle(config.cpu_workers_per_node, None) if device == "cpu" else None
         return Need(role, device, tensor_bytes, min(share, settle(config.experts.dram, share)), per_node)
 
-    tensor_bytes = model.weights.dense_elements * element_bytes + settle(config.attention.kv_cache, 0)
+    tensor_bytes = model.weights.dense_bytes(element_bytes) + settle(config.attention.kv_cache, 0)
     needs = {name: need(name, "attention", attention.device, tensor_bytes) for name in attention_ids}
     needs |= {name: need(name, "expert", experts.device, 0) for name in expert_ids}
     given = {"attention.kv_cache": config.attention.kv_cache, "experts.dram": config.experts.dram}
@@ -84,8 +84,9 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         homes = assign(needs, nodes, hint)
     placement = place_experts({name: homes[name].id for name in expert_ids}, loads, config.experts.copies)
 
-    block_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * BLOCK_TOKENS * element_bytes
-    auto_bytes = max(config.attention.max_running * blocks_for(max_model_len) * block_bytes, _MIN_KV_BYTES)
+    block_bytes = spec.block_layers * spec.attention.cached_elements * BLOCK_TOKENS * element_bytes
+    sequence_blocks = blocks_for(max_model_len) + window_reserve(spec.freed_window)
+    auto_bytes = max(config.attention.max_running * sequence_blocks * block_bytes, _MIN_KV_BYTES)
     if attention.device == "cpu":
         spare_bytes = min(spare_per_attention_worker(homes[name], homes, needs) for name in attention_ids)
         bounds = config.autoscale.attention

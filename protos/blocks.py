@@ -12,6 +12,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def window_reserve(window: int) -> int:
+    """The most blocks that a sequence needs for its layers with a window, to advance by one token."""
+    return blocks_for(window) + 1 if window else 0
+
+
 def extend_block_keys(keys: list[bytes], tokens: Sequence[int], tenant: str) -> list[bytes]:
     """Add a key to `keys` for each full block of `tokens` that has none yet, and return `keys`.
 

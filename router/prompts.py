@@ -15,7 +15,8 @@ from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.chat.conversation import offered_tools, template_inputs
 from moesaic.router.chat.grammar import build_grammar, is_call_forced, needs_grammar
-from moesaic.router.chat.parser import AnswerParser, Opening
+from moesaic.router.chat.harmony import HarmonyParser
+from moesaic.router.chat.parser import AnswerParser, Opening, Parser
 from moesaic.router.tokenizer import Tokenizer
 from moesaic.router.validation import check_length, check_tokens, with_defaults
 
@@ -30,7 +31,7 @@ class Prompt:
     block_keys: list[bytes]
     sampling: Sampling  # with its defaults
     grammar: str
-    new_parser: Callable[[], AnswerParser | None]  # None if the answer is all text
+    new_parser: Callable[[], Parser | None]  # None if the answer is all text
 
 
 class Preparer:
@@ -93,7 +94,13 @@ class Preparer:
         check_tokens("the prompt", tokens, settings.vocab_size)
 
         with_tools = bool(offered_tools(request))
-        plain = opening is Opening.TEXT and not with_tools
+
+        def new_parser() -> Parser | None:
+            if chat.is_harmony and request.messages:
+                return HarmonyParser(chat, with_tools)
+            is_plain = opening is Opening.TEXT and not with_tools
+            return None if is_plain else AnswerParser(chat, opening, with_tools, bool(request.json_schema))
+
         sampling = with_defaults(request.sampling, min(settings.max_model_len, kv_tokens) - length, tokenizer.eos_ids)
         if request.json_schema or is_call_forced(request):  # nothing but its own end may end it
             del sampling.stop[:]
@@ -103,7 +110,7 @@ class Preparer:
             block_keys=extend_block_keys([], tokens, tenant),
             sampling=sampling,
             grammar=grammar(opening) if needs_grammar(request) else "",
-            new_parser=lambda: None if plain else AnswerParser(chat, opening, with_tools, bool(request.json_schema)),
+            new_parser=new_parser,
         )
 
     def _grammar(self, request: GenerateRequest, opening: Opening) -> str:

@@ -12,7 +12,7 @@ import tokenizers
 from moesaic.protos.errors import CheckpointError, InvalidRequestError
 from moesaic.protos.files import read_json
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.router.chat.formats import ChatFormat
+from moesaic.router.chat.formats import CALL, ChatFormat
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -52,7 +52,8 @@ class Tokenizer:
             "".join(template.values()) if isinstance(template, dict) else template,
             {token.content: token_id for token_id, token in added.items()}.get,
         )
-        self.eos_ids = frozenset(_eos_ids(folder, self._wrapper.eos_token_id))
+        after_call = [self.chat.token_ids[CALL]] if self.chat.is_harmony else []  # which some revisions do not list
+        self.eos_ids = frozenset([*_eos_ids(folder, self._wrapper.eos_token_id), *after_call])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]

@@ -17,6 +17,7 @@ SLOWEST_FILES = (
     "test_resilience.py",
     "test_serve.py",
     "test_monitoring.py",
+    "test_families.py",
     "test_install.py",
     "test_triton_compiles.py",
 )

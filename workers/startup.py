@@ -11,7 +11,7 @@ from moesaic.protos.settings import WorkerSettings
 from moesaic.workers.exchange.nccl_environment import prepare_nccl
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.select import load_gpu_kernels, load_kernels
-from moesaic.workers.models.families import Model, open_model
+from moesaic.workers.models.model import Model, open_model
 
 
 def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:

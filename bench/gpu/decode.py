@@ -20,7 +20,7 @@ from moesaic.protos.blocks import BLOCK_TOKENS
 from moesaic.workers.attention.assembly import assemble_runner
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.models.families import Model, open_model
+from moesaic.workers.models.model import Model, open_model
 
 PROMPT_TOKENS, STEPS = 128, 16
 BANDWIDTH_TARGETS = {1: 0.4, 32: 0.6}  # by concurrency, at the largest shape
@@ -42,8 +42,8 @@ class CountingExperts(LocalExperts):
 
 def deepened(model: Model, layers: int) -> Model:
     """The stored layers again and again. Each copy is loaded into memory of its own."""
-    repeated = tuple(itertools.islice(itertools.cycle(model.weights.layers), layers))
-    return replace(model, spec=replace(model.spec, layers=layers), weights=replace(model.weights, layers=repeated))
+    repeated = tuple(itertools.islice(itertools.cycle(model.weights.stack), layers))
+    return replace(model, spec=replace(model.spec, depth=layers), weights=replace(model.weights, stack=repeated))
 
 
 def prompts(vocab_size: int, count: int) -> Tensor:
@@ -65,7 +65,7 @@ def measure_ours(model: Model) -> dict[int, tuple[float, float]]:
         for _ in run_steps(*plain, jobs, BATCH_TOKENS):
             experts.used = used  # from the second step on, since the first is the prefill
         experts.used = None
-        weight_elements = model.weights.dense_elements - model.weights.embedding.elements
+        weight_elements = model.weights.dense_bytes(1) - model.weights.embedding.elements
         weight_elements += sum(used) // STEPS * 3 * spec.width * spec.expert_width
         cache_bytes = concurrency * (PROMPT_TOKENS + STEPS / 2) / BLOCK_TOKENS * decoder.block_bytes
         step_s = statistics.median(end - start for start, end in itertools.pairwise(ends_s))

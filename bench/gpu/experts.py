@@ -27,7 +27,7 @@ class Layer:
         form = ExpertFormat(width, inner)
         blobs = torch.empty(experts, kernels.expert_bytes(form), dtype=torch.uint8, device=DEVICE)
         for gated, down, blob in zip(self._gated, self._down, blobs, strict=True):
-            kernels.pack_expert(form, gated[:inner], gated[inner:], down, blob)
+            kernels.pack_expert(form, [gated[:inner], gated[inner:], down], blob)
         self._table = ExpertTable(blobs, torch.arange(experts, dtype=int32, device=DEVICE), form)
 
     def ours(self, rows: Tensor, ids: Tensor, out: Tensor) -> None:

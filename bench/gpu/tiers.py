@@ -16,7 +16,7 @@ from moesaic.workers.experts.tiers import Budget
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.models.families import Model, open_model
+from moesaic.workers.models.model import Model, open_model
 
 FORMATS = {"bf16": None, "int8": Quantization(8, 128 if ON_GPU else 32), "int4": Quantization(4, 32)}
 TOKENS = (1, 32, 4096 if ON_GPU else 64)
@@ -52,7 +52,7 @@ def measure_format(model: Model, name: str) -> None:
     spec, kernels = model.spec, device_kernels(bfloat16)
     form = ExpertFormat(spec.width, spec.expert_width, FORMATS[name], FORMATS[name])
     blob = torch.empty(kernels.expert_bytes(form), dtype=uint8, device=DEVICE)
-    kernels.pack_expert(form, *random_expert(form, bfloat16), blob)
+    kernels.pack_expert(form, random_expert(form, bfloat16), blob)
     table = ExpertTable(blob.repeat(spec.experts, 1), torch.arange(spec.experts, dtype=int32, device=DEVICE), form)
     for tokens in TOKENS:
         rows, ids, out = routed(model, tokens)

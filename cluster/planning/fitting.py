@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from moesaic.cluster.config import settle
 from moesaic.cluster.planning.setup import Setup
 from moesaic.cluster.sizes import format_size
-from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.settings import expert_budget
 
@@ -80,7 +80,9 @@ def link_buffer_bytes(setup: Setup, peers: int) -> int:
 
 
 def _kv_bytes(setup: Setup, tokens: int) -> int:
-    return blocks_for(tokens) * BLOCK_TOKENS * setup.shape.spec.layers * setup.shape.kv_bytes
+    spec = setup.shape.spec
+    blocks = blocks_for(tokens) + window_reserve(spec.freed_window)
+    return blocks * BLOCK_TOKENS * spec.block_layers * setup.shape.kv_bytes
 
 
 def _bare(setup: Setup, device: str) -> WorkerMemory:
@@ -111,7 +113,7 @@ def _attention_memory(setup: Setup) -> WorkerMemory:
             f"{setup.sequences} requests on one attention worker need {format_size(kv_bytes)} of KV cache, and"
             f" attention.kv_cache is {format_size(budget_bytes)}"
         )
-    rotations_bytes = 4 * spec.head_dim * settle(setup.config.max_model_len, spec.max_positions)
+    rotations_bytes = 4 * spec.rope.dim * settle(setup.config.max_model_len, spec.max_positions)
     buffer_bytes = rotations_bytes + 4 * (_WIDE_BUFFERS * rows * spec.width + setup.sequences * spec.vocab_size)
     parts = memory.on(setup.attention.device)
     parts |= {"dense weights": shape.dense_bytes, "KV cache": kv_bytes, "buffers": buffer_bytes}

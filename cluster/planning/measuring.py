@@ -78,7 +78,7 @@ def _product_rates(kernels: Kernels, memory_bytes: int) -> tuple[float, float]:
     size, width, inner = kernels.expert_bytes(_FORM), _FORM.width, _FORM.inner
     blobs = allocate((max(min(_STREAMED_BYTES, memory_bytes // 2) // (_TOP_K * size), 1), _TOP_K, size), torch.uint8)
     gate, up, down = torch.randn(3, inner, width).to(kernels.dtype) / 50
-    kernels.pack_expert(_FORM, gate, up, down.T.contiguous(), blobs[0, 0])
+    kernels.pack_expert(_FORM, [gate, up, down.T.contiguous()], blobs[0, 0])
     blobs[:] = blobs[0, 0].clone()
     tables = [ExpertTable(own, torch.arange(_TOP_K, dtype=int32), _FORM) for own in blobs]
 

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Self
 
 from moesaic.cluster.config import Config, settle
-from moesaic.workers.kernels.formats import ExpertFormat, Quantization
+from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.models.config import ModelConfig
-from moesaic.workers.models.families import describe_model
-from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.matrices import check_quantization
+from moesaic.workers.models.model import describe_model
+from moesaic.workers.models.spec import LatentAttention, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,16 @@ class Shape:
     @classmethod
     def of(cls, folder: Path, config: Config) -> Self:
         """Layers that a quantized checkpoint leaves plain are counted as quantized."""
-        (_, spec), values = describe_model(folder), ModelConfig(folder).values
+        spec, values = describe_model(folder), ModelConfig.read(folder).values
         stored = values.get("dtype", values.get("torch_dtype", "bfloat16"))
         dtype = settle(config.dtype, "bfloat16" if stored == "bfloat16" else "float32")
-        forms = []
-        if quantization := values.get("quantization_config"):
-            weights = next(iter(quantization["config_groups"].values()))["weights"]
-            bits, group = weights.get("num_bits") or 8, weights.get("group_size") or 0
-            forms = [Quantization(bits, group if group > 0 else inputs) for inputs in (spec.width, spec.expert_width)]
-        return cls(spec, dtype, ExpertFormat(spec.width, spec.expert_width, *forms))
+        gated = down = None
+        if described := values.get("quantization_config"):
+            usual = check_quantization(described)
+            gated, down = (usual._replace(group=usual.group or inputs) for inputs in (spec.width, spec.expert_width))
+        return cls(
+            spec, dtype, ExpertFormat(spec.width, spec.expert_width, gated, down, spec.clamp, spec.names.interleaved)
+        )
 
     @property
     def element_bytes(self) -> int:
@@ -39,11 +41,26 @@ class Shape:
         return self.spec.width * self.element_bytes
 
     @property
-    def layer_elements(self) -> int:
-        """What every token is multiplied with in one layer."""
+    def layer_elements(self) -> float:
+        """What every token is multiplied with, for each layer with routed experts. The others' are shared out."""
         spec = self.spec
-        return spec.width * (
-            2 * (spec.query_heads + spec.kv_heads) * spec.head_dim + spec.experts + 3 * spec.shared_width
+        dense = spec.depth * spec.attention.matrix_elements(spec.width) + 3 * spec.width * spec.dense_width * (
+            spec.depth - spec.layers
+        )
+        return dense / spec.layers + spec.width * (spec.experts + 3 * spec.shared_width)
+
+    @property
+    def layer_bytes(self) -> float:
+        """Of those. An FP8 checkpoint's are FP8 too, except for a latent attention's expansion."""
+        spec, form, plain_bytes = self.spec, self.expert_format.gated, self.layer_elements * self.element_bytes
+        if not (form and form.floats and form.bits == 8):
+            return plain_bytes
+        own = spec.attention
+        widened = (
+            own.query_heads * own.rank * (own.plain_dim + own.value_dim) if isinstance(own, LatentAttention) else 0
+        )
+        return (
+            self.layer_elements * (1 + 4 / form.group) + widened * (self.element_bytes - 1) * spec.depth / spec.layers
         )
 
     @property
@@ -53,7 +70,7 @@ class Shape:
     @property
     def dense_bytes(self) -> int:
         tables = self.head_elements * (1 if self.spec.tied_embeddings else 2)
-        return (self.spec.layers * self.layer_elements + tables) * self.element_bytes
+        return round(self.spec.layers * self.layer_bytes) + tables * self.element_bytes
 
     @property
     def expert_elements(self) -> int:
@@ -61,7 +78,7 @@ class Shape:
 
     @property
     def expert_bytes(self) -> int:
-        return sum(self.expert_format.matrix_bytes(self.element_bytes))
+        return sum(self.expert_format.part_bytes(self.element_bytes))
 
     @property
     def all_experts_bytes(self) -> int:
@@ -70,9 +87,9 @@ class Shape:
     @property
     def kv_bytes(self) -> int:
         """For one token in one layer."""
-        return 2 * self.spec.kv_heads * self.spec.head_dim * self.element_bytes
+        return self.spec.attention.cached_elements * self.element_bytes
 
-    @property
-    def attention_flops(self) -> int:
-        """For one pair of tokens in one layer."""
-        return 4 * self.spec.query_heads * self.spec.head_dim
+    def seen(self, context: float) -> float:
+        """The tokens that one attends to, for each layer with routed experts."""
+        spec, windowed = self.spec, len(self.spec.windowed_layers)
+        return (windowed * min(context, spec.window) + (spec.depth - windowed) * context) / spec.layers

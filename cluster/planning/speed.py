@@ -57,17 +57,17 @@ class Timing:
         given = settle(setup.config.exchange.micro_batches, None)
         counts = [count for count in ([given] if given else _MICRO_BATCHES) if count <= rows and setup.experts.workers]
         layer_s, count = min((self._layer_s(rows, sequences, context, count), count) for count in counts or [1])
-        head_s = self._product_s(setup.attention, shape.head_elements, sequences)
+        head_s = self._dense_s(shape.head_elements * shape.element_bytes, shape.head_elements, sequences)
         return Step(self._spec.layers * layer_s + head_s + _STEP_S + sequences * _TOKEN_S, count)
 
     def _layer_s(self, rows: float, sequences: float, context: float, count: int) -> float:
         setup, shape, device = self._setup, self._shape, self._hardware.device(self._setup.attention.device)
-        rows, sequences = rows / count, sequences / count
+        rows, sequences, context = rows / count, sequences / count, shape.seen(context)
         attending_s = math.hypot(
             max(sequences, 1 / count) * context * shape.kv_bytes / device.bytes_per_s,
-            rows * context * shape.attention_flops / device.attention_flops_per_s,
+            rows * context * self._spec.attention.pair_flops / device.attention_flops_per_s,
         )
-        own_s = self._product_s(setup.attention, shape.layer_elements, rows) + device.layer_s
+        own_s = self._dense_s(shape.layer_bytes, shape.layer_elements, rows) + device.layer_s
         own_s += attending_s * self._crowding(setup.attention)
         if not setup.experts.workers:
             return own_s + self._experts_s(rows)
@@ -78,11 +78,9 @@ class Timing:
         transfer_s = self._transfer_s(rows)
         return max(own_s + experts_s + transfer_s, count * computing_s, count * transfer_s)
 
-    def _product_s(self, pool: Pool, elements: int, rows: float) -> float:
-        alone_s = self._hardware.device(pool.device).product_s(
-            elements * self._shape.element_bytes, 2 * elements * rows
-        )
-        return alone_s * self._crowding(pool)
+    def _dense_s(self, size_bytes: float, elements: float, rows: float) -> float:
+        pool = self._setup.attention
+        return self._hardware.device(pool.device).product_s(size_bytes, 2 * elements * rows) * self._crowding(pool)
 
     def _crowding(self, pool: Pool) -> int:
         """How many workers of the pool share one device."""

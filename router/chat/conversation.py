@@ -35,9 +35,13 @@ def template_inputs(request: GenerateRequest, chat: ChatFormat) -> tuple[list[An
         {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": parameters_of(t)}}
         for t in offered_tools(request)
     ]
-    if tools and not chat.tools:
-        raise InvalidRequestError("this model's chat template has neither Granite's nor Hermes' tool calls", "tools")
+    if tools and not (chat.tools or chat.is_harmony):
+        raise InvalidRequestError(
+            "this model's chat template has neither Granite's, Hermes' nor gpt-oss's tool calls", "tools"
+        )
     options = json_object(request.template_options or "{}", "template_options", "chat_template_kwargs")
+    if "reasoning_effort" in options and "reasoning_effort" not in chat.template:
+        raise InvalidRequestError("this model's chat template has no reasoning_effort", "reasoning_effort")
     return [_message(message, chat) for message in request.messages], tools, options
 
 
@@ -48,6 +52,10 @@ def _message(message: Message, chat: ChatFormat) -> dict[str, Any]:
     optional = {"name": message.name, "tool_call_id": message.tool_call_id, "reasoning_content": message.reasoning}
     entry: dict[str, Any] = {"role": "system" if unknown_role else message.role, "content": message.content}
     entry |= {name: value for name, value in optional.items() if value}
+    if chat.is_harmony and message.reasoning:
+        entry["thinking"] = message.reasoning
+        if message.tool_calls and message.content:  # its template takes one of the two before a call
+            entry |= {"thinking": f"{message.reasoning}\n{message.content}", "content": ""}
     if calls := [{"name": call.name, "arguments": _arguments(call)} for call in message.tool_calls]:
         if chat.tools and "tool_calls" not in chat.template:  # it would leave them out
             entry["content"] += chat.tools.write([json.dumps(call, ensure_ascii=False) for call in calls])

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 THINK, END_THINK = "<think>", "</think>"
+START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL = _HARMONY = tuple(
+    f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call")
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ HERMES = ToolFormat(
     ("<tool_call>",), ("\n",), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")
 )
 _MARKERS = (THINK, END_THINK, "<|tool_call|>", "<tool_call>", "</tool_call>")
+_OTHER_ARGUMENTS = ("<arg_key>", "<function=")  # GLM and Qwen3-Coder put no JSON behind Hermes' opener
 
 
 class ChatFormat:
@@ -39,8 +43,11 @@ class ChatFormat:
 
     def __init__(self, template: str, added_token_id: Callable[[str], int | None]) -> None:
         self.template = template
-        self.tools = next((style for style in (GRANITE, HERMES) if style.openers[0] in template), None)
-        self.token_ids = {marker: token for marker in _MARKERS if (token := added_token_id(marker)) is not None}
+        self.is_harmony = CHANNEL in template and None not in map(added_token_id, _HARMONY)
+        styles = () if self.is_harmony or any(other in template for other in _OTHER_ARGUMENTS) else (GRANITE, HERMES)
+        self.tools = next((style for style in styles if style.openers[0] in template), None)
+        markers = _HARMONY if self.is_harmony else _MARKERS
+        self.token_ids = {marker: token for marker in markers if (token := added_token_id(marker)) is not None}
         self.thinks = THINK in template or END_THINK in template
         self._signs = {marker: chr(0xD800 + index) for index, marker in enumerate(self.token_ids)}
         self.signs_by_token = {self.token_ids[marker]: sign for marker, sign in self._signs.items()}

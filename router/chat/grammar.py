@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Tool
 from moesaic.router.chat.conversation import json_object, offered_tools, parameters_of
-from moesaic.router.chat.formats import END_THINK, THINK, ChatFormat
+from moesaic.router.chat.formats import CHANNEL, CONSTRAIN, END, END_THINK, MESSAGE, START, THINK, ChatFormat
 from moesaic.router.chat.parser import Opening
 
 # Given free whitespace, a model that is at a loss writes nothing else until its limit.
@@ -28,29 +28,56 @@ def is_call_forced(request: GenerateRequest) -> bool:
 def build_grammar(request: GenerateRequest, chat: ChatFormat, opening: Opening, tokenizer: LLTokenizer) -> str:
     """Calls are constrained even where the model is free not to make any, so every call parses."""
     builder = _Builder(chat, tokenizer)
-    choice, tools, bodies = request.tool_choice, offered_tools(request), []
-    forced = is_call_forced(request)
-    if request.json_schema and not forced:
+    tools = [tool for tool in offered_tools(request) if request.tool_choice.name in ("", tool.name)]
+    answer = "" if is_call_forced(request) else _ANY
+    if answer and request.json_schema:
         schema = json_object(request.json_schema, "the JSON schema", "response_format")
-        bodies.append(builder.rule(builder.strict_json(schema, "the JSON schema", "response_format")))
-    if chat.tools and tools:
-        several = not choice.name and (request.parallel_tool_calls or not request.HasField("parallel_tool_calls"))
-        call = builder.rule(" | ".join(builder.call(tool) for tool in tools if choice.name in ("", tool.name)))
-        further = f"({builder.pieces(chat.tools.between)} {call})*" if several else ""
-        calls = f"{builder.pieces(chat.tools.before)} {call} {further} {builder.pieces(chat.tools.after)}"
-        if forced or request.json_schema:
-            bodies.append(f"{builder.pieces(chat.tools.openers[:1])} {calls}")
-        else:
-            bodies += [_ANY, f"({' | '.join(map(builder.text_until, chat.tools.openers))}) {calls}"]
+        answer = builder.rule(builder.strict_json(schema, "the JSON schema", "response_format"))
+    start = (
+        _channels(builder, tools, answer)
+        if chat.is_harmony and request.messages
+        else _marked(builder, request, chat, opening, tools, answer)
+    )
+    grammar = "\n".join([f"start: {start}", *builder.rules])
+    if error := builder.error(grammar):
+        raise InvalidRequestError(f"the schemas cannot be enforced together: {error}", "tools")
+    return grammar
 
+
+def _marked(
+    builder: "_Builder", request: GenerateRequest, chat: ChatFormat, opening: Opening, tools: list[Tool], answer: str
+) -> str:
+    bodies = [answer] if answer else []
+    if style := chat.tools if tools else None:
+        is_parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
+        call = builder.rule(" | ".join(map(builder.call, tools)))
+        further = f"({builder.pieces(style.between)} {call})*" if is_parallel and not request.tool_choice.name else ""
+        opener = (
+            " | ".join(map(builder.text_until, style.openers)) if answer == _ANY else builder.pieces(style.openers[:1])
+        )
+        bodies.append(f"({opener}) {builder.pieces(style.before)} {call} {further} {builder.pieces(style.after)}")
     thoughts = ""
     if opening is not Opening.TEXT:
         thoughts = f"{builder.text_until(END_THINK)} /\\n{{0,2}}/"
         thoughts = thoughts if opening is Opening.THINKING else f"({builder.pieces([THINK])} {thoughts})?"
-    grammar = "\n".join([f"start: {thoughts} ({' | '.join(bodies)})", *builder.rules])
-    if error := builder.error(grammar):
-        raise InvalidRequestError(f"the schemas cannot be enforced together: {error}", "tools")
-    return grammar
+    return f"{thoughts} ({' | '.join(bodies)})"
+
+
+def _channels(builder: "_Builder", tools: list[Tool], answer: str) -> str:
+    """Harmony's. A call's recipient may stand before or after its channel, and there is one call in an answer."""
+    pieces = builder.pieces
+
+    def aside(channel: str) -> str:
+        return f"{pieces([CHANNEL, channel, MESSAGE])} {builder.text_until(END)} {pieces([START, 'assistant'])}"
+
+    bodies = [f"{pieces([CHANNEL, 'final', MESSAGE])} {answer}"] if answer else []
+    kind = f'(" json" | " "? {pieces([CONSTRAIN, "json"])})?'
+    for tool in tools:
+        recipient = f" to=functions.{tool.name}"
+        header = f"{pieces([CHANNEL, 'commentary', recipient])} | {pieces([recipient, CHANNEL, 'commentary'])}"
+        bodies.append(f"({header}) {kind} {pieces([MESSAGE])} {builder.arguments(tool)}")
+    preamble = f"({aside('commentary')})?" if tools and answer == _ANY else ""
+    return f"({aside('analysis')})* {preamble} ({' | '.join(bodies)})"
 
 
 class _Builder:
@@ -71,6 +98,10 @@ class _Builder:
         return self.rule(f"{_ANY} {self.pieces([marker])}", "" if marker in self._token_ids else "[lazy]")
 
     def call(self, tool: Tool) -> str:
+        header = f'{{"name": "{tool.name}", "arguments": '
+        return f'{json.dumps(header)} {self.arguments(tool)} "}}"'
+
+    def arguments(self, tool: Tool) -> str:
         schema = {"type": "object"} | parameters_of(tool)
         if schema["type"] != "object":
             raise InvalidRequestError(f"the parameters of the tool '{tool.name}' must be of type object", "tools")
@@ -78,8 +109,7 @@ class _Builder:
             arguments = self.strict_json(schema, f"the parameters of the tool '{tool.name}'", "tools")
         elif self.error(f"start: {(arguments := _json(schema, lenient=True))}"):
             arguments = _json({"type": "object"})
-        header = f'{{"name": "{tool.name}", "arguments": '
-        return f'{json.dumps(header)} {self.rule(arguments)} "}}"'
+        return self.rule(arguments)
 
     def strict_json(self, schema: dict[str, Any], what: str, param: str) -> str:
         if error := self.error(f"start: {_json(schema)}"):

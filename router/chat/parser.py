@@ -4,6 +4,7 @@ import enum
 import re
 import secrets
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat.formats import END_THINK, THINK, ChatFormat
@@ -28,6 +29,19 @@ class Opening(enum.Enum):
         return cls.THINKING if ending.endswith(THINK) else cls.MAY_THINK
 
 
+class Parser(Protocol):
+    signs_by_token: dict[int, str]
+    calls: int
+    is_calling: bool
+
+    def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
+        """Add to `reply` what is now certain."""
+
+
+def start_call(reply: GenerateReply, index: int, name: str) -> None:
+    reply.tool_calls.add(index=index, id=f"call_{secrets.token_hex(12)}", name=name)
+
+
 class AnswerParser:
     """The result does not depend on how the text is cut into pieces. White space beside a marker is dropped."""
 
@@ -47,7 +61,6 @@ class AnswerParser:
         self._depth, self._in_string, self._escaped = 0, False, False
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
-        """Add to `reply` what is now certain."""
         self._held += piece
         while self._state(reply, last):
             pass
@@ -81,7 +94,7 @@ class AnswerParser:
     def _header(self, reply: GenerateReply, last: bool) -> bool:
         if not (match := _CALL_HEADER.search(self._held)):
             return False
-        reply.tool_calls.add(index=self.calls, id=f"call_{secrets.token_hex(12)}", name=match[1])
+        start_call(reply, self.calls, match[1])
         self.calls += 1
         self._state, self._held = self._arguments, self._held[match.end() :]
         return True

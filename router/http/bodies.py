@@ -147,6 +147,7 @@ class ChatBody(GenerationBody, Conversation):
     top_logprobs: int = 0
     tool_choice: Literal["auto", "required", "none"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
 
     def requests(self) -> list[GenerateRequest]:
         if self.top_logprobs and not self.logprobs:
@@ -158,6 +159,10 @@ class ChatBody(GenerationBody, Conversation):
             self.parallel_tool_calls,
             self.chat_template_kwargs,
         )
+        if self.reasoning_effort:
+            options["template_options"] = {"reasoning_effort": self.reasoning_effort} | (
+                self.chat_template_kwargs or {}
+            )
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         return [build_request(self.messages, options)]

@@ -12,7 +12,7 @@ import torch
 from moesaic.cluster.convert import Options, convert
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.kernels.formats import Quantization
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 from moesaic.workers.quantization import writer
 from moesaic.workers.quantization.rounding import round_calibrated
 from tests.support.checkpoints import write_granite

@@ -10,8 +10,8 @@ from moesaic.cluster.layout import lay_out
 from moesaic.cluster.memory import usable_bytes
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.settings import RoceSettings
-from moesaic.workers.models.families import open_model
-from moesaic.workers.models.spec import ExpertWeights
+from moesaic.workers.models.model import open_model
+from moesaic.workers.models.weights import ExpertWeights
 
 GIB = 1 << 30
 SMALL = [Node("a", "host-a", 2, 8 * GIB)]
@@ -64,7 +64,7 @@ def test_what_can_never_fit_is_named(lay, override, cause):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_experts_that_outgrow_their_node_share_what_it_has_left(tiny, workers):
     model, config = open_model(tiny), load_config(None, [f"experts.workers={workers}"])
-    model = replace(model, weights=replace(model.weights, layers=tuple(map(enlarged, model.weights.layers))))
+    model = replace(model, weights=replace(model.weights, stack=tuple(map(enlarged, model.weights.stack))))
     layout = lay_out(config, model, SMALL)
     budgets = [worker.settings.dram_bytes for worker in layout.workers if worker.need.dram_bytes]
     assert len(budgets) == max(workers, 1)
@@ -94,8 +94,8 @@ def test_a_survivor_takes_only_the_memory_that_its_node_has_left(lay):
 
 def enlarged(layer):
     """With experts of 768 MiB."""
-    matrix = replace(layer.experts[0].gate, shape=(8192, 8192))
-    return replace(layer, experts=(ExpertWeights(matrix, matrix, matrix),) * len(layer.experts))
+    matrix = replace(layer.routed.experts[0].gate, shape=(8192, 8192))
+    return replace(layer, routed=replace(layer.routed, experts=(ExpertWeights(matrix, matrix, matrix),) * 8))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from moesaic.cluster.planning.shape import Shape
 from moesaic.protos.errors import MoesaicError
 from moesaic.workers.exchange.payloads import BufferPool
 from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import TINY
 from tests.support.clusters import start_cluster
 from tests.support.processes import moesaic
@@ -36,7 +36,7 @@ def plan(*arguments):
 
 def test_sizes_from_the_config_are_those_of_the_checkpoint(tiny):
     shape, weights = Shape.of(tiny, Config()), open_model(tiny).weights
-    assert shape.dense_bytes == 4 * weights.dense_elements
+    assert shape.dense_bytes == weights.dense_bytes(4)
     assert shape.all_experts_bytes == sum(
         e.nbytes for layer in weights.layers for x in layer.experts for e in x.extents
     )

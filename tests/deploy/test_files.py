@@ -10,7 +10,7 @@ from moesaic.cluster.config import Config
 from moesaic.cluster.config_loader import load_config
 from moesaic.cluster.housing import Node
 from moesaic.cluster.layout import lay_out
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -34,13 +34,18 @@ TINY = {
 }
 
 
+@torch.no_grad()
+def randomize(model):
+    for name, tensor in [*model.named_parameters(), *((n, b) for n, b in model.named_buffers() if "bias" in n)]:
+        mean = 1 if "norm" in name else -1 if "e_score" in name else 0
+        tensor.normal_(mean, 0.3 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
+    return model
+
+
 def write_granite(folder, dtype=torch.float32, save_options=None, **changes):
     torch.manual_seed(0)
     kind = GraniteMoeSharedConfig if changes.get("shared_intermediate_size") else GraniteMoeConfig
-    model = AutoModelForCausalLM.from_config(kind(**TINY | changes))
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5)
+    model = randomize(AutoModelForCausalLM.from_config(kind(**TINY | changes)))
     model.to(dtype).save_pretrained(folder, **save_options or {})
     return write_tokenizer(folder, byte_level())
 

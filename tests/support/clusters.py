@@ -18,7 +18,7 @@ from moesaic.router.client import Client
 from moesaic.router.server import RouterServer
 from moesaic.workers.attention.worker import AttentionWorker
 from moesaic.workers.experts.worker import ExpertWorker
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 
 LOOPBACK = "127.0.0.1"
 

@@ -10,7 +10,7 @@ from moesaic.workers.attention.runner import ModelRunner
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.kernels.select import load_kernels
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 
 BLOCKS = 200
 
@@ -26,7 +26,7 @@ def assemble(model, kernels, graphs=lambda decoder, cache, experts: (), max_rows
 def scored_tokens(runner, jobs, batch_tokens=512):
     """For each job, the entries of its prompt and its answer. The jobs must ask for log-probabilities."""
     entries = [[] for _ in jobs]
-    for step in run_steps(runner, BLOCKS, jobs, batch_tokens):
+    for step in run_steps(runner, BLOCKS, jobs, batch_tokens, runner.pipeline.decoder.spec.freed_window):
         for progress in step:
             entries[progress.job_id] += [*progress.prompt_logprobs, *[progress.logprob] * progress.HasField("token_id")]
     return entries

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from bench.gpu.device import DEVICE, ON_GPU
-from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.formats import ExpertFormat, Quantization, Routing
+from moesaic.workers.kernels.interface import Quantized
 from moesaic.workers.kernels.select import load_gpu_kernels
 
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter miscomputes bfloat16
@@ -50,7 +51,7 @@ def _move(value, device, moved):
     if isinstance(value, torch.Tensor):
         moved.append((value, value.to(device, copy=True)))
         return moved[-1][1]
-    if isinstance(value, ExpertFormat):
+    if isinstance(value, ExpertFormat | Routing | Quantized | Quantization):
         return value
     if dataclasses.is_dataclass(value):
         return type(value)(**{name: _move(field, device, moved) for name, field in vars(value).items()})

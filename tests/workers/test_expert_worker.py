@@ -6,7 +6,7 @@ import pytest
 from moesaic.protos.errors import CheckpointError, UnavailableError
 from moesaic.workers.experts.worker import ExpertWorker
 from moesaic.workers.models import tensors
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 from moesaic.workers.models.tensors import read_tensor
 from tests.support.clusters import local_layout, start_cluster
 
@@ -18,7 +18,7 @@ def test_a_worker_reads_only_its_own_experts(tiny, monkeypatch):
     )
     ExpertWorker(local_layout(tiny).workers[-1].settings, [(0, 3), (2, 7)]).close()
     layers = open_model(tiny).weights.layers
-    assert read == {*layers[0].experts[3], *layers[2].experts[7]}
+    assert read == {*layers[0].experts[3].extents, *layers[2].experts[7].extents}
 
 
 def test_a_worker_refuses_another_checkpoint(tiny):

@@ -7,7 +7,7 @@ import torch
 
 from bench.gpu.device import ON_GPU
 from bench.workers import new_job
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import reference_logprobs, write_granite
 from tests.support.runners import assemble, scored_tokens
 from tests.support.triton import HALF, triton_kernels

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from moesaic.protos.blocks import blocks_for
+from moesaic.protos.blocks import blocks_for, window_reserve
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.settings import AttentionSettings
@@ -43,8 +43,8 @@ def assemble_runner(
                 f"the GPU has {left_bytes >> 20:,} MiB left, too little for the KV cache: lower attention.kv_cache,"
                 " attention.max_batch_tokens or experts.hbm"
             )
-    if not (blocks := budget_bytes // decoder.block_bytes):
-        raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes is less than one block")
+    if (blocks := budget_bytes // decoder.block_bytes) <= window_reserve(decoder.spec.freed_window):
+        raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens")
     cache = new_cache(decoder, blocks)
     recorded: list[Recorded] = []
     most_rows = min(settings.max_running, settings.max_batch_tokens)
@@ -63,7 +63,7 @@ def assemble_runner(
 
 def new_cache(decoder: Decoder, blocks: int) -> list[Tensor]:
     kernels = decoder.kernels
-    return list(allocate((decoder.spec.layers, blocks, *decoder.block_shape), kernels.dtype, kernels.device))
+    return list(allocate((decoder.spec.block_layers, blocks, *decoder.block_shape), kernels.dtype, kernels.device))
 
 
 def _rehearse(decoder: Decoder, experts: Experts, settings: AttentionSettings) -> None:

@@ -250,7 +250,7 @@ class Engine:
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            used_blocks=pool.total - pool.free,
-            total_blocks=pool.total,
+            used_blocks=min(pool.total - pool.free, scheduler.capacity),
+            total_blocks=scheduler.capacity,
             queued_s=time.monotonic() - arrived_s if arrived_s else 0,
         )

@@ -15,7 +15,7 @@ from torch import Tensor, float32, int32
 
 from moesaic.workers.attention.batch import HostBatch
 from moesaic.workers.exchange.seam import Experts, Handle, Waits
-from moesaic.workers.kernels.interface import Capture, Paging
+from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.kernels.memory import allocate, upload
 from moesaic.workers.kernels.streams import SideStream
 from moesaic.workers.models.decoder import Batch, Decoder, Pass, finish
@@ -52,8 +52,8 @@ class DecodeGraphs:
     ) -> None:
         most, device = min(most_rows, _SIZES[-1]), decoder.kernels.device
         self._sizes = (*(size for size in _SIZES if size < most), most)
-        self._tokens = allocate((3, most), int32, device)
-        self._blocks = allocate((most, decoder.most_blocks), int32, device)
+        self._tokens = allocate((2 + decoder.tables, most), int32, device)
+        self._blocks = allocate((decoder.tables, most, decoder.most_blocks), int32, device)
         self._rows = allocate((most, decoder.spec.width), decoder.kernels.dtype, device)
         self._counting = torch.arange(most + 1, dtype=int32, device=device)
         recorder = _Recorder(decoder, experts, most, capture)
@@ -61,9 +61,9 @@ class DecodeGraphs:
 
         stream = SideStream(device)  # the default stream cannot be captured
         for size in reversed(self._sizes):  # the smaller then fit in the memory of the larger
-            token_ids, positions, slots = self._tokens[:, :size]
-            paging = Paging(positions, slots, self._counting[: size + 1], self._blocks[:size])
-            batch = Batch(token_ids, paging, self._counting[:size])
+            batch = Batch.of(
+                self._tokens[:, :size], self._counting[: size + 1], self._blocks[:, :size], self._counting[:size]
+            )
             finish(decoder.forward(batch, cache, experts))  # no kernel may be compiled or loaded during a capture
             stream.follow_compute()
             stream.finish()
@@ -75,16 +75,16 @@ class DecodeGraphs:
                 self._replays[size] = recorder.end()
 
     def can_run(self, batch: HostBatch) -> bool:
-        return batch.is_decode and len(batch.blocks) <= self._sizes[-1]
+        return batch.is_decode and batch.sequences <= self._sizes[-1]
 
     def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""
-        count, width = batch.blocks.shape
+        _, count, width = batch.blocks.shape
         size = self._sizes[bisect.bisect_left(self._sizes, count)]
         # Padding repeats the last row, so it wakes no further expert, and writes the same bits to the same slot.
         padded = np.minimum(np.arange(size), count - 1)
         self._tokens[:, :size].copy_(upload(batch.tokens.take(padded, axis=1), self._tokens.device))
-        self._blocks[:size, :width].copy_(upload(batch.blocks[padded], self._blocks.device))
+        self._blocks[:, :size, :width].copy_(upload(batch.blocks.take(padded, axis=1), self._blocks.device))
         for action in self._replays[size]:
             if isinstance(action, int):
                 yield action

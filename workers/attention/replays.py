@@ -12,7 +12,7 @@ from torch import Tensor
 
 from moesaic.workers.attention.batch import HostBatch
 from moesaic.workers.exchange.seam import Experts, Handle, Phases, Waits
-from moesaic.workers.kernels.interface import Capture, Paging
+from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Batch, Decoder, Pass, finish
 
@@ -23,6 +23,7 @@ class _Stretch(NamedTuple):
     replay: Callable[[], object]
     layer: int
     handle: Handle  # of the call that it prepares
+    meanwhile: Callable[[], object] = lambda: None  # a shared expert, while that call is away
 
 
 class _Step(NamedTuple):
@@ -34,8 +35,8 @@ class _Step(NamedTuple):
 class DecodeReplays:
     def __init__(self, decoder: Decoder, cache: list[Tensor], experts: Experts, capture: Capture) -> None:
         self._decoder, self._cache, self._experts, self._capture = decoder, cache, experts, capture
-        self._tokens = allocate((3, _MOST_ROWS), torch.int32)
-        self._blocks = allocate((_MOST_ROWS, decoder.most_blocks), torch.int32)
+        self._tokens = allocate((2 + decoder.tables, _MOST_ROWS), torch.int32)
+        self._blocks = allocate((decoder.tables, _MOST_ROWS, decoder.most_blocks), torch.int32)
         self._counting = torch.arange(_MOST_ROWS + 1, dtype=torch.int32)
         self._floats = allocate((2, _MOST_ROWS, decoder.spec.width), torch.float32)
         self._steps: dict[int, _Step] = {}
@@ -43,13 +44,13 @@ class DecodeReplays:
         self._generation = 0
 
     def can_run(self, batch: HostBatch) -> bool:
-        recordable = (not self._phases or self._phases.can_record) and not self._decoder.spec.shared_width
-        return recordable and batch.is_decode and len(batch.blocks) <= _MOST_ROWS
+        recordable = not self._phases or self._phases.can_record
+        return recordable and batch.is_decode and batch.sequences <= _MOST_ROWS
 
     def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""
-        size, width = batch.blocks.shape
-        self._tokens.numpy()[:, :size], self._blocks.numpy()[:size, :width] = batch.tokens, batch.blocks
+        _, size, width = batch.blocks.shape
+        self._tokens.numpy()[:, :size], self._blocks.numpy()[:, :size, :width] = batch.tokens, batch.blocks
         embedded, residual = self._floats[:, :size]
         embedded.copy_(self._decoder.embed(self._tokens[0, :size]))
         residual.zero_()
@@ -59,9 +60,10 @@ class DecodeReplays:
             self._steps[size] = self._record(embedded, residual)
         step = self._steps[size]
         if phases := self._phases:
-            for replay, layer, handle in step.stretches:
+            for replay, layer, handle, meanwhile in step.stretches:
                 replay()
                 phases.start(handle)
+                meanwhile()
                 yield layer
                 phases.wait(handle)
         step.last_replay()
@@ -69,9 +71,9 @@ class DecodeReplays:
 
     def _record(self, embedded: Tensor, residual: Tensor) -> _Step:
         size = len(embedded)
-        token_ids, positions, slots = self._tokens[:, :size]
-        paging = Paging(positions, slots, self._counting[: size + 1], self._blocks[:size])
-        batch = Batch(token_ids, paging, self._counting[:size])
+        batch = Batch.of(
+            self._tokens[:, :size], self._counting[: size + 1], self._blocks[:, :size], self._counting[:size]
+        )
         stretches: list[_Stretch] = []
         experts = _Cutter(self._phases, self._capture, stretches) if self._phases else self._experts
         self._capture.begin()
@@ -95,6 +97,8 @@ class _Cutter:
         return handle
 
     def combine(self, handle: Handle) -> Tensor:
+        self._stretches[-1] = self._stretches[-1]._replace(meanwhile=self._capture.end())
+        self._capture.begin()
         return self._phases.gather(handle)
 
     def close(self) -> None:

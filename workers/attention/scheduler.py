@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, extend_block_keys
+from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, extend_block_keys, window_reserve
 from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.attention.waiting import WaitingQueue
+from moesaic.workers.attention.windows import Windows
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,12 @@ class Scheduler:
     mid-prefill, and a long prompt takes only what decoding leaves of the budget.
     """
 
-    def __init__(self, pool: BlockPool, max_batch_tokens: int, max_running: int, prefix_cache: bool) -> None:
+    def __init__(
+        self, pool: BlockPool, max_batch_tokens: int, max_running: int, prefix_cache: bool, window: int = 0
+    ) -> None:
         self.pool = pool
+        self.capacity = pool.total - window_reserve(window)  # for one sequence's tokens, in blocks
+        self._window, self._windows = window, Windows(pool, window)
         self.max_batch_tokens = max_batch_tokens
         self.running: list[Sequence] = []
         self.waiting = WaitingQueue()
@@ -30,7 +35,7 @@ class Scheduler:
         self._prefix_cache = prefix_cache
 
     def can_ever_fit(self, sequence: Sequence) -> bool:
-        return blocks_for(sequence.max_length) <= self.pool.total
+        return blocks_for(sequence.max_length) <= self.capacity
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.add(sequence)
@@ -44,14 +49,18 @@ class Scheduler:
     def forget_cache(self) -> None:
         """After a plan that was never committed, whose blocks are published but not filled. Only when it is empty."""
         self.pool = BlockPool(self.pool.total)
+        self._windows = Windows(self.pool, self._window)
 
     def plan(self) -> Plan:
+        for sequence in self.running:
+            self._windows.slide(sequence)
         preemptions = self._grow_running()
         chunks: list[Chunk] = []
         budget = self.max_batch_tokens
         while budget and (len(chunks) < len(self.running) or self._admit_next()):
             sequence = self.running[len(chunks)]
-            chunk = Chunk(sequence, sequence.computed, min(len(sequence.tokens), sequence.computed + budget))
+            end = self._windows.extend(sequence, min(len(sequence.tokens), sequence.computed + budget))
+            chunk = Chunk(sequence, sequence.computed, end)
             self._publish(chunk)
             chunks.append(chunk)
             self.waiting.charge(sequence, chunk.end - chunk.start)
@@ -72,8 +81,9 @@ class Scheduler:
         while index < len(self.running):
             sequence = self.running[index]
             missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-            if self.pool.can_allocate(missing):
+            if self.pool.can_allocate(missing + self._windows.missing(sequence, sequence.computed + 1)):
                 sequence.blocks += self.pool.allocate(missing)
+                self._windows.extend(sequence, sequence.computed + 1)
                 index += 1
             else:
                 self._release(self.running[-1])
@@ -87,12 +97,16 @@ class Scheduler:
         found = []
         if self._prefix_cache:
             found = self.pool.find(_keys(sequence)[: sequence.next_logits // BLOCK_TOKENS])
-        missing = blocks_for(len(sequence.tokens)) - len(found)
-        # One spare block for each running sequence, or the newcomer's prefill would soon be thrown away.
-        if not self.pool.can_allocate(missing + len(self.running), found):
+        count, in_window = self._windows.find(sequence.block_keys[: len(found)])
+        found, missing, tables = found[:count], blocks_for(len(sequence.tokens)) - count, 1 + bool(self._window)
+        first_window = window_reserve(self._window) - len(in_window)  # so that its prefill can go on
+        # Spare blocks for each running sequence, or the newcomer's prefill would soon be thrown away.
+        if not self.pool.can_allocate(missing + first_window + tables * len(self.running), found + in_window):
             return False
+        self.pool.allocate(0, in_window)
         sequence.blocks = self.pool.allocate(missing, found)
-        sequence.computed = len(found) * BLOCK_TOKENS
+        sequence.computed = count * BLOCK_TOKENS
+        self._windows.adopt(sequence, in_window)
         self.waiting.take(sequence)
         self.running.append(sequence)
         return True
@@ -105,8 +119,10 @@ class Scheduler:
             sequence = chunk.sequence
             for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
                 self.pool.publish(sequence.blocks[index], _keys(sequence)[index])
+                self._windows.publish(sequence, index, sequence.block_keys[index])
 
     def _release(self, sequence: Sequence) -> None:
+        self._windows.release(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = 0

@@ -36,6 +36,8 @@ class Sequence:
         self.next_logits = job.resumption.scored if scores_prompt else len(self.tokens) - 1
         self.computed = 0  # how many of `tokens` are in the KV cache
         self.blocks: list[int] = []
+        self.window_blocks: list[int] = []  # of the layers with a window, as far as this step goes
+        self.window_freed = 0  # how many of those, from the first on, are no longer its own
         self.block_keys: list[bytes] = []
 
     @property

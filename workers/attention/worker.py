@@ -46,7 +46,9 @@ class AttentionWorker:
             kv_bytes = 0 if attention.kv_cache_may_shrink else attention.kv_cache_bytes
             self._experts = LocalExperts(model, kernels, max_rows, budgets_on(kernels.device, settings, kv_bytes))
         runner, blocks = assemble_runner(decoder, self._experts, attention, timeline)
-        scheduler = Scheduler(BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache)
+        scheduler = Scheduler(
+            BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache, model.spec.freed_window
+        )
         if isinstance(self._experts, LocalExperts):
             self._experts.store.forget_calls()
             engine.start(scheduler, runner)

@@ -9,7 +9,7 @@ from moesaic.protos.settings import WorkerSettings
 from moesaic.protos.version import __version__
 from moesaic.workers.exchange.wire import LinkError
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from moesaic.workers.experts.residency import Key, Scores
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 logger = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import HUGE_PAGE_BYTES, allocate
 from moesaic.workers.kernels.streams import SideStream
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 from moesaic.workers.models.shards import buffer_bytes
-from moesaic.workers.models.spec import ExpertWeights
-from moesaic.workers.models.tensors import read_matrices
+from moesaic.workers.models.tensors import read_expert
+from moesaic.workers.models.weights import ExpertWeights
 
 MOST_READERS = 4  # enough to keep a disk busy while some repack
 
@@ -50,8 +50,8 @@ class Loader:
         if weights:
             if not hasattr(self._own, "buffer"):
                 self._own.buffer = _new_buffer(self._buffer_bytes)
-            gate, up, down = read_matrices(weights, self._kernels.dtype, self._own.buffer, self._direct)
-            self._kernels.pack_expert(weights.format, gate, up, down, blobs[-1])
+            parts = read_expert(weights, self._kernels.dtype, self._own.buffer, self._direct)
+            self._kernels.pack_expert(weights.format, parts, blobs[-1])
         for source, target in itertools.pairwise(reversed(blobs)):
             with self._stream.current():
                 target.copy_(source, non_blocking=True)

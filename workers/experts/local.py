@@ -12,7 +12,7 @@ from moesaic.workers.experts.store import open_store
 from moesaic.workers.experts.tiers import Budget
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import allocate
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 
 class _Call(NamedTuple):

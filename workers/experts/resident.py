@@ -16,7 +16,7 @@ from moesaic.workers.experts.residency import Key
 from moesaic.workers.experts.tiers import Budget
 from moesaic.workers.kernels.interface import LATER, ExpertTable, Kernels
 from moesaic.workers.kernels.memory import allocate, upload
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 
 class _Layer(NamedTuple):

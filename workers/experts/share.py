@@ -12,7 +12,7 @@ from moesaic.workers.experts.store import ExpertStore, bytes_of, open_store, set
 from moesaic.workers.experts.tiered import TieredExperts
 from moesaic.workers.experts.tiers import Budget
 from moesaic.workers.kernels.interface import Kernels
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 
 class Share:

@@ -14,7 +14,7 @@ from moesaic.workers.experts.tiered import TieredExperts
 from moesaic.workers.experts.tiers import Budget
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 _GPU_WORKING_BYTES = 3 << 30  # for a step's buffers, graphs and links
 

@@ -16,7 +16,7 @@ from moesaic.workers.experts.tiers import Budget, Tier
 from moesaic.workers.experts.traffic import Traffic
 from moesaic.workers.kernels.interface import LATER, ExpertTable, Kernels
 from moesaic.workers.kernels.memory import upload
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 _MOST_PASSING = 8  # loads for one call at a time, and as many prefetches
 _PATIENCE_CALLS = 5  # other callers may come before a prefetch's layer, or that layer may have no row for this worker

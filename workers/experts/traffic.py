@@ -11,7 +11,7 @@ from moesaic.protos.errors import CheckpointError
 from moesaic.workers.experts.loader import Loader
 from moesaic.workers.experts.residency import Key
 from moesaic.workers.experts.tiers import Pool, Tier
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 
 
 @dataclass

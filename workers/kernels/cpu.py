@@ -1,14 +1,15 @@
 """The operations on the C++ kernels in `native/`, which take tensors as addresses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, float32, int32, uint8
 
 from moesaic.protos.blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
-from moesaic.workers.kernels.formats import ExpertFormat
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
+from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Routing
+from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate
 
 
@@ -17,6 +18,20 @@ def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     if tensor.dtype is not dtype or not tensor.is_contiguous() or (shape and tensor.shape != shape):
         raise ValueError(f"expected a contiguous {dtype} {shape}, got {tensor.dtype} {tuple(tensor.shape)}")
     return tensor.data_ptr()
+
+
+def _optional(tensor: Tensor | None, length: int) -> int:
+    return 0 if tensor is None else _address(tensor, float32, length)
+
+
+def _pages(paging: Paging, tokens: int) -> tuple[int, ...]:
+    sequences, most_blocks = paging.blocks.shape
+    starts, positions = _address(paging.starts, int32, sequences + 1), _address(paging.positions, int32, tokens)
+    return sequences, starts, positions, _address(paging.blocks, int32), most_blocks
+
+
+def _row_format(matrix: Matrix) -> tuple[int, ...]:
+    return matrix.inputs, *(matrix.quantization or PLAIN)
 
 
 class CpuKernels:
@@ -39,16 +54,23 @@ class CpuKernels:
         self._empty = torch.empty
         return self._recording.replay
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weight.shape
-        data = allocate((self._native.matrix_bytes(outputs, inputs),), uint8)
-        self._native.pack(_address(weight, self.dtype), outputs, inputs, data.data_ptr())
-        return Matrix(data, outputs, inputs, None if bias is None else bias.float())
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
+    ) -> Matrix:
+        shape = Matrix.of(weight, weight, bias, heads, quantized)
+        data = allocate((heads, self._native.matrix_bytes(shape.outputs, _row_format(shape))), uint8)
+        for own, room in zip(weight.chunk(heads), data, strict=True):
+            source = _address(own, int32 if quantized else self.dtype)
+            self._native.pack(source, shape.outputs, _row_format(shape), room.data_ptr())
+        return replace(shape, data=data)
 
     def expert_bytes(self, form: ExpertFormat) -> int:
         return self._native.expert_bytes(form.numbers)
 
-    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
+    def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
+        gate, up, down, *biases = parts
+        for bias in biases:  # padded to a cache line
+            blob[-4 * (form.biases + -form.biases % 16) :].view(float32)[: form.biases] = bias
         dtype, gated_row, down_row = self.dtype, form.width, form.inner
         if form.gated and form.down:
             dtype, gated_row, down_row = int32, form.gated.row_words(form.width), form.down.row_words(form.inner)
@@ -69,16 +91,21 @@ class CpuKernels:
         words = panels[ids // columns, :, ids % columns].contiguous()
         return words.view(self.dtype)[:, : matrix.inputs].float().contiguous()
 
-    def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
+    def new_rows(self, count: int, width: int) -> Tensor:
+        return self._empty(count, width, dtype=self.dtype)
+
+    def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
         tokens = rows.shape[0]
-        out = self._empty(tokens, matrix.outputs, dtype=float32)
+        out = self._empty(tokens, matrix.heads * matrix.outputs, dtype=self.dtype if rounded else float32)
         self._native.linear(
-            _address(rows, self.dtype, tokens, matrix.inputs),
+            _address(rows, self.dtype, tokens, matrix.heads * matrix.inputs),
             tokens,
             matrix.data.data_ptr(),
+            matrix.heads,
             matrix.outputs,
-            matrix.inputs,
-            0 if matrix.bias is None else _address(matrix.bias, float32, matrix.outputs),
+            _row_format(matrix),
+            _optional(matrix.bias, matrix.outputs),
+            int(rounded),
             out.data_ptr(),
         )
         return out
@@ -98,6 +125,16 @@ class CpuKernels:
         )
         return out
 
+    def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
+        (tokens, width), first = qkv.shape, 0
+        address = _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim)
+        for count, weight in zip((heads.query_heads, heads.kv_heads), weights, strict=False):
+            runs = count * heads.dim // len(weight), len(weight)
+            self._native.norm_runs(address, tokens, width, first, *runs, _address(weight, float32), eps)
+            first += count * heads.dim
+        if clip:
+            self._native.clip(address, tokens, width, clip)
+
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
         tokens = qkv.shape[0]
         queries = self._empty(tokens, heads.query_heads * heads.dim, dtype=self.dtype)
@@ -108,6 +145,7 @@ class CpuKernels:
             heads.kv_heads,
             heads.dim,
             _address(rotations, float32),
+            rotations.shape[1],
             _address(paging.positions, int32, tokens),
             _address(paging.slots, int32, tokens),
             _address(cache, self.dtype),
@@ -115,9 +153,10 @@ class CpuKernels:
         )
         return queries
 
-    def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+    def attend(
+        self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         tokens = queries.shape[0]
-        sequences, most_blocks = paging.blocks.shape
         out = self._empty(*queries.shape, dtype=self.dtype)
         self._native.attend(
             _address(queries, self.dtype, tokens, heads.query_heads * heads.dim),
@@ -125,28 +164,60 @@ class CpuKernels:
             heads.kv_heads,
             heads.dim,
             _address(cache, self.dtype),
-            sequences,
-            _address(paging.starts, int32, sequences + 1),
+            *_pages(paging, tokens),
+            scale,
+            heads.window,
+            _optional(sinks, heads.query_heads),
+            out.data_ptr(),
+        )
+        return out
+
+    def rope_latent(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        norm: Tensor,
+        eps: float,
+        rotations: Tensor,
+        paging: Paging,
+        cache: Tensor,
+    ) -> Tensor:
+        (tokens, width), rank, rotary = queries.shape, len(norm), rotations.shape[1]
+        rotated = self._empty(tokens, width, dtype=self.dtype)
+        self._native.rope_latent(
+            (width // rotary, rank, rotary),
+            _address(queries, float32),
+            _address(latents, float32, tokens, rank + rotary),
+            tokens,
+            _address(norm, float32),
+            eps,
+            _address(rotations, float32),
             _address(paging.positions, int32, tokens),
-            _address(paging.blocks, int32),
-            most_blocks,
+            _address(paging.slots, int32, tokens),
+            _address(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
+            rotated.data_ptr(),
+        )
+        return rotated
+
+    def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+        (tokens, heads, rank), rotary = absorbed.shape, rotated.shape[2]
+        out = self._empty(tokens, heads * rank, dtype=self.dtype)
+        self._native.attend_latent(
+            (heads, rank, rotary),
+            _address(absorbed, self.dtype),
+            _address(rotated, self.dtype, tokens, heads, rotary),
+            _address(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
+            *_pages(paging, tokens),
             scale,
             out.data_ptr(),
         )
         return out
 
-    def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
-        tokens = rows.shape[0]
-        ids, weights = self._empty(tokens, top_k, dtype=int32), self._empty(tokens, top_k, dtype=float32)
-        self._native.gate(
-            _address(rows, self.dtype, tokens, matrix.inputs),
-            tokens,
-            matrix.data.data_ptr(),
-            matrix.outputs,
-            matrix.inputs,
-            top_k,
-            ids.data_ptr(),
-            weights.data_ptr(),
+    def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        tokens, experts, logits = rows.shape[0], matrix.outputs, self.linear(rows, matrix)
+        ids, weights = (self._empty(tokens, routing.top_k, dtype=dtype) for dtype in (int32, float32))
+        self._native.route(
+            routing, logits.data_ptr(), tokens, experts, _optional(bias, experts), ids.data_ptr(), weights.data_ptr()
         )
         return ids, weights
 

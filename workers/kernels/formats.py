@@ -1,4 +1,4 @@
-"""The forms that an expert's weights can take. A quantized one changes only the kernel."""
+"""The forms that weights can take, and the rules of routing. A quantized form changes only the kernel."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +10,13 @@ GROUP_MULTIPLE = 32
 class Quantization(NamedTuple):
     """A weight is (level - zero) * scale, with a scale and a zero for each `group` inputs of a row.
 
-    Such a matrix is int32. A row is its unsigned levels, lowest bits first; then a word for each group, which is the
-    scale's float32 with the zero in place of its lowest byte; then padding to 16 bytes.
+    Such a matrix is int32. A row is its levels, lowest bits first; then a word for each group, which is the scale's
+    float32; then padding to 16 bytes. Integer levels are unsigned, and their zero takes the scale's lowest byte.
     """
 
     bits: int  # 4 or 8
     group: int
+    floats: bool = False  # the levels are e2m1 or e4m3 numbers, and have no zero
 
     def level_words(self, inputs: int) -> int:
         return inputs * self.bits // 32
@@ -25,20 +26,57 @@ class Quantization(NamedTuple):
         return words + -words % 4
 
 
+PLAIN = Quantization(0, 0)  # how kernels are told that there is none
+
+
+def row_bytes(inputs: int, quantization: Quantization | None, element_bytes: int) -> int:
+    return 4 * quantization.row_words(inputs) if quantization else inputs * element_bytes
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), with gate at most `limit` and up within it."""
+
+    limit: float
+    alpha: float
+
+
 @dataclass(frozen=True)
 class ExpertFormat:
     width: int
     inner: int
     gated: Quantization | None = None  # of the gate and up matrices
     down: Quantization | None = None  # None if and only if `gated` is
+    clamp: Clamp | None = None  # without one, the activation is silu(gate) * up
+    biased: bool = False
 
-    def matrix_bytes(self, element_bytes: int) -> tuple[int, int]:
-        """Of the gate and up matrices together, and of the down matrix, without a kernel set's own padding."""
-        if self.gated and self.down:
-            return 8 * self.inner * self.gated.row_words(self.width), 4 * self.width * self.down.row_words(self.inner)
-        return 2 * self.inner * self.width * element_bytes, self.width * self.inner * element_bytes
+    @property
+    def biases(self) -> int:
+        """How many float32s follow the matrices: the gate's, up's and down's."""
+        return self.biased * (2 * self.inner + self.width)
+
+    def part_bytes(self, element_bytes: int) -> tuple[int, int, int]:
+        """Of the gate and up matrices together, the down matrix and the biases, without a kernel set's own padding."""
+        gated_bytes = 2 * self.inner * row_bytes(self.width, self.gated, element_bytes)
+        down_bytes = self.width * row_bytes(self.inner, self.down, element_bytes)
+        return gated_bytes, down_bytes, 4 * self.biases
 
     @cached_property
-    def numbers(self) -> tuple[int, ...]:
-        """The inputs, bits and group of each of the two products. Plain weights have 0 bits."""
-        return self.width, *(self.gated or (0, 0)), self.inner, *(self.down or (0, 0))
+    def numbers(self) -> tuple[float, ...]:
+        """As the C++ side's struct has them."""
+        products = self.width, *(self.gated or PLAIN), self.inner, *(self.down or PLAIN)
+        return *products, *(self.clamp or (0, 0)), self.biased
+
+
+class Routing(NamedTuple):
+    """An expert's score is the softmax or the sigmoid of its logit. The `top_k` with the highest merit are picked, the
+    lower id first among equals, and weighted by their scores. Merit is a logit, or a sigmoid plus its expert's bias.
+    """
+
+    top_k: int
+    groups: int = (
+        1  # of neighbouring experts; one's merit is its best logit, or the sum of its two best sigmoids' merits
+    )
+    top_groups: int = 1  # that a token may pick from
+    sigmoid: bool = False
+    normalizes: bool = True  # the picked scores, to a sum of 1
+    scale: float = 1.0  # comes last

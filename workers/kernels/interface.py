@@ -1,7 +1,8 @@
 """The operations that a kernel set provides.
 
 Dimensions: T tokens in the step, S sequences, W the model's width, E experts, K experts per token,
-I an expert's inner width, H query heads, G KV heads, D a head's width.
+I an expert's inner width, H query heads, G KV heads, D a head's width, R the part of it that rotates,
+L a latent's rank.
 
 "Rows" are in the model's dtype: they are what enters a product or crosses a link. The residual stream and
 the results of products are float32. Indices are int32.
@@ -9,16 +10,23 @@ the results of products are float32. Indices are int32.
 Every kernel set keeps one rule: a token's result has the same bits whatever else is in the call.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.formats import ExpertFormat, Quantization, Routing
 
 ABSENT, LATER = -1, -2  # in place of an expert's slot: it may not be asked for, or another call will compute it
+
+
+class Quantized(NamedTuple):
+    """How to read a quantized matrix's words."""
+
+    inputs: int
+    quantization: Quantization
 
 
 @dataclass(frozen=True)
@@ -26,9 +34,17 @@ class Matrix:
     """A weight matrix, in the layout of the kernel set that packed it."""
 
     data: Tensor
-    outputs: int
+    outputs: int  # of each head
     inputs: int
     bias: Tensor | None
+    heads: int = 1
+    quantization: Quantization | None = None
+
+    @classmethod
+    def of(cls, data: Tensor, weight: Tensor, bias: Tensor | None, heads: int, quantized: Quantized | None) -> "Matrix":
+        inputs, quantization = quantized or (weight.shape[1], None)
+        bias = None if bias is None else bias.to(data.device, torch.float32)
+        return cls(data, len(weight) // heads, inputs, bias, heads, quantization)
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,7 @@ class Heads:
     query_heads: int
     kv_heads: int
     dim: int
+    window: int = 0  # how many tokens one sees, itself included; 0 for all
 
 
 @dataclass(frozen=True)
@@ -64,14 +81,19 @@ class Kernels(Protocol):
     dtype: torch.dtype
     device: torch.device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`."""
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
+    ) -> Matrix:
+        """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`. Only the first takes a quantized one,
+        or a stack of one for each head.
+        """
 
     def expert_bytes(self, form: ExpertFormat) -> int:
         """The size of a packed expert."""
 
-    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
-        """Lay out an expert ([I, W], [I, W] and [W, I], or their quantized forms) in `blob`, which may be on the host.
+    def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
+        """Lay out an expert in `blob`, which may be on the host. Its parts are [I, W], [I, W] and [W, I], or their
+        quantized forms, and then any biases as one tensor.
 
         Any thread may call this at any time.
         """
@@ -82,26 +104,57 @@ class Kernels(Protocol):
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         """The matrix's rows `ids`, as float32."""
 
-    def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
-        """rows @ matrix.T + bias, as float32."""
+    def new_rows(self, count: int, width: int) -> Tensor:
+        """Room for a result, which a recorded call may write to."""
+
+    def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
+        """rows @ matrix.T + bias, as float32 or `rounded` to rows. Each head has its own part of both."""
 
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
         """Add delta * scale to `residual` in place, and return its RMS norm as rows."""
 
+    def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
+        """In place: any RMS norms of the queries and of the keys, over runs as long as their `weights`. Then, unless
+        `clip` is 0, bring all of `qkv` within it.
+        """
+
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
         """Rotate queries and keys, put keys and values in the cache, and return the queries as rows.
 
-        `qkv` is [T, (H + 2G) * D]. `rotations[position]` is D / 2 cosines, then D / 2 sines.
+        `qkv` is [T, (H + 2G) * D]. `rotations[position]` is R / 2 cosines, then R / 2 sines.
         """
 
-    def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
-        """Causal attention of each token over its sequence's cache, as [T, H * D] rows."""
+    def attend(
+        self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention of each token over its sequence's cache, as [T, H * D] rows. A head's sink is the score of
+        one more key, whose value is 0. Blocks wholly behind the window of a sequence's first token may hold anything.
+        """
 
-    def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
-        """Each row's best experts, best first, and the softmax of their logits: two [T, K] tensors."""
+    def rope_latent(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        norm: Tensor,
+        eps: float,
+        rotations: Tensor,
+        paging: Paging,
+        cache: Tensor,
+    ) -> Tensor:
+        """Put the [T, L + R] `latents` in the cache, the first part normalized and the second rotated. Return the
+        [T, H * R] `queries` as rotated rows. The cache is [blocks, BLOCK_TOKENS, L + R] for every kernel set.
+        """
+
+    def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+        """As `attend`, for queries in two parts: [T, H, L] and [T, H, R]. Every head's key is the cached row, and its
+        value that row's first part. Returns [T, H * L] rows.
+        """
+
+    def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each row's experts, best first, and their weights: two [T, K] tensors."""
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
-        """Write down(silu(gate(row)) * up(row)) to `out` for each of the [T, K] `ids` that is not negative.
+        """Write the expert's output to `out` for each of the [T, K] `ids` that is not negative.
 
         `out` has a row for each, in the order of `ids`. A token names no expert twice. The rows of an expert whose
         slot is LATER are left as they are. An ABSENT one raises ValueError, or gives NaNs where the host could only

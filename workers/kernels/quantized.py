@@ -6,22 +6,25 @@ from torch import Tensor, float32, int32
 from moesaic.workers.kernels.formats import Quantization
 
 _ZERO_MASK = 0xFF
+_FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def pack_levels(levels: Tensor, bits: int) -> Tensor:
     """Rows of unsigned levels as rows of words, lowest bits first, padded with zeros."""
     octets = torch.nn.functional.pad(levels.to(torch.uint8), (0, -levels.shape[1] % (32 // bits)))
-    return (octets if bits == 8 else octets[:, ::2] | octets[:, 1::2] << 4).contiguous().view(int32)
+    return (octets if bits == 8 else octets[:, ::2] | octets[:, 1::2] << 4).flatten().view(int32).view(len(octets), -1)
 
 
 def unpack_levels(words: Tensor, bits: int) -> Tensor:
-    octets = words.contiguous().view(torch.uint8)
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
 
 
-def join(words: Tensor, scales: Tensor, zeros: Tensor | int) -> Tensor:
-    """A float32 scale keeps 16 significant bits, which is all of a bfloat16 or float16 one."""
-    groups = (scales.float().view(int32) + (_ZERO_MASK + 1) // 2) & ~_ZERO_MASK | zeros
+def join(words: Tensor, scales: Tensor, zeros: Tensor | int | None) -> Tensor:
+    """Beside a zero, a float32 scale keeps 16 significant bits, which is all of a bfloat16 or float16 one."""
+    groups = scales.float().view(int32)
+    if zeros is not None:
+        groups = (groups + (_ZERO_MASK + 1) // 2) & ~_ZERO_MASK | zeros
     return torch.cat([words, groups, words.new_zeros(len(words), -(words.shape[1] + groups.shape[1]) % 4)], dim=1)
 
 
@@ -30,4 +33,7 @@ def dequantize(matrix: Tensor, quantization: Quantization, inputs: int) -> Tenso
     words = quantization.level_words(inputs)
     groups = matrix[:, words : words + inputs // quantization.group, None]
     levels = unpack_levels(matrix[:, :words], quantization.bits).view(len(matrix), -1, quantization.group)
+    if quantization.floats:
+        values = _FP4[levels.int()] if quantization.bits == 4 else levels.view(torch.float8_e4m3fn).float()
+        return (values * groups.view(float32)).flatten(1)
     return ((levels - (groups & _ZERO_MASK)) * (groups & ~_ZERO_MASK).view(float32)).flatten(1)

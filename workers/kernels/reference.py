@@ -4,7 +4,7 @@ They run anywhere, slowly. Reductions take one token at a time, because torch pi
 the shape of the whole tensor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
-from moesaic.workers.kernels.formats import ExpertFormat
-from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Heads, Matrix, Paging
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
+from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Heads, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.kernels.quantized import dequantize
 
@@ -30,6 +30,31 @@ def _product(rows: Tensor, weight: Tensor) -> Tensor:
     return _each_row(rows, len(weight), weight.to(torch.float32, copy=True).mv)
 
 
+def _norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _each_row(rows, len(weight), lambda row: row * torch.rsqrt(row.square().mean() + eps)) * weight
+
+
+def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+    """[T, heads, D] by [T, R]."""
+    cos, sin = rotations[:, None].chunk(2, dim=-1)
+    low, high, rest = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def _seen(paging: Paging, cache: Tensor, window: int = 0) -> Iterator[Tensor]:
+    """For each token, the cache's entries that it attends to."""
+    for blocks, (start, end) in zip(paging.blocks, pairwise(paging.starts.tolist()), strict=True):
+        for length in (paging.positions[start:end] + 1).tolist():
+            yield cache[blocks[: blocks_for(length)]].flatten(0, 1)[:length][-window:].to(torch.float32, copy=True)
+
+
+def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
+    if not clamp:
+        return _each_row(gate, gate.shape[1], silu) * up
+    gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
+    return gate * _each_row(gate * clamp.alpha, gate.shape[1], torch.sigmoid) * (up + 1)
+
+
 class ReferenceKernels:
     name = "reference"
     device = CPU
@@ -37,15 +62,16 @@ class ReferenceKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weight.shape
-        return Matrix(weight, outputs, inputs, None if bias is None else bias.float())
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
+    ) -> Matrix:
+        return Matrix.of(weight, weight, bias, heads, quantized)
 
     def expert_bytes(self, form: ExpertFormat) -> int:
-        return sum(form.matrix_bytes(self.dtype.itemsize))
+        return sum(form.part_bytes(self.dtype.itemsize))
 
-    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
-        torch.cat([gate.flatten(), up.flatten(), down.flatten()], out=blob.view(gate.dtype))
+    def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
+        torch.cat([part.contiguous().view(torch.uint8).flatten() for part in parts], out=blob)
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2, heads.kv_heads, heads.dim)
@@ -53,42 +79,78 @@ class ReferenceKernels:
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         return matrix.data[ids].float()
 
-    def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
-        product = _product(rows, matrix.data)
-        return product if matrix.bias is None else product + matrix.bias
+    def new_rows(self, count: int, width: int) -> Tensor:
+        return torch.empty(count, width, dtype=self.dtype)
+
+    def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
+        weight = dequantize(matrix.data, matrix.quantization, matrix.inputs) if matrix.quantization else matrix.data
+        product = torch.cat(list(map(_product, rows.chunk(matrix.heads, dim=1), weight.chunk(matrix.heads))), dim=1)
+        return (product if matrix.bias is None else product + matrix.bias).to(self.dtype if rounded else torch.float32)
 
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
         residual += delta * scale
-        normed = _each_row(residual, len(weight), lambda row: row * torch.rsqrt(row.square().mean() + eps))
-        return (normed * weight).to(self.dtype)
+        return _norm(residual, weight, eps).to(self.dtype)
+
+    def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
+        widths = [count * heads.dim for count in (heads.query_heads, heads.kv_heads, heads.kv_heads)]
+        for part, weight in zip(torch.split(qkv, widths, dim=1), weights, strict=False):
+            part.copy_(_norm(part.reshape(-1, len(weight)), weight, eps).view(part.shape))
+        if clip:
+            qkv.clamp_(-clip, clip)
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
-        counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
+        counts, rotations = [heads.query_heads, heads.kv_heads, heads.kv_heads], rotations[paging.positions]
         queries, keys, values = torch.split(qkv.view(len(qkv), -1, heads.dim), counts, dim=1)
-        cos, sin = rotations[paging.positions, None].chunk(2, dim=-1)
+        cache.flatten(0, 1)[paging.slots] = torch.stack([_rotate(keys, rotations), values], dim=1).to(self.dtype)
+        return _rotate(queries, rotations).flatten(1).to(self.dtype)
 
-        def rotate(head: Tensor) -> Tensor:
-            low, high = head.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
-
-        cache.flatten(0, 1)[paging.slots] = torch.stack([rotate(keys), values], dim=1).to(self.dtype)
-        return rotate(queries).flatten(1).to(self.dtype)
-
-    def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+    def attend(
+        self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
         out = torch.empty_like(queries)
-        for blocks, (start, end) in zip(paging.blocks, pairwise(paging.starts.tolist()), strict=True):
-            for token in range(start, end):
-                length = int(paging.positions[token]) + 1
-                keys, values = cache[blocks[: blocks_for(length)]].flatten(0, 1)[:length].float().unbind(1)
-                query = queries[token].to(torch.float32, copy=True).view(heads.kv_heads, -1, heads.dim)
-                weights = torch.softmax(torch.einsum("ghd,tgd->ght", query, keys) * scale, dim=-1)
-                out[token] = torch.einsum("ght,tgd->ghd", weights, values).flatten()
+        for token, entries in enumerate(_seen(paging, cache, heads.window)):
+            query = queries[token].to(torch.float32, copy=True).view(heads.kv_heads, -1, heads.dim)
+            scores = torch.einsum("ghd,tgd->ght", query, entries[:, 0]) * scale
+            if sinks is not None:
+                scores = torch.cat([scores, sinks.view(heads.kv_heads, -1, 1)], dim=-1)
+            out[token] = torch.einsum("ght,tgd->ghd", scores.softmax(-1)[..., : len(entries)], entries[:, 1]).flatten()
         return out
 
-    def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
-        logits, ids = self.linear(rows, matrix).sort(descending=True, stable=True)
-        weights = _each_row(logits[:, :top_k], top_k, lambda row: row.softmax(0))
-        return ids[:, :top_k].int().contiguous(), weights
+    def rope_latent(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        norm: Tensor,
+        eps: float,
+        rotations: Tensor,
+        paging: Paging,
+        cache: Tensor,
+    ) -> Tensor:
+        rotations, (latent, key) = rotations[paging.positions], latents.tensor_split([len(norm)], dim=1)
+        entries = torch.cat([_norm(latent, norm, eps), _rotate(key[:, None], rotations)[:, 0]], dim=1)
+        cache.flatten(0, 1)[paging.slots] = entries.to(self.dtype)
+        return _rotate(queries.view(len(queries), -1, key.shape[1]), rotations).flatten(1).to(self.dtype)
+
+    def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+        out = torch.empty_like(absorbed)
+        for token, entries in enumerate(_seen(paging, cache)):
+            scores = torch.cat([absorbed[token], rotated[token]], dim=1).float() @ entries.T * scale
+            out[token] = scores.softmax(-1) @ entries[:, : absorbed.shape[2]]
+        return out.flatten(1)
+
+    def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        logits = self.linear(rows, matrix)
+        scores = _each_row(logits, matrix.outputs, torch.sigmoid if routing.sigmoid else lambda row: row.softmax(0))
+        merits = (scores if routing.sigmoid else logits) + (0 if bias is None else bias)
+        grouped = merits.view(len(rows), routing.groups, -1)
+        totals = grouped.sort(descending=True).values[..., : 1 + routing.sigmoid].sum(2)
+        left_out = totals.sort(descending=True, stable=True).indices[:, routing.top_groups :]
+        grouped[torch.arange(len(rows))[:, None], left_out] = -torch.inf
+        ids = merits.sort(descending=True, stable=True).indices[:, : routing.top_k]
+        weights = scores.gather(1, ids)
+        if routing.normalizes:
+            weights = _each_row(weights, routing.top_k, lambda row: row / (row.sum() + 1e-20))
+        return ids.int().contiguous(), weights * routing.scale
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         tokens, ranks = torch.nonzero(ids >= 0, as_tuple=True)
@@ -101,11 +163,11 @@ class ReferenceKernels:
                 raise ValueError(f"expert {expert} is not held here")
             if table.slots[expert] == LATER:
                 continue
-            gate, up, down = self._unpack_expert(table.format, table.blobs[int(table.slots[expert])])
-            pairs = torch.nonzero(wanted == expert)[:, 0]
-            inputs = rows[tokens[pairs]]
-            hidden = (_each_row(_product(inputs, gate), len(gate), silu) * _product(inputs, up)).to(self.dtype)
-            out[pairs] = _product(hidden, down).to(self.dtype)
+            form, pairs = table.format, torch.nonzero(wanted == expert)[:, 0]
+            gated, down, biases = self._unpack_expert(form, table.blobs[int(table.slots[expert])])
+            gate, up = (_product(rows[tokens[pairs]], gated) + biases[: 2 * form.inner]).chunk(2, dim=1)
+            hidden = _activate(gate, up, form.clamp).to(self.dtype)
+            out[pairs] = (_product(hidden, down) + biases[2 * form.inner :]).to(self.dtype)
             used += 1
         return used
 
@@ -119,10 +181,9 @@ class ReferenceKernels:
         pass
 
     def _unpack_expert(self, form: ExpertFormat, blob: Tensor) -> tuple[Tensor, ...]:
-        gated, down = blob.view(torch.int32 if form.gated else self.dtype).tensor_split(
-            [form.matrix_bytes(self.dtype.itemsize)[0] // (4 if form.gated else self.dtype.itemsize)]
-        )
-        gated, down = gated.view(2 * form.inner, -1), down.view(form.width, -1)
+        gated, down, biases = (part.clone() for part in torch.split(blob, list(form.part_bytes(self.dtype.itemsize))))
+        dtype = torch.int32 if form.gated else self.dtype
+        gated, down = gated.view(dtype).view(2 * form.inner, -1), down.view(dtype).view(form.width, -1)
         if form.gated and form.down:
             gated, down = dequantize(gated, form.gated, form.width), dequantize(down, form.down, form.inner)
-        return *gated.chunk(2), down
+        return gated, down, biases.view(torch.float32) if form.biased else torch.zeros(2 * form.inner + form.width)

@@ -15,6 +15,7 @@ INDEX = "model.safetensors.index.json"
 _SINGLE_SHARD = "model.safetensors"
 _FLOATS = ("BF16", "F16", "F32")
 _ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I8": 1, "U8": 1, "BOOL": 1, "I16": 2, "I32": 4, "I64": 8}
+_ELEMENT_BYTES["F8_E4M3"] = 1
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FINGERPRINT_SAMPLES, _SAMPLE_BYTES = 16, 4096
 
@@ -47,6 +48,10 @@ class Extent:
     @property
     def extents(self) -> tuple["Extent", ...]:
         return (self,)
+
+    @property
+    def quantization(self) -> None:
+        return None
 
     def rows(self, start: int, stop: int) -> "Extent":
         offset = self.offset + start * self.nbytes // self.shape[0]

@@ -1,22 +1,20 @@
-"""The forward pass of everything but the experts. Dimensions are as in `kernels.interface`."""
+"""The forward pass of everything but the routed experts. Dimensions are as in `kernels.interface`."""
 
 import math
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from moesaic.protos.blocks import blocks_for
 from moesaic.workers.exchange.seam import Experts
-from moesaic.workers.kernels.formats import ExpertFormat
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Matrix, Paging
-from moesaic.workers.kernels.memory import allocate
-from moesaic.workers.models.checkpoint import Extent
-from moesaic.workers.models.families import Model
-from moesaic.workers.models.spec import LayerWeights, ModelSpec, Projection, SharedWeights
-from moesaic.workers.models.tensors import read_tensor
+from moesaic.workers.kernels.interface import Kernels, Matrix, Paging
+from moesaic.workers.models.model import Model
+from moesaic.workers.models.parts import Grouped, Latent, Shared, block_shape, load_matrix, load_vector, rotations
+from moesaic.workers.models.spec import GroupedAttention, LatentAttention
+from moesaic.workers.models.weights import GroupedWeights, LayerWeights, Projection
 
 # A forward pass pauses in each layer while its rows are with the experts, so that another can run meanwhile.
 Pass: TypeAlias = Generator[int, None, Tensor]
@@ -35,18 +33,28 @@ def finish(forward: Pass) -> Tensor:
 @dataclass(frozen=True)
 class Batch:
     token_ids: Tensor  # [T]
-    paging: Paging
+    pagings: list[Paging]  # a second one is for the layers with a window
     wanted: Tensor  # the tokens, by their place in the step, whose logits will be needed
+
+    @classmethod
+    def of(cls, tokens: Tensor, starts: Tensor, blocks: Tensor, wanted: Tensor) -> Self:
+        """`tokens` has rows of ids, positions, and slots for each of the tables in `blocks`."""
+        token_ids, positions, *slots = tokens
+        return cls(
+            token_ids, [Paging(positions, own, starts, table) for own, table in zip(slots, blocks, strict=True)], wanted
+        )
 
 
 @dataclass(frozen=True)
 class _Layer:
     attention_norm: Tensor
-    qkv: Matrix
-    attention_output: Matrix
+    attention: Grouped | Latent
+    table: int  # of blocks
+    cache: int  # its place in a block
     expert_norm: Tensor
-    gate: Matrix
-    shared: ExpertTable | None
+    gate: Matrix | None
+    merit_bias: Tensor | None
+    shared: Shared | None
 
 
 class Decoder:
@@ -55,16 +63,17 @@ class Decoder:
         spec, weights = model.spec, model.weights
         self.spec = spec
         self.kernels = kernels
-        self._heads = Heads(spec.query_heads, spec.kv_heads, spec.head_dim)
-        self.block_shape = kernels.block_shape(self._heads)  # in one layer
-        self.block_bytes = spec.layers * math.prod(self.block_shape) * kernels.dtype.itemsize  # in all layers
+        self.block_shape = block_shape(kernels, spec.attention)  # in one layer
+        self.block_bytes = spec.block_layers * math.prod(self.block_shape) * kernels.dtype.itemsize
         self.most_blocks = blocks_for(max_positions)  # of one sequence
-        self._rotations = _rotations(spec, max_positions).to(kernels.device)
-        self._embedding = self._load(Projection((weights.embedding,)))
-        layers = map(self._load_layer, weights.layers)
+        self.tables = 2 if spec.freed_window else 1
+        self._rotations = rotations(spec.rope, max_positions).to(kernels.device)
+        self._embedding = load_matrix(kernels, Projection((weights.embedding,)))
+        layers = map(self._load_layer, range(spec.depth), weights.stack)
         self._layers: Iterable[_Layer] = layers if streaming else list(layers)
-        self._final_norm = self._load_norm(weights.final_norm)
-        self._head = self._embedding if weights.head == weights.embedding else self._load(Projection((weights.head,)))
+        self._final_norm = load_vector(kernels, weights.final_norm)
+        is_tied = weights.head == weights.embedding
+        self._head = self._embedding if is_tied else load_matrix(kernels, Projection((weights.head,)))
 
     def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Pass:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""
@@ -77,69 +86,54 @@ class Decoder:
     def run_layers(
         self, embedded: Tensor, residual: Tensor, batch: Batch, cache: list[Tensor], experts: Experts
     ) -> Pass:
-        """`residual` starts at zero. For a decode step without shared experts, this calls nothing but kernels."""
-        kernels, spec, heads, paging = self.kernels, self.spec, self._heads, batch.paging
-        # Each block's result, `delta`, joins the residual stream inside the next norm.
+        """`residual` starts at zero. For a decode step, this calls nothing but kernels."""
+        kernels, spec, routed = self.kernels, self.spec, 0
+        # Each part's result, `delta`, joins the residual stream inside the next norm.
         delta, scale = embedded, spec.embedding_scale
         for index, layer in enumerate(self._layers):
             rows = kernels.add_norm(residual, delta, scale, layer.attention_norm, spec.norm_eps)
-            queries = kernels.rope(kernels.linear(rows, layer.qkv), heads, self._rotations, paging, cache[index])
-            rows = kernels.attend(queries, heads, spec.attention_scale, paging, cache[index])
-            if index == spec.layers - 1 and len(batch.wanted) < len(rows):
+            paging = batch.pagings[layer.table % len(batch.pagings)]  # one table does for a lone prefill
+            rows = layer.attention.attend(rows, self._rotations, paging, cache[layer.cache])
+            if index == spec.depth - 1 and len(batch.wanted) < len(rows):
                 # The cache is complete, so from here on only the wanted tokens matter.
                 rows, residual = rows[batch.wanted], residual[batch.wanted]
-            delta, scale = kernels.linear(rows, layer.attention_output), spec.residual_scale
+            delta, scale = kernels.linear(rows, layer.attention.output), spec.residual_scale
 
             rows = kernels.add_norm(residual, delta, scale, layer.expert_norm, spec.norm_eps)
-            expert_ids, weights = kernels.gate(rows, layer.gate, spec.top_k)
-            handle = experts.dispatch(index, rows, expert_ids, weights)
-            shared = self._run_shared(rows, layer.shared) if layer.shared else None
-            yield index
-            delta = experts.combine(handle)
-            if shared is not None:
-                delta = delta + shared
+            if not layer.gate:
+                assert layer.shared
+                delta = layer.shared.run(rows)
+                continue
+            handle = experts.dispatch(routed, rows, *kernels.gate(rows, layer.gate, spec.routing, layer.merit_bias))
+            if layer.shared:  # while those rows are away
+                kernels.add_norm(residual, layer.shared.run(rows), scale, layer.expert_norm, spec.norm_eps)
+                if not experts.is_local:
+                    kernels.rest()
+            yield routed
+            delta, routed = experts.combine(handle), routed + 1
         return kernels.add_norm(residual, delta, scale, self._final_norm, spec.norm_eps)
 
     def logits(self, rows: Tensor) -> Tensor:
         return self.kernels.linear(rows, self._head).div_(self.spec.logit_divisor)
 
-    def _run_shared(self, rows: Tensor, table: ExpertTable) -> Tensor:
-        out = torch.empty_like(rows)
-        self.kernels.experts(rows, torch.zeros(len(rows), 1, dtype=torch.int32, device=rows.device), table, out)
-        return out
-
-    def _load_shared(self, weights: SharedWeights) -> ExpertTable:
-        kernels, form = self.kernels, ExpertFormat(self.spec.width, self.spec.shared_width)
-        blobs = allocate((1, kernels.expert_bytes(form)), torch.uint8, kernels.device)
-        gate, up = self._stack(weights.gated).chunk(2)
-        kernels.pack_expert(form, gate, up, read_tensor(weights.down, kernels.dtype), blobs[0])
-        return ExpertTable(blobs, allocate((1,), torch.int32, kernels.device), form)
-
-    def _stack(self, projection: Projection) -> Tensor:
-        weights = [read_tensor(weight, self.kernels.dtype) for weight in projection.weights]
-        return weights[0] if len(weights) == 1 else torch.cat(weights)
-
-    def _load(self, projection: Projection) -> Matrix:
-        biases = [read_tensor(extent, torch.float32) for extent in projection.biases]
-        return self.kernels.pack(self._stack(projection), torch.cat(biases) if biases else None)
-
-    def _load_norm(self, extent: Extent) -> Tensor:
-        return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)
-
-    def _load_layer(self, weights: LayerWeights) -> _Layer:
+    def _load_layer(self, index: int, weights: LayerWeights) -> _Layer:
+        kernels, spec, routed = self.kernels, self.spec, weights.routed
+        tables = [int(bool(spec.freed_window) and layer in spec.windowed_layers) for layer in range(index + 1)]
+        attention: Grouped | Latent
+        if isinstance(weights.attention, GroupedWeights):
+            assert isinstance(spec.attention, GroupedAttention)
+            window = spec.window * (index in spec.windowed_layers)
+            attention = Grouped(kernels, spec.attention, weights.attention, spec.norm_eps, window)
+        else:
+            assert isinstance(spec.attention, LatentAttention)
+            attention = Latent(kernels, spec.attention, weights.attention)
         return _Layer(
-            attention_norm=self._load_norm(weights.attention_norm),
-            qkv=self._load(weights.qkv),
-            attention_output=self._load(weights.attention_output),
-            expert_norm=self._load_norm(weights.expert_norm),
-            gate=self._load(weights.gate),
-            shared=self._load_shared(weights.shared) if weights.shared else None,
+            attention_norm=load_vector(kernels, weights.attention_norm),
+            attention=attention,
+            table=tables[-1],
+            cache=tables[:-1].count(tables[-1]),
+            expert_norm=load_vector(kernels, weights.expert_norm),
+            gate=load_matrix(kernels, routed.gate) if routed else None,
+            merit_bias=load_vector(kernels, routed.merit_bias) if routed and routed.merit_bias else None,
+            shared=Shared(kernels, weights.shared, weights.shared_gate) if weights.shared else None,
         )
-
-
-def _rotations(spec: ModelSpec, positions: int) -> Tensor:
-    """RoPE's cosines and sines for every position, computed once so that no batch can change their bits."""
-    # The angles are float32, as they were in training.
-    frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
-    angles = (torch.arange(positions).float()[:, None] * frequencies).double()
-    return torch.cat([angles.cos().float(), angles.sin().float()], dim=1)

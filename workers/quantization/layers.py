@@ -15,7 +15,7 @@ from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.interface import Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Batch, Decoder, finish
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.model import Model
 from moesaic.workers.models.tensors import DTYPES, read_tensor
 from moesaic.workers.quantization.rounding import Rounded, round_calibrated, round_symmetrically
 
@@ -39,7 +39,9 @@ class Job:
         size = max(_STACK_ELEMENTS // (3 * spec.width * spec.expert_width), 1)
         for start in range(0, spec.experts, size):
             ids = range(start, min(start + size, spec.experts))
-            gate, up, down = (torch.stack([read_tensor(experts[e][i], torch.float32) for e in ids]) for i in range(3))
+            gate, up, down = (
+                torch.stack([read_tensor(experts[e].matrices[i], torch.float32) for e in ids]) for i in range(3)
+            )
             if not (gate.sum() + up.sum() + down.sum()).isfinite():
                 raise CheckpointError(f"the experts of layer {layer} have weights that are not finite")
             yield ids, torch.cat([gate, up], dim=1), down
@@ -70,8 +72,8 @@ def quantize_calibrated(job: Job, kernels: Kernels, texts: list[list[int]]) -> N
     slots = blocks[:, :1] * BLOCK_TOKENS + positions
     paging = Paging(positions.repeat(count), slots.flatten(), tokens[::length].contiguous(), blocks)
     cache = allocate((blocks.numel(), *decoder.block_shape), kernels.dtype)  # no layer reads it again
-    batch = Batch(torch.tensor(texts, dtype=int32).flatten(), paging, tokens[:-1])
-    finish(decoder.forward(batch, [cache] * job.model.spec.layers, _Calibration(job)))
+    batch = Batch(torch.tensor(texts, dtype=int32).flatten(), [paging], tokens[:-1])
+    finish(decoder.forward(batch, [cache] * job.model.spec.block_layers, _Calibration(job)))
 
 
 class _Calibration:

@@ -15,7 +15,7 @@ from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.quantized import pack_levels
 from moesaic.workers.models import compressed
 from moesaic.workers.models.checkpoint import INDEX
-from moesaic.workers.models.families import Family
+from moesaic.workers.models.spec import ModelSpec
 from moesaic.workers.quantization.rounding import Rounded
 
 _SHARD_BYTES = 512 << 20  # one is held in memory
@@ -67,10 +67,10 @@ def packed_tensors(module: str, matrix: Rounded, bits: int) -> dict[str, Tensor]
 
 
 def quantization_config(
-    family: Family, quantization: Quantization, symmetric: bool, skipped: Collection[int]
+    spec: ModelSpec, quantization: Quantization, symmetric: bool, skipped: Collection[int]
 ) -> dict[str, Any]:
     def pattern(layer: str) -> str:
-        names = (re.escape(name).replace(r"\.0\.", rf"\.{layer}\.") for name in family.expert_modules(0, 1))
+        names = (re.escape(name).replace(r"\.0\.", rf"\.{layer}\.") for name in spec.expert_modules(0, 1))
         return "re:(" + "|".join(names).replace(r"experts\.1\.", r"experts\.\d+\.") + ")$"
 
     weights = {"type": "int", "num_bits": quantization.bits, "symmetric": symmetric, "dynamic": False}

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from bench.gpu.device import ON_GPU, device_kernels
 from bench.workers import new_job
 from moesaic.workers.attention.graphs import CudaCapture, DecodeGraphs
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import write_granite
 from tests.support.runners import assemble, scored_tokens
 
@@ -90,7 +90,7 @@ def test_graphs_change_no_bit_as_the_batch_shrinks(tmp_path, colocated, shared, 
             remotes[-1].rows.clear()
 
         def forward(self, batch):
-            replayed.append(len(batch.blocks))
+            replayed.append(batch.sequences)
             return super().forward(batch)
 
     def graphs(*arguments):

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moesaic.protos.blocks import BLOCK_TOKENS
+from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.worker_pb2 import Job
 from moesaic.workers.attention.blocks import BlockPool
@@ -12,8 +12,8 @@ from moesaic.workers.attention.sequence import Sequence
 
 
 class Simulation:
-    def __init__(self, blocks=100, budget=64, max_running=8, prefix_cache=True):
-        self.scheduler = Scheduler(BlockPool(blocks), budget, max_running, prefix_cache)
+    def __init__(self, blocks=100, budget=64, max_running=8, prefix_cache=True, window=0):
+        self.scheduler, self.window = Scheduler(BlockPool(blocks), budget, max_running, prefix_cache, window), window
         self.open, self.slots, self.logits_at, self.preemptions = [], {}, {}, 0
 
     def add(self, prompt, max_tokens=1, **sampling):
@@ -28,8 +28,8 @@ class Simulation:
         self.open.remove(sequence)
 
     def step(self):
-        def slot(sequence, position):
-            return sequence.blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+        def slot(sequence, position, table="blocks"):
+            return getattr(sequence, table)[position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
         plan = self.scheduler.plan()
         self.preemptions += plan.preemptions
@@ -39,10 +39,16 @@ class Simulation:
         for chunk in plan.chunks:
             for position in range(chunk.start, chunk.end):
                 self.slots[slot(chunk.sequence, position)] = chunk.sequence.tokens[: position + 1]
+                if self.window:
+                    self.slots[slot(chunk.sequence, position, "window_blocks")] = tuple(
+                        chunk.sequence.tokens[: position + 1]
+                    )
         for chunk in plan.chunks:
             sequence = chunk.sequence
             assert chunk.start < chunk.end
             assert all(self.slots[slot(sequence, p)] == sequence.tokens[: p + 1] for p in range(chunk.end))
+            for p in range(max(chunk.start + 1 - self.window, 0), chunk.end) if self.window else ():
+                assert self.slots[slot(sequence, p, "window_blocks")] == tuple(sequence.tokens[: p + 1])
             self.logits_at[sequence] += chunk.logit_positions
             self.scheduler.commit(chunk, sum(sequence.tokens) % 3 if chunk.end == len(sequence.tokens) else None)
         for chunk in plan.chunks:
@@ -125,3 +131,21 @@ def test_a_cached_prefix_loses_its_tail_first_and_only_when_needed():
     for prompt, expected in [([1] * 49, (0, 49)), ([2] * 33, (0, 33)), ([1] * 49, (32, 49))]:
         simulation.add(prompt)
         assert simulation.step() == [expected]
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(prompts, st.integers(1, 60), st.integers(0, 9)), min_size=1, max_size=8),
+    st.sampled_from([1, 5, 16, 17, 40]),
+    st.integers(0, 8),
+    st.sampled_from([3, 20, 200]),
+)
+def test_windows_share_the_pool_and_never_lose_a_slot_that_is_still_seen(requests, window, spare, budget):
+    longest = max(blocks_for(len(prompt) + max_tokens) for prompt, max_tokens, _ in requests)
+    simulation = Simulation(longest + window_reserve(window) + spare, budget, window=window)
+    for prompt, max_tokens, pause in requests:
+        assert simulation.scheduler.can_ever_fit(simulation.add(prompt, max_tokens))
+        for _ in range(pause):
+            if simulation.open:
+                simulation.step()
+    simulation.finish()

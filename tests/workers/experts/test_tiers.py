@@ -17,7 +17,7 @@ from moesaic.workers.experts.loader import Loader
 from moesaic.workers.experts.store import open_store
 from moesaic.workers.experts.tiers import Budget
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.models.families import open_model
+from moesaic.workers.models.model import open_model
 from moesaic.workers.models.shards import buffer_bytes
 from tests.workers.kernels.operations import random_ids
 

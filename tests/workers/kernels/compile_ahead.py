@@ -25,11 +25,12 @@ from moesaic.workers.experts import loader, local
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.interface import ExpertTable
-from moesaic.workers.models import decoder, granite
+from moesaic.workers.models import decoder, parts
 from moesaic.workers.models.checkpoint import Extent
-from moesaic.workers.models.compressed import Matrices
 from moesaic.workers.models.config import ModelConfig
-from moesaic.workers.models.families import Model
+from moesaic.workers.models.locating import locate
+from moesaic.workers.models.matrices import Matrices
+from moesaic.workers.models.model import Model, describe_model
 
 META = torch.device("meta")
 STEPS = [[(0, 300), (0, 1)], [(16, 17)], [(5000, 5001)] * 3, [(7, 8)] * 200, [(0, 16)], [(0, 4096)]]
@@ -43,19 +44,30 @@ class NoDriver:
 
 
 class AnyCheckpoint:
-    def __contains__(self, name):
-        return "packed" not in name
+    def __init__(self, method):
+        self._method = method
 
-    def tensor(self, name, *shape):
-        return Extent(Path(name), 0, "BF16", shape)
+    def __contains__(self, name):
+        if name.endswith("_scale_inv"):
+            return self._method == "fp8" and "_proj" in name
+        return not name.endswith(("packed", "experts.gate_up_proj"))
+
+    def tensor(self, name, *shape, dtypes=("BF16",)):
+        return Extent(Path(name), 0, dtypes[0], shape)
+
+
+def no_values(weight, dtype, quantized=False):
+    shape = (weight.shape[0], weight.quantization.row_words(weight.shape[1])) if quantized else weight.shape
+    return torch.empty(shape, dtype=torch.int32 if quantized else dtype, device=META)
 
 
 def run_steps(folder, shared_bytes):
-    decoder.read_tensor = lambda extent, dtype: torch.empty(extent.shape, dtype=dtype, device=META)
+    parts.read_tensor = no_values
+    parts.read_expert = lambda own, dtype: [no_values(matrix, dtype, own.format.gated) for matrix in own.matrices]
     loader.Loader._load = lambda *arguments: None
     loader.SideStream = lambda device: None
-    spec = granite.describe(ModelConfig(folder))
-    model = Model(folder, spec, granite.locate(spec, Matrices(AnyCheckpoint())), "")
+    spec, described = describe_model(folder), ModelConfig.read(folder).values.get("quantization_config", {})
+    model = Model(folder, spec, locate(spec, Matrices(AnyCheckpoint(described.get("quant_method")), described)), "")
     kernels = TritonKernels("", torch.bfloat16, META, shared_bytes)
     layers, experts = decoder.Decoder(model, kernels, 8192), local.LocalExperts(model, kernels, 4096)
     options = {"temperature": 1, "top_k": 5, "top_p": 0.5, "presence_penalty": 1, "logprobs": 2}
@@ -67,7 +79,7 @@ def run_steps(folder, shared_bytes):
             decoder.finish(layers.forward(HostBatch.of(chunks).to(META), new_cache(layers, 4), experts))
         )
         device_sampler._results(logits, [Query(chunk.sequence, chunk.end - 1) for chunk in chunks])
-    for quantization in (Quantization(4, 32), Quantization(8, 128)):
+    for quantization in () if described else (Quantization(4, 32), Quantization(8, 128)):
         form = ExpertFormat(spec.width, spec.expert_width, quantization, quantization)
         with META:
             blobs = torch.empty(2, kernels.expert_bytes(form), dtype=torch.uint8)

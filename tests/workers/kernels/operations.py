@@ -2,18 +2,27 @@
 
 import itertools
 import random
+from typing import NamedTuple
 
 import torch
 
 from bench.weights import random_expert
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
-from moesaic.workers.kernels.formats import ExpertFormat, Quantization
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Paging
 
 # Groups of one block, of several and of a whole row; and one expert with both widths of level.
 INT4 = ExpertFormat(160, 96, Quantization(4, 32), Quantization(4, 96))
 INT8 = ExpertFormat(128, 192, Quantization(8, 128), Quantization(8, 32))
 MIXED = ExpertFormat(64, 32, Quantization(4, 64), Quantization(8, 32))
+FP8 = ExpertFormat(128, 96, Quantization(8, 128, True), Quantization(8, 32, True))
+MXFP4 = ExpertFormat(96, 32, Quantization(4, 32, True), Quantization(4, 32, True), Clamp(0.7, 1.702), biased=True)
+
+
+class Latent(NamedTuple):
+    heads: int
+    rank: int
+    rotary: int
 
 
 def random_experts(count, form, dtype):
@@ -30,7 +39,7 @@ def expert_table(kernels, form, experts):
     blobs = torch.full((len(experts), kernels.expert_bytes(form)), 255, dtype=torch.uint8)
     slots = torch.arange(len(experts), dtype=torch.int32).flip(0)
     for slot, weights in zip(slots, experts, strict=True):
-        kernels.pack_expert(form, *weights, blobs[slot])
+        kernels.pack_expert(form, weights, blobs[slot])
     return ExpertTable(blobs, slots, form)
 
 
@@ -41,14 +50,21 @@ def run_experts(kernels, table, rows, ids):
 
 
 def run_attention(kernels, heads, sequences, cuts):
-    """RoPE and attention over each sequence's [length, (H + 2G) * D] inputs, in steps that begin at `cuts`."""
+    """RoPE and attention over each sequence's inputs, in steps that begin at `cuts`.
+
+    With a window, heads also have sinks, and only a part of them rotates.
+    """
     counts = [blocks_for(len(qkv)) for qkv in sequences]
     free = random.Random(0).sample(range(sum(counts)), sum(counts))
     tables = [[free.pop() for _ in range(count)] + [0] * (max(counts) - count) for count in counts]
     # A recycled block holds its last owner's values, which must not show.
-    cache = torch.full((sum(counts), *kernels.block_shape(heads)), torch.nan, dtype=kernels.dtype)
+    is_latent = isinstance(heads, Latent)
+    block_shape = (BLOCK_TOKENS, heads.rank + heads.rotary) if is_latent else kernels.block_shape(heads)
+    cache = torch.full((sum(counts), *block_shape), torch.nan, dtype=kernels.dtype)
     longest = max(map(len, sequences))
-    angles = torch.arange(longest)[:, None] * torch.linspace(1, 0.01, heads.dim // 2)
+    angles = torch.arange(longest)[:, None] * torch.linspace(
+        1, 0.01, heads.rotary // 2 if is_latent else heads.dim // (2 + bool(heads.window))
+    )
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
 
     results = [[] for _ in sequences]
@@ -63,12 +79,29 @@ def run_attention(kernels, heads, sequences, cuts):
         )
         paging = Paging(*(torch.tensor(field, dtype=torch.int32) for field in fields))
         qkv = torch.stack([sequences[s][position] for s, position in tokens])
-        queries = kernels.rope(qkv, heads, rotations, paging, cache)
-        out = kernels.attend(queries, heads, 2 / heads.dim**0.5, paging, cache)
+        out = (_latent_step if is_latent else _grouped_step)(kernels, heads, qkv, rotations, paging, cache)
+        for s, span in spans.items() if not is_latent and heads.window else ():
+            cache[tables[s][: max(span.stop + 1 - heads.window, 0) // BLOCK_TOKENS]] = torch.nan  # they are freed
         for (s, _), row in zip(tokens, out, strict=True):
             results[s].append(row)
     return [torch.stack(rows) for rows in results]
 
 
+def _grouped_step(kernels, heads, qkv, rotations, paging, cache):
+    sinks = torch.linspace(-2, 6, heads.query_heads) if heads.window else None
+    queries = kernels.rope(qkv, heads, rotations, paging, cache)
+    return kernels.attend(queries, heads, 2 / heads.dim**0.5, paging, cache, sinks)
+
+
+def _latent_step(kernels, shape, inputs, rotations, paging, cache):
+    widths = [shape.heads * shape.rank, shape.heads * shape.rotary, shape.rank + shape.rotary]
+    absorbed, queries, latents = (part.contiguous() for part in inputs.split(widths, dim=1))
+    rotated = kernels.rope_latent(queries, latents, torch.linspace(0.5, 1, shape.rank), 0.1, rotations, paging, cache)
+    parts = (part.to(kernels.dtype).view(len(inputs), shape.heads, -1) for part in (absorbed, rotated))
+    return kernels.attend_latent(*parts, 2 / widths[2] ** 0.5, paging, cache)
+
+
 def random_sequences(heads, lengths):
+    if isinstance(heads, Latent):
+        return [torch.randn(length, (heads.heads + 1) * (heads.rank + heads.rotary)) for length in lengths]
     return [torch.randn(length, (heads.query_heads + 2 * heads.kv_heads) * heads.dim) for length in lengths]

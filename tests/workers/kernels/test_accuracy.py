@@ -1,18 +1,23 @@
 """Every kernel set against the reference, on shapes that fill no tile, panel, word or block."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.kernels.formats import ExpertFormat
-from moesaic.workers.kernels.interface import ABSENT, LATER, Heads
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
+from moesaic.workers.kernels.interface import ABSENT, LATER, Heads, Quantized
 from moesaic.workers.kernels.quantized import dequantize
 from moesaic.workers.kernels.reference import ReferenceKernels
 from moesaic.workers.kernels.select import available_kernels, load_kernels
 from tests.workers.kernels.operations import (
+    FP8,
     INT4,
     INT8,
     MIXED,
+    MXFP4,
+    Latent,
     expert_table,
     random_experts,
     random_ids,
@@ -54,6 +59,43 @@ def test_linear(kernels, dtype, tokens, outputs, inputs):
     assert_close(kernels.linear(rows, kernels.pack(weight, bias)), product + bias)
 
 
+@pytest.mark.parametrize("tokens", [1, 13])
+def test_linear_by_head_and_on_fp8(kernels, kernel_set, reference, dtype, tokens):
+    rows, stack = torch.randn(tokens, 3 * 21).to(dtype), (torch.randn(3 * 70, 21) / 5).to(dtype)
+    assert_close(*(k.linear(rows, k.pack(stack, None, 3), True) for k in (kernels, reference)))
+    rows, [[words, *_]] = torch.randn(tokens, FP8.width).to(dtype), random_experts(1, FP8, dtype)
+    values = dequantize(words, FP8.gated, FP8.width)
+    values = values.to(dtype) if kernel_set.startswith("avx512_bf16") else values
+    actual = kernels.linear(rows, kernels.pack(words, None, 1, Quantized(FP8.width, FP8.gated)))
+    assert_close(actual, (rows.double() @ values.double().T).float())
+
+
+@pytest.mark.parametrize(("lengths", "clip"), [((22, 22), 0), ((110, 22), 0.8), ((), 0.8)])
+def test_norm_heads(kernels, reference, lengths, clip):
+    actual, weights = torch.randn(9, 7 * 22), list(map(torch.randn, lengths))
+    expected = actual.clone()
+    for own, qkv in ((kernels, actual), (reference, expected)):
+        own.norm_heads(qkv, Heads(5, 1, 22), tuple(weights), 0.1, clip)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(3, normalizes=False),
+        Routing(4, 6, 2, False, False, 16.0),
+        Routing(5, 4, 2, True, True, 2.5),
+        Routing(2, sigmoid=True, normalizes=False),
+    ],
+)
+def test_routing(kernels, reference, dtype, routing):
+    rows, weight = torch.randn(9, 45).to(dtype), (torch.randn(24, 45) / 4).to(dtype)
+    bias = torch.randn(24) / 2 - 2 if routing.sigmoid else None  # so negative that a group left out must not count as 0
+    (ids, weights), expected = (k.gate(rows, k.pack(weight), routing, bias) for k in (kernels, reference))
+    assert torch.equal(ids, expected[0])
+    torch.testing.assert_close(weights, expected[1])
+
+
 def test_lookup_returns_the_rows_that_were_packed(kernels, dtype):
     weight, ids = torch.randn(131, 37).to(dtype), torch.tensor([130, 0, 64, 17, 17], dtype=torch.int32)
     assert torch.equal(kernels.lookup(kernels.pack(weight), ids), weight[ids].float())
@@ -78,6 +120,11 @@ def test_add_norm(kernels, reference, tokens, width):
         (Heads(3, 3, 80), [33]),
         (Heads(1, 1, 16), [531]),
         (Heads(2, 1, 256), [19]),
+        (Heads(4, 2, 24, window=21), [270, 7]),
+        (Heads(1, 1, 8, window=150), [531]),
+        (Latent(5, 38, 6), [131, 3]),
+        (Latent(70, 16, 2), [9]),
+        (Latent(1, 6, 4), [531]),
     ],
 )
 def test_rope_and_attention(kernels, reference, heads, lengths):
@@ -90,7 +137,7 @@ def test_rope_and_attention(kernels, reference, heads, lengths):
 def test_gate(kernels, reference, dtype, experts, top_k):
     rows, weight = torch.randn(21, 45).to(dtype), (torch.randn(experts, 45) / 4).to(dtype)
     weight[experts // 2] = weight[0]  # a tie goes to the lower id
-    (ids, weights), expected = (k.gate(rows, k.pack(weight), top_k) for k in (kernels, reference))
+    (ids, weights), expected = (k.gate(rows, k.pack(weight), Routing(top_k)) for k in (kernels, reference))
     torch.testing.assert_close(weights, expected[1])
     logits = kernels.linear(rows, kernels.pack(weight))
     assert torch.equal(ids.long(), logits.sort(descending=True, stable=True).indices[:, :top_k])
@@ -106,6 +153,11 @@ def test_gate(kernels, reference, dtype, experts, top_k):
         (4, INT4),
         (20, INT8),
         (130, MIXED),
+        (3, FP8),
+        (30, FP8),
+        (2, MXFP4),
+        (30, MXFP4),
+        (9, ExpertFormat(37, 21, clamp=Clamp(0.5, 2), biased=True)),
     ],
 )
 def test_experts(kernels, kernel_set, reference, dtype, tokens, form):
@@ -114,8 +166,11 @@ def test_experts(kernels, kernel_set, reference, dtype, tokens, form):
     actual = run_experts(kernels, expert_table(kernels, form, experts), rows, ids)
     if form.gated and kernel_set.startswith("avx512_bf16"):  # it rounds each weight to the model's dtype
         shapes = (form.gated, form.width), (form.gated, form.width), (form.down, form.inner)
-        experts = [[dequantize(m, *shape).to(dtype) for m, shape in zip(own, shapes, strict=True)] for own in experts]
-        form = ExpertFormat(form.width, form.inner)
+        experts = [
+            [dequantize(m, *shape).to(dtype) for m, shape in zip(own, shapes, strict=False)] + own[3:]
+            for own in experts
+        ]
+        form = replace(form, gated=None, down=None)
     assert_close(actual, run_experts(reference, expert_table(reference, form, experts), rows, ids))
 
 
@@ -155,7 +210,9 @@ def test_an_expert_that_is_not_held_never_passes_for_one_that_is(kernels, kernel
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_row_of_nans_is_routed_to_different_experts_that_exist(kernels, dtype):
-    ids, _ = kernels.gate(torch.full((1, 8), torch.nan, dtype=dtype), kernels.pack(torch.ones(5, 8, dtype=dtype)), 3)
+    ids, _ = kernels.gate(
+        torch.full((1, 8), torch.nan, dtype=dtype), kernels.pack(torch.ones(5, 8, dtype=dtype)), Routing(3)
+    )
     assert len(set(ids[0].tolist()) & set(range(5))) == 3
 
 

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.formats import ExpertFormat, Routing
 from moesaic.workers.kernels.interface import Heads
 from tests.workers.kernels.operations import (
     MIXED,
+    MXFP4,
+    Latent,
     expert_table,
     random_experts,
     random_ids,
@@ -24,7 +26,7 @@ def test_products_norm_and_gate(with_threads, dtype):
     def run(kernels, batch):
         matrix = kernels.pack(weight)
         normed = kernels.add_norm(batch.float().clone(), batch.float(), 0.3, scales, 1e-6)
-        return kernels.linear(batch, matrix), normed, *kernels.gate(batch / 32, matrix, 5)
+        return kernels.linear(batch, matrix), normed, *kernels.gate(batch / 32, matrix, Routing(5))
 
     together = run(with_threads(3), rows)
     for batch in BATCHES:
@@ -32,7 +34,7 @@ def test_products_norm_and_gate(with_threads, dtype):
             assert torch.equal(part, whole[batch])
 
 
-@pytest.mark.parametrize("form", [ExpertFormat(150, 75), MIXED], ids=["plain", "quantized"])
+@pytest.mark.parametrize("form", [ExpertFormat(150, 75), MIXED, MXFP4], ids=["plain", "quantized", "mxfp4"])
 def test_experts(with_threads, dtype, form):
     kernels = with_threads(3)
     table = expert_table(kernels, form, random_experts(4, form, dtype))
@@ -44,8 +46,8 @@ def test_experts(with_threads, dtype, form):
         assert torch.equal(alone, together[starts[batch.start] : starts[batch.stop]])
 
 
-def test_a_position_has_the_same_bits_decoded_or_prefilled(with_threads):
-    heads = Heads(2, 1, 40)
+@pytest.mark.parametrize("heads", [Heads(2, 1, 40), Heads(1, 1, 8, window=70), Latent(1, 10, 4)], ids=str)
+def test_a_position_has_the_same_bits_decoded_or_prefilled(with_threads, heads):
     sequences = random_sequences(heads, [530, 45])
     prefilled = run_attention(with_threads(3), heads, sequences, cuts=[0])[0]
     # Single tokens and chunks on both sides of the edges of blocks, tiles and spans.

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.families import describe_model, open_model
+from moesaic.workers.models.model import describe_model, open_model
 from tests.support.checkpoints import edit_json, write_granite
 
 
@@ -71,11 +71,11 @@ def test_a_file_of_another_kind_is_named(folder, content, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "llama"}, "'llama' is not supported; supported: granitemoe"),
+        ({"model_type": "llama"}, "'llama' is not supported; supported: .*granitemoe"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
         ({"hidden_act": "gelu"}, "hidden_act .* is 'gelu'"),
         ({"rope_scaling": {"type": "mystery"}}, "RoPE type .* is 'mystery'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE type .* is 'yarn'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "factor .* is missing"),
         ({"hidden_size": None}, "hidden_size .* is missing"),
         ({"num_experts_per_tok": 9}, "9 of 8 experts"),
         ({"tie_word_embeddings": False}, "no lm_head.weight"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.families import describe_model, open_model
+from moesaic.workers.models.model import describe_model, open_model
 from tests.support.checkpoints import edit_json, write_granite
 from tests.support.compressed import QUANTIZABLE, compress, decompress, load_tensors, save_copy
 from tests.support.runners import prompt_scores
@@ -76,7 +76,7 @@ def test_a_scheme_that_cannot_be_honoured_is_refused_from_the_config_alone(packe
         ({"_g_idx": torch.zeros(192, dtype=torch.int32)}, "up_proj has columns in activation order"),
         ({"_zero_point": None}, f"no tensor {EXPERT}_zero_point"),
         ({"_scale": torch.ones(64, 12)}, "12 scales for a row of 192"),
-        ({"_packed": None, "": torch.ones(64, 192)}, "quantized unlike the other matrices"),
+        ({"_packed": None, "": torch.ones(64, 192)}, "quantized unlike the other experts"),
     ],
 )
 def test_tensors_that_cannot_be_honoured_are_named(packed, tmp_path, changes, cause):

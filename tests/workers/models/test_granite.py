@@ -17,11 +17,11 @@ from tests.support.tokenizers import EOS
 PROMPT = random.Random(0).choices(range(271), k=150)
 
 
-def assert_matches_transformers(folder, settings=None):
+def assert_matches_transformers(folder, settings=None, reference=None):
     with start_cluster(folder, {"attention.max_batch_tokens": 64} | (settings or {})) as cluster:
         reply = cluster.client.generate(PROMPT, max_tokens=20, seed=1, ignore_eos=True, logprobs=20, prompt_logprobs=20)
     tokens, entries = [*PROMPT, *reply.token_ids], [*reply.prompt_logprobs, *reply.logprobs]
-    [expected] = reference_logprobs(folder, [tokens])
+    [expected] = reference_logprobs(reference or folder, [tokens])
     assert [entry.token_id for entry in entries] == tokens
     worst = max(
         abs(scored.logprob - row[scored.token_id].item())

@@ -4,7 +4,8 @@ Each span of keys, from one fixed absolute position to the next, gets a softmax 
 first to last. A program either folds its spans itself, or shares them with other programs and leaves the folding to
 `fold_spans`: the arithmetic is the same. A key that a row may not see has a weight of exactly 0, and changes no sum.
 
-The cache is [block, KV head, keys or values, token, D].
+The cache is [block, KV head, keys or values, token, D]. A cache of latents is [block, token, D + ROTARY]: a row is
+every head's key, and its first D elements are the value.
 """
 
 import triton
@@ -35,6 +36,14 @@ def _nothing_seen(ROWS: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _result(most: tl.tensor, total: tl.tensor, sums: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    if sinks is not None:
+        sink = tl.load(sinks + heads) * 1.4426950408889634
+        most, total, sums = _fold(most, total, sums, sink, tl.full(total.shape, 1.0, tl.float32), tl.zeros_like(sums))
+    return sums / total[:, None]
+
+
+@triton.jit
 def _find_sequence(starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
     """Sequence s owns the tiles from starts[s] * GROUP // ROWS + s on, which leaves each enough."""
     sequence = -1
@@ -51,6 +60,8 @@ def _find_sequence(starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr,
 )
 def attend(
     queries: tl.tensor,
+    rotated: tl.tensor,
+    sinks: tl.tensor,
     cache: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
@@ -69,10 +80,14 @@ def attend(
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ROTARY: tl.constexpr,
+    PADDED_ROTARY: tl.constexpr,
 ) -> None:
     """The grid is (tile, KV head, share of the spans). `scale` includes log2(e).
 
-    If `most_spans` is not 0, results go to `spans`, [T * H, most_spans, PADDED_DIM + 4], in place of `out`.
+    If `most_spans` is not 0, results go to `spans`, [T * H, most_spans, PADDED_DIM + 4], in place of `out`. A WINDOW
+    takes no shares.
     """
     kv_head = tl.program_id(1)
     sequence = _find_sequence(starts, sequences, GROUP, ROWS)
@@ -91,20 +106,37 @@ def attend(
     wanted = present[:, None] & (dims[None, :] < DIM)
     query = tl.load(queries + offsets, wanted, 0.0)
     blocks += sequence.to(tl.int64) * blocks_stride
+    if ROTARY:
+        turns = tl.arange(0, PADDED_ROTARY)[None, :]
+        turned = tl.load(rotated + heads[:, None] * ROTARY + turns, present[:, None] & (turns < ROTARY), 0.0)
+    earliest = tl.maximum(tl.min(tl.where(present, lengths, longest), 0) - WINDOW, 0) if WINDOW else 0
 
     most, total, sums = _nothing_seen(ROWS, PADDED_DIM)
-    for span in range(tl.program_id(2), tl.cdiv(longest, SPAN), tl.num_programs(2)):
+    for span in range(earliest // SPAN + tl.program_id(2), tl.cdiv(longest, SPAN), tl.num_programs(2)):
         span_most, span_total, span_sums = _nothing_seen(ROWS, PADDED_DIM)
-        for first_key in range(span * SPAN, tl.minimum(span * SPAN + SPAN, longest), KEYS):
+        span_start = tl.maximum(span * SPAN, earliest // KEYS * KEYS)
+        for first_key in range(span_start, tl.minimum(span * SPAN + SPAN, longest), KEYS):
             keys = first_key + tl.arange(0, KEYS)
-            block = tl.load(blocks + keys // BLOCK, keys < longest, 0).to(tl.int64)
-            addresses = cache + ((block * KV_HEADS + kv_head) * 2 * BLOCK + keys % BLOCK)[:, None] * DIM + dims[None, :]
-            written = (keys < longest)[:, None] & (dims[None, :] < DIM)
-            scores = tl.dot(query, tl.trans(tl.load(addresses, written, 0.0)), input_precision="ieee") * scale
-            scores = tl.where(keys[None, :] < lengths[:, None], scores, float("-inf"))
+            held = (keys < longest) & (keys >= earliest)
+            block = tl.load(blocks + keys // BLOCK, held, 0).to(tl.int64)
+            if ROTARY:
+                entries = cache + (block * BLOCK + keys % BLOCK)[:, None] * (DIM + ROTARY)
+            else:
+                entries = cache + ((block * KV_HEADS + kv_head) * 2 * BLOCK + keys % BLOCK)[:, None] * DIM
+            written = held[:, None] & (dims[None, :] < DIM)
+            values = tl.load(entries + dims[None, :], written, 0.0)
+            scores = tl.dot(query, tl.trans(values), input_precision="ieee")
+            if ROTARY:
+                tails = tl.load(entries + DIM + turns, held[:, None] & (turns < ROTARY), 0.0)
+                scores = tl.dot(turned, tl.trans(tails), scores, input_precision="ieee")
+            else:
+                values = tl.load(entries + BLOCK * DIM + dims[None, :], written, 0.0)
+            seen = keys[None, :] < lengths[:, None]
+            if WINDOW:
+                seen &= keys[None, :] >= lengths[:, None] - WINDOW
+            scores = tl.where(seen, scores * scale, float("-inf"))
             highest = tl.maximum(span_most, tl.max(scores, 1))
             shrink, weights = tl.exp2(span_most - highest), tl.exp2(scores - highest[:, None])
-            values = tl.load(addresses + BLOCK * DIM, written, 0.0)
             span_sums = tl.dot(weights.to(values.dtype), values, span_sums * shrink[:, None], input_precision="ieee")
             span_total = span_total * shrink + tl.sum(weights, 1)
             span_most = highest
@@ -116,12 +148,14 @@ def attend(
         else:
             most, total, sums = _fold(most, total, sums, span_most, span_total, span_sums)
     if most_spans == 0:
-        tl.store(out + offsets, (sums / total[:, None]).to(out.dtype.element_ty), wanted)
+        result = _result(most, total, sums, sinks, kv_head * GROUP + rows % GROUP)
+        tl.store(out + offsets, result.to(out.dtype.element_ty), wanted)
 
 
 @triton.jit(do_not_specialize=["most_spans"], do_not_specialize_on_alignment=["positions"])
 def fold_spans(
     spans: tl.tensor,
+    sinks: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     most_spans: tl.tensor,
@@ -140,5 +174,5 @@ def fold_spans(
         results = spans + (heads * most_spans + span) * (PADDED_DIM + 4)
         span_most, span_total = tl.load(results + PADDED_DIM), tl.load(results + PADDED_DIM + 1)
         most, total, sums = _fold(most, total, sums, span_most, span_total, tl.load(results[:, None] + dims[None, :]))
-    result = (sums / total[:, None]).to(out.dtype.element_ty)
+    result = _result(most, total, sums, sinks, heads % QUERY_HEADS).to(out.dtype.element_ty)
     tl.store(out + heads[:, None] * DIM + dims[None, :], result, dims[None, :] < DIM)

@@ -1,16 +1,17 @@
 """Launching the Triton kernels. Nothing here reads a device tensor's values, so nothing waits for the GPU."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, float32, int32
 
 from moesaic.protos.blocks import BLOCK_TOKENS
-from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.gpu import attention, products, rowwise
-from moesaic.workers.kernels.gpu.tiles import SPAN_TOKENS, Tile, attention_tile, dense_tile, expert_tile
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging
+from moesaic.workers.kernels.gpu.tiles import SPAN_TOKENS, Tile, attention_tile, dense_tile, expert_tile, latent_tile
+from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging, Quantized
 
 # Left to itself the compiler fuses a multiply and an add in one kernel and not in another that must agree with it.
 _UNFUSED = {"enable_fp_fusion": False}
@@ -40,15 +41,19 @@ class TritonKernels:
         self.device = device
         self._shared_bytes = shared_bytes
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        outputs, inputs = weight.shape
-        return Matrix(weight.to(self.device), outputs, inputs, None if bias is None else bias.to(self.device, float32))
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
+    ) -> Matrix:
+        return Matrix.of(weight.to(self.device), weight, bias, heads, quantized)
 
     def expert_bytes(self, form: ExpertFormat) -> int:
-        return _divide_up(sum(form.matrix_bytes(self.dtype.itemsize)), _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
+        return _divide_up(sum(form.part_bytes(self.dtype.itemsize)), _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
 
-    def pack_expert(self, form: ExpertFormat, gate: Tensor, up: Tensor, down: Tensor, blob: Tensor) -> None:
-        """Gate and up rows alternate, so that one tile holds both factors of each hidden element."""
+    def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
+        """Gate and up rows alternate, so that one tile holds both factors of a hidden element. Biases come last."""
+        gate, up, down, *biases = parts
+        for bias in biases:
+            blob.view(float32)[-form.biases :].copy_(bias)
         elements, end = blob.view(gate.dtype), 2 * gate.numel()
         gated = elements[:end].view(form.inner, 2, -1)
         gated[:, 0].copy_(gate)
@@ -61,11 +66,21 @@ class TritonKernels:
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         return matrix.data.index_select(0, ids).float()
 
-    def linear(self, rows: Tensor, matrix: Matrix) -> Tensor:
-        tokens, tile = len(rows), dense_tile(matrix.outputs, self.dtype)
-        out = self._empty(float32, tokens, matrix.outputs)
-        products.linear[_divide_up(tokens, tile.rows), _divide_up(matrix.outputs, tile.columns)](
-            rows, matrix.data, matrix.bias, out, tokens, **self._product(matrix.outputs, matrix.inputs, tile)
+    def new_rows(self, count: int, width: int) -> Tensor:
+        return self._empty(self.dtype, count, width)
+
+    def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
+        quantization = matrix.quantization or PLAIN
+        tokens, tile = len(rows), dense_tile(matrix.heads * matrix.outputs, self.dtype, quantization.group)
+        out = self._empty(self.dtype if rounded else float32, tokens, matrix.heads * matrix.outputs)
+        products.linear[_divide_up(tokens, tile.rows), _divide_up(matrix.outputs, tile.columns), matrix.heads](
+            rows,
+            matrix.data,
+            matrix.bias,
+            out,
+            tokens,
+            HEADS=matrix.heads,
+            **self._product(matrix.outputs, matrix.inputs, tile, quantization),
         )
         return out
 
@@ -75,6 +90,24 @@ class TritonKernels:
         warps = min(max(_padded(width) // 256, 1), 8)  # two warps that held one element would race to update it
         rowwise.add_norm[(tokens,)](residual, delta, weight, out, scale, eps, width, _padded(width), num_warps=warps)
         return out
+
+    def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
+        first, limit = 0, clip or math.inf
+        counts = (heads.query_heads, heads.kv_heads, *[heads.kv_heads] * bool(clip))
+        for count, weight in zip(counts, [*weights, None, None, None], strict=False):
+            length = count * heads.dim if weight is None else len(weight)
+            rowwise.norm_runs[len(qkv), count * heads.dim // length](
+                qkv,
+                weight,
+                eps,
+                limit,
+                qkv.shape[1],
+                first,
+                length,
+                _padded(length),
+                num_warps=1 if length <= 256 else 2,
+            )
+            first += count * heads.dim
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
         queries = self._empty(self.dtype, len(qkv), heads.query_heads * heads.dim)
@@ -90,62 +123,47 @@ class TritonKernels:
             len(qkv),
             TOKENS=tokens,
             PADDED_GROUP=group,
+            ROTARY=rotations.shape[1],
             num_warps=8,
             **_cache_layout(heads),
             **_UNFUSED,
         )
         return queries
 
-    def attend(self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor) -> Tensor:
-        tokens, (sequences, most_blocks), layout = len(queries), paging.blocks.shape, _cache_layout(heads)
-        padded_dim = layout["PADDED_DIM"]
-        tile = attention_tile(padded_dim, self.dtype)
-        spans = _divide_up(most_blocks * BLOCK_TOKENS, SPAN_TOKENS)
-        span_elements = tokens * heads.query_heads * (padded_dim + 4)
-        shares = min(spans, _ATTENTION_PROGRAMS // (tokens * heads.kv_heads))
-        if tokens > sequences or shares < 2 or spans * span_elements * float32.itemsize > _MOST_SPAN_BYTES:
-            shares, spans = 1, 0
+    def attend(
+        self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        tile = attention_tile(_padded(heads.dim, least=16), self.dtype)
+        return self._attend(queries, None, heads, scale, paging, cache, sinks, tile)
 
-        out, partial = torch.empty_like(queries), self._empty(float32, max(spans * span_elements, 1))
-        attention.attend[tokens * layout["GROUP"] // tile.rows + sequences, heads.kv_heads, shares](
-            queries,
-            cache,
-            paging.starts,
-            paging.positions,
-            paging.blocks,
-            out,
-            partial,
-            sequences,
-            paging.blocks.stride(0),
-            spans,
-            scale * math.log2(math.e),
-            SPAN=SPAN_TOKENS,
-            ROWS=tile.rows,
-            KEYS=tile.columns,
-            num_warps=tile.warps,
-            num_stages=tile.most_stages,
-            **layout,
+    def rope_latent(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        norm: Tensor,
+        eps: float,
+        rotations: Tensor,
+        paging: Paging,
+        cache: Tensor,
+    ) -> Tensor:
+        rank, rotary, rotated = len(norm), rotations.shape[1], torch.empty_like(queries, dtype=self.dtype)
+        heads = queries.shape[1] // rotary
+        rowwise.rope_latent[(len(queries),)](
+            *(queries, latents, norm, rotations, paging.positions, paging.slots, cache, rotated, eps),
+            *(heads, _padded(heads), rank, _padded(rank), rotary, _padded(rotary)),
             **_UNFUSED,
         )
-        if spans:
-            attention.fold_spans[tokens, _divide_up(heads.query_heads, _FOLD_ROWS)](
-                partial,
-                paging.positions,
-                out,
-                spans,
-                QUERY_HEADS=heads.query_heads,
-                DIM=heads.dim,
-                PADDED_DIM=padded_dim,
-                SPAN=SPAN_TOKENS,
-                ROWS=_FOLD_ROWS,
-                **_UNFUSED,
-            )
-        return out
+        return rotated
 
-    def gate(self, rows: Tensor, matrix: Matrix, top_k: int) -> tuple[Tensor, Tensor]:
+    def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
+        heads = Heads(absorbed.shape[1], 1, absorbed.shape[2])
+        return self._attend(absorbed.flatten(1), rotated, heads, scale, paging, cache, None, latent_tile(self.dtype))
+
+    def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         tokens, experts = len(rows), matrix.outputs
-        ids, weights = self._empty(int32, tokens, top_k), self._empty(float32, tokens, top_k)
-        rowwise.route[(tokens,)](self.linear(rows, matrix), ids, weights, experts, _padded(experts), top_k, num_warps=1)
+        ids, weights = self._empty(int32, tokens, routing.top_k), self._empty(float32, tokens, routing.top_k)
+        logits = self.linear(rows, matrix)
+        rowwise.route[(tokens,)](logits, bias, ids, weights, experts, _padded(experts), *routing, num_warps=1)
         return ids, weights
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
@@ -156,12 +174,14 @@ class TritonKernels:
         elements = table.blobs.view(int32 if form.gated else self.dtype)
 
         def multiply(inputs: Tensor, matrices: Tensor, outputs: int, results: Tensor, gated: bool) -> None:
-            bits, group = (form.gated if gated else form.down) or (0, 0)
-            tile = expert_tile(self.dtype, group)
+            quantization = (form.gated if gated else form.down) or PLAIN
+            biases = table.blobs.view(float32)[:, -form.biases + 2 * form.inner * (not gated) :]
+            tile = expert_tile(self.dtype, quantization.group)
             tiles = min(pairs, pairs // tile.rows + experts)
             products.grouped[_divide_up(outputs, tile.columns), tiles](
                 inputs,
                 matrices,
+                biases if form.biased else None,
                 table.slots,
                 members,
                 counts,
@@ -171,12 +191,13 @@ class TritonKernels:
                 PADDED_EXPERTS=_padded(experts),
                 SLOT_STRIDE=elements.stride(0),
                 GATED=gated,
-                BITS=bits,
-                GROUP=group,
-                **self._product(outputs, inputs.shape[1], tile),
+                BIAS_STRIDE=biases.stride(0),
+                LIMIT=form.clamp.limit if form.clamp else 0,
+                ALPHA=form.clamp.alpha if form.clamp else 0,
+                **self._product(outputs, inputs.shape[1], tile, quantization),
             )
 
-        hidden, down_at = self._empty(self.dtype, pairs, form.inner), form.matrix_bytes(self.dtype.itemsize)[0]
+        hidden, down_at = self._empty(self.dtype, pairs, form.inner), form.part_bytes(self.dtype.itemsize)[0]
         multiply(rows, elements, 2 * form.inner, hidden, gated=True)
         multiply(hidden, elements[:, down_at // elements.element_size() :], form.width, out, gated=False)
         return 0
@@ -192,11 +213,81 @@ class TritonKernels:
     def rest(self) -> None:
         pass
 
+    def _attend(
+        self,
+        queries: Tensor,
+        rotated: Tensor | None,
+        heads: Heads,
+        scale: float,
+        paging: Paging,
+        cache: Tensor,
+        sinks: Tensor | None,
+        tile: Tile,
+    ) -> Tensor:
+        tokens, (sequences, most_blocks), layout = len(queries), paging.blocks.shape, _cache_layout(heads)
+        padded_dim = layout["PADDED_DIM"]
+        rotary = 0 if rotated is None else rotated.shape[2]
+        spans = _divide_up(most_blocks * BLOCK_TOKENS, SPAN_TOKENS)
+        span_elements = tokens * heads.query_heads * (padded_dim + 4)
+        shares = min(spans, _ATTENTION_PROGRAMS // (tokens * heads.kv_heads * _divide_up(layout["GROUP"], tile.rows)))
+        if (
+            heads.window
+            or tokens > sequences
+            or shares < 2
+            or spans * span_elements * float32.itemsize > _MOST_SPAN_BYTES
+        ):
+            shares, spans = 1, 0
+
+        out, partial = torch.empty_like(queries), self._empty(float32, max(spans * span_elements, 1))
+        attention.attend[tokens * layout["GROUP"] // tile.rows + sequences, heads.kv_heads, shares](
+            queries,
+            rotated,
+            sinks,
+            cache,
+            paging.starts,
+            paging.positions,
+            paging.blocks,
+            out,
+            partial,
+            sequences,
+            paging.blocks.stride(0),
+            spans,
+            scale * math.log2(math.e),
+            SPAN=SPAN_TOKENS,
+            ROWS=tile.rows,
+            KEYS=tile.columns,
+            WINDOW=heads.window,
+            ROTARY=rotary,
+            PADDED_ROTARY=_padded(rotary, least=16),
+            num_warps=tile.warps,
+            num_stages=tile.most_stages,
+            **layout,
+            **_UNFUSED,
+        )
+        if spans:
+            attention.fold_spans[tokens, _divide_up(heads.query_heads, _FOLD_ROWS)](
+                partial,
+                sinks,
+                paging.positions,
+                out,
+                spans,
+                QUERY_HEADS=heads.query_heads,
+                DIM=heads.dim,
+                PADDED_DIM=padded_dim,
+                SPAN=SPAN_TOKENS,
+                ROWS=_FOLD_ROWS,
+                **_UNFUSED,
+            )
+        return out
+
     def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def _product(self, outputs: int, inputs: int, tile: Tile) -> dict[str, Any]:
+    def _product(self, outputs: int, inputs: int, tile: Tile, quantization: Quantization) -> dict[str, Any]:
         return {
+            "BITS": quantization.bits,
+            "GROUP": quantization.group,
+            "FLOATS": quantization.floats,
             "OUTPUTS": outputs,
             "INPUTS": inputs,
             "ROWS": tile.rows,

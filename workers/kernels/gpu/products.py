@@ -45,8 +45,9 @@ def _quantized_dot_tile(
     DEPTH: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    FLOATS: tl.constexpr,
 ) -> tl.tensor:
-    """As `_dot_tile`. DEPTH divides GROUP, so each dot is over whole numbers, and its result takes one scale."""
+    """As `_dot_tile`. DEPTH divides GROUP, so each dot is over exact levels, and its result takes one scale."""
     FIELDS: tl.constexpr = 32 // BITS
     ROW_WORDS: tl.constexpr = (INPUTS // FIELDS + INPUTS // GROUP + 3) // 4 * 4
     left = rows + row_ids.to(tl.int64)[:, None] * INPUTS + tl.arange(0, DEPTH)[None, :]
@@ -57,9 +58,17 @@ def _quantized_dot_tile(
         inputs = tl.load(left, present[:, None], 0.0)
         groups = tl.load(starts + INPUTS // FIELDS + start // GROUP)
         levels = (tl.load(right)[:, :, None] >> (tl.arange(0, FIELDS) * BITS)[None, None, :]) & ((1 << BITS) - 1)
-        weights = tl.reshape(levels, (columns.shape[0], DEPTH)) - (groups & 255)[:, None]
+        levels = tl.reshape(levels, (columns.shape[0], DEPTH))
+        if FLOATS:  # in a float16's bits, where it is too small by a power of two; this needs no FP8 hardware
+            sign, rest = levels >> (BITS - 1), levels & ((1 << (BITS - 1)) - 1)
+            small = ((sign << 15) | (rest << (7 if BITS == 8 else 9))).to(tl.int16).to(tl.float16, bitcast=True)
+            weights = small * (256.0 if BITS == 8 else 16384.0)
+            scales = groups
+        else:
+            weights = levels - (groups & 255)[:, None]
+            scales = groups & -256
         block = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), input_precision="ieee")
-        sums += block * (groups & -256).to(tl.float32, bitcast=True)[None, :]
+        sums += block * scales.to(tl.float32, bitcast=True)[None, :]
         left += DEPTH
         right += DEPTH // FIELDS
     return sums
@@ -80,18 +89,28 @@ def linear(
     bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    FLOATS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    row_ids = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """The grid's last axis goes over the heads. Only a plain matrix has several."""
+    token_ids, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
+    row_ids, present = token_ids * HEADS + head, token_ids < tokens
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    sums = _dot_tile(rows, row_ids, row_ids < tokens, matrix, columns, OUTPUTS, INPUTS, DEPTH)
+    if BITS:
+        sums = _quantized_dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS)
+    else:
+        own = matrix + head.to(tl.int64) * (OUTPUTS * INPUTS)
+        sums = _dot_tile(rows, row_ids, present, own, columns, OUTPUTS, INPUTS, DEPTH)
     if bias is not None:
         sums += tl.load(bias + columns % OUTPUTS)[None, :]
-    _store_tile(out, row_ids, row_ids < tokens, columns, sums, OUTPUTS)
+    _store_tile(out, row_ids, present, columns, sums, OUTPUTS)
 
 
 @triton.jit(do_not_specialize=["tokens", "out_rows"])
@@ -129,6 +148,7 @@ def group_pairs(
 def grouped(
     rows: tl.tensor,
     matrices: tl.tensor,
+    biases: tl.tensor,
     slots: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
@@ -138,8 +158,12 @@ def grouped(
     PADDED_EXPERTS: tl.constexpr,
     SLOT_STRIDE: tl.constexpr,
     GATED: tl.constexpr,
+    BIAS_STRIDE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    FLOATS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -168,12 +192,22 @@ def grouped(
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     row_ids = tl.load(members, present, 0) if GATED else places
     if BITS:
-        sums = _quantized_dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH, BITS, GROUP)
+        sums = _quantized_dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS)
     else:
         sums = _dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH)
+    if biases is not None:
+        places_of_biases = columns % OUTPUTS // 2 + columns % 2 * (OUTPUTS // 2) if GATED else columns % OUTPUTS
+        sums += tl.load(biases + tl.maximum(slot, 0).to(tl.int64) * BIAS_STRIDE + places_of_biases)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
         halves = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        _store_tile(out, places, present, halves, gate / (1 + tl.exp(tl.minimum(-gate, 88.0))) * up, OUTPUTS // 2)
+        steep = gate
+        if LIMIT > 0:
+            gate, up = (
+                tl.where(gate > LIMIT, LIMIT, gate),
+                tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1,
+            )
+            steep = gate * ALPHA
+        _store_tile(out, places, present, halves, gate / (1 + tl.exp(tl.minimum(-steep, 88.0))) * up, OUTPUTS // 2)
     else:
         _store_tile(out, places, present, columns, tl.where(slot < 0, float("nan"), sums), OUTPUTS)

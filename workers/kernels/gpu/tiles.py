@@ -22,10 +22,12 @@ class Tile(NamedTuple):
 _FLOAT32 = Tile(64, 64, 32, warps=8, most_stages=2)  # it runs without tensor cores
 
 
-def dense_tile(outputs: int, dtype: torch.dtype) -> Tile:
+def dense_tile(outputs: int, dtype: torch.dtype, group: int) -> Tile:
     """At decode only columns make programs, and a sum may not be split, so a narrow matrix gets narrow tiles."""
     if dtype is torch.float32:
         return _FLOAT32
+    if group:
+        return Tile(64, 32 if outputs < 4096 else 64, math.gcd(group, 128), warps=4, most_stages=4)
     if outputs < 1024:
         return Tile(64, 16, 128, warps=4, most_stages=6)
     return Tile(64, 64, 128, warps=4, most_stages=5) if outputs < 8192 else Tile(64, 128, 64, warps=4, most_stages=4)
@@ -43,3 +45,8 @@ def attention_tile(padded_dim: int, dtype: torch.dtype) -> Tile:
     keys = min(64, (16 << 10) // (padded_dim * dtype.itemsize))
     rows = 16 if dtype is torch.float32 else 64
     return Tile(rows, keys, padded_dim, warps=4 if padded_dim <= 128 else 8, most_stages=2)
+
+
+def latent_tile(dtype: torch.dtype) -> Tile:
+    """A row's sums are as wide as a latent, so few rows fill the registers."""
+    return Tile(16, 16 if dtype is torch.float32 else 32, 0, warps=8, most_stages=2)

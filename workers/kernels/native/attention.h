@@ -10,6 +10,7 @@ namespace moesaic {
 namespace {
 
 constexpr int kSpanTokens = 128;
+constexpr float kNoScore = -1e30f;  // finite, so that the difference of two is 0
 
 constexpr int vectors_at_once(int rows) { return rows <= 2 ? 4 : kPanelVectors; }
 
@@ -26,15 +27,15 @@ inline ptrdiff_t keys_offset(const Heads& heads, int block, int kv_head) {
   return (ptrdiff_t(block) * heads.kv_heads + kv_head) * 2 * kBlockTokens * heads.padded_dim;
 }
 
-// The tokens [start, start + count) of one KV head.
+// The tokens [start, start + count) of one KV head. The first `skipped` are behind the window, and may be freed.
 template <class T>
 struct Span {
-  int count;
+  int skipped, count;
   int row_words;  // of one token's padded key or value
   const Word* keys[kSpanTokens / kBlockTokens];
 
-  Span(const Attention& task, int start, int count)
-      : count(count), row_words(task.heads.padded_dim / kPerWord<T>) {
+  Span(const Attention& task, int start, int skipped, int count)
+      : skipped(skipped), count(count), row_words(task.heads.padded_dim / kPerWord<T>) {
     for (int i = 0; i < kSpanTokens / kBlockTokens; ++i) {
       // Past the end the last block stands in, so that tiles need no ragged edge.
       const int block = task.blocks[smaller(start + i * kBlockTokens, start + count - 1) / kBlockTokens];
@@ -54,7 +55,7 @@ struct Running {
 template <class T, int kRows>
 __attribute__((noinline)) void score(const Span<T>& span, const void* const* queries, int words, float* scores) {
   constexpr int kVectors = vectors_at_once(kRows);
-  for (int first = 0; first < span.count; first += kVectors * kLanes) {
+  for (int first = span.skipped - span.skipped % (kVectors * kLanes); first < span.count; first += kVectors * kLanes) {
     const Word* columns[kVectors];
     MOESAIC_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -71,10 +72,11 @@ __attribute__((noinline)) void score(const Span<T>& span, const void* const* que
   }
 }
 
-// Turns a row's `count` scores, of which it may see `visible`, into weights, and rescales what it has so far.
-inline void weigh(float* scores, int visible, int count, float scale, int padded_dim, Running& running) {
+// Turns a row's `count` scores, of which it may see [hidden, visible), into weights, and rescales what it has so far.
+inline void weigh(float* scores, int hidden, int visible, int count, float scale, int padded_dim, Running& running) {
   const int padded = divide_up(count, kLanes) * kLanes;
   for (int i = 0; i < padded; i += kLanes) store(scores + i, load<Floats>(scores + i) * scale);
+  for (int i = 0; i < smaller(hidden, padded); ++i) scores[i] = -kInfinity;
   for (int i = visible < 0 ? 0 : visible; i < padded; ++i) scores[i] = -kInfinity;
 
   Floats highest = splat(running.most);
@@ -107,9 +109,10 @@ void add_values(const Span<T>& span, const float* weights, int dim, Running* run
     MOESAIC_UNROLL
     for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Floats>(running[r].sums + dim + v * kLanes);
   }
-  for (int first = 0; first < span.count; first += kBlockTokens) {
-    const Word* row = span.keys[first / kBlockTokens] + kBlockTokens * span.row_words + dim / kPerWord<T>;
-    const int end = smaller(first + kBlockTokens, span.count);
+  for (int first = span.skipped, end; first < span.count; first = end) {
+    const Word* row =
+        span.keys[first / kBlockTokens] + (kBlockTokens + first % kBlockTokens) * span.row_words + dim / kPerWord<T>;
+    end = smaller(first - first % kBlockTokens + kBlockTokens, span.count);
     for (ptrdiff_t token = first; token < end; ++token, row += span.row_words) {
       Floats values[kVectors];
       MOESAIC_UNROLL
@@ -134,7 +137,7 @@ void attend(const Attention& task) {
   const Heads& heads = task.heads;
   const int group = heads.query_heads / heads.kv_heads;
   alignas(64) Staged<T> staged[kAttentionRows][kMaxHeadDim + 16];
-  alignas(64) float scores[kTileRows * kSpanTokens];
+  alignas(64) float scores[kTileRows * kSpanTokens] = {};
   Running running[kAttentionRows];
   const void* queries[kAttentionRows];
   ptrdiff_t offsets[kAttentionRows];
@@ -147,22 +150,25 @@ void attend(const Attention& task) {
     stage<T>(static_cast<const T*>(task.queries) + offsets[r], heads.dim, staged[r]);
     queries[r] = staged[r];
     running[r].total = Floats{};
-    running[r].most = -kInfinity;
+    running[r].total[0] = task.sinks != nullptr;
+    running[r].most = task.sinks ? task.sinks[head] : kNoScore;
     for (int i = 0; i < heads.padded_dim; ++i) running[r].sums[i] = 0;
   }
 
-  for (int start = 0; start < lengths[task.row_count - 1]; start += kSpanTokens) {
+  const auto earliest = [&](int row) { return task.window ? lengths[row] - smaller(lengths[row], task.window) : 0; };
+  for (int start = earliest(0) / kSpanTokens * kSpanTokens; start < lengths[task.row_count - 1]; start += kSpanTokens) {
     for (int row = 0; row < task.row_count; row += kTileRows) {
       const int rows = smaller(kTileRows, task.row_count - row);
       const int count = smaller(kSpanTokens, lengths[row + rows - 1] - start);
-      if (count <= 0) continue;
-      const Span<T> span(task, start, count);
+      const int skipped = earliest(row) - smaller(earliest(row), start);
+      if (count <= skipped) continue;
+      const Span<T> span(task, start, skipped, count);
       with_rows(rows, [&](auto height) {
         constexpr int kRows = decltype(height)::value, kVectors = vectors_at_once(kRows);
         score<T, kRows>(span, queries + row, divide_up(heads.dim, kPerWord<T>), scores);
         for (int r = 0; r < kRows; ++r)
-          weigh(scores + r * kSpanTokens, lengths[row + r] - start, count, task.scale, heads.padded_dim,
-                running[row + r]);
+          weigh(scores + r * kSpanTokens, earliest(row + r) - start, lengths[row + r] - start, count, task.scale,
+                heads.padded_dim, running[row + r]);
         int dim = 0;
         for (; dim + kVectors * kLanes <= heads.padded_dim; dim += kVectors * kLanes)
           add_values<T, kRows, kVectors>(span, scores, dim, running + row);

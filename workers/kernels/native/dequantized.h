@@ -12,10 +12,16 @@ namespace {
 
 constexpr int kFirstTileRows = 4;  // which leaves registers for the words and the scales
 
+template <class C>
+inline Floats weight(Words words, int field, Floats scales, Floats offsets) {
+  if constexpr (C::kIsFloat) return (C::kBits == 4 ? fp4(words, field) : small_fp8(words, field % 4)) * scales;
+  const Words levels = words >> field * C::kBits & ((1u << C::kBits) - 1);
+  return multiply_add(__builtin_convertvector((Integers)levels, Floats), scales, offsets);
+}
+
 // For each word of levels, it prefetches from the next panel and moves on by `ahead_step` bytes.
-template <int kBits, int kRows, bool kKeeps>
+template <class C, int kRows, bool kKeeps>
 __attribute__((noinline)) void multiply_first_tile(const Product& product, int panel, ptrdiff_t ahead_step) {
-  constexpr Word kMask = (1u << kBits) - 1;
   const Bfloat16* rows[kRows];
   Floats sums[kRows][kPanelVectors];
   MOESAIC_UNROLL
@@ -26,7 +32,7 @@ __attribute__((noinline)) void multiply_first_tile(const Product& product, int p
   }
   const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns, group = product.format.group;
   const Word* levels = product.panels + panel * panel_words;
-  const Word* groups = levels + ptrdiff_t(product.format.inputs) * kBits / 32 * kPanelColumns;
+  const Word* groups = levels + ptrdiff_t(product.format.inputs) * C::kBits / 32 * kPanelColumns;
   const char* ahead = reinterpret_cast<const char*>(levels + panel_words);
   Word* plain = product.scratch;
   for (ptrdiff_t input = 0; input < product.format.inputs; groups += kPanelColumns) {
@@ -35,22 +41,20 @@ __attribute__((noinline)) void multiply_first_tile(const Product& product, int p
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Words words = load<Words>(groups + v * kLanes);
-      scales[v] = (Floats)(words & ~0xFFu);
-      offsets[v] = scales[v] * __builtin_convertvector(-(Integers)(words & 0xFF), Floats);  // exact
+      scales[v] = scales_of<C>(words);
+      if constexpr (C::kIsFloat && C::kBits == 8) scales[v] *= kFp8Factor;  // which is why they must be below 256
+      offsets[v] = scales[v] * minus_zeros_of<C>(words);  // exact
     }
-    for (const ptrdiff_t end = input + group; input < end; input += 32 / kBits, levels += kPanelColumns) {
+    for (const ptrdiff_t end = input + group; input < end; input += C::kFields, levels += kPanelColumns) {
       fetch_word_row(ahead);
       ahead += ahead_step;
       MOESAIC_UNROLL
-      for (int field = 0; field < 32 / kBits; field += 2) {
+      for (int field = 0; field < C::kFields; field += 2) {
         MOESAIC_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
           const Words words = load<Words>(levels + v * kLanes);
-          const auto weight = [&](int field) {
-            const Floats level = __builtin_convertvector((Integers)(words >> field * kBits & kMask), Floats);
-            return multiply_add(level, scales[v], offsets[v]);
-          };
-          const Words pairs = round_pairs(weight(field), weight(field + 1));
+          const Words pairs = round_pairs(weight<C>(words, field, scales[v], offsets[v]),
+                                          weight<C>(words, field + 1, scales[v], offsets[v]));
           if constexpr (kKeeps) __builtin_memcpy(plain, &pairs, sizeof pairs), plain += kLanes;
           MOESAIC_UNROLL
           for (int r = 0; r < kRows; ++r)
@@ -81,19 +85,19 @@ __attribute__((noinline)) void multiply_later_tile(const Product& product, int r
 }
 
 // The tiles share the prefetching, so that memory stays busy. The first takes longest, and does two shares.
-template <int kBits>
+template <class C>
 void multiply_dequantized(const Product& product) {
   const int count = product.row_count, later = count > kTileRows ? divide_up(count - kFirstTileRows, kTileRows) : 0;
   const ptrdiff_t panel_bytes = ptrdiff_t(product.words) * kWordRowBytes, shares = 2 + later;
-  const ptrdiff_t share_bytes = ptrdiff_t(product.format.inputs) * kBits / 32 * kWordRowBytes / shares;
+  const ptrdiff_t share_bytes = ptrdiff_t(product.format.inputs) * C::kBits / 32 * kWordRowBytes / shares;
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
     if (!later) {
       with_rows(count, [&](auto rows) {
-        multiply_first_tile<kBits, decltype(rows)::value, false>(product, panel, kWordRowBytes);
+        multiply_first_tile<C, decltype(rows)::value, false>(product, panel, kWordRowBytes);
       });
       continue;
     }
-    multiply_first_tile<kBits, kFirstTileRows, true>(product, panel, divide_up(2 * kWordRowBytes, shares));
+    multiply_first_tile<C, kFirstTileRows, true>(product, panel, divide_up(2 * kWordRowBytes, shares));
     const char* ahead = reinterpret_cast<const char*>(product.panels) + (panel + 1) * panel_bytes + 2 * share_bytes;
     for (int row = kFirstTileRows, left = later; left > 0; --left, ahead += share_bytes) {
       const int height = divide_up(count - row, left);
@@ -111,7 +115,7 @@ void restage<Bfloat16>(RowFormat, void*) {}
 
 template <>
 void multiply_quantized<Bfloat16>(const Product& product) {
-  (product.format.bits == 4 ? multiply_dequantized<4> : multiply_dequantized<8>)(product);
+  with_code(product.format, [&](auto code) { multiply_dequantized<decltype(code)>(product); });
 }
 
 }  // namespace

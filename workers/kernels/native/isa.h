@@ -22,14 +22,19 @@ constexpr int kMaxHeadDim = 256;
 constexpr int kAttentionRows = 24;  // (token, query head) pairs in one attention task
 
 enum class Epilogue {
-  kFloat,    // add the bias, if any, and write floats
+  kFloat,    // each adds the bias, if any; this one writes floats
   kRounded,  // write the model's dtype
-  kGated,    // a panel is half gate and half up columns: write silu(gate) * up as a staged row
+  kGated,    // a panel is half gate and half up columns: write their activation as a staged row
 };
 
 // The rows of a matrix: `inputs` elements in the model's dtype if `bits` is 0, or else quantized as formats.py says.
 struct RowFormat {
-  int inputs, bits, group;
+  int inputs, bits, group, floats;
+};
+
+// With a limit of 0 the activation is silu(gate) * up. `formats.Clamp` has the other.
+struct Clamp {
+  float limit, alpha;
 };
 
 // Some rows times some panels of one matrix.
@@ -44,7 +49,8 @@ struct Product {
   int words;  // of one column
   int first_panel, end_panel;
   int columns;
-  const float* bias;
+  const float* bias;  // for a gated product, the gate's and then up's
+  Clamp clamp;
   Word* scratch;  // for a quantized matrix: room for one panel in bfloat16
 };
 
@@ -66,10 +72,36 @@ struct Attention {
   const void* cache;
   const int32_t* blocks;
   float scale;
+  int window;          // how many tokens a row sees, or 0 for all
+  const float* sinks;  // for each query head, or null
+};
+
+// One layer's cache is [block][token][rank + rotary].
+struct Latent {
+  int heads, rank, rotary;
+};
+
+constexpr int kLatentSpanTokens = 64;
+
+// Of a span's rows as floats: an odd number of cache lines.
+static constexpr int latent_stride(const Latent& latent) { return (latent.rank + latent.rotary + 31) / 32 * 32 + 16; }
+
+// Up to `panel_columns` queries of one sequence. Row r is head r % heads of token r / heads.
+struct LatentAttention {
+  Dtype dtype;
+  Latent latent;
+  const void *absorbed, *rotated;  // the two parts of the queries of the sequence's first new token
+  void* outputs;                   // likewise
+  int first_position;              // of that token
+  int first_row, row_count;
+  const void* cache;
+  const int32_t* blocks;
+  float scale;
+  Word* scratch;  // for the queries, their sums, and a span's weights and rows
 };
 
 struct Isa {
-  int panel_columns;
+  int lanes, panel_columns;
   bool stages_bfloat16;  // whether products read bfloat16 rows as they are, or widened to floats
 
   // Copies a row into the form that products read, padded to whole words.
@@ -79,11 +111,15 @@ struct Isa {
   void (*restage)(Dtype, RowFormat, void* staged);
   void (*multiply_quantized)(const Product&);
   void (*attend)(const Attention&);
-  // These three work on one token.
+  void (*attend_latent)(const LatentAttention&);
+  // The rest work on one token.
+  void (*norm)(const float* row, const float* weight, float eps, int width, float* normed);
   void (*add_norm)(Dtype, float* residual, const float* delta, float scale, const float* weight, float eps,
                    int width, void* normed);
-  void (*rope)(Dtype, const Heads&, const float* qkv, const float* rotation, int slot, void* cache,
+  void (*rope)(Dtype, const Heads&, const float* qkv, const float* rotation, int rotary, int slot, void* cache,
                void* queries);
+  void (*rope_latent)(Dtype, const Latent&, const float* queries, const float* latent, const float* weight, float eps,
+                      const float* rotation, void* cached, void* rotated);
   void (*combine)(Dtype, const void* outputs, const int32_t* order, const float* weights, int top_k, int width,
                   float* sum);
 };

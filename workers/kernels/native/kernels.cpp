@@ -1,7 +1,6 @@
 #include "kernels.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -10,25 +9,9 @@ namespace moesaic {
 namespace {
 
 constexpr int kTaskColumns = 64;        // a multiple of every panel width
-constexpr int kTaskTokens = 8;          // for the operations that work token by token
 constexpr int kGroupBytes = 256 << 10;  // a group's staged rows stay in the L2 cache while its panels go by
 constexpr int kMinGroupRows = 48;       // however wide the rows, a panel's trip from memory must pay
 constexpr int32_t kLater = -2;          // interface.LATER
-
-int divide_up(int a, int b) { return (a + b - 1) / b; }
-
-const char* bytes(const void* address) { return static_cast<const char*>(address); }
-char* bytes(void* address) { return static_cast<char*>(address); }
-
-// The calling thread's own, on a cache line.
-Word* scratch(size_t words) {
-  struct alignas(64) Line {
-    Word words[16];
-  };
-  thread_local std::vector<Line> lines;
-  lines.resize(std::max(lines.size(), words / 16 + 1));
-  return lines.data()->words;
-}
 
 // Turns four words of each of four rows, from `word` on, into four columns.
 void transpose_4x4(const char* const* rows, int word, Word* to, ptrdiff_t stride) {
@@ -41,26 +24,23 @@ void transpose_4x4(const char* const* rows, int word, Word* to, ptrdiff_t stride
   }
 }
 
-// Picks the highest logits, the lower index first among equals, and takes their softmax.
-void route(const float* logits, int experts, int top_k, int32_t* ids, float* weights) {
-  for (int expert = 0; expert < experts; ++expert) {
-    int place = std::min(expert, top_k);
-    for (; place > 0 && logits[expert] > logits[ids[place - 1]]; --place)
-      if (place < top_k) ids[place] = ids[place - 1];
-    if (place < top_k) ids[place] = expert;
-  }
-  float total = 0;
-  for (int k = 0; k < top_k; ++k) total += weights[k] = std::exp(logits[ids[k]] - logits[ids[0]]);
-  for (int k = 0; k < top_k; ++k) weights[k] /= total;
-}
-
 }  // namespace
 
 Kernels::Kernels(const Isa* isa, bool bfloat16, int threads)
     : isa_(*isa),
       dtype_(bfloat16 ? Dtype::kBfloat16 : Dtype::kFloat32),
       element_bytes_(bfloat16 ? 2 : 4),
-      pool_(std::max(threads, 1)) {}
+      threads_(std::max(threads, 1)),
+      pool_(threads_) {}
+
+Word* Kernels::scratch(size_t words) {
+  struct alignas(64) Line {
+    Word words[16];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max(lines.size(), words / 16 + 1));
+  return lines.data()->words;
+}
 
 // Layouts
 
@@ -75,22 +55,15 @@ int64_t Kernels::row_bytes(RowFormat format) const {
   return divide_up(format.inputs * format.bits / 32 + format.inputs / format.group, 4) * 4 * sizeof(Word);
 }
 
-int64_t Kernels::packed_bytes(int outputs, RowFormat format) const {
+int64_t Kernels::matrix_bytes(int outputs, RowFormat format) const {
   return int64_t(panels(outputs)) * isa_.panel_columns * divide_up(row_bytes(format), sizeof(Word)) * sizeof(Word);
 }
 
-int64_t Kernels::matrix_bytes(int outputs, int inputs) const { return packed_bytes(outputs, {inputs, 0, 0}); }
-
-// An expert is its gate and up matrices, sharing each panel half and half, and then its down matrix.
+// An expert is its gate and up matrices, sharing each panel half and half, its down matrix, and any biases.
 int64_t Kernels::expert_bytes(ExpertFormat format) const {
-  return packed_bytes(2 * format.down.inputs, format.gated) + packed_bytes(format.gated.inputs, format.down);
-}
-
-Heads Kernels::heads(int query_heads, int kv_heads, int dim) const {
-  if (dim > kMaxHeadDim || dim % 2 || query_heads % kv_heads)
-    throw std::invalid_argument("heads must be of even width up to " + std::to_string(kMaxHeadDim) +
-                                ", and in groups of equal size");
-  return {query_heads, kv_heads, dim, padded_head_dim(dim)};
+  const int width = format.gated.inputs, inner = format.down.inputs;
+  return matrix_bytes(2 * inner, format.gated) + matrix_bytes(width, format.down) +
+         (format.biased ? divide_up(2 * inner + width, 16) * 16 * sizeof(float) : 0);
 }
 
 // `source(column)` gives that column's weights, or null for padding.
@@ -123,8 +96,8 @@ void Kernels::pack_plain_panel(int panel, const void* weight, int outputs, RowFo
   });
 }
 
-void Kernels::pack(const void* weight, int outputs, int inputs, void* packed) {
-  pool_.run(panels(outputs), [&](int panel) { pack_plain_panel(panel, weight, outputs, {inputs, 0, 0}, packed); });
+void Kernels::pack(const void* weight, int outputs, RowFormat format, void* packed) {
+  pool_.run(panels(outputs), [&](int panel) { pack_plain_panel(panel, weight, outputs, format, packed); });
 }
 
 void Kernels::pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob) {
@@ -136,18 +109,10 @@ void Kernels::pack_expert(ExpertFormat format, const void* gate, const void* up,
       return output < inner ? bytes(column < half ? gate : up) + output * size : nullptr;
     });
   for (int panel = 0; panel < panels(width); ++panel)
-    pack_plain_panel(panel, down, width, format.down, bytes(blob) + packed_bytes(2 * inner, format.gated));
+    pack_plain_panel(panel, down, width, format.down, bytes(blob) + matrix_bytes(2 * inner, format.gated));
 }
 
 // Products
-
-template <class Body>
-void Kernels::for_tokens(int tokens, const Body& body) {
-  pool_.run(divide_up(tokens, kTaskTokens), [&](int task) {
-    const int end = std::min(tokens, (task + 1) * kTaskTokens);
-    for (ptrdiff_t token = task * kTaskTokens; token < end; ++token) body(token);
-  });
-}
 
 void Kernels::reserve(Staging& staging, int rows, int width) const {
   // Room for the padding that a gated product writes and the sums that `restage` adds, and an odd number of cache
@@ -168,18 +133,18 @@ void Kernels::restage(Staging& staging, int rows, RowFormat format) {
   if (format.bits) for_tokens(rows, [&](ptrdiff_t row) { isa_.restage(dtype_, format, staging.row(row)); });
 }
 
-void Kernels::add_groups(const void* matrix, int first, int count, int inputs) {
+void Kernels::add_groups(const void* matrix, const void* bias, int first, int count, int inputs) {
   const int staged_bytes = inputs * (isa_.stages_bfloat16 ? element_bytes_ : sizeof(float));
   for (int left = divide_up(count, std::max(kMinGroupRows, kGroupBytes / staged_bytes)); left > 0; --left) {
     const int rows = std::min(count, divide_up(count, 6 * left) * 6);  // whole tiles
-    if (rows > 0) groups_.push_back({bytes(matrix), first, rows});
+    if (rows > 0) groups_.push_back({bytes(matrix), static_cast<const float*>(bias), first, rows});
     first += rows;
     count -= rows;
   }
 }
 
 // Multiplies each of `groups_`, reading `rows_` and writing `outputs_`.
-void Kernels::multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, RowFormat format, const float* bias) {
+void Kernels::multiply(Epilogue epilogue, int outputs, RowFormat format, Clamp clamp) {
   const auto leaf = format.bits ? isa_.multiply_quantized : isa_.multiply;
   const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
   const int group_tasks = divide_up(panel_count, task_panels), word_count = divide_up(row_bytes(format), sizeof(Word));
@@ -187,33 +152,36 @@ void Kernels::multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, Ro
     const Group& group = groups_[task / group_tasks];
     const int first_panel = task % group_tasks * task_panels;
     leaf({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
-          reinterpret_cast<const Word*>(group.matrix + matrix_offset), format, word_count, first_panel,
-          std::min(first_panel + task_panels, panel_count), outputs, bias,
+          reinterpret_cast<const Word*>(group.matrix), format, word_count, first_panel,
+          std::min(first_panel + task_panels, panel_count), outputs, group.bias, clamp,
           format.bits && isa_.stages_bfloat16 ? scratch(size_t(format.inputs) / 2 * isa_.panel_columns) : nullptr});
   });
 }
 
-void Kernels::linear(const void* rows, int tokens, const void* packed, int outputs, int inputs, const float* bias,
-                     float* out) {
-  stage(rows, tokens, inputs);
-  rows_.resize(tokens);
-  outputs_.resize(tokens);
-  for (ptrdiff_t token = 0; token < tokens; ++token) {
-    rows_[token] = staged_.row(token);
-    outputs_[token] = out + token * outputs;
-  }
+void Kernels::linear(const void* rows, int tokens, const void* packed, int heads, int outputs, RowFormat format,
+                     const float* bias, int rounded, void* out) {
+  stage(rows, tokens * heads, format.inputs);
+  restage(staged_, tokens * heads, format);
+  rows_.resize(tokens * heads);
+  outputs_.resize(tokens * heads);
   groups_.clear();
-  add_groups(packed, 0, tokens, inputs);
-  multiply(Epilogue::kFloat, 0, outputs, {inputs, 0, 0}, bias);
+  for (int head = 0; head < heads; ++head) {
+    for (ptrdiff_t token = 0; token < tokens; ++token) {
+      const ptrdiff_t row = token * heads + head;
+      rows_[head * tokens + token] = staged_.row(row);
+      outputs_[head * tokens + token] = bytes(out) + row * outputs * (rounded ? element_bytes_ : sizeof(float));
+    }
+    add_groups(bytes(packed) + head * matrix_bytes(outputs, format), bias, head * tokens, tokens, format.inputs);
+  }
+  multiply(rounded ? Epilogue::kRounded : Epilogue::kFloat, outputs, format);
 }
 
-void Kernels::gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k,
-                   int32_t* ids, float* weights) {
+void Kernels::route(Routing routing, float* logits, int tokens, int experts, const float* bias, int32_t* ids,
+                    float* weights) {
+  const int top_k = routing.top_k;
   if (top_k < 1 || top_k > experts) throw std::invalid_argument("top_k must be from 1 to the number of experts");
-  logits_.resize(size_t(tokens) * experts);
-  linear(rows, tokens, packed, experts, inputs, nullptr, logits_.data());
   for_tokens(tokens, [&](ptrdiff_t token) {
-    route(&logits_[token * experts], experts, top_k, ids + token * top_k, weights + token * top_k);
+    moesaic::route(routing, logits + token * experts, experts, bias, ids + token * top_k, weights + token * top_k);
   });
 }
 
@@ -232,11 +200,15 @@ int Kernels::experts(ExpertFormat format, const void* rows, int tokens, const in
   }
   if (all_pairs != out_rows)
     throw std::invalid_argument(std::to_string(all_pairs) + " pairs came for " + std::to_string(out_rows) + " outputs");
+  const int64_t down_at = matrix_bytes(2 * inner, format.gated);
   const int used = cursors_.size() - std::count(cursors_.begin(), cursors_.end(), 0);
   groups_.clear();
   for (int expert = 0; expert < expert_count; ++expert) {
-    if (const int count = cursors_[expert + 1])
-      add_groups(bytes(blobs) + slots[expert] * expert_bytes(format), cursors_[expert], count, width);
+    if (const int count = cursors_[expert + 1]) {
+      const char* blob = bytes(blobs) + slots[expert] * expert_bytes(format);
+      const char* biases = blob + down_at + matrix_bytes(width, format.down);
+      add_groups(blob, format.biased ? biases : nullptr, cursors_[expert], count, width);
+    }
     cursors_[expert + 1] += cursors_[expert];
   }
   const int pair_count = cursors_[expert_count];
@@ -256,14 +228,15 @@ int Kernels::experts(ExpertFormat format, const void* rows, int tokens, const in
     outputs_[sorted] = hidden_.row(sorted);
     pairs_[sorted] = pair;
   }
-  multiply(Epilogue::kGated, 0, 2 * inner, format.gated, nullptr);
+  multiply(Epilogue::kGated, 2 * inner, format.gated, format.clamp);
 
   restage(hidden_, pair_count, format.down);
   for (int sorted = 0; sorted < pair_count; ++sorted) {
     rows_[sorted] = hidden_.row(sorted);
     outputs_[sorted] = bytes(out) + pairs_[sorted] * element_bytes_ * width;
   }
-  multiply(Epilogue::kRounded, packed_bytes(2 * inner, format.gated), width, format.down, nullptr);
+  for (Group& group : groups_) group.matrix += down_at, group.bias += format.biased ? 2 * inner : 0;
+  multiply(Epilogue::kRounded, width, format.down);
   return used;
 }
 
@@ -307,37 +280,6 @@ void Kernels::add_norm(float* residual, const float* delta, float scale, const f
     isa_.add_norm(dtype_, residual + token * width, delta + token * width, scale, weight, eps, width,
                   bytes(out) + token * width * element_bytes_);
   });
-}
-
-void Kernels::rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations,
-                   const int32_t* positions, const int32_t* slots, void* cache, void* queries) {
-  const Heads shape = heads(query_heads, kv_heads, dim);
-  for_tokens(tokens, [&](ptrdiff_t token) {
-    isa_.rope(dtype_, shape, qkv + token * (query_heads + 2 * kv_heads) * dim,
-              rotations + ptrdiff_t(positions[token]) * dim, slots[token], cache,
-              bytes(queries) + token * query_heads * dim * element_bytes_);
-  });
-}
-
-// Attention
-
-void Kernels::attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache,
-                     int sequences, const int32_t* starts, const int32_t* positions, const int32_t* blocks,
-                     int blocks_per_sequence, float scale, void* out) {
-  const Heads shape = heads(query_heads, kv_heads, dim);
-  attentions_.clear();
-  // Heads go outermost, which gives each thread's run of tasks the same mix of long and short sequences.
-  for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
-    for (ptrdiff_t sequence = 0; sequence < sequences; ++sequence) {
-      const int start = starts[sequence], rows = (starts[sequence + 1] - start) * (query_heads / kv_heads);
-      const ptrdiff_t offset = start * element_bytes_ * query_heads * dim;
-      for (int row = 0; row < rows; row += kAttentionRows)
-        attentions_.push_back({dtype_, shape, bytes(queries) + offset, bytes(out) + offset, positions[start],
-                               kv_head, row, std::min(kAttentionRows, rows - row), cache,
-                               blocks + sequence * blocks_per_sequence, scale});
-    }
-  }
-  pool_.run(attentions_.size(), [&](int task) { isa_.attend(attentions_[task]); });
 }
 
 }  // namespace moesaic

@@ -6,11 +6,14 @@
 
 #include "isa.h"
 #include "pool.h"
+#include "routing.h"
 
 namespace moesaic {
 
 struct ExpertFormat {
   RowFormat gated, down;
+  Clamp clamp;
+  bool biased;
 };
 
 class Kernels {
@@ -19,17 +22,18 @@ class Kernels {
 
   int panel_columns() const { return isa_.panel_columns; }
   int padded_head_dim(int dim) const;
-  int64_t matrix_bytes(int outputs, int inputs) const;
+  int64_t matrix_bytes(int outputs, RowFormat format) const;
   int64_t expert_bytes(ExpertFormat format) const;
 
-  void pack(const void* weight, int outputs, int inputs, void* packed);
+  void pack(const void* weight, int outputs, RowFormat format, void* packed);
   // Any thread may call this one, at any time.
   void pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob);
 
-  void linear(const void* rows, int tokens, const void* packed, int outputs, int inputs, const float* bias,
-              float* out);
-  void gate(const void* rows, int tokens, const void* packed, int experts, int inputs, int top_k, int32_t* ids,
-            float* weights);
+  // Each of `heads` has a matrix, and a part of each row and each result, of its own.
+  void linear(const void* rows, int tokens, const void* packed, int heads, int outputs, RowFormat format,
+              const float* bias, int rounded, void* out);
+  // `logits` are overwritten.
+  void route(Routing routing, float* logits, int tokens, int experts, const float* bias, int32_t* ids, float* weights);
   int experts(ExpertFormat format, const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
               const int32_t* slots, int expert_count, void* out, int out_rows);
   void combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k, int width,
@@ -40,11 +44,19 @@ class Kernels {
 
   void add_norm(float* residual, const float* delta, float scale, const float* weight, float eps, int tokens,
                 int width, void* out);
-  void rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations,
+  // Normalizes `count` runs of `length` elements in each row, from `first` on, in place.
+  void norm_runs(float* rows, int tokens, int width, int first, int count, int length, const float* weight, float eps);
+  void clip(float* values, int tokens, int width, float limit);
+  void rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations, int rotary,
             const int32_t* positions, const int32_t* slots, void* cache, void* queries);
   void attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache, int sequences,
               const int32_t* starts, const int32_t* positions, const int32_t* blocks, int blocks_per_sequence,
-              float scale, void* out);
+              float scale, int window, const float* sinks, void* out);
+  void rope_latent(Latent latent, const float* queries, const float* latents, int tokens, const float* weight, float eps,
+                   const float* rotations, const int32_t* positions, const int32_t* slots, void* cache, void* rotated);
+  void attend_latent(Latent latent, const void* absorbed, const void* rotated, const void* cache, int sequences,
+                     const int32_t* starts, const int32_t* positions, const int32_t* blocks, int blocks_per_sequence,
+                     float scale, void* out);
 
   void rest() { pool_.rest(); }
 
@@ -52,6 +64,7 @@ class Kernels {
   // Rows that go through one matrix: `count` entries of the row and output lists, from `first` on.
   struct Group {
     const char* matrix;
+    const float* bias;
     int first, count;
   };
 
@@ -62,26 +75,37 @@ class Kernels {
     void* row(int index) { return memory.data() + index * stride; }
   };
 
+  static int divide_up(int a, int b) { return (a + b - 1) / b; }
+  static const char* bytes(const void* address) { return static_cast<const char*>(address); }
+  static char* bytes(void* address) { return static_cast<char*>(address); }
+  static Word* scratch(size_t words);  // the calling thread's own, on a cache line
+
   int words(int inputs) const;
   int panels(int outputs) const;
   int64_t row_bytes(RowFormat format) const;
-  int64_t packed_bytes(int outputs, RowFormat format) const;
   Heads heads(int query_heads, int kv_heads, int dim) const;
 
   template <class Source>
   void pack_panel(int panel, int64_t row_bytes, void* packed, const Source& source) const;
   void pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const;
   template <class Body>
-  void for_tokens(int tokens, const Body& body);
+  void for_tokens(int tokens, const Body& body) {
+    constexpr int kTaskTokens = 8;
+    pool_.run(divide_up(tokens, kTaskTokens), [&](int task) {
+      const int end = std::min(tokens, (task + 1) * kTaskTokens);
+      for (ptrdiff_t token = task * kTaskTokens; token < end; ++token) body(token);
+    });
+  }
   void reserve(Staging& staging, int rows, int width) const;
   void stage(const void* rows, int tokens, int width);
   void restage(Staging& staging, int rows, RowFormat format);
-  void add_groups(const void* matrix, int first, int count, int inputs);
-  void multiply(Epilogue epilogue, int64_t matrix_offset, int outputs, RowFormat format, const float* bias);
+  void add_groups(const void* matrix, const void* bias, int first, int count, int inputs);
+  void multiply(Epilogue epilogue, int outputs, RowFormat format, Clamp clamp = {});
 
   const Isa& isa_;
   const Dtype dtype_;
   const ptrdiff_t element_bytes_;
+  const int threads_;
   Pool pool_;
 
   // Kept between calls, so that a step allocates nothing.
@@ -90,8 +114,8 @@ class Kernels {
   std::vector<const void*> rows_;
   std::vector<void*> outputs_;
   std::vector<int> pairs_, cursors_;
-  std::vector<float> logits_;
   std::vector<Attention> attentions_;
+  std::vector<LatentAttention> latents_;
 };
 
 }  // namespace moesaic

@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "dequantized.h"
+#include "latent.h"
 #include "product.h"
 #include "quantized.h"
 #include "rowwise.h"
@@ -26,6 +27,7 @@ void by_task(const Task& task) {
 }
 
 constexpr Isa kLeaves = {
+    kLanes,
     kPanelColumns,
     kHasPairDot,
     by_dtype<stage<float>, stage<Bfloat16>>,
@@ -33,8 +35,11 @@ constexpr Isa kLeaves = {
     by_dtype<restage<float>, restage<Bfloat16>>,
     by_task<multiply_quantized<float>, multiply_quantized<Bfloat16>>,
     by_task<attend<float>, attend<Bfloat16>>,
+    by_task<attend_latent<float>, attend_latent<Bfloat16>>,
+    norm<float>,
     by_dtype<add_norm<float>, add_norm<Bfloat16>>,
     by_dtype<rope<float>, rope<Bfloat16>>,
+    by_dtype<rope_latent<float>, rope_latent<Bfloat16>>,
     by_dtype<combine<float>, combine<Bfloat16>>,
 };
 

@@ -1,9 +1,8 @@
 // The Python binding. Tensors arrive as plain addresses, which cost nothing to convert and keep this module
 // independent of torch; cpu.py owns them and checks their dtypes and layouts.
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
 
-#include <array>
 #include <functional>
 #include <type_traits>
 #include <vector>
@@ -11,25 +10,27 @@
 #include "kernels.h"
 
 namespace nb = nanobind;
-using moesaic::ExpertFormat;
-using moesaic::Isa;
-using moesaic::Kernels;
+using namespace moesaic;
 
 namespace {
 
-// `ExpertFormat.numbers` of formats.py.
-using Numbers = std::array<int, 6>;
+// A struct comes as a tuple of its fields, in order.
+using Numbers = std::vector<double>;
 
 template <class T>
-using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
-                                      std::conditional_t<std::is_same_v<T, ExpertFormat>, Numbers, T>>;
+using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t, std::conditional_t<std::is_class_v<T>, Numbers, T>>;
+
+RowFormat row_format(const Numbers& n, int at) { return {int(n.at(at)), int(n[at + 1]), int(n[at + 2]), int(n[at + 3])}; }
 
 template <class T>
-T from_python(FromPython<T> value) {
-  if constexpr (std::is_same_v<T, ExpertFormat>)
-    return {{value[0], value[1], value[2]}, {value[3], value[4], value[5]}};
-  else
-    return (T)value;
+T from_python(const FromPython<T>& n) {
+  if constexpr (std::is_same_v<T, RowFormat>) return row_format(n, 0);
+  else if constexpr (std::is_same_v<T, ExpertFormat>)
+    return {row_format(n, 0), row_format(n, 4), {float(n[8]), float(n[9])}, bool(n.at(10))};
+  else if constexpr (std::is_same_v<T, Routing>)
+    return {int(n[0]), int(n[1]), int(n[2]), bool(n[3]), bool(n[4]), float(n.at(5))};
+  else if constexpr (std::is_same_v<T, Latent>) return {int(n[0]), int(n[1]), int(n.at(2))};
+  else return (T)n;
 }
 
 // Calls, with their arguments, to be made later and any number of times.
@@ -87,19 +88,25 @@ NB_MODULE(_native, module) {
            nb::arg().none())
       .def("panel_columns", &Kernels::panel_columns)
       .def("padded_head_dim", &Kernels::padded_head_dim)
-      .def("matrix_bytes", &Kernels::matrix_bytes)
+      .def("matrix_bytes", [](const RecordingKernels& self, int outputs, Numbers form) {
+        return self.matrix_bytes(outputs, from_python<RowFormat>(form));
+      })
       .def("expert_bytes", [](const RecordingKernels& self, Numbers form) {
         return self.expert_bytes(from_python<ExpertFormat>(form));
       })
       .def("pack", by_address(&Kernels::pack))
       .def("pack_expert", by_address<false>(&Kernels::pack_expert))
       .def("linear", by_address(&Kernels::linear))
-      .def("gate", by_address(&Kernels::gate))
+      .def("route", by_address(&Kernels::route))
       .def("experts", by_address(&Kernels::experts))
       .def("combine", by_address(&Kernels::combine))
       .def("split", by_address(&Kernels::split))
       .def("add_norm", by_address(&Kernels::add_norm))
       .def("rope", by_address(&Kernels::rope))
       .def("attend", by_address(&Kernels::attend))
+      .def("norm_runs", by_address(&Kernels::norm_runs))
+      .def("clip", by_address(&Kernels::clip))
+      .def("rope_latent", by_address(&Kernels::rope_latent))
+      .def("attend_latent", by_address(&Kernels::attend_latent))
       .def("rest", by_address(&Kernels::rest));
 }

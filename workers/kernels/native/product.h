@@ -18,26 +18,37 @@ inline void fetch_word_row(const char* address) {
   for (int line = 0; line < kWordRowBytes; line += kLineBytes) __builtin_prefetch(address + line, 0, 2);
 }
 
+inline Floats activate(Floats gate, Floats up, Clamp clamp) {
+  if (!clamp.limit) return gate / (1.f + exponential(-gate)) * up;
+  gate = gate > clamp.limit ? splat(clamp.limit) : gate;
+  up = up > clamp.limit ? splat(clamp.limit) : up < -clamp.limit ? splat(-clamp.limit) : up;
+  return gate / (1.f + exponential(gate * -clamp.alpha)) * (up + 1.f);
+}
+
 template <class T>
 void finish_panel(const Product& product, int row, int panel, float* sums) {
   if (product.epilogue == Epilogue::kGated) {
     constexpr int kHalf = kPanelColumns / 2;
-    for (int i = 0; i < kHalf; i += kLanes) {
-      const Floats gate = load<Floats>(sums + i);
-      store(sums + i, gate / (1.f + exponential(-gate)) * load<Floats>(sums + kHalf + i));
+    if (const int inner = product.columns / 2; product.bias) {
+      const float* bias = product.bias + panel * kHalf;
+      for (int i = 0; i < smaller(kHalf, inner - panel * kHalf); ++i) sums[i] += bias[i], sums[kHalf + i] += bias[inner + i];
     }
+    for (int i = 0; i < kHalf; i += kLanes)
+      store(sums + i, activate(load<Floats>(sums + i), load<Floats>(sums + kHalf + i), product.clamp));
     Staged<T>* out = static_cast<Staged<T>*>(product.outputs[row]) + panel * kHalf;
     for (int i = 0; i < kHalf; ++i) out[i] = narrow_staged<T>(sums[i]);
     return;
   }
   const int first = panel * kPanelColumns, count = smaller(kPanelColumns, product.columns - first);
+  if (product.bias)
+    for (int i = 0; i < count; ++i) sums[i] += product.bias[first + i];
   if (product.epilogue == Epilogue::kRounded) {
     T* out = static_cast<T*>(product.outputs[row]) + first;
     for (int i = 0; i < count; ++i) out[i] = narrow<T>(sums[i]);
     return;
   }
   float* out = static_cast<float*>(product.outputs[row]) + first;
-  for (int i = 0; i < count; ++i) out[i] = product.bias ? sums[i] + product.bias[first + i] : sums[i];
+  for (int i = 0; i < count; ++i) out[i] = sums[i];
 }
 
 // One tile: kRows rows from `row` on, times kPanels panels from `panel` on. While it runs, it prefetches from

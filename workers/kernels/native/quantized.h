@@ -3,16 +3,15 @@
 // The inputs go by in blocks that lie within one group. A block adds scale * (row . levels - zero * sum of row) to each
 // output, and that order is the same for every tile shape.
 //
-// A level is masked out of its word but not shifted down, which saves an instruction in three. It is then too large by
+// An integer level is masked out of its word but not shifted down, which saves an instruction in three. It is then too large by
 // a power of two, so `restage` makes the element that it meets smaller by the same.
 #pragma once
 
+#include "levels.h"
 #include "product.h"
 
 namespace moesaic {
 namespace {
-
-using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kMostBlockInputs = 64;
 constexpr int kDirectRows = 4;  // more rows than this share one unpacking of each block
@@ -23,9 +22,11 @@ inline int block_inputs(const RowFormat& format) {
 }
 
 // The highest level of a word is shifted down after all, since its top bit would count as a sign.
-template <int kBits>
+template <class C>
 inline Floats level(Words words, int field) {
-  const Words masked = field == 32 / kBits - 1 ? words >> (32 - kBits) : words & (((1u << kBits) - 1) << field * kBits);
+  constexpr int kBits = C::kBits;
+  if constexpr (C::kIsFloat) return kBits == 4 ? fp4(words, field) : small_fp8(words, field % 4) * kFp8Factor;
+  const Words masked = field == C::kFields - 1 ? words >> (32 - kBits) : words & (((1u << kBits) - 1) << field * kBits);
   return __builtin_convertvector((Integers)masked, Floats);
 }
 
@@ -34,7 +35,7 @@ void restage(RowFormat format, void* staged) {
   const int fields = 32 / format.bits, block = block_inputs(format);
   float factors[kMostBlockInputs];
   for (int i = 0; i < kMostBlockInputs; ++i) {
-    const Word field = i & (fields - 1), exponent = 127 - (field + 1 < Word(fields)) * field * format.bits;
+    const Word field = i & (fields - 1), exponent = 127 - (!format.floats && field + 1 < Word(fields)) * field * format.bits;
     const Word bits = exponent << 23;
     factors[i] = load<float>(&bits);
   }
@@ -60,10 +61,10 @@ struct Block {
 
 // Adds a block to kRows rows' totals. `weights(word, step, v)` gives the operands. For each word it prefetches from
 // `ahead` on, and moves on by `ahead_step` bytes.
-template <int kBits, int kRows, class Weights>
+template <class C, int kRows, class Weights>
 inline void add_block(const void* const* staged, int inputs, const Block& block, float* totals, Weights weights,
                       const char* ahead, ptrdiff_t ahead_step) {
-  constexpr int kFields = 32 / kBits;
+  constexpr int kFields = C::kFields;
   const float* rows[kRows];
   Floats sums[kRows][kPanelVectors];
   MOESAIC_UNROLL
@@ -100,20 +101,20 @@ inline void add_block(const void* const* staged, int inputs, const Block& block,
   }
 }
 
-template <int kBits, class Body>
+template <class C, class Body>
 inline void for_blocks(const Product& product, int panel, Body body) {
   const RowFormat& format = product.format;
   const int size = block_inputs(format);
   const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns;
-  Block block = {0, 0, size * kBits / 32, product.panels + panel * panel_words};
-  const Word* groups = block.levels + ptrdiff_t(format.inputs) * kBits / 32 * kPanelColumns;
+  Block block = {0, 0, size * C::kBits / 32, product.panels + panel * panel_words};
+  const Word* groups = block.levels + ptrdiff_t(format.inputs) * C::kBits / 32 * kPanelColumns;
   for (; block.first_input < format.inputs; groups += kPanelColumns) {
     fetch_word_row(reinterpret_cast<const char*>(groups + panel_words));
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Words words = load<Words>(groups + v * kLanes);
-      block.scales[v] = (Floats)(words & ~0xFFu);
-      block.minus_zeros[v] = __builtin_convertvector(-(Integers)(words & 0xFF), Floats);
+      block.scales[v] = scales_of<C>(words);
+      block.minus_zeros[v] = minus_zeros_of<C>(words);
     }
     for (const int end = block.first_input + format.group; block.first_input < end; block.first_input += size) {
       block.ahead = reinterpret_cast<const char*>(block.levels + panel_words);
@@ -124,55 +125,55 @@ inline void for_blocks(const Product& product, int panel, Body body) {
   }
 }
 
-template <int kBits, int kRows>
+template <class C, int kRows>
 __attribute__((noinline)) void multiply_directly(const Product& product, int row, int panel, float* totals) {
-  for_blocks<kBits>(product, panel, [&](const Block& block) {
+  for_blocks<C>(product, panel, [&](const Block& block) {
     const auto unpack = [&](ptrdiff_t word, int step, int v) {
-      return level<kBits>(load<Words>(block.levels + word * kPanelColumns + v * kLanes), step);
+      return level<C>(load<Words>(block.levels + word * kPanelColumns + v * kLanes), step);
     };
-    add_block<kBits, kRows>(product.rows + row, product.format.inputs, block, totals, unpack, block.ahead,
+    add_block<C, kRows>(product.rows + row, product.format.inputs, block, totals, unpack, block.ahead,
                             kWordRowBytes);
   });
 }
 
-template <int kBits, int kRows>
+template <class C, int kRows>
 __attribute__((noinline)) void add_unpacked(const void* const* rows, int inputs, const Block& block,
                                             const float* unpacked, float* totals, const char* ahead,
                                             ptrdiff_t ahead_step) {
   const auto read = [&](ptrdiff_t word, int step, int v) {
-    return load<Floats>(unpacked + (word * (32 / kBits) + step) * kPanelColumns + v * kLanes);
+    return load<Floats>(unpacked + (word * (C::kFields) + step) * kPanelColumns + v * kLanes);
   };
-  add_block<kBits, kRows>(rows, inputs, block, totals, read, ahead, ahead_step);
+  add_block<C, kRows>(rows, inputs, block, totals, read, ahead, ahead_step);
 }
 
 // The tiles share the prefetching, so that memory stays busy while they compute.
-template <int kBits>
+template <class C>
 void multiply_unpacked(const Product& product, int row, int rows, int panel, float* totals) {
   alignas(kLineBytes) float unpacked[kMostBlockInputs * kPanelColumns];
   const int tiles = divide_up(rows, kTileRows), height = rows / tiles, taller = rows % tiles;
   const ptrdiff_t ahead_step = divide_up(kWordRowBytes, tiles);
-  for_blocks<kBits>(product, panel, [&](const Block& block) {
+  for_blocks<C>(product, panel, [&](const Block& block) {
     float* to = unpacked;
     for (const Word* from = block.levels; from < block.levels + block.words * kPanelColumns; from += kPanelColumns) {
       Words words[kPanelVectors];
       MOESAIC_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) words[v] = load<Words>(from + v * kLanes);
       MOESAIC_UNROLL
-      for (int step = 0; step < 32 / kBits; ++step) {
+      for (int step = 0; step < C::kFields; ++step) {
         MOESAIC_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v, to += kLanes) store(to, level<kBits>(words[v], step));
+        for (int v = 0; v < kPanelVectors; ++v, to += kLanes) store(to, level<C>(words[v], step));
       }
     }
     for (int tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller))
       with_rows(height + (tile < taller), [&](auto count) {
-        add_unpacked<kBits, decltype(count)::value>(product.rows + row + first, product.format.inputs, block,
+        add_unpacked<C, decltype(count)::value>(product.rows + row + first, product.format.inputs, block,
                                                     unpacked, totals + first * kPanelColumns,
                                                     block.ahead + tile * block.words * ahead_step, ahead_step);
       });
   });
 }
 
-template <class T, int kBits>
+template <class T, class C>
 void multiply_levels(const Product& product) {
   alignas(kLineBytes) float totals[kChunkRows * kPanelColumns];
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
@@ -180,10 +181,10 @@ void multiply_levels(const Product& product) {
       const int rows = divide_up(product.row_count - row, left);
       for (int i = 0; i < rows * kPanelColumns; ++i) totals[i] = 0;
       if (rows > kDirectRows)
-        multiply_unpacked<kBits>(product, row, rows, panel, totals);
+        multiply_unpacked<C>(product, row, rows, panel, totals);
       else
         with_rows<kDirectRows>(rows, [&](auto count) {
-          multiply_directly<kBits, decltype(count)::value>(product, row, panel, totals);
+          multiply_directly<C, decltype(count)::value>(product, row, panel, totals);
         });
       for (int r = 0; r < rows; ++r) finish_panel<T>(product, row + r, panel, totals + r * kPanelColumns);
       row += rows;
@@ -193,7 +194,7 @@ void multiply_levels(const Product& product) {
 
 template <class T>
 void multiply_quantized(const Product& product) {
-  (product.format.bits == 4 ? multiply_levels<T, 4> : multiply_levels<T, 8>)(product);
+  with_code(product.format, [&](auto code) { multiply_levels<T, decltype(code)>(product); });
 }
 
 }  // namespace

@@ -1,0 +1,85 @@
+"""gpt-oss's channels. The engine holds each scripted answer to its grammar, so these test both ends."""
+
+import json
+
+import pytest
+
+from moesaic.router.client import FINISH_REASON_TOOL_CALLS, MoesaicError
+from tests.router.test_chat import ARGUMENTS, HELLO, TOOLS, parts
+from tests.support.scripted import MODEL
+from tests.support.tokenizers import byte_level, write_tokenizer
+
+MARKERS = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call")]
+TEMPLATE = (
+    "{{ reasoning_effort }}{% for m in messages %}<|start|>{{ m.role }}"
+    "<|channel|>{{ m.thinking }}<|message|>{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}to=functions.{{ c.function.name }}{% endfor %}"
+    "<|end|>{% endfor %}<|start|>assistant"
+)
+THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+FINAL = "<|channel|>final<|message|>"
+
+
+@pytest.fixture
+def answer(folder, scripted):
+    tokenizer = byte_level()
+    tokenizer.add_special_tokens(["<s>", "</s>", *MARKERS])
+    write_tokenizer(folder, tokenizer, TEMPLATE)
+    cluster = scripted()
+
+    def answer(text, messages=HELLO, **options):
+        cluster.script.tokens = tokenizer.encode(text).ids
+        return cluster.client.generate(messages, max_tokens=200, **options)
+
+    answer.cluster = cluster
+    answer.prompt = lambda: tokenizer.decode(cluster.script.prompts[-1], skip_special_tokens=False)
+    return answer
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS}])
+def test_analysis_is_reasoning_and_the_final_channel_is_the_answer(answer, options):
+    assert parts(answer(f"{THOUGHT}{FINAL}Hi, 猫.</s>", **options)) == ("Hm.", "Hi, 猫.", [])
+    assert parts(answer(f"{FINAL}Hi</s>", **options)) == ("", "Hi", [])
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "<|channel|>commentary to=functions.find <|constrain|>json",
+        "<|channel|>commentary to=functions.find",
+        " to=functions.find<|channel|>commentary json",
+    ],
+)
+def test_a_message_to_a_function_is_a_call_and_ends_the_answer(answer, header):
+    preamble = "<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant"
+    reply = answer(f"{THOUGHT}{preamble}{header}<|message|>{ARGUMENTS}<|call|>", tools=TOOLS)
+    assert (*parts(reply), reply.finish_reason) == ("Hm.", "Looking.", [("find", ARGUMENTS)], FINISH_REASON_TOOL_CALLS)
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("<|channel|>commentary to=functions.absent<|message|>{}<|call|>", {"tools": TOOLS}),
+        (f"{FINAL}Hi</s>", {"tools": TOOLS, "tool_choice": "required"}),
+        (f"{FINAL}Hi</s>", {"json_schema": {"type": "array"}}),
+    ],
+)
+def test_what_the_request_rules_out_cannot_be_written(answer, text, options):
+    with pytest.raises(MoesaicError, match="could not be enforced"):
+        answer(THOUGHT + text, **options)
+
+
+def test_a_schema_applies_to_the_final_channel(answer):
+    assert json.loads(answer(f"{THOUGHT}{FINAL}[1]</s>", json_schema={"type": "array"}).text) == [1]
+
+
+def test_the_effort_and_earlier_thoughts_reach_the_template(answer):
+    answer(f"{FINAL}Hi</s>")
+    call = {"id": "a", "type": "function", "function": {"name": "ping", "arguments": "{}"}}
+    earlier = {"role": "assistant", "content": "Looking.", "reasoning": "Hm.", "tool_calls": [call]}
+    chat = answer.cluster.openai().chat.completions
+    assert (
+        chat.create(model=MODEL, messages=[*HELLO, earlier], reasoning_effort="low").choices[0].message.content == "Hi"
+    )
+    assert answer.prompt().startswith("low<|start|>user")
+    assert "<|channel|>Hm.\nLooking.<|message|>to=functions.ping" in answer.prompt()

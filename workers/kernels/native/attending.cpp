@@ -1,0 +1,94 @@
+// The operations from a layer's queries and keys to its attention.
+#include <stdexcept>
+#include <string>
+
+#include "kernels.h"
+
+namespace moesaic {
+
+Heads Kernels::heads(int query_heads, int kv_heads, int dim) const {
+  if (dim > kMaxHeadDim || dim % 2 || query_heads % kv_heads)
+    throw std::invalid_argument("heads must be of even width up to " + std::to_string(kMaxHeadDim) +
+                                ", and in groups of equal size");
+  return {query_heads, kv_heads, dim, padded_head_dim(dim)};
+}
+
+void Kernels::norm_runs(float* rows, int tokens, int width, int first, int count, int length, const float* weight,
+                        float eps) {
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    for (float *run = rows + token * width + first, *end = run + count * length; run < end; run += length)
+      isa_.norm(run, weight, eps, length, run);
+  });
+}
+
+void Kernels::clip(float* values, int tokens, int width, float limit) {
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    for (ptrdiff_t i = token * width; i < (token + 1) * width; ++i) values[i] = std::clamp(values[i], -limit, limit);
+  });
+}
+
+void Kernels::rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations,
+                   int rotary, const int32_t* positions, const int32_t* slots, void* cache, void* queries) {
+  const Heads shape = heads(query_heads, kv_heads, dim);
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    isa_.rope(dtype_, shape, qkv + token * (query_heads + 2 * kv_heads) * dim,
+              rotations + ptrdiff_t(positions[token]) * rotary, rotary, slots[token], cache,
+              bytes(queries) + token * query_heads * dim * element_bytes_);
+  });
+}
+
+void Kernels::attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache,
+                     int sequences, const int32_t* starts, const int32_t* positions, const int32_t* blocks,
+                     int blocks_per_sequence, float scale, int window, const float* sinks, void* out) {
+  const Heads shape = heads(query_heads, kv_heads, dim);
+  attentions_.clear();
+  // Heads go outermost, which gives each thread's run of tasks the same mix of long and short sequences.
+  for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+    for (ptrdiff_t sequence = 0; sequence < sequences; ++sequence) {
+      const int start = starts[sequence], rows = (starts[sequence + 1] - start) * (query_heads / kv_heads);
+      const ptrdiff_t offset = start * element_bytes_ * query_heads * dim;
+      for (int row = 0; row < rows; row += kAttentionRows)
+        attentions_.push_back({dtype_, shape, bytes(queries) + offset, bytes(out) + offset, positions[start],
+                               kv_head, row, std::min(kAttentionRows, rows - row), cache,
+                               blocks + sequence * blocks_per_sequence, scale, window, sinks});
+    }
+  }
+  pool_.run(attentions_.size(), [&](int task) { isa_.attend(attentions_[task]); });
+}
+
+void Kernels::rope_latent(Latent latent, const float* queries, const float* latents, int tokens, const float* weight,
+                          float eps, const float* rotations, const int32_t* positions, const int32_t* slots,
+                          void* cache, void* rotated) {
+  if (latent.rank % 2 || latent.rotary % 2) throw std::invalid_argument("a latent's parts must be of even width");
+  const ptrdiff_t width = latent.rank + latent.rotary, query_width = latent.heads * latent.rotary;
+  for_tokens(tokens, [&](ptrdiff_t token) {
+    isa_.rope_latent(dtype_, latent, queries + token * query_width, latents + token * width, weight, eps,
+                     rotations + ptrdiff_t(positions[token]) * latent.rotary,
+                     bytes(cache) + slots[token] * width * element_bytes_,
+                     bytes(rotated) + token * query_width * element_bytes_);
+  });
+}
+
+void Kernels::attend_latent(Latent latent, const void* absorbed, const void* rotated, const void* cache, int sequences,
+                            const int32_t* starts, const int32_t* positions, const int32_t* blocks,
+                            int blocks_per_sequence, float scale, void* out) {
+  const bool is_plenty = starts[sequences] * latent.heads >= threads_ * isa_.panel_columns;
+  latents_.clear();
+  for (ptrdiff_t sequence = 0; sequence < sequences; ++sequence) {
+    const int start = starts[sequence], rows = (starts[sequence + 1] - start) * latent.heads;
+    const ptrdiff_t offset = start * element_bytes_ * latent.heads;
+    for (int row = 0, count; row < rows; row += count) {
+      count = is_plenty && rows - row >= isa_.panel_columns ? isa_.panel_columns : std::min(isa_.lanes, rows - row);
+      latents_.push_back({dtype_, latent, bytes(absorbed) + offset * latent.rank,
+                          bytes(rotated) + offset * latent.rotary, bytes(out) + offset * latent.rank, positions[start],
+                          row, count, cache, blocks + sequence * blocks_per_sequence, scale});
+    }
+  }
+  const int lane_words = 2 * latent.rank + latent.rotary + kLatentSpanTokens;
+  pool_.run(latents_.size(), [&](int task) {
+    latents_[task].scratch = scratch(lane_words * isa_.panel_columns + kLatentSpanTokens * latent_stride(latent));
+    isa_.attend_latent(latents_[task]);
+  });
+}
+
+}  // namespace moesaic

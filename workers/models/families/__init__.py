@@ -1,0 +1,20 @@
+"""A family is a function from config.json to a `ModelSpec`. Its defaults are those of transformers."""
+
+from collections.abc import Callable
+
+from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.families import deepseek, glm, gpt_oss, granite, mixtral, olmoe, qwen
+from moesaic.workers.models.spec import ModelSpec
+
+FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
+    "deepseek_v2": deepseek.describe_v2,
+    "deepseek_v3": deepseek.describe_v3,
+    "glm4_moe": glm.describe,
+    "gpt_oss": gpt_oss.describe,
+    "granitemoe": granite.describe,
+    "granitemoeshared": granite.describe,
+    "mixtral": mixtral.describe,
+    "olmoe": olmoe.describe,
+    "qwen2_moe": qwen.describe_v2,
+    "qwen3_moe": qwen.describe_v3,
+}

@@ -54,7 +54,10 @@ def main() -> None:
     parser.add_argument("--expert-workers", type=int, nargs="+", default=[0, 2])
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    prompts, cases = Prompts(fetch_model(DEFAULT_MODEL).folder), itertools.product(arguments.expert_workers, arguments.concurrency)
+    prompts, cases = (
+        Prompts(fetch_model(DEFAULT_MODEL).folder),
+        itertools.product(arguments.expert_workers, arguments.concurrency),
+    )
     agreements = [compare(workers, count, arguments.repeats, prompts) for workers, count in cases]
     sys.exit(not all(agreements))
 

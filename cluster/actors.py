@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import os
+import resource
 import sys
 import threading
 from pathlib import Path
@@ -31,6 +32,8 @@ class Host:
         if home:  # an embedded Ray starts its processes with another one
             os.environ["HOME"] = home
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 are too few for a router
         self._name = name
         if class_path == ROUTER:  # it runs no model code, but transformers imports torch if it can: 2 s and 200 MB
             sys.modules["torch"] = None  # type: ignore[assignment]

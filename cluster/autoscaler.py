@@ -13,7 +13,7 @@ _WINDOWS_S = (0.6, 2.0, 10.0, 60.0)  # a large rise shows in a short one, a smal
 _SIGMAS = 3.0
 _SPARE = 0.8  # the most of its target that a pool may have to carry once it has shrunk
 _REGRET_SPARE = 0.6  # of a load that proved too much for a size, before that size is tried again
-_OF_CAPACITY = 0.8  # a learnt target
+OF_CAPACITY = 0.8  # a learnt target
 _LEARNT_AFTER, _REMEMBERED = 20, 1000  # requests
 _FORGOTTEN_AFTER, _REGRETTED_WITHIN = 10, 3  # times `down_after_s`
 _PRESSURE_PAUSE_S = 5.0  # for the last worker to take effect
@@ -115,7 +115,7 @@ class AttentionScaler(_Pool):
     def target_qps(self) -> float | None:
         if self._given_qps or self._served < _LEARNT_AFTER:
             return self._given_qps
-        return _OF_CAPACITY * self._served / self._worker_s
+        return OF_CAPACITY * self._served / self._worker_s
 
     def decide(self, now_s: float, traffic: Traffic | None, bounds: Bounds, may_shrink: bool = True) -> Decision:
         """`traffic` is None if any router's figures are missing."""

@@ -105,11 +105,13 @@ class ExchangeConfig(Section):
 
 
 class ExpertBounds(Section):
-    min: Count = 1
+    min: Annotated[int | Auto, read_with(whole(1), auto=True)] = "auto"
     max: Count = 4
 
 
-class AttentionBounds(ExpertBounds):
+class AttentionBounds(Section):
+    min: Count = 1
+    max: Count = 4
     standby: Annotated[int, read_with(whole(0))] = 0
     target_qps: Annotated[float | Auto, read_with(positive, auto=True)] = "auto"
 

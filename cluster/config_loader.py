@@ -22,22 +22,28 @@ def load_config(path: Path | None = None, overrides: Sequence[str] = ()) -> Conf
         key = key.strip()
         values |= parse_yaml(text, key, f"--set {key}") if key in _SECTIONS else {key: text}
 
+    # A known key without a value keeps its default.
+    values = {key: value for key, value in values.items() if value is not None or key not in {*_SECTIONS, *_KEYS}}
+    for key in values:
+        _check_key(key)
+    try:
+        return Config.model_validate(nest(values))
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        key = ".".join(map(str, error["loc"]))
+        raise ConfigError(f"{key} must be {error['ctx']['error']}, not '{error['input']}'") from None
+
+
+def nest(values: dict[str, Any]) -> dict[str, Any]:
+    """From dotted keys to sections."""
     nested: dict[str, Any] = {}
     for key, value in values.items():
-        if value is None and (key in _SECTIONS or key in _KEYS):  # it keeps its default
-            continue
-        _check_key(key)
         *sections, name = key.split(".")
         parent = nested
         for section in sections:
             parent = parent.setdefault(section, {})
         parent[name] = value
-    try:
-        return Config.model_validate(nested)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        key = ".".join(map(str, error["loc"]))
-        raise ConfigError(f"{key} must be {error['ctx']['error']}, not '{error['input']}'") from None
+    return nested
 
 
 def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:

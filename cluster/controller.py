@@ -20,9 +20,10 @@ from moesaic.cluster.placer import Placer
 from moesaic.cluster.resizing import resize
 from moesaic.cluster.routers import Routers
 from moesaic.cluster.scaling import Sizes
+from moesaic.cluster.tasks import first_of, until
 from moesaic.cluster.terminal import warn
-from moesaic.cluster.watching import first_of, until
 from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StatusReply
+from moesaic.protos.blocks import kv_usage
 from moesaic.protos.control import Order
 from moesaic.protos.errors import UnavailableError
 
@@ -206,9 +207,8 @@ class Controller:
             traffic, counts = None, await routers.count()
             if counts:
                 loads = [vitals.load for vitals in routers.vitals.values()]
-                kv_usage = max(load.used_blocks / max(load.total_blocks, 1) for load in loads)
                 serving = len(ledger.pool("attention", "ready"))
-                traffic = Traffic(*counts, max(load.queued_s for load in loads), kv_usage, serving)
+                traffic = Traffic(*counts, max(load.queued_s for load in loads), max(map(kv_usage, loads)), serving)
             experts, may_shrink = ledger.pool("expert"), self._may_shrink()
             is_steady = {member.id for member in experts} == ledger.placed and not self._placer.is_moving
             all_report = len(experts) == ledger.scaling.pools["expert"].wanted and not any(

@@ -13,8 +13,9 @@ from moesaic.cluster.hosted import WORKERS
 from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.sizes import format_size
+from moesaic.cluster.tasks import first_of, until
 from moesaic.cluster.terminal import say, warn
-from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, SilenceError, answer_within, first_of, until
+from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, SilenceError, answer_within
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.network import Address

@@ -8,6 +8,7 @@ from moesaic.workers.models.model import Model, describe_model, open_model
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHTS = ["model*.safetensors"]
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def fetch_model(name: str) -> Model:
@@ -25,6 +26,8 @@ def fetch_model(name: str) -> Model:
     # The weights come last, so that a whole set of them means a whole model, and a refusal costs no download.
     snapshot = _download(name, None, SMALL_FILES)
     describe_model(snapshot)
+    if not any((snapshot / file).exists() for file in _TOKENIZERS):
+        raise CheckpointError(f"{name} has no tokenizer that works without its own code: {', '.join(_TOKENIZERS)}")
     return open_model(_download(name, snapshot.name, _WEIGHTS))
 
 

@@ -17,6 +17,7 @@ from moesaic.protos.errors import ConfigError
 from moesaic.protos.placement import Placement
 from moesaic.protos.settings import AttentionSettings, RoceSettings, RouterSettings, WorkerSettings
 from moesaic.workers.models.model import Model
+from moesaic.workers.models.spec import ModelSpec
 
 _KV_SHARE = 0.25  # of the host memory that the weights leave, so that there is room for more workers
 _ROOM_FOR = 3  # times as many attention workers as there are at first, with that share
@@ -49,9 +50,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     spec = model.spec
     dtype = settle(config.dtype, "bfloat16" if model.weights.embedding.dtype == "BF16" else "float32")
     element_bytes = 2 if dtype == "bfloat16" else 4
-    max_model_len = settle(config.max_model_len, spec.max_positions)
-    if max_model_len > spec.max_positions:
-        raise ConfigError(f"max_model_len is {max_model_len}, but the model's context is {spec.max_positions} tokens")
+    max_model_len = context_of(config, spec)
 
     attention, experts = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
     attention_ids = [f"attention-{index}" for index in range(attention.workers)]
@@ -166,6 +165,12 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         ),
         expert_bytes=sizes,
     )
+
+
+def context_of(config: Config, spec: ModelSpec) -> int:
+    if (tokens := settle(config.max_model_len, spec.max_positions)) > spec.max_positions:
+        raise ConfigError(f"max_model_len is {tokens}, but the model's context is {spec.max_positions} tokens")
+    return tokens
 
 
 def threads_for(config: Config, need: Need, node: Node, siblings: int) -> int:

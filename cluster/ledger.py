@@ -7,7 +7,7 @@ from typing import Self
 from ray.experimental import internal_kv
 
 from moesaic.cluster.actors import SupersededError
-from moesaic.cluster.config import Config
+from moesaic.cluster.config import Config, settle
 from moesaic.cluster.housing import Node, Role
 from moesaic.cluster.layout import Layout, WorkerLayout
 from moesaic.cluster.nodes import Bundle
@@ -66,7 +66,8 @@ class Ledger:
         scaling = Scaling(autoscaler="on" if config.autoscale.enabled else "off")
         for role, bounds in (("attention", config.autoscale.attention), ("expert", config.autoscale.experts)):
             pool = scaling.pools[role]
-            pool.wanted, pool.min, pool.max = sum(w.need.role == role for w in layout.workers), bounds.min, bounds.max
+            pool.wanted = sum(worker.need.role == role for worker in layout.workers)
+            pool.min, pool.max = settle(bounds.min, pool.wanted), bounds.max
         scaling.pools["attention"].standby = config.autoscale.attention.standby
         members = {worker.settings.id: Member(worker) for worker in layout.workers}
         experts = {name for name, member in members.items() if member.role == "expert"}

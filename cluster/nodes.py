@@ -1,7 +1,6 @@
 """The Ray cluster's nodes, and asking for more."""
 
 import asyncio
-import contextlib
 import json
 import time
 from collections import Counter
@@ -23,7 +22,7 @@ Bundle: TypeAlias = tuple[dict[str, Any], dict[str, str]]  # resources, and the 
 _NODES_TIMEOUT_S = 3600
 _NOT_IN = 2  # of Ray's label operators
 _ROUTER_BYTES = 300 << 20
-_PROBE_TIMEOUT_S = 60
+_PROBE_TIMEOUT_S = 120
 
 
 async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
@@ -37,12 +36,20 @@ async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
         node = Node(entry["NodeID"], entry["NodeManagerAddress"], cpus, memory_bytes, gpus)
         if node.id == here:
             return replace(node, memory_bytes=min(memory_bytes, usable_bytes() - _ROUTER_BYTES))
+        if not cpus:  # it gets no workers
+            return node
         probe: Any = ray.remote(usable_bytes)
         call = probe.options(num_cpus=0, label_selector={"ray.io/node-id": node.id}).remote()
-        with contextlib.suppress(*((MoesaicError, TimeoutError) if known else ())):  # it is tried again later
-            usable = await asyncio.wait_for(outcome(f"node {node.host}", call), _PROBE_TIMEOUT_S if known else None)
-            return replace(node, memory_bytes=min(memory_bytes, usable))
-        return None
+        try:
+            usable = await asyncio.wait_for(outcome(f"node {node.host}", call), _PROBE_TIMEOUT_S)
+        except (MoesaicError, TimeoutError) as error:
+            if known:  # it is tried again later
+                return None
+            reason = (str(error).strip() or f"no answer in {_PROBE_TIMEOUT_S} s").splitlines()[-1]
+            raise ConfigError(
+                f"node {node.host} cannot run Moesaic, which every node with CPUs needs: {reason}"
+            ) from None
+        return replace(node, memory_bytes=min(memory_bytes, usable))
 
     entries = [entry for entry in await asyncio.to_thread(ray.nodes) if entry["Alive"] and entry["Resources"]]
     found = await asyncio.gather(*map(measure, sorted(entries, key=lambda entry: entry["NodeID"] != here)))

@@ -10,8 +10,8 @@ from moesaic.cluster.fleet import Fleet, Life
 from moesaic.cluster.growth import Room
 from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.placement import Loads, imbalance, place_experts
+from moesaic.cluster.tasks import until
 from moesaic.cluster.terminal import say
-from moesaic.cluster.watching import until
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.placement import Placement
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moesaic.cluster.config import Config, ExpertBounds, settle
+from moesaic.cluster.config import Config, settle
 from moesaic.protos.errors import ConfigError
 
 BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # in a step, by device
@@ -40,8 +40,8 @@ def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
     second = Pool(settle(experts.workers, expert_workers), expert_device)
 
     if config.autoscale.enabled:
-        first = _within(first, config.autoscale.attention, "attention")
-        second = _within(second, config.autoscale.experts, "experts") if second.workers else second
+        first = _within(first, config, "attention")
+        second = _within(second, config, "experts") if second.workers else second
     if experts.copies > max(second.workers, 1):
         raise ConfigError(
             f"experts.copies is {experts.copies}, which takes as many expert workers, not {second.workers}"
@@ -60,7 +60,11 @@ def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
     return first, second
 
 
-def _within(pool: Pool, bounds: ExpertBounds, key: str) -> Pool:
-    if bounds.min > bounds.max:
-        raise ConfigError(f"autoscale.{key}.min is {bounds.min}, which is above its max of {bounds.max}")
-    return Pool(min(max(pool.workers, bounds.min), bounds.max), pool.device)
+def _within(pool: Pool, config: Config, key: str) -> Pool:
+    bounds = getattr(config.autoscale, key)
+    least, given = settle(bounds.min, 1), settle(getattr(config, key).workers, 1)
+    if least > bounds.max:
+        raise ConfigError(f"autoscale.{key}.min is {least}, which is above its max of {bounds.max}")
+    if given > bounds.max:
+        raise ConfigError(f"{key}.workers is {given}, which is above the autoscale.{key}.max of {bounds.max}")
+    return Pool(min(max(pool.workers, least), bounds.max), pool.device)

@@ -10,8 +10,9 @@ from moesaic.cluster.config import Config
 from moesaic.cluster.hosted import ROUTER
 from moesaic.cluster.ledger import Ledger, Post
 from moesaic.cluster.resizing import BackOff
+from moesaic.cluster.tasks import first_of, start, until
 from moesaic.cluster.terminal import warn
-from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within, first_of, start, until
+from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.control import Order, Vitals
 from moesaic.protos.errors import InvalidRequestError, MoesaicError

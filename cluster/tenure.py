@@ -17,7 +17,7 @@ from moesaic.cluster.controller import Controller, Started
 from moesaic.cluster.layout import lay_out
 from moesaic.cluster.ledger import Ledger, Vault
 from moesaic.cluster.nodes import find_nodes
-from moesaic.cluster.watching import first_of
+from moesaic.cluster.tasks import first_of
 from moesaic.workers.models.model import Model
 
 logger = logging.getLogger(__name__)

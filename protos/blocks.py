@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
 
+from moesaic.protos.worker_pb2 import Load
+
 BLOCK_TOKENS = 16
 
 
@@ -27,3 +29,7 @@ def extend_block_keys(keys: list[bytes], tokens: Sequence[int], tenant: str) -> 
         block = array("i", tokens[start : start + BLOCK_TOKENS]).tobytes()
         keys.append(blake2b((keys[-1] if keys else blake2b(tenant.encode()).digest()) + block, digest_size=16).digest())
     return keys
+
+
+def kv_usage(load: Load) -> float:
+    return load.used_blocks / max(load.total_blocks, 1)

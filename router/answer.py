@@ -128,7 +128,7 @@ class Answer:
         if progress.HasField("logprob"):
             reply.logprobs.append(progress.logprob)
         if finish_reason != FINISH_REASON_STOP:  # a stop token is not part of the text
-            may_stop = len(self._tokens) > self._min_tokens and not (self._parser and self._parser.is_calling)
+            may_stop = len(self._tokens) > self._min_tokens and (not self._parser or self._parser.may_stop)
             text = self._detokenizer.push(token, may_stop)
         elif self._parser and self._parser.calls:
             finish_reason = FINISH_REASON_TOOL_CALLS

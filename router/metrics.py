@@ -8,11 +8,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.blocks import kv_usage
 from moesaic.protos.worker_pb2 import Load, Step
 
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "unauthenticated", "overloaded", "unavailable", "error")
 
-_SECONDS = [0.001 * step * 10**power for power in range(6) for step in (1, 2.5, 5)]
+# At most a third apart, since an alert is to tell a quantile from 1.2 times its target.
+_SECONDS = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.2, 1.5, 2, 2.4, 3, 4, 5, 6, 7.5)]
 _GPU_GAUGES = {
     "memory_used_bytes": "Memory in use on a worker's GPU.",
     "memory_total_bytes": "The memory of a worker's GPU.",
@@ -38,10 +40,6 @@ _POOL_METRICS = {
     "shrunk": (CounterMetricFamily, "Decisions to shrink."),
 }
 _SHARES = (0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
-
-
-def kv_usage(load: Load) -> float:
-    return load.used_blocks / max(load.total_blocks, 1)
 
 
 class ControllerGauges(Collector):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.blocks import kv_usage
 from moesaic.protos.control import Vitals
 from moesaic.protos.network import Address, is_loopback
 from moesaic.protos.settings import RouterSettings
@@ -16,7 +17,6 @@ from moesaic.protos.version import __version__
 from moesaic.router.core import Router
 from moesaic.router.grpc_api import GrpcApi
 from moesaic.router.http.server import HttpApi
-from moesaic.router.metrics import kv_usage
 from moesaic.router.orders import Orders
 
 Result = TypeVar("Result")

@@ -41,6 +41,8 @@ class Tokenizer:
             raise CheckpointError(f"cannot load the tokenizer in {folder}: {reason}") from None
         if self._backend.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
             raise CheckpointError(f"{folder} has no tokenizer files")  # transformers makes up an empty one
+        if _asks_for_bos(folder) and self._wrapper.bos_token_id not in (None, *self.encode("").ids):
+            self._wrapper.add_bos_token = True  # type: ignore[misc]
         self._backend.no_truncation()
         self._backend.no_padding()
         self._decoder = self._backend.decoder
@@ -103,6 +105,11 @@ class Tokenizer:
 
 def _step_names(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_step_names, decoder.get("decoders", ())))
+
+
+def _asks_for_bos(folder: Path) -> bool:
+    """DeepSeek says so only in this file, where transformers 5 no longer looks."""
+    return (path := folder / "tokenizer_config.json").exists() and read_json(path).get("add_bos_token") is True
 
 
 def _eos_ids(folder: Path, tokenizer_eos: int | None) -> Iterable[int]:

@@ -113,6 +113,8 @@ def _attention_memory(setup: Setup) -> WorkerMemory:
             f"{setup.sequences} requests on one attention worker need {format_size(kv_bytes)} of KV cache, and"
             f" attention.kv_cache is {format_size(budget_bytes)}"
         )
+    if setup.attention.device == "cuda":  # a CPU takes its pages only as they are used
+        kv_bytes = budget_bytes
     rotations_bytes = 4 * spec.rope.dim * settle(setup.config.max_model_len, spec.max_positions)
     buffer_bytes = rotations_bytes + 4 * (_WIDE_BUFFERS * rows * spec.width + setup.sequences * spec.vocab_size)
     parts = memory.on(setup.attention.device)

@@ -80,11 +80,13 @@ class HardwareFile(Section):
     gpu_link_rate: Rate = None
 
 
-def load_hardware(name: str, dtype: str, nodes: int | None, gpus: int | None, price: float | None) -> Hardware:
+def load_hardware(
+    name: str, dtype: str, kernels: str, nodes: int | None, gpus: int | None, price: float | None
+) -> Hardware:
     """An empty name is this machine. The last three arguments win over a file."""
     given = {key: value for key, value in {"nodes": nodes, "gpus": gpus, "price": price}.items() if value is not None}
     if not name:
-        return _this_machine(dtype, HardwareFile.model_validate(given))
+        return _this_machine(dtype, kernels, HardwareFile.model_validate(given))
     is_file = Path(name).expanduser().exists() or "/" in name or name.lower().endswith((".yaml", ".yml"))
     described = _read(Path(name).expanduser()) if is_file else HardwareFile(gpu=name)
     return _complete(described.model_copy(update=given), dtype)
@@ -157,10 +159,10 @@ def _complete(file: HardwareFile, dtype: str) -> Hardware:
     )
 
 
-def _this_machine(dtype: str, given: HardwareFile) -> Hardware:
+def _this_machine(dtype: str, kernels: str, given: HardwareFile) -> Hardware:
     from moesaic.cluster.planning.measuring import measure_machine  # imports torch
 
-    machine = measure_machine(dtype)
+    machine = measure_machine(dtype, kernels)
     found: dict[str, object] = {
         "cores": machine.cores,
         "disk": machine.disk_bytes,

@@ -49,12 +49,12 @@ class Machine(NamedTuple):
     gpu_memory_bytes: int
 
 
-def measure_machine(dtype: str) -> Machine:
+def measure_machine(dtype: str, kernel_set: str) -> Machine:
     cores, memory_bytes = len(os.sched_getaffinity(0)), usable_bytes()
     for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker has
         importlib.import_module(module)
     process_bytes = psutil.Process().memory_info().rss
-    kernels = load_kernels("auto", getattr(torch, dtype), cores)
+    kernels = load_kernels(kernel_set, getattr(torch, dtype), cores)
     rates = *_product_rates(kernels, memory_bytes), _attention_rate(kernels)
     host = Device(memory_bytes, *rates, _layer_s(kernels), _message_s(kernels, dtype))
     folder = next(folder for folder in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if folder.is_dir())

@@ -1,19 +1,12 @@
-"""A plan as figures, as text, and as a config."""
+"""A plan as figures and as text."""
 
 import math
-from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from moesaic.cluster.config import CONFIG_VERSION, Config
-from moesaic.cluster.config_loader import config_keys
 from moesaic.cluster.planning.fitting import HEAD_BYTES, WorkerMemory
 from moesaic.cluster.planning.search import Plan
 from moesaic.cluster.sizes import format_size
 
-_OF_CAPACITY = 0.8  # the autoscaler's target
 _ROUTER_TOKENS_PER_S = 12_000
 _GROUP = 8  # workers of each pool, up to which a link for each pair is cheap
 
@@ -105,38 +98,3 @@ def _notes(plan: Plan) -> list[str]:
             f"Each pair of workers has a link, which costs much beyond {_GROUP} x {_GROUP}: plan smaller groups too."
         )
     return ["", *notes] if notes else []
-
-
-def as_config(plan: Plan) -> str:
-    """The user's own settings, and what the plan has settled."""
-    setup, usual = plan.setup, Config()
-    values = {key: value for key in config_keys() if (value := attrgetter(key)(setup.config)) != attrgetter(key)(usual)}
-    if (model := Path(setup.config.model).expanduser()).exists():
-        values["model"] = (model.parent if model.is_file() else model).absolute()
-    qps = _OF_CAPACITY * plan.speed.tokens_per_s / setup.workload.output_tokens / setup.attention.workers
-    planned = {
-        "version": CONFIG_VERSION,
-        "model": setup.config.model,
-        "attention.device": setup.attention.device,
-        "autoscale.attention.target_qps": float(f"{qps:.3g}"),
-    }
-    if plan.fit.kv_budget_bytes:
-        planned["attention.kv_cache"] = f"{math.ceil(plan.fit.kv_budget_bytes / 2**20)}MiB"
-    if setup.sequences > usual.attention.max_running:
-        planned |= {"attention.max_running": setup.sequences, "attention.max_batch_tokens": setup.batch_tokens}
-    if setup.workload.concurrency > usual.router.max_requests:
-        planned["router.max_requests"] = setup.workload.concurrency
-    holder = plan.fit.expert or plan.fit.attention
-    for key, parts in (("experts.hbm", holder.gpu), ("experts.dram", holder.host)):
-        if 0 < parts.get("experts", 0) < setup.share_bytes:
-            planned[key] = f"{parts['experts'] >> 10}KiB"
-    sizes = {"attention.workers": setup.attention.workers, "experts.workers": setup.experts.workers}
-    nested: dict[str, Any] = {}
-    for key, value in (planned | values | sizes).items():
-        *sections, name = key.split(".")
-        parent = nested
-        for section in sections:
-            parent = parent.setdefault(section, {})
-        parent[name] = str(value) if isinstance(value, Path) else value
-    title = f"# From `moesaic plan`, for {setup.hardware.nodes} x ({setup.hardware.name})\n"
-    return title + yaml.safe_dump(nested, sort_keys=False, allow_unicode=True)

@@ -1,9 +1,11 @@
 """Trying the pools' sizes that the config leaves open, and keeping the fastest that fits."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from moesaic.cluster.config import Config, settle
+from moesaic.cluster.config import Config
+from moesaic.cluster.layout import context_of
 from moesaic.cluster.planning.fitting import Fit, fit
 from moesaic.cluster.planning.machines import Hardware
 from moesaic.cluster.planning.setup import Setup, Workload
@@ -11,6 +13,8 @@ from moesaic.cluster.planning.shape import Shape
 from moesaic.cluster.planning.speed import Speed, Timing
 from moesaic.cluster.pools import size_pools
 from moesaic.protos.errors import ConfigError
+
+_SHORT_STEP = 1024  # tokens; its smaller link buffers can let the experts fit HBM
 
 
 @dataclass(frozen=True)
@@ -22,24 +26,25 @@ class Plan:
 
 
 def check_workload(config: Config, shape: Shape, workload: Workload) -> None:
-    context, tokens = shape.spec.max_positions, workload.prompt_tokens + workload.output_tokens
-    if (max_model_len := settle(config.max_model_len, context)) > context:
-        raise ConfigError(f"max_model_len is {max_model_len}, but the model's context is {context} tokens")
+    max_model_len, tokens = context_of(config, shape.spec), workload.prompt_tokens + workload.output_tokens
     if tokens > max_model_len:
         raise ConfigError(f"a request of {tokens} tokens does not fit the context of {max_model_len}")
 
 
 def choose(config: Config, shape: Shape, hardware: Hardware, workload: Workload) -> Plan:
     plans, refusals = [], []
-    for attention, experts in _sizes(config, hardware):
+    steps = [config.attention.max_batch_tokens]
+    if hardware.gpus and steps == ["auto"]:
+        steps.append(_SHORT_STEP)
+    for (attention, experts), tokens in itertools.product(_sizes(config, hardware), steps):
         sized = config.model_copy(
             update={
-                "attention": config.attention.model_copy(update={"workers": attention}),
+                "attention": config.attention.model_copy(update={"workers": attention, "max_batch_tokens": tokens}),
                 "experts": config.experts.model_copy(update={"workers": experts}),
             }
         )
         try:
-            setup = Setup(config, shape, hardware, workload, *size_pools(sized, hardware.nodes * hardware.gpus))
+            setup = Setup(sized, shape, hardware, workload, *size_pools(sized, hardware.nodes * hardware.gpus))
             timing = Timing(setup, (fitted := fit(setup)).tiers)
             plans.append(Plan(setup, fitted, timing, timing.speed()))
         except ConfigError as error:

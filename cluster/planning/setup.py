@@ -32,8 +32,15 @@ class Setup:
 
     @property
     def sequences(self) -> int:
-        """Of the busiest attention worker."""
-        return math.ceil(self.workload.concurrency / self.attention.workers)
+        """That the busiest attention worker runs at once. The plan raises the limits that the user has not set."""
+        own, offered = self.config.attention, math.ceil(self.workload.concurrency / self.attention.workers)
+        most = own.max_running if "max_running" in own.model_fields_set else offered
+        return min(offered, most, settle(own.max_batch_tokens, offered))
+
+    @property
+    def running(self) -> int:
+        """On all of them. Further requests wait."""
+        return min(self.workload.concurrency, self.sequences * self.attention.workers)
 
     @property
     def batch_tokens(self) -> int:

@@ -33,14 +33,14 @@ class Timing:
         self._tiers = tiers
 
     def speed(self) -> Speed:
-        setup, (concurrency, prompt, output) = self._setup, self._setup.workload
+        setup, (_, prompt, output) = self._setup, self._setup.workload
         steps = math.ceil(setup.sequences * prompt / setup.batch_tokens)
         prefill = self._step(setup.sequences * prompt / steps, setup.sequences / steps, prompt / 2)
         decode = self._step(setup.sequences, setup.sequences, prompt + output / 2)
         chunks = math.ceil(prompt / setup.batch_tokens)
         first_token_s = chunks * self._step(prompt / chunks, 1, prompt / 2).seconds
         total_s = steps * prefill.seconds + (output - 1) * decode.seconds
-        return Speed(prefill, decode, first_token_s, concurrency * output / total_s, concurrency / decode.seconds)
+        return Speed(prefill, decode, first_token_s, setup.running * output / total_s, setup.running / decode.seconds)
 
     def bytes_per_token(self) -> float:
         """Out and back, in one layer."""

@@ -1,10 +1,6 @@
-# What the files in deploy/ray serve with.
+# What the files in deploy/ray serve with. Their serve.sh adds the router's address and keys.
 version: 1
 cpu_workers_per_node: 1  # a second would only share its cores, so a new CPU worker brings a new node
-
-router:
-  host: 0.0.0.0
-  keys_file: ~/.moesaic/keys.yaml
 
 autoscale:
   enabled: true

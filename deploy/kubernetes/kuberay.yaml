@@ -33,6 +33,7 @@ spec:
         labels: {app: moesaic-router}
       spec:
         securityContext: {fsGroup: 1000}
+        shareProcessNamespace: true  # a Ray driver finds its node by looking for the raylet's process
         terminationGracePeriodSeconds: 60  # above drain_timeout_s
         containers:
           - name: ray-head  # the router runs here
@@ -40,11 +41,13 @@ spec:
             env: *token
             resources:
               limits: {cpu: 4, memory: 8Gi}
+              requests: &disk {ephemeral-storage: 20Gi}  # raise it to the checkpoint's size
             lifecycle:
               preStop: {exec: {command: [sleep, "40"]}}  # Ray must outlast the drain
             volumeMounts:
               - &ray {name: ray, mountPath: /tmp/ray}
               - &models {name: models, mountPath: /models}
+              - &secrets {name: secrets, mountPath: /secrets, readOnly: true}
           - name: moesaic  # the controller; it joins the Ray of its own pod
             image: *image
             command: [moesaic, serve, --ray-address, auto, --min-nodes, "1", --config, /config/config.yaml]
@@ -58,7 +61,7 @@ spec:
               - *ray
               - *models
               - {name: config, mountPath: /config}
-              - {name: secrets, mountPath: /secrets, readOnly: true}
+              - *secrets
             startupProbe:  # an hour, for nodes and downloads
               httpGet: {path: /health, port: http}
               periodSeconds: 10
@@ -90,6 +93,7 @@ spec:
               env: *token
               resources:
                 limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}  # one pod for a machine, so that links use NVLink
+                requests: *disk
               volumeMounts: [*models]
           volumes:
             - {name: models, emptyDir: {}}
@@ -100,6 +104,7 @@ metadata:
   name: moesaic
 spec:
   selector: {app: moesaic-router}
+  publishNotReadyAddresses: true  # while workers are replaced, requests wait in the router, and operators need it
   ports:
     - {name: grpc, port: 50051, appProtocol: kubernetes.io/h2c}
     - {name: http, port: 8000}

@@ -31,7 +31,7 @@ tests:
     interval: 1m
     input_series:
       - {series: 'moesaic_ready{job="bad"}', values: 1x20}
-      - {series: 'moesaic_time_to_first_token_seconds_bucket{job="bad", le="2.5"}', values: 0+100x20}
+      - {series: 'moesaic_time_to_first_token_seconds_bucket{job="bad", le="3.0"}', values: 0+100x20}
       - {series: 'moesaic_time_to_first_token_seconds_bucket{job="bad", le="+Inf"}', values: 0+100x20}
       - {series: 'moesaic_ready{job="good"}', values: 1x20}
       - {series: 'moesaic_time_to_first_token_seconds_bucket{job="good", le="2.4"}', values: 0+100x20}

@@ -58,7 +58,9 @@ head_start_ray_commands:
   - >-
     ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --num-cpus=0
     --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
-  - bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
+  - >-
+    bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
+    --set autoscale.attention.target_qps=auto
 
 # NVLink needs no setting. AWS has EFA in place of RoCE, so leave exchange.roce alone: between nodes, NCCL uses TCP
 # unless you add EFA interfaces to node_config and the image has the aws-ofi-nccl plug-in.

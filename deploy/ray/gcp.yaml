@@ -19,6 +19,10 @@ available_node_types:
     resources: {CPU: 0}  # so that it gets no workers
     node_config:
       machineType: n2-standard-8
+      networkInterfaces: &network
+        - nicType: GVNIC  # A3 machines take no other
+          subnetwork: regions/us-central1/subnetworks/default
+          accessConfigs: [{name: External NAT, type: ONE_TO_ONE_NAT}]
       disks:  # every node holds the checkpoint
         - boot: true
           autoDelete: true
@@ -32,10 +36,12 @@ available_node_types:
     node_config:
       machineType: a3-highgpu-8g
       scheduling: {onHostMaintenance: TERMINATE}
+      networkInterfaces: *network
       disks:
         - boot: true
           autoDelete: true
           initializeParams:
+            diskType: zones/us-central1-a/diskTypes/pd-balanced
             diskSizeGb: 1000
             sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
 
@@ -67,7 +73,9 @@ head_start_ray_commands:
   - >-
     ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --num-cpus=0
     --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
-  - bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
+  - >-
+    bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
+    --set autoscale.attention.target_qps=auto
 
 worker_start_ray_commands:
   - ray stop

@@ -15,5 +15,6 @@ tenants:
 END
     )
 fi
-moesaic serve --ray-address auto --detach --config $state/source/deploy/configs/cluster.yaml "$@"
+moesaic serve --ray-address auto --detach --config $state/source/deploy/configs/cluster.yaml \
+    --set router.host=0.0.0.0 --set router.keys_file=$state/keys.yaml "$@"
 echo "The keys are in $state/client.key and $state/admin.key on the head."

@@ -6,6 +6,7 @@ from typing import Any
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Tool, ToolCall
 from moesaic.router.chat.formats import ChatFormat
+from moesaic.router.chat.harmony import regroup
 
 NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
@@ -35,14 +36,17 @@ def template_inputs(request: GenerateRequest, chat: ChatFormat) -> tuple[list[An
         {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": parameters_of(t)}}
         for t in offered_tools(request)
     ]
-    if tools and not (chat.tools or chat.is_harmony):
+    has_calls = any(message.tool_calls for message in request.messages)
+    if (tools or has_calls) and not (chat.tools or chat.is_harmony):
         raise InvalidRequestError(
-            "this model's chat template has neither Granite's, Hermes' nor gpt-oss's tool calls", "tools"
+            "this model's chat template has neither Granite's, Hermes' nor gpt-oss's tool calls",
+            "tools" if tools else "messages",
         )
     options = json_object(request.template_options or "{}", "template_options", "chat_template_kwargs")
     if "reasoning_effort" in options and "reasoning_effort" not in chat.template:
         raise InvalidRequestError("this model's chat template has no reasoning_effort", "reasoning_effort")
-    return [_message(message, chat) for message in request.messages], tools, options
+    messages = [_message(message, chat) for message in request.messages]
+    return regroup(messages) if chat.is_harmony else messages, tools, options
 
 
 def _message(message: Message, chat: ChatFormat) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Opening(enum.Enum):
 class Parser(Protocol):
     signs_by_token: dict[int, str]
     calls: int
-    is_calling: bool
+    may_stop: bool  # whether a stop string counts in what comes next
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
         """Add to `reply` what is now certain."""
@@ -50,7 +50,7 @@ class AnswerParser:
         self._text_is_json = text_is_json
         self.signs_by_token = chat.signs_by_token
         self.calls = 0
-        self.is_calling = False
+        self.may_stop = True
         self._chat = chat
         self._openers = [chat.in_text(marker) for marker in chat.tools.openers] if with_tools and chat.tools else []
         states = {Opening.TEXT: self._text, Opening.MAY_THINK: self._beginning, Opening.THINKING: self._thoughts}
@@ -88,7 +88,7 @@ class AnswerParser:
         text, ended = self._read_until(self._openers, last)
         reply.text += text
         if ended:
-            self._state, self.is_calling = self._header, True
+            self._state, self.may_stop = self._header, False
         return ended
 
     def _header(self, reply: GenerateReply, last: bool) -> bool:

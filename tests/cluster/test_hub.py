@@ -78,9 +78,20 @@ def test_a_model_is_downloaded_once_and_mended_if_its_weights_go(hub):
     assert any("model.safetensors" in path for path in hub.paths)
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
-    edit_json(hub.folder / "config.json", model_type="llama")
-    assert "'llama' is not supported" in hub.fetch().stderr
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda folder: edit_json(folder / "config.json", model_type="llama"), "'llama' is not supported"),
+        (
+            lambda folder: (folder / "hf_quant_config.json").write_text("{}"),
+            "'modelopt, in hf_quant_config.json' is not",
+        ),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, change, cause):
+    change(hub.folder)
+    assert cause in hub.fetch().stderr
     assert not any("safetensors" in path for path in hub.paths)
 
 

@@ -52,13 +52,14 @@ def test_workers_spread_over_the_nodes_that_offer_cores(lay):
         ("experts.dram=1KiB", "experts.dram is 1.0 KiB, and running one expert at a time takes"),
         ("experts.copies=3", "experts.copies is 3, which takes as many expert workers, not 2"),
         ("autoscale={enabled: true, attention: {min: 5}}", "autoscale.attention.min is 5, which is above its max of 4"),
+        ("autoscale.enabled=true experts.workers=5", "experts.workers is 5, which is above the autoscale.experts.max"),
         ("router.fallback.tls=true", "router.fallback needs an address"),
         ("max_model_len=5000", "5000, but the model's context is 4096"),
     ],
 )
 def test_what_can_never_fit_is_named(lay, override, cause):
     with pytest.raises(ConfigError, match=cause):
-        lay(SMALL, override)
+        lay(SMALL, *([override] if "{" in override else override.split()))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -85,11 +85,17 @@ def test_more_of_anything_is_not_slower_and_the_cost_follows_the_price(large):
     assert figures["dollars_per_million_tokens"] * figures["tokens_per_s"] == pytest.approx(10_000)
 
 
+@pytest.mark.parametrize("limit", ["max_running", "max_batch_tokens"])
+def test_requests_beyond_a_workers_limit_wait(large, limit):
+    options = [large, "--hardware", "H100", "--set", f"attention.{limit}=4", "--concurrency"]
+    assert plan(*options, 32) == plan(*options, 4) != plan(*options, 2)
+
+
 def test_a_hardware_file_takes_units_and_the_flags_win(tmp_path):
     (path := tmp_path / "rack.yaml").write_text(
         "gpu: NVIDIA A100-SXM4-40GB\ngpus: 4\nnodes: 3\nnetwork_rate: 400Gbps\n"
     )
-    hardware = load_hardware(str(path), "bfloat16", 5, None, None)
+    hardware = load_hardware(str(path), "bfloat16", "auto", 5, None, None)
     assert (hardware.name, hardware.nodes, hardware.network_bytes_per_s) == ("4 x A100-40GB", 5, 50e9)
 
 
@@ -104,6 +110,7 @@ def test_a_hardware_file_takes_units_and_the_flags_win(tmp_path):
         ("cores: 8\nmemory: 4GiB", [], r"nothing fits .* a node needs .* dense weights.* has 4\.0 GiB"),
         ("gpu: L4\ndisk: 100GB", [], "the whole checkpoint of 27"),
         ("gpu: L4", ["--set", "experts={workers: 3, device: cuda}"], "not enough GPUs"),
+        ("gpu: H100", ["--set", "attention.kv_cache=200GiB"], r"nothing fits .*200\.0 GiB KV cache"),
         ("gpu: L4", ["--prompt-tokens", 5000], "5064 tokens does not fit the context of 4096"),
         ("gpu: Voodoo", [], "'Voodoo' is not one of A10G"),
         ("gpu: L4\nram: 1TB", [], "unknown key 'ram'"),

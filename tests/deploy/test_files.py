@@ -11,6 +11,7 @@ from moesaic.cluster.config_loader import load_config
 from moesaic.cluster.housing import Node
 from moesaic.cluster.layout import lay_out
 from moesaic.workers.models.model import open_model
+from tests.cluster.test_plan import plan
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -32,9 +33,15 @@ def test_ray_accepts_the_file_and_it_installs_this_project_and_ends_serving(prov
 @pytest.mark.parametrize("path", sorted((DEPLOY / "configs").iterdir()), ids=lambda path: path.stem)
 def test_an_example_config_can_be_laid_out(path, tiny):
     config = load_config(path, ["router.keys_file=", "max_model_len=auto"])
-    nodes = [Node(name, name, 8, 64 << 30, gpus=int("gpu" in path.stem)) for name in "ab"]
+    nodes = [Node(name, name, 8, 64 << 30, gpus=8 * (config.attention.device == "cuda")) for name in "abc"]
     assert lay_out(config, open_model(tiny), nodes).workers
     assert (load_config(path) == Config()) == (path.stem == "default")
+
+
+def test_deepseeks_experts_fit_the_gpus_of_its_config():
+    options = ["--hardware", "H800", "--gpus", 8, "--nodes", 3, "--concurrency", 1536, "--prompt-tokens", 4489]
+    figures = plan(ROOT / "bench" / "deepseek_v3", "--config", DEPLOY / "configs" / "deepseek-v3.yaml", *options)
+    assert list(figures["tiers"]) == ["hbm"]
 
 
 def test_the_manifest_agrees_with_its_config_and_the_image(tmp_path):

@@ -1,6 +1,7 @@
 """gpt-oss's channels. The engine holds each scripted answer to its grammar, so these test both ends."""
 
 import json
+import re
 
 import pytest
 
@@ -69,6 +70,10 @@ def test_what_the_request_rules_out_cannot_be_written(answer, text, options):
         answer(THOUGHT + text, **options)
 
 
+def test_a_stop_string_does_not_match_a_header(answer):
+    assert parts(answer(f"{THOUGHT}{FINAL}Hi, final</s>", stop=["assistant", "final"])) == ("Hm.", "Hi, ", [])
+
+
 def test_a_schema_applies_to_the_final_channel(answer):
     assert json.loads(answer(f"{THOUGHT}{FINAL}[1]</s>", json_schema={"type": "array"}).text) == [1]
 
@@ -83,3 +88,18 @@ def test_the_effort_and_earlier_thoughts_reach_the_template(answer):
     )
     assert answer.prompt().startswith("low<|start|>user")
     assert "<|channel|>Hm.\nLooking.<|message|>to=functions.ping" in answer.prompt()
+
+
+def test_every_instruction_call_and_result_reaches_the_template_in_a_form_that_it_renders(answer):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in ("ping", "find")]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in ("find", "ping")]
+    first = [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two."}, *HELLO]
+    answer(f"{FINAL}Hi</s>", [*first, {"role": "assistant", "content": "Both.", "tool_calls": calls}, *results])
+    assert re.findall(r"start\|>(\w+).*?message\|>(.*?)<\|end", answer.prompt(), re.DOTALL) == [
+        ("system", "One.\n\nTwo."),
+        ("user", HELLO[0]["content"]),
+        ("assistant", "Both.to=functions.ping"),
+        ("tool", "PING"),
+        ("assistant", "to=functions.find"),
+        ("tool", "FIND"),
+    ]

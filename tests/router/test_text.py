@@ -11,6 +11,7 @@ from moesaic.protos.errors import CheckpointError
 from moesaic.router.client import FINISH_REASON_LENGTH, FINISH_REASON_STOP, InvalidRequestError
 from moesaic.router.detokenizer import Detokenizer
 from moesaic.router.tokenizer import Tokenizer
+from tests.support.checkpoints import edit_json
 from tests.support.tokenizers import BOS, EOS, byte_level, sentencepiece, write_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
@@ -110,6 +111,13 @@ def test_only_a_text_prompt_gets_a_bos_added(folder, scripted):
     assert text == [BOS, sentencepiece().token_to_id("▁red")]
     assert (chat[0], chat.count(BOS)) == (BOS, 1)
     assert token_ids == [7, 8]
+
+
+@pytest.mark.parametrize("kind", [byte_level, sentencepiece])
+def test_a_bos_that_the_tokenizer_config_asks_for_is_added_once(tmp_path, kind):
+    edit_json(write_tokenizer(tmp_path, kind()) / "tokenizer_config.json", add_bos_token=True)
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("red").ids == [BOS, *tokenizer.encode("red", add_special_tokens=False).ids]
 
 
 def test_content_may_be_text_parts_or_null_but_not_an_image(scripted):

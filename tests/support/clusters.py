@@ -40,7 +40,8 @@ def http_get(url):
 
 
 def local_layout(folder, settings=None):
-    config = load_config(None, [f"{key}={value}" for key, value in (settings or {}).items()])
+    settings = {"recovery_timeout_s": 30} | (settings or {})  # so that a broken worker fails a test soon
+    config = load_config(None, [f"{key}={value}" for key, value in settings.items()])
     return lay_out(config, open_model(folder), [Node("node", LOOPBACK, os.cpu_count(), 1 << 40)])
 
 

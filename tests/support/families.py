@@ -99,6 +99,21 @@ def write_fp8(plain_folder, folder, left_alone="layers.1.self_attn.o_proj"):
     return _save_both(plain_folder, folder, plain, stored, **scheme)
 
 
+def write_fp8_rows(plain_folder, folder):
+    """Likewise, with a scale for each row: GLM's form."""
+    plain = _tensors(plain_folder)
+    stored = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        scales = stored[f"{name}_scale"] = (plain[name].abs().amax(1, keepdim=True) / 400).bfloat16()
+        stored[name] = (plain[name] / scales).to(torch.float8_e4m3fn)
+        plain[name] = stored[name].float() * scales
+    weights = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": True, "dynamic": False}
+    rows = weights | {"strategy": "token", "dynamic": True}
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": rows}}
+    scheme = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": groups}
+    return _save_both(plain_folder, folder, plain, stored, **scheme)
+
+
 def write_mxfp4(plain_folder, folder):
     """Likewise, with random codes, whose values transformers gives."""
     plain = _tensors(plain_folder)

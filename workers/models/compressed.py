@@ -1,11 +1,11 @@
-"""Checkpoints in the compressed-tensors format, with weights packed as int4 or int8."""
+"""Checkpoints in the compressed-tensors format, with weights packed as int4 or int8, or as FP8."""
 
 from typing import Any
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
 from moesaic.workers.models.checkpoint import Checkpoint
-from moesaic.workers.models.stored import Packed
+from moesaic.workers.models.stored import BlockScaled, Packed
 
 METHOD, FORMAT = "compressed-tensors", "pack-quantized"
 # Of what `moesaic convert` writes. Other readers ignore the key.
@@ -17,6 +17,13 @@ _WEIGHT_CHOICES: dict[str, tuple[object, ...]] = {
     "num_bits": (*_BITS, None),
     "strategy": ("group", "channel", None),
     "actorder": ("weight", "static", False, None),  # these leave the columns in order
+}
+_FLOATS = "float-quantized"
+_FLOAT_CHOICES: dict[str, tuple[object, ...]] = {
+    "type": ("float",),
+    "num_bits": (8, None),
+    "strategy": ("channel",),
+    "symmetric": (True, None),
 }
 
 
@@ -34,13 +41,15 @@ def check_config(config: dict[str, Any]) -> Quantization:
     if not schemes or not all(isinstance(s, dict) and isinstance(s.get("weights"), dict) for s in schemes):
         raise CheckpointError("quantization_config must spell out `weights` in each of its config_groups")
     for scheme in schemes:
-        expect(scheme if scheme.get("format") else config, "format", (FORMAT,))
-        for key in ("input_activations", "output_activations"):
+        expect(described := scheme if scheme.get("format") else config, "format", (FORMAT, _FLOATS))
+        floats = described["format"] == _FLOATS
+        # FP8 weights do not depend on how their rows would be rounded, and here no row is.
+        for key in ("output_activations",) if floats else ("input_activations", "output_activations"):
             expect(scheme, key, (None,))
-        for key, choices in _WEIGHT_CHOICES.items():
+        for key, choices in (_FLOAT_CHOICES if floats else _WEIGHT_CHOICES).items():
             expect(scheme["weights"], key, choices)
     first = schemes[0]["weights"]
-    return Quantization(first.get("num_bits") or 8, max(first.get("group_size") or 0, 0))
+    return Quantization(first.get("num_bits") or 8, max(first.get("group_size") or 0, 0), first.get("type") == "float")
 
 
 def expect(values: dict[str, Any], key: str, choices: tuple[object, ...]) -> None:
@@ -70,3 +79,9 @@ def find_packed(checkpoint: Checkpoint, config: dict[str, Any], module: str, out
         rows = outputs if checkpoint[name].dtype == "I8" else -(-outputs * bits // 32)
         zeros = checkpoint.tensor(name, rows, groups, dtypes=("I32", "I8"))
     return Packed((outputs, inputs), Quantization(bits, inputs // groups), levels, scales, zeros)
+
+
+def find_fp8(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> BlockScaled:
+    """With a scale for each row."""
+    levels = checkpoint.tensor(f"{module}.weight", outputs, inputs, dtypes=("F8_E4M3",))
+    return BlockScaled((outputs, inputs), levels, checkpoint.tensor(f"{module}.weight_scale", outputs, 1), (1, inputs))

@@ -9,7 +9,7 @@ from moesaic.workers.models.checkpoint import Checkpoint
 from moesaic.workers.models.stored import BlockScaled, Packed, Weight
 
 MXFP4 = Quantization(4, 32, floats=True)
-_SUPPORTED = f"fp8 in blocks, mxfp4, and {compressed.METHOD} with int4 or int8 weights"
+_SUPPORTED = f"fp8 in blocks, mxfp4, and {compressed.METHOD} with int4, int8 or fp8 weights"
 
 
 def check_quantization(config: Any) -> Quantization:
@@ -45,6 +45,9 @@ class Matrices:
         if f"{name}_packed" in checkpoint:
             self._expect(module, compressed.METHOD)
             return compressed.find_packed(checkpoint, self._config, module, outputs, inputs)
+        if f"{name}_scale" in checkpoint:
+            self._expect(module, compressed.METHOD)
+            return compressed.find_fp8(checkpoint, module, outputs, inputs)
         if f"{name}_scale_inv" not in checkpoint:
             return checkpoint.tensor(name, outputs, inputs)
         self._expect(module, "fp8")

@@ -1,15 +1,16 @@
 """Opening a model folder with the family that its config.json names."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.checkpoint import Checkpoint
 from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.families import FAMILIES
 from moesaic.workers.models.locating import locate
-from moesaic.workers.models.matrices import Matrices, check_quantization
+from moesaic.workers.models.matrices import MXFP4, Matrices, check_quantization
 from moesaic.workers.models.spec import ModelSpec
 from moesaic.workers.models.weights import ModelWeights
 
@@ -31,9 +32,18 @@ def describe_model(folder: Path) -> ModelSpec:
         raise CheckpointError(
             f"this is a {kind} whose model_type '{model_type}' is not supported; supported: {', '.join(FAMILIES)}"
         )
-    if quantization := config.values.get("quantization_config"):
-        check_quantization(quantization)
-    return FAMILIES[model_type](config)
+    if (other := folder / "hf_quant_config.json").exists():  # config.json may not mention it, or say something else
+        check_quantization({"quant_method": f"modelopt, in {other.name}"})
+    quantization: Any = config.values.get("quantization_config")
+    form, spec = check_quantization(quantization) if quantization else None, FAMILIES[model_type](config)
+    if form and (form == MXFP4) != spec.names.interleaved:
+        raise CheckpointError(
+            f"quantization '{quantization['quant_method']}' is not supported for {model_type};"
+            " gpt_oss takes only mxfp4, and no other family takes that"
+        )
+    if yarn := spec.rope.yarn:  # Qwen's users add it without raising max_position_embeddings
+        return replace(spec, max_positions=max(spec.max_positions, int(yarn.factor * yarn.original_positions)))
+    return spec
 
 
 def open_model(folder: Path) -> Model:

@@ -11,18 +11,19 @@ from bench.workers import new_job
 from moesaic.cluster.convert import Options, convert
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.kernels.formats import Quantization
-from moesaic.workers.kernels.select import available_kernels
+from moesaic.workers.kernels.select import available_kernels, load_kernels
 from moesaic.workers.models.checkpoint import Checkpoint, Extent
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.checkpoints import edit_json, reference_logprobs
 from tests.support.clusters import bits, start_cluster
-from tests.support.families import CONFIGS, write_family, write_fp8, write_mxfp4
+from tests.support.families import CONFIGS, write_family, write_fp8, write_fp8_rows, write_mxfp4
 from tests.support.runners import assemble, prompt_scores, scored_tokens
 from tests.support.triton import triton_kernels
 from tests.workers.models.test_granite import PROMPT, assert_matches_transformers
 from tests.workers.test_exactness import REQUESTS, one_by_one
 
 QUANTIZED = {"deepseek_v3 fp8": write_fp8, "qwen3_moe fp8": write_fp8, "gpt_oss mxfp4": write_mxfp4}
+QUANTIZED |= {"glm4_moe fp8": write_fp8_rows}
 NEW_KERNELS = ["deepseek_v3 fp8", "gpt_oss mxfp4", "olmoe", "glm4_moe"]  # between them, they use every one
 
 
@@ -58,6 +59,14 @@ def test_triton_matches_too(checkpoints, name):
     [entries] = scored_tokens(assemble(open_model(folder), triton_kernels(torch.float32)), [job])
     [expected] = reference_logprobs(plain, [[*tokens, entries[-2].token_id]])
     assert max(abs(entry.logprob - row[entry.token_id]) for entry, row in zip(entries, expected, strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["reference", "triton"])
+@pytest.mark.parametrize("name", ["deepseek_v3 fp8", "qwen2_moe"])
+def test_a_chunk_of_which_no_row_is_wanted_changes_nothing(checkpoints, name, kind):
+    kernels = triton_kernels(torch.float32) if kind == "triton" else load_kernels(kind, torch.float32, 1)
+    runner, job = assemble(open_model(checkpoints(name)[0]), kernels), new_job(PROMPT[:3], max_tokens=1, logprobs=0)
+    assert scored_tokens(runner, [job], batch_tokens=2) == scored_tokens(runner, [job])
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, *QUANTIZED])
@@ -137,6 +146,8 @@ def test_every_spelling_of_yarn_means_the_same(tmp_path):
             **{"rope_parameters": None, "rope_scaling": None, "rope_theta": 700} | {section: yarn | {key: "yarn"}},
         )
         assert describe_model(folder) == expected
+    edit_json(folder / "config.json", max_position_embeddings=40)
+    assert describe_model(folder).max_positions == 16 * 32
 
 
 @pytest.mark.parametrize(
@@ -145,6 +156,7 @@ def test_every_spelling_of_yarn_means_the_same(tmp_path):
         ({"model_type": "qwen3_next"}, "mixture-of-experts model whose model_type 'qwen3_next' is not supported"),
         ({"quantization_config": {"quant_method": "fp8"}}, "without a weight_block_size .* supported: fp8 in blocks"),
         ({"quantization_config": {"quant_method": "gptq"}}, "'gptq' is not supported; supported: fp8 in blocks, mxfp4"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported for deepseek_v3"),
         ({"scoring_func": "tanh"}, "scoring_func .* is 'tanh'"),
         ({"n_group": 3}, "2 of 3 groups, from 8 experts"),
         ({"first_k_dense_replace": 3}, "a dense model"),

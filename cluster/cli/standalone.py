@@ -10,10 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from moesaic.cluster.cli.options import ConfigFile, Settings
-from moesaic.cluster.terminal import (
-    invocation,
-    say,
-)
+from moesaic.cluster.terminal import invocation, say
 from moesaic.cluster.text_files import write_text
 from moesaic.protos.errors import ConfigError
 
@@ -68,18 +65,21 @@ def plan(
     from moesaic.cluster.planning.hardware import load_hardware
     from moesaic.cluster.planning.setup import Workload
     from moesaic.cluster.planning.shape import Shape
+    from moesaic.cluster.planning.writing import as_config
 
     if output and output.exists():
         raise ConfigError(f"{output} exists, and plan overwrites nothing")
     loaded = load_config(config, [*(settings or ()), f"model={model}"])
     shape, workload = Shape.of(fetch_config(model), loaded), Workload(concurrency, prompt_tokens, output_tokens)
     search.check_workload(loaded, shape, workload)
-    chosen = search.choose(loaded, shape, load_hardware(hardware, shape.dtype, nodes, gpus, price), workload)
+    machines = load_hardware(hardware, shape.dtype, loaded.kernels, nodes, gpus, price)
+    chosen = search.choose(loaded, shape, machines, workload)
     say(json.dumps(report.figures(chosen), indent=2) if as_json else report.describe(chosen))
     if output:
-        write_text(output, report.as_config(chosen))
+        write_text(output, as_config(chosen))
         if not as_json:
-            say(f"\nServe it with: {invocation()} serve --config {shlex.quote(str(output))}")
+            joining = f" --ray-address auto --min-nodes {machines.nodes}" * (machines.nodes > 1)
+            say(f"\nServe it with: {invocation()} serve --config {shlex.quote(str(output))}{joining}")
 
 
 def convert(

@@ -1,0 +1,21 @@
+# DeepSeek-V3 or R1 on three nodes of 8 GPUs with 80 GB each. The sizes come from `moesaic plan`; it has not been run.
+# Each node needs the checkpoint's 690 GB on its disk. Start with: moesaic serve --ray-address auto --min-nodes 3 --config FILE
+version: 1
+model: deepseek-ai/DeepSeek-V3
+peer_timeout_s: 5
+
+router:
+  host: 0.0.0.0
+  keys_file: ~/.moesaic/keys.yaml
+
+attention:
+  device: cuda
+  workers: 13
+  max_batch_tokens: 1024  # an expert worker has buffers of this many rows for each attention worker
+
+experts:
+  workers: 11  # 57 GiB of FP8 experts each
+
+# For RoCE v2 between nodes; InfiniBand and NVLink need no setting.
+# exchange:
+#   roce: {cards: "mlx5_0,mlx5_1", interface: bond0, traffic_class: 106}

@@ -28,6 +28,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # a collection over torch and transformers is a pause that short deadlines would notice
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture
 def cache_home(tmp_path, monkeypatch):
     """For tests of tiers, which remember their hot experts there."""

@@ -1,6 +1,7 @@
 """One cluster on a real Ray, under load, as Prometheus, a browser and `status --watch` see it."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -104,7 +105,8 @@ def test_the_page_shows_the_cluster(serving, load):
 
 def test_watch_follows_an_expert_that_loses_its_holder_and_outlasts_the_cluster(serving):
     command = [sys.executable, "-m", "moesaic.cluster", "status", "--watch", "--json", "--address", serving.address]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=heed_ctrl_c) as watch:
         try:
             statuses = map(json.loads, watch.stdout)
             os.kill(pid := next(statuses)["workers"][1]["pid"], signal.SIGSTOP)
@@ -114,4 +116,5 @@ def test_watch_follows_an_expert_that_loses_its_holder_and_outlasts_the_cluster(
             assert not next(status for status in statuses if "error" in status)["ready"]
         finally:
             watch.send_signal(signal.SIGINT)
+            watch.communicate(timeout=30)
     assert watch.returncode == 0

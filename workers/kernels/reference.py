@@ -142,7 +142,7 @@ class ReferenceKernels:
         logits = self.linear(rows, matrix)
         scores = _each_row(logits, matrix.outputs, torch.sigmoid if routing.sigmoid else lambda row: row.softmax(0))
         merits = (scores if routing.sigmoid else logits) + (0 if bias is None else bias)
-        grouped = merits.unflatten(1, (routing.groups, -1))
+        grouped = torch.unflatten(merits, 1, (routing.groups, -1))
         totals = grouped.sort(descending=True).values[..., : 1 + routing.sigmoid].sum(2)
         left_out = totals.sort(descending=True, stable=True).indices[:, routing.top_groups :]
         grouped[torch.arange(len(rows))[:, None], left_out] = -torch.inf

@@ -50,7 +50,7 @@ class AnyCheckpoint:
     def __contains__(self, name):
         if name.endswith("_scale_inv"):
             return self._method == "fp8" and "_proj" in name
-        return not name.endswith(("packed", "experts.gate_up_proj"))
+        return not name.endswith(("_packed", "_scale", "experts.gate_up_proj"))
 
     def tensor(self, name, *shape, dtypes=("BF16",)):
         return Extent(Path(name), 0, dtypes[0], shape)

@@ -1,4 +1,5 @@
 import ctypes
+import fcntl
 import functools
 import subprocess
 from pathlib import Path
@@ -16,10 +17,16 @@ KERNEL_SETS = ["avx512_bf16", EMULATED, "avx512", "avx2", "portable", "reference
 
 
 @pytest.fixture(scope="session")
-def emulated_leaves(tmp_path_factory):
-    library = tmp_path_factory.mktemp("emulation") / "avx512_bf16.so"
+def emulated_leaves(tmp_path_factory, worker_id):
+    """Built once for all the run's processes."""
+    own = tmp_path_factory.getbasetemp()
+    library = (own if worker_id == "master" else own.parent) / "avx512_bf16.so"
     flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", "-shared", "-fPIC"]
-    subprocess.run(["c++", *flags, "-I", HERE / "emulation", NATIVE / "avx512_bf16.cpp", "-o", library], check=True)
+    command = ["c++", *flags, "-I", HERE / "emulation", NATIVE / "avx512_bf16.cpp", "-o", library]
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            subprocess.run(command, check=True)
     return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), "moesaic_avx512_bf16"))
 
 

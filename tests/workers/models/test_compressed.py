@@ -76,7 +76,7 @@ def test_a_scheme_that_cannot_be_honoured_is_refused_from_the_config_alone(packe
         ({"_g_idx": torch.zeros(192, dtype=torch.int32)}, "up_proj has columns in activation order"),
         ({"_zero_point": None}, f"no tensor {EXPERT}_zero_point"),
         ({"_scale": torch.ones(64, 12)}, "12 scales for a row of 192"),
-        ({"_packed": None, "": torch.ones(64, 192)}, "quantized unlike the other experts"),
+        ({"_packed": None, "_scale": None, "": torch.ones(64, 192)}, "quantized unlike the other experts"),
     ],
 )
 def test_tensors_that_cannot_be_honoured_are_named(packed, tmp_path, changes, cause):

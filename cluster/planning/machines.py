@@ -14,6 +14,7 @@ class Device:
     attention_flops_per_s: float
     layer_s: float  # the fixed cost of a layer's calls
     message_s: float  # of one call on a link and its reply, without their payloads
+    report_s: float = 0.0  # that a step's tokens take from its cores, on their way through the router
 
     def product_s(self, read_bytes: float, flops: float) -> float:
         """Reading and arithmetic overlap, but not wholly where they take about as long."""

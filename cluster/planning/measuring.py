@@ -13,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import grpc
 import psutil
 import torch
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from huggingface_hub.constants import HF_HUB_CACHE
 from torch import int32
 
@@ -35,6 +37,7 @@ _FORM, _TOP_K, _HEADS = ExpertFormat(2048, 768), 4, Heads(8, 2, 128)
 _STREAMED_BYTES = 1 << 30  # more than any cache holds
 _MANY_ROWS, _CALLS_IN_A_LAYER = 192, 9
 _DISK_BYTES, _READ_BYTES = 128 << 20, 4 << 20
+_CACHE_BYTES, _HOPS = 128 << 20, 2  # from a worker to the router, and on to the client
 _TIME_S = 1.0  # for each measurement
 
 
@@ -56,22 +59,23 @@ def measure_machine(dtype: str, kernel_set: str) -> Machine:
     process_bytes = psutil.Process().memory_info().rss
     kernels = load_kernels(kernel_set, getattr(torch, dtype), cores)
     rates = *_product_rates(kernels, memory_bytes), _attention_rate(kernels)
-    host = Device(memory_bytes, *rates, _layer_s(kernels), _message_s(kernels, dtype))
+    host = Device(memory_bytes, *rates, _layer_s(kernels), _message_s(kernels, dtype), _report_s())
     folder = next(folder for folder in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if folder.is_dir())
     gpu = torch.cuda.get_device_properties(0) if (gpus := torch.cuda.device_count()) else None
     disk = shutil.disk_usage(folder).total, _disk_rate(folder)
     return Machine(cores, host, process_bytes, *disk, gpus, gpu.name if gpu else "", gpu.total_memory if gpu else 0)
 
 
-def _typical_s(work: Callable[[int], object]) -> float:
-    """`work` is given the number of its turn."""
+def _mean_s(work: Callable[[int], object], prepare: Callable[[], object] = lambda: None) -> float:
+    """`work` is given the number of its turn, and the first does not count. Slow turns do, as in a server."""
     times_s: list[float] = []
     ends_s = time.perf_counter() + _TIME_S
     while len(times_s) < 3 or time.perf_counter() < ends_s:
+        prepare()
         started_s = time.perf_counter()
         work(len(times_s))
         times_s.append(time.perf_counter() - started_s)
-    return statistics.median(times_s)
+    return statistics.mean(times_s[1:])
 
 
 def _product_rates(kernels: Kernels, memory_bytes: int) -> tuple[float, float]:
@@ -85,7 +89,7 @@ def _product_rates(kernels: Kernels, memory_bytes: int) -> tuple[float, float]:
     def pass_s(count: int) -> float:
         rows, ids = torch.randn(count, width).to(kernels.dtype), tables[0].slots.repeat(count, 1)
         out = rows.new_empty(count * _TOP_K, width)
-        return _typical_s(lambda turn: kernels.experts(rows, ids, tables[turn % len(tables)], out))
+        return _mean_s(lambda turn: kernels.experts(rows, ids, tables[turn % len(tables)], out))
 
     return _TOP_K * size / pass_s(1), 6 * _MANY_ROWS * _TOP_K * width * inner / pass_s(_MANY_ROWS)
 
@@ -96,12 +100,12 @@ def _attention_rate(kernels: Kernels) -> float:
     paging = Paging(positions, positions, torch.tensor([0, len(positions)], dtype=int32), blocks[None])
     queries = torch.randn(len(positions), _HEADS.query_heads * _HEADS.dim).to(kernels.dtype)
     flops = 4 * int((positions + 1).sum()) * queries.shape[1]
-    return flops / _typical_s(lambda turn: kernels.attend(queries, _HEADS, 0.1, paging, cache))
+    return flops / _mean_s(lambda turn: kernels.attend(queries, _HEADS, 0.1, paging, cache))
 
 
 def _layer_s(kernels: Kernels) -> float:
     matrix, rows = kernels.pack(torch.ones(256, 64, dtype=kernels.dtype)), torch.ones(1, 64, dtype=kernels.dtype)
-    return _CALLS_IN_A_LAYER * _typical_s(lambda turn: kernels.linear(rows, matrix))
+    return _CALLS_IN_A_LAYER * _mean_s(lambda turn: kernels.linear(rows, matrix))
 
 
 def _message_s(kernels: Kernels, dtype: str) -> float:
@@ -113,7 +117,22 @@ def _message_s(kernels: Kernels, dtype: str) -> float:
             RemoteExperts({"e": server.address}, Placement(1, ((("e",),),)), end, kernels, 1)
         ) as experts,
     ):
-        return _typical_s(lambda turn: experts.combine(experts.dispatch(0, rows, ids, torch.ones(1, 1))))
+        return _mean_s(lambda turn: experts.combine(experts.dispatch(0, rows, ids, torch.ones(1, 1))))
+
+
+def _report_s() -> float:
+    """gRPC calls with cold caches, as a step leaves them. They then take several times as long."""
+    with ThreadPoolExecutor(1) as threads:
+        server, memory = grpc.server(threads), torch.ones(_CACHE_BYTES // 4)
+        health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+        address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+        server.start()
+        try:
+            with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+                check = health_pb2_grpc.HealthStub(channel).Check
+                return _HOPS * _mean_s(lambda turn: check(health_pb2.HealthCheckRequest()), memory.sum)
+        finally:
+            server.stop(None).wait()
 
 
 def _disk_rate(folder: Path) -> float | None:

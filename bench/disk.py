@@ -1,10 +1,10 @@
 """The rate at which a disk serves a checkpoint's experts, with nothing else to do."""
 
-import mmap
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from moesaic.workers.experts.loader import new_read_buffer
 from moesaic.workers.models.model import Model
 from moesaic.workers.models.shards import buffer_bytes, read_extents
 
@@ -14,7 +14,7 @@ def read_bytes_per_s(model: Model) -> float:
     experts = [expert.extents for layer in model.weights.layers for expert in layer.experts]
 
     def read(share: list[int]) -> None:
-        buffer = memoryview(mmap.mmap(-1, max(map(buffer_bytes, experts)), mmap.MAP_PRIVATE))
+        buffer = new_read_buffer(max(map(buffer_bytes, experts)))
         for index in share:
             read_extents(experts[index], buffer, direct=True)
 

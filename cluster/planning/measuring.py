@@ -129,7 +129,7 @@ def _report_s() -> float:
         server.start()
         try:
             with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-                check = health_pb2_grpc.HealthStub(channel).Check
+                check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
                 return _HOPS * _mean_s(lambda turn: check(health_pb2.HealthCheckRequest()), memory.sum)
         finally:
             server.stop(None).wait()

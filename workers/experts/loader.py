@@ -49,7 +49,7 @@ class Loader:
     def _load(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> None:
         if weights:
             if not hasattr(self._own, "buffer"):
-                self._own.buffer = _new_buffer(self._buffer_bytes)
+                self._own.buffer = new_read_buffer(self._buffer_bytes)
             parts = read_expert(weights, self._kernels.dtype, self._own.buffer, self._direct)
             self._kernels.pack_expert(weights.format, parts, blobs[-1])
         for source, target in itertools.pairwise(reversed(blobs)):
@@ -58,7 +58,7 @@ class Loader:
             self._stream.finish()
 
 
-def _new_buffer(size_bytes: int) -> memoryview:
+def new_read_buffer(size_bytes: int) -> memoryview:
     """A direct read into huge pages is a few pieces for the disk, not hundreds."""
     if size_bytes < HUGE_PAGE_BYTES:  # `allocate` would not start it on a page
         return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))

@@ -174,6 +174,20 @@ def test_experts(kernels, kernel_set, reference, dtype, tokens, form):
     assert_close(actual, run_experts(reference, expert_table(reference, form, experts), rows, ids))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("form", [INT4, INT8], ids=["int4", "int8"])
+def test_integer_weights_take_rows_of_any_size(kernels, kernel_set, dtype, form):
+    experts, rows = random_experts(1, form, dtype), torch.randn(5, form.width)
+    rows[0], rows[1], rows[2, 40], rows[3, :64], rows[4, 9] = 0, rows[1] / 8, 300, -(2 - 2**-7), torch.nan
+    rows, ids = rows.to(dtype), torch.zeros(5, 1, dtype=torch.int32)
+    actual, expected = (
+        run_experts(own, expert_table(own, form, experts), rows, ids).float()
+        for own in (kernels, ReferenceKernels(dtype))
+    )
+    assert actual[4].isnan().all()
+    assert ((actual - expected).norm(dim=1) <= expected.norm(dim=1) / 128)[:4].all()
+
+
 def test_experts_left_for_later_keep_their_rows_and_change_no_others(kernels, dtype):
     form = ExpertFormat(9, 5)
     table, rows = expert_table(kernels, form, random_experts(3, form, dtype)), torch.randn(9, 9).to(dtype)

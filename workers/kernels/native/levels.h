@@ -8,17 +8,17 @@ namespace {
 
 using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 
-// How a matrix is quantized, as a type.
-template <int kBitCount, bool kFloats>
+// How a matrix is quantized, as a type. A word of levels takes kSteps multiplications.
+template <int kBitCount, bool kFloats, bool kFixedPoint = false>
 struct Code {
-  static constexpr int kBits = kBitCount, kFields = 32 / kBitCount;
-  static constexpr bool kIsFloat = kFloats;
+  static constexpr int kBits = kBitCount, kFields = 32 / kBitCount, kSteps = kFields >> kFixedPoint;
+  static constexpr bool kIsFloat = kFloats, kIsFixedPoint = kFixedPoint;
 };
 
-template <class Body>
+template <bool kFixedPoint = false, class Body>
 inline void with_code(const RowFormat& format, Body body) {
   if (format.floats) return format.bits == 4 ? body(Code<4, true>{}) : body(Code<8, true>{});
-  format.bits == 4 ? body(Code<4, false>{}) : body(Code<8, false>{});
+  format.bits == 4 ? body(Code<4, false, kFixedPoint>{}) : body(Code<8, false, kFixedPoint>{});
 }
 
 // An e4m3 in a float's bits is too small by this factor.

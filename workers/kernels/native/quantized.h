@@ -1,13 +1,14 @@
-// Rows times quantized panels, in float arithmetic.
+// Rows times quantized panels.
 //
-// The inputs go by in blocks that lie within one group. A block adds scale * (row . levels - zero * sum of row) to each
+// The inputs go by in blocks that lie within one group. A block adds scale * row . (levels - zero) to each
 // output, and that order is the same for every tile shape.
 //
-// An integer level is masked out of its word but not shifted down, which saves an instruction in three. It is then too large by
-// a power of two, so `restage` makes the element that it meets smaller by the same.
+// Where fixed_point.h does not apply, the arithmetic is in floats. An integer level is then masked out of its word but not
+// shifted down, which saves an instruction in three. It is too large by a power of two, so `restage` makes the element
+// that it meets smaller by the same.
 #pragma once
 
-#include "levels.h"
+#include "fixed_point.h"
 #include "product.h"
 
 namespace moesaic {
@@ -23,15 +24,15 @@ inline int block_inputs(const RowFormat& format) {
 
 // The highest level of a word is shifted down after all, since its top bit would count as a sign.
 template <class C>
-inline Floats level(Words words, int field) {
+inline Floats level(Words words, int field, Words zero_pairs) {
   constexpr int kBits = C::kBits;
+  if constexpr (C::kIsFixedPoint) return (Floats)level_pair<C>(words, field, zero_pairs);
   if constexpr (C::kIsFloat) return kBits == 4 ? fp4(words, field) : small_fp8(words, field % 4) * kFp8Factor;
   const Words masked = field == C::kFields - 1 ? words >> (32 - kBits) : words & (((1u << kBits) - 1) << field * kBits);
   return __builtin_convertvector((Integers)masked, Floats);
 }
 
-template <class T>
-void restage(RowFormat format, void* staged) {
+inline void restage_floats(RowFormat format, float* row) {
   const int fields = 32 / format.bits, block = block_inputs(format);
   float factors[kMostBlockInputs];
   for (int i = 0; i < kMostBlockInputs; ++i) {
@@ -39,7 +40,6 @@ void restage(RowFormat format, void* staged) {
     const Word bits = exponent << 23;
     factors[i] = load<float>(&bits);
   }
-  float* row = static_cast<float*>(staged);
   float* sums = row + format.inputs;
   for (int first = 0; first < format.inputs; first += block, row += block) {
     float wide[kMostBlockInputs];
@@ -51,42 +51,69 @@ void restage(RowFormat format, void* staged) {
   }
 }
 
+template <class C>
+void restage_fixed(RowFormat format, float* row) {
+  const int block = block_inputs(format);
+  float* steps = row + format.inputs;
+  for (int first = 0; first < format.inputs; first += block) {
+    void* to = reinterpret_cast<int16_t*>(row) + first;
+    *steps++ = block == kMostBlockInputs ? fix_block<C, kMostBlockInputs>(row + first, to)
+                                         : fix_block<C, kMostBlockInputs / 2>(row + first, to);
+  }
+}
+
+// After a staged row comes a float for each block: its step in fixed point, and otherwise its sum.
+template <class T>
+void restage(RowFormat format, void* staged) {
+  with_code<kUsesFixedPoint<T>>(format, [&](auto code) {
+    using C = decltype(code);
+    if constexpr (C::kIsFixedPoint) restage_fixed<C>(format, static_cast<float*>(staged));
+    else restage_floats(format, static_cast<float*>(staged));
+  });
+}
+
 // One block of one panel.
 struct Block {
-  int index, first_input, words;
+  int row_word, after_word, words;  // where a staged row has this block's elements, and its float
   const Word* levels;
   const char* ahead;  // the same levels of the next panel
   Floats scales[kPanelVectors], minus_zeros[kPanelVectors];
+  Words zero_pairs[kPanelVectors];
 };
 
 // Adds a block to kRows rows' totals. `weights(word, step, v)` gives the operands. For each word it prefetches from
 // `ahead` on, and moves on by `ahead_step` bytes.
 template <class C, int kRows, class Weights>
-inline void add_block(const void* const* staged, int inputs, const Block& block, float* totals, Weights weights,
+inline void add_block(const void* const* staged, const Block& block, float* totals, Weights weights,
                       const char* ahead, ptrdiff_t ahead_step) {
-  constexpr int kFields = C::kFields;
+  constexpr int kSteps = C::kSteps;
   const float* rows[kRows];
-  Floats sums[kRows][kPanelVectors];
+  Floats sums[kRows][kPanelVectors];  // in fixed point, their bits are int32s
   MOESAIC_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const float* row = static_cast<const float*>(staged[r]);
-    const Floats row_sum = splat(row[inputs + block.index]);
-    rows[r] = row + block.first_input;
+    const Floats row_sum = splat(row[block.after_word]);
+    rows[r] = row + block.row_word;
     MOESAIC_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = block.minus_zeros[v] * row_sum;
+    for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = C::kIsFixedPoint ? Floats{} : block.minus_zeros[v] * row_sum;
   }
   for (ptrdiff_t word = 0; word < block.words; ++word, ahead += ahead_step) {
     fetch_word_row(ahead);
     MOESAIC_UNROLL
-    for (int step = 0; step < kFields; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
       Floats operands[kPanelVectors];
       MOESAIC_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) operands[v] = weights(word, step, v);
       MOESAIC_UNROLL
       for (int r = 0; r < kRows; ++r) {
+        const float* element = rows[r] + word * kSteps + step;
         MOESAIC_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v)
-          sums[r][v] = multiply_add(splat(rows[r][word * kFields + step]), operands[v], sums[r][v]);
+        for (int v = 0; v < kPanelVectors; ++v) {
+          if constexpr (C::kIsFixedPoint)
+            sums[r][v] = short_dot((Floats)(load<Word>(element) + Words{}), operands[v], sums[r][v]);
+          else
+            sums[r][v] = multiply_add(splat(*element), operands[v], sums[r][v]);
+        }
       }
     }
   }
@@ -95,6 +122,8 @@ inline void add_block(const void* const* staged, int inputs, const Block& block,
     const Floats scales = block.scales[v];
     MOESAIC_UNROLL
     for (int r = 0; r < kRows; ++r) {
+      if constexpr (C::kIsFixedPoint)
+        sums[r][v] = __builtin_convertvector((Integers)sums[r][v], Floats) * rows[r][block.after_word - block.row_word];
       float* total = totals + r * kPanelColumns + v * kLanes;
       store(total, multiply_add(sums[r][v], scales, load<Floats>(total)));
     }
@@ -106,20 +135,22 @@ inline void for_blocks(const Product& product, int panel, Body body) {
   const RowFormat& format = product.format;
   const int size = block_inputs(format);
   const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns;
-  Block block = {0, 0, size * C::kBits / 32, product.panels + panel * panel_words};
+  Block block = {0, format.inputs, size * C::kBits / 32, product.panels + panel * panel_words};
   const Word* groups = block.levels + ptrdiff_t(format.inputs) * C::kBits / 32 * kPanelColumns;
-  for (; block.first_input < format.inputs; groups += kPanelColumns) {
+  for (int input = 0; input < format.inputs; groups += kPanelColumns) {
     fetch_word_row(reinterpret_cast<const char*>(groups + panel_words));
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Words words = load<Words>(groups + v * kLanes);
       block.scales[v] = scales_of<C>(words);
-      block.minus_zeros[v] = minus_zeros_of<C>(words);
+      if constexpr (C::kIsFixedPoint) block.zero_pairs[v] = zero_pairs_of(words);
+      else block.minus_zeros[v] = minus_zeros_of<C>(words);
     }
-    for (const int end = block.first_input + format.group; block.first_input < end; block.first_input += size) {
+    for (const int end = input + format.group; input < end; input += size) {
       block.ahead = reinterpret_cast<const char*>(block.levels + panel_words);
       body(block);
-      ++block.index;
+      block.row_word += block.words * C::kSteps;
+      ++block.after_word;
       block.levels += block.words * kPanelColumns;
     }
   }
@@ -129,21 +160,19 @@ template <class C, int kRows>
 __attribute__((noinline)) void multiply_directly(const Product& product, int row, int panel, float* totals) {
   for_blocks<C>(product, panel, [&](const Block& block) {
     const auto unpack = [&](ptrdiff_t word, int step, int v) {
-      return level<C>(load<Words>(block.levels + word * kPanelColumns + v * kLanes), step);
+      return level<C>(load<Words>(block.levels + word * kPanelColumns + v * kLanes), step, block.zero_pairs[v]);
     };
-    add_block<C, kRows>(product.rows + row, product.format.inputs, block, totals, unpack, block.ahead,
-                            kWordRowBytes);
+    add_block<C, kRows>(product.rows + row, block, totals, unpack, block.ahead, kWordRowBytes);
   });
 }
 
 template <class C, int kRows>
-__attribute__((noinline)) void add_unpacked(const void* const* rows, int inputs, const Block& block,
-                                            const float* unpacked, float* totals, const char* ahead,
-                                            ptrdiff_t ahead_step) {
+__attribute__((noinline)) void add_unpacked(const void* const* rows, const Block& block, const float* unpacked,
+                                            float* totals, const char* ahead, ptrdiff_t ahead_step) {
   const auto read = [&](ptrdiff_t word, int step, int v) {
-    return load<Floats>(unpacked + (word * (C::kFields) + step) * kPanelColumns + v * kLanes);
+    return load<Floats>(unpacked + (word * C::kSteps + step) * kPanelColumns + v * kLanes);
   };
-  add_block<C, kRows>(rows, inputs, block, totals, read, ahead, ahead_step);
+  add_block<C, kRows>(rows, block, totals, read, ahead, ahead_step);
 }
 
 // The tiles share the prefetching, so that memory stays busy while they compute.
@@ -159,16 +188,16 @@ void multiply_unpacked(const Product& product, int row, int rows, int panel, flo
       MOESAIC_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) words[v] = load<Words>(from + v * kLanes);
       MOESAIC_UNROLL
-      for (int step = 0; step < C::kFields; ++step) {
+      for (int step = 0; step < C::kSteps; ++step) {
         MOESAIC_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v, to += kLanes) store(to, level<C>(words[v], step));
+        for (int v = 0; v < kPanelVectors; ++v, to += kLanes) store(to, level<C>(words[v], step, block.zero_pairs[v]));
       }
     }
     for (int tile = 0, first = 0; tile < tiles; first += height + (tile++ < taller))
       with_rows(height + (tile < taller), [&](auto count) {
-        add_unpacked<C, decltype(count)::value>(product.rows + row + first, product.format.inputs, block,
-                                                    unpacked, totals + first * kPanelColumns,
-                                                    block.ahead + tile * block.words * ahead_step, ahead_step);
+        add_unpacked<C, decltype(count)::value>(product.rows + row + first, block, unpacked,
+                                                totals + first * kPanelColumns,
+                                                block.ahead + tile * block.words * ahead_step, ahead_step);
       });
   });
 }
@@ -194,7 +223,7 @@ void multiply_levels(const Product& product) {
 
 template <class T>
 void multiply_quantized(const Product& product) {
-  with_code(product.format, [&](auto code) { multiply_levels<T, decltype(code)>(product); });
+  with_code<kUsesFixedPoint<T>>(product.format, [&](auto code) { multiply_levels<T, decltype(code)>(product); });
 }
 
 }  // namespace

@@ -58,7 +58,7 @@ class Simulation:
         while self._now_s < LOAD[-1][0]:
             self._now_s, _, event = heapq.heappop(self._events)
             event()
-        return sum(wait_s <= SERVED_WITHIN_S for _, wait_s in self.requests) / len(self.requests)
+        return float(np.mean([wait_s <= SERVED_WITHIN_S for _, wait_s in self.requests]))
 
     def _after(self, delay_s: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (self._now_s + delay_s, next(self._numbers), event))

@@ -22,10 +22,10 @@ from bench.workers import EXPERT_ID, ExpertProcess, attention_settings, new_job,
 from bench.workload import Prompts
 from moesaic.cluster.config import DEFAULT_MODEL
 from moesaic.cluster.hub import fetch_model
+from moesaic.protos.settings import MAX_MICRO_BATCHES
 from moesaic.protos.worker_pb2 import Span
 from moesaic.workers.attention.assembly import assemble_runner
 from moesaic.workers.attention.micro_batches import MicroBatchPolicy
-from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT
 from moesaic.workers.exchange.remote import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.models.decoder import Decoder
@@ -79,7 +79,7 @@ def driving(host: Host | None) -> Iterator[Driver]:
 
 def across_hosts(own: Host, other: Host, picture: Path) -> bool:
     with driving(other) as driver:
-        spec, auto = driver.spec, MicroBatchPolicy(MAX_IN_FLIGHT, shares_cores=False)
+        spec, auto = driver.spec, MicroBatchPolicy(MAX_MICRO_BATCHES, shares_cores=False)
         moved_bytes = spec.layers * TOKENS * (1 + spec.top_k) * spec.width * 2
         rate = moved_bytes / driver.seconds(1)  # so that transfer takes as long as compute
 
@@ -112,13 +112,20 @@ def draw(steps: dict[str, list[Span]], path: Path, layers: range = range(8, 11))
         axes.set_title(title, loc="left", fontsize=10)
         axes.invert_yaxis()
     axes.set_xlabel(f"ms, for {len(layers)} layers of a {TOKENS}-token step")
-    axes.legend(handles=[Patch(color=colours(i), label=f"micro-batch {i}") for i in range(MAX_IN_FLIGHT)], fontsize=7)
+    axes.legend(
+        handles=[Patch(color=colours(i), label=f"micro-batch {i}") for i in range(MAX_MICRO_BATCHES)], fontsize=7
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
 
 def on_one_host() -> bool:
-    settings: dict[str, Setting] = {"auto": MicroBatchPolicy(MAX_IN_FLIGHT, shares_cores=True), "1": 1, "2": 2, "4": 4}
+    settings: dict[str, Setting] = {
+        "auto": MicroBatchPolicy(MAX_MICRO_BATCHES, shares_cores=True),
+        "1": 1,
+        "2": 2,
+        "4": 4,
+    }
     with driving(None) as driver:
         rounds = [
             {name: driver.seconds(settings[name], 4, 24, 6) for name in (reversed(settings) if turn % 2 else settings)}

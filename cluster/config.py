@@ -5,8 +5,10 @@ from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from moesaic.cluster.paths import typed_path
 from moesaic.cluster.readers import any_name, flag, grpc_address, one_of, positive, read_with, whole
 from moesaic.cluster.sizes import parse_size
+from moesaic.protos.settings import MAX_MICRO_BATCHES, MAX_WORKERS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
@@ -27,7 +29,7 @@ AutoSize = Annotated[int | Auto, read_with(parse_size, auto=True)]
 Port = Annotated[int, read_with(whole(0, 65535))]
 Threads = Annotated[int | Auto, read_with(whole(1, 1024), auto=True)]
 Name = Annotated[str, read_with(any_name)]
-File = Annotated[Path | None, read_with(lambda text: Path(text).expanduser().absolute() if text else None)]
+File = Annotated[Path | None, read_with(lambda text: typed_path(text).absolute() if text else None)]
 Seconds = Annotated[float, read_with(positive)]
 Rate = Annotated[float | None, read_with(positive)]
 Version = Annotated[int, read_with(one_of(CONFIG_VERSION, note="a later format needs a later Moesaic"))]
@@ -70,7 +72,7 @@ class LogConfig(Section):
 
 
 class AttentionConfig(Section):
-    workers: Annotated[int | Auto, read_with(whole(1, 1024), auto=True)] = "auto"
+    workers: Annotated[int | Auto, read_with(whole(1, MAX_WORKERS), auto=True)] = "auto"
     device: Device = "auto"
     threads: Threads = "auto"
     kv_cache: AutoSize = "auto"
@@ -81,7 +83,7 @@ class AttentionConfig(Section):
 
 
 class ExpertsConfig(Section):
-    workers: Annotated[int | Auto, read_with(whole(0, 1024), auto=True)] = "auto"
+    workers: Annotated[int | Auto, read_with(whole(0, MAX_WORKERS), auto=True)] = "auto"
     device: Device = "auto"
     threads: Threads = "auto"
     merge_calls: Flag = True
@@ -101,7 +103,7 @@ class ExchangeConfig(Section):
     link: Annotated[str, read_with(one_of("auto", "nccl", "gloo", "shm"))] = "auto"
     format: Annotated[str, read_with(one_of("exact", "compact"))] = "exact"
     roce: RoceConfig = RoceConfig()
-    micro_batches: Annotated[int | Auto, read_with(whole(1, 4), auto=True)] = "auto"
+    micro_batches: Annotated[int | Auto, read_with(whole(1, MAX_MICRO_BATCHES), auto=True)] = "auto"
 
 
 class ExpertBounds(Section):

@@ -44,8 +44,8 @@ class Controller:
         self._config, self._ledger, self._vault = config, ledger, vault
         self._tasks = asyncio.TaskGroup()
         self._sizes = Sizes(config, ledger.scaling)
-        self._fleet = Fleet(config, ledger, cast, self._tasks.create_task, self._reconcile)
         self._routers = Routers(config, ledger, cast, self._obey, self._reconcile)
+        self._fleet = Fleet(config, ledger, cast, self._tasks.create_task, self._reconcile, self._routers.vocabulary)
         self._health = Health(ledger, self._fleet, self._routers)
         self._placer = Placer(config, ledger, self._fleet, self._room, self._reconcile)
         self._load = ExpertLoad(ledger, self._fleet, config.experts.rebalance_s)

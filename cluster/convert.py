@@ -15,6 +15,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from moesaic.cluster.calibration import calibration_passages
 from moesaic.cluster.drafts import draft_of
 from moesaic.cluster.hub import SMALL_FILES, fetch_model
+from moesaic.cluster.paths import typed_path
 from moesaic.cluster.sizes import format_size
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.protos.files import read_json
@@ -43,7 +44,7 @@ class Options:
 def convert(name: str, target: Path, options: Options) -> None:
     if options.calibration and options.bits != 4:
         raise ConfigError("--calibration is for int4; int8 needs none")
-    with draft_of(target.expanduser().resolve()) as draft:
+    with draft_of(typed_path(target).resolve()) as draft:
         model = fetch_model(name)
         config = read_json(model.folder / "config.json")
         if config.get("quantization_config"):

@@ -46,13 +46,17 @@ def load_tenants(path: Path | None) -> tuple[Tenant, ...]:
 
 def _tenant(path: Path, name: str, fields: dict[str, str]) -> Tenant:
     key = fields["key"]
-    if len(key) < _MIN_KEY_LENGTH or not (key.isascii() and key.isprintable()) or " " in key:
+    if len(key) < _MIN_KEY_LENGTH or not _is_key(key):
         raise ConfigError(f"{path}: '{name}' needs a key of {_MIN_KEY_LENGTH} or more ASCII characters, without spaces")
     try:
         return Tenant(name, **dict(TenantConfig.model_validate(fields)))
     except ValidationError as errors:
         error = errors.errors()[0]
         raise ConfigError(f"{path}: the {error['loc'][0]} of '{name}' must be {error['ctx']['error']}") from None
+
+
+def _is_key(text: str) -> bool:
+    return bool(text) and text.isascii() and text.isprintable() and " " not in text
 
 
 def load_tls(config: TlsConfig) -> TlsSettings | None:
@@ -75,7 +79,7 @@ def load_fallback(config: FallbackConfig) -> FallbackSettings | None:
             raise ConfigError("router.fallback needs an address")
         return None
     key = read_text(config.key_file, "key file").strip() if config.key_file else None
-    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+    if key is not None and not _is_key(key):
         raise ConfigError(f"{config.key_file} must hold the fallback's API key, and nothing else")
     if config.tls_ca:
         try:

@@ -1,5 +1,6 @@
 """`serve --detach`: the same command in a session of its own, followed until it is ready."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -49,7 +50,7 @@ def is_detached() -> bool:
 
 
 def signal_ready() -> None:
-    """In a detached process, let the command that started it return."""
+    """In a detached process, let the command that started it return, if that is still there."""
     if descriptor := os.environ.get(_READY_FD):
-        with os.fdopen(int(descriptor), "wb", buffering=0) as ready:
+        with contextlib.suppress(BrokenPipeError), os.fdopen(int(descriptor), "wb", buffering=0) as ready:
             ready.write(b"1")

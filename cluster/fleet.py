@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,8 +18,10 @@ from moesaic.cluster.terminal import say, warn
 from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, SilenceError, answer_within
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.errors import ConfigError, MoesaicError
+from moesaic.protos.grammars import LARGE_VOCABULARY
 from moesaic.protos.network import Address
 from moesaic.protos.settings import WorkerInfo
+from moesaic.protos.worker_pb2 import Vocabulary
 
 _SHUN_S = 90  # Ray takes up to 65 s to give up a node that is cut off
 
@@ -41,12 +43,14 @@ class Fleet:
         cast: Cast,
         spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"],
         on_change: Callable[[], None],
+        vocabulary: Callable[[], Awaitable[Vocabulary]],
     ) -> None:
         self.lives: dict[str, Life] = {}
         self.back_offs = defaultdict[str, BackOff](BackOff)  # by role
         self.experts_busy_s = 0.0
         self.may_load = False  # not before the routers have their ports, so that a taken one costs no time
         self._config, self._ledger, self._cast, self._spawn, self._on_change = config, ledger, cast, spawn, on_change
+        self._vocabulary = vocabulary
         self._shunned_s: dict[str, float] = {}
         self._interval_s = 0.5 if config.autoscale.enabled else 2.0  # each round takes some time from the workers
 
@@ -134,8 +138,9 @@ class Fleet:
         if member.role == "expert":  # one that joins later starts with no share
             arguments += [ledger.placement.held_by(member.id)]
         else:
+            vocabulary = await self._vocabulary() if ledger.layout.router.vocab_size > LARGE_VOCABULARY else None
             await until(self._are_experts_up)
-            arguments += [ledger.layout.attention, self.peers(), ledger.placement]
+            arguments += [ledger.layout.attention, self.peers(), ledger.placement, vocabulary]
         await actor.host("create", self._config.log.level, self._config.log.file, settings, *arguments)
         info: WorkerInfo = await actor.host("get", "info")
         if (kernels := ledger.kernels.setdefault(member.role, info.status.kernels)) != info.status.kernels:

@@ -3,11 +3,12 @@
 import contextlib
 from pathlib import Path
 
+from moesaic.cluster.paths import typed_path
 from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint import INDEX, read_index
 from moesaic.workers.models.model import Model, describe_model, open_model
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_WEIGHTS = ["model*.safetensors"]
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -22,13 +23,13 @@ def fetch_model(name: str) -> Model:
     from huggingface_hub import snapshot_download
 
     with contextlib.suppress(CheckpointError, OSError, ValueError):
-        return open_model(Path(snapshot_download(name, local_files_only=True, allow_patterns=SMALL_FILES + _WEIGHTS)))
+        return open_model(Path(snapshot_download(name, local_files_only=True, allow_patterns=SMALL_FILES)))
     # The weights come last, so that a whole set of them means a whole model, and a refusal costs no download.
     snapshot = _download(name, None, SMALL_FILES)
     describe_model(snapshot)
     if not any((snapshot / file).exists() for file in _TOKENIZERS):
         raise CheckpointError(f"{name} has no tokenizer that works without its own code: {', '.join(_TOKENIZERS)}")
-    return open_model(_download(name, snapshot.name, _WEIGHTS))
+    return open_model(_download_weights(name, snapshot))
 
 
 def local_copy(name: str, folder: Path, weights: bool) -> Path:
@@ -42,12 +43,13 @@ def local_copy(name: str, folder: Path, weights: bool) -> Path:
         return folder
     with contextlib.suppress(CheckpointError):
         return open_model(folder).folder
-    return _download(name, folder.name, SMALL_FILES + _WEIGHTS * weights)
+    snapshot = _download(name, folder.name, SMALL_FILES)
+    return _download_weights(name, snapshot) if weights else snapshot
 
 
 def fetch_config(name: str) -> Path:
     """A folder with the model's config.json. `name` may also be that file."""
-    path = Path(name).expanduser()
+    path = typed_path(name)
     if path.is_file() and path.name == "config.json":
         return path.parent
     if folder := _own_folder(name):
@@ -62,7 +64,7 @@ def fetch_config(name: str) -> Path:
 
 def _own_folder(name: str) -> Path | None:
     """None if the name is a Hugging Face id."""
-    folder = Path(name).expanduser()
+    folder = typed_path(name)
     if folder.is_dir():
         return folder.absolute()
     if folder.exists():
@@ -70,6 +72,12 @@ def _own_folder(name: str) -> Path | None:
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CheckpointError(f"there is no folder {name}")
     return None
+
+
+def _download_weights(name: str, snapshot: Path) -> Path:
+    """Only those that will be read: a repository may hold a second copy in another format."""
+    shards = read_index(snapshot).values() if (snapshot / INDEX).exists() else ["model*.safetensors"]
+    return _download(name, snapshot.name, sorted(set(shards)))
 
 
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:

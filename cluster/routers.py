@@ -1,6 +1,7 @@
 """The routers' lives, and what they report."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,6 +17,7 @@ from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.control import Order, Vitals
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
+from moesaic.protos.worker_pb2 import Vocabulary
 
 _POLL_S = 1.0
 _COUNT_TIMEOUT_S = 1.0
@@ -82,6 +84,15 @@ class Routers:
         self._counted = counted
         self._counting = {actor: task for actor, task in self._counting.items() if not task.done()}
         return (self._offered, self._finished) if counted and len(counted) == len(self.serving) else None
+
+    async def vocabulary(self) -> Vocabulary:
+        """Waits for a router that has its tokenizer."""
+        while True:
+            for actor in list(self.serving.values()):
+                with contextlib.suppress(MoesaicError):  # `keep` will replace it
+                    vocabulary: Vocabulary = await actor.call("vocabulary")
+                    return vocabulary
+            await asyncio.sleep(0.1)
 
     async def drain(self) -> None:
         timeout_s = self._config.drain_timeout_s

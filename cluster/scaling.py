@@ -7,8 +7,8 @@ from moesaic.cluster.config import Config, settle
 from moesaic.cluster.terminal import say
 from moesaic.protos.admin_pb2 import AutoscaleRequest, PoolStatus, ScaleRequest, Scaling
 from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.settings import MAX_WORKERS
 
-_MOST_WORKERS = 1024
 _KEPT_DECISIONS = 20
 _FIELDS = {"attention": "attention", "expert": "experts"}  # by role
 
@@ -42,8 +42,8 @@ class Sizes:
         given = {field.name: value for field, value in order.ListFields()}
         if self._scaling.autoscaler == "off" and given.keys() - {"attention_standby"}:
             raise InvalidRequestError("this cluster has no autoscaler: start it with autoscale.enabled")
-        if not 0 <= order.attention_standby <= _MOST_WORKERS:
-            raise InvalidRequestError(f"attention_standby must be from 0 to {_MOST_WORKERS}")
+        if not 0 <= order.attention_standby <= MAX_WORKERS:
+            raise InvalidRequestError(f"attention_standby must be from 0 to {MAX_WORKERS}")
         changed = {}
         for role, prefix in _FIELDS.items():
             changed[role] = pool = PoolStatus()
@@ -76,8 +76,8 @@ class Sizes:
                 "the experts are colocated (experts.workers is 0), so they have no pool to resize"
             )
         least, why = (self._copies, " (experts.copies)" * (self._copies > 1)) if role == "expert" else (1, "")
-        if not least <= size <= _MOST_WORKERS:
-            raise InvalidRequestError(f"{field} must be from {least}{why} to {_MOST_WORKERS}, not {size}")
+        if not least <= size <= MAX_WORKERS:
+            raise InvalidRequestError(f"{field} must be from {least}{why} to {MAX_WORKERS}, not {size}")
 
     def _apply(self, role: str, decision: Decision) -> None:
         pool, decisions = self._scaling.pools[role], self._scaling.decisions

@@ -12,7 +12,8 @@ from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
-from moesaic.cluster.terminal import describe_links, describe_tiers, describe_workers, invocation, say, warn
+from moesaic.cluster.status_text import describe_links, describe_tiers, describe_workers
+from moesaic.cluster.terminal import invocation, say, warn
 from moesaic.protos.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 

@@ -1,5 +1,6 @@
 """llguidance's view of the vocabulary, which routers check grammars against and workers enforce them on."""
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING
 
@@ -8,9 +9,17 @@ from moesaic.protos.worker_pb2 import Vocabulary
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+# Building the view holds the interpreter lock for about a second per 100,000 tokens, which stops heartbeats.
+# Above this size it is built before serving. Below, the first grammar pays, and a cluster without any saves the memory.
+LARGE_VOCABULARY = 1 << 16
+
+
+def build_early(vocabulary: Vocabulary) -> None:
+    with contextlib.suppress(ValueError):  # which a request with a grammar will be told
+        grammar_tokenizer(vocabulary)
+
 
 def grammar_tokenizer(vocabulary: Vocabulary) -> "LLTokenizer":
-    """The first call for a vocabulary takes up to a second."""
     return _build(vocabulary.tokenizer_json, vocabulary.size, tuple(vocabulary.eos_ids))
 
 

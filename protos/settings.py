@@ -12,6 +12,8 @@ from moesaic.protos.tenants import Tenant
 MAX_UNREAD_STEPS = 64
 # A pass over one layer's experts that takes this long is stuck, though its worker's heartbeats go on.
 STUCK_AFTER_S = 300.0
+MAX_MICRO_BATCHES = 4
+MAX_WORKERS = 1024  # in a pool
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,10 @@ class Admission:
     def leave(self, tenant: Tenant, answers: int) -> None:
         self._open[tenant.name] -= answers
 
+    def refund(self, tenant: Tenant, now_s: float) -> None:
+        """For a request that will enter once more."""
+        self._spend(tenant, "requests", -1, now_s)
+
     def charge(self, tenant: Tenant, tokens: int, now_s: float) -> None:
         self._spend(tenant, "tokens", tokens, now_s)
 

@@ -143,6 +143,7 @@ class Router:
             except (UnavailableError, OverloadedError):
                 if self.is_draining or not self.seating.has_hope:
                     raise
+                self._admission.refund(tenant, time.monotonic())
                 return None
             stack.push_async_exit(attempt.pop_all())
         self.metrics.forwarded.inc()

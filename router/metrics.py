@@ -109,8 +109,7 @@ class Metrics:
             return Counter(name, about, labels, namespace="moesaic", registry=registry)
 
         def seconds(name: str, about: str) -> Histogram:
-            buckets = [round(bound, 4) for bound in _SECONDS]
-            return Histogram(f"{name}_seconds", about, namespace="moesaic", registry=registry, buckets=buckets)
+            return Histogram(f"{name}_seconds", about, namespace="moesaic", registry=registry, buckets=_SECONDS)
 
         gauge("ready", "1 while a token can be produced.", ready)
         gauge("num_requests_running", "Requests in a worker's batch.", lambda: total_load().running)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from moesaic.protos.blocks import extend_block_keys
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.protos.grammars import grammar_tokenizer
+from moesaic.protos.grammars import LARGE_VOCABULARY, build_early, grammar_tokenizer
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
@@ -40,6 +40,8 @@ class Preparer:
         self._settings = settings
         # Each kind of slow work takes turns on a thread of its own, so that small prompts never wait behind it.
         self._threads = {kind: ThreadPoolExecutor(1, f"prepare {kind}") for kind in ("small", "large", "grammar")}
+        if settings.vocab_size > LARGE_VOCABULARY:
+            build_early(self.vocabulary)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -51,7 +53,7 @@ class Preparer:
             return [self._prepare(request, tenant, kv_tokens, grammar) for request in requests]
 
         return await self._off_loop(
-            sum(request.ByteSize() for request in requests), prepare, needs_grammar(requests[0])
+            sum(request.ByteSize() for request in requests), prepare, needs_grammar(requests[0], self.tokenizer.chat)
         )
 
     async def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
@@ -109,7 +111,7 @@ class Preparer:
             tokens=tokens,
             block_keys=extend_block_keys([], tokens, tenant),
             sampling=sampling,
-            grammar=grammar(opening) if needs_grammar(request) else "",
+            grammar=grammar(opening) if needs_grammar(request, chat) else "",
             new_parser=new_parser,
         )
 

@@ -54,7 +54,7 @@ class Seating:
             self._timers[answer] = asyncio.get_running_loop().call_later(left_s, self._give_up, answer)
 
     def release(self, answer: Answer) -> None:
-        """The answer has been cancelled."""
+        """It waits no more, if it did."""
         if timer := self._timers.pop(answer, None):
             timer.cancel()
             del self.waiting[answer]

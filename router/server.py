@@ -14,6 +14,7 @@ from moesaic.protos.control import Vitals
 from moesaic.protos.network import Address, is_loopback
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.version import __version__
+from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.core import Router
 from moesaic.router.grpc_api import GrpcApi
 from moesaic.router.http.server import HttpApi
@@ -33,6 +34,9 @@ class RouterServer:
 
     def load_tokenizer(self) -> None:
         self._call(self._router.load_tokenizer())
+
+    def vocabulary(self) -> Vocabulary:
+        return self._router.preparer.vocabulary
 
     def set_workers(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
         """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
+from moesaic.router.chat.formats import TOOL_NAME
 
 MAX_REQUEST_BYTES = 8 << 20
 MAX_CHOICES = 128
@@ -19,7 +20,7 @@ MAX_SCHEMA_BYTES = 1 << 20  # of the response's and all tools' together
 MAX_PRIORITY = 100
 MAX_TOKEN_ENTRIES = 1 << 15  # of logit_bias, and of stop_token_ids
 
-_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_TOOL_NAME = re.compile(TOOL_NAME, re.ASCII)
 
 # The lowest and the highest value of each number. None may be infinite.
 _RANGES: dict[str, tuple[float, float]] = {

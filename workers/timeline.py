@@ -12,11 +12,16 @@ class Timeline:
         self.worker_id = worker_id
         self.is_on = False
         self.micro_batch = 0
+        self.moved_s = 0.0  # when work last advanced, by the monotonic clock. Any thread may read it.
         self._spans: list[Span] = []
         self._busy_since_ns = 0
 
     def begin(self, micro_batch: int = 0) -> None:
         self.micro_batch, self._busy_since_ns = micro_batch, time.time_ns()
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self.moved_s = time.monotonic()
 
     def waited(self, ended_ns: int) -> None:
         """The time since `begin` was a wait, not work."""

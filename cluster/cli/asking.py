@@ -13,6 +13,7 @@ from moesaic.cluster.terminal import (
     say,
     warn,
 )
+from moesaic.cluster.text_files import decode_text, is_damaged
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_LENGTH, Client, GenerateReply
 
@@ -35,7 +36,9 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
 ) -> None:
     """Stream the answer to one prompt."""
-    text = sys.stdin.read() if prompt == "-" else prompt
+    text = decode_text(sys.stdin.buffer.read(), "the prompt") if prompt == "-" else prompt
+    if is_damaged(text):
+        raise InvalidRequestError("the prompt is not UTF-8 text")
     if not text:
         raise InvalidRequestError("the prompt is empty")
     if raw and system:

@@ -11,22 +11,23 @@ import typer
 from google.protobuf.json_format import MessageToDict
 
 from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa
-from moesaic.cluster.terminal import (
+from moesaic.cluster.status_text import (
     describe_scaling,
     describe_status,
     describe_unsettled,
     describe_workers,
-    say,
 )
+from moesaic.cluster.terminal import say
 from moesaic.cluster.text_files import write_text
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import DeadlineExceededError, MoesaicError, UnavailableError
+from moesaic.protos.settings import MAX_WORKERS
 from moesaic.router.client import DEFAULT_ADDRESS, Client
 
 _STOP_TIMEOUT_S = 60
 _WATCH_S = 1
 
-Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=1024, help="A number of workers.")]
+Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_WORKERS, help="A number of workers.")]
 
 
 def status(

@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 from pydantic import ValidationError
 
 from moesaic.cluster.config import Count, Section, Size, Version
+from moesaic.cluster.paths import typed_path
 from moesaic.cluster.planning.machines import Device, Hardware
 from moesaic.cluster.readers import positive, read_with, whole
 from moesaic.cluster.yaml_files import read_yaml
@@ -87,8 +88,8 @@ def load_hardware(
     given = {key: value for key, value in {"nodes": nodes, "gpus": gpus, "price": price}.items() if value is not None}
     if not name:
         return _this_machine(dtype, kernels, HardwareFile.model_validate(given))
-    is_file = Path(name).expanduser().exists() or "/" in name or name.lower().endswith((".yaml", ".yml"))
-    described = _read(Path(name).expanduser()) if is_file else HardwareFile(gpu=name)
+    is_file = typed_path(name).exists() or "/" in name or name.lower().endswith((".yaml", ".yml"))
+    described = _read(typed_path(name)) if is_file else HardwareFile(gpu=name)
     return _complete(described.model_copy(update=given), dtype)
 
 

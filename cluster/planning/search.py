@@ -69,5 +69,7 @@ def _sizes(config: Config, hardware: Hardware) -> Iterator[tuple[int, int]]:
             yield count, experts.workers
         elif experts.device == "cpu" and hardware.gpus:
             yield count, max(hardware.nodes, experts.copies)
+        elif attention.device == "cpu" and hardware.gpus:
+            yield count, hardware.nodes * hardware.gpus
         else:
             yield count, max(devices - count, experts.copies if experts.copies > 1 else 0)

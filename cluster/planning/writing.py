@@ -9,6 +9,7 @@ import yaml
 from moesaic.cluster.autoscaler import OF_CAPACITY
 from moesaic.cluster.config import CONFIG_VERSION, Config
 from moesaic.cluster.config_loader import config_keys, nest
+from moesaic.cluster.paths import typed_path
 from moesaic.cluster.planning.search import Plan
 
 
@@ -16,7 +17,7 @@ def as_config(plan: Plan) -> str:
     """The user's own settings, and what the plan has settled."""
     setup, usual = plan.setup, Config()
     values = {key: value for key in config_keys() if (value := attrgetter(key)(setup.config)) != attrgetter(key)(usual)}
-    if (model := Path(setup.config.model).expanduser()).exists():
+    if (model := typed_path(setup.config.model)).exists():
         values["model"] = (model.parent if model.is_file() else model).absolute()
     qps = OF_CAPACITY * plan.speed.tokens_per_s / setup.workload.output_tokens / setup.attention.workers
     planned = {

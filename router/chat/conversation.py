@@ -1,14 +1,15 @@
 """A request's messages and tools, in the form that chat templates expect."""
 
 import json
+from collections import deque
 from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Tool, ToolCall
 from moesaic.router.chat.formats import ChatFormat
-from moesaic.router.chat.harmony import regroup
 
 NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
+_INSTRUCTING = ("system", "developer")
 
 
 def json_object(text: str, what: str, param: str) -> dict[str, Any]:
@@ -32,7 +33,7 @@ def parameters_of(tool: Tool) -> dict[str, Any]:
 
 def template_inputs(request: GenerateRequest, chat: ChatFormat) -> tuple[list[Any], list[Any], dict[str, Any]]:
     """The messages, the tools and any further variables."""
-    tools = [
+    tools: list[Any] = [
         {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": parameters_of(t)}}
         for t in offered_tools(request)
     ]
@@ -46,7 +47,42 @@ def template_inputs(request: GenerateRequest, chat: ChatFormat) -> tuple[list[An
     if "reasoning_effort" in options and "reasoning_effort" not in chat.template:
         raise InvalidRequestError("this model's chat template has no reasoning_effort", "reasoning_effort")
     messages = [_message(message, chat) for message in request.messages]
-    return regroup(messages) if chat.is_harmony else messages, tools, options
+    if chat.is_harmony:
+        messages = _regroup(messages)
+        for tool in tools:
+            _spell_defaults(tool["function"]["parameters"])
+    return messages, tools, options
+
+
+def _regroup(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """gpt-oss's template drops instructions behind the first message and calls behind a message's first, and credits
+    a result to the last call. So all instructions come first, and each call has a message, with its result behind it.
+    """
+    instructions = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
+    regrouped: list[Any] = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+    left = deque(message for message in messages if message["role"] not in _INSTRUCTING)
+    while left:
+        message, results = left.popleft(), []
+        if not (calls := message.get("tool_calls")):
+            regrouped.append(message)
+            continue
+        while left and left[0]["role"] == "tool":
+            results.append(left.popleft())
+        for index, call in enumerate(calls):
+            regrouped.append(({"role": message["role"], "content": ""} if index else message) | {"tool_calls": [call]})
+            if own := next((own for own in results if own.get("tool_call_id", call["id"]) == call["id"]), None):
+                regrouped.append(results.pop(results.index(own)))
+        regrouped += results
+    return regrouped
+
+
+def _spell_defaults(parameters: dict[str, Any]) -> None:
+    """gpt-oss's template joins the default of a choice to its text as it is, which fails unless that is a string."""
+    properties = parameters.get("properties")
+    for own in properties.values() if isinstance(properties, dict) else ():
+        is_choice = isinstance(own, dict) and (own.get("enum") or own.get("oneOf"))
+        if is_choice and not isinstance(own.get("default", ""), str):
+            own["default"] = json.dumps(own["default"])
 
 
 def _message(message: Message, chat: ChatFormat) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+TOOL_NAME = r"[\w.:/-]{1,128}"
 THINK, END_THINK = "<think>", "</think>"
 START, CHANNEL, CONSTRAIN, MESSAGE, END, CALL = _HARMONY = tuple(
     f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call")

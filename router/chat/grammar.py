@@ -17,8 +17,10 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 _ANY = "/(.|\\n)*/"
 
 
-def needs_grammar(request: GenerateRequest) -> bool:
-    return bool(request.json_schema or offered_tools(request))
+def needs_grammar(request: GenerateRequest, chat: ChatFormat) -> bool:
+    """Shown its earlier calls, gpt-oss may call again though it has no tools, and that would leave no answer."""
+    may_call = chat.is_harmony and any(message.tool_calls for message in request.messages)
+    return bool(request.json_schema or offered_tools(request) or may_call)
 
 
 def is_call_forced(request: GenerateRequest) -> bool:
@@ -59,7 +61,7 @@ def _marked(
     thoughts = ""
     if opening is not Opening.TEXT:
         thoughts = f"{builder.text_until(END_THINK)} /\\n{{0,2}}/"
-        thoughts = thoughts if opening is Opening.THINKING else f"({builder.pieces([THINK])} {thoughts})?"
+        thoughts = thoughts if opening is Opening.THINKING else f'("\\n"? {builder.pieces([THINK])} {thoughts})?'
     return f"{thoughts} ({' | '.join(bodies)})"
 
 

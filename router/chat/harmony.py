@@ -5,38 +5,12 @@
 """
 
 import re
-from collections import deque
-from typing import Any
 
 from moesaic.protos.inference_pb2 import GenerateReply
-from moesaic.router.chat.formats import CHANNEL, END, MESSAGE, ChatFormat
-from moesaic.router.chat.parser import start_call
+from moesaic.router.chat.formats import CHANNEL, END, MESSAGE, TOOL_NAME, ChatFormat
+from moesaic.router.chat.parser import extend_call, start_call
 
-_RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
-
-_INSTRUCTING = ("system", "developer")
-
-
-def regroup(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Its template drops instructions behind the first message and calls behind a message's first, and credits a
-    result to the last call. So all instructions come first, and each call has a message, with its result behind it.
-    """
-    instructions = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
-    regrouped: list[Any] = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
-    left = deque(message for message in messages if message["role"] not in _INSTRUCTING)
-    while left:
-        message, results = left.popleft(), []
-        if not (calls := message.get("tool_calls")):
-            regrouped.append(message)
-            continue
-        while left and left[0]["role"] == "tool":
-            results.append(left.popleft())
-        for index, call in enumerate(calls):
-            regrouped.append(({"role": message["role"], "content": ""} if index else message) | {"tool_calls": [call]})
-            if own := next((own for own in results if own.get("tool_call_id", call["id"]) == call["id"]), None):
-                regrouped.append(results.pop(results.index(own)))
-        regrouped += results
-    return regrouped
+_RECIPIENT = re.compile(rf"to=functions\.({TOOL_NAME})", re.ASCII)
 
 
 class HarmonyParser:
@@ -75,7 +49,7 @@ class HarmonyParser:
 
     def _write(self, text: str, reply: GenerateReply) -> None:
         if self._is_calling:
-            (reply.tool_calls[-1] if reply.tool_calls else reply.tool_calls.add(index=self.calls - 1)).arguments += text
+            extend_call(reply, self.calls - 1, text)
         elif self._is_thinking:
             reply.reasoning += text
         else:

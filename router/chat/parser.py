@@ -42,6 +42,10 @@ def start_call(reply: GenerateReply, index: int, name: str) -> None:
     reply.tool_calls.add(index=index, id=f"call_{secrets.token_hex(12)}", name=name)
 
 
+def extend_call(reply: GenerateReply, index: int, arguments: str) -> None:
+    (reply.tool_calls[-1] if reply.tool_calls else reply.tool_calls.add(index=index)).arguments += arguments
+
+
 class AnswerParser:
     """The result does not depend on how the text is cut into pieces. White space beside a marker is dropped."""
 
@@ -103,8 +107,7 @@ class AnswerParser:
         end = next((place + 1 for place, letter in enumerate(self._held) if self._closes_object(letter)), None)
         piece, self._held = self._held[:end], self._held[end:] if end else ""
         if piece:
-            call = reply.tool_calls[-1] if reply.tool_calls else reply.tool_calls.add(index=self.calls - 1)
-            call.arguments += piece.translate(self._chat.spelling)
+            extend_call(reply, self.calls - 1, piece.translate(self._chat.spelling))
         if end:
             self._state = self._header
         return bool(end)

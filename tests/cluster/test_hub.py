@@ -10,9 +10,11 @@ import sys
 import threading
 
 import pytest
+from safetensors.numpy import load_file
 
 from moesaic.cluster.hub import fetch_model
 from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint import INDEX
 from tests.support.checkpoints import edit_json
 from tests.support.clusters import LOOPBACK
 
@@ -103,6 +105,14 @@ def test_another_node_downloads_the_revision_that_the_head_has(hub):
     assert "its node has no folder /absent" in hub.fetch("/absent", "local_copy({!r}, Path('/absent'), True)").stderr
 
 
+def test_the_shards_are_those_that_the_index_names(hub):
+    shard = (hub.folder / "model.safetensors").rename(hub.folder / "mtp.safetensors")
+    shutil.copy(shard, hub.folder / "consolidated.safetensors")
+    (hub.folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(load_file(shard), shard.name)}))
+    assert (result := hub.fetch()).stdout.strip().endswith(COMMIT), result.stderr
+    assert not any("consolidated" in path for path in hub.paths)
+
+
 def test_a_plan_needs_only_the_config(hub):
     assert hub.fetch(call="[path.name for path in fetch_config({!r}).iterdir()]").stdout == "['config.json']\n"
 
@@ -112,7 +122,8 @@ def test_an_unknown_id_is_named(hub):
 
 
 def test_a_wrong_path_is_not_taken_for_an_id(tiny):
-    with pytest.raises(CheckpointError, match="there is no folder"):
-        fetch_model(str(tiny / "absent"))
+    for name in (str(tiny / "absent"), "~no-such-user/model"):
+        with pytest.raises(CheckpointError, match="there is no folder"):
+            fetch_model(name)
     with pytest.raises(CheckpointError, match="is a file"):
         fetch_model(str(tiny / "config.json"))

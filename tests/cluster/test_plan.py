@@ -76,6 +76,12 @@ def test_the_config_for_gpus_uses_them_all(large, tiny, nodes, gpus):
     assert all(sum(figures[pool]["gpu"].values()) < 141 << 30 for pool in ("attention", "experts"))
 
 
+def test_attention_on_the_cpu_leaves_every_gpu_to_the_experts(large):
+    options = ["--hardware", "h200", "--gpus", 4, "--set", "attention.device=cpu", "--set", "experts.device=cuda"]
+    plan(large, *options, "--output", large / "plan.yaml")
+    assert load_config(large / "plan.yaml").experts.workers == 4
+
+
 def test_more_of_anything_is_not_slower_and_the_cost_follows_the_price(large):
     def rate(gpus, concurrency):
         return plan(large, "--hardware", "H100", "--gpus", gpus, "--concurrency", concurrency)["tokens_per_s"]

@@ -2,12 +2,14 @@
 
 import contextlib
 import ipaddress
+import itertools
 import json
 import os
 import re
 import shutil
 import signal
 import socket
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -21,8 +23,10 @@ from bench.gpu.device import ON_GPU
 from bench.serving import Serving
 from moesaic.cluster.ray_runtime import isolate
 from moesaic.router.client import Client, UnavailableError
+from tests.support.checkpoints import write_granite
 from tests.support.clusters import LOOPBACK, bits, http_get, start_cluster, wait_for
 from tests.support.processes import assert_nothing_left_after, moesaic
+from tests.support.tokenizers import byte_level, write_tokenizer
 
 OPTIONS = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 2}
 
@@ -78,6 +82,7 @@ class TestDefaultCluster:
         second = answer([question, {"role": "assistant", "content": first}, question])
         assert moesaic("generate", "hi", *common).stdout == f"{first}\n"
         assert moesaic("generate", "-", "--raw", *common, stdin="hi").stdout == f"{answer('hi')}\n"
+        assert "the prompt is not UTF-8" in moesaic("generate", "-", *common, stdin="caf\udce9").stderr
         assert moesaic("chat", *common, stdin="hi\nhi\n/clear\nhi\n").stdout.endswith(
             f"> {first}\n> {second}\n> > {first}\n> \n"
         )
@@ -251,3 +256,11 @@ class TestJoinedCluster:
                 f"error: the router: cannot load the tokenizer in {folder}"
             )
             assert "Traceback" not in serving.output
+
+
+def test_the_first_schema_on_a_large_vocabulary_makes_no_worker_look_dead(tmp_path):
+    words = ["".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4)]
+    write_tokenizer(write_granite(tmp_path, vocab_size=len(words) + 512), byte_level(words))
+    with Serving(str(tmp_path)) as serving, Client(serving.wait_until_ready().address) as client:
+        assert client.generate("a", json_schema={"type": "boolean"}).text in ("true", "false")
+        assert "silent" not in serving.output

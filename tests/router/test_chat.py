@@ -64,6 +64,8 @@ def test_an_answer_splits_into_thoughts_text_and_calls(chat, style, marker_token
         "{}",
         [],
     )
+    assert parts(answer("\n<think>hm</think>\n{}", json_schema={"type": "object"})) == ("hm", "{}", [])  # as GLM does
+    assert parts(answer("\nHi", tools=TOOLS)) == ("", "\nHi", [])
     assert answer(CALLS[style], tools=TOOLS, max_tokens=45).finish_reason == FINISH_REASON_LENGTH
 
 

@@ -12,6 +12,8 @@ from tests.support.tokenizers import byte_level, write_tokenizer
 
 MARKERS = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call")]
 TEMPLATE = (
+    "{% for t in tools or [] %}{% for p in (t.function.parameters.properties or {}).values() if p.enum %}"
+    "{{ 'default: ' + p.default }}{% endfor %}{% endfor %}"
     "{{ reasoning_effort }}{% for m in messages %}<|start|>{{ m.role }}"
     "<|channel|>{{ m.thinking }}<|message|>{{ m.content }}"
     "{% for c in m.tool_calls or [] %}to=functions.{{ c.function.name }}{% endfor %}"
@@ -19,6 +21,7 @@ TEMPLATE = (
 )
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>"
+CALLED = [*HELLO, {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "ping", "arguments": "{}"}}]}]
 
 
 @pytest.fixture
@@ -62,12 +65,21 @@ def test_a_message_to_a_function_is_a_call_and_ends_the_answer(answer, header):
     [
         ("<|channel|>commentary to=functions.absent<|message|>{}<|call|>", {"tools": TOOLS}),
         (f"{FINAL}Hi</s>", {"tools": TOOLS, "tool_choice": "required"}),
+        ("<|channel|>commentary to=functions.ping<|message|>{}<|call|>", {"messages": CALLED, "tool_choice": "none"}),
         (f"{FINAL}Hi</s>", {"json_schema": {"type": "array"}}),
     ],
 )
 def test_what_the_request_rules_out_cannot_be_written(answer, text, options):
     with pytest.raises(MoesaicError, match="could not be enforced"):
         answer(THOUGHT + text, **options)
+
+
+def test_a_tool_may_have_any_valid_name_and_a_default_that_is_no_string(answer):
+    name, parameters = "mcp:files/read-v1.2", {"properties": {"depth": {"enum": [1, 2], "default": 1}}}
+    tools = [{"function": {"name": name, "parameters": parameters}}]
+    reply = answer(f"<|channel|>commentary to=functions.{name}<|message|>{{}}<|call|>", tools=tools)
+    assert parts(reply) == ("", "", [(name, "{}")])
+    assert "default: 1" in answer.prompt()
 
 
 def test_a_stop_string_does_not_match_a_header(answer):

@@ -11,9 +11,10 @@ from moesaic.protos.errors import StrandedError
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.network import SECRET_KEY, Address
 from moesaic.protos.settings import FallbackSettings
+from moesaic.protos.tenants import Tenant
 from moesaic.protos.worker_pb2 import Command, Job
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
-from moesaic.router.client import MoesaicError, OverloadedError, UnavailableError
+from moesaic.router.client import Client, MoesaicError, OverloadedError, UnavailableError
 from tests.router.test_lifecycle import call, health
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.support.scripted import FILLER, SECRET, Script, ScriptedCluster
@@ -241,6 +242,18 @@ class TestFallback:
         outer = scripted(workers=0, router={"fallback": FallbackSettings(pair[0].address)})
         with pytest.raises(UnavailableError, match=r"its fallback at .* says: the cluster is still starting"):
             outer.client.generate("a")
+
+    def test_a_request_that_it_does_not_take_counts_once_against_a_rate_limit(self, pair, scripted):
+        pair[1].router.drain(0)
+        tenants = (Tenant("ann", "ann-key-1", requests_per_minute=1),)
+        cluster = scripted(router={"fallback": FallbackSettings(pair[1].address), "tenants": tenants})
+        cluster.services[0].close()
+        wait_for(lambda: health(cluster) == (False, False))
+        with Client(cluster.address, api_key="ann-key-1") as client, ThreadPoolExecutor() as threads:
+            waiting = threads.submit(client.generate, "a", max_tokens=1)
+            wait_for(lambda: waiting.done() or cluster.router.poll().load.waiting)
+            cluster.add_worker()
+            assert waiting.result().model == "scripted"
 
     def test_a_request_waits_here_if_the_fallback_is_down_too(self, pair):
         cluster, other = pair

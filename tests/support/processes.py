@@ -13,7 +13,7 @@ from tests.support.clusters import wait_for
 
 def moesaic(*arguments, stdin=""):
     command = [sys.executable, "-m", "moesaic.cluster", *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=200)
+    return subprocess.run(command, input=stdin, capture_output=True, errors="surrogateescape", timeout=200)
 
 
 def _session(leader_pid):

@@ -12,10 +12,10 @@ TEMPLATE = (
 WORDS = ["ok\n", "Ne", "xt: more", "my ", "cat"]
 
 
-def byte_level():
-    """One token for each byte, plus `WORDS`. Adds no BOS."""
+def byte_level(words=WORDS):
+    """One token for each byte, plus `words`. Adds no BOS."""
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    words = [splitter.pre_tokenize_str(word)[0][0] for word in WORDS]
+    words = [splitter.pre_tokenize_str(word)[0][0] for word in words]
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *words]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], ignore_merges=True))
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()

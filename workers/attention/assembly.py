@@ -6,7 +6,7 @@ from torch import Tensor
 from moesaic.protos.blocks import blocks_for, window_reserve
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.inference_pb2 import Sampling
-from moesaic.protos.settings import AttentionSettings
+from moesaic.protos.settings import MAX_MICRO_BATCHES, AttentionSettings
 from moesaic.protos.worker_pb2 import Job
 from moesaic.workers.attention.device_sampler import sample_on_device
 from moesaic.workers.attention.graphs import CudaCapture, DecodeGraphs
@@ -16,7 +16,6 @@ from moesaic.workers.attention.pipeline import Pipeline, Recorded
 from moesaic.workers.attention.replays import DecodeReplays
 from moesaic.workers.attention.runner import LOGIT_ROWS, ModelRunner
 from moesaic.workers.attention.sequence import Chunk, Sequence
-from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT
 from moesaic.workers.exchange.seam import Experts
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.kernels.interface import Capture
@@ -50,7 +49,7 @@ def assemble_runner(
     most_rows = min(settings.max_running, settings.max_batch_tokens)
     micro_batches: int | MicroBatchPolicy = 1
     if not isinstance(experts, LocalExperts):
-        micro_batches = settings.micro_batches or MicroBatchPolicy(MAX_IN_FLIGHT, settings.shares_cores)
+        micro_batches = settings.micro_batches or MicroBatchPolicy(MAX_MICRO_BATCHES, settings.shares_cores)
     if on_gpu and settings.cuda_graphs:
         for index in range(1 if micro_batches == 1 else _GRAPHED_MICRO_BATCHES):
             recorded.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))

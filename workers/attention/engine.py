@@ -75,10 +75,10 @@ class Engine:
         return self._last_report.failure if self._last_report else ""
 
     @property
-    def step_s(self) -> float:
-        """How long the current step has run."""
+    def stalled_s(self) -> float:
+        """How long the current step has been in one layer."""
         started_s = self._step_started_s
-        return time.monotonic() - started_s if started_s else 0.0
+        return time.monotonic() - max(started_s, self._timeline.moved_s) if started_s else 0.0
 
     def start(self, scheduler: Scheduler, runner: Runner, settle: Callable[[], None] = lambda: None) -> None:
         """Apart from construction, because the runner's links need `wake` first. `settle` is called before each step,

@@ -56,7 +56,7 @@ class Pipeline:
         passes = [self._start(index, HostBatch.of(part)) for index, part in enumerate(parts)]
         if len(passes) == 1 and (self._experts.is_local or not self.timeline.is_on):
             self.timeline.begin()
-            whole = finish(passes[0])
+            whole = finish(passes[0], self.timeline.note_progress)
             self.timeline.end("layers")
             return whole
         rows: dict[int, Tensor] = {}

@@ -1,6 +1,6 @@
 """Decode steps on the CPU as recorded kernel calls: what `graphs` is to a GPU.
 
-Streaming the weights empties the caches, so the Python between two kernels runs cold: an eighth of a step at C=1.
+Streaming the weights empties the caches, so the Python between two kernels runs cold.
 Padding would cost arithmetic here, and recording costs only that Python, so each size is recorded when it first comes.
 """
 

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.errors import UnavailableError
+from moesaic.protos.grammars import build_early
 from moesaic.protos.network import Address
 from moesaic.protos.placement import Placement
 from moesaic.protos.settings import STUCK_AFTER_S, AttentionSettings, WorkerInfo, WorkerSettings
+from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.assembly import assemble_runner
 from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.engine import Engine
@@ -30,8 +32,11 @@ class AttentionWorker:
         attention: AttentionSettings,
         expert_workers: Mapping[str, Address],
         placement: Placement,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         """Loads the model and starts to serve. With no `expert_workers`, it loads the experts too."""
+        if vocabulary:  # before any peer listens for heartbeats
+            build_early(vocabulary)
         model, kernels = open_model_and_kernels(settings)
         decoder = Decoder(model, kernels, attention.max_model_len)
         self._device = kernels.device
@@ -76,8 +81,8 @@ class AttentionWorker:
         """The fields of the status that only the worker knows. Raises if it can serve no more."""
         if failure := self._engine.failure:
             raise UnavailableError(failure)
-        if self._engine.step_s > 2 * STUCK_AFTER_S:  # later than a stuck expert worker would be replaced
-            raise UnavailableError(f"it has been stuck in one step for {self._engine.step_s:.0f} s")
+        if self._engine.stalled_s > 2 * STUCK_AFTER_S:  # later than a stuck expert worker would be replaced
+            raise UnavailableError(f"it has been stuck in one layer for {self._engine.stalled_s:.0f} s")
         status = measure_device(self._device)
         status.MergeFrom(self._status)
         if isinstance(self._experts, LocalExperts):

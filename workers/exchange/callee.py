@@ -13,10 +13,10 @@ from torch import Tensor
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.protos.network import Address, listen
-from moesaic.protos.settings import heartbeat_interval_s
+from moesaic.protos.settings import MAX_MICRO_BATCHES, heartbeat_interval_s
 from moesaic.workers.exchange import compact
 from moesaic.workers.exchange.handshake import accept
-from moesaic.workers.exchange.payloads import MAX_IN_FLIGHT, BufferPool, reply_rows, reply_view, request_views
+from moesaic.workers.exchange.payloads import BufferPool, reply_rows, reply_view, request_views
 from moesaic.workers.exchange.shm import receive_segment
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.transport import Transfer, Transport
@@ -123,7 +123,7 @@ class LinkServer:
 
     def _check(self, call: Header, max_rows: int) -> None:
         terms = self._end.terms
-        fits = 0 < call.rows <= max_rows and 0 < call.size <= call.rows * terms.top_k and call.slot < MAX_IN_FLIGHT
+        fits = 0 < call.rows <= max_rows and 0 < call.size <= call.rows * terms.top_k and call.slot < MAX_MICRO_BATCHES
         if call.kind != Kind.CALL or call.layer >= terms.layers or not fits:
             raise LinkError(f"{call} is not a valid call")
 

@@ -18,9 +18,7 @@ from moesaic.workers.exchange.wire import CallError, Header, Kind, LinkError, Wi
 
 
 class LinkLostError(UnavailableError):
-    def __init__(self, link: "Link") -> None:
-        super().__init__(link.failure)
-        self.link = link
+    """Its call may go to another link."""
 
 
 @dataclass(slots=True)
@@ -62,7 +60,7 @@ class Link(ABC):
 
     def start(self, call: Call) -> None:
         if self.failure:
-            raise LinkLostError(self)
+            raise LinkLostError(self.failure)
         call_id, slot = next(self._call_ids) % 2**32, call.slot
         self._calls[call_id] = call
         reply_at = slot.outputs_offset + call.reply.start * slot.row_bytes
@@ -145,7 +143,7 @@ class TransportLink(Link):
         with self._changed:
             self._changed.wait_for(lambda: call.done or self.failure)
         if not call.done:
-            raise LinkLostError(self)
+            raise LinkLostError(self.failure)
 
     def _follow(self) -> None:
         try:
@@ -195,7 +193,7 @@ class SharedLink(Link):
         with self._reading:
             while not call.done:
                 if self.failure:
-                    raise LinkLostError(self)
+                    raise LinkLostError(self.failure)
                 self._read_one()
 
     def _read_one(self) -> None:

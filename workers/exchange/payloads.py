@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, float32, int8, int32, uint8
 
+from moesaic.protos.settings import MAX_MICRO_BATCHES
 from moesaic.workers.exchange import shm
 from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
 from moesaic.workers.kernels.memory import allocate
 
-MAX_IN_FLIGHT = 4
 ALIGNMENT = 64  # of every field, since a GPU kernel is compiled for its operands' alignment
 SCALE_GROUP = 64  # elements of a compact row that share a scale
 
@@ -81,7 +81,7 @@ class BufferPool:
 
     def __init__(self, end: LinkEnd, peers: int, max_rows: int, shared: bool = False) -> None:
         terms, row_bytes = end.terms, end.terms.width * getattr(torch, end.terms.dtype).itemsize
-        rows = [-(-max_rows // (index + 1)) for index in range(MAX_IN_FLIGHT)]
+        rows = [-(-max_rows // (index + 1)) for index in range(MAX_MICRO_BATCHES)]
         sizes = [(request_bytes(terms, count), _aligned(count * terms.top_k * row_bytes)) for count in rows]
         total = sum(peers * request + outputs for request, outputs in sizes)
         self.segment = shm.Segment(total) if shared else None

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -22,19 +22,23 @@ _SAVE_INTERVAL_S = 5.0
 class HotSet:
     """Workers on one node share the file, and each writes the scores of its own experts."""
 
-    def __init__(self, model: Model, held: Sequence[Key]) -> None:
+    def __init__(self, model: Model, held: Collection[Key]) -> None:
         """Saves `scores` whenever they have changed, until `close`."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.path = cache / "moesaic" / "hot-experts" / f"{model.fingerprint}.v{VERSION}.json"
         self._shape = model.spec.layers, model.spec.experts
-        self._own = np.zeros(self._shape, np.bool_)
-        self._own[tuple(np.transpose(held))] = True
+        self.own(held)
         self.scores = self._read()
         self._closed = threading.Event()
         self._saver = threading.Thread(
             target=self._keep_saving, args=(self.scores.copy(),), name="hot set", daemon=True
         )
         self._saver.start()
+
+    def own(self, held: Collection[Key]) -> None:
+        own = np.zeros(self._shape, np.bool_)
+        own[[layer for layer, _ in held], [expert for _, expert in held]] = True
+        self._own = own
 
     def close(self) -> None:
         self._closed.set()

@@ -95,8 +95,9 @@ class TieredExperts:
         return len(wanted)
 
     def hold(self, keys: Collection[Key]) -> None:
-        """Any expert is loaded when it is wanted, so this only tells what to prefetch."""
+        """Any expert is loaded when it is wanted, so this only tells what to prefetch and to remember."""
         self._held = frozenset(keys)
+        self._hot_set.own(keys)
 
     def measure(self) -> dict[str, TierStatus]:
         return {tier.name: tier.measure() for tier in self._tiers} | {"ssd": self._traffic.statuses[-1]}

@@ -61,6 +61,14 @@ class Extent:
         return replace(self.rows(index, index + 1), shape=self.shape[1:])
 
 
+def read_index(folder: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    homes = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
+        raise CheckpointError(f"{folder / INDEX} has no valid weight_map")
+    return homes
+
+
 class Checkpoint:
     """Opening one checks that every shard is there and whole."""
 
@@ -101,9 +109,7 @@ class Checkpoint:
         return extent
 
     def _read_indexed(self) -> dict[str, Extent]:
-        homes = read_json(self._folder / INDEX).get("weight_map")
-        if not isinstance(homes, dict) or not all(isinstance(shard, str) for shard in homes.values()):
-            raise CheckpointError(f"{self._folder / INDEX} has no valid weight_map")
+        homes = read_index(self._folder)
         shards = {shard: self._read_shard(self._folder / shard) for shard in sorted(set(homes.values()))}
         for name, shard in homes.items():
             if name not in shards[shard]:

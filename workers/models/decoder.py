@@ -1,7 +1,7 @@
 """The forward pass of everything but the routed experts. Dimensions are as in `kernels.interface`."""
 
 import math
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
@@ -20,11 +20,12 @@ from moesaic.workers.models.weights import GroupedWeights, LayerWeights, Project
 Pass: TypeAlias = Generator[int, None, Tensor]
 
 
-def finish(forward: Pass) -> Tensor:
+def finish(forward: Pass, on_layer: Callable[[], None] = lambda: None) -> Tensor:
     """Run a pass to its end, alone."""
     try:
         while True:
             next(forward)
+            on_layer()
     except StopIteration as end:
         rows: Tensor = end.value
         return rows

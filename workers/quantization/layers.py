@@ -22,7 +22,7 @@ from moesaic.workers.quantization.rounding import Rounded, round_calibrated, rou
 _STACK_ELEMENTS = 1 << 24  # experts are rounded together, since each step of the rounding is small
 _PRIOR_ROWS = 256  # an expert's moments count the whole layer's as this many rows, which matters if it has few
 
-# Takes a layer, an expert, and its gate, up and down matrices, each a stack of one.
+# Takes a layer, an expert, and its gate, up and down matrices.
 Emit: TypeAlias = Callable[[int, int, tuple[Rounded, ...]], None]
 
 

@@ -13,6 +13,7 @@ import torch
 
 from bench.gpu.device import DEVICE, device_kernels
 from moesaic.protos.errors import CheckpointError, ConfigError
+from moesaic.workers.experts.hot_set import HotSet
 from moesaic.workers.experts.loader import Loader
 from moesaic.workers.experts.store import open_store
 from moesaic.workers.experts.tiers import Budget
@@ -95,6 +96,14 @@ def test_the_hot_experts_are_there_after_a_restart_and_their_file_is_only_a_hint
     shutil.rmtree(cache_home)
     cache_home.write_text("a file in the folder's place")
     assert hits_of_a_new_store() == 0
+
+
+def test_experts_that_come_after_the_start_are_remembered_too(stores):
+    with contextlib.closing(HotSet(stores.model, [])) as hot:
+        hot.own([(1, 2)])
+        hot.scores[1, 2:4] = 5
+    with contextlib.closing(HotSet(stores.model, HELD)) as hot:
+        assert hot.scores[1, 2:4].tolist() == [5, 0]
 
 
 def test_a_file_system_without_direct_reads_still_serves(stores, monkeypatch):

@@ -11,6 +11,7 @@ namespace {
 constexpr int kTaskColumns = 64;        // a multiple of every panel width
 constexpr int kGroupBytes = 256 << 10;  // a group's staged rows stay in the L2 cache while its panels go by
 constexpr int kMinGroupRows = 48;       // however wide the rows, a panel's trip from memory must pay
+constexpr int kLineWords = 16;          // in a cache line
 constexpr int32_t kLater = -2;          // interface.LATER
 
 // Turns four words of each of four rows, from `word` on, into four columns.
@@ -66,9 +67,9 @@ int64_t Kernels::expert_bytes(ExpertFormat format) const {
          (format.biased ? divide_up(2 * inner + width, 16) * 16 * sizeof(float) : 0);
 }
 
-// `source(column)` gives that column's weights, or null for padding.
+// `source(column)` gives that column's weights, or null for padding. The next panel's are `ahead_rows` further on.
 template <class Source>
-void Kernels::pack_panel(int panel, int64_t row_bytes, void* packed, const Source& source) const {
+void Kernels::pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* packed, const Source& source) const {
   const ptrdiff_t columns = isa_.panel_columns, word_count = divide_up(row_bytes, sizeof(Word));
   const int whole_words = row_bytes / sizeof(Word);
   std::vector<Word> zeros;
@@ -77,9 +78,19 @@ void Kernels::pack_panel(int panel, int64_t row_bytes, void* packed, const Sourc
     if (!(from[column] = source(column))) zeros.resize(word_count), from[column] = bytes(zeros.data());
   }
   Word* to = static_cast<Word*>(packed) + panel * word_count * columns;
-  int word = 0;
-  for (; word + 4 <= whole_words; word += 4, to += 4 * columns)
-    for (int column = 0; column < columns; column += 4) transpose_4x4(from + column, word, to + column, columns);
+  // Both sides are cold, and processors do not foresee this order. So for each line that is moved, one line of the next
+  // panel's rows is asked for, in the order of their addresses, and one of the target.
+  int word = 0, ahead_column = 0, ahead_word = 0;
+  for (; word + kLineWords <= whole_words; word += kLineWords, to += kLineWords * columns) {
+    for (int column = 0; column < columns; column += 4) {
+      for (int line = 0; line < 4; ++line) {
+        __builtin_prefetch(from[ahead_column] + ahead_rows * row_bytes + ahead_word * sizeof(Word), 0, 2);
+        __builtin_prefetch(to + (2 * columns + column + line) * kLineWords, 1);
+        if ((ahead_word += kLineWords) + kLineWords > whole_words) ahead_word = 0, ++ahead_column;
+        transpose_4x4(from + column, word + 4 * line, to + 4 * line * columns + column, columns);
+      }
+    }
+  }
   for (; word < whole_words; ++word)
     for (int column = 0; column < columns; ++column) std::memcpy(to++, from[column] + word * sizeof(Word), sizeof(Word));
   for (int column = 0; whole_words < word_count && column < columns; ++column) {
@@ -90,7 +101,7 @@ void Kernels::pack_panel(int panel, int64_t row_bytes, void* packed, const Sourc
 
 void Kernels::pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const {
   const int64_t size = row_bytes(format);
-  pack_panel(panel, size, packed, [&](int column) {
+  pack_panel(panel, size, isa_.panel_columns, packed, [&](int column) {
     const int output = panel * isa_.panel_columns + column;
     return output < outputs ? bytes(weight) + output * size : nullptr;
   });
@@ -104,7 +115,7 @@ void Kernels::pack_expert(ExpertFormat format, const void* gate, const void* up,
   const int half = isa_.panel_columns / 2, width = format.gated.inputs, inner = format.down.inputs;
   const int64_t size = row_bytes(format.gated);
   for (int panel = 0; panel < panels(2 * inner); ++panel)
-    pack_panel(panel, size, blob, [&](int column) {
+    pack_panel(panel, size, half, blob, [&](int column) {
       const int output = panel * half + column % half;
       return output < inner ? bytes(column < half ? gate : up) + output * size : nullptr;
     });

@@ -86,7 +86,7 @@ class Kernels {
   Heads heads(int query_heads, int kv_heads, int dim) const;
 
   template <class Source>
-  void pack_panel(int panel, int64_t row_bytes, void* packed, const Source& source) const;
+  void pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* packed, const Source& source) const;
   void pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const;
   template <class Body>
   void for_tokens(int tokens, const Body& body) {

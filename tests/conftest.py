@@ -20,6 +20,10 @@ SLOWEST_FILES = (
     "test_families.py",
     "test_install.py",
     "test_triton_compiles.py",
+    "test_exactness.py",
+    "test_accuracy.py",
+    "test_invariance.py",
+    "test_failover.py",
 )
 
 

@@ -1,10 +1,11 @@
 """The operations in plain torch: the definition that other kernel sets are tested against.
 
-They run anywhere, slowly. Reductions take one token at a time, because torch picks its order of summation by
-the shape of the whole tensor.
+They run anywhere, slowly. Reductions take one token at a time on one thread, because torch picks its order of
+summation by the shape of the whole tensor and by the thread count.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
@@ -18,6 +19,18 @@ from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.kernels.quantized import dequantize
 
 
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Setting this once for the process is not enough: BLAS keeps a count for each calling thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_on_one_thread()
 def _each_row(rows: Tensor, width: int, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply `function` to a float32 copy of each row. The copy gives every row the same alignment."""
     results = torch.empty(len(rows), width)
@@ -104,6 +117,7 @@ class ReferenceKernels:
         cache.flatten(0, 1)[paging.slots] = torch.stack([_rotate(keys, rotations), values], dim=1).to(self.dtype)
         return _rotate(queries, rotations).flatten(1).to(self.dtype)
 
+    @_on_one_thread()
     def attend(
         self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
@@ -131,6 +145,7 @@ class ReferenceKernels:
         cache.flatten(0, 1)[paging.slots] = entries.to(self.dtype)
         return _rotate(queries.view(len(queries), -1, key.shape[1]), rotations).flatten(1).to(self.dtype)
 
+    @_on_one_thread()
     def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
         out = torch.empty_like(absorbed)
         for token, entries in enumerate(_seen(paging, cache)):

@@ -25,17 +25,16 @@ def available_kernels() -> list[str]:
 
 
 def load_kernels(name: str, dtype: torch.dtype, threads: int) -> Kernels:
-    """The kernel set of that name, or the fastest one for "auto". Sets torch's thread count to suit it."""
+    """The kernel set of that name, or the fastest one for "auto". Leaves torch with one thread."""
     available = available_kernels()
     if name == "auto":
         name = available[0]
     if name not in available:
         raise ConfigError(f"kernels: '{name}' does not run on this machine, which has {', '.join(available)}")
-    if name == ReferenceKernels.name:
-        torch.set_num_threads(threads)
-        return ReferenceKernels(dtype)
-    # torch's own threads would spin on the cores that the kernels need.
+    # More would change the order of torch's sums, and spin on the cores that the kernels need.
     torch.set_num_threads(1)
+    if name == ReferenceKernels.name:
+        return ReferenceKernels(dtype)
     return CpuKernels(name, _INSTRUCTION_SETS[name], dtype, threads)
 
 

@@ -1,10 +1,13 @@
 """A token's bits depend neither on its company nor on the thread count."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 from moesaic.workers.kernels.formats import ExpertFormat, Routing
 from moesaic.workers.kernels.interface import Heads
+from moesaic.workers.kernels.select import load_kernels
 from tests.workers.kernels.operations import (
     MIXED,
     MXFP4,
@@ -32,6 +35,14 @@ def test_products_norm_and_gate(with_threads, dtype):
     for batch in BATCHES:
         for part, whole in zip(run(with_threads(1), rows[batch]), together, strict=True):
             assert torch.equal(part, whole[batch])
+
+
+def test_the_reference_has_the_same_bits_on_a_new_thread():
+    torch.manual_seed(0)
+    kernels = load_kernels("reference", torch.float32, 1)
+    rows, matrix = torch.randn(1, 150), kernels.pack(torch.randn(150, 150))
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(kernels.linear, rows, matrix).result(), kernels.linear(rows, matrix))
 
 
 @pytest.mark.parametrize("form", [ExpertFormat(150, 75), MIXED, MXFP4], ids=["plain", "quantized", "mxfp4"])

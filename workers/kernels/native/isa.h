@@ -15,6 +15,7 @@ enum class Dtype { kFloat32, kBfloat16 };
 // Packed weights are made of 32-bit words: one float, or the bfloat16s of two neighbouring inputs.
 // A matrix is a run of panels, each [words][panel_columns], padded with zeros.
 using Word = uint32_t;
+constexpr int kLineBytes = 64;  // in a cache line
 
 constexpr int kBlockTokens = 16;
 constexpr int kHeadAlignment = 32;  // the cache pads a head to a multiple of this many elements

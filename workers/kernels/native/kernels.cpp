@@ -11,8 +11,8 @@ namespace {
 constexpr int kTaskColumns = 64;        // a multiple of every panel width
 constexpr int kGroupBytes = 256 << 10;  // a group's staged rows stay in the L2 cache while its panels go by
 constexpr int kMinGroupRows = 48;       // however wide the rows, a panel's trip from memory must pay
-constexpr int kLineWords = 16;          // in a cache line
 constexpr int32_t kLater = -2;          // interface.LATER
+constexpr int kLineWords = kLineBytes / sizeof(Word);
 
 // Turns four words of each of four rows, from `word` on, into four columns.
 void transpose_4x4(const char* const* rows, int word, Word* to, ptrdiff_t stride) {

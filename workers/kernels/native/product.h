@@ -6,7 +6,6 @@
 namespace moesaic {
 namespace {
 
-constexpr int kLineBytes = 64;
 constexpr int kWordRowBytes = kPanelColumns * sizeof(Word);  // one word of each of a panel's columns
 
 // A product of very few rows walks several panels at once: that keeps enough sums in flight to hide the

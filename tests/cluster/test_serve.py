@@ -259,7 +259,7 @@ class TestJoinedCluster:
 
 
 def test_the_first_schema_on_a_large_vocabulary_makes_no_worker_look_dead(tmp_path):
-    words = ["".join(letters) for letters in itertools.product(string.ascii_lowercase, repeat=4)]
+    words = ["".join(letters) for letters in itertools.product(string.ascii_letters, *[string.ascii_lowercase] * 3)]
     write_tokenizer(write_granite(tmp_path, vocab_size=len(words) + 512), byte_level(words))
     serving = Serving(str(tmp_path), settings={"experts.workers": 0})
     with serving, Client(serving.wait_until_ready().address) as client:

@@ -25,7 +25,7 @@ DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_MOST_FP8_SCALE = 256  # the CPU's kernels fold 2^120 into it
+_MOST_FP8_SCALE = 256  # the CPU's kernels fold 2^117 into it
 
 
 def read_tensor(weight: Weight, dtype: torch.dtype, quantized: bool = False) -> Tensor:

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, Heads, Quantized
-from moesaic.workers.kernels.quantized import dequantize
+from moesaic.workers.kernels.quantized import dequantize, join
 from moesaic.workers.kernels.reference import ReferenceKernels
 from moesaic.workers.kernels.select import available_kernels, load_kernels
 from tests.workers.kernels.operations import (
@@ -68,6 +68,17 @@ def test_linear_by_head_and_on_fp8(kernels, kernel_set, reference, dtype, tokens
     values = values.to(dtype) if kernel_set.startswith("avx512_bf16") else values
     actual = kernels.linear(rows, kernels.pack(words, None, 1, Quantized(FP8.width, FP8.gated)))
     assert_close(actual, (rows.double() @ values.double().T).float())
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 32])
+def test_every_fp8_number_is_exact_in_every_field(kernels, dtype, tokens):
+    numbers = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)  # all but NaN
+    levels = torch.stack([numbers.roll(7 * column) for column in range(32)], dim=1)
+    words = join(levels.view(torch.int32), torch.full((len(levels), 1), 2**-3), None)
+    matrix = kernels.pack(words, None, 1, Quantized(32, Quantization(8, 32, floats=True)))
+    for size in (1.0,) if dtype is torch.float16 else (2.0**-80, 1.0, 2.0**47):
+        actual = torch.cat([kernels.linear(rows, matrix) for rows in (torch.eye(32) * size).to(dtype).split(tokens)])
+        assert torch.equal(actual, levels.view(torch.float8_e4m3fn).float().T * size / 8)
 
 
 @pytest.mark.parametrize(("lengths", "clip"), [((22, 22), 0), ((110, 22), 0.8), ((), 0.8)])

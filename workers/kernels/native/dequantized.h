@@ -19,9 +19,9 @@ inline Floats weight(Words words, int field, Floats scales, Floats offsets) {
   return multiply_add(__builtin_convertvector((Integers)levels, Floats), scales, offsets);
 }
 
-// For each word of levels, it prefetches from the next panel and moves on by `ahead_step` bytes.
+// With kKeeps it prefetches from the next panel, and moves on by `ahead_step` bytes for each word of levels.
 template <class C, int kRows, bool kKeeps>
-__attribute__((noinline)) void multiply_first_tile(const Product& product, int panel, ptrdiff_t ahead_step) {
+__attribute__((noinline)) void multiply_first_tile(const Product& product, int panel, ptrdiff_t ahead_step = 0) {
   const Bfloat16* rows[kRows];
   Floats sums[kRows][kPanelVectors];
   MOESAIC_UNROLL
@@ -30,23 +30,23 @@ __attribute__((noinline)) void multiply_first_tile(const Product& product, int p
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Floats{};
   }
-  const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns, group = product.format.group;
-  const Word* levels = product.panels + panel * panel_words;
-  const Word* groups = levels + ptrdiff_t(product.format.inputs) * C::kBits / 32 * kPanelColumns;
-  const char* ahead = reinterpret_cast<const char*>(levels + panel_words);
+  const QuantizedPanel<C> parts(product, panel);
+  const ptrdiff_t group = product.format.group;
+  const Word *levels = parts.levels, *groups = parts.groups;
+  const char* ahead = parts.in_next_panel(levels);
   Word* plain = product.scratch;
   for (ptrdiff_t input = 0; input < product.format.inputs; groups += kPanelColumns) {
-    fetch_word_row(reinterpret_cast<const char*>(groups + panel_words));
+    fetch_word_row(parts.in_next_panel(groups));
     Floats scales[kPanelVectors], offsets[kPanelVectors];
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Words words = load<Words>(groups + v * kLanes);
       scales[v] = scales_of<C>(words);
-      if constexpr (C::kIsFloat && C::kBits == 8) scales[v] *= kFp8Factor;  // which is why they must be below 256
+      if constexpr (C::kIsFp8) scales[v] *= kFp8Factor;  // the loader refuses a scale that this could overflow
       offsets[v] = scales[v] * minus_zeros_of<C>(words);  // exact
     }
     for (const ptrdiff_t end = input + group; input < end; input += C::kFields, levels += kPanelColumns) {
-      fetch_word_row(ahead);
+      fetch_word_row(kKeeps ? ahead : parts.ahead_of(levels));
       ahead += ahead_step;
       MOESAIC_UNROLL
       for (int field = 0; field < C::kFields; field += 2) {
@@ -92,9 +92,7 @@ void multiply_dequantized(const Product& product) {
   const ptrdiff_t share_bytes = ptrdiff_t(product.format.inputs) * C::kBits / 32 * kWordRowBytes / shares;
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
     if (!later) {
-      with_rows(count, [&](auto rows) {
-        multiply_first_tile<C, decltype(rows)::value, false>(product, panel, kWordRowBytes);
-      });
+      with_rows(count, [&](auto rows) { multiply_first_tile<C, decltype(rows)::value, false>(product, panel); });
       continue;
     }
     multiply_first_tile<C, kFirstTileRows, true>(product, panel, divide_up(2 * kWordRowBytes, shares));

@@ -7,14 +7,16 @@ namespace moesaic {
 namespace {
 
 constexpr int kWordRowBytes = kPanelColumns * sizeof(Word);  // one word of each of a panel's columns
+constexpr int kStreamAheadBytes = 4096;  // how far a tile that alone reads a panel prefetches
 
 // A product of very few rows walks several panels at once: that keeps enough sums in flight to hide the
 // multiplier's latency, and enough streams in flight to fill the memory bus.
 constexpr int panels_at_once(int rows) { return kPanelVectors > 2 || rows > 2 ? 1 : 4 / rows; }
 
+template <int kCacheLevel = 2>
 inline void fetch_word_row(const char* address) {
   MOESAIC_UNROLL
-  for (int line = 0; line < kWordRowBytes; line += kLineBytes) __builtin_prefetch(address + line, 0, 2);
+  for (int line = 0; line < kWordRowBytes; line += kLineBytes) __builtin_prefetch(address + line, 0, 4 - kCacheLevel);
 }
 
 inline Floats activate(Floats gate, Floats up, Clamp clamp) {
@@ -79,7 +81,6 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int row, in
 
 template <class T>
 void multiply(const Product& product) {
-  constexpr int kStreamAheadBytes = 4096;
   const int tiles = divide_up(product.row_count, kTileRows);
   const ptrdiff_t panel_bytes = ptrdiff_t(product.words) * kWordRowBytes;
   const int step = panels_at_once(product.row_count);

@@ -3,9 +3,9 @@
 // The inputs go by in blocks that lie within one group. A block adds scale * row . (levels - zero) to each
 // output, and that order is the same for every tile shape.
 //
-// Where fixed_point.h does not apply, the arithmetic is in floats. An integer level is then masked out of its word but not
-// shifted down, which saves an instruction in three. It is too large by a power of two, so `restage` makes the element
-// that it meets smaller by the same.
+// Where fixed_point.h does not apply, the arithmetic is in floats. An integer level is then masked out of its word but
+// not shifted down, which saves an instruction in three. It is too large by a power of two, so `restage` makes the
+// element that it meets smaller by the same. An FP8 level is too small, which the row and the scale make up for.
 #pragma once
 
 #include "fixed_point.h"
@@ -17,6 +17,7 @@ namespace {
 constexpr int kMostBlockInputs = 64;
 constexpr int kDirectRows = 4;  // more rows than this share one unpacking of each block
 constexpr int kChunkRows = 48;  // their totals stay in the L1 cache, beside the unpacked block
+constexpr float kFp8RowFactor = 0x1p80f;  // elements from 2^-80 to 2^47 stay finite, and their products normal
 
 inline int block_inputs(const RowFormat& format) {
   return format.group % kMostBlockInputs ? kMostBlockInputs / 2 : kMostBlockInputs;
@@ -27,18 +28,18 @@ template <class C>
 inline Floats level(Words words, int field, Words zero_pairs) {
   constexpr int kBits = C::kBits;
   if constexpr (C::kIsFixedPoint) return (Floats)level_pair<C>(words, field, zero_pairs);
-  if constexpr (C::kIsFloat) return kBits == 4 ? fp4(words, field) : small_fp8(words, field % 4) * kFp8Factor;
+  if constexpr (C::kIsFloat) return kBits == 4 ? fp4(words, field) : small_fp8(words, field % 4);
   const Words masked = field == C::kFields - 1 ? words >> (32 - kBits) : words & (((1u << kBits) - 1) << field * kBits);
   return __builtin_convertvector((Integers)masked, Floats);
 }
 
-inline void restage_floats(RowFormat format, float* row) {
-  const int fields = 32 / format.bits, block = block_inputs(format);
+template <class C>
+void restage_floats(RowFormat format, float* row) {
+  const int block = block_inputs(format);
   float factors[kMostBlockInputs];
   for (int i = 0; i < kMostBlockInputs; ++i) {
-    const Word field = i & (fields - 1), exponent = 127 - (!format.floats && field + 1 < Word(fields)) * field * format.bits;
-    const Word bits = exponent << 23;
-    factors[i] = load<float>(&bits);
+    const int field = i % C::kFields, shift = C::kIsFloat || field == C::kFields - 1 ? 0 : field * C::kBits;
+    factors[i] = C::kIsFp8 ? kFp8RowFactor : 1.f / (1u << shift);
   }
   float* sums = row + format.inputs;
   for (int first = 0; first < format.inputs; first += block, row += block) {
@@ -68,22 +69,41 @@ void restage(RowFormat format, void* staged) {
   with_code<kUsesFixedPoint<T>>(format, [&](auto code) {
     using C = decltype(code);
     if constexpr (C::kIsFixedPoint) restage_fixed<C>(format, static_cast<float*>(staged));
-    else restage_floats(format, static_cast<float*>(staged));
+    else restage_floats<C>(format, static_cast<float*>(staged));
   });
 }
+
+// Where a panel's parts lie: its levels, and then a word row for each group.
+template <class C>
+struct QuantizedPanel {
+  const Word *levels, *groups, *end;
+
+  QuantizedPanel(const Product& product, int panel)
+      : levels(product.panels + ptrdiff_t(panel) * product.words * kPanelColumns),
+        groups(levels + ptrdiff_t(product.format.inputs) * C::kBits / 32 * kPanelColumns),
+        end(levels + ptrdiff_t(product.words) * kPanelColumns) {}
+
+  const char* in_next_panel(const Word* own) const { return reinterpret_cast<const char*>(own + (end - levels)); }
+
+  // The levels to prefetch while `own` are read. A whole panel ahead is too far: two wide ones overflow the L2 cache.
+  const char* ahead_of(const Word* own) const {
+    const Word* ahead = own + kStreamAheadBytes / sizeof(Word);
+    return reinterpret_cast<const char*>(ahead < groups ? ahead : ahead + (end - groups));
+  }
+};
 
 // One block of one panel.
 struct Block {
   int row_word, after_word, words;  // where a staged row has this block's elements, and its float
   const Word* levels;
-  const char* ahead;  // the same levels of the next panel
+  const char* ahead;  // the levels to prefetch meanwhile
   Floats scales[kPanelVectors], minus_zeros[kPanelVectors];
   Words zero_pairs[kPanelVectors];
 };
 
 // Adds a block to kRows rows' totals. `weights(word, step, v)` gives the operands. For each word it prefetches from
 // `ahead` on, and moves on by `ahead_step` bytes.
-template <class C, int kRows, class Weights>
+template <class C, int kRows, int kCacheLevel, class Weights>
 inline void add_block(const void* const* staged, const Block& block, float* totals, Weights weights,
                       const char* ahead, ptrdiff_t ahead_step) {
   constexpr int kSteps = C::kSteps;
@@ -98,7 +118,7 @@ inline void add_block(const void* const* staged, const Block& block, float* tota
     for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = C::kIsFixedPoint ? Floats{} : block.minus_zeros[v] * row_sum;
   }
   for (ptrdiff_t word = 0; word < block.words; ++word, ahead += ahead_step) {
-    fetch_word_row(ahead);
+    fetch_word_row<kCacheLevel>(ahead);
     MOESAIC_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       Floats operands[kPanelVectors];
@@ -134,20 +154,21 @@ template <class C, class Body>
 inline void for_blocks(const Product& product, int panel, Body body) {
   const RowFormat& format = product.format;
   const int size = block_inputs(format);
-  const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns;
-  Block block = {0, format.inputs, size * C::kBits / 32, product.panels + panel * panel_words};
-  const Word* groups = block.levels + ptrdiff_t(format.inputs) * C::kBits / 32 * kPanelColumns;
+  const QuantizedPanel<C> parts(product, panel);
+  Block block = {0, format.inputs, size * C::kBits / 32, parts.levels};
+  const Word* groups = parts.groups;
   for (int input = 0; input < format.inputs; groups += kPanelColumns) {
-    fetch_word_row(reinterpret_cast<const char*>(groups + panel_words));
+    fetch_word_row(parts.in_next_panel(groups));
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       const Words words = load<Words>(groups + v * kLanes);
       block.scales[v] = scales_of<C>(words);
+      if constexpr (C::kIsFp8) block.scales[v] *= kFp8Factor / kFp8RowFactor;
       if constexpr (C::kIsFixedPoint) block.zero_pairs[v] = zero_pairs_of(words);
       else block.minus_zeros[v] = minus_zeros_of<C>(words);
     }
     for (const int end = input + format.group; input < end; input += size) {
-      block.ahead = reinterpret_cast<const char*>(block.levels + panel_words);
+      block.ahead = parts.ahead_of(block.levels);
       body(block);
       block.row_word += block.words * C::kSteps;
       ++block.after_word;
@@ -162,7 +183,7 @@ __attribute__((noinline)) void multiply_directly(const Product& product, int row
     const auto unpack = [&](ptrdiff_t word, int step, int v) {
       return level<C>(load<Words>(block.levels + word * kPanelColumns + v * kLanes), step, block.zero_pairs[v]);
     };
-    add_block<C, kRows>(product.rows + row, block, totals, unpack, block.ahead, kWordRowBytes);
+    add_block<C, kRows, 1>(product.rows + row, block, totals, unpack, block.ahead, kWordRowBytes);
   });
 }
 
@@ -172,7 +193,7 @@ __attribute__((noinline)) void add_unpacked(const void* const* rows, const Block
   const auto read = [&](ptrdiff_t word, int step, int v) {
     return load<Floats>(unpacked + (word * C::kSteps + step) * kPanelColumns + v * kLanes);
   };
-  add_block<C, kRows>(rows, block, totals, read, ahead, ahead_step);
+  add_block<C, kRows, 2>(rows, block, totals, read, ahead, ahead_step);
 }
 
 // The tiles share the prefetching, so that memory stays busy while they compute.

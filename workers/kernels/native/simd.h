@@ -9,6 +9,7 @@ namespace moesaic {
 namespace {
 
 using Words = Word __attribute__((vector_size(4 * kLanes)));
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bfloat16 = uint16_t;
 
 constexpr float kInfinity = __builtin_inff();

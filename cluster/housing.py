@@ -11,7 +11,7 @@ from moesaic.protos.settings import expert_budget
 
 Role = Literal["attention", "expert"]
 
-_PROCESS_BYTES = {"cpu": 400 << 20, "cuda": 2 << 30}  # of host memory: Python, torch and a step's buffers
+PROCESS_BYTES = {"cpu": 400 << 20, "cuda": 2 << 30}  # of host memory: Python, torch and a step's buffers
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Need:
 
     @property
     def memory_bytes(self) -> int:
-        return _PROCESS_BYTES[self.device] + (0 if self.gpus else self.tensor_bytes) + self.dram_bytes
+        return PROCESS_BYTES[self.device] + (0 if self.gpus else self.tensor_bytes) + self.dram_bytes
 
     def may_join(self, residents: Iterable["Need"]) -> bool:
         return self.per_node is None or sum(other.role == self.role for other in residents) < self.per_node

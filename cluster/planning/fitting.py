@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from moesaic.cluster.config import settle
+from moesaic.cluster.housing import PROCESS_BYTES
 from moesaic.cluster.planning.setup import Setup
 from moesaic.cluster.sizes import format_size
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, window_reserve
@@ -12,7 +13,7 @@ from moesaic.protos.settings import expert_budget
 _SLOT_ROWS = 1 + 1 / 2 + 1 / 3 + 1 / 4  # steps' worth of rows, in the buffers of four micro-batches
 _WIDE_BUFFERS = 6  # float32 tensors of a step's rows that are alive at once
 # Assumed. The reserve is for the CUDA context, graphs and fragmentation.
-_NCCL_LINK_BYTES, _GPU_RESERVE_BYTES, _GPU_PROCESS_BYTES = 400 << 20, 5 << 29, 2 << 30
+_NCCL_LINK_BYTES, _GPU_RESERVE_BYTES = 400 << 20, 5 << 29
 HEAD_BYTES = 450 << 20  # the router, the controller and Ray
 
 
@@ -87,7 +88,7 @@ def _kv_bytes(setup: Setup, tokens: int) -> int:
 
 def _bare(setup: Setup, device: str) -> WorkerMemory:
     if device == "cuda":
-        return WorkerMemory({"process": _GPU_PROCESS_BYTES}, {"reserve": _GPU_RESERVE_BYTES})
+        return WorkerMemory({"process": PROCESS_BYTES["cuda"]}, {"reserve": _GPU_RESERVE_BYTES})
     return WorkerMemory({"process": setup.hardware.process_bytes})
 
 

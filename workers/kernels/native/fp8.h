@@ -40,7 +40,7 @@ inline Floats small_fp8(Words words, int field) {
 
 #else
 
-// With 16 registers the way above is the slower one, unless one weight in a thousand is subnormal.
+// With 16 registers the way above spills, and is slower unless many weights are subnormal. So this one meets denormals.
 inline Floats small_fp8(Words words, int field) {
   return (Floats)((Words)((Integers)(words << (24 - 8 * field)) >> 4) & 0x87F00000u) * 8.f;
 }

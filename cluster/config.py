@@ -1,12 +1,25 @@
 """The config's keys, defaults and allowed values. docs/configuration.md explains each."""
 
+import datetime
+import math
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from moesaic.cluster.paths import typed_path
-from moesaic.cluster.readers import any_name, flag, grpc_address, one_of, positive, read_with, whole
+from moesaic.cluster.readers import (
+    any_name,
+    between,
+    day,
+    flag,
+    grpc_address,
+    one_of,
+    origins,
+    positive,
+    read_with,
+    whole,
+)
 from moesaic.cluster.sizes import parse_size
 from moesaic.protos.settings import MAX_MICRO_BATCHES, MAX_WORKERS
 
@@ -62,8 +75,28 @@ class RouterConfig(Section):
     model_name: Annotated[str, read_with(any_name, auto=True)] = "auto"
     ageing_s: Seconds = 10.0
     keys_file: File = None
+    allowed_origins: Annotated[tuple[str, ...], read_with(origins)] = ()
+    keep_alive_s: Seconds = 120.0
     tls: TlsConfig = TlsConfig()
     fallback: FallbackConfig = FallbackConfig()
+
+
+class SamplingConfig(Section):
+    defaults: Annotated[str, read_with(one_of("checkpoint", "neutral"))] = "checkpoint"
+    max_tokens: Annotated[int | None, read_with(whole(1))] = None
+    temperature: Annotated[float | None, read_with(between(0, math.inf))] = None
+    top_k: Annotated[int | None, read_with(whole(0))] = None
+    top_p: Annotated[float | None, read_with(between(0, 1))] = None
+    min_p: Annotated[float | None, read_with(between(0, 1))] = None
+    repetition_penalty: Annotated[float | None, read_with(between(0.01, 100))] = None
+    frequency_penalty: Annotated[float | None, read_with(between(-2, 2))] = None
+    presence_penalty: Annotated[float | None, read_with(between(-2, 2))] = None
+
+
+class ChatConfig(Section):
+    special_tokens: Annotated[str, read_with(one_of("text", "control"))] = "text"
+    stop_strings: Annotated[str, read_with(one_of("answer", "plain_text"))] = "answer"
+    date: Annotated[datetime.date | Auto, read_with(day, auto=True)] = "auto"
 
 
 class LogConfig(Section):
@@ -129,6 +162,7 @@ class AutoscaleConfig(Section):
 class Config(Section):
     version: Version = CONFIG_VERSION
     model: Name = DEFAULT_MODEL
+    revision: Annotated[str, read_with(any_name, auto=True)] = "auto"
     dtype: Annotated[str, read_with(one_of("auto", "bfloat16", "float32"))] = "auto"
     max_model_len: Annotated[int | Auto, read_with(whole(2), auto=True)] = "auto"
     kernels: Annotated[str, read_with(one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"))] = (
@@ -139,8 +173,11 @@ class Config(Section):
     replace_after_s: Seconds = 10.0
     recovery_timeout_s: Seconds = 300.0
     drain_timeout_s: Seconds = 30.0
+    stall_timeout_s: Seconds = 300.0
     log: LogConfig = LogConfig()
     router: RouterConfig = RouterConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    chat: ChatConfig = ChatConfig()
     attention: AttentionConfig = AttentionConfig()
     experts: ExpertsConfig = ExpertsConfig()
     exchange: ExchangeConfig = ExchangeConfig()

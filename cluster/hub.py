@@ -12,7 +12,7 @@ SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def fetch_model(name: str) -> Model:
+def fetch_model(name: str, revision: str | None = None) -> Model:
     """`name` is a folder or a Hugging Face id. A whole copy in the hub's cache is used with no network traffic.
 
     The result names a snapshot's folder, which pins the revision.
@@ -23,9 +23,11 @@ def fetch_model(name: str) -> Model:
     from huggingface_hub import snapshot_download
 
     with contextlib.suppress(CheckpointError, OSError, ValueError):
-        return open_model(Path(snapshot_download(name, local_files_only=True, allow_patterns=SMALL_FILES)))
+        return open_model(
+            Path(snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=SMALL_FILES))
+        )
     # The weights come last, so that a whole set of them means a whole model, and a refusal costs no download.
-    snapshot = _download(name, None, SMALL_FILES)
+    snapshot = _download(name, revision, SMALL_FILES)
     describe_model(snapshot)
     if not any((snapshot / file).exists() for file in _TOKENIZERS):
         raise CheckpointError(f"{name} has no tokenizer that works without its own code: {', '.join(_TOKENIZERS)}")
@@ -47,7 +49,7 @@ def local_copy(name: str, folder: Path, weights: bool) -> Path:
     return _download_weights(name, snapshot) if weights else snapshot
 
 
-def fetch_config(name: str) -> Path:
+def fetch_config(name: str, revision: str | None = None) -> Path:
     """A folder with the model's config.json. `name` may also be that file."""
     path = typed_path(name)
     if path.is_file() and path.name == "config.json":
@@ -57,9 +59,9 @@ def fetch_config(name: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     with contextlib.suppress(ValueError):
-        if isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+        if isinstance(cached := try_to_load_from_cache(name, "config.json", revision=revision), str):
             return Path(cached).parent
-    return _download(name, None, ["config.json"])
+    return _download(name, revision, ["config.json"])
 
 
 def _own_folder(name: str) -> Path | None:

@@ -13,6 +13,7 @@ from moesaic.cluster.placement import even_loads, place_experts
 from moesaic.cluster.pools import BATCH_TOKENS, size_pools
 from moesaic.cluster.sizes import format_size
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, window_reserve
+from moesaic.protos.defaults import ChatSettings, SamplingDefaults
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.placement import Placement
 from moesaic.protos.settings import AttentionSettings, RoceSettings, RouterSettings, WorkerSettings
@@ -162,6 +163,13 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             prefix_cache=config.attention.prefix_cache,
             recovery_timeout_s=config.recovery_timeout_s,
             fallback=load_fallback(config.router.fallback),
+            allowed_origins=config.router.allowed_origins,
+            keep_alive_s=config.router.keep_alive_s,
+            sampling=SamplingDefaults(
+                from_checkpoint=config.sampling.defaults == "checkpoint",
+                values={name: value for name, value in config.sampling if name != "defaults" and value is not None},
+            ),
+            chat=ChatSettings(config.chat.special_tokens, config.chat.stop_strings, settle(config.chat.date, None)),
         ),
         expert_bytes=sizes,
     )

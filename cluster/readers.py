@@ -1,5 +1,6 @@
 """Reading a setting from its text."""
 
+import datetime
 import math
 import re
 from collections.abc import Callable
@@ -32,6 +33,19 @@ def positive(text: str) -> float:
     return value
 
 
+def between(low: float, high: float) -> Reader:
+    def read(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not (math.isfinite(value) and low <= value <= high):
+            raise ValueError(f"a number from {low} to {high}" if math.isfinite(high) else f"a number from {low} up")
+        return value
+
+    return read
+
+
 def one_of(*choices: object, note: str = "") -> Reader:
     by_text = {str(choice).lower(): choice for choice in choices}
 
@@ -58,6 +72,20 @@ def grpc_address(text: str) -> str | None:
     if text and not re.fullmatch(r"[^\s/]+:\d{1,5}", text):
         raise ValueError("a gRPC address, as HOST:PORT")
     return text or None
+
+
+def day(text: str) -> datetime.date:
+    try:
+        return datetime.date.fromisoformat(text)
+    except ValueError:
+        raise ValueError("a date such as 2026-01-31") from None
+
+
+def origins(text: str) -> tuple[str, ...]:
+    names = tuple(name.lower().removesuffix("/") for name in text.replace(",", " ").split())
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", name) for name in names):
+        raise ValueError("a list of origins such as https://chat.example.com, or '*'")
+    return names
 
 
 def read_with(reader: Reader, auto: bool = False) -> PlainValidator:

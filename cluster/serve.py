@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moesaic.cluster.config import Config, RouterConfig
+from moesaic.cluster.config import Config, RouterConfig, settle
 from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
@@ -37,7 +37,7 @@ def serve(
     say(f"Starting {config.model}")
     if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
         warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
-    model = fetch_model(config.model)
+    model = fetch_model(config.model, settle(config.revision, None))
 
     with joined_ray(ray_address) if ray_address else embedded_ray():
         from moesaic.cluster.nodes import await_nodes  # these import Ray, which had to be set up first

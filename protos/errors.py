@@ -21,6 +21,10 @@ class InvalidRequestError(MoesaicError):
         self.param = param  # the field at fault, where it is known
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt and the answer together cannot fit the context."""
+
+
 class AuthenticationError(MoesaicError):
     """The API key is missing or wrong (UNAUTHENTICATED)."""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from moesaic.protos.admin_pb2 import WorkerStatus
+from moesaic.protos.defaults import ChatSettings, SamplingDefaults
 from moesaic.protos.network import Address
 from moesaic.protos.tenants import Tenant
 
@@ -89,6 +90,10 @@ class RouterSettings:
     prefix_cache: bool = True  # whether the workers have one
     recovery_timeout_s: float = 300.0  # how long a request waits for a worker
     fallback: FallbackSettings | None = None
+    allowed_origins: tuple[str, ...] = ()  # of the web pages that may call it
+    keep_alive_s: float = 120.0  # of an idle HTTP connection
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    chat: ChatSettings = field(default_factory=ChatSettings)
 
 
 @dataclass(frozen=True)

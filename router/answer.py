@@ -1,21 +1,15 @@
 """One answer to one prompt: turns its job's progress into replies."""
 
 import time
-from collections.abc import Callable
 from typing import Protocol
 
 from moesaic.protos.errors import MoesaicError, OverloadedError
-from moesaic.protos.inference_pb2 import (
-    FINISH_REASON_STOP,
-    FINISH_REASON_TOOL_CALLS,
-    GenerateReply,
-    TokenLogprob,
-    Usage,
-)
+from moesaic.protos.inference_pb2 import GenerateReply, TokenLogprob, Usage
 from moesaic.protos.worker_pb2 import Admission, Job, Progress, Resumption
-from moesaic.router.detokenizer import Detokenizer
+from moesaic.router.answer_text import AnswerText
 from moesaic.router.metrics import Metrics
 from moesaic.router.prompts import Prompt
+from moesaic.router.tokenizer import Tokenizer
 from moesaic.router.worker_stream import WorkerStream
 
 
@@ -32,9 +26,7 @@ class Request(Protocol):
 class Answer:
     """It keeps all that a worker has sent, so that another can carry on from there."""
 
-    def __init__(
-        self, request: Request, index: int, prompt: Prompt, job: Job, token_bytes: Callable[[int], bytes]
-    ) -> None:
+    def __init__(self, request: Request, index: int, prompt: Prompt, job: Job, tokenizer: Tokenizer) -> None:
         self.prompt = prompt
         self.request_id = job.request_id
         self.strikes = 0  # workers lost since its last token, which it may have caused
@@ -48,10 +40,7 @@ class Answer:
         self._scored = 0
         self._grace_ends_s = 0.0
         self._interrupted_s: float | None = None  # first, since it last advanced
-        self._parser = prompt.new_parser()
-        signs = self._parser.signs_by_token if self._parser else None
-        self._detokenizer = Detokenizer(token_bytes, prompt.tokens, list(prompt.sampling.stop), signs)
-        self._min_tokens = prompt.sampling.min_tokens
+        self._text = AnswerText(prompt, tokenizer)
         self._tokens: list[int] = []
         self._last_token_s: float | None = None
 
@@ -120,29 +109,16 @@ class Answer:
             reply.prompt_logprobs.append(TokenLogprob(token_id=prompt[0]))
 
     def _add_token(self, progress: Progress, reply: GenerateReply) -> None:
-        token, finish_reason, text = progress.token_id, progress.finish_reason, ""
+        token = progress.token_id
         self._time_token()
         self.strikes, self._interrupted_s = 0, None
         self._tokens.append(token)
         reply.token_ids.append(token)
         if progress.HasField("logprob"):
             reply.logprobs.append(progress.logprob)
-        if finish_reason != FINISH_REASON_STOP:  # a stop token is not part of the text
-            may_stop = len(self._tokens) > self._min_tokens and (not self._parser or self._parser.may_stop)
-            text = self._detokenizer.push(token, may_stop)
-        elif self._parser and self._parser.calls:
-            finish_reason = FINISH_REASON_TOOL_CALLS
-        if finish_reason:
-            text += self._detokenizer.flush()
-        if self._detokenizer.stopped:
-            finish_reason = FINISH_REASON_STOP
+        self._text.add(token, progress.finish_reason, reply)
+        if self._text.stopped:
             self.cancel()
-        if self._parser:
-            self._parser.push(text, reply, last=bool(finish_reason))
-        else:
-            reply.text = text
-        if finish_reason:
-            reply.finish_reason = finish_reason
 
     def _time_token(self) -> None:
         metrics, now_s = self._request.metrics, time.monotonic()

@@ -7,6 +7,7 @@ import grpc
 
 from moesaic.protos.errors import (
     AuthenticationError,
+    ContextLengthError,
     DeadlineExceededError,
     InvalidRequestError,
     MoesaicError,
@@ -16,6 +17,7 @@ from moesaic.protos.errors import (
 )
 
 _CODES: dict[type[MoesaicError], grpc.StatusCode] = {
+    ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     PermissionDeniedError: grpc.StatusCode.PERMISSION_DENIED,

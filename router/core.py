@@ -17,7 +17,7 @@ from moesaic.router.admission import Admission
 from moesaic.router.fallback import Fallback, Forwarded, can_forward
 from moesaic.router.generation import Generation
 from moesaic.router.metrics import Metrics
-from moesaic.router.prompts import Preparer
+from moesaic.router.preparer import Preparer
 from moesaic.router.seating import Seating
 from moesaic.router.validation import check_requests, check_size
 
@@ -167,7 +167,7 @@ class Router:
             common = Job(request_id=caller.request_id, tenant=tenant.name, share=tenant.share, handicap_s=handicap_s)
             self._served_here += 1
             try:
-                generation.start(common, self.preparer.tokenizer.token_bytes, score_each_answer)
+                generation.start(common, self.preparer.tokenizer, score_each_answer)
                 yield generation
             finally:
                 self._served_here -= 1

@@ -12,6 +12,7 @@ from moesaic.router.answer import Answer
 from moesaic.router.metrics import Metrics
 from moesaic.router.prompts import Prompt
 from moesaic.router.seating import Seating
+from moesaic.router.tokenizer import Tokenizer
 
 MAX_BACKLOG_BYTES = 16 << 20
 _REPLY_OVERHEAD_BYTES = 512  # what a small message takes in memory
@@ -56,7 +57,7 @@ class Generation:
     def start(
         self,
         common: Job,
-        token_bytes: Callable[[int], bytes],
+        tokenizer: Tokenizer,
         score_each_answer: bool,
     ) -> None:
         """Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities."""
@@ -67,7 +68,7 @@ class Generation:
                 job.MergeFrom(common)
                 if choice and not score_each_answer:
                     job.sampling.ClearField("prompt_logprobs")
-                self._answers.append(Answer(self, len(self._answers), prompt, job, token_bytes))
+                self._answers.append(Answer(self, len(self._answers), prompt, job, tokenizer))
                 self._seating.seat(self._answers[-1])
                 self._unfinished += 1
 

@@ -1,4 +1,4 @@
-"""The gRPC skin: Inference and Admin, with the standard health and reflection services."""
+"""The gRPC skin: the calls of Inference and Admin."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeAlias
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from moesaic.protos import admin_pb2_grpc, inference_pb2_grpc
 from moesaic.protos.admin_pb2 import (
@@ -23,9 +21,8 @@ from moesaic.protos.admin_pb2 import (
     TraceRequest,
 )
 from moesaic.protos.control import Order
-from moesaic.protos.errors import ConfigError, MoesaicError
+from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateRequest, ModelInfo, Text, Tokens
-from moesaic.protos.network import SERVER_OPTIONS, Address, listen
 from moesaic.router.access import FORWARDED_KEY, REQUEST_ID_KEY, Caller
 from moesaic.router.codes import to_status
 from moesaic.router.core import Router
@@ -34,52 +31,18 @@ from moesaic.router.tracing import trace
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-_INFERENCE, _ADMIN = "moesaic.v1.Inference", "moesaic.v1.Admin"
-# Without these, gRPC itself would start to cancel calls once a burst has 1,000 of them waiting to be accepted.
-_BURST_OPTIONS = (
-    ("grpc.server.max_pending_requests", 1 << 16),
-    ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
-)
-
 
 class GrpcApi:
-    def __init__(
-        self,
-        router: Router,
-        address: Address,
-        http_port: int,
-        status: Callable[[], StatusReply],
-        orders: Orders,
-    ) -> None:
+    def __init__(self, router: Router, http_port: int, status: Callable[[], StatusReply], orders: Orders) -> None:
         self._router = router
         self._http_port = http_port
         self._status = status
         self._orders = orders
         self._one_trace = asyncio.Lock()
-        self._server = grpc.aio.server(options=SERVER_OPTIONS + _BURST_OPTIONS)
-        self._health: Any = health.aio.HealthServicer()
-        inference_pb2_grpc.add_InferenceServicer_to_server(self, self._server)
-        admin_pb2_grpc.add_AdminServicer_to_server(self, self._server)
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
 
-        listen(address, "router.grpc_port").close()  # gRPC does not say why it cannot bind
-        try:
-            self.address = Address(address.host, self._bind(str(address)))
-        except RuntimeError:
-            raise ConfigError(f"cannot listen on {address} (router.grpc_port)") from None
-
-    async def start(self) -> None:
-        await self._publish_health()
-        self._health_task = asyncio.create_task(self._follow_health())
-        await self._server.start()
-
-    async def close(self) -> None:
-        self._health_task.cancel()
-        await self._health.enter_graceful_shutdown()
-        await self._server.stop(grace=1)  # time for open streams to be told why they end
+    def add_to(self, server: grpc.aio.Server) -> None:
+        inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
+        admin_pb2_grpc.add_AdminServicer_to_server(self, server)
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:
         async with _call(context) as caller, self._router.generate([request], caller) as generation:
@@ -140,23 +103,6 @@ class GrpcApi:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
             await self._orders.give(order)
-
-    def _bind(self, address: str) -> int:
-        if not (tls := self._router.settings.tls):
-            return self._server.add_insecure_port(address)
-        credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.certificate.read_bytes())])
-        return self._server.add_secure_port(address, credentials)
-
-    async def _follow_health(self) -> None:
-        changed = self._router.workers.changed
-        while await changed.wait():
-            changed.clear()
-            await self._publish_health()
-
-    async def _publish_health(self) -> None:
-        states = health_pb2.HealthCheckResponse
-        for service in ("", _INFERENCE):
-            await self._health.set(service, states.SERVING if self._router.ready else states.NOT_SERVING)
 
 
 @contextlib.asynccontextmanager

@@ -1,28 +1,22 @@
 """From a request to the tokens and the grammar that a worker needs. All the work that grows with a prompt is here."""
 
-import asyncio
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
 
 from moesaic.protos.blocks import extend_block_keys
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.protos.grammars import LARGE_VOCABULARY, build_early, grammar_tokenizer
+from moesaic.protos.grammars import grammar_tokenizer
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.chat.conversation import offered_tools, template_inputs
 from moesaic.router.chat.grammar import build_grammar, is_call_forced, needs_grammar
-from moesaic.router.chat.harmony import HarmonyParser
-from moesaic.router.chat.parser import AnswerParser, Opening, Parser
+from moesaic.router.chat.parser import Opening
+from moesaic.router.chat.style import AnswerStyle
+from moesaic.router.defaults import with_defaults
 from moesaic.router.tokenizer import Tokenizer
-from moesaic.router.validation import check_length, check_tokens, with_defaults
-
-Result = TypeVar("Result")
-
-_LARGE_BYTES = 64 << 10
+from moesaic.router.validation import check_length, check_tokens
 
 
 @dataclass(frozen=True)
@@ -31,50 +25,29 @@ class Prompt:
     block_keys: list[bytes]
     sampling: Sampling  # with its defaults
     grammar: str
-    new_parser: Callable[[], Parser | None]  # None if the answer is all text
+    style: AnswerStyle
 
 
-class Preparer:
+class PromptBuilder:
+    """Its methods block, and what they return is plain data."""
+
     def __init__(self, settings: RouterSettings) -> None:
         self.tokenizer = Tokenizer(settings.folder)
         self._settings = settings
-        # Each kind of slow work takes turns on a thread of its own, so that small prompts never wait behind it.
-        self._threads = {kind: ThreadPoolExecutor(1, f"prepare {kind}") for kind in ("small", "large", "grammar")}
-        if settings.vocab_size > LARGE_VOCABULARY:
-            build_early(self.vocabulary)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return self.tokenizer.vocabulary(self._settings.vocab_size)
 
-    async def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[Prompt]:
-        def prepare() -> list[Prompt]:
-            grammar = functools.cache(functools.partial(self._grammar, requests[0]))  # all have the same
-            return [self._prepare(request, tenant, kv_tokens, grammar) for request in requests]
+    def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[Prompt]:
+        """The requests differ only in their prompts."""
+        grammar = functools.cache(functools.partial(self._grammar, requests[0]))
+        return [self._prepare(request, tenant, kv_tokens, grammar) for request in requests]
 
-        return await self._off_loop(
-            sum(request.ByteSize() for request in requests), prepare, needs_grammar(requests[0], self.tokenizer.chat)
-        )
-
-    async def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
-        def tokenize() -> list[int]:
-            if request.messages:
-                return list(self.tokenizer.encode(self._render(request), add_special_tokens=False).ids)
-            return list(request.token_ids or self.tokenizer.encode(request.prompt, add_special_tokens).ids)
-
-        return await self._off_loop(request.ByteSize(), tokenize)
-
-    async def detokenize(self, token_ids: list[int]) -> str:
-        check_tokens("tokens", token_ids, self._settings.vocab_size)
-        return await self._off_loop(4 * len(token_ids), lambda: self.tokenizer.decode(token_ids))
-
-    def close(self) -> None:
-        for executor in self._threads.values():
-            executor.shutdown(wait=False)
-
-    async def _off_loop(self, size_bytes: int, work: Callable[[], Result], with_grammar: bool = False) -> Result:
-        kind = "large" if size_bytes > _LARGE_BYTES else "grammar" if with_grammar else "small"
-        return await asyncio.get_running_loop().run_in_executor(self._threads[kind], work)
+    def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
+        if request.messages:
+            return list(self.tokenizer.encode(self._render(request), add_special_tokens=False).ids)
+        return list(request.token_ids or self.tokenizer.encode(request.prompt, add_special_tokens).ids)
 
     def _render(self, request: GenerateRequest) -> str:
         return self.tokenizer.render(*template_inputs(request, self.tokenizer.chat))
@@ -95,14 +68,6 @@ class Preparer:
         tokens = list(request.token_ids) if encoding is None else encoding.ids
         check_tokens("the prompt", tokens, settings.vocab_size)
 
-        with_tools = bool(offered_tools(request))
-
-        def new_parser() -> Parser | None:
-            if chat.is_harmony and request.messages:
-                return HarmonyParser(chat, with_tools)
-            is_plain = opening is Opening.TEXT and not with_tools
-            return None if is_plain else AnswerParser(chat, opening, with_tools, bool(request.json_schema))
-
         sampling = with_defaults(request.sampling, min(settings.max_model_len, kv_tokens) - length, tokenizer.eos_ids)
         if request.json_schema or is_call_forced(request):  # nothing but its own end may end it
             del sampling.stop[:]
@@ -112,7 +77,7 @@ class Preparer:
             block_keys=extend_block_keys([], tokens, tenant),
             sampling=sampling,
             grammar=grammar(opening) if needs_grammar(request, chat) else "",
-            new_parser=new_parser,
+            style=AnswerStyle(bool(request.messages), opening, bool(offered_tools(request)), bool(request.json_schema)),
         )
 
     def _grammar(self, request: GenerateRequest, opening: Opening) -> str:

@@ -17,6 +17,7 @@ from moesaic.protos.version import __version__
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.core import Router
 from moesaic.router.grpc_api import GrpcApi
+from moesaic.router.grpc_server import GrpcServer
 from moesaic.router.http.server import HttpApi
 from moesaic.router.orders import Orders
 
@@ -77,7 +78,8 @@ class RouterServer:
         self._router = Router(settings, is_loopback(grpc_address.host))
         self._http = HttpApi(self._router, http_address, self._status)
         self._orders = Orders()
-        self._grpc = GrpcApi(self._router, grpc_address, self._http.address.port, self._status, self._orders)
+        api = GrpcApi(self._router, self._http.address.port, self._status, self._orders)
+        self._grpc = GrpcServer(self._router, grpc_address, api)
         await self._http.start()
         await self._grpc.start()
 

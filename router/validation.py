@@ -1,9 +1,8 @@
-"""Checking a request, and filling in its defaults."""
+"""Checking a request."""
 
 import math
 import re
-import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
@@ -112,15 +111,6 @@ def check_length(prompt_tokens: int, sampling: Sampling, limit: int, limit_name:
         raise InvalidRequestError(
             f"a prompt of {prompt_tokens} tokens plus {output} exceeds {limit_name} of {limit} tokens"
         )
-
-
-def with_defaults(sampling: Sampling, room: int, eos_ids: Iterable[int]) -> Sampling:
-    """`sampling` as a worker needs it. `room` is the most tokens that the answer could have."""
-    filled = Sampling(max_tokens=room, temperature=1, top_p=1, repetition_penalty=1, n=1, seed=secrets.randbits(63))
-    filled.MergeFrom(sampling)
-    if not filled.ignore_eos:
-        filled.stop_token_ids.extend(eos_ids)
-    return filled
 
 
 def check_count(name: str, count: int, unit: str, limit: int) -> None:

@@ -59,6 +59,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Estimate memory, speed and cost without the weights, and choose the pools' sizes."""
+    from moesaic.cluster.config import settle
     from moesaic.cluster.config_loader import load_config
     from moesaic.cluster.hub import fetch_config
     from moesaic.cluster.planning import report, search
@@ -70,7 +71,8 @@ def plan(
     if output and output.exists():
         raise ConfigError(f"{output} exists, and plan overwrites nothing")
     loaded = load_config(config, [*(settings or ()), f"model={model}"])
-    shape, workload = Shape.of(fetch_config(model), loaded), Workload(concurrency, prompt_tokens, output_tokens)
+    shape = Shape.of(fetch_config(model, settle(loaded.revision, None)), loaded)
+    workload = Workload(concurrency, prompt_tokens, output_tokens)
     search.check_workload(loaded, shape, workload)
     machines = load_hardware(hardware, shape.dtype, loaded.kernels, nodes, gpus, price)
     chosen = search.choose(loaded, shape, machines, workload)

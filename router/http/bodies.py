@@ -6,6 +6,7 @@ Null means unset. A field that is not implemented is refused by name, unless it 
 import json
 from typing import Any, Literal, Self
 
+import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from moesaic.protos.errors import InvalidRequestError
@@ -64,7 +65,11 @@ class Body(BaseModel):
     model: str | None = None
 
     @classmethod
-    def parse(cls, value: Any) -> Self:
+    def parse(cls, content: bytes) -> Self:
+        try:
+            value = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as cause:
+            raise InvalidRequestError(f"the body is not valid JSON: {cause}") from None
         if not isinstance(value, dict):
             raise InvalidRequestError("the body must be a JSON object")
         for name, limit in _MOST_ENTRIES.items():  # first, since validating them would hold up the event loop

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from moesaic.protos.errors import (
     AuthenticationError,
+    ContextLengthError,
     InvalidRequestError,
     MoesaicError,
     OverloadedError,
@@ -34,6 +35,7 @@ class BodyTooLargeError(InvalidRequestError):
 
 _STATUSES: dict[type[MoesaicError], int] = {
     InvalidRequestError: 400,
+    ContextLengthError: 400,
     AuthenticationError: 401,
     PermissionDeniedError: 403,
     UnknownModelError: 404,
@@ -42,7 +44,11 @@ _STATUSES: dict[type[MoesaicError], int] = {
     UnavailableError: 503,
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_CODES = {UnknownModelError: "model_not_found", AuthenticationError: "invalid_api_key"}
+_CODES = {
+    UnknownModelError: "model_not_found",
+    AuthenticationError: "invalid_api_key",
+    ContextLengthError: "context_length_exceeded",
+}
 _MAX_MESSAGE_LENGTH = 1000
 
 
@@ -66,7 +72,7 @@ class Call:
         self._streaming = False
         self._watcher: asyncio.Task[None] | None = None
 
-    async def read_json(self) -> Any:
+    async def read_body(self) -> bytes:
         """From here on, the calling task is cancelled if the client leaves."""
         too_large = BodyTooLargeError(f"the body is larger than the limit of {MAX_REQUEST_BYTES:,} bytes")
         if int(self._headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
@@ -82,10 +88,7 @@ class Call:
             if len(body) > MAX_REQUEST_BYTES:
                 raise too_large
         self._watcher = asyncio.create_task(self._cancel_on_leaving(asyncio.current_task()))
-        try:
-            return pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as error:
-            raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+        return bytes(body)
 
     async def reply(self, value: object, status: int = 200, **headers: str) -> None:
         body = pydantic_core.to_json(value)

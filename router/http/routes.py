@@ -62,7 +62,7 @@ class OpenAiRoutes:
         await call.reply({"prompt": await self._router.detokenize(body.tokens, call.caller)})
 
     async def _read(self, call: Call, kind: type[AnyBody]) -> AnyBody:
-        body = kind.parse(await call.read_json())
+        body = kind.parse(await call.read_body())
         self._check_model(body.model)
         return body
 

@@ -6,13 +6,16 @@ INSTALLED := .venv/.installed
 GENERATOR := .venv/grpcio-tools-1.71.2
 PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -I .src .src/moesaic/protos/*.proto
 
-.PHONY: serve test test-cluster lint format protos bench gpu-check install clean
+.PHONY: serve test test-slow test-cluster lint format protos bench gpu-check install clean
 
 serve: $(INSTALLED)
 	@$(BIN)/moesaic serve $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow $(ARGS)
 
 # In a network namespace of its own, which reaches only the test hosts.
 test-cluster: $(INSTALLED)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from moesaic.protos.worker_pb2 import Vocabulary
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLParserLimits, LLTokenizer
 
 # Building the view holds the interpreter lock for about a second per 100,000 tokens, which stops heartbeats.
 # Above this size it is built before serving. Below, the first grammar pays, and a cluster without any saves the memory.
@@ -17,6 +17,13 @@ LARGE_VOCABULARY = 1 << 16
 def build_early(vocabulary: Vocabulary) -> None:
     with contextlib.suppress(ValueError):  # which a request with a grammar will be told
         grammar_tokenizer(vocabulary)
+
+
+def parser_limits() -> "LLParserLimits":
+    """The bounds on llguidance's work. Routers try a grammar under the same bounds that workers run it under."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(verbose_errors=False)
 
 
 def grammar_tokenizer(vocabulary: Vocabulary) -> "LLTokenizer":

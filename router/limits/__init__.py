@@ -1,0 +1,1 @@
+"""Checks that refuse oversized work before it starts."""

@@ -1,0 +1,43 @@
+"""Refusing a text that has far too many tokens, without tokenizing all of it."""
+
+from collections.abc import Callable
+
+from moesaic.protos.errors import ContextLengthError, InvalidRequestError
+
+# /tokenize and /detokenize take twice the context, so that a client can measure a prompt before it shortens it.
+_LEAST_TOKENIZE_LIMIT = 1 << 18
+_PIECE_CHARACTERS = 1 << 15
+_TOKENS_PER_CUT = 16  # more than a cut in the middle of a word can add
+
+
+def tokenize_limit(context_tokens: int) -> int:
+    return max(2 * context_tokens, _LEAST_TOKENIZE_LIMIT)
+
+
+def check_prompt_text(text: str, count_tokens: Callable[[str], int], context_tokens: int) -> None:
+    """Refuse a prompt that is sure to exceed the context. One that passes is short enough to tokenize whole."""
+    if least := _tokens_past(text, count_tokens, context_tokens):
+        raise ContextLengthError(
+            f"This model's maximum context length is {context_tokens} tokens, and the prompt has at least {least}"
+        )
+
+
+def check_text_to_tokenize(text: str, count_tokens: Callable[[str], int], context_tokens: int) -> None:
+    limit = tokenize_limit(context_tokens)
+    if least := _tokens_past(text, count_tokens, limit):
+        raise InvalidRequestError(f"the text has at least {least:,} tokens, and the limit is {limit:,}")
+
+
+def _tokens_past(text: str, count_tokens: Callable[[str], int], limit: int) -> int | None:
+    """A number of tokens above `limit` that the text has at least, or None if it cannot have many more than that."""
+    counted = 0
+    bytes_left = len(text.encode())
+    for start in range(0, len(text), _PIECE_CHARACTERS):
+        if counted + bytes_left <= tokenize_limit(limit):  # a token has at least one byte
+            break
+        piece = text[start : start + _PIECE_CHARACTERS]
+        counted += count_tokens(piece) - _TOKENS_PER_CUT
+        bytes_left -= len(piece.encode())
+        if counted > limit:
+            return counted
+    return None

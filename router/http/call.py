@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import pydantic_core
@@ -95,11 +95,20 @@ class Call:
         await self._start(status, content_type="application/json", content_length=str(len(body)), **headers)
         await self._end(body)
 
+    async def reply_in_pieces(self, pieces: Sequence[bytes]) -> None:
+        """Sends a JSON reply that is already encoded. Other calls run between its pieces."""
+        await self._start(200, content_type="application/json", content_length=str(sum(map(len, pieces))))
+        for piece in pieces:
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+            await asyncio.sleep(0)
+        await self._end(b"")
+
     async def start_events(self) -> None:
         self._streaming = True
         await self._start(200, content_type="text/event-stream", cache_control="no-cache", x_accel_buffering="no")
 
     async def event(self, value: object) -> None:
+        """Sends one event of a stream. Bytes are taken as JSON that is already encoded, on one line."""
         await self._send({"type": "http.response.body", "body": _event(value), "more_body": True})
 
     async def end_events(self) -> None:
@@ -138,7 +147,7 @@ class Call:
 
 
 def _event(value: object) -> bytes:
-    return b"data: " + pydantic_core.to_json(value) + b"\n\n"
+    return b"data: %b\n\n" % (value if isinstance(value, bytes) else pydantic_core.to_json(value))
 
 
 class Endpoint:

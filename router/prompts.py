@@ -15,6 +15,7 @@ from moesaic.router.chat.grammar import build_grammar, is_call_forced, needs_gra
 from moesaic.router.chat.parser import Opening
 from moesaic.router.chat.style import AnswerStyle
 from moesaic.router.defaults import with_defaults
+from moesaic.router.limits.lengths import check_prompt_text, check_text_to_tokenize
 from moesaic.router.tokenizer import Tokenizer
 from moesaic.router.validation import check_length, check_tokens
 
@@ -45,9 +46,11 @@ class PromptBuilder:
         return [self._prepare(request, tenant, kv_tokens, grammar) for request in requests]
 
     def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
-        if request.messages:
-            return list(self.tokenizer.encode(self._render(request), add_special_tokens=False).ids)
-        return list(request.token_ids or self.tokenizer.encode(request.prompt, add_special_tokens).ids)
+        if request.token_ids and not request.messages:
+            return list(request.token_ids)
+        text = self._render(request) if request.messages else request.prompt
+        check_text_to_tokenize(text, self.tokenizer.count, self._settings.max_model_len)
+        return list(self.tokenizer.encode(text, add_special_tokens and not request.messages).ids)
 
     def _render(self, request: GenerateRequest) -> str:
         return self.tokenizer.render(*template_inputs(request, self.tokenizer.chat))
@@ -59,8 +62,10 @@ class PromptBuilder:
         opening, encoding = Opening.TEXT, None
         if request.messages:
             text = self._render(request)
+            check_prompt_text(text, tokenizer.count, settings.max_model_len)
             opening, encoding = Opening.after(text, chat), tokenizer.encode(text, add_special_tokens=False)
         elif request.prompt:
+            check_prompt_text(request.prompt, tokenizer.count, settings.max_model_len)
             encoding = tokenizer.encode(request.prompt)
         length = len(request.token_ids if encoding is None else encoding)
         check_length(length, request.sampling, settings.max_model_len, "the context")

@@ -60,6 +60,9 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
+    def count(self, text: str) -> int:
+        return len(self.encode(text, add_special_tokens=False))
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens are spelt out."""
         text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]

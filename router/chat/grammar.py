@@ -4,13 +4,15 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.grammars import parser_limits
 from moesaic.protos.inference_pb2 import GenerateRequest, Tool
 from moesaic.router.chat.conversation import json_object, offered_tools, parameters_of
 from moesaic.router.chat.formats import CHANNEL, CONSTRAIN, END, END_THINK, MESSAGE, START, THINK, ChatFormat
 from moesaic.router.chat.parser import Opening
+from moesaic.router.limits.trial import trial_error
 
 # Given free whitespace, a model that is at a loss writes nothing else until its limit.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -41,7 +43,7 @@ def build_grammar(request: GenerateRequest, chat: ChatFormat, opening: Opening, 
         else _marked(builder, request, chat, opening, tools, answer)
     )
     grammar = "\n".join([f"start: {start}", *builder.rules])
-    if error := builder.error(grammar):
+    if error := trial_error(grammar, tokenizer):
         raise InvalidRequestError(f"the schemas cannot be enforced together: {error}", "tools")
     return grammar
 
@@ -119,7 +121,7 @@ class _Builder:
         return _json(schema)
 
     def error(self, grammar: str) -> str:
-        message = LLMatcher.validate_grammar(grammar, self._tokenizer, limits=LLParserLimits(verbose_errors=False))
+        message = LLMatcher.validate_grammar(grammar, self._tokenizer, limits=parser_limits())
         return message.splitlines()[0].rpartition("): ")[2] if message else ""
 
 

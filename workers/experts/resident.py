@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
+from moesaic.protos.progress import note_progress
 from moesaic.workers.experts.loader import MOST_READERS, Loader, reader_bytes
 from moesaic.workers.experts.residency import Key
 from moesaic.workers.experts.tiers import Budget
@@ -77,10 +78,12 @@ class ResidentExperts:
                 for expert, slot in new.slots.items():
                     if expert in old.slots:
                         new.table.blobs[slot].copy_(old.table.blobs[old.slots[expert]])
+                        note_progress()
                     else:
                         loads.append(loader.submit(self._weights[layer].experts[expert], [new.table.blobs[slot]]))
                 for load in loads:
                     load.result()
+                    note_progress()
                 self._layers[layer] = new
 
     def _new_layer(self, layer: int, experts: list[int]) -> _Layer:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
+from moesaic.protos.progress import note_progress
 from moesaic.workers.experts.hot_set import HotSet
 from moesaic.workers.experts.loader import MOST_READERS, Loader, reader_bytes
 from moesaic.workers.experts.lookahead import Lookahead
@@ -125,11 +126,13 @@ class TieredExperts:
                 room[self._formats[key[0]]] -= 1
                 while len(started) > 2 * readers or not traffic.start(key, target):
                     traffic.end(started.popleft(), target)
+                    note_progress()
                 started.append(key)
                 for lower in self._tiers[target + 1 :]:  # it only passes through those
                     lower.scores[key] = -0.5
             for key in started:
                 traffic.end(key, target)
+                note_progress()
 
     def _count(self, expert_ids: Tensor) -> NDArray[np.intp]:
         ids = expert_ids.cpu().numpy()  # on a GPU this waits: the routing decides what is loaded

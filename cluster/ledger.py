@@ -47,6 +47,7 @@ class Post:
 
 @dataclass
 class Ledger:
+    config: Config
     layout: Layout  # as at the start
     nodes: list[Node]
     members: dict[str, Member]
@@ -72,7 +73,7 @@ class Ledger:
         members = {worker.settings.id: Member(worker) for worker in layout.workers}
         experts = {name for name, member in members.items() if member.role == "expert"}
         numbers = {role: pool.wanted for role, pool in scaling.pools.items()}
-        return cls(layout, nodes, members, _posts(config, nodes), scaling, layout.placement, experts, numbers)
+        return cls(config, layout, nodes, members, _posts(config, nodes), scaling, layout.placement, experts, numbers)
 
     def pool(self, role: str, *states: State) -> list[Member]:
         """Oldest first. In any state, if none is given."""

@@ -1,5 +1,6 @@
 """What `moesaic serve` does, from a config to a cluster that runs until it is told to stop."""
 
+import asyncio
 import signal
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from moesaic.cluster.config import Config, RouterConfig, settle
 from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.layout import lay_out
 from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.status_text import describe_links, describe_tiers, describe_workers
@@ -40,16 +42,19 @@ def serve(
     model = fetch_model(config.model, settle(config.revision, None))
 
     with joined_ray(ray_address) if ray_address else embedded_ray():
-        from moesaic.cluster.nodes import await_nodes  # these import Ray, which had to be set up first
+        from moesaic.cluster.ledger import Ledger  # these import Ray, which had to be set up first
+        from moesaic.cluster.nodes import await_nodes, find_nodes
         from moesaic.cluster.tenure import DetachedTenure, ThreadTenure
 
         _interrupt_on_signals()
         await_nodes(min_nodes)
+        nodes = asyncio.run(find_nodes())
+        ledger = Ledger.first(config, lay_out(config, model, nodes), nodes)
         signals: list[int] = []
         for number in _stop_signals():  # Ray has set its own handlers
             signal.signal(number, lambda number, frame: signals.append(number))
         home = None if ray_address else str(Path.home())
-        tenure: Tenure = DetachedTenure(config, model, home) if detached else ThreadTenure(config, model, home)
+        tenure: Tenure = DetachedTenure(ledger, home) if detached else ThreadTenure(ledger, home)
         try:
             _follow(tenure, tenure.started, signals)
             if started := tenure.started.result():

@@ -12,13 +12,9 @@ from typing import Any, Protocol
 import ray
 
 from moesaic.cluster.actors import Cast, SupersededError
-from moesaic.cluster.config import Config
 from moesaic.cluster.controller import Controller, Started
-from moesaic.cluster.layout import lay_out
 from moesaic.cluster.ledger import Ledger, Vault
-from moesaic.cluster.nodes import find_nodes
 from moesaic.cluster.tasks import first_of
-from moesaic.workers.models.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +32,16 @@ class Tenure(Protocol):
 
 
 class ThreadTenure:
-    def __init__(self, config: Config, model: Model, home: str | None, namespace: str | None = None) -> None:
-        """Starts a cluster, or adopts the one in `namespace`."""
+    def __init__(self, ledger: Ledger | None, home: str | None, namespace: str | None = None) -> None:
+        """Starts the ledger's cluster, or adopts it. Without a ledger, the cluster has already ended."""
         self.started: Future[Started | None] = Future()
         self.ended: Future[Exception | None] = Future()
         self._drain: bool | None = None
-        threading.Thread(target=asyncio.run, args=(self._run(config, model, home, namespace),), daemon=True).start()
+        if ledger:
+            threading.Thread(target=asyncio.run, args=(self._run(ledger, home, namespace),), daemon=True).start()
+        else:
+            self.started.set_result(None)
+            self.ended.set_result(None)
 
     def stop(self, drain: bool) -> None:
         self._drain = drain
@@ -49,15 +49,12 @@ class ThreadTenure:
     def release(self) -> None:
         pass
 
-    async def _run(self, config: Config, model: Model, home: str | None, namespace: str | None) -> None:
+    async def _run(self, ledger: Ledger, home: str | None, namespace: str | None) -> None:
         controller, failure, vault = None, None, Vault(namespace)
         try:
-            if not (ledger := vault.load()):
-                nodes = await find_nodes()
-                ledger = Ledger.first(config, lay_out(config, model, nodes), nodes)
             ledger.epoch += 1
             vault.save(ledger)
-            controller = Controller(config, ledger, vault, Cast(namespace, home, ledger.epoch))
+            controller = Controller(ledger.config, ledger, vault, Cast(namespace, home, ledger.epoch))
             await first_of(controller.run(self.started.set_result), self._pass_on_stop(controller))
         except SupersededError as error:  # the actors are no longer this controller's to end
             logger.warning("This controller steps down: %s", error)
@@ -83,14 +80,19 @@ class ThreadTenure:
 
 
 class _ControllerHost:
-    def __init__(self, config: Config, model: Model, home: str | None, namespace: str) -> None:
-        self._tenure, own = ThreadTenure(config, model, home, namespace), ray.get_runtime_context().current_actor
+    def __init__(self, home: str | None, namespace: str) -> None:
+        """All else comes from the vault. Ray frees a constructor's argument of over 100 KB once it has been used,
+        and then cannot start the actor again.
+        """
+        self._tenure = ThreadTenure(Vault(namespace).load(), home, namespace)
+        own = ray.get_runtime_context().current_actor
 
-        def leave(ended: object) -> None:  # `serve` may be gone
+        def leave() -> None:  # `serve` may be gone
+            self._tenure.ended.result()
             time.sleep(_LINGER_S)
             ray.kill(own)
 
-        self._tenure.ended.add_done_callback(leave)
+        threading.Thread(target=leave, daemon=True).start()
 
     def __repr__(self) -> str:
         return "controller"
@@ -106,8 +108,9 @@ class _ControllerHost:
 
 
 class DetachedTenure:
-    def __init__(self, config: Config, model: Model, home: str | None) -> None:
+    def __init__(self, ledger: Ledger, home: str | None) -> None:
         namespace = f"moesaic-{secrets.token_hex(4)}"
+        Vault(namespace).save(ledger)
         options: dict[str, Any] = {
             "name": "controller",
             "namespace": namespace,
@@ -119,7 +122,7 @@ class DetachedTenure:
             "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         }
         remote: Any = ray.remote(_ControllerHost)
-        self._host = remote.options(**options).remote(config, model, home, namespace)
+        self._host = remote.options(**options).remote(home, namespace)
         self.started: Future[Started | None] = self._host.await_start.remote().future()
         self.ended: Future[Exception | None] = self._host.await_end.remote().future()
 

@@ -1,7 +1,7 @@
 """From a YAML file and --set overrides to a `Config`, with messages that name the key and the fix."""
 
-import difflib
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,19 @@ from pydantic import ValidationError
 from moesaic.cluster.config import Config, Section
 from moesaic.cluster.yaml_files import parse_yaml, read_yaml
 from moesaic.protos.errors import ConfigError
+from moesaic.protos.suggestions import did_you_mean
 
 
 def load_config(path: Path | None = None, overrides: Sequence[str] = ()) -> Config:
     """`overrides` are KEY=VALUE with dotted keys; later ones win, and all win over the file."""
-    values = read_yaml(path, "config") if path else {}
+    values = read_yaml(path, "config", _LISTS) if path else {}
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(f"--set takes KEY=VALUE, such as experts.workers=3, not '{override}'")
         key = key.strip()
-        values |= parse_yaml(text, key, f"--set {key}") if key in _SECTIONS else {key: text}
+        is_yaml = key in _SECTIONS or (key in _LISTS and text.lstrip().startswith("["))
+        values |= parse_yaml(text, key, f"--set {key}", _LISTS) if is_yaml else {key: text}
 
     # A known key without a value keeps its default.
     values = {key: value for key, value in values.items() if value is not None or key not in {*_SECTIONS, *_KEYS}}
@@ -57,6 +59,7 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[s
 
 _KEYS = list(config_keys())
 _SECTIONS = {key.rpartition(".")[0] for key in _KEYS} - {""}
+_LISTS = {key for key in _KEYS if isinstance(attrgetter(key)(Config()), tuple)}
 
 
 def _check_key(key: str) -> None:
@@ -64,10 +67,5 @@ def _check_key(key: str) -> None:
         example = next(known for known in _KEYS if known.startswith(f"{key}."))
         raise ConfigError(f"{key} is a section, and takes keys such as {example}, not a value")
     if key not in _KEYS:
-        typed = key.lower().replace("-", "_")
-
-        def likeness(known: str) -> float:  # a key may be misspelt, or stand in the wrong section
-            pairs = [(typed, known), (typed.rpartition(".")[2], known.rpartition(".")[2])]
-            return sum(difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
-
-        raise ConfigError(f"unknown config key '{key}': did you mean '{max(_KEYS, key=likeness)}'?")
+        ending = did_you_mean(key, _KEYS) or "; docs/configuration.md lists the keys"
+        raise ConfigError(f"unknown config key '{key}'{ending}")

@@ -82,10 +82,11 @@ def day(text: str) -> datetime.date:
 
 
 def origins(text: str) -> tuple[str, ...]:
-    names = tuple(name.lower().removesuffix("/") for name in text.replace(",", " ").split())
-    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", name) for name in names):
+    """Spelt as a browser sends them: in lower case, and without the scheme's usual port."""
+    names = [name.lower().removesuffix("/") for name in text.replace(",", " ").split()]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*?#@]+", name) for name in names):
         raise ValueError("a list of origins such as https://chat.example.com, or '*'")
-    return names
+    return tuple(re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", name) for name in names)
 
 
 def read_with(reader: Reader, auto: bool = False) -> PlainValidator:

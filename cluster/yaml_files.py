@@ -1,6 +1,6 @@
 """YAML as dotted keys, each with its value's own text."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import yaml
@@ -13,8 +13,8 @@ _MERGE_TAG = "tag:yaml.org,2002:merge"
 _MAX_DEPTH = 8  # an alias can make a mapping contain itself
 
 
-def read_yaml(path: Path, what: str) -> dict[str, str | None]:
-    """A key without a value has None."""
+def read_yaml(path: Path, what: str, lists: Collection[str] = ()) -> dict[str, str | None]:
+    """A key without a value has None. The keys in `lists` may hold a list, whose items are joined with commas."""
     text = read_text(path, what).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     for number, line in enumerate(text.split("\n"), 1):
         if is_damaged(line):
@@ -24,13 +24,13 @@ def read_yaml(path: Path, what: str) -> dict[str, str | None]:
         return {}
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} must hold 'key: value' lines")
-    return dict(_flatten(root, "", str(path)))
+    return dict(_flatten(root, "", str(path), lists))
 
 
-def parse_yaml(text: str, key: str, source: str) -> dict[str, str | None]:
+def parse_yaml(text: str, key: str, source: str, lists: Collection[str] = ()) -> dict[str, str | None]:
     """The same for a text that is the value of `key`."""
     node = _compose(text, source)
-    return dict(_flatten(node, key, source)) if node else {}
+    return dict(_flatten(node, key, source, lists)) if node else {}
 
 
 def _compose(text: str, source: str) -> yaml.Node | None:
@@ -40,15 +40,25 @@ def _compose(text: str, source: str) -> yaml.Node | None:
     except yaml.MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "YAML allows no tabs here; use spaces" if "'\\t'" in str(error.problem) else error.problem
+        if error.context == "while scanning an alias":
+            problem = 'YAML needs quotes around a value that begins with a star, as in "*"'
         raise ConfigError(f"{source}{place}: {problem}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{source}: {str(error).splitlines()[0]}") from None
     return node
 
 
-def _flatten(node: yaml.Node, key: str, source: str, depth: int = 0) -> Iterator[tuple[str, str | None]]:
+def _flatten(
+    node: yaml.Node, key: str, source: str, lists: Collection[str], depth: int = 0
+) -> Iterator[tuple[str, str | None]]:
     if isinstance(node, yaml.ScalarNode):
         yield key, None if node.tag == _NULL_TAG else node.value
+        return
+    if isinstance(node, yaml.SequenceNode) and key in lists:
+        for item in node.value:
+            if not isinstance(item, yaml.ScalarNode):
+                raise ConfigError(f"{source}, line {item.start_mark.line + 1}: {key} must be a list of single values")
+        yield key, ", ".join(item.value for item in node.value)
         return
     if isinstance(node, yaml.SequenceNode) or depth > _MAX_DEPTH:
         raise ConfigError(f"{source}, line {node.start_mark.line + 1}: {key} must be a single value, or a set of keys")
@@ -56,9 +66,10 @@ def _flatten(node: yaml.Node, key: str, source: str, depth: int = 0) -> Iterator
     own: dict[str, str | None] = {}
     for name, child in node.value:
         if name.tag == _MERGE_TAG:
-            merged.update(_flatten(child, key, source, depth + 1))
+            merged.update(_flatten(child, key, source, lists, depth + 1))
             continue
-        for full_key, text in _flatten(child, f"{key}.{name.value}" if key else str(name.value), source, depth + 1):
+        child_key = f"{key}.{name.value}" if key else str(name.value)
+        for full_key, text in _flatten(child, child_key, source, lists, depth + 1):
             if full_key in own:
                 raise ConfigError(f"{source}, line {name.start_mark.line + 1}: {full_key} is set twice")
             own[full_key] = text

@@ -1,12 +1,12 @@
 """Building a `GenerateRequest` from plain Python values."""
 
-import difflib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Sampling, Tool, ToolCall, ToolChoice
+from moesaic.protos.suggestions import did_you_mean
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Messages | Sequence[int]
@@ -50,8 +50,7 @@ def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
     request = GenerateRequest()
     for name, value in options.items():
         if name not in RequestOptions.__annotations__:
-            nearest = difflib.get_close_matches(name, RequestOptions.__annotations__, n=1, cutoff=0)[0]
-            raise InvalidRequestError(f"'{name}' is not an option; the nearest is '{nearest}'")
+            raise InvalidRequestError(f"'{name}' is not an option{did_you_mean(name, RequestOptions.__annotations__)}")
         if value is None:
             continue
         try:
@@ -118,7 +117,8 @@ def _message(message: Any) -> Message:
     if not isinstance(message, Mapping):
         raise InvalidRequestError(f"a message must have a role and content, not be {message!r:.80}", "messages")
     if extra := [key for key in message.keys() - _MESSAGE_FIELDS - _IGNORED_MESSAGE_FIELDS if message[key]]:
-        raise InvalidRequestError(f"the message field '{min(extra)}' is not supported", "messages")
+        suggestion = did_you_mean(str(min(extra)), sorted(_MESSAGE_FIELDS))
+        raise InvalidRequestError(f"the message field '{min(extra)}' is not supported{suggestion}", "messages")
     content = message.get("content")
     return Message(
         role=message.get("role"),

@@ -13,6 +13,7 @@ from moesaic.cluster.planning.machines import Device, Hardware
 from moesaic.cluster.readers import positive, read_with, whole
 from moesaic.cluster.yaml_files import read_yaml
 from moesaic.protos.errors import ConfigError
+from moesaic.protos.suggestions import did_you_mean
 
 # Assumed, since no GPU has been measured: the shares of a data sheet's peaks that kernels reach, and fixed costs.
 _OF_BANDWIDTH, _OF_FLOPS, _OF_FLOPS_IN_ATTENTION = 0.75, 0.55, 0.3
@@ -96,7 +97,9 @@ def load_hardware(
 def _read(path: Path) -> HardwareFile:
     values = read_yaml(path, "hardware file")
     for key in values.keys() - HardwareFile.model_fields.keys():
-        raise ConfigError(f"{path}: unknown key '{key}'; the keys are {', '.join(HardwareFile.model_fields)}")
+        known = HardwareFile.model_fields
+        ending = did_you_mean(key, known) or f"; the keys are {', '.join(known)}"
+        raise ConfigError(f"{path}: unknown key '{key}'{ending}")
     try:
         described = HardwareFile.model_validate({key: text for key, text in values.items() if text is not None})
     except ValidationError as errors:

@@ -58,12 +58,45 @@ def test_overrides_beat_the_file_and_each_other(load):
         ("router.kv_cache", "attention.kv_cache"),
         ("max-model-len", "max_model_len"),
         ("Model", "model"),
+        ("router.port", "router.grpc_port"),
+        ("experts_workers", "experts.workers"),
+        ("router.tls.cerificate", "router.tls.certificate"),
     ],
 )
 def test_a_wrong_key_gets_the_nearest_right_one(load, typed, meant):
     for arguments in [(f"{typed}: 1",), (f"{typed}:",), ("", f"{typed}=1")]:
         with pytest.raises(ConfigError, match=f"^unknown config key '{typed}': did you mean '{meant}'"):
             load(*arguments)
+
+
+@pytest.mark.parametrize(
+    "typed", ["lora", "lora.enabled", "quantization", "tensor_parallel_size", "trust_remote_code", "swap", "x" * 200]
+)
+def test_a_key_that_is_like_no_other_gets_no_suggestion(load, typed):
+    with pytest.raises(ConfigError, match=f"^unknown config key '{typed}'; docs/configuration.md lists the keys$"):
+        load(f"{typed}: 1")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["router:\n  allowed_origins:\n    - https://a.example\n    - http://localhost:3000\n"],
+        ["router: {allowed_origins: [https://a.example, 'http://localhost:3000']}"],
+        ["router.allowed_origins: HTTPS://A.example:443/, http://localhost:3000"],
+        ["router.allowed_origins: ['*']", "router.allowed_origins=https://a.example,http://localhost:3000"],
+        ["", "router.allowed_origins=[https://a.example,http://localhost:3000]"],
+        ["", 'router.allowed_origins=["https://a.example", "http://localhost:3000"]'],
+        ["", "router={allowed_origins: [https://a.example, http://localhost:3000]}"],
+    ],
+)
+def test_a_list_means_the_same_in_a_file_and_on_the_command_line(load, arguments):
+    assert load(*arguments).router.allowed_origins == ("https://a.example", "http://localhost:3000")
+
+
+def test_a_list_may_be_emptied_or_allow_all(load):
+    listed = "router.allowed_origins: [https://a.example]"
+    for text, origins in [("[]", ()), ("", ()), ("*", ("*",)), ('["*"]', ("*",))]:
+        assert load(listed, f"router.allowed_origins={text}").router.allowed_origins == origins
 
 
 @pytest.mark.parametrize(
@@ -81,6 +114,10 @@ def test_a_wrong_key_gets_the_nearest_right_one(load, typed, meant):
         ("router.fallback.address: http://other/v1", "a gRPC address, as HOST:PORT"),
         ("experts: 3", "experts is a section"),
         ("model: [a, b]", "line 1: model must be a single value"),
+        ("router.allowed_origins: [chat.example.com]", "a list of origins such as"),
+        ("router.allowed_origins: [https://a.example/chat]", "a list of origins such as"),
+        ("router.allowed_origins: [[https://a.example]]", "must be a list of single values"),
+        ("router.allowed_origins: [*]", "line 1: YAML needs quotes"),
         ("dtype: auto\ndtype: float32", "line 2: dtype is set twice"),
         ("experts:\n\tworkers: 3", "line 2: YAML allows no tabs"),
         ("a: &a {b: *a}", "must be a single value"),

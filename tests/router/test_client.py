@@ -59,7 +59,7 @@ def test_leaving_a_loop_early_cancels_the_request(scripted):
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
     [
-        ("a", {"temprature": 1}, "nearest is 'temperature'"),
+        ("a", {"temprature": 1}, "did you mean 'temperature'"),
         ("a", {"max_tokens": "many"}, "max_tokens cannot be 'many'"),
         ("a", {"seed": 2**64}, "seed cannot be"),
         ("a", {"n": 2}, "use stream"),

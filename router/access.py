@@ -40,7 +40,7 @@ def _digest(key: str) -> bytes:
 class Access:
     def __init__(self, tenants: Sequence[Tenant], on_loopback: bool) -> None:
         self._tenants = {_digest(tenant.key): tenant for tenant in tenants}
-        self._has_admin = any(tenant.admin for tenant in tenants)
+        self.has_admin_key = any(tenant.admin for tenant in tenants)
         self._on_loopback = on_loopback
 
     def tenant(self, caller: Caller) -> Tenant:
@@ -54,7 +54,7 @@ class Access:
         raise AuthenticationError("the API key is not one of this cluster's")
 
     def check_admin(self, caller: Caller) -> None:
-        if self._has_admin:
+        if self.has_admin_key:
             if not self.tenant(caller).admin:
                 raise PermissionDeniedError("this call needs an admin key")
         elif not self._on_loopback:

@@ -44,7 +44,7 @@ from moesaic.protos.inference_pb2 import (
     Tokens,
 )
 from moesaic.protos.inference_pb2_grpc import InferenceStub
-from moesaic.protos.network import CHANNEL_OPTIONS
+from moesaic.protos.network import CLIENT_OPTIONS
 from moesaic.router.codes import from_status
 from moesaic.router.replies import join_replies
 from moesaic.router.requests import Prompt, RequestOptions, build_request
@@ -95,9 +95,9 @@ class Client:
         """`tls` is true to trust the usual authorities, or a file with the certificates to trust."""
         self._address, self._metadata = address, _metadata(api_key)
         self._channel = (
-            grpc.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
+            grpc.secure_channel(address, _credentials(tls), CLIENT_OPTIONS)
             if tls
-            else grpc.insecure_channel(address, CHANNEL_OPTIONS)
+            else grpc.insecure_channel(address, CLIENT_OPTIONS)
         )
         self._inference, self._admin = InferenceStub(self._channel), AdminStub(self._channel)
 
@@ -170,9 +170,9 @@ class AsyncClient:
     ) -> None:
         self._address, self._metadata = address, _metadata(api_key)
         self._channel = (
-            grpc.aio.secure_channel(address, _credentials(tls), CHANNEL_OPTIONS)
+            grpc.aio.secure_channel(address, _credentials(tls), CLIENT_OPTIONS)
             if tls
-            else grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+            else grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
         )
         self._inference, self._admin = InferenceStub(self._channel), AdminStub(self._channel)
 

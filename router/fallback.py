@@ -9,17 +9,16 @@ import grpc
 from moesaic.protos.errors import MoesaicError, OverloadedError, UnavailableError
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, GenerateRequest, Usage
 from moesaic.protos.inference_pb2_grpc import InferenceStub
-from moesaic.protos.network import CHANNEL_OPTIONS
+from moesaic.protos.network import CLIENT_OPTIONS
 from moesaic.protos.settings import FallbackSettings
 from moesaic.router.access import FORWARDED_KEY, REQUEST_ID_KEY, Caller
 from moesaic.router.codes import from_status
 
 _ADMISSION_TIMEOUT_S = 10
 _OPTIONS = (
-    *CHANNEL_OPTIONS,
+    *CLIENT_OPTIONS,
     ("grpc.max_reconnect_backoff_ms", 2000),
     ("grpc.min_reconnect_backoff_ms", 2000),  # which also bounds a connection's set-up
-    ("grpc.keepalive_time_ms", 300_000),
 )
 
 

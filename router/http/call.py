@@ -10,97 +10,78 @@ import pydantic_core
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from moesaic.protos.errors import (
-    AuthenticationError,
-    ContextLengthError,
-    InvalidRequestError,
-    MoesaicError,
-    OverloadedError,
-    PermissionDeniedError,
-    UnavailableError,
-)
+from moesaic.protos.errors import MoesaicError, OverloadedError
 from moesaic.router.access import REQUEST_ID_KEY, Caller
-from moesaic.router.validation import MAX_REQUEST_BYTES
+from moesaic.router.http.connection import Connection
+from moesaic.router.http.connection_table import Reason
+from moesaic.router.http.errors import UnknownModelError as UnknownModelError
+from moesaic.router.http.errors import error_body, error_code, http_status
+from moesaic.router.http.uploads import Upload
 
 logger = logging.getLogger(__name__)
 
-
-class UnknownModelError(InvalidRequestError):
-    pass
-
-
-class BodyTooLargeError(InvalidRequestError):
-    pass
-
-
-_STATUSES: dict[type[MoesaicError], int] = {
-    InvalidRequestError: 400,
-    ContextLengthError: 400,
-    AuthenticationError: 401,
-    PermissionDeniedError: 403,
-    UnknownModelError: 404,
-    BodyTooLargeError: 413,
-    OverloadedError: 429,
-    UnavailableError: 503,
-}
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_CODES = {
-    UnknownModelError: "model_not_found",
-    AuthenticationError: "invalid_api_key",
-    ContextLengthError: "context_length_exceeded",
-}
-_MAX_MESSAGE_LENGTH = 1000
-
-
-def http_status(error: MoesaicError) -> int:
-    return _STATUSES.get(type(error), 500)
-
-
-def error_body(message: str, status: int, param: str | None = None, code: str | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    printable = message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
-    return {"error": {"message": printable, "type": kind, "param": param, "code": code}}
+_SHORT_REPLY_BYTES = 16 << 10  # fits a socket's buffer, and is never refused
+_WRITE_BYTES = 256 << 10  # a write waits while the client is behind, so little more than this is ever buffered
 
 
 class Call:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._headers = Headers(scope=scope)
-        self.caller = Caller.of(self._headers.get(REQUEST_ID_KEY), self._headers.get("authorization"))
+        self.headers = Headers(scope=scope)
+        self.caller = Caller.of(self.headers.get(REQUEST_ID_KEY), self.headers.get("authorization"))
         self.path_params: dict[str, str] = scope["path_params"]
         self.left = False
         self._receive, self._send = receive, send
+        self._connection: Connection = scope["state"]["connection"]
         self._streaming = False
         self._watcher: asyncio.Task[None] | None = None
 
     async def read_body(self) -> bytes:
-        """From here on, the calling task is cancelled if the client leaves."""
-        too_large = BodyTooLargeError(f"the body is larger than the limit of {MAX_REQUEST_BYTES:,} bytes")
-        if int(self._headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
-            raise too_large
-        body, more = bytearray(), True
-        while more:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                self.left = True
-                raise asyncio.CancelledError
-            body += message.get("body", b"")
-            more = message.get("more_body", False)
-            if len(body) > MAX_REQUEST_BYTES:
-                raise too_large
+        """The body counts against the router's total until `release_body`, or the call's end. From here on, the
+        calling task is cancelled if the client leaves.
+        """
+        table = self._connection.table
+        upload = Upload(self.headers, lambda size_bytes: table.bodies.hold(self, size_bytes, self._drop))
+        try:
+            more = True
+            while more:
+                message = await self._receive()
+                if message["type"] == "http.disconnect":
+                    self.left = True
+                    raise asyncio.CancelledError
+                await upload.add(message.get("body", b""))
+                more = message.get("more_body", False)
+            table.check_room_to_answer()
+            body = upload.whole()
+            table.bodies.hold(self, len(body))
+        except BaseException:
+            self.release_body()
+            raise
+        finally:
+            upload.discard()
         self._watcher = asyncio.create_task(self._cancel_on_leaving(asyncio.current_task()))
-        return bytes(body)
+        return body
+
+    def release_body(self) -> None:
+        self._connection.table.bodies.release(self)
 
     async def reply(self, value: object, status: int = 200, **headers: str) -> None:
-        body = pydantic_core.to_json(value)
-        await self._start(status, content_type="application/json", content_length=str(len(body)), **headers)
-        await self._end(body)
+        await self.reply_in_pieces([pydantic_core.to_json(value)], status, **headers)
 
-    async def reply_in_pieces(self, pieces: Sequence[bytes]) -> None:
-        """Sends a JSON reply that is already encoded. Other calls run between its pieces."""
-        await self._start(200, content_type="application/json", content_length=str(sum(map(len, pieces))))
+    async def reply_in_pieces(self, pieces: Sequence[bytes], status: int = 200, **headers: str) -> None:
+        """Sends a JSON reply that is already encoded. Other calls run between its pieces. It raises, before any byte
+        is sent, if the router has no room for a reply of that size.
+        """
+        size_bytes = sum(map(len, pieces))
+        if size_bytes > _SHORT_REPLY_BYTES:
+            self._connection.table.replies.hold(self, size_bytes, self._drop)
+        await self._start(status, content_type="application/json", content_length=str(size_bytes), **headers)
+        if size_bytes <= _SHORT_REPLY_BYTES:
+            await self._end(b"".join(pieces))
+            return
         for piece in pieces:
-            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
-            await asyncio.sleep(0)
+            for start in range(0, len(piece), _WRITE_BYTES):
+                await self._write(piece[start : start + _WRITE_BYTES])
+                await asyncio.sleep(0)
         await self._end(b"")
 
     async def start_events(self) -> None:
@@ -109,14 +90,14 @@ class Call:
 
     async def event(self, value: object) -> None:
         """Sends one event of a stream. Bytes are taken as JSON that is already encoded, on one line."""
-        await self._send({"type": "http.response.body", "body": _event(value), "more_body": True})
+        await self._write(_event(value))
 
     async def end_events(self) -> None:
         await self._end(b"data: [DONE]\n\n")
 
     async def fail(self, error: MoesaicError) -> None:
         status = http_status(error)
-        body = error_body(str(error), status, getattr(error, "param", None), _CODES.get(type(error)))
+        body = error_body(str(error), status, getattr(error, "param", None), error_code(error))
         if self._streaming:  # clients take a stream that merely closes for a whole one
             await self._end(_event(body))
         elif isinstance(error, OverloadedError):
@@ -125,7 +106,15 @@ class Call:
         else:
             await self.reply(body, status)
 
-    def stop_watching(self) -> None:
+    def close(self) -> None:
+        self._stop_watching()
+        self.release_body()
+        self._connection.table.replies.release(self)
+
+    def _drop(self) -> None:
+        self._connection.drop(Reason.MEMORY_LIMIT)
+
+    def _stop_watching(self) -> None:
         if self._watcher:
             self._watcher.cancel()
 
@@ -134,9 +123,12 @@ class Call:
         fields.append((REQUEST_ID_KEY.encode(), self.caller.request_id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": fields})
 
+    async def _write(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
     async def _end(self, body: bytes) -> None:
         await self._send({"type": "http.response.body", "body": body})
-        self.stop_watching()
+        self._stop_watching()
 
     async def _cancel_on_leaving(self, task: "asyncio.Task[Any] | None") -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -170,4 +162,4 @@ class Endpoint:
             if not call.left:
                 raise
         finally:
-            call.stop_watching()
+            call.close()

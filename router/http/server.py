@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import resource
 from collections.abc import Callable, Generator
 
 import uvicorn
@@ -15,14 +16,19 @@ from starlette.routing import Route
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.network import Address, listen
 from moesaic.router.core import Router
-from moesaic.router.http.call import Endpoint, error_body
+from moesaic.router.http.acceptor import Acceptor
+from moesaic.router.http.call import Endpoint
+from moesaic.router.http.connection import Connection
+from moesaic.router.http.connection_table import ConnectionTable
+from moesaic.router.http.errors import error_body
+from moesaic.router.http.origins import OriginCheck, Origins
 from moesaic.router.http.page import Page
 from moesaic.router.http.routes import OpenAiRoutes
 
-_KEEP_ALIVE_S = 75  # longer than clients keep an idle connection, or they would reuse one that we are closing
+_SPARE_CONNECTIONS = 8192  # beyond those of a full queue
 
 
-def _app(router: Router, status: Callable[[], StatusReply]) -> Starlette:
+def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) -> Starlette:
     async def health(request: Request) -> Response:
         return PlainTextResponse("ready\n") if router.ready else PlainTextResponse("not ready\n", 503)
 
@@ -34,7 +40,7 @@ def _app(router: Router, status: Callable[[], StatusReply]) -> Starlette:
         message = f"{request.method} {request.url.path}: {error.detail}"
         return JSONResponse(error_body(message, error.status_code), error.status_code, error.headers)
 
-    openai, page = OpenAiRoutes(router), Page(router, status)
+    openai, page = OpenAiRoutes(router), Page(router, status, origins)
     routes = [
         Route("/", page.frame),
         Route("/page.json", Endpoint(page.figures), methods=["GET"]),
@@ -60,24 +66,35 @@ class HttpApi:
     def __init__(self, router: Router, address: Address, status: Callable[[], StatusReply]) -> None:
         self._socket = listen(address, "router.http_port")
         self.address = Address(address.host, self._socket.getsockname()[1])
-        tls = router.settings.tls
+        settings = router.settings
+        tls = settings.tls
+        origins = Origins(settings.allowed_origins, address.host)
         config = uvicorn.Config(
-            _app(router, status),
+            OriginCheck(_app(router, status, origins), origins),
+            http="h11",
             log_config=None,
             access_log=False,
             lifespan="off",
             ws="none",
             proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=settings.keep_alive_s,  # type: ignore[arg-type]  # a fraction works too
             timeout_graceful_shutdown=1,
             ssl_certfile=tls.certificate if tls else None,
             ssl_keyfile=tls.key if tls else None,
         )
+        config.load()
         self._server = _Server(config)
+        # The other half of the process's files is for gRPC's connections, the workers' streams and all else.
+        most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit = min(most_files // 2, settings.max_requests + _SPARE_CONNECTIONS)
+        self._table = ConnectionTable(limit, settings.keep_alive_s, router.metrics.registry)
 
     async def start(self) -> None:
-        self._task = asyncio.create_task(self._server.serve([self._socket]))
+        config, state = self._server.config, self._server.server_state
+        self._task = asyncio.create_task(self._server.serve(sockets=[]))
+        self._acceptor = Acceptor(self._socket, config.ssl, self._table, lambda: Connection(config, state, self._table))
 
     async def close(self) -> None:
+        self._acceptor.close()
         self._server.should_exit = True
         await self._task

@@ -13,7 +13,9 @@ from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import MoesaicError
 from moesaic.router.access import Caller
 from moesaic.router.core import Router
-from moesaic.router.http.call import Call, http_status
+from moesaic.router.http.call import Call
+from moesaic.router.http.errors import http_status
+from moesaic.router.http.origins import Origins
 
 
 def _allowing(source: str) -> str:
@@ -21,8 +23,9 @@ def _allowing(source: str) -> str:
 
 
 class Page:
-    def __init__(self, router: Router, status: Callable[[], StatusReply]) -> None:
+    def __init__(self, router: Router, status: Callable[[], StatusReply], origins: Origins) -> None:
         self._router, self._status = router, status
+        self._origins = origins
         html, style, script = (
             (resources.files(__name__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
         )
@@ -36,13 +39,13 @@ class Page:
         """A browser shows the body of a refusal too, and so can ask for the key."""
         status = 200
         try:
-            self._router.access.check_admin(Caller.of(None, request.headers.get("authorization")))
+            self._check(Caller.of(None, request.headers.get("authorization")), request.headers.get("host"))
         except MoesaicError as error:
             status = http_status(error)
         return HTMLResponse(self._html, status, {"content-security-policy": self._policy})
 
     async def figures(self, call: Call) -> None:
-        self._router.access.check_admin(call.caller)
+        self._check(call.caller, call.headers.get("host"))
         metrics = self._router.metrics
         figures = MessageToDict(
             self._status(), always_print_fields_with_no_presence=True, preserving_proto_field_name=True
@@ -51,3 +54,8 @@ class Page:
         figures["offered"] = metrics.offered
         figures["generated"] = metrics.generated
         await call.reply(figures, cache_control="no-store")
+
+    def _check(self, caller: Caller, host: str | None) -> None:
+        self._router.access.check_admin(caller)
+        if not self._router.access.has_admin_key:
+            self._origins.check_host(host)

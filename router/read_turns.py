@@ -1,0 +1,76 @@
+"""Turns at reading a message whose size is not known until it is whole."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from moesaic.protos.errors import OverloadedError
+
+MAX_READING = 16
+MAX_WAITING = 2048
+
+_GRACE_S = 2.0  # for which a call keeps its turn, however many others want it
+
+
+class ReadTurns:
+    """While calls wait, a reader that has had its grace is refused. The newest call goes first, so that a crowd of
+    stalled ones delays it by one grace, and not by one for each of them.
+    """
+
+    def __init__(self) -> None:
+        self._free = MAX_READING
+        self._reading: dict[asyncio.Timeout, float] = {}  # with the end of its grace, the oldest first
+        self._waiting: dict[asyncio.Future[None], None] = {}
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        await self._wait()
+        try:
+            async with asyncio.timeout(None) as limit:
+                self._reading[limit] = asyncio.get_running_loop().time() + _GRACE_S
+                try:
+                    self._set_limits()
+                    yield
+                finally:
+                    del self._reading[limit]
+        except TimeoutError:
+            raise OverloadedError("the request's message came too slowly while others waited: try again") from None
+        finally:
+            self._pass_on()
+
+    async def _wait(self) -> None:
+        if self._free:
+            self._free -= 1
+            return
+        if len(self._waiting) >= MAX_WAITING:
+            oldest = next(iter(self._waiting))
+            del self._waiting[oldest]
+            if not oldest.done():
+                oldest.set_exception(OverloadedError("too many request messages wait to be read: try again later"))
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = None
+        self._set_limits()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            self._waiting.pop(turn, None)
+            if not turn.cancelled() and not turn.exception():
+                self._pass_on()
+            self._set_limits()
+            raise
+
+    def _pass_on(self) -> None:
+        self._free += 1
+        while self._free and self._waiting:
+            turn, _ = self._waiting.popitem()
+            if not turn.done():
+                self._free -= 1
+                turn.set_result(None)
+        self._set_limits()
+
+    def _set_limits(self) -> None:
+        """One reader, from the oldest on, has a deadline for each call that waits."""
+        for rank, (limit, grace_ends_s) in enumerate(self._reading.items()):
+            deadline_s = grace_ends_s if rank < len(self._waiting) else None
+            if limit.when() != deadline_s and not limit.expired():
+                limit.reschedule(deadline_s)

@@ -55,9 +55,9 @@ class Host:
         """Controllers of every version call this and `pid`, so neither may change."""
         return __version__
 
-    def fetch(self, epoch: int, model: str, folder: Path, weights: bool) -> Path:
+    def fetch(self, epoch: int, model: str, folder: Path, weights: bool, stall_timeout_s: float) -> Path:
         self._admit(epoch)
-        return local_copy(model, folder, weights)
+        return local_copy(model, folder, weights, stall_timeout_s)
 
     def create(self, epoch: int, log_level: str, log_file: Path | None, *arguments: Any) -> None:
         self._admit(epoch)

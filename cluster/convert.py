@@ -39,13 +39,14 @@ class Options:
     skip_layers: str = ""
     calibration: Path | None = None
     calibration_tokens: int = 16_384
+    revision: str | None = None
 
 
 def convert(name: str, target: Path, options: Options) -> None:
     if options.calibration and options.bits != 4:
         raise ConfigError("--calibration is for int4; int8 needs none")
     with draft_of(typed_path(target).resolve()) as draft:
-        model = fetch_model(name)
+        model = fetch_model(name, options.revision)
         config = read_json(model.folder / "config.json")
         if config.get("quantization_config"):
             raise ConfigError(f"{name} is already quantized: convert the original")
@@ -60,7 +61,10 @@ def convert(name: str, target: Path, options: Options) -> None:
         replaced = {
             e.name for layer in layers for expert in model.weights.layers[layer].experts for e in expert.extents
         }
-        kept = [extent for extent in Checkpoint(model.folder) if extent.name not in replaced]
+        checkpoint = Checkpoint(model.folder)
+        if checkpoint.digests() != model.weight_digests:
+            raise CheckpointError(f"the shards in {model.folder} were changed while in use")
+        kept = [extent for extent in checkpoint if extent.name not in replaced]
         _check_room(draft, kept, model.spec, len(layers), quantization)
 
         _copy_small_files(model.folder, draft)
@@ -79,13 +83,16 @@ def _published(name: str, spec: ModelSpec) -> str:
 
 
 def _copy_small_files(source: Path, target: Path) -> None:
-    for path in {path for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*") for path in source.glob(pattern)}:
+    patterns = (*SMALL_FILES, "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
+    for path in {path for pattern in patterns for path in source.glob(pattern)}:
         if path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):
             try:
                 content = path.read_bytes()
             except OSError as error:
                 raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-            (target / path.name).write_bytes(content)
+            copy = target / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(content)
 
 
 def _write_experts(

@@ -133,7 +133,9 @@ class Fleet:
         ledger, life, arguments = self._ledger, self.lives[member.id], list[object]()
         await actor.check_version(member.layout.node.host)
         await until(lambda: self.may_load)
-        folder = await actor.host("fetch", self._config.model, member.layout.settings.folder, True)
+        folder = await actor.host(
+            "fetch", self._config.model, member.layout.settings.folder, True, self._config.stall_timeout_s
+        )
         settings = replace(member.layout.settings, folder=folder)
         if member.role == "expert":  # one that joins later starts with no share
             arguments += [ledger.placement.held_by(member.id)]

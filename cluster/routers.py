@@ -123,7 +123,7 @@ class Routers:
         async def open_ports() -> None:
             await actor.check_version(post.node.host)
             settings = self._ledger.layout.router
-            folder = await actor.host("fetch", self._config.model, settings.folder, False)
+            folder = await actor.host("fetch", self._config.model, settings.folder, False, self._config.stall_timeout_s)
             await actor.host("create", *log, replace(settings, folder=folder), *addresses)
             post.grpc_address = await actor.host("get", "grpc_address")
             post.http_address = await actor.host("get", "http_address")

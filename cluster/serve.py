@@ -12,6 +12,7 @@ from moesaic.cluster.config import Config, RouterConfig, settle
 from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.layout import lay_out
+from moesaic.cluster.model_notes import notes_on
 from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.status_text import describe_links, describe_tiers, describe_workers
@@ -39,7 +40,9 @@ def serve(
     say(f"Starting {config.model}")
     if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
         warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
-    model = fetch_model(config.model, settle(config.revision, None))
+    model = fetch_model(config.model, settle(config.revision, None), config.stall_timeout_s, weights=not ray_address)
+    for note in notes_on(model, config.dtype):
+        warn(note)
 
     with joined_ray(ray_address) if ray_address else embedded_ray():
         from moesaic.cluster.ledger import Ledger  # these import Ray, which had to be set up first

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.defaults import ChatSettings, SamplingDefaults
+from moesaic.protos.files import Digests
 from moesaic.protos.network import Address
 from moesaic.protos.tenants import Tenant
 
@@ -45,6 +46,7 @@ class WorkerSettings:
     dram_bytes: int | None = None  # for its experts; None holds all of them
     hbm_bytes: int | None = None  # None follows from the GPU's free memory
     number: int = 0  # in its pool
+    digests: Digests | None = None  # of the files behind `fingerprint`, to name those that differ
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,7 @@ class RouterSettings:
     keep_alive_s: float = 120.0  # of an idle HTTP connection
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     chat: ChatSettings = field(default_factory=ChatSettings)
+    digests: Digests | None = None  # that the small files in `folder` must have
 
 
 @dataclass(frozen=True)

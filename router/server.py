@@ -11,6 +11,7 @@ import uvloop
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.blocks import kv_usage
 from moesaic.protos.control import Vitals
+from moesaic.protos.files import unchanged_small_files
 from moesaic.protos.network import Address, is_loopback
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.version import __version__
@@ -34,7 +35,8 @@ class RouterServer:
         self.grpc_address, self.http_address = self._grpc.address, self._http.address
 
     def load_tokenizer(self) -> None:
-        self._call(self._router.load_tokenizer())
+        with unchanged_small_files(self._router.settings.folder, self._router.settings.digests):
+            self._call(self._router.load_tokenizer())
 
     def vocabulary(self) -> Vocabulary:
         return self._router.preparer.vocabulary

@@ -7,6 +7,7 @@ import torch
 
 from moesaic.protos.admin_pb2 import GpuStatus, WorkerStatus
 from moesaic.protos.errors import CheckpointError, ConfigError
+from moesaic.protos.files import check_digests
 from moesaic.protos.settings import WorkerSettings
 from moesaic.workers.exchange.nccl_environment import prepare_nccl
 from moesaic.workers.kernels.interface import Kernels
@@ -16,6 +17,7 @@ from moesaic.workers.models.model import Model, open_model
 
 def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
     model = open_model(settings.folder)
+    check_digests(settings.folder, model.digests, settings.digests or model.digests)
     if model.fingerprint != settings.fingerprint:
         raise CheckpointError(
             f"{settings.folder} on {settings.host} is not the checkpoint that the cluster serves"

@@ -97,10 +97,12 @@ def convert(
         typer.Option(metavar="FILE", help="For int4: text like your traffic.", show_default="Python's manual"),
     ] = None,
     calibration_tokens: Annotated[int, typer.Option(min=1, help="How much of that text to use.")] = 16_384,
+    revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hugging Face model.")] = None,
 ) -> None:
     """Copy a checkpoint with its experts quantized."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from moesaic.cluster.convert import Options, convert
 
-    convert(model, target, Options(int(quantization[-1]), group_size, skip_layers, calibration, calibration_tokens))
+    options = Options(int(quantization[-1]), group_size, skip_layers, calibration, calibration_tokens, revision)
+    convert(model, target, options)
     say(f"Wrote {target}. Serve it with: {invocation()} serve {shlex.quote(str(target))}")

@@ -25,7 +25,7 @@ class HotSet:
     def __init__(self, model: Model, held: Collection[Key]) -> None:
         """Saves `scores` whenever they have changed, until `close`."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.path = cache / "moesaic" / "hot-experts" / f"{model.fingerprint}.v{VERSION}.json"
+        self.path = cache / "moesaic" / "hot-experts" / f"{model.sampled_fingerprint}.v{VERSION}.json"
         self._shape = model.spec.layers, model.spec.experts
         self.own(held)
         self.scores = self._read()

@@ -1,4 +1,4 @@
-"""Finding in a checkpoint every weight that a `ModelSpec` calls for. Other tensors are left alone."""
+"""Finding in a checkpoint every weight that a `ModelSpec` calls for."""
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.checkpoint import Extent

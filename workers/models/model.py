@@ -1,17 +1,20 @@
 """Opening a model folder with the family that its config.json names."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.checkpoint import Checkpoint
+from moesaic.protos.files import Digests, digest_small_files
+from moesaic.workers.models.checkpoint import Checkpoint, RemoteShard
 from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.families import FAMILIES
 from moesaic.workers.models.locating import locate
 from moesaic.workers.models.matrices import MXFP4, Matrices, check_quantization
 from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.unread import refuse_unread
 from moesaic.workers.models.weights import ModelWeights
 
 
@@ -20,7 +23,18 @@ class Model:
     folder: Path
     spec: ModelSpec
     weights: ModelWeights
-    fingerprint: str
+    sampled_fingerprint: str  # names the file of hot experts, which is only a hint, so fine-tunes may share it
+    small_digests: Digests = field(default_factory=dict)  # of the configs, the tokenizer and the chat templates
+    weight_digests: Digests = field(default_factory=dict)  # of the shards and their index
+
+    @property
+    def digests(self) -> Digests:
+        return {**self.small_digests, **self.weight_digests}
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for two folders only if every byte that decides the answers is."""
+        return hashlib.sha256(str(sorted(self.digests.items())).encode()).hexdigest()[:16]
 
 
 def describe_model(folder: Path) -> ModelSpec:
@@ -46,9 +60,14 @@ def describe_model(folder: Path) -> ModelSpec:
     return spec
 
 
-def open_model(folder: Path) -> Model:
-    """Checks that every weight is there, whoever will load it, and reads none."""
-    spec, checkpoint = describe_model(folder), Checkpoint(folder)
-    fingerprint = hashlib.sha256(f"{spec}{checkpoint.fingerprint}".encode()).hexdigest()[:16]
-    matrices = Matrices(checkpoint, ModelConfig.read(folder).values.get("quantization_config"))
-    return Model(folder, spec, locate(spec, matrices), fingerprint)
+def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) -> Model:
+    """Checks that every weight is there, whoever will load it, and that nothing else is. It reads a shard whole only
+    if it does not know its digest. The weights of `remote` shards are described, but cannot be read.
+    """
+    spec = describe_model(folder)
+    small_files = digest_small_files(folder)
+    checkpoint = Checkpoint(folder, remote)
+    weights = locate(spec, Matrices(checkpoint, ModelConfig.read(folder).values.get("quantization_config")))
+    refuse_unread(spec, checkpoint)
+    sampled = hashlib.sha256(f"{spec}{checkpoint.sampled_digest}".encode()).hexdigest()[:16]
+    return Model(folder, spec, weights, sampled, small_files, checkpoint.digests())

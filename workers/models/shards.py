@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.checkpoint import Extent, stamp_of
+from moesaic.workers.models.checkpoint import Extent
+from moesaic.workers.models.digests import Stamp
 
 SECTOR_BYTES = 4096  # a direct read's offset, size and address are multiples of it
+_ATTEMPTS = 5
 
 
 def buffer_bytes(extents: Sequence[Extent]) -> int:
@@ -34,21 +36,31 @@ def read_extents(extents: Sequence[Extent], buffer: memoryview, direct: bool) ->
             places[extent] = used + extent.offset - start
             end = max(end, extent.offset + extent.nbytes)
         size = end - start + -end % SECTOR_BYTES
-        try:
-            count, stamp = _read(first.path, start, buffer[used : used + size], end - start, direct)
-        except OSError as error:
-            raise CheckpointError(f"cannot read shard {first.path}: {error.strerror}") from None
-        if count < end - start or stamp != first.stamp:
-            change = "cut short" if stamp[0] < first.stamp[0] else "changed or replaced"
-            raise CheckpointError(f"shard {first.path} was {change} while in use")
+        _read_unchanged(first, start, buffer[used : used + size], end - start, direct)
         used += size
     return [places[extent] for extent in extents]
 
 
-def _read(path: Path, offset: int, buffer: memoryview, least: int, direct: bool) -> tuple[int, tuple[int, int]]:
+def _read_unchanged(extent: Extent, offset: int, buffer: memoryview, least: int, direct: bool) -> None:
+    """Read from the extent's shard. If the file was touched but has the same bytes as ever, read again."""
+    if not (shard := extent.shard):
+        raise CheckpointError(f"{extent.name} is in no shard")
+    for _ in range(_ATTEMPTS):
+        known = shard.stamp  # before the read, since another thread may move it on
+        try:
+            count, stamp = _read(shard.path, offset, buffer, least, direct)
+        except OSError as error:
+            raise CheckpointError(f"cannot read shard {shard.path}: {error.strerror}") from None
+        if count >= least and stamp == known:
+            return
+        shard.confirm()
+    raise CheckpointError(f"shard {shard.path} keeps changing while in use")
+
+
+def _read(path: Path, offset: int, buffer: memoryview, least: int, direct: bool) -> tuple[int, Stamp]:
     """The bytes read, and the file's stamp after that, so that it shows a write in the meantime."""
 
-    def attempt(flags: int) -> tuple[int, tuple[int, int]]:
+    def attempt(flags: int) -> tuple[int, Stamp]:
         descriptor, count = os.open(path, os.O_RDONLY | flags), 0
         try:
             if direct and not flags:  # or pages that were read ahead would stay
@@ -57,7 +69,7 @@ def _read(path: Path, offset: int, buffer: memoryview, least: int, direct: bool)
                 count += more
             if direct and not flags:
                 os.posix_fadvise(descriptor, offset, len(buffer), os.POSIX_FADV_DONTNEED)
-            return count, stamp_of(descriptor)
+            return count, Stamp.of(descriptor)
         finally:
             os.close(descriptor)
 

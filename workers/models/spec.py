@@ -1,7 +1,7 @@
 """A model in Moesaic's terms: its dimensions, its parts and their names. A family fills these in."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -101,6 +101,9 @@ class Names:
     interleaved: bool = False  # the stacks alternate gate and up, have biases, and are transposed unless quantized
     shared: tuple[str, ...] = ()  # within the layer: gate, up and down, or the first two as one
     shared_gate: str = ""
+    # What a checkpoint may hold though it is not read. Stored files are named by a spec's repr, so it omits these.
+    unused: tuple[str, ...] = field(default=(), repr=False)  # regular expressions for tensors' whole names
+    prediction_marker: str = field(default="", repr=False)  # a module that only a layer for further tokens has
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from moesaic.protos.errors import CheckpointError
+from moesaic.protos.progress import note_progress
 from moesaic.workers.kernels.quantized import dequantize, join, unpack_levels
 from moesaic.workers.models.checkpoint import Extent
 from moesaic.workers.models.shards import buffer_bytes, read_extents
@@ -30,6 +31,7 @@ _MOST_FP8_SCALE = 256  # the CPU's kernels fold 2^117 into it
 
 def read_tensor(weight: Weight, dtype: torch.dtype, quantized: bool = False) -> Tensor:
     """Its values, whatever form they are stored in; or if `quantized`, its words."""
+    note_progress()
     return _Stored(weight.extents).matrix(weight, dtype, quantized)
 
 

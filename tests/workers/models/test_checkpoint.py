@@ -7,6 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint import Checkpoint
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.checkpoints import edit_json, write_granite
 
@@ -58,7 +59,7 @@ def test_the_index_decides_which_shard_holds_a_tensor(sharded):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a safetensors file"),
+        (b"<html>Not Found</html>", "not a safetensors file"),
         (b"\2\0\0\0\0\0\0\0[]", "damaged header"),
     ],
 )
@@ -94,8 +95,32 @@ def test_the_old_spelling_of_rope_means_the_same(folder, tiny):
     assert describe_model(folder) == describe_model(tiny)
 
 
-def test_the_fingerprint_follows_the_weights_and_not_the_folder(folder, tiny):
-    assert open_model(folder).fingerprint == open_model(tiny).fingerprint
+def test_the_fingerprint_follows_each_single_tensor_and_not_the_folder(folder, tiny):
     shard = folder / "model.safetensors"
-    save_file({name: tensor + 1 for name, tensor in load_file(shard).items()}, shard, {"format": "pt"})
-    assert open_model(folder).fingerprint != open_model(tiny).fingerprint
+    original = shard.read_bytes()
+    fingerprints = {open_model(tiny).fingerprint}
+    assert open_model(folder).fingerprint in fingerprints
+    for extent in (extents := list(Checkpoint(tiny))):
+        changed = bytearray(original)
+        changed[extent.offset + extent.nbytes // 2] ^= 1
+        shard.write_bytes(changed)
+        fingerprints.add(open_model(folder).fingerprint)
+    assert len(fingerprints) == 1 + len(extents)
+
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "model.safetensors.index.json", "config.json", "tokenizer.json", "tokenizer.model"]
+)
+def test_a_git_lfs_pointer_gets_a_hint(folder, name):
+    (folder / "tokenizer.json").unlink()
+    (folder / name).write_text(POINTER)
+    with pytest.raises(CheckpointError, match=f"{folder / name} is a Git LFS pointer.*git lfs pull"):
+        open_model(folder)
+
+
+def test_a_pointer_in_place_of_a_file_that_is_not_read_is_harmless(folder, tiny):
+    (folder / "tokenizer.model").write_text(POINTER)
+    assert open_model(folder).spec == describe_model(tiny)

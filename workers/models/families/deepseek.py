@@ -43,7 +43,9 @@ def expert_layout(config: ModelConfig) -> dict[str, Any]:
     return {
         "experts": config.experts(),
         "expert_width": inner,
-        "names": Names(shared=tuple(f"mlp.shared_experts.{name}" for name in Names.expert)),
+        "names": Names(
+            shared=tuple(f"mlp.shared_experts.{name}" for name in Names.expert), prediction_marker="eh_proj"
+        ),
         "shared_width": inner * config.count("n_shared_experts", 0, least=0),
         "dense_layers": tuple(range(config.count("first_k_dense_replace", least=0))),
         "dense_width": config.count("intermediate_size"),

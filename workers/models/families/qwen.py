@@ -7,7 +7,9 @@ from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.spec import ModelSpec, Names
 
 _SHARED = Names(
-    shared=tuple(f"mlp.shared_expert.{name}" for name in Names.expert), shared_gate="mlp.shared_expert_gate"
+    shared=tuple(f"mlp.shared_expert.{name}" for name in Names.expert),
+    shared_gate="mlp.shared_expert_gate",
+    unused=(r".*\.shared_expert_gate\.weight",),  # transformers saves it even if the shared expert has no width
 )
 
 

@@ -17,7 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from moesaic.cluster.hosted import ROUTER
 from moesaic.cluster.hub import local_copy
 from moesaic.protos.errors import ConfigError, MoesaicError, UnavailableError
-from moesaic.protos.logs import start_logging
+from moesaic.protos.logs import queue_printing, start_logging
 from moesaic.protos.version import __version__
 
 
@@ -61,6 +61,7 @@ class Host:
 
     def create(self, epoch: int, log_level: str, log_file: Path | None, *arguments: Any) -> None:
         self._admit(epoch)
+        queue_printing(self._name)
         start_logging(self._name, log_level, log_file)
         self._object = self._class(*arguments)
         gc.freeze()  # so that no collection stalls a step to look through all that is loaded

@@ -1,6 +1,7 @@
 """Keeps a cluster as its ledger wants it: starts, replaces and resizes. It is not on the token path."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,11 +22,13 @@ from moesaic.cluster.resizing import resize
 from moesaic.cluster.routers import Routers
 from moesaic.cluster.scaling import Sizes
 from moesaic.cluster.tasks import first_of, until
-from moesaic.cluster.terminal import warn
 from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StatusReply
 from moesaic.protos.blocks import kv_usage
 from moesaic.protos.control import Order
 from moesaic.protos.errors import UnavailableError
+from moesaic.protos.logs import log_event, log_warning
+
+logger = logging.getLogger(__name__)
 
 _ROLES: tuple[Role, ...] = ("attention", "expert")
 _ROUND_S, _AUTOSCALE_S, _NODES_S = 0.5, 0.2, 3.0
@@ -55,6 +58,8 @@ class Controller:
     async def run(self, on_started: Callable[[Started], None]) -> None:
         """Until the cluster is told to stop, and has drained. A failure during the start is raised."""
         ledger, spawned = self._ledger, asyncio.all_tasks()
+        if ledger.epoch > 1:
+            log_event(logger, "controller replaced", epoch=ledger.epoch)
         try:
             async with self._tasks as tasks:
                 for member in list(ledger.members.values()):
@@ -197,7 +202,7 @@ class Controller:
                 await asyncio.to_thread(ask_for_nodes, list(taken), unmet, ledger.standing_request)
                 ledger.standing_request = ledger.standing_request if unmet else None
             if len(unmet) > asked_for:
-                warn(f"no node has room for {len(unmet)} of the workers, so Ray's autoscaler is asked for more")
+                log_warning(logger, "no node has room, so Ray's autoscaler is asked for more", workers=len(unmet))
             asked_for = len(unmet)
 
     async def _autoscale(self) -> None:

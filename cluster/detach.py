@@ -9,12 +9,14 @@ import time
 from pathlib import Path
 
 from moesaic.cluster.terminal import say
+from moesaic.protos.logs import queue_printing
 
 _READY_FD = "MOESAIC_READY_FD"
 
 
 def run_detached(arguments: list[str]) -> int:
     """Start `moesaic ARGUMENTS`, echo its output until it serves or fails, and return an exit status."""
+    queue_printing("serve")
     log_fd, log_name = tempfile.mkstemp(prefix="moesaic-", suffix=".log")
     ready_reader, ready_writer = os.pipe()
     os.set_blocking(ready_reader, False)
@@ -31,8 +33,8 @@ def run_detached(arguments: list[str]) -> int:
         try:
             while True:
                 status, is_ready = process.poll(), ready.read(1)
-                sys.stdout.buffer.write(log.read())
-                sys.stdout.flush()
+                if news := log.read():
+                    sys.stdout.buffer.write(news)
                 if status is not None:
                     return status or 1
                 if is_ready:

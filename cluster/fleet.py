@@ -1,6 +1,7 @@
 """The workers' lives: each is started or adopted, then watched until it is ended or lost."""
 
 import asyncio
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
@@ -14,14 +15,16 @@ from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.tasks import first_of, until
-from moesaic.cluster.terminal import say, warn
 from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, SilenceError, answer_within
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.grammars import LARGE_VOCABULARY
+from moesaic.protos.logs import log_event, log_warning
 from moesaic.protos.network import Address
 from moesaic.protos.settings import WorkerInfo
 from moesaic.protos.worker_pb2 import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 _SHUN_S = 90  # Ray takes up to 65 s to give up a node that is cut off
 
@@ -96,7 +99,7 @@ class Fleet:
             self._shunned_s[member.layout.node.id] = now_s
         self.back_offs[member.role].note_loss(0 if life.loaded_s is None else now_s - life.loaded_s, now_s)
         self._ledger.scaling.pools[member.role].lost += 1
-        warn(f"{member.id} was lost, and will be replaced: {error}")
+        log_warning(logger, "worker lost", worker=member.id, node=member.layout.node.host, reason=str(error))
         self.end(member.id)
         self._on_change()
 
@@ -153,7 +156,7 @@ class Fleet:
         member.address, member.state = info.address, "standby"
         life.measured, life.loaded_s = info.status, time.monotonic()
         if ledger.has_started:
-            say(f"{member.id} has started on {member.layout.node.host}.")
+            log_event(logger, "worker started", worker=member.id, node=member.layout.node.host)
         self._on_change()
 
     def _are_experts_up(self) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 
@@ -11,9 +12,11 @@ from moesaic.cluster.growth import Room
 from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.placement import Loads, imbalance, place_experts
 from moesaic.cluster.tasks import until
-from moesaic.cluster.terminal import say
 from moesaic.protos.errors import MoesaicError
+from moesaic.protos.logs import log_event
 from moesaic.protos.placement import Placement
+
+logger = logging.getLogger(__name__)
 
 _WORTH_A_MOVE = 0.9  # of the present imbalance
 _ANSWER_TIMEOUT_S = 2
@@ -45,7 +48,9 @@ class Placer:
                 if is_outdated:
                     await self._move(holders, new)
                 elif (after := imbalance(new, loads)) < _WORTH_A_MOVE * (before := imbalance(ledger.placement, loads)):
-                    say(f"Moving experts: the busiest worker goes from {before:.2f} to {after:.2f} times the mean")
+                    log_event(
+                        logger, "moving experts", imbalance_before=round(before, 2), imbalance_after=round(after, 2)
+                    )
                     await self._move(holders, new)
                 due_s = time.monotonic() + self._config.experts.rebalance_s
 

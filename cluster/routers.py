@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,12 +13,14 @@ from moesaic.cluster.hosted import ROUTER
 from moesaic.cluster.ledger import Ledger, Post
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.tasks import first_of, start, until
-from moesaic.cluster.terminal import warn
 from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.control import Order, Vitals
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
+from moesaic.protos.logs import log_warning
 from moesaic.protos.worker_pb2 import Vocabulary
+
+logger = logging.getLogger(__name__)
 
 _POLL_S = 1.0
 _COUNT_TIMEOUT_S = 1.0
@@ -59,7 +62,7 @@ class Routers:
             except MoesaicError as error:
                 if not self._ledger.has_started:
                     raise
-                warn(f"{post.name} was lost with its streams, and will be replaced: {error}")
+                log_warning(logger, "router lost", router=post.name, node=post.node.host, reason=str(error))
             self._actors.pop(post.name).kill()
             self.serving.pop(post.name, None)
             self.vitals.pop(post.name, None)

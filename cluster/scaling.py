@@ -1,13 +1,16 @@
 """The sizes that are wanted: from operators' orders, and from the autoscaler."""
 
+import logging
 import time
 
 from moesaic.cluster.autoscaler import AttentionScaler, Decision, ExpertScaler, Traffic
 from moesaic.cluster.config import Config, settle
-from moesaic.cluster.terminal import say
 from moesaic.protos.admin_pb2 import AutoscaleRequest, PoolStatus, ScaleRequest, Scaling
 from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.logs import log_event
 from moesaic.protos.settings import MAX_WORKERS
+
+logger = logging.getLogger(__name__)
 
 _KEPT_DECISIONS = 20
 _FIELDS = {"attention": "attention", "expert": "experts"}  # by role
@@ -87,4 +90,4 @@ class Sizes:
             pool.shrunk += pool.wanted < before
             decisions.add(time_s=time.time(), role=role, before=before, after=pool.wanted, reason=decision.reason)
             del decisions[:-_KEPT_DECISIONS]
-            say(f"The {role} pool goes from {before} to {pool.wanted}: {decision.reason}")
+            log_event(logger, "pool resized", role=role, before=before, after=pool.wanted, reason=decision.reason)

@@ -17,6 +17,7 @@ from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.status_text import describe_links, describe_tiers, describe_workers
 from moesaic.cluster.terminal import invocation, say, warn
+from moesaic.protos.logs import check_log_file, queue_printing
 from moesaic.protos.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
@@ -34,7 +35,9 @@ def serve(
     signals does during the start. Either way nothing is left.
     """
     started_s = time.monotonic()
+    queue_printing("controller")
     _interrupt_on_signals()
+    check_log_file(config.log.file)
     _check_ports(config.router)
     _check_credentials(config.router)
     say(f"Starting {config.model}")

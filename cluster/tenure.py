@@ -15,6 +15,7 @@ from moesaic.cluster.actors import Cast, SupersededError
 from moesaic.cluster.controller import Controller, Started
 from moesaic.cluster.ledger import Ledger, Vault
 from moesaic.cluster.tasks import first_of
+from moesaic.protos.logs import log_warning, queue_printing, start_logging
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class ThreadTenure:
         self.ended: Future[Exception | None] = Future()
         self._drain: bool | None = None
         if ledger:
+            start_logging("controller", ledger.config.log.level, ledger.config.log.file)
             threading.Thread(target=asyncio.run, args=(self._run(ledger, home, namespace),), daemon=True).start()
         else:
             self.started.set_result(None)
@@ -57,11 +59,12 @@ class ThreadTenure:
             controller = Controller(ledger.config, ledger, vault, Cast(namespace, home, ledger.epoch))
             await first_of(controller.run(self.started.set_result), self._pass_on_stop(controller))
         except SupersededError as error:  # the actors are no longer this controller's to end
-            logger.warning("This controller steps down: %s", error)
+            log_warning(logger, "controller steps down", reason=str(error))
             return
         except Exception as error:
             if namespace and self.started.done():  # serving goes on, and a successor takes over
-                logger.exception("The controller has failed")
+                logger.exception("controller failed")
+                logging.shutdown()  # which waits a little for the line to be written
                 os._exit(1)
             failure = error
         try:
@@ -84,6 +87,7 @@ class _ControllerHost:
         """All else comes from the vault. Ray frees a constructor's argument of over 100 KB once it has been used,
         and then cannot start the actor again.
         """
+        queue_printing("controller")
         self._tenure = ThreadTenure(Vault(namespace).load(), home, namespace)
         own = ray.get_runtime_context().current_actor
 

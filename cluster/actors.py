@@ -5,6 +5,7 @@ import contextlib
 import gc
 import importlib
 import os
+import pickle
 import resource
 import sys
 import threading
@@ -14,11 +15,17 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from moesaic.cluster.config import LogConfig
 from moesaic.cluster.hosted import ROUTER
 from moesaic.cluster.hub import local_copy
 from moesaic.protos.errors import ConfigError, MoesaicError, UnavailableError
 from moesaic.protos.logs import queue_printing, start_logging
+from moesaic.protos.progress import progress_count
 from moesaic.protos.version import __version__
+
+# Ray puts a value of over 100 KB in its object store, which is small, and spills to disk. A vocabulary would fill it
+# and keys must stay out of it, so these travel in pieces that go straight from one process to the other.
+_PIECE_BYTES = 90_000
 
 
 class SupersededError(Exception):
@@ -41,6 +48,9 @@ class Host:
         module, _, class_name = class_path.partition(":")
         self._class = getattr(importlib.import_module(module), class_name)
         self._object: Any = None
+        self._settings: object = None
+        self._received = bytearray()
+        self._replies: dict[tuple[object, ...], bytes] = {}  # by method and arguments
         self._epoch = 0
         self._epoch_changed = threading.Condition()
 
@@ -59,13 +69,39 @@ class Host:
         self._admit(epoch)
         return local_copy(model, folder, weights, stall_timeout_s)
 
-    def create(self, epoch: int, log_level: str, log_file: Path | None, *arguments: Any) -> None:
+    def receive(self, epoch: int, piece: bytes) -> None:
+        """A piece of the pickled arguments for `create`, of which the first is the settings."""
+        self._admit(epoch)
+        self._received += piece
+
+    def create(self, epoch: int, log_level: str, log_file: Path | None) -> None:
         self._admit(epoch)
         queue_printing(self._name)
         start_logging(self._name, log_level, log_file)
-        self._object = self._class(*arguments)
+        self._settings, *arguments = pickle.loads(self._received)
+        self._received.clear()
+        self._object = self._class(self._settings, *arguments)
         gc.freeze()  # so that no collection stalls a step to look through all that is loaded
         gc.enable()
+
+    def progress(self, epoch: int) -> int:
+        self._admit(epoch)
+        return progress_count()
+
+    def settings(self, epoch: int) -> object:
+        self._admit(epoch)
+        return self._settings
+
+    def reply_piece(self, epoch: int, offset: int, method: str, *arguments: object) -> bytes:
+        """A piece of the pickled result of another method. Only the last piece is short."""
+        self._admit(epoch)
+        key = (method, *arguments)
+        if not offset:
+            self._replies[key] = pickle.dumps(getattr(self, method)(epoch, *arguments))
+        piece = self._replies[key][offset : offset + _PIECE_BYTES]
+        if len(piece) < _PIECE_BYTES:
+            del self._replies[key]
+        return piece
 
     def get(self, epoch: int, attribute: str) -> Any:
         self._admit(epoch)
@@ -96,12 +132,29 @@ class Actor:
 
     def __init__(self, title: str, handle: Any, epoch: int) -> None:
         """`title` names it in errors."""
+        self.is_killed = False
         self._title, self._handle, self._epoch = title, handle, epoch
         self._news: dict[str, tuple[object, ...]] = {}
         self._telling: dict[str, asyncio.Task[None]] = {}
 
     async def host(self, method: str, *arguments: object) -> Any:
         return await outcome(self._title, getattr(self._handle, method).remote(self._epoch, *arguments))
+
+    async def host_in_pieces(self, method: str, *arguments: object) -> Any:
+        """For a result that is large or secret. The same call must not run twice at once."""
+        pickled = bytearray()
+        while True:
+            piece = await self.host("reply_piece", len(pickled), method, *arguments)
+            pickled += piece
+            if len(piece) < _PIECE_BYTES:
+                return pickle.loads(pickled)
+
+    async def create(self, log: LogConfig, settings: object, *arguments: object) -> None:
+        """Construct the router or the worker."""
+        pickled = pickle.dumps((settings, *arguments))
+        for offset in range(0, len(pickled), _PIECE_BYTES):
+            await self.host("receive", pickled[offset : offset + _PIECE_BYTES])
+        await self.host("create", log.level, log.file)
 
     async def check_version(self, host: str) -> None:
         if (version := await self.host("version")) != __version__:
@@ -126,6 +179,7 @@ class Actor:
         return method not in self._telling or self._telling[method].done()
 
     def kill(self) -> None:
+        self.is_killed = True
         ray.kill(self._handle)
 
     async def _tell(self, method: str) -> None:

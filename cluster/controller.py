@@ -14,6 +14,7 @@ from moesaic.cluster.fleet import Fleet
 from moesaic.cluster.growth import Room
 from moesaic.cluster.health import Health
 from moesaic.cluster.housing import Role
+from moesaic.cluster.keyring import Keyring
 from moesaic.cluster.layout import Layout
 from moesaic.cluster.ledger import Ledger, Member, Vault
 from moesaic.cluster.nodes import ask_for_nodes, find_nodes, standing_request
@@ -47,8 +48,11 @@ class Controller:
         self._config, self._ledger, self._vault = config, ledger, vault
         self._tasks = asyncio.TaskGroup()
         self._sizes = Sizes(config, ledger.scaling)
-        self._routers = Routers(config, ledger, cast, self._obey, self._reconcile)
-        self._fleet = Fleet(config, ledger, cast, self._tasks.create_task, self._reconcile, self._routers.vocabulary)
+        self._keyring = keyring = Keyring(config.router)
+        self._routers = Routers(config, ledger, cast, keyring, self._obey, self._reconcile)
+        self._fleet = Fleet(
+            config, ledger, cast, keyring, self._tasks.create_task, self._reconcile, self._routers.vocabulary
+        )
         self._health = Health(ledger, self._fleet, self._routers)
         self._placer = Placer(config, ledger, self._fleet, self._room, self._reconcile)
         self._load = ExpertLoad(ledger, self._fleet, config.experts.rebalance_s)
@@ -64,6 +68,10 @@ class Controller:
             async with self._tasks as tasks:
                 for member in list(ledger.members.values()):
                     (self._fleet.launch if ledger.epoch == 1 else self._fleet.adopt)(member)
+                if ledger.epoch > 1:
+                    workers = [life.actor for life in self._fleet.lives.values()]
+                    for question in self._keyring.inherit_from(self._routers.adopt(), workers):
+                        tasks.create_task(question)
                 for post in ledger.posts:
                     tasks.create_task(self._routers.keep(post))
                 tasks.create_task(self._keep_reconciling())
@@ -142,6 +150,9 @@ class Controller:
         for name in plan.end:
             self._draining_since_s.pop(name, None)
             self._fleet.end(name)
+
+        if not plan.start and not any(map(self._health.activity, ledger.pool(role))):
+            pool.last_loss = ""
 
         new: list[Member] = []
         if now_s >= self._fleet.back_offs[role].next_start_s:

@@ -11,11 +11,19 @@ from typing import Any
 from moesaic.cluster.actors import Actor, Cast
 from moesaic.cluster.config import Config
 from moesaic.cluster.hosted import WORKERS
+from moesaic.cluster.keyring import Keyring
 from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.tasks import first_of, until
-from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, SilenceError, answer_within
+from moesaic.cluster.watching import (
+    PROCESS_START_TIMEOUT_S,
+    SilenceError,
+    answer_within,
+    describe_loss,
+    watch_process,
+    watch_progress,
+)
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.grammars import LARGE_VOCABULARY
@@ -36,6 +44,7 @@ class Life:
     measured: WorkerStatus = field(default_factory=WorkerStatus)
     is_silent: bool = False
     loaded_s: float | None = None
+    activity: str = "waiting for Ray to start the process"  # until it has loaded
 
 
 class Fleet:
@@ -44,6 +53,7 @@ class Fleet:
         config: Config,
         ledger: Ledger,
         cast: Cast,
+        keyring: Keyring,
         spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"],
         on_change: Callable[[], None],
         vocabulary: Callable[[], Awaitable[Vocabulary]],
@@ -53,6 +63,7 @@ class Fleet:
         self.experts_busy_s = 0.0
         self.may_load = False  # not before the routers have their ports, so that a taken one costs no time
         self._config, self._ledger, self._cast, self._spawn, self._on_change = config, ledger, cast, spawn, on_change
+        self._keyring = keyring
         self._vocabulary = vocabulary
         self._shunned_s: dict[str, float] = {}
         self._interval_s = 0.5 if config.autoscale.enabled else 2.0  # each round takes some time from the workers
@@ -98,7 +109,9 @@ class Fleet:
         if isinstance(error, SilenceError) or life.loaded_s is None:
             self._shunned_s[member.layout.node.id] = now_s
         self.back_offs[member.role].note_loss(0 if life.loaded_s is None else now_s - life.loaded_s, now_s)
-        self._ledger.scaling.pools[member.role].lost += 1
+        pool = self._ledger.scaling.pools[member.role]
+        pool.lost += 1
+        pool.last_loss = describe_loss(member.id, error)
         log_warning(logger, "worker lost", worker=member.id, node=member.layout.node.host, reason=str(error))
         self.end(member.id)
         self._on_change()
@@ -116,7 +129,7 @@ class Fleet:
         try:
             if not member.address:
                 await self._await_process(member, actor)
-                await first_of(self._load(member, actor), self._watch_loading(member, actor))
+                await first_of(self._load(member, actor), watch_process(member.id, actor))
             await first_of(actor.host("live"), self._watch(member))
         except MoesaicError as error:
             self.lose(member, error)
@@ -135,18 +148,27 @@ class Fleet:
     async def _load(self, member: Member, actor: Actor) -> None:
         ledger, life, arguments = self._ledger, self.lives[member.id], list[object]()
         await actor.check_version(member.layout.node.host)
+        life.activity = "waiting for the routers"
         await until(lambda: self.may_load)
+        life.activity = "fetching the checkpoint"  # a download has its own stall timeout
         folder = await actor.host(
             "fetch", self._config.model, member.layout.settings.folder, True, self._config.stall_timeout_s
         )
-        settings = replace(member.layout.settings, folder=folder)
+        life.activity = "waiting for the cluster's secret"
+        settings = await self._keyring.for_worker(replace(member.layout.settings, folder=folder))
         if member.role == "expert":  # one that joins later starts with no share
             arguments += [ledger.placement.held_by(member.id)]
         else:
+            life.activity = "waiting for a router's vocabulary"
             vocabulary = await self._vocabulary() if ledger.layout.router.vocab_size > LARGE_VOCABULARY else None
+            life.activity = "waiting for an expert worker"
             await until(self._are_experts_up)
             arguments += [ledger.layout.attention, self.peers(), ledger.placement, vocabulary]
-        await actor.host("create", self._config.log.level, self._config.log.file, settings, *arguments)
+        life.activity = "loading the weights"
+        await first_of(
+            actor.create(self._config.log, settings, *arguments),
+            watch_progress(member.id, actor, life.activity, self._config.stall_timeout_s),
+        )
         info: WorkerInfo = await actor.host("get", "info")
         if (kernels := ledger.kernels.setdefault(member.role, info.status.kernels)) != info.status.kernels:
             raise ConfigError(
@@ -164,11 +186,6 @@ class Fleet:
         if not ledger.scaling.pools["expert"].wanted:
             return True
         return bool(self.peers()) and (ledger.has_started or not ledger.pool("expert", "starting"))
-
-    async def _watch_loading(self, member: Member, actor: Actor) -> None:
-        while True:
-            await asyncio.sleep(self._interval_s)
-            await answer_within(member.id, actor.host("pid"), PROCESS_START_TIMEOUT_S)
 
     async def _watch(self, member: Member) -> None:
         life = self.lives[member.id]

@@ -2,7 +2,7 @@
 
 import os
 
-from moesaic.cluster.fleet import Fleet
+from moesaic.cluster.fleet import Fleet, Life
 from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.routers import Routers
 from moesaic.protos.admin_pb2 import ControllerStatus, NodeStatus, StatusReply, WorkerStatus
@@ -26,12 +26,21 @@ class Health:
                 return f"{other.id} has no link to it"
         return ""
 
+    def activity(self, member: Member) -> str:
+        """What a worker does or waits for, as long as it is starting."""
+        if member.state == "starting":
+            life = self._fleet.lives.get(member.id)
+            return life.activity if life else Life.activity
+        has_no_share = (member.role, member.state) == ("expert", "ready") and member.id not in self._ledger.placed
+        return "loading a share of the experts" if has_no_share else ""
+
     def status(self) -> StatusReply:
         ledger = self._ledger
         return StatusReply(
             workers=map(self._worker_status, ledger.members.values()),
             scaling=ledger.scaling,
             routers=[post.status for post in ledger.posts if post.status],
+            lost_routers={post.name: post.last_loss for post in ledger.posts if post.last_loss},
             controller=ControllerStatus(pid=os.getpid(), epoch=ledger.epoch),
             nodes=[
                 NodeStatus(address=n.host, cpus=n.cpus, gpus=n.gpus, memory_bytes=n.memory_bytes) for n in ledger.nodes
@@ -41,11 +50,12 @@ class Health:
 
     def _worker_status(self, member: Member) -> WorkerStatus:
         settings, life = member.layout.settings, self._fleet.lives.get(member.id)
-        has_no_share = (member.role, member.state) == ("expert", "ready") and member.id not in self._ledger.placed
+        activity = self.activity(member)
         status = WorkerStatus(
             id=member.id,
             role=member.role,
-            state="starting" if has_no_share else member.state,
+            state="starting" if activity else member.state,
+            activity=activity,
             node=settings.host,
             pid=member.pid,
             device=settings.device,

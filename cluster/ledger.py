@@ -1,4 +1,7 @@
-"""All that a controller's successor must know. It lasts as long as the cluster, and is no stored format."""
+"""All that a controller's successor must know. Keys and the secret are left out.
+
+It lasts as long as the cluster, and is no stored format.
+"""
 
 import pickle
 from dataclasses import dataclass, field
@@ -9,6 +12,7 @@ from ray.experimental import internal_kv
 from moesaic.cluster.actors import SupersededError
 from moesaic.cluster.config import Config, settle
 from moesaic.cluster.housing import Node, Role
+from moesaic.cluster.keyring import without_secrets
 from moesaic.cluster.layout import Layout, WorkerLayout
 from moesaic.cluster.nodes import Bundle
 from moesaic.cluster.resizing import State
@@ -43,6 +47,7 @@ class Post:
     http_address: Address
     starts: int = 0
     status: RouterStatus | None = None  # once it serves
+    last_loss: str = ""  # why it has no router
 
 
 @dataclass
@@ -64,6 +69,7 @@ class Ledger:
 
     @classmethod
     def first(cls, config: Config, layout: Layout, nodes: list[Node]) -> Self:
+        layout = without_secrets(layout)
         scaling = Scaling(autoscaler="on" if config.autoscale.enabled else "off")
         for role, bounds in (("attention", config.autoscale.attention), ("expert", config.autoscale.experts)):
             pool = scaling.pools[role]

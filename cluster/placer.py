@@ -11,7 +11,8 @@ from moesaic.cluster.fleet import Fleet, Life
 from moesaic.cluster.growth import Room
 from moesaic.cluster.ledger import Ledger, Member
 from moesaic.cluster.placement import Loads, imbalance, place_experts
-from moesaic.cluster.tasks import until
+from moesaic.cluster.tasks import first_of, until
+from moesaic.cluster.watching import watch_progress
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.logs import log_event
 from moesaic.protos.placement import Placement
@@ -74,7 +75,10 @@ class Placer:
             keys = placement.held_by(member.id)
             budget_bytes = self._room().dram_budget(member.layout, self._ledger.layout.bytes_of(keys))
             try:
-                await life.actor.call("hold", keys, budget_bytes, keep_old)
+                await first_of(
+                    life.actor.call("hold", keys, budget_bytes, keep_old),
+                    watch_progress(member.id, life.actor, "moving experts", self._config.stall_timeout_s),
+                )
                 await self._fleet.measure(member.id)
             except MoesaicError as error:
                 self._fleet.lose(member, error)

@@ -75,7 +75,7 @@ def embedded_ray() -> Iterator[None]:
                 num_gpus=None if torch_has_cuda() else 0,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
-                _temp_dir=str(folder),
+                _temp_dir=str(folder / "ray"),  # which Ray opens to all users, so the folder around it keeps them out
             )
         finally:
             os.environ["HOME"] = home

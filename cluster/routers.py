@@ -10,14 +10,16 @@ from dataclasses import replace
 from moesaic.cluster.actors import Actor, Cast
 from moesaic.cluster.config import Config
 from moesaic.cluster.hosted import ROUTER
+from moesaic.cluster.keyring import Keyring
 from moesaic.cluster.ledger import Ledger, Post
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.tasks import first_of, start, until
-from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within
+from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within, describe_loss, watch_process
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.control import Order, Vitals
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.protos.logs import log_warning
+from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -30,14 +32,23 @@ _CLOSE_TIMEOUT_S = 5
 
 class Routers:
     def __init__(
-        self, config: Config, ledger: Ledger, cast: Cast, obey: Callable[[Order], None], on_change: Callable[[], None]
+        self,
+        config: Config,
+        ledger: Ledger,
+        cast: Cast,
+        keyring: Keyring,
+        obey: Callable[[Order], None],
+        on_change: Callable[[], None],
     ) -> None:
         """`obey` raises `InvalidRequestError` to refuse. `on_change` must save the ledger."""
         self.serving: dict[str, Actor] = {}
         self.vitals: dict[str, Vitals] = {}
         self.ports_open = set[str]()
         self._config, self._ledger, self._cast, self._obey, self._on_change = config, ledger, cast, obey, on_change
+        self._keyring = keyring
         self._actors: dict[str, Actor] = {}
+        self._vocabulary: Vocabulary | None = None
+        self._fetching_vocabulary = asyncio.Lock()
         self._counted: dict[Actor, Vitals] = {}
         self._counting: dict[Actor, asyncio.Task[Vitals]] = {}
         self._offered = self._finished = 0
@@ -46,12 +57,19 @@ class Routers:
     def all_report(self) -> bool:
         return bool(self.serving) and self.vitals.keys() == self.serving.keys()
 
+    def adopt(self) -> list[Actor]:
+        """The routers that an earlier controller has left serving. One that was still starting is ended."""
+        for post in self._ledger.posts:
+            actor = self._cast.find(f"{post.name}#{post.starts}", post.name)
+            if actor and post.status:
+                self._actors[post.name] = actor
+            elif actor:
+                actor.kill()
+        return list(self._actors.values())
+
     async def keep(self, post: Post) -> None:
         """Keep a router at the post, for ever."""
-        back_off, actor = BackOff(), self._cast.find(f"{post.name}#{post.starts}", post.name)
-        if actor and not post.status:
-            actor.kill()
-            actor = None
+        back_off, actor = BackOff(), self._actors.get(post.name)
         while True:
             started_s = time.monotonic()
             try:
@@ -62,6 +80,7 @@ class Routers:
             except MoesaicError as error:
                 if not self._ledger.has_started:
                     raise
+                post.last_loss = describe_loss(post.name, error)
                 log_warning(logger, "router lost", router=post.name, node=post.node.host, reason=str(error))
             self._actors.pop(post.name).kill()
             self.serving.pop(post.name, None)
@@ -90,12 +109,15 @@ class Routers:
 
     async def vocabulary(self) -> Vocabulary:
         """Waits for a router that has its tokenizer."""
-        while True:
-            for actor in list(self.serving.values()):
-                with contextlib.suppress(MoesaicError):  # `keep` will replace it
-                    vocabulary: Vocabulary = await actor.call("vocabulary")
-                    return vocabulary
-            await asyncio.sleep(0.1)
+        async with self._fetching_vocabulary:
+            while self._vocabulary is None:
+                for actor in list(self.serving.values()):
+                    with contextlib.suppress(MoesaicError):  # `keep` will replace it
+                        self._vocabulary = await actor.host_in_pieces("call", "vocabulary")
+                        break
+                else:
+                    await asyncio.sleep(0.1)
+            return self._vocabulary
 
     async def drain(self) -> None:
         timeout_s = self._config.drain_timeout_s
@@ -120,14 +142,18 @@ class Routers:
         self._actors[post.name] = actor = self._cast.start(
             f"{post.name}#{post.starts}", post.name, ROUTER, post.node.id
         )
-        log, addresses = (self._config.log.level, self._config.log.file), (post.grpc_address, post.http_address)
         pid = await answer_within(post.name, actor.host("pid"), PROCESS_START_TIMEOUT_S)
 
-        async def open_ports() -> None:
+        async def prepare() -> RouterSettings:
             await actor.check_version(post.node.host)
-            settings = self._ledger.layout.router
+            settings = await self._keyring.for_router(self._ledger.layout.router)
             folder = await actor.host("fetch", self._config.model, settings.folder, False, self._config.stall_timeout_s)
-            await actor.host("create", *log, replace(settings, folder=folder), *addresses)
+            return replace(settings, folder=folder)
+
+        settings = await first_of(prepare(), watch_process(post.name, actor))  # a download has its own stall timeout
+
+        async def open_ports() -> None:
+            await actor.create(self._config.log, settings, post.grpc_address, post.http_address)
             post.grpc_address = await actor.host("get", "grpc_address")
             post.http_address = await actor.host("get", "http_address")
 
@@ -136,6 +162,7 @@ class Routers:
         self._on_change()
         await answer_within(post.name, actor.call("load_tokenizer"), PROCESS_START_TIMEOUT_S)
         grpc, http = str(post.grpc_address), str(post.http_address)
+        post.last_loss = ""
         post.status = RouterStatus(id=post.name, node=post.node.host, pid=pid, grpc_address=grpc, http_address=http)
         return actor
 

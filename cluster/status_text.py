@@ -1,7 +1,7 @@
 """A cluster's status, as the command line words it."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from moesaic.cluster.sizes import format_size
@@ -52,7 +52,15 @@ def describe_scaling(scaling: Scaling) -> str:
 
 def describe_troubles(status: StatusReply) -> Iterator[str]:
     yield from (f"{worker.id} is suspect: {worker.suspect}" for worker in status.workers if worker.suspect)
+    starting = defaultdict[str, list[str]](list)
+    for worker in status.workers:
+        if worker.activity:
+            starting[worker.activity].append(worker.id)
+    yield from (f"{', '.join(names)}: {activity}" for activity, names in starting.items())
+    yield from sorted(status.lost_routers.values())
     for role, pool in sorted(status.scaling.pools.items()):
+        if pool.last_loss:
+            yield pool.last_loss
         if pool.without_node:
             yield f"No node has room for {pool.without_node} more {role} workers: Ray's autoscaler has been asked."
     if status.experts_without_holder:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
+from moesaic.cluster.actors import Actor
 from moesaic.cluster.tasks import Result, start
-from moesaic.protos.errors import UnavailableError
+from moesaic.protos.errors import MoesaicError, UnavailableError
 
 PROCESS_START_TIMEOUT_S = 180
 _TICK_S = 0.5
@@ -29,3 +30,27 @@ async def answer_within(
         return task.result()
     finally:
         task.cancel()
+
+
+async def watch_process(title: str, actor: Actor) -> NoReturn:
+    """Raises once a host that is starting has died or frozen."""
+    while True:
+        await asyncio.sleep(_TICK_S)
+        await answer_within(title, actor.host("pid"), PROCESS_START_TIMEOUT_S)
+
+
+async def watch_progress(title: str, actor: Actor, activity: str, limit_s: float) -> NoReturn:
+    """Raises once a host has loaded nothing for `limit_s`. A load that keeps advancing may take any time."""
+    last_count, stalled_s = None, 0.0
+    while stalled_s < limit_s:
+        await asyncio.sleep(_TICK_S)
+        count = await answer_within(title, actor.host("progress"), PROCESS_START_TIMEOUT_S)
+        stalled_s = stalled_s + _TICK_S if count == last_count else 0.0
+        last_count = count
+    raise SilenceError(f"{title} made no progress in {activity} for {limit_s:g} s (stall_timeout_s)")
+
+
+def describe_loss(name: str, error: MoesaicError) -> str:
+    """One line, for `status`. The log has the whole of a traceback."""
+    first, *others = str(error).removeprefix(f"{name}: ").strip().split("\n")
+    return " ".join([f"{name} was lost:", first, *others[-1:]])

@@ -10,7 +10,14 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder")
+    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers")
+    class LostRoutersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     READY_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +33,7 @@ class StatusReply(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_WITHOUT_HOLDER_FIELD_NUMBER: _ClassVar[int]
+    LOST_ROUTERS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
@@ -41,7 +49,8 @@ class StatusReply(_message.Message):
     draining: bool
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     experts_without_holder: int
-    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ...) -> None: ...
+    lost_routers: _containers.ScalarMap[str, str]
+    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("address", "cpus", "gpus", "memory_bytes")
@@ -101,7 +110,7 @@ class Scaling(_message.Message):
     def __init__(self, autoscaler: _Optional[str] = ..., pools: _Optional[_Mapping[str, PoolStatus]] = ..., offered_qps: _Optional[float] = ..., target_qps: _Optional[float] = ..., decisions: _Optional[_Iterable[_Union[Decision, _Mapping]]] = ...) -> None: ...
 
 class PoolStatus(_message.Message):
-    __slots__ = ("wanted", "min", "max", "standby", "without_node", "lost", "grown", "shrunk", "reason")
+    __slots__ = ("wanted", "min", "max", "standby", "without_node", "lost", "grown", "shrunk", "reason", "last_loss")
     WANTED_FIELD_NUMBER: _ClassVar[int]
     MIN_FIELD_NUMBER: _ClassVar[int]
     MAX_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +120,7 @@ class PoolStatus(_message.Message):
     GROWN_FIELD_NUMBER: _ClassVar[int]
     SHRUNK_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    LAST_LOSS_FIELD_NUMBER: _ClassVar[int]
     wanted: int
     min: int
     max: int
@@ -120,7 +130,8 @@ class PoolStatus(_message.Message):
     grown: int
     shrunk: int
     reason: str
-    def __init__(self, wanted: _Optional[int] = ..., min: _Optional[int] = ..., max: _Optional[int] = ..., standby: _Optional[int] = ..., without_node: _Optional[int] = ..., lost: _Optional[int] = ..., grown: _Optional[int] = ..., shrunk: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+    last_loss: str
+    def __init__(self, wanted: _Optional[int] = ..., min: _Optional[int] = ..., max: _Optional[int] = ..., standby: _Optional[int] = ..., without_node: _Optional[int] = ..., lost: _Optional[int] = ..., grown: _Optional[int] = ..., shrunk: _Optional[int] = ..., reason: _Optional[str] = ..., last_loss: _Optional[str] = ...) -> None: ...
 
 class Decision(_message.Message):
     __slots__ = ("time_s", "role", "before", "after", "reason")
@@ -137,7 +148,7 @@ class Decision(_message.Message):
     def __init__(self, time_s: _Optional[float] = ..., role: _Optional[str] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -170,6 +181,7 @@ class WorkerStatus(_message.Message):
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_VERSION_FIELD_NUMBER: _ClassVar[int]
     BUSY_S_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -188,7 +200,8 @@ class WorkerStatus(_message.Message):
     suspect: str
     placement_version: int
     busy_s: float
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ...) -> None: ...
+    activity: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("budget_bytes", "resident_bytes", "hits", "misses", "read_bytes", "stall_s", "prefetches", "prefetch_hits")

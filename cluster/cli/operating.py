@@ -92,10 +92,12 @@ def scale(
     """Resize either pool while it serves."""
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         client.scale(attention=attention, experts=experts)
-        shown = None
+        shown: list[str] = []
         while wait and (unsettled := describe_unsettled(reply := client.status())):
-            if unsettled != shown:
-                say(shown := unsettled)
+            lines = unsettled.splitlines()
+            if news := [line for line in lines if line not in shown]:
+                say("\n".join(news))
+            shown = lines
             time.sleep(0.2)
     say(describe_workers(reply.workers) if wait else "The controller has the order.")
 

@@ -11,9 +11,9 @@ from tests.support.processes import is_alive, moesaic
 
 
 @contextlib.contextmanager
-def detached(folder, settings):
+def detached(folder, settings, *arguments, env=None):
     """Yields its gRPC `address`, the path of its `log`, and the `serve` process as `daemon`."""
-    result = moesaic("serve", folder, "--detach", *(f"--set={setting}" for setting in settings))
+    result = moesaic("serve", folder, "--detach", *arguments, *(f"--set={setting}" for setting in settings), env=env)
     assert result.returncode == 0, result.stdout + result.stderr
     address, log, pid = re.search(r"gRPC on (\S+),.*Log: +(\S+) \(process (\d+)", result.stdout, re.DOTALL).groups()
     daemon = psutil.Process(int(pid))

@@ -11,9 +11,9 @@ import psutil
 from tests.support.clusters import wait_for
 
 
-def moesaic(*arguments, stdin=""):
+def moesaic(*arguments, stdin="", env=None):
     command = [sys.executable, "-m", "moesaic.cluster", *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, errors="surrogateescape", timeout=200)
+    return subprocess.run(command, input=stdin, capture_output=True, errors="surrogateescape", timeout=200, env=env)
 
 
 def _session(leader_pid):

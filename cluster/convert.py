@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from moesaic.cluster.calibration import calibration_passages
+from moesaic.cluster.cores import usable_cores
 from moesaic.cluster.drafts import draft_of
 from moesaic.cluster.hub import SMALL_FILES, fetch_model
 from moesaic.cluster.paths import typed_path
@@ -98,7 +98,7 @@ def _copy_small_files(source: Path, target: Path) -> None:
 def _write_experts(
     model: Model, quantization: Quantization, layers: list[int], options: Options, writer: ShardWriter
 ) -> None:
-    spec, cores = model.spec, len(os.sched_getaffinity(0))
+    spec, cores = model.spec, usable_cores()
     texts = calibration_passages(model, options.calibration, options.calibration_tokens) if options.bits == 4 else None
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as bar, torch.inference_mode():
@@ -119,6 +119,7 @@ def _write_experts(
             torch.set_num_threads(cores)
             quantize_calibrated(job, kernels, texts)
         else:
+            torch.set_num_threads(cores)
             quantize_plainly(job)
 
 

@@ -66,7 +66,9 @@ def assign(needs: Mapping[str, Need], nodes: Sequence[Node], hint: str) -> dict[
     """GPU workers first, then the largest, each on the node with the most cores to spare among those with room."""
     usable = [node for node in nodes if node.cpus]  # a node without CPUs, such as a head, is not meant for work
     if not usable:
-        raise ConfigError("no node of the Ray cluster offers any CPU")
+        raise ConfigError(
+            "no node of the Ray cluster offers any CPU: where a quota is below one core, `ray start` needs --num-cpus=1"
+        )
     free, free_gpus = {node: node.memory_bytes for node in usable}, {node: node.gpus for node in usable}
     homes: dict[str, Node] = {}
     for name, need in sorted(needs.items(), key=lambda item: (item[1].gpus, item[1].memory_bytes), reverse=True):

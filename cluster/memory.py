@@ -6,12 +6,11 @@ from pathlib import Path
 
 import psutil
 
+from moesaic.cluster.cgroups import cgroup_folders
+
 _RAY_KILLS_AT = 0.95  # of the node's memory
-# By cgroup version: the folder under the mount point, the limit, and the lines of memory.stat that cannot be dropped.
-_CGROUPS = {
-    "": ("", "memory.max", ("anon", "shmem")),
-    "memory": ("memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")),
-}
+# By cgroup version: the limit, and the lines of memory.stat that cannot be dropped.
+_CGROUPS = {1: ("memory.limit_in_bytes", ("total_rss", "total_shmem")), 2: ("memory.max", ("anon", "shmem"))}
 
 
 def usable_bytes(root: Path = Path("/")) -> int:
@@ -22,13 +21,8 @@ def usable_bytes(root: Path = Path("/")) -> int:
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
     """The limit and the use of this process's cgroup, and of each one above it."""
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers in _CGROUPS:
-            mount, limit_file, held = _CGROUPS[controllers]
-            for group in (own := Path(path.lstrip("/")), *own.parents):
-                folder = root / "sys/fs/cgroup" / mount / group
-                with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
-                    statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    yield int((folder / limit_file).read_text()), sum(int(statistics.get(name, 0)) for name in held)
+    for version, folder in cgroup_folders("memory", root):
+        limit_file, held = _CGROUPS[version]
+        with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+            statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            yield int((folder / limit_file).read_text()), sum(int(statistics.get(name, 0)) for name in held)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from moesaic.cluster.cores import usable_cores
 from moesaic.cluster.janitor import janitor
 from moesaic.protos.errors import ConfigError
 
@@ -72,6 +73,7 @@ def embedded_ray() -> Iterator[None]:
         try:
             _init(
                 address="local",
+                num_cpus=usable_cores(),
                 num_gpus=None if torch_has_cuda() else 0,
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,

@@ -20,6 +20,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from huggingface_hub.constants import HF_HUB_CACHE
 from torch import int32
 
+from moesaic.cluster.cores import usable_cores
 from moesaic.cluster.hosted import WORKERS
 from moesaic.cluster.memory import usable_bytes
 from moesaic.cluster.planning.machines import Device
@@ -53,7 +54,7 @@ class Machine(NamedTuple):
 
 
 def measure_machine(dtype: str, kernel_set: str) -> Machine:
-    cores, memory_bytes = len(os.sched_getaffinity(0)), usable_bytes()
+    cores, memory_bytes = usable_cores(), usable_bytes()
     for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker has
         importlib.import_module(module)
     process_bytes = psutil.Process().memory_info().rss

@@ -1,0 +1,23 @@
+"""Finding the cgroups whose limits apply to this process."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def cgroup_folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
+    """The cgroup version and the folder of this process's cgroup, and of each one above it.
+
+    A folder need not exist, since a container sees only part of the tree.
+    """
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            version, mount = 2, root / "sys/fs/cgroup"
+        elif controller in controllers.split(","):
+            version, mount = 1, root / "sys/fs/cgroup" / controller
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            yield version, mount / group

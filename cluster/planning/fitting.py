@@ -14,7 +14,7 @@ _SLOT_ROWS = 1 + 1 / 2 + 1 / 3 + 1 / 4  # steps' worth of rows, in the buffers o
 _WIDE_BUFFERS = 6  # float32 tensors of a step's rows that are alive at once
 # Assumed. The reserve is for the CUDA context, graphs and fragmentation.
 _NCCL_LINK_BYTES, _GPU_RESERVE_BYTES = 400 << 20, 5 << 29
-HEAD_BYTES = 450 << 20  # the router, the controller and Ray
+HEAD_BYTES = 600 << 20  # the router with its child processes, the controller and Ray
 
 
 @dataclass

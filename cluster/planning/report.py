@@ -91,6 +91,13 @@ def _notes(plan: Plan) -> list[str]:
         notes.append(
             "The experts do not fit their first tier. Real routing is skewed, so expect more hits than this assumes."
         )
+    bounds, all_gpus = setup.config.autoscale, setup.hardware.nodes * setup.hardware.gpus
+    is_bounded = setup.attention.workers == bounds.attention.max or setup.experts.workers == bounds.experts.max
+    if bounds.enabled and is_bounded and (idle_gpus := all_gpus - setup.attention.gpus - setup.experts.gpus):
+        notes.append(
+            f"{idle_gpus} of the {all_gpus} GPUs stay idle, and count in the cost: autoscale.attention.max is"
+            f" {bounds.attention.max} and autoscale.experts.max is {bounds.experts.max}."
+        )
     if (routers := math.ceil(plan.speed.tokens_per_s / _ROUTER_TOKENS_PER_S)) > setup.config.router.replicas:
         notes.append(f"That rate takes about {routers} routers: set router.replicas, and put a load balancer in front.")
     if setup.experts.workers and max(setup.attention.workers, setup.experts.workers) > _GROUP:

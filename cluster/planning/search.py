@@ -13,6 +13,7 @@ from moesaic.cluster.planning.shape import Shape
 from moesaic.cluster.planning.speed import Speed, Timing
 from moesaic.cluster.pools import size_pools
 from moesaic.protos.errors import ConfigError
+from moesaic.protos.settings import MAX_WORKERS
 
 _SHORT_STEP = 1024  # tokens; its smaller link buffers can let the experts fit HBM
 
@@ -36,7 +37,7 @@ def choose(config: Config, shape: Shape, hardware: Hardware, workload: Workload)
     steps = [config.attention.max_batch_tokens]
     if hardware.gpus and steps == ["auto"]:
         steps.append(_SHORT_STEP)
-    for (attention, experts), tokens in itertools.product(_sizes(config, hardware), steps):
+    for (attention, experts), tokens in itertools.product(_allowed_sizes(config, hardware), steps):
         sized = config.model_copy(
             update={
                 "attention": config.attention.model_copy(update={"workers": attention, "max_batch_tokens": tokens}),
@@ -52,6 +53,21 @@ def choose(config: Config, shape: Shape, hardware: Hardware, workload: Workload)
     if not plans:
         raise ConfigError(f"nothing fits {hardware.nodes} x ({hardware.name}). {refusals[0]}")
     return max(plans, key=lambda plan: plan.speed.tokens_per_s)
+
+
+def _allowed_sizes(config: Config, hardware: Hardware) -> list[tuple[int, int]]:
+    """The sizes to try, with those that the config leaves open cut down to what `serve` accepts."""
+
+    def allowed(workers: int, pool: str) -> int:
+        return min(workers, _most_workers(config, pool)) if getattr(config, pool).workers == "auto" else workers
+
+    sizes = ((allowed(first, "attention"), allowed(second, "experts")) for first, second in _sizes(config, hardware))
+    return list(dict.fromkeys(sizes))
+
+
+def _most_workers(config: Config, pool: str) -> int:
+    """The largest size that the pool, named by its section of the config, may have."""
+    return min(getattr(config.autoscale, pool).max, MAX_WORKERS) if config.autoscale.enabled else MAX_WORKERS
 
 
 def _sizes(config: Config, hardware: Hardware) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -135,3 +136,13 @@ def test_it_overwrites_nothing(large):
     shutil.copy(large / "config.json", large / "mine")
     with pytest.raises(MoesaicError, match="overwrites nothing"):
         plan(large, "--hardware", "L4", "--output", large / "mine")
+
+
+def test_it_plans_within_the_autoscalers_bounds_and_names_the_idle_gpus(large, tiny):
+    shipped = Path(__file__).parents[2] / "deploy" / "configs" / "cluster.yaml"
+    options = ["--config", shipped, "--hardware", "H100", "--gpus", 8, "--nodes", 3, "--output", large / "plan.yaml"]
+    text = CliRunner().invoke(app, ["plan", *map(str, [large, *options])], catch_exceptions=False).stdout
+    machines = [Node(name, name, 96, 1 << 40, 8) for name in "abc"]
+    workers = lay_out(load_config(large / "plan.yaml"), open_model(tiny), machines).workers
+    assert 8 <= len(workers) <= 16
+    assert f"{24 - len(workers)} of the 24 GPUs stay idle" in text

@@ -1,12 +1,13 @@
-# What the files in deploy/ray serve with. Their serve.sh adds the router's address and keys.
+# What the files in deploy/ray serve with. Their serve.sh adds the router's address and keys, unless they are set here.
 version: 1
+model: ibm-granite/granite-3.1-1b-a400m-instruct
 cpu_workers_per_node: 1  # a second would only share its cores, so a new CPU worker brings a new node
 
 autoscale:
   enabled: true
   attention:
     max: 8
-    target_qps: 5  # for each worker: `moesaic plan` estimates it for your model, and `auto` learns it
+    target_qps: auto  # for each worker: `moesaic plan` estimates it for your model, and `auto` learns it
   experts:
     max: 8
 

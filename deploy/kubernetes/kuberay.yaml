@@ -1,6 +1,7 @@
 # Moesaic on KubeRay. This manifest has not been applied to a cluster. Set the image and the model, then:
 #   kubectl create secret generic moesaic --from-file=keys.yaml --from-literal=ray-token=$(openssl rand -hex 32)
 #   kubectl apply -f deploy/kubernetes/kuberay.yaml
+# For a gated model, add --from-literal=hub-token=TOKEN to the first command.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -22,26 +23,31 @@ metadata:
 spec:
   rayVersion: 2.61.0
   enableInTreeAutoscaling: true
-  autoscalerOptions:
-    env: &token
-      - {name: RAY_AUTH_MODE, value: token}
-      - {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: moesaic, key: ray-token}}}
+  autoscalerOptions:  # no `version`: with it, KubeRay would never restart the controller's container
+    env:
+      - &auth-mode {name: RAY_AUTH_MODE, value: token}
+      - &auth-token {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: moesaic, key: ray-token}}}
   headGroupSpec:
+    headService:  # the head is ready only once workers serve, so they must find it before then
+      spec: {clusterIP: None, publishNotReadyAddresses: true}
     rayStartParams: {num-cpus: "0", object-store-memory: "200000000"}
     template:
       metadata:
         labels: {app: moesaic-router}
       spec:
-        securityContext: {fsGroup: 1000}
+        securityContext: &security {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
         shareProcessNamespace: true  # a Ray driver finds its node by looking for the raylet's process
         terminationGracePeriodSeconds: 60  # above drain_timeout_s
         containers:
           - name: ray-head  # the router runs here
             image: &image moesaic:latest
-            env: *token
+            env: &env
+              - *auth-mode
+              - *auth-token
+              - {name: HF_TOKEN, valueFrom: {secretKeyRef: {name: moesaic, key: hub-token, optional: true}}}
             resources:
               limits: {cpu: 4, memory: 8Gi}
-              requests: &disk {ephemeral-storage: 20Gi}  # raise it to the checkpoint's size
+              requests: {ephemeral-storage: 5Gi}
             lifecycle:
               preStop: {exec: {command: [sleep, "40"]}}  # Ray must outlast the drain
             volumeMounts:
@@ -51,7 +57,7 @@ spec:
           - name: moesaic  # the controller; it joins the Ray of its own pod
             image: *image
             command: [moesaic, serve, --ray-address, auto, --min-nodes, "1", --config, /config/config.yaml]
-            env: *token
+            env: *env
             ports:
               - {name: grpc, containerPort: 50051}
               - {name: http, containerPort: 8000}
@@ -75,7 +81,7 @@ spec:
               failureThreshold: 6
         volumes:
           - {name: ray, emptyDir: {}}
-          - {name: models, emptyDir: {}}  # each pod downloads its own; a shared volume saves that
+          - {name: models, emptyDir: {}}  # for the small files: the head downloads no weights
           - {name: config, configMap: {name: moesaic}}
           - {name: secrets, secret: {secretName: moesaic}}
   workerGroupSpecs:
@@ -86,17 +92,18 @@ spec:
       rayStartParams: {object-store-memory: "200000000"}
       template:
         spec:
-          securityContext: {fsGroup: 1000}
+          restartPolicy: Never  # Ray's autoscaler takes a pod for one node, and loses track of a restarted container
+          securityContext: *security
           containers:
             - name: ray-worker  # KubeRay adds its probes
               image: *image
-              env: *token
+              env: *env
               resources:
                 limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}  # one pod for a machine, so that links use NVLink
-                requests: *disk
+                requests: {ephemeral-storage: 20Gi}  # raise it to the checkpoint's size
               volumeMounts: [*models]
           volumes:
-            - {name: models, emptyDir: {}}
+            - {name: models, emptyDir: {}}  # each pod downloads its own; a shared volume saves that
 ---
 apiVersion: v1
 kind: Service

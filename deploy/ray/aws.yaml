@@ -1,5 +1,5 @@
 # Moesaic on AWS: a CPU head, and workers with 8 GPUs on NVLink. It passes Ray's validation, and has not been launched.
-# Set both ImageIds and the model, then: ray up deploy/ray/aws.yaml
+# Set both ImageIds here and the model in deploy/configs/cluster.yaml, then: ray up deploy/ray/aws.yaml
 cluster_name: moesaic
 max_workers: 2
 idle_timeout_minutes: 10
@@ -20,8 +20,8 @@ available_node_types:
     node_config:
       InstanceType: m7i.2xlarge
       ImageId: ami-REPLACE  # Ubuntu 24.04
-      BlockDeviceMappings:  # every node holds the checkpoint
-        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3, Iops: 4000, Throughput: 1000}}
+      BlockDeviceMappings:  # it downloads no weights
+        - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu:
     min_workers: 1
     max_workers: 2
@@ -29,7 +29,7 @@ available_node_types:
     node_config:
       InstanceType: p5.48xlarge
       ImageId: ami-REPLACE  # a Deep Learning Base GPU AMI on Ubuntu 24.04, which has the driver and Fabric Manager
-      BlockDeviceMappings:
+      BlockDeviceMappings:  # this holds the checkpoint if the instance type has no NVMe disks of its own
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3, Iops: 4000, Throughput: 1000}}
 
 file_mounts:  # relative to where you run `ray up`: the root of the checkout
@@ -45,12 +45,11 @@ rsync_exclude: ["**/__pycache__"]
 cluster_synced_files: [~/.moesaic/versions.txt]
 
 setup_commands:
-  - >-
-    sudo apt-get -o DPkg::Lock::Timeout=600 update &&
-    sudo apt-get -o DPkg::Lock::Timeout=600 install --yes g++ python3-dev python3-venv
+  - bash ~/.moesaic/source/deploy/ray/apt.sh g++ mdadm python3-dev python3-venv
 head_setup_commands:
   - bash ~/.moesaic/source/deploy/ray/install.sh boto3
 worker_setup_commands:
+  - bash ~/.moesaic/source/deploy/ray/nvme.sh /dev/disk/by-id/nvme-Amazon_EC2_NVMe_Instance_Storage_*
   - bash ~/.moesaic/source/deploy/ray/install.sh
 
 head_start_ray_commands:
@@ -58,9 +57,7 @@ head_start_ray_commands:
   - >-
     ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --num-cpus=0
     --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
-  - >-
-    bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
-    --set autoscale.attention.target_qps=auto
+  - bash ~/.moesaic/source/deploy/ray/serve.sh --min-nodes 1
 
 # NVLink needs no setting. AWS has EFA in place of RoCE, so leave exchange.roce alone: between nodes, NCCL uses TCP
 # unless you add EFA interfaces to node_config and the image has the aws-ofi-nccl plug-in.

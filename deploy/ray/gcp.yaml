@@ -1,5 +1,6 @@
 # Moesaic on GCP: a CPU head, and workers with 8 GPUs on NVLink. It passes Ray's validation, and has not been launched.
-# Set the project and the model, check the images' families, then: ray up deploy/ray/gcp.yaml
+# Set the project here and the model in deploy/configs/cluster.yaml, check the images' families, then:
+#   ray up deploy/ray/gcp.yaml
 cluster_name: moesaic
 max_workers: 2
 idle_timeout_minutes: 10
@@ -23,11 +24,12 @@ available_node_types:
         - nicType: GVNIC  # A3 machines take no other
           subnetwork: regions/us-central1/subnetworks/default
           accessConfigs: [{name: External NAT, type: ONE_TO_ONE_NAT}]
-      disks:  # every node holds the checkpoint
+      disks:  # it downloads no weights
         - boot: true
           autoDelete: true
           initializeParams:
-            diskSizeGb: 1000
+            diskType: zones/us-central1-a/diskTypes/pd-balanced  # the default is a hard disk
+            diskSizeGb: 200
             sourceImage: projects/ubuntu-os-cloud/global/images/family/ubuntu-2404-lts-amd64
   gpu:
     min_workers: 1
@@ -37,7 +39,7 @@ available_node_types:
       machineType: a3-highgpu-8g
       scheduling: {onHostMaintenance: TERMINATE}
       networkInterfaces: *network
-      disks:
+      disks:  # this holds the checkpoint if the machine type has no local SSDs
         - boot: true
           autoDelete: true
           initializeParams:
@@ -58,24 +60,21 @@ rsync_exclude: ["**/__pycache__"]
 cluster_synced_files: [~/.moesaic/versions.txt]
 
 setup_commands:
-  - >-
-    sudo apt-get -o DPkg::Lock::Timeout=600 update &&
-    sudo apt-get -o DPkg::Lock::Timeout=600 install --yes g++ python3-dev python3-venv
+  - bash ~/.moesaic/source/deploy/ray/apt.sh g++ mdadm python3-dev python3-venv
 head_setup_commands:
   - bash ~/.moesaic/source/deploy/ray/install.sh google-api-python-client cryptography
 worker_setup_commands:
+  - bash ~/.moesaic/source/deploy/ray/nvme.sh /dev/disk/by-id/google-local-nvme-ssd-*
   - bash ~/.moesaic/source/deploy/ray/install.sh
 
 # NVLink needs no setting. For RoCE between nodes, take a3-ultragpu-8g, give it networkInterfaces on an RDMA network,
-# and add this to the last command: --set 'exchange.roce={cards: mlx5, traffic_class: 52}'
+# and add this to the config: exchange: {roce: {cards: mlx5, traffic_class: 52}}
 head_start_ray_commands:
   - ray stop
   - >-
     ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --num-cpus=0
     --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
-  - >-
-    bash ~/.moesaic/source/deploy/ray/serve.sh ibm-granite/granite-3.1-1b-a400m-instruct --min-nodes 1
-    --set autoscale.attention.target_qps=auto
+  - bash ~/.moesaic/source/deploy/ray/serve.sh --min-nodes 1
 
 worker_start_ray_commands:
   - ray stop

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # Installs Moesaic from ~/.moesaic/source into an environment of its own, and puts that on the PATH of `ray up`'s commands.
 # Arguments are further packages. The head records its versions in ~/.moesaic/versions.txt, which Ray copies to the
-# workers, so that a node that joins weeks later gets the same Ray and torch.
+# workers, so that a node that joins weeks later gets the same Ray and torch. A first install takes constraints.txt's.
 set -euo pipefail
 state=~/.moesaic
 chmod 700 $state
-touch $state/versions.txt
+[[ -s $state/versions.txt ]] || cp $state/source/deploy/ray/constraints.txt $state/versions.txt
 
 python3 -c 'import sys; sys.version_info >= (3, 11) or sys.exit("error: Moesaic needs Python 3.11 or later")'
 [[ -x $state/venv/bin/pip ]] || python3 -m venv $state/venv
@@ -15,6 +15,7 @@ $state/venv/bin/pip list --format=freeze --exclude moesaic --exclude pip >$state
 cat >$state/env <<'END'
 export PATH=~/.moesaic/venv/bin:$PATH
 export RAY_worker_niceness=0  # Ray's default is 15
+export RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor  # or Ray refuses a node with 3.12.4 beside a head with 3.12.3
 if [ -r ~/.moesaic/admin.key ]; then export MOESAIC_API_KEY=$(cat ~/.moesaic/admin.key); fi
 END
 grep -qs '\.moesaic/env' ~/.bashrc || printf '\n. ~/.moesaic/env\n' >>~/.bashrc

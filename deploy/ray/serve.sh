@@ -15,6 +15,26 @@ tenants:
 END
     )
 fi
-moesaic serve --ray-address auto --detach --config $state/source/deploy/configs/cluster.yaml \
-    --set router.host=0.0.0.0 --set router.keys_file=$state/keys.yaml "$@"
-echo "The keys are in $state/client.key and $state/admin.key on the head."
+
+config=$state/source/deploy/configs/cluster.yaml
+previous=
+for argument in "$@"; do
+    if [[ $previous == --config ]]; then config=$argument; fi
+    if [[ $argument == --config=* ]]; then config=${argument#--config=}; fi
+    previous=$argument
+done
+
+# --set wins over a config, so it is used only for what the config leaves out. `serve` reports a config's errors.
+given=$(
+    python3 -P - "$config" 2>/dev/null <<'END' || true
+import pathlib, sys
+from moesaic.cluster.config_loader import load_config
+print(*load_config(pathlib.Path(sys.argv[1])).router.model_fields_set)
+END
+)
+defaults=()
+[[ " $given " == *" host "* ]] || defaults+=(--set router.host=0.0.0.0)
+[[ " $given " == *" keys_file "* ]] || defaults+=(--set "router.keys_file=$state/keys.yaml")
+
+moesaic serve --ray-address auto --detach --config "$config" "${defaults[@]}" "$@"
+echo "The keys in $state/keys.yaml are also in $state/client.key and $state/admin.key on the head."

@@ -1,10 +1,12 @@
 import re
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
 
 from moesaic.cluster.config import Config
 from moesaic.cluster.config_loader import load_config
@@ -56,6 +58,51 @@ def test_the_manifest_agrees_with_its_config_and_the_image(tmp_path):
     dockerfile = (DEPLOY / "kubernetes" / "Dockerfile").read_text()
     assert f"=={cluster['spec']['rayVersion']}'" in dockerfile
     assert all((ROOT / name).exists() for line in re.findall(r"COPY (.*) \S+", dockerfile) for name in line.split())
+
+
+@pytest.fixture
+def ray_cluster():
+    _, cluster, _ = yaml.safe_load_all((DEPLOY / "kubernetes" / "kuberay.yaml").read_text())
+    return cluster["spec"]
+
+
+def test_the_image_looks_for_the_driver_where_gke_mounts_it():
+    dockerfile = (DEPLOY / "kubernetes" / "Dockerfile").read_text()
+    assert re.search(r"^ENV .*LD_LIBRARY_PATH=/usr/local/nvidia/lib64\b", dockerfile, re.MULTILINE)
+
+
+def test_a_worker_pod_is_never_restarted_and_the_controller_is(ray_cluster):
+    assert {group["template"]["spec"].get("restartPolicy") for group in ray_cluster["workerGroupSpecs"]} == {"Never"}
+    assert ray_cluster["headGroupSpec"]["template"]["spec"].get("restartPolicy", "Always") == "Always"
+    assert "version" not in ray_cluster["autoscalerOptions"]  # KubeRay would give the head Never too
+
+
+def test_workers_find_a_head_that_is_not_ready_until_they_serve(ray_cluster):
+    service = ray_cluster["headGroupSpec"].get("headService", {})
+    assert service.get("spec") == {"clusterIP": "None", "publishNotReadyAddresses": True}
+
+
+def test_every_container_that_downloads_takes_a_hub_token_if_there_is_one(ray_cluster):
+    groups = [ray_cluster["headGroupSpec"], *ray_cluster["workerGroupSpecs"]]
+    for container in (own for group in groups for own in group["template"]["spec"]["containers"]):
+        variables = {own["name"]: own for own in container["env"]}
+        assert variables.keys() >= {"HF_TOKEN", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN"}
+        assert variables["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"]
+
+
+def test_no_machine_on_gcp_gets_the_default_hard_disk():
+    types = yaml.safe_load((DEPLOY / "ray" / "gcp.yaml").read_text())["available_node_types"]
+    for disk in (own for node in types.values() for own in node["node_config"]["disks"]):
+        assert disk["initializeParams"].get("diskType", "pd-standard").endswith("/pd-balanced")
+
+
+@pytest.mark.parametrize(
+    ("name", "tested", "untested"), [("ray", ["2.61.0"], "2.62.0"), ("torch", ["2.11.0", "2.13.0+cpu"], "2.14.0")]
+)
+def test_the_package_takes_only_tested_releases_of_libraries_whose_private_parts_it_uses(name, tested, untested):
+    requirements = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    [allowed] = [own.specifier for own in requirements if own.name == name]
+    assert list(allowed.filter([*tested, untested])) == tested
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="it needs promtool")

@@ -28,7 +28,11 @@ def cluster(tiny, tmp_path_factory):
     with make_machines(3, folder) as machines:
         shutil.copytree(tiny, folder / "shared" / "model")
         changes = {f"192.0.2.{10 + index}": machine.address for index, machine in enumerate(machines)}
-        changes |= {"~/.ssh/id_ed25519": str(folder / "shared" / "key"), DEFAULT_MODEL: str(SHARED / "model")}
+        changes |= {"~/.ssh/id_ed25519": str(folder / "shared" / "key")}
+        changes |= {"--min-nodes 2": f"--min-nodes 2 --config {SHARED}/config.yaml"}
+        config = (ROOT / "deploy" / "configs" / "cluster.yaml").read_text()
+        config = config.replace(DEFAULT_MODEL, str(SHARED / "model")).replace("target_qps: auto", "target_qps: 5")
+        (folder / "shared" / "config.yaml").write_text(config)
         text = (ROOT / "deploy" / "ray" / "local.yaml").read_text()
         for old, new in changes.items():
             assert old in text

@@ -15,10 +15,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from moesaic.cluster.batch_files import Line, Results, read_lines
-from moesaic.cluster.terminal import say
+from moesaic.cluster.terminal import say, warn
 from moesaic.protos.errors import ConfigError, MoesaicError, UnavailableError
 
 _ATTEMPTS = 5  # at a cluster that does not answer
+_PASSING = (408, 503)  # statuses that are no fault of the line
 _RETRY_S = 1.0
 _ANSWER_TIMEOUT_S = 3600
 
@@ -44,9 +45,9 @@ class Sender:
                 time.sleep(int(headers.get("retry-after-ms", 1000)) / 1000)
             elif status == 500 and (failures := failures + 1) < _ATTEMPTS:
                 time.sleep(_RETRY_S)
-            elif status not in (401, 503):
+            elif status not in (401, *_PASSING):
                 return {"status_code": status, "request_id": headers.get("x-request-id"), "body": content}
-            elif status == 503 and (failures := failures + 1) < _ATTEMPTS:
+            elif status in _PASSING and (failures := failures + 1) < _ATTEMPTS:
                 time.sleep(_RETRY_S)
             else:
                 raise UnavailableError(f"{content['error']['message']}; the same command resumes the batch")
@@ -60,8 +61,8 @@ class Sender:
             return response.status, response.headers, json.load(response)
 
 
-def run_batch(source: Path, target: Path, sender: Sender, concurrency: int) -> None:
-    """Results are written as they come, so not in the input's order."""
+def run_batch(source: Path, target: Path, sender: Sender, concurrency: int, strict: bool = False) -> None:
+    """Results are written as they come, so not in the input's order. It raises if all fail, or if `strict`, any."""
     lines = list(read_lines(source))
     if target.exists() and target.samefile(source):
         raise ConfigError("the output would overwrite the input")
@@ -78,6 +79,10 @@ def run_batch(source: Path, target: Path, sender: Sender, concurrency: int) -> N
             bar.advance(task)
     resumed = f", {earlier} of them from an earlier run" if earlier else ""
     say(f"{target} has {len(lines)} results{resumed}. {results.failed} failed.")
+    if results.failed and (strict or results.failed == len(lines)):
+        raise MoesaicError(f"{results.failed} of {len(lines)} lines failed, such as {results.first_failure}")
+    if results.failed:
+        warn(f"the same command tries the failed lines again, such as {results.first_failure}")
 
 
 def _send_all(lines: list[Line], sender: Sender, concurrency: int) -> queue.SimpleQueue[Any]:

@@ -1,13 +1,18 @@
 """A batch's input and output files, in OpenAI's format, and which input lines the output still lacks."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
+import os
+import shutil
+import stat
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from moesaic.cluster.text_files import is_damaged, read_text
 from moesaic.protos.errors import ConfigError
@@ -72,24 +77,26 @@ def _check(entry: dict[str, Any], custom_id: str | None) -> str | None:
 
 
 class Results:
-    """The output file. Each result is one append, so an interruption can only tear the last line."""
+    """The output file. Each result is one append, so an interruption can only tear the last line.
+
+    Opening it keeps the earlier successes and removes the rest, so that each line ends with one result.
+    """
 
     def __init__(self, path: Path, wanted_ids: set[str]) -> None:
         self.done: set[str] = set()
         self.failed = 0
+        self.first_failure: str | None = None
         self._path = path
-        try:
-            self._file = path.open("a+b")
-        except OSError as error:
-            raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._resume(wanted_ids)
-        except BaseException as error:
-            self._file.close()
-            if isinstance(error, BlockingIOError):
+        with contextlib.ExitStack() as files:
+            self._files = files
+            try:
+                self._file = self._hold(path)
+                self._resume(wanted_ids)
+            except BlockingIOError:
                 raise ConfigError(f"another batch is writing to {path}") from None
-            raise
+            except OSError as error:
+                raise ConfigError(f"cannot write to {path}: {error.strerror or 'it is not a file'}") from None
+            self._files = files.pop_all()
 
     def add(self, line: Line, response: dict[str, Any] | None) -> None:
         """`response` is None for a line that could not be sent."""
@@ -100,34 +107,62 @@ class Results:
             self._file.flush()
         except OSError as failure:
             raise ConfigError(f"cannot write to {self._path}: {failure.strerror}") from None
-        self._count(result)
+        self.done.add(line.id)
+        if not _succeeded(result):
+            self.failed += 1
+            self.first_failure = self.first_failure or line.error or f"'{line.custom_id}': {_refusal(response or {})}"
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # on a full disk, `add` has already said so
+            self._files.close()
+
+    def _hold(self, path: Path) -> BinaryIO:
+        """Open and lock a file until the run ends."""
+        file = self._files.enter_context(path.open("a+b"))
+        if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+            raise ConfigError(f"cannot write to {path}: it is not a file")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return file
 
     def _resume(self, wanted_ids: set[str]) -> None:
         self._file.seek(0)
-        whole_bytes = 0
+        kept: list[bool] = []
         for raw in self._file:
-            if not raw.endswith(b"\n") and _LINE_START.startswith(raw[: len(_LINE_START)]):
-                break
-            whole_bytes += len(raw)
-            if not raw.strip():
+            is_torn = not raw.endswith(b"\n") and _LINE_START.startswith(raw[: len(_LINE_START)])
+            if is_torn or not raw.strip():
+                kept.append(False)
                 continue
             result, _ = _parse(raw.decode(errors="replace"))
-            # The error of a line that has since been mended may stay.
             if not raw.startswith(_LINE_START) or not result or (result["id"] not in wanted_ids and _succeeded(result)):
                 raise ConfigError(f"{self._path} holds something other than this input's results: name another file")
-            if result["id"] in wanted_ids:
-                self._count(result)
-        self._file.truncate(whole_bytes)
+            kept.append(_succeeded(result) and result["id"] not in self.done)
+            if kept[-1]:
+                self.done.add(result["id"])
+        if not all(kept):
+            self._rewrite(kept)
 
-    def _count(self, result: dict[str, Any]) -> None:
-        self.done.add(result["id"])
-        self.failed += not _succeeded(result)
+    def _rewrite(self, kept: list[bool]) -> None:
+        """Through a copy, which takes the file's place only when it is whole and on the disk."""
+        target = self._path.resolve()
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
+            copy = self._hold(draft := Path(folder, target.name))
+            self._file.seek(0)
+            copy.writelines(raw for raw, is_kept in zip(self._file, kept, strict=True) if is_kept)
+            copy.flush()
+            os.fsync(copy.fileno())
+            shutil.copymode(target, draft)
+            draft.replace(target)
+        self._file = copy
+
+
+def _refusal(response: dict[str, Any]) -> str:
+    match response["body"]:
+        case {"error": {"message": str(message)}}:
+            return message
+    return f"status {response['status_code']}"
 
 
 def _succeeded(result: dict[str, Any]) -> bool:

@@ -88,13 +88,16 @@ def batch(
     tls: Tls = False,
     tls_ca: TlsCa = None,
     concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Requests in flight.")] = 128,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 if any line fails, not only if all do.")
+    ] = False,
 ) -> None:
     """Answer a file of requests."""
     from moesaic.cluster.batch import Sender, run_batch
 
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         url = f"{'https' if tls or tls_ca else 'http'}://{address.rpartition(':')[0]}:{client.describe().http_port}"
-    run_batch(source, target, Sender(url, api_key, tls_ca), concurrency)
+    run_batch(source, target, Sender(url, api_key, tls_ca), concurrency, strict)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:

@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 
@@ -6,6 +8,7 @@ import pytest
 
 from moesaic.cluster import batch
 from moesaic.cluster.batch import Sender, run_batch
+from moesaic.cluster.batch_files import Results
 from moesaic.protos.errors import ConfigError, UnavailableError
 from tests.support.clusters import wait_for
 from tests.support.processes import moesaic
@@ -61,7 +64,7 @@ def test_each_bad_line_gets_an_error_line_once(run):
     text = line("good") + "{oops\n{oops\n7\n" + line("good") + line(None) + line("hot", temperature=-1)
     content = (text + line("url").replace("chat/completions", "embeddings")).encode() + b'{"custom_id": "caf\xe9"}'
     entries = run(content)
-    assert run(content) == entries
+    assert sorted(entry["id"] for entry in run(content)) == sorted(entry["id"] for entry in entries)
     messages = sorted(entry["error"]["message"] for entry in entries if entry["error"])
     causes = [
         "2: it is not valid",
@@ -74,6 +77,36 @@ def test_each_bad_line_gets_an_error_line_once(run):
     ]
     assert [message[5 : 5 + len(cause)] for message, cause in zip(messages, causes, strict=True)] == causes
     assert {e["custom_id"]: e["response"]["status_code"] for e in entries if e["response"]} == {"good": 200, "hot": 400}
+
+
+def test_the_exit_status_tells_whether_all_lines_failed_or_with_strict_any(cluster, tmp_path):
+    source = tmp_path / "in.jsonl"
+    arguments = "batch", source, tmp_path / "out.jsonl", "--address", cluster.address
+    source.write_text(line("1", model="other") + line("2", model="other"))
+    result = moesaic(*arguments)
+    assert result.returncode == 1
+    assert re.match(r"error: 2 of 2 lines failed, such as '\d': .* not 'other'", result.stderr.splitlines()[-1])
+    source.write_text(line("1") + line("2", model="other"))
+    assert [moesaic(*arguments, *flags).returncode for flags in ([], ["--strict"])] == [0, 1]
+
+
+def test_a_rerun_on_corrected_lines_leaves_one_result_for_each(run, tmp_path):
+    (tmp_path / "out.jsonl").symlink_to(real := tmp_path / "real.jsonl")
+    first = run(line("good") + line("hot", temperature=-1) + "{oops\n" + line("hot"))
+    real.chmod(0o640)
+    # The last line is unchanged, and had failed only because another had its custom_id.
+    second = run(line("good") + line("cold", temperature=0) + line("mended") + line("hot"))
+    assert sorted(str(entry["custom_id"]) for entry in second) == ["cold", "good", "hot", "mended"]
+    assert {entry["response"]["status_code"] for entry in second} == {200}
+    assert second[0] in first
+    assert (results(real), real.stat().st_mode & 0o777) == (second, 0o640)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_file_stays_locked_after_its_failures_are_removed(run, tmp_path):
+    [good] = [entry["id"] for entry in run(line("good") + "{oops\n") if entry["response"]]
+    with Results(tmp_path / "out.jsonl", {good}), pytest.raises(ConfigError, match="another batch"):
+        Results(tmp_path / "out.jsonl", {good})
 
 
 def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cluster, tmp_path):
@@ -114,10 +147,12 @@ def test_a_cluster_that_fails_leaves_its_lines_for_the_next_run(run, cluster, mo
 def test_no_other_file_is_harmed(run, tmp_path):
     run(line("1"))
     (tmp_path / "notes.txt").write_text("my notes")
+    os.mkfifo(tmp_path / "pipe")
     for target, cause in [
         ("out.jsonl", "something other"),
         ("notes.txt", "something other"),
         ("in.jsonl", "overwrite"),
+        ("pipe", "not a file"),
     ]:
         with pytest.raises(ConfigError, match=cause):
             run(line("2"), target)

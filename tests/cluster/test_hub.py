@@ -1,74 +1,23 @@
 """Downloads, with the real hub client against a stand-in for the hub on loopback."""
 
-import hashlib
-import http.server
 import json
 import os
 import shutil
-import subprocess
-import sys
-import threading
 
 import pytest
 from safetensors.numpy import load_file
 
 from moesaic.cluster.hub import fetch_model
-from moesaic.protos.errors import CheckpointError
+from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.models.checkpoint import INDEX
 from tests.support.checkpoints import edit_json
-from tests.support.clusters import LOOPBACK
-
-COMMIT = "c" * 40
-
-
-class Hub(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        self.server.paths.append(self.path)
-        files = {path.name: path.read_bytes() for path in self.server.folder.iterdir()}
-        if "/tree/" in self.path:
-            body = json.dumps(
-                [
-                    {"type": "file", "path": n, "size": len(c), "oid": hashlib.sha1(c).hexdigest()}
-                    for n, c in files.items()
-                ]
-            ).encode()
-        elif self.path.startswith("/api/"):
-            body = json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}).encode()
-        else:
-            body = files[self.path.rpartition("/")[2]]
-        self.send_response(200 if "org/tiny" in self.path else 404)
-        for name, value in {
-            "Content-Length": len(body),
-            "ETag": hashlib.sha1(body).hexdigest(),
-            "X-Repo-Commit": COMMIT,
-        }.items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
-
-    def log_message(self, *arguments):
-        pass
+from tests.support.hubs import COMMIT, Hub
 
 
 @pytest.fixture
 def hub(tiny, tmp_path):
-    with http.server.ThreadingHTTPServer((LOOPBACK, 0), Hub) as server:
-        server.folder, server.paths = shutil.copytree(tiny, tmp_path / "repo"), []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        env |= {"HF_ENDPOINT": f"http://{LOOPBACK}:{server.server_port}", "HF_HOME": str(tmp_path / "cache")}
-
-        def fetch(name="org/tiny", call="fetch_model({!r}).folder"):
-            server.paths.clear()
-            code = f"from moesaic.cluster.hub import *; print({call.format(name)})"
-            return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-
-        server.fetch = fetch
+    with Hub(tiny, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 def test_a_model_is_downloaded_once_and_mended_if_its_weights_go(hub):
@@ -127,3 +76,8 @@ def test_a_wrong_path_is_not_taken_for_an_id(tiny):
             fetch_model(name)
     with pytest.raises(CheckpointError, match="is a file"):
         fetch_model(str(tiny / "config.json"))
+
+
+def test_a_folder_has_no_revisions(tiny):
+    with pytest.raises(ConfigError, match=r"revision is 'v1', but .* is a folder"):
+        fetch_model(str(tiny), "v1")

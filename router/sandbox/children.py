@@ -1,0 +1,138 @@
+"""The router's ends of the sockets to the root, a template and its children."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from typing import Any, Self
+
+import psutil
+
+from moesaic.router.sandbox.processes import LENGTH, Outcome, Task
+
+# What the root imports for all templates.
+_MODULES = ["moesaic.router.preparer", "moesaic.router.http.bodies", "transformers.tokenization_utils_tokenizers"]
+_ENVIRONMENT = {  # a process with threads cannot be forked safely
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "RUST_BACKTRACE": "0",
+}
+_SHORTEST_WAIT_S = 0.02
+
+
+class _Root:
+    """Shared by all routers of this process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def control(self) -> socket.socket:
+        """Starts the root if it does not run, without waiting for it."""
+        with self._lock:
+            if not self._running or self._running[0].poll() is not None:
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    self._running = self._start(theirs.fileno()), ours
+            return self._running[1]
+
+    def _start(self, descriptor: int) -> "subprocess.Popen[bytes]":
+        program = f"from moesaic.router.sandbox.processes import run_root; run_root({descriptor}, {_MODULES})"
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", program],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            env=os.environ | _ENVIRONMENT,
+            pass_fds=[descriptor],
+            start_new_session=True,  # Ctrl-C is for the router, which still has requests to finish
+        )
+
+
+ROOT = _Root()
+
+
+class Link:
+    """A socket to a forked process. Its methods raise ConnectionError once that process is gone."""
+
+    def __init__(self, parent: socket.socket) -> None:
+        """Asks the process behind `parent` to fork."""
+        self.socket, theirs = socket.socketpair()
+        self.socket.setblocking(False)
+        with theirs:
+            socket.send_fds(parent, [b"."], [theirs.fileno()])
+
+    async def send(self, message: bytes) -> None:
+        await asyncio.get_running_loop().sock_sendall(self.socket, LENGTH.pack(len(message)) + message)
+
+    async def receive(self) -> Any:
+        [length] = LENGTH.unpack(await self._read(LENGTH.size))
+        return pickle.loads(await self._read(length))
+
+    def is_open(self) -> bool:
+        try:
+            return bool(self.socket.recv(1, socket.MSG_PEEK))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
+    async def _read(self, length: int) -> memoryview:
+        whole = rest = memoryview(bytearray(length))
+        while rest:
+            try:
+                count = self.socket.recv_into(rest)
+            except BlockingIOError:
+                count = await asyncio.get_running_loop().sock_recv_into(self.socket, rest)
+            if not count:
+                raise ConnectionResetError("the process has ended")
+            rest = rest[count:]
+        return whole
+
+
+class Child:
+    def __init__(self, template: Link, link: Link, process: psutil.Process) -> None:
+        self.template = template
+        self.link = link
+        self._process = process
+        self._cpu_s = 0.0  # when its last task ended
+
+    @classmethod
+    async def fork(cls, template: Link) -> Self:
+        link = Link(template.socket)
+        try:
+            return cls(template, link, psutil.Process(await link.receive()))
+        except psutil.NoSuchProcess:
+            raise ConnectionResetError("the process has ended") from None
+
+    async def run(self, task: Task, cpu_limit_s: float) -> Outcome:
+        """Raises TimeoutError past the limit. It counts processor time, so a busy machine refuses nothing more."""
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._watch_later(deadline, cpu_limit_s, cpu_limit_s)
+                await self.link.send(pickle.dumps(task))
+                outcome: Outcome = await self.link.receive()
+        finally:
+            self._timer.cancel()
+        self._cpu_s = outcome.cpu_s
+        return outcome
+
+    def kill(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._process.kill()
+        self.link.socket.close()
+
+    def _watch_later(self, deadline: asyncio.Timeout, cpu_limit_s: float, wait_s: float) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(max(wait_s, _SHORTEST_WAIT_S), self._watch, deadline, cpu_limit_s)
+
+    def _watch(self, deadline: asyncio.Timeout, cpu_limit_s: float) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):  # which the socket will tell
+            times = self._process.cpu_times()
+            if (left_s := cpu_limit_s - (times.user + times.system - self._cpu_s)) > 0:
+                self._watch_later(deadline, cpu_limit_s, left_s)
+            else:
+                deadline.reschedule(0)

@@ -1,0 +1,122 @@
+"""What runs in the root, the templates and the children."""
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import pickle
+import resource
+import signal
+import socket
+import struct
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from moesaic.protos.errors import MoesaicError
+
+LENGTH = struct.Struct("<Q")  # comes before each pickled message
+_STACK_BYTES = 8 << 20  # far less than a worker has, so a grammar that fits here fits there
+_RETIRING_GROWTH_BYTES = 48 << 20
+
+
+@dataclass(frozen=True)
+class Task:
+    function: Callable[..., Any]  # takes the template's state, and then the arguments
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any = None
+    error: Exception | None = None
+    cpu_s: float = 0.0  # that the child has used since its start
+    is_last: bool = False  # the child holds much memory, and should be replaced
+
+
+def run_root(descriptor: int, modules: list[str]) -> None:
+    sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it
+    for module in modules:
+        importlib.import_module(module)
+    _fork_for_each_socket(socket.socket(fileno=descriptor), _run_template)
+
+
+def _fork_for_each_socket(control: socket.socket, run: Callable[[socket.socket], None]) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that nobody has to wait for the children
+    gc.freeze()  # a collection in a child would copy every page that holds an object
+    with contextlib.suppress(ConnectionError):
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            if not os.fork():
+                control.close()
+                try:
+                    run(socket.socket(fileno=descriptors[0]))
+                except (EOFError, ConnectionError):
+                    pass
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(0)
+            os.close(descriptors[0])
+
+
+def _run_template(control: socket.socket) -> None:
+    build_state, memory_bytes, most_cpu_s = _receive(control)
+    state = build_state()
+    del build_state
+    _send(control, None)
+    _fork_for_each_socket(control, functools.partial(_run_child, state, memory_bytes, most_cpu_s))
+
+
+def _run_child(state: object, memory_bytes: int, most_cpu_s: float, link: socket.socket) -> None:
+    process = psutil.Process()
+    start = process.memory_info()
+    _lower_limit(resource.RLIMIT_DATA, start.data + memory_bytes)
+    _lower_limit(resource.RLIMIT_STACK, _STACK_BYTES)
+    _lower_limit(resource.RLIMIT_CORE, 0)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a client must not be able to fill the log
+    _send(link, process.pid)
+    while True:
+        task = _receive(link)
+        signal.setitimer(signal.ITIMER_PROF, 2 * most_cpu_s)  # ends this process if the router is no longer there to
+        value, error = _attempt(task, state)
+        has_grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > start.rss + _RETIRING_GROWTH_BYTES
+        _send(link, Outcome(value, error, time.process_time(), has_grown))
+        del task, value, error
+
+
+def _attempt(task: Task, state: object) -> tuple[Any, Exception | None]:
+    try:
+        return task.function(state, *task.arguments), None
+    except MoesaicError as error:
+        return None, error
+    except (MemoryError, RecursionError):
+        return None, MemoryError()
+    except Exception:
+        return None, RuntimeError(traceback.format_exc())
+
+
+def _lower_limit(kind: int, limit: int) -> None:
+    _, hard = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
+
+
+def _send(link: socket.socket, value: object) -> None:
+    message = pickle.dumps(value)
+    link.sendall(LENGTH.pack(len(message)) + message)
+
+
+def _receive(link: socket.socket) -> Any:
+    [length] = LENGTH.unpack(_read(link, LENGTH.size))
+    return pickle.loads(_read(link, length))
+
+
+def _read(link: socket.socket, length: int) -> bytes:
+    if len(received := link.recv(length, socket.MSG_WAITALL)) < length:
+        raise EOFError
+    return received

@@ -72,6 +72,7 @@ class RouterConfig(Section):
     grpc_port: Port = 50051
     http_port: Port = 8000
     max_requests: Count = 2048
+    max_prompt_tokens: Count = 1 << 23
     model_name: Annotated[str, read_with(any_name, auto=True)] = "auto"
     ageing_s: Seconds = 10.0
     keys_file: File = None

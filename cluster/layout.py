@@ -157,6 +157,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             vocab_size=spec.vocab_size,
             max_model_len=max_model_len,
             max_requests=config.router.max_requests,
+            max_prompt_tokens=config.router.max_prompt_tokens,
             peer_timeout_s=config.peer_timeout_s,
             secret=common.secret,
             ageing_s=config.router.ageing_s,

@@ -93,6 +93,7 @@ class RouterSettings:
     recovery_timeout_s: float = 300.0  # how long a request waits for a worker
     fallback: FallbackSettings | None = None
     allowed_origins: tuple[str, ...] = ()  # of the web pages that may call it
+    max_prompt_tokens: int = 1 << 23  # of all requests that run or wait
     keep_alive_s: float = 120.0  # of an idle HTTP connection
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     chat: ChatSettings = field(default_factory=ChatSettings)

@@ -25,8 +25,10 @@ class _Allowance:
 
 
 class Admission:
-    def __init__(self, max_answers: int, tenants: Sequence[Tenant]) -> None:
+    def __init__(self, max_answers: int, max_prompt_tokens: int, tenants: Sequence[Tenant]) -> None:
         self._max_answers = max_answers
+        self._max_prompt_tokens = max_prompt_tokens
+        self._prompt_tokens: Counter[str] = Counter()
         self._all_shares = sum(tenant.share for tenant in tenants) or 1.0
         self._open: Counter[str] = Counter()
         self._allowances = {
@@ -38,17 +40,28 @@ class Admission:
 
     def enter(self, tenant: Tenant, answers: int, now_s: float) -> None:
         """Raises, and counts nothing, unless the request may enter."""
+        self.check_room(tenant, answers, now_s)
+        self._open[tenant.name] += answers
+        self._spend(tenant, "requests", 1, now_s)
+
+    def check_room(self, tenant: Tenant, answers: int, now_s: float) -> None:
         limit = self._max_answers
-        own_limit = max(limit * tenant.share / self._all_shares, 1)
-        if answers > (most := int(max(own_limit, limit * _BORROWABLE))):
+        if answers > (most := int(max(self._own_part(tenant, limit), limit * _BORROWABLE))):
             raise InvalidRequestError(f"the request asks for {answers} answers, and at most {most} fit the queue", "n")
         for unit in ("requests", "tokens"):
             self.check(tenant, unit, now_s)
-        within_share = self._open[tenant.name] + answers <= own_limit
-        if self._open.total() + answers > (limit if within_share else limit * _BORROWABLE):
+        if not self._fits(tenant, answers, self._open, limit):
             raise OverloadedError(f"the queue is full (router.max_requests is {limit}): try again later")
-        self._open[tenant.name] += answers
-        self._spend(tenant, "requests", 1, now_s)
+
+    def hold_prompts(self, tenant: Tenant, tokens: int) -> None:
+        """Raises, and counts nothing, if the queue has no room for them. An empty queue takes any request."""
+        limit = self._max_prompt_tokens
+        if self._prompt_tokens.total() and not self._fits(tenant, tokens, self._prompt_tokens, limit):
+            raise OverloadedError(f"the queue is full (router.max_prompt_tokens is {limit}): try again later")
+        self._prompt_tokens[tenant.name] += tokens
+
+    def release_prompts(self, tenant: Tenant, tokens: int) -> None:
+        self._prompt_tokens[tenant.name] -= tokens
 
     def check(self, tenant: Tenant, unit: str, now_s: float) -> None:
         if wait_s := self._spend(tenant, unit, 0, now_s):
@@ -63,6 +76,13 @@ class Admission:
 
     def charge(self, tenant: Tenant, tokens: int, now_s: float) -> None:
         self._spend(tenant, "tokens", tokens, now_s)
+
+    def _own_part(self, tenant: Tenant, limit: int) -> float:
+        return max(limit * tenant.share / self._all_shares, 1)
+
+    def _fits(self, tenant: Tenant, amount: int, held: Counter[str], limit: int) -> bool:
+        within_share = held[tenant.name] + amount <= self._own_part(tenant, limit)
+        return held.total() + amount <= (limit if within_share else limit * _BORROWABLE)
 
     def _spend(self, tenant: Tenant, unit: str, amount: float, now_s: float) -> float:
         allowance = self._allowances.get((tenant.name, unit))

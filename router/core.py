@@ -4,24 +4,25 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import TypeVar
 
 from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
-from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.logs import log_event
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.tenants import Tenant
 from moesaic.protos.worker_pb2 import Job, Load
 from moesaic.router.access import ANYONE, Access, Caller
 from moesaic.router.admission import Admission
+from moesaic.router.checked import CheckedRequests, Rules
 from moesaic.router.fallback import Fallback, Forwarded, can_forward
 from moesaic.router.generation import Generation
 from moesaic.router.metrics import Metrics
 from moesaic.router.preparer import Preparer
 from moesaic.router.seating import Seating
-from moesaic.router.validation import check_requests, check_size
 
 logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 _OUTCOMES: dict[type[BaseException], str] = {
     asyncio.CancelledError: "cancelled",
@@ -44,18 +45,12 @@ class Router:
         self.is_draining = False
         self._open_requests = self._served_here = 0  # until their clients have read them
         self._fallback = Fallback(settings.fallback) if settings.fallback else None
-        self._admission = Admission(settings.max_requests, settings.tenants)
-        self._preparer: Preparer | None = None
+        self._admission = Admission(settings.max_requests, settings.max_prompt_tokens, settings.tenants)
+        self.preparer: Preparer = Preparer(settings)
 
     @property
     def ready(self) -> bool:
         return bool(self.workers.serving) and not self.is_draining
-
-    @property
-    def preparer(self) -> Preparer:
-        if not self._preparer:
-            raise UnavailableError("the cluster is still starting")
-        return self._preparer
 
     def total_load(self) -> Load:
         load = self.workers.total_load()
@@ -64,11 +59,11 @@ class Router:
 
     async def load_tokenizer(self) -> None:
         """Comes before any worker is added."""
-        self._preparer = await asyncio.to_thread(Preparer, self.settings)
+        await self.preparer.load()
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, requests: list[GenerateRequest], caller: Caller, score_each_answer: bool = False
+        self, requests: CheckedRequests, caller: Caller, score_each_answer: bool = False
     ) -> AsyncIterator[Generation | Forwarded]:
         """Start requests that differ only in their prompts, all or none. Any refusal comes before the block is
         entered, and leaving it frees them on their workers.
@@ -78,7 +73,6 @@ class Router:
         self._open_requests += 1
         try:
             tenant = self.access.tenant(caller)
-            check_requests(requests, self.settings.vocab_size)
             self.metrics.offered += 1
             async with contextlib.AsyncExitStack() as stack:
                 if not self.ready:
@@ -96,23 +90,40 @@ class Router:
 
     @contextlib.contextmanager
     def reading(self, caller: Caller) -> Iterator[None]:
-        """For a skin that must parse a request before `generate`: checks the key first, and counts a refusal."""
+        """Surrounds the reading of a request for `generate`, and counts a refusal.
+
+        A wrong key or a full queue is refused first, which spares receiving and parsing the request.
+        """
         arrived_s, tenant = time.monotonic(), ANYONE
+        self._open_requests += 1
         try:
             tenant = self.access.tenant(caller)
+            self._admission.check_room(tenant, 1, arrived_s)
             yield
         except BaseException as error:
+            if isinstance(error, OverloadedError):  # the autoscaler must see this demand too
+                self.metrics.offered += 1
             self._record(caller, tenant, _outcome(error), arrived_s, None)
             raise
+        finally:
+            self._open_requests -= 1
 
-    async def tokenize(self, request: GenerateRequest, caller: Caller, add_special_tokens: bool = True) -> list[int]:
-        with self._admitted(self.access.tenant(caller), 1):
-            check_size(request)
-            return await self.preparer.tokenize(request, add_special_tokens)
+    async def read(self, reader: Callable[[bytes, Rules], Result], content: bytes, caller: Caller) -> Result:
+        return await self.preparer.read(reader, content, self.access.tenant(caller).name)
 
-    async def detokenize(self, token_ids: list[int], caller: Caller) -> str:
-        with self._admitted(self.access.tenant(caller), 1):
-            return await self.preparer.detokenize(token_ids)
+    async def tokenize(self, request: bytes, caller: Caller, add_special_tokens: bool = True) -> list[int]:
+        tenant = self.access.tenant(caller)
+        with self._admitted(tenant, 1):
+            return await self.preparer.tokenize(request, add_special_tokens, tenant.name)
+
+    async def detokenize(self, token_ids: Sequence[int], caller: Caller) -> str:
+        tenant = self.access.tenant(caller)
+        with self._admitted(tenant, 1):
+            return await self.preparer.detokenize(token_ids, tenant.name)
+
+    async def echoes(self, requests: CheckedRequests, caller: Caller) -> list[str]:
+        """The text of each prompt of a generation that has started."""
+        return await self.preparer.echoes(requests, self.access.tenant(caller).name)
 
     async def drain(self, timeout_s: float) -> None:
         """Take no more requests, and wait for those that are open."""
@@ -126,19 +137,18 @@ class Router:
         await self.seating.close()
         if self._fallback:
             await self._fallback.close()
-        if self._preparer:
-            self._preparer.close()
+        self.preparer.close()
 
     async def _forward(
-        self, stack: contextlib.AsyncExitStack, requests: list[GenerateRequest], caller: Caller, tenant: Tenant
+        self, stack: contextlib.AsyncExitStack, requests: CheckedRequests, caller: Caller, tenant: Tenant
     ) -> Forwarded | None:
         """None if it must stay here. A drain forwards only while it waits for this cluster's own streams."""
         if not self._fallback or not can_forward(requests, caller) or (self.is_draining and not self._served_here):
             return None
         async with contextlib.AsyncExitStack() as attempt:
-            attempt.enter_context(self._admitted(tenant, requests[0].sampling.n or 1))
+            attempt.enter_context(self._admitted(tenant, requests.answers))
             try:
-                call = self._fallback.generate(requests[0], caller, self._charger(tenant))
+                call = self._fallback.generate(next(requests.parsed()), caller, self._charger(tenant))
                 forwarded = await attempt.enter_async_context(call)
             except (UnavailableError, OverloadedError):
                 if self.is_draining or not self.seating.has_hope:
@@ -151,19 +161,22 @@ class Router:
 
     @contextlib.asynccontextmanager
     async def _serve(
-        self, requests: list[GenerateRequest], caller: Caller, tenant: Tenant, arrived_s: float, score_each_answer: bool
+        self, requests: CheckedRequests, caller: Caller, tenant: Tenant, arrived_s: float, score_each_answer: bool
     ) -> AsyncIterator[Generation]:
         if self.is_draining:
             raise UnavailableError("the cluster is stopping")
         kv_tokens = self.seating.largest_cache_tokens()
         with contextlib.ExitStack() as place:
-            place.enter_context(self._admitted(tenant, len(requests) * (requests[0].sampling.n or 1)))
+            place.enter_context(self._admitted(tenant, requests.answers))
             prompts = await self.preparer.prepare(requests, tenant.name, kv_tokens)
             self._admission.check(tenant, "tokens", time.monotonic())  # again: a burst is charged only now
+            prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+            self._admission.hold_prompts(tenant, prompt_tokens)
+            place.callback(self._admission.release_prompts, tenant, prompt_tokens)
             generation = Generation(
                 self.settings.model, prompts, self.seating, self.metrics, arrived_s, self._charger(tenant), place.close
             )
-            handicap_s = requests[0].priority * self.settings.ageing_s
+            handicap_s = requests.priority * self.settings.ageing_s
             common = Job(request_id=caller.request_id, tenant=tenant.name, share=tenant.share, handicap_s=handicap_s)
             self._served_here += 1
             try:

@@ -12,6 +12,7 @@ from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.network import CLIENT_OPTIONS
 from moesaic.protos.settings import FallbackSettings
 from moesaic.router.access import FORWARDED_KEY, REQUEST_ID_KEY, Caller
+from moesaic.router.checked import CheckedRequests
 from moesaic.router.codes import from_status
 
 _ADMISSION_TIMEOUT_S = 10
@@ -22,14 +23,9 @@ _OPTIONS = (
 )
 
 
-def can_forward(requests: list[GenerateRequest], caller: Caller) -> bool:
-    """Token ids mean nothing to another model. A request is passed on only once, so that two clusters can back each
-    other up.
-    """
-    request, sampling = requests[0], requests[0].sampling
-    names_tokens = request.token_ids or sampling.logit_bias or sampling.stop_token_ids
-    scores_tokens = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
-    return len(requests) == 1 and not (names_tokens or scores_tokens or caller.is_forwarded)
+def can_forward(requests: CheckedRequests, caller: Caller) -> bool:
+    """A request is passed on only once, so that two clusters can back each other up."""
+    return requests.is_portable and not caller.is_forwarded
 
 
 class Forwarded:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from moesaic.protos import admin_pb2_grpc, inference_pb2_grpc
+from moesaic.protos import admin_pb2_grpc
 from moesaic.protos.admin_pb2 import (
     AutoscaleReply,
     AutoscaleRequest,
@@ -22,8 +22,9 @@ from moesaic.protos.admin_pb2 import (
 )
 from moesaic.protos.control import Order
 from moesaic.protos.errors import MoesaicError
-from moesaic.protos.inference_pb2 import DescribeRequest, GenerateRequest, ModelInfo, Text, Tokens
+from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
 from moesaic.router.access import FORWARDED_KEY, REQUEST_ID_KEY, Caller
+from moesaic.router.checked import read_detokenize, read_generate, read_tokenize
 from moesaic.router.codes import to_status
 from moesaic.router.core import Router
 from moesaic.router.orders import Orders
@@ -41,28 +42,41 @@ class GrpcApi:
         self._one_trace = asyncio.Lock()
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        inference_pb2_grpc.add_InferenceServicer_to_server(self, server)
+        """Messages whose size a client chooses are left as bytes, so that they can be parsed in the sandbox."""
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        inference = {
+            "Generate": streaming(self.Generate, None, GenerateReply.SerializeToString),
+            "Tokenize": unary(self.Tokenize, None, Tokens.SerializeToString),
+            "Detokenize": unary(self.Detokenize, None, Text.SerializeToString),
+            "Describe": unary(self.Describe, DescribeRequest.FromString, ModelInfo.SerializeToString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("moesaic.v1.Inference", inference)])
         admin_pb2_grpc.add_AdminServicer_to_server(self, server)
 
-    async def Generate(self, request: GenerateRequest, context: Context) -> None:
-        async with _call(context) as caller, self._router.generate([request], caller) as generation:
-            try:
-                # Only now, since gRPC retries no call whose headers have come.
-                await _announce(context, caller)
-                async for reply in generation.replies():
-                    await context.write(reply)
-            except grpc.aio.BaseError:  # the client has left, and a write noticed before the call was cancelled
-                raise asyncio.CancelledError from None
+    async def Generate(self, message: bytes, context: Context) -> None:
+        async with _call(context) as caller:
+            with self._router.reading(caller):
+                requests = await self._router.read(read_generate, message, caller)
+            async with self._router.generate(requests, caller) as generation:
+                try:
+                    # Only now, since gRPC retries no call whose headers have come.
+                    await _announce(context, caller)
+                    async for reply in generation.replies():
+                        await context.write(reply)
+                except grpc.aio.BaseError:  # the client has left, and a write noticed before the call was cancelled
+                    raise asyncio.CancelledError from None
 
-    async def Tokenize(self, request: GenerateRequest, context: Context) -> Tokens:
+    async def Tokenize(self, message: bytes, context: Context) -> Tokens:
         async with _call(context) as caller:
             await _announce(context, caller)
+            request = await self._router.read(read_tokenize, message, caller)
             return Tokens(token_ids=await self._router.tokenize(request, caller))
 
-    async def Detokenize(self, request: Tokens, context: Context) -> Text:
+    async def Detokenize(self, message: bytes, context: Context) -> Text:
         async with _call(context) as caller:
             await _announce(context, caller)
-            return Text(text=await self._router.detokenize(list(request.token_ids), caller))
+            token_ids = await self._router.read(read_detokenize, message, caller)
+            return Text(text=await self._router.detokenize(token_ids, caller))
 
     async def Describe(self, request: DescribeRequest, context: Context) -> ModelInfo:
         async with _call(context) as caller:

@@ -1,55 +1,147 @@
-"""Preparing requests away from the event loop."""
+"""Reading and preparing requests. All work whose size a client chooses goes through here, and runs in the sandbox."""
 
 import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from moesaic.protos.grammars import LARGE_VOCABULARY, build_early
+from moesaic.protos.errors import UnavailableError
+from moesaic.protos.grammars import build_early
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.router.chat.grammar import needs_grammar
+from moesaic.router.checked import CheckedRequests, Rules
+from moesaic.router.limits.schemas import check_schemas
 from moesaic.router.prompts import Prompt, PromptBuilder
-from moesaic.router.validation import check_tokens
+from moesaic.router.sandbox.pool import Lane, Sandbox
+from moesaic.router.sandbox.processes import Task
+from moesaic.router.tokenizer import Tokenizer
+from moesaic.router.validation import MAX_REQUEST_BYTES, check_count
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_LARGE_BYTES = 64 << 10
+_INLINE_BYTES = 8 << 10  # reading this much takes the event loop a few milliseconds at worst
+_QUICK_READING_BYTES = 1 << 20
+_QUICK_BYTES = 128 << 10  # of a request to prepare
+_MEMORY_BYTES = 160 << 20
+_USUAL_CONTEXT_TOKENS = 1 << 17
+_BYTES_PER_FURTHER_TOKEN = 1 << 10  # that tokenizing needs, where the context is longer than usual
 
 
 class Preparer:
+    """It can read requests from its start. All else raises UnavailableError until `load` is done."""
+
     def __init__(self, settings: RouterSettings) -> None:
-        self._builder = PromptBuilder(settings)
-        self.tokenizer = self._builder.tokenizer
         self._settings = settings
-        # Each kind of slow work takes turns on a thread of its own, so that small prompts never wait behind it.
-        self._threads = {kind: ThreadPoolExecutor(1, f"prepare {kind}") for kind in ("small", "large", "grammar")}
-        if settings.vocab_size > LARGE_VOCABULARY:
-            build_early(self.vocabulary)
+        self._rules = Rules(
+            model=settings.model,
+            vocab_size=settings.vocab_size,
+            context_tokens=settings.max_model_len,
+            max_prompts=settings.max_requests,
+            has_default_max_tokens="max_tokens" in settings.sampling.values,
+        )
+        further_tokens = max(settings.max_model_len - _USUAL_CONTEXT_TOKENS, 0)
+        self._sandbox = Sandbox(_MEMORY_BYTES + further_tokens * _BYTES_PER_FURTHER_TOKEN)
+        self._builder: PromptBuilder | None = None
+
+    async def load(self) -> None:
+        builder = await asyncio.to_thread(PromptBuilder, self._settings)
+        await self._sandbox.load(functools.partial(_with_grammars, builder))
+        self._builder = builder
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._loaded().tokenizer
 
     @property
     def vocabulary(self) -> Vocabulary:
-        return self._builder.vocabulary
+        return self._loaded().vocabulary
 
-    async def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[Prompt]:
-        return await self._off_loop(
-            sum(request.ByteSize() for request in requests),
-            lambda: self._builder.prepare(requests, tenant, kv_tokens),
-            needs_grammar(requests[0], self.tokenizer.chat),
-        )
+    async def read(self, reader: Callable[[bytes, Rules], Result], content: bytes, tenant: str) -> Result:
+        """`reader` parses and checks what a client sent. Its result must be cheap to unpickle."""
+        if len(content) <= _INLINE_BYTES:
+            return reader(content, self._rules)
+        lane = Lane.PLAIN if len(content) <= _QUICK_READING_BYTES else Lane.SLOW
+        result: Result = await self._sandbox.run(Task(_read, (reader, content, self._rules)), lane, tenant)
+        return result
 
-    async def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
-        return await self._off_loop(request.ByteSize(), lambda: self._builder.tokenize(request, add_special_tokens))
+    async def prepare(self, requests: CheckedRequests, tenant: str, kv_tokens: int) -> list[Prompt]:
+        lane = _lane(requests.size_bytes, Lane.GRAMMAR if requests.has_schemas else Lane.PLAIN)
+        return await self._run(lane, tenant, _prepare, requests, tenant, kv_tokens)
 
-    async def detokenize(self, token_ids: list[int]) -> str:
-        check_tokens("tokens", token_ids, self._settings.vocab_size)
-        return await self._off_loop(4 * len(token_ids), lambda: self.tokenizer.decode(token_ids))
+    async def tokenize(self, request: bytes, add_special_tokens: bool, tenant: str) -> list[int]:
+        return await self._run(_lane(len(request)), tenant, _tokenize, request, add_special_tokens)
+
+    async def detokenize(self, token_ids: Sequence[int], tenant: str) -> str:
+        return await self._run(_lane(4 * len(token_ids)), tenant, _detokenize, token_ids)
+
+    async def echoes(self, requests: CheckedRequests, tenant: str) -> list[str]:
+        if requests.is_portable:  # one text, which the fallback may be answering before there is a tokenizer
+            return [request.prompt for request in requests.parsed()]
+        return await self._run(_lane(requests.size_bytes), tenant, _echoes, requests)
 
     def close(self) -> None:
-        for executor in self._threads.values():
-            executor.shutdown(wait=False)
+        self._sandbox.close()
 
-    async def _off_loop(self, size_bytes: int, work: Callable[[], Result], with_grammar: bool = False) -> Result:
-        kind = "large" if size_bytes > _LARGE_BYTES else "grammar" if with_grammar else "small"
-        return await asyncio.get_running_loop().run_in_executor(self._threads[kind], work)
+    def _loaded(self) -> PromptBuilder:
+        if not self._builder:
+            raise UnavailableError("the cluster is still starting")
+        return self._builder
+
+    async def _run(
+        self,
+        lane: Lane,
+        tenant: str,
+        function: Callable[Concatenate[PromptBuilder, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
+    ) -> Result:
+        self._loaded()
+        result: Result = await self._sandbox.run(Task(functools.partial(function, **keywords), arguments), lane, tenant)
+        return result
+
+
+def _lane(size_bytes: int, quick: Lane = Lane.PLAIN) -> Lane:
+    return quick if size_bytes <= _QUICK_BYTES else Lane.SLOW
+
+
+# The functions below run in the sandbox.
+
+
+def _with_grammars(builder: PromptBuilder) -> PromptBuilder:
+    build_early(builder.vocabulary)
+    return builder
+
+
+def _read(_: object, reader: Callable[[bytes, Rules], Any], content: bytes, rules: Rules) -> Any:
+    return reader(content, rules)
+
+
+def _prepare(builder: PromptBuilder, checked: CheckedRequests, tenant: str, kv_tokens: int) -> list[Prompt]:
+    requests = list(checked.parsed())
+    check_schemas(requests[0])
+    return builder.prepare(requests, tenant, kv_tokens)
+
+
+def _tokenize(builder: PromptBuilder, serialized: bytes, add_special_tokens: bool) -> list[int]:
+    request = GenerateRequest.FromString(serialized)
+    check_schemas(request)
+    return builder.tokenize(request, add_special_tokens)
+
+
+def _detokenize(builder: PromptBuilder, token_ids: Sequence[int]) -> str:
+    _check_text_size(builder.tokenizer, token_ids)
+    return builder.tokenizer.decode(token_ids)
+
+
+def _echoes(builder: PromptBuilder, checked: CheckedRequests) -> list[str]:
+    requests = list(checked.parsed())
+    _check_text_size(builder.tokenizer, (token for request in requests for token in request.token_ids))
+    return [request.prompt or builder.tokenizer.decode(request.token_ids) for request in requests]
+
+
+def _check_text_size(tokenizer: Tokenizer, token_ids: Iterable[int]) -> None:
+    size_bytes = sum(len(tokenizer.token_label(token)) * count for token, count in Counter(token_ids).items())
+    check_count("the text of the tokens", size_bytes, "bytes", MAX_REQUEST_BYTES)

@@ -15,9 +15,9 @@ from moesaic.router.chat.grammar import build_grammar, is_call_forced, needs_gra
 from moesaic.router.chat.parser import Opening
 from moesaic.router.chat.style import AnswerStyle
 from moesaic.router.defaults import with_defaults
-from moesaic.router.limits.lengths import check_prompt_text, check_text_to_tokenize
+from moesaic.router.limits.lengths import check_prompt_text, check_text_to_tokenize, total_limit
 from moesaic.router.tokenizer import Tokenizer
-from moesaic.router.validation import check_length, check_tokens
+from moesaic.router.validation import check_count, check_length, check_tokens
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,12 @@ class PromptBuilder:
     def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[Prompt]:
         """The requests differ only in their prompts."""
         grammar = functools.cache(functools.partial(self._grammar, requests[0]))
-        return [self._prepare(request, tenant, kv_tokens, grammar) for request in requests]
+        prompts, tokens = [], 0
+        for request in requests:
+            prompts.append(self._prepare(request, tenant, kv_tokens, grammar))
+            tokens += len(prompts[-1].tokens)
+            check_count("prompt", tokens, "tokens or more in all", total_limit(self._settings.max_model_len))
+        return prompts
 
     def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
         if request.token_ids and not request.messages:

@@ -1,23 +1,37 @@
 """Joining an answer's replies."""
 
-from collections import defaultdict
+import io
 from collections.abc import Iterable
 
 from moesaic.protos.inference_pb2 import GenerateReply, ToolCall
 
 
-def join_replies(replies: Iterable[GenerateReply]) -> GenerateReply:
-    whole, texts, thoughts = GenerateReply(), [], []
-    pieces: defaultdict[int, list[ToolCall]] = defaultdict(list)
-    for reply in replies:
-        whole.MergeFrom(reply)
-        texts.append(reply.text)
-        thoughts.append(reply.reasoning)
+class ReplyJoiner:
+    def __init__(self) -> None:
+        self._whole = GenerateReply()
+        self._text = io.StringIO()
+        self._reasoning = io.StringIO()
+        self._calls: dict[int, tuple[ToolCall, io.StringIO]] = {}  # each call's first piece, and its arguments
+
+    def add(self, reply: GenerateReply) -> None:
+        self._whole.MergeFrom(reply)
+        self._text.write(reply.text)
+        self._reasoning.write(reply.reasoning)
         for piece in reply.tool_calls:
-            pieces[piece.index].append(piece)
-    whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
-    del whole.tool_calls[:]
-    for index, call in pieces.items():
-        arguments = "".join(piece.arguments for piece in call)
-        whole.tool_calls.add(index=index, id=call[0].id, name=call[0].name, arguments=arguments)
-    return whole
+            self._calls.setdefault(piece.index, (piece, io.StringIO()))[1].write(piece.arguments)
+
+    def whole(self) -> GenerateReply:
+        whole = self._whole
+        whole.text = self._text.getvalue()
+        whole.reasoning = self._reasoning.getvalue()
+        del whole.tool_calls[:]
+        for index, (first, arguments) in self._calls.items():
+            whole.tool_calls.add(index=index, id=first.id, name=first.name, arguments=arguments.getvalue())
+        return whole
+
+
+def join_replies(replies: Iterable[GenerateReply]) -> GenerateReply:
+    joiner = ReplyJoiner()
+    for reply in replies:
+        joiner.add(reply)
+    return joiner.whole()

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 
-from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.errors import ContextLengthError, InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.router.chat.formats import TOOL_NAME
 
@@ -14,8 +14,10 @@ MAX_ALTERNATIVES = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_MESSAGES = 16384
+MAX_EARLIER_CALLS = 16384  # in all messages together
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 << 20  # of the response's and all tools' together
+MAX_OPTIONS_BYTES = 2 << 20  # counted once for each prompt
 MAX_PRIORITY = 100
 MAX_TOKEN_ENTRIES = 1 << 15  # of logit_bias, and of stop_token_ids
 
@@ -50,14 +52,18 @@ def check_requests(requests: Sequence[GenerateRequest], vocab_size: int) -> None
     _check_range("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
     _check_tools(request)
     _check_sampling(request.sampling, vocab_size)
-    copies = len(requests) * (request.sampling.n or 1)
-    check_count("sampling, once for each answer,", copies * request.sampling.ByteSize(), "bytes", MAX_REQUEST_BYTES)
+    check_options_size(len(requests) * request.sampling.ByteSize())
+
+
+def check_options_size(size_bytes: int) -> None:
+    check_count("the options, counted once for each prompt,", size_bytes, "bytes", MAX_OPTIONS_BYTES)
 
 
 def check_size(request: GenerateRequest) -> None:
-    check_count("the request", request.ByteSize(), "bytes", MAX_REQUEST_BYTES)
     check_count("messages", len(request.messages), "entries", MAX_MESSAGES)
+    check_count("messages", sum(len(one.tool_calls) for one in request.messages), "tool calls", MAX_EARLIER_CALLS)
     check_count("tools", len(request.tools), "entries", MAX_TOOLS)
+    check_count("the request", request.ByteSize(), "bytes", MAX_REQUEST_BYTES)
     schemas = [request.json_schema, *(tool.parameters for tool in request.tools)]
     check_count("the schema", sum(map(len, schemas)), "bytes", MAX_SCHEMA_BYTES)
 
@@ -82,8 +88,6 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for field, value in sampling.ListFields():
         if field.name in _RANGES:
             _check_range(field.name, value, *_RANGES[field.name])
-    if sampling.HasField("top_p") and not sampling.top_p:
-        raise InvalidRequestError("top_p must be above 0")
     if sampling.max_tokens and sampling.min_tokens > sampling.max_tokens:
         raise InvalidRequestError(f"min_tokens is {sampling.min_tokens}, which is above max_tokens", "min_tokens")
     check_count("stop", len(sampling.stop), "strings", MAX_STOPS)
@@ -108,8 +112,9 @@ def check_length(prompt_tokens: int, sampling: Sampling, limit: int, limit_name:
     output_tokens = sampling.max_tokens or 1
     if prompt_tokens + output_tokens > limit:
         output = f"max_tokens of {output_tokens}" if sampling.max_tokens else "1 of output"
-        raise InvalidRequestError(
-            f"a prompt of {prompt_tokens} tokens plus {output} exceeds {limit_name} of {limit} tokens"
+        raise ContextLengthError(
+            f"This model's maximum context length is {limit} tokens:"
+            f" a prompt of {prompt_tokens} tokens plus {output} exceeds {limit_name} of {limit} tokens"
         )
 
 

@@ -1,9 +1,11 @@
 """The bodies of the OpenAI routes, and the requests that they stand for.
 
-Null means unset. A field that is not implemented is refused by name, unless it cannot change the output.
+Null means unset. A field that is not implemented is refused by name, unless it is empty or cannot change the output.
 """
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import pydantic_core
@@ -11,15 +13,21 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
+from moesaic.protos.suggestions import did_you_mean
+from moesaic.router.checked import CheckedRequests, Rules, checked, checked_for_detokenizing, checked_for_tokenizing
+from moesaic.router.http.call import UnknownModelError
+from moesaic.router.limits.json_shape import json_shape
 from moesaic.router.requests import Prompt, RequestOptions, build_request
 from moesaic.router.validation import (
     MAX_MESSAGES,
-    MAX_REQUEST_BYTES,
     MAX_STOPS,
     MAX_TOKEN_ENTRIES,
     MAX_TOOLS,
     check_count,
+    check_options_size,
 )
+
+MAX_CONTAINERS = 1 << 18  # the JSON objects and arrays of a body
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _MOST_ENTRIES = {
@@ -33,6 +41,7 @@ _HARMLESS = {
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
@@ -47,7 +56,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "continue_final_message": [False],
     "echo": [False],
     "function_call": ["none"],
-    "functions": [[]],
     "include_stop_str_in_output": [False],
     "length_penalty": [1],
     "modalities": [["text"]],
@@ -59,20 +67,41 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 
 
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What a body says about its reply, and the core does not need to know."""
+
+    stream: bool
+    include_usage: bool
+    continuous_usage: bool
+    logprobs: bool
+    answers_per_prompt: int
+    echo: bool = False
+    only_echo: bool = False  # it scores the prompt and wants no answer
+    scores_per_prompt_token: int = 0
+
+
+def check_model(name: str | None, served: str) -> None:
+    if name and name != served:
+        raise UnknownModelError(f"this cluster serves '{served}', not '{name:.200}'", "model")
+
+
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
 
     @classmethod
-    def parse(cls, content: bytes) -> Self:
+    def parse(cls, content: bytes, rules: Rules) -> Self:
+        if content.count(b"[") + content.count(b"{") > MAX_CONTAINERS:
+            check_count("the body", json_shape(content).containers, "JSON objects and arrays", MAX_CONTAINERS)
         try:
             value = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
         except ValueError as cause:
             raise InvalidRequestError(f"the body is not valid JSON: {cause}") from None
         if not isinstance(value, dict):
             raise InvalidRequestError("the body must be a JSON object")
-        for name, limit in _MOST_ENTRIES.items():  # first, since validating them would hold up the event loop
+        for name, limit in _MOST_ENTRIES.items():  # first, since validating them takes long
             if isinstance(value.get(name), list | dict):
                 check_count(name, len(value[name]), "entries", limit)
         try:
@@ -81,8 +110,10 @@ class Body(BaseModel):
             error = errors.errors()[0]
             raise InvalidRequestError(f"{error['loc'][0]}: {error['msg']}", str(error["loc"][0])) from None
         for name, field in (body.model_extra or {}).items():
-            if name not in _HARMLESS and field not in _NEUTRAL.get(name, ()):
-                raise InvalidRequestError(f"'{name}' is not supported", name)
+            if name not in _HARMLESS and field not in ([], {}, *_NEUTRAL.get(name, ())):
+                hint = "" if name in _NEUTRAL else did_you_mean(name, cls.model_fields)
+                raise InvalidRequestError(f"'{name:.200}' is not supported{hint}", name[:200])
+        check_model(body.model, rules.model)
         return body
 
 
@@ -116,6 +147,12 @@ class GenerationBody(Body, Sampled):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = {"type": "text"}
+
+    def _format(self, logprobs: bool) -> ReplyFormat:
+        options = self.stream_options
+        return ReplyFormat(
+            self.stream, bool(options.include_usage), bool(options.continuous_usage_stats), logprobs, self.n or 1
+        )
 
     def _options(self) -> RequestOptions:
         options: Any = {name: value for name in Sampled.model_fields if (value := getattr(self, name)) is not None}
@@ -154,7 +191,12 @@ class ChatBody(GenerationBody, Conversation):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
 
-    def requests(self) -> list[GenerateRequest]:
+    @classmethod
+    def read(cls, content: bytes, rules: Rules) -> tuple[CheckedRequests, ReplyFormat]:
+        body = cls.parse(content, rules)
+        return checked([body._request()], rules), body._format(body.logprobs)
+
+    def _request(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         options = self._options()
@@ -170,7 +212,7 @@ class ChatBody(GenerationBody, Conversation):
             )
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        return [build_request(self.messages, options)]
+        return build_request(self.messages, options)
 
 
 class CompletionBody(GenerationBody):
@@ -178,12 +220,23 @@ class CompletionBody(GenerationBody):
     logprobs: int | None = None
     echo: bool = False
 
+    @classmethod
+    def read(cls, content: bytes, rules: Rules) -> tuple[CheckedRequests, ReplyFormat]:
+        body = cls.parse(content, rules)
+        scores = body.logprobs + 1 if body.echo and body.logprobs is not None else 0
+        form = replace(
+            body._format(body.logprobs is not None),
+            echo=body.echo,
+            only_echo=body._only_echo,
+            scores_per_prompt_token=scores,
+        )
+        return checked(body._requests(rules), rules), form
+
     @property
-    def only_echo(self) -> bool:
-        """Whether it scores the prompt and wants no answer."""
+    def _only_echo(self) -> bool:
         return self.echo and self.max_tokens == 0
 
-    def prompts(self, most: int) -> list[Prompt]:
+    def _prompts(self, most: int) -> list[Prompt]:
         """`prompt` is a text, a list of ids, or a list of either."""
         prompt = self.prompt
         several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
@@ -195,13 +248,17 @@ class CompletionBody(GenerationBody):
             raise InvalidRequestError(f"prompt must be a text, token ids, or a list of either, not {sample}", "prompt")
         return prompts
 
-    def requests(self, most: int) -> list[GenerateRequest]:
+    def _requests(self, rules: Rules) -> list[GenerateRequest]:
         options = self._options()
         options["logprobs"], options["prompt_logprobs"] = self.logprobs, self.logprobs if self.echo else None
-        if self.max_tokens is None or self.only_echo:
-            options["max_tokens"] = 1 if self.only_echo else max(_COMPLETION_TOKENS, self.min_tokens or 0)
-        common, requests = build_request("", options), [build_request(prompt, {}) for prompt in self.prompts(most)]
-        check_count("the options, once for each prompt,", len(requests) * common.ByteSize(), "bytes", MAX_REQUEST_BYTES)
+        if self._only_echo:
+            options["max_tokens"] = 1
+        elif self.max_tokens is None and not rules.has_default_max_tokens:
+            options["max_tokens"] = max(_COMPLETION_TOKENS, self.min_tokens or 0)
+        common = build_request("", options)
+        requests = [build_request(prompt, {}) for prompt in self._prompts(rules.max_prompts)]
+        if len(requests) > 1:
+            check_options_size(len(requests) * common.ByteSize())
         for request in requests:
             request.MergeFrom(common)
         return requests
@@ -212,7 +269,13 @@ class TokenizeBody(Body, Conversation):
     messages: list[dict[str, Any]] | None = None
     add_special_tokens: bool = True
 
-    def request(self) -> GenerateRequest:
+    @classmethod
+    def read(cls, content: bytes, rules: Rules) -> tuple[bytes, bool]:
+        """The request, and whether special tokens are added to it."""
+        body = cls.parse(content, rules)
+        return checked_for_tokenizing(body._request(), rules), body.add_special_tokens
+
+    def _request(self) -> GenerateRequest:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("set one of prompt and messages", "prompt")
         options: RequestOptions = {"tools": self.tools, "template_options": self.chat_template_kwargs}
@@ -221,3 +284,7 @@ class TokenizeBody(Body, Conversation):
 
 class DetokenizeBody(Body):
     tokens: list[StrictInt] = Field(fail_fast=True)
+
+    @classmethod
+    def read(cls, content: bytes, rules: Rules) -> Sequence[int]:
+        return checked_for_detokenizing(cls.parse(content, rules).tokens, rules)

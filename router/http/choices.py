@@ -1,7 +1,9 @@
-"""Replies as OpenAI's choices. A whole answer and a piece of a stream take the same path."""
+"""Replies as OpenAI's choices. A whole answer and a piece of a stream take the same path.
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+`scores` gives the arrays of a choice's `logprobs` in slices, because they can be huge. `chunk` and `whole` give the rest.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from moesaic.protos.inference_pb2 import (
@@ -14,10 +16,13 @@ from moesaic.protos.inference_pb2 import (
     ToolCall,
     Usage,
 )
+from moesaic.router.http.bodies import ReplyFormat
+from moesaic.router.http.offsets import TextOffsets
+from moesaic.router.tokenizer import Tokenizer
 
 Json: TypeAlias = dict[str, Any]
-Label: TypeAlias = Callable[[int], bytes]
 
+_SLICE_ENTRIES = 64  # the tokens whose scores are encoded in one turn of the event loop
 _FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
 
 
@@ -37,13 +42,25 @@ def _spelt(label: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in label)
 
 
+def _slices(entries: Sequence[TokenLogprob]) -> Iterator[Sequence[TokenLogprob]]:
+    return (entries[start : start + _SLICE_ENTRIES] for start in range(0, len(entries), _SLICE_ENTRIES))
+
+
 class ChatChoices:
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, label: Label, with_logprobs: bool) -> None:
-        self._label = label
-        self._with_logprobs = with_logprobs
+    def __init__(self, tokenizer: Callable[[], Tokenizer], form: ReplyFormat) -> None:
+        """`tokenizer` is called only for scores, since a router that is still starting has none."""
+        self.score_names = ["content"] if form.logprobs else []
+        self._tokenizer = tokenizer
         self._begun: set[int] = set()
+
+    def echo_bytes(self, index: int) -> int:
+        return 0
+
+    def scores(self, reply: GenerateReply) -> Iterator[Json]:
+        for entries in _slices(reply.logprobs):
+            yield {"content": [self._scored(e) | {"top_logprobs": list(map(self._scored, e.top))} for e in entries]}
 
     def chunk(self, reply: GenerateReply) -> Json:
         delta: Json = {"content": reply.text}
@@ -55,7 +72,7 @@ class ChatChoices:
         return self._choice(reply, "delta", delta)
 
     def whole(self, reply: GenerateReply) -> Json:
-        message: Json = {"role": "assistant", "content": reply.text}
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
         if reply.tool_calls:
             message |= {"content": reply.text or None, "tool_calls": list(map(_call_json, reply.tool_calls))}
         return self._choice(reply, "message", message)
@@ -63,15 +80,10 @@ class ChatChoices:
     def _choice(self, reply: GenerateReply, name: str, content: Json) -> Json:
         if reply.reasoning:  # clients know it under either name
             content["reasoning"] = content["reasoning_content"] = reply.reasoning
-        logprobs = None
-        if self._with_logprobs:
-            entries = [self._scored(e) | {"top_logprobs": list(map(self._scored, e.top))} for e in reply.logprobs]
-            logprobs = {"content": entries}
-        finish_reason = _FINISH_REASONS.get(reply.finish_reason)
-        return {"index": reply.index, name: content, "logprobs": logprobs, "finish_reason": finish_reason}
+        return {"index": reply.index, name: content, "finish_reason": _FINISH_REASONS.get(reply.finish_reason)}
 
     def _scored(self, entry: TokenLogprob | Alternative) -> Json:
-        label = self._label(entry.token_id)
+        label = self._tokenizer().token_label(entry.token_id)
         return {"token": _spelt(label), "logprob": entry.logprob, "bytes": list(label)}
 
 
@@ -84,45 +96,62 @@ def _call_json(call: ToolCall) -> Json:
 class CompletionChoices:
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, label: Label, with_logprobs: bool, echoes: Iterable[str], only_echo: bool) -> None:
-        """`echoes` has the text that opens each answer, if any does."""
-        self._label = label
-        self._with_logprobs = with_logprobs
-        self._echoes = dict(enumerate(echoes))
-        self._only_echo = only_echo
-        self._offsets: defaultdict[int, int] = defaultdict(int)
+    def __init__(self, tokenizer: Callable[[], Tokenizer], form: ReplyFormat, echoes: Sequence[str]) -> None:
+        """`echoes` has the text of each prompt, if the answers begin with it."""
+        self.score_names = ["tokens", "token_logprobs", "top_logprobs", "text_offset"] if form.logprobs else []
+        self._tokenizer = tokenizer
+        self._form = form
+        self._echoes = [(echo, echo.encode()) for echo in echoes]
+        self._begun: set[int] = set()
+        self._offsets: dict[int, TextOffsets] = {}
+
+    def echo_bytes(self, index: int) -> int:
+        return len(self._echo(index)[1])
+
+    def scores(self, reply: GenerateReply) -> Iterator[Json]:
+        if not self.score_names:
+            return
+        if reply.index not in self._offsets:
+            echo, encoded = self._echo(reply.index)
+            self._offsets[reply.index] = TextOffsets(self._tokenizer(), encoded, len(echo))
+        offsets = self._offsets[reply.index]
+        for entries in _slices(reply.prompt_logprobs):
+            offsets.add_prompt(entry.token_id for entry in entries)
+            yield self._columns(entries) | {"text_offset": offsets.take(is_last=False)}
+        if not self._form.only_echo:
+            offsets.add_answer((entry.token_id for entry in reply.logprobs), reply.text)
+            is_last = bool(reply.finish_reason)
+            taken = offsets.take(is_last) if is_last or self._form.stream else []
+            yield self._columns(reply.logprobs) | {"text_offset": taken}
 
     def chunk(self, reply: GenerateReply) -> Json:
-        text, entries, finish_reason = reply.text, reply.logprobs, _FINISH_REASONS.get(reply.finish_reason)
-        if self._only_echo:
+        text, finish_reason = reply.text, _FINISH_REASONS.get(reply.finish_reason)
+        if self._form.only_echo:
             text, finish_reason = "", finish_reason and "length"
-        logprobs, echo = None, self._echoes.pop(reply.index, "")
-        if self._with_logprobs:
-            logprobs = self._logprobs(
-                reply.index, echo, [*reply.prompt_logprobs, *([] if self._only_echo else entries)]
-            )
-        return {"index": reply.index, "text": echo + text, "logprobs": logprobs, "finish_reason": finish_reason}
+        if reply.index not in self._begun:
+            self._begun.add(reply.index)
+            text = self._echo(reply.index)[0] + text
+        return {"index": reply.index, "text": text, "finish_reason": finish_reason}
 
     whole = chunk
 
-    def _logprobs(self, index: int, echo: str, entries: list[TokenLogprob]) -> Json:
-        labels, offsets = [self._label(entry.token_id) for entry in entries], []
-        for label in labels:
-            offsets.append(self._offsets[index])
-            if echo and len(offsets) == 1 and not echo.encode().startswith(label):
-                continue  # a BOS that the tokenizer added
-            self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in label)  # the characters that begin in it
+    def _echo(self, index: int) -> tuple[str, bytes]:
+        return self._echoes[index // self._form.answers_per_prompt] if self._echoes else ("", b"")
+
+    def _columns(self, entries: Sequence[TokenLogprob]) -> Json:
         return {
-            "tokens": list(map(_spelt, labels)),
+            "tokens": list(map(self._spelling, entries)),
             "token_logprobs": [entry.logprob if entry.HasField("logprob") else None for entry in entries],
             "top_logprobs": [self._top(entry) if entry.HasField("logprob") else None for entry in entries],
-            "text_offset": offsets,
         }
+
+    def _spelling(self, entry: TokenLogprob | Alternative) -> str:
+        return _spelt(self._tokenizer().token_label(entry.token_id))
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         """With the token itself. Of two that are spelt alike, the likelier stays."""
         top: dict[str, float] = {}
         scored: list[TokenLogprob | Alternative] = [*entry.top, entry]
         for one in scored:
-            top.setdefault(_spelt(self._label(one.token_id)), one.logprob)
+            top.setdefault(self._spelling(one), one.logprob)
         return top

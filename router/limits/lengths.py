@@ -6,12 +6,18 @@ from moesaic.protos.errors import ContextLengthError, InvalidRequestError
 
 # /tokenize and /detokenize take twice the context, so that a client can measure a prompt before it shortens it.
 _LEAST_TOKENIZE_LIMIT = 1 << 18
+_LEAST_TOTAL_LIMIT = 1 << 20
 _PIECE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 16  # more than a cut in the middle of a word can add
 
 
 def tokenize_limit(context_tokens: int) -> int:
     return max(2 * context_tokens, _LEAST_TOKENIZE_LIMIT)
+
+
+def total_limit(context_tokens: int) -> int:
+    """The most tokens that all prompts of a request may have together."""
+    return max(context_tokens, _LEAST_TOTAL_LIMIT)
 
 
 def check_prompt_text(text: str, count_tokens: Callable[[str], int], context_tokens: int) -> None:

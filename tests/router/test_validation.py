@@ -27,7 +27,7 @@ BAD_REQUESTS = [
         for bad in (math.nan, math.inf, -math.inf, -2.5)
     ),
     *(("a", {name: bad}, f"{name} must be") for name in ("logprobs", "prompt_logprobs") for bad in (-1, 21)),
-    *(("a", {name: 0}, f"{name} must be") for name in ("top_p", "repetition_penalty", "n")),
+    *(("a", {name: 0}, f"{name} must be") for name in ("repetition_penalty", "n")),
     ("a", {"top_p": 1.5}, "top_p must be from 0 to 1, not 1.5"),
     ("a", {"top_k": -1}, "top_k must be"),
     ("a", {"n": 129}, "n must be from 1 to 128"),

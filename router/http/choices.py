@@ -1,6 +1,6 @@
 """Replies as OpenAI's choices. A whole answer and a piece of a stream take the same path.
 
-`scores` gives the arrays of a choice's `logprobs` in slices, because they can be huge. `chunk` and `whole` give the rest.
+`scores` gives the arrays of a choice's `logprobs` in slices, as they can be huge. `chunk` and `whole` give the rest.
 """
 
 from collections.abc import Callable, Iterator, Sequence

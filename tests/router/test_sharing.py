@@ -98,7 +98,7 @@ def test_a_rate_limit_spans_both_apis_and_says_when_to_return(shared):
 
 def test_tokens_may_be_overdrawn_once_and_are_then_paid_back():
     tenant = Tenant("t", tokens_per_minute=60)
-    admission = Admission(10, [tenant])
+    admission = Admission(10, 1000, [tenant])
     admission.enter(tenant, 1, now_s=0)
     admission.charge(tenant, 100, now_s=0)
     with pytest.raises(OverloadedError) as error:
@@ -119,7 +119,7 @@ def test_a_burst_does_not_slip_past_the_token_limit(scripted):
 
 
 def test_one_tenant_cannot_fill_the_queue():
-    admission = Admission(100, [ANN, ROOT])
+    admission = Admission(100, 1000, [ANN, ROOT])
     admission.enter(ANN, 75, 0)
     with pytest.raises(OverloadedError, match="queue is full"):
         admission.enter(ANN, 1, 0)

@@ -46,6 +46,10 @@ class CheckedRequests:
     def parsed(self) -> Iterator[GenerateRequest]:
         return map(GenerateRequest.FromString, self.serialized)
 
+    def discard(self) -> None:
+        """Frees the contents, which a generation that has started no longer needs."""
+        self.serialized.clear()
+
 
 def checked(requests: Sequence[GenerateRequest], rules: Rules) -> CheckedRequests:
     check_requests(requests, rules.vocab_size)

@@ -19,6 +19,7 @@ from moesaic.router.fallback import Fallback, Forwarded, can_forward
 from moesaic.router.generation import Generation
 from moesaic.router.metrics import Metrics
 from moesaic.router.preparer import Preparer
+from moesaic.router.prompts import Prompt
 from moesaic.router.seating import Seating
 
 logger = logging.getLogger(__name__)
@@ -170,7 +171,7 @@ class Router:
             place.enter_context(self._admitted(tenant, requests.answers))
             prompts = await self.preparer.prepare(requests, tenant.name, kv_tokens)
             self._admission.check(tenant, "tokens", time.monotonic())  # again: a burst is charged only now
-            prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+            prompt_tokens = _size_in_tokens(prompts)
             self._admission.hold_prompts(tenant, prompt_tokens)
             place.callback(self._admission.release_prompts, tenant, prompt_tokens)
             generation = Generation(
@@ -211,6 +212,12 @@ class Router:
             completion_tokens=generation.usage.completion_tokens if generation else 0,
             duration_s=round(time.monotonic() - arrived_s, 4),
         )
+
+
+def _size_in_tokens(prompts: list[Prompt]) -> int:
+    """The queue also holds the grammar and the sampling options. Four bytes of those count as a token."""
+    other_bytes = len(prompts[0].grammar) + len(prompts) * prompts[0].sampling.ByteSize()
+    return sum(len(prompt.tokens) for prompt in prompts) + other_bytes // 4
 
 
 def _outcome(error: BaseException) -> str:

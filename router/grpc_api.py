@@ -27,6 +27,7 @@ from moesaic.router.access import FORWARDED_KEY, REQUEST_ID_KEY, Caller
 from moesaic.router.checked import read_detokenize, read_generate, read_tokenize
 from moesaic.router.codes import to_status
 from moesaic.router.core import Router
+from moesaic.router.grpc_intake import release_message
 from moesaic.router.orders import Orders
 from moesaic.router.tracing import trace
 
@@ -57,7 +58,10 @@ class GrpcApi:
         async with _call(context) as caller:
             with self._router.reading(caller):
                 requests = await self._router.read(read_generate, message, caller)
+            del message
             async with self._router.generate(requests, caller) as generation:
+                requests.discard()
+                release_message()
                 try:
                     # Only now, since gRPC retries no call whose headers have come.
                     await _announce(context, caller)

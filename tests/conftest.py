@@ -1,11 +1,17 @@
 import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # tests start processes while gRPC runs, and those exec at once
+# What the tests cache goes to a folder of their own. Models stay in the user's cache.
+os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
+CACHE_HOME = tempfile.TemporaryDirectory(prefix="moesaic-tests-")
+os.environ["XDG_CACHE_HOME"] = CACHE_HOME.name
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

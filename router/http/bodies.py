@@ -15,7 +15,7 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.suggestions import did_you_mean
 from moesaic.router.checked import CheckedRequests, Rules, checked, checked_for_detokenizing, checked_for_tokenizing
-from moesaic.router.http.call import UnknownModelError
+from moesaic.router.http.errors import UnknownModelError
 from moesaic.router.limits.json_shape import json_shape
 from moesaic.router.requests import Prompt, RequestOptions, build_request
 from moesaic.router.validation import (

@@ -14,7 +14,6 @@ from moesaic.protos.errors import MoesaicError, OverloadedError
 from moesaic.router.access import REQUEST_ID_KEY, Caller
 from moesaic.router.http.connection import Connection
 from moesaic.router.http.connection_table import Reason
-from moesaic.router.http.errors import UnknownModelError as UnknownModelError
 from moesaic.router.http.errors import error_body, error_code, http_status
 from moesaic.router.http.uploads import Upload
 

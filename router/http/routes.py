@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from moesaic.router.checked import Rules
+from moesaic.router.checked import CheckedRequests, Rules
 from moesaic.router.core import Router
 from moesaic.router.fallback import Forwarded
 from moesaic.router.generation import Generation
@@ -31,6 +31,7 @@ class OpenAiRoutes:
         with self._router.reading(call.caller):
             requests, form = await self._read(call, ChatBody.read)
         async with self._router.generate(requests, call.caller) as generation:
+            _discard(call, requests)
             await self._answer(call, generation, ChatChoices(self._tokenizer, form), form)
 
     async def complete(self, call: Call) -> None:
@@ -41,6 +42,7 @@ class OpenAiRoutes:
                 scores = generation.usage.prompt_tokens * form.answers_per_prompt * form.scores_per_prompt_token
                 check_count("a reply that is not streamed", scores, "log-probabilities", MAX_PROMPT_SCORES)
             echoes = await self._router.echoes(requests, call.caller) if form.echo else []
+            _discard(call, requests)
             await self._answer(call, generation, CompletionChoices(self._tokenizer, form, echoes), form)
 
     async def models(self, call: Call) -> None:
@@ -78,3 +80,8 @@ class OpenAiRoutes:
             "model": generation.model,
         }
         await self._sender.send(call, envelope, generation, choices, form)
+
+
+def _discard(call: Call, requests: CheckedRequests) -> None:
+    requests.discard()
+    call.release_body()

@@ -39,7 +39,7 @@ class Call:
         calling task is cancelled if the client leaves.
         """
         table = self._connection.table
-        upload = Upload(self.headers, lambda size_bytes: table.bodies.hold(self, size_bytes, self._drop))
+        upload = Upload(self.headers, self._hold_body)
         try:
             more = True
             while more:
@@ -109,6 +109,13 @@ class Call:
         self._stop_watching()
         self.release_body()
         self._connection.table.replies.release(self)
+
+    def _hold_body(self, size_bytes: int) -> None:
+        table = self._connection.table
+        if not table.phase(self._connection):  # it has closed: what has come of its body must not push others out
+            self.left = True
+            raise asyncio.CancelledError
+        table.bodies.hold(self, size_bytes, self._drop)
 
     def _drop(self) -> None:
         self._connection.drop(Reason.MEMORY_LIMIT)

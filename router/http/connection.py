@@ -19,7 +19,7 @@ from moesaic.router.http.connection_table import ConnectionTable, Phase, Reason
 from moesaic.router.http.errors import error_body
 
 MAX_HEADER_BYTES = 32 << 10
-MAX_CHUNKS = 16384  # of a chunked body, since each costs as much to parse as kilobytes of data
+MAX_CHUNKS = 8192  # of a chunked body, since each costs as much to parse as kilobytes of data
 
 _PROGRESS_BYTES = 64 << 10  # of a body, which earn its client more time
 _MAX_PIPELINED_BYTES = 1 << 20  # of the requests behind the one that is being answered
@@ -38,7 +38,7 @@ _LAST_WORDS = {
 
 class _Parser(h11.Connection):
     def __init__(self) -> None:
-        super().__init__(h11.SERVER, MAX_HEADER_BYTES)
+        super().__init__(h11.SERVER, MAX_HEADER_BYTES - 1)
         self._chunks = 0
 
     def next_event(self) -> Any:

@@ -12,6 +12,9 @@ A link is a plain socket (`wire`) for the handshake and for headers, and a `tran
 No payload is posted before both ends have committed to it, so none waits idle. The callee's headers fix the order
 of transfers for both ends, however many calls are in flight. It also sends ALIVE at intervals, busy or not.
 
+An NCCL send that is aborted looks whole to its receiver. So on such a link each payload is followed by a SENT, once
+its sender has seen it succeed, and the receiver uses it only then.
+
 On one host the callee works in the caller's own buffers (`shm`), so a call is just its CALL and its DONE. MEMORY hands
 it those buffers, at first and whenever the caller has retired the last ones.
 """

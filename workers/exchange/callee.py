@@ -6,6 +6,7 @@ import logging
 import socket
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 
@@ -15,6 +16,7 @@ from moesaic.protos.errors import CheckpointError
 from moesaic.protos.network import Address, listen
 from moesaic.protos.settings import MAX_MICRO_BATCHES, heartbeat_interval_s
 from moesaic.workers.exchange import compact
+from moesaic.workers.exchange.confirmer import Confirmer
 from moesaic.workers.exchange.handshake import accept
 from moesaic.workers.exchange.payloads import BufferPool, reply_rows, reply_view, request_views
 from moesaic.workers.exchange.shm import receive_segment
@@ -35,6 +37,7 @@ class LinkServer:
     """Accepts links, and answers the calls on each in order. A link that fails takes no other with it."""
 
     def __init__(self, host: str, end: LinkEnd, compute: Compute) -> None:
+        self.has_linked = False
         self._end = end
         self._compute = compute
         self._timeout_s = end.timeout_s
@@ -56,18 +59,21 @@ class LinkServer:
                     threading.Thread(target=self._serve, args=(wire,), name="link", daemon=True).start()
 
     def _serve(self, wire: Wire) -> None:
-        heartbeat = None
+        heartbeat = confirmer = None
         try:
             transport, max_rows = accept(wire, self._end)
             wire.established()
+            self.has_linked = True
             heartbeat = threading.Thread(target=self._beat, args=(wire, transport), name="heartbeat", daemon=True)
             heartbeat.start()
             if transport:
-                self._answer_by_transfer(wire, transport, max_rows)
+                confirmer = Confirmer(wire) if transport.needs_confirmation else None
+                self._answer_by_transfer(wire, transport, confirmer, max_rows)
             elif wire.receive().kind == Kind.MEMORY:
                 while True:
                     self._answer_in_place(wire, receive_segment(wire), max_rows)
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # they hold its buffers, whose room the next link needs
             with contextlib.suppress(OSError):
                 if not wire.wait_for_hang_up(0):
                     logger.warning("Closing a link: %s", error)
@@ -76,6 +82,8 @@ class LinkServer:
         wire.hang_up()
         if heartbeat:
             heartbeat.join()
+        if confirmer:
+            confirmer.close()
         wire.close()
 
     def _answer_in_place(self, wire: Wire, memory: Tensor, max_rows: int) -> None:
@@ -88,20 +96,27 @@ class LinkServer:
             reply = reply_at(call.reply_at, reply_rows(terms, call.rows, call.size))
             wire.send(self._answer(call, request_at(call.request_at, call.rows), reply))
 
-    def _answer_by_transfer(self, wire: Wire, transport: Transport, max_rows: int) -> None:
+    def _answer_by_transfer(self, wire: Wire, transport: Transport, confirmer: Confirmer | None, max_rows: int) -> None:
         """While one call is computed, the last one's reply and the next ones' requests are in flight."""
         slots = BufferPool(self._end, 1, max_rows).slots
         arriving: deque[tuple[Header, Transfer]] = deque()
         leaving: dict[int, Transfer] = {}
+        unconfirmed: set[int] = set()  # calls whose requests lack their SENT
         transport.follow_compute()
 
-        def take_call() -> None:
-            self._check(call := wire.receive(), max_rows)
+        def take_header() -> None:
+            call = wire.receive()
+            if call.kind == Kind.SENT and call.call in unconfirmed:
+                unconfirmed.remove(call.call)
+                return
+            self._check(call, max_rows)
             if call.rows > slots[call.slot].most_rows:
                 raise LinkError(f"{call} does not fit its slot")
             if call.slot in leaving:
                 leaving.pop(call.slot).wait()
             arriving.append((call, transport.receive(slots[call.slot].requests[0].views(call.rows)[0])))
+            if confirmer:
+                unconfirmed.add(call.call)
             wire.send(Header(Kind.READY, call.call))
 
         while True:
@@ -109,17 +124,23 @@ class LinkServer:
                 if leaving and not wire.can_receive():
                     leaving.pop(next(iter(leaving))).wait()  # which keeps its deadline
                 else:
-                    take_call()
+                    take_header()
             call, transfer = arriving.popleft()
             transfer.wait()
+            while call.call in unconfirmed:
+                take_header()
             slot = slots[call.slot]
             reply = slot.outputs[: reply_rows(self._end.terms, call.rows, call.size)]
             done = self._answer(call, slot.requests[0].views(call.rows), reply)
             while wire.can_receive():  # requests are small, so they go ahead of the reply
-                take_call()
+                take_header()
             transport.follow_compute()
-            leaving[call.slot] = transport.send(reply)
+            sending = transport.send(reply)
             wire.send(done)
+            if confirmer:  # the caller keeps off the slot until it has the SENT
+                confirmer.confirm(call.call, sending)
+            else:
+                leaving[call.slot] = sending
 
     def _check(self, call: Header, max_rows: int) -> None:
         terms = self._end.terms

@@ -23,7 +23,7 @@ class LinkLostError(UnavailableError):
 
 @dataclass(slots=True)
 class Call:
-    """Its buffers belong to the link until it is answered; if it never is, for good."""
+    """Its buffers belong to the link until it is answered; if it never is, until `Link.await_release`."""
 
     layer: int
     rows: int
@@ -75,6 +75,10 @@ class Link(ABC):
     @abstractmethod
     def wait(self, call: Call) -> None:
         """Returns once the call is answered, or raises `LinkLostError`."""
+
+    def await_release(self) -> bool:
+        """Once it is lost: whether nothing can write to its calls' buffers any more. It waits at most the timeout."""
+        return not self._calls
 
     def await_end(self) -> None:
         with self._changed:
@@ -129,8 +133,10 @@ class TransportLink(Link):
     def __init__(self, peer_id: str, wire: Wire, timeout_s: float, transport: Transport) -> None:
         self.description = transport.description
         self._transport = transport
+        self._unconfirmed: dict[int, Header] = {}  # the DONE of each reply that has arrived without its SENT
         super().__init__(peer_id, wire, timeout_s)
-        threading.Thread(target=self._follow, name=f"link {peer_id}", daemon=True).start()
+        self._follower = threading.Thread(target=self._follow, name=f"link {peer_id}", daemon=True)
+        self._follower.start()
 
     def use(self, pool: BufferPool) -> None:
         pass
@@ -145,26 +151,43 @@ class TransportLink(Link):
         if not call.done:
             raise LinkLostError(self.failure)
 
+    def await_release(self) -> bool:
+        if self._calls:
+            self._follower.join(self._timeout_s)  # which ends after its last transfer, and after the transport's abort
+        return not self._calls or not self._follower.is_alive()
+
     def _follow(self) -> None:
         try:
             while True:
-                header = self._receive()
-                started_ns = time.time_ns()
-                if header.kind == Kind.READY:
-                    call = self._calls[header.call]
-                    self._transport.send(call.request.views(call.rows)[0]).wait()
-                    call.transfers_ns += started_ns, time.time_ns()
-                elif header.kind == Kind.DONE:
-                    call = self._calls.pop(header.call)
-                    self._transport.receive(call.slot.outputs[call.reply]).wait()
-                    call.transfers_ns += started_ns, time.time_ns()
-                    with self._changed:
-                        call.done = header
-                        self._changed.notify_all()
+                self._obey(self._receive())
         except Exception as error:
             self._lose(error)
         self._watcher.join()
         self._wire.close()
+
+    def _obey(self, header: Header) -> None:
+        started_ns = time.time_ns()
+        if header.kind == Kind.READY:
+            call = self._calls[header.call]
+            self._transport.send(call.request.views(call.rows)[0]).wait()
+            call.transfers_ns += started_ns, time.time_ns()
+            if self._transport.needs_confirmation:
+                self._wire.send(Header(Kind.SENT, header.call))
+        elif header.kind == Kind.DONE:
+            call = self._calls[header.call]
+            self._transport.receive(call.slot.outputs[call.reply]).wait()
+            call.transfers_ns += started_ns, time.time_ns()
+            if self._transport.needs_confirmation:
+                self._unconfirmed[header.call] = header
+            else:
+                self._finish(header)
+        elif header.kind == Kind.SENT:
+            self._finish(self._unconfirmed.pop(header.call))
+
+    def _finish(self, done: Header) -> None:
+        with self._changed:
+            self._calls.pop(done.call).done = done
+            self._changed.notify_all()
 
     def _tick(self) -> None:
         pass

@@ -19,6 +19,7 @@ class GlooTransport:
     """A process group of two ranks that belongs to one link, so that its loss touches no other."""
 
     description = "gloo"
+    needs_confirmation = False
 
     def __init__(self, wire: Wire, rank: int, timeout_s: float) -> None:
         gloo: Any = ProcessGroupGloo

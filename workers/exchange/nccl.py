@@ -27,15 +27,18 @@ def _new_group(store: WireStore, rank: int) -> Any:
 
 class NcclTransport:
     """A communicator of two ranks, and a stream, that belong to one link. Compute never waits for that stream, so
-    transfers overlap it, and a stuck one blocks only the link's own thread.
+    transfers overlap it, and a stuck one blocks only the link's own threads.
     """
+
+    needs_confirmation = True  # an aborted send moves its receiver on, and copies nothing
 
     def __init__(self, wire: Wire, rank: int, timeout_s: float, device: torch.device) -> None:
         self._peer = 1 - rank
         self._stream = SideStream(device)
+        self._sent_stream = SideStream(device, only_waits=True)  # so that no receive waits for a later send
         self._aborted = threading.Event()
         self._aborting = threading.Lock()
-        self._awaited: object = None
+        self._awaited: dict[SideStream, object] = {}
         self._timeout_s = max(timeout_s, SETUP_TIMEOUT_S)
         wire.allow(self._timeout_s)
         self._store = WireStore(wire)
@@ -59,10 +62,10 @@ class NcclTransport:
         self._stream.follow_compute()
 
     def send(self, payload: Tensor) -> Transfer:
-        return self._post(self._group.send, payload)
+        return _Transfer(self, self._post(self._group.send, payload), self._sent_stream)
 
     def receive(self, payload: Tensor) -> Transfer:
-        return self._post(self._group.recv, payload)
+        return _Transfer(self, self._post(self._group.recv, payload), self._stream)
 
     def abort(self) -> None:
         with self._aborting:
@@ -70,18 +73,18 @@ class NcclTransport:
                 self._aborted.set()
                 self._group.abort()
 
-    def finish(self, work: Any) -> None:
-        self._awaited = work
-        with self._stream.current():
+    def finish(self, work: Any, stream: SideStream) -> None:
+        self._awaited[stream] = work
+        with stream.current():
             work.wait()  # which makes the stream wait, not the host
-        self._stream.finish()
-        self._awaited = None
+        stream.finish()
+        del self._awaited[stream]
         self._check()  # an aborted transfer ends as a whole one does
 
-    def _post(self, operation: Any, payload: Tensor) -> Transfer:
+    def _post(self, operation: Any, payload: Tensor) -> Any:
         self._check()
         with self._stream.current():
-            return _Transfer(self, operation([payload], self._peer, _IGNORED_TAG))
+            return operation([payload], self._peer, _IGNORED_TAG)
 
     def _check(self) -> None:
         if self._aborted.is_set():
@@ -89,11 +92,13 @@ class NcclTransport:
 
     def _guard(self, tick_s: float) -> None:
         """A transfer whose peer is frozen would hold a part of the GPU for ever."""
-        seen, waited_s = None, 0.0
+        waits_s: dict[int, tuple[object, float]] = {}  # by id, with the work itself so that its id stays its own
         while not self._aborted.wait(tick_s):
-            waited_s = waited_s + tick_s if seen and self._awaited is seen else 0.0
-            seen = self._awaited
-            if waited_s > self._timeout_s:
+            waits_s = {
+                id(work): (work, waits_s[id(work)][1] + tick_s if id(work) in waits_s else 0.0)
+                for work in self._awaited.copy().values()
+            }
+            if any(waited_s > self._timeout_s for _, waited_s in waits_s.values()):
                 self.abort()
 
 
@@ -101,6 +106,7 @@ class NcclTransport:
 class _Transfer:
     transport: NcclTransport
     work: Any
+    stream: SideStream
 
     def wait(self) -> None:
-        self.transport.finish(self.work)
+        self.transport.finish(self.work, self.stream)

@@ -1,7 +1,7 @@
 """The layout of a link's payloads, and the buffers that hold them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, float32, int8, int32, uint8
@@ -87,6 +87,7 @@ class BufferPool:
         self.segment = shm.Segment(total) if shared else None
         memory = self.segment.memory if self.segment else allocate((total,), uint8, end.device)
 
+        self._end = end
         self.slots, start = [], 0
         for index, (count, (request, outputs)) in enumerate(zip(rows, sizes, strict=True)):
             requests = [RequestBuffer(terms, memory[at:], at) for at in range(start, start + peers * request, request)]
@@ -94,3 +95,13 @@ class BufferPool:
             replies = reply_view(terms, memory[start:], count * terms.top_k)
             self.slots.append(Slot(index, count, requests, replies, start, row_bytes))
             start += outputs
+
+    def slots_for(self, peers: int) -> list[Slot]:
+        """The same memory, with a request for each of that many peers. Only a pool that is not shared can grow."""
+        terms, device = self._end.terms, self._end.device
+        for slot in self.slots:
+            while len(slot.requests) < peers:
+                assert not self.segment
+                memory = allocate((request_bytes(terms, slot.most_rows),), uint8, device)
+                slot.requests.append(RequestBuffer(terms, memory, 0))
+        return [replace(slot, requests=slot.requests[:peers]) for slot in self.slots]

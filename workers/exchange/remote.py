@@ -52,6 +52,7 @@ class RemoteExperts:
         self._on_change = on_change
         self._timeline = timeline or Timeline("")
         self._in_flight: dict[int, list[tuple[Link, Call]]] = {}  # by slot
+        self._pool: BufferPool | None = None
         self._slots: list[Slot] = []
         self._is_stale = True
         self._split: Splitter
@@ -145,13 +146,21 @@ class RemoteExperts:
         self._on_change()
 
     def _renew_buffers(self, links: list[Link]) -> None:
-        """The old ones are never used again: a frozen peer may wake and write to them."""
+        """A lost peer may wake and write to the old ones, so the host takes new ones. A GPU has no room for a second
+        set, and only this end's transports write there: it keeps its buffers, once those have stopped.
+        """
+        lost = [link for link in self.links if link not in links]
+        if not (self._end.staged and all(link.await_release() for link in lost)):
+            self._pool = None
         self.links, self._slots = links, []
         if links:
-            pool = BufferPool(self._end, len(links), self._max_rows, shared="shm" in self._end.transports)
-            self._slots, self._split = pool.slots, choose_splitter(self._terms.format, self._kernels, pool.slots)
+            if not self._pool:  # with room for peers that answer later, when the KV cache has taken the rest
+                peers = max(len(links), len(self._mesh.peers))
+                self._pool = BufferPool(self._end, peers, self._max_rows, shared="shm" in self._end.transports)
+            self._slots = self._pool.slots_for(len(links))
+            self._split = choose_splitter(self._terms.format, self._kernels, self._slots)
             for link in links:
-                link.use(pool)
+                link.use(self._pool)
 
     def _note(self, handle: _Dispatch, ended_ns: int) -> None:
         timeline = self._timeline

@@ -14,6 +14,7 @@ class StagedTransport:
 
     def __init__(self, inner: Transport, device: torch.device) -> None:
         self.description = f"{inner.description}, staged through pinned memory"
+        self.needs_confirmation = inner.needs_confirmation
         self._inner = inner
         self._stream = SideStream(device)
 

@@ -16,6 +16,8 @@ class Transport(Protocol):
     """Both ends post the same transfers in the same order, with exactly equal sizes."""
 
     description: str
+    # Whether a receive can succeed though its send has failed. Then one more thread may wait for the sends.
+    needs_confirmation: bool
 
     def follow_compute(self) -> None:
         """Have later transfers wait for the work that the calling thread has queued on its device."""

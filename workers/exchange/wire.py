@@ -30,6 +30,7 @@ class Kind(enum.IntEnum):
     DONE = enum.auto()
     ALIVE = enum.auto()
     MEMORY = enum.auto()
+    SENT = enum.auto()
 
 
 class Header(NamedTuple):

@@ -7,9 +7,10 @@ import torch
 
 
 class SideStream:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, only_waits: bool = False) -> None:
+        """torch deals out a few streams of each priority in turn, so one that runs no work leaves the urgent ones."""
         self._module: Any = torch.get_device_module(device)
-        self._stream = self._module.Stream(priority=-1)
+        self._stream = self._module.Stream(priority=0 if only_waits else -1)
 
     def follow_compute(self) -> None:
         """Have later work here wait for all that the calling thread has queued. The host does not wait."""

@@ -1,0 +1,38 @@
+"""Telling a link's caller which replies were sent whole."""
+
+import logging
+import queue
+import threading
+
+from moesaic.workers.exchange.transport import Transfer
+from moesaic.workers.exchange.wire import Header, Kind, Wire
+
+logger = logging.getLogger(__name__)
+
+
+class Confirmer:
+    """Waits for each reply on a thread of its own, so that its SENT goes out while the next call is computed."""
+
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self._replies: queue.SimpleQueue[tuple[int, Transfer] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="confirm replies", daemon=True)
+        self._thread.start()
+
+    def confirm(self, call_id: int, reply: Transfer) -> None:
+        self._replies.put((call_id, reply))
+
+    def close(self) -> None:
+        """Only once the transport is aborted, which ends a wait."""
+        self._replies.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            for call_id, reply in iter(self._replies.get, None):
+                reply.wait()
+                self._wire.send(Header(Kind.SENT, call_id))
+        except Exception as error:
+            if not self._wire.wait_for_hang_up(0):
+                logger.warning("Closing a link: %s", error)
+            self._wire.hang_up()

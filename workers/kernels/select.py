@@ -39,7 +39,10 @@ def load_kernels(name: str, dtype: torch.dtype, threads: int) -> Kernels:
 
 
 def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
-    """Triton's kernels on the first GPU that this process may use. Its name has the GPU's generation."""
+    """Triton's kernels on the first GPU that this process may use.
+
+    Its name has all that decides the order of a sum: the GPU's generation, Triton's version, and for sampling torch's.
+    """
     if not torch.cuda.is_available():
         raise ConfigError(
             f"the device is cuda, but torch {torch.__version__} finds no GPU: check the driver and torch's build,"
@@ -50,8 +53,10 @@ def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
         raise ConfigError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and Moesaic needs 8.0 or later")
     if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
         raise ConfigError("Triton needs a C compiler and Python's headers on each GPU node, and finds no compiler")
-    from moesaic.workers.kernels.gpu.kernels import TritonKernels  # Triton comes only with CUDA builds of torch
+    import triton  # which comes only with CUDA builds of torch
+
+    from moesaic.workers.kernels.gpu.kernels import TritonKernels
 
     torch.set_num_threads(1)
-    name = f"triton_sm{gpu.major}{gpu.minor}"
+    name = f"triton_sm{gpu.major}{gpu.minor} (Triton {triton.__version__}, torch {torch.__version__})"
     return TritonKernels(name, dtype, torch.device("cuda", 0), gpu.shared_memory_per_block_optin)

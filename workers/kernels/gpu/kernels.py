@@ -14,6 +14,7 @@ from moesaic.workers.kernels.gpu.tiles import SPAN_TOKENS, Tile, attention_tile,
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging, Quantized
 
 # Left to itself the compiler fuses a multiply and an add in one kernel and not in another that must agree with it.
+# Every launch takes this: the default follows Triton's version and the environment.
 _UNFUSED = {"enable_fp_fusion": False}
 _SLOT_ALIGNMENT = 256
 _ATTENTION_PROGRAMS = 512  # a decode step with fewer shares out its spans, until it has about this many
@@ -88,7 +89,9 @@ class TritonKernels:
         tokens, width = residual.shape
         out = self._empty(self.dtype, tokens, width)
         warps = min(max(_padded(width) // 256, 1), 8)  # two warps that held one element would race to update it
-        rowwise.add_norm[(tokens,)](residual, delta, weight, out, scale, eps, width, _padded(width), num_warps=warps)
+        rowwise.add_norm[(tokens,)](
+            residual, delta, weight, out, scale, eps, width, _padded(width), num_warps=warps, **_UNFUSED
+        )
         return out
 
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
@@ -106,6 +109,7 @@ class TritonKernels:
                 length,
                 _padded(length),
                 num_warps=1 if length <= 256 else 2,
+                **_UNFUSED,
             )
             first += count * heads.dim
 
@@ -163,13 +167,15 @@ class TritonKernels:
         tokens, experts = len(rows), matrix.outputs
         ids, weights = self._empty(int32, tokens, routing.top_k), self._empty(float32, tokens, routing.top_k)
         logits = self.linear(rows, matrix)
-        rowwise.route[(tokens,)](logits, bias, ids, weights, experts, _padded(experts), *routing, num_warps=1)
+        rowwise.route[(tokens,)](
+            logits, bias, ids, weights, experts, _padded(experts), *routing, num_warps=1, **_UNFUSED
+        )
         return ids, weights
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         tokens, pairs, experts, form = len(rows), len(out), len(table.slots), table.format
         members, counts = self._empty(int32, experts, tokens, 2), self._empty(int32, experts)
-        products.group_pairs[(experts,)](ids, members, counts, tokens, pairs, ids.shape[1], _GROUPING_CHUNK)
+        products.group_pairs[(experts,)](ids, members, counts, tokens, pairs, ids.shape[1], _GROUPING_CHUNK, **_UNFUSED)
 
         elements = table.blobs.view(int32 if form.gated else self.dtype)
 
@@ -295,6 +301,7 @@ class TritonKernels:
             "DEPTH": tile.depth,
             "num_warps": tile.warps,
             "num_stages": tile.stages(self.dtype, self._shared_bytes),
+            **_UNFUSED,
         }
 
 

@@ -68,7 +68,7 @@ def _quantized_dot_tile(
             weights = levels - (groups & 255)[:, None]
             scales = groups & -256
         block = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), input_precision="ieee")
-        sums += block * scales.to(tl.float32, bitcast=True)[None, :]
+        sums = tl.fma(block, tl.broadcast_to(scales.to(tl.float32, bitcast=True)[None, :], block.shape), sums)
         left += DEPTH
         right += DEPTH // FIELDS
     return sums

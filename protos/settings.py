@@ -15,6 +15,7 @@ MAX_UNREAD_STEPS = 64
 # A pass over one layer's experts that takes this long is stuck, though its worker's heartbeats go on.
 STUCK_AFTER_S = 300.0
 MAX_MICRO_BATCHES = 4
+HBM_SHARE = 0.9  # of a GPU's free memory, for experts that must leave room for something of unknown size
 MAX_WORKERS = 1024  # in a pool
 
 
@@ -112,5 +113,10 @@ def heartbeat_interval_s(peer_timeout_s: float) -> float:
 
 
 def expert_budget(all_bytes: int, free_bytes: int) -> int:
-    """What "auto" gives experts of that size. The rest is for KV caches, links, and workers that join later."""
+    """What "auto" gives experts of that size in DRAM. The rest is for KV caches, links, and workers that join later."""
     return all_bytes if all_bytes <= 0.9 * free_bytes else int(0.75 * free_bytes)
+
+
+def hbm_budget(all_bytes: int, free_bytes: int) -> int:
+    """The same on a GPU, which has one worker. `free_bytes` leaves out what that worker is known to need."""
+    return all_bytes if all_bytes <= free_bytes else int(HBM_SHARE * free_bytes)

@@ -6,6 +6,7 @@ from torch import Tensor
 from moesaic.protos.blocks import blocks_for, window_reserve
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.inference_pb2 import Sampling
+from moesaic.protos.progress import note_progress
 from moesaic.protos.settings import MAX_MICRO_BATCHES, AttentionSettings
 from moesaic.protos.worker_pb2 import Job
 from moesaic.workers.attention.device_sampler import sample_on_device
@@ -79,3 +80,4 @@ def _rehearse(decoder: Decoder, experts: Experts, settings: AttentionSettings) -
         sequence.blocks = [0] * blocks_for(length)
         chunks.append(Chunk(sequence, 0, len(tokens)))
     ModelRunner(Pipeline(decoder, new_cache(decoder, 1), experts), sample_on_device).run(chunks)
+    note_progress()

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
+from moesaic.protos.progress import note_progress
 from moesaic.workers.attention.batch import HostBatch
 from moesaic.workers.exchange.seam import Experts, Handle, Waits
 from moesaic.workers.kernels.interface import Capture
@@ -73,6 +74,7 @@ class DecodeGraphs:
                     finish(decoder.forward(batch, cache, experts if experts.is_local else recorder))
                 )
                 self._replays[size] = recorder.end()
+            note_progress()
 
     def can_run(self, batch: HostBatch) -> bool:
         return batch.is_decode and batch.sequences <= self._sizes[-1]

@@ -24,6 +24,11 @@ def reader_bytes(model: Model) -> int:
     return max(buffer_bytes(expert.extents) for layer in model.weights.layers for expert in layer.experts)
 
 
+def count_readers(host_bytes: int | None, buffer_bytes: int) -> int:
+    """Their buffers take at most an eighth of a budget, if there is room for more than one."""
+    return MOST_READERS if host_bytes is None else min(max(host_bytes // buffer_bytes // 8, 1), MOST_READERS)
+
+
 class Loader:
     """Loads start in the order of their submission."""
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,13 @@ class _Call:
     expert_ids: Tensor
     out: Tensor
     result: tuple[int, int] | Exception | None = None
+
+
+def _check_sizes(expert_ids: Tensor, rows: list[int], sizes: list[int]) -> None:
+    """Outputs follow the ids, so a call that names more or fewer than its size would shift the next call's."""
+    named = (expert_ids.cpu().numpy() >= 0).cumsum()[np.cumsum(rows) * expert_ids.shape[1] - 1]
+    if named.tolist() != np.cumsum(sizes).tolist():
+        raise ValueError("a call's ids disagree with its number of outputs")
 
 
 class Merger:
@@ -88,8 +96,10 @@ class Merger:
                 self._run_pass(layer, first.rows, first.expert_ids, first.out)
             else:
                 sizes = [call.out.shape[0] for call in calls]
+                expert_ids = torch.cat([call.expert_ids for call in calls])
+                _check_sizes(expert_ids, [len(call.rows) for call in calls], sizes)
                 out = first.out.new_empty(sum(sizes), first.out.shape[1])
-                self._run_pass(layer, torch.cat([c.rows for c in calls]), torch.cat([c.expert_ids for c in calls]), out)
+                self._run_pass(layer, torch.cat([call.rows for call in calls]), expert_ids, out)
                 for call, part in zip(calls, out.split_with_sizes(sizes), strict=True):
                     call.out.copy_(part)
         except Exception as error:

@@ -4,7 +4,7 @@ Layers come round in a cycle, which is the worst case for evicting the least rec
 popular instead. An unpopular expert then takes the slot of the last one like it, and the popular ones stay.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -42,6 +42,9 @@ class Slots:
     def __len__(self) -> int:
         return len(self._slot_of)
 
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._slot_of)
+
     def __contains__(self, key: Key) -> bool:
         return key in self._slot_of
 
@@ -60,6 +63,10 @@ class Slots:
         self._slot_of.pop((int(layers[slot]), int(experts[slot])), None)
         self._slot_of[key], self._keys[:, slot] = slot, key
         return self.pin(key)
+
+    def adopt(self, key: Key, slot: int) -> None:
+        """An empty slot turns out to hold that expert."""
+        self._slot_of[key], self._keys[:, slot] = slot, key
 
     def pin(self, key: Key) -> int:
         self._pins[slot := self._slot_of[key]] += 1

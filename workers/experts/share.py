@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.workers.experts.residency import Key
 from moesaic.workers.experts.resident import ResidentExperts
-from moesaic.workers.experts.store import ExpertStore, bytes_of, open_store, settle_budget
+from moesaic.workers.experts.store import ExpertStore, bytes_of, into_tiers, open_store, settle_budget
 from moesaic.workers.experts.tiered import TieredExperts
 from moesaic.workers.experts.tiers import Budget
 from moesaic.workers.kernels.interface import Kernels
@@ -16,7 +17,10 @@ from moesaic.workers.models.model import Model
 
 
 class Share:
-    """It moves to tiers when it outgrows its budget, and back when it fits again."""
+    """It moves to tiers when it outgrows its budget, and back when it fits again.
+
+    Its size changes only in a resident store, one layer at a time, so what is in memory stays and calls go on.
+    """
 
     def __init__(self, model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget]) -> None:
         self.held = frozenset(held)
@@ -32,24 +36,35 @@ class Share:
         """Returns once `keys` are loaded. With `keep_old`, the others stay too if there is room for them."""
         with self._changing:
             first, *lower = budgets
-            held_bytes = self.store.measure()[first.name].resident_bytes
             for held in [self.held.union(keys)] * keep_old + [frozenset(keys)]:
                 all_bytes = bytes_of(self._model, self._kernels, held)
-                budget = settle_budget(first, all_bytes, held_bytes)
+                budget = settle_budget(first, all_bytes, self.store.taken_bytes)
                 if fits := budget.size_bytes is None or budget.size_bytes >= all_bytes:
                     break
-            if fits != self.store.is_resident:
-                with self._running:
-                    self.store.close()
-                    self.store = ResidentExperts(self._model, self._kernels, [], budget)  # frees the old memory first
-                    if not fits:
-                        self.store = TieredExperts(self._model, self._kernels, keys, [budget, *lower], preload=False)
-            if isinstance(self.store, ResidentExperts):
-                self.store.budget = budget
-                if budget.size_bytes is not None and not held >= self.held:  # make room before taking more
-                    self.store.hold(held & self.held)
-            self.store.hold(held)
+            if fits:
+                self._make_resident(budget).hold(held)
+            elif isinstance(self.store, TieredExperts) and self.store.suits([budget, *lower], all_bytes):
+                self.store.hold(held)
+            else:
+                resident = self._make_resident(budget)
+                self._switch_to(into_tiers(resident, self._model, self._kernels, keys, [budget, *lower], preload=False))
             self.held = held
+            torch.cuda.empty_cache()  # NCCL cannot take memory that torch has to spare
 
     def measure(self) -> dict[str, TierStatus]:
         return self.store.measure()
+
+    def _make_resident(self, budget: Budget) -> ResidentExperts:
+        if isinstance(self.store, TieredExperts):
+            tiered = self.store
+            with self._running:
+                self.store = ResidentExperts(self._model, self._kernels, budget, tiered.hand_over())
+            tiered.close()
+        assert isinstance(self.store, ResidentExperts)
+        self.store.budget = budget
+        return self.store
+
+    def _switch_to(self, store: ExpertStore) -> None:
+        with self._running:
+            self.store.close()
+            self.store = store

@@ -10,10 +10,10 @@ from torch import Tensor
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.progress import note_progress
 from moesaic.workers.experts.hot_set import HotSet
-from moesaic.workers.experts.loader import MOST_READERS, Loader, reader_bytes
+from moesaic.workers.experts.loader import Loader, count_readers, reader_bytes
 from moesaic.workers.experts.lookahead import Lookahead
 from moesaic.workers.experts.residency import Key, hottest_first, note_call
-from moesaic.workers.experts.tiers import Budget, Tier
+from moesaic.workers.experts.tiers import Budget, LayerMemory, Tier
 from moesaic.workers.experts.traffic import Traffic
 from moesaic.workers.kernels.interface import LATER, ExpertTable, Kernels
 from moesaic.workers.kernels.memory import upload
@@ -33,22 +33,31 @@ class TieredExperts:
     is_resident = False
 
     def __init__(
-        self, model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget], preload: bool = True
+        self,
+        model: Model,
+        kernels: Kernels,
+        held: Sequence[Key],
+        budgets: Sequence[Budget],
+        memories: Sequence[LayerMemory] = (),
+        preload: bool = True,
     ) -> None:
-        """The last budget also pays for the readers' buffers."""
+        """The last budget also pays for the readers' buffers. Any `memories` become the first tier."""
         self._kernels, self._held, self._experts = kernels, frozenset(held), model.spec.experts
+        self._budgets, self._is_by_layer = budgets, bool(memories)
         self._formats = [layer.expert_format for layer in model.weights.layers]
         counts = dict.fromkeys(self._formats, 0) | Counter(self._formats[layer] for layer, _ in held)
-        host_bytes, buffer_bytes = budgets[-1].size_bytes, reader_bytes(model)
-        readers = MOST_READERS if host_bytes is None else min(max(host_bytes // buffer_bytes // 8, 1), MOST_READERS)
+        self._all_bytes = sum(kernels.expert_bytes(form) * count for form, count in counts.items())
+        buffer_bytes = reader_bytes(model)
+        readers = count_readers(budgets[-1].size_bytes, buffer_bytes)
         self._hot_set = HotSet(model, held)
         self._loader = Loader(kernels, readers, buffer_bytes, direct=True)
         try:
             scores = self._hot_set.scores
-            self._tiers = [
-                Tier(budget, readers * buffer_bytes * (budget is budgets[-1]), counts, kernels, own)
-                for budget, own in zip(budgets, [scores, *(scores.copy() for _ in budgets[1:])], strict=True)
-            ]
+            self._tiers = [Tier.by_layer(budgets[0], memories, scores)] if memories else []
+            for budget in budgets[len(self._tiers) :]:
+                reserved_bytes = readers * buffer_bytes if budget is budgets[-1] else 0
+                own = scores.copy() if self._tiers else scores
+                self._tiers.append(Tier.by_format(budget, reserved_bytes, self._formats, counts, kernels, own))
             self._traffic = Traffic(model, self._tiers, self._loader)
             self._lookahead = Lookahead(model, kernels)
             self._preload(hottest_first(held, scores) if preload else [], readers)
@@ -100,6 +109,29 @@ class TieredExperts:
         self._held = frozenset(keys)
         self._hot_set.own(keys)
 
+    @property
+    def taken_bytes(self) -> int:
+        return self._tiers[0].status.budget_bytes
+
+    def suits(self, budgets: Sequence[Budget], all_bytes: int) -> bool:
+        """Whether its tiers have the sizes that these budgets give to experts of that size."""
+        if [budget.size_bytes for budget in budgets] != [budget.size_bytes for budget in self._budgets]:
+            return False
+        # A tier has no more slots than there were experts at its start.
+        return all_bytes <= self._all_bytes or all(
+            budget.size_bytes is not None and budget.size_bytes <= self._all_bytes for budget in budgets
+        )
+
+    def hand_over(self) -> list[LayerMemory]:
+        """The first tier, unless layers share its slots. No call may be running, or follow."""
+        for key in list(self._traffic.loads):
+            self._traffic.abandon(key)
+        tier = self._tiers[0]
+        return [
+            LayerMemory(blobs, {key[1]: slots[key] for key in hottest_first(slots, tier.scores)})
+            for blobs, slots in (tier.pools if self._is_by_layer else ())
+        ]
+
     def measure(self) -> dict[str, TierStatus]:
         return {tier.name: tier.measure() for tier in self._tiers} | {"ssd": self._traffic.statuses[-1]}
 
@@ -117,13 +149,13 @@ class TieredExperts:
         """Each tier gets the hottest experts that the ones above have no room for."""
         traffic, left = self._traffic, keys
         for target, tier in enumerate(self._tiers):
-            room = {form: pool.slots.count for form, pool in tier.pools.items()}
+            room = {pool.slots: pool.slots.count for pool in tier.pools}
             keys, left, started = left, [], deque[Key]()
             for key in keys:
-                if not room[self._formats[key[0]]]:
+                if not room[tier.pools[key[0]].slots]:
                     left.append(key)
                     continue
-                room[self._formats[key[0]]] -= 1
+                room[tier.pools[key[0]].slots] -= 1
                 while len(started) > 2 * readers or not traffic.start(key, target):
                     traffic.end(started.popleft(), target)
                     note_progress()

@@ -35,7 +35,7 @@ class Traffic:
         self.loads: dict[Key, Load] = {}
         self.statuses = [*(tier.status for tier in tiers), TierStatus()]
         self._layers = model.weights.layers
-        self._pools = [[tier.pools[layer.expert_format] for tier in tiers] for layer in self._layers]
+        self._pools = [[tier.pools[layer] for tier in tiers] for layer in range(len(self._layers))]
         self._loader = loader
 
     def pools(self, layer: int) -> list[Pool]:

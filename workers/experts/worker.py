@@ -6,10 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.errors import CheckpointError, UnavailableError
+from moesaic.protos.progress import note_progress
 from moesaic.protos.settings import STUCK_AFTER_S, WorkerInfo, WorkerSettings
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.terms import LinkEnd
@@ -24,13 +26,27 @@ from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_
 _PLENTY_ROWS = {"cpu": 16, "cuda": 128}
 
 
+def _count_pairs(expert_ids: Tensor, experts: int, outputs: int) -> NDArray[np.intp]:
+    """How often each id comes, from -1 on. Ids come from the network, and a GPU's kernels cannot refuse bad ones."""
+    ids = expert_ids.cpu().numpy()
+    shifted = (ids.ravel() + 1).view(np.uint32)  # an id below -1 becomes a large one
+    if shifted.max() > experts:
+        raise ValueError(f"an id names none of the {experts} experts")
+    counts = np.bincount(shifted, minlength=experts + 1)
+    if (pairs := ids.size - counts[0]) != outputs:
+        raise ValueError(f"{pairs} pairs came for {outputs} outputs")
+    if max(counts.tolist()[1:]) > len(ids):
+        raise ValueError("a row names one expert twice")
+    return counts
+
+
 class ExpertWorker:
     @naming_full_gpu()
     def __init__(self, settings: WorkerSettings, held: Sequence[tuple[int, int]]) -> None:
         """Loads the (layer, expert) pairs in `held`, and starts to accept links."""
         model, self._kernels = open_model_and_kernels(settings)
         self._settings, spec = settings, model.spec
-        self._share = Share(model, self._kernels, held, budgets_on(self._kernels.device, settings))
+        self._share = Share(model, self._kernels, held, budgets_on(self._kernels.device, settings, awaits_links=True))
         self._rows = np.zeros((spec.layers, spec.experts + 1), np.int64)  # the first column counts the id -1
         self._pairs = self._reads = 0
         self._busy_s, self._pass_started_s = 0.0, 0.0
@@ -39,6 +55,7 @@ class ExpertWorker:
             keys = [*((layer, 0) for layer in range(spec.layers)), *held]
             for key in {model.weights.layers[key[0]].expert_format: key for key in keys}.values():
                 self._warm_up(spec, *key)
+                note_progress()
             self._share.store.forget_calls()
         self._policy = MeetingPolicy(spec.layers, self._plenty_pairs())
         merger = Merger(self._run_pass, self._policy if settings.merge_calls else None)
@@ -47,7 +64,8 @@ class ExpertWorker:
 
     def hold(self, held: Sequence[tuple[int, int]], dram_bytes: int | None, keep_old: bool = False) -> None:
         """Change its share, and return once that is loaded. Calls for any expert are answered meanwhile."""
-        budgets = budgets_on(self._kernels.device, replace(self._settings, dram_bytes=dram_bytes))
+        settings = replace(self._settings, dram_bytes=dram_bytes)
+        budgets = budgets_on(self._kernels.device, settings, awaits_links=not self._server.has_linked)
         with naming_full_gpu():
             self._share.hold(held, budgets, keep_old)
         self._policy.plenty_pairs = self._plenty_pairs()
@@ -91,7 +109,7 @@ class ExpertWorker:
     def _run_pass(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
         self._pass_started_s = started_s = time.monotonic()
         try:
-            self._rows[layer] += np.bincount(expert_ids.cpu().numpy().ravel() + 1, minlength=self._rows.shape[1])
+            self._rows[layer] += _count_pairs(expert_ids, self._rows.shape[1] - 1, out.shape[0])
             reads = self._share.run(layer, rows, expert_ids, out)
             self._kernels.rest()
             if rows.is_cuda:  # or only the launch would count as busy

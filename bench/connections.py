@@ -23,7 +23,7 @@ REQUEST_BYTES = 8 << 20
 HEADER_BYTES = 32 << 10
 CHUNKS = 8192
 FULL_BODIES = 12  # of the largest size, that a port holds at once
-GRPC_READERS = 16
+GRPC_READERS = 8
 
 OPEN, CLOSED = "open", "closed"  # in place of a status: no reply by the end of the wait, and an end without a reply
 

@@ -15,6 +15,7 @@ from moesaic.protos.errors import (
     PermissionDeniedError,
     UnavailableError,
 )
+from moesaic.router.validation import MAX_REQUEST_BYTES
 
 _CODES: dict[type[MoesaicError], grpc.StatusCode] = {
     ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -40,4 +41,6 @@ def to_status(error: MoesaicError) -> tuple[grpc.StatusCode, str, Metadata]:
 def from_status(code: grpc.StatusCode, details: str, trailers: Metadata) -> MoesaicError:
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED and (hint := dict(trailers).get(_RETRY_KEY)):
         return OverloadedError(details, int(hint) / 1000)
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and "message larger than max" in details:  # gRPC's own refusal
+        return InvalidRequestError(f"the request is too large: the limit is {MAX_REQUEST_BYTES:,} bytes")
     return _ERRORS[code](details) if code in _ERRORS else MoesaicError(f"{code.name}: {details}")

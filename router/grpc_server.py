@@ -19,7 +19,7 @@ from moesaic.router.validation import MAX_REQUEST_BYTES
 
 _INFERENCE, _ADMIN = "moesaic.v1.Inference", "moesaic.v1.Admin"
 # Above the limit on a request, so that one just over it is told so by us. gRPC itself refuses what is larger.
-_MAX_MESSAGE_BYTES = MAX_REQUEST_BYTES + (1 << 20)
+_MAX_MESSAGE_BYTES = 2 * MAX_REQUEST_BYTES
 _MAX_CONNECTIONS = 8192
 _OPTIONS = {
     # Without these, gRPC cancels calls that wait to be accepted: when there are 1,000 of them, or after 30 seconds.

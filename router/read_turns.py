@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from moesaic.protos.errors import OverloadedError
 
-MAX_READING = 16
+MAX_READING = 8
 MAX_WAITING = 2048
 
 _GRACE_S = 2.0  # for which a call keeps its turn, however many others want it

@@ -25,33 +25,37 @@ _sym_db = _symbol_database.Default()
 from moesaic.protos import inference_pb2 as moesaic_dot_protos_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesaic/protos/worker.proto\x12\x10moesaic.internal\x1a\x1emoesaic/protos/inference.proto\"\xac\x01\n\x07\x43ommand\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.moesaic.internal.JobH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x04H\x00\x12\x14\n\nsteps_read\x18\x03 \x01(\x05H\x00\x12\x32\n\nvocabulary\x18\x04 \x01(\x0b\x32\x1c.moesaic.internal.VocabularyH\x00\x12\x15\n\x0btrace_steps\x18\x05 \x01(\x05H\x00\x42\x06\n\x04kind\"\xe3\x01\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.moesaic.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\r\n\x05share\x18\x08 \x01(\x01\x12\x12\n\nhandicap_s\x18\t \x01(\x01\x12\x30\n\nresumption\x18\n \x01(\x0b\x32\x1c.moesaic.internal.Resumption\",\n\nResumption\x12\x0e\n\x06output\x18\x01 \x03(\x05\x12\x0e\n\x06scored\x18\x02 \x01(\x05\"C\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\x05\"\xe0\x01\n\x06Report\x12,\n\x08progress\x18\x01 \x03(\x0b\x32\x1a.moesaic.internal.Progress\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.moesaic.internal.Load\x12$\n\x04step\x18\x03 \x01(\x0b\x32\x16.moesaic.internal.Step\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12%\n\x05spans\x18\x05 \x03(\x0b\x32\x16.moesaic.internal.Span\x12\x12\n\nis_lasting\x18\x06 \x01(\x08\x12\x10\n\x08stranded\x18\x07 \x01(\t\"y\n\x04Span\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05track\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x10\n\x08start_ns\x18\x04 \x01(\x03\x12\x0e\n\x06\x65nd_ns\x18\x05 \x01(\x03\x12\r\n\x05layer\x18\x06 \x01(\x05\x12\x13\n\x0bmicro_batch\x18\x07 \x01(\x05\"\xb5\x02\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12.\n\tadmission\x18\x02 \x01(\x0b\x32\x1b.moesaic.internal.Admission\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x15\n\x08token_id\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08position\x18\x05 \x01(\x05\x12)\n\x07logprob\x18\x06 \x01(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x15\n\ris_overloaded\x18\t \x01(\x08\x42\x0b\n\t_token_id\"4\n\tAdmission\x12\x10\n\x08queued_s\x18\x01 \x01(\x01\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"e\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12\x10\n\x08queued_s\x18\x05 \x01(\x01\"A\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x05\x32Q\n\x0f\x41ttentionWorker\x12>\n\x03Run\x12\x19.moesaic.internal.Command\x1a\x18.moesaic.internal.Report(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesaic/protos/worker.proto\x12\x10moesaic.internal\x1a\x1emoesaic/protos/inference.proto\"\x07\n\x05\x45mpty\"\xd8\x01\n\x07\x43ommand\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.moesaic.internal.JobH\x00\x12\x10\n\x06\x63\x61ncel\x18\x02 \x01(\x04H\x00\x12\x14\n\nsteps_read\x18\x03 \x01(\x05H\x00\x12\x32\n\nvocabulary\x18\x04 \x01(\x0b\x32\x1c.moesaic.internal.VocabularyH\x00\x12\x15\n\x0btrace_steps\x18\x05 \x01(\x05H\x00\x12*\n\x07receipt\x18\x06 \x01(\x0b\x32\x17.moesaic.internal.EmptyH\x00\x42\x06\n\x04kind\"\xe3\x01\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.moesaic.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\r\n\x05share\x18\x08 \x01(\x01\x12\x12\n\nhandicap_s\x18\t \x01(\x01\x12\x30\n\nresumption\x18\n \x01(\x0b\x32\x1c.moesaic.internal.Resumption\"@\n\nResumption\x12\x0e\n\x06output\x18\x01 \x03(\x05\x12\x0e\n\x06scored\x18\x02 \x01(\x05\x12\x12\n\nis_suspect\x18\x03 \x01(\x08\"C\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\x05\"\xa1\x02\n\x06Report\x12,\n\x08progress\x18\x01 \x03(\x0b\x32\x1a.moesaic.internal.Progress\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.moesaic.internal.Load\x12$\n\x04step\x18\x03 \x01(\x0b\x32\x16.moesaic.internal.Step\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12%\n\x05spans\x18\x05 \x03(\x0b\x32\x16.moesaic.internal.Span\x12\x12\n\nis_lasting\x18\x06 \x01(\x08\x12\x10\n\x08stranded\x18\x07 \x01(\t\x12\x14\n\x0c\x64\x65\x61\x64_experts\x18\x08 \x03(\t\x12)\n\x07\x61t_work\x18\t \x01(\x0b\x32\x18.moesaic.internal.AtWork\"0\n\x06\x41tWork\x12\x0f\n\x07job_ids\x18\x01 \x03(\x04\x12\x15\n\rwants_receipt\x18\x02 \x01(\x08\"y\n\x04Span\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05track\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x10\n\x08start_ns\x18\x04 \x01(\x03\x12\x0e\n\x06\x65nd_ns\x18\x05 \x01(\x03\x12\r\n\x05layer\x18\x06 \x01(\x05\x12\x13\n\x0bmicro_batch\x18\x07 \x01(\x05\"\xb5\x02\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12.\n\tadmission\x18\x02 \x01(\x0b\x32\x1b.moesaic.internal.Admission\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x15\n\x08token_id\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08position\x18\x05 \x01(\x05\x12)\n\x07logprob\x18\x06 \x01(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x15\n\ris_overloaded\x18\t \x01(\x08\x42\x0b\n\t_token_id\"4\n\tAdmission\x12\x10\n\x08queued_s\x18\x01 \x01(\x01\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\"e\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12\x10\n\x08queued_s\x18\x05 \x01(\x01\"A\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x05\x32\x8c\x01\n\x0f\x41ttentionWorker\x12>\n\x03Run\x12\x19.moesaic.internal.Command\x1a\x18.moesaic.internal.Report(\x01\x30\x01\x12\x39\n\x05Probe\x12\x17.moesaic.internal.Empty\x1a\x17.moesaic.internal.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moesaic.protos.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_COMMAND']._serialized_start=82
-  _globals['_COMMAND']._serialized_end=254
-  _globals['_JOB']._serialized_start=257
-  _globals['_JOB']._serialized_end=484
-  _globals['_RESUMPTION']._serialized_start=486
-  _globals['_RESUMPTION']._serialized_end=530
-  _globals['_VOCABULARY']._serialized_start=532
-  _globals['_VOCABULARY']._serialized_end=599
-  _globals['_REPORT']._serialized_start=602
-  _globals['_REPORT']._serialized_end=826
-  _globals['_SPAN']._serialized_start=828
-  _globals['_SPAN']._serialized_end=949
-  _globals['_PROGRESS']._serialized_start=952
-  _globals['_PROGRESS']._serialized_end=1261
-  _globals['_ADMISSION']._serialized_start=1263
-  _globals['_ADMISSION']._serialized_end=1315
-  _globals['_LOAD']._serialized_start=1317
-  _globals['_LOAD']._serialized_end=1418
-  _globals['_STEP']._serialized_start=1420
-  _globals['_STEP']._serialized_end=1485
-  _globals['_ATTENTIONWORKER']._serialized_start=1487
-  _globals['_ATTENTIONWORKER']._serialized_end=1568
+  _globals['_EMPTY']._serialized_start=81
+  _globals['_EMPTY']._serialized_end=88
+  _globals['_COMMAND']._serialized_start=91
+  _globals['_COMMAND']._serialized_end=307
+  _globals['_JOB']._serialized_start=310
+  _globals['_JOB']._serialized_end=537
+  _globals['_RESUMPTION']._serialized_start=539
+  _globals['_RESUMPTION']._serialized_end=603
+  _globals['_VOCABULARY']._serialized_start=605
+  _globals['_VOCABULARY']._serialized_end=672
+  _globals['_REPORT']._serialized_start=675
+  _globals['_REPORT']._serialized_end=964
+  _globals['_ATWORK']._serialized_start=966
+  _globals['_ATWORK']._serialized_end=1014
+  _globals['_SPAN']._serialized_start=1016
+  _globals['_SPAN']._serialized_end=1137
+  _globals['_PROGRESS']._serialized_start=1140
+  _globals['_PROGRESS']._serialized_end=1449
+  _globals['_ADMISSION']._serialized_start=1451
+  _globals['_ADMISSION']._serialized_end=1503
+  _globals['_LOAD']._serialized_start=1505
+  _globals['_LOAD']._serialized_end=1606
+  _globals['_STEP']._serialized_start=1608
+  _globals['_STEP']._serialized_end=1673
+  _globals['_ATTENTIONWORKER']._serialized_start=1676
+  _globals['_ATTENTIONWORKER']._serialized_end=1816
 # @@protoc_insertion_point(module_scope)

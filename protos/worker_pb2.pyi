@@ -6,19 +6,25 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Command(_message.Message):
-    __slots__ = ("start", "cancel", "steps_read", "vocabulary", "trace_steps")
+    __slots__ = ("start", "cancel", "steps_read", "vocabulary", "trace_steps", "receipt")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STEPS_READ_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     TRACE_STEPS_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     start: Job
     cancel: int
     steps_read: int
     vocabulary: Vocabulary
     trace_steps: int
-    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ...) -> None: ...
+    receipt: Empty
+    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ..., receipt: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
 
 class Job(_message.Message):
     __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption")
@@ -45,12 +51,14 @@ class Job(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
 
 class Resumption(_message.Message):
-    __slots__ = ("output", "scored")
+    __slots__ = ("output", "scored", "is_suspect")
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
+    IS_SUSPECT_FIELD_NUMBER: _ClassVar[int]
     output: _containers.RepeatedScalarFieldContainer[int]
     scored: int
-    def __init__(self, output: _Optional[_Iterable[int]] = ..., scored: _Optional[int] = ...) -> None: ...
+    is_suspect: bool
+    def __init__(self, output: _Optional[_Iterable[int]] = ..., scored: _Optional[int] = ..., is_suspect: bool = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "size", "eos_ids")
@@ -63,7 +71,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("progress", "load", "step", "failure", "spans", "is_lasting", "stranded")
+    __slots__ = ("progress", "load", "step", "failure", "spans", "is_lasting", "stranded", "dead_experts", "at_work")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +79,8 @@ class Report(_message.Message):
     SPANS_FIELD_NUMBER: _ClassVar[int]
     IS_LASTING_FIELD_NUMBER: _ClassVar[int]
     STRANDED_FIELD_NUMBER: _ClassVar[int]
+    DEAD_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    AT_WORK_FIELD_NUMBER: _ClassVar[int]
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
     load: Load
     step: Step
@@ -78,7 +88,17 @@ class Report(_message.Message):
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     is_lasting: bool
     stranded: str
-    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., is_lasting: bool = ..., stranded: _Optional[str] = ...) -> None: ...
+    dead_experts: _containers.RepeatedScalarFieldContainer[str]
+    at_work: AtWork
+    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., is_lasting: bool = ..., stranded: _Optional[str] = ..., dead_experts: _Optional[_Iterable[str]] = ..., at_work: _Optional[_Union[AtWork, _Mapping]] = ...) -> None: ...
+
+class AtWork(_message.Message):
+    __slots__ = ("job_ids", "wants_receipt")
+    JOB_IDS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    job_ids: _containers.RepeatedScalarFieldContainer[int]
+    wants_receipt: bool
+    def __init__(self, job_ids: _Optional[_Iterable[int]] = ..., wants_receipt: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("worker", "track", "name", "start_ns", "end_ns", "layer", "micro_batch")

@@ -39,6 +39,11 @@ class AttentionWorkerStub(object):
                 request_serializer=moesaic_dot_protos_dot_worker__pb2.Command.SerializeToString,
                 response_deserializer=moesaic_dot_protos_dot_worker__pb2.Report.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/moesaic.internal.AttentionWorker/Probe',
+                request_serializer=moesaic_dot_protos_dot_worker__pb2.Empty.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_worker__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class AttentionWorkerServicer(object):
@@ -51,6 +56,13 @@ class AttentionWorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Probe(self, request, context):
+        """Answers at once. A router asks after a stream has broken, to learn whether the worker has died.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AttentionWorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +70,11 @@ def add_AttentionWorkerServicer_to_server(servicer, server):
                     servicer.Run,
                     request_deserializer=moesaic_dot_protos_dot_worker__pb2.Command.FromString,
                     response_serializer=moesaic_dot_protos_dot_worker__pb2.Report.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=moesaic_dot_protos_dot_worker__pb2.Empty.FromString,
+                    response_serializer=moesaic_dot_protos_dot_worker__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -87,6 +104,33 @@ class AttentionWorker(object):
             '/moesaic.internal.AttentionWorker/Run',
             moesaic_dot_protos_dot_worker__pb2.Command.SerializeToString,
             moesaic_dot_protos_dot_worker__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.internal.AttentionWorker/Probe',
+            moesaic_dot_protos_dot_worker__pb2.Empty.SerializeToString,
+            moesaic_dot_protos_dot_worker__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

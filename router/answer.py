@@ -1,6 +1,7 @@
 """One answer to one prompt: turns its job's progress into replies."""
 
 import time
+from collections.abc import Collection
 from typing import Protocol
 
 from moesaic.protos.errors import MoesaicError, OverloadedError
@@ -11,6 +12,10 @@ from moesaic.router.metrics import Metrics
 from moesaic.router.prompts import Prompt
 from moesaic.router.tokenizer import Tokenizer
 from moesaic.router.worker_stream import WorkerStream
+
+# Steps since its last token that held the answer and killed a worker. From the first count on, it has steps to itself.
+_SUSPECT_AT = 2
+_GUILTY_AT = 3
 
 
 class Request(Protocol):
@@ -29,7 +34,6 @@ class Answer:
     def __init__(self, request: Request, index: int, prompt: Prompt, job: Job, tokenizer: Tokenizer) -> None:
         self.prompt = prompt
         self.request_id = job.request_id
-        self.strikes = 0  # workers lost since its last token, which it may have caused
         self.has_ended = False
         self._request = request
         self._index = index
@@ -38,15 +42,19 @@ class Answer:
         self._seat: tuple[WorkerStream[Answer], int] | None = None  # with its job's id there
         self._is_admitted = False
         self._scored = 0
-        self._grace_ends_s = 0.0
+        self._fatal_steps = 0
+        self._dead_workers: set[str] = set()  # of those steps
+        self._is_resumed = False
+        self._furthest = 0  # position that any worker has computed
+        self._idle_since_s: float | None = None  # when it was seated, if that worker has not begun on it
         self._interrupted_s: float | None = None  # first, since it last advanced
         self._text = AnswerText(prompt, tokenizer)
         self._tokens: list[int] = []
         self._last_token_s: float | None = None
 
     @property
-    def is_seated(self) -> bool:
-        return self._seat is not None
+    def is_guilty(self) -> bool:
+        return self._fatal_steps >= _GUILTY_AT
 
     @property
     def interrupted_for_s(self) -> float:
@@ -54,18 +62,29 @@ class Answer:
 
     def start(self, worker: "WorkerStream[Answer]") -> None:
         job = self._job
-        if self._interrupted_s:
-            job = Job(resumption=Resumption(output=self._tokens, scored=self._scored))
+        self._idle_since_s = time.monotonic()
+        if self._is_resumed:
+            is_suspect = self._fatal_steps >= _SUSPECT_AT
+            job = Job(resumption=Resumption(output=self._tokens, scored=self._scored, is_suspect=is_suspect))
             job.MergeFrom(self._job)
             job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
         self._seat = worker, worker.start(job, self)
 
-    def interrupt(self, may_be_its_fault: bool, grace_s: float = 0.0) -> None:
-        """A loss with a `grace_s` is no strike if another such came that shortly before."""
-        self._seat, now_s = None, time.monotonic()
-        if may_be_its_fault and not (grace_s and now_s < self._grace_ends_s):
-            self.strikes, self._grace_ends_s = self.strikes + 1, now_s + grace_s
-        self._interrupted_s = self._interrupted_s or now_s
+    def note_lost_step(self, dead_workers: Collection[str]) -> None:
+        """Several attention workers may each report the same dead expert worker, which counts once."""
+        self._idle_since_s = None
+        if not self._dead_workers.issuperset(dead_workers):
+            self._dead_workers.update(dead_workers)
+            self._fatal_steps += 1
+
+    def interrupt(self) -> None:
+        now_s = time.monotonic()
+        self._seat = None
+        self._is_resumed = True
+        if self._interrupted_s is None:
+            self._interrupted_s = now_s
+        elif self._idle_since_s:  # time in a worker's queue is not spent on recovery
+            self._interrupted_s += now_s - self._idle_since_s
         self._request.metrics.interruptions.inc()
 
     def cancel(self) -> None:
@@ -81,6 +100,9 @@ class Answer:
         if progress.error:
             self.fail((OverloadedError if progress.is_overloaded else MoesaicError)(progress.error))
             return
+        if progress.position > self._furthest:
+            self._furthest = progress.position
+            self._interrupted_s = None
         reply = GenerateReply(index=self._index)
         if progress.HasField("admission") and not self._is_admitted:
             self._admitted(progress.admission, reply)
@@ -111,7 +133,8 @@ class Answer:
     def _add_token(self, progress: Progress, reply: GenerateReply) -> None:
         token = progress.token_id
         self._time_token()
-        self.strikes, self._interrupted_s = 0, None
+        self._fatal_steps = 0
+        self._interrupted_s = None
         self._tokens.append(token)
         reply.token_ids.append(token)
         if progress.HasField("logprob"):

@@ -65,7 +65,8 @@ class WorkerPool(Generic[AnySink]):
         def on_report(report: Report) -> None:
             nonlocal pause_s
             if report.stranded:
-                self._lose(stream, Loss(f"attention worker {name} cannot serve: {report.stranded}", is_shared=True))
+                reason = f"attention worker {name} cannot serve: {report.stranded}"
+                self._lose(stream, Loss(reason, dead=tuple(report.dead_experts)))
             elif self.troubles.pop(name, None) or name not in self.streams:
                 self.changed.set()
             self.streams[name], pause_s = stream, _FIRST_PAUSE_S
@@ -74,7 +75,7 @@ class WorkerPool(Generic[AnySink]):
         try:
             while True:
                 stream = WorkerStream[AnySink](name, address, self._timeout_s, self._secret, on_report)
-                loss = Loss(f"attention worker {name} was removed", may_be_a_jobs_fault=False)
+                loss = Loss(f"attention worker {name} was removed")
                 try:
                     loss = await stream.run()
                 except Exception as bug:
@@ -89,7 +90,7 @@ class WorkerPool(Generic[AnySink]):
             self.troubles.pop(name, None)
 
     def _lose(self, stream: WorkerStream[AnySink], loss: Loss) -> None:
-        sinks = stream.take_back()
+        sinks = stream.take_back(loss.dead)
         if sinks or stream.id not in self.troubles:
             self.troubles[stream.id] = loss
             self.changed.set()

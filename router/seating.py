@@ -16,10 +16,6 @@ from moesaic.router.worker_stream import Loss, WorkerStream
 
 logger = logging.getLogger(__name__)
 
-# Workers that were lost under an answer since its last token. At the first count it runs alone, until it has a token.
-_SUSPECT_AT, _GUILTY_AT = 2, 3
-_ONE_OUTAGE = 4  # peer timeouts, in which the attention workers all notice that the experts are gone
-
 
 class Seating:
     def __init__(
@@ -29,7 +25,6 @@ class Seating:
         self.waiting: dict[Answer, None] = {}  # for a worker, in order
         self._settings, self._vocabulary, self._on_step = settings, vocabulary, on_step
         self._dispatcher = Dispatcher()
-        self._trial: tuple[Answer, str] | None = None  # a suspect, and the worker that it has to itself
         self._timers: dict[Answer, asyncio.TimerHandle] = {}
         self._cache_tokens = 0
         self._last_loss = Loss("the cluster is still starting", is_lasting=True)
@@ -63,7 +58,7 @@ class Seating:
         if self.pool.serving:
             self._last_loss = self._last_loss._replace(is_lasting=False)
             self.largest_cache_tokens()
-            for answer in sorted(self.waiting, key=lambda answer: answer.strikes < _SUSPECT_AT):
+            for answer in list(self.waiting):
                 if self._try(answer):
                     self.release(answer)
 
@@ -73,22 +68,14 @@ class Seating:
         await self.pool.close()
 
     def _try(self, answer: Answer) -> bool:
-        """A suspect does not wait for an idle worker: the emptiest one's answers make way, and are resumed."""
-        if self._trial and not (self._trial[0].strikes and self._trial[0].is_seated):
-            self._trial = None
-        prompt, is_suspect, serving = answer.prompt, answer.strikes >= _SUSPECT_AT, self.pool.serving
+        prompt, serving = answer.prompt, self.pool.serving
         loads = {
             name: stream.open_jobs
             for name, stream in serving.items()
             if _cache_tokens(stream) >= len(prompt.tokens) + prompt.sampling.max_tokens
-            and not (self._trial and (is_suspect or name == self._trial[1]))
         }
         if not loads:
             return False
-        displaced = []
-        if is_suspect:
-            name = min(loads, key=loads.__getitem__)
-            self._trial, loads, displaced = (answer, name), {name: 0}, serving[name].take_back()
         self._dispatcher.keep_workers(
             {name: own.load.total_blocks * self._settings.prefix_cache for name, own in serving.items()}
         )
@@ -96,9 +83,6 @@ class Seating:
         if prompt.grammar:
             worker.teach(self._vocabulary())
         answer.start(worker)
-        for other in displaced:
-            other.interrupt(may_be_its_fault=False)
-            self.seat(other)
         return True
 
     def _on_report(self, report: Report) -> None:
@@ -112,14 +96,14 @@ class Seating:
         if is_hopeless or not self._last_loss.is_lasting:
             self._last_loss = loss
         for answer in answers:
-            answer.interrupt(loss.may_be_a_jobs_fault, loss.is_shared * _ONE_OUTAGE * self._settings.peer_timeout_s)
+            answer.interrupt()
             log_event(logger, "answer interrupted", request_id=answer.request_id, reason=loss.reason)
         for answer in [*answers, *self.waiting] if is_hopeless else answers:
             if answer.has_ended:  # with another answer of its request
                 continue
             if is_hopeless:
                 answer.fail(UnavailableError(loss.reason))
-            elif answer.strikes >= _GUILTY_AT:
+            elif answer.is_guilty:
                 answer.fail(MoesaicError(f"this request ends the workers that run it, even alone: {loss.reason}"))
             elif answer.interrupted_for_s > self._settings.recovery_timeout_s:
                 self._give_up(answer)

@@ -2,14 +2,14 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import grpc
 
 from moesaic.protos.network import CHANNEL_OPTIONS, SECRET_KEY, Address
 from moesaic.protos.settings import MAX_UNREAD_STEPS, heartbeat_interval_s
-from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Span, Vocabulary
+from moesaic.protos.worker_pb2 import Command, Empty, Job, Load, Progress, Report, Span, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 
 # A shared connection would carry over the last stream's back-off, or a socket to a peer that was cut off.
@@ -20,6 +20,9 @@ class Sink(Protocol):
     def advance(self, progress: Progress) -> None:
         """It must not wait, so that no client holds up the stream."""
 
+    def note_lost_step(self, dead_workers: Collection[str]) -> None:
+        """Its job was in a step that was cut short, and in which these workers died, if any did."""
+
 
 AnySink = TypeVar("AnySink", bound=Sink)
 
@@ -28,9 +31,8 @@ class Loss(NamedTuple):
     """Why a worker's jobs were cut short."""
 
     reason: str
-    may_be_a_jobs_fault: bool = True
     is_lasting: bool = False  # a replacement would fail too
-    is_shared: bool = False  # its siblings may be about to report the same cause
+    dead: tuple[str, ...] = ()  # the workers known to have died of something that a job may have caused
 
 
 class WorkerStream(Generic[AnySink]):
@@ -50,6 +52,7 @@ class WorkerStream(Generic[AnySink]):
         self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._job_ids = itertools.count(1)
         self._sinks: dict[int, AnySink] = {}
+        self._at_work: Collection[int] = ()  # the ids of the jobs in the worker's step
         self._silent_s = 0.0
         self._steps_read = 0  # and not yet acknowledged
 
@@ -80,8 +83,12 @@ class WorkerStream(Generic[AnySink]):
         if self._sinks.pop(job_id, None):
             self._commands.put_nowait(Command(cancel=job_id))
 
-    def take_back(self) -> list[AnySink]:
-        """Cancel every open job, and return their sinks."""
+    def take_back(self, dead: Collection[str] = ()) -> list[AnySink]:
+        """Cancel every open job, and return their sinks. Those that were in the step are told who is `dead`."""
+        for job_id in self._at_work:
+            if job_id in self._sinks:
+                self._sinks[job_id].note_lost_step(dead)
+        self._at_work = ()
         sinks = list(self._sinks.values())
         for job_id in list(self._sinks):
             self.cancel(job_id)
@@ -94,10 +101,23 @@ class WorkerStream(Generic[AnySink]):
             writer = asyncio.create_task(self._write(call))
             endings = [asyncio.create_task(self._read(call)), asyncio.create_task(self._watch())]
             try:
-                return await next(asyncio.as_completed(endings))
+                loss = await next(asyncio.as_completed(endings))
+            except grpc.aio.AioRpcError as error:
+                self.stranded = f"attention worker {self.id} was lost: {error.details()}"  # so it gets no more jobs
+                loss = Loss(self.stranded, dead=(self.id,) if await self._has_died() else ())
             finally:
                 for task in (writer, *endings):
                     task.cancel()
+        return loss
+
+    async def _has_died(self) -> bool:
+        """A stream also breaks when the network resets it, or when the worker gives up on a frozen router."""
+        async with grpc.aio.insecure_channel(str(self._address), _OPTIONS) as channel:
+            try:
+                await AttentionWorkerStub(channel).Probe(Empty(), timeout=heartbeat_interval_s(self._timeout_s))
+            except grpc.aio.AioRpcError as error:
+                return error.code() == grpc.StatusCode.UNAVAILABLE
+        return False
 
     async def _write(self, call: "grpc.aio.StreamStreamCall[Command, Report]") -> None:
         try:
@@ -107,13 +127,11 @@ class WorkerStream(Generic[AnySink]):
             return  # the reader learns why
 
     async def _read(self, call: "grpc.aio.StreamStreamCall[Command, Report]") -> Loss:
-        try:
-            async for report in call:
-                if report.failure:
-                    return Loss(f"attention worker {self.id} cannot serve: {report.failure}", True, report.is_lasting)
-                self._take(report)
-        except grpc.aio.AioRpcError as error:
-            return Loss(f"attention worker {self.id} was lost: {error.details()}")
+        async for report in call:
+            if report.failure:
+                reason = f"attention worker {self.id} cannot serve: {report.failure}"
+                return Loss(reason, is_lasting=True) if report.is_lasting else Loss(reason, dead=(self.id,))
+            self._take(report)
         return Loss(f"attention worker {self.id} was lost: it ended its stream")
 
     async def _watch(self) -> Loss:
@@ -123,7 +141,7 @@ class WorkerStream(Generic[AnySink]):
             await asyncio.sleep(tick_s)
             self._silent_s += tick_s
             self._commands.put_nowait(Command(steps_read=0))
-        return Loss(f"attention worker {self.id} was lost: it was silent for {self._timeout_s:g} s", False)
+        return Loss(f"attention worker {self.id} was lost: it was silent for {self._timeout_s:g} s")
 
     def _take(self, report: Report) -> None:
         self._silent_s = 0.0
@@ -133,6 +151,10 @@ class WorkerStream(Generic[AnySink]):
             if self._steps_read == MAX_UNREAD_STEPS // 4:
                 self._commands.put_nowait(Command(steps_read=self._steps_read))
                 self._steps_read = 0
+        if report.HasField("at_work"):
+            self._at_work = report.at_work.job_ids
+            if report.at_work.wants_receipt:
+                self._commands.put_nowait(Command(receipt=Empty()))
         if self._on_spans and report.spans:
             self._on_spans(report.spans)
         for progress in report.progress:

@@ -2,6 +2,7 @@
 
 import queue
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -75,12 +76,23 @@ class Fragile(Script):
     def __init__(self, batches):
         super().__init__()
         self._batches = batches
+        self.may_run = threading.Event()
+        self.may_run.set()
 
     def run(self, chunks):
+        self.may_run.wait()
         if POISON in (batch := [chunk.sequence.tokens[0] for chunk in chunks]):
             self._batches.append(batch)
             raise RuntimeError("a crash")
         return super().run(chunks)
+
+
+def add_fragile_worker(cluster, fatal_batches):
+    """It runs nothing until the test has seen it in service."""
+    script = Fragile(fatal_batches)
+    script.may_run.clear()
+    cluster.add_worker(script=script)
+    script.may_run.set()
 
 
 def test_a_request_that_kills_workers_is_tried_alone_and_then_fails_alone(scripted):
@@ -92,7 +104,7 @@ def test_a_request_that_kills_workers_is_tried_alone_and_then_fails_alone(script
         guilty = threads.submit(cluster.client.generate, [POISON])
         for count in (1, 2, 3):
             wait_for(lambda count=count: len(fatal_batches) == count and not cluster.client.status().ready)
-            cluster.add_worker(script=Fragile(fatal_batches))
+            add_fragile_worker(cluster, fatal_batches)
         with pytest.raises(MoesaicError, match=r"ends the workers that run it, even alone: .*a crash"):
             guilty.result()
     assert fatal_batches[2:] == [[POISON]]
@@ -137,7 +149,7 @@ def test_a_suspect_gets_its_trial_though_no_worker_is_ever_idle(scripted):
     next(endless)
     cluster.router.set_workers(cluster.addresses, cluster.addresses)
     assert len(cluster.client.generate([POISON], max_tokens=3, timeout_s=30).token_ids) == 3
-    assert (len(fatal_batches), cluster.metric("interruptions_total")) == (2, 3)
+    assert (len(fatal_batches), cluster.metric("interruptions_total")) == (2, 2)
     endless.close()
 
 

@@ -11,11 +11,11 @@ from typing import Protocol
 
 from moesaic.protos.errors import MoesaicError, StrandedError, UnavailableError
 from moesaic.protos.logs import log_event
-from moesaic.protos.settings import MAX_UNREAD_STEPS
 from moesaic.protos.worker_pb2 import Command, Load, Progress, Report, Step
 from moesaic.workers.attention.constraints import Grammars
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.sequence import Chunk, Sequence
+from moesaic.workers.attention.session import Session
 from moesaic.workers.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -26,25 +26,12 @@ class Runner(Protocol):
         """For each chunk, what came of its logits: log-probabilities, a token or an error."""
 
 
-class Session:
-    """One router's jobs, and the reports on their way to it."""
+class ExpertsDiedError(StrandedError):
+    """A step has lost all its links. `names` are those of the expert workers that are known to be dead."""
 
-    def __init__(self) -> None:
-        self.reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
-        self.sequences: dict[int, Sequence] = {}
-        self.unread_steps = 0
-        self.steps_to_trace = 0
-        self.grammars: Grammars | None = None  # belongs to the thread that submits
-
-    @property
-    def is_behind(self) -> bool:
-        return bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
-
-    def trace(self, steps: int) -> None:
-        self.steps_to_trace = steps
-
-    def acknowledge(self, steps: int) -> None:
-        self.unread_steps -= steps
+    def __init__(self, message: str, names: list[str]) -> None:
+        super().__init__(message)
+        self.names = names
 
 
 @dataclass
@@ -53,7 +40,6 @@ class _Origin:
     job_id: int
     request_id: str
     arrived_s: float | None  # None once its admission has been reported
-    is_resumed: bool
 
 
 class Engine:
@@ -108,7 +94,7 @@ class Engine:
                 for token in job.resumption.output:
                     constraint.consume_token(token)
             sequence = Sequence(job, arrived_s, constraint)
-            origin = _Origin(session, job.id, job.request_id, arrived_s, job.HasField("resumption"))
+            origin = _Origin(session, job.id, job.request_id, arrived_s)
             self._inbox.put(lambda: self._start(sequence, origin))
         elif command.HasField("vocabulary"):
             session.grammars = Grammars(command.vocabulary)
@@ -116,6 +102,8 @@ class Engine:
             self._inbox.put(lambda: session.trace(command.trace_steps))
         elif command.HasField("cancel"):
             self._inbox.put(lambda: self._drop(session, command.cancel))
+        elif command.HasField("receipt"):
+            session.receipt.set()
         elif command.steps_read:
             self._inbox.put(lambda: session.acknowledge(command.steps_read))
 
@@ -150,7 +138,7 @@ class Engine:
                     self._stranded = ""
                     self._step()
                 except StrandedError as error:
-                    self._hand_back(str(error))
+                    self._hand_back(str(error), error.names if isinstance(error, ExpertsDiedError) else [])
         except MoesaicError as error:
             self._last_report = Report(failure=str(error), is_lasting=True)
         except Exception as error:
@@ -160,16 +148,17 @@ class Engine:
             session.reports.put(self._last_report)
         self._ended.set()
 
-    def _hand_back(self, reason: str) -> None:
+    def _hand_back(self, reason: str, dead_experts: list[str]) -> None:
         for origin in list(self._origins.values()):
             self._drop(origin.session, origin.job_id, "handed back")
         if self._step_started_s:
             self._step_started_s = None
             self._scheduler.forget_cache()
             self.wake()
-        self.load, self._stranded = self._measure_load(), reason
+        self.load = self._measure_load()
         for session in self._sessions:
-            session.reports.put(self.heartbeat())
+            session.reports.put(Report(load=self.load, stranded=reason, dead_experts=dead_experts))
+        self._stranded = reason  # last, or a heartbeat could tell of it without the dead
 
     def _take_commands(self) -> None:
         if not self._origins:
@@ -185,7 +174,7 @@ class Engine:
             return
         if not self._scheduler.can_ever_fit(sequence):  # routers check this too, but it would block the queue
             refusal = Progress(error=f"{sequence.max_length} tokens can never fit this worker's KV cache")
-        elif len(self._origins) >= self._max_jobs and not origin.is_resumed:
+        elif len(self._origins) >= self._max_jobs and not sequence.is_resumed:
             refusal = Progress(error="the worker's queue is full: try again later", is_overloaded=True)
         else:
             session.sequences[origin.job_id] = sequence
@@ -199,13 +188,15 @@ class Engine:
         if sequence := session.sequences.pop(job_id, None):  # a cancel may cross the job's last report
             request_id, made = self._origins.pop(sequence).request_id, len(sequence.tokens) - sequence.prompt_length
             self._scheduler.remove(sequence)
+            session.at_work.discard(job_id)
             log_event(logger, "job ended", request_id=request_id, choice=sequence.choice, outcome=outcome, tokens=made)
 
     def _step(self) -> None:
         plan = self._scheduler.plan()
         reports = {session: Report() for session in self._sessions}
+        self.load = self._measure_load()
+        self._announce([chunk.sequence for chunk in plan.chunks])
         if plan.chunks:
-            self.load = self._measure_load()
             self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
             self._step_started_s = started_s = time.monotonic()
             results, self._step_started_s = self._runner.run(plan.chunks), None
@@ -225,6 +216,14 @@ class Engine:
         for session, report in reports.items():
             report.load.CopyFrom(self.load)
             session.reports.put(report)
+
+    def _announce(self, sequences: list[Sequence]) -> None:
+        job_ids: dict[Session, set[int]] = {session: set() for session in self._sessions}
+        for sequence in sequences:
+            origin = self._origins[sequence]
+            job_ids[origin.session].add(origin.job_id)
+        for session, own in job_ids.items():
+            session.announce(own, self.load)
 
     def _commit(self, chunk: Chunk, progress: Progress, started_s: float) -> Progress:
         sequence, origin = chunk.sequence, self._origins[chunk.sequence]

@@ -1,5 +1,6 @@
 """Decides what each step computes: continuous batching, chunked prefill, prefix reuse and preemption."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, extend_block_keys, window_reserve
@@ -20,6 +21,9 @@ class Scheduler:
 
     A sequence is admitted only when all before it have their whole need in the step, so just the youngest can be in
     mid-prefill, and a long prompt takes only what decoding leaves of the budget.
+
+    A sequence that is suspected of killing workers has every other step to itself, until it has a token. Only one
+    such runs at a time.
     """
 
     def __init__(
@@ -33,6 +37,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self._max_running = max_running
         self._prefix_cache = prefix_cache
+        self._is_suspects_turn = False
 
     def can_ever_fit(self, sequence: Sequence) -> bool:
         return blocks_for(sequence.max_length) <= self.capacity
@@ -55,17 +60,9 @@ class Scheduler:
         for sequence in self.running:
             self._windows.slide(sequence)
         preemptions = self._grow_running()
-        chunks: list[Chunk] = []
-        budget = self.max_batch_tokens
-        while budget and (len(chunks) < len(self.running) or self._admit_next()):
-            sequence = self.running[len(chunks)]
-            end = self._windows.extend(sequence, min(len(sequence.tokens), sequence.computed + budget))
-            chunk = Chunk(sequence, sequence.computed, end)
-            self._publish(chunk)
-            chunks.append(chunk)
-            self.waiting.charge(sequence, chunk.end - chunk.start)
-            budget -= chunk.end - chunk.start
-        return Plan(chunks, preemptions)
+        chunks = self._fill(self._suspects()) if self._is_suspects_turn else []
+        self._is_suspects_turn = not chunks
+        return Plan(chunks or self._fill(self._unsuspected()) or self._fill(self._suspects()), preemptions)
 
     def commit(self, chunk: Chunk, token: int | None) -> None:
         """Record that a chunk was computed, with the token that followed if it reached the sequence's end."""
@@ -74,6 +71,33 @@ class Scheduler:
         sequence.next_logits = max(sequence.next_logits, chunk.end)
         if token is not None:
             sequence.tokens.append(token)
+            sequence.is_suspect = False
+
+    def _suspects(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.is_suspect]
+
+    def _unsuspected(self) -> Iterator[Sequence]:
+        """The other running sequences, and then as many as are asked for and can be admitted."""
+        index = 0
+        while index < len(self.running) or self._admit_next():
+            if not self.running[index].is_suspect:
+                yield self.running[index]
+            index += 1
+
+    def _fill(self, sequences: Iterable[Sequence]) -> list[Chunk]:
+        """Share out a step's budget of tokens, in order."""
+        chunks = []
+        budget = self.max_batch_tokens
+        for sequence in sequences:
+            end = self._windows.extend(sequence, min(len(sequence.tokens), sequence.computed + budget))
+            chunk = Chunk(sequence, sequence.computed, end)
+            self._publish(chunk)
+            chunks.append(chunk)
+            self.waiting.charge(sequence, chunk.end - chunk.start)
+            budget -= chunk.end - chunk.start
+            if not budget:
+                break
+        return chunks
 
     def _grow_running(self) -> int:
         """Give each running sequence room for its newest token, at the cost of the youngest if need be."""
@@ -93,6 +117,8 @@ class Scheduler:
 
     def _admit_next(self) -> bool:
         if len(self.running) >= self._max_running or not (sequence := self.waiting.first()):
+            return False
+        if sequence.is_suspect and self._suspects():
             return False
         found = []
         if self._prefix_cache:

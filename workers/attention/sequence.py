@@ -27,6 +27,8 @@ class Sequence:
         self.constraint = constraint
         self.sampling = job.sampling
         self.choice = job.choice
+        self.is_resumed = job.HasField("resumption")
+        self.is_suspect = job.resumption.is_suspect
         self.tokens = [*job.prompt, *job.resumption.output]
         self.prompt_length = len(job.prompt)
         self._stop_ids = frozenset(job.sampling.stop_token_ids)

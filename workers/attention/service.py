@@ -1,6 +1,7 @@
 """The gRPC server through which routers reach an engine."""
 
 import hmac
+import logging
 import queue
 import threading
 import time
@@ -11,9 +12,12 @@ import grpc
 
 from moesaic.protos.network import SECRET_KEY, SERVER_OPTIONS, Address
 from moesaic.protos.settings import heartbeat_interval_s
-from moesaic.protos.worker_pb2 import Command, Report
+from moesaic.protos.worker_pb2 import Command, Empty, Report
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerServicer, add_AttentionWorkerServicer_to_server
-from moesaic.workers.attention.engine import Engine, Session
+from moesaic.workers.attention.engine import Engine
+from moesaic.workers.attention.session import Session
+
+logger = logging.getLogger(__name__)
 
 _MAX_ROUTERS = 32
 _PATIENCE = 8  # timeouts, for a silent router that holds nobody up
@@ -40,7 +44,9 @@ class EngineService(AttentionWorkerServicer):
         if not hmac.compare_digest(shown.encode(), self._secret):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "a worker serves only its own cluster's routers")
         session, heard = self._engine.open(), threading.Event()
-        threading.Thread(target=self._read, args=(commands, session, heard), name="commands", daemon=True).start()
+        threading.Thread(
+            target=self._read, args=(commands, context, session, heard), name="commands", daemon=True
+        ).start()
         threading.Thread(target=self._watch, args=(context, session, heard), name="watch router", daemon=True).start()
         while context.is_active():
             try:
@@ -50,6 +56,9 @@ class EngineService(AttentionWorkerServicer):
             yield report
             if report.failure:
                 return
+
+    def Probe(self, request: Empty, context: grpc.ServicerContext) -> Empty:
+        return Empty()
 
     def _watch(self, context: grpc.ServicerContext, session: Session, heard: threading.Event) -> None:
         """End the stream of a router that is frozen or cut off, which frees its jobs."""
@@ -61,13 +70,16 @@ class EngineService(AttentionWorkerServicer):
             if silent_s > self._timeout_s * (1 if session.is_behind else _PATIENCE):
                 context.cancel()
 
-    def _read(self, commands: Iterator[Command], session: Session, heard: threading.Event) -> None:
+    def _read(
+        self, commands: Iterator[Command], context: grpc.ServicerContext, session: Session, heard: threading.Event
+    ) -> None:
         try:
             for command in commands:
                 heard.set()
                 self._engine.submit(session, command)
         except grpc.RpcError:
             pass
-        except Exception as error:  # heartbeats would go on, and later jobs hang
-            session.reports.put(Report(failure=f"it could not read a command: {type(error).__name__}: {error}"))
+        except Exception:  # heartbeats would go on, and later jobs hang
+            logger.exception("A router's command could not be read")
+            context.cancel()
         self._engine.leave(session)

@@ -12,6 +12,7 @@ from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.assembly import assemble_runner
 from moesaic.workers.attention.blocks import BlockPool
 from moesaic.workers.attention.engine import Engine
+from moesaic.workers.attention.expert_deaths import ExpertDeathDetector
 from moesaic.workers.attention.failover import FailoverRunner
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
@@ -58,7 +59,8 @@ class AttentionWorker:
             self._experts.store.forget_calls()
             engine.start(scheduler, runner)
         else:
-            engine.start(scheduler, FailoverRunner(runner, self._experts), self._experts.settle)
+            self._detector = ExpertDeathDetector(FailoverRunner(runner, self._experts), self._experts, expert_workers)
+            engine.start(scheduler, self._detector, self._experts.settle)
 
         self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)
         self._status = WorkerStatus(
@@ -71,6 +73,7 @@ class AttentionWorker:
     def place(self, expert_workers: Mapping[str, Address], placement: Placement) -> None:
         """Returns at once. The worker follows between two of its steps."""
         assert isinstance(self._experts, RemoteExperts)
+        self._detector.addresses = expert_workers
         self._experts.place(expert_workers, placement)
 
     def take_load(self) -> list[list[int]]:

@@ -1,0 +1,52 @@
+"""What an attention worker keeps for one router."""
+
+import queue
+import threading
+
+from moesaic.protos.settings import MAX_UNREAD_STEPS
+from moesaic.protos.worker_pb2 import AtWork, Load, Report
+from moesaic.workers.attention.constraints import Grammars
+from moesaic.workers.attention.sequence import Sequence
+
+_RECEIPT_TIMEOUT_S = 1.0
+
+
+class Session:
+    """One router's jobs, and the reports on their way to it."""
+
+    def __init__(self) -> None:
+        self.reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
+        self.sequences: dict[int, Sequence] = {}
+        self.at_work: set[int] = set()  # the ids of the jobs that the router would suspect if this worker died
+        self.unread_steps = 0
+        self.steps_to_trace = 0
+        self.grammars: Grammars | None = None  # belongs to the thread that submits
+        self.receipt = threading.Event()  # clear while the router owes one
+        self.receipt.set()
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
+
+    def trace(self, steps: int) -> None:
+        self.steps_to_trace = steps
+
+    def acknowledge(self, steps: int) -> None:
+        self.unread_steps -= steps
+
+    def announce(self, job_ids: set[int], load: Load) -> None:
+        """Tell the router which of its jobs are about to be worked on, if that has changed.
+
+        A crash can outrun the message. So if the change concerns a job that has lost a worker already, it waits for a
+        receipt, unless the router still owes the last one.
+        """
+        if job_ids == self.at_work:
+            return
+        has_resumed_job = any(self.sequences[job_id].is_resumed for job_id in job_ids ^ self.at_work)
+        wants_receipt = has_resumed_job and self.receipt.is_set()
+        self.at_work = job_ids
+        if wants_receipt:
+            self.receipt.clear()
+        self.reports.put(Report(at_work=AtWork(job_ids=job_ids, wants_receipt=wants_receipt), load=load))
+        if wants_receipt:
+            self.receipt.wait(_RECEIPT_TIMEOUT_S)

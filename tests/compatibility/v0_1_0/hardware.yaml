@@ -1,0 +1,16 @@
+version: 1
+nodes: 2
+price: 20
+cores: 96
+memory: 1TiB
+memory_rate: 200GB/s
+cpu_rate: 2TFLOP/s
+disk: 4TB
+disk_rate: 5GB/s
+network_rate: 1600Gbit/s
+gpu: Prototype
+gpus: 4
+gpu_memory: 64GiB
+gpu_memory_rate: 3TB/s
+gpu_rate: 900TFLOP/s
+gpu_link_rate: 400GB/s

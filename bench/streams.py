@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import random
 import threading
 import time
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Self, TypeAlias
 
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
-from moesaic.router.client import Client, GenerateReply, MoesaicError, Prompt, RequestOptions
+from moesaic.router.client import Client, GenerateReply, MoesaicError, Prompt, RequestOptions, UnavailableError
 from moesaic.router.replies import join_replies
 
 Request: TypeAlias = tuple[Prompt, RequestOptions]
@@ -59,6 +60,27 @@ def await_settled(client: Client, without: int = 0) -> None:
     await_true(lambda: is_settled(client.status()))
 
 
+class Outages:
+    """When one router was killed on purpose, which is the only excuse for a request that fails."""
+
+    def __init__(self) -> None:
+        self.is_down = False
+        self._ended_s = -math.inf
+
+    def begin(self) -> None:
+        """Before the kill."""
+        self.is_down = True
+
+    def end(self) -> None:
+        """Once its replacement answers."""
+        self._ended_s = time.monotonic()
+        self.is_down = False
+
+    def excuses(self, started_s: float) -> bool:
+        """For a request that began then, and has just failed."""
+        return self.is_down or started_s < self._ended_s
+
+
 class Streams:
     """Each request is sent again and again, on a thread of its own."""
 
@@ -66,8 +88,10 @@ class Streams:
         """First runs them undisturbed, one at a time."""
         self.faults: list[str] = []  # streams that failed or changed
         self.whole = self.cancelled = 0
+        self.outages = Outages()
+        self.cut = 0  # streams that ended with their router, after their first reply
         self._client, self._requests, self._cancel_share = client, requests, cancel_share
-        self._expected = [bits(client.generate(prompt, **options)) for prompt, options in requests]
+        self._expected = [client.generate(prompt, **options) for prompt, options in requests]
         self._ends = [0] * len(requests)
 
     def __enter__(self) -> Self:
@@ -93,26 +117,47 @@ class Streams:
     def _repeat(self, index: int) -> None:
         rng = random.Random(index)
         while not self._is_ending:
+            replies: list[GenerateReply] = []
+            is_whole, started_s = False, time.monotonic()
             try:
-                self._stream(index, rng.randrange(20) if rng.random() < self._cancel_share else None)
+                is_whole = self._stream(
+                    index, rng.randrange(20) if rng.random() < self._cancel_share else None, replies
+                )
             except MoesaicError as error:
-                self.faults.append(f"{type(error).__name__}: {error}")
+                if not (isinstance(error, UnavailableError) and self.outages.excuses(started_s)):
+                    self.faults.append(f"{type(error).__name__}: {error}")
+                elif replies:
+                    self.cut += 1
                 time.sleep(0.1)
+            if (is_whole or replies) and not _agrees(join_replies(replies), self._expected[index], is_whole):
+                self.faults.append(f"request {index} changed")
             self._ends[index] += 1
 
-    def _stream(self, index: int, cancel_after: int | None) -> None:
-        (prompt, options), replies, last_s = self._requests[index], [], None
+    def _stream(self, index: int, cancel_after: int | None, replies: list[GenerateReply]) -> bool:
+        """Adds to `replies`, and returns whether the stream ended whole."""
+        (prompt, options), last_s = self._requests[index], None
         self.tokens[index] = 0
         with contextlib.closing(self._client.stream(prompt, timeout_s=200, **options)) as stream:
             for reply in stream:
                 replies.append(reply)
                 if self.tokens[index] == cancel_after:
                     self.cancelled += 1
-                    return
+                    return False
                 if reply.token_ids:
                     now_s = time.monotonic()
                     self.longest_pause_s, last_s = max(self.longest_pause_s, now_s - (last_s or now_s)), now_s
                     self.tokens[index] += 1
         self.whole += 1
-        if bits(join_replies(replies)) != self._expected[index]:
-            self.faults.append(f"request {index} changed")
+        return True
+
+
+def _agrees(reply: GenerateReply, expected: GenerateReply, is_whole: bool) -> bool:
+    """A stream that was cancelled or cut must be the beginning of the expected one."""
+    if not is_whole:
+        expected = GenerateReply(
+            text=expected.text[: len(reply.text)],
+            token_ids=expected.token_ids[: len(reply.token_ids)],
+            logprobs=expected.logprobs[: len(reply.logprobs)],
+            prompt_logprobs=expected.prompt_logprobs[: len(reply.prompt_logprobs)],
+        )
+    return bits(reply) == bits(expected)

@@ -66,6 +66,8 @@ def run_batch(source: Path, target: Path, sender: Sender, concurrency: int, stri
     lines = list(read_lines(source))
     if target.exists() and target.samefile(source):
         raise ConfigError("the output would overwrite the input")
+    if not lines:
+        warn(f"{source} has no requests")
     bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
     with Results(target, {line.id for line in lines}) as results, bar:
         earlier = len(results.done)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bench.chaos.bad_requests import BadRequests, malformed
+from bench.chaos.bad_requests import BadRequests, bad_requests
 from bench.chaos.faults import FAULTS, REPLACE_AFTER_S, inflict
 from bench.chaos.leaks import holdings, leaks
 from bench.chaos.target import Target
@@ -58,7 +58,7 @@ class Run:
     def __init__(self, target: Target, seed: int) -> None:
         self._target, self._rng = target, random.Random(seed)
         self._streams = [router.streams for router in target.routers]
-        self._bad_requests = list(malformed())
+        self._bad_requests = bad_requests(target.client.describe().max_model_len)
         self._senders = [
             BadRequests(router.http_address, router.streams.outages, self._bad_requests, seed + index)
             for index, router in enumerate(target.routers)

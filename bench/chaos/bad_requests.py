@@ -10,9 +10,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
+from bench.oversized import CHAT, MALFORMED, oversized
 from bench.streams import Outages
 
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _TIMEOUT_S = 200
 _PAUSE_S = 1.0
 
@@ -23,7 +23,18 @@ class BadRequest(NamedTuple):
     body: bytes
 
 
-def malformed() -> Iterator[BadRequest]:
+def bad_requests(context_tokens: int) -> list[BadRequest]:
+    requests = [BadRequest(repr(body[:80]), path, body) for path, body in MALFORMED]
+    for kind in oversized(context_tokens):
+        # How many tokens a text has depends on the model, so only a far larger one is sure to be too large.
+        sizes = [10 * kind.limit] if kind.name.startswith("tokens ") else [kind.limit + 1, 10 * kind.limit]
+        requests += [BadRequest(f"{size:,} {kind.name}", kind.path, kind.body(size)) for size in sizes]
+    return [*requests, *_senseless()]
+
+
+def _senseless() -> Iterator[BadRequest]:
+    """Valid JSON that cannot be answered."""
+
     def chat(**fields: object) -> bytes:
         return json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1} | fields).encode()
 
@@ -31,14 +42,7 @@ def malformed() -> Iterator[BadRequest]:
         return chat(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
 
     chats = {
-        "an empty body": b"",
-        "half of a body": chat()[:30],
-        "bytes that are no text": random.Random(0).randbytes(1000),
-        "an array": b"[]",
-        "brackets 100,000 deep": b'{"messages": ' + b"[" * 100_000,
-        "half of a surrogate pair": chat().replace(b"Hello", rb"\ud800"),
         "a message that is a number": chat(messages=[7]),
-        "a temperature that is not a number": chat(temperature=float("nan")),
         "a number of 5,000 digits": chat(seed=0).replace(b'"seed": 0', b'"seed": ' + b"9" * 5000),
         "a bias for a token that does not exist": chat(logit_bias={str(2**31 - 1): 1}),
         "a tool without a name": chat(tools=[{"type": "function", "function": {}}]),
@@ -46,9 +50,7 @@ def malformed() -> Iterator[BadRequest]:
         "a schema that nothing satisfies": under({"type": "integer", "minimum": 2, "maximum": 1}),
         "a pattern that does not close": under({"type": "string", "pattern": "(a"}),
     }
-    yield from (BadRequest(name, _CHAT, body) for name, body in chats.items())
-    yield BadRequest("a negative token", _COMPLETIONS, b'{"prompt": [-1]}')
-    yield BadRequest("a token beyond 32 bits", "/detokenize", b'{"tokens": [4294967296]}')
+    yield from (BadRequest(name, CHAT, body) for name, body in chats.items())
 
 
 class BadRequests:
@@ -74,7 +76,8 @@ class BadRequests:
         started_s = time.monotonic()
         try:
             with contextlib.closing(http.client.HTTPConnection(self._address, timeout=_TIMEOUT_S)) as connection:
-                connection.request("POST", request.path, request.body, {"Content-Type": "application/json"})
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError):  # the refusal may come before the end
+                    connection.request("POST", request.path, request.body, {"Content-Type": "application/json"})
                 response = connection.getresponse()
                 status, outcome = response.status, f"status {response.status}, {response.read()[:200]!r}"
         except (OSError, http.client.HTTPException) as error:

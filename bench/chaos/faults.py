@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from signal import SIGKILL
 
+import psutil
+
 from bench.chaos.target import Target
 from bench.streams import await_true
 from moesaic.protos.admin_pb2 import RouterStatus
@@ -83,6 +85,13 @@ def freeze_router_three_times(target: Target, rng: random.Random) -> bool:
     return hits == 3
 
 
+def kill_router_children(target: Target, rng: random.Random) -> bool:
+    """The processes in which a router reads and prepares requests."""
+    routers = [psutil.Process(router.pid) for router in _one_router(target, rng)]
+    pids = [child.pid for router in routers for child in router.children(recursive=True)]
+    return _kill(target, _some(rng, pids, rng.randint(1, 4)))
+
+
 def _one_router(target: Target, rng: random.Random) -> list[RouterStatus]:
     routers = list(target.status().routers)
     return rng.sample(routers, min(1, len(routers)))
@@ -125,6 +134,7 @@ FAULTS: dict[str, Callable[[Target, random.Random], bool]] = {
         kill_and_freeze_workers,
         kill_router,
         kill_router_and_worker,
+        kill_router_children,
         freeze_router_three_times,
         kill_controller_and_worker,
         freeze_controller,
@@ -135,6 +145,6 @@ FAULTS: dict[str, Callable[[Target, random.Random], bool]] = {
 
 def inflict(name: str, target: Target, rng: random.Random) -> bool:
     """While the cluster recovers from the last fault, it may take no order, or never reach the state for this one."""
-    with contextlib.suppress(MoesaicError, TimeoutError):
+    with contextlib.suppress(MoesaicError, TimeoutError, psutil.NoSuchProcess):
         return FAULTS[name](target, rng)
     return False

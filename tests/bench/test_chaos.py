@@ -1,0 +1,51 @@
+"""A chaos run is only worth something if its checks can fail."""
+
+import pytest
+
+from bench.chaos.bad_requests import BadRequest, BadRequests
+from bench.streams import Outages, Streams
+from tests.support.clusters import wait_for
+from tests.support.scripted import ScriptedCluster
+from tests.support.tokenizers import byte_level, write_tokenizer
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with ScriptedCluster(write_tokenizer(tmp_path, byte_level())) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("cancel_share", [0, 1])
+def test_a_changed_stream_is_a_fault_even_if_it_is_cancelled(cluster, cancel_share):
+    streams = Streams(cluster.client, [([5], {"max_tokens": 30})], cancel_share)
+    with streams:
+        streams.await_turn()
+    assert not streams.faults
+    cluster.script.tokens = [71]
+    with streams:
+        streams.await_turn()
+    assert set(streams.faults) == {"request 0 changed"}
+
+
+def test_a_stream_that_fails_is_excused_only_while_its_router_is_killed(cluster):
+    streams = Streams(cluster.client, [([5], {"max_tokens": 30})])
+    cluster.script.hold()
+    cluster.script.allow(2)
+    with streams:
+        wait_for(lambda: streams.tokens == [2])
+        streams.outages.begin()
+        cluster.router.close()
+        wait_for(lambda: streams.cut)
+        streams.await_turn()
+        assert (streams.cut, streams.faults) == (1, [])
+        streams.outages.end()
+        wait_for(lambda: streams.faults)
+    assert streams.faults[0].startswith("UnavailableError")
+
+
+def test_a_bad_request_that_is_answered_is_a_fault(cluster):
+    sender = BadRequests(cluster.url.removeprefix("http://"), Outages(), [], seed=0)
+    sender.send(BadRequest("a cut body", "/v1/completions", b'{"prompt":'))
+    sender.send(BadRequest("a good body", "/v1/completions", b'{"prompt": "a"}'))
+    assert sender.refused == 1
+    assert [fault[:26] for fault in sender.faults] == ["a good body got status 200"]

@@ -4,8 +4,10 @@ import pytest
 
 from bench.chaos.bad_requests import BadRequest, BadRequests
 from bench.streams import Outages, Streams
-from tests.support.clusters import wait_for
-from tests.support.scripted import ScriptedCluster
+from moesaic.protos.settings import RouterSettings
+from moesaic.router.client import Client
+from tests.support.clusters import Cluster, wait_for
+from tests.support.scripted import MODEL, SECRET, VOCAB_SIZE, ScriptedCluster
 from tests.support.tokenizers import byte_level, write_tokenizer
 
 
@@ -27,19 +29,21 @@ def test_a_changed_stream_is_a_fault_even_if_it_is_cancelled(cluster, cancel_sha
     assert set(streams.faults) == {"request 0 changed"}
 
 
-def test_a_stream_that_fails_is_excused_only_while_its_router_is_killed(cluster):
-    streams = Streams(cluster.client, [([5], {"max_tokens": 30})])
-    cluster.script.hold()
-    cluster.script.allow(2)
-    with streams:
-        wait_for(lambda: streams.tokens == [2])
-        streams.outages.begin()
-        cluster.router.close()
-        wait_for(lambda: streams.cut)
-        streams.await_turn()
-        assert (streams.cut, streams.faults) == (1, [])
-        streams.outages.end()
-        wait_for(lambda: streams.faults)
+def test_a_stream_that_fails_is_excused_only_while_its_router_is_killed(cluster, tmp_path):
+    with Cluster(RouterSettings(MODEL, MODEL, tmp_path, VOCAB_SIZE, 100, 10, 10, SECRET)) as doomed:
+        doomed.serve_from("attention-0", cluster.services[0].address)
+        streams = Streams(cluster.enter_context(Client(doomed.address)), [([5], {"max_tokens": 30})])
+        cluster.script.hold()
+        cluster.script.allow(2)
+        with streams:
+            wait_for(lambda: streams.tokens == [2])
+            streams.outages.begin()
+            doomed.close()
+            wait_for(lambda: streams.cut)
+            streams.await_turn()
+            assert (streams.cut, streams.faults) == (1, [])
+            streams.outages.end()
+            wait_for(lambda: streams.faults)
     assert streams.faults[0].startswith("UnavailableError")
 
 

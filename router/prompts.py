@@ -1,7 +1,7 @@
 """From a request to the tokens and the grammar that a worker needs. All the work that grows with a prompt is here."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from moesaic.protos.blocks import extend_block_keys
@@ -10,12 +10,14 @@ from moesaic.protos.grammars import grammar_tokenizer
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.router.chat.conversation import offered_tools, template_inputs
+from moesaic.router.chat.conversation import offered_tools
 from moesaic.router.chat.grammar import build_grammar, is_call_forced, needs_grammar
 from moesaic.router.chat.parser import Opening
+from moesaic.router.chat.rendering import render_chat
 from moesaic.router.chat.style import AnswerStyle
-from moesaic.router.defaults import with_defaults
+from moesaic.router.defaults import default_values, with_defaults
 from moesaic.router.limits.lengths import check_prompt_text, check_text_to_tokenize, total_limit
+from moesaic.router.stop_strings import StopStrings, answer_stops, plain_text_stops
 from moesaic.router.tokenizer import Tokenizer
 from moesaic.router.validation import check_count, check_length, check_tokens
 
@@ -27,6 +29,7 @@ class Prompt:
     sampling: Sampling  # with its defaults
     grammar: str
     style: AnswerStyle
+    stops: StopStrings
 
 
 class PromptBuilder:
@@ -35,6 +38,7 @@ class PromptBuilder:
     def __init__(self, settings: RouterSettings) -> None:
         self.tokenizer = Tokenizer(settings.folder)
         self._settings = settings
+        self._defaults = default_values(settings.folder, settings.sampling)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -51,44 +55,57 @@ class PromptBuilder:
         return prompts
 
     def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
-        if request.token_ids and not request.messages:
+        if request.messages:
+            return self.tokenizer.encode_chat(self._render(request, check_text_to_tokenize))
+        if request.token_ids:
             return list(request.token_ids)
-        text = self._render(request) if request.messages else request.prompt
-        check_text_to_tokenize(text, self.tokenizer.count, self._settings.max_model_len)
-        return list(self.tokenizer.encode(text, add_special_tokens and not request.messages).ids)
+        check_text_to_tokenize(request.prompt, self.tokenizer.count, self._settings.max_model_len)
+        return list(self.tokenizer.encode(request.prompt, add_special_tokens).ids)
 
-    def _render(self, request: GenerateRequest) -> str:
-        return self.tokenizer.render(*template_inputs(request, self.tokenizer.chat))
+    def _render(self, request: GenerateRequest, check: Callable[[str, Callable[[str], int], int], None]) -> str:
+        text = render_chat(request, self.tokenizer, self._settings.chat)
+        check(self.tokenizer.special.reveal(text), self.tokenizer.count, self._settings.max_model_len)
+        return text
 
     def _prepare(
         self, request: GenerateRequest, tenant: str, kv_tokens: int, grammar: Callable[[Opening], str]
     ) -> Prompt:
         settings, tokenizer, chat = self._settings, self.tokenizer, self.tokenizer.chat
-        opening, encoding = Opening.TEXT, None
+        opening = Opening.TEXT
+        tokens: Sequence[int] = request.token_ids
         if request.messages:
-            text = self._render(request)
-            check_prompt_text(text, tokenizer.count, settings.max_model_len)
-            opening, encoding = Opening.after(text, chat), tokenizer.encode(text, add_special_tokens=False)
+            text = self._render(request, check_prompt_text)
+            opening = Opening.after(text, chat)
+            tokens = tokenizer.encode_chat(text)
         elif request.prompt:
             check_prompt_text(request.prompt, tokenizer.count, settings.max_model_len)
-            encoding = tokenizer.encode(request.prompt)
-        length = len(request.token_ids if encoding is None else encoding)
-        check_length(length, request.sampling, settings.max_model_len, "the context")
-        check_length(length, request.sampling, kv_tokens, "a worker's KV cache")
-        tokens = list(request.token_ids) if encoding is None else encoding.ids
+            tokens = tokenizer.encode(request.prompt).ids
+        check_length(len(tokens), request.sampling, settings.max_model_len, "the context")
+        check_length(len(tokens), request.sampling, kv_tokens, "a worker's KV cache")
+        tokens = list(tokens)
         check_tokens("the prompt", tokens, settings.vocab_size)
 
-        sampling = with_defaults(request.sampling, min(settings.max_model_len, kv_tokens) - length, tokenizer.eos_ids)
+        room = min(settings.max_model_len, kv_tokens) - len(tokens)
+        sampling = with_defaults(request.sampling, room, tokenizer.eos_ids, self._defaults)
         if request.json_schema or is_call_forced(request):  # nothing but its own end may end it
             del sampling.stop[:]
             sampling.stop_token_ids[:] = tokenizer.eos_ids
+        tool_names = tuple(tool.name for tool in offered_tools(request))
+        style = AnswerStyle(bool(request.messages), opening, tool_names, bool(request.json_schema))
         return Prompt(
             tokens=tokens,
             block_keys=extend_block_keys([], tokens, tenant),
             sampling=sampling,
             grammar=grammar(opening) if needs_grammar(request, chat) else "",
-            style=AnswerStyle(bool(request.messages), opening, bool(offered_tools(request)), bool(request.json_schema)),
+            style=style,
+            stops=self._stops(sampling.stop, style),
         )
+
+    def _stops(self, stops: Sequence[str], style: AnswerStyle) -> StopStrings:
+        is_parsed = style.new_parser(self.tokenizer.chat) is not None
+        if self._settings.chat.stop_strings == "plain_text":
+            return plain_text_stops(stops, self.tokenizer.chat, is_parsed)
+        return answer_stops(stops, self.tokenizer, is_parsed)
 
     def _grammar(self, request: GenerateRequest, opening: Opening) -> str:
         try:

@@ -24,6 +24,10 @@ class StopMatcher:
         self._held = text[safe:]
         return text[:safe]
 
+    def would_stop(self, piece: str) -> bool:
+        text = self._held + piece
+        return bool(piece) and any(stop in text for stop in self._stops)
+
     def flush(self) -> str:
         """What was held back in case it began a stop string, now that no more will come."""
         held, self._held = self._held, ""

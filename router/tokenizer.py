@@ -13,6 +13,7 @@ from moesaic.protos.errors import CheckpointError, InvalidRequestError
 from moesaic.protos.files import read_json
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.chat.formats import CALL, ChatFormat
+from moesaic.router.chat.special_tokens import SpecialTokens, any_word
 
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -50,15 +51,22 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" if token.special else token.content.encode() for token_id, token in added.items()}
         template = self._wrapper.chat_template or ""  # or several, by name
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
+        self.added_spelling = re.compile(any_word(self.added_ids))
         self.chat = ChatFormat(
-            "".join(template.values()) if isinstance(template, dict) else template,
-            {token.content: token_id for token_id, token in added.items()}.get,
+            "".join(template.values()) if isinstance(template, dict) else template, self.added_ids.get
         )
+        self.special = SpecialTokens(self._backend, self.chat.template)
         after_call = [self.chat.token_ids[CALL]] if self.chat.is_harmony else []  # which some revisions do not list
         self.eos_ids = frozenset([*_eos_ids(folder, self._wrapper.eos_token_id), *after_call])
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        if self.special.has_hidden(rendered):
+            return self.special.encode(rendered)
+        return list(self.encode(rendered, add_special_tokens=False).ids)
 
     def count(self, text: str) -> int:
         return len(self.encode(text, add_special_tokens=False))
@@ -79,7 +87,8 @@ class Tokenizer:
             text: str = render(messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **options)
             text.encode()  # JSON can spell half of a surrogate pair
         except Exception as error:
-            raise InvalidRequestError(f"the model's chat template refused the messages: {error}", "messages") from None
+            reason = self.special.reveal(str(error))
+            raise InvalidRequestError(f"the model's chat template refused the messages: {reason}", "messages") from None
         return text
 
     def vocabulary(self, model_vocab_size: int) -> Vocabulary:

@@ -6,10 +6,13 @@ from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Tool, ToolCall
-from moesaic.router.chat.formats import ChatFormat
+from moesaic.router.chat.formats import MARKERS, ChatFormat
+from moesaic.router.chat.results import in_call_order
+from moesaic.router.chat.special_tokens import Hide
 
 NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 _INSTRUCTING = ("system", "developer")
+_ROLES = {role: role for role in (*_INSTRUCTING, "user", "assistant", "tool")} | {"function": "tool"}
 
 
 def json_object(text: str, what: str, param: str) -> dict[str, Any]:
@@ -31,8 +34,10 @@ def parameters_of(tool: Tool) -> dict[str, Any]:
     return json_object(tool.parameters or NO_ARGUMENTS, f"the parameters of the tool '{tool.name}'", "tools")
 
 
-def template_inputs(request: GenerateRequest, chat: ChatFormat) -> tuple[list[Any], list[Any], dict[str, Any]]:
-    """The messages, the tools and any further variables."""
+def template_inputs(
+    request: GenerateRequest, chat: ChatFormat, hide: Hide
+) -> tuple[list[Any], list[Any], dict[str, Any]]:
+    """The messages, the tools and any further variables. All that the client wrote goes through `hide`."""
     tools: list[Any] = [
         {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": parameters_of(t)}}
         for t in offered_tools(request)
@@ -46,12 +51,12 @@ def template_inputs(request: GenerateRequest, chat: ChatFormat) -> tuple[list[An
     options = json_object(request.template_options or "{}", "template_options", "chat_template_kwargs")
     if "reasoning_effort" in options and "reasoning_effort" not in chat.template:
         raise InvalidRequestError("this model's chat template has no reasoning_effort", "reasoning_effort")
-    messages = [_message(message, chat) for message in request.messages]
+    messages = [_message(message, chat, hide) for message in in_call_order(map(_with_known_role, request.messages))]
     if chat.is_harmony:
         messages = _regroup(messages)
         for tool in tools:
             _spell_defaults(tool["function"]["parameters"])
-    return messages, tools, options
+    return messages, hide(tools, ()), hide(options, ())
 
 
 def _regroup(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -85,9 +90,20 @@ def _spell_defaults(parameters: dict[str, Any]) -> None:
             own["default"] = json.dumps(own["default"])
 
 
-def _message(message: Message, chat: ChatFormat) -> dict[str, Any]:
+def _with_known_role(message: Message) -> Message:
+    """A role that is not one of OpenAI's stays as it is, since the template may know it."""
     if not message.role:
         raise InvalidRequestError("every message needs a role", "messages")
+    role = _ROLES.get(message.role.strip().lower(), message.role)
+    if role == message.role:
+        return message
+    renamed = Message()
+    renamed.CopyFrom(message)
+    renamed.role = role
+    return renamed
+
+
+def _message(message: Message, chat: ChatFormat, hide: Hide) -> dict[str, Any]:
     unknown_role = message.role == "developer" and not any(f"{q}developer{q}" in chat.template for q in "'\"")
     optional = {"name": message.name, "tool_call_id": message.tool_call_id, "reasoning_content": message.reasoning}
     entry: dict[str, Any] = {"role": "system" if unknown_role else message.role, "content": message.content}
@@ -96,11 +112,14 @@ def _message(message: Message, chat: ChatFormat) -> dict[str, Any]:
         entry["thinking"] = message.reasoning
         if message.tool_calls and message.content:  # its template takes one of the two before a call
             entry |= {"thinking": f"{message.reasoning}\n{message.content}", "content": ""}
-    if calls := [{"name": call.name, "arguments": _arguments(call)} for call in message.tool_calls]:
+    # Instructions name the markers of thoughts and calls, and earlier answers hold them.
+    kept = MARKERS if message.role in (*_INSTRUCTING, "assistant") else ()
+    entry = {name: hide(value, kept if name == "content" else ()) for name, value in entry.items()}
+    if calls := [hide({"name": call.name, "arguments": _arguments(call)}, ()) for call in message.tool_calls]:
         if chat.tools and "tool_calls" not in chat.template:  # it would leave them out
             entry["content"] += chat.tools.write([json.dumps(call, ensure_ascii=False) for call in calls])
         else:
-            ids = (call.id for call in message.tool_calls)
+            ids = (hide(call.id, ()) for call in message.tool_calls)
             entry["tool_calls"] = [
                 {"id": i, "type": "function", "function": c} for i, c in zip(ids, calls, strict=True)
             ]

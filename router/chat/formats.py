@@ -1,6 +1,7 @@
 """How models mark their thoughts and their tool calls."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 TOOL_NAME = r"[\w.:/-]{1,128}"
@@ -21,17 +22,25 @@ class ToolFormat:
     before: tuple[str, ...]
     between: tuple[str, ...]
     after: tuple[str, ...]
+    may_omit_opener: bool = False  # at the start of an answer
 
     def write(self, calls: Sequence[str]) -> str:
         return "".join([self.openers[0], *self.before, "".join(self.between).join(calls), *self.after])
 
 
-# Granite 3.1 often spells its opener as Hermes does.
-GRANITE = ToolFormat(("<|tool_call|>", "<tool_call>"), ("[",), (", ",), ("]",))
+def unmarked_call(names: Iterable[str]) -> str:
+    """A regular expression, for Python and llguidance alike, for the start of a list of calls that has no opener."""
+    name = "|".join(re.escape(name).replace("/", r"\/") for name in names)
+    pieces = ["", r"\[", r"\{", '"name"', ":", f'"({name})"', ",", '"arguments"', ":"]
+    return r"[ \t\r\n]*".join(pieces)
+
+
+# Granite 3.1 often spells its opener as Hermes does, and leaves it out once a conversation has had a call.
+GRANITE = ToolFormat(("<|tool_call|>", "<tool_call>"), ("[",), (", ",), ("]",), may_omit_opener=True)
 HERMES = ToolFormat(
     ("<tool_call>",), ("\n",), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")
 )
-_MARKERS = (THINK, END_THINK, "<|tool_call|>", "<tool_call>", "</tool_call>")
+MARKERS = (THINK, END_THINK, "<|tool_call|>", "<tool_call>", "</tool_call>")
 _OTHER_ARGUMENTS = ("<arg_key>", "<function=")  # GLM and Qwen3-Coder put no JSON behind Hermes' opener
 
 
@@ -47,7 +56,7 @@ class ChatFormat:
         self.is_harmony = CHANNEL in template and None not in map(added_token_id, _HARMONY)
         styles = () if self.is_harmony or any(other in template for other in _OTHER_ARGUMENTS) else (GRANITE, HERMES)
         self.tools = next((style for style in styles if style.openers[0] in template), None)
-        markers = _HARMONY if self.is_harmony else _MARKERS
+        self.markers = markers = _HARMONY if self.is_harmony else MARKERS
         self.token_ids = {marker: token for marker in markers if (token := added_token_id(marker)) is not None}
         self.thinks = THINK in template or END_THINK in template
         self._signs = {marker: chr(0xD800 + index) for index, marker in enumerate(self.token_ids)}

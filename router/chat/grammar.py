@@ -2,20 +2,30 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.protos.grammars import parser_limits
 from moesaic.protos.inference_pb2 import GenerateRequest, Tool
 from moesaic.router.chat.conversation import json_object, offered_tools, parameters_of
-from moesaic.router.chat.formats import CHANNEL, CONSTRAIN, END, END_THINK, MESSAGE, START, THINK, ChatFormat
+from moesaic.router.chat.formats import (
+    CHANNEL,
+    CONSTRAIN,
+    END,
+    END_THINK,
+    MESSAGE,
+    START,
+    THINK,
+    ChatFormat,
+    ToolFormat,
+    unmarked_call,
+)
+from moesaic.router.chat.json_grammar import JsonGrammar
+from moesaic.router.chat.json_scalars import builtin_json
 from moesaic.router.chat.parser import Opening
-from moesaic.router.limits.trial import trial_error
+from moesaic.router.chat.rules import Rules, either
+from moesaic.router.chat.schemas import Schema, patterns_in
 
-# Given free whitespace, a model that is at a loss writes nothing else until its limit.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY = "/(.|\\n)*/"
 
 
@@ -35,41 +45,55 @@ def build_grammar(request: GenerateRequest, chat: ChatFormat, opening: Opening, 
     tools = [tool for tool in offered_tools(request) if request.tool_choice.name in ("", tool.name)]
     answer = "" if is_call_forced(request) else _ANY
     if answer and request.json_schema:
-        schema = json_object(request.json_schema, "the JSON schema", "response_format")
-        answer = builder.rule(builder.strict_json(schema, "the JSON schema", "response_format"))
+        answer = builder.response(json_object(request.json_schema, "the JSON schema", "response_format"))
     start = (
         _channels(builder, tools, answer)
         if chat.is_harmony and request.messages
         else _marked(builder, request, chat, opening, tools, answer)
     )
-    grammar = "\n".join([f"start: {start}", *builder.rules])
-    if error := trial_error(grammar, tokenizer):
-        raise InvalidRequestError(f"the schemas cannot be enforced together: {error}", "tools")
-    return grammar
+    if error := builder.rules.trial_error(start):
+        if tools:
+            raise InvalidRequestError(f"the schemas cannot be enforced together: {error}", "tools")
+        raise InvalidRequestError(f"the JSON schema cannot be enforced: {error}", "response_format")
+    return builder.rules.grammar(start)
 
 
 def _marked(
     builder: "_Builder", request: GenerateRequest, chat: ChatFormat, opening: Opening, tools: list[Tool], answer: str
 ) -> str:
     bodies = [answer] if answer else []
-    if style := chat.tools if tools else None:
+    if tools and chat.tools:
         is_parallel = request.parallel_tool_calls or not request.HasField("parallel_tool_calls")
-        call = builder.rule(" | ".join(map(builder.call, tools)))
-        further = f"({builder.pieces(style.between)} {call})*" if is_parallel and not request.tool_choice.name else ""
-        opener = (
-            " | ".join(map(builder.text_until, style.openers)) if answer == _ANY else builder.pieces(style.openers[:1])
-        )
-        bodies.append(f"({opener}) {builder.pieces(style.before)} {call} {further} {builder.pieces(style.after)}")
+        bodies += _calls(builder, chat.tools, tools, is_parallel and not request.tool_choice.name, answer == _ANY)
     thoughts = ""
     if opening is not Opening.TEXT:
         thoughts = f"{builder.text_until(END_THINK)} /\\n{{0,2}}/"
         thoughts = thoughts if opening is Opening.THINKING else f'("\\n"? {builder.pieces([THINK])} {thoughts})?'
-    return f"{thoughts} ({' | '.join(bodies)})"
+    return f"{thoughts} {either(bodies)}"
+
+
+def _calls(builder: "_Builder", style: ToolFormat, tools: list[Tool], is_parallel: bool, may_talk: bool) -> list[str]:
+    """The ways to write an answer that ends with calls."""
+    rules, layout = builder.rules, builder.json.layout
+    endings = {tool.name: f"{builder.arguments(tool)} {layout.close}" for tool in tools}
+    after_name = f'{layout.comma} "\\"arguments\\"" {layout.colon}'
+    named = either(f"{json.dumps(json.dumps(name))} {after_name} {ending}" for name, ending in endings.items())
+    call = rules.rule(f'{layout.open} "\\"name\\"" {layout.colon} {named}')
+    further = f"({builder.spaced(style.between)} {layout.gap} {call})*" if is_parallel else ""
+    rest = rules.rule(f"{further} {builder.spaced(style.after)}")
+    opener = either(map(builder.text_until, style.openers)) if may_talk else builder.pieces(style.openers[:1])
+    bodies = [f"{opener} {builder.spaced(style.before)} {layout.gap} {call} {rest}"]
+    if may_talk and style.may_omit_opener:  # a lazy rule, once it matches, wins over the free text
+        unmarked = (
+            f"{rules.rule(f'/{unmarked_call([name])}/', '[lazy]')} {layout.gap} {endings[name]}" for name in endings
+        )
+        bodies.append(f"{either(unmarked)} {rest}")
+    return bodies
 
 
 def _channels(builder: "_Builder", tools: list[Tool], answer: str) -> str:
     """Harmony's. A call's recipient may stand before or after its channel, and there is one call in an answer."""
-    pieces = builder.pieces
+    pieces, gap = builder.pieces, builder.json.layout.gap
 
     def aside(channel: str) -> str:
         return f"{pieces([CHANNEL, channel, MESSAGE])} {builder.text_until(END)} {pieces([START, 'assistant'])}"
@@ -79,51 +103,44 @@ def _channels(builder: "_Builder", tools: list[Tool], answer: str) -> str:
     for tool in tools:
         recipient = f" to=functions.{tool.name}"
         header = f"{pieces([CHANNEL, 'commentary', recipient])} | {pieces([recipient, CHANNEL, 'commentary'])}"
-        bodies.append(f"({header}) {kind} {pieces([MESSAGE])} {builder.arguments(tool)}")
+        bodies.append(f"({header}) {kind} {pieces([MESSAGE])} {gap} {builder.arguments(tool)} {gap}")
     preamble = f"({aside('commentary')})?" if tools and answer == _ANY else ""
-    return f"({aside('analysis')})* {preamble} ({' | '.join(bodies)})"
+    return f"({aside('analysis')})* {preamble} {either(bodies)}"
 
 
 class _Builder:
     def __init__(self, chat: ChatFormat, tokenizer: LLTokenizer) -> None:
-        self.rules: list[str] = []
+        self.rules = Rules(tokenizer)
+        self.json = JsonGrammar(self.rules)
         self._token_ids = chat.token_ids
-        self._tokenizer = tokenizer
-
-    def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self.rules)}"
-        self.rules.append(f"{name}{options}: {body}")
-        return name
 
     def pieces(self, pieces: Iterable[str]) -> str:
         return " ".join(f"<[{self._token_ids[p]}]>" if p in self._token_ids else json.dumps(p) for p in pieces)
 
-    def text_until(self, marker: str) -> str:
-        return self.rule(f"{_ANY} {self.pieces([marker])}", "" if marker in self._token_ids else "[lazy]")
+    def spaced(self, pieces: Iterable[str]) -> str:
+        """Each piece behind any white space, in place of its own."""
+        return " ".join(f"{self.json.layout.gap} {self.pieces([piece.strip()])}" for piece in pieces if piece.strip())
 
-    def call(self, tool: Tool) -> str:
-        header = f'{{"name": "{tool.name}", "arguments": '
-        return f'{json.dumps(header)} {self.arguments(tool)} "}}"'
+    def text_until(self, marker: str) -> str:
+        return self.rules.rule(f"{_ANY} {self.pieces([marker])}", "" if marker in self._token_ids else "[lazy]")
+
+    def response(self, schema: Schema) -> str:
+        self._check_enforceable(schema, "the JSON schema", "response_format")
+        return self.rules.rule(builtin_json(schema))
 
     def arguments(self, tool: Tool) -> str:
+        what = f"the parameters of the tool '{tool.name}'"
         schema = {"type": "object"} | parameters_of(tool)
         if schema["type"] != "object":
-            raise InvalidRequestError(f"the parameters of the tool '{tool.name}' must be of type object", "tools")
-        if tool.strict:
-            arguments = self.strict_json(schema, f"the parameters of the tool '{tool.name}'", "tools")
-        elif self.error(f"start: {(arguments := _json(schema, lenient=True))}"):
-            arguments = _json({"type": "object"})
-        return self.rule(arguments)
+            raise InvalidRequestError(f"{what} must be of type object", "tools")
+        if not tool.strict:
+            return self.json.object_rule(schema)
+        self._check_enforceable(schema, what, "tools")
+        return self.json.exact_rule(schema) or self.rules.rule(builtin_json(schema))
 
-    def strict_json(self, schema: dict[str, Any], what: str, param: str) -> str:
-        if error := self.error(f"start: {_json(schema)}"):
+    def _check_enforceable(self, schema: Schema, what: str, param: str) -> None:
+        error = self.rules.scratch().compile_error(builtin_json(schema))
+        for pattern in () if error else patterns_in(schema):
+            error = error or self.rules.scratch().trial_error(builtin_json({"type": "string", "pattern": pattern}))
+        if error:
             raise InvalidRequestError(f"{what} cannot be enforced: {error}", param)
-        return _json(schema)
-
-    def error(self, grammar: str) -> str:
-        message = LLMatcher.validate_grammar(grammar, self._tokenizer, limits=parser_limits())
-        return message.splitlines()[0].rpartition("): ")[2] if message else ""
-
-
-def _json(schema: dict[str, Any], **options: bool) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _STYLE | options})}"

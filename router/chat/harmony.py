@@ -16,14 +16,19 @@ _RECIPIENT = re.compile(rf"to=functions\.({TOOL_NAME})", re.ASCII)
 class HarmonyParser:
     """Analysis is reasoning, a message to a function is a call, and all else is text."""
 
+    held_space = ""
+
     def __init__(self, chat: ChatFormat, with_tools: bool) -> None:
-        self.signs_by_token = chat.signs_by_token
         self.calls = 0
         self.may_stop = False
         self._chat, self._with_tools = chat, with_tools
         self._markers = re.compile(f"({chat.in_text(MESSAGE)}|{chat.in_text(END)})")
         self._header: str | None = ""  # None within a message
         self._is_calling = self._is_thinking = False
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._is_calling
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
         chat = self._chat

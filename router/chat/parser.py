@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from moesaic.protos.inference_pb2 import GenerateReply
-from moesaic.router.chat.formats import END_THINK, THINK, ChatFormat
+from moesaic.router.chat.formats import END_THINK, THINK, ChatFormat, unmarked_call
 from moesaic.router.stops import start_of_partial
 
 # The grammar allows a call no other form.
-_CALL_HEADER = re.compile(r'\{"name": "([^"]+)", "arguments": ')
+_CALL_HEADER = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')
 
 
 class Opening(enum.Enum):
@@ -30,9 +30,16 @@ class Opening(enum.Enum):
 
 
 class Parser(Protocol):
-    signs_by_token: dict[int, str]
     calls: int
-    may_stop: bool  # whether a stop string counts in what comes next
+    may_stop: bool  # whether what comes next is thoughts or text
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether a call has begun whose arguments are not yet whole."""
+
+    @property
+    def held_space(self) -> str:
+        """The white space at the end of the text, which is held back in case a marker follows."""
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
         """Add to `reply` what is now certain."""
@@ -49,20 +56,32 @@ def extend_call(reply: GenerateReply, index: int, arguments: str) -> None:
 class AnswerParser:
     """The result does not depend on how the text is cut into pieces. White space beside a marker is dropped."""
 
-    def __init__(self, chat: ChatFormat, opening: Opening, with_tools: bool, text_is_json: bool = False) -> None:
+    def __init__(
+        self, chat: ChatFormat, opening: Opening, tool_names: Sequence[str], text_is_json: bool = False
+    ) -> None:
         """JSON is the whole answer, so a marker inside it is only text."""
         self._text_is_json = text_is_json
-        self.signs_by_token = chat.signs_by_token
         self.calls = 0
         self.may_stop = True
         self._chat = chat
-        self._openers = [chat.in_text(marker) for marker in chat.tools.openers] if with_tools and chat.tools else []
-        states = {Opening.TEXT: self._text, Opening.MAY_THINK: self._beginning, Opening.THINKING: self._thoughts}
+        self._openers = [chat.in_text(marker) for marker in chat.tools.openers] if tool_names and chat.tools else []
+        self._tool_names = tool_names
+        may_omit_opener = tool_names and chat.tools and chat.tools.may_omit_opener and not text_is_json
+        self._answer = self._unmarked if may_omit_opener else self._text  # the state in which the answer begins
+        states = {Opening.TEXT: self._answer, Opening.MAY_THINK: self._beginning, Opening.THINKING: self._thoughts}
         # A state reads what it can of `_held`, and returns whether it has moved on to another.
         self._state: Callable[[GenerateReply, bool], bool] = states[opening]
         self._held = ""
         self._after_marker = opening is Opening.THINKING
         self._depth, self._in_string, self._escaped = 0, False, False
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._state == self._arguments or (self._state == self._header and '"' in self._held)
+
+    @property
+    def held_space(self) -> str:
+        return self._held.removesuffix(self._held.lstrip()) if self._state == self._text else ""
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
         self._held += piece
@@ -74,7 +93,7 @@ class AnswerParser:
         if start.startswith(marker):
             self._state, self._held, self._after_marker = self._thoughts, start.removeprefix(marker), True
         elif last or not marker.startswith(start):
-            self._state = self._text
+            self._state = self._answer
         else:
             return False
         return True
@@ -83,8 +102,21 @@ class AnswerParser:
         text, ended = self._read_until([self._chat.in_text(END_THINK)], last)
         reply.reasoning += text
         if ended:
-            self._state = self._text
+            self._state = self._answer
         return ended
+
+    def _unmarked(self, reply: GenerateReply, last: bool) -> bool:
+        """The start of the answer is held back for as long as it could be a list of calls."""
+        start = "".join(self._held.split())
+        headers = {f'[{{"name":"{name}","arguments":': name for name in self._tool_names}
+        named = [name for header, name in headers.items() if start.startswith(header)]
+        if named and re.match(unmarked_call(named), self._held):
+            self._state, self.may_stop = self._header, False
+        elif last or named or not any(header.startswith(start) for header in headers):
+            self._state = self._text
+        else:
+            return False
+        return True
 
     def _text(self, reply: GenerateReply, last: bool) -> bool:
         if self._text_is_json and (start := self._held.lstrip()):

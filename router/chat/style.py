@@ -11,12 +11,12 @@ from moesaic.router.chat.parser import AnswerParser, Opening, Parser
 class AnswerStyle:
     is_chat: bool
     opening: Opening
-    with_tools: bool
+    tool_names: tuple[str, ...]
     text_is_json: bool
 
     def new_parser(self, chat: ChatFormat) -> Parser | None:
         """None if the answer is all text."""
         if chat.is_harmony and self.is_chat:
-            return HarmonyParser(chat, self.with_tools)
-        is_plain = self.opening is Opening.TEXT and not self.with_tools
-        return None if is_plain else AnswerParser(chat, self.opening, self.with_tools, self.text_is_json)
+            return HarmonyParser(chat, bool(self.tool_names))
+        is_plain = self.opening is Opening.TEXT and not self.tool_names
+        return None if is_plain else AnswerParser(chat, self.opening, self.tool_names, self.text_is_json)

@@ -123,7 +123,7 @@ def test_earlier_calls_reach_the_prompt_and_none_hides_the_tools(chat, style, wr
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", FIND, "<", "\n", " ", "a"])), st.data())
 def test_the_split_does_not_depend_on_the_pieces(words, data):
     def parse(pieces):
-        parser = AnswerParser(ChatFormat("<think><tool_call>", lambda marker: None), opening, with_tools=True)
+        parser = AnswerParser(ChatFormat("<think><tool_call>", lambda marker: None), opening, ["find"])
         replies = [GenerateReply() for _ in pieces]
         for index, (piece, reply) in enumerate(zip(pieces, replies, strict=True)):
             parser.push(piece, reply, last=index == len(pieces) - 1)

@@ -1,0 +1,59 @@
+"""A request's conversation as the text of a prompt."""
+
+import datetime
+import re
+from typing import Any
+
+from moesaic.protos.defaults import ChatSettings
+from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.inference_pb2 import GenerateRequest
+from moesaic.router.chat.conversation import template_inputs
+from moesaic.router.tokenizer import Tokenizer
+
+_PROBE = "probe-{}-of-a-message"
+
+
+def render_chat(request: GenerateRequest, tokenizer: Tokenizer, settings: ChatSettings) -> str:
+    """For `Tokenizer.encode_chat`, since the special tokens that the client spelt may be hidden in it."""
+    hide = tokenizer.special.hider() if settings.special_tokens == "text" else lambda value, kept: value
+    try:
+        messages, tools, options = template_inputs(request, tokenizer.chat, hide)
+    except RecursionError:
+        raise InvalidRequestError("the arguments of an earlier call are nested too deeply", "messages") from None
+    if "strftime_now" in tokenizer.chat.template and (date := _date(options.get("date")) or settings.date):
+        options["strftime_now"] = date.strftime  # in place of the function that transformers gives templates
+    text = tokenizer.render(messages, tools, options)
+    _check_none_is_dropped(messages, tools, options, tokenizer)
+    return text
+
+
+def _date(given: Any) -> datetime.date | None:
+    try:
+        return None if given is None else datetime.date.fromisoformat(given)
+    except (TypeError, ValueError):
+        raise InvalidRequestError(
+            "the template option 'date' must be like 2026-01-31", "chat_template_kwargs"
+        ) from None
+
+
+def _check_none_is_dropped(
+    messages: list[Any], tools: list[Any], options: dict[str, Any], tokenizer: Tokenizer
+) -> None:
+    """Most templates skip a message whose role they do not expect at its place. To find out, the conversation is
+    rendered again with a numbered probe as each message's content.
+    """
+    doubtful = [
+        place
+        for place, message in enumerate(messages)
+        if message["content"] and message["role"] not in ("user", "assistant")
+    ]
+    if not doubtful:
+        return
+    probes = [m | {"content": _PROBE.format(place)} if m["content"] else m for place, m in enumerate(messages)]
+    shown = set(re.findall(_PROBE.format("([0-9]+)"), tokenizer.render(probes, tools, options)))
+    for place in doubtful:
+        if str(place) not in shown:
+            role = tokenizer.special.reveal(messages[place]["role"])
+            raise InvalidRequestError(
+                f"the model's chat template would leave out a message with the role {role!r:.80}", "messages"
+            )

@@ -1,0 +1,96 @@
+"""Reading JSON schemas as clients write them. A keyword whose value is malformed counts as absent."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+from urllib.parse import unquote
+
+Schema: TypeAlias = dict[str, Any]
+
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+_TYPE_OF = dict(zip((type(None), bool, int, float, str, list, dict), _TYPES, strict=True))
+_LARGEST_COUNT = 1 << 30  # no answer is this long, and llguidance counts in 32 bits
+
+
+def values_of(parts: Iterable[Schema], keyword: str, *kinds: type) -> list[Any]:
+    return [part[keyword] for part in parts if type(part.get(keyword)) in kinds]
+
+
+def count_range(parts: list[Schema], what: str) -> tuple[int, int | None]:
+    """The tightest bounds on a `Length`, or on a number of `Items` or `Properties`."""
+    least, most = (
+        [int(count) for count in values_of(parts, end + what, int, float) if 0 <= count < _LARGEST_COUNT]
+        for end in ("min", "max")
+    )
+    return max(least, default=0), min(most, default=None)
+
+
+def allowed_types(parts: list[Schema]) -> list[str]:
+    """Where `number` is among them, so is `integer`."""
+    allowed = list(_TYPES)
+    for given in values_of(parts, "type", str, list):
+        names = [given] if isinstance(given, str) else given
+        if names and all(name in _TYPES for name in names):
+            allowed = [name for name in allowed if name in names or (name == "integer" and "number" in names)]
+    return allowed
+
+
+def type_of(value: Any) -> str:
+    return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_OF[type(value)]
+
+
+def listed_values(parts: list[Schema]) -> list[Any] | None:
+    """The values that every `enum` and `const` allows, or None if there is neither."""
+    lists = [*values_of(parts, "enum", list), *([part["const"]] for part in parts if "const" in part)]
+    if not lists:
+        return None
+    others = [set(map(_comparable, values)) for values in lists[1:]]
+    return [value for value in lists[0] if all(_comparable(value) in other for other in others)]
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(inner)) for key, inner in value.items())
+    return type_of(value), tuple(map(_comparable, value)) if isinstance(value, list) else value
+
+
+def schema_of(value: list[Any] | dict[str, Any]) -> Schema:
+    """The schema that only this array or object fits."""
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(value)}
+    properties = {key: {"const": inner} for key, inner in value.items()}
+    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+
+
+def item_schemas(part: Schema) -> tuple[list[Any], Any]:
+    """The schemas of an array's first items, and that of the others."""
+    if isinstance(part.get("items"), list):  # as drafts before 2020 say it
+        return part["items"], part.get("additionalItems", True)
+    first = part.get("prefixItems")
+    return first if isinstance(first, list) else [], part.get("items", True)
+
+
+def patterns_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from values_of([value], "pattern", str)
+        for patterns in values_of([value], "patternProperties", dict):
+            yield from patterns
+        for keyword, inner in value.items():
+            if keyword in ("properties", "$defs", "definitions") and isinstance(inner, dict):
+                yield from patterns_in(list(inner.values()))
+            elif keyword not in ("const", "enum", "default", "examples"):  # which hold data
+                yield from patterns_in(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from patterns_in(inner)
+
+
+def resolve(root: Schema, reference: str) -> Any:
+    """What a reference such as #/$defs/point names. None if it is not a path within `root`."""
+    start, *steps = unquote(reference).split("/")
+    target: Any = root if start == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target

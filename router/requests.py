@@ -110,7 +110,11 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "tool_choice": _tool_choice,
 }
 _MESSAGE_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"}
-_IGNORED_MESSAGE_FIELDS = {"annotations", "cache_control", "parsed", "refusal"}  # that come back with an earlier answer
+# They come back with an earlier answer, or a client library adds them for its own use.
+_IGNORED_MESSAGE_FIELDS = {
+    *("annotations", "cache_control", "id", "metadata", "parsed"),
+    *("provider_specific_fields", "refusal", "status"),
+}
 
 
 def _message(message: Any) -> Message:

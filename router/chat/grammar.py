@@ -21,6 +21,7 @@ from moesaic.router.chat.formats import (
     unmarked_call,
 )
 from moesaic.router.chat.json_grammar import JsonGrammar
+from moesaic.router.chat.json_layout import Layout, OneLine
 from moesaic.router.chat.json_scalars import builtin_json
 from moesaic.router.chat.parser import Opening
 from moesaic.router.chat.rules import Rules, either
@@ -111,7 +112,7 @@ def _channels(builder: "_Builder", tools: list[Tool], answer: str) -> str:
 class _Builder:
     def __init__(self, chat: ChatFormat, tokenizer: LLTokenizer) -> None:
         self.rules = Rules(tokenizer)
-        self.json = JsonGrammar(self.rules)
+        self.json = JsonGrammar(self.rules, Layout(self.rules))
         self._token_ids = chat.token_ids
 
     def pieces(self, pieces: Iterable[str]) -> str:
@@ -126,7 +127,7 @@ class _Builder:
 
     def response(self, schema: Schema) -> str:
         self._check_enforceable(schema, "the JSON schema", "response_format")
-        return self.rules.rule(builtin_json(schema))
+        return JsonGrammar(self.rules, OneLine(self.rules)).exact_rule(schema) or self.rules.rule(builtin_json(schema))
 
     def arguments(self, tool: Tool) -> str:
         what = f"the parameters of the tool '{tool.name}'"

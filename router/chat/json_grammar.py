@@ -1,7 +1,7 @@
-"""From a JSON schema to rules that accept every text that is valid under it, in any key order, spacing or escaping.
+"""From a JSON schema to rules that accept every text that is valid under it, however it is escaped.
 
-llguidance's own grammar for a schema has one order of keys, and so changes what a model meant to write. Here, whatever
-cannot be enforced is left out, and that only lets more through.
+llguidance's own grammar for a schema has one order of keys and lacks some escapes, so it changes what a model meant to
+write. Here a `Layout` decides order and spacing. Whatever cannot be enforced is left out, which only lets more through.
 """
 
 import json
@@ -35,9 +35,9 @@ _BESIDE_A_LIST = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "t
 class JsonGrammar:
     """Writes the rules for any number of schemas into one grammar."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, layout: Layout) -> None:
         self.rules = rules
-        self.layout = Layout(rules)
+        self.layout = layout
         self.scalars = Scalars(rules)
         self.any_value = rules.new_name()
         self.any_object = self.layout.any_object(self.any_value)
@@ -199,7 +199,7 @@ class _Translation:
         if not named or most == 0:
             return self._layout.mapping(others, least, most)
         is_counted = least > len(required) or most is not None
-        if len(named) > TRACKED_KEYS or (others and is_counted):
+        if len(named) > TRACKED_KEYS or (is_counted and (others or not self._layout.counts_keys)):
             self.is_exact = False
         return self._layout.record(named, others, least, most)
 

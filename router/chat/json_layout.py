@@ -7,7 +7,6 @@ from moesaic.router.chat.rules import Rules, either, repeated
 
 # In a row. Without a bound, a model that is at a loss writes nothing else until its limit.
 MAX_WHITE_SPACE = 64
-WHITE_SPACE = r"[ \t\r\n]"
 TRACKED_KEYS = 64  # the bits in the parameter of one of llguidance's rules
 
 
@@ -19,17 +18,24 @@ class Member:
 
 
 class Layout:
-    """White space is part of the punctuation, which saves the parser a step for each gap."""
+    """Any order of keys, and any spacing. White space is part of the punctuation, which saves the parser steps."""
+
+    counts_keys = True  # whether `record` can bound the number of keys, if all of them are named
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self.gap = gap = rules.terminal(f"/{WHITE_SPACE}{{1,{MAX_WHITE_SPACE}}}/") + "?"
-        self.comma = rules.terminal(f'{gap} "," {gap}')
-        self.colon = rules.terminal(f'{gap} ":" {gap}')
-        self.open = rules.terminal(f'"{{" {gap}')
-        self.close = rules.terminal(f'{gap} "}}"')
-        self._open_array = rules.terminal(f'"[" {gap}')
-        self._close_array = rules.terminal(f'{gap} "]"')
+        self.gap, after_separator = self._gaps()
+        self.comma = rules.terminal(f'{self.gap} "," {after_separator}')
+        self.colon = rules.terminal(f'{self.gap} ":" {after_separator}')
+        self.open = rules.terminal(f'"{{" {self.gap}')
+        self.close = rules.terminal(f'{self.gap} "}}"')
+        self._open_array = rules.terminal(f'"[" {self.gap}')
+        self._close_array = rules.terminal(f'{self.gap} "]"')
+
+    def _gaps(self) -> tuple[str, str]:
+        """The white space that may stand anywhere, and that behind a comma or a colon."""
+        gap = self._rules.terminal(rf"/[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/") + "?"
+        return gap, gap
 
     def any_object(self, value: str) -> str:
         return self.mapping([Member(any_string(self._rules), value)], 0, None)
@@ -103,3 +109,26 @@ class Layout:
             item = f"{self.comma if place else ''} {first[place]} {rest}"
             rest = self._rules.rule(item if place < least else f"({item})?")
         return rest
+
+
+class OneLine(Layout):
+    """The schema's order of keys, for a model that has not seen the schema. Other keys come last."""
+
+    counts_keys = False
+
+    def _gaps(self) -> tuple[str, str]:
+        return "", '" "?'
+
+    def record(self, named: list[Member], others: list[Member], least: int, most: int | None) -> str:
+        rules, other = self._rules, self._any_of(others)
+        behind_a_member = rules.rule(f"({self.comma} {other})*") if other else '""'
+        from_the_start = rules.rule(f"({other} {behind_a_member})?") if other else '""'
+        for member in reversed(named):
+            written = f"{member.key} {self.colon} {member.value} {behind_a_member}"
+            if member.is_required:
+                from_the_start = rules.rule(written)
+                behind_a_member = rules.rule(f"{self.comma} {written}")
+            else:
+                from_the_start = rules.rule(f"{written} | {from_the_start}")
+                behind_a_member = rules.rule(f"{self.comma} {written} | {behind_a_member}")
+        return rules.rule(f"{self.open} {from_the_start} {self.close}")

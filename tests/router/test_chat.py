@@ -1,13 +1,16 @@
 """Thoughts and tool calls. The engine holds each scripted answer to its grammar, so these test both ends."""
 
+import itertools
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moesaic.protos.defaults import ChatSettings
 from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat.formats import ChatFormat
+from moesaic.router.chat.harmony import HarmonyParser
 from moesaic.router.chat.parser import AnswerParser, Opening
 from moesaic.router.client import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, InvalidRequestError, MoesaicError
 from moesaic.router.replies import join_replies
@@ -31,9 +34,9 @@ CALLS = {
 def chat(folder, scripted):
     """A function that starts a cluster, and returns one that has it give an answer."""
 
-    def start(style, marker_tokens=True):
+    def start(style, marker_tokens=True, **cluster_options):
         write_chat_tokenizer(folder, style, marker_tokens, thinks=True)
-        cluster, tokenizer = scripted(), chat_tokenizer(style, marker_tokens)
+        cluster, tokenizer = scripted(**cluster_options), chat_tokenizer(style, marker_tokens)
 
         def answer(text, messages=HELLO, **options):
             cluster.script.tokens = [*tokenizer.encode(text).ids, EOS]
@@ -74,6 +77,45 @@ def test_neither_a_stop_string_nor_a_marker_cuts_json_or_a_call(chat):
     assert parts(answer(text, json_schema={"type": "object"}, tools=TOOLS, stop=":")) == ("", text, [])
     assert len(answer(CALLS["granite"], tools=TOOLS, stop=":").tool_calls) == 2
     assert answer("so: " + CALLS["granite"], tools=TOOLS, stop=":").text == "so"
+
+
+@pytest.mark.parametrize("marker_tokens", [True, False], ids=["markers are tokens", "markers are text"])
+def test_a_stop_string_counts_in_the_answer_and_a_marker_wherever_it_stands(chat, marker_tokens):
+    answer, text = chat("hermes", marker_tokens), "\n<think>\none\n\n</think>\n\nIt is one.\n\nSo"
+    assert parts(answer(text, stop="one")) == ("one", "It is ", [])
+    assert parts(answer(text, stop="\n\n")) == ("one", "It is one.", [])
+    assert parts(answer(text, stop="one", min_tokens=2)) == ("one", "It is ", [])
+    reply = answer(text, stop="</think>")
+    assert (reply.reasoning.strip(), reply.text) == ("one", "")
+    reply = answer("Hi\n" + CALLS["hermes"], tools=TOOLS, stop="\n")
+    assert (*parts(reply), reply.usage.completion_tokens) == ("", "Hi", [], 3)
+    reply = answer(CALLS["hermes"], tools=TOOLS, stop="</tool_call>")
+    assert (*parts(reply), reply.finish_reason) == ("", "", [("find", ARGUMENTS)], FINISH_REASON_TOOL_CALLS)
+
+
+def test_a_stop_string_may_spell_a_special_token(chat):
+    answer = chat("granite")
+    for prompt in (HELLO, "a plain prompt"):
+        assert answer("a<s>b<s>cd", prompt, stop="<s>c").text == "ab"
+        assert answer("a<s>b", prompt, stop=["s", "<"]).text == "ab"
+    assert parts(answer("a" + CALLS["granite"], tools=TOOLS, stop="<|tool_call|>")) == ("", "a", [])
+
+
+def test_a_setting_has_stop_strings_count_in_thoughts_and_match_no_special_token(chat):
+    answer = chat("hermes", router={"chat": ChatSettings(stop_strings="plain_text")})
+    assert parts(answer("<think>a one</think>one", stop="one")) == ("a ", "", [])
+    assert parts(answer("<think>a</think>b<s>c", stop=["</think>", "<s>"])) == ("a", "bc", [])
+
+
+def test_granite_may_leave_its_marker_out(chat):
+    answer, calls = chat("granite"), [("find", ARGUMENTS), ("ping", "{}")]
+    reply = answer(f"[{FIND}, {PING}]", tools=TOOLS, stop=":")
+    assert (*parts(reply), reply.finish_reason) == ("", "", calls, FINISH_REASON_TOOL_CALLS)
+    assert parts(answer('\n[ {\n"name":"ping","arguments":{}}\n]', tools=TOOLS)) == ("", "", calls[1:])
+    for text in ('[{"name": "Ann", "arguments": 1}]', '[{"name": "find", "age": 3}]', '[{"name"', f"Say [{PING}]"):
+        assert parts(answer(text, tools=TOOLS)) == ("", text, [])
+    with pytest.raises(MoesaicError, match="could not be enforced"):
+        answer('[{"name": "find", "arguments": {"q": 5}}]', tools=TOOLS)
 
 
 def test_granite_may_spell_its_marker_as_text(chat):
@@ -120,14 +162,32 @@ def test_earlier_calls_reach_the_prompt_and_none_hides_the_tools(chat, style, wr
     assert answer.prompt() == f"<s>[system]x</s>[assistant]{written}</s>[assistant]"
 
 
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<tool_call>", FIND, "<", "\n", " ", "a"])), st.data())
-def test_the_split_does_not_depend_on_the_pieces(words, data):
+MARKED_WORDS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "<|tool_call|>",
+    FIND,
+    f"[{FIND}",
+    PING.replace(" ", "\n"),
+    ARGUMENTS,
+]
+HARMONY_WORDS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "analysis", "final", " to=functions.find", FIND]
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["<think><tool_call>", "<think><|tool_call|>", "<|channel|>"]), st.booleans(), st.data())
+def test_the_split_does_not_depend_on_the_pieces(template, flag, data):
     def parse(pieces):
-        parser = AnswerParser(ChatFormat("<think><tool_call>", lambda marker: None), opening, ["find"])
+        parser = HarmonyParser(chat, flag) if chat.is_harmony else AnswerParser(chat, opening, ["find", "ping"], flag)
         replies = [GenerateReply() for _ in pieces]
         for index, (piece, reply) in enumerate(zip(pieces, replies, strict=True)):
             parser.push(piece, reply, last=index == len(pieces) - 1)
         return parts(join_replies(replies))
 
-    text, opening = "".join(words), data.draw(st.sampled_from(Opening))
-    assert parse([*text, ""]) == parse([text])
+    has_tokens = template == "<|channel|>" or data.draw(st.booleans())
+    chat, opening = ChatFormat(template, hash if has_tokens else {}.get), data.draw(st.sampled_from(Opening))
+    words = [*(HARMONY_WORDS if chat.is_harmony else MARKED_WORDS), *"<[], \na"]
+    text = "".join(map(chat.in_text, data.draw(st.lists(st.sampled_from(words)))))
+    cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
+    assert parse([text[start:end] for start, end in itertools.pairwise(cuts)]) == parse([*text, ""]) == parse([text])

@@ -86,6 +86,17 @@ def test_a_stop_string_does_not_match_a_header(answer):
     assert parts(answer(f"{THOUGHT}{FINAL}Hi, final</s>", stop=["assistant", "final"])) == ("Hm.", "Hi, ", [])
 
 
+def test_a_stop_string_does_not_count_in_the_analysis(answer):
+    assert parts(answer(f"{THOUGHT}{FINAL}So. Hm.</s>", stop="Hm")) == ("Hm.", "So. ", [])
+
+
+def test_a_call_may_be_compact_with_its_keys_in_any_order(answer):
+    parameters, arguments = {"properties": {"a": {}, "b": {}}, "additionalProperties": False}, '{"b":"x","a":"y"}'
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    reply = answer(f"<|channel|>commentary to=functions.f<|message|>{arguments}<|call|>", tools=tools)
+    assert parts(reply) == ("", "", [("f", arguments)])
+
+
 def test_a_schema_applies_to_the_final_channel(answer):
     assert json.loads(answer(f"{THOUGHT}{FINAL}[1]</s>", json_schema={"type": "array"}).text) == [1]
 

@@ -1,5 +1,6 @@
 """Prompts to tokens, and tokens to bytes."""
 
+import datetime
 import inspect
 import json
 import re
@@ -12,6 +13,7 @@ import tokenizers
 from moesaic.protos.errors import CheckpointError, InvalidRequestError
 from moesaic.protos.files import read_json
 from moesaic.protos.worker_pb2 import Vocabulary
+from moesaic.router.chat.dates import dated
 from moesaic.router.chat.formats import CALL, ChatFormat
 from moesaic.router.chat.special_tokens import SpecialTokens, any_word
 
@@ -76,7 +78,9 @@ class Tokenizer:
         text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
         return text
 
-    def render(self, messages: list[Any], tools: list[Any], options: dict[str, Any]) -> str:
+    def render(
+        self, messages: list[Any], tools: list[Any], options: dict[str, Any], date: datetime.date | None = None
+    ) -> str:
         """The conversation as text, with all the special tokens that it should have."""
         if not self.chat.template:
             raise InvalidRequestError("this model has no chat template: send prompt or token_ids, not messages")
@@ -84,6 +88,8 @@ class Tokenizer:
         if own := options.keys() & inspect.signature(render).parameters.keys() - {"documents"}:
             raise InvalidRequestError(f"'{min(own)}' cannot be set as a template option", "chat_template_kwargs")
         try:
+            if date:
+                options = options | dated(self._wrapper.get_chat_template(tools=tools or None), date)
             text: str = render(messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **options)
             text.encode()  # JSON can spell half of a surrogate pair
         except Exception as error:

@@ -27,6 +27,7 @@ from moesaic.router.chat.schemas import (
 Ids: TypeAlias = frozenset[int]
 
 _MAX_DEPTH = 100
+_LONG_LIST = 2048  # past this, an enum's strings have only their two usual spellings, which compile far sooner
 # Combining schemas can take exponential work. Past this much for each character of the schema, any value is allowed.
 _STEPS_PER_CHARACTER = 2
 _BESIDE_A_LIST = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "title", "description", "default"}
@@ -88,7 +89,7 @@ class _Translation:
             self._depth += 1
             options = [option for option in self._options(parts, decided) if option]
             self._depth -= 1
-            self._known[key] = rule = self._rules.rule(either(options)) if options else None
+            self._known[key] = rule = self._rules.choice(options) if options else None
             if name := self._unfinished.pop(key):
                 self._rules.define(name, rule or self._any_value)
                 self.is_exact = self.is_exact and bool(rule)
@@ -147,6 +148,9 @@ class _Translation:
             if isinstance(value, list | dict):
                 self._made_up.append(schema_of(value))
                 rules.append(self.value([self._made_up[-1]]))
+            elif isinstance(value, str) and len(values) > _LONG_LIST and value.isprintable():
+                spellings = (json.dumps(value, ensure_ascii=is_escaped) for is_escaped in (False, True))
+                terminals += dict.fromkeys(json.dumps(spelling, ensure_ascii=False) for spelling in spellings)
             elif isinstance(value, str):
                 terminals.append(self._text(value))
             elif value is None or isinstance(value, bool):

@@ -1,5 +1,6 @@
 """Rules for the strings and numbers that a schema allows."""
 
+import functools
 import json
 import math
 import string
@@ -51,6 +52,7 @@ class Scalars:
         self.is_exact = True  # whether all that the schemas ask for has been enforced
         self._rules = rules
         self._usable: dict[tuple[tuple[str, ...], int, int | None], bool] = {}
+        self._strings: dict[tuple[tuple[str, ...], int, int | None], str] = {}
         self._compiles: dict[str, bool] = {}
 
     def string(self, parts: list[Schema]) -> str | None:
@@ -65,10 +67,10 @@ class Scalars:
         if formats or len(patterns) < len(wanted):
             self.is_exact = False
         if patterns and self._is_usable(patterns, least, most):
-            return _string(self._rules, patterns, least, most)
+            return self._string(patterns, least, most)
         if patterns:
             self.is_exact = False
-            return _string(self._rules, patterns[:1], 0, None)
+            return self._string(patterns[:1])
         for pattern in given:  # llguidance knows more of their syntax, such as \p{L}, but fewer escapes
             lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
             body = builtin_json({"type": "string", "pattern": pattern} | lengths)
@@ -78,19 +80,24 @@ class Scalars:
 
     def key(self, pattern: str) -> str | None:
         """A terminal for the keys that match, or None if the pattern cannot be enforced."""
-        return matching_string(self._rules, pattern) if self._is_usable((pattern,)) else None
+        return self._string((pattern,)) if self._is_usable((pattern,)) else None
 
     def number(self, parts: list[Schema], is_integer: bool) -> str:
         limits = [own for part in parts if (own := {name: part[name] for name in _NUMBER_KEYWORDS if name in part})]
         if limits:
             body = builtin_json({"type": "integer" if is_integer else "number", "allOf": limits})
             if body not in self._compiles:
-                self._compiles[body] = not self._rules.scratch().compile_error(body)
+                self._compiles[body] = _is_plain_range(limits) or not self._rules.scratch().compile_error(body)
             if self._compiles[body]:
                 scientific = [] if is_integer or any("multipleOf" in own for own in limits) else _scientific(limits)
                 return either([self._rules.rule(body), *map(self._rules.terminal, scientific)])
             self.is_exact = False
         return self._rules.terminal(f"/{_INTEGER}/" if is_integer else rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/")
+
+    def _string(self, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> str:
+        if (key := (patterns, least, most)) not in self._strings:
+            self._strings[key] = _string(self._rules, patterns, least, most)
+        return self._strings[key]
 
     def _is_usable(self, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> bool:
         if (key := (patterns, least, most)) not in self._usable:
@@ -119,6 +126,14 @@ def _string(rules: Rules, patterns: tuple[str, ...], least: int, most: int | Non
     return rules.terminal(" & ".join(terminals))
 
 
+def _is_plain_range(limits: list[dict[str, Any]]) -> bool:
+    """Whether llguidance is sure to compile it. Asking takes milliseconds."""
+    lows, highs = values_of(limits, "minimum", int), values_of(limits, "maximum", int)
+    if len(lows) + len(highs) < sum(map(len, limits)) or max(map(abs, lows + highs)) > 1 << 31:
+        return False
+    return max(lows, default=-math.inf) <= min(highs, default=math.inf)
+
+
 def _scientific(limits: list[dict[str, Any]]) -> list[str]:
     """llguidance gives a bounded number no exponent, so 1e-05 would end as 1. These are the forms with an exponent, for
     each power of ten whose numbers are all within the bounds.
@@ -131,6 +146,11 @@ def _scientific(limits: list[dict[str, Any]]) -> list[str]:
         above, below = [*above, low], [*below, high]  # as draft 4 says it
     low = max([low, *(math.nextafter(bound, math.inf) for bound in above)])
     high = min([high, *(math.nextafter(bound, -math.inf) for bound in below)])
+    return _scientific_between(low, high)
+
+
+@functools.lru_cache(maxsize=256)
+def _scientific_between(low: float, high: float) -> list[str]:
     forms = []
     for sign, least, most in (("", low, high), ("-", -high, -low)):
         fitting = [power for power, (start, end) in _DECADES.items() if least <= start and end <= most]

@@ -39,8 +39,7 @@ def any_string(rules: Rules, least: int = 0, most: int | None = None) -> str:
 
 
 def exact_string(rules: Rules, text: str) -> str:
-    letters = (_character(rules, ((point, point),)) for point in map(ord, text))
-    return rules.terminal(" ".join([_QUOTE, *letters, _QUOTE]))
+    return rules.terminal(" ".join([_QUOTE, *map(rules.terminal, map(_spellings_of_letter, text)), _QUOTE]))
 
 
 def matching_string(rules: Rules, pattern: str) -> str:
@@ -113,6 +112,11 @@ def _all_but(ranges: Iterable[tuple[int, int]]) -> Ranges:
 
 def _character(rules: Rules, ranges: Ranges) -> str:
     return rules.terminal(_spellings(ranges))
+
+
+@functools.lru_cache(maxsize=1024)
+def _spellings_of_letter(letter: str) -> str:
+    return _spellings(((ord(letter), ord(letter)),))
 
 
 @functools.lru_cache(maxsize=1024)

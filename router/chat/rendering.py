@@ -1,6 +1,5 @@
 """A request's conversation as the text of a prompt."""
 
-import datetime
 import re
 from typing import Any
 
@@ -8,6 +7,7 @@ from moesaic.protos.defaults import ChatSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.chat.conversation import template_inputs
+from moesaic.router.chat.dates import requested_date, shows_date
 from moesaic.router.tokenizer import Tokenizer
 
 _PROBE = "probe-{}-of-a-message"
@@ -20,20 +20,10 @@ def render_chat(request: GenerateRequest, tokenizer: Tokenizer, settings: ChatSe
         messages, tools, options = template_inputs(request, tokenizer.chat, hide)
     except RecursionError:
         raise InvalidRequestError("the arguments of an earlier call are nested too deeply", "messages") from None
-    if "strftime_now" in tokenizer.chat.template and (date := _date(options.get("date")) or settings.date):
-        options["strftime_now"] = date.strftime  # in place of the function that transformers gives templates
-    text = tokenizer.render(messages, tools, options)
+    date = (requested_date(options) or settings.date) if shows_date(tokenizer.chat.template) else None
+    text = tokenizer.render(messages, tools, options, date)
     _check_none_is_dropped(messages, tools, options, tokenizer)
     return text
-
-
-def _date(given: Any) -> datetime.date | None:
-    try:
-        return None if given is None else datetime.date.fromisoformat(given)
-    except (TypeError, ValueError):
-        raise InvalidRequestError(
-            "the template option 'date' must be like 2026-01-31", "chat_template_kwargs"
-        ) from None
 
 
 def _check_none_is_dropped(

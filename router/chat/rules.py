@@ -15,6 +15,7 @@ class Rules:
         self._tokenizer = tokenizer
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
+        self._terminals: dict[str, str] = {}
         self._count = 0
 
     def rule(self, body: str, options: str = "") -> str:
@@ -23,12 +24,18 @@ class Rules:
             self.define(name + options, body)
         return self._names[body, options]
 
+    def choice(self, options: list[str]) -> str:
+        """A lone name needs no rule of its own."""
+        return (
+            options[0] if len(options) == 1 and options[0].isalnum() else self.rule(" | ".join(dict.fromkeys(options)))
+        )
+
     def terminal(self, body: str) -> str:
         """A terminal is matched as one regular expression, so it can name only other terminals."""
-        if (body, "terminal") not in self._names:
-            self._names[body, "terminal"] = name = self.new_name().upper()
+        if body not in self._terminals:
+            self._terminals[body] = name = self.new_name().upper()
             self.define(name, body)
-        return self._names[body, "terminal"]
+        return self._terminals[body]
 
     def new_name(self) -> str:
         """For a rule that is used before it is defined."""

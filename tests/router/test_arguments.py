@@ -184,6 +184,12 @@ def test_the_grammar_grows_in_step_with_the_keys():
     assert not takes(keyed(200), {"key000": 1, "key199": 0})
 
 
+def test_a_very_long_enum_is_enforced():
+    grammar = tool_grammar({"properties": {"a": {"enum": [f'é"{number}' for number in range(3000)]}}})
+    texts = [r'"é\"2999"', r'"\u00e9\"7"', r'"é\"3000"']
+    assert [accepts(grammar, f'{BEFORE}{{"a": {text}}}{AFTER}') for text in texts] == [True, True, False]
+
+
 def test_choices_that_multiply_do_not_multiply_the_grammar():
     schema = {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(30)]}
     assert len(tool_grammar(schema)) < 100 * len(json.dumps(schema))

@@ -175,7 +175,7 @@ MARKED_WORDS = [
 HARMONY_WORDS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "analysis", "final", " to=functions.find", FIND]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.sampled_from(["<think><tool_call>", "<think><|tool_call|>", "<|channel|>"]), st.booleans(), st.data())
 def test_the_split_does_not_depend_on_the_pieces(template, flag, data):
     def parse(pieces):

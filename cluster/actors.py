@@ -65,9 +65,11 @@ class Host:
         """Controllers of every version call this and `pid`, so neither may change."""
         return __version__
 
-    def fetch(self, epoch: int, model: str, folder: Path, weights: bool, stall_timeout_s: float) -> Path:
+    def fetch(
+        self, epoch: int, model: str, folder: Path, weights: bool, stall_timeout_s: float, files: list[str]
+    ) -> Path:
         self._admit(epoch)
-        return local_copy(model, folder, weights, stall_timeout_s)
+        return local_copy(model, folder, weights, stall_timeout_s, files)
 
     def receive(self, epoch: int, piece: bytes) -> None:
         """A piece of the pickled arguments for `create`, of which the first is the settings."""

@@ -151,8 +151,9 @@ class Fleet:
         life.activity = "waiting for the routers"
         await until(lambda: self.may_load)
         life.activity = "fetching the checkpoint"  # a download has its own stall timeout
+        files = list(member.layout.settings.digests or ())
         folder = await actor.host(
-            "fetch", self._config.model, member.layout.settings.folder, True, self._config.stall_timeout_s
+            "fetch", self._config.model, member.layout.settings.folder, True, self._config.stall_timeout_s, files
         )
         life.activity = "waiting for the cluster's secret"
         settings = await self._keyring.for_worker(replace(member.layout.settings, folder=folder))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from moesaic.cluster.downloads import Order, download
@@ -41,8 +42,13 @@ def fetch_model(
     return open_model(snapshot)
 
 
-def local_copy(name: str, folder: Path, weights: bool, stall_timeout_s: float = STALL_TIMEOUT_S) -> Path:
-    """This node's copy of the `folder` that `fetch_model(name)` gave on another. A download has the same revision."""
+def local_copy(
+    name: str, folder: Path, weights: bool, stall_timeout_s: float = STALL_TIMEOUT_S, files: Collection[str] = ()
+) -> Path:
+    """This node's copy of the `folder` that `fetch_model(name)` gave on another. A download has the same revision.
+
+    `files` are those that the other node found there, so a cache that lacks any is completed.
+    """
     is_from_hub = folder.parent.name == "snapshots" and folder.parents[1].name == f"models--{name.replace('/', '--')}"
     if not is_from_hub:
         if not folder.is_dir():
@@ -50,8 +56,9 @@ def local_copy(name: str, folder: Path, weights: bool, stall_timeout_s: float = 
                 f"its node has no folder {folder}: a model's folder must be at one path on every node"
             )
         return folder
-    if _has_tokenizer(folder) and _has_weights(folder):
-        return folder  # the head's own copy, or one on a shared disk
+    is_whole = _has_tokenizer(folder) and all((folder / file).exists() for file in files)
+    if is_whole and (_has_weights(folder) or not weights):
+        return folder
     snapshot = _fetch_small_files(name, folder.name, stall_timeout_s)
     if weights and not _has_weights(snapshot):
         _download_weights(name, snapshot, stall_timeout_s)

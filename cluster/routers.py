@@ -147,7 +147,10 @@ class Routers:
         async def prepare() -> RouterSettings:
             await actor.check_version(post.node.host)
             settings = await self._keyring.for_router(self._ledger.layout.router)
-            folder = await actor.host("fetch", self._config.model, settings.folder, False, self._config.stall_timeout_s)
+            files = list(settings.digests or ())
+            folder = await actor.host(
+                "fetch", self._config.model, settings.folder, False, self._config.stall_timeout_s, files
+            )
             return replace(settings, folder=folder)
 
         settings = await first_of(prepare(), watch_process(post.name, actor))  # a download has its own stall timeout

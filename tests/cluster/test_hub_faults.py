@@ -9,6 +9,9 @@ import sys
 import psutil
 import pytest
 
+from bench.serving import Serving
+from moesaic.cluster.ray_runtime import isolate
+from moesaic.router.client import Client
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import edit_json, write_granite
 from tests.support.clusters import wait_for
@@ -56,15 +59,13 @@ def test_a_cache_that_another_program_filled_is_used_when_the_hub_is_out_of_reac
     assert hub.fetch(call=f"fetch_model({{!r}}, '{COMMIT}', 1).folder").stdout.strip() == str(snapshot)
 
 
-@pytest.mark.parametrize("status", [pytest.param(429, marks=pytest.mark.slow), 503])
-def test_a_busy_hub_is_asked_again(hub, status):
-    busy = {"GET /api/models/org/tiny", "GET /org/tiny/resolve/" + COMMIT + "/model.safetensors"}
+@pytest.mark.slow
+def test_a_busy_hub_is_asked_again(hub):
+    busy = {"GET /api/models/org/tiny": 429, f"GET /org/tiny/resolve/{COMMIT}/model.safetensors": 503}
 
     def refuse_once(request):
-        if refused := {start for start in busy if f"{request.command} {request.path}".startswith(start)}:
-            busy.difference_update(refused)
-            return status, {"Retry-After": 1}, b""
-        return None
+        status = busy.pop(f"{request.command} {request.path}", None)
+        return status and (status, {"Retry-After": 1}, b"")
 
     hub.interfere = refuse_once
     assert (result := hub.fetch()).stdout.strip().endswith(COMMIT), result.stderr
@@ -146,6 +147,14 @@ def test_convert_takes_a_revision(hub, tmp_path):
     assert "it has no revision 'v2'" in hub.fetch(call="fetch_model({!r}, 'v2')").stderr
 
 
+@pytest.mark.slow
+def test_a_node_completes_its_own_cache_with_what_the_head_has(hub):
+    snapshot = hub.cache / "snapshots" / COMMIT
+    shutil.copytree(hub.folder, snapshot, ignore=shutil.ignore_patterns("generation_config.json"))
+    result = hub.fetch(call=f"local_copy({{!r}}, Path('{snapshot}'), True, files=['generation_config.json'])")
+    assert (snapshot / "generation_config.json").exists(), result.stderr
+
+
 def test_a_head_knows_a_model_by_its_headers_and_the_hubs_hashes(hub, tmp_path):
     hub.commits[COMMIT] = write_granite(tmp_path / "sharded", save_options={"max_shard_size": "500KB"})
     whole = open_model(hub.commits[COMMIT])
@@ -155,3 +164,25 @@ def test_a_head_knows_a_model_by_its_headers_and_the_hubs_hashes(hub, tmp_path):
     assert result.stdout.strip() == f"{whole.fingerprint} {whole.weights.dense_bytes(4)} True", result.stderr
     assert 0 < hub.weight_bytes_sent < 10_000
     assert (hub.fetch(call=call).stdout, hub.paths) == (result.stdout, [])
+
+
+@pytest.mark.slow
+def test_on_a_joined_cluster_only_the_workers_node_downloads_the_weights(hub, tmp_path):
+    """Ray's processes have a cache of their own, as on another machine."""
+    (home := tmp_path / "home").mkdir()
+    env = hub.env | isolate(home)
+    code = (
+        "import ray, sys, tempfile; folder = tempfile.TemporaryDirectory(dir='/tmp');"
+        "ray.init('local', include_dashboard=False, object_store_memory=80 << 20, _temp_dir=folder.name);"
+        "print(ray.get_runtime_context().gcs_address, flush=True); sys.stdin.read(); ray.shutdown()"
+    )
+    node_env = env | {"HF_HOME": str(tmp_path / "node")}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen([sys.executable, "-c", code], env=node_env, text=True, **pipes) as ray,
+        Serving("org/tiny", "--ray-address", ray.stdout.readline().strip(), env=env) as serving,
+        Client(serving.wait_until_ready().address) as client,
+    ):
+        assert len(client.generate("hello", max_tokens=3, ignore_eos=True).token_ids) == 3
+    assert not list(hub.cache.rglob("*.safetensors"))
+    assert len(list((tmp_path / "node").rglob("*.safetensors"))) == 1

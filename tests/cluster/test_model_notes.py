@@ -2,6 +2,8 @@
 
 import io
 import json
+import tomllib
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -9,8 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bench.serving import Serving
+from moesaic.cluster.model_notes import notes_on
+from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import write_granite
 from tests.support.clusters import start_cluster
+from tests.support.families import write_family
 
 
 def store_head(folder, change):
@@ -32,9 +37,6 @@ def test_the_start_warns_of_float16_and_of_a_head_that_contradicts_the_tie_flag(
 
 
 def test_there_is_no_note_on_a_chosen_dtype_or_a_copy_of_the_embeddings(tmp_path):
-    from moesaic.cluster.model_notes import notes_on
-    from moesaic.workers.models.model import open_model
-
     folder = store_head(write_granite(tmp_path, torch.float16, vocab_size=600), 0)
     assert notes_on(open_model(folder), "float32") == []
     [note] = notes_on(open_model(folder), "auto")
@@ -45,8 +47,6 @@ def test_there_is_no_note_on_a_chosen_dtype_or_a_copy_of_the_embeddings(tmp_path
 
 @pytest.mark.parametrize("tokenizer_config", [{"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}, None])
 def test_a_folder_whose_only_vocabulary_is_a_sentencepiece_model_serves(tmp_path, tokenizer_config):
-    from tests.support.families import write_family
-
     folder = write_family(tmp_path, "mixtral", vocab_size=300, bos_token_id=1, eos_token_id=2)
     for path in folder.glob("tokenizer*"):
         path.unlink()
@@ -68,6 +68,11 @@ def test_a_folder_whose_only_vocabulary_is_a_sentencepiece_model_serves(tmp_path
     prompt = "the green bird sings 猫"
     options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
     with start_cluster(folder) as cluster:
-        tokenized = cluster.openai().post("../tokenize", body={"prompt": prompt}, cast_to=object)["tokens"]
-        assert tokenized == reference.encode(prompt, add_bos=bool(tokenizer_config))
+        assert cluster.client.tokenize(prompt) == reference.encode(prompt, add_bos=bool(tokenizer_config))
+        assert cluster.client.detokenize(reference.encode(prompt)) == prompt
         assert len(cluster.client.generate(prompt, **options).token_ids) == 6
+
+
+def test_an_install_brings_what_reads_a_sentencepiece_model():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert {"sentencepiece", "protobuf"} <= {requirement.partition(">")[0] for requirement in project["dependencies"]}

@@ -9,6 +9,8 @@ import pytest
 from bench.serving import Serving
 from moesaic.cluster.ray_runtime import isolate
 from moesaic.router.client import Client
+from tests.support.checkpoints import write_granite
+from tests.support.compressed import QUANTIZABLE
 
 PINNED = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
 _MOUNT = (
@@ -84,10 +86,11 @@ def test_a_plan_for_this_machine_counts_its_quota(tiny, half_a_core):
 
 @pytest.mark.slow
 @needs_two_cores
-def test_a_conversion_keeps_its_threads_within_the_quota(tiny, half_a_core, tmp_path):
+def test_a_conversion_keeps_its_threads_within_the_quota(half_a_core, tmp_path):
     code = (
         "import sys, torch; from moesaic.cluster.cli import app;"
         "app(sys.argv[1:], standalone_mode=False); print(torch.get_num_threads())"
     )
-    arguments = ["convert", tiny, tmp_path / "int8", "--quantization", "int8"]
+    source = write_granite(tmp_path / "source", **QUANTIZABLE)
+    arguments = ["convert", source, tmp_path / "int8", "--quantization", "int8"]
     assert output(*half_a_core, sys.executable, "-c", code, *arguments).splitlines()[-1] == "1"

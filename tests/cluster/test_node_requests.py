@@ -1,5 +1,8 @@
 """What Moesaic asks of Ray's autoscaler, judged by that autoscaler's own scheduler on the shipped AWS file."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,6 +12,7 @@ import yaml
 
 from moesaic.cluster import nodes
 from moesaic.cluster.housing import Need
+from moesaic.cluster.ray_runtime import isolate
 from moesaic.protos.errors import ConfigError
 from tests.support.autoscaler import Cloud
 
@@ -105,3 +109,30 @@ def test_min_nodes_beyond_the_clouds_limit_gives_up_and_puts_back_another_jobs_r
     with pytest.raises(ConfigError, match="only 2 of 3 nodes have joined"):
         await_nodes(cloud, 3, monkeypatch)
     assert cloud.requested() == OTHER_JOBS
+
+
+_ON_A_REAL_RAY = """
+import tempfile, ray
+from moesaic.cluster import nodes
+from moesaic.cluster.housing import Need
+from tests.support.clusters import wait_for
+
+def asked_gpus():
+    nodes.ask_for_nodes([], [Need("attention", "cuda")] * 9, [])
+    return len(nodes.standing_request())
+
+with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    ray.init("local", num_gpus=4, include_dashboard=False, object_store_memory=80 << 20, num_cpus=4, _temp_dir=folder)
+    first = asked_gpus()
+    wait_for(lambda: asked_gpus() == 4, 100, interval_s=0.5)
+    print("asked for", first, "and then", len(nodes.standing_request()))
+    ray.shutdown()
+"""
+
+
+@pytest.mark.slow
+def test_a_real_autoscalers_refusal_is_read(tmp_path):
+    """Its only node has four made-up GPUs, and it can launch no other."""
+    env = os.environ | isolate(tmp_path) | {"RAY_enable_autoscaler_v2": "1"}
+    result = subprocess.run([sys.executable, "-c", _ON_A_REAL_RAY], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert "asked for 9 and then 4" in result.stdout, result.stderr

@@ -8,7 +8,7 @@ from moesaic.cluster.planning.setup import Setup
 from moesaic.cluster.sizes import format_size
 from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.settings import expert_budget
+from moesaic.protos.settings import expert_budget, hbm_budget
 
 _SLOT_ROWS = 1 + 1 / 2 + 1 / 3 + 1 / 4  # steps' worth of rows, in the buffers of four micro-batches
 _WIDE_BUFFERS = 6  # float32 tensors of a step's rows that are alive at once
@@ -148,7 +148,8 @@ def _node_memory(setup: Setup, attention: WorkerMemory, expert: WorkerMemory | N
 def _budget(setup: Setup, tier: str, all_bytes: int, free_bytes: int) -> int:
     given = getattr(setup.config.experts, tier)
     least_bytes = setup.shape.expert_bytes * (2 if tier == "dram" else 1)
-    budget_bytes: int = min(settle(given, max(expert_budget(all_bytes, free_bytes), least_bytes)), all_bytes)
+    auto_budget = hbm_budget if tier == "hbm" else expert_budget
+    budget_bytes: int = min(settle(given, max(auto_budget(all_bytes, free_bytes), least_bytes)), all_bytes)
     if not least_bytes <= budget_bytes <= free_bytes:
         raise ConfigError(
             f"experts.{tier} is {format_size(budget_bytes)}, and must be between {format_size(least_bytes)} and the"

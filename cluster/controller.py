@@ -196,10 +196,13 @@ class Controller:
 
     async def _follow_nodes(self) -> None:
         ledger, asked_for = self._ledger, 0
+        home = ledger.nodes[0]
         while True:
             await asyncio.sleep(_NODES_S)
             ledger.nodes = await find_nodes(ledger.nodes)
             alive = {node.id for node in ledger.nodes}
+            if home.id not in alive:
+                raise UnavailableError(f"Ray's raylet on this node, {home.host}, has died or is cut off from its head")
             for member in [member for member in ledger.members.values() if member.layout.node.id not in alive]:
                 self._fleet.lose(member, UnavailableError(f"its node {member.layout.node.host} has left the cluster"))
             counts = {role: ledger.scaling.pools[role].without_node for role in _ROLES}

@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from moesaic.cluster.temp_space import check_space, temp_folder
 from moesaic.cluster.terminal import say
 from moesaic.protos.logs import queue_printing
 
@@ -17,7 +18,8 @@ _READY_FD = "MOESAIC_READY_FD"
 def run_detached(arguments: list[str]) -> int:
     """Start `moesaic ARGUMENTS`, echo its output until it serves or fails, and return an exit status."""
     queue_printing("serve")
-    log_fd, log_name = tempfile.mkstemp(prefix="moesaic-", suffix=".log")
+    check_space(folder := temp_folder())
+    log_fd, log_name = tempfile.mkstemp(prefix="moesaic-", suffix=".log", dir=folder)
     ready_reader, ready_writer = os.pipe()
     os.set_blocking(ready_reader, False)
     process = subprocess.Popen(
@@ -36,6 +38,7 @@ def run_detached(arguments: list[str]) -> int:
                 if news := log.read():
                     sys.stdout.buffer.write(news)
                 if status is not None:
+                    check_space(folder)  # or its last words were lost
                     return status or 1
                 if is_ready:
                     say(f"Log:   {log_name} (process {process.pid})")

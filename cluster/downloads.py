@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moesaic.protos.errors import CheckpointError
+from moesaic.protos.progress import note_progress
 from moesaic.workers.models.checkpoint import RemoteShard
 
 _POLL_S = 0.2
@@ -91,6 +92,7 @@ def _follow(name: str, output: Iterable[str], stall_timeout_s: float) -> dict[st
     sizes = _blob_sizes(name)
     trouble = ""
     while time.monotonic() < deadline_s:
+        note_progress()  # this wait has its own limit, which names the cause better than the controller could
         message = {}
         with contextlib.suppress(queue.Empty):
             message = json.loads(lines.get(timeout=_POLL_S))

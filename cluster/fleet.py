@@ -21,6 +21,7 @@ from moesaic.cluster.watching import (
     SilenceError,
     answer_within,
     describe_loss,
+    fetch_checkpoint,
     watch_process,
     watch_progress,
 )
@@ -150,11 +151,8 @@ class Fleet:
         await actor.check_version(member.layout.node.host)
         life.activity = "waiting for the routers"
         await until(lambda: self.may_load)
-        life.activity = "fetching the checkpoint"  # a download has its own stall timeout
-        files = list(member.layout.settings.digests or ())
-        folder = await actor.host(
-            "fetch", self._config.model, member.layout.settings.folder, True, self._config.stall_timeout_s, files
-        )
+        life.activity = "fetching the checkpoint"
+        folder = await fetch_checkpoint(member.id, actor, self._config, member.layout.settings)
         life.activity = "waiting for the cluster's secret"
         settings = await self._keyring.for_worker(replace(member.layout.settings, folder=folder))
         if member.role == "expert":  # one that joins later starts with no share

@@ -14,7 +14,13 @@ from moesaic.cluster.keyring import Keyring
 from moesaic.cluster.ledger import Ledger, Post
 from moesaic.cluster.resizing import BackOff
 from moesaic.cluster.tasks import first_of, start, until
-from moesaic.cluster.watching import PROCESS_START_TIMEOUT_S, answer_within, describe_loss, watch_process
+from moesaic.cluster.watching import (
+    PROCESS_START_TIMEOUT_S,
+    answer_within,
+    describe_loss,
+    fetch_checkpoint,
+    watch_process,
+)
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.control import Order, Vitals
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
@@ -147,13 +153,10 @@ class Routers:
         async def prepare() -> RouterSettings:
             await actor.check_version(post.node.host)
             settings = await self._keyring.for_router(self._ledger.layout.router)
-            files = list(settings.digests or ())
-            folder = await actor.host(
-                "fetch", self._config.model, settings.folder, False, self._config.stall_timeout_s, files
-            )
+            folder = await fetch_checkpoint(post.name, actor, self._config, settings)
             return replace(settings, folder=folder)
 
-        settings = await first_of(prepare(), watch_process(post.name, actor))  # a download has its own stall timeout
+        settings = await first_of(prepare(), watch_process(post.name, actor))
 
         async def open_ports() -> None:
             await actor.create(self._config.log, settings, post.grpc_address, post.http_address)

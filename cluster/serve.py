@@ -1,7 +1,9 @@
 """What `moesaic serve` does, from a config to a cluster that runs until it is told to stop."""
 
 import asyncio
+import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -13,11 +15,12 @@ from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.layout import lay_out
 from moesaic.cluster.model_notes import notes_on
-from moesaic.cluster.ray_runtime import embedded_ray, joined_ray, torch_has_cuda
+from moesaic.cluster.ray_runtime import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.status_text import describe_links, describe_tiers, describe_workers
 from moesaic.cluster.terminal import invocation, say, warn
-from moesaic.protos.logs import check_log_file, queue_printing
+from moesaic.protos.errors import MoesaicError
+from moesaic.protos.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
@@ -47,7 +50,7 @@ def serve(
     for note in notes_on(model, config.dtype):
         warn(note)
 
-    with joined_ray(ray_address) if ray_address else embedded_ray():
+    with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
         from moesaic.cluster.ledger import Ledger  # these import Ray, which had to be set up first
         from moesaic.cluster.nodes import await_nodes, find_nodes
         from moesaic.cluster.tenure import DetachedTenure, ThreadTenure
@@ -62,13 +65,15 @@ def serve(
         home = None if ray_address else str(Path.home())
         tenure: Tenure = DetachedTenure(ledger, home) if detached else ThreadTenure(ledger, home)
         try:
-            _follow(tenure, tenure.started, signals)
+            _follow(tenure, tenure.started, signals, check_ray)
             if started := tenure.started.result():
                 _announce(started, time.monotonic() - started_s)
                 on_ready()
-                _follow(tenure, tenure.ended, signals)
+                _follow(tenure, tenure.ended, signals, check_ray)
         finally:
             tenure.stop(drain=False)
+            while not wait([tenure.ended], timeout=0.1).done:
+                _exit_if_ray_has_failed(check_ray, was_told_to_stop=bool(signals))
             failure = tenure.ended.result()
             tenure.release()
         if failure:
@@ -78,13 +83,24 @@ def serve(
     say("Stopped.")
 
 
-def _follow(tenure: "Tenure", event: "Future[Any]", signals: list[int]) -> None:
+def _follow(tenure: "Tenure", event: "Future[Any]", signals: list[int], check_ray: Check) -> None:
     """Until the event, pass on the signals. A second one cuts a drain short."""
     passed = 0
     while not wait([event], timeout=0.1).done:
+        _exit_if_ray_has_failed(check_ray, was_told_to_stop=bool(signals))
         if len(signals) > passed:
             passed = len(signals)
             tenure.stop(drain=passed == 1 and signals[0] != signal.SIGINT and tenure.started.done())
+
+
+def _exit_if_ray_has_failed(check_ray: Check, was_told_to_stop: bool) -> None:
+    """At once, since a further call to Ray may hang, or end this process without a word."""
+    try:
+        check_ray()
+    except MoesaicError as error:
+        print(f"error: {error}", file=sys.stderr)
+        drain_printing()
+        os._exit(0 if was_told_to_stop else 1)  # a service manager signals Ray's processes along with this one
 
 
 def _stop_signals() -> list[signal.Signals]:

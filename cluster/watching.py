@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Any, NoReturn
 
 from moesaic.cluster.actors import Actor
-from moesaic.cluster.tasks import Result, start
+from moesaic.cluster.config import Config
+from moesaic.cluster.tasks import Result, first_of, start
 from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.protos.settings import RouterSettings, WorkerSettings
 
 PROCESS_START_TIMEOUT_S = 180
 _TICK_S = 0.5
@@ -50,7 +53,20 @@ async def watch_progress(title: str, actor: Actor, activity: str, limit_s: float
     raise SilenceError(f"{title} made no progress in {activity} for {limit_s:g} s (stall_timeout_s)")
 
 
+async def fetch_checkpoint(title: str, actor: Actor, config: Config, settings: RouterSettings | WorkerSettings) -> Path:
+    """The host's own copy of the folder, which may take a download, or lie on a mount that hangs."""
+    needs_weights = isinstance(settings, WorkerSettings)
+    files = list(settings.digests or ())
+    own_folder: Path = await first_of(
+        actor.host("fetch", config.model, settings.folder, needs_weights, config.stall_timeout_s, files),
+        watch_progress(title, actor, "fetching the checkpoint", config.stall_timeout_s),
+    )
+    return own_folder
+
+
 def describe_loss(name: str, error: MoesaicError) -> str:
     """One line, for `status`. The log has the whole of a traceback."""
     first, *others = str(error).removeprefix(f"{name}: ").strip().split("\n")
+    if first.startswith(f"{name} "):
+        first = f"it{first.removeprefix(name)}"
     return " ".join([f"{name} was lost:", first, *others[-1:]])

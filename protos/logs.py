@@ -80,6 +80,12 @@ def queue_printing(process_name: str) -> None:
         setattr(sys, name, io.TextIOWrapper(output, encoding, errors="backslashreplace", line_buffering=True))
 
 
+def drain_printing() -> None:
+    """Before `os._exit`. An ordinary exit does it by itself."""
+    for output in _standard_outputs.values():
+        output.drain()
+
+
 def check_log_file(file: Path | None) -> None:
     """Before the start. Later, a file that cannot be written only loses lines."""
     try:

@@ -54,10 +54,12 @@ def test_load_that_wobbles_around_a_threshold_causes_no_flapping(qps):
     assert pool.changes in ([], [3])
 
 
-def test_workers_that_are_starting_count():
+@pytest.mark.parametrize(("serving", "changes"), [(1, [3]), (2, [3]), (3, [3, 4])])
+def test_a_queue_adds_no_worker_while_those_asked_for_are_still_starting(serving, changes):
     pool = Pool()
-    assert pool.run(10, 130) in (3, 4)
-    assert pool.run(60, 130, serving=1, queued_s=9) == pool.changes[-1] <= 4
+    assert pool.run(10, 130) == 3
+    pool.run(60, 130, serving=serving, queued_s=9)
+    assert pool.changes == changes
 
 
 @pytest.mark.parametrize(

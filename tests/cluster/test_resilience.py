@@ -1,9 +1,8 @@
 """One detached cluster on a real Ray, under load all the while: it is hurt and resized, and no stream notices."""
 
+import contextlib
 import os
-import re
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +12,7 @@ from bench.streams import Streams, await_settled, ready_workers
 from moesaic.cluster.actors import Host, SupersededError
 from moesaic.router.client import Client, InvalidRequestError, UnavailableError
 from tests.support.clusters import http_get, wait_for
+from tests.support.detached import detached
 from tests.support.processes import is_alive, moesaic
 from tests.workers.test_exactness import REQUESTS
 
@@ -27,28 +27,45 @@ SETTINGS = [
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny):
-    result = moesaic("serve", tiny, "--detach", *(f"--set={setting}" for setting in SETTINGS))
-    address, log, pid = re.search(r"gRPC on (\S+),.*Log: +(\S+) \(process (\d+)", result.stdout, re.DOTALL).groups()
-    daemon = psutil.Process(int(pid))
-    with Client(address) as client:
-        client.autoscale(paused=True)
-        yield client, Streams(client, REQUESTS[:3]), Path(log), daemon, address
-    if is_alive(daemon):
-        daemon.kill()
-    Path(log).unlink()
+def running_cluster(tiny):
+    """A function that gives the shared cluster, and starts another if a test has stopped that."""
+    clusters = []
+
+    def get():
+        if not clusters or not is_alive(clusters[-1].daemon):
+            clusters.append(cluster := stack.enter_context(detached(tiny, SETTINGS)))
+            cluster.client = stack.enter_context(Client(cluster.address))
+            cluster.streams = Streams(cluster.client, REQUESTS[:3])
+        return clusters[-1]
+
+    with contextlib.ExitStack() as stack:
+        yield get
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    cluster = running_cluster()
+    cluster.client.autoscale(paused=True, attention_min=1)
+    return cluster
 
 
 @pytest.fixture
 def client(cluster):
-    return cluster[0]
+    return cluster.client
 
 
 @pytest.fixture
 def streams(cluster):
-    with cluster[1] as streams:
+    cluster.streams.faults.clear()
+    with cluster.streams as streams:
         yield streams
-    assert not streams.faults, cluster[2].read_text()
+    assert not streams.faults, cluster.log.read_text()
+
+
+def resize(client, attention, experts):
+    """Each test starts from sizes of its own. In this file's order, most find them already."""
+    client.scale(attention=attention, experts=experts)
+    await_settled(client)
 
 
 def share_evenly(client, workers):
@@ -62,19 +79,25 @@ def suspects(client):
 
 
 def test_a_killed_expert_worker_is_replaced_under_a_new_id(client, streams):
+    resize(client, attention=1, experts=2)
+    lost, kept = ready_workers(client, "expert")
     await_settled(client, without=kill(client, "expert"))
     wait_for(lambda: share_evenly(client, 2))
-    assert [worker.id for worker in ready_workers(client, "expert")] == ["expert-1", "expert-2"]
+    old, new = ready_workers(client, "expert")
+    assert (old.id, old.pid) == (kept.id, kept.pid)
+    assert int(new.id.removeprefix("expert-")) > max(int(own.id.removeprefix("expert-")) for own in (lost, kept))
 
 
 def test_both_pools_grow(cluster, client, streams):
-    result = moesaic("scale", "--attention", 3, "--experts", 4, "--address", cluster[4])
+    resize(client, attention=1, experts=2)
+    result = moesaic("scale", "--attention", 3, "--experts", 4, "--address", cluster.address)
     assert result.stdout.split("kernels")[-1].count(" ready ") == 7
     wait_for(lambda: share_evenly(client, 4))
 
 
 @pytest.mark.parametrize("role", ["expert", "attention"])
 def test_a_frozen_worker_is_passed_over_and_taken_back(client, streams, role):
+    resize(client, attention=3, experts=4)
     worker = ready_workers(client, role)[0]
     os.kill(worker.pid, signal.SIGSTOP)
     try:
@@ -86,6 +109,7 @@ def test_a_frozen_worker_is_passed_over_and_taken_back(client, streams, role):
 
 
 def test_nothing_shrinks_until_a_worker_that_stays_frozen_is_given_up(client, streams):
+    resize(client, attention=3, experts=4)
     worker = ready_workers(client, "expert")[0]
     os.kill(worker.pid, signal.SIGSTOP)
     wait_for(lambda: worker.id in suspects(client))
@@ -99,6 +123,7 @@ def test_nothing_shrinks_until_a_worker_that_stays_frozen_is_given_up(client, st
 
 
 def test_serving_goes_on_without_a_controller_and_its_successor_adopts_the_workers(client, streams):
+    resize(client, attention=2, experts=1)
     before = client.status()
     os.kill(before.controller.pid, signal.SIGKILL)
     lost = kill(client, "attention")
@@ -106,23 +131,25 @@ def test_serving_goes_on_without_a_controller_and_its_successor_adopts_the_worke
     client.scale(attention=1, experts=2)
     await_settled(client, without=lost)
     after = client.status()
-    assert (after.controller.epoch, after.scaling.autoscaler) == (2, "paused")
+    assert (after.controller.epoch, after.scaling.autoscaler) == (before.controller.epoch + 1, "paused")
     assert len({w.pid for w in after.workers} & {w.pid for w in before.workers}) == 2
 
 
 def test_bad_orders_are_refused_by_name(client):
+    wanted = client.status().scaling.pools["attention"].wanted
     for order, cause in [
         (lambda: client.scale(), "give a size"),
-        (lambda: client.scale(attention=2, experts=0), "experts must be from 1"),
+        (lambda: client.scale(attention=wanted + 1, experts=0), "experts must be from 1"),
         (lambda: client.autoscale(paused=False, attention_min=9), "above its max of 3"),
     ]:
         with pytest.raises(InvalidRequestError, match=cause):
             order()
     scaling = client.status().scaling
-    assert (scaling.pools["attention"].wanted, scaling.autoscaler) == (1, "paused")
+    assert (scaling.pools["attention"].wanted, scaling.autoscaler) == (wanted, "paused")
 
 
 def test_the_autoscaler_sums_the_routers_and_follows_its_bounds(cluster, client):
+    resize(client, attention=1, experts=2)
     status = client.status()
     client.autoscale(paused=False)
     with pytest.raises(InvalidRequestError, match="pause it first"):
@@ -130,11 +157,13 @@ def test_the_autoscaler_sums_the_routers_and_follows_its_bounds(cluster, client)
     wait_for(lambda: not client.status().scaling.offered_qps)
     with Client(status.routers[1].grpc_address) as other:
         wait_for(lambda: other.generate("a", max_tokens=1) and client.status().scaling.offered_qps)
-    assert "autoscaler is on" in moesaic("autoscale", "--attention-min", 2, "--address", cluster[4]).stdout
+    assert "autoscaler is on" in moesaic("autoscale", "--attention-min", 2, "--address", cluster.address).stdout
     wait_for(lambda: "the minimum is 2" in client.status().scaling.decisions[-1].reason)
     client.autoscale(attention_min=1)
     wait_for(lambda: client.status().scaling.decisions[-1].after == 1)
-    assert 'moesaic_pool_grown_total{role="attention"} 2.0' in http_get(f"http://{status.http_address}/metrics")[1]
+    grown = status.scaling.pools["attention"].grown + 1
+    metrics = http_get(f"http://{status.http_address}/metrics")[1]
+    assert f'moesaic_pool_grown_total{{role="attention"}} {grown}.0' in metrics
 
 
 def test_a_dead_router_frees_its_requests_and_is_replaced_on_its_ports(client):
@@ -151,7 +180,7 @@ def test_a_dead_router_frees_its_requests_and_is_replaced_on_its_ports(client):
 
 
 def test_sigterm_drains_and_leaves_nothing(cluster, client):
-    _, _, log, daemon, _ = cluster
+    log, daemon = cluster.log, cluster.daemon
     family, stream = daemon.children(recursive=True), client.stream([5], max_tokens=500, ignore_eos=True)
     next(stream)
     daemon.terminate()

@@ -127,6 +127,12 @@ class TestDefaultCluster:
         hosts = {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
         assert all(ipaddress.ip_address(host).is_loopback for host in hosts), hosts
 
+    def test_no_other_user_can_enter_the_private_rays_folder(self, serving):
+        [raylet] = [child for child in psutil.Process(serving.process.pid).children() if child.name() == "raylet"]
+        [option] = [own for own in raylet.cmdline() if own.startswith("--raylet_socket_name=")]
+        [folder] = [own for own in Path(option.partition("=")[2]).parents if own.name.startswith("moesaic-")]
+        assert oct(folder.stat().st_mode & 0o777) == "0o700"
+
     def test_stop_drains_and_a_signal_cuts_that_short_and_nothing_is_left(self, serving, client):
         short, long = client.stream([5], max_tokens=200, ignore_eos=True), open_stream(client)
         next(short)

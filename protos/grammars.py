@@ -9,9 +9,9 @@ from moesaic.protos.worker_pb2 import Vocabulary
 if TYPE_CHECKING:
     from llguidance import LLParserLimits, LLTokenizer
 
-# Building the view holds the interpreter lock for about a second per 100,000 tokens, which stops heartbeats.
+# Building the view holds the interpreter lock for about a second per 100,000 tokens, which pauses every stream.
 # Above this size it is built before serving. Below, the first grammar pays, and a cluster without any saves the memory.
-LARGE_VOCABULARY = 1 << 16
+LARGE_VOCABULARY = 1 << 13
 
 
 def build_early(vocabulary: Vocabulary) -> None:

@@ -19,15 +19,21 @@ class Command(_message.Message):
     TRACE_STEPS_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
     start: Job
-    cancel: int
+    cancel: Cancel
     steps_read: int
     vocabulary: Vocabulary
     trace_steps: int
     receipt: Empty
-    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[int] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ..., receipt: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ..., receipt: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ("job_ids",)
+    JOB_IDS_FIELD_NUMBER: _ClassVar[int]
+    job_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, job_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption")
+    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption", "siblings", "has_last_grammar", "skips_prompt_logprobs")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +44,9 @@ class Job(_message.Message):
     SHARE_FIELD_NUMBER: _ClassVar[int]
     HANDICAP_S_FIELD_NUMBER: _ClassVar[int]
     RESUMPTION_FIELD_NUMBER: _ClassVar[int]
+    SIBLINGS_FIELD_NUMBER: _ClassVar[int]
+    HAS_LAST_GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _inference_pb2.Sampling
@@ -48,7 +57,10 @@ class Job(_message.Message):
     share: float
     handicap_s: float
     resumption: Resumption
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ...) -> None: ...
+    siblings: _containers.RepeatedCompositeFieldContainer[Job]
+    has_last_grammar: bool
+    skips_prompt_logprobs: bool
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ...) -> None: ...
 
 class Resumption(_message.Message):
     __slots__ = ("output", "scored", "is_suspect")
@@ -119,7 +131,7 @@ class Span(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., track: _Optional[str] = ..., name: _Optional[str] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., layer: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error", "is_overloaded")
+    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error", "is_overloaded", "is_invalid")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +141,7 @@ class Progress(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     IS_OVERLOADED_FIELD_NUMBER: _ClassVar[int]
+    IS_INVALID_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     admission: Admission
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprob]
@@ -138,7 +151,8 @@ class Progress(_message.Message):
     finish_reason: _inference_pb2.FinishReason
     error: str
     is_overloaded: bool
-    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., is_overloaded: bool = ...) -> None: ...
+    is_invalid: bool
+    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., is_overloaded: bool = ..., is_invalid: bool = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("queued_s", "cached_tokens")

@@ -1,10 +1,11 @@
 """One answer to one prompt: turns its job's progress into replies."""
 
 import time
+from array import array
 from collections.abc import Collection
 from typing import Protocol
 
-from moesaic.protos.errors import MoesaicError, OverloadedError
+from moesaic.protos.errors import InvalidRequestError, MoesaicError, OverloadedError
 from moesaic.protos.inference_pb2 import GenerateReply, TokenLogprob, Usage
 from moesaic.protos.worker_pb2 import Admission, Job, Progress, Resumption
 from moesaic.router.answer_text import AnswerText
@@ -38,7 +39,8 @@ class Answer:
         self._request = request
         self._index = index
         self._job = job
-        self._is_first, self._scores_prompt = not job.choice, job.sampling.HasField("prompt_logprobs")
+        self._is_first = not job.choice
+        self._scores_prompt = prompt.sampling.HasField("prompt_logprobs") and not job.skips_prompt_logprobs
         self._seat: tuple[WorkerStream[Answer], int] | None = None  # with its job's id there
         self._is_admitted = False
         self._scored = 0
@@ -49,7 +51,7 @@ class Answer:
         self._idle_since_s: float | None = None  # when it was seated, if that worker has not begun on it
         self._interrupted_s: float | None = None  # first, since it last advanced
         self._text = AnswerText(prompt, tokenizer)
-        self._tokens: list[int] = []
+        self._tokens = array("i")
         self._last_token_s: float | None = None
 
     @property
@@ -61,14 +63,14 @@ class Answer:
         return time.monotonic() - self._interrupted_s if self._interrupted_s else 0.0
 
     def start(self, worker: "WorkerStream[Answer]") -> None:
-        job = self._job
+        job = Job()
+        job.CopyFrom(self._job)
         self._idle_since_s = time.monotonic()
         if self._is_resumed:
             is_suspect = self._fatal_steps >= _SUSPECT_AT
-            job = Job(resumption=Resumption(output=self._tokens, scored=self._scored, is_suspect=is_suspect))
-            job.MergeFrom(self._job)
+            job.resumption.CopyFrom(Resumption(output=self._tokens, scored=self._scored, is_suspect=is_suspect))
             job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
-        self._seat = worker, worker.start(job, self)
+        self._seat = worker, worker.start(self.prompt, job, self)
 
     def note_lost_step(self, dead_workers: Collection[str]) -> None:
         """Several attention workers may each report the same dead expert worker, which counts once."""
@@ -98,7 +100,7 @@ class Answer:
 
     def advance(self, progress: Progress) -> None:
         if progress.error:
-            self.fail((OverloadedError if progress.is_overloaded else MoesaicError)(progress.error))
+            self.fail(_error(progress))
             return
         if progress.position > self._furthest:
             self._furthest = progress.position
@@ -151,3 +153,9 @@ class Answer:
         else:
             metrics.inter_token.observe(now_s - self._last_token_s)
         self._last_token_s = now_s
+
+
+def _error(progress: Progress) -> MoesaicError:
+    if progress.is_invalid:
+        return InvalidRequestError(progress.error)
+    return OverloadedError(progress.error) if progress.is_overloaded else MoesaicError(progress.error)

@@ -14,6 +14,7 @@ from moesaic.protos.tenants import Tenant
 from moesaic.protos.worker_pb2 import Job, Load
 from moesaic.router.access import ANYONE, Access, Caller
 from moesaic.router.admission import Admission
+from moesaic.router.backlog import Backlogs
 from moesaic.router.checked import CheckedRequests, Rules
 from moesaic.router.fallback import Fallback, Forwarded, can_forward
 from moesaic.router.generation import Generation
@@ -42,6 +43,7 @@ class Router:
         self.access = Access(settings.tenants, on_loopback)
         self.seating = Seating(settings, lambda: self.preparer.vocabulary, lambda step: self.metrics.observe_step(step))
         self.workers = self.seating.pool
+        self._backlogs = Backlogs()
         self.metrics: Metrics = Metrics(self.total_load, lambda: self.ready)
         self.is_draining = False
         self._open_requests = self._served_here = 0  # until their clients have read them
@@ -175,7 +177,14 @@ class Router:
             self._admission.hold_prompts(tenant, prompt_tokens)
             place.callback(self._admission.release_prompts, tenant, prompt_tokens)
             generation = Generation(
-                self.settings.model, prompts, self.seating, self.metrics, arrived_s, self._charger(tenant), place.close
+                self.settings.model,
+                prompts,
+                self.seating,
+                self._backlogs,
+                self.metrics,
+                arrived_s,
+                self._charger(tenant),
+                place.close,
             )
             handicap_s = requests.priority * self.settings.ageing_s
             common = Job(request_id=caller.request_id, tenant=tenant.name, share=tenant.share, handicap_s=handicap_s)
@@ -185,7 +194,7 @@ class Router:
                 yield generation
             finally:
                 self._served_here -= 1
-                generation.cancel()
+                generation.close()
 
     def _charger(self, tenant: Tenant) -> Callable[[int], None]:
         return lambda tokens: self._admission.charge(tenant, tokens, time.monotonic())

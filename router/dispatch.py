@@ -26,20 +26,35 @@ class Dispatcher:
             self._seen = {name: self._seen.get(name, OrderedDict()) for name in cached_blocks}
             self._capacity_blocks = cached_blocks
 
-    def choose(self, block_keys: Sequence[bytes], loads: Mapping[str, int]) -> str:
-        """Pick one of the workers in `loads`, which gives each one's open requests."""
+    def choose(self, block_keys: Sequence[bytes], loads: Mapping[str, int], answers: int = 1) -> list[str]:
+        """Pick a worker for each answer to one prompt, among those in `loads`, which gives each one's open requests."""
+        loads = dict(loads)
+        shared_blocks = {worker_id: self._shared_blocks(worker_id, block_keys) for worker_id in loads}
 
         def cost(worker_id: str) -> tuple[float, int]:
-            seen = self._seen[worker_id]
-            shared_tokens = BLOCK_TOKENS * sum(1 for _ in takewhile(seen.__contains__, block_keys))
+            worth = BLOCK_TOKENS * shared_blocks[worker_id] / _TOKENS_PER_REQUEST
             # Among equals the emptier cache wins, so that idle workers' caches fill evenly.
-            return loads[worker_id] - min(shared_tokens / _TOKENS_PER_REQUEST, _MAX_IMBALANCE), len(seen)
+            return loads[worker_id] - worth, len(self._seen[worker_id])
 
-        chosen = min(loads, key=cost)
-        seen = self._seen[chosen]
+        chosen: list[str] = []
+        for _ in range(answers):
+            worker_id = min(loads, key=cost)
+            if worker_id not in chosen:
+                self._remember(worker_id, block_keys)
+                shared_blocks[worker_id] = self._shared_blocks(worker_id, block_keys)
+            loads[worker_id] += 1
+            chosen.append(worker_id)
+        return chosen
+
+    def _shared_blocks(self, worker_id: str, block_keys: Sequence[bytes]) -> int:
+        """Counted only as far as it can matter."""
+        most = _MAX_IMBALANCE * _TOKENS_PER_REQUEST // BLOCK_TOKENS
+        return sum(1 for _ in takewhile(self._seen[worker_id].__contains__, block_keys[:most]))
+
+    def _remember(self, worker_id: str, block_keys: Sequence[bytes]) -> None:
+        seen = self._seen[worker_id]
         for key in reversed(block_keys):  # as on the worker, a prefix is forgotten from its tail
             seen[key] = None
             seen.move_to_end(key)
-        while len(seen) > self._capacity_blocks[chosen]:
+        while len(seen) > self._capacity_blocks[worker_id]:
             seen.popitem(last=False)
-        return chosen

@@ -2,20 +2,17 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 
-from moesaic.protos.errors import MoesaicError, OverloadedError
+from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
 from moesaic.protos.worker_pb2 import Job
 from moesaic.router.answer import Answer
+from moesaic.router.backlog import Backlog, Backlogs
 from moesaic.router.metrics import Metrics
 from moesaic.router.prompts import Prompt
 from moesaic.router.seating import Seating
 from moesaic.router.tokenizer import Tokenizer
-
-MAX_BACKLOG_BYTES = 16 << 20
-_REPLY_OVERHEAD_BYTES = 512  # what a small message takes in memory
 
 
 class Generation:
@@ -29,6 +26,7 @@ class Generation:
         model: str,
         prompts: list[Prompt],
         seating: Seating,
+        backlogs: Backlogs,
         metrics: Metrics,
         arrived_s: float,
         charge: Callable[[int], None],
@@ -50,8 +48,7 @@ class Generation:
         self._answers: list[Answer] = []
         self._unfinished = 0
         self._error: MoesaicError | None = None
-        self._backlog: deque[tuple[GenerateReply, int]] = deque()
-        self._backlog_bytes = 0
+        self._backlog = Backlog(backlogs, self.fail)
         self._changed = asyncio.Event()
 
     def start(
@@ -64,25 +61,26 @@ class Generation:
         self._charge(self.usage.prompt_tokens)
         for prompt in self.prompts:
             for choice in range(prompt.sampling.n):
-                job = Job(prompt=prompt.tokens, sampling=prompt.sampling, choice=choice, grammar=prompt.grammar)
+                job = Job(choice=choice, skips_prompt_logprobs=choice > 0 and not score_each_answer)
                 job.MergeFrom(common)
-                if choice and not score_each_answer:
-                    job.sampling.ClearField("prompt_logprobs")
                 self._answers.append(Answer(self, len(self._answers), prompt, job, tokenizer))
-                self._seating.seat(self._answers[-1])
-                self._unfinished += 1
+        self._unfinished = len(self._answers)
+        self._seating.seat(self._answers)
 
     async def replies(self) -> AsyncIterator[GenerateReply]:
-        while self._backlog or self._unfinished:
+        while self._backlog or self._unfinished or self._error:
             if self._backlog:
-                reply, size = self._backlog.popleft()
-                self._backlog_bytes -= size
-                yield reply
+                yield self._backlog.take()
             elif self._error:
                 raise self._error
             else:
                 self._changed.clear()
                 await self._changed.wait()
+
+    def close(self) -> None:
+        """Its client will read no more."""
+        self.cancel()
+        self._backlog.close()
 
     def cancel(self) -> None:
         """Free whatever is left of the request on its workers."""
@@ -98,10 +96,6 @@ class Generation:
         self._changed.set()
 
     def emit(self, reply: GenerateReply) -> None:
-        if self._backlog_bytes > MAX_BACKLOG_BYTES:
-            self._backlog.clear()
-            self.fail(OverloadedError(f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MiB behind its stream"))
-            return
         if not self._is_named:
             reply.model, self._is_named = self.model, True
         tokens = len(reply.token_ids)
@@ -116,7 +110,5 @@ class Generation:
                 reply.usage.CopyFrom(self.usage)
                 self.metrics.finished += 1
                 self.metrics.total_time.observe(time.monotonic() - self.arrived_s)
-        size = reply.ByteSize() + _REPLY_OVERHEAD_BYTES
-        self._backlog.append((reply, size))
-        self._backlog_bytes += size
+        self._backlog.put(reply)
         self._changed.set()

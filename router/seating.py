@@ -1,8 +1,9 @@
 """Finding each answer a worker: at first, and again whenever its worker is lost."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from moesaic.protos.blocks import BLOCK_TOKENS
 from moesaic.protos.errors import MoesaicError, UnavailableError
@@ -42,11 +43,13 @@ class Seating:
             raise UnavailableError(self._last_loss.reason)
         return self._cache_tokens
 
-    def seat(self, answer: Answer) -> None:
-        if not self._try(answer):
-            self.waiting[answer] = None
-            left_s = self._settings.recovery_timeout_s - answer.interrupted_for_s
-            self._timers[answer] = asyncio.get_running_loop().call_later(left_s, self._give_up, answer)
+    def seat(self, answers: Iterable[Answer]) -> None:
+        for siblings in _by_prompt(answers):
+            if not self._try(siblings):
+                for answer in siblings:
+                    self.waiting[answer] = None
+                    left_s = self._settings.recovery_timeout_s - answer.interrupted_for_s
+                    self._timers[answer] = asyncio.get_running_loop().call_later(left_s, self._give_up, answer)
 
     def release(self, answer: Answer) -> None:
         """It waits no more, if it did."""
@@ -58,17 +61,18 @@ class Seating:
         if self.pool.serving:
             self._last_loss = self._last_loss._replace(is_lasting=False)
             self.largest_cache_tokens()
-            for answer in list(self.waiting):
-                if self._try(answer):
-                    self.release(answer)
+            for siblings in _by_prompt(self.waiting):
+                if self._try(siblings):
+                    for answer in siblings:
+                        self.release(answer)
 
     async def close(self) -> None:
         for answer in [*self.waiting, *(own for stream in self.pool.streams.values() for own in stream.take_back())]:
             answer.fail(UnavailableError("the cluster is stopping"))
         await self.pool.close()
 
-    def _try(self, answer: Answer) -> bool:
-        prompt, serving = answer.prompt, self.pool.serving
+    def _try(self, siblings: list[Answer]) -> bool:
+        prompt, serving = siblings[0].prompt, self.pool.serving
         loads = {
             name: stream.open_jobs
             for name, stream in serving.items()
@@ -79,10 +83,12 @@ class Seating:
         self._dispatcher.keep_workers(
             {name: own.load.total_blocks * self._settings.prefix_cache for name, own in serving.items()}
         )
-        worker = serving[self._dispatcher.choose(prompt.block_keys, loads)]
-        if prompt.grammar:
-            worker.teach(self._vocabulary())
-        answer.start(worker)
+        for answer, name in zip(
+            siblings, self._dispatcher.choose(prompt.block_keys, loads, len(siblings)), strict=True
+        ):
+            if prompt.grammar:
+                serving[name].teach(self._vocabulary())
+            answer.start(serving[name])
         return True
 
     def _on_report(self, report: Report) -> None:
@@ -107,12 +113,15 @@ class Seating:
                 answer.fail(MoesaicError(f"this request ends the workers that run it, even alone: {loss.reason}"))
             elif answer.interrupted_for_s > self._settings.recovery_timeout_s:
                 self._give_up(answer)
-            else:
-                self.seat(answer)
+        self.seat(answer for answer in answers if not answer.has_ended)
 
     def _give_up(self, answer: Answer) -> None:
         timeout_s, reason = self._settings.recovery_timeout_s, self._last_loss.reason
         answer.fail(UnavailableError(f"no worker could take the request within {timeout_s:g} s: {reason}"))
+
+
+def _by_prompt(answers: Iterable[Answer]) -> list[list[Answer]]:
+    return [list(siblings) for _, siblings in itertools.groupby(answers, lambda answer: id(answer.prompt))]
 
 
 def _cache_tokens(stream: WorkerStream[Answer]) -> int:

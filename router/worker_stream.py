@@ -11,6 +11,8 @@ from moesaic.protos.network import CHANNEL_OPTIONS, SECRET_KEY, Address
 from moesaic.protos.settings import MAX_UNREAD_STEPS, heartbeat_interval_s
 from moesaic.protos.worker_pb2 import Command, Empty, Job, Load, Progress, Report, Span, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
+from moesaic.router.outbox import Outbox
+from moesaic.router.prompts import Prompt
 
 # A shared connection would carry over the last stream's back-off, or a socket to a peer that was cut off.
 _OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
@@ -49,7 +51,7 @@ class WorkerStream(Generic[AnySink]):
         self._on_report = on_report
         self._knows_vocabulary = False
         self._on_spans: Callable[[Iterable[Span]], None] | None = None
-        self._commands: asyncio.Queue[Command] = asyncio.Queue()
+        self._outbox = Outbox()
         self._job_ids = itertools.count(1)
         self._sinks: dict[int, AnySink] = {}
         self._at_work: Collection[int] = ()  # the ids of the jobs in the worker's step
@@ -60,28 +62,27 @@ class WorkerStream(Generic[AnySink]):
     def open_jobs(self) -> int:
         return len(self._sinks)
 
-    def start(self, job: Job, sink: AnySink) -> int:
-        """Send a job, under a new id, which is returned."""
-        command = Command(start=job)
-        command.start.id = job_id = next(self._job_ids)
-        self._sinks[job_id] = sink
-        self._commands.put_nowait(command)
-        return job_id
+    def start(self, prompt: Prompt, job: Job, sink: AnySink) -> int:
+        """Send a job for `prompt`. It is given a new id, which is returned."""
+        job.id = next(self._job_ids)
+        self._sinks[job.id] = sink
+        self._outbox.start(prompt, job)
+        return job.id
 
     def teach(self, vocabulary: Vocabulary) -> None:
         """Comes before a job with a grammar."""
         if not self._knows_vocabulary:
-            self._commands.put_nowait(Command(vocabulary=vocabulary))
+            self._outbox.put(Command(vocabulary=vocabulary))
             self._knows_vocabulary = True
 
     def trace(self, steps: int, on_spans: Callable[[Iterable[Span]], None] | None) -> None:
         self._on_spans = on_spans
-        self._commands.put_nowait(Command(trace_steps=steps))
+        self._outbox.put(Command(trace_steps=steps))
 
     def cancel(self, job_id: int) -> None:
         """Does nothing if the job has ended."""
         if self._sinks.pop(job_id, None):
-            self._commands.put_nowait(Command(cancel=job_id))
+            self._outbox.cancel(job_id)
 
     def take_back(self, dead: Collection[str] = ()) -> list[AnySink]:
         """Cancel every open job, and return their sinks. Those that were in the step are told who is `dead`."""
@@ -122,7 +123,7 @@ class WorkerStream(Generic[AnySink]):
     async def _write(self, call: "grpc.aio.StreamStreamCall[Command, Report]") -> None:
         try:
             while True:
-                await call.write(await self._commands.get())
+                await call.write(await self._outbox.take())
         except (grpc.RpcError, asyncio.InvalidStateError):
             return  # the reader learns why
 
@@ -140,7 +141,7 @@ class WorkerStream(Generic[AnySink]):
         while self._silent_s <= self._timeout_s:
             await asyncio.sleep(tick_s)
             self._silent_s += tick_s
-            self._commands.put_nowait(Command(steps_read=0))
+            self._outbox.put(Command(steps_read=0))
         return Loss(f"attention worker {self.id} was lost: it was silent for {self._timeout_s:g} s")
 
     def _take(self, report: Report) -> None:
@@ -149,12 +150,12 @@ class WorkerStream(Generic[AnySink]):
         if report.HasField("step"):
             self._steps_read += 1
             if self._steps_read == MAX_UNREAD_STEPS // 4:
-                self._commands.put_nowait(Command(steps_read=self._steps_read))
+                self._outbox.put(Command(steps_read=self._steps_read))
                 self._steps_read = 0
         if report.HasField("at_work"):
             self._at_work = report.at_work.job_ids
             if report.at_work.wants_receipt:
-                self._commands.put_nowait(Command(receipt=Empty()))
+                self._outbox.put(Command(receipt=Empty()))
         if self._on_spans and report.spans:
             self._on_spans(report.spans)
         for progress in report.progress:

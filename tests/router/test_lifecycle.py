@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.inference_pb2_grpc import InferenceStub
-from moesaic.router import generation
+from moesaic.router import backlog
 from moesaic.router.client import DeadlineExceededError, InvalidRequestError, OverloadedError, UnavailableError
 from tests.support.clusters import wait_for
 from tests.support.scripted import FILLER
@@ -117,7 +117,7 @@ def test_a_worker_in_a_long_step_is_not_declared_dead(scripted):
 
 
 def test_a_reader_that_stops_stalls_nobody_and_is_cut_off(scripted, monkeypatch):
-    monkeypatch.setattr(generation, "MAX_BACKLOG_BYTES", 1 << 20)
+    monkeypatch.setattr(backlog, "MAX_BACKLOG_BYTES", 1 << 20)
     cluster = scripted()
     stalled = call(cluster, [5], options=[("grpc.http2.bdp_probe", 0)], logprobs=20)
     wait_for(lambda: cluster.script.prompts)

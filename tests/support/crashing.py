@@ -28,3 +28,4 @@ if __name__ == "__main__":
     engine.start(Scheduler(BlockPool(1 << 16), 1 << 16, 256, prefix_cache=True), Crashing(int(poison), int(filler)))
     print(EngineService(engine, "127.0.0.1", 10, secret).address.port, flush=True)
     sys.stdin.read()
+    os._exit(0)  # an ordinary exit would wait for the router to end its stream

@@ -1,21 +1,25 @@
 """The attention worker's loop: take commands, then plan, run and commit a step, then report."""
 
+import contextlib
+import functools
 import logging
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from moesaic.protos.errors import MoesaicError, StrandedError, UnavailableError
+from moesaic.protos.errors import InvalidRequestError, MoesaicError, StrandedError, UnavailableError
 from moesaic.protos.logs import log_event
-from moesaic.protos.worker_pb2 import Command, Load, Progress, Report, Step
-from moesaic.workers.attention.constraints import Grammars
+from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
+from moesaic.workers.attention.constraints import Grammars, unenforceable
+from moesaic.workers.attention.masks import Masks, allows
 from moesaic.workers.attention.scheduler import Scheduler
 from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.attention.session import Session
+from moesaic.workers.attention.shared_prompt import SharedPrompt
 from moesaic.workers.timeline import Timeline
 
 logger = logging.getLogger(__name__)
@@ -54,6 +58,8 @@ class Engine:
         self._last_report: Report | None = None
         self._stranded = ""
         self._step_started_s: float | None = None
+        self._is_idle = False  # whether the last plan was empty, as the next will be until something is posted
+        self._masks = Masks(self._inbox.put, self._fail_grammar)
         self._ended = threading.Event()
 
     @property
@@ -86,22 +92,15 @@ class Engine:
         return session
 
     def submit(self, session: Session, command: Command) -> None:
-        """A grammar is compiled on the calling thread, so that no step waits for it."""
+        """Quick, since the calling thread also hears the router's heartbeats."""
         if command.HasField("start"):
-            job, arrived_s = command.start, time.monotonic()
-            constraint = session.grammars.start(job.grammar) if job.grammar and session.grammars else None
-            if constraint:
-                for token in job.resumption.output:
-                    constraint.consume_token(token)
-            sequence = Sequence(job, arrived_s, constraint)
-            origin = _Origin(session, job.id, job.request_id, arrived_s)
-            self._inbox.put(lambda: self._start(sequence, origin))
+            self._submit_jobs(session, command.start)
         elif command.HasField("vocabulary"):
             session.grammars = Grammars(command.vocabulary)
         elif command.HasField("trace_steps"):
             self._inbox.put(lambda: session.trace(command.trace_steps))
         elif command.HasField("cancel"):
-            self._inbox.put(lambda: self._drop(session, command.cancel))
+            self._inbox.put(lambda: self._drop_all(session, command.cancel.job_ids))
         elif command.HasField("receipt"):
             session.receipt.set()
         elif command.steps_read:
@@ -112,8 +111,7 @@ class Engine:
 
         def leave() -> None:
             self._sessions.discard(session)
-            for job_id in list(session.sequences):
-                self._drop(session, job_id)
+            self._drop_all(session, list(session.sequences))
 
         self._inbox.put(leave)
 
@@ -128,6 +126,14 @@ class Engine:
     def close(self) -> None:
         self.fail("the attention worker is stopping")
         self._ended.wait()
+
+    def _submit_jobs(self, session: Session, first: Job) -> None:
+        session.last_grammar = first.grammar or session.last_grammar
+        prompt = SharedPrompt(first, session.last_grammar if first.has_last_grammar or first.grammar else "")
+        arrived_s = time.monotonic()
+        for job in (first, *first.siblings):
+            origin = _Origin(session, job.id, job.request_id, arrived_s)
+            self._inbox.put(functools.partial(self._start, Sequence(job, arrived_s, prompt), origin))
 
     def _loop(self) -> None:
         try:
@@ -161,8 +167,12 @@ class Engine:
         self._stranded = reason  # last, or a heartbeat could tell of it without the dead
 
     def _take_commands(self) -> None:
-        if not self._origins:
+        if not self._origins or self._is_idle:
             self._inbox.get()()
+        with contextlib.suppress(queue.Empty):
+            while wait_s := self._masks.worth_waiting_s():
+                self._inbox.get(timeout=wait_s)()
+        self._masks.stop_waiting()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
         while any(session.is_behind for session in self._sessions):
@@ -181,13 +191,26 @@ class Engine:
             self._origins[sequence] = origin
             self._scheduler.add(sequence)
             return
-        refusal.job_id = origin.job_id
-        session.reports.put(Report(progress=[refusal], load=self.load, stranded=self._stranded))
+        self._report_error(origin, refusal)
+
+    def _report_error(self, origin: _Origin, progress: Progress) -> None:
+        progress.job_id = origin.job_id
+        origin.session.reports.put(Report(progress=[progress], load=self.load, stranded=self._stranded))
+
+    def _fail_grammar(self, sequence: Sequence, error: InvalidRequestError) -> None:
+        origin = self._origins[sequence]
+        self._drop(origin.session, origin.job_id, "error")
+        self._report_error(origin, Progress(error=str(error), is_invalid=True))
+
+    def _drop_all(self, session: Session, job_ids: Iterable[int]) -> None:
+        for job_id in job_ids:
+            self._drop(session, job_id)
 
     def _drop(self, session: Session, job_id: int, outcome: str = "cancelled") -> None:
         if sequence := session.sequences.pop(job_id, None):  # a cancel may cross the job's last report
-            request_id, made = self._origins.pop(sequence).request_id, len(sequence.tokens) - sequence.prompt_length
+            request_id, made = self._origins.pop(sequence).request_id, len(sequence.output)
             self._scheduler.remove(sequence)
+            self._masks.forget(sequence)
             session.at_work.discard(job_id)
             log_event(logger, "job ended", request_id=request_id, choice=sequence.choice, outcome=outcome, tokens=made)
 
@@ -195,7 +218,13 @@ class Engine:
         plan = self._scheduler.plan()
         reports = {session: Report() for session in self._sessions}
         self.load = self._measure_load()
-        self._announce([chunk.sequence for chunk in plan.chunks])
+        self._is_idle = not plan.chunks
+        awaiting = [sequence for sequence in self._scheduler.running if sequence.awaits_mask]
+        self._announce([chunk.sequence for chunk in plan.chunks] + awaiting)
+        for sequence in awaiting:
+            origin = self._origins[sequence]
+            assert origin.session.grammars
+            self._masks.start(sequence, origin.session.grammars, (origin.session, origin.request_id))
         if plan.chunks:
             self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
             self._step_started_s = started_s = time.monotonic()
@@ -233,14 +262,16 @@ class Engine:
             progress.admission.queued_s = started_s - origin.arrived_s
             progress.admission.cached_tokens = chunk.start
             origin.arrived_s = None
-        constraint = sequence.constraint
-        if constraint and progress.HasField("token_id") and not constraint.consume_token(progress.token_id):
-            progress.error = f"the schema could not be enforced: {constraint.get_error().splitlines()[0]}"
+        if sequence.mask and progress.HasField("token_id") and not allows(sequence.mask, progress.token_id):
+            progress.error = str(unenforceable("it does not allow the next token"))
+            progress.is_invalid = True
         self._scheduler.commit(chunk, progress.token_id if progress.HasField("token_id") else None)
         if finish_reason := sequence.finish_reason:
             progress.finish_reason = finish_reason
         if finish_reason or progress.error:
             self._drop(origin.session, origin.job_id, "error" if progress.error else "finished")
+        elif sequence.mask and progress.HasField("token_id"):
+            self._masks.advance(sequence, progress.token_id)
         return progress
 
     def _measure_load(self) -> Load:

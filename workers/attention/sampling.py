@@ -55,21 +55,25 @@ def adjustment(sequence: Sequence) -> Adjustment | None:
     counts_matter = sampling.frequency_penalty or sampling.presence_penalty
     if sampling.repetition_penalty == 1 and not counts_matter and not sampling.logit_bias:
         return None
-    seen, biased = np.array(sequence.tokens, np.int64), np.array(list(sampling.logit_bias), np.int64)
-    tokens = np.union1d(seen, biased)
+    fixed = sequence.prompt.fixed_adjustment
+    made, counts = np.unique(np.array(sequence.output, np.int64), return_counts=True)
+    places = fixed.tokens.searchsorted(made)
+    is_new = places == fixed.tokens.searchsorted(made, side="right")
+    tokens = np.concatenate([fixed.tokens, made[is_new]])
+    places[is_new] = np.arange(len(fixed.tokens), len(tokens))
     factors, offsets = np.ones(len(tokens), np.float32), np.zeros(len(tokens), np.float32)
-    factors[tokens.searchsorted(seen)] = sampling.repetition_penalty
-    made, counts = np.unique(seen[sequence.prompt_length :], return_counts=True)
-    offsets[tokens.searchsorted(made)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
-    offsets[tokens.searchsorted(biased)] += [sampling.logit_bias[token] for token in biased.tolist()]
+    factors[: len(fixed.tokens)] = fixed.factors
+    factors[places] = sampling.repetition_penalty
+    offsets[places] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+    offsets[: len(fixed.tokens)] += fixed.biases
     return Adjustment(tokens, factors, offsets)
 
 
 def allowed_tokens(sequence: Sequence, vocab_size: int) -> NDArray[np.bool_] | None:
     """What the grammar and `min_tokens` leave, or None for all. A grammar that is complete ends the answer anyway."""
-    too_short = len(sequence.tokens) - sequence.prompt_length < sequence.sampling.min_tokens
-    if sequence.constraint:
-        bits = np.frombuffer(sequence.constraint.compute_bitmask(), np.uint8)
+    too_short = len(sequence.output) < sequence.sampling.min_tokens
+    if sequence.mask:
+        bits = np.frombuffer(sequence.mask, np.uint8)
         allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
     elif too_short:
         allowed = np.ones(vocab_size, np.bool_)
@@ -77,9 +81,9 @@ def allowed_tokens(sequence: Sequence, vocab_size: int) -> NDArray[np.bool_] | N
         return None
     if too_short:
         going_on = allowed.copy()
-        going_on[list(sequence.sampling.stop_token_ids)] = False
+        going_on[np.asarray(sequence.prompt.stop_ids)] = False
         allowed = going_on if going_on.any() else allowed
-    return allowed if allowed.any() else None  # the grammar has failed, which consuming any token will report
+    return allowed if allowed.any() else None  # the grammar has failed, which the engine reports at any token
 
 
 def draw(seed: int, choice: int, position: int) -> float:

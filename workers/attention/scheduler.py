@@ -9,6 +9,9 @@ from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.attention.waiting import WaitingQueue
 from moesaic.workers.attention.windows import Windows
 
+# In one step. A cached prompt takes almost none of the step's tokens, but finding its blocks takes time.
+_MAX_ADMITTED_BLOCKS = 1 << 15
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -23,7 +26,7 @@ class Scheduler:
     mid-prefill, and a long prompt takes only what decoding leaves of the budget.
 
     A sequence that is suspected of killing workers has every other step to itself, until it has a token. Only one
-    such runs at a time.
+    such runs at a time. A sequence that awaits its grammar's mask is computed only up to its last position.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class Scheduler:
         sequence.computed = chunk.end
         sequence.next_logits = max(sequence.next_logits, chunk.end)
         if token is not None:
-            sequence.tokens.append(token)
+            sequence.output.append(token)
             sequence.is_suspect = False
 
     def _suspects(self) -> list[Sequence]:
@@ -78,8 +81,12 @@ class Scheduler:
 
     def _unsuspected(self) -> Iterator[Sequence]:
         """The other running sequences, and then as many as are asked for and can be admitted."""
-        index = 0
-        while index < len(self.running) or self._admit_next():
+        index = admitted_blocks = 0
+        while True:
+            if index == len(self.running):
+                if admitted_blocks >= _MAX_ADMITTED_BLOCKS or not self._admit_next():
+                    return
+                admitted_blocks += len(self.running[index].blocks)
             if not self.running[index].is_suspect:
                 yield self.running[index]
             index += 1
@@ -89,7 +96,10 @@ class Scheduler:
         chunks = []
         budget = self.max_batch_tokens
         for sequence in sequences:
-            end = self._windows.extend(sequence, min(len(sequence.tokens), sequence.computed + budget))
+            ready = len(sequence.tokens) - 1 if sequence.awaits_mask else len(sequence.tokens)
+            if ready == sequence.computed:
+                continue
+            end = self._windows.extend(sequence, min(ready, sequence.computed + budget))
             chunk = Chunk(sequence, sequence.computed, end)
             self._publish(chunk)
             chunks.append(chunk)
@@ -155,4 +165,6 @@ class Scheduler:
 
 
 def _keys(sequence: Sequence) -> list[bytes]:
+    if not sequence.block_keys:
+        sequence.block_keys += sequence.prompt.block_keys
     return extend_block_keys(sequence.block_keys, sequence.tokens, sequence.tenant)

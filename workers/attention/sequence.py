@@ -1,40 +1,32 @@
 """One answer in the making."""
 
+from array import array
 from dataclasses import dataclass
-from typing import Protocol
 
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishReason
 from moesaic.protos.worker_pb2 import Job
-
-
-class Constraint(Protocol):
-    """A grammar, and how far the output has come in it. llguidance's matcher is one."""
-
-    def compute_bitmask(self) -> bytes:
-        """A bit for each token, lowest first: whether it may come next."""
-
-    def consume_token(self, token: int, /) -> bool:
-        """False if the grammar has failed, now or earlier."""
-
-    def get_error(self) -> str: ...
+from moesaic.workers.attention.shared_prompt import SharedPrompt, Tokens
 
 
 class Sequence:
-    def __init__(self, job: Job, arrived_s: float = 0.0, constraint: Constraint | None = None) -> None:
-        self.tenant = job.tenant
+    def __init__(self, job: Job, arrived_s: float = 0.0, prompt: SharedPrompt | None = None) -> None:
+        """Without `prompt`, the job's own is used."""
+        self.prompt = prompt = prompt or SharedPrompt(job)
+        self.tenant = prompt.tenant
         self.share = job.share or 1.0
         self.due_s = arrived_s + job.handicap_s  # its place in its tenant's queue
-        self.constraint = constraint
-        self.sampling = job.sampling
+        self.sampling = prompt.sampling
         self.choice = job.choice
         self.is_resumed = job.HasField("resumption")
         self.is_suspect = job.resumption.is_suspect
-        self.tokens = [*job.prompt, *job.resumption.output]
-        self.prompt_length = len(job.prompt)
-        self._stop_ids = frozenset(job.sampling.stop_token_ids)
+        self.output = array("i", job.resumption.output)
+        self.tokens = Tokens(prompt.tokens, self.output)
+        self.prompt_length = len(prompt.tokens)
+        self.mask: bytes | None = None  # a bit for each token, lowest first: whether its grammar lets it come next
+        self.awaits_mask = bool(prompt.grammar)
 
         # The first position whose logits are still needed. No cached prefix may cover it.
-        scores_prompt = job.sampling.HasField("prompt_logprobs") and not job.resumption.output
+        scores_prompt = self.sampling.HasField("prompt_logprobs") and not job.skips_prompt_logprobs and not self.output
         self.next_logits = job.resumption.scored if scores_prompt else len(self.tokens) - 1
         self.computed = 0  # how many of `tokens` are in the KV cache
         self.blocks: list[int] = []
@@ -48,9 +40,9 @@ class Sequence:
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if len(self.tokens) > self.prompt_length and self.tokens[-1] in self._stop_ids:
+        if self.output and self.prompt.is_stop(self.output[-1]):
             return FINISH_REASON_STOP
-        return FINISH_REASON_LENGTH if len(self.tokens) >= self.max_length else None
+        return FINISH_REASON_LENGTH if len(self.output) >= self.sampling.max_tokens else None
 
 
 @dataclass(frozen=True)

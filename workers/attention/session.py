@@ -20,7 +20,8 @@ class Session:
         self.at_work: set[int] = set()  # the ids of the jobs that the router would suspect if this worker died
         self.unread_steps = 0
         self.steps_to_trace = 0
-        self.grammars: Grammars | None = None  # belongs to the thread that submits
+        self.grammars: Grammars | None = None
+        self.last_grammar = ""  # belongs to the thread that submits
         self.receipt = threading.Event()  # clear while the router owes one
         self.receipt.set()
 

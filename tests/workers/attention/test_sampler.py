@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -7,7 +5,7 @@ import transformers
 
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.worker_pb2 import Job
-from moesaic.router.validation import with_defaults
+from moesaic.router.defaults import with_defaults
 from moesaic.workers.attention.device_sampler import sample_on_device
 from moesaic.workers.attention.host_sampler import sample_on_host
 from moesaic.workers.attention.sampling import Query, draw
@@ -24,7 +22,7 @@ def sampler(request):
 
 def query(prompt=(0,), output=(), position=None, **options):
     sequence = Sequence(Job(prompt=prompt, sampling=with_defaults(Sampling(**options), 100, ())))
-    sequence.tokens += output
+    sequence.output.extend(output)
     return Query(sequence, len(sequence.tokens) - 1 if position is None else position)
 
 
@@ -95,6 +93,10 @@ def test_frequency_and_presence_count_the_output_and_not_the_prompt(pick):
     assert [pick([2], [0] * 9, presence_penalty=penalty, **greedy) for penalty in (0.9, 1.1)] == [0, 1]
 
 
+def test_a_top_p_of_zero_keeps_only_the_likeliest_token(pick):
+    assert {pick(top_p=0, temperature=9, seed=seed) for seed in range(30)} == {ORDER[0]}
+
+
 def test_a_bias_forces_or_bans_a_token(pick):
     assert pick(logit_bias={ORDER[-1]: 100}) == ORDER[-1]
     assert pick(logit_bias={ORDER[0]: -100}, temperature=0) == ORDER[1]
@@ -104,9 +106,7 @@ def test_a_grammar_and_min_tokens_leave_only_what_both_allow(sampler):
     def picks(allowed, **options):
         queries = [query(seed=seed, temperature=9, top_k=5, stop_token_ids=[2], **options) for seed in range(60)]
         for one in queries:
-            one.sequence.constraint = SimpleNamespace(
-                compute_bitmask=lambda: sum(1 << t for t in allowed).to_bytes(4, "little")
-            )
+            one.sequence.mask = sum(1 << t for t in allowed).to_bytes(4, "little")
         return {entry.token_id for entry in sampler(torch.tensor(LOGITS).repeat(60, 1), queries)}
 
     assert [picks([2, 9, 23]), picks([2, 9, 23], min_tokens=1), picks([2], min_tokens=1)] == [{2, 9, 23}, {9, 23}, {2}]

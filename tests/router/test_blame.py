@@ -164,23 +164,29 @@ def test_the_only_expert_worker_frozen_three_times_during_one_prefill_blames_nob
         assert cluster.metric("interruptions_total") >= 3
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_expert_workers_is_stopped(tiny, monkeypatch):
-    with start_cluster(tiny, {"experts.workers": 1, "peer_timeout_s": 2}) as cluster, ThreadPoolExecutor() as threads:
+    with start_cluster(tiny, {"experts.workers": 1}) as cluster, ThreadPoolExecutor() as threads:
         experts, attention = [cluster.workers["expert-0"]], cluster.workers["attention-0"]
+
+        killed = set()
 
         def kill(chunks):
             if any(chunk.sequence.tokens[0] == POISON for chunk in chunks):
                 experts[-1]._server.close()
+                killed.add(experts[-1])
                 for link in attention._experts.links:
                     link.await_end()
 
         before_each_step(monkeypatch, kill)
         guilty = threads.submit(cluster.client.generate, [POISON], max_tokens=1)
         for count in (1, 2, 3):
-            wait_for(lambda count=count: cluster.metric("interruptions_total") == count)
+            wait_for(lambda count=count: len(killed) == count and not attention.measure().links)
+            wait_for(lambda count=count: cluster.metric("interruptions_total") >= count)
             experts.append(ExpertWorker(cluster.layout.first("expert").settings, []))
             cluster.callback(experts[-1].close)
             link_only_to(cluster, f"expert-{count}", experts[-1].info.address)
         with pytest.raises(MoesaicError, match="ends the workers that run it"):
             guilty.result()
+        assert len(killed) == 3
         assert cluster.client.generate([5], max_tokens=1).token_ids

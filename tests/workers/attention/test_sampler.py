@@ -93,8 +93,8 @@ def test_frequency_and_presence_count_the_output_and_not_the_prompt(pick):
     assert [pick([2], [0] * 9, presence_penalty=penalty, **greedy) for penalty in (0.9, 1.1)] == [0, 1]
 
 
-def test_a_top_p_of_zero_keeps_only_the_likeliest_token(pick):
-    assert {pick(top_p=0, temperature=9, seed=seed) for seed in range(30)} == {ORDER[0]}
+def test_a_top_p_of_zero_keeps_only_the_likeliest_token(picks):
+    assert set(picks(30, top_p=0, temperature=9)) == {ORDER[0]}
 
 
 def test_a_bias_forces_or_bans_a_token(pick):

@@ -22,28 +22,30 @@ def render_chat(request: GenerateRequest, tokenizer: Tokenizer, settings: ChatSe
         raise InvalidRequestError("the arguments of an earlier call are nested too deeply", "messages") from None
     date = (requested_date(options) or settings.date) if shows_date(tokenizer.chat.template) else None
     text = tokenizer.render(messages, tools, options, date)
-    _check_none_is_dropped(messages, tools, options, tokenizer)
+    dropped = _dropped_roles(messages, tools, options, tokenizer)
+    if "developer" in dropped:  # a template may name that role and still not show it
+        messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+        text = tokenizer.render(messages, tools, options, date)
+        dropped = _dropped_roles(messages, tools, options, tokenizer)
+    if dropped:
+        role = tokenizer.special.reveal(dropped[0])
+        raise InvalidRequestError(
+            f"the model's chat template would leave out a message with the role {role!r:.80}", "messages"
+        )
     return text
 
 
-def _check_none_is_dropped(
-    messages: list[Any], tools: list[Any], options: dict[str, Any], tokenizer: Tokenizer
-) -> None:
-    """Most templates skip a message whose role they do not expect at its place. To find out, the conversation is
-    rendered again with a numbered probe as each message's content.
+def _dropped_roles(messages: list[Any], tools: list[Any], options: dict[str, Any], tokenizer: Tokenizer) -> list[str]:
+    """The roles of the messages that the template skips, as most do if they do not expect a role at its place. To find
+    them, the conversation is rendered again with a numbered probe as each message's content.
     """
-    doubtful = [
-        place
+    doubtful = {
+        str(place): message["role"]
         for place, message in enumerate(messages)
         if message["content"] and message["role"] not in ("user", "assistant")
-    ]
+    }
     if not doubtful:
-        return
+        return []
     probes = [m | {"content": _PROBE.format(place)} if m["content"] else m for place, m in enumerate(messages)]
     shown = set(re.findall(_PROBE.format("([0-9]+)"), tokenizer.render(probes, tools, options)))
-    for place in doubtful:
-        if str(place) not in shown:
-            role = tokenizer.special.reveal(messages[place]["role"])
-            raise InvalidRequestError(
-                f"the model's chat template would leave out a message with the role {role!r:.80}", "messages"
-            )
+    return [role for place, role in doubtful.items() if place not in shown]

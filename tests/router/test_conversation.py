@@ -77,6 +77,8 @@ def test_a_role_is_understood_or_refused(preparing):
     for role in ("narrator", "system"):
         with pytest.raises(InvalidRequestError, match=f"leave out a message with the role '{role}'"):
             prepare([*HELLO, {"role": role, "content": "hi"}])
+    names_developer = preparing(SELECTIVE + "{# 'developer' #}")
+    assert names_developer.text([{"role": "developer", "content": "hi"}]) == "[system]hi</s>"
     assert "[narrator]hi" in preparing().text([{"role": "narrator", "content": "hi"}])
 
 

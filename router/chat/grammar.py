@@ -81,7 +81,9 @@ def _calls(builder: "_Builder", style: ToolFormat, tools: list[Tool], is_paralle
     named = either(f"{json.dumps(json.dumps(name))} {after_name} {ending}" for name, ending in endings.items())
     call = rules.rule(f'{layout.open} "\\"name\\"" {layout.colon} {named}')
     further = f"({builder.spaced(style.between)} {layout.gap} {call})*" if is_parallel else ""
-    rest = rules.rule(f"{further} {builder.spaced(style.after)}")
+    # White space behind a call that looks complete must not commit the model to another.
+    trailing = layout.gap if further and style.after[-1] in style.between else ""
+    rest = rules.rule(f"{further} {builder.spaced(style.after)} {trailing}")
     opener = either(map(builder.text_until, style.openers)) if may_talk else builder.pieces(style.openers[:1])
     bodies = [f"{opener} {builder.spaced(style.before)} {layout.gap} {call} {rest}"]
     if may_talk and style.may_omit_opener:  # a lazy rule, once it matches, wins over the free text

@@ -89,7 +89,8 @@ class SpecialTokens:
             for token_id, token in self._backend.get_added_tokens_decoder().items()
         }
         backend.add_tokens(list(added.values()))
-        return backend, {backend.token_to_id(token.content): token_id for token_id, token in added.items()}
+        real_ids = {token.content: token_id for token_id, token in added.items()}
+        return backend, {own: real_ids[token.content] for own, token in backend.get_added_tokens_decoder().items()}
 
 
 def any_word(words: Iterable[str]) -> str:

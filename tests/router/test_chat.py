@@ -61,6 +61,7 @@ def test_an_answer_splits_into_thoughts_text_and_calls(chat, style, marker_token
     assert (parts(reply), reply.finish_reason) == (("hm\n\nyes", "One <moment>.", both), FINISH_REASON_TOOL_CALLS)
     assert len({call.id for call in reply.tool_calls}) == 2
     assert parts(answer(CALLS[style], tools=TOOLS, tool_choice="required")) == ("", "", both)
+    assert parts(answer(CALLS[style] + "\n" * (style == "hermes"), tools=TOOLS)) == ("", "", both)
     assert parts(answer("a <tool b \n", tools=TOOLS)) == ("", "a <tool b \n", [])
     assert parts(answer("hm</think>\n{}", json_schema={"type": "object"}, template_options={"force": True})) == (
         "hm",

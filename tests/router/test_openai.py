@@ -189,8 +189,10 @@ def test_json_object_mode_gives_an_object(client, cluster):
 @pytest.mark.parametrize(
     ("tool_choice", "names"), [("required", {"f", "g"}), ({"type": "function", "function": {"name": "g"}}, {"g"})]
 )
-def test_a_forced_call_is_valid_and_the_same_streamed(client, tool_choice, names):
+def test_a_forced_call_is_valid_and_the_same_streamed(client, cluster, tool_choice, names):
     request = {"model": "tiny", "messages": HELLO, "tools": TOOLS, "tool_choice": tool_choice, "n": 8, "seed": 2}
+    # A random model would spend most of its tokens on white space and escapes.
+    request["logit_bias"] = dict.fromkeys(cluster.client.tokenize(" \t\r\n\\"), -100)
     whole = client.chat.completions.create(**request)
     with client.chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion()

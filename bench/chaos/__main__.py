@@ -114,8 +114,9 @@ class Run:
     @contextlib.contextmanager
     def _load(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for source in (*self._streams, *self._senders):
-                stack.enter_context(source)
+            for streams, sender in zip(self._streams, self._senders, strict=True):
+                stack.enter_context(streams)
+                stack.enter_context(sender)
             yield
             for streams in self._streams:
                 streams.await_turn()

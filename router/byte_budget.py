@@ -1,6 +1,7 @@
 """A bound on the memory that all clients' requests, or all their replies, hold together."""
 
 import time
+import traceback
 from collections.abc import Callable
 
 from moesaic.protos.errors import OverloadedError
@@ -49,3 +50,13 @@ class ByteBudget:
         _, drop = self._droppable[oldest]
         self.release(oldest)
         drop()
+
+
+def free_locals(error: BaseException | None) -> None:
+    """Free what a failed call's traceback holds, which includes its request.
+
+    Errors end up in reference cycles. The garbage collector counts objects, not bytes, and may run gigabytes later.
+    """
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

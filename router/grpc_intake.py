@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry, Counter
 
 from moesaic.protos.errors import DeadlineExceededError, InvalidRequestError, MoesaicError
-from moesaic.router.byte_budget import MAX_HELD_REPLY_BYTES, MAX_HELD_REQUEST_BYTES, ByteBudget
+from moesaic.router.byte_budget import MAX_HELD_REPLY_BYTES, MAX_HELD_REQUEST_BYTES, ByteBudget, free_locals
 from moesaic.router.codes import to_status
 from moesaic.router.read_turns import ReadTurns
 
@@ -56,8 +56,12 @@ class Intake(grpc.aio.ServerInterceptor):
             try:
                 await self._serve(handler, self._requests(details.method, handler, context, holder), context, holder)
             except MoesaicError as error:
+                free_locals(error)
                 self._dropped.inc()
                 await context.abort(*to_status(error))
+            except BaseException as error:
+                free_locals(error)
+                raise
             finally:
                 self._messages.release(holder)
                 self._replies.release(holder)

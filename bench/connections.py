@@ -105,7 +105,7 @@ def grpc_messages(address: Address, count: int, size_bytes: int, channels: int =
     message = padded_message(size_bytes)
 
     async def call(channel: grpc.aio.Channel) -> None:
-        await channel.unary_unary(_TOKENIZE)(message, timeout=wait_s)
+        await _tokenize(channel, message, wait_s)
 
     return _grpc(address, count, channels, call)
 
@@ -182,11 +182,16 @@ def _grpc(address: Address, count: int, channels: int, call: Callable[[grpc.aio.
             ]
             return await _measure(
                 [status(call(loaded[number % channels])) for number in range(count)],
-                lambda: status(own.unary_unary(_TOKENIZE)(padded_message(0), timeout=_PROBE_TIMEOUT_S)),
+                lambda: status(_tokenize(own, padded_message(0), _PROBE_TIMEOUT_S)),
             )
 
     _check(address)
     return uvloop.run(run())
+
+
+async def _tokenize(channel: grpc.aio.Channel, message: bytes, timeout_s: float) -> None:
+    method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_TOKENIZE)
+    await method(message, timeout=timeout_s)
 
 
 async def _measure(clients: list[Awaitable[str]], probe: Callable[[], Awaitable[str]], least_s: float = 0) -> Outcome:

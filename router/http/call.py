@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from moesaic.protos.errors import MoesaicError, OverloadedError
 from moesaic.router.access import REQUEST_ID_KEY, Caller
+from moesaic.router.byte_budget import free_locals
 from moesaic.router.http.connection import Connection
 from moesaic.router.http.connection_table import Reason
 from moesaic.router.http.errors import error_body, error_code, http_status
@@ -160,11 +161,13 @@ class Endpoint:
             try:
                 await self._answer(call)
             except MoesaicError as error:
+                free_locals(error)
                 await call.fail(error)
             except Exception as error:
                 logger.exception("Request %s has failed", call.caller.request_id)
                 await call.fail(MoesaicError(f"internal error ({type(error).__name__}): see the router's log"))
-        except asyncio.CancelledError:
+        except asyncio.CancelledError as error:
+            free_locals(error)
             if not call.left:
                 raise
         finally:

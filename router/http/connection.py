@@ -76,7 +76,7 @@ class Connection(H11Protocol):
             self._note_progress(len(piece))
 
     def on_response_complete(self) -> None:
-        super().on_response_complete()  # type: ignore[no-untyped-call]
+        super().on_response_complete()
         self._update_phase()
 
     def pause_writing(self) -> None:

@@ -155,7 +155,7 @@ def test_unread_replies_share_a_bound(scripted, limit):
 
 @pytest.mark.slow
 def test_health_answers_when_clients_want_more_files_than_there_are(folder):
-    with lone_router(folder, most_files=256) as router, contextlib.ExitStack() as stack:
+    with lone_router(folder, most_files=256, is_held=True) as router, contextlib.ExitStack() as stack:
         for data in (b"", HEALTH[:-9], post(ONE_TOKEN)[:-1]):
             for _ in range(260):
                 connect(stack, router.http, data)
@@ -164,8 +164,7 @@ def test_health_answers_when_clients_want_more_files_than_there_are(folder):
         for _ in range(260):
             connect(stack, router.grpc)
         assert reply_on(connect(stack, router.http, HEALTH))[0] == 200
-        endless = post(json.dumps({"prompt": "a", "max_tokens": 500_000}).encode())
-        waiting = [connect(stack, router.http, endless) for _ in range(260)]
+        waiting = [connect(stack, router.http, post(ONE_TOKEN)) for _ in range(260)]
         assert reply_on(connect(stack, router.http, HEALTH))[0] == 200
         assert {reply_on(client)[0] for client in select.select(waiting, [], [], 0)[0]} == {429}
 

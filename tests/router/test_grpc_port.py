@@ -79,15 +79,20 @@ def test_a_client_that_pings_often_keeps_its_quiet_stream(scripted):
 
 @pytest.mark.slow
 def test_our_client_pings_during_a_quiet_stream(scripted, monkeypatch):
-    channel, no_probes = grpc.insecure_channel, ("grpc.http2.bdp_probe", 0)  # which are pings too
-    monkeypatch.setattr(grpc, "insecure_channel", lambda address, options: channel(address, (*options, no_probes)))
+    real_channel = grpc.insecure_channel
+
+    def hurried_channel(address, options):
+        sooner = [(name, value // 100 if name == "grpc.keepalive_time_ms" else value) for name, value in options]
+        return real_channel(address, [*sooner, ("grpc.http2.bdp_probe", 0)])  # its probes are pings too
+
+    monkeypatch.setattr(grpc, "insecure_channel", hurried_channel)
     cluster = scripted()
     cluster.script.hold()
     counter = PingCounter(cluster)
     client = cluster.enter_context(client_module.Client(counter.address))
     with ThreadPoolExecutor() as threads:
-        answer = threads.submit(client.generate, "a", max_tokens=1, timeout_s=60)
-        wait_for(lambda: counter.pings or answer.done(), timeout_s=70)
+        answer = threads.submit(client.generate, "a", max_tokens=1, timeout_s=25)
+        wait_for(lambda: counter.pings >= 3 or answer.done())
         cluster.script.release()
         assert answer.result().token_ids
 

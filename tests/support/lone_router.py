@@ -13,9 +13,9 @@ from moesaic.protos.network import Address
 
 
 @contextlib.contextmanager
-def lone_router(folder, most_files=None, **options):
+def lone_router(folder, most_files=None, is_held=False, **options):
     """Yields its `process`, and its `http` and `grpc` addresses. `options` are `ScriptedCluster`'s."""
-    command = [sys.executable, "-m", __name__, str(folder), json.dumps(options)]
+    command = [sys.executable, "-m", __name__, str(folder), json.dumps([is_held, options])]
     if most_files:
         command = ["prlimit", f"--nofile={most_files}", *command]
     root = Path(__file__).parents[2]
@@ -30,6 +30,9 @@ def lone_router(folder, most_files=None, **options):
 if __name__ == "__main__":
     from tests.support.scripted import ScriptedCluster
 
-    cluster = ScriptedCluster(Path(sys.argv[1]), **json.loads(sys.argv[2]))
+    is_held, options = json.loads(sys.argv[2])
+    cluster = ScriptedCluster(Path(sys.argv[1]), **options)
+    if is_held:
+        cluster.script.hold()
     print(json.dumps([cluster.router.http_address, cluster.router.grpc_address]), flush=True)
     sys.stdin.read()

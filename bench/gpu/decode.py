@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, bfloat16
 
@@ -17,7 +18,10 @@ from bench.gpu.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernel
 from bench.gpu.shapes import SHAPES, config_of, random_model, write_checkpoint
 from bench.workers import attention_settings, new_job, run_steps
 from moesaic.protos.blocks import BLOCK_TOKENS
-from moesaic.workers.attention.assembly import assemble_runner
+from moesaic.workers.attention.assembly import assemble_runner, new_cache
+from moesaic.workers.attention.device_sampler import sample_on_device
+from moesaic.workers.attention.pipeline import Pipeline
+from moesaic.workers.attention.runner import ModelRunner
 from moesaic.workers.experts.local import LocalExperts
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import Model, open_model
@@ -26,18 +30,6 @@ PROMPT_TOKENS, STEPS = 128, 16
 BANDWIDTH_TARGETS = {1: 0.4, 32: 0.6}  # by concurrency, at the largest shape
 BATCH_TOKENS = PROMPT_TOKENS * max(BANDWIDTH_TARGETS)
 STORED_LAYERS = 2
-
-
-class CountingExperts(LocalExperts):
-    """Random gates do not route uniformly, so the limit counts the experts that steps really read."""
-
-    used: list[int] | None = None
-
-    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        if self.used is not None:
-            self.used.append(len(set(expert_ids.flatten().tolist())))
-        total: Tensor = super().dispatch(layer, rows, expert_ids, weights)
-        return total
 
 
 def deepened(model: Model, layers: int) -> Model:
@@ -53,20 +45,19 @@ def prompts(vocab_size: int, count: int) -> Tensor:
 def measure_ours(model: Model) -> dict[int, tuple[float, float]]:
     """By concurrency: a step's seconds, and the bytes that it must read."""
     spec, kernels = model.spec, device_kernels(bfloat16)
-    decoder, experts = Decoder(model, kernels, spec.max_positions), CountingExperts(model, kernels, BATCH_TOKENS)
+    decoder, experts = Decoder(model, kernels, spec.max_positions), LocalExperts(model, kernels, BATCH_TOKENS)
     kv_bytes = 2 * BATCH_TOKENS // BLOCK_TOKENS * decoder.block_bytes
     settings = attention_settings(kv_cache_bytes=kv_bytes, max_batch_tokens=BATCH_TOKENS)
-    plain, fast = (assemble_runner(decoder, experts, replace(settings, cuda_graphs=on)) for on in (False, True))
+    fast, blocks = assemble_runner(decoder, experts, settings)
+    # Random gates do not route uniformly, so the limit counts the experts that the same steps read when not recorded.
+    counting = ModelRunner(Pipeline(decoder, new_cache(decoder, blocks), experts.counting()), sample_on_device)
     results = {}
     for concurrency in BANDWIDTH_TARGETS:
         jobs = [new_job(prompt, max_tokens=STEPS + 1) for prompt in prompts(spec.vocab_size, concurrency).tolist()]
-        ends_s = [time.perf_counter() for _ in run_steps(*fast, jobs, BATCH_TOKENS)]
-        used: list[int] = []
-        for _ in run_steps(*plain, jobs, BATCH_TOKENS):
-            experts.used = used  # from the second step on, since the first is the prefill
-        experts.used = None
+        ends_s = [time.perf_counter() for _ in run_steps(fast, blocks, jobs, BATCH_TOKENS)]
+        used = [int(np.count_nonzero(experts.take_load())) for _ in run_steps(counting, blocks, jobs, BATCH_TOKENS)]
         weight_elements = model.weights.dense_bytes(1) - model.weights.embedding.elements
-        weight_elements += sum(used) // STEPS * 3 * spec.width * spec.expert_width
+        weight_elements += sum(used[1:]) // STEPS * 3 * spec.width * spec.expert_width  # the first is the prefill
         cache_bytes = concurrency * (PROMPT_TOKENS + STEPS / 2) / BLOCK_TOKENS * decoder.block_bytes
         step_s = statistics.median(end - start for start, end in itertools.pairwise(ends_s))
         results[concurrency] = step_s, weight_elements * bfloat16.itemsize + cache_bytes

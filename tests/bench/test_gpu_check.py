@@ -1,31 +1,116 @@
 """The parts of `make gpu-check`, rehearsed on the CPU at toy sizes."""
 
+import functools
+import math
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import GraniteMoeForCausalLM
 
-from bench.gpu import decode, experts, links, tiers
+from bench.gpu import decode, device, experts, links, tiers
 from bench.gpu.__main__ import PARTS, run
-from bench.gpu.device import ON_GPU
+from bench.gpu.device import ON_GPU, device_kernels
+from moesaic.protos.blocks import BLOCK_TOKENS
+from moesaic.workers.attention.runner import ModelRunner
+from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.experts.tiered import TieredExperts
+from moesaic.workers.kernels.cpu import CpuKernels
+from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.kernels.interface import Heads
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="with a GPU, run make gpu-check itself")
+EXPERT_BYTES = 3 * 32 * 32 * 2  # at the toy size
 
 
-@pytest.mark.parametrize(
-    ("part", "line", "count"),
-    [
-        (links.main, r"\d us a round trip", 3),
-        (experts.main, r"% of the \w+; torch._grouped_mm", 8),
-        (tiers.main, r"streams [\d.]+ GB/s|\d us a layer", 10),
-        (lambda: decode.main(["granite"]), r"C=\d+ +\w+ +[-\d.]+ ms a step", 4),
-    ],
-    ids=["links", "experts", "tiers", "decode"],
-)
-def test_a_part_reports_its_figures(part, line, count, capsys, cache_home):
-    part()
-    assert len(re.findall(line, capsys.readouterr().out)) == count
+class Clock:
+    """Only the calls that are charged for take time, so every figure of a part is known beforehand."""
+
+    def __init__(self, monkeypatch, capsys):
+        self._now_s, self._monkeypatch, self._capsys = 0.0, monkeypatch, capsys
+        for module in (device, decode):
+            monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: self._now_s))
+
+    def charge(self, owner, name, microseconds):
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def charged(*arguments, **options):
+            self._now_s += microseconds(*arguments) / 1e6
+            return original(*arguments, **options)
+
+        self._monkeypatch.setattr(owner, name, charged)
+
+    def figures(self, part, *patterns):
+        """For each pattern, the numbers that the part printed."""
+        part()
+        output = self._capsys.readouterr().out
+        return [[tuple(map(float, line.groups())) for line in re.finditer(own, output)] for own in patterns]
+
+
+@pytest.fixture
+def clock(monkeypatch, capsys, cache_home):
+    torch.manual_seed(0)
+    return Clock(monkeypatch, capsys)
+
+
+def test_the_links_part_times_one_call_of_each_size(clock):
+    clock.charge(RemoteExperts, "dispatch", lambda experts, layer, rows, *_: 3 * len(rows))
+    clock.charge(RemoteExperts, "combine", lambda *_: 100)
+    [calls] = clock.figures(links.main, r"(\d+) rows of width 32: +(\d+) us")
+    assert calls == [(1, 103), (32, 196), (1024, 3172)]
+
+
+def test_the_experts_part_holds_a_layers_time_against_its_bytes_or_its_arithmetic(clock, monkeypatch):
+    monkeypatch.setattr(experts, "bytes_per_s", lambda: EXPERT_BYTES / 10e-6)  # 10 us to read an expert
+    monkeypatch.setattr(experts, "flops_per_s", lambda: EXPERT_BYTES / 0.5e-6)  # 0.5 us for a row in one
+    monkeypatch.setattr(experts, "DECODE_TOKENS", (1, 32))  # which use two experts, and all eight
+    clock.charge(CpuKernels, "experts", lambda *_: 100)
+    clock.charge(torch, "_grouped_mm", lambda *_: 70)
+    line = r"(\d+) tokens +([\d.]+) us, +(\d+)% of the {}; torch._grouped_mm +([\d.]+) us"
+    decodes, prefills = clock.figures(experts.main, line.format("bandwidth"), line.format("rate"))
+    assert (decodes, prefills) == ([(1, 100, 20, 140), (32, 100, 80, 140)] * 2, [(64, 100, 64, 140)] * 2)
+
+
+def test_the_tiers_part_counts_the_bytes_that_a_step_streams(clock, monkeypatch):
+    slot_bytes = device_kernels(torch.bfloat16).expert_bytes(ExpertFormat(32, 32))  # with its padding
+    clock.charge(TieredExperts, "run", lambda *_: slot_bytes / 2000)  # two layers: 1 GB/s for each expert
+    clock.charge(
+        torch.Tensor, "copy_", lambda target, *_: slot_bytes / 5000 if target.shape == (8 * slot_bytes,) else 0
+    )
+    clock.charge(CpuKernels, "experts", lambda kernels, rows, *_: len(rows) * (len(rows) < 256))
+    [(streamed, copied)], layers = clock.figures(
+        tiers.main, r"streams ([\d.]+) GB/s; a copy ([\d.]+)", r"(\d+) tokens +([\d.]+) us a layer"
+    )
+    assert 12 <= streamed <= 16  # four of the sixteen are in HBM
+    assert (copied, layers) == (40, [(1, 1), (32, 32), (64, 64)] * 3)
+
+
+def test_the_decode_part_leaves_the_prefill_out_and_counts_what_a_step_reads(clock, monkeypatch):
+    matrices = 2 * (32 + 16 + 16 + 32 + 8) * 32 + 256 * 32  # two layers' attention and gate, and the head
+    block = math.prod(device_kernels(torch.bfloat16).block_shape(Heads(4, 2, 8)))
+    cache = 2 * block * 136 / BLOCK_TOKENS  # in the middle of the answer
+    step_bytes = 2 * (matrices + cache) + 4 * EXPERT_BYTES
+    monkeypatch.setattr(decode, "bytes_per_s", lambda: step_bytes / 1e-3)
+    clock.charge(ModelRunner, "run", lambda runner, chunks: 2000 if chunks[0].start else 1e6)
+    clock.charge(GraniteMoeForCausalLM, "forward", lambda *_: 5000)
+    (alone, batch), theirs = clock.figures(
+        lambda: decode.main(["granite"]), r"C=(\d+) +Moesaic +([\d.]+) ms a step, (\d+)%", r"transformers +([\d.]+) ms"
+    )
+    assert (alone, batch[:2], theirs) == ((1, 2, 50), (32, 2), [(5,), (5,)])
+
+
+def test_a_figure_below_its_target_fails_its_part_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(device, "ON_GPU", True)
+    targets = device.Targets()
+    targets.expect("one", 0.75, 0.75)
+    targets.finish()
+    targets.expect("another", 0.74, 0.75)
+    with pytest.raises(SystemExit, match=r"^Missed: another is at 74%, and the target is 75%$"):
+        targets.finish()
 
 
 def test_a_part_that_fails_or_hangs_gets_a_verdict_and_all_fit_in_eight_minutes():

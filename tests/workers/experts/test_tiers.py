@@ -56,19 +56,42 @@ def stores(tiny, tmp_path):
         yield stores
 
 
-@pytest.mark.parametrize(("hbm", "dram"), [(1, 1), (2, 9), (9, 1), (6, 6), (12, 40)])
-def test_every_tier_gives_the_same_bits_within_its_budget(stores, hbm, dram):
-    store, uses = stores.open(hbm, dram), 0
+def run_mixed_calls(stores, store):
+    """Returns how many experts they used."""
+    uses = 0
     for step in range(90):
         ids = random_ids([1, 1, 2, 30][step // 3 % 4], 8, 3)
         stores.check(store, step % 3 if step < 60 else int(torch.randint(3, ())), ids)
         uses += len(ids[ids >= 0].unique())
+    return uses
+
+
+@pytest.mark.parametrize(("hbm", "dram"), [(1, 1), (2, 9), (9, 1), (6, 6), (12, 40)])
+def test_every_tier_gives_the_same_bits_within_its_budget(stores, hbm, dram):
+    store = stores.open(hbm, dram)
+    uses = run_mixed_calls(stores, store)
     tiers = store.measure()
     assert all(0 < tiers[name].resident_bytes <= tiers[name].budget_bytes for name in ("hbm", "dram"))
     assert tiers["hbm"].hits + tiers["hbm"].misses == sum(tier.hits for tier in tiers.values()) == uses
     assert tiers["dram"].misses == tiers["ssd"].hits
     assert (tiers["ssd"].hits > 0) == (dram < len(HELD))
-    assert 0 < tiers["hbm"].prefetch_hits < tiers["hbm"].prefetches or 1 in (hbm, dram)  # which leaves no slot for it
+
+
+@pytest.mark.parametrize(("hbm", "dram"), [(2, 9), (6, 6), (12, 40)])
+def test_some_prefetches_are_wanted_and_some_are_not(stores, hbm, dram):
+    store = stores.open(hbm, dram)
+    run_mixed_calls(stores, store)
+    assert 0 < store.measure()["hbm"].prefetch_hits < store.measure()["hbm"].prefetches
+
+
+@pytest.mark.parametrize(("hbm", "prefetches"), [(1, 0), (9, 1)], ids=["no slot to spare", "one slot to pass through"])
+@pytest.mark.parametrize("is_wanted", [False, True])
+def test_a_prefetch_takes_only_slots_that_are_not_in_use(stores, hbm, prefetches, is_wanted):
+    store = stores.open(hbm, 1)
+    stores.check(store, 0, [[0, -1, -1]] * 30)  # that expert is in HBM from the start
+    assert store.measure()["hbm"].prefetches == prefetches
+    stores.check(store, 1, [[expert if is_wanted else 0, -1, -1] for expert in range(8)])
+    assert store.measure()["hbm"].prefetch_hits == (prefetches if is_wanted else 0)
 
 
 def test_resident_experts_compute_while_a_missing_one_loads(stores, monkeypatch):

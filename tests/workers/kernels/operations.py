@@ -17,6 +17,7 @@ INT8 = ExpertFormat(128, 192, Quantization(8, 128), Quantization(8, 32))
 MIXED = ExpertFormat(64, 32, Quantization(4, 64), Quantization(8, 32))
 FP8 = ExpertFormat(128, 96, Quantization(8, 128, True), Quantization(8, 32, True))
 MXFP4 = ExpertFormat(96, 32, Quantization(4, 32, True), Quantization(4, 32, True), Clamp(0.7, 1.702), biased=True)
+LATENT_EPS = 0.1
 
 
 class Latent(NamedTuple):
@@ -49,6 +50,24 @@ def run_experts(kernels, table, rows, ids):
     return out
 
 
+def rotations_for(heads, length):
+    pairs = heads.rotary // 2 if isinstance(heads, Latent) else heads.dim // (2 + bool(heads.window))
+    angles = torch.arange(length)[:, None] * torch.linspace(1, 0.01, pairs)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def attention_scale(heads):
+    return 2 / (heads.rank + heads.rotary if isinstance(heads, Latent) else heads.dim) ** 0.5
+
+
+def sinks_for(heads):
+    return torch.linspace(-2, 6, heads.query_heads) if heads.window else None
+
+
+def latent_norm(shape):
+    return torch.linspace(0.5, 1, shape.rank)
+
+
 def run_attention(kernels, heads, sequences, cuts):
     """RoPE and attention over each sequence's inputs, in steps that begin at `cuts`.
 
@@ -62,10 +81,7 @@ def run_attention(kernels, heads, sequences, cuts):
     block_shape = (BLOCK_TOKENS, heads.rank + heads.rotary) if is_latent else kernels.block_shape(heads)
     cache = torch.full((sum(counts), *block_shape), torch.nan, dtype=kernels.dtype)
     longest = max(map(len, sequences))
-    angles = torch.arange(longest)[:, None] * torch.linspace(
-        1, 0.01, heads.rotary // 2 if is_latent else heads.dim // (2 + bool(heads.window))
-    )
-    rotations = torch.cat([angles.cos(), angles.sin()], dim=1)
+    rotations = rotations_for(heads, longest)
 
     results = [[] for _ in sequences]
     for start, end in itertools.pairwise([*(cut for cut in cuts if cut < longest), longest]):
@@ -88,17 +104,16 @@ def run_attention(kernels, heads, sequences, cuts):
 
 
 def _grouped_step(kernels, heads, qkv, rotations, paging, cache):
-    sinks = torch.linspace(-2, 6, heads.query_heads) if heads.window else None
     queries = kernels.rope(qkv, heads, rotations, paging, cache)
-    return kernels.attend(queries, heads, 2 / heads.dim**0.5, paging, cache, sinks)
+    return kernels.attend(queries, heads, attention_scale(heads), paging, cache, sinks_for(heads))
 
 
 def _latent_step(kernels, shape, inputs, rotations, paging, cache):
     widths = [shape.heads * shape.rank, shape.heads * shape.rotary, shape.rank + shape.rotary]
     absorbed, queries, latents = (part.contiguous() for part in inputs.split(widths, dim=1))
-    rotated = kernels.rope_latent(queries, latents, torch.linspace(0.5, 1, shape.rank), 0.1, rotations, paging, cache)
+    rotated = kernels.rope_latent(queries, latents, latent_norm(shape), LATENT_EPS, rotations, paging, cache)
     parts = (part.to(kernels.dtype).view(len(inputs), shape.heads, -1) for part in (absorbed, rotated))
-    return kernels.attend_latent(*parts, 2 / widths[2] ** 0.5, paging, cache)
+    return kernels.attend_latent(*parts, attention_scale(shape), paging, cache)
 
 
 def random_sequences(heads, lengths):

@@ -1,6 +1,4 @@
-"""Every kernel set against the reference, on shapes that fill no tile, panel, word or block."""
-
-from dataclasses import replace
+"""Every kernel set against a float64 oracle, on shapes that fill no tile, panel, word or block."""
 
 import pytest
 import torch
@@ -8,9 +6,9 @@ import torch
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, Heads, Quantized
-from moesaic.workers.kernels.quantized import dequantize, join
-from moesaic.workers.kernels.reference import ReferenceKernels
+from moesaic.workers.kernels.quantized import join
 from moesaic.workers.kernels.select import available_kernels, load_kernels
+from tests.workers.kernels import oracle
 from tests.workers.kernels.operations import (
     FP8,
     INT4,
@@ -27,15 +25,11 @@ from tests.workers.kernels.operations import (
 )
 
 
-@pytest.fixture
-def reference(dtype):
-    return ReferenceKernels(dtype)
-
-
-def assert_close(actual, expected):
+def assert_close(actual, expected, dtype=torch.float32):
+    """`dtype` is the one that the result must have."""
     # Two correct kernels may round a bfloat16 result, or one of its inputs, to neighbouring values.
-    rtol, atol = (2**-7, 4e-3) if expected.dtype.itemsize == 2 else (1e-5, 1e-5)
-    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol)
+    rtol, atol = (2**-7, 4e-3) if dtype.itemsize == 2 else (1e-5, 1e-5)
+    torch.testing.assert_close(actual, expected.to(dtype), rtol=rtol, atol=atol)
 
 
 def test_the_build_has_native_kernels_and_prefers_them():
@@ -60,11 +54,12 @@ def test_linear(kernels, dtype, tokens, outputs, inputs):
 
 
 @pytest.mark.parametrize("tokens", [1, 13])
-def test_linear_by_head_and_on_fp8(kernels, kernel_set, reference, dtype, tokens):
+def test_linear_by_head_and_on_fp8(kernels, kernel_set, dtype, tokens):
     rows, stack = torch.randn(tokens, 3 * 21).to(dtype), (torch.randn(3 * 70, 21) / 5).to(dtype)
-    assert_close(*(k.linear(rows, k.pack(stack, None, 3), True) for k in (kernels, reference)))
+    expected = torch.einsum("thi,hoi->tho", rows.double().view(tokens, 3, 21), stack.double().view(3, 70, 21))
+    assert_close(kernels.linear(rows, kernels.pack(stack, None, 3), True), expected.flatten(1), dtype)
     rows, [[words, *_]] = torch.randn(tokens, FP8.width).to(dtype), random_experts(1, FP8, dtype)
-    values = dequantize(words, FP8.gated, FP8.width)
+    values = oracle.weights_of(words, FP8.gated, FP8.width)
     values = values.to(dtype) if kernel_set.startswith("avx512_bf16") else values
     actual = kernels.linear(rows, kernels.pack(words, None, 1, Quantized(FP8.width, FP8.gated)))
     assert_close(actual, (rows.double() @ values.double().T).float())
@@ -82,11 +77,10 @@ def test_every_fp8_number_is_exact_in_every_field(kernels, dtype, tokens):
 
 
 @pytest.mark.parametrize(("lengths", "clip"), [((22, 22), 0), ((110, 22), 0.8), ((), 0.8)])
-def test_norm_heads(kernels, reference, lengths, clip):
+def test_norm_heads(kernels, lengths, clip):
     actual, weights = torch.randn(9, 7 * 22), list(map(torch.randn, lengths))
-    expected = actual.clone()
-    for own, qkv in ((kernels, actual), (reference, expected)):
-        own.norm_heads(qkv, Heads(5, 1, 22), tuple(weights), 0.1, clip)
+    expected = oracle.norm_heads(actual, Heads(5, 1, 22), weights, 0.1, clip)
+    kernels.norm_heads(actual, Heads(5, 1, 22), tuple(weights), 0.1, clip)
     assert_close(actual, expected)
 
 
@@ -99,12 +93,13 @@ def test_norm_heads(kernels, reference, lengths, clip):
         Routing(2, sigmoid=True, normalizes=False),
     ],
 )
-def test_routing(kernels, reference, dtype, routing):
+def test_routing(kernels, dtype, routing):
     rows, weight = torch.randn(9, 45).to(dtype), (torch.randn(24, 45) / 4).to(dtype)
     bias = torch.randn(24) / 2 - 2 if routing.sigmoid else None  # so negative that a group left out must not count as 0
-    (ids, weights), expected = (k.gate(rows, k.pack(weight), routing, bias) for k in (kernels, reference))
-    assert torch.equal(ids, expected[0])
-    torch.testing.assert_close(weights, expected[1])
+    ids, weights = kernels.gate(rows, kernels.pack(weight), routing, bias)
+    expected_ids, expected_weights = oracle.route(rows, weight, routing, bias)
+    assert torch.equal(ids, expected_ids)
+    torch.testing.assert_close(weights, expected_weights.float())
 
 
 def test_lookup_returns_the_rows_that_were_packed(kernels, dtype):
@@ -113,12 +108,10 @@ def test_lookup_returns_the_rows_that_were_packed(kernels, dtype):
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 3), (19, 133)])
-def test_add_norm(kernels, reference, tokens, width):
+def test_add_norm(kernels, dtype, tokens, width):
     residual, delta, weight = torch.randn(tokens, width), torch.randn(tokens, width), torch.randn(width)
-    expected = residual.clone()
-    assert_close(
-        kernels.add_norm(residual, delta, 0.3, weight, 0.01), reference.add_norm(expected, delta, 0.3, weight, 0.01)
-    )
+    expected = residual.double() + 0.3 * delta.double()
+    assert_close(kernels.add_norm(residual, delta, 0.3, weight, 0.01), oracle.rms_norm(expected, weight, 0.01), dtype)
     assert_close(residual, expected)
 
 
@@ -138,18 +131,18 @@ def test_add_norm(kernels, reference, tokens, width):
         (Latent(1, 6, 4), [531]),
     ],
 )
-def test_rope_and_attention(kernels, reference, heads, lengths):
+def test_rope_and_attention(kernels, dtype, heads, lengths):
     sequences = random_sequences(heads, lengths)
-    actual, expected = (run_attention(k, heads, sequences, cuts=[0, 100, 200, 530]) for k in (kernels, reference))
-    assert_close(torch.cat(actual), torch.cat(expected))
+    actual = run_attention(kernels, heads, sequences, cuts=[0, 100, 200, 530])
+    assert_close(torch.cat(actual), torch.cat([oracle.attention(heads, own, dtype) for own in sequences]), dtype)
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (7, 3), (70, 8), (5, 5)])
-def test_gate(kernels, reference, dtype, experts, top_k):
+def test_gate(kernels, dtype, experts, top_k):
     rows, weight = torch.randn(21, 45).to(dtype), (torch.randn(experts, 45) / 4).to(dtype)
     weight[experts // 2] = weight[0]  # a tie goes to the lower id
-    (ids, weights), expected = (k.gate(rows, k.pack(weight), Routing(top_k)) for k in (kernels, reference))
-    torch.testing.assert_close(weights, expected[1])
+    ids, weights = kernels.gate(rows, kernels.pack(weight), Routing(top_k))
+    torch.testing.assert_close(weights, oracle.route(rows, weight, Routing(top_k))[1].float())
     logits = kernels.linear(rows, kernels.pack(weight))
     assert torch.equal(ids.long(), logits.sort(descending=True, stable=True).indices[:, :top_k])
 
@@ -171,18 +164,11 @@ def test_gate(kernels, reference, dtype, experts, top_k):
         (9, ExpertFormat(37, 21, clamp=Clamp(0.5, 2), biased=True)),
     ],
 )
-def test_experts(kernels, kernel_set, reference, dtype, tokens, form):
+def test_experts(kernels, kernel_set, dtype, tokens, form):
     experts = random_experts(5, form, dtype)
     rows, ids = torch.randn(tokens, form.width).to(dtype), random_ids(tokens, 5, 3)
     actual = run_experts(kernels, expert_table(kernels, form, experts), rows, ids)
-    if form.gated and kernel_set.startswith("avx512_bf16"):  # it rounds each weight to the model's dtype
-        shapes = (form.gated, form.width), (form.gated, form.width), (form.down, form.inner)
-        experts = [
-            [dequantize(m, *shape).to(dtype) for m, shape in zip(own, shapes, strict=False)] + own[3:]
-            for own in experts
-        ]
-        form = replace(form, gated=None, down=None)
-    assert_close(actual, run_experts(reference, expert_table(reference, form, experts), rows, ids))
+    assert_close(actual, oracle.experts(form, experts, rows, ids, kernel_set.startswith("avx512_bf16")), dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -191,10 +177,8 @@ def test_integer_weights_take_rows_of_any_size(kernels, kernel_set, dtype, form)
     experts, rows = random_experts(1, form, dtype), torch.randn(5, form.width)
     rows[0], rows[1], rows[2, 40], rows[3, :64], rows[4, 9] = 0, rows[1] / 8, 300, -(2 - 2**-7), torch.nan
     rows, ids = rows.to(dtype), torch.zeros(5, 1, dtype=torch.int32)
-    actual, expected = (
-        run_experts(own, expert_table(own, form, experts), rows, ids).float()
-        for own in (kernels, ReferenceKernels(dtype))
-    )
+    actual = run_experts(kernels, expert_table(kernels, form, experts), rows, ids).double()
+    expected = oracle.rounded(oracle.experts(form, experts, rows, ids), dtype)
     assert actual[4].isnan().all()
     assert ((actual - expected).norm(dim=1) <= expected.norm(dim=1) / 128)[:4].all()
 
@@ -215,7 +199,7 @@ def test_the_activation_survives_huge_inputs(kernels, dtype):
     out = run_experts(
         kernels, expert_table(kernels, ExpertFormat(1, 1), [[one] * 3]), rows, torch.zeros(5, 1, dtype=torch.int32)
     )
-    assert_close(out, rows.relu() * rows)
+    assert_close(out, rows.relu() * rows, dtype)
 
 
 def test_an_expert_that_is_not_held_never_passes_for_one_that_is(kernels, kernel_set, dtype):
@@ -241,6 +225,6 @@ def test_a_row_of_nans_is_routed_to_different_experts_that_exist(kernels, dtype)
     assert len(set(ids[0].tolist()) & set(range(5))) == 3
 
 
-def test_combine(kernels, reference, dtype):
+def test_combine(kernels, dtype):
     outputs, order, weights = torch.randn(33, 71).to(dtype), torch.randperm(33).int().view(11, 3), torch.rand(11, 3)
-    assert torch.equal(kernels.combine(outputs, order, weights), reference.combine(outputs, order, weights))
+    assert torch.equal(kernels.combine(outputs, order, weights), oracle.combine(outputs, order, weights).float())

@@ -1,0 +1,132 @@
+"""What each operation means, in float64. It shares no code with any kernel set, the reference included.
+
+A result is rounded to the model's dtype wherever the interface calls it rows, and nowhere else.
+"""
+
+import math
+
+import torch
+
+from tests.workers.kernels.operations import LATENT_EPS, Latent, attention_scale, latent_norm, rotations_for, sinks_for
+
+
+def rounded(values, dtype):
+    return values.to(dtype).double()
+
+
+def product(rows, weight):
+    return rows.double() @ weight.double().T
+
+
+def rms_norm(values, weight, eps):
+    values = values.double()
+    return values / ((values * values).sum(-1, keepdim=True) / values.shape[-1] + eps).sqrt() * weight.double()
+
+
+def small_float(codes, exponent_bits, mantissa_bits):
+    sign = 1 - 2 * (codes >> (exponent_bits + mantissa_bits))
+    exponent = (codes >> mantissa_bits) % 2**exponent_bits
+    fraction = (codes % 2**mantissa_bits).double() / 2**mantissa_bits
+    power = 2.0 ** (exponent.clamp(min=1) - (2 ** (exponent_bits - 1) - 1)).double()
+    return sign * torch.where(exponent > 0, 1 + fraction, fraction) * power
+
+
+def weights_of(matrix, quantization, inputs):
+    """A matrix's values, read by the layout that `Quantization` documents."""
+    if not quantization:
+        return matrix.double()
+    bits, group, floats = quantization
+    columns = torch.arange(inputs)
+    levels = (matrix[:, columns * bits // 32].long() >> (columns * bits % 32)) % 2**bits
+    words = matrix[:, inputs * bits // 32 + columns // group]
+    if floats:
+        return small_float(levels, *{4: (2, 1), 8: (4, 3)}[bits]) * words.view(torch.float32).double()
+    zeros = words % 256
+    return (levels - zeros) * (words - zeros).view(torch.float32).double()
+
+
+def norm_heads(qkv, heads, weights, eps, clip):
+    out, start = qkv.double(), 0
+    for count, weight in zip((heads.query_heads, heads.kv_heads), weights, strict=False):
+        for at in range(start, start + count * heads.dim, len(weight)):
+            out[:, at : at + len(weight)] = rms_norm(out[:, at : at + len(weight)], weight, eps)
+        start += count * heads.dim
+    return out.clamp(-clip, clip) if clip else out
+
+
+def route(rows, weight, routing, bias=None):
+    """Each row's experts, and their weights."""
+    all_ids, all_weights = [], []
+    for logits in product(rows, weight).tolist():
+        experts, size = range(len(logits)), len(logits) // routing.groups
+        if routing.sigmoid:
+            scores = [1 / (1 + math.exp(-logit)) for logit in logits]
+            merits = [scores[e] + (0 if bias is None else bias[e].item()) for e in experts]
+        else:
+            scores, merits = [math.exp(logit) / sum(map(math.exp, logits)) for logit in logits], logits
+        best = 2 if routing.sigmoid else 1
+        totals = [sum(sorted(merits[g * size : (g + 1) * size])[-best:]) for g in range(routing.groups)]
+        groups = sorted(range(routing.groups), key=lambda g: -totals[g])[: routing.top_groups]
+        ids = sorted((e for e in experts if e // size in groups), key=lambda e: -merits[e])[: routing.top_k]
+        total = sum(scores[e] for e in ids) if routing.normalizes else 1
+        all_ids.append(ids)
+        all_weights.append([scores[e] / total * routing.scale for e in ids])
+    return torch.tensor(all_ids, dtype=torch.int32), torch.tensor(all_weights, dtype=torch.float64)
+
+
+def experts(form, all_parts, rows, ids, rounds_weights=False):
+    """A row for each id that is not negative."""
+    outputs = []
+    for gate, up, down, *biases in all_parts:
+        shapes = (gate, form.gated, form.width), (up, form.gated, form.width), (down, form.down, form.inner)
+        gate, up, down = (rounded(weights_of(*own), rows.dtype if rounds_weights else torch.float64) for own in shapes)
+        gate_bias, up_bias, down_bias = biases[0].split([form.inner, form.inner, form.width]) if biases else (0, 0, 0)
+        gated, upped = product(rows, gate) + gate_bias, product(rows, up) + up_bias
+        if form.clamp:
+            gated, upped = gated.clamp(max=form.clamp.limit), upped.clamp(-form.clamp.limit, form.clamp.limit)
+            hidden = gated / (1 + (-form.clamp.alpha * gated).exp()) * (upped + 1)
+        else:
+            hidden = gated / (1 + (-gated).exp()) * upped
+        outputs.append(product(rounded(hidden, rows.dtype), down) + down_bias)
+    return torch.stack([outputs[e][token] for token, own in enumerate(ids.tolist()) for e in own if e >= 0])
+
+
+def combine(outputs, order, weights):
+    """float64 has enough bits that rounding each of its steps gives exactly float32's arithmetic."""
+    total = 0
+    for places, column in zip(order.T, weights.T, strict=True):
+        term = rounded(outputs[places].double() * column.double()[:, None], torch.float32)
+        total = rounded(total + term, torch.float32)
+    return total
+
+
+def attention(heads, inputs, dtype):
+    """What `run_attention` gives for one sequence: here all at once, with a mask and no cache."""
+    length, inputs = len(inputs), inputs.double()
+    turns = torch.complex(*rotations_for(heads, length).double().chunk(2, dim=1))[:, None]
+    half = turns.shape[2]
+
+    def rotate(vectors):
+        turned = torch.complex(vectors[..., :half], vectors[..., half : 2 * half]) * turns
+        return torch.cat([turned.real, turned.imag, vectors[..., 2 * half :]], dim=2)
+
+    if isinstance(heads, Latent):
+        widths = [heads.heads * heads.rank, heads.heads * heads.rotary, heads.rank, heads.rotary]
+        absorbed, turning, latent, key = inputs.split(widths, dim=1)
+        queries = torch.cat([absorbed.view(length, heads.heads, -1), rotate(turning.view(length, heads.heads, -1))], 2)
+        values = rms_norm(latent, latent_norm(heads), LATENT_EPS)[:, None]
+        keys, window, sinks = torch.cat([values, rotate(key[:, None])], dim=2), 0, None
+    else:
+        counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
+        queries, keys, values = inputs.view(length, -1, heads.dim).split(counts, dim=1)
+        queries, keys, window, sinks = rotate(queries), rotate(keys), heads.window, sinks_for(heads)
+    queries, keys, values = (rounded(part, dtype) for part in (queries, keys, values))
+    distances = torch.arange(length)[:, None] - torch.arange(length)
+    is_seen = (distances >= 0) & (distances < (window or length))
+    outputs = []
+    for head in range(queries.shape[1]):
+        kv_head = head * keys.shape[1] // queries.shape[1]
+        shares = (product(queries[:, head], keys[:, kv_head]) * attention_scale(heads)).exp() * is_seen
+        sink = 0 if sinks is None else sinks[head].double().exp()
+        outputs.append(shares @ values[:, kv_head] / (shares.sum(1, keepdim=True) + sink))
+    return torch.cat(outputs, dim=1)

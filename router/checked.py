@@ -65,9 +65,8 @@ def checked(requests: Sequence[GenerateRequest], rules: Rules) -> CheckedRequest
     )
 
 
-def checked_for_tokenizing(request: GenerateRequest, rules: Rules) -> bytes:
+def checked_for_tokenizing(request: GenerateRequest) -> bytes:
     check_size(request)
-    check_count("token_ids", len(request.token_ids), "entries", tokenize_limit(rules.context_tokens))
     return request.SerializeToString()
 
 
@@ -82,7 +81,7 @@ def read_generate(message: bytes, rules: Rules) -> CheckedRequests:
 
 
 def read_tokenize(message: bytes, rules: Rules) -> bytes:
-    return checked_for_tokenizing(_parse(GenerateRequest, message), rules)
+    return checked_for_tokenizing(_parse(GenerateRequest, message))
 
 
 def read_detokenize(message: bytes, rules: Rules) -> Sequence[int]:

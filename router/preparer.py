@@ -12,6 +12,7 @@ from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.settings import RouterSettings
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.checked import CheckedRequests, Rules
+from moesaic.router.limits.lengths import tokenize_limit
 from moesaic.router.limits.schemas import check_schemas
 from moesaic.router.prompts import Prompt, PromptBuilder
 from moesaic.router.sandbox.pool import Lane, Sandbox
@@ -72,7 +73,8 @@ class Preparer:
         return await self._run(lane, tenant, _prepare, requests, tenant, kv_tokens)
 
     async def tokenize(self, request: bytes, add_special_tokens: bool, tenant: str) -> list[int]:
-        return await self._run(_lane(len(request)), tenant, _tokenize, request, add_special_tokens)
+        most_tokens = tokenize_limit(self._settings.max_model_len)
+        return await self._run(_lane(len(request)), tenant, _tokenize, request, add_special_tokens, most_tokens)
 
     async def detokenize(self, token_ids: Sequence[int], tenant: str) -> str:
         return await self._run(_lane(4 * len(token_ids)), tenant, _detokenize, token_ids)
@@ -125,10 +127,12 @@ def _prepare(builder: PromptBuilder, checked: CheckedRequests, tenant: str, kv_t
     return builder.prepare(requests, tenant, kv_tokens)
 
 
-def _tokenize(builder: PromptBuilder, serialized: bytes, add_special_tokens: bool) -> list[int]:
+def _tokenize(builder: PromptBuilder, serialized: bytes, add_special_tokens: bool, most_tokens: int) -> list[int]:
     request = GenerateRequest.FromString(serialized)
     check_schemas(request)
-    return builder.tokenize(request, add_special_tokens)
+    tokens = builder.tokenize(request, add_special_tokens)
+    check_count("the text", len(tokens), "tokens", most_tokens)
+    return tokens
 
 
 def _detokenize(builder: PromptBuilder, token_ids: Sequence[int]) -> str:

@@ -273,7 +273,7 @@ class TokenizeBody(Body, Conversation):
     def read(cls, content: bytes, rules: Rules) -> tuple[bytes, bool]:
         """The request, and whether special tokens are added to it."""
         body = cls.parse(content, rules)
-        return checked_for_tokenizing(body._request(), rules), body.add_special_tokens
+        return checked_for_tokenizing(body._request()), body.add_special_tokens
 
     def _request(self) -> GenerateRequest:
         if (self.prompt is None) == (self.messages is None):

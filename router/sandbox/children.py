@@ -48,7 +48,7 @@ class _Root:
             [sys.executable, "-P", "-c", program],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            env=os.environ | _ENVIRONMENT,
+            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
             pass_fds=[descriptor],
             start_new_session=True,  # Ctrl-C is for the router, which still has requests to finish
         )

@@ -13,7 +13,7 @@ MAX_NESTING = 64
 MAX_VALUES = 1 << 16  # of all schemas and the template options together
 MAX_SUBSCHEMAS = 1 << 13  # of all schemas together
 MAX_REFERENCE_DEPTH = 512
-MAX_OPTIONAL_PROPERTIES = 500  # of one object
+MAX_OPTIONAL_PROPERTIES = 400  # of one object
 MAX_PATTERN_LENGTH = 4096
 
 _HOLD_BY_NAME = {"properties", "patternProperties", "dependentSchemas"}

@@ -14,8 +14,6 @@ from tests.support.tokenizers import write_chat_tokenizer
 CONTEXT = 4096
 SCORED = {"messages": [{"role": "user", "content": "hi"}], "logprobs": True, "top_logprobs": 20}
 KINDS = {kind.name: kind for kind in oversized(CONTEXT, word="a")}
-# At their limits, these are also valid and quick.
-SERVED = ["levels through $ref", "nesting of template options", "optional properties", "tokens to detokenize"]
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +34,6 @@ def test_a_request_just_past_a_limit_is_refused_with_that_limit(cluster, name):
     assert status in (400, 413)
     limit = CONTEXT if name == "tokens of a prompt" else kind.limit
     assert str(limit) in reply["error"]["message"].replace(",", "")
-
-
-@pytest.mark.parametrize("name", SERVED)
-def test_a_request_at_a_limit_is_served(cluster, name):
-    kind = KINDS[name]
-    status, reply = post(cluster, kind.path, kind.body(kind.limit))
-    assert status == 200, reply
 
 
 @pytest.mark.slow

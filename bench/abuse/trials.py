@@ -1,0 +1,94 @@
+"""The loads, each in three sizes."""
+
+import contextlib
+import http.client
+import json
+import resource
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from bench import connections
+from bench.oversized import Oversized, oversized
+from moesaic.protos.network import Address
+
+PATIENCE_S = 10  # after which a client leaves
+LEFT = "left"
+_STALL_S = 5
+_FULL = connections.REQUEST_BYTES
+_SCORED = json.dumps({"prompt": [70] * 64, "echo": True, "logprobs": 20, "n": 128, "max_tokens": 0}).encode()
+
+
+@dataclass(frozen=True)
+class Result:
+    statuses: Counter[str]
+    seconds: float  # until the last refusal, or with none, until the last status
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    limit: int
+    ready: Callable[[int], Callable[[], Result]]  # builds a load of that size, which the result then sends
+    is_one_request: bool = True  # so that past the limit it must be refused, and soon
+
+
+def trials(http: Address, grpc: Address, context_tokens: int, max_requests: int) -> Iterator[Trial]:
+    for kind in oversized(context_tokens):
+        yield Trial(kind.name, kind.limit, partial(_ready_request, http, kind))
+
+    def load(run: Callable[[int], connections.Outcome]) -> Callable[[int], Callable[[], Result]]:
+        return lambda size: lambda: _result(run(size))
+
+    yield Trial("bytes of a gzip body", _FULL, load(partial(connections.gzip_bodies, http, 1)))
+    yield Trial("bytes of headers", connections.HEADER_BYTES, load(partial(connections.large_headers, http, 1)))
+    yield Trial("chunks of a body", connections.CHUNKS, load(partial(connections.tiny_chunks, http, 1)))
+    yield Trial("bytes of a gRPC message", _FULL, load(partial(connections.grpc_messages, grpc, 1)))
+
+    most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    crowds: list[tuple[str, int, Callable[[int], connections.Outcome]]] = [
+        (
+            "stalled uploads of 8 MiB",
+            connections.FULL_BODIES,
+            partial(connections.stalled_uploads, http, wait_s=_STALL_S),
+        ),
+        (
+            "gRPC messages of 8 MiB",
+            connections.GRPC_READERS,
+            lambda count: connections.grpc_messages(grpc, count, _FULL),
+        ),
+        ("unread replies of 4 MB", 4, lambda count: connections.never_reading(http, count, _SCORED)),
+        ("requests at once", max_requests, partial(connections.burst, http)),
+        ("silent connections", most_files // 20, partial(connections.silent, http, wait_s=_STALL_S)),
+    ]
+    for name, limit, run in crowds:
+        yield Trial(name, limit, load(run), is_one_request=False)
+
+
+def is_refusal(status: str) -> bool:
+    return status.startswith("4") or status in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
+
+
+def _result(outcome: connections.Outcome) -> Result:
+    refusals_s = [seconds for status, seconds in outcome.slowest_s.items() if is_refusal(status)]
+    return Result(outcome.statuses, max(refusals_s or outcome.slowest_s.values()))
+
+
+def _ready_request(address: Address, kind: Oversized, size: int) -> Callable[[], Result]:
+    return partial(_post, address, kind.path, kind.body(size))
+
+
+def _post(address: Address, path: str, body: bytes) -> Result:
+    started_s = time.monotonic()
+    with contextlib.closing(http.client.HTTPConnection(*address, timeout=PATIENCE_S)) as connection:
+        try:
+            with contextlib.suppress(ConnectionError):  # a refusal may come before the body's end
+                connection.request("POST", path, body)
+            response = connection.getresponse()
+            response.read()
+            status = str(response.status)
+        except TimeoutError:
+            status = LEFT
+    return Result(Counter([status]), time.monotonic() - started_s)

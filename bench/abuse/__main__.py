@@ -55,7 +55,7 @@ def _run(serving: Serving, client: Client, only: str) -> list[str]:
                 bystander.longest_pause_s()
                 with growth_bytes(pids, pids["router"]) as growth:
                     result = send()
-                    await_true(lambda: _is_quiet(client), "the work to stop")
+                    await_true(lambda: _is_quiet(client))
                 pause_s = bystander.longest_pause_s()
                 statuses = ", ".join(
                     f"{count} x {name}".removeprefix("1 x ") for name, count in result.statuses.items()

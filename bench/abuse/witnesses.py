@@ -67,15 +67,15 @@ def growth_bytes(pids: Mapping[str, int], router_pid: int) -> Iterator[dict[str,
     router = psutil.Process(router_pid)
     before = {pid: _reset_peak(pid) for pid in [*pids.values(), *(one.pid for one in router.children(recursive=True))]}
     growth = dict.fromkeys([*pids, CHILDREN], 0)
-    templates = [template.pid for root in router.children() for template in root.children()]
+    templates = [template for root in router.children() for template in root.children()]
     is_over = threading.Event()
 
     def watch_children() -> None:
         while not is_over.wait(_SAMPLE_S):
             for template in templates:
-                for pid in map(int, Path(f"/proc/{template}/task/{template}/children").read_text().split()):
+                for pid in (child.pid for child in template.children()):
                     with contextlib.suppress(OSError, StopIteration):  # it has just ended
-                        growth[CHILDREN] = max(growth[CHILDREN], _peak(pid) - before.get(pid, before[template]))
+                        growth[CHILDREN] = max(growth[CHILDREN], _peak(pid) - before.get(pid, before[template.pid]))
 
     watcher = threading.Thread(target=watch_children)
     watcher.start()

@@ -55,7 +55,7 @@ def test_a_message_has_a_refusal_field(client):
 
 def test_a_special_token_takes_no_room_in_text_offset(cluster, client):
     cluster.script.tokens = [*ids("a"), BOS, *ids("bc")]
-    options = {"model": MODEL, "prompt": "x", "max_tokens": 4, "logprobs": 0}
+    options = {"model": MODEL, "prompt": "x", "max_tokens": 4, "logprobs": 1}
     [choice] = client.completions.create(**options).choices
     assert (choice.text, choice.logprobs.text_offset) == ("abc", [0, 1, 1, 2])
     chunks = client.completions.create(**options, stream=True)
@@ -64,7 +64,7 @@ def test_a_special_token_takes_no_room_in_text_offset(cluster, client):
 
 def test_text_offset_stays_within_a_text_that_a_stop_string_ends(cluster, client):
     cluster.script.tokens = ids("abcde")
-    [choice] = client.completions.create(model=MODEL, prompt="x", logprobs=0, stop="cde").choices
+    [choice] = client.completions.create(model=MODEL, prompt="x", logprobs=1, stop="cde").choices
     assert (choice.text, choice.logprobs.text_offset) == ("ab", [0, 1, 2, 2, 2])
 
 

@@ -66,7 +66,7 @@ class Simulation:
     def _arrive(self) -> None:
         self._after(self._rng.expovariate(np.interp(self._now_s, _TIMES_S, _RATES)), self._arrive)
         self._offered += 1
-        name = self._dispatcher.choose([], self._loads)
+        [name] = self._dispatcher.choose([], self._loads)
         self._loads[name] += 1
         self._workers[name].waiting.append(self._now_s)
         if not self._workers[name].is_stepping:

@@ -116,7 +116,7 @@ def _will_last(error: Exception) -> bool:
 
 def _answer_behind(error: BaseException | None) -> HfHubHTTPError | None:
     """The hub's client wraps some of the hub's refusals in errors of its own."""
-    while error and not isinstance(error, HfHubHTTPError):
+    while error is not None and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
     return error
 

@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable
 from hashlib import blake2b
 from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from moesaic.protos.inference_pb2 import TokenLogprob
 from moesaic.workers.attention.sequence import Sequence
+from moesaic.workers.attention.shared_prompt import SharedPrompt
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -50,12 +52,37 @@ class Adjustment(NamedTuple):
     offsets: Floats
 
 
+class _FixedAdjustment(NamedTuple):
+    """The part of the penalties and the bias that does not depend on the output. A prompt's answers share it."""
+
+    tokens: NDArray[np.int64]  # sorted
+    factors: Floats
+    biases: NDArray[np.float64]
+
+
+_FIXED: WeakKeyDictionary[SharedPrompt, _FixedAdjustment] = WeakKeyDictionary()
+
+
+def _fixed_adjustment(prompt: SharedPrompt) -> _FixedAdjustment:
+    if prompt not in _FIXED:
+        sampling = prompt.sampling
+        seen = np.array(prompt.tokens if sampling.repetition_penalty != 1 else [], np.int64)
+        biased = np.array(list(sampling.logit_bias), np.int64)
+        tokens = np.union1d(seen, biased)
+        factors = np.ones(len(tokens), np.float32)
+        factors[tokens.searchsorted(seen)] = sampling.repetition_penalty
+        biases = np.zeros(len(tokens))
+        biases[tokens.searchsorted(biased)] = [sampling.logit_bias[token] for token in biased.tolist()]
+        _FIXED[prompt] = _FixedAdjustment(tokens, factors, biases)
+    return _FIXED[prompt]
+
+
 def adjustment(sequence: Sequence) -> Adjustment | None:
     sampling = sequence.sampling
     counts_matter = sampling.frequency_penalty or sampling.presence_penalty
     if sampling.repetition_penalty == 1 and not counts_matter and not sampling.logit_bias:
         return None
-    fixed = sequence.prompt.fixed_adjustment
+    fixed = _fixed_adjustment(sequence.prompt)
     made, counts = np.unique(np.array(sequence.output, np.int64), return_counts=True)
     places = fixed.tokens.searchsorted(made)
     is_new = places == fixed.tokens.searchsorted(made, side="right")

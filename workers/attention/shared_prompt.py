@@ -4,22 +4,11 @@ import bisect
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, overload
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import overload
 
 from moesaic.protos.blocks import extend_block_keys
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.worker_pb2 import Job
-
-
-class FixedAdjustment(NamedTuple):
-    """The part of the penalties and the bias that does not depend on the output."""
-
-    tokens: NDArray[np.int64]  # sorted
-    factors: NDArray[np.float32]
-    biases: NDArray[np.float64]
 
 
 class SharedPrompt:
@@ -40,18 +29,6 @@ class SharedPrompt:
     @cached_property
     def block_keys(self) -> list[bytes]:
         return extend_block_keys([], self.tokens, self.tenant)
-
-    @cached_property
-    def fixed_adjustment(self) -> FixedAdjustment:
-        sampling = self.sampling
-        seen = np.array(self.tokens if sampling.repetition_penalty != 1 else [], np.int64)
-        biased = np.array(list(sampling.logit_bias), np.int64)
-        tokens = np.union1d(seen, biased)
-        factors = np.ones(len(tokens), np.float32)
-        factors[tokens.searchsorted(seen)] = sampling.repetition_penalty
-        biases = np.zeros(len(tokens))
-        biases[tokens.searchsorted(biased)] = [sampling.logit_bias[token] for token in biased.tolist()]
-        return FixedAdjustment(tokens, factors, biases)
 
 
 class Tokens(Sequence[int]):

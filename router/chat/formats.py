@@ -29,13 +29,14 @@ class ToolFormat:
 
 
 def unmarked_call(names: Iterable[str]) -> str:
-    """A regular expression, for Python and llguidance alike, for the start of a list of calls that has no opener."""
+    """A regular expression, for Python and llguidance alike, for the start of calls that have no opener."""
     name = "|".join(re.escape(name).replace("/", r"\/") for name in names)
-    pieces = ["", r"\[", r"\{", '"name"', ":", f'"({name})"', ",", '"arguments"', ":"]
+    pieces = ["", r"\[?", r"\{", '"name"', ":", f'"({name})"', ",", '"arguments"', ":"]
     return r"[ \t\r\n]*".join(pieces)
 
 
 # Granite 3.1 often spells its opener as Hermes does, and leaves it out once a conversation has had a call.
+# Then it may leave out the list's brackets too.
 GRANITE = ToolFormat(("<|tool_call|>", "<tool_call>"), ("[",), (", ",), ("]",), may_omit_opener=True)
 HERMES = ToolFormat(
     ("<tool_call>",), ("\n",), ("\n", "</tool_call>", "\n", "<tool_call>", "\n"), ("\n", "</tool_call>")

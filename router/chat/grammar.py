@@ -90,7 +90,7 @@ def _calls(builder: "_Builder", style: ToolFormat, tools: list[Tool], is_paralle
         unmarked = (
             f"{rules.rule(f'/{unmarked_call([name])}/', '[lazy]')} {layout.gap} {endings[name]}" for name in endings
         )
-        bodies.append(f"{either(unmarked)} {rest}")
+        bodies.append(f"{either(unmarked)} {further} ({builder.spaced(style.after)})? {layout.gap}")
     return bodies
 
 

@@ -10,12 +10,13 @@ from typing import Any, TypeAlias
 
 from moesaic.router.chat.json_layout import TRACKED_KEYS, Layout, Member
 from moesaic.router.chat.json_scalars import Scalars, exact_number
-from moesaic.router.chat.json_strings import UntranslatableError, any_string, exact_string
+from moesaic.router.chat.json_strings import Strings, UntranslatableError, any_string
 from moesaic.router.chat.rules import Rules, either
 from moesaic.router.chat.schemas import (
     Schema,
     allowed_types,
     count_range,
+    is_list,
     item_schemas,
     listed_values,
     resolve,
@@ -31,6 +32,7 @@ _LONG_LIST = 2048  # past this, an enum's strings have only their two usual spel
 # Combining schemas can take exponential work. Past this much for each character of the schema, any value is allowed.
 _STEPS_PER_CHARACTER = 2
 _BESIDE_A_LIST = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "title", "description", "default"}
+_BESIDE_A_LIST |= {"examples", "$anchor", "$comment", "deprecated"}
 
 
 class JsonGrammar:
@@ -39,7 +41,7 @@ class JsonGrammar:
     def __init__(self, rules: Rules, layout: Layout) -> None:
         self.rules = rules
         self.layout = layout
-        self.scalars = Scalars(rules)
+        self.scalars = Scalars(layout.strings)
         self.any_value = rules.new_name()
         self.any_object = self.layout.any_object(self.any_value)
         kinds = ['"null"', '"true"', '"false"', self.scalars.number([], is_integer=False), any_string(rules)]
@@ -69,6 +71,7 @@ class _Translation:
         self._depth = 0
         self._known: dict[tuple[Ids, Ids], str | None] = {}
         self._unfinished: dict[tuple[Ids, Ids], str | None] = {}  # with a name, once it has referred to itself
+        self._known_lists: dict[tuple[Ids, tuple[str, ...]], list[str | None]] = {}
         self._made_up: list[Schema] = []  # schemas are known by their ids, so these must stay alive
 
     def value(self, schemas: list[Any], decided: Ids = frozenset()) -> str | None:
@@ -121,10 +124,8 @@ class _Translation:
             if options and id(options) not in decided:
                 return [self.value([*parts, option], decided | {id(options)}) for option in options]
         types = allowed_types(parts)
-        if (values := listed_values(parts)) is not None:
-            self._steps_left -= sum(map(len, values_of(parts, "enum", list)))
-            self.is_exact = self.is_exact and all(part.keys() <= _BESIDE_A_LIST for part in parts)
-            return self._listed([value for value in values if type_of(value) in types])
+        if any(is_list(part) for part in parts):
+            return self._listed(parts, types)
         return [self._typed(name, parts) for name in types if name != "integer" or "number" not in types]
 
     def _typed(self, name: str, parts: list[Schema]) -> str | None:
@@ -141,7 +142,17 @@ class _Translation:
                 return self._object(parts)
         return self._scalars.number(parts, is_integer=name == "integer")
 
-    def _listed(self, values: list[Any]) -> list[str | None]:
+    def _listed(self, parts: list[Schema], types: list[str]) -> list[str | None]:
+        """Many properties may refer to one enum, so its rules are kept."""
+        parts = [part for part in parts if is_list(part) or not part.keys() <= _BESIDE_A_LIST]
+        key = frozenset(map(id, parts)), tuple(types)
+        if key not in self._known_lists:
+            self._steps_left -= sum(map(len, values_of(parts, "enum", list)))
+            self.is_exact = self.is_exact and all(part.keys() <= _BESIDE_A_LIST for part in parts)
+            self._known_lists[key] = self._literals([one for one in listed_values(parts) if type_of(one) in types])
+        return self._known_lists[key]
+
+    def _literals(self, values: list[Any]) -> list[str | None]:
         rules: list[str | None] = []
         terminals: list[str | None] = []
         for value in values:
@@ -164,7 +175,7 @@ class _Translation:
     def _text(self, text: str) -> str | None:
         self._steps_left -= len(text) // 8
         try:
-            return exact_string(self._rules, text)
+            return self._layout.strings.exact(text)
         except UntranslatableError:
             return None
 
@@ -191,7 +202,7 @@ class _Translation:
             if self._steps_left < 0:
                 return self.value([{"type": "object"}])
             key, value = self._text(name), self.value([_property_schema(part, name) for part in parts])
-            keys += [key] if key else []
+            keys += [Strings(self._rules).exact(name)] if key else []  # no spelling of it is another key
             if key and value:
                 named.append(Member(key, value, name in required))
             elif name in required:

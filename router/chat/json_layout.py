@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moesaic.router.chat.json_strings import any_string
+from moesaic.router.chat.json_strings import USUALLY_ESCAPED, Strings, any_string
 from moesaic.router.chat.rules import Rules, either, repeated
 
 # In a row. Without a bound, a model that is at a loss writes nothing else until its limit.
@@ -24,6 +24,7 @@ class Layout:
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
+        self.strings = Strings(rules)
         self.gap, after_separator = self._gaps()
         self.comma = rules.terminal(f'{self.gap} "," {after_separator}')
         self.colon = rules.terminal(f'{self.gap} ":" {after_separator}')
@@ -115,6 +116,11 @@ class OneLine(Layout):
     """The schema's order of keys, for a model that has not seen the schema. Other keys come last."""
 
     counts_keys = False
+
+    def __init__(self, rules: Rules) -> None:
+        super().__init__(rules)
+        # A model that does not know which letter is wanted often takes a backslash, if it is offered one.
+        self.strings = Strings(rules, USUALLY_ESCAPED)
 
     def _gaps(self) -> tuple[str, str]:
         return "", '" "?'

@@ -4,11 +4,12 @@ import functools
 import json
 import math
 import string
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from moesaic.router.chat.json_strings import UntranslatableError, any_string, matching_string
-from moesaic.router.chat.rules import Rules, digits_between, either
+from moesaic.router.chat.json_strings import Strings, UntranslatableError, any_string
+from moesaic.router.chat.rules import digits_between, either
 from moesaic.router.chat.schemas import Schema, count_range, values_of
 
 # One line, since a model that is at a loss would write nothing but white space until its limit.
@@ -48,11 +49,12 @@ def builtin_json(schema: Schema) -> str:
 class Scalars:
     """Each method takes schemas that all apply to one value."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, strings: Strings) -> None:
         self.is_exact = True  # whether all that the schemas ask for has been enforced
-        self._rules = rules
+        self._rules = strings.rules
+        self._strings = strings
         self._usable: dict[tuple[tuple[str, ...], int, int | None], bool] = {}
-        self._strings: dict[tuple[tuple[str, ...], int, int | None], str] = {}
+        self._terminals: dict[tuple[tuple[str, ...], int, int | None], str] = {}
         self._compiles: dict[str, bool] = {}
 
     def string(self, parts: list[Schema]) -> str | None:
@@ -95,15 +97,15 @@ class Scalars:
         return self._rules.terminal(f"/{_INTEGER}/" if is_integer else rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/")
 
     def _string(self, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> str:
-        if (key := (patterns, least, most)) not in self._strings:
-            self._strings[key] = _string(self._rules, patterns, least, most)
-        return self._strings[key]
+        if (key := (patterns, least, most)) not in self._terminals:
+            self._terminals[key] = _string(self._strings, patterns, least, most)
+        return self._terminals[key]
 
     def _is_usable(self, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> bool:
         if (key := (patterns, least, most)) not in self._usable:
-            scratch = self._rules.scratch()
+            scratch = self._strings.scratch()
             try:
-                self._usable[key] = not scratch.trial_error(_string(scratch, patterns, least, most))
+                self._usable[key] = not scratch.rules.trial_error(_string(scratch, patterns, least, most))
             except UntranslatableError:
                 self._usable[key] = False
         return self._usable[key]
@@ -119,11 +121,11 @@ def exact_number(value: float) -> str:
     return either([f"/{plain}/", json.dumps(repr(value))])
 
 
-def _string(rules: Rules, patterns: tuple[str, ...], least: int, most: int | None) -> str:
-    terminals = [matching_string(rules, pattern) for pattern in patterns]
+def _string(strings: Strings, patterns: tuple[str, ...], least: int, most: int | None) -> str:
+    terminals = [strings.matching(pattern) for pattern in patterns]
     if least or most is not None:
-        terminals.append(any_string(rules, least, most))
-    return rules.terminal(" & ".join(terminals))
+        terminals.append(any_string(strings.rules, least, most))
+    return strings.rules.terminal(" & ".join(terminals))
 
 
 def _is_plain_range(limits: list[dict[str, Any]]) -> bool:
@@ -135,8 +137,8 @@ def _is_plain_range(limits: list[dict[str, Any]]) -> bool:
 
 
 def _scientific(limits: list[dict[str, Any]]) -> list[str]:
-    """llguidance gives a bounded number no exponent, so 1e-05 would end as 1. These are the forms with an exponent, for
-    each power of ten whose numbers are all within the bounds.
+    """llguidance gives a bounded number no exponent, so 1e-05 would end as 1. These are the forms with an exponent
+    whose first digit and exponent show that they are within the bounds.
     """
     low = max(values_of(limits, "minimum", int, float), default=-math.inf)
     high = min(values_of(limits, "maximum", int, float), default=math.inf)
@@ -151,14 +153,25 @@ def _scientific(limits: list[dict[str, Any]]) -> list[str]:
 
 @functools.lru_cache(maxsize=256)
 def _scientific_between(low: float, high: float) -> list[str]:
-    forms = []
+    forms = [r"/-0\.0+/"] if low <= 0 <= high else []
     for sign, least, most in (("", low, high), ("-", -high, -low)):
         fitting = [power for power, (start, end) in _DECADES.items() if least <= start and end <= most]
         negative, others = [-power for power in fitting if power < 0], [power for power in fitting if power >= 0]
         for mark, powers in (("-", negative), (r"\+?", others)):
             if powers:
                 forms.append(rf"/{sign}[1-9](\.[0-9]+)?[eE]{mark}{_padded(min(powers), max(powers))}/")
+        for power, (start, end) in _DECADES.items():
+            if start < least < end or start <= most < end:
+                forms += _within_decade(sign, power, least, most)
     return forms
+
+
+def _within_decade(sign: str, power: int, least: float, most: float) -> Iterator[str]:
+    exponent = ("-" if power < 0 else r"\+?") + _padded(abs(power), abs(power))
+    for digit in range(1, 10):
+        if least <= float(f"{digit}e{power}") <= most:
+            fraction = "[0-9]" if float(f"{digit + 1}e{power}") <= most else "0"
+            yield rf"/{sign}{digit}(\.{fraction}+)?[eE]{exponent}/"
 
 
 def _padded(low: int, high: int) -> str:

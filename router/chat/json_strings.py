@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, TypeAlias
@@ -16,6 +17,8 @@ _UNESCAPED: Ranges = ((0x20, 0x21), (0x23, 0x5B), (0x5D, 0xD7FF), (0xE000, _LAST
 _ONE_ESCAPE: Ranges = ((0, 0xD7FF), (0xE000, 0xFFFF))
 _TWO_ESCAPES: Ranges = ((0x10000, _LAST),)
 _SHORT_ESCAPES = dict(zip(map(ord, '"\\/\b\f\n\r\t'), '"\\/bfnrt', strict=True))
+# Those that JSON must escape, and those that some encoder does. No encoder escapes a letter or a digit of ASCII.
+USUALLY_ESCAPED: Ranges = ((0, 0x1F), *((ord(c), ord(c)) for c in "\"&'+/<=>\\`"), (0x7F, _LAST))
 _QUOTE = r'"\""'
 
 # As in JavaScript, whose regular expressions JSON Schema uses.
@@ -35,51 +38,64 @@ class UntranslatableError(Exception):
 
 
 def any_string(rules: Rules, least: int = 0, most: int | None = None) -> str:
-    return rules.terminal(f"{_QUOTE} {repeated(_character(rules, _EVERY), least, most)} {_QUOTE}")
+    return rules.terminal(f"{_QUOTE} {repeated(rules.terminal(_spellings(_EVERY, _EVERY)), least, most)} {_QUOTE}")
 
 
-def exact_string(rules: Rules, text: str) -> str:
-    return rules.terminal(" ".join([_QUOTE, *map(rules.terminal, map(_spellings_of_letter, text)), _QUOTE]))
+class Strings:
+    """Terminals for the strings that a key, an enum or a pattern allows."""
 
+    def __init__(self, rules: Rules, escapable: Ranges = _EVERY) -> None:
+        """Only the characters in `escapable` may be written as escapes."""
+        self.rules = rules
+        self._escapable = escapable
 
-def matching_string(rules: Rules, pattern: str) -> str:
-    """The strings in which `pattern` is found."""
-    try:
-        parsed = _parser.parse(pattern)
-        if parsed.state.flags != re.UNICODE:
-            raise UntranslatableError
-        return rules.terminal(f"{_QUOTE} {_sequence(rules, list(parsed), True, True)} {_QUOTE}")
-    except (re.error, OverflowError, RecursionError):
-        raise UntranslatableError from None
+    def scratch(self) -> "Strings":
+        return Strings(self.rules.scratch(), self._escapable)
 
+    def exact(self, text: str) -> str:
+        letters = (self._character(((ord(letter), ord(letter)),)) for letter in text)
+        return self.rules.terminal(" ".join([_QUOTE, *letters, _QUOTE]))
 
-def _sequence(rules: Rules, nodes: list[Any], open_start: bool, open_end: bool) -> str:
-    """Any text may stand at an end that is open, unless an anchor closes it."""
-    if open_start and nodes[:1] == [(_parser.AT, _parser.AT_BEGINNING)]:
-        return _sequence(rules, nodes[1:], False, open_end)
-    if open_end and nodes[-1:] == [(_parser.AT, _parser.AT_END)]:
-        return _sequence(rules, nodes[:-1], open_start, False)
-    if not nodes:
-        return f"{_character(rules, _EVERY)}*" if open_start or open_end else '""'
-    last = len(nodes) - 1
-    return " ".join(
-        _node(rules, node, open_start and place == 0, open_end and place == last) for place, node in enumerate(nodes)
-    )
+    def matching(self, pattern: str) -> str:
+        """The strings in which `pattern` is found."""
+        try:
+            with warnings.catch_warnings(action="error"):  # Python warns of what it would misread, such as [[:alpha:]]
+                parsed = _parser.parse(pattern)
+            if parsed.state.flags != re.UNICODE:
+                raise UntranslatableError
+            return self.rules.terminal(f"{_QUOTE} {self._sequence(list(parsed), True, True)} {_QUOTE}")
+        except (re.error, Warning, ValueError, OverflowError, RecursionError):
+            raise UntranslatableError from None
 
+    def _sequence(self, nodes: list[Any], open_start: bool, open_end: bool) -> str:
+        """Any text may stand at an end that is open, unless an anchor closes it."""
+        if open_start and nodes[:1] == [(_parser.AT, _parser.AT_BEGINNING)]:
+            return self._sequence(nodes[1:], False, open_end)
+        if open_end and nodes[-1:] == [(_parser.AT, _parser.AT_END)]:
+            return self._sequence(nodes[:-1], open_start, False)
+        if not nodes:
+            return f"{self._character(_EVERY)}*" if open_start or open_end else '""'
+        last = len(nodes) - 1
+        return " ".join(
+            self._node(node, open_start and place == 0, open_end and place == last) for place, node in enumerate(nodes)
+        )
 
-def _node(rules: Rules, node: Any, open_start: bool, open_end: bool) -> str:
-    match node[0].name, node[1]:
-        case "BRANCH", (_, options):
-            return either(_sequence(rules, list(option), open_start, open_end) for option in options)
-        case "SUBPATTERN", (_, 0, 0, inner):  # with no flags of its own
-            return _sequence(rules, list(inner), open_start, open_end)
-        case "MAX_REPEAT" | "MIN_REPEAT", (least, most, inner):
-            item = _sequence(rules, list(inner), False, False)
-            body = repeated(item, least, None if most == _parser.MAXREPEAT else most)
-        case _:
-            body = _character(rules, _ranges(node))
-    anything = f"{_character(rules, _EVERY)}*"
-    return f"{anything if open_start else ''} {body} {anything if open_end else ''}".strip()
+    def _node(self, node: Any, open_start: bool, open_end: bool) -> str:
+        match node[0].name, node[1]:
+            case "BRANCH", (_, options):
+                return either(self._sequence(list(option), open_start, open_end) for option in options)
+            case "SUBPATTERN", (_, 0, 0, inner):  # with no flags of its own
+                return self._sequence(list(inner), open_start, open_end)
+            case "MAX_REPEAT" | "MIN_REPEAT", (least, most, inner):
+                item = self._sequence(list(inner), False, False)
+                body = repeated(item, least, None if most == _parser.MAXREPEAT else most)
+            case _:
+                body = self._character(_ranges(node))
+        anything = f"{self._character(_EVERY)}*"
+        return f"{anything if open_start else ''} {body} {anything if open_end else ''}".strip()
+
+    def _character(self, ranges: Ranges) -> str:
+        return self.rules.terminal(_spellings(ranges, self._escapable))
 
 
 def _ranges(node: Any) -> Ranges:
@@ -110,31 +126,24 @@ def _all_but(ranges: Iterable[tuple[int, int]]) -> Ranges:
     return tuple(gaps)
 
 
-def _character(rules: Rules, ranges: Ranges) -> str:
-    return rules.terminal(_spellings(ranges))
-
-
-@functools.lru_cache(maxsize=1024)
-def _spellings_of_letter(letter: str) -> str:
-    return _spellings(((ord(letter), ord(letter)),))
-
-
-@functools.lru_cache(maxsize=1024)
-def _spellings(ranges: Ranges) -> str:
+@functools.lru_cache(maxsize=2048)
+def _spellings(ranges: Ranges, escapable: Ranges) -> str:
     """A regular expression for one character out of `ranges`."""
     options = []
     if plain := "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in _overlap(ranges, _UNESCAPED)):
         options.append(f"[{plain}]")
+    escaped = tuple(_overlap(ranges, escapable))
     escapes = [
         rf"\x{ord(letter):x}"
         for point, letter in _SHORT_ESCAPES.items()
-        if any(low <= point <= high for low, high in ranges)
+        if any(low <= point <= high for low, high in escaped)
     ]
-    escapes += [_unit(low, high) for low, high in _overlap(ranges, _ONE_ESCAPE)]
-    escapes += [pair for low, high in _overlap(ranges, _TWO_ESCAPES) for pair in _surrogate_pairs(low, high)]
-    if not escapes:
+    escapes += [_unit(low, high) for low, high in _overlap(escaped, _ONE_ESCAPE)]
+    escapes += [pair for low, high in _overlap(escaped, _TWO_ESCAPES) for pair in _surrogate_pairs(low, high)]
+    if escapes:
+        options.append(rf"\\({'|'.join(escapes)})")
+    if not options:
         raise UntranslatableError  # half of a surrogate pair is no character
-    options.append(rf"\\({'|'.join(escapes)})")
     return f"/{'|'.join(options)}/"
 
 

@@ -106,9 +106,9 @@ class AnswerParser:
         return ended
 
     def _unmarked(self, reply: GenerateReply, last: bool) -> bool:
-        """The start of the answer is held back for as long as it could be a list of calls."""
-        start = "".join(self._held.split())
-        headers = {f'[{{"name":"{name}","arguments":': name for name in self._tool_names}
+        """The start of the answer is held back for as long as it could be calls."""
+        start = "".join(self._held.split()).removeprefix("[")
+        headers = {f'{{"name":"{name}","arguments":': name for name in self._tool_names}
         named = [name for header, name in headers.items() if start.startswith(header)]
         if named and re.match(unmarked_call(named), self._held):
             self._state, self.may_stop = self._header, False

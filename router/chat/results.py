@@ -1,6 +1,6 @@
 """Putting tool results in the order of their calls, since most chat templates pair the two by position."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -16,9 +16,21 @@ class _Exchange:
     others: list[Message] = field(default_factory=list)  # whose ids name no call
 
     def in_order(self) -> Iterator[Message]:
-        """Results without a known id take the free places in turn. Calls that still have no result come last."""
-        calls, others = self.message.tool_calls, deque(self.others)
-        results = dict(self.by_call)
+        """Results without a known id go by their names, or else take the free places in turn.
+
+        Calls that still have no result come last.
+        """
+        calls, results = self.message.tool_calls, dict(self.by_call)
+        free: defaultdict[str, deque[int]] = defaultdict(deque)
+        for place, call in enumerate(calls):
+            if place not in results:
+                free[call.name].append(place)
+        others: deque[Message] = deque()
+        for result in self.others:
+            if places := free[result.name]:
+                results[places.popleft()] = result
+            else:
+                others.append(result)
         for place in range(len(calls)):
             if place not in results and others:
                 results[place] = others.popleft()
@@ -34,7 +46,7 @@ class _Exchange:
 
 
 def in_call_order(messages: Iterable[Message]) -> list[Message]:
-    """A result moves only among calls and results, and never past a message of another kind."""
+    """A result moves only past other results and the assistant's messages."""
     exchanges: list[_Exchange] = []
     waiting: dict[str, deque[tuple[_Exchange, int]]] = {}  # by id, which some clients repeat
     for message in messages:
@@ -46,7 +58,7 @@ def in_call_order(messages: Iterable[Message]) -> list[Message]:
                 exchanges[-1].others.append(message)
             continue
         exchanges.append(exchange := _Exchange(message))
-        if not message.tool_calls:
+        if message.role != "assistant":
             waiting.clear()
         waiting.update((call.id, deque()) for call in message.tool_calls if call.id)
         for place, call in enumerate(message.tool_calls):

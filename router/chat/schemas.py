@@ -1,5 +1,6 @@
 """Reading JSON schemas as clients write them. A keyword whose value is malformed counts as absent."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 from urllib.parse import unquote
@@ -38,13 +39,25 @@ def type_of(value: Any) -> str:
     return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_OF[type(value)]
 
 
-def listed_values(parts: list[Schema]) -> list[Any] | None:
-    """The values that every `enum` and `const` allows, or None if there is neither."""
-    lists = [*values_of(parts, "enum", list), *([part["const"]] for part in parts if "const" in part)]
-    if not lists:
-        return None
-    others = [set(map(_comparable, values)) for values in lists[1:]]
-    return [value for value in lists[0] if all(_comparable(value) in other for other in others)]
+def is_list(part: Schema) -> bool:
+    """Whether the schema lists its values."""
+    return "const" in part or isinstance(part.get("enum"), list)
+
+
+def listed_values(parts: list[Schema]) -> list[Any]:
+    """The values that every `enum` and `const` allows, within the bounds beside them. There must be such a list."""
+    first, *lists = [*values_of(parts, "enum", list), *([part["const"]] for part in parts if "const" in part)]
+    others = [set(map(_comparable, values)) for values in lists]
+    shortest, longest = count_range(parts, "Length")
+    low = max(values_of(parts, "minimum", int, float), default=-math.inf)
+    high = min(values_of(parts, "maximum", int, float), default=math.inf)
+
+    def is_within_bounds(value: Any) -> bool:
+        if isinstance(value, str):
+            return shortest <= len(value) and (longest is None or len(value) <= longest)
+        return type(value) not in (int, float) or low <= value <= high
+
+    return [value for value in first if is_within_bounds(value) and all(_comparable(value) in own for own in others)]
 
 
 def _comparable(value: Any) -> Any:
@@ -86,9 +99,14 @@ def patterns_in(value: Any) -> Iterator[str]:
 
 
 def resolve(root: Schema, reference: str) -> Any:
-    """What a reference such as #/$defs/point names. None if it is not a path within `root`."""
-    start, *steps = unquote(reference).split("/")
-    target: Any = root if start == "#" else None
+    """What a reference such as #/$defs/point names. None unless it is a path in `root` or a definition's anchor."""
+    address, _, fragment = reference.partition("#")
+    anchor, *steps = unquote(fragment).split("/")
+    target: Any = root if address in ("", root.get("$id")) else None
+    if anchor and target:
+        groups = [*values_of([root], "$defs", dict), *values_of([root], "definitions", dict)]
+        definitions = (one for group in groups for one in group.values() if isinstance(one, dict))
+        target = next((one for one in definitions if one.get("$anchor") == anchor), None)
     for step in steps:
         if isinstance(target, list):
             target = {str(index): item for index, item in enumerate(target)}

@@ -64,6 +64,11 @@ _NEUTRAL: dict[str, list[Any]] = {
     "typical_p": [1],
     "use_beam_search": [False],
     "verbosity": ["medium"],
+    # These ask for something even when they are empty.
+    "allowed_token_ids": [],
+    "guided_choice": [],
+    "guided_json": [],
+    "web_search_options": [],
 }
 
 
@@ -110,7 +115,7 @@ class Body(BaseModel):
             error = errors.errors()[0]
             raise InvalidRequestError(f"{error['loc'][0]}: {error['msg']}", str(error["loc"][0])) from None
         for name, field in (body.model_extra or {}).items():
-            if name not in _HARMLESS and field not in ([], {}, *_NEUTRAL.get(name, ())):
+            if name not in _HARMLESS and field not in _NEUTRAL.get(name, ([], {})):
                 hint = "" if name in _NEUTRAL else did_you_mean(name, cls.model_fields)
                 raise InvalidRequestError(f"'{name:.200}' is not supported{hint}", name[:200])
         check_model(body.model, rules.model)

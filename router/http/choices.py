@@ -104,6 +104,7 @@ class CompletionChoices:
         self._echoes = [(echo, echo.encode()) for echo in echoes]
         self._begun: set[int] = set()
         self._offsets: dict[int, TextOffsets] = {}
+        self._awaiting_offsets: dict[int, list[TokenLogprob]] = {}
 
     def echo_bytes(self, index: int) -> int:
         return len(self._echo(index)[1])
@@ -120,9 +121,10 @@ class CompletionChoices:
             yield self._columns(entries) | {"text_offset": offsets.take(is_last=False)}
         if not self._form.only_echo:
             offsets.add_answer((entry.token_id for entry in reply.logprobs), reply.text)
-            is_last = bool(reply.finish_reason)
-            taken = offsets.take(is_last) if is_last or self._form.stream else []
-            yield self._columns(reply.logprobs) | {"text_offset": taken}
+            taken = offsets.take(is_last=bool(reply.finish_reason))
+            waiting = [*self._awaiting_offsets.get(reply.index, ()), *reply.logprobs]
+            self._awaiting_offsets[reply.index] = waiting[len(taken) :]
+            yield self._columns(waiting[: len(taken)]) | {"text_offset": taken}
 
     def chunk(self, reply: GenerateReply) -> Json:
         text, finish_reason = reply.text, _FINISH_REASONS.get(reply.finish_reason)

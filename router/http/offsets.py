@@ -1,5 +1,6 @@
 """Where each token begins in a completion's text, counted in characters."""
 
+import bisect
 from collections.abc import Iterable
 
 from moesaic.router.tokenizer import Tokenizer
@@ -32,9 +33,13 @@ class TextOffsets:
             self._next += _characters(self._tokenizer.token_bytes(token_id))
 
     def take(self, is_last: bool) -> list[int]:
-        """The offsets that have not been taken yet. The tokens of a stop string begin where the text ends."""
-        offsets, self._offsets = self._offsets, []
-        return [min(offset, self._text_characters) for offset in offsets] if is_last else offsets
+        """The offsets that have not been taken yet. The tokens of a stop string begin where the text ends.
+
+        So an offset beyond the text so far is not certain, and is kept for later.
+        """
+        count = len(self._offsets) if is_last else bisect.bisect_right(self._offsets, self._text_characters)
+        offsets, self._offsets = self._offsets[:count], self._offsets[count:]
+        return [min(offset, self._text_characters) for offset in offsets]
 
     def _bytes_in_echo(self, token_id: int) -> int:
         label = self._tokenizer.token_label(token_id)

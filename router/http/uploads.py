@@ -21,7 +21,9 @@ class Upload:
         """`hold` is told the size of the body so far, before it is kept, and may raise."""
         self._encoding = headers.get("content-encoding", "").lower()
         if self._encoding not in _PLAIN + _COMPRESSED:
-            raise UnsupportedEncodingError(f"Content-Encoding '{self._encoding}' is not supported: use gzip, or none")
+            raise UnsupportedEncodingError(
+                f"Content-Encoding '{self._encoding}' is not supported: use gzip, or leave the header out"
+            )
         _check_size("the body", int(headers.get("content-length", 0)))
         self._expander = zlib.decompressobj(_GZIP_OR_ZLIB) if self._encoding in _COMPRESSED else None
         self._hold = hold

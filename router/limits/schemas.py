@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.chat.conversation import json_object
+from moesaic.router.chat.schemas import resolve
 from moesaic.router.limits.json_shape import json_shape
 
 MAX_NESTING = 64
@@ -62,22 +62,10 @@ def _subschemas(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int]]:
                 inner += value.values()
             elif keyword in _HOLD_ONE_OR_A_LIST:
                 inner += value if isinstance(value, list) else [value]
-            elif keyword == "$ref" and isinstance(value, str) and value.startswith("#/") and value not in followed:
+            elif keyword == "$ref" and isinstance(value, str) and value not in followed:
                 followed.add(value)
-                inner.append(_resolve(root, value))
+                inner.append(resolve(root, value))
         left += ((one, depth + 1) for one in reversed(inner))
-
-
-def _resolve(root: Any, reference: str) -> Any:
-    """None if it points at nothing, which the compiler will report."""
-    target = root
-    for step in unquote(reference).split("/")[1:]:
-        name = step.replace("~1", "/").replace("~0", "~")
-        try:
-            target = target[int(name) if isinstance(target, list) else name]
-        except (LookupError, TypeError, ValueError):
-            return None
-    return target
 
 
 def _optional(schema: dict[str, Any]) -> int:

@@ -140,17 +140,33 @@ def test_a_response_keeps_the_order_of_its_schema_on_one_line():
     assert not accepts(grammar, '{"first": 4}')
 
 
+def test_a_response_cannot_escape_the_plain_letters_of_a_key_or_an_enum():
+    grammar = grammar_for(json_schema={"type": "object", "properties": {"way": {"enum": ['s"é\\']}}})
+    assert accepts(grammar, r'{"way": "s\"\u00E9\\"}')
+    assert not accepts(grammar, r'{"way": "\u0073\"é\\"}')
+    assert not accepts(grammar, r'{"w\u0061y": "s\"é\\"}')
+
+
 @pytest.mark.parametrize(
     "odd",
     [
         {"type": "string", "pattern": r"^(?=.*\d)\w+$"},
         {"type": "string", "pattern": "("},
+        {"type": "string", "pattern": "(?a)(?u)a"},
         {"type": "string", "pattern": "a?" * 2000},
         {"type": "string", "format": "mine", "not": {"const": "x"}},
         {"type": "str", "required": True, "minLength": "1"},
         {"$ref": "https://example.com/elsewhere.json"},
     ],
-    ids=["lookahead", "malformed pattern", "costly pattern", "unknown keywords", "malformed keywords", "reference"],
+    ids=[
+        "lookahead",
+        "malformed pattern",
+        "clashing flags",
+        "costly pattern",
+        "unknown keywords",
+        "malformed keywords",
+        "reference",
+    ],
 )
 def test_only_what_cannot_be_enforced_is_ignored(odd):
     code = {"type": "string", "pattern": "^[A-Z]+$"}
@@ -166,6 +182,37 @@ def test_a_pattern_with_unicode_classes_is_enforced_and_a_lookahead_refuses_a_st
     assert not takes(schema, '{"a": "éa"}')
     with pytest.raises(InvalidRequestError, match="tool 'f' cannot be enforced"):
         tool_grammar({"properties": {"a": {"type": "string", "pattern": "(?=a)"}}}, strict=True)
+
+
+def test_a_response_escapes_no_ascii_letter_of_a_pattern_and_has_no_second_spelling_of_a_key():
+    grammar = grammar_for(json_schema={"type": "object", "properties": {"a": {"type": "string", "pattern": "^A.$"}}})
+    texts = [r'{"a": "A\u003c"}', r'{"a": "\u0041b"}', r'{"\u0061": 5}']
+    assert [accepts(grammar, text) for text in texts] == [True, False, False]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_posix_class_is_enforced(strict):
+    schema = {"properties": {"a": {"type": "string", "pattern": "^[[:alpha:]]+$"}}}
+    assert [takes(schema, {"a": text}, strict) for text in ("abc", "[]")] == [True, False]
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/code", "#code", "https://example.com/tool#/$defs/code"])
+def test_many_properties_may_refer_to_one_long_enum(reference):
+    code = {"$anchor": "code", "enum": [f"c{number}" for number in range(250)]}
+    properties = {f"k{number}": {"$ref": reference} for number in range(40)}
+    schema = {"$id": "https://example.com/tool", "$defs": {"code": code}, "properties": properties}
+    assert [takes(schema, {"k39": text}) for text in ("c249", "c250")] == [True, False]
+
+
+def test_bounds_beside_an_enum_hold():
+    schema = {"properties": {"a": {"enum": ["ab", "c", 1, 9], "maxLength": 1, "minimum": 2}}}
+    assert [takes(schema, {"a": value}) for value in ("ab", "c", 1, 9)] == [False, True, False, True]
+
+
+def test_a_bounded_number_may_have_an_exponent():
+    schema = {"properties": {"a": {"type": "number", "minimum": -90, "maximum": 5000}}}
+    assert all(takes(schema, f'{{"a": {text}}}') for text in ("1e-05", "2e3", "4.99E+3", "5e3", "-9.0e1", "-0.0"))
+    assert not any(takes(schema, f'{{"a": {text}}}') for text in ("5.1e3", "6e3", "1e4", "-9.1e1"))
 
 
 def test_a_schema_may_refer_to_itself():

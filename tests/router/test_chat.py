@@ -113,7 +113,17 @@ def test_granite_may_leave_its_marker_out(chat):
     reply = answer(f"[{FIND}, {PING}]", tools=TOOLS, stop=":")
     assert (*parts(reply), reply.finish_reason) == ("", "", calls, FINISH_REASON_TOOL_CALLS)
     assert parts(answer('\n[ {\n"name":"ping","arguments":{}}\n]', tools=TOOLS)) == ("", "", calls[1:])
-    for text in ('[{"name": "Ann", "arguments": 1}]', '[{"name": "find", "age": 3}]', '[{"name"', f"Say [{PING}]"):
+    assert parts(answer(PING, tools=TOOLS)) == ("", "", calls[1:])
+    assert parts(answer(f"{FIND}, {PING}", tools=TOOLS)) == ("", "", calls)
+    with pytest.raises(MoesaicError, match="could not be enforced"):
+        answer(PING + "}", tools=TOOLS)
+    for text in (
+        '{"name": "Ann"}',
+        '[{"name": "Ann", "arguments": 1}]',
+        '[{"name": "find", "age": 3}]',
+        '[{"name"',
+        f"Say [{PING}]",
+    ):
         assert parts(answer(text, tools=TOOLS)) == ("", text, [])
     with pytest.raises(MoesaicError, match="could not be enforced"):
         answer('[{"name": "find", "arguments": {"q": 5}}]', tools=TOOLS)

@@ -66,6 +66,10 @@ def test_each_result_stands_where_its_call_does(preparing):
     assert text(calling("a", "b", "c"), result("c"), result("a", False), result("b", False)) == in_order
     assert text(calling("a", "b"), result("b")) == "[assistant](b)(a)[tool]B"
     assert text(calling("a"), calling("b"), result("b"), result("a")) == "[assistant](a)[tool]A[assistant](b)[tool]B"
+    aside = {"role": "assistant", "content": "wait"}
+    assert text(calling("a", "b"), aside, result("b"), result("a")) == "[assistant](a)(b)[tool]A[tool]B[assistant]wait"
+    by_name = [result(name, with_id=False) | {"role": "function", "name": name} for name in "cab"]
+    assert text(calling("a", "b", "c"), *by_name) == in_order
     again = [calling("a", "b"), result("b"), result("a"), *HELLO]
     assert text(*again, *again) == "[assistant](a)(b)[tool]A[tool]B[user]hi" * 2
 

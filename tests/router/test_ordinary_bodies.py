@@ -34,9 +34,10 @@ def test_a_field_that_asks_for_nothing_unusual_is_accepted(client, field):
     assert reply.usage.completion_tokens == 2
 
 
-def test_an_unsupported_field_with_a_value_is_still_refused(client):
-    with pytest.raises(openai.BadRequestError, match="'bad_words' is not supported"):
-        client.chat.completions.create(model=MODEL, messages=HELLO, extra_body={"bad_words": ["a"]})
+@pytest.mark.parametrize(("name", "value"), [("bad_words", ["a"]), ("guided_json", {}), ("allowed_token_ids", [])])
+def test_an_unsupported_field_that_asks_for_something_is_refused(client, name, value):
+    with pytest.raises(openai.BadRequestError, match=f"'{name}' is not supported"):
+        client.chat.completions.create(model=MODEL, messages=HELLO, extra_body={name: value})
 
 
 @pytest.mark.parametrize("content", ["a" * 100, "a" * 1_000_000], ids=["just", "far"])
@@ -55,7 +56,7 @@ def test_a_message_has_a_refusal_field(client):
 
 def test_a_special_token_takes_no_room_in_text_offset(cluster, client):
     cluster.script.tokens = [*ids("a"), BOS, *ids("bc")]
-    options = {"model": MODEL, "prompt": "x", "max_tokens": 4, "logprobs": 1}
+    options = {"model": MODEL, "prompt": "x", "max_tokens": 4, "logprobs": 0}
     [choice] = client.completions.create(**options).choices
     assert (choice.text, choice.logprobs.text_offset) == ("abc", [0, 1, 1, 2])
     chunks = client.completions.create(**options, stream=True)
@@ -64,8 +65,12 @@ def test_a_special_token_takes_no_room_in_text_offset(cluster, client):
 
 def test_text_offset_stays_within_a_text_that_a_stop_string_ends(cluster, client):
     cluster.script.tokens = ids("abcde")
-    [choice] = client.completions.create(model=MODEL, prompt="x", logprobs=1, stop="cde").choices
+    [choice] = client.completions.create(model=MODEL, prompt="x", logprobs=0, stop="cde").choices
     assert (choice.text, choice.logprobs.text_offset) == ("ab", [0, 1, 2, 2, 2])
+    chunks = client.completions.create(model=MODEL, prompt="x", logprobs=0, stop="cde", stream=True)
+    scores = [chunk.choices[0].logprobs for chunk in chunks]
+    pairs = [pair for one in scores for pair in zip(one.tokens, one.text_offset, strict=True)]
+    assert pairs == list(zip("abcde", [0, 1, 2, 2, 2], strict=True))
 
 
 def test_offsets_in_an_echo_skip_what_the_tokenizer_added(tmp_path):

@@ -49,6 +49,7 @@ class Script:
             self.prompts.append(list(sequence.tokens))
         progress = Progress(token_id=self.tokens[made] if made < len(self.tokens) else FILLER)
         if sequence.sampling.HasField("logprobs"):
+            progress.logprob.token_id = progress.token_id
             for alternative in range(sequence.sampling.logprobs):
                 progress.logprob.top.add(token_id=alternative, logprob=-1)
         return progress

@@ -137,8 +137,8 @@ def _to_detokenize(tokens: int) -> dict[str, Any]:
 
 
 def _many_prompts(tokens: int) -> dict[str, Any]:
-    whole, rest = divmod(tokens, 1000)
-    return _completion([[_TOKEN] * 1000] * whole + [[_TOKEN] * rest] * bool(rest))
+    whole, rest = divmod(tokens, 2000)
+    return _completion([[_TOKEN] * 2000] * whole + [[_TOKEN] * rest] * bool(rest))
 
 
 def _answers(context_tokens: int) -> Callable[[int], dict[str, Any]]:

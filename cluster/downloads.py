@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from moesaic.protos.errors import CheckpointError
 from moesaic.protos.progress import note_progress
 from moesaic.workers.models.checkpoint import RemoteShard
+from moesaic.workers.models.digests import trust_download
 
 _POLL_S = 0.2
 _START_TIMEOUT_S = 60  # for the process to import the hub's client
@@ -40,6 +41,7 @@ class Downloaded(NamedTuple):
 def download(order: Order, stall_timeout_s: float) -> Downloaded:
     """It may take any time, but fails once no byte has arrived for `stall_timeout_s`."""
     remove_leftovers(order.name)
+    earlier_blobs = _blob_sizes(order.name).keys()
     command = [sys.executable, "-P", "-m", "moesaic.cluster.hub_client"]
     # In a session of its own, so that Ctrl-C reaches only the parent, which cleans up.
     pipe = subprocess.PIPE
@@ -55,6 +57,8 @@ def download(order: Order, stall_timeout_s: float) -> Downloaded:
         raise CheckpointError(
             f"'{order.name}' is not a folder, and downloading it from Hugging Face failed: {result['failure']}"
         )
+    for blob in _blob_sizes(order.name).keys() - earlier_blobs:
+        trust_download(_cache_of(order.name) / "blobs" / blob)
     return Downloaded(Path(result["snapshot"]), {name: RemoteShard(*own) for name, own in result["shards"].items()})
 
 
@@ -89,6 +93,7 @@ def _follow(name: str, output: Iterable[str], stall_timeout_s: float) -> dict[st
 
     threading.Thread(target=read, name="download", daemon=True).start()
     deadline_s = time.monotonic() + _START_TIMEOUT_S
+    limit = f"{_START_TIMEOUT_S} s"
     sizes = _blob_sizes(name)
     trouble = ""
     while time.monotonic() < deadline_s:
@@ -103,8 +108,9 @@ def _follow(name: str, output: Iterable[str], stall_timeout_s: float) -> dict[st
         if grown or "progress" in message:
             sizes |= grown
             deadline_s = time.monotonic() + stall_timeout_s
+            limit = f"{stall_timeout_s:g} s (stall_timeout_s)"
     cause = f"; the last error was that {trouble}" if trouble else ""
-    return {"failure": f"it made no progress for {stall_timeout_s:g} s (stall_timeout_s){cause}"}
+    return {"failure": f"it made no progress for {limit}{cause}"}
 
 
 def _blob_sizes(name: str) -> dict[str, int]:

@@ -4,6 +4,7 @@ It reads one `Order` as a line of JSON, and exits when its input closes. It writ
 `progress` and `trouble` while it works, and then `failure`, or else `snapshot` with `shards`.
 """
 
+import io
 import json
 import os
 import sys
@@ -26,6 +27,7 @@ from huggingface_hub.utils import build_hf_headers, filter_repo_objects, hf_rais
 
 from moesaic.cluster.downloads import Order, remove_leftovers
 from moesaic.protos.errors import CheckpointError
+from moesaic.protos.output import QueuedOutput
 from moesaic.workers.models.checkpoint import MAX_HEADER_BYTES, RemoteShard
 
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -148,6 +150,8 @@ def main() -> None:
     if len(sys.argv) > 1:
         remove_leftovers(sys.argv[1])
         return
+    # The progress bars must not fail or hold up the download, whatever becomes of the terminal.
+    sys.stderr = io.TextIOWrapper(QueuedOutput(2, lambda lines, reason: b""), errors="replace", write_through=True)
     order = Order(**json.loads(sys.stdin.readline()))
     _report(progress="started")
     threading.Thread(target=_exit_with_parent, args=(order,), daemon=True).start()

@@ -24,7 +24,7 @@ def notes_on(model: Model, dtype: str) -> list[str]:
 
 
 def _has_another_head(model: Model) -> bool:
-    """A stored head that is known to be a copy of the embeddings contradicts nothing."""
+    """A stored head that may be a copy of the embeddings contradicts nothing."""
     embedding = model.weights.embedding
     head = model.weights.head
     if head == embedding:
@@ -32,7 +32,7 @@ def _has_another_head(model: Model) -> bool:
     if not isinstance(head, Extent) or head.dtype != embedding.dtype:
         return True
     if not all(table.shard and table.shard.stamp for table in (head, embedding)):  # they were not downloaded
-        return True
+        return False
     for start in range(0, head.shape[0], _ROWS_AT_ONCE):
         stop = min(start + _ROWS_AT_ONCE, head.shape[0])
         if _read(head.rows(start, stop)) != _read(embedding.rows(start, stop)):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -15,6 +16,7 @@ from moesaic.cluster.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.hub import fetch_model
 from moesaic.cluster.layout import lay_out
 from moesaic.cluster.model_notes import notes_on
+from moesaic.cluster.opening import watch_opening
 from moesaic.cluster.ray_runtime import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.sizes import format_size
 from moesaic.cluster.status_text import describe_links, describe_tiers, describe_workers
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from moesaic.cluster.controller import Started
     from moesaic.cluster.tenure import Tenure
 
+_CLEAR_TIMEOUT_S = 3
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
@@ -46,9 +49,10 @@ def serve(
     say(f"Starting {config.model}")
     if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
         warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
-    model = fetch_model(config.model, settle(config.revision, None), config.stall_timeout_s, weights=not ray_address)
-    for note in notes_on(model, config.dtype):
-        warn(note)
+    with watch_opening(config.model, config.stall_timeout_s):
+        model = fetch_model(config.model, settle(config.revision, None), config.stall_timeout_s, not ray_address)
+        for note in notes_on(model, config.dtype):
+            warn(note)
 
     with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
         from moesaic.cluster.ledger import Ledger  # these import Ray, which had to be set up first
@@ -73,7 +77,7 @@ def serve(
         finally:
             tenure.stop(drain=False)
             while not wait([tenure.ended], timeout=0.1).done:
-                _exit_if_ray_has_failed(check_ray, was_told_to_stop=bool(signals))
+                _exit_if_ray_has_failed(tenure, check_ray, was_told_to_stop=bool(signals))
             failure = tenure.ended.result()
             tenure.release()
         if failure:
@@ -87,19 +91,22 @@ def _follow(tenure: "Tenure", event: "Future[Any]", signals: list[int], check_ra
     """Until the event, pass on the signals. A second one cuts a drain short."""
     passed = 0
     while not wait([event], timeout=0.1).done:
-        _exit_if_ray_has_failed(check_ray, was_told_to_stop=bool(signals))
+        _exit_if_ray_has_failed(tenure, check_ray, was_told_to_stop=bool(signals))
         if len(signals) > passed:
             passed = len(signals)
             tenure.stop(drain=passed == 1 and signals[0] != signal.SIGINT and tenure.started.done())
 
 
-def _exit_if_ray_has_failed(check_ray: Check, was_told_to_stop: bool) -> None:
-    """At once, since a further call to Ray may hang, or end this process without a word."""
+def _exit_if_ray_has_failed(tenure: "Tenure", check_ray: Check, was_told_to_stop: bool) -> None:
+    """Soon, since a further call to Ray may hang, or end this process without a word."""
     try:
         check_ray()
     except MoesaicError as error:
         print(f"error: {error}", file=sys.stderr)
         drain_printing()
+        clearing = threading.Thread(target=tenure.clear_away, daemon=True)
+        clearing.start()
+        clearing.join(_CLEAR_TIMEOUT_S)
         os._exit(0 if was_told_to_stop else 1)  # a service manager signals Ray's processes along with this one
 
 

@@ -1,6 +1,7 @@
 """Where the controller runs: on a thread of `serve`, or detached, in an actor that Ray starts again if it dies."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import secrets
@@ -14,6 +15,7 @@ import ray
 from moesaic.cluster.actors import Cast, SupersededError
 from moesaic.cluster.controller import Controller, Started
 from moesaic.cluster.ledger import Ledger, Vault
+from moesaic.cluster.nodes import ask_for_nodes
 from moesaic.cluster.tasks import first_of
 from moesaic.protos.logs import log_warning, queue_printing, start_logging
 
@@ -30,6 +32,9 @@ class Tenure(Protocol):
 
     def release(self) -> None:
         """After it has ended."""
+
+    def clear_away(self) -> None:
+        """End all that would outlive `serve`, without the controller, whose node has lost its raylet."""
 
 
 class ThreadTenure:
@@ -49,6 +54,9 @@ class ThreadTenure:
         self._drain = drain
 
     def release(self) -> None:
+        pass
+
+    def clear_away(self) -> None:
         pass
 
     async def _run(self, ledger: Ledger, home: str | None, namespace: str | None) -> None:
@@ -113,7 +121,7 @@ class _ControllerHost:
 
 class DetachedTenure:
     def __init__(self, ledger: Ledger, home: str | None) -> None:
-        namespace = f"moesaic-{secrets.token_hex(4)}"
+        self._namespace = namespace = f"moesaic-{secrets.token_hex(4)}"
         Vault(namespace).save(ledger)
         options: dict[str, Any] = {
             "name": "controller",
@@ -135,3 +143,15 @@ class DetachedTenure:
 
     def release(self) -> None:
         ray.kill(self._host)
+
+    def clear_away(self) -> None:
+        with contextlib.suppress(Exception):  # Ray's head may be gone too, and then nothing is left
+            vault = Vault(self._namespace)
+            ledger = vault.load()
+            vault.clear()
+            named: Any = ray.util.list_named_actors(all_namespaces=True)
+            for name in [actor["name"] for actor in named if actor["namespace"] == self._namespace]:
+                with contextlib.suppress(ValueError):  # it has just died
+                    ray.kill(ray.get_actor(name, self._namespace))
+            if ledger and ledger.standing_request is not None:
+                ask_for_nodes([], [], ledger.standing_request)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
+from moesaic.protos.admin_pb2 import StopRequest
 from moesaic.protos.control import Order
 from moesaic.protos.errors import InvalidRequestError, UnavailableError
 
@@ -38,6 +39,12 @@ class Orders:
             self._arrived.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._arrived.wait(), timeout_s)
+
+    def confirm_stops(self) -> None:
+        """The controller has begun to drain, and may be gone before it answers."""
+        for number, order in list(self.open.items()):
+            if isinstance(order, StopRequest):
+                self.answer(number, "")
 
     def answer(self, number: int, refusal: str) -> None:
         if self.open.pop(number, None) is not None and not self._answers[number].done():

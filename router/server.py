@@ -65,6 +65,7 @@ class RouterServer:
         self._loop.call_soon_threadsafe(self._orders.answer, number, refusal)
 
     def drain(self, timeout_s: float) -> None:
+        self._loop.call_soon_threadsafe(self._orders.confirm_stops)
         self._call(self._router.drain(timeout_s))
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ RUN pip install --no-cache-dir /src && rm -rf /src
 
 RUN useradd --create-home --uid 1000 moesaic && install -d -o moesaic /models
 USER 1000
-ENV HF_HOME=/models RAY_worker_niceness=0 RAY_USAGE_STATS_ENABLED=0
+ENV HF_HOME=/models XDG_CACHE_HOME=/models/.cache RAY_worker_niceness=0 RAY_USAGE_STATS_ENABLED=0
 # GKE mounts the node's driver here, and leaves it to the image to look there.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 EXPOSE 50051 8000

@@ -46,8 +46,8 @@ def is_list(part: Schema) -> bool:
 
 def listed_values(parts: list[Schema]) -> list[Any]:
     """The values that every `enum` and `const` allows, within the bounds beside them. There must be such a list."""
-    first, *lists = [*values_of(parts, "enum", list), *([part["const"]] for part in parts if "const" in part)]
-    others = [set(map(_comparable, values)) for values in lists]
+    lists = [*values_of(parts, "enum", list), *([part["const"]] for part in parts if "const" in part)]
+    others = [set(map(_comparable, values)) for values in lists[1:]]
     shortest, longest = count_range(parts, "Length")
     low = max(values_of(parts, "minimum", int, float), default=-math.inf)
     high = min(values_of(parts, "maximum", int, float), default=math.inf)
@@ -57,7 +57,7 @@ def listed_values(parts: list[Schema]) -> list[Any]:
             return shortest <= len(value) and (longest is None or len(value) <= longest)
         return type(value) not in (int, float) or low <= value <= high
 
-    return [value for value in first if is_within_bounds(value) and all(_comparable(value) in own for own in others)]
+    return [one for one in lists[0] if is_within_bounds(one) and all(_comparable(one) in own for own in others)]
 
 
 def _comparable(value: Any) -> Any:

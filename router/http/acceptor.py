@@ -16,7 +16,7 @@ from moesaic.router.http.connection_table import ConnectionTable, Phase
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.05
-_MAX_ACCEPTS_PER_TURN = 64
+_MAX_ACCEPTS_PER_TURN = 16
 
 
 class Acceptor:

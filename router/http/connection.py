@@ -17,11 +17,13 @@ from uvicorn.server import ServerState
 
 from moesaic.router.http.connection_table import ConnectionTable, Phase, Reason
 from moesaic.router.http.errors import error_body
+from moesaic.router.http.pacing import Pacer
 
 MAX_HEADER_BYTES = 32 << 10
 MAX_CHUNKS = 8192  # of a chunked body, since each costs as much to parse as kilobytes of data
 
 _PROGRESS_BYTES = 64 << 10  # of a body, which earn its client more time
+_MAX_DEFERRED_BYTES = 8 << 10  # a longer start of a request is parsed at once, so that its body is counted
 _MAX_PIPELINED_BYTES = 1 << 20  # of the requests behind the one that is being answered
 
 _LAST_WORDS = {
@@ -55,9 +57,10 @@ class _Parser(h11.Connection):
 class Connection(H11Protocol):
     """An application finds it at `scope["state"]["connection"]`."""
 
-    def __init__(self, config: uvicorn.Config, server_state: ServerState, table: ConnectionTable) -> None:
+    def __init__(self, config: uvicorn.Config, server_state: ServerState, table: ConnectionTable, pacer: Pacer) -> None:
         super().__init__(config, server_state, {"connection": self})
         self.table = table
+        self._pacer = pacer
         self.opening: asyncio.Task[None] | None = None  # until TLS's handshake is done
         self.conn = _Parser()
         self._application: ASGIApp = self.app
@@ -65,6 +68,19 @@ class Connection(H11Protocol):
         self._body_bytes = 0  # since the client last earned more time
 
     def data_received(self, data: bytes) -> None:
+        if self.conn.their_state is not h11.IDLE or len(data) > _MAX_DEFERRED_BYTES or self._pacer.try_start():
+            self._parse(data)
+        else:
+            self._unset_keepalive_if_required()
+            self.flow.pause_reading()
+            self._pacer.start_later(lambda: self._resume(data))
+
+    def _resume(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         # h11 measures only headers that are incomplete, so it must not get larger ones whole.
         step = MAX_HEADER_BYTES // 8
         while data and self.table.phase(self):

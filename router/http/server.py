@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import resource
 from collections.abc import Callable, Generator
 
@@ -22,6 +23,7 @@ from moesaic.router.http.connection import Connection
 from moesaic.router.http.connection_table import ConnectionTable
 from moesaic.router.http.errors import error_body
 from moesaic.router.http.origins import OriginCheck, Origins
+from moesaic.router.http.pacing import Pacer
 from moesaic.router.http.page import Page
 from moesaic.router.http.routes import OpenAiRoutes
 
@@ -92,7 +94,8 @@ class HttpApi:
     async def start(self) -> None:
         config, state = self._server.config, self._server.server_state
         self._task = asyncio.create_task(self._server.serve(sockets=[]))
-        self._acceptor = Acceptor(self._socket, config.ssl, self._table, lambda: Connection(config, state, self._table))
+        new_connection = functools.partial(Connection, config, state, self._table, Pacer())
+        self._acceptor = Acceptor(self._socket, config.ssl, self._table, new_connection)
 
     async def close(self) -> None:
         self._acceptor.close()

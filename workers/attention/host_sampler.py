@@ -4,9 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.protos.inference_pb2 import Alternative, Sampling, TokenLogprob
+from moesaic.protos.inference_pb2 import Sampling, TokenLogprob
 from moesaic.workers.attention.sampling import GREEDY_BELOW, HOTTEST, Floats, Query, adjustment, allowed_tokens, draw
 from moesaic.workers.attention.sequence import Sequence
+
+_GROUP = 64
 
 
 def sample_on_host(logits: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
@@ -36,14 +38,20 @@ def _choose(logits: Floats, sequence: Sequence) -> int:
 def _score(logits: Floats, token: int, alternatives: int) -> TokenLogprob:
     """The token's log-probability under the model itself, and those of the likeliest tokens."""
     shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    top = np.flatnonzero(logits >= _kth_highest(logits, alternatives)).tolist() if alternatives else []
-    top.sort(key=lambda other: -logits[other])
-    return TokenLogprob(
-        token_id=token,
-        logprob=logprobs[token],
-        top=[Alternative(token_id=other, logprob=logprobs[other]) for other in top[:alternatives]],
-    )
+    log_total = np.log(np.exp(shifted).sum())
+    entry = TokenLogprob(token_id=token, logprob=shifted[token] - log_total)
+    if alternatives:
+        top = _likeliest(logits, alternatives)
+        for other, logprob in zip(top.tolist(), (shifted[top] - log_total).tolist(), strict=True):
+            entry.top.add(token_id=other, logprob=logprob)
+    return entry
+
+
+def _likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
+    """In order, with ties by token id. The maxima of a few hundred groups give a floor that most tokens are under."""
+    maxima = logits[: len(logits) - len(logits) % _GROUP].reshape(_GROUP, -1).max(axis=0)
+    candidates = np.flatnonzero(logits >= _kth_highest(maxima if len(maxima) >= count else logits, count))
+    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
 
 
 def _kth_highest(values: Floats, k: int) -> np.float32:

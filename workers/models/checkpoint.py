@@ -177,7 +177,9 @@ class Checkpoint:
         for name, shard in homes.items():
             if name not in shards[shard]:
                 raise CheckpointError(f"the index puts {name} in {self._folder / shard}, which does not hold it")
-        return {name: shards[shard][name] for name, shard in homes.items()}
+        # As in transformers, a tensor counts even if the index leaves it out.
+        everything = {name: extent for extents in shards.values() for name, extent in extents.items()}
+        return everything | {name: shards[shard][name] for name, shard in homes.items()}
 
     def _read_shard(self, name: str) -> dict[str, Extent]:
         path = self._folder / name

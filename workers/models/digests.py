@@ -27,7 +27,6 @@ _PIECE_BYTES = 1 << 20
 _SLOWEST_BYTES_PER_S = 50e6  # a process that takes longer than this to hash a file may be frozen
 _ATTEMPTS = 3
 _SECOND_NS = 10**9
-_LINKED_WITHIN_NS = 60 * _SECOND_NS
 
 
 class Stamp(NamedTuple):
@@ -61,11 +60,20 @@ def digest_file(path: Path, abandoned: threading.Event | None = None) -> tuple[S
     raise CheckpointError(f"shard {path} keeps changing while it is read")
 
 
+def trust_download(blob: Path) -> None:
+    """For a file that the hub's client has just written, and named by its SHA-256. It need not be hashed.
+
+    The name of any other file proves nothing, since it survives an edit.
+    """
+    if _SHA256.fullmatch(blob.name):
+        with blob.open("rb") as file:
+            _remember(blob, Stamp.of(file.fileno()), blob.name)
+
+
 def _digest(path: Path, file: BinaryIO, stamp: Stamp, abandoned: threading.Event | None) -> str | None:
     """None if the file changed while it was hashed."""
-    key = hashlib.sha256(b"%d:%s" % (stamp.inode, bytes(path.resolve()))).hexdigest()[:32]
-    record = cache_folder() / "digests" / f"{key}.v{VERSION}.digest"
-    if digest := _recall(record, stamp) or _digest_from_hub(path, stamp):
+    record = _record_of(path, stamp)
+    if digest := _recall(record, stamp):
         return digest
     with _taking_turns(record, stamp.size_bytes / _SLOWEST_BYTES_PER_S + 1):
         if digest := _recall(record, stamp):
@@ -79,11 +87,22 @@ def _digest(path: Path, file: BinaryIO, stamp: Stamp, abandoned: threading.Event
             note_progress()
         if Stamp.of(file.fileno()) != stamp:
             return None
-        try:
-            record.write_text(json.dumps({"version": VERSION, "stamp": stamp, "sha256": hasher.hexdigest()}))
-        except OSError as error:
-            logger.warning("%s will be hashed at every start: cannot write %s (%s)", path, record, error.strerror)
+        _remember(path, stamp, hasher.hexdigest())
         return hasher.hexdigest()
+
+
+def _record_of(path: Path, stamp: Stamp) -> Path:
+    key = hashlib.sha256(b"%d:%s" % (stamp.inode, bytes(path.resolve()))).hexdigest()[:32]
+    return cache_folder() / "digests" / f"{key}.v{VERSION}.digest"
+
+
+def _remember(path: Path, stamp: Stamp, digest: str) -> None:
+    record = _record_of(path, stamp)
+    try:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        record.write_text(json.dumps({"version": VERSION, "stamp": stamp, "sha256": digest}))
+    except OSError as error:
+        logger.warning("%s will be hashed at every start: cannot write %s (%s)", path, record, error.strerror)
 
 
 def _recall(record: Path, stamp: Stamp) -> str | None:
@@ -93,17 +112,6 @@ def _recall(record: Path, stamp: Stamp) -> str | None:
         if content["stamp"] == list(stamp) and _SHA256.fullmatch(content["sha256"]):
             return str(content["sha256"])
     return None
-
-
-def _digest_from_hub(path: Path, stamp: Stamp) -> str | None:
-    """The hub's client names a downloaded file by its SHA-256, and then links to it. The name is trusted if the link
-    was made just after the file last changed, since nothing has touched the download in that case.
-    """
-    if not path.is_symlink():
-        return None
-    target = path.readlink()
-    is_untouched = 0 <= path.lstat().st_mtime_ns - stamp.changed_ns < _LINKED_WITHIN_NS
-    return target.name if is_untouched and target.parent.name == "blobs" and _SHA256.fullmatch(target.name) else None
 
 
 def _await_next_tick(stamp: Stamp) -> None:

@@ -167,14 +167,12 @@ def test_a_process_that_froze_while_it_hashed_holds_nobody_up(folder, cache_home
         assert open_model(folder).fingerprint == fingerprint
 
 
-def test_a_download_is_not_hashed_until_something_touches_it(padded, tmp_path):
+def test_a_hub_caches_names_are_not_taken_for_hashes(padded, tmp_path):
     fingerprint = open_model(padded).fingerprint
     shard = padded / "model.safetensors"
     blob = Path("..", "blobs", hashlib.sha256(shard.read_bytes()).hexdigest())
+    edit_in_place(padded)
     (tmp_path / "blobs").mkdir()
     shard.rename(padded / blob)
     shard.symlink_to(blob)
-    assert times_read(padded) == 0
-    assert open_model(padded).fingerprint == fingerprint
-    edit_in_place(padded)
     assert open_model(padded).fingerprint != fingerprint

@@ -50,7 +50,7 @@ class Outcome:
 
 def connection_limit(most_files: int, max_requests: int = 2048) -> int:
     """Of HTTP connections, for a router with that `ulimit -n`."""
-    return min(most_files // 2, max_requests + 8192)
+    return min(most_files // 2, max_requests + 2048)
 
 
 def silent(address: Address, count: int, wait_s: float = 40) -> Outcome:

@@ -6,8 +6,6 @@ import time
 from collections.abc import Collection, Coroutine, Mapping
 from typing import Any, TypeVar
 
-import uvloop
-
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.blocks import kv_usage
 from moesaic.protos.control import Vitals
@@ -17,6 +15,7 @@ from moesaic.protos.settings import RouterSettings
 from moesaic.protos.version import __version__
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.core import Router
+from moesaic.router.event_loop import RouterLoop
 from moesaic.router.grpc_api import GrpcApi
 from moesaic.router.grpc_server import GrpcServer
 from moesaic.router.http.server import HttpApi
@@ -29,7 +28,7 @@ class RouterServer:
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         """Opens both ports. Requests get UNAVAILABLE until `load_tokenizer` is done and a worker is in service."""
         self._heard_s = time.monotonic()
-        self._loop = uvloop.new_event_loop()
+        self._loop = RouterLoop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._call(self._open(settings, grpc_address, http_address))
         self.grpc_address, self.http_address = self._grpc.address, self._http.address

@@ -124,6 +124,7 @@ class Call:
     def _stop_watching(self) -> None:
         if self._watcher:
             self._watcher.cancel()
+        self._watcher = None  # it refers back, and only a collection would free the cycle
 
     async def _start(self, status: int, **headers: str) -> None:
         fields = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]

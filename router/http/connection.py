@@ -107,6 +107,10 @@ class Connection(H11Protocol):
         self.table.remove(self)
         self._unset_keepalive_if_required()  # after a reset, its timer would keep this object
         super().connection_lost(exc)
+        # Without these cycles it is freed at once, and not by a collection that pauses every stream.
+        self.app = self._application
+        self.app_state = {}
+        self.cycle = self.scope = None  # type: ignore[assignment]
 
     def send_400_response(self, msg: str) -> None:
         self.drop(Reason.MALFORMED)
@@ -140,7 +144,7 @@ class Connection(H11Protocol):
         async def send_or_hold_the_end(message: Message) -> None:
             nonlocal ends_early
             if message["type"] == "http.response.start":
-                if self.table.is_crowded or self.conn.they_are_waiting_for_100_continue:
+                if self.cycle and (self.table.is_crowded or self.conn.they_are_waiting_for_100_continue):
                     self.cycle.keep_alive = False
             elif not message.get("more_body") and self.conn.their_state is h11.SEND_BODY:
                 ends_early = True

@@ -27,7 +27,7 @@ from moesaic.router.http.pacing import Pacer
 from moesaic.router.http.page import Page
 from moesaic.router.http.routes import OpenAiRoutes
 
-_SPARE_CONNECTIONS = 8192  # beyond those of a full queue
+_SPARE_CONNECTIONS = 2048  # beyond those of a full queue. Each lengthens the garbage collector's pauses.
 
 
 def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) -> Starlette:

@@ -7,7 +7,7 @@ from moesaic.protos.errors import ContextLengthError, InvalidRequestError
 # /tokenize and /detokenize take twice the context, so that a client can measure a prompt before it shortens it.
 _LEAST_TOKENIZE_LIMIT = 1 << 18
 _LEAST_TOTAL_LIMIT = 1 << 20
-_PIECE_CHARACTERS = 1 << 15
+_PIECE_CHARACTERS = 2048  # short pieces stay in the processor's cache
 _TOKENS_PER_CUT = 16  # more than a cut in the middle of a word can add
 
 

@@ -1,10 +1,12 @@
 """Downloads from a hub that is busy, gated or hung, into a cache that is incomplete. The hub is a stand-in."""
 
+import hashlib
 import json
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -186,3 +188,15 @@ def test_on_a_joined_cluster_only_the_workers_node_downloads_the_weights(hub, tm
         assert len(client.generate("hello", max_tokens=3, ignore_eos=True).token_ids) == 3
     assert not list(hub.cache.rglob("*.safetensors"))
     assert len(list((tmp_path / "node").rglob("*.safetensors"))) == 1
+
+
+@pytest.mark.slow
+def test_a_download_needs_no_hashing_and_no_terminal(hub):
+    program = "from moesaic.cluster.downloads import *; download(Order('org/tiny', None, ['*']), 60)"
+    with open("/dev/full", "w") as full:
+        subprocess.run([sys.executable, "-c", program], env=hub.env, stderr=full, check=True, timeout=90)
+    [record] = Path(hub.env["XDG_CACHE_HOME"]).rglob("*.digest")
+    written_ns = record.stat().st_mtime_ns
+    assert hub.fetch().returncode == 0
+    assert record.stat().st_mtime_ns == written_ns
+    assert hashlib.sha256((hub.folder / "model.safetensors").read_bytes()).hexdigest() in record.read_text()

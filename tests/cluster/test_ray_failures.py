@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from bench.serving import Serving
+from moesaic.router.client import Client
 from tests.support.clusters import wait_for
 from tests.support.detached import detached
 from tests.support.own_ray import OwnRay
@@ -63,6 +64,22 @@ def test_a_detached_cluster_names_the_killed_raylet_of_a_joined_ray(tiny, tmp_pa
         ray.raylet.kill()
         wait_for(lambda: not is_alive(cluster.daemon), 90)
         assert_ends_with(cluster.log.read_text(), "raylet")
+
+
+@pytest.mark.slow
+def test_workers_on_other_nodes_end_when_a_detached_cluster_loses_its_raylet(tiny, tmp_path):
+    settings = [*DETACHED, "attention.workers=2", "attention.kv_cache=64MiB", "cpu_workers_per_node=1"]
+    with (
+        OwnRay(tmp_path) as ray,
+        ray.second_node(),
+        detached(tiny, settings, "--ray-address", ray.address, "--min-nodes=2", env=ray.env) as cluster,
+        Client(cluster.address) as client,
+    ):
+        status = client.status()
+        workers = [psutil.Process(worker.pid) for worker in status.workers]
+        assert len({worker.ppid() for worker in workers}) == 2
+        psutil.Process(status.controller.pid).parent().kill()
+        wait_for(lambda: not any(map(is_alive, [cluster.daemon, *workers])), 60)
 
 
 @pytest.mark.parametrize("options", [[], ["--detach"]], ids=["foreground", "detached"])

@@ -1,6 +1,7 @@
 """A real cluster whose workers read from a simulated disk that is slow, hangs or fails."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -89,3 +90,11 @@ def test_a_move_that_is_slow_but_advances_may_outlast_the_timeout(cluster, clien
     wait_for(lambda: "loading a share of the experts" in [worker.activity for worker in client.status().workers], 60)
     wait_for(lambda: len(ready_workers(client, "expert")) == 2, 100)
     assert losses(client, "expert") == lost
+
+
+def test_serve_gives_up_on_a_checkpoint_that_it_cannot_read(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "hung", ignore=shutil.ignore_patterns("*.safetensors"))
+    os.mkfifo(folder / "model.safetensors")
+    with Serving(str(folder), settings={"stall_timeout_s": 1}) as serving:
+        assert serving.process.wait(90) == 1
+        assert serving.output.endswith(f"error: reading {folder} made no progress for 1 s (stall_timeout_s)\n")

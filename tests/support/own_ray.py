@@ -28,6 +28,17 @@ class OwnRay(contextlib.ExitStack):
         [raylet] = [child for child in psutil.Process(self._head.pid).children() if child.name() == "raylet"]
         return raylet
 
+    @contextlib.contextmanager
+    def second_node(self):
+        program = "import sys; from ray.scripts.scripts import main; main()"
+        options = ["--address", self.address, "--node-ip-address=127.0.0.1", f"--object-store-memory={80 << 20}"]
+        command = [sys.executable, "-P", "-c", program, "start", "--block", *options]
+        with subprocess.Popen(command, env=self.env, stdout=subprocess.DEVNULL) as node:
+            try:
+                yield
+            finally:
+                node.terminate()
+
     def saved_values(self):
         """All that the head's key-value store has in the namespaces of named actors."""
         self._head.stdin.write(b"\n")

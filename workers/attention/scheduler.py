@@ -1,5 +1,6 @@
 """Decides what each step computes: continuous batching, chunked prefill, prefix reuse and preemption."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from moesaic.workers.attention.sequence import Chunk, Sequence
 from moesaic.workers.attention.waiting import WaitingQueue
 from moesaic.workers.attention.windows import Windows
 
+# A scored token of a prompt also goes through the head and a softmax, while the streams in its step wait.
+_SCORED_TOKEN_COST = 3
 # In one step. A cached prompt takes almost none of the step's tokens, but finding its blocks takes time.
 _MAX_ADMITTED_BLOCKS = 1 << 15
 
@@ -95,17 +98,19 @@ class Scheduler:
         """Share out a step's budget of tokens, in order."""
         chunks = []
         budget = self.max_batch_tokens
+        has_streams = any(sequence.output for sequence in self.running)
         for sequence in sequences:
             ready = len(sequence.tokens) - 1 if sequence.awaits_mask else len(sequence.tokens)
             if ready == sequence.computed:
                 continue
-            end = self._windows.extend(sequence, min(ready, sequence.computed + budget))
+            cost = _SCORED_TOKEN_COST if has_streams and sequence.next_logits < len(sequence.tokens) - 1 else 1
+            end = self._windows.extend(sequence, min(ready, sequence.computed + math.ceil(budget / cost)))
             chunk = Chunk(sequence, sequence.computed, end)
             self._publish(chunk)
             chunks.append(chunk)
             self.waiting.charge(sequence, chunk.end - chunk.start)
-            budget -= chunk.end - chunk.start
-            if not budget:
+            budget -= cost * (chunk.end - chunk.start)
+            if budget <= 0:
                 break
         return chunks
 

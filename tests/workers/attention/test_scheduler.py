@@ -149,3 +149,16 @@ def test_windows_share_the_pool_and_never_lose_a_slot_that_is_still_seen(request
             if simulation.open:
                 simulation.step()
     simulation.finish()
+
+
+def test_a_scored_prompt_takes_less_of_a_step_while_a_stream_waits_for_it():
+    simulation = Simulation(budget=61)
+    scored = simulation.add(list(range(300)), prompt_logprobs=1)
+    simulation.step()
+    assert scored.computed == 61
+    simulation = Simulation(budget=61)
+    simulation.add([1], max_tokens=9)
+    simulation.step()
+    scored = simulation.add(list(range(300)), prompt_logprobs=1)
+    simulation.step()
+    assert scored.computed == 20

@@ -1,5 +1,6 @@
 """A tensor that the model would not use is refused by name, unless its family is known to publish it."""
 
+import json
 import shutil
 
 import pytest
@@ -90,3 +91,12 @@ def test_a_shared_expert_of_no_width_is_set_aside(tmp_path):
     save_file(emptied, folder / "model.safetensors")
     edit_json(folder / "config.json", shared_expert_intermediate_size=0)
     assert open_model(folder).weights.stack[0].shared is None
+
+
+def test_a_tensor_that_the_index_leaves_out_is_named_too(copy_of):
+    folder = copy_of("mixtral")
+    index = {"weight_map": dict.fromkeys(load_file(folder / "model.safetensors"), "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    open_model(folder)
+    with pytest.raises(CheckpointError, match=r"q_proj\.bias"):
+        open_model(add_tensors(folder, "model.layers.0.self_attn.q_proj.bias"))

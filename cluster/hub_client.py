@@ -23,7 +23,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, filter_repo_objects, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, filter_repo_objects, hf_raise_for_status, tqdm
 
 from moesaic.cluster.downloads import Order, remove_leftovers
 from moesaic.protos.errors import CheckpointError
@@ -33,6 +33,7 @@ from moesaic.workers.models.checkpoint import MAX_HEADER_BYTES, RemoteShard
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
 _LONGEST_WAIT_S = 30
 _TRIES_WITHOUT_ANSWER = 3  # few, so that a wrong name on a machine with no network is reported soon
+_REPORT_EVERY_S = 0.2
 _PIECE_BYTES = 16 << 10
 _TOKEN_HINT = "set HF_TOKEN, or run `hf auth login`, on every node"
 
@@ -46,10 +47,24 @@ def _report(**fields: Any) -> None:
     sys.stdout.flush()
 
 
+class _ReportingBar(tqdm):
+    """The hub's Xet client may hold bytes in memory for long, so those on disk do not show all progress."""
+
+    _reported_s = 0.0
+
+    def update(self, n: float | None = 1) -> Any:
+        if n and n > 0 and time.monotonic() > self._reported_s + _REPORT_EVERY_S:
+            self._reported_s = time.monotonic()
+            _report(progress="bytes")
+        return super().update(n)
+
+
 def _fetch(order: Order) -> dict[str, Any]:
     info = HfApi().model_info(order.name, revision=order.revision)
     names = [file.rfilename for file in info.siblings or ()]
-    snapshot = Path(snapshot_download(order.name, revision=order.revision, allow_patterns=order.patterns))
+    snapshot = Path(
+        snapshot_download(order.name, revision=order.revision, allow_patterns=order.patterns, tqdm_class=_ReportingBar)
+    )
     wanted = filter_repo_objects(names, allow_patterns=order.patterns)
     if snapshot.name != info.sha or not all((snapshot / name).exists() for name in wanted):
         raise _IncompleteError("it did not send every file")

@@ -118,7 +118,8 @@ def test_a_slow_download_is_no_stall(hub):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_download_that_is_ended_leaves_no_file_and_no_process(hub, number):
     hang_half_way(hub)
-    with subprocess.Popen(hub.command(), env=hub.env) as process:
+    # A shell's background jobs inherit an ignored SIGINT.
+    with subprocess.Popen(["env", "--default-signal=INT", *hub.command()], env=hub.env) as process:
         try:
             wait_for(lambda: hub.weight_bytes_sent, timeout_s=90)
             assert partial_files(hub)

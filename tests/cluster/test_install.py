@@ -12,6 +12,8 @@ import pytest
 from bench.serving import Serving
 from moesaic.router.client import Client
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

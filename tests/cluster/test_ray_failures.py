@@ -70,8 +70,7 @@ def test_a_detached_cluster_names_the_killed_raylet_of_a_joined_ray(tiny, tmp_pa
 def test_workers_on_other_nodes_end_when_a_detached_cluster_loses_its_raylet(tiny, tmp_path):
     settings = [*DETACHED, "attention.workers=2", "attention.kv_cache=64MiB", "cpu_workers_per_node=1"]
     with (
-        OwnRay(tmp_path) as ray,
-        ray.second_node(),
+        OwnRay(tmp_path, nodes=2) as ray,
         detached(tiny, settings, "--ray-address", ray.address, "--min-nodes=2", env=ray.env) as cluster,
         Client(cluster.address) as client,
     ):

@@ -16,6 +16,8 @@ from tests.support.detached import detached
 from tests.support.processes import is_alive, moesaic
 from tests.workers.test_exactness import REQUESTS
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = [
     "router={grpc_port: 0, http_port: 0, replicas: 2}",
     "attention={kv_cache: 64MiB, threads: 1}",

@@ -20,6 +20,8 @@ from tests.support.detached import detached
 from tests.support.own_ray import OwnRay
 from tests.support.tokenizers import byte_level, write_tokenizer
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"max_tokens": 4, "temperature": 0, "ignore_eos": True, "logprobs": 2}
 RAYS_INLINE_BYTES = 100 << 10  # a larger value goes through its object store
 KEYS = [f"sk-tenant-{number}-{'k' * 500}" for number in range(250)]  # together, more than that
@@ -94,7 +96,6 @@ def test_ray_stores_no_key_and_no_secret(cluster):
     assert {ledger.layout.router.secret, *(worker.settings.secret for worker in workers)} == {""}
 
 
-@pytest.mark.slow
 def test_a_new_controller_gives_new_hosts_the_keys_and_the_secret_of_the_old(cluster):
     write_keys(cluster.home / "keys.yaml", ["sk-written-later"])
     try:
@@ -110,7 +111,6 @@ def test_a_new_controller_gives_new_hosts_the_keys_and_the_secret_of_the_old(clu
         stranger.generate("hello", **OPTIONS)
 
 
-@pytest.mark.slow
 def test_with_every_router_lost_too_the_keys_come_from_their_file_and_the_secret_from_a_worker(cluster):
     before = cluster.client.status()
     os.kill(before.controller.pid, signal.SIGKILL)

@@ -16,28 +16,18 @@ from moesaic.cluster.ray_runtime import isolate
 class OwnRay(contextlib.ExitStack):
     """`serve` joins it with `--ray-address`, given its `env`."""
 
-    def __init__(self, home):
+    def __init__(self, home, nodes=1):
         super().__init__()
         self.env = os.environ | isolate(home)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._head = self.enter_context(subprocess.Popen([sys.executable, "-P", __file__], env=self.env, **pipes))
+        command = [sys.executable, "-P", __file__, str(nodes)]
+        self._head = self.enter_context(subprocess.Popen(command, env=self.env, **pipes))
         self.address = pickle.load(self._head.stdout)
 
     @property
     def raylet(self):
         [raylet] = [child for child in psutil.Process(self._head.pid).children() if child.name() == "raylet"]
         return raylet
-
-    @contextlib.contextmanager
-    def second_node(self):
-        program = "import sys; from ray.scripts.scripts import main; main()"
-        options = ["--address", self.address, "--node-ip-address=127.0.0.1", f"--object-store-memory={80 << 20}"]
-        command = [sys.executable, "-P", "-c", program, "start", "--block", *options]
-        with subprocess.Popen(command, env=self.env, stdout=subprocess.DEVNULL) as node:
-            try:
-                yield
-            finally:
-                node.terminate()
 
     def saved_values(self):
         """All that the head's key-value store has in the namespaces of named actors."""
@@ -56,8 +46,9 @@ def _is_object_store(descriptor):
         return descriptor.readlink().name.startswith("plasma")
 
 
-def _run_head():
+def _run_head(nodes):
     import ray
+    from ray.cluster_utils import Cluster
     from ray.experimental import internal_kv as kv
 
     def reply(value):
@@ -65,14 +56,19 @@ def _run_head():
         sys.stdout.flush()
 
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        ray.init("local", include_dashboard=False, log_to_driver=False, object_store_memory=80 << 20, _temp_dir=folder)
+        os.environ["RAY_TMPDIR"] = folder
+        cluster = Cluster()
+        for _ in range(nodes):
+            cluster.add_node(num_cpus=2, include_dashboard=False, object_store_memory=80 << 20)
+        ray.init(cluster.address, log_to_driver=False)
         reply(ray.get_runtime_context().gcs_address)
         for _ in sys.stdin:
             spaces = {actor["namespace"] for actor in ray.util.list_named_actors(all_namespaces=True)}
             keys = [(key, space) for space in spaces for key in kv._internal_kv_list("", namespace=space)]
             reply([kv._internal_kv_get(key, namespace=space) for key, space in keys])
         ray.shutdown()
+        cluster.shutdown()
 
 
 if __name__ == "__main__":
-    _run_head()
+    _run_head(int(sys.argv[1]))

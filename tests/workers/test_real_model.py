@@ -16,7 +16,7 @@ from moesaic.protos.errors import CheckpointError
 from tests.support.checkpoints import reference_logprobs
 from tests.support.clusters import bits, start_cluster
 
-pytestmark = [pytest.mark.real, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.real, pytest.mark.slow, pytest.mark.timeout(1200)]
 
 OPTIONS = {"max_tokens": 10, "ignore_eos": True, "logprobs": 5}
 BLOCK_BYTES = 768 << 10

@@ -12,6 +12,8 @@ from tests.support.checkpoints import reference_logprobs, write_granite
 from tests.support.runners import assemble, scored_tokens
 from tests.support.triton import HALF, triton_kernels
 
+pytestmark = pytest.mark.slow
+
 # The interpreter takes a second for a step, so it gets a shorter and narrower run of the same tests.
 PROMPT_TOKENS, OUTPUT_TOKENS, COMPANY = (600, 20, 31) if ON_GPU else (19, 3, 1)
 PROMPT = random.Random(0).choices(range(271), k=PROMPT_TOKENS)

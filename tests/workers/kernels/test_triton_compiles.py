@@ -11,6 +11,8 @@ import pytest
 from bench.deepseek import PUBLISHED
 from moesaic.workers.kernels.gpu import attention, products, rowwise
 
+pytestmark = pytest.mark.slow
+
 QWEN = {
     "model_type": "qwen3_moe",
     "vocab_size": 151936,

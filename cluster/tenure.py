@@ -149,9 +149,14 @@ class DetachedTenure:
             vault = Vault(self._namespace)
             ledger = vault.load()
             vault.clear()
-            named: Any = ray.util.list_named_actors(all_namespaces=True)
-            for name in [actor["name"] for actor in named if actor["namespace"] == self._namespace]:
-                with contextlib.suppress(ValueError):  # it has just died
-                    ray.kill(ray.get_actor(name, self._namespace))
             if ledger and ledger.standing_request is not None:
                 ask_for_nodes([], [], ledger.standing_request)
+            while names := self._actor_names():  # a kill is only sent some time after the call returns
+                for name in names:
+                    with contextlib.suppress(ValueError):  # it has just died
+                        ray.kill(ray.get_actor(name, self._namespace))
+                time.sleep(0.2)
+
+    def _actor_names(self) -> list[str]:
+        named: Any = ray.util.list_named_actors(all_namespaces=True)
+        return [actor["name"] for actor in named if actor["namespace"] == self._namespace]

@@ -9,6 +9,7 @@ import pickle
 import resource
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,23 @@ class SupersededError(Exception):
     """A later controller has taken over."""
 
 
+def exit_with_raylet() -> None:
+    """Left to Ray, an actor whose raylet has died can live on, with all its memory."""
+    raylet = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == raylet:
+            time.sleep(1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="watch raylet", daemon=True).start()
+
+
 class Host:
     """Each call names its controller's epoch, and one from an older controller is refused."""
 
     def __init__(self, name: str, class_path: str, home: str | None) -> None:
+        exit_with_raylet()
         if home:  # an embedded Ray starts its processes with another one
             os.environ["HOME"] = home
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

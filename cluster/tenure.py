@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import ray
 
-from moesaic.cluster.actors import Cast, SupersededError
+from moesaic.cluster.actors import Cast, SupersededError, exit_with_raylet
 from moesaic.cluster.controller import Controller, Started
 from moesaic.cluster.ledger import Ledger, Vault
 from moesaic.cluster.nodes import ask_for_nodes
@@ -95,6 +95,7 @@ class _ControllerHost:
         """All else comes from the vault. Ray frees a constructor's argument of over 100 KB once it has been used,
         and then cannot start the actor again.
         """
+        exit_with_raylet()
         queue_printing("controller")
         self._tenure = ThreadTenure(Vault(namespace).load(), home, namespace)
         own = ray.get_runtime_context().current_actor
@@ -145,6 +146,7 @@ class DetachedTenure:
         ray.kill(self._host)
 
     def clear_away(self) -> None:
+        """Workers go first, since Ray may end this process at any moment."""
         with contextlib.suppress(Exception):  # Ray's head may be gone too, and then nothing is left
             vault = Vault(self._namespace)
             ledger = vault.load()
@@ -152,7 +154,7 @@ class DetachedTenure:
             if ledger and ledger.standing_request is not None:
                 ask_for_nodes([], [], ledger.standing_request)
             while names := self._actor_names():  # a kill is only sent some time after the call returns
-                for name in names:
+                for name in sorted(names, key=lambda name: name.startswith(("controller", "router"))):
                     with contextlib.suppress(ValueError):  # it has just died
                         ray.kill(ray.get_actor(name, self._namespace))
                 time.sleep(0.2)

@@ -66,6 +66,7 @@ def _run_head(nodes):
             spaces = {actor["namespace"] for actor in ray.util.list_named_actors(all_namespaces=True)}
             keys = [(key, space) for space in spaces for key in kv._internal_kv_list("", namespace=space)]
             reply([kv._internal_kv_get(key, namespace=space) for key, space in keys])
+        sys.stdout = sys.stderr  # Ray may still have lines to print
         ray.shutdown()
         cluster.shutdown()
 

@@ -16,7 +16,7 @@ class RouterLoop(uvloop.Loop):
     If those are long, no worker is heard for seconds. This loop takes the surplus bytes.
     """
 
-    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:
+    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:  # type: ignore[override]
         name = getattr(getattr(callback, "func", callback), "__qualname__", "")
         if isinstance(fd, socket.socket) and name.startswith("PollerCompletionQueue."):
             super().add_reader(fd, _take_all_wake_ups, fd, callback, *args)

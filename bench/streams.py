@@ -72,7 +72,7 @@ class Outages:
         self.is_down = True
 
     def end(self) -> None:
-        """Once its replacement answers."""
+        """Once its replacement is ready."""
         self._ended_s = time.monotonic()
         self.is_down = False
 

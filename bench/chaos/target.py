@@ -76,7 +76,7 @@ class Target(contextlib.ExitStack):
         return bool(frozen)
 
     def kill_router(self, status: RouterStatus) -> bool:
-        """Only while all are up. Its streams are excused until its replacement answers."""
+        """Only while all are up. Its streams are excused until its replacement first reports that it is ready."""
         if any(router.streams.outages.is_down for router in self.routers):
             return False
         [router] = [router for router in self.routers if router.id == status.id]
@@ -91,7 +91,8 @@ class Target(contextlib.ExitStack):
     def _await_replacement(self, router: LoadedRouter, old_pid: int) -> None:
         while not self._is_closing.wait(0.1):
             with contextlib.suppress(MoesaicError):
-                if any(own.id == router.id and own.pid != old_pid for own in router.client.status().routers):
+                status = router.client.status()
+                if status.ready and any(own.id == router.id and own.pid != old_pid for own in status.routers):
                     router.streams.outages.end()
                     return
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from bench import load
+from bench.harness.autoscale_plot import plot
 from bench.paced import TARGET_QPS, TOKENS, paced_serving
-from bench.scaling_plot import plot
 from moesaic.router.client import Client
 
 PHASES = ((20, 8), (200, 15), (20, 25))  # QPS, seconds

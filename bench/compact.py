@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
+from bench.harness.workload import Prompts
 from bench.serving import Serving
-from bench.workload import Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
-from moesaic.workers.exchange.payloads import reply_rows, request_bytes
+from moesaic.workers.exchange.buffers import reply_rows, request_bytes
 from moesaic.workers.exchange.terms import LinkTerms
 
 TEXTS, PEERS, ROWS = 12, 2, 64

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.limits import Limits
+from bench.harness.machine_limits import Limits
+from bench.harness.openai_client import send
+from bench.harness.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
 from bench.load import Run
-from bench.openai_client import send
 from bench.serving import TOPOLOGIES, Serving
-from bench.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 
 # Of the best peer's tokens/s, by concurrency.
 TARGETS = {"colocated": {1: 1.3, 8: 1.35, 32: 1.8}, "default": {1: 1.0, 8: 1.1, 32: 1.5}}

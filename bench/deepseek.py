@@ -12,10 +12,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from bench.limits import Limits
+from bench.harness.machine_limits import Limits
 from bench.serving import TOPOLOGIES, Serving
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
 from moesaic.workers.models.model import describe_model, open_model
 from moesaic.workers.models.spec import LatentAttention

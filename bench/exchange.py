@@ -8,12 +8,12 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from moesaic.cluster.placement import even_loads, place_experts
-from moesaic.protos.network import Address
+from moesaic.cluster.policies.expert_placement import even_loads, place_experts
+from moesaic.protos.process.network import Address
 from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
-from moesaic.workers.kernels.select import load_kernels
+from moesaic.workers.kernel_choice import load_kernels
 
 TERMS, EXPERTS = LinkTerms("scripted", "bfloat16", layers=1, width=1024, top_k=8), 32
 PEERS, ROWS, LINKS, LAYERS = (2, 4, 8, 16), (1, 32), ("shm", "gloo"), 200

@@ -7,9 +7,9 @@ import sys
 import time
 from collections.abc import Callable
 
+from bench.harness.checked_streams import Streams, await_settled, await_true, ready_workers, varied_requests
 from bench.serving import Serving
-from bench.streams import Streams, await_settled, await_true, ready_workers, varied_requests
-from moesaic.cluster.config import DEFAULT_MODEL
+from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.router.client import Client
 
 WITH_COPY_S, WITHOUT_COPY_S, SILENT_S, RESUMED_S = 0.5, 2.0, 3.0, 1.0

@@ -9,12 +9,12 @@ from collections.abc import Callable
 import torch
 from torch import bfloat16, int32
 
-from bench.weights import random_expert
-from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from bench.harness.random_weights import random_expert
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
+from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
-from moesaic.workers.kernels.select import load_kernels
 
 WIDTH, INNER, TOP_K, LAYERS = 1024, 512, 8, 24
 HEADS = Heads(16, 8, 64)

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from bench.tiers import OVERHEAD_BYTES, Result
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
-from moesaic.workers.models.checkpoint import Checkpoint
-from moesaic.workers.models.tensors import read_tensor
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.workers.models.checkpoint.index import Checkpoint
+from moesaic.workers.models.checkpoint.read_tensors import read_tensor
 from moesaic.workers.quantization.writer import ShardWriter
 
 COPIES, BUDGET_BYTES, TOKENS = 5, 1 << 30, 16

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bench.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
-from moesaic.cluster.hub import fetch_model
+from bench.harness.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
+from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import DEFAULT_ADDRESS, AsyncClient, Client, MoesaicError
 
 

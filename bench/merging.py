@@ -5,11 +5,11 @@ import statistics
 import sys
 import time
 
+from bench.harness.workload import Prompts
 from bench.load import Run, send
 from bench.serving import Serving
-from bench.workload import Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
 
 WORKERS, REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = 4, 16, 4, 16, 3

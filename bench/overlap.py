@@ -17,20 +17,28 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from bench.hosts import Host, make_hosts
-from bench.workers import EXPERT_ID, ExpertProcess, attention_settings, new_job, run_steps, sole_holder, worker_settings
-from bench.workload import Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
-from moesaic.protos.settings import MAX_MICRO_BATCHES
+from bench.harness.bare_workers import (
+    EXPERT_ID,
+    ExpertProcess,
+    attention_settings,
+    new_job,
+    run_steps,
+    sole_holder,
+    worker_settings,
+)
+from bench.harness.network_namespaces import Host, make_hosts
+from bench.harness.workload import Prompts
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES
 from moesaic.protos.worker_pb2 import Span
-from moesaic.workers.attention.assembly import assemble_runner
-from moesaic.workers.attention.micro_batches import MicroBatchPolicy
-from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.attention.execution.build_runner import assemble_runner
+from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy
+from moesaic.workers.device import open_model_and_kernels
+from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.startup import open_model_and_kernels
-from moesaic.workers.timeline import Timeline
 
 TOKENS, REPEATS, LEAST_HIDDEN = 512, 3, 0.7
 PAIRS, MOST_LOSS = 10, 0.05

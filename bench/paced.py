@@ -26,7 +26,7 @@ def __getattr__(name: str) -> Any:
     """Only a worker's process asks for this, and imports torch."""
     if name != "PacedWorker":
         raise AttributeError(name)
-    from moesaic.workers.attention.runner import ModelRunner
+    from moesaic.workers.attention.execution.runner import ModelRunner
     from moesaic.workers.attention.worker import AttentionWorker
 
     def run(runner: ModelRunner, chunks: Any, unpaced: Any = ModelRunner.run) -> Any:
@@ -40,7 +40,8 @@ def __getattr__(name: str) -> Any:
 
 
 if __name__ == "__main__":
-    from moesaic.cluster import cli, hosted
+    from moesaic.cluster import cli
+    from moesaic.cluster.runtime import actor_classes as hosted
 
     hosted.WORKERS["attention"] = "bench.paced:PacedWorker"
     cli.main()

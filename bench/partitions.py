@@ -16,10 +16,10 @@ from dataclasses import astuple
 from pathlib import Path
 
 from bench.failover import SILENT_S, Trials, add_arguments
-from bench.hosts import Host, make_hosts
+from bench.harness.checked_streams import await_true, ready_workers
+from bench.harness.network_namespaces import Host, make_hosts
 from bench.serving import Serving
-from bench.streams import await_true, ready_workers
-from moesaic.cluster.ray_runtime import isolate
+from moesaic.cluster.runtime.ray_session import isolate
 from moesaic.router.client import Client
 
 _PORT = 6379

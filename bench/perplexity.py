@@ -11,15 +11,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bench.workers import new_job
-from moesaic.cluster.hub import fetch_model
-from moesaic.protos.blocks import blocks_for
-from moesaic.router.tokenizer import Tokenizer
-from moesaic.workers.attention.assembly import new_cache
-from moesaic.workers.attention.pipeline import Pipeline
-from moesaic.workers.attention.sequence import Chunk, Sequence
-from moesaic.workers.experts.local import LocalExperts
-from moesaic.workers.kernels.select import load_kernels
+from bench.harness.bare_workers import new_job
+from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.protos.contracts.kv_blocks import blocks_for
+from moesaic.router.text.tokenizer import Tokenizer
+from moesaic.workers.attention.execution.build_runner import new_cache
+from moesaic.workers.attention.execution.forward import Pipeline
+from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
+from moesaic.workers.experts.local_experts import LocalExperts
+from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import Model
 

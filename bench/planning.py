@@ -12,11 +12,11 @@ from typing import Any
 
 import psutil
 
+from bench.harness.workload import OUTPUT_TOKENS, Prompts
 from bench.load import send
 from bench.serving import Serving
-from bench.workload import OUTPUT_TOKENS, Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 
 SPEED_WITHIN, MEMORY_WITHIN = 0.25, 0.1
 

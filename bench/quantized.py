@@ -5,11 +5,11 @@ import contextlib
 import statistics
 import sys
 
-from bench.openai_client import send
+from bench.harness.openai_client import send
+from bench.harness.workload import OUTPUT_TOKENS, Prompts
 from bench.serving import TOPOLOGIES, Serving
-from bench.workload import OUTPUT_TOKENS, Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 
 PEER_TARGET = 1.2  # for the last copy
 

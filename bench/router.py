@@ -15,18 +15,19 @@ from typing import Any
 
 import psutil
 
-from bench import load, openai_client
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
-from moesaic.protos.network import Address
-from moesaic.protos.settings import RouterSettings
+from bench import load
+from bench.harness import openai_client
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Progress
 from moesaic.router.client import AsyncClient
 from moesaic.router.server import RouterServer
-from moesaic.workers.attention.blocks import BlockPool
+from moesaic.workers.attention.cache.block_pool import BlockPool
 from moesaic.workers.attention.engine import Engine
-from moesaic.workers.attention.scheduler import Plan, Scheduler
-from moesaic.workers.attention.sequence import Chunk
+from moesaic.workers.attention.scheduling.scheduler import Plan, Scheduler
+from moesaic.workers.attention.scheduling.sequence import Chunk
 from moesaic.workers.attention.service import EngineService
 
 STREAMS, TOKENS, WAVES = 1000, 32, 4

@@ -4,11 +4,11 @@ import sys
 
 import psutil
 
+from bench.harness.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
 from bench.load import send
 from bench.serving import Serving
-from bench.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
 from moesaic.workers.models.model import Model
 

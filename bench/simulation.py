@@ -15,13 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.harness.autoscale_plot import plot
 from bench.paced import BATCH, TARGET_QPS, TOKENS
-from bench.scaling_plot import plot
-from moesaic.cluster.autoscaler import AttentionScaler, Traffic
-from moesaic.cluster.config import AutoscaleConfig
-from moesaic.cluster.resizing import State, resize
+from moesaic.cluster.config.schema import AutoscaleConfig
+from moesaic.cluster.policies.autoscaler import AttentionScaler, Traffic
+from moesaic.cluster.policies.worker_states import State, resize
 from moesaic.protos.admin_pb2 import PoolStatus
-from moesaic.router.dispatch import Dispatcher
+from moesaic.router.dispatch.worker_choice import Dispatcher
 
 LOAD = ((0, 100), (10, 100), (40, 10_000), (45, 10_000), (47, 100), (140, 100))  # seconds, QPS
 SERVED, SERVED_WITHIN_S = 0.9999, 2.0  # to the first token

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from bench.harness.workload import OUTPUT_TOKENS, Prompts
 from bench.load import send
 from bench.serving import TOPOLOGIES, Serving
-from bench.workload import OUTPUT_TOKENS, Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 
 TARGET_RATIOS = {1: 3.0, 32: 2.0}  # of colocated to transformers, by concurrency
 TARGET_START_UP_S = 20

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from bench.disk import read_bytes_per_s
+from bench.harness.disk_rate import read_bytes_per_s
+from bench.harness.workload import OUTPUT_TOKENS, Prompts
 from bench.serving import Serving
-from bench.workload import OUTPUT_TOKENS, Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.router.client import Client
 

@@ -44,10 +44,10 @@ from moesaic.protos.inference_pb2 import (
     Tokens,
 )
 from moesaic.protos.inference_pb2_grpc import InferenceStub
-from moesaic.protos.network import CLIENT_OPTIONS
-from moesaic.router.codes import from_status
-from moesaic.router.replies import join_replies
-from moesaic.router.requests import Prompt, RequestOptions, build_request
+from moesaic.protos.process.network import CLIENT_OPTIONS
+from moesaic.router.messages.build_request import Prompt, RequestOptions, build_request
+from moesaic.router.messages.grpc_status import from_status
+from moesaic.router.messages.join_replies import join_replies
 
 __all__ = [
     "DEFAULT_ADDRESS",

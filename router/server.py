@@ -7,19 +7,19 @@ from collections.abc import Collection, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from moesaic.protos.admin_pb2 import StatusReply
-from moesaic.protos.blocks import kv_usage
-from moesaic.protos.control import Vitals
-from moesaic.protos.files import unchanged_small_files
-from moesaic.protos.network import Address, is_loopback
-from moesaic.protos.settings import RouterSettings
+from moesaic.protos.contracts.checkpoint_files import unchanged_small_files
+from moesaic.protos.contracts.kv_blocks import kv_usage
+from moesaic.protos.contracts.router_report import Vitals
+from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.process.network import Address, is_loopback
 from moesaic.protos.version import __version__
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.router.core import Router
+from moesaic.router.api.grpc.admin_queue import Orders
+from moesaic.router.api.grpc.server import GrpcServer
+from moesaic.router.api.grpc.services import GrpcApi
+from moesaic.router.api.http_server import HttpApi
+from moesaic.router.core.request_path import Router
 from moesaic.router.event_loop import RouterLoop
-from moesaic.router.grpc_api import GrpcApi
-from moesaic.router.grpc_server import GrpcServer
-from moesaic.router.http.server import HttpApi
-from moesaic.router.orders import Orders
 
 Result = TypeVar("Result")
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from bench.abuse.trials import Result, Trial, is_refusal, trials
 from bench.abuse.witnesses import CHILDREN, Bystander, growth_bytes
 from bench.chaos.tiny import write_tiny_granite
+from bench.harness.checked_streams import await_true
 from bench.serving import Serving
-from bench.streams import await_true
-from moesaic.cluster.memory import usable_bytes
-from moesaic.protos.network import Address
+from moesaic.cluster.machine.memory import usable_bytes
+from moesaic.protos.process.network import Address
 from moesaic.router.client import Client
 
 MOST_REFUSAL_S = 1.0

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from bench import connections
-from bench.oversized import Oversized, oversized
-from moesaic.protos.network import Address
+from bench.harness import connection_loads as connections
+from bench.harness.oversized_requests import Oversized, oversized
+from moesaic.protos.process.network import Address
 
 PATIENCE_S = 10  # after which a client leaves
 LEFT = "left"

@@ -15,8 +15,8 @@ from bench.chaos.faults import FAULTS, REPLACE_AFTER_S, inflict
 from bench.chaos.leaks import holdings, leaks
 from bench.chaos.target import Target
 from bench.chaos.tiny import write_tiny_granite
-from bench.streams import Request, await_settled, await_true, varied_requests
-from moesaic.cluster.config import DEFAULT_MODEL
+from bench.harness.checked_streams import Request, await_settled, await_true, varied_requests
+from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.router.client import MoesaicError
 
 _START = {"attention": 2, "experts": 2}

@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
-from bench.oversized import CHAT, MALFORMED, oversized
-from bench.streams import Outages
+from bench.harness.checked_streams import Outages
+from bench.harness.oversized_requests import CHAT, MALFORMED, oversized
 
 _TIMEOUT_S = 200
 _PAUSE_S = 1.0

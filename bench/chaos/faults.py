@@ -9,7 +9,7 @@ from signal import SIGKILL
 import psutil
 
 from bench.chaos.target import Target
-from bench.streams import await_true
+from bench.harness.checked_streams import await_true
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.router.client import MoesaicError
 

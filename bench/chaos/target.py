@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from bench.harness.checked_streams import Request, Streams, await_true
 from bench.serving import Serving
-from bench.streams import Request, Streams, await_true
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.router.client import Client, MoesaicError, StatusReply
 

@@ -5,7 +5,7 @@ So its description, which the controller and Ray pass around, is as large as the
 
 from pathlib import Path
 
-from moesaic.cluster.config import DEFAULT_MODEL
+from moesaic.cluster.config.schema import DEFAULT_MODEL
 
 
 def write_tiny_granite(folder: Path, **changes: int) -> Path:

@@ -12,8 +12,8 @@ import torch
 
 _PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 _KERNEL_TESTS = [f"tests/workers/kernels/test_{name}.py" for name in ("accuracy", "invariance")]
-_MODEL_TESTS = ["tests/workers/test_triton_model.py", "tests/workers/attention/test_graphs.py"]
-_TIER_TESTS = "tests/workers/experts/test_tiers.py"
+_MODEL_TESTS = ["tests/workers/test_triton_model.py", "tests/workers/attention/execution/test_graphs.py"]
+_TIER_TESTS = "tests/workers/experts/store/test_tiers.py"
 
 # Each part's module and arguments, and its most seconds. They add up to less than eight minutes.
 PARTS = {

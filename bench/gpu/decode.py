@@ -16,13 +16,13 @@ from torch import Tensor, bfloat16
 
 from bench.gpu.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, seconds
 from bench.gpu.shapes import SHAPES, config_of, random_model, write_checkpoint
-from bench.workers import attention_settings, new_job, run_steps
-from moesaic.protos.blocks import BLOCK_TOKENS
-from moesaic.workers.attention.assembly import assemble_runner, new_cache
-from moesaic.workers.attention.device_sampler import sample_on_device
-from moesaic.workers.attention.pipeline import Pipeline
-from moesaic.workers.attention.runner import ModelRunner
-from moesaic.workers.experts.local import LocalExperts
+from bench.harness.bare_workers import attention_settings, new_job, run_steps
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+from moesaic.workers.attention.execution.build_runner import assemble_runner, new_cache
+from moesaic.workers.attention.execution.forward import Pipeline
+from moesaic.workers.attention.execution.runner import ModelRunner
+from moesaic.workers.attention.sampling.gpu import sample_on_device
+from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import Model, open_model
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from moesaic.workers.kernel_choice import load_gpu_kernels, load_kernels
 from moesaic.workers.kernels.interface import Kernels
-from moesaic.workers.kernels.select import load_gpu_kernels, load_kernels
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")

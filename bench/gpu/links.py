@@ -8,10 +8,10 @@ import torch
 
 from bench.gpu.device import DEVICE, ON_GPU, seconds
 from bench.gpu.shapes import config_of, write_checkpoint
-from bench.workers import EXPERT_ID, ExpertProcess, sole_holder, worker_settings
-from moesaic.workers.exchange.remote import RemoteExperts
+from bench.harness.bare_workers import EXPERT_ID, ExpertProcess, sole_holder, worker_settings
+from moesaic.workers.device import open_model_and_kernels
+from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.startup import open_model_and_kernels
 
 ROWS = (1, 32, 1024)
 

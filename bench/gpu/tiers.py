@@ -10,9 +10,9 @@ from torch import bfloat16, int32, uint8
 
 from bench.gpu.device import DEVICE, ON_GPU, device_kernels, seconds
 from bench.gpu.shapes import SHAPES, config_of, write_checkpoint
-from bench.weights import random_expert
-from moesaic.workers.experts.store import open_store
-from moesaic.workers.experts.tiers import Budget
+from bench.harness.random_weights import random_expert
+from moesaic.workers.experts.store.interface import open_store
+from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable
 from moesaic.workers.kernels.memory import CPU

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from moesaic.cluster.cli.asking import batch, chat, generate
-from moesaic.cluster.cli.operating import autoscale, scale, status, stop, trace
+from moesaic.cluster.cli.admin import autoscale, scale, status, stop, trace
+from moesaic.cluster.cli.inference import batch, chat, generate
 from moesaic.cluster.cli.standalone import convert, plan, serve
-from moesaic.cluster.terminal import say
+from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.version import __version__
 

@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 import typer
 
 from moesaic.cluster.cli.options import ConfigFile, Settings
-from moesaic.cluster.terminal import invocation, say
-from moesaic.cluster.text_files import write_text
+from moesaic.cluster.user_io.terminal import invocation, say
+from moesaic.cluster.user_io.text_files import write_text
 from moesaic.protos.errors import ConfigError
 
 
@@ -28,9 +28,9 @@ def serve(
     detach: Annotated[bool, typer.Option("--detach", help="Return once it serves, and leave it running.")] = False,
 ) -> None:
     """Start a cluster, and serve a model until stopped."""
-    from moesaic.cluster import serve as cluster
-    from moesaic.cluster.config_loader import load_config
-    from moesaic.cluster.detach import is_detached, run_detached, signal_ready
+    from moesaic.cluster.cli import serving as cluster
+    from moesaic.cluster.cli.detach import is_detached, run_detached, signal_ready
+    from moesaic.cluster.config.loader import load_config
 
     loaded = load_config(config, [*(settings or ()), *([f"model={model}"] if model else ())])
     if min_nodes > 1 and not ray_address:
@@ -59,14 +59,14 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Estimate memory, speed and cost without the weights, and choose the pools' sizes."""
-    from moesaic.cluster.config import settle
-    from moesaic.cluster.config_loader import load_config
-    from moesaic.cluster.hub import fetch_config
+    from moesaic.cluster.config.loader import load_config
+    from moesaic.cluster.config.schema import settle
+    from moesaic.cluster.download.model_folder import fetch_config
     from moesaic.cluster.planning import report, search
-    from moesaic.cluster.planning.hardware import load_hardware
-    from moesaic.cluster.planning.setup import Workload
-    from moesaic.cluster.planning.shape import Shape
-    from moesaic.cluster.planning.writing import as_config
+    from moesaic.cluster.planning.config_writer import as_config
+    from moesaic.cluster.planning.hardware_file import load_hardware
+    from moesaic.cluster.planning.model_sizes import Shape
+    from moesaic.cluster.planning.scenario import Workload
 
     if output and output.exists():
         raise ConfigError(f"{output} exists, and plan overwrites nothing")
@@ -101,7 +101,7 @@ def convert(
 ) -> None:
     """Copy a checkpoint with its experts quantized."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from moesaic.cluster.convert import Options, convert
+    from moesaic.cluster.convert.quantize_checkpoint import Options, convert
 
     options = Options(int(quantization[-1]), group_size, skip_layers, calibration, calibration_tokens, revision)
     convert(model, target, options)

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from moesaic.cluster.planning.fitting import HEAD_BYTES, WorkerMemory
+from moesaic.cluster.planning.memory import HEAD_BYTES, WorkerMemory
 from moesaic.cluster.planning.search import Plan
-from moesaic.cluster.sizes import format_size
+from moesaic.cluster.user_io.byte_sizes import format_size
 
 _ROUTER_TOKENS_PER_S = 12_000
 _GROUP = 8  # workers of each pool, up to which a link for each pair is cheap

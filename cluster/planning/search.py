@@ -4,16 +4,16 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from moesaic.cluster.config import Config
-from moesaic.cluster.layout import context_of
-from moesaic.cluster.planning.fitting import Fit, fit
-from moesaic.cluster.planning.machines import Hardware
-from moesaic.cluster.planning.setup import Setup, Workload
-from moesaic.cluster.planning.shape import Shape
+from moesaic.cluster.config.schema import Config
+from moesaic.cluster.layout.initial import context_of
+from moesaic.cluster.layout.pool_sizes import size_pools
+from moesaic.cluster.planning.hardware import Hardware
+from moesaic.cluster.planning.memory import Fit, fit
+from moesaic.cluster.planning.model_sizes import Shape
+from moesaic.cluster.planning.scenario import Setup, Workload
 from moesaic.cluster.planning.speed import Speed, Timing
-from moesaic.cluster.pools import size_pools
+from moesaic.protos.contracts.settings import MAX_WORKERS
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.settings import MAX_WORKERS
 
 _SHORT_STEP = 1024  # tokens; its smaller link buffers can let the experts fit HBM
 

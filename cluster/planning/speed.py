@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moesaic.cluster.config import settle
-from moesaic.cluster.planning.setup import Setup
-from moesaic.cluster.pools import Pool
-from moesaic.protos.settings import MAX_MICRO_BATCHES
+from moesaic.cluster.config.schema import settle
+from moesaic.cluster.layout.pool_sizes import Pool
+from moesaic.cluster.planning.scenario import Setup
+from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES
 
 _MICRO_BATCHES = range(1, MAX_MICRO_BATCHES + 1)
 _STEP_S, _TOKEN_S = 300e-6, 20e-6  # in Python: to plan, sample and report

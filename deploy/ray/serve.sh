@@ -28,7 +28,7 @@ done
 given=$(
     python3 -P - "$config" 2>/dev/null <<'END' || true
 import pathlib, sys
-from moesaic.cluster.config_loader import load_config
+from moesaic.cluster.config.loader import load_config
 print(*load_config(pathlib.Path(sys.argv[1])).router.model_fields_set)
 END
 )

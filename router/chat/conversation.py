@@ -7,8 +7,8 @@ from typing import Any
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Tool, ToolCall
 from moesaic.router.chat.formats import MARKERS, ChatFormat
-from moesaic.router.chat.results import in_call_order
-from moesaic.router.chat.special_tokens import Hide
+from moesaic.router.chat.tool_results import in_call_order
+from moesaic.router.text.special_tokens import Hide
 
 NO_ARGUMENTS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 _INSTRUCTING = ("system", "developer")

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat.formats import END_THINK, THINK, ChatFormat, unmarked_call
-from moesaic.router.stops import start_of_partial
+from moesaic.router.text.stop_strings import start_of_partial
 
 # The grammar allows a call no other form.
 _CALL_HEADER = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')

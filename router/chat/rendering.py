@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from moesaic.protos.defaults import ChatSettings
+from moesaic.protos.contracts.request_defaults import ChatSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.chat.conversation import template_inputs
-from moesaic.router.chat.dates import requested_date, shows_date
-from moesaic.router.tokenizer import Tokenizer
+from moesaic.router.text.template_date import requested_date, shows_date
+from moesaic.router.text.tokenizer import Tokenizer
 
 _PROBE = "probe-{}-of-a-message"
 

@@ -15,7 +15,11 @@ import psutil
 from moesaic.router.sandbox.processes import LENGTH, Outcome, Task
 
 # What the root imports for all templates.
-_MODULES = ["moesaic.router.preparer", "moesaic.router.http.bodies", "transformers.tokenization_utils_tokenizers"]
+_MODULES = [
+    "moesaic.router.core.preparer",
+    "moesaic.router.api.openai.bodies",
+    "transformers.tokenization_utils_tokenizers",
+]
 _ENVIRONMENT = {  # a process with threads cannot be forked safely
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",

@@ -3,8 +3,8 @@
 import pytest
 
 from bench.chaos.bad_requests import BadRequest, BadRequests
-from bench.streams import Outages, Streams
-from moesaic.protos.settings import RouterSettings
+from bench.harness.checked_streams import Outages, Streams
+from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.router.client import Client
 from tests.support.clusters import Cluster, wait_for
 from tests.support.scripted import MODEL, SECRET, VOCAB_SIZE, ScriptedCluster

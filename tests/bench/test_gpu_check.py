@@ -14,10 +14,10 @@ from transformers import GraniteMoeForCausalLM
 from bench.gpu import decode, device, experts, links, tiers
 from bench.gpu.__main__ import PARTS, run
 from bench.gpu.device import ON_GPU, device_kernels
-from moesaic.protos.blocks import BLOCK_TOKENS
-from moesaic.workers.attention.runner import ModelRunner
-from moesaic.workers.exchange.remote import RemoteExperts
-from moesaic.workers.experts.tiered import TieredExperts
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+from moesaic.workers.attention.execution.runner import ModelRunner
+from moesaic.workers.exchange.remote_experts import RemoteExperts
+from moesaic.workers.experts.store.tiered import TieredExperts
 from moesaic.workers.kernels.cpu import CpuKernels
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import Heads

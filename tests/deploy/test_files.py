@@ -8,12 +8,12 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from moesaic.cluster.config import Config
-from moesaic.cluster.config_loader import load_config
-from moesaic.cluster.housing import Node
-from moesaic.cluster.layout import lay_out
+from moesaic.cluster.config.loader import load_config
+from moesaic.cluster.config.schema import Config
+from moesaic.cluster.layout.initial import lay_out
+from moesaic.cluster.layout.node_assignment import Node
 from moesaic.workers.models.model import open_model
-from tests.cluster.test_plan import plan
+from tests.cluster.planning.test_plan import plan
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

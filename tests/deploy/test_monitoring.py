@@ -16,8 +16,8 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
+from bench.harness.checked_streams import Streams
 from bench.serving import Serving
-from bench.streams import Streams
 from moesaic.router.client import Client
 from tests.support.browser import needs_chromium, open_page
 from tests.support.clusters import LOOPBACK, http_get, wait_for

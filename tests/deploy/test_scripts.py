@@ -14,9 +14,8 @@ import pytest
 import typer
 import yaml
 
-from moesaic.cluster import serve
-from moesaic.cluster.cli import app
-from moesaic.cluster.config_loader import load_config
+from moesaic.cluster.cli import app, serve
+from moesaic.cluster.config.loader import load_config
 
 ROOT = Path(__file__).parents[2]
 CLOUDS = ["aws", "gcp"]

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from bench.hosts import make_hosts
+from bench.harness.network_namespaces import make_hosts
 from tests.support.clusters import wait_for
 
 SHARED = Path("/srv/shared")  # as every machine sees it

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench.streams import Streams, await_true, ready_workers
-from moesaic.cluster.config import DEFAULT_MODEL
+from bench.harness.checked_streams import Streams, await_true, ready_workers
+from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.router.client import Client, PermissionDeniedError
 from tests.hosts.machines import SHARED, make_machines
 from tests.support.clusters import bits, start_cluster, wait_for

@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.router.client import AsyncClient, Client, InvalidRequestError, UnavailableError
-from moesaic.router.requests import RequestOptions, SamplingOptions
+from moesaic.router.messages.build_request import RequestOptions, SamplingOptions
 from tests.support.clusters import LOOPBACK
 from tests.support.scripted import FILLER
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from moesaic.protos.network import Address
-from moesaic.protos.settings import RouterSettings
+from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.process.network import Address
 from moesaic.router.server import RouterServer
 
 LOOPBACKS = ["127.0.0.1", "::1"]

@@ -10,7 +10,7 @@ from ray.core.generated import autoscaler_pb2
 from ray.core.generated.instance_manager_pb2 import Instance, NodeKind
 from ray.experimental import internal_kv
 
-from moesaic.cluster.housing import Node
+from moesaic.cluster.layout.node_assignment import Node
 
 
 class Cloud:

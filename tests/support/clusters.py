@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.streams import bits as bits
-from moesaic.cluster.config_loader import load_config
-from moesaic.cluster.housing import Node
-from moesaic.cluster.layout import lay_out
-from moesaic.protos.network import Address
+from bench.harness.checked_streams import bits as bits
+from moesaic.cluster.config.loader import load_config
+from moesaic.cluster.layout.initial import lay_out
+from moesaic.cluster.layout.node_assignment import Node
+from moesaic.protos.process.network import Address
 from moesaic.router.client import Client
 from moesaic.router.server import RouterServer
 from moesaic.workers.attention.worker import AttentionWorker

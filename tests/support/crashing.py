@@ -5,9 +5,9 @@ import signal
 import sys
 
 from moesaic.protos.worker_pb2 import Progress
-from moesaic.workers.attention.blocks import BlockPool
+from moesaic.workers.attention.cache.block_pool import BlockPool
 from moesaic.workers.attention.engine import Engine
-from moesaic.workers.attention.scheduler import Scheduler
+from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
 
 

@@ -100,7 +100,8 @@ class Hub(http.server.ThreadingHTTPServer):
         connection.write(body)
 
     def command(self, name="org/tiny", call="fetch_model({!r}).folder"):
-        return [sys.executable, "-c", f"from moesaic.cluster.hub import *; print({call.format(name)})"]
+        program = f"from moesaic.cluster.download.model_folder import *; print({call.format(name)})"
+        return [sys.executable, "-c", program]
 
     def fetch(self, *arguments, **options):
         """Run `command` in a process of its own, since the hub's client reads its environment at import."""

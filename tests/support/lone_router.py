@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from moesaic.protos.network import Address
+from moesaic.protos.process.network import Address
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from moesaic.cluster.ray_runtime import isolate
+from moesaic.cluster.runtime.ray_session import isolate
 
 
 class OwnRay(contextlib.ExitStack):

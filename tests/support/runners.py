@@ -2,13 +2,13 @@
 
 import torch
 
-from bench.workers import new_job, run_steps
-from moesaic.workers.attention.assembly import new_cache
-from moesaic.workers.attention.device_sampler import sample_on_device
-from moesaic.workers.attention.pipeline import Pipeline
-from moesaic.workers.attention.runner import ModelRunner
-from moesaic.workers.experts.local import LocalExperts
-from moesaic.workers.kernels.select import load_kernels
+from bench.harness.bare_workers import new_job, run_steps
+from moesaic.workers.attention.execution.build_runner import new_cache
+from moesaic.workers.attention.execution.forward import Pipeline
+from moesaic.workers.attention.execution.runner import ModelRunner
+from moesaic.workers.attention.sampling.gpu import sample_on_device
+from moesaic.workers.experts.local_experts import LocalExperts
+from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import open_model
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from bench.gpu.device import DEVICE, ON_GPU
+from moesaic.workers.kernel_choice import load_gpu_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.interface import Quantized
-from moesaic.workers.kernels.select import load_gpu_kernels
 
 HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter miscomputes bfloat16
 

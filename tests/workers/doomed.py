@@ -7,10 +7,10 @@ import sys
 import threading
 from types import SimpleNamespace
 
-from moesaic.workers.exchange import nccl
-from moesaic.workers.exchange.gloo import GlooTransport
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.exchange.wire import Kind, Wire
+from moesaic.workers.exchange.transports import nccl
+from moesaic.workers.exchange.transports.gloo import GlooTransport
+from moesaic.workers.exchange.transports.wire import Kind, Wire
 
 LINKS = {"shm": "shm", "gloo": "gloo", "staged": "gloo", "simulated nccl": "nccl"}
 _DIES_AT = 20  # calls
@@ -32,7 +32,7 @@ def simulate(kind, set_attribute):
 def main(folder, kind):
     from pathlib import Path
 
-    from bench.workers import sole_holder, worker_settings
+    from bench.harness.bare_workers import sole_holder, worker_settings
     from moesaic.workers.experts.worker import ExpertWorker
 
     simulate(kind, setattr)

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from bench.streams import Streams
-from moesaic.cluster.placement import even_loads, place_experts
-from moesaic.protos.network import Address
-from moesaic.router.replies import join_replies
-from moesaic.workers.attention.runner import ModelRunner
+from bench.harness.checked_streams import Streams
+from moesaic.cluster.policies.expert_placement import even_loads, place_experts
+from moesaic.protos.process.network import Address
+from moesaic.router.messages.join_replies import join_replies
+from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.experts.worker import ExpertWorker
 from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
 from tests.workers.doomed import LINKS, simulate

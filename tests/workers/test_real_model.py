@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 import torch
 
-from bench.workload import Prompts
-from moesaic.cluster.config import DEFAULT_MODEL
-from moesaic.cluster.hub import fetch_model
+from bench.harness.workload import Prompts
+from moesaic.cluster.config.schema import DEFAULT_MODEL
+from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.errors import CheckpointError
 from tests.support.checkpoints import reference_logprobs
 from tests.support.clusters import bits, start_cluster

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench.gpu.device import ON_GPU
-from bench.workers import new_job
+from bench.harness.bare_workers import new_job
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import reference_logprobs, write_granite
 from tests.support.runners import assemble, scored_tokens

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.gpu.device import DEVICE, ON_GPU
-from bench.workers import (
+from bench.harness.bare_workers import (
     EXPERT_ID,
     SECRET,
     ExpertProcess,
@@ -18,7 +18,7 @@ from bench.workers import (
     sole_holder,
     worker_settings,
 )
-from moesaic.protos.network import CHANNEL_OPTIONS, SECRET_KEY
+from moesaic.protos.process.network import CHANNEL_OPTIONS, SECRET_KEY
 from moesaic.protos.worker_pb2 import Command
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.workers.attention.worker import AttentionWorker

@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, StrandedError, UnavailableError
-from moesaic.protos.logs import log_event
+from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
-from moesaic.workers.attention.constraints import Grammars, unenforceable
-from moesaic.workers.attention.masks import Masks, allows
-from moesaic.workers.attention.scheduler import Scheduler
-from moesaic.workers.attention.sequence import Chunk, Sequence
+from moesaic.workers.attention.grammars.compiler import Grammars, unenforceable
+from moesaic.workers.attention.grammars.masks import Masks, allows
+from moesaic.workers.attention.scheduling.scheduler import Scheduler
+from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
+from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
 from moesaic.workers.attention.session import Session
-from moesaic.workers.attention.shared_prompt import SharedPrompt
-from moesaic.workers.timeline import Timeline
+from moesaic.workers.exchange.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ import socket
 from collections.abc import Mapping
 
 from moesaic.protos.errors import StrandedError
-from moesaic.protos.network import Address
+from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Progress
 from moesaic.workers.attention.engine import ExpertsDiedError, Runner
-from moesaic.workers.attention.sequence import Chunk
-from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.attention.scheduling.sequence import Chunk
+from moesaic.workers.exchange.remote_experts import RemoteExperts
 
 _PROBE_TIMEOUT_S = 0.1
 

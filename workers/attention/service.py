@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from moesaic.protos.network import SECRET_KEY, SERVER_OPTIONS, Address
-from moesaic.protos.settings import heartbeat_interval_s
+from moesaic.protos.contracts.settings import heartbeat_interval_s
+from moesaic.protos.process.network import SECRET_KEY, SERVER_OPTIONS, Address
 from moesaic.protos.worker_pb2 import Command, Empty, Report
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerServicer, add_AttentionWorkerServicer_to_server
 from moesaic.workers.attention.engine import Engine

@@ -3,10 +3,10 @@
 import queue
 import threading
 
-from moesaic.protos.settings import MAX_UNREAD_STEPS
+from moesaic.protos.contracts.settings import MAX_UNREAD_STEPS
 from moesaic.protos.worker_pb2 import AtWork, Load, Report
-from moesaic.workers.attention.constraints import Grammars
-from moesaic.workers.attention.sequence import Sequence
+from moesaic.workers.attention.grammars.compiler import Grammars
+from moesaic.workers.attention.scheduling.sequence import Sequence
 
 _RECEIPT_TIMEOUT_S = 1.0
 

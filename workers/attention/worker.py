@@ -3,26 +3,26 @@
 from collections.abc import Mapping
 
 from moesaic.protos.admin_pb2 import WorkerStatus
+from moesaic.protos.contracts.grammar_vocabulary import build_early
+from moesaic.protos.contracts.placement import Placement
+from moesaic.protos.contracts.settings import STUCK_AFTER_S, AttentionSettings, WorkerInfo, WorkerSettings
 from moesaic.protos.errors import UnavailableError
-from moesaic.protos.grammars import build_early
-from moesaic.protos.network import Address
-from moesaic.protos.placement import Placement
-from moesaic.protos.settings import STUCK_AFTER_S, AttentionSettings, WorkerInfo, WorkerSettings
+from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.workers.attention.assembly import assemble_runner
-from moesaic.workers.attention.blocks import BlockPool
+from moesaic.workers.attention.cache.block_pool import BlockPool
 from moesaic.workers.attention.engine import Engine
+from moesaic.workers.attention.execution.build_runner import assemble_runner
+from moesaic.workers.attention.execution.step_retry import FailoverRunner
 from moesaic.workers.attention.expert_deaths import ExpertDeathDetector
-from moesaic.workers.attention.failover import FailoverRunner
-from moesaic.workers.attention.scheduler import Scheduler
+from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
-from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.device import measure_device, naming_full_gpu, open_model_and_kernels
+from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.experts.local import LocalExperts
-from moesaic.workers.experts.store import budgets_on
+from moesaic.workers.exchange.timeline import Timeline
+from moesaic.workers.experts.local_experts import LocalExperts
+from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_and_kernels
-from moesaic.workers.timeline import Timeline
 
 
 class AttentionWorker:

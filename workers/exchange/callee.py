@@ -12,17 +12,17 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, heartbeat_interval_s
 from moesaic.protos.errors import CheckpointError
-from moesaic.protos.network import Address, listen
-from moesaic.protos.settings import MAX_MICRO_BATCHES, heartbeat_interval_s
+from moesaic.protos.process.network import Address, listen
 from moesaic.workers.exchange import compact
+from moesaic.workers.exchange.buffers import BufferPool, reply_rows, reply_view, request_views
 from moesaic.workers.exchange.confirmer import Confirmer
 from moesaic.workers.exchange.handshake import accept
-from moesaic.workers.exchange.payloads import BufferPool, reply_rows, reply_view, request_views
-from moesaic.workers.exchange.shm import receive_segment
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.exchange.transport import Transfer, Transport
-from moesaic.workers.exchange.wire import CallError, Header, Kind, LinkError, Wire
+from moesaic.workers.exchange.transports.interface import Transfer, Transport
+from moesaic.workers.exchange.transports.shm import receive_segment
+from moesaic.workers.exchange.transports.wire import CallError, Header, Kind, LinkError, Wire
 
 logger = logging.getLogger(__name__)
 

@@ -7,14 +7,14 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+from moesaic.protos.contracts.settings import heartbeat_interval_s
 from moesaic.protos.errors import UnavailableError
-from moesaic.protos.network import Address
-from moesaic.protos.settings import heartbeat_interval_s
+from moesaic.protos.process.network import Address
+from moesaic.workers.exchange.buffers import BufferPool, RequestBuffer, Slot
 from moesaic.workers.exchange.handshake import offer
-from moesaic.workers.exchange.payloads import BufferPool, RequestBuffer, Slot
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.exchange.transport import Transport
-from moesaic.workers.exchange.wire import CallError, Header, Kind, LinkError, Wire
+from moesaic.workers.exchange.transports.interface import Transport
+from moesaic.workers.exchange.transports.wire import CallError, Header, Kind, LinkError, Wire
 
 
 class LinkLostError(UnavailableError):

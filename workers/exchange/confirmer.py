@@ -4,8 +4,8 @@ import logging
 import queue
 import threading
 
-from moesaic.workers.exchange.transport import Transfer
-from moesaic.workers.exchange.wire import Header, Kind, Wire
+from moesaic.workers.exchange.transports.interface import Transfer
+from moesaic.workers.exchange.transports.wire import Header, Kind, Wire
 
 logger = logging.getLogger(__name__)
 

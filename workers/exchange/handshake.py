@@ -2,13 +2,13 @@
 
 from dataclasses import asdict
 
-from moesaic.workers.exchange.gloo import GlooTransport
-from moesaic.workers.exchange.nccl import NcclTransport
-from moesaic.workers.exchange.shm import host_identity, join_unix_socket, offer_unix_socket
-from moesaic.workers.exchange.staged import StagedTransport
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.exchange.transport import CALLEE, CALLER, Transport
-from moesaic.workers.exchange.wire import LinkError, Wire
+from moesaic.workers.exchange.transports.gloo import GlooTransport
+from moesaic.workers.exchange.transports.interface import CALLEE, CALLER, Transport
+from moesaic.workers.exchange.transports.nccl import NcclTransport
+from moesaic.workers.exchange.transports.shm import host_identity, join_unix_socket, offer_unix_socket
+from moesaic.workers.exchange.transports.staged import StagedTransport
+from moesaic.workers.exchange.transports.wire import LinkError, Wire
 
 
 def offer(wire: Wire, end: LinkEnd, max_rows: int) -> Transport | None:

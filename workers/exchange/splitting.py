@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.workers.exchange import compact
-from moesaic.workers.exchange.payloads import ALIGNMENT, Slot
+from moesaic.workers.exchange.buffers import ALIGNMENT, Slot
 from moesaic.workers.kernels.interface import Kernels, RowSplitting
 from moesaic.workers.kernels.memory import upload
 

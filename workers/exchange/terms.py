@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import torch
 
-from moesaic.protos.settings import WorkerSettings
+from moesaic.protos.contracts.settings import WorkerSettings
 from moesaic.protos.version import __version__
-from moesaic.workers.exchange.wire import LinkError
+from moesaic.workers.exchange.transports.wire import LinkError
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.model import Model
 

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import WorkerStatus
+from moesaic.protos.contracts.settings import STUCK_AFTER_S, WorkerInfo, WorkerSettings
 from moesaic.protos.errors import CheckpointError, UnavailableError
-from moesaic.protos.progress import note_progress
-from moesaic.protos.settings import STUCK_AFTER_S, WorkerInfo, WorkerSettings
+from moesaic.protos.process.progress import note_progress
+from moesaic.workers.device import measure_device, naming_full_gpu, open_model_and_kernels
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.experts.meeting import MeetingPolicy
-from moesaic.workers.experts.merger import Merger
-from moesaic.workers.experts.share import Share
-from moesaic.workers.experts.store import budgets_on
+from moesaic.workers.experts.call_merger import Merger
+from moesaic.workers.experts.merge_policy import MeetingPolicy
+from moesaic.workers.experts.store.interface import budgets_on
+from moesaic.workers.experts.store.resizable import Share
 from moesaic.workers.models.spec import ModelSpec
-from moesaic.workers.startup import measure_device, naming_full_gpu, open_model_and_kernels
 
 # Rows for each expert from which a pass is bound by arithmetic, not by reading the weights.
 _PLENTY_ROWS = {"cpu": 16, "cuda": 128}

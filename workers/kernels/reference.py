@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Heads, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU

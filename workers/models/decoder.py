@@ -8,13 +8,13 @@ from typing import Self, TypeAlias
 import torch
 from torch import Tensor
 
-from moesaic.protos.blocks import blocks_for
-from moesaic.workers.exchange.seam import Experts
+from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.workers.kernels.interface import Kernels, Matrix, Paging
+from moesaic.workers.models.checkpoint.weight_map import GroupedWeights, LayerWeights, Projection
+from moesaic.workers.models.experts_interface import Experts
 from moesaic.workers.models.model import Model
 from moesaic.workers.models.parts import Grouped, Latent, Shared, block_shape, load_matrix, load_vector, rotations
 from moesaic.workers.models.spec import GroupedAttention, LatentAttention
-from moesaic.workers.models.weights import GroupedWeights, LayerWeights, Projection
 
 # A forward pass pauses in each layer while its rows are with the experts, so that another can run meanwhile.
 Pass: TypeAlias = Generator[int, None, Tensor]

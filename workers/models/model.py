@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from moesaic.protos.contracts.checkpoint_files import Digests, digest_small_files
 from moesaic.protos.errors import CheckpointError
-from moesaic.protos.files import Digests, digest_small_files
-from moesaic.workers.models.checkpoint import Checkpoint, RemoteShard
-from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.checkpoint.find_matrix import MXFP4, Matrices, check_quantization
+from moesaic.workers.models.checkpoint.index import Checkpoint, RemoteShard
+from moesaic.workers.models.checkpoint.weight_map import ModelWeights
 from moesaic.workers.models.families import FAMILIES
-from moesaic.workers.models.locating import locate
-from moesaic.workers.models.matrices import MXFP4, Matrices, check_quantization
+from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.locate_weights import locate
 from moesaic.workers.models.spec import ModelSpec
-from moesaic.workers.models.unread import refuse_unread
-from moesaic.workers.models.weights import ModelWeights
+from moesaic.workers.models.unused_tensors import refuse_unread
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ import math
 import torch
 from torch import Tensor
 
-from moesaic.protos.blocks import BLOCK_TOKENS
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.kernels.formats import Routing
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import allocate
-from moesaic.workers.models.checkpoint import Extent
+from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.models.checkpoint.read_tensors import read_expert, read_tensor
+from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, GroupedWeights, LatentWeights, Projection
 from moesaic.workers.models.spec import GroupedAttention, LatentAttention, Rope
-from moesaic.workers.models.tensors import read_expert, read_tensor
-from moesaic.workers.models.weights import ExpertWeights, GroupedWeights, LatentWeights, Projection
 
 _LATENT_EPS = 1e-6  # whatever the model's other norms have
 _ALWAYS = Routing(top_k=1, sigmoid=True, normalizes=False)

@@ -10,16 +10,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moesaic.cluster.placement import even_loads, place_experts
+from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.errors import UnavailableError
-from moesaic.workers.attention.failover import FailoverRunner
-from moesaic.workers.exchange import nccl, payloads
+from moesaic.workers.attention.execution.step_retry import FailoverRunner
+from moesaic.workers.exchange import buffers as payloads
 from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.exchange.transport import CALLEE, CALLER
-from moesaic.workers.exchange.wire import Kind, Wire
-from moesaic.workers.kernels.select import load_kernels
+from moesaic.workers.exchange.transports import nccl
+from moesaic.workers.exchange.transports.interface import CALLEE, CALLER
+from moesaic.workers.exchange.transports.wire import Kind, Wire
+from moesaic.workers.kernel_choice import load_kernels
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.workers.exchange.peer import TERMS, multiply
 from tests.workers.exchange.test_links import Peers, dispatch

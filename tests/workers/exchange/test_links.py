@@ -16,15 +16,15 @@ import psutil
 import pytest
 import torch
 
-from moesaic.cluster.placement import even_loads, place_experts
+from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.errors import UnavailableError
-from moesaic.protos.network import Address
+from moesaic.protos.process.network import Address
 from moesaic.workers.exchange import handshake
 from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.gloo import GlooTransport
-from moesaic.workers.exchange.remote import RemoteExperts
+from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.kernels.select import load_kernels
+from moesaic.workers.exchange.transports.gloo import GlooTransport
+from moesaic.workers.kernel_choice import load_kernels
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.workers.doomed import LINKS, simulate
 from tests.workers.exchange import peer

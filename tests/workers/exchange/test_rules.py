@@ -4,8 +4,8 @@ import itertools
 import threading
 from collections import defaultdict
 
-from moesaic.workers.exchange.gloo import GlooTransport
-from moesaic.workers.exchange.wire import Kind, Wire
+from moesaic.workers.exchange.transports.gloo import GlooTransport
+from moesaic.workers.exchange.transports.wire import Kind, Wire
 from tests.support.clusters import start_cluster
 from tests.workers.test_exactness import REQUESTS
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from bench.gpu.device import DEVICE
-from bench.workers import worker_settings
+from bench.harness.bare_workers import worker_settings
 from moesaic.workers.experts import worker as worker_module
-from moesaic.workers.experts.meeting import MeetingPolicy
-from moesaic.workers.experts.merger import Merger
-from moesaic.workers.kernels.select import load_kernels
+from moesaic.workers.experts.call_merger import Merger
+from moesaic.workers.experts.merge_policy import MeetingPolicy
+from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.model import open_model
 from tests.support.clusters import wait_for
 from tests.support.triton import triton_kernels

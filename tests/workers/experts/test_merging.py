@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesaic.workers.experts.meeting import MAX_HOLD_S, MeetingPolicy, Waiting
-from moesaic.workers.experts.merger import Merger
+from moesaic.workers.experts.call_merger import Merger
+from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MeetingPolicy, Waiting
 from tests.support.clusters import wait_for
 
 LAYERS, PASS_S = 24, 0.005

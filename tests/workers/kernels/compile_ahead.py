@@ -14,22 +14,23 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.workers import new_job
-from moesaic.protos.blocks import blocks_for
-from moesaic.workers.attention import device_sampler
-from moesaic.workers.attention.assembly import new_cache
-from moesaic.workers.attention.batch import HostBatch
-from moesaic.workers.attention.sampling import Query
-from moesaic.workers.attention.sequence import Chunk, Sequence
-from moesaic.workers.experts import loader, local
+from bench.harness.bare_workers import new_job
+from moesaic.protos.contracts.kv_blocks import blocks_for
+from moesaic.workers.attention.execution.batch import HostBatch
+from moesaic.workers.attention.execution.build_runner import new_cache
+from moesaic.workers.attention.sampling import gpu as device_sampler
+from moesaic.workers.attention.sampling.rules import Query
+from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
+from moesaic.workers.experts import local_experts as local
+from moesaic.workers.experts.store import loader
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.interface import ExpertTable
 from moesaic.workers.models import decoder, parts
-from moesaic.workers.models.checkpoint import Extent
-from moesaic.workers.models.config import ModelConfig
-from moesaic.workers.models.locating import locate
-from moesaic.workers.models.matrices import Matrices
+from moesaic.workers.models.checkpoint.find_matrix import Matrices
+from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.locate_weights import locate
 from moesaic.workers.models.model import Model, describe_model
 
 META = torch.device("meta")

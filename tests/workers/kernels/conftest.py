@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from moesaic.workers.kernels.select import available_kernels, load_kernels
+from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from tests.support.triton import HALF, FromHost, triton_kernels
 
 HERE = Path(__file__).parent

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from bench.weights import random_expert
-from moesaic.protos.blocks import BLOCK_TOKENS, blocks_for
+from bench.harness.random_weights import random_expert
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Paging
 

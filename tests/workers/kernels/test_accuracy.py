@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from moesaic.protos.errors import ConfigError
+from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, Heads, Quantized
 from moesaic.workers.kernels.quantized import join
-from moesaic.workers.kernels.select import available_kernels, load_kernels
 from tests.workers.kernels import oracle
 from tests.workers.kernels.operations import (
     FP8,

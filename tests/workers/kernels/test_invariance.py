@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Routing
 from moesaic.workers.kernels.interface import Heads
-from moesaic.workers.kernels.select import load_kernels
 from tests.workers.kernels.operations import (
     MIXED,
     MXFP4,

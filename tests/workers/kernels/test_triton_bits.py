@@ -6,12 +6,12 @@ import pytest
 import torch
 import triton
 
+from moesaic.workers.kernel_choice import load_gpu_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Routing
 from moesaic.workers.kernels.gpu import attention, products, rowwise
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.interface import Heads
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.kernels.select import load_gpu_kernels
 from tests.workers.kernels.operations import (
     Latent,
     expert_table,

@@ -7,12 +7,12 @@ from collections import Counter
 import pytest
 import torch
 
-from bench.workers import new_job
-from moesaic.cluster.convert import Options, convert
+from bench.harness.bare_workers import new_job
+from moesaic.cluster.convert.quantize_checkpoint import Options, convert
 from moesaic.protos.errors import CheckpointError, ConfigError
+from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from moesaic.workers.kernels.formats import Quantization
-from moesaic.workers.kernels.select import available_kernels, load_kernels
-from moesaic.workers.models.checkpoint import Checkpoint, Extent
+from moesaic.workers.models.checkpoint.index import Checkpoint, Extent
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.checkpoints import edit_json, reference_logprobs
 from tests.support.clusters import bits, start_cluster

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moesaic.protos.errors import MoesaicError
-from moesaic.workers.kernels.select import available_kernels
+from moesaic.workers.kernel_choice import available_kernels
 from tests.support.checkpoints import reference_logprobs, write_granite
 from tests.support.clusters import start_cluster
 from tests.support.tokenizers import EOS

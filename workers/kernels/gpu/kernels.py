@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int32
 
-from moesaic.protos.blocks import BLOCK_TOKENS
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.gpu import attention, products, rowwise
 from moesaic.workers.kernels.gpu.tiles import SPAN_TOKENS, Tile, attention_tile, dense_tile, expert_tile, latent_tile

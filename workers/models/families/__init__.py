@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.families import deepseek, glm, gpt_oss, granite, mixtral, olmoe, qwen
+from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moesaic.workers.kernels.formats import Routing
-from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.spec import LatentAttention, ModelSpec, Names
 
 

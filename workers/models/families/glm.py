@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from moesaic.workers.models.config import ModelConfig
 from moesaic.workers.models.families.deepseek import expert_layout, sigmoid_routing
+from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.spec import ModelSpec
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Clamp, Routing
-from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.spec import ModelSpec, Names
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}

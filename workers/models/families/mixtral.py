@@ -1,7 +1,7 @@
 """Mixtral: softmax over the top experts, and a window on every layer or on none."""
 
 from moesaic.workers.kernels.formats import Routing
-from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.spec import ModelSpec, Names
 
 

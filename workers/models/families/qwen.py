@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Routing
-from moesaic.workers.models.config import ModelConfig
+from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.spec import ModelSpec, Names
 
 _SHARED = Names(

@@ -1,0 +1,1 @@
+"""`moesaic batch`: sending a file of requests to a cluster."""

@@ -1,0 +1,142 @@
+"""The commands that use `Admin`."""
+
+import contextlib
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from google.protobuf.json_format import MessageToDict
+
+from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa
+from moesaic.cluster.cli.status_text import (
+    describe_scaling,
+    describe_status,
+    describe_unsettled,
+    describe_workers,
+)
+from moesaic.cluster.user_io.terminal import say
+from moesaic.cluster.user_io.text_files import write_text
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.contracts.settings import MAX_WORKERS
+from moesaic.protos.errors import DeadlineExceededError, MoesaicError, UnavailableError
+from moesaic.router.client import DEFAULT_ADDRESS, Client
+
+_STOP_TIMEOUT_S = 60
+_WATCH_S = 1
+
+Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_WORKERS, help="A number of workers.")]
+
+
+def status(
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it anew each second, until Ctrl-C.")] = False,
+) -> None:
+    """Show a cluster's workers and load."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        if watch:
+            with contextlib.suppress(KeyboardInterrupt):
+                _watch(client, as_json)
+        else:
+            say(_as_json(client.status(), 2) if as_json else describe_status(client.status()))
+
+
+def _as_json(reply: StatusReply, indent: int | None) -> str:
+    fields = MessageToDict(reply, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+    return json.dumps(fields, indent=indent)
+
+
+def _watch(client: Client, as_json: bool) -> None:
+    """It outlasts a restart of the cluster. As JSON, each status is one line."""
+    while True:
+        try:
+            text = _as_json(client.status(), None) if as_json else describe_status(client.status())
+        except (UnavailableError, DeadlineExceededError) as error:
+            text = json.dumps({"ready": False, "workers": [], "error": str(error)}) if as_json else str(error)
+        start = "\x1b[H\x1b[J" if sys.stdout.isatty() else "\n"
+        say(text if as_json else f"{start}{time.strftime('%H:%M:%S')}  {text}")
+        time.sleep(_WATCH_S)
+
+
+def trace(
+    target: Annotated[Path, typer.Argument(metavar="OUT.json", help="Where to write it.")] = Path("moesaic-trace.json"),
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    steps: Annotated[int, typer.Option(help="Of each attention worker.")] = 3,
+    wait_s: Annotated[float, typer.Option(help="How long to wait for them.")] = 10,
+) -> None:
+    """Record a few steps as a timeline across the workers."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        timeline = client.trace(steps, wait_s)
+    write_text(target, timeline)
+    say(f"Wrote {target}. Open it at https://ui.perfetto.dev")
+
+
+def scale(
+    attention: Size = None,
+    experts: Size = None,
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    wait: Annotated[bool, typer.Option(help="Return only once the pools have those sizes.")] = True,
+) -> None:
+    """Resize either pool while it serves."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        client.scale(attention=attention, experts=experts)
+        shown: list[str] = []
+        while wait and (unsettled := describe_unsettled(reply := client.status())):
+            lines = unsettled.splitlines()
+            if news := [line for line in lines if line not in shown]:
+                say("\n".join(news))
+            shown = lines
+            time.sleep(0.2)
+    say(describe_workers(reply.workers) if wait else "The controller has the order.")
+
+
+def autoscale(
+    paused: Annotated[bool | None, typer.Option("--pause/--resume", help="Paused, it leaves the sizes alone.")] = None,
+    attention_min: Size = None,
+    attention_max: Size = None,
+    attention_standby: Size = None,
+    experts_min: Size = None,
+    experts_max: Size = None,
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+) -> None:
+    """Change the autoscaler's bounds or pause it, and show its decisions."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        client.autoscale(
+            paused=paused,
+            attention_min=attention_min,
+            attention_max=attention_max,
+            attention_standby=attention_standby,
+            experts_min=experts_min,
+            experts_max=experts_max,
+        )
+        say(describe_scaling(client.status().scaling))
+
+
+def stop(address: Address = DEFAULT_ADDRESS, api_key: ApiKey = None, tls: Tls = False, tls_ca: TlsCa = None) -> None:
+    """Let open streams finish, shut the cluster down, and wait until its ports are closed."""
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        client.stop()
+        deadline_s = time.monotonic() + _STOP_TIMEOUT_S
+        with contextlib.suppress(MoesaicError):
+            while time.monotonic() < deadline_s:
+                if client.status().draining:
+                    deadline_s = time.monotonic() + _STOP_TIMEOUT_S
+                time.sleep(0.1)
+    if time.monotonic() >= deadline_s:
+        raise UnavailableError(f"the cluster at {address} still runs {_STOP_TIMEOUT_S} s after it was told to stop")
+    say("Stopped.")

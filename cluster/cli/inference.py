@@ -1,0 +1,128 @@
+"""The commands that send requests."""
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa
+from moesaic.cluster.user_io.terminal import (
+    say,
+    warn,
+)
+from moesaic.cluster.user_io.text_files import decode_text, is_damaged
+from moesaic.protos.errors import InvalidRequestError, MoesaicError
+from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_LENGTH, Client, GenerateReply
+
+MaxTokens = Annotated[int | None, typer.Option(help="The answer's most tokens.", show_default="what the context holds")]
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The question, or - to read it from standard input.")],
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+    system: System = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+) -> None:
+    """Stream the answer to one prompt."""
+    text = decode_text(sys.stdin.buffer.read(), "the prompt") if prompt == "-" else prompt
+    if is_damaged(text):
+        raise InvalidRequestError("the prompt is not UTF-8 text")
+    if not text:
+        raise InvalidRequestError("the prompt is empty")
+    if raw and system:
+        raise InvalidRequestError("--system needs the chat template, which --raw leaves out")
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        as_chat = system or (not raw and client.describe().has_chat_template)
+        request = [*_opening(system), {"role": "user", "content": text}] if as_chat else text
+        _show(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
+
+
+def chat(
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    max_tokens: MaxTokens = None,
+    temperature: Temperature = 0.0,
+    seed: Seed = None,
+    system: System = None,
+) -> None:
+    """Hold a conversation."""
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() line editing and history)
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        say(f"Chatting with {client.describe().name}. Ctrl-C ends an answer, /clear forgets, Ctrl-D leaves.")
+        history = _opening(system)
+        while (line := _ask()) is not None:
+            if line == "/clear":
+                history = _opening(system)
+            elif line:
+                turn = [*history, {"role": "user", "content": line}]
+                try:
+                    answer = _show(client.stream(turn, max_tokens=max_tokens, temperature=temperature, seed=seed))
+                except KeyboardInterrupt:
+                    continue
+                except MoesaicError as error:
+                    warn(str(error))
+                else:
+                    history = [*turn, {"role": "assistant", "content": answer}]
+
+
+def batch(
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests, in OpenAI's batch format.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Results. A run resumes where it finds some.")],
+    address: Address = DEFAULT_ADDRESS,
+    api_key: ApiKey = None,
+    tls: Tls = False,
+    tls_ca: TlsCa = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Requests in flight.")] = 128,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 if any line fails, not only if all do.")
+    ] = False,
+) -> None:
+    """Answer a file of requests."""
+    from moesaic.cluster.batch.runner import Sender, run_batch
+
+    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
+        url = f"{'https' if tls or tls_ca else 'http'}://{address.rpartition(':')[0]}:{client.describe().http_port}"
+    run_batch(source, target, Sender(url, api_key, tls_ca), concurrency, strict)
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _ask() -> str | None:
+    try:
+        return input("> ").strip()
+    except EOFError:
+        say("")
+        return None
+
+
+def _show(replies: Iterable[GenerateReply]) -> str:
+    """Print an answer as it comes, with any thoughts on standard error, and return its text."""
+    texts, reply = [], GenerateReply()
+    try:
+        for reply in replies:
+            print(reply.reasoning, end="", file=sys.stderr, flush=True)
+            print(reply.text, end="", flush=True)
+            texts.append(reply.text)
+    finally:
+        if texts:
+            say("")
+    if reply.finish_reason == FINISH_REASON_LENGTH:
+        warn(f"the answer was cut at its limit of {reply.usage.completion_tokens} tokens")
+    return "".join(texts)

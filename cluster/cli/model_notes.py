@@ -1,0 +1,46 @@
+"""What a user should hear at the start about a checkpoint that is served unlike they may expect."""
+
+from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes, read_extents
+from moesaic.workers.models.model import Model
+
+_ROWS_AT_ONCE = 512
+
+
+def notes_on(model: Model, dtype: str) -> list[str]:
+    """`dtype` is the config's."""
+    notes = []
+    if model.weights.embedding.dtype == "F16" and dtype == "auto":
+        notes.append(
+            "the checkpoint is float16, which runs as float32: that is exact, but slower and takes twice the memory."
+            " Set dtype=bfloat16 to round it instead"
+        )
+    if model.spec.tied_embeddings and _has_another_head(model):
+        notes.append(
+            "config.json ties the head to the embeddings (tie_word_embeddings), but the checkpoint stores a head of"
+            " its own, lm_head.weight, which is used"
+        )
+    return notes
+
+
+def _has_another_head(model: Model) -> bool:
+    """A stored head that may be a copy of the embeddings contradicts nothing."""
+    embedding = model.weights.embedding
+    head = model.weights.head
+    if head == embedding:
+        return False
+    if not isinstance(head, Extent) or head.dtype != embedding.dtype:
+        return True
+    if not all(table.shard and table.shard.stamp for table in (head, embedding)):  # they were not downloaded
+        return False
+    for start in range(0, head.shape[0], _ROWS_AT_ONCE):
+        stop = min(start + _ROWS_AT_ONCE, head.shape[0])
+        if _read(head.rows(start, stop)) != _read(embedding.rows(start, stop)):
+            return True
+    return False
+
+
+def _read(extent: Extent) -> bytearray:
+    buffer = bytearray(buffer_bytes([extent]))
+    [start] = read_extents([extent], memoryview(buffer), direct=False)
+    return buffer[start : start + extent.nbytes]

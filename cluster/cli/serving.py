@@ -1,0 +1,175 @@
+"""What `moesaic serve` does, from a config to a cluster that runs until it is told to stop."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moesaic.cluster.cli.checkpoint_progress import watch_opening
+from moesaic.cluster.cli.model_notes import notes_on
+from moesaic.cluster.cli.status_text import describe_links, describe_tiers, describe_workers
+from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
+from moesaic.cluster.config.schema import Config, RouterConfig, settle
+from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.cluster.layout.initial import lay_out
+from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
+from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.cluster.user_io.terminal import invocation, say, warn
+from moesaic.protos.errors import MoesaicError
+from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
+from moesaic.protos.process.network import Address, is_loopback, listen
+from moesaic.router.client import DEFAULT_ADDRESS
+
+if TYPE_CHECKING:
+    from moesaic.cluster.controller.launch import Tenure
+    from moesaic.cluster.controller.reconciler import Started
+
+_CLEAR_TIMEOUT_S = 3
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+def serve(
+    config: Config, ray_address: str | None, min_nodes: int, detached: bool, on_ready: Callable[[], None]
+) -> None:
+    """Returns after `moesaic stop`, SIGTERM or SIGHUP, which drain. SIGINT raises KeyboardInterrupt, as any of those
+    signals does during the start. Either way nothing is left.
+    """
+    started_s = time.monotonic()
+    queue_printing("controller")
+    _interrupt_on_signals()
+    check_log_file(config.log.file)
+    _check_ports(config.router)
+    _check_credentials(config.router)
+    say(f"Starting {config.model}")
+    if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
+        warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
+    with watch_opening(config.model, config.stall_timeout_s):
+        model = fetch_model(config.model, settle(config.revision, None), config.stall_timeout_s, not ray_address)
+        for note in notes_on(model, config.dtype):
+            warn(note)
+
+    with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
+        from moesaic.cluster.controller.launch import DetachedTenure, ThreadTenure
+        from moesaic.cluster.controller.state import Ledger  # these import Ray, which had to be set up first
+        from moesaic.cluster.runtime.nodes import await_nodes, find_nodes
+
+        _interrupt_on_signals()
+        await_nodes(min_nodes)
+        nodes = asyncio.run(find_nodes())
+        ledger = Ledger.first(config, lay_out(config, model, nodes), nodes)
+        signals: list[int] = []
+        for number in _stop_signals():  # Ray has set its own handlers
+            signal.signal(number, lambda number, frame: signals.append(number))
+        home = None if ray_address else str(Path.home())
+        tenure: Tenure = DetachedTenure(ledger, home) if detached else ThreadTenure(ledger, home)
+        try:
+            _follow(tenure, tenure.started, signals, check_ray)
+            if started := tenure.started.result():
+                _announce(started, time.monotonic() - started_s)
+                on_ready()
+                _follow(tenure, tenure.ended, signals, check_ray)
+        finally:
+            tenure.stop(drain=False)
+            while not wait([tenure.ended], timeout=0.1).done:
+                _exit_if_ray_has_failed(tenure, check_ray, was_told_to_stop=bool(signals))
+            failure = tenure.ended.result()
+            tenure.release()
+        if failure:
+            raise failure
+        if signal.SIGINT in signals or not started:
+            raise KeyboardInterrupt
+    say("Stopped.")
+
+
+def _follow(tenure: "Tenure", event: "Future[Any]", signals: list[int], check_ray: Check) -> None:
+    """Until the event, pass on the signals. A second one cuts a drain short."""
+    passed = 0
+    while not wait([event], timeout=0.1).done:
+        _exit_if_ray_has_failed(tenure, check_ray, was_told_to_stop=bool(signals))
+        if len(signals) > passed:
+            passed = len(signals)
+            tenure.stop(drain=passed == 1 and signals[0] != signal.SIGINT and tenure.started.done())
+
+
+def _exit_if_ray_has_failed(tenure: "Tenure", check_ray: Check, was_told_to_stop: bool) -> None:
+    """Soon, since a further call to Ray may hang, or end this process without a word."""
+    try:
+        check_ray()
+    except MoesaicError as error:
+        print(f"error: {error}", file=sys.stderr)
+        drain_printing()
+        clearing = threading.Thread(target=tenure.clear_away, daemon=True)
+        clearing.start()
+        clearing.join(_CLEAR_TIMEOUT_S)
+        os._exit(0 if was_told_to_stop else 1)  # a service manager signals Ray's processes along with this one
+
+
+def _stop_signals() -> list[signal.Signals]:
+    # Under nohup, a hang-up is meant to be ignored.
+    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
+def _interrupt_on_signals() -> None:
+    def interrupt(number: int, frame: object) -> None:
+        _ignore_signals()  # a second Ctrl-C must not cut the clean-up short
+        raise KeyboardInterrupt
+
+    for number in _stop_signals():
+        signal.signal(number, interrupt)
+
+
+def _ignore_signals() -> None:
+    for number in _stop_signals():
+        signal.signal(number, lambda number, frame: None)
+
+
+def _check_ports(router: RouterConfig) -> None:
+    """Fail before the download. Both are held at once, in case they are the same."""
+    with (
+        listen(Address(router.host, router.grpc_port), "router.grpc_port"),
+        listen(Address(router.host, router.http_port), "router.http_port"),
+    ):
+        pass
+
+
+def _check_credentials(router: RouterConfig) -> None:
+    tenants, _, _ = load_tenants(router.keys_file), load_tls(router.tls), load_fallback(router.fallback)
+    if not is_loopback(router.host):
+        if not tenants:
+            warn(f"whoever reaches {router.host} can use the model: set router.keys_file to require API keys")
+        if not any(tenant.admin for tenant in tenants):
+            warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
+
+
+def _announce(started: "Started", elapsed_s: float) -> None:
+    layout, workers, (first, *others) = started.layout, started.status.workers, started.status.routers
+    say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
+    kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == "attention")
+    if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in workers):
+        warn(
+            "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
+        )
+    if layout.workers[0].settings.link_format == "compact" and layout.placement.holders:
+        warn("exchange.format is compact, so outputs are approximate, and depend on where the experts are")
+    for router in others:
+        say(f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP")
+    host, _, port = first.grpc_address.rpartition(":")
+    address = f"{_WILDCARDS.get(host, host)}:{port}"
+    option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
+    option += " --tls" * bool(layout.router.tls)
+    scheme = "https" if layout.router.tls else "http"
+    say(
+        f"{layout.workers[0].settings.dtype}, a context of {layout.router.max_model_len} tokens,"
+        f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
+        f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
+        f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
+        f"Watch: {scheme}://{address.rpartition(':')[0]}:{first.http_address.rpartition(':')[2]}/\n"
+        f"Stop:  {invocation()} stop{option}"
+    )

@@ -1,0 +1,97 @@
+"""A cluster's status, as the command line words it."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.protos.admin_pb2 import Scaling, StatusReply, WorkerStatus
+
+_SHOWN_DECISIONS = 5
+_CONTROLLER_SILENT_S = 5
+
+
+def describe_workers(workers: Iterable[WorkerStatus]) -> str:
+    fields = ("id", "state", "node", "pid", "device", "kernels", "threads", "experts")
+    rows = [["worker", *fields[1:]], *([str(getattr(worker, field) or "-") for field in fields] for worker in workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def describe_links(workers: Iterable[WorkerStatus]) -> Iterator[str]:
+    for worker in workers:
+        for transport in sorted(set(worker.links.values())):
+            peers = sorted(peer for peer, used in worker.links.items() if used == transport)
+            yield f"{worker.id} to {', '.join(peers)}: {transport}"
+
+
+def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
+    """A line for each worker whose experts do not all fit its first tier."""
+    for worker in workers:
+        if "ssd" in worker.tiers:
+            parts = []
+            for name in (name for name in ("hbm", "dram") if name in worker.tiers):
+                tier = worker.tiers[name]
+                rate = f" ({tier.hits / (tier.hits + tier.misses):.0%} hits)" if tier.hits + tier.misses else ""
+                parts.append(f"{format_size(tier.resident_bytes)} in {name.upper()}{rate}")
+            yield f"{worker.id}'s experts: {', '.join(parts)}, the rest on SSD"
+
+
+def describe_scaling(scaling: Scaling) -> str:
+    lines = [f"The autoscaler is {scaling.autoscaler}."]
+    for role, pool in sorted(scaling.pools.items()) if scaling.autoscaler != "off" else ():
+        if pool.wanted:
+            standby = f", {pool.standby} on standby" * bool(pool.standby)
+            reason = f": {pool.reason}" * bool(pool.reason)
+            lines.append(f"The {role} pool should have {pool.wanted} ({pool.min} to {pool.max}{standby}){reason}")
+    for change in scaling.decisions[-_SHOWN_DECISIONS:]:
+        when = time.strftime("%H:%M:%S", time.localtime(change.time_s))
+        lines.append(f"{when}  {change.role} {change.before} to {change.after}: {change.reason}")
+    return "\n".join(lines)
+
+
+def describe_troubles(status: StatusReply) -> Iterator[str]:
+    yield from (f"{worker.id} is suspect: {worker.suspect}" for worker in status.workers if worker.suspect)
+    starting = defaultdict[str, list[str]](list)
+    for worker in status.workers:
+        if worker.activity:
+            starting[worker.activity].append(worker.id)
+    yield from (f"{', '.join(names)}: {activity}" for activity, names in starting.items())
+    yield from sorted(status.lost_routers.values())
+    for role, pool in sorted(status.scaling.pools.items()):
+        if pool.last_loss:
+            yield pool.last_loss
+        if pool.without_node:
+            yield f"No node has room for {pool.without_node} more {role} workers: Ray's autoscaler has been asked."
+    if status.experts_without_holder:
+        yield f"{status.experts_without_holder} experts have no holder, and are read from the checkpoint."
+    if status.controller.silent_s > _CONTROLLER_SILENT_S:
+        yield f"The controller has been silent for {status.controller.silent_s:.0f} s, so this list may be out of date."
+
+
+def describe_unsettled(status: StatusReply) -> str:
+    """What keeps the pools from the sizes that are wanted, if anything."""
+    lines = []
+    for role, pool in sorted(status.scaling.pools.items()):
+        states = Counter(worker.state for worker in status.workers if worker.role == role)
+        if states["ready"] != pool.wanted or states["draining"]:
+            counts = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+            lines.append(f"The {role} pool should have {pool.wanted}: {counts or 'none yet'}")
+    return "\n".join([*lines, *describe_troubles(status)] if lines else [])
+
+
+def describe_status(status: StatusReply) -> str:
+    state = "ready" if status.ready else "draining" if status.draining else "not ready"
+    routers = [f"{own.id} on {own.node}: {own.grpc_address}, {own.http_address}" for own in status.routers]
+    lines = [
+        f"{status.model}: {state}",
+        f"{status.requests_running} requests running, {status.requests_waiting} waiting,"
+        f" {status.kv_cache_usage:.0%} of the KV cache in use\n",
+        describe_workers(status.workers),
+        *describe_tiers(status.workers),
+        *describe_troubles(status),
+        *(routers if len(routers) > 1 else ()),
+    ]
+    if status.scaling.decisions or status.scaling.autoscaler in ("on", "paused"):
+        lines += ["", describe_scaling(status.scaling)]
+    return "\n".join(lines)

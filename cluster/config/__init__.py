@@ -1,0 +1,1 @@
+"""The config file and the keys file: their keys, and reading them."""

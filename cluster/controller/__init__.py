@@ -1,0 +1,1 @@
+"""The controller, which starts, watches, replaces and resizes a cluster's processes."""

@@ -1,0 +1,1 @@
+"""`moesaic convert`: writing a quantized copy of a checkpoint."""

@@ -1,0 +1,25 @@
+"""How many cores this process may keep busy. Ray's own figure overlooks CPU affinity and nested cgroups."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from moesaic.cluster.machine.cgroups import cgroup_folders
+
+# By cgroup version: the files that hold the quota and then its period.
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """A quota is rounded down, since threads beyond it are paused in the middle of a step, but never to zero."""
+    return max(min([len(os.sched_getaffinity(0)), *_quota_cores(root)]), 1)
+
+
+def _quota_cores(root: Path) -> Iterator[int]:
+    for version, folder in cgroup_folders("cpu", root):
+        with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+            text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version])
+            quota_us, period_us = map(int, text.split())
+            if quota_us > 0:
+                yield quota_us // period_us

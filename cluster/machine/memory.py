@@ -1,0 +1,28 @@
+"""How much memory workers may take on this node. Ray's own figure overlooks nested cgroups."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from moesaic.cluster.machine.cgroups import cgroup_folders
+
+_RAY_KILLS_AT = 0.95  # of the node's memory
+# By cgroup version: the limit, and the lines of memory.stat that cannot be dropped.
+_CGROUPS = {1: ("memory.limit_in_bytes", ("total_rss", "total_shmem")), 2: ("memory.max", ("anon", "shmem"))}
+
+
+def usable_bytes(root: Path = Path("/")) -> int:
+    host = psutil.virtual_memory()
+    limits = [(host.total, host.total - host.available), *_cgroup_limits(root)]
+    return max(min(int(_RAY_KILLS_AT * limit - used) for limit, used in limits), 0)
+
+
+def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the use of this process's cgroup, and of each one above it."""
+    for version, folder in cgroup_folders("memory", root):
+        limit_file, held = _CGROUPS[version]
+        with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+            statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            yield int((folder / limit_file).read_text()), sum(int(statistics.get(name, 0)) for name in held)

@@ -1,0 +1,25 @@
+"""The temporary folder, which holds a private Ray's files and a detached cluster's log."""
+
+import shutil
+import tempfile
+
+from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.protos.errors import ConfigError
+
+_LEAST_FREE_BYTES = 4 << 20  # a start writes far less
+
+
+def temp_folder() -> str:
+    try:
+        return tempfile.gettempdir()
+    except FileNotFoundError:
+        raise ConfigError("no temporary folder can be written to: set TMPDIR to one with free space") from None
+
+
+def check_space(folder: str) -> None:
+    """Ray fails on a full disk without saying why, and cannot write the log that would."""
+    if (free_bytes := shutil.disk_usage(folder).free) < _LEAST_FREE_BYTES:
+        raise ConfigError(
+            f"the temporary folder {folder} is full, with {format_size(free_bytes)} left: make room, or set TMPDIR to"
+            " another"
+        )

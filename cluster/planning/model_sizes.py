@@ -1,0 +1,95 @@
+"""A model's sizes, as far as its config.json tells them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from moesaic.cluster.config.schema import Config, settle
+from moesaic.workers.kernels.formats import ExpertFormat
+from moesaic.workers.models.checkpoint.find_matrix import check_quantization
+from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.model import describe_model
+from moesaic.workers.models.spec import LatentAttention, ModelSpec
+
+
+@dataclass(frozen=True)
+class Shape:
+    spec: ModelSpec
+    dtype: str
+    expert_format: ExpertFormat
+
+    @classmethod
+    def of(cls, folder: Path, config: Config) -> Self:
+        """Layers that a quantized checkpoint leaves plain are counted as quantized."""
+        spec, values = describe_model(folder), ModelConfig.read(folder).values
+        stored = values.get("dtype", values.get("torch_dtype", "bfloat16"))
+        dtype = settle(config.dtype, "bfloat16" if stored == "bfloat16" else "float32")
+        gated = down = None
+        if described := values.get("quantization_config"):
+            usual = check_quantization(described)
+            gated, down = (usual._replace(group=usual.group or inputs) for inputs in (spec.width, spec.expert_width))
+        return cls(
+            spec, dtype, ExpertFormat(spec.width, spec.expert_width, gated, down, spec.clamp, spec.names.interleaved)
+        )
+
+    @property
+    def element_bytes(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 4
+
+    @property
+    def row_bytes(self) -> int:
+        return self.spec.width * self.element_bytes
+
+    @property
+    def layer_elements(self) -> float:
+        """What every token is multiplied with, for each layer with routed experts. The others' are shared out."""
+        spec = self.spec
+        dense = spec.depth * spec.attention.matrix_elements(spec.width) + 3 * spec.width * spec.dense_width * (
+            spec.depth - spec.layers
+        )
+        return dense / spec.layers + spec.width * (spec.experts + 3 * spec.shared_width)
+
+    @property
+    def layer_bytes(self) -> float:
+        """Of those. An FP8 checkpoint's are FP8 too, except for a latent attention's expansion."""
+        spec, form, plain_bytes = self.spec, self.expert_format.gated, self.layer_elements * self.element_bytes
+        if not (form and form.floats and form.bits == 8):
+            return plain_bytes
+        own = spec.attention
+        widened = (
+            own.query_heads * own.rank * (own.plain_dim + own.value_dim) if isinstance(own, LatentAttention) else 0
+        )
+        return (
+            self.layer_elements * (1 + 4 / form.group) + widened * (self.element_bytes - 1) * spec.depth / spec.layers
+        )
+
+    @property
+    def head_elements(self) -> int:
+        return self.spec.vocab_size * self.spec.width
+
+    @property
+    def dense_bytes(self) -> int:
+        tables = self.head_elements * (1 if self.spec.tied_embeddings else 2)
+        return round(self.spec.layers * self.layer_bytes) + tables * self.element_bytes
+
+    @property
+    def expert_elements(self) -> int:
+        return 3 * self.spec.width * self.spec.expert_width
+
+    @property
+    def expert_bytes(self) -> int:
+        return sum(self.expert_format.part_bytes(self.element_bytes))
+
+    @property
+    def all_experts_bytes(self) -> int:
+        return self.spec.layers * self.spec.experts * self.expert_bytes
+
+    @property
+    def kv_bytes(self) -> int:
+        """For one token in one layer."""
+        return self.spec.attention.cached_elements * self.element_bytes
+
+    def seen(self, context: float) -> float:
+        """The tokens that one attends to, for each layer with routed experts."""
+        spec, windowed = self.spec, len(self.spec.windowed_layers)
+        return (windowed * min(context, spec.window) + (spec.depth - windowed) * context) / spec.layers

@@ -1,0 +1,1 @@
+"""Running a cluster's processes on Ray."""

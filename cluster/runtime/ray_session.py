@@ -1,0 +1,168 @@
+"""Starting a private Ray that stays on this machine, or joining an existing one."""
+
+import contextlib
+import importlib.metadata
+import logging
+import os
+import secrets
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import psutil
+
+from moesaic.cluster.machine.cores import usable_cores
+from moesaic.cluster.machine.temp_space import check_space, temp_folder
+from moesaic.cluster.runtime.ray_cleanup import janitor
+from moesaic.protos.errors import ConfigError, UnavailableError
+
+# Left to itself, Ray listens on every interface, finds its address by a route to a public resolver and reports
+# usage. It reads the first of these when it is imported.
+_LOOPBACK_ONLY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",
+}
+_OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
+_MAX_TEMP_PREFIX = 20  # Ray's sockets lie deep in its folder, and a socket's path is short
+_VITAL_PROCESSES = ("gcs_server", "raylet")
+
+Check: TypeAlias = Callable[[], None]  # raises if Ray has lost a process on this node that it cannot do without
+
+
+def torch_has_cuda() -> bool:
+    """Without importing it, which takes seconds."""
+    return not importlib.metadata.version("torch").endswith("+cpu")
+
+
+def _prepare_import() -> None:
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call that comes after the shutdown would start another Ray
+    os.environ["RAY_DEDUP_LOGS"] = "0"  # Ray would drop lines that differ only in their ids
+
+
+def _init(**options: Any) -> None:
+    """Ray puts the current folder on its actors' path, where a checkout named `moesaic` would hide the package."""
+    import ray
+
+    with contextlib.chdir(sys.prefix):
+        ray.init(logging_level=logging.ERROR, **options)
+
+
+def isolate(home: Path) -> dict[str, str]:
+    """The environment in which a new Ray contacts nothing. `home` is an empty folder that stands in for HOME."""
+    # Ray asks three clouds' metadata services where it runs, usage reports or not, unless it finds this file.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return _LOOPBACK_ONLY | {
+        "HOME": str(home),
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_worker_niceness": "0",  # the default is 15
+    }
+
+
+@contextlib.contextmanager
+def embedded_ray() -> Iterator[Check]:
+    """A one-node Ray that lives and dies with this process. Call it before anything imports Ray."""
+    _prepare_import()
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before it could be confined to loopback")
+    parent = temp_folder() if len(temp_folder()) <= _MAX_TEMP_PREFIX else "/tmp"
+    check_space(parent)
+    folder = Path(tempfile.mkdtemp(prefix="moesaic-", dir=parent))
+    home = str(Path.home())
+    with janitor(folder) as note_processes, contextlib.ExitStack() as stack:
+        os.environ.update(isolate(folder))
+        import ray
+
+        stack.callback(ray.shutdown)
+        try:
+            _init(
+                address="local",
+                num_cpus=usable_cores(),
+                num_gpus=None if torch_has_cuda() else 0,
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _temp_dir=str(folder / "ray"),  # which Ray opens to all users, so the folder around it keeps them out
+            )
+        except Exception as error:
+            check_space(parent)
+            raise UnavailableError(f"the private Ray did not start: {_in_short(error)}") from None
+        finally:
+            os.environ["HOME"] = home
+            note_processes()
+        with _naming_rays_failure(_check_private_ray):
+            yield _check_private_ray
+
+
+@contextlib.contextmanager
+def joined_ray(address: str) -> Iterator[Check]:
+    """A connection to a running Ray, from one of its nodes. Leaving ends our actors, and nothing else."""
+    if address == "local" or "://" in address:
+        raise ConfigError(f"--ray-address takes 'auto' or a running cluster's HOST:PORT, not '{address}'")
+    _prepare_import()
+    import ray
+
+    try:
+        _init(address=address)
+    except Exception as error:
+        raise ConfigError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
+    try:
+        with _naming_rays_failure(check := _watch_local_raylet()):
+            yield check
+    finally:
+        ray.shutdown()
+
+
+def _watch_local_raylet() -> Check:
+    """Ray itself takes 15 s to notice. A raylet in another container cannot be seen, and is left to Ray."""
+    import ray
+
+    option = f"--node_id={ray.get_runtime_context().get_node_id()}"
+    raylets = [process for process in psutil.process_iter(["cmdline"]) if option in (process.info["cmdline"] or ())]
+
+    def check() -> None:
+        if not all(map(_is_alive, raylets)):
+            raise UnavailableError("Ray's raylet process on this node has ended, and the cluster cannot run without it")
+
+    return check
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _check_private_ray() -> None:
+    from ray._private import worker
+
+    node: Any = worker._global_node
+    for name in _VITAL_PROCESSES:
+        for code in [process.returncode for kind, process in node.dead_processes() if kind == name]:
+            check_space(node.get_temp_dir_path())
+            end = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+            raise UnavailableError(f"Ray's {name} process {end}, and the cluster cannot run without it")
+
+
+@contextlib.contextmanager
+def _naming_rays_failure(check: Check) -> Iterator[None]:
+    """When Ray itself fails, whichever call notices first has an error that does not say so."""
+    from ray.exceptions import RayError, RayTaskError
+
+    try:
+        yield
+    except RayTaskError:  # of our own code
+        raise
+    except Exception as error:
+        check()
+        if isinstance(error, RayError):
+            raise UnavailableError(f"Ray's head, or its raylet on this node, has failed: {_in_short(error)}") from None
+        raise
+
+
+def _in_short(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -1,0 +1,1 @@
+"""Text, paths and sizes as people write them, and messages at the terminal."""

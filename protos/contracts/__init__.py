@@ -1,0 +1,1 @@
+"""The plain types that the controller, routers and workers must agree on."""

@@ -1,0 +1,1 @@
+"""What every Moesaic process needs: logs, sockets and signs of progress."""

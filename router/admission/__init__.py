@@ -1,0 +1,1 @@
+"""Deciding whether a request may enter: API keys, rate limits and memory limits."""

@@ -1,0 +1,63 @@
+"""Who is calling, and what they may call."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moesaic.protos.contracts.tenants import Tenant
+from moesaic.protos.errors import AuthenticationError, PermissionDeniedError
+
+REQUEST_ID_KEY = "x-request-id"
+FORWARDED_KEY = "x-moesaic-forwarded"
+ANYONE = Tenant("")
+
+_SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Caller:
+    request_id: str
+    authorization: str  # the header, or ""
+    is_forwarded: bool = False  # by a cluster whose fallback this is
+
+    @classmethod
+    def of(cls, request_id: str | None, authorization: str | None, is_forwarded: bool = False) -> "Caller":
+        """Keeps the client's own id, if it is fit for a header and a log."""
+        own = request_id if request_id and _SAFE_REQUEST_ID.fullmatch(request_id) else secrets.token_hex(12)
+        return cls(own, authorization or "", is_forwarded)
+
+    def __repr__(self) -> str:
+        return f"Caller({self.request_id})"
+
+
+def _digest(key: str) -> bytes:
+    """Keys are looked up by digest, so that the time of a lookup tells nothing about them."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+class Access:
+    def __init__(self, tenants: Sequence[Tenant], on_loopback: bool) -> None:
+        self._tenants = {_digest(tenant.key): tenant for tenant in tenants}
+        self.has_admin_key = any(tenant.admin for tenant in tenants)
+        self._on_loopback = on_loopback
+
+    def tenant(self, caller: Caller) -> Tenant:
+        if not self._tenants:
+            return ANYONE
+        scheme, _, key = caller.authorization.strip().partition(" ")
+        if scheme.lower() != "bearer" or not key.strip():
+            raise AuthenticationError("this cluster needs an API key: send 'Authorization: Bearer KEY'")
+        if tenant := self._tenants.get(_digest(key.strip())):
+            return tenant
+        raise AuthenticationError("the API key is not one of this cluster's")
+
+    def check_admin(self, caller: Caller) -> None:
+        if self.has_admin_key:
+            if not self.tenant(caller).admin:
+                raise PermissionDeniedError("this call needs an admin key")
+        elif not self._on_loopback:
+            raise PermissionDeniedError(
+                "the router listens beyond loopback, so this call needs an admin key, and router.keys_file has none"
+            )

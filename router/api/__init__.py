@@ -1,0 +1,1 @@
+"""The router's two ports, gRPC and HTTP. Both translate calls for the same core."""

@@ -1,0 +1,97 @@
+"""The gRPC port, with the standard health and reflection services."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from moesaic.protos.errors import ConfigError
+from moesaic.protos.process.network import SERVER_OPTIONS, Address, listen
+from moesaic.router.api.grpc.intake import WINDOW_BYTES, Intake
+from moesaic.router.api.grpc.services import GrpcApi
+from moesaic.router.core.request_path import Router
+from moesaic.router.messages.validation import MAX_REQUEST_BYTES
+
+_INFERENCE, _ADMIN = "moesaic.v1.Inference", "moesaic.v1.Admin"
+# Above the limit on a request, so that one just over it is told so by us. gRPC itself refuses what is larger.
+_MAX_MESSAGE_BYTES = 2 * MAX_REQUEST_BYTES
+_MAX_CONNECTIONS = 8192
+_OPTIONS = {
+    # Without these, gRPC cancels calls that wait to be accepted: when there are 1,000 of them, or after 30 seconds.
+    "grpc.server.max_pending_requests": 1 << 16,
+    "grpc.server.max_pending_requests_hard_limit": 1 << 16,
+    "grpc.server_max_unrequested_time_in_server": 24 * 3600,
+    # Clients may ping as often as they like.
+    "grpc.keepalive_permit_without_calls": 1,
+    "grpc.http2.max_ping_strikes": 0,
+    # A message that is not being read yet gets a small window, which gRPC would otherwise grow to megabytes.
+    "grpc.max_receive_message_length": _MAX_MESSAGE_BYTES,
+    "grpc.http2.lookahead_bytes": WINDOW_BYTES,
+    "grpc.http2.bdp_probe": 0,
+    "grpc.server_handshake_timeout_ms": 30_000,
+    "grpc.max_connection_idle_ms": 300_000,  # a client connects again by itself
+}
+
+
+class GrpcServer:
+    def __init__(self, router: Router, address: Address, api: GrpcApi) -> None:
+        self._router = router
+        most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        options = dict(SERVER_OPTIONS) | _OPTIONS
+        options["grpc.max_allowed_incoming_connections"] = min(most_files // 4, _MAX_CONNECTIONS)
+        self._server = grpc.aio.server(interceptors=[Intake(router.metrics.registry)], options=list(options.items()))
+        self._health: Any = health.aio.HealthServicer()
+        api.add_to(self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+        with listen(address, "router.grpc_port") as trial:  # gRPC does not say why it cannot bind
+            bound_host, port = trial.getsockname()[:2]
+        try:
+            if bound_host == "0.0.0.0":
+                self.address = Address(address.host, self._bind_ipv4_only(port))
+            else:
+                self.address = Address(address.host, self._bind(str(address)))
+        except RuntimeError:
+            raise ConfigError(f"cannot listen on {address} (router.grpc_port)") from None
+
+    async def start(self) -> None:
+        await self._publish_health()
+        self._health_task = asyncio.create_task(self._follow_health())
+        await self._server.start()
+
+    async def close(self) -> None:
+        self._health_task.cancel()
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace=1)  # time for open streams to be told why they end
+
+    def _bind_ipv4_only(self, port: int) -> int:
+        """gRPC takes 0.0.0.0 to mean IPv6 as well, unless it finds the port taken there."""
+        with contextlib.ExitStack() as taken:
+            with contextlib.suppress(OSError):  # then gRPC cannot have it either
+                taken.enter_context(socket.create_server(("::", port), family=socket.AF_INET6))
+            return self._bind(f"0.0.0.0:{port}")
+
+    def _bind(self, address: str) -> int:
+        if not (tls := self._router.settings.tls):
+            return self._server.add_insecure_port(address)
+        credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.certificate.read_bytes())])
+        return self._server.add_secure_port(address, credentials)
+
+    async def _follow_health(self) -> None:
+        changed = self._router.workers.changed
+        while await changed.wait():
+            changed.clear()
+            await self._publish_health()
+
+    async def _publish_health(self) -> None:
+        states = health_pb2.HealthCheckResponse
+        for service in ("", _INFERENCE):
+            await self._health.set(service, states.SERVING if self._router.ready else states.NOT_SERVING)

@@ -1,0 +1,139 @@
+"""The gRPC skin: the calls of Inference and Admin."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeAlias
+
+import grpc
+
+from moesaic.protos import admin_pb2_grpc
+from moesaic.protos.admin_pb2 import (
+    AutoscaleReply,
+    AutoscaleRequest,
+    ScaleReply,
+    ScaleRequest,
+    StatusReply,
+    StatusRequest,
+    StopReply,
+    StopRequest,
+    TraceReply,
+    TraceRequest,
+)
+from moesaic.protos.contracts.router_report import Order
+from moesaic.protos.errors import MoesaicError
+from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
+from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, Caller
+from moesaic.router.api.grpc.admin_queue import Orders
+from moesaic.router.api.grpc.intake import release_message
+from moesaic.router.api.grpc.tracing import trace
+from moesaic.router.core.request_path import Router
+from moesaic.router.messages.checked import read_detokenize, read_generate, read_tokenize
+from moesaic.router.messages.grpc_status import to_status
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+
+class GrpcApi:
+    def __init__(self, router: Router, http_port: int, status: Callable[[], StatusReply], orders: Orders) -> None:
+        self._router = router
+        self._http_port = http_port
+        self._status = status
+        self._orders = orders
+        self._one_trace = asyncio.Lock()
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Messages whose size a client chooses are left as bytes, so that they can be parsed in the sandbox."""
+        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        inference = {
+            "Generate": streaming(self.Generate, None, GenerateReply.SerializeToString),
+            "Tokenize": unary(self.Tokenize, None, Tokens.SerializeToString),
+            "Detokenize": unary(self.Detokenize, None, Text.SerializeToString),
+            "Describe": unary(self.Describe, DescribeRequest.FromString, ModelInfo.SerializeToString),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("moesaic.v1.Inference", inference)])
+        admin_pb2_grpc.add_AdminServicer_to_server(self, server)
+
+    async def Generate(self, message: bytes, context: Context) -> None:
+        async with _call(context) as caller:
+            with self._router.reading(caller):
+                requests = await self._router.read(read_generate, message, caller)
+            del message
+            async with self._router.generate(requests, caller) as generation:
+                requests.discard()
+                release_message()
+                try:
+                    # Only now, since gRPC retries no call whose headers have come.
+                    await _announce(context, caller)
+                    async for reply in generation.replies():
+                        await context.write(reply)
+                except grpc.aio.BaseError:  # the client has left, and a write noticed before the call was cancelled
+                    raise asyncio.CancelledError from None
+
+    async def Tokenize(self, message: bytes, context: Context) -> Tokens:
+        async with _call(context) as caller:
+            await _announce(context, caller)
+            request = await self._router.read(read_tokenize, message, caller)
+            return Tokens(token_ids=await self._router.tokenize(request, caller))
+
+    async def Detokenize(self, message: bytes, context: Context) -> Text:
+        async with _call(context) as caller:
+            await _announce(context, caller)
+            token_ids = await self._router.read(read_detokenize, message, caller)
+            return Text(text=await self._router.detokenize(token_ids, caller))
+
+    async def Describe(self, request: DescribeRequest, context: Context) -> ModelInfo:
+        async with _call(context) as caller:
+            await _announce(context, caller)
+            self._router.access.tenant(caller)
+            return ModelInfo(
+                name=self._router.settings.model,
+                max_model_len=self._router.settings.max_model_len,
+                has_chat_template=bool(self._router.preparer.tokenizer.chat.template),
+                http_port=self._http_port,
+            )
+
+    async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
+        async with _call(context) as caller:
+            self._router.access.check_admin(caller)
+            return self._status()
+
+    async def Scale(self, request: ScaleRequest, context: Context) -> ScaleReply:
+        await self._order(request, context)
+        return ScaleReply()
+
+    async def Autoscale(self, request: AutoscaleRequest, context: Context) -> AutoscaleReply:
+        await self._order(request, context)
+        return AutoscaleReply()
+
+    async def Stop(self, request: StopRequest, context: Context) -> StopReply:
+        await self._order(request, context)
+        return StopReply()
+
+    async def Trace(self, request: TraceRequest, context: Context) -> TraceReply:
+        async with _call(context) as caller:
+            self._router.access.check_admin(caller)
+            async with self._one_trace:
+                streams = list(self._router.workers.serving.values())
+                return TraceReply(json=await trace(streams, request.steps, request.wait_s))
+
+    async def _order(self, order: Order, context: Context) -> None:
+        async with _call(context) as caller:
+            self._router.access.check_admin(caller)
+            await self._orders.give(order)
+
+
+@contextlib.asynccontextmanager
+async def _call(context: Context) -> AsyncIterator[Caller]:
+    """Ends the call with the status of any error of ours."""
+    metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
+    caller = Caller.of(metadata.get(REQUEST_ID_KEY), metadata.get("authorization"), FORWARDED_KEY in metadata)
+    try:
+        yield caller
+    except MoesaicError as error:
+        code, details, hint = to_status(error)
+        await context.abort(code, details, (*hint, (REQUEST_ID_KEY, caller.request_id)))
+
+
+async def _announce(context: Context, caller: Caller) -> None:
+    await context.send_initial_metadata(((REQUEST_ID_KEY, caller.request_id),))

@@ -1,0 +1,76 @@
+"""Accepts HTTP connections while there is room for them. The others wait in the kernel's queue.
+
+The event loop's own server takes one connection in each turn of the loop, which is too slow for a burst, and takes them
+until the process has no files left.
+"""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+
+from moesaic.router.api.http.connection import Connection
+from moesaic.router.api.http.connection_table import ConnectionTable, Phase
+
+logger = logging.getLogger(__name__)
+
+_TICK_S = 0.05
+_MAX_ACCEPTS_PER_TURN = 16
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        table: ConnectionTable,
+        new_connection: Callable[[], Connection],
+    ) -> None:
+        self._listener = listener
+        self._tls = tls
+        self._table = table
+        self._new_connection = new_connection
+        self._loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        self._tick()
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+
+    def _tick(self) -> None:
+        self._timer: asyncio.TimerHandle = self._loop.call_later(_TICK_S, self._tick)
+        self._table.advance(_TICK_S)
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        for _ in range(_MAX_ACCEPTS_PER_TURN):
+            if not self._table.can_take_another():
+                self._pause_until_next_tick()
+                return
+            try:
+                client, _ = self._listener.accept()
+            except BlockingIOError:
+                return
+            except OSError as error:
+                logger.debug("Cannot accept an HTTP connection: %s", error)
+                self._pause_until_next_tick()
+                return
+            self._table.make_room()
+            connection = self._new_connection()
+            self._table.enter(connection, Phase.HEADERS)
+            connection.opening = self._loop.create_task(self._open(connection, client))
+
+    def _pause_until_next_tick(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+
+    async def _open(self, connection: Connection, client: socket.socket) -> None:
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self._loop.connect_accepted_socket(lambda: connection, client, ssl=self._tls)
+        except OSError:  # the client has left, or does not speak TLS
+            self._table.remove(connection)
+        finally:
+            connection.opening = None

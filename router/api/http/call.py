@@ -1,0 +1,175 @@
+"""One HTTP call: its bounded body, its reply or event stream, its errors, and its client's leaving."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import pydantic_core
+from starlette.datastructures import Headers
+from starlette.types import Receive, Scope, Send
+
+from moesaic.protos.errors import MoesaicError, OverloadedError
+from moesaic.router.admission.auth import REQUEST_ID_KEY, Caller
+from moesaic.router.admission.byte_budget import free_locals
+from moesaic.router.api.http.connection import Connection
+from moesaic.router.api.http.connection_table import Reason
+from moesaic.router.api.http.errors import error_body, error_code, http_status
+from moesaic.router.api.http.uploads import Upload
+
+logger = logging.getLogger(__name__)
+
+_SHORT_REPLY_BYTES = 16 << 10  # fits a socket's buffer, and is never refused
+_WRITE_BYTES = 256 << 10  # a write waits while the client is behind, so little more than this is ever buffered
+
+
+class Call:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.headers = Headers(scope=scope)
+        self.caller = Caller.of(self.headers.get(REQUEST_ID_KEY), self.headers.get("authorization"))
+        self.path_params: dict[str, str] = scope["path_params"]
+        self.left = False
+        self._receive, self._send = receive, send
+        self._connection: Connection = scope["state"]["connection"]
+        self._streaming = False
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def read_body(self) -> bytes:
+        """The body counts against the router's total until `release_body`, or the call's end. From here on, the
+        calling task is cancelled if the client leaves.
+        """
+        table = self._connection.table
+        upload = Upload(self.headers, self._hold_body)
+        try:
+            more = True
+            while more:
+                message = await self._receive()
+                if message["type"] == "http.disconnect":
+                    self.left = True
+                    raise asyncio.CancelledError
+                await upload.add(message.get("body", b""))
+                more = message.get("more_body", False)
+            table.check_room_to_answer()
+            body = upload.whole()
+            table.bodies.hold(self, len(body))
+        except BaseException:
+            self.release_body()
+            raise
+        finally:
+            upload.discard()
+        self._watcher = asyncio.create_task(self._cancel_on_leaving(asyncio.current_task()))
+        return body
+
+    def release_body(self) -> None:
+        self._connection.table.bodies.release(self)
+
+    async def reply(self, value: object, status: int = 200, **headers: str) -> None:
+        await self.reply_in_pieces([pydantic_core.to_json(value)], status, **headers)
+
+    async def reply_in_pieces(self, pieces: Sequence[bytes], status: int = 200, **headers: str) -> None:
+        """Sends a JSON reply that is already encoded. Other calls run between its pieces. It raises, before any byte
+        is sent, if the router has no room for a reply of that size.
+        """
+        size_bytes = sum(map(len, pieces))
+        if size_bytes > _SHORT_REPLY_BYTES:
+            self._connection.table.replies.hold(self, size_bytes, self._drop)
+        await self._start(status, content_type="application/json", content_length=str(size_bytes), **headers)
+        if size_bytes <= _SHORT_REPLY_BYTES:
+            await self._end(b"".join(pieces))
+            return
+        for piece in pieces:
+            for start in range(0, len(piece), _WRITE_BYTES):
+                await self._write(piece[start : start + _WRITE_BYTES])
+                await asyncio.sleep(0)
+        await self._end(b"")
+
+    async def start_events(self) -> None:
+        self._streaming = True
+        await self._start(200, content_type="text/event-stream", cache_control="no-cache", x_accel_buffering="no")
+
+    async def event(self, value: object) -> None:
+        """Sends one event of a stream. Bytes are taken as JSON that is already encoded, on one line."""
+        await self._write(_event(value))
+
+    async def end_events(self) -> None:
+        await self._end(b"data: [DONE]\n\n")
+
+    async def fail(self, error: MoesaicError) -> None:
+        status = http_status(error)
+        body = error_body(str(error), status, getattr(error, "param", None), error_code(error))
+        if self._streaming:  # clients take a stream that merely closes for a whole one
+            await self._end(_event(body))
+        elif isinstance(error, OverloadedError):
+            seconds, milliseconds = (str(math.ceil(error.retry_after_s * unit)) for unit in (1, 1000))
+            await self.reply(body, status, retry_after=seconds, retry_after_ms=milliseconds)
+        else:
+            await self.reply(body, status)
+
+    def close(self) -> None:
+        self._stop_watching()
+        self.release_body()
+        self._connection.table.replies.release(self)
+
+    def _hold_body(self, size_bytes: int) -> None:
+        table = self._connection.table
+        if not table.phase(self._connection):  # it has closed: what has come of its body must not push others out
+            self.left = True
+            raise asyncio.CancelledError
+        table.bodies.hold(self, size_bytes, self._drop)
+
+    def _drop(self) -> None:
+        self._connection.drop(Reason.MEMORY_LIMIT)
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+        self._watcher = None  # it refers back, and only a collection would free the cycle
+
+    async def _start(self, status: int, **headers: str) -> None:
+        fields = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
+        fields.append((REQUEST_ID_KEY.encode(), self.caller.request_id.encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": fields})
+
+    async def _write(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+    async def _end(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body})
+        self._stop_watching()
+
+    async def _cancel_on_leaving(self, task: "asyncio.Task[Any] | None") -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.left = True
+        if task:
+            task.cancel()
+
+
+def _event(value: object) -> bytes:
+    return b"data: %b\n\n" % (value if isinstance(value, bytes) else pydantic_core.to_json(value))
+
+
+class Endpoint:
+    """An ASGI application around a function that answers a `Call`."""
+
+    def __init__(self, answer: Callable[[Call], Awaitable[None]]) -> None:
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call = Call(scope, receive, send)
+        try:
+            try:
+                await self._answer(call)
+            except MoesaicError as error:
+                free_locals(error)
+                await call.fail(error)
+            except Exception as error:
+                logger.exception("Request %s has failed", call.caller.request_id)
+                await call.fail(MoesaicError(f"internal error ({type(error).__name__}): see the router's log"))
+        except asyncio.CancelledError as error:
+            free_locals(error)
+            if not call.left:
+                raise
+        finally:
+            call.close()

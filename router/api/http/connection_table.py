@@ -1,0 +1,113 @@
+"""The open HTTP connections: what each waits for, since when, and which to drop."""
+
+import enum
+from collections import OrderedDict
+from typing import Protocol
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from moesaic.protos.errors import OverloadedError
+from moesaic.router.admission.byte_budget import MAX_HELD_REPLY_BYTES, MAX_HELD_REQUEST_BYTES, ByteBudget
+
+SEND_TIMEOUT_S = 30.0  # for a request's headers, and for each 64 KiB of its body
+READ_TIMEOUT_S = 300.0  # for a client whose buffers are full to read on
+
+_GRACE_S = 0.25  # for which a connection keeps its place, however many others want it
+_ANSWERING_SHARE = 0.875  # of the places. The rest stay free for /health, /metrics and refusals.
+
+
+class Phase(enum.Enum):
+    """In the order in which connections give up their places. One that is being answered never does."""
+
+    IDLE = enum.auto()
+    HEADERS = enum.auto()  # also before the first byte, and during TLS's handshake
+    BODY = enum.auto()
+    UNREAD = enum.auto()
+    ANSWERING = enum.auto()
+
+
+class Reason(enum.StrEnum):
+    """Why a connection is dropped, as the metric's label."""
+
+    HEADERS_TIMEOUT = enum.auto()
+    BODY_TIMEOUT = enum.auto()
+    READ_TIMEOUT = enum.auto()
+    CONNECTION_LIMIT = enum.auto()
+    MEMORY_LIMIT = enum.auto()
+    MALFORMED = enum.auto()
+
+
+class Droppable(Protocol):
+    def drop(self, reason: Reason) -> None:
+        """Close the connection, and remove it from the table at once."""
+
+
+class ConnectionTable:
+    """Its clock moves only in `advance`, so clients are not blamed for time in which the router was too busy."""
+
+    def __init__(self, limit: int, keep_alive_s: float, registry: CollectorRegistry) -> None:
+        self.bodies = ByteBudget(MAX_HELD_REQUEST_BYTES, "request bodies")
+        self.replies = ByteBudget(MAX_HELD_REPLY_BYTES, "unread replies")
+        self._limit = limit
+        self._now_s = 0.0
+        self._phases: dict[Droppable, Phase] = {}
+        self._since_s: dict[Phase, OrderedDict[Droppable, float]] = {phase: OrderedDict() for phase in Phase}
+        self._timeouts = {
+            # uvicorn closes an idle connection, but then waits for the client to take the end of its last reply.
+            Phase.IDLE: (keep_alive_s + READ_TIMEOUT_S, Reason.READ_TIMEOUT),
+            Phase.HEADERS: (SEND_TIMEOUT_S, Reason.HEADERS_TIMEOUT),
+            Phase.BODY: (SEND_TIMEOUT_S, Reason.BODY_TIMEOUT),
+            Phase.UNREAD: (READ_TIMEOUT_S, Reason.READ_TIMEOUT),
+        }
+        opened = Gauge("moesaic_http_connections", "Open HTTP connections.", registry=registry)
+        opened.set_function(lambda: len(self._phases))
+        self._dropped = Counter(
+            "moesaic_http_connections_dropped", "HTTP connections that the router cut.", ["reason"], registry=registry
+        )
+        for reason in Reason:
+            self._dropped.labels(reason.value)
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self._phases) > self._limit * _ANSWERING_SHARE
+
+    def phase(self, connection: Droppable) -> Phase | None:
+        return self._phases.get(connection)
+
+    def enter(self, connection: Droppable, phase: Phase) -> None:
+        """Starts the phase's time anew."""
+        self.remove(connection)
+        self._phases[connection] = phase
+        self._since_s[phase][connection] = self._now_s
+
+    def remove(self, connection: Droppable) -> None:
+        if phase := self._phases.pop(connection, None):
+            del self._since_s[phase][connection]
+
+    def count_drop(self, reason: Reason) -> None:
+        self._dropped.labels(reason.value).inc()
+
+    def check_room_to_answer(self) -> None:
+        if len(self._since_s[Phase.ANSWERING]) > self._limit * _ANSWERING_SHARE:
+            raise OverloadedError(f"the router is near its limit of {self._limit:,} HTTP connections: try again later")
+
+    def can_take_another(self) -> bool:
+        return len(self._phases) < self._limit or self._least_useful() is not None
+
+    def make_room(self) -> None:
+        if len(self._phases) >= self._limit and (connection := self._least_useful()):
+            connection.drop(Reason.CONNECTION_LIMIT)
+
+    def advance(self, elapsed_s: float) -> None:
+        """Drop the connections whose time is up."""
+        self._now_s += elapsed_s
+        for phase, (timeout_s, reason) in self._timeouts.items():
+            while connection := self._oldest(phase, timeout_s):
+                connection.drop(reason)
+
+    def _least_useful(self) -> Droppable | None:
+        return next(filter(None, (self._oldest(phase, _GRACE_S) for phase in self._timeouts)), None)
+
+    def _oldest(self, phase: Phase, least_age_s: float) -> Droppable | None:
+        connection, since_s = next(iter(self._since_s[phase].items()), (None, 0.0))
+        return connection if self._now_s - since_s >= least_age_s else None

@@ -1,0 +1,103 @@
+"""The HTTP server and its table of routes."""
+
+import asyncio
+import contextlib
+import functools
+import resource
+from collections.abc import Callable, Generator
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.process.network import Address, listen
+from moesaic.router.api.http.acceptor import Acceptor
+from moesaic.router.api.http.call import Endpoint
+from moesaic.router.api.http.connection import Connection
+from moesaic.router.api.http.connection_table import ConnectionTable
+from moesaic.router.api.http.errors import error_body
+from moesaic.router.api.http.origins import OriginCheck, Origins
+from moesaic.router.api.http.pacing import Pacer
+from moesaic.router.api.openai.routes import OpenAiRoutes
+from moesaic.router.api.page import Page
+from moesaic.router.core.request_path import Router
+
+_SPARE_CONNECTIONS = 2048  # beyond those of a full queue. Each lengthens the garbage collector's pauses.
+
+
+def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) -> Starlette:
+    async def health(request: Request) -> Response:
+        return PlainTextResponse("ready\n") if router.ready else PlainTextResponse("not ready\n", 503)
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def no_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        return JSONResponse(error_body(message, error.status_code), error.status_code, error.headers)
+
+    openai, page = OpenAiRoutes(router), Page(router, status, origins)
+    routes = [
+        Route("/", page.frame),
+        Route("/page.json", Endpoint(page.figures), methods=["GET"]),
+        Route("/v1/chat/completions", Endpoint(openai.chat), methods=["POST"]),
+        Route("/v1/completions", Endpoint(openai.complete), methods=["POST"]),
+        Route("/v1/models", Endpoint(openai.models), methods=["GET"]),
+        Route("/v1/models/{name:path}", Endpoint(openai.models), methods=["GET"]),
+        Route("/tokenize", Endpoint(openai.tokenize), methods=["POST"]),
+        Route("/detokenize", Endpoint(openai.detokenize), methods=["POST"]),
+        Route("/health", health),
+        Route("/metrics", metrics),
+    ]
+    return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield  # signals belong to whoever runs the router
+
+
+class HttpApi:
+    def __init__(self, router: Router, address: Address, status: Callable[[], StatusReply]) -> None:
+        self._socket = listen(address, "router.http_port")
+        self.address = Address(address.host, self._socket.getsockname()[1])
+        settings = router.settings
+        tls = settings.tls
+        origins = Origins(settings.allowed_origins, address.host)
+        config = uvicorn.Config(
+            OriginCheck(_app(router, status, origins), origins),
+            http="h11",
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=settings.keep_alive_s,  # type: ignore[arg-type]  # a fraction works too
+            timeout_graceful_shutdown=1,
+            ssl_certfile=tls.certificate if tls else None,
+            ssl_keyfile=tls.key if tls else None,
+        )
+        config.load()
+        self._server = _Server(config)
+        # The other half of the process's files is for gRPC's connections, the workers' streams and all else.
+        most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        limit = min(most_files // 2, settings.max_requests + _SPARE_CONNECTIONS)
+        self._table = ConnectionTable(limit, settings.keep_alive_s, router.metrics.registry)
+
+    async def start(self) -> None:
+        config, state = self._server.config, self._server.server_state
+        self._task = asyncio.create_task(self._server.serve(sockets=[]))
+        new_connection = functools.partial(Connection, config, state, self._table, Pacer())
+        self._acceptor = Acceptor(self._socket, config.ssl, self._table, new_connection)
+
+    async def close(self) -> None:
+        self._acceptor.close()
+        self._server.should_exit = True
+        await self._task

@@ -1,0 +1,159 @@
+"""Replies as OpenAI's choices. A whole answer and a piece of a stream take the same path.
+
+`scores` gives the arrays of a choice's `logprobs` in slices, as they can be huge. `chunk` and `whole` give the rest.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from moesaic.protos.inference_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    Alternative,
+    GenerateReply,
+    TokenLogprob,
+    ToolCall,
+    Usage,
+)
+from moesaic.router.api.openai.bodies import ReplyFormat
+from moesaic.router.api.openai.offsets import TextOffsets
+from moesaic.router.text.tokenizer import Tokenizer
+
+Json: TypeAlias = dict[str, Any]
+
+_SLICE_ENTRIES = 64  # the tokens whose scores are encoded in one turn of the event loop
+_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
+
+
+def usage_json(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def _spelt(label: bytes) -> str:
+    try:
+        return label.decode()
+    except UnicodeDecodeError:  # a part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in label)
+
+
+def _slices(entries: Sequence[TokenLogprob]) -> Iterator[Sequence[TokenLogprob]]:
+    return (entries[start : start + _SLICE_ENTRIES] for start in range(0, len(entries), _SLICE_ENTRIES))
+
+
+class ChatChoices:
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, tokenizer: Callable[[], Tokenizer], form: ReplyFormat) -> None:
+        """`tokenizer` is called only for scores, since a router that is still starting has none."""
+        self.score_names = ["content"] if form.logprobs else []
+        self._tokenizer = tokenizer
+        self._begun: set[int] = set()
+
+    def echo_bytes(self, index: int) -> int:
+        return 0
+
+    def scores(self, reply: GenerateReply) -> Iterator[Json]:
+        for entries in _slices(reply.logprobs):
+            yield {"content": [self._scored(e) | {"top_logprobs": list(map(self._scored, e.top))} for e in entries]}
+
+    def chunk(self, reply: GenerateReply) -> Json:
+        delta: Json = {"content": reply.text}
+        if reply.index not in self._begun:  # with the first token, since load tools count every chunk as one
+            self._begun.add(reply.index)
+            delta["role"] = "assistant"
+        if reply.tool_calls:
+            delta["tool_calls"] = [{"index": call.index} | _call_json(call) for call in reply.tool_calls]
+        return self._choice(reply, "delta", delta)
+
+    def whole(self, reply: GenerateReply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text, "refusal": None}
+        if reply.tool_calls:
+            message |= {"content": reply.text or None, "tool_calls": list(map(_call_json, reply.tool_calls))}
+        return self._choice(reply, "message", message)
+
+    def _choice(self, reply: GenerateReply, name: str, content: Json) -> Json:
+        if reply.reasoning:  # clients know it under either name
+            content["reasoning"] = content["reasoning_content"] = reply.reasoning
+        return {"index": reply.index, name: content, "finish_reason": _FINISH_REASONS.get(reply.finish_reason)}
+
+    def _scored(self, entry: TokenLogprob | Alternative) -> Json:
+        label = self._tokenizer().token_label(entry.token_id)
+        return {"token": _spelt(label), "logprob": entry.logprob, "bytes": list(label)}
+
+
+def _call_json(call: ToolCall) -> Json:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+class CompletionChoices:
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, tokenizer: Callable[[], Tokenizer], form: ReplyFormat, echoes: Sequence[str]) -> None:
+        """`echoes` has the text of each prompt, if the answers begin with it."""
+        self.score_names = ["tokens", "token_logprobs", "top_logprobs", "text_offset"] if form.logprobs else []
+        self._tokenizer = tokenizer
+        self._form = form
+        self._echoes = [(echo, echo.encode()) for echo in echoes]
+        self._begun: set[int] = set()
+        self._offsets: dict[int, TextOffsets] = {}
+        self._awaiting_offsets: dict[int, list[TokenLogprob]] = {}
+
+    def echo_bytes(self, index: int) -> int:
+        return len(self._echo(index)[1])
+
+    def scores(self, reply: GenerateReply) -> Iterator[Json]:
+        if not self.score_names:
+            return
+        if reply.index not in self._offsets:
+            echo, encoded = self._echo(reply.index)
+            self._offsets[reply.index] = TextOffsets(self._tokenizer(), encoded, len(echo))
+        offsets = self._offsets[reply.index]
+        for entries in _slices(reply.prompt_logprobs):
+            offsets.add_prompt(entry.token_id for entry in entries)
+            yield self._columns(entries) | {"text_offset": offsets.take(is_last=False)}
+        if not self._form.only_echo:
+            offsets.add_answer((entry.token_id for entry in reply.logprobs), reply.text)
+            taken = offsets.take(is_last=bool(reply.finish_reason))
+            waiting = [*self._awaiting_offsets.get(reply.index, ()), *reply.logprobs]
+            self._awaiting_offsets[reply.index] = waiting[len(taken) :]
+            yield self._columns(waiting[: len(taken)]) | {"text_offset": taken}
+
+    def chunk(self, reply: GenerateReply) -> Json:
+        text, finish_reason = reply.text, _FINISH_REASONS.get(reply.finish_reason)
+        if self._form.only_echo:
+            text, finish_reason = "", finish_reason and "length"
+        if reply.index not in self._begun:
+            self._begun.add(reply.index)
+            text = self._echo(reply.index)[0] + text
+        return {"index": reply.index, "text": text, "finish_reason": finish_reason}
+
+    whole = chunk
+
+    def _echo(self, index: int) -> tuple[str, bytes]:
+        return self._echoes[index // self._form.answers_per_prompt] if self._echoes else ("", b"")
+
+    def _columns(self, entries: Sequence[TokenLogprob]) -> Json:
+        return {
+            "tokens": list(map(self._spelling, entries)),
+            "token_logprobs": [entry.logprob if entry.HasField("logprob") else None for entry in entries],
+            "top_logprobs": [self._top(entry) if entry.HasField("logprob") else None for entry in entries],
+        }
+
+    def _spelling(self, entry: TokenLogprob | Alternative) -> str:
+        return _spelt(self._tokenizer().token_label(entry.token_id))
+
+    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+        """With the token itself. Of two that are spelt alike, the likelier stays."""
+        top: dict[str, float] = {}
+        scored: list[TokenLogprob | Alternative] = [*entry.top, entry]
+        for one in scored:
+            top.setdefault(self._spelling(one), one.logprob)
+        return top

@@ -1,0 +1,167 @@
+"""Sending a generation's replies as events or as one JSON object, without holding up the event loop."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from pydantic_core import to_json
+
+from moesaic.protos.errors import InvalidRequestError, OverloadedError
+from moesaic.protos.inference_pb2 import GenerateReply, Usage
+from moesaic.router.api.http.call import Call
+from moesaic.router.api.openai.bodies import ReplyFormat
+from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json, usage_json
+from moesaic.router.dispatch.fallback import Forwarded
+from moesaic.router.dispatch.generation import Generation
+from moesaic.router.messages.join_replies import ReplyJoiner
+
+MAX_WHOLE_REPLY_BYTES = 64 << 20
+MAX_UNFINISHED_BYTES = 128 << 20  # of all whole replies together
+_ALWAYS_ALLOWED_BYTES = 64 << 10  # so that large replies cannot shut out ordinary ones
+_PIECE_BYTES = 256 << 10
+
+Choices: TypeAlias = ChatChoices | CompletionChoices
+
+
+class _Pieces:
+    """A text in pieces of moderate size, which joins another without being copied."""
+
+    def __init__(self) -> None:
+        self._full: list[bytes] = []
+        self._last = bytearray()
+
+    def write(self, *texts: bytes) -> None:
+        for text in texts:
+            if len(text) >= _PIECE_BYTES or len(self._last) >= _PIECE_BYTES:
+                self._full.append(bytes(self._last))
+                self._last.clear()
+            if len(text) >= _PIECE_BYTES:
+                self._full.append(text)
+            else:
+                self._last += text
+
+    def all(self) -> list[bytes]:
+        return [*self._full, bytes(self._last)]
+
+
+class _Scores:
+    """A choice's `logprobs`: an object of arrays, which are encoded as they grow."""
+
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+        self._arrays: dict[str, _Pieces] = {}
+
+    async def add(self, reply: GenerateReply) -> int:
+        """Returns the bytes that it has added."""
+        added_bytes = 0
+        for number, columns in enumerate(self._choices.scores(reply)):
+            if number:
+                await asyncio.sleep(0)
+            for name, entries in columns.items():
+                if entries:
+                    text = b"," * (name in self._arrays) + to_json(entries)[1:-1]
+                    self._arrays.setdefault(name, _Pieces()).write(text)
+                    added_bytes += len(text)
+        return added_bytes
+
+    def write_choice(self, choice: Json, into: _Pieces) -> None:
+        into.write(_left_open(choice), b'"logprobs":')
+        for number, name in enumerate(self._choices.score_names):
+            into.write(b"," if number else b"{", to_json(name), b":[", *self._arrays.pop(name, _Pieces()).all(), b"]")
+        into.write(b"}}" if self._choices.score_names else b"null}")
+
+
+class AnswerSender:
+    """One for each router, since it bounds what all unfinished replies hold together."""
+
+    def __init__(self) -> None:
+        self._unfinished_bytes = 0
+
+    async def send(
+        self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, form: ReplyFormat
+    ) -> None:
+        send = _send_events if form.stream else self._send_whole
+        await send(call, envelope, generation, choices, form)
+
+    async def _send_whole(
+        self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, form: ReplyFormat
+    ) -> None:
+        joiners: defaultdict[int, ReplyJoiner] = defaultdict(ReplyJoiner)
+        scores: defaultdict[int, _Scores] = defaultdict(lambda: _Scores(choices))
+        tokens = held_bytes = 0
+        try:
+            async for reply in generation.replies():
+                tokens += len(reply.token_ids)
+                added_bytes = 0 if reply.index in joiners else choices.echo_bytes(reply.index)
+                added_bytes += await scores[reply.index].add(reply)
+                for name in ("logprobs", "prompt_logprobs"):
+                    reply.ClearField(name)
+                joiners[reply.index].add(reply)
+                added_bytes += reply.ByteSize()
+                held_bytes += added_bytes
+                self._unfinished_bytes += added_bytes
+                self._check_room(held_bytes)
+            whole = _Pieces()
+            whole.write(_left_open(envelope), b'"choices":[')
+            for number, index in enumerate(sorted(joiners)):
+                if number:
+                    whole.write(b",")
+                    await asyncio.sleep(0)
+                scores.pop(index).write_choice(choices.whole(joiners.pop(index).whole()), whole)
+            whole.write(b'],"usage":', to_json(_usage(generation, tokens, form)), b"}")
+        finally:
+            self._unfinished_bytes -= held_bytes
+        await call.reply_in_pieces(whole.all())
+
+    def _check_room(self, held_bytes: int) -> None:
+        if held_bytes > MAX_WHOLE_REPLY_BYTES:
+            raise InvalidRequestError(
+                f"the reply would be larger than the limit of {MAX_WHOLE_REPLY_BYTES >> 20} MiB: stream it", "stream"
+            )
+        if held_bytes > _ALWAYS_ALLOWED_BYTES and self._unfinished_bytes > MAX_UNFINISHED_BYTES:
+            raise OverloadedError(
+                f"unfinished replies hold over {MAX_UNFINISHED_BYTES >> 20} MiB: stream this one, or try again later"
+            )
+
+
+async def _send_events(
+    call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, form: ReplyFormat
+) -> None:
+    tokens = 0  # the generation's own count runs ahead of the stream
+    await call.start_events()
+    async for reply in generation.replies():
+        tokens += len(reply.token_ids)
+        rest = envelope
+        if form.include_usage:
+            rest = envelope | {"usage": _usage(generation, tokens, form) if form.continuous_usage else None}
+        if choices.score_names:
+            await call.event(b"".join(await _scored_event(rest, reply, choices)))
+        else:
+            await call.event(rest | {"choices": [choices.chunk(reply) | {"logprobs": None}]})
+    if form.include_usage:
+        await call.event(envelope | {"choices": [], "usage": _usage(generation, tokens, form)})
+    await call.end_events()
+
+
+async def _scored_event(envelope: Json, reply: GenerateReply, choices: Choices) -> Iterable[bytes]:
+    scores = _Scores(choices)
+    await scores.add(reply)
+    event = _Pieces()
+    event.write(_left_open(envelope), b'"choices":[')
+    scores.write_choice(choices.chunk(reply), event)
+    event.write(b"]}")
+    return event.all()
+
+
+def _left_open(fields: Json) -> bytes:
+    """A JSON object that is ready for another field."""
+    return to_json(fields)[:-1] + b","
+
+
+def _usage(generation: Generation | Forwarded, tokens: int, form: ReplyFormat) -> Json:
+    total = generation.usage
+    made = 0 if form.only_echo else tokens
+    return usage_json(
+        Usage(prompt_tokens=total.prompt_tokens, cached_tokens=total.cached_tokens, completion_tokens=made)
+    )

@@ -1,0 +1,1 @@
+"""A request's path through the router, whichever API it came from."""

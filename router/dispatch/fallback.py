@@ -1,0 +1,98 @@
+"""Passing new requests to another cluster while this one cannot serve."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from moesaic.protos.contracts.settings import FallbackSettings
+from moesaic.protos.errors import MoesaicError, OverloadedError, UnavailableError
+from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, GenerateRequest, Usage
+from moesaic.protos.inference_pb2_grpc import InferenceStub
+from moesaic.protos.process.network import CLIENT_OPTIONS
+from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, Caller
+from moesaic.router.messages.checked import CheckedRequests
+from moesaic.router.messages.grpc_status import from_status
+
+_ADMISSION_TIMEOUT_S = 10
+_OPTIONS = (
+    *CLIENT_OPTIONS,
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.min_reconnect_backoff_ms", 2000),  # which also bounds a connection's set-up
+)
+
+
+def can_forward(requests: CheckedRequests, caller: Caller) -> bool:
+    """A request is passed on only once, so that two clusters can back each other up."""
+    return requests.is_portable and not caller.is_forwarded
+
+
+class Forwarded:
+    """Stands in for a `Generation`."""
+
+    def __init__(self, first: GenerateReply, rest: AsyncIterator[GenerateReply], charge: Callable[[int], None]) -> None:
+        self.model = first.model
+        self.usage = Usage()
+        self.outcome = "stop"
+        self._first, self._rest, self._charge = first, rest, charge
+
+    async def replies(self) -> AsyncIterator[GenerateReply]:
+        yield self._note(self._first)
+        async for reply in self._rest:
+            yield self._note(reply)
+
+    def _note(self, reply: GenerateReply) -> GenerateReply:
+        self._charge(len(reply.token_ids) + reply.usage.prompt_tokens)
+        self.usage.MergeFrom(reply.usage)
+        if reply.finish_reason == FINISH_REASON_LENGTH:
+            self.outcome = "length"
+        return reply
+
+
+class Fallback:
+    def __init__(self, settings: FallbackSettings) -> None:
+        self._address = address = settings.address
+        self._metadata = [(FORWARDED_KEY, "1")]
+        if settings.api_key:
+            self._metadata.append(("authorization", f"Bearer {settings.api_key}"))
+        if settings.tls:
+            trusted = None if settings.tls is True else settings.tls.read_bytes()
+            self._channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trusted), _OPTIONS)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, _OPTIONS)
+
+    @contextlib.asynccontextmanager
+    async def generate(
+        self, request: GenerateRequest, caller: Caller, charge: Callable[[int], None]
+    ) -> AsyncIterator[Forwarded]:
+        metadata = (*self._metadata, (REQUEST_ID_KEY, caller.request_id))
+        call = InferenceStub(self._channel).Generate(request, metadata=metadata)
+
+        async def replies() -> AsyncIterator[GenerateReply]:
+            try:
+                async for reply in call:
+                    yield reply
+            except grpc.aio.AioRpcError as error:
+                raise self._translate(error) from None
+
+        try:
+            try:
+                await asyncio.wait_for(call.initial_metadata(), _ADMISSION_TIMEOUT_S)
+            except TimeoutError:
+                raise UnavailableError(
+                    f"this cluster cannot serve now, and its fallback at {self._address} is silent"
+                ) from None
+            stream = replies()
+            yield Forwarded(await anext(stream), stream, charge)
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    def _translate(self, error: grpc.aio.AioRpcError) -> MoesaicError:
+        """The fallback's own limits and keys are not the client's fault: it may try again here."""
+        theirs = from_status(error.code(), error.details() or "", ())
+        message = f"this cluster cannot serve now, and its fallback at {self._address} says: {theirs}"
+        return (OverloadedError if isinstance(theirs, OverloadedError) else UnavailableError)(message)

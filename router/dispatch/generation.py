@@ -1,0 +1,114 @@
+"""One admitted request: its answers on their workers, and the replies that its client has yet to read."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+
+from moesaic.protos.errors import MoesaicError
+from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
+from moesaic.protos.worker_pb2 import Job
+from moesaic.router.dispatch.answer import Answer
+from moesaic.router.dispatch.assignment import Seating
+from moesaic.router.dispatch.backlog import Backlog, Backlogs
+from moesaic.router.monitoring.metrics import Metrics
+from moesaic.router.prompts.builder import Prompt
+from moesaic.router.text.tokenizer import Tokenizer
+
+
+class Generation:
+    """Workers push progress in at their own pace, so stop strings apply even while the client does not read.
+
+    Answer number c to prompt number p has the index p * n + c.
+    """
+
+    def __init__(
+        self,
+        model: str,
+        prompts: list[Prompt],
+        seating: Seating,
+        backlogs: Backlogs,
+        metrics: Metrics,
+        arrived_s: float,
+        charge: Callable[[int], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        """`charge` is told of the request's tokens as they become known. `on_end` is called once no worker has any
+        of it left, which does not wait for the client to read.
+        """
+        self.model = model
+        self.prompts = prompts
+        self.metrics = metrics
+        self.arrived_s = arrived_s
+        self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
+        self.outcome = "stop"  # or "length", if any answer ends so
+        self._seating = seating
+        self._is_named = False
+        self._charge = charge
+        self._on_end = on_end
+        self._answers: list[Answer] = []
+        self._unfinished = 0
+        self._error: MoesaicError | None = None
+        self._backlog = Backlog(backlogs, self.fail)
+        self._changed = asyncio.Event()
+
+    def start(
+        self,
+        common: Job,
+        tokenizer: Tokenizer,
+        score_each_answer: bool,
+    ) -> None:
+        """Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities."""
+        self._charge(self.usage.prompt_tokens)
+        for prompt in self.prompts:
+            for choice in range(prompt.sampling.n):
+                job = Job(choice=choice, skips_prompt_logprobs=choice > 0 and not score_each_answer)
+                job.MergeFrom(common)
+                self._answers.append(Answer(self, len(self._answers), prompt, job, tokenizer))
+        self._unfinished = len(self._answers)
+        self._seating.seat(self._answers)
+
+    async def replies(self) -> AsyncIterator[GenerateReply]:
+        while self._backlog or self._unfinished or self._error:
+            if self._backlog:
+                yield self._backlog.take()
+            elif self._error:
+                raise self._error
+            else:
+                self._changed.clear()
+                await self._changed.wait()
+
+    def close(self) -> None:
+        """Its client will read no more."""
+        self.cancel()
+        self._backlog.close()
+
+    def cancel(self) -> None:
+        """Free whatever is left of the request on its workers."""
+        for answer in self._answers:
+            answer.cancel()
+            self._seating.release(answer)
+        self._answers.clear()  # they refer back, and only a collection would free the cycle
+
+    def fail(self, error: MoesaicError) -> None:
+        self._error = self._error or error
+        self.cancel()
+        self._on_end()
+        self._changed.set()
+
+    def emit(self, reply: GenerateReply) -> None:
+        if not self._is_named:
+            reply.model, self._is_named = self.model, True
+        tokens = len(reply.token_ids)
+        self.usage.completion_tokens += tokens
+        self._charge(tokens)
+        if finish_reason := reply.finish_reason:
+            self._unfinished -= 1
+            if finish_reason == FINISH_REASON_LENGTH:
+                self.outcome = "length"
+            if not self._unfinished:
+                self._on_end()
+                reply.usage.CopyFrom(self.usage)
+                self.metrics.finished += 1
+                self.metrics.total_time.observe(time.monotonic() - self.arrived_s)
+        self._backlog.put(reply)
+        self._changed.set()

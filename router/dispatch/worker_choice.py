@@ -1,0 +1,60 @@
+"""Choosing an attention worker: by the prefix that it has seen, then by load."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+
+# A cached prefix of this length is worth one more request on the worker. So a short system prompt, which all
+# requests share, only breaks ties.
+_TOKENS_PER_REQUEST = 128
+# However long a prefix, its worker gets no further than this ahead of the others.
+_MAX_IMBALANCE = 8
+
+
+class Dispatcher:
+    """Remembers what it sent where, as an estimate of each worker's prefix cache."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, OrderedDict[bytes, None]] = {}
+        self._capacity_blocks: Mapping[str, int] = {}
+
+    def keep_workers(self, cached_blocks: Mapping[str, int]) -> None:
+        """Gives the size of each worker's prefix cache, 0 if it has none. All other workers are forgotten."""
+        if cached_blocks != self._capacity_blocks:
+            self._seen = {name: self._seen.get(name, OrderedDict()) for name in cached_blocks}
+            self._capacity_blocks = cached_blocks
+
+    def choose(self, block_keys: Sequence[bytes], loads: Mapping[str, int], answers: int = 1) -> list[str]:
+        """Pick a worker for each answer to one prompt, among those in `loads`, which gives each one's open requests."""
+        loads = dict(loads)
+        shared_blocks = {worker_id: self._shared_blocks(worker_id, block_keys) for worker_id in loads}
+
+        def cost(worker_id: str) -> tuple[float, int]:
+            worth = BLOCK_TOKENS * shared_blocks[worker_id] / _TOKENS_PER_REQUEST
+            # Among equals the emptier cache wins, so that idle workers' caches fill evenly.
+            return loads[worker_id] - worth, len(self._seen[worker_id])
+
+        chosen: list[str] = []
+        for _ in range(answers):
+            worker_id = min(loads, key=cost)
+            if worker_id not in chosen:
+                self._remember(worker_id, block_keys)
+                shared_blocks[worker_id] = self._shared_blocks(worker_id, block_keys)
+            loads[worker_id] += 1
+            chosen.append(worker_id)
+        return chosen
+
+    def _shared_blocks(self, worker_id: str, block_keys: Sequence[bytes]) -> int:
+        """Counted only as far as it can matter."""
+        most = _MAX_IMBALANCE * _TOKENS_PER_REQUEST // BLOCK_TOKENS
+        return sum(1 for _ in takewhile(self._seen[worker_id].__contains__, block_keys[:most]))
+
+    def _remember(self, worker_id: str, block_keys: Sequence[bytes]) -> None:
+        seen = self._seen[worker_id]
+        for key in reversed(block_keys):  # as on the worker, a prefix is forgotten from its tail
+            seen[key] = None
+            seen.move_to_end(key)
+        while len(seen) > self._capacity_blocks[worker_id]:
+            seen.popitem(last=False)

@@ -1,0 +1,1 @@
+"""Turning a JSON schema into a grammar that constrains an answer."""

@@ -1,0 +1,95 @@
+"""A grammar in llguidance's Lark syntax, while it is being written."""
+
+from collections.abc import Iterable
+
+from llguidance import LLMatcher, LLTokenizer
+
+from moesaic.protos.contracts.grammar_vocabulary import parser_limits
+from moesaic.router.grammar.trial import trial_error
+
+
+class Rules:
+    """Gives each definition a name, and equal definitions the same one."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._terminals: dict[str, str] = {}
+        self._count = 0
+
+    def rule(self, body: str, options: str = "") -> str:
+        if (body, options) not in self._names:
+            self._names[body, options] = name = self.new_name()
+            self.define(name + options, body)
+        return self._names[body, options]
+
+    def choice(self, options: list[str]) -> str:
+        """A lone name needs no rule of its own."""
+        return (
+            options[0] if len(options) == 1 and options[0].isalnum() else self.rule(" | ".join(dict.fromkeys(options)))
+        )
+
+    def terminal(self, body: str) -> str:
+        """A terminal is matched as one regular expression, so it can name only other terminals."""
+        if body not in self._terminals:
+            self._terminals[body] = name = self.new_name().upper()
+            self.define(name, body)
+        return self._terminals[body]
+
+    def new_name(self) -> str:
+        """For a rule that is used before it is defined."""
+        self._count += 1
+        return f"r{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._lines.append(f"{name}: {body}")
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def scratch(self) -> "Rules":
+        """An empty grammar, in which a part can be tried alone."""
+        return Rules(self._tokenizer)
+
+    def compile_error(self, start: str) -> str:
+        message = LLMatcher.validate_grammar(self.grammar(start), self._tokenizer, limits=parser_limits())
+        return message.splitlines()[0].rpartition("): ")[2] if message else ""
+
+    def trial_error(self, start: str) -> str:
+        """Slower than `compile_error`, since it also computes some masks."""
+        return trial_error(self.grammar(start), self._tokenizer)
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(options))})"
+
+
+def repeated(item: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return '""'
+    return f"({item})*" if not least and most is None else f"({item}){{{least},{'' if most is None else most}}}"
+
+
+def digits_between(low: str, high: str, digits: str) -> str:
+    """A regular expression for the numerals from `low` to `high`, which are equally long. Letters take either case."""
+
+    def one_of(chosen: str) -> str:
+        return f"[{chosen}{chosen.upper().strip('0123456789')}]"
+
+    if not low:
+        return ""
+    first, last, width = digits.index(low[0]), digits.index(high[0]), len(low) - 1
+    if first == last:
+        return one_of(low[0]) + digits_between(low[1:], high[1:], digits)
+    lowest, highest = digits[0] * width, digits[-1] * width
+    options = []
+    if low[1:] != lowest:
+        options.append(digits_between(low, low[0] + highest, digits))
+        first += 1
+    if high[1:] != highest:
+        options.append(digits_between(high[0] + lowest, high, digits))
+        last -= 1
+    if first <= last:
+        options.append(one_of(digits[first : last + 1]) + one_of(digits) * width)
+    return f"({'|'.join(options)})"

@@ -1,1 +1,0 @@
-"""The HTTP skin: the OpenAI routes, health and metrics."""

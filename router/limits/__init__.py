@@ -1,1 +1,0 @@
-"""Checks that refuse oversized work before it starts."""

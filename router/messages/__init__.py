@@ -1,0 +1,1 @@
+"""Requests and replies as protobuf messages: building, checking and joining them."""

@@ -1,0 +1,96 @@
+"""Requests that have been read and checked.
+
+They stay serialized, because a parsed message can take many times its bytes, and only a child needs its contents.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.inference_pb2 import GenerateRequest, Tokens
+from moesaic.router.messages.text_limits import tokenize_limit
+from moesaic.router.messages.validation import MAX_REQUEST_BYTES, check_count, check_requests, check_size, check_tokens
+
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What reading a request needs to know about the cluster."""
+
+    model: str
+    vocab_size: int
+    context_tokens: int
+    max_prompts: int  # in one request
+    has_default_max_tokens: bool  # from the operator
+
+
+@dataclass(frozen=True)
+class CheckedRequests:
+    """Requests that differ only in their prompts."""
+
+    serialized: list[bytes]
+    answers: int  # of all together
+    priority: int
+    has_schemas: bool
+    is_portable: bool  # another model could answer it, since no token id is asked or given
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.serialized))
+
+    def parsed(self) -> Iterator[GenerateRequest]:
+        return map(GenerateRequest.FromString, self.serialized)
+
+    def discard(self) -> None:
+        """Frees the contents, which a generation that has started no longer needs."""
+        self.serialized.clear()
+
+
+def checked(requests: Sequence[GenerateRequest], rules: Rules) -> CheckedRequests:
+    check_requests(requests, rules.vocab_size)
+    first, sampling = requests[0], requests[0].sampling
+    names_tokens = first.token_ids or sampling.logit_bias or sampling.stop_token_ids
+    scores_tokens = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
+    return CheckedRequests(
+        serialized=[request.SerializeToString() for request in requests],
+        answers=len(requests) * (sampling.n or 1),
+        priority=first.priority,
+        has_schemas=bool(first.json_schema or first.tools),
+        is_portable=len(requests) == 1 and not (names_tokens or scores_tokens),
+    )
+
+
+def checked_for_tokenizing(request: GenerateRequest) -> bytes:
+    check_size(request)
+    return request.SerializeToString()
+
+
+def checked_for_detokenizing(token_ids: Sequence[int], rules: Rules) -> Sequence[int]:
+    check_count("tokens", len(token_ids), "entries", tokenize_limit(rules.context_tokens))
+    check_tokens("tokens", token_ids, rules.vocab_size)
+    return array("i", token_ids)
+
+
+def read_generate(message: bytes, rules: Rules) -> CheckedRequests:
+    return checked([_parse(GenerateRequest, message)], rules)
+
+
+def read_tokenize(message: bytes, rules: Rules) -> bytes:
+    return checked_for_tokenizing(_parse(GenerateRequest, message))
+
+
+def read_detokenize(message: bytes, rules: Rules) -> Sequence[int]:
+    return checked_for_detokenizing(_parse(Tokens, message).token_ids, rules)
+
+
+def _parse(kind: type[AnyMessage], message: bytes) -> AnyMessage:
+    check_count("the request", len(message), "bytes", MAX_REQUEST_BYTES)
+    try:
+        return kind.FromString(message)
+    except DecodeError:  # also when the child's memory runs out
+        raise InvalidRequestError(f"the request is not a valid {kind.__name__}, or has millions of parts") from None

@@ -1,0 +1,1 @@
+"""What a router publishes about its cluster."""

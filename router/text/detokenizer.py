@@ -1,0 +1,38 @@
+"""An answer's text, token by token."""
+
+import codecs
+from collections.abc import Callable, Mapping, Sequence
+
+from moesaic.router.text.stop_strings import StopMatcher
+
+_MAX_CHARACTER_BYTES = 4
+
+
+class Detokenizer:
+    """Holds back a character until it is whole, and text until it cannot be part of a stop string."""
+
+    def __init__(
+        self,
+        token_bytes: Callable[[int], bytes],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        signs: Mapping[int, str] | None = None,
+    ) -> None:
+        """`signs` are texts that stand in for certain tokens."""
+        self._signs = signs or {}
+        self._token_bytes = token_bytes
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._matcher = StopMatcher(stops)
+        # A prompt of ids can end inside a character, which the answer then completes.
+        self._utf8.decode(b"".join(map(token_bytes, prompt[-_MAX_CHARACTER_BYTES:])))
+
+    @property
+    def stopped(self) -> bool:
+        return self._matcher.stopped
+
+    def push(self, token_id: int, may_stop: bool = True) -> str:
+        text = self._signs.get(token_id) or self._utf8.decode(self._token_bytes(token_id))
+        return self._matcher.push(text) if may_stop else self._matcher.flush() + text
+
+    def flush(self) -> str:
+        return self._matcher.push(self._utf8.decode(b"", final=True)) + self._matcher.flush()

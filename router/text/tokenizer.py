@@ -1,0 +1,137 @@
+"""Prompts to tokens, and tokens to bytes."""
+
+import datetime
+import inspect
+import json
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from moesaic.protos.contracts.checkpoint_files import read_json
+from moesaic.protos.errors import CheckpointError, InvalidRequestError
+from moesaic.protos.worker_pb2 import Vocabulary
+from moesaic.router.chat.formats import CALL, ChatFormat
+from moesaic.router.text.special_tokens import SpecialTokens, any_word
+from moesaic.router.text.template_date import dated
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable Latin-1 bytes as themselves, and the others from U+0100 on."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + rank): byte for rank, byte in enumerate(others)}
+
+
+_BYTE_OF = _byte_level_alphabet()
+
+
+class Tokenizer:
+    """Safe to use from several threads. Encoding releases the GIL."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer  # takes seconds, and the router's ports should open first
+
+        try:
+            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise CheckpointError(f"cannot load the tokenizer in {folder}: {reason}") from None
+        if self._backend.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
+            raise CheckpointError(f"{folder} has no tokenizer files")  # transformers makes up an empty one
+        if _asks_for_bos(folder) and self._wrapper.bos_token_id not in (None, *self.encode("").ids):
+            self._wrapper.add_bos_token = True  # type: ignore[misc]
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._decoder = self._backend.decoder
+        self._decoder_steps = _step_names(json.loads(self._decoder.__getstate__())) if self._decoder else set()
+        added = self._backend.get_added_tokens_decoder()
+        self._bytes = {token_id: b"" if token.special else token.content.encode() for token_id, token in added.items()}
+        template = self._wrapper.chat_template or ""  # or several, by name
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}
+        self.added_spelling = re.compile(any_word(self.added_ids))
+        self.chat = ChatFormat(
+            "".join(template.values()) if isinstance(template, dict) else template, self.added_ids.get
+        )
+        self.special = SpecialTokens(self._backend, self.chat.template)
+        after_call = [self.chat.token_ids[CALL]] if self.chat.is_harmony else []  # which some revisions do not list
+        self.eos_ids = frozenset([*_eos_ids(folder, self._wrapper.eos_token_id), *after_call])
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        if self.special.has_hidden(rendered):
+            return self.special.encode(rendered)
+        return list(self.encode(rendered, add_special_tokens=False).ids)
+
+    def count(self, text: str) -> int:
+        return len(self.encode(text, add_special_tokens=False))
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens are spelt out."""
+        text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
+        return text
+
+    def render(
+        self, messages: list[Any], tools: list[Any], options: dict[str, Any], date: datetime.date | None = None
+    ) -> str:
+        """The conversation as text, with all the special tokens that it should have."""
+        if not self.chat.template:
+            raise InvalidRequestError("this model has no chat template: send prompt or token_ids, not messages")
+        render = self._wrapper.apply_chat_template
+        if own := options.keys() & inspect.signature(render).parameters.keys() - {"documents"}:
+            raise InvalidRequestError(f"'{min(own)}' cannot be set as a template option", "chat_template_kwargs")
+        try:
+            if date:
+                options = options | dated(self._wrapper.get_chat_template(tools=tools or None), date)
+            text: str = render(messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **options)
+            text.encode()  # JSON can spell half of a surrogate pair
+        except Exception as error:
+            reason = self.special.reveal(str(error))
+            raise InvalidRequestError(f"the model's chat template refused the messages: {reason}", "messages") from None
+        return text
+
+    def vocabulary(self, model_vocab_size: int) -> Vocabulary:
+        size = max(model_vocab_size, self._backend.get_vocab_size())
+        return Vocabulary(tokenizer_json=self._backend.to_str(), size=size, eos_ids=sorted(self.eos_ids))
+
+    def token_label(self, token_id: int) -> bytes:
+        """As `token_bytes`, but a special token is spelt out."""
+        return self.token_bytes(token_id) or (self._backend.id_to_token(token_id) or "").encode()
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds in the middle of a text. A special token, or one past the vocabulary, adds nothing."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._spell(self._backend.id_to_token(token_id) or "")
+        return self._bytes[token_id]
+
+    def _spell(self, token: str) -> bytes:
+        if "ByteLevel" in self._decoder_steps and all(letter in _BYTE_OF for letter in token):
+            return bytes(_BYTE_OF[letter] for letter in token)
+        if "ByteFallback" in self._decoder_steps and (match := _FALLBACK_BYTE.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        # Behind another token, since decoders strip the space from a text's first.
+        text: str = self._decoder.decode(["a", token])[1:] if self._decoder and token else token
+        return text.encode()
+
+
+def _step_names(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_step_names, decoder.get("decoders", ())))
+
+
+def _asks_for_bos(folder: Path) -> bool:
+    """DeepSeek says so only in this file, where transformers 5 no longer looks."""
+    return (path := folder / "tokenizer_config.json").exists() and read_json(path).get("add_bos_token") is True
+
+
+def _eos_ids(folder: Path, tokenizer_eos: int | None) -> Iterable[int]:
+    """Models name their end tokens in three places, each as one id or a list, and the places disagree."""
+    files = [path for name in ("config.json", "generation_config.json") if (path := folder / name).exists()]
+    for entry in [tokenizer_eos, *(read_json(path).get("eos_token_id") for path in files)]:
+        yield from (token for token in (entry if isinstance(entry, list) else [entry]) if isinstance(token, int))

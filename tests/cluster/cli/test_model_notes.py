@@ -1,0 +1,78 @@
+"""What the start says of a checkpoint, and checkpoints in less usual forms."""
+
+import io
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import torch
+from safetensors.torch import load_file, save_file
+
+from bench.serving import Serving
+from moesaic.cluster.cli.model_notes import notes_on
+from moesaic.workers.models.model import open_model
+from tests.support.checkpoints import write_granite
+from tests.support.clusters import start_cluster
+from tests.support.families import write_family
+
+
+def store_head(folder, change):
+    """A copy of the embeddings, but for one element of its last row."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    head = tensors["model.embed_tokens.weight"].clone()
+    head[-1, -1] += change
+    save_file(tensors | {"lm_head.weight": head}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.slow
+def test_the_start_warns_of_float16_and_of_a_head_that_contradicts_the_tie_flag(tmp_path):
+    folder = store_head(write_granite(tmp_path, torch.float16), 1)
+    with Serving(str(folder), settings={"experts.workers": 0}) as serving:
+        output = serving.wait_until_ready().output
+    assert "float16, which runs as float32" in output
+    assert "stores a head of its own" in output
+
+
+def test_there_is_no_note_on_a_chosen_dtype_or_a_copy_of_the_embeddings(tmp_path):
+    folder = store_head(write_granite(tmp_path, torch.float16, vocab_size=600), 0)
+    assert notes_on(open_model(folder), "float32") == []
+    [note] = notes_on(open_model(folder), "auto")
+    assert "float16" in note
+    [note] = notes_on(open_model(store_head(folder, 1)), "bfloat16")
+    assert "lm_head.weight" in note
+
+
+@pytest.mark.parametrize("tokenizer_config", [{"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}, None])
+def test_a_folder_whose_only_vocabulary_is_a_sentencepiece_model_serves(tmp_path, tokenizer_config):
+    folder = write_family(tmp_path, "mixtral", vocab_size=300, bos_token_id=1, eos_token_id=2)
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the red fox and the green frog", "a blue bird sings in the rain"] * 9),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(trained.getvalue())
+    if tokenizer_config:
+        (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
+    reference = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    prompt = "the green bird sings 猫"
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    with start_cluster(folder) as cluster:
+        assert cluster.client.tokenize(prompt) == reference.encode(prompt, add_bos=bool(tokenizer_config))
+        assert cluster.client.detokenize(reference.encode(prompt)) == prompt
+        assert len(cluster.client.generate(prompt, **options).token_ids) == 6
+
+
+def test_an_install_brings_what_reads_a_sentencepiece_model():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert {"sentencepiece", "protobuf"} <= {requirement.partition(">")[0] for requirement in project["dependencies"]}

@@ -1,0 +1,56 @@
+import pytest
+
+from moesaic.cluster.config.credentials import load_tenants, load_tls
+from moesaic.cluster.config.schema import TlsConfig
+from moesaic.protos.contracts.tenants import Tenant
+from moesaic.protos.errors import ConfigError
+
+KEYS = """version: 1
+tenants:
+  a.example: {key: 0123456789, share: "2", tokens_per_minute: 1e5}
+  ops:
+    key: sk-secret-one
+    admin: yes
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_keys_file_means_the_same_however_it_was_saved(tmp_path, encoding):
+    (path := tmp_path / "keys.yaml").write_bytes(KEYS.replace("\n", "\r\n").encode(encoding))
+    assert load_tenants(path) == (
+        Tenant("a.example", "0123456789", share=2, tokens_per_minute=100_000),
+        Tenant("ops", "sk-secret-one", admin=True),
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "has no tenant"),
+        ("sk-secret-one", "'key: value' lines"),
+        ("tenants: {a: sk-secret-one}", "out of place"),
+        ("tenants: {a: {key:sk-secret-one}}", "an entry is misspelt"),
+        ("tenants: {sk-secret-one: {admin: true}}", "number 1 has no key"),
+        ("tenants: {a: {key: sk-secret-one, shar: 2}}", "of 'a' is misspelt"),
+        ("tenants: {a: {key: secret}}", "8 or more"),
+        ("tenants: {a: {key: sk-secret-one, share: 0}}", "share of 'a' must be a number above 0"),
+        ("tenants: {a: {key: sk-secret-one}, b: {key: sk-secret-one}}", "'a' and 'b' have the same key"),
+        (KEYS.replace("version: 1", "version: 2"), "needs a later Moesaic"),
+    ],
+)
+def test_a_mistake_is_named_without_the_key(tmp_path_factory, text, cause):
+    (path := tmp_path_factory.mktemp("keys") / "keys.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=cause) as error:
+        load_tenants(path)
+    assert "secret" not in str(error.value)
+
+
+def test_tls_files_are_checked(tmp_path):
+    (junk := tmp_path / "junk.pem").write_text("junk")
+    for files, cause in [
+        ((junk, ""), "needs both"),
+        ((junk, junk), "not a PEM"),
+        ((tmp_path / "x", junk), "No such file"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            load_tls(TlsConfig(certificate=files[0], key=files[1]))

@@ -1,0 +1,148 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from moesaic.cluster.cli import app
+from moesaic.cluster.config.loader import load_config
+from moesaic.cluster.config.schema import Config
+from moesaic.cluster.layout.initial import lay_out
+from moesaic.cluster.layout.node_assignment import Node
+from moesaic.cluster.planning.hardware_file import load_hardware
+from moesaic.cluster.planning.model_sizes import Shape
+from moesaic.protos.errors import MoesaicError
+from moesaic.workers.exchange.buffers import BufferPool
+from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
+from moesaic.workers.models.model import open_model
+from tests.support.checkpoints import TINY
+from tests.support.clusters import start_cluster
+from tests.support.processes import moesaic
+
+LARGE = {"hidden_size": 4096, "intermediate_size": 1536, "num_hidden_layers": 60, "num_attention_heads": 32}
+LARGE |= {"num_key_value_heads": 4, "num_local_experts": 128, "num_experts_per_tok": 8, "vocab_size": 150_000}
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Only the config.json of a model with 290 GB of experts."""
+    (tmp_path / "config.json").write_text(json.dumps(TINY | LARGE | {"model_type": "granitemoe"}))
+    return tmp_path
+
+
+def plan(*arguments):
+    return json.loads(CliRunner().invoke(app, ["plan", *map(str, arguments), "--json"], catch_exceptions=False).stdout)
+
+
+def test_sizes_from_the_config_are_those_of_the_checkpoint(tiny):
+    shape, weights = Shape.of(tiny, Config()), open_model(tiny).weights
+    assert shape.dense_bytes == weights.dense_bytes(4)
+    assert shape.all_experts_bytes == sum(
+        e.nbytes for layer in weights.layers for x in layer.experts for e in x.extents
+    )
+
+
+def test_link_memory_is_that_of_the_real_buffers(large):
+    figures = plan(
+        large,
+        "--hardware",
+        "H100",
+        "--set",
+        "experts={workers: 2, device: cpu}",
+        "--set",
+        "attention.max_batch_tokens=96",
+    )
+    pool = BufferPool(LinkEnd(LinkTerms("", "bfloat16", 60, 4096, 8), (), 1), 2, 96)
+    assert figures["attention"]["gpu"]["links"] == pytest.approx(len(pool.slots[0].requests[0].memory), rel=0.01)
+    assert figures["network_bytes_per_token"] == pytest.approx(60 * (2 * (8192 + 32) + 8 * 8192), rel=0.01)
+
+
+def test_on_this_machine_it_writes_a_config_that_serves(tiny, tmp_path):
+    result = moesaic("plan", tiny, "--output", tmp_path / "plan.yaml", "--set", "router.max_requests=77")
+    assert "Estimates for" in result.stdout, result.stderr
+    config = load_config(tmp_path / "plan.yaml")
+    assert (config.model, config.router.max_requests, config.experts.workers) == (str(tiny), 77, 0)
+    with start_cluster(tiny, {"attention.kv_cache": config.attention.kv_cache}) as cluster:
+        assert len(cluster.client.generate([5] * 128, max_tokens=64, ignore_eos=True).token_ids) == 64
+        assert min(map(sum, cluster.workers["attention-0"].take_load()[:-1])) >= 128 * TINY["num_experts_per_tok"]
+
+
+@pytest.mark.parametrize(("nodes", "gpus"), [(1, 1), (1, 8), (2, 4)])
+def test_the_config_for_gpus_uses_them_all(large, tiny, nodes, gpus):
+    figures = plan(large, "--hardware", "h200", "--nodes", nodes, "--gpus", gpus, "--output", large / "plan.yaml")
+    machines = [Node(str(index), str(index), 96, 1 << 40, gpus) for index in range(nodes)]
+    assert len(lay_out(load_config(large / "plan.yaml"), open_model(tiny), machines).workers) == nodes * gpus
+    assert list(figures["tiers"]) == (["hbm"] if gpus > 1 else ["hbm", "dram", "ssd"])
+    assert all(sum(figures[pool]["gpu"].values()) < 141 << 30 for pool in ("attention", "experts"))
+
+
+def test_attention_on_the_cpu_leaves_every_gpu_to_the_experts(large):
+    options = ["--hardware", "h200", "--gpus", 4, "--set", "attention.device=cpu", "--set", "experts.device=cuda"]
+    plan(large, *options, "--output", large / "plan.yaml")
+    assert load_config(large / "plan.yaml").experts.workers == 4
+
+
+def test_more_of_anything_is_not_slower_and_the_cost_follows_the_price(large):
+    def rate(gpus, concurrency):
+        return plan(large, "--hardware", "H100", "--gpus", gpus, "--concurrency", concurrency)["tokens_per_s"]
+
+    assert rate(1, 8) < rate(4, 8) < rate(8, 8) < rate(8, 512)
+    figures = plan(large, "--hardware", "H100", "--gpus", 8, "--nodes", 2, "--price", 18)
+    assert figures["dollars_per_million_tokens"] * figures["tokens_per_s"] == pytest.approx(10_000)
+
+
+@pytest.mark.parametrize("limit", ["max_running", "max_batch_tokens"])
+def test_requests_beyond_a_workers_limit_wait(large, limit):
+    options = [large, "--hardware", "H100", "--set", f"attention.{limit}=4", "--concurrency"]
+    assert plan(*options, 32) == plan(*options, 4) != plan(*options, 2)
+
+
+def test_a_hardware_file_takes_units_and_the_flags_win(tmp_path):
+    (path := tmp_path / "rack.yaml").write_text(
+        "gpu: NVIDIA A100-SXM4-40GB\ngpus: 4\nnodes: 3\nnetwork_rate: 400Gbps\n"
+    )
+    hardware = load_hardware(str(path), "bfloat16", "auto", 5, None, None)
+    assert (hardware.name, hardware.nodes, hardware.network_bytes_per_s) == ("4 x A100-40GB", 5, 50e9)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "arguments", "cause"),
+    [
+        (
+            "gpu: L4",
+            ["--concurrency", 2000],
+            r"nothing fits .* attention worker needs .* GiB KV cache.* its GPU has 22",
+        ),
+        ("cores: 8\nmemory: 4GiB", [], r"nothing fits .* a node needs .* dense weights.* has 4\.0 GiB"),
+        ("gpu: L4\ndisk: 100GB", [], "the whole checkpoint of 27"),
+        ("gpu: L4", ["--set", "experts={workers: 3, device: cuda}"], "not enough GPUs"),
+        ("gpu: H100", ["--set", "attention.kv_cache=200GiB"], r"nothing fits .*200\.0 GiB KV cache"),
+        ("gpu: L4", ["--prompt-tokens", 5000], "5064 tokens does not fit the context of 4096"),
+        ("gpu: Voodoo", [], "'Voodoo' is not one of A10G"),
+        ("gpu: L4\nram: 1TB", [], "unknown key 'ram'"),
+        ("gpu: L4\ndisk_rate: 3", [], "disk_rate must be a rate such as"),
+        ("gpu: L4\nversion: 2", [], "needs a later Moesaic"),
+        ("nodes: 2", [], "must name a gpu, or give cores and memory"),
+    ],
+)
+def test_it_says_why_not(large, hardware, arguments, cause):
+    (large / "hardware.yaml").write_text(hardware)
+    with pytest.raises(MoesaicError, match=cause):
+        plan(large / "config.json", "--hardware", large / "hardware.yaml", *arguments)
+
+
+def test_it_overwrites_nothing(large):
+    shutil.copy(large / "config.json", large / "mine")
+    with pytest.raises(MoesaicError, match="overwrites nothing"):
+        plan(large, "--hardware", "L4", "--output", large / "mine")
+
+
+def test_it_plans_within_the_autoscalers_bounds_and_names_the_idle_gpus(large, tiny):
+    shipped = Path(__file__).parents[3] / "deploy" / "configs" / "cluster.yaml"
+    options = ["--config", shipped, "--hardware", "H100", "--gpus", 8, "--nodes", 3, "--output", large / "plan.yaml"]
+    text = CliRunner().invoke(app, ["plan", *map(str, [large, *options])], catch_exceptions=False).stdout
+    machines = [Node(name, name, 96, 1 << 40, 8) for name in "abc"]
+    workers = lay_out(load_config(large / "plan.yaml"), open_model(tiny), machines).workers
+    assert 8 <= len(workers) <= 16
+    assert f"{24 - len(workers)} of the 24 GPUs stay idle" in text

@@ -1,0 +1,68 @@
+import re
+from pathlib import Path
+
+from moesaic.protos.admin_pb2 import GpuStatus, StatusReply, TierStatus, WorkerStatus
+from tests.support.clusters import wait_for
+from tests.support.tokenizers import EOS
+
+
+def test_counters_and_histograms_follow_the_requests(scripted):
+    cluster = scripted(batch_tokens=40)
+    cluster.client.generate([5] * 40, max_tokens=3)
+    cluster.script.tokens = [9, EOS]
+    cluster.client.generate([5] * 40)
+    wait_for(lambda: cluster.metric("requests_total", outcome="stop") == 1)
+    expected = {
+        "prompt_tokens_total": 80,
+        "generation_tokens_total": 5,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 32,
+        "num_preemptions_total": 0,
+        "time_to_first_token_seconds_count": 2,
+        "inter_token_latency_seconds_count": 3,
+        "request_queue_time_seconds_count": 2,
+        "e2e_request_latency_seconds_count": 2,
+        "batch_fill_count": 5,
+        "ready": 1,
+    }
+    assert {name: cluster.metric(name) for name in expected} == expected
+    assert round(cluster.metric("batch_fill_sum") * 40) == 40 + 1 + 1 + 8 + 1
+    assert cluster.metric("requests_total", outcome="length") == 1
+
+
+def test_gauges_show_what_is_open(scripted):
+    cluster = scripted(blocks=8, max_running=1)
+    cluster.script.hold()
+    stream = cluster.client.stream([5] * 20, n=3, max_tokens=10)
+    cluster.script.allow(1)
+    next(stream)
+    [engine] = cluster.engines
+    wait_for(lambda: len(engine._origins) + engine._inbox.qsize() >= 3)
+    names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+    wait_for(lambda: cluster.metric("num_requests_waiting") == 2 or cluster.script.allow(1))
+    assert [cluster.metric(name) for name in names] == [1, 2, 0.25]
+
+
+def test_each_gpu_worker_has_its_gauges(scripted):
+    cluster = scripted()
+    gpus = {"a": GpuStatus(memory_used_bytes=3, utilization=0.5), "b": GpuStatus(memory_used_bytes=7), "c": None}
+    cluster.router.show(StatusReply(workers=[WorkerStatus(id=name, gpu=gpu) for name, gpu in gpus.items()]))
+    assert re.findall(r'moesaic_gpu_(\w+)\{worker="(.)"\} ([1-9].*|0.5)', cluster.get("/metrics")[1]) == [
+        ("memory_used_bytes", "a", "3.0"),
+        ("memory_used_bytes", "b", "7.0"),
+        ("utilization", "a", "0.5"),
+    ]
+
+
+def test_each_tier_has_its_metrics(scripted):
+    cluster, tiers = scripted(), {"dram": TierStatus(resident_bytes=5, hits=3), "ssd": TierStatus(stall_s=0.5)}
+    cluster.router.show(StatusReply(workers=[WorkerStatus(id="a", tiers=tiers)]))
+    assert cluster.metric("tier_resident_bytes", worker="a", tier="dram") == 5
+    assert cluster.metric("tier_hits_total", worker="a", tier="dram") == 3
+    assert cluster.metric("tier_stall_seconds_total", worker="a", tier="ssd") == 0.5
+
+
+def test_every_metric_is_documented(scripted):
+    exported = set(re.findall(r"# TYPE (\w+)", scripted().get("/metrics")[1]))
+    documented = re.findall(r"`(moesaic_\w+)", (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text())
+    assert {name for name in exported if not name.endswith("_created")} == set(documented)

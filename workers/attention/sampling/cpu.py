@@ -1,0 +1,87 @@
+"""Sampling on the CPU, row by row."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from moesaic.protos.inference_pb2 import Sampling, TokenLogprob
+from moesaic.workers.attention.sampling.rules import (
+    GREEDY_BELOW,
+    HOTTEST,
+    Floats,
+    Query,
+    adjustment,
+    allowed_tokens,
+    draw,
+)
+from moesaic.workers.attention.scheduling.sequence import Sequence
+
+_GROUP = 64
+
+
+def sample_on_host(logits: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
+    return list(map(_entry, logits.numpy(), queries))
+
+
+def _entry(logits: Floats, query: Query) -> TokenLogprob | None:
+    if not np.isfinite(logits).all():
+        return None
+    token = _choose(logits, query.sequence) if query.known_token is None else query.known_token
+    return TokenLogprob(token_id=token) if query.alternatives is None else _score(logits, token, query.alternatives)
+
+
+def _choose(logits: Floats, sequence: Sequence) -> int:
+    """The sequence's next token. `logits` is left as it is."""
+    sampling = sequence.sampling
+    logits = _adjust(logits, sequence)
+    if sampling.temperature < GREEDY_BELOW:
+        return int(logits.argmax())
+    weights = np.exp((logits - logits.max()) / min(sampling.temperature, HOTTEST))
+    candidates = _survivors(logits, weights, sampling)
+    sums = weights[candidates].cumsum(dtype=np.float64)
+    point = draw(sampling.seed, sequence.choice, len(sequence.tokens)) * sums[-1]
+    return int(candidates[sums.searchsorted(point, side="right")])
+
+
+def _score(logits: Floats, token: int, alternatives: int) -> TokenLogprob:
+    """The token's log-probability under the model itself, and those of the likeliest tokens."""
+    shifted = logits - logits.max()
+    log_total = np.log(np.exp(shifted).sum())
+    entry = TokenLogprob(token_id=token, logprob=shifted[token] - log_total)
+    if alternatives:
+        top = _likeliest(logits, alternatives)
+        for other, logprob in zip(top.tolist(), (shifted[top] - log_total).tolist(), strict=True):
+            entry.top.add(token_id=other, logprob=logprob)
+    return entry
+
+
+def _likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
+    """In order, with ties by token id. The maxima of a few hundred groups give a floor that most tokens are under."""
+    maxima = logits[: len(logits) - len(logits) % _GROUP].reshape(_GROUP, -1).max(axis=0)
+    candidates = np.flatnonzero(logits >= _kth_highest(maxima if len(maxima) >= count else logits, count))
+    return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
+
+
+def _kth_highest(values: Floats, k: int) -> np.float32:
+    place = max(len(values) - k, 0)
+    return np.float32(np.partition(values, place)[place])
+
+
+def _adjust(logits: Floats, sequence: Sequence) -> Floats:
+    if change := adjustment(sequence):
+        logits, values = logits.copy(), logits[change.tokens]
+        logits[change.tokens] = np.where(values > 0, values / change.factors, values * change.factors) + change.offsets
+    if (allowed := allowed_tokens(sequence, len(logits))) is not None:
+        logits = np.where(allowed, logits, -np.inf)
+    return logits
+
+
+def _survivors(logits: Floats, weights: Floats, sampling: Sampling) -> NDArray[np.intp]:
+    """The tokens that pass top-k, top-p and min-p, in that order. Tokens that tie stay or go together."""
+    tokens = np.flatnonzero(logits >= _kth_highest(logits, sampling.top_k) if sampling.top_k else weights > 0)
+    floor = sampling.min_p  # the likeliest token's weight is 1
+    if sampling.top_p < 1:
+        descending = np.sort(weights[tokens])[::-1]
+        sums = descending.cumsum(dtype=np.float64)
+        floor = max(floor, descending[sums.searchsorted(sampling.top_p * sums[-1])])
+    return tokens[weights[tokens] >= floor] if floor else tokens

@@ -1,0 +1,130 @@
+"""Sampling on the GPU, all rows at once, with one wait for the results.
+
+torch picks its order of summation by the shape of the whole batch. So weights are summed as integers, whose sums are
+the same in any order.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moesaic.protos.inference_pb2 import Alternative, TokenLogprob
+from moesaic.workers.attention.sampling.rules import GREEDY_BELOW, HOTTEST, Query, adjustment, allowed_tokens, draw
+from moesaic.workers.kernels.memory import upload
+
+_UNIT = 2.0**40  # the likeliest token's weight; millions of them fit in 63 bits
+
+
+def sample_on_device(logits: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
+    results = _results(logits, queries).tolist()
+    return [_entry(query, *result) for query, result in zip(queries, results, strict=True)]
+
+
+def _results(logits: Tensor, queries: list[Query]) -> Tensor:
+    """For each row: whether it is finite, its token, and if any row is scored, the columns of `_scores`."""
+    tokens = _choose(_masked(_adjusted(logits, queries), queries), queries)
+    if any(query.known_token is not None for query in queries):
+        known = upload(np.array([-1 if q.known_token is None else q.known_token for q in queries]), logits.device)
+        tokens = torch.where(known < 0, tokens, known)
+    lowest, highest = logits.aminmax(dim=1, keepdim=True)
+    columns = [lowest.isfinite() & highest.isfinite(), tokens[:, None]]
+    if wanted := [query.alternatives for query in queries if query.alternatives is not None]:
+        columns += _scores(logits - highest, tokens, min(max(wanted), logits.shape[1]))
+    return torch.cat([column.double() for column in columns], dim=1)
+
+
+def _entry(query: Query, finite: float, token: float, logprob: float = 0, *top: float) -> TokenLogprob | None:
+    if not finite:
+        return None
+    if query.alternatives is None:
+        return TokenLogprob(token_id=int(token))
+    pairs = list(zip(top, top[len(top) // 2 :], strict=False))[: query.alternatives]
+    others = [Alternative(token_id=int(other), logprob=score) for score, other in pairs]
+    return TokenLogprob(token_id=int(token), logprob=logprob, top=others)
+
+
+def _weights(shifted: Tensor) -> Tensor:
+    return (shifted.exp() * _UNIT).long()
+
+
+def _scores(shifted: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
+    """The log-probabilities of each row's token and of its likeliest ones, then the likeliest ones' ids."""
+    ids = tokens[:, None]
+    if alternatives:
+        # No logit is above 0, so its bits without the sign rank it. The id settles ties.
+        ranks = ((shifted.view(torch.int32).long() & 0x7FFFFFFF) << 32) + torch.arange(
+            shifted.shape[1], device=shifted.device
+        )
+        ids = torch.cat([ids, ranks.topk(alternatives, largest=False).indices], dim=1)
+    totals = _weights(shifted).sum(1, keepdim=True).double() / _UNIT
+    return [shifted.gather(1, ids) - totals.log().float(), ids[:, 1:]]
+
+
+def _adjusted(logits: Tensor, queries: list[Query]) -> Tensor:
+    changes = [
+        change._replace(tokens=change.tokens + row * logits.shape[1])
+        for row, query in enumerate(queries)
+        if query.known_token is None and (change := adjustment(query.sequence))
+    ]
+    if not changes:
+        return logits
+    places, factors, offsets = (upload(np.concatenate(field), logits.device) for field in zip(*changes, strict=True))
+    values = logits.view(-1).index_select(0, places)
+    values = torch.where(values > 0, values / factors, values * factors) + offsets
+    return logits.view(-1).index_copy(0, places, values).view_as(logits)
+
+
+def _masked(logits: Tensor, queries: list[Query]) -> Tensor:
+    masks = {
+        row: allowed
+        for row, query in enumerate(queries)
+        if query.known_token is None and (allowed := allowed_tokens(query.sequence, logits.shape[1])) is not None
+    }
+    if not masks:
+        return logits
+    rows, allowed_rows = (upload(np.array(list(part)), logits.device) for part in (masks, masks.values()))
+    return logits.index_copy(0, rows, logits.index_select(0, rows).where(allowed_rows, -torch.inf))
+
+
+def _choose(logits: Tensor, queries: list[Query]) -> Tensor:
+    highest, tokens = logits.max(dim=1, keepdim=True)  # the lowest id among equals
+    drawn = {
+        row: query.sequence
+        for row, query in enumerate(queries)
+        if query.known_token is None and query.sequence.sampling.temperature >= GREEDY_BELOW
+    }
+    if not drawn:
+        return tokens[:, 0]
+    vocabulary = logits.shape[1]
+    table = np.array(
+        [
+            (
+                row,
+                min((sampling := sequence.sampling).temperature, HOTTEST),
+                min(sampling.top_k or vocabulary, vocabulary),
+                sampling.top_p,
+                sampling.min_p,
+                draw(sampling.seed, sequence.choice, len(sequence.tokens)),
+            )
+            for row, sequence in drawn.items()
+        ]
+    )
+    rows, temperature, top_k, top_p, min_p, points = upload(table, logits.device).T[:, :, None]
+    rows = rows[:, 0].long()
+    shifted = logits.index_select(0, rows) - highest.index_select(0, rows)
+    weights, floor = _weights(shifted / temperature.float()), (min_p * _UNIT).long()
+    if any(sequence.sampling.top_k or sequence.sampling.top_p < 1 for sequence in drawn.values()):
+        # Tokens that tie stay or go together.
+        descending = shifted.sort(descending=True).values
+        kth = descending.gather(1, top_k.long() - 1)
+        weights *= shifted >= kth
+        ranked = _weights(descending / temperature.float()) * (descending >= kth)
+        floor = floor.maximum(ranked.gather(1, _passing(ranked, top_p)) * (top_p < 1))
+    return tokens.index_copy(0, rows, _passing(weights * (weights >= floor), points))[:, 0]
+
+
+def _passing(weights: Tensor, shares: Tensor) -> Tensor:
+    """Where each row's running sum first passes that share of its total."""
+    sums = weights.cumsum(1)
+    points = (sums[:, -1:] * shares).long().minimum(sums[:, -1:] - 1)
+    return torch.searchsorted(sums, points, right=True).clamp_(max=weights.shape[1] - 1)  # a row may be NaN

@@ -1,0 +1,1 @@
+"""Deciding which sequences each step computes."""

@@ -1,0 +1,100 @@
+"""An attention worker's links: one to each expert worker that it should know, opened again whenever it is lost."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from moesaic.protos.errors import UnavailableError
+from moesaic.protos.process.network import Address
+from moesaic.workers.exchange.caller import Link, connect
+from moesaic.workers.exchange.terms import LinkEnd
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
+_PROVEN_AFTER_S = 10.0  # a link that is lost sooner makes the next pause longer
+
+
+class Mesh:
+    """Each peer has a thread that dials it, so no step waits for a handshake."""
+
+    def __init__(self, end: LinkEnd, max_rows: int, on_change: Callable[[], None]) -> None:
+        """`on_change` is called, on any thread, when a link has opened or ended."""
+        self.peers: Mapping[str, Address] = {}
+        self._end, self._max_rows, self._on_change = end, max_rows, on_change
+        self._links: dict[str, Link] = {}
+        self._troubles: dict[str, str] = {}
+        self._dialled: set[str] = set()
+        self._changed = threading.Condition()
+        # Communicators that are made at the same time on one GPU can deadlock.
+        self._dialling = threading.Lock() if "nccl" in end.transports else contextlib.nullcontext()
+
+    @property
+    def trouble(self) -> str:
+        with self._changed:
+            return "; ".join(self._troubles[name] for name in self.peers if name in self._troubles) or "there is none"
+
+    def want(self, peers: Mapping[str, Address]) -> None:
+        """Links to others stay open until `prune`."""
+        with self._changed:
+            self.peers = peers
+            for name in peers.keys() - self._dialled:
+                self._dialled.add(name)
+                threading.Thread(target=self._keep, args=(name, peers[name]), name=f"dial {name}", daemon=True).start()
+            self._changed.notify_all()
+
+    def await_first_tries(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.peers.keys() <= self._links.keys() | self._troubles.keys())
+
+    def links(self) -> list[Link]:
+        with self._changed:
+            return [link for name in self.peers if (link := self._links.get(name)) and not link.failure]
+
+    def prune(self) -> None:
+        with self._changed:
+            unwanted = [link for name, link in self._links.items() if name not in self.peers]
+        for link in unwanted:
+            link.close()
+
+    def close(self) -> None:
+        self.want({})
+        self.prune()
+
+    def _keep(self, name: str, address: Address) -> None:
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            started_s = time.monotonic()
+            trouble = self._hold_link(name, address)
+            pause_s = _FIRST_PAUSE_S if time.monotonic() > started_s + _PROVEN_AFTER_S else pause_s
+            with self._changed:
+                self._troubles[name] = trouble
+                self._changed.notify_all()
+                if self._links.pop(name, None):
+                    self._on_change()
+                    if name in self.peers:
+                        logger.warning("%s", trouble)
+                if self._changed.wait_for(lambda: name not in self.peers, pause_s):
+                    self._dialled.remove(name)
+                    del self._troubles[name]
+                    return
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    def _hold_link(self, name: str, address: Address) -> str:
+        """Returns why the link has ended, or did not open."""
+        try:
+            with self._dialling:
+                link = connect(name, address, self._end, self._max_rows)
+        except UnavailableError as error:
+            return str(error)
+        with self._changed:
+            self._links[name] = link
+            self._changed.notify_all()
+            is_wanted = name in self.peers
+        if not is_wanted:
+            link.close()
+        self._on_change()
+        link.await_end()
+        return str(link.failure)

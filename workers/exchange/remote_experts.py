@@ -1,0 +1,174 @@
+"""The seam for experts that live in expert workers."""
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moesaic.protos.contracts.placement import Placement
+from moesaic.protos.errors import StrandedError
+from moesaic.protos.process.network import Address
+from moesaic.workers.exchange.buffers import BufferPool, Slot, reply_rows
+from moesaic.workers.exchange.caller import Call, Link, LinkLostError
+from moesaic.workers.exchange.link_set import Mesh
+from moesaic.workers.exchange.splitting import Split, Splitter, choose_splitter
+from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.exchange.timeline import Timeline
+from moesaic.workers.kernels.interface import Kernels, RowSplitting
+from moesaic.workers.models.experts_interface import Handle, Waits
+
+
+class _Dispatch(NamedTuple):
+    layer: int
+    slot: Slot
+    split: Split
+    calls: list[tuple[Link, Call]]
+
+
+class RemoteExperts:
+    """Links and placements come and go on other threads. Calls follow them only from the next `settle`."""
+
+    is_local = False
+
+    def __init__(
+        self,
+        peers: Mapping[str, Address],
+        placement: Placement,
+        end: LinkEnd,
+        kernels: Kernels,
+        max_rows: int,
+        on_change: Callable[[], None] = lambda: None,
+        timeline: Timeline | None = None,
+    ) -> None:
+        """Opens a link to each peer, and fails if none opens. `on_change` is told when `settle` has work to do."""
+        self.links: list[Link] = []
+        self.waits = Waits()
+        self.can_record = end.terms.format == "exact" and isinstance(kernels, RowSplitting)
+        self.generation = self.placement_version = 0
+        self._end, self._terms, self._kernels, self._max_rows = end, end.terms, kernels, max_rows
+        self._on_change = on_change
+        self._timeline = timeline or Timeline("")
+        self._in_flight: dict[int, list[tuple[Link, Call]]] = {}  # by slot
+        self._pool: BufferPool | None = None
+        self._slots: list[Slot] = []
+        self._is_stale = True
+        self._split: Splitter
+        self._mesh = Mesh(end, max_rows, self._note_change)
+        self.place(peers, placement)
+        self._mesh.await_first_tries()
+        try:
+            self.settle()
+        except StrandedError:
+            self.close()
+            raise
+
+    def place(self, peers: Mapping[str, Address], placement: Placement) -> None:
+        self._placement = placement
+        self._mesh.want(peers)
+        self._note_change()
+
+    def settle(self) -> None:
+        """Between steps, and after a `LinkLostError`. Raises `StrandedError` while there is no link."""
+        if not self._is_stale and not self._in_flight and self.links:
+            return
+        self._is_stale = False
+        while self._in_flight:
+            for link, call in self._in_flight.popitem()[1]:
+                with contextlib.suppress(LinkLostError):
+                    link.wait(call)
+        self._mesh.prune()
+        placement, peers, links = self._placement, self._mesh.peers, self._mesh.links()
+        if links != self.links:
+            self._renew_buffers(links)
+        if not links:
+            raise StrandedError(f"it reaches no expert worker: {self._mesh.trouble}")
+        indices = {link.peer_id: index for index, link in enumerate(links)}
+        near = {name for name, address in peers.items() if address.host == self._end.host}
+        self._peer_of = [
+            torch.tensor([indices[name] for name in layer], dtype=torch.int32)
+            for layer in placement.routes(list(indices), near, self._end.turn)
+        ]
+        self.generation += 1
+        self.placement_version = placement.version
+
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
+        self.start(handle := self.prepare(layer, rows, expert_ids, weights))
+        return handle
+
+    def combine(self, handle: _Dispatch) -> Tensor:
+        self.wait(handle)
+        return self.gather(handle)
+
+    def prepare(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
+        self._kernels.rest()
+        slot = next(slot for slot in self._slots if slot.index not in self._in_flight)
+        if rows.shape[0] > slot.most_rows:
+            raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
+        return _Dispatch(layer, slot, self._split(slot, self._peer_of[layer], rows, expert_ids, weights), [])
+
+    def start(self, handle: _Dispatch) -> None:
+        layer, slot, split, calls = handle
+        self._in_flight[slot.index] = calls
+        calls.clear()
+        start = 0
+        for link, request, (row_count, pairs) in zip(self.links, slot.requests, split.counts.tolist(), strict=True):
+            if pairs:
+                end = start + reply_rows(self._terms, row_count, pairs)
+                link.start(call := Call(layer, row_count, pairs, slot, request, slice(start, end)))
+                calls.append((link, call))
+                start = end
+
+    def wait(self, handle: _Dispatch) -> None:
+        started_ns, busy_ns = time.time_ns(), 0
+        for link, call in reversed(handle.calls):  # the last to start tends to end last, so one sleep covers all
+            link.wait(call)
+            assert call.done
+            busy_ns = max(busy_ns, call.done.held_ns)
+        ended_ns = time.time_ns()
+        self.waits.waited_ns += ended_ns - started_ns
+        self.waits.experts_ns += busy_ns
+        if self._timeline.is_on:
+            self._note(handle, ended_ns)
+        del self._in_flight[handle.slot.index]
+
+    def gather(self, handle: _Dispatch) -> Tensor:
+        """Before the next `prepare`, which may take the same slot."""
+        return self._kernels.combine(handle.slot.outputs, handle.split.order, handle.split.weights)
+
+    def close(self) -> None:
+        self._mesh.close()
+
+    def _note_change(self) -> None:
+        self._is_stale = True
+        self._on_change()
+
+    def _renew_buffers(self, links: list[Link]) -> None:
+        """A lost peer may wake and write to the old ones, so the host takes new ones. A GPU has no room for a second
+        set, and only this end's transports write there: it keeps its buffers, once those have stopped.
+        """
+        lost = [link for link in self.links if link not in links]
+        if not (self._end.staged and all(link.await_release() for link in lost)):
+            self._pool = None
+        self.links, self._slots = links, []
+        if links:
+            if not self._pool:  # with room for peers that answer later, when the KV cache has taken the rest
+                peers = max(len(links), len(self._mesh.peers))
+                self._pool = BufferPool(self._end, peers, self._max_rows, shared="shm" in self._end.transports)
+            self._slots = self._pool.slots_for(len(links))
+            self._split = choose_splitter(self._terms.format, self._kernels, self._slots)
+            for link in links:
+                link.use(self._pool)
+
+    def _note(self, handle: _Dispatch, ended_ns: int) -> None:
+        timeline = self._timeline
+        timeline.waited(ended_ns)
+        for link, call in handle.calls:
+            assert call.done
+            what = call.layer, timeline.micro_batch
+            timeline.add(link.peer_id, "experts", "experts", call.done.started_ns, call.done.ended_ns, *what)
+            for name, start in zip(("send", "receive"), range(0, len(call.transfers_ns), 2), strict=False):
+                began_ns, finished_ns = call.transfers_ns[start : start + 2]
+                timeline.add(timeline.worker_id, f"link to {link.peer_id}", name, began_ns, finished_ns, *what)

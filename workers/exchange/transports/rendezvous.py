@@ -1,0 +1,36 @@
+"""The rendezvous of a two-rank group, over the link's own socket: no server, and no further port."""
+
+import base64
+from datetime import timedelta
+from typing import Any
+
+from torch._C._distributed_c10d import Store
+
+from moesaic.workers.exchange.transports.wire import Wire
+
+
+class WireStore(Store):
+    def __init__(self, wire: Wire) -> None:
+        super().__init__()
+        self._wire = wire
+        self._values: dict[str, bytes] = {}
+
+    def set(self, key: str, value: Any) -> None:
+        self._values[key] = bytes(value)
+        if "finished" not in self._values:  # after that the wire carries calls, and torch sets keys on errors
+            self._wire.send_note(key=key, value=base64.b64encode(value).decode())
+
+    def get(self, key: str) -> bytes:
+        while key not in self._values:
+            note = self._wire.receive_note()
+            self._values[note["key"]] = base64.b64decode(note["value"])
+        return self._values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def finish(self) -> None:
+        """Leave nothing of the rendezvous unread on the wire."""
+        self._wire.send_note(key="finished", value="")
+        self.get("finished")

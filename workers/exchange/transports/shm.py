@@ -1,0 +1,70 @@
+"""Memory that workers on one host share.
+
+A segment has no name: it is passed over a Unix socket, which has no file either. No lock is shared. So whichever
+process is killed, nothing is left behind and nobody is left waiting.
+"""
+
+import fcntl
+import functools
+import hmac
+import mmap
+import os
+import secrets
+import socket
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moesaic.workers.exchange.transports.wire import LinkError, Wire
+
+
+@functools.cache
+def host_identity() -> str:
+    """Equal in two processes if one can reach the other's Unix sockets: the same boot, and the same network."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/net").readlink())
+
+
+def _map(descriptor: int) -> Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
+
+
+class Segment:
+    """It takes memory only as it is touched."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.descriptor = os.memfd_create("moesaic-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, size_bytes)
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # which would kill those that map it
+        self.memory = _map(self.descriptor)
+
+
+def receive_segment(wire: Wire) -> Tensor:
+    descriptor = wire.receive_memory()
+    try:
+        return _map(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def offer_unix_socket(wire: Wire, timeout_s: float) -> None:
+    """Move the wire to a socket that can carry segments, and is quicker too."""
+    name, token = f"\0moesaic-{secrets.token_hex()}", secrets.token_hex().encode()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.settimeout(timeout_s)
+        listener.bind(name)
+        listener.listen()
+        wire.send_note(socket=name, token=token.decode())
+        connection, _ = listener.accept()
+    wire.move_to(connection)
+    if not hmac.compare_digest(connection.recv(len(token)), token):  # any local user can see the socket's name
+        raise LinkError("another process answered in its place")
+
+
+def join_unix_socket(wire: Wire) -> None:
+    note, connection = wire.receive_note(), socket.socket(socket.AF_UNIX)
+    wire.move_to(connection)
+    connection.connect(note["socket"])
+    connection.sendall(note["token"].encode())

@@ -1,0 +1,114 @@
+"""Runs calls from many links one pass at a time, and those for one layer in the same pass."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moesaic.workers.experts.merge_policy import MeetingPolicy, Waiting
+
+_ALONE_AFTER_CALLS = 256  # in a row from one link, far more than it can take to catch up with another
+
+
+@dataclass(slots=True)
+class _Call:
+    rows: Tensor
+    expert_ids: Tensor
+    out: Tensor
+    result: tuple[int, int] | Exception | None = None
+
+
+def _check_sizes(expert_ids: Tensor, rows: list[int], sizes: list[int]) -> None:
+    """Outputs follow the ids, so a call that names more or fewer than its size would shift the next call's."""
+    named = (expert_ids.cpu().numpy() >= 0).cumsum()[np.cumsum(rows) * expert_ids.shape[1] - 1]
+    if named.tolist() != np.cumsum(sizes).tolist():
+        raise ValueError("a call's ids disagree with its number of outputs")
+
+
+class Merger:
+    """It has no thread of its own: a link's thread that finds the experts free runs the next pass, whoever it is for.
+    So a lone caller pays for no hand-over, and soon skips the queue too.
+    """
+
+    def __init__(self, run_pass: Callable[[int, Tensor, Tensor, Tensor], None], policy: MeetingPolicy | None) -> None:
+        """Without a policy, calls run singly and in the order of their arrival."""
+        self._run_pass = run_pass
+        self._policy = policy
+        self._changed = threading.Condition(threading.Lock())
+        self._waiting: dict[Hashable, Waiting] = {}
+        self._calls: dict[Hashable, _Call] = {}
+        self._busy = False
+        self._running = threading.Lock()
+        self._last_caller = self._streak = 0  # a race for these costs only time
+
+    def compute(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> tuple[int, int]:
+        caller = threading.get_ident()
+        self._streak, self._last_caller = self._streak + 1 if caller == self._last_caller else 0, caller
+        if self._streak > _ALONE_AFTER_CALLS and not self._waiting:
+            with self._running:
+                started_ns = time.time_ns()
+                self._run_pass(layer, rows, expert_ids, out)
+                return started_ns, time.time_ns()
+        return self._queue(caller, layer, _Call(rows, expert_ids, out))
+
+    def _queue(self, caller: Hashable, layer: int, call: _Call) -> tuple[int, int]:
+        with self._changed:
+            self._calls[caller] = call
+            self._waiting[caller] = waiting = Waiting(layer, call.out.shape[0], time.monotonic())
+            if self._policy:
+                self._policy.arrived(caller, waiting)
+            while call.result is None:
+                if self._busy:
+                    self._changed.wait()
+                elif not self._policy:
+                    self._serve([next(iter(self._waiting))])
+                elif (decision := self._policy.choose(self._waiting, time.monotonic())).layer is None:
+                    self._changed.wait(decision.wait_s)
+                else:
+                    self._serve([other for other, waits in self._waiting.items() if waits.layer == decision.layer])
+        if isinstance(call.result, Exception):
+            raise call.result
+        return call.result
+
+    def _serve(self, callers: list[Hashable]) -> None:
+        served = {caller: self._waiting.pop(caller) for caller in callers}
+        calls, started_s = [self._calls.pop(caller) for caller in callers], time.monotonic()
+        self._busy = True
+        self._changed.release()
+        try:
+            with self._running:
+                self._run(served[callers[0]].layer, calls)
+        finally:
+            self._changed.acquire()
+            self._busy = False
+            if self._policy:
+                self._policy.served(served, started_s, time.monotonic())
+            self._changed.notify_all()
+
+    def _run(self, layer: int, calls: list[_Call]) -> None:
+        started_ns, first = time.time_ns(), calls[0]
+        try:
+            if len(calls) == 1:
+                self._run_pass(layer, first.rows, first.expert_ids, first.out)
+            else:
+                sizes = [call.out.shape[0] for call in calls]
+                expert_ids = torch.cat([call.expert_ids for call in calls])
+                _check_sizes(expert_ids, [len(call.rows) for call in calls], sizes)
+                out = first.out.new_empty(sum(sizes), first.out.shape[1])
+                self._run_pass(layer, torch.cat([call.rows for call in calls]), expert_ids, out)
+                for call, part in zip(calls, out.split_with_sizes(sizes), strict=True):
+                    call.out.copy_(part)
+        except Exception as error:
+            if len(calls) == 1:
+                first.result = error
+            else:  # one link's bad call must not fail another link
+                for call in calls:
+                    self._run(layer, [call])
+            return
+        ended_ns = time.time_ns()
+        for call in calls:
+            call.result = started_ns, ended_ns

@@ -1,0 +1,1 @@
+"""Keeping a worker's experts in HBM, in DRAM or on SSD."""

@@ -1,0 +1,70 @@
+"""Threads that bring experts up from the checkpoint, and from one tier to the next."""
+
+import itertools
+import mmap
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.memory import HUGE_PAGE_BYTES, allocate
+from moesaic.workers.kernels.streams import SideStream
+from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes
+from moesaic.workers.models.checkpoint.read_tensors import read_expert
+from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
+from moesaic.workers.models.model import Model
+
+MOST_READERS = 4  # enough to keep a disk busy while some repack
+
+
+def reader_bytes(model: Model) -> int:
+    return max(buffer_bytes(expert.extents) for layer in model.weights.layers for expert in layer.experts)
+
+
+def count_readers(host_bytes: int | None, buffer_bytes: int) -> int:
+    """Their buffers take at most an eighth of a budget, if there is room for more than one."""
+    return MOST_READERS if host_bytes is None else min(max(host_bytes // buffer_bytes // 8, 1), MOST_READERS)
+
+
+class Loader:
+    """Loads start in the order of their submission."""
+
+    def __init__(self, kernels: Kernels, readers: int, buffer_bytes: int, direct: bool) -> None:
+        """Each reader has a buffer of `buffer_bytes`, for one expert as it is stored."""
+        self._kernels = kernels
+        self._buffer_bytes = buffer_bytes
+        self._direct = direct
+        self._own = threading.local()
+        self._threads = ThreadPoolExecutor(readers, "load experts")
+        self._stream = SideStream(kernels.device)
+
+    def submit(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> Future[None]:
+        """Read `weights`, if any, into the last blob, and copy that to each one before it."""
+        if len(blobs) > 1:
+            self._stream.follow_compute()  # a GPU may still be reading the slot's last occupant
+        return self._threads.submit(self._load, weights, blobs)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    @torch.inference_mode()
+    def _load(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> None:
+        if weights:
+            if not hasattr(self._own, "buffer"):
+                self._own.buffer = new_read_buffer(self._buffer_bytes)
+            parts = read_expert(weights, self._kernels.dtype, self._own.buffer, self._direct)
+            self._kernels.pack_expert(weights.format, parts, blobs[-1])
+        for source, target in itertools.pairwise(reversed(blobs)):
+            with self._stream.current():
+                target.copy_(source, non_blocking=True)
+            self._stream.finish()
+
+
+def new_read_buffer(size_bytes: int) -> memoryview:
+    """A direct read into huge pages is a few pieces for the disk, not hundreds."""
+    if size_bytes < HUGE_PAGE_BYTES:  # `allocate` would not start it on a page
+        return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))
+    return allocate((size_bytes,), torch.uint8).numpy().data

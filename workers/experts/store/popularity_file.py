@@ -1,0 +1,74 @@
+"""Remembering across restarts which experts are popular. The file is only a hint, and is safe to delete."""
+
+import fcntl
+import json
+import logging
+import os
+import threading
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+
+from moesaic.workers.experts.store.eviction import Key, Scores
+from moesaic.workers.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_SAVE_INTERVAL_S = 5.0
+
+
+class HotSet:
+    """Workers on one node share the file, and each writes the scores of its own experts."""
+
+    def __init__(self, model: Model, held: Collection[Key]) -> None:
+        """Saves `scores` whenever they have changed, until `close`."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        self.path = cache / "moesaic" / "hot-experts" / f"{model.sampled_fingerprint}.v{VERSION}.json"
+        self._shape = model.spec.layers, model.spec.experts
+        self.own(held)
+        self.scores = self._read()
+        self._closed = threading.Event()
+        self._saver = threading.Thread(
+            target=self._keep_saving, args=(self.scores.copy(),), name="hot set", daemon=True
+        )
+        self._saver.start()
+
+    def own(self, held: Collection[Key]) -> None:
+        own = np.zeros(self._shape, np.bool_)
+        own[[layer for layer, _ in held], [expert for _, expert in held]] = True
+        self._own = own
+
+    def close(self) -> None:
+        self._closed.set()
+        self._saver.join(_SAVE_INTERVAL_S)  # a frozen worker may hold the lock
+
+    def _read(self) -> Scores:
+        try:
+            scores = np.array(json.loads(self.path.read_bytes())["scores"], np.float64)
+            if scores.shape == self._shape and ((scores >= 0) & (scores < np.inf)).all():
+                return scores
+        except (OSError, ValueError, KeyError, TypeError):
+            pass
+        return np.zeros(self._shape)
+
+    def _keep_saving(self, saved: Scores) -> None:
+        closed = False
+        while not closed:
+            closed = self._closed.wait(_SAVE_INTERVAL_S)
+            if not np.array_equal(saved, self.scores):
+                try:
+                    self._write(saved := self.scores.copy())
+                except OSError as error:
+                    logger.warning("The hot experts will not be remembered: cannot write %s (%s)", self.path, error)
+                    return
+
+    def _write(self, scores: Scores) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            merged = np.where(self._own, scores, self._read()).round(3)
+            draft = self.path.with_suffix(".draft")
+            draft.write_text(json.dumps({"version": VERSION, "scores": merged.tolist()}))
+            draft.replace(self.path)

@@ -1,0 +1,70 @@
+"""An expert worker's share of the experts, which changes while it serves."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moesaic.protos.admin_pb2 import TierStatus
+from moesaic.workers.experts.store.eviction import Key
+from moesaic.workers.experts.store.interface import ExpertStore, bytes_of, into_tiers, open_store, settle_budget
+from moesaic.workers.experts.store.resident import ResidentExperts
+from moesaic.workers.experts.store.tier import Budget
+from moesaic.workers.experts.store.tiered import TieredExperts
+from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.models.model import Model
+
+
+class Share:
+    """It moves to tiers when it outgrows its budget, and back when it fits again.
+
+    Its size changes only in a resident store, one layer at a time, so what is in memory stays and calls go on.
+    """
+
+    def __init__(self, model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget]) -> None:
+        self.held = frozenset(held)
+        self.store: ExpertStore = open_store(model, kernels, held, budgets)
+        self._model, self._kernels = model, kernels
+        self._running, self._changing = threading.Lock(), threading.Lock()
+
+    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
+        with self._running:
+            return self.store.run(layer, rows, expert_ids, out)
+
+    def hold(self, keys: Sequence[Key], budgets: Sequence[Budget], keep_old: bool) -> None:
+        """Returns once `keys` are loaded. With `keep_old`, the others stay too if there is room for them."""
+        with self._changing:
+            first, *lower = budgets
+            for held in [self.held.union(keys)] * keep_old + [frozenset(keys)]:
+                all_bytes = bytes_of(self._model, self._kernels, held)
+                budget = settle_budget(first, all_bytes, self.store.taken_bytes)
+                if fits := budget.size_bytes is None or budget.size_bytes >= all_bytes:
+                    break
+            if fits:
+                self._make_resident(budget).hold(held)
+            elif isinstance(self.store, TieredExperts) and self.store.suits([budget, *lower], all_bytes):
+                self.store.hold(held)
+            else:
+                resident = self._make_resident(budget)
+                self._switch_to(into_tiers(resident, self._model, self._kernels, keys, [budget, *lower], preload=False))
+            self.held = held
+            torch.cuda.empty_cache()  # NCCL cannot take memory that torch has to spare
+
+    def measure(self) -> dict[str, TierStatus]:
+        return self.store.measure()
+
+    def _make_resident(self, budget: Budget) -> ResidentExperts:
+        if isinstance(self.store, TieredExperts):
+            tiered = self.store
+            with self._running:
+                self.store = ResidentExperts(self._model, self._kernels, budget, tiered.hand_over())
+            tiered.close()
+        assert isinstance(self.store, ResidentExperts)
+        self.store.budget = budget
+        return self.store
+
+    def _switch_to(self, store: ExpertStore) -> None:
+        with self._running:
+            self.store.close()
+            self.store = store

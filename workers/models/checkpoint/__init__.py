@@ -1,0 +1,1 @@
+"""Finding, checking and reading the tensors in a checkpoint's files."""

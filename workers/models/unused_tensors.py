@@ -1,0 +1,41 @@
+"""Refusing a checkpoint with tensors that the model would not use, since it would answer unlike its maker's."""
+
+import re
+
+from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint.index import Checkpoint
+from moesaic.workers.models.spec import ModelSpec
+
+# In any family. Each family's own are in its `Names`.
+_HARMLESS = (
+    r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",  # they follow from config.json
+    r".*\.weight_shape",  # of a packed matrix, likewise
+    r".*\.weight_zero_point",  # of an FP8 matrix, which is symmetric; a packed matrix reads its own
+    r".*\.(input|output|q|k|v|kv|prob)_(scale|zero_point)",  # for rounding rows and the KV cache, which are not rounded
+)
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+
+
+def refuse_unread(spec: ModelSpec, checkpoint: Checkpoint) -> None:
+    """Call it once every weight has been located."""
+    harmless = re.compile("|".join((*_HARMLESS, *spec.names.unused)))
+    unread = [
+        extent
+        for extent in checkpoint.unclaimed()
+        if extent.elements and not harmless.fullmatch(extent.name) and not _is_prediction(spec, checkpoint, extent.name)
+    ]
+    if unread:
+        first = min(unread, key=lambda extent: extent.name)
+        others = f", nor for {len(unread) - 1:,} more" if len(unread) > 1 else ""
+        raise CheckpointError(
+            f"the model that config.json describes has no place for the tensor {first.name} in {first.path}{others}:"
+            " check that config.json belongs to these weights"
+        )
+
+
+def _is_prediction(spec: ModelSpec, checkpoint: Checkpoint, name: str) -> bool:
+    """Whether the tensor is in a layer past the model's last, which predicts further tokens."""
+    layer, marker = _LAYER.match(name), spec.names.prediction_marker
+    if not layer or not marker or int(layer[1]) < spec.depth:
+        return False
+    return any(f"{layer[0]}{marker}.{part}" in checkpoint for part in ("weight", "weight_packed"))

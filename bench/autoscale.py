@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import load
+from bench.harness import grpc_load
 from bench.harness.autoscale_plot import plot
 from bench.paced import TARGET_QPS, TOKENS, paced_serving
 from moesaic.router.client import Client
@@ -70,7 +70,7 @@ def main() -> None:
         while watcher.counts[-1:] == [] or watcher.counts[-1][2] < 2:
             time.sleep(0.1)
         due_s = arrivals(arguments.seed)
-        run = load.send(serving.address, [[5, 6, 7]] * len(due_s), TOKENS, due_s)
+        run = grpc_load.send(serving.address, [[5, 6, 7]] * len(due_s), TOKENS, due_s)
         origin_s, watcher.is_ending = time.time() - run.wall_s, True
         watcher.join()
         decisions = client.status().scaling.decisions

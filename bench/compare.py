@@ -12,10 +12,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from bench.harness.grpc_load import Run
 from bench.harness.machine_limits import Limits
 from bench.harness.openai_client import send
 from bench.harness.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
-from bench.load import Run
 from bench.serving import TOPOLOGIES, Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model

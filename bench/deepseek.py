@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from bench.harness.machine_limits import Limits
+from bench.harness.random_weights import DEEPSEEK_V3_CONFIG
 from bench.serving import TOPOLOGIES, Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
@@ -21,7 +22,6 @@ from moesaic.workers.models.model import describe_model, open_model
 from moesaic.workers.models.spec import LatentAttention
 from moesaic.workers.quantization.writer import ShardWriter
 
-PUBLISHED = Path(__file__).parent / "deepseek_v3" / "config.json"
 CUT = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "n_routed_experts": 32}
 TARGET, PROMPT_TOKENS, STEPS = 0.6, 128, 24
 _BLOCK = 128
@@ -32,7 +32,7 @@ def write_checkpoint(folder: Path) -> Path:
     shutil.copytree(
         fetch_model(DEFAULT_MODEL).folder, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True
     )
-    (folder / "config.json").write_text(json.dumps(json.loads(PUBLISHED.read_text()) | CUT))
+    (folder / "config.json").write_text(json.dumps(json.loads(DEEPSEEK_V3_CONFIG.read_text()) | CUT))
     spec, writer = describe_model(folder), ShardWriter(folder)
     own, width, noise = spec.attention, spec.width, torch.randn(1_000_003)
     assert isinstance(own, LatentAttention)

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from bench.harness.checked_streams import Streams, await_settled, await_true, ready_workers, varied_requests
+from bench.harness.checked_streams import Streams, await_settled, await_true, kill, ready_workers, varied_requests
 from bench.serving import Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.router.client import Client
@@ -48,11 +48,6 @@ class Trials:
         print(f"{self._streams.whole} streams ended whole; {len(self._streams.faults)} failed or changed.")
         if problems := [*self._streams.faults, *self._misses]:
             sys.exit(f"Missed: {'; '.join(problems)}.")
-
-
-def kill(client: Client, role: str) -> int:
-    os.kill(pid := ready_workers(client, role)[0].pid, signal.SIGKILL)
-    return pid
 
 
 def freeze(client: Client, role: str, seconds: float = _FROZEN_S) -> None:

@@ -5,8 +5,8 @@ import statistics
 import sys
 import time
 
+from bench.harness.grpc_load import Run, send
 from bench.harness.workload import Prompts
-from bench.load import Run, send
 from bench.serving import Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model

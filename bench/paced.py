@@ -41,7 +41,7 @@ def __getattr__(name: str) -> Any:
 
 if __name__ == "__main__":
     from moesaic.cluster import cli
-    from moesaic.cluster.runtime import actor_classes as hosted
+    from moesaic.cluster.runtime import actor_classes
 
-    hosted.WORKERS["attention"] = "bench.paced:PacedWorker"
+    actor_classes.WORKERS["attention"] = "bench.paced:PacedWorker"
     cli.main()

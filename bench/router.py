@@ -15,8 +15,7 @@ from typing import Any
 
 import psutil
 
-from bench import load
-from bench.harness import openai_client
+from bench.harness import grpc_load, openai_client
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.contracts.settings import RouterSettings
@@ -97,7 +96,7 @@ def cpu_s(process: psutil.Process) -> float:
     return times.user + times.system
 
 
-def measure_streams(name: str, router: psutil.Process, send: Callable[[int], load.Run]) -> list[str]:
+def measure_streams(name: str, router: psutil.Process, send: Callable[[int], grpc_load.Run]) -> list[str]:
     start_s, runs, memory = cpu_s(router), [], []
     for _ in range(WAVES):
         runs.append(send(TOKENS))
@@ -135,7 +134,7 @@ def main() -> None:
         in_process(run_engine, QuorumScheduler, STREAMS, 0.02) as (_, worker),
         in_process(run_router, worker) as (router, (address, url)),
     ):
-        misses = measure_streams("gRPC", router, partial(load.send, address, prompts))
+        misses = measure_streams("gRPC", router, partial(grpc_load.send, address, prompts))
         misses += measure_streams("HTTP", router, partial(openai_client.send, url, prompts))
     with in_process(run_engine, Scheduler, 8, 0.01) as (_, worker), in_process(run_router, worker) as (_, (address, _)):
         in_turn_s, urgent_s = (asyncio.run(first_token_s(address, priority)) for priority in (10, 0))

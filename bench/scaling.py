@@ -4,8 +4,8 @@ import sys
 
 import psutil
 
+from bench.harness.grpc_load import send
 from bench.harness.workload import OUTPUT_TOKENS, PROMPT_TOKENS, Prompts
-from bench.load import send
 from bench.serving import Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from bench.harness.grpc_load import send
 from bench.harness.workload import OUTPUT_TOKENS, Prompts
-from bench.load import send
 from bench.serving import TOPOLOGIES, Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from bench.harness import connection_loads as connections
+from bench.harness import connection_loads
 from bench.harness.oversized_requests import Oversized, oversized
 from moesaic.protos.process.network import Address
 
 PATIENCE_S = 10  # after which a client leaves
 LEFT = "left"
 _STALL_S = 5
-_FULL = connections.REQUEST_BYTES
+_FULL = connection_loads.REQUEST_BYTES
 _SCORED = json.dumps({"prompt": [70] * 64, "echo": True, "logprobs": 20, "n": 128, "max_tokens": 0}).encode()
 
 
@@ -39,29 +39,31 @@ def trials(http: Address, grpc: Address, context_tokens: int, max_requests: int)
     for kind in oversized(context_tokens):
         yield Trial(kind.name, kind.limit, partial(_ready_request, http, kind))
 
-    def load(run: Callable[[int], connections.Outcome]) -> Callable[[int], Callable[[], Result]]:
+    def load(run: Callable[[int], connection_loads.Outcome]) -> Callable[[int], Callable[[], Result]]:
         return lambda size: lambda: _result(run(size))
 
-    yield Trial("bytes of a gzip body", _FULL, load(partial(connections.gzip_bodies, http, 1)))
-    yield Trial("bytes of headers", connections.HEADER_BYTES, load(partial(connections.large_headers, http, 1)))
-    yield Trial("chunks of a body", connections.CHUNKS, load(partial(connections.tiny_chunks, http, 1)))
-    yield Trial("bytes of a gRPC message", _FULL, load(partial(connections.grpc_messages, grpc, 1)))
+    yield Trial("bytes of a gzip body", _FULL, load(partial(connection_loads.gzip_bodies, http, 1)))
+    yield Trial(
+        "bytes of headers", connection_loads.HEADER_BYTES, load(partial(connection_loads.large_headers, http, 1))
+    )
+    yield Trial("chunks of a body", connection_loads.CHUNKS, load(partial(connection_loads.tiny_chunks, http, 1)))
+    yield Trial("bytes of a gRPC message", _FULL, load(partial(connection_loads.grpc_messages, grpc, 1)))
 
     most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    crowds: list[tuple[str, int, Callable[[int], connections.Outcome]]] = [
+    crowds: list[tuple[str, int, Callable[[int], connection_loads.Outcome]]] = [
         (
             "stalled uploads of 8 MiB",
-            connections.FULL_BODIES,
-            partial(connections.stalled_uploads, http, wait_s=_STALL_S),
+            connection_loads.FULL_BODIES,
+            partial(connection_loads.stalled_uploads, http, wait_s=_STALL_S),
         ),
         (
             "gRPC messages of 8 MiB",
-            connections.GRPC_READERS,
-            lambda count: connections.grpc_messages(grpc, count, _FULL),
+            connection_loads.GRPC_READERS,
+            lambda count: connection_loads.grpc_messages(grpc, count, _FULL),
         ),
-        ("unread replies of 4 MB", 4, lambda count: connections.never_reading(http, count, _SCORED)),
-        ("requests at once", max_requests, partial(connections.burst, http)),
-        ("silent connections", most_files // 20, partial(connections.silent, http, wait_s=_STALL_S)),
+        ("unread replies of 4 MB", 4, lambda count: connection_loads.never_reading(http, count, _SCORED)),
+        ("requests at once", max_requests, partial(connection_loads.burst, http)),
+        ("silent connections", most_files // 20, partial(connection_loads.silent, http, wait_s=_STALL_S)),
     ]
     for name, limit, run in crowds:
         yield Trial(name, limit, load(run), is_one_request=False)
@@ -71,7 +73,7 @@ def is_refusal(status: str) -> bool:
     return status.startswith("4") or status in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
 
 
-def _result(outcome: connections.Outcome) -> Result:
+def _result(outcome: connection_loads.Outcome) -> Result:
     refusals_s = [seconds for status, seconds in outcome.slowest_s.items() if is_refusal(status)]
     return Result(outcome.statuses, max(refusals_s or outcome.slowest_s.values()))
 

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, bfloat16
 
-from bench.gpu.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, seconds
 from bench.gpu.shapes import SHAPES, config_of, random_model, write_checkpoint
 from bench.harness.bare_workers import attention_settings, new_job, run_steps
+from bench.harness.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, seconds
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.attention.execution.build_runner import assemble_runner, new_cache
 from moesaic.workers.attention.execution.forward import Pipeline

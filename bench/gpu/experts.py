@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, bfloat16, int32
 from torch.nn.functional import silu
 
-from bench.gpu.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, flops_per_s, seconds
 from bench.gpu.shapes import SHAPES, config_of
+from bench.harness.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, flops_per_s, seconds
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import ExpertTable
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.gpu.device import DEVICE, ON_GPU
+from bench.harness.device import DEVICE, ON_GPU
 
 _NAMES = (
     "vocab_size",

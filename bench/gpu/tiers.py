@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import bfloat16, int32, uint8
 
-from bench.gpu.device import DEVICE, ON_GPU, device_kernels, seconds
 from bench.gpu.shapes import SHAPES, config_of, write_checkpoint
+from bench.harness.device import DEVICE, ON_GPU, device_kernels, seconds
 from bench.harness.random_weights import random_expert
 from moesaic.workers.experts.store.interface import open_store
 from moesaic.workers.experts.store.tier import Budget

@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import math
+import os
 import random
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -161,3 +163,8 @@ def _agrees(reply: GenerateReply, expected: GenerateReply, is_whole: bool) -> bo
             prompt_logprobs=expected.prompt_logprobs[: len(reply.prompt_logprobs)],
         )
     return bits(reply) == bits(expected)
+
+
+def kill(client: Client, role: str) -> int:
+    os.kill(pid := ready_workers(client, role)[0].pid, signal.SIGKILL)
+    return pid

@@ -8,7 +8,7 @@ from typing import Any
 
 import aiohttp
 
-from bench.load import Run, Trace
+from bench.harness.grpc_load import Run, Trace
 
 
 def send(url: str, prompts: Sequence[list[int]], output_tokens: int) -> Run:

@@ -9,7 +9,7 @@ from moesaic.router.api.openai.bodies import MAX_CONTAINERS
 from moesaic.router.api.openai.routes import MAX_PROMPT_SCORES
 from moesaic.router.messages import validation
 from moesaic.router.messages.text_limits import tokenize_limit, total_limit
-from moesaic.router.prompts import schema_limits as schemas
+from moesaic.router.prompts import schema_limits
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _HELLO = [{"role": "user", "content": "Hello"}]
@@ -35,13 +35,17 @@ class Oversized:
 def oversized(context_tokens: int, word: str = " a") -> list[Oversized]:
     """`word` must be one token, however often it is repeated."""
     return [
-        Oversized("levels through $ref", CHAT, schemas.MAX_REFERENCE_DEPTH, lambda n: _shaped(_reference_chain(n))),
-        Oversized("nesting of a tool", CHAT, schemas.MAX_NESTING, lambda n: _with_tools([_nested_default(n)])),
-        Oversized("nesting of template options", CHAT, schemas.MAX_NESTING, _nested_options),
-        Oversized("values in a schema", CHAT, schemas.MAX_VALUES, lambda n: _shaped({"enum": list(range(n - 2))})),
-        Oversized("characters of a pattern", CHAT, schemas.MAX_PATTERN_LENGTH, lambda n: _shaped(_pattern(n))),
-        Oversized("optional properties", CHAT, schemas.MAX_OPTIONAL_PROPERTIES, lambda n: _shaped(_fields(n))),
-        Oversized("subschemas of tools", CHAT, schemas.MAX_SUBSCHEMAS, _many_tools),
+        Oversized(
+            "levels through $ref", CHAT, schema_limits.MAX_REFERENCE_DEPTH, lambda n: _shaped(_reference_chain(n))
+        ),
+        Oversized("nesting of a tool", CHAT, schema_limits.MAX_NESTING, lambda n: _with_tools([_nested_default(n)])),
+        Oversized("nesting of template options", CHAT, schema_limits.MAX_NESTING, _nested_options),
+        Oversized(
+            "values in a schema", CHAT, schema_limits.MAX_VALUES, lambda n: _shaped({"enum": list(range(n - 2))})
+        ),
+        Oversized("characters of a pattern", CHAT, schema_limits.MAX_PATTERN_LENGTH, lambda n: _shaped(_pattern(n))),
+        Oversized("optional properties", CHAT, schema_limits.MAX_OPTIONAL_PROPERTIES, lambda n: _shaped(_fields(n))),
+        Oversized("subschemas of tools", CHAT, schema_limits.MAX_SUBSCHEMAS, _many_tools),
         Oversized("tokens of a prompt", COMPLETIONS, context_tokens - 1, lambda n: _completion(word * n)),
         Oversized("tokens to tokenize", "/tokenize", tokenize_limit(context_tokens), lambda n: _to_tokenize(word * n)),
         Oversized("tokens to detokenize", "/detokenize", tokenize_limit(context_tokens), _to_detokenize),

@@ -1,10 +1,14 @@
 """Random experts in any format. The tests use them too."""
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.quantized import join, pack_levels
+
+DEEPSEEK_V3_CONFIG = Path(__file__).parent / "deepseek_v3" / "config.json"  # as published
 
 
 def random_expert(form: ExpertFormat, dtype: torch.dtype) -> list[Tensor]:

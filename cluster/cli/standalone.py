@@ -28,7 +28,7 @@ def serve(
     detach: Annotated[bool, typer.Option("--detach", help="Return once it serves, and leave it running.")] = False,
 ) -> None:
     """Start a cluster, and serve a model until stopped."""
-    from moesaic.cluster.cli import serving as cluster
+    from moesaic.cluster.cli import serving
     from moesaic.cluster.cli.detach import is_detached, run_detached, signal_ready
     from moesaic.cluster.config.loader import load_config
 
@@ -37,7 +37,7 @@ def serve(
         raise ConfigError("--min-nodes needs --ray-address: a private Ray has one node")
     if detach:
         raise typer.Exit(run_detached([argument for argument in sys.argv[1:] if argument != "--detach"]))
-    cluster.serve(loaded, ray_address, min_nodes, is_detached(), signal_ready)
+    serving.serve(loaded, ray_address, min_nodes, is_detached(), signal_ready)
 
 
 def plan(

@@ -11,9 +11,10 @@ import pytest
 import torch
 from transformers import GraniteMoeForCausalLM
 
-from bench.gpu import decode, device, experts, links, tiers
+from bench.gpu import decode, experts, links, tiers
 from bench.gpu.__main__ import PARTS, run
-from bench.gpu.device import ON_GPU, device_kernels
+from bench.harness import device
+from bench.harness.device import ON_GPU, device_kernels
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.exchange.remote_experts import RemoteExperts

@@ -13,7 +13,7 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
 from moesaic.workers.models.model import open_model
-from tests.cluster.planning.test_plan import plan
+from tests.support.plans import plan
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -21,7 +21,7 @@ from bench.serving import Serving
 from moesaic.router.client import Client
 from tests.support.browser import needs_chromium, open_page
 from tests.support.clusters import LOOPBACK, http_get, wait_for
-from tests.workers.test_exactness import REQUESTS
+from tests.support.exactness import REQUESTS
 
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
 SETTINGS = {

@@ -15,7 +15,7 @@ from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.router.client import Client, PermissionDeniedError
 from tests.hosts.machines import SHARED, make_machines
 from tests.support.clusters import bits, start_cluster, wait_for
-from tests.workers.test_exactness import REQUESTS
+from tests.support.exactness import REQUESTS
 
 ROOT = Path(__file__).parents[2]
 

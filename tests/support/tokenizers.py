@@ -63,3 +63,7 @@ def write_chat_tokenizer(folder, style, marker_tokens=True, thinks=False):
     if thinks:
         template += "{% if force %}<think>\n{% elif enable_thinking is false %}<think></think>{% endif %}"
     return write_tokenizer(folder, chat_tokenizer(style, marker_tokens), template)
+
+
+def ids(*texts):
+    return [token for text in texts for token in byte_level().encode(text).ids]

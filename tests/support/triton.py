@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 
-from bench.gpu.device import DEVICE, ON_GPU
+from bench.harness.device import DEVICE, ON_GPU
 from moesaic.workers.kernel_choice import load_gpu_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.interface import Quantized

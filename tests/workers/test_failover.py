@@ -14,8 +14,8 @@ from moesaic.router.messages.join_replies import join_replies
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.experts.worker import ExpertWorker
 from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
+from tests.support.exactness import REQUESTS
 from tests.workers.doomed import LINKS, simulate
-from tests.workers.test_exactness import REQUESTS
 
 LOADS = even_loads(3, 8)
 EVERY_EXPERT = [(layer, expert) for layer in range(3) for expert in range(8)]

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from bench.gpu.device import ON_GPU
 from bench.harness.bare_workers import new_job
+from bench.harness.device import ON_GPU
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import reference_logprobs, write_granite
 from tests.support.runners import assemble, scored_tokens

@@ -8,7 +8,6 @@ import grpc
 import pytest
 import torch
 
-from bench.gpu.device import DEVICE, ON_GPU
 from bench.harness.bare_workers import (
     EXPERT_ID,
     SECRET,
@@ -18,6 +17,7 @@ from bench.harness.bare_workers import (
     sole_holder,
     worker_settings,
 )
+from bench.harness.device import DEVICE, ON_GPU
 from moesaic.protos.process.network import CHANNEL_OPTIONS, SECRET_KEY
 from moesaic.protos.worker_pb2 import Command
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub

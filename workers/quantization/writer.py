@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.quantized import pack_levels
-from moesaic.workers.models.checkpoint import compressed_tensors as compressed
+from moesaic.workers.models.checkpoint import compressed_tensors
 from moesaic.workers.models.checkpoint.index import INDEX
 from moesaic.workers.models.spec import ModelSpec
 from moesaic.workers.quantization.rounding import Rounded
@@ -76,10 +76,12 @@ def quantization_config(
     weights = {"type": "int", "num_bits": quantization.bits, "symmetric": symmetric, "dynamic": False}
     weights |= {"strategy": "group", "group_size": quantization.group}
     return {
-        "quant_method": compressed.METHOD,
-        "format": compressed.FORMAT,
+        "quant_method": compressed_tensors.METHOD,
+        "format": compressed_tensors.FORMAT,
         "quantization_status": "compressed",
-        "config_groups": {"experts": {"targets": [pattern(r"\d+")], "weights": weights, "format": compressed.FORMAT}},
+        "config_groups": {
+            "experts": {"targets": [pattern(r"\d+")], "weights": weights, "format": compressed_tensors.FORMAT}
+        },
         "ignore": ["lm_head", *(pattern(str(layer)) for layer in sorted(skipped))],
-        compressed.VERSION_KEY: compressed.VERSION,
+        compressed_tensors.VERSION_KEY: compressed_tensors.VERSION,
     }

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from moesaic.cluster.batch import runner as batch
+from moesaic.cluster.batch import runner
 from moesaic.cluster.batch.files import Results
 from moesaic.cluster.batch.runner import Sender, run_batch
 from moesaic.protos.errors import ConfigError, UnavailableError
@@ -136,7 +136,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cluster, tmp_path):
 
 
 def test_a_cluster_that_fails_leaves_its_lines_for_the_next_run(run, cluster, monkeypatch):
-    monkeypatch.setattr(batch, "_RETRY_S", 0.01)
+    monkeypatch.setattr(runner, "_RETRY_S", 0.01)
     cluster.engines[0].fail("it broke")
     with pytest.raises(UnavailableError, match=r"it broke.*resumes"):
         run(line("1"))

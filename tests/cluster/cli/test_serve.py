@@ -18,8 +18,8 @@ import openai
 import psutil
 import pytest
 
-from bench import load
-from bench.gpu.device import ON_GPU
+from bench.harness import grpc_load
+from bench.harness.device import ON_GPU
 from bench.serving import Serving
 from moesaic.cluster.runtime.ray_session import isolate
 from moesaic.router.client import Client, UnavailableError
@@ -116,7 +116,7 @@ class TestDefaultCluster:
         )
 
     def test_the_load_generator_counts_every_token(self, serving):
-        run = load.send(serving.address, [[5] * 9] * 6 + [[-1]], 4, load.poisson_arrivals(7, qps=50, seed=0))
+        run = grpc_load.send(serving.address, [[5] * 9] * 6 + [[-1]], 4, grpc_load.poisson_arrivals(7, qps=50, seed=0))
         assert (round(run.tokens_per_s * run.wall_s), run.errors) == (24, {"InvalidRequestError": 1})
         assert "p99" in run.describe()
 

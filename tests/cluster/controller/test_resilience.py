@@ -7,14 +7,13 @@ import signal
 import psutil
 import pytest
 
-from bench.failover import kill
-from bench.harness.checked_streams import Streams, await_settled, ready_workers
+from bench.harness.checked_streams import Streams, await_settled, kill, ready_workers
 from moesaic.cluster.runtime.actors import Host, SupersededError
 from moesaic.router.client import Client, InvalidRequestError, UnavailableError
 from tests.support.clusters import http_get, wait_for
 from tests.support.detached import detached
+from tests.support.exactness import REQUESTS
 from tests.support.processes import is_alive, moesaic
-from tests.workers.test_exactness import REQUESTS
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,7 @@ import string
 
 import pytest
 
-from bench.failover import kill
-from bench.harness.checked_streams import await_settled
+from bench.harness.checked_streams import await_settled, kill
 from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
 from moesaic.router.client import AuthenticationError, Client, UnavailableError
 from moesaic.workers.models.model import open_model

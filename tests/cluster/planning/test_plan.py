@@ -18,6 +18,7 @@ from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import TINY
 from tests.support.clusters import start_cluster
+from tests.support.plans import plan
 from tests.support.processes import moesaic
 
 LARGE = {"hidden_size": 4096, "intermediate_size": 1536, "num_hidden_layers": 60, "num_attention_heads": 32}
@@ -29,10 +30,6 @@ def large(tmp_path):
     """Only the config.json of a model with 290 GB of experts."""
     (tmp_path / "config.json").write_text(json.dumps(TINY | LARGE | {"model_type": "granitemoe"}))
     return tmp_path
-
-
-def plan(*arguments):
-    return json.loads(CliRunner().invoke(app, ["plan", *map(str, arguments), "--json"], catch_exceptions=False).stdout)
 
 
 def test_sizes_from_the_config_are_those_of_the_checkpoint(tiny):

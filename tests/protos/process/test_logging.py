@@ -9,8 +9,7 @@ import sys
 
 import pytest
 
-from bench.failover import kill
-from bench.harness.checked_streams import await_settled
+from bench.harness.checked_streams import await_settled, kill
 from moesaic.router.client import Client, UnavailableError
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.support.processes import moesaic

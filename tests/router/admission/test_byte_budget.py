@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.harness import connection_loads as connections
+from bench.harness import connection_loads
 from moesaic.protos.errors import OverloadedError
 from moesaic.router.admission.byte_budget import ByteBudget
 from tests.support.clusters import wait_for
@@ -43,12 +43,14 @@ def test_refused_requests_are_freed_without_the_garbage_collector(scripted, port
     cluster = scripted(workers=0)
     cluster.callback(gc.enable)
     cluster.callback(tracemalloc.stop)
-    size_bytes, count = connections.REQUEST_BYTES, 6
+    size_bytes, count = connection_loads.REQUEST_BYTES, 6
     gc.disable()
     tracemalloc.start()
     if port == "http":
-        assert connections.burst(cluster.router.http_address, count, b"[".ljust(size_bytes)).statuses == {"400": count}
+        assert connection_loads.burst(cluster.router.http_address, count, b"[".ljust(size_bytes)).statuses == {
+            "400": count
+        }
     else:
-        outcome = connections.grpc_messages(cluster.router.grpc_address, count, size_bytes + 1)
+        outcome = connection_loads.grpc_messages(cluster.router.grpc_address, count, size_bytes + 1)
         assert outcome.statuses == {"INVALID_ARGUMENT": count}
     wait_for(lambda: tracemalloc.get_traced_memory()[0] < 4 * size_bytes, timeout_s=10)

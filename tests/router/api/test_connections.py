@@ -12,12 +12,12 @@ import zlib
 import pytest
 import trustme
 
-from bench.harness import connection_loads as connections
+from bench.harness import connection_loads
 from bench.harness.connection_loads import REQUEST_BYTES, post
 from moesaic.protos.contracts.settings import TlsSettings
-from tests.router.api.test_http import refusal, send
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.support.lone_router import lone_router
+from tests.support.raw_calls import refusal, send
 
 ONE_TOKEN = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
 ENDLESS = json.dumps({"prompt": "a", "max_tokens": 500_000, "stream": True, "logprobs": 20}).encode()
@@ -107,7 +107,7 @@ def test_an_idle_connection_is_kept_for_keep_alive_s(scripted):
 def test_stalled_uploads_share_a_bound_and_shut_nobody_out(scripted, limit):
     cluster = scripted()
     large = post(ONE_TOKEN.ljust(REQUEST_BYTES))
-    stalled = [ask(cluster, large[:-1]) for _ in range(connections.FULL_BODIES + 4)]
+    stalled = [ask(cluster, large[:-1]) for _ in range(connection_loads.FULL_BODIES + 4)]
     wait_for(lambda: len(select.select(stalled, [], [], 0)[0]) >= 3, timeout_s=10)
     refused = select.select(stalled, [], [], 0)[0]
     assert {reply_on(client)[0] for client in refused} == {429}
@@ -173,7 +173,7 @@ def test_every_request_of_a_burst_is_refused_when_the_queue_is_full(scripted):
     cluster = scripted(max_requests=1)
     cluster.script.hold()
     assert ask(cluster, post(ENDLESS)).recv(12) == b"HTTP/1.1 200"
-    outcome = connections.burst(cluster.router.http_address, 200)
+    outcome = connection_loads.burst(cluster.router.http_address, 200)
     assert (outcome.statuses, set(outcome.probes)) == ({"429": 200}, {"200"})
 
 
@@ -240,8 +240,8 @@ def test_a_compressed_body_is_expanded_up_to_the_limit(scripted):
 def test_headers_and_chunks_have_limits(scripted):
     address = scripted().router.http_address
     for load, most in [
-        (connections.large_headers, connections.HEADER_BYTES),
-        (connections.tiny_chunks, connections.CHUNKS),
+        (connection_loads.large_headers, connection_loads.HEADER_BYTES),
+        (connection_loads.tiny_chunks, connection_loads.CHUNKS),
     ]:
         assert [load(address, 1, size).statuses for size in (most, most + 1)] == [{"200": 1}, {"400": 1}]
 

@@ -10,7 +10,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from bench.harness import connection_loads as connections
+from bench.harness import connection_loads
 from bench.harness.connection_loads import REQUEST_BYTES, padded_message
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.inference_pb2_grpc import InferenceStub
@@ -140,14 +140,14 @@ def test_silent_calls_shut_nobody_out_and_leave_no_turn_taken(scripted, limit):
     limit("api.grpc.read_turns._GRACE_S", 0.3)
     cluster = scripted()
     channel = open_channel(cluster)
-    calls = [silent_call(cluster, channel) for _ in range(3 * connections.GRPC_READERS)]
+    calls = [silent_call(cluster, channel) for _ in range(3 * connection_loads.GRPC_READERS)]
     assert [len(reply.token_ids) for reply in InferenceStub(channel).Generate(ONE_TOKEN, timeout=15)] == [1]
-    wait_for(lambda: sum(not call.done() for call in calls) <= connections.GRPC_READERS)
+    wait_for(lambda: sum(not call.done() for call in calls) <= connection_loads.GRPC_READERS)
     assert {call.code() for call in calls if call.done()} == {Code.RESOURCE_EXHAUSTED}
     for call in calls:
         call.cancel()
     limit("api.grpc.read_turns._GRACE_S", 1000)
-    for _ in range(connections.GRPC_READERS - 1):
+    for _ in range(connection_loads.GRPC_READERS - 1):
         calls.append(silent_call(cluster, channel))
     assert channel.unary_unary(TOKENIZE).future(padded_message(0), timeout=15).code() == Code.OK
 

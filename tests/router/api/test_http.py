@@ -1,15 +1,14 @@
 """Refusals, failures and leaving, over HTTP."""
 
-import http.client
-import json
 import re
 
 import openai
 import pytest
 
-from tests.router.text.test_text import ids
 from tests.support.clusters import wait_for
+from tests.support.raw_calls import refusal, send
 from tests.support.scripted import MODEL, VOCAB_SIZE
+from tests.support.tokenizers import ids
 
 HELLO = [{"role": "user", "content": "hi"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
@@ -52,20 +51,6 @@ BAD_CHATS = [
     ({"chat_template_kwargs": {"chat_template": "x"}}, "'chat_template' cannot be set"),
     ({"audio": {"voice": "x"}}, "'audio' is not supported"),
 ]
-
-
-def send(cluster, path, body, method="POST", **headers):
-    connection = http.client.HTTPConnection(*cluster.router.http_address, timeout=30)
-    cluster.callback(connection.close)
-    connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
-    return connection
-
-
-def refusal(connection):
-    response = connection.getresponse()
-    error = json.load(response)["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return response.status, error["message"]
 
 
 def test_bad_input_is_a_400_that_names_the_cause(scripted):

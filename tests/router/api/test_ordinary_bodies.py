@@ -7,9 +7,8 @@ import openai
 import pytest
 
 from moesaic.router.client import InvalidRequestError
-from tests.router.text.test_text import ids
 from tests.support.scripted import MODEL, ScriptedCluster
-from tests.support.tokenizers import BOS, byte_level, sentencepiece, write_tokenizer
+from tests.support.tokenizers import BOS, byte_level, ids, sentencepiece, write_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
 

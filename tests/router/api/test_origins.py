@@ -3,7 +3,7 @@
 import pytest
 
 from moesaic.protos.contracts.tenants import Tenant
-from tests.router.api.test_http import refusal, send
+from tests.support.raw_calls import refusal, send
 
 CHAT = "https://chat.example.com"
 PROMPT = {"prompt": "a", "max_tokens": 1}

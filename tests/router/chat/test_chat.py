@@ -1,7 +1,6 @@
 """Thoughts and tool calls. The engine holds each scripted answer to its grammar, so these test both ends."""
 
 import itertools
-import json
 
 import pytest
 from hypothesis import given, settings
@@ -14,15 +13,10 @@ from moesaic.router.chat.harmony import HarmonyParser
 from moesaic.router.chat.parser import AnswerParser, Opening
 from moesaic.router.client import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, InvalidRequestError, MoesaicError
 from moesaic.router.messages.join_replies import join_replies
+from tests.support.chats import ARGUMENTS, HELLO, TOOLS, parts
 from tests.support.scripted import MODEL
 from tests.support.tokenizers import EOS, chat_tokenizer, write_chat_tokenizer
 
-HELLO = [{"role": "user", "content": "hi"}]
-TOOLS = [
-    {"type": "function", "function": {"name": "find", "parameters": {"properties": {"q": {"type": "string"}}}}},
-    {"type": "function", "function": {"name": "ping"}},
-]
-ARGUMENTS = json.dumps({"q": 'a "}" \\ 猫 {'}, ensure_ascii=False)
 FIND, PING = f'{{"name": "find", "arguments": {ARGUMENTS}}}', '{"name": "ping", "arguments": {}}'
 CALLS = {
     "hermes": f"<tool_call>\n{FIND}\n</tool_call>\n<tool_call>\n{PING}\n</tool_call>",
@@ -47,10 +41,6 @@ def chat(folder, scripted):
         return answer
 
     return start
-
-
-def parts(reply):
-    return reply.reasoning, reply.text, [(call.name, call.arguments) for call in reply.tool_calls]
 
 
 @pytest.mark.parametrize("marker_tokens", [True, False], ids=["markers are tokens", "markers are text"])

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from moesaic.router.client import FINISH_REASON_TOOL_CALLS, MoesaicError
-from tests.router.chat.test_chat import ARGUMENTS, HELLO, TOOLS, parts
+from tests.support.chats import ARGUMENTS, HELLO, TOOLS, parts
 from tests.support.scripted import MODEL
 from tests.support.tokenizers import byte_level, write_tokenizer
 

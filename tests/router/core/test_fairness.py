@@ -12,8 +12,8 @@ from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.router.client import InvalidRequestError
 from moesaic.workers.attention.engine import Engine
-from tests.router.core.test_lifecycle import call
 from tests.support.clusters import bits, start_cluster, wait_for
+from tests.support.raw_calls import call
 
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 40}
 OPTIONS = {"json_schema": SCHEMA, "max_tokens": 12, "seed": 3, "logprobs": 2, "frequency_penalty": 0.5}

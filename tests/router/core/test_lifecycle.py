@@ -7,27 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
-from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.router.client import DeadlineExceededError, InvalidRequestError, OverloadedError, UnavailableError
 from moesaic.router.dispatch import backlog
 from tests.support.clusters import wait_for
+from tests.support.raw_calls import call, health
 from tests.support.scripted import FILLER
-
-
-def call(cluster, prompt, timeout=None, options=(), **sampling):
-    """A raw call, which starts at once and reads nothing until asked."""
-    channel = cluster.enter_context(grpc.insecure_channel(cluster.address, options))
-    return InferenceStub(channel).Generate(GenerateRequest(token_ids=prompt, sampling=Sampling(**sampling)), timeout)
-
-
-def health(cluster):
-    """Whether gRPC and HTTP say that the cluster is healthy."""
-    with grpc.insecure_channel(cluster.address) as channel:
-        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=10)
-    return reply.status == reply.SERVING, cluster.get("/health")[0] == 200
 
 
 def step_until(cluster, condition):

@@ -7,7 +7,7 @@ import pytest
 
 from bench.harness.oversized_requests import CHAT, MALFORMED, oversized
 from moesaic.router.client import InvalidRequestError, OverloadedError
-from tests.router.api.test_http import send
+from tests.support.raw_calls import send
 from tests.support.scripted import FILLER, ScriptedCluster
 from tests.support.tokenizers import write_chat_tokenizer
 

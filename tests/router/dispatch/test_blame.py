@@ -15,9 +15,9 @@ from moesaic.protos.process.network import Address
 from moesaic.router.client import MoesaicError
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.experts.worker import ExpertWorker
-from tests.router.core.test_lifecycle import call
-from tests.router.dispatch.test_recovery import POISON, Fragile
 from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
+from tests.support.fragile import POISON, Fragile
+from tests.support.raw_calls import call
 from tests.support.scripted import FILLER, SECRET, Script
 
 EXPERT_PROCESS = """

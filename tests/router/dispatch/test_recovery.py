@@ -2,7 +2,6 @@
 
 import queue
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -16,11 +15,10 @@ from moesaic.protos.process.network import SECRET_KEY, Address
 from moesaic.protos.worker_pb2 import Command, Job
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.router.client import Client, MoesaicError, OverloadedError, UnavailableError
-from tests.router.core.test_lifecycle import call, health
 from tests.support.clusters import LOOPBACK, wait_for
+from tests.support.fragile import POISON, Fragile
+from tests.support.raw_calls import call, health
 from tests.support.scripted import FILLER, SECRET, Script, ScriptedCluster
-
-POISON = 99
 
 
 def begun(cluster, script, prompt=(5,), **options):
@@ -70,21 +68,6 @@ def test_a_stream_that_no_worker_takes_ends_in_an_error_and_frees_its_place(scri
         list(events)
     cluster.add_worker()
     assert cluster.client.generate("a", max_tokens=1).token_ids == [FILLER]
-
-
-class Fragile(Script):
-    def __init__(self, batches):
-        super().__init__()
-        self._batches = batches
-        self.may_run = threading.Event()
-        self.may_run.set()
-
-    def run(self, chunks):
-        self.may_run.wait()
-        if POISON in (batch := [chunk.sequence.tokens[0] for chunk in chunks]):
-            self._batches.append(batch)
-            raise RuntimeError("a crash")
-        return super().run(chunks)
 
 
 def add_fragile_worker(cluster, fatal_batches):

@@ -12,13 +12,9 @@ from moesaic.router.client import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Inva
 from moesaic.router.text.detokenizer import Detokenizer
 from moesaic.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import edit_json
-from tests.support.tokenizers import BOS, EOS, byte_level, sentencepiece, write_tokenizer
+from tests.support.tokenizers import BOS, EOS, byte_level, ids, sentencepiece, write_tokenizer
 
 HELLO = [{"role": "user", "content": "hi"}]
-
-
-def ids(*texts):
-    return [token for text in texts for token in byte_level().encode(text).ids]
 
 
 def fallback_ids(text):

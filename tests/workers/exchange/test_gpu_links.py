@@ -13,7 +13,7 @@ import torch
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.errors import UnavailableError
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
-from moesaic.workers.exchange import buffers as payloads
+from moesaic.workers.exchange import buffers
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
@@ -22,8 +22,8 @@ from moesaic.workers.exchange.transports.interface import CALLEE, CALLER
 from moesaic.workers.exchange.transports.wire import Kind, Wire
 from moesaic.workers.kernel_choice import load_kernels
 from tests.support.clusters import LOOPBACK, wait_for
+from tests.workers.exchange.linked_experts import Peers, dispatch
 from tests.workers.exchange.peer import TERMS, multiply
-from tests.workers.exchange.test_links import Peers, dispatch
 
 RUBBISH = 1
 
@@ -66,7 +66,7 @@ class Gpus(Peers):
         monkeypatch.setattr(nccl, "_FIRST_PAYLOAD_BYTES", 4)
         monkeypatch.setattr(LinkEnd, "staged", True)
         self.live, self.peak = {CALLER: 0, CALLEE: 0}, {CALLER: 0, CALLEE: 0}
-        monkeypatch.setattr(payloads, "allocate", self._allocate)
+        monkeypatch.setattr(buffers, "allocate", self._allocate)
 
     def server(self, compute=multiply, timeout_s=10):
         server = LinkServer(LOOPBACK, LinkEnd(TERMS, self.transports, timeout_s), compute)
@@ -181,7 +181,7 @@ def test_a_peer_that_joins_takes_only_its_requests(gpus):
     experts.settle()
     dispatch(experts, [[0, 1], [2, 3]] * 32)()
     assert kept
-    assert gpus.peak[CALLER] - before == sum(payloads.request_bytes(TERMS, rows) for rows in (64, 32, 22, 16))
+    assert gpus.peak[CALLER] - before == sum(buffers.request_bytes(TERMS, rows) for rows in (64, 32, 22, 16))
 
 
 def test_buffers_that_a_stuck_transfer_may_still_write_to_are_not_used_again(gpus):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from moesaic.workers.exchange.transports.gloo import GlooTransport
 from moesaic.workers.exchange.transports.wire import Kind, Wire
 from tests.support.clusters import start_cluster
-from tests.workers.test_exactness import REQUESTS
+from tests.support.exactness import REQUESTS
 
 
 def test_transfers_match_in_size_and_order_and_follow_a_commitment(tiny, monkeypatch):

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from bench.gpu.device import DEVICE
 from bench.harness.bare_workers import worker_settings
+from bench.harness.device import DEVICE
 from moesaic.workers.experts import worker as worker_module
 from moesaic.workers.experts.call_merger import Merger
 from moesaic.workers.experts.merge_policy import MeetingPolicy

@@ -5,16 +5,16 @@ import pytest
 
 from moesaic.protos.errors import CheckpointError, UnavailableError
 from moesaic.workers.experts.worker import ExpertWorker
-from moesaic.workers.models.checkpoint import read_tensors as tensors
+from moesaic.workers.models.checkpoint import read_tensors
 from moesaic.workers.models.checkpoint.read_tensors import read_tensor
 from moesaic.workers.models.model import open_model
 from tests.support.clusters import local_layout, start_cluster
 
 
 def test_a_worker_reads_only_its_own_experts(tiny, monkeypatch):
-    read, original = set(), tensors.read_extents
+    read, original = set(), read_tensors.read_extents
     monkeypatch.setattr(
-        tensors, "read_extents", lambda extents, *rest: read.update(extents) or original(extents, *rest)
+        read_tensors, "read_extents", lambda extents, *rest: read.update(extents) or original(extents, *rest)
     )
     ExpertWorker(local_layout(tiny).workers[-1].settings, [(0, 3), (2, 7)]).close()
     layers = open_model(tiny).weights.layers

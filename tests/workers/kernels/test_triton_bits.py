@@ -20,7 +20,7 @@ from tests.workers.kernels.operations import (
     run_attention,
     run_experts,
 )
-from tests.workers.kernels.test_triton_compiles import KERNELS
+from tests.workers.kernels.triton_kernels import KERNELS
 
 
 @pytest.mark.parametrize("library", [triton, torch], ids=["triton", "torch"])

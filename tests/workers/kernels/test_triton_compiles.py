@@ -8,8 +8,8 @@ from collections import Counter
 
 import pytest
 
-from bench.deepseek import PUBLISHED
-from moesaic.workers.kernels.gpu import attention, products, rowwise
+from bench.harness.random_weights import DEEPSEEK_V3_CONFIG
+from tests.workers.kernels.triton_kernels import KERNELS
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ QWEN = {
     "moe_intermediate_size": 768,
     "attention_bias": True,
 }
-DEEPSEEK = json.loads(PUBLISHED.read_text()) | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+DEEPSEEK = json.loads(DEEPSEEK_V3_CONFIG.read_text()) | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
 GPT_OSS = QWEN | {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 2}
 GPT_OSS |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_experts_per_tok": 4}
 GPT_OSS |= {"max_position_embeddings": 131072, "quantization_config": {"quant_method": "mxfp4"}}
@@ -40,12 +40,6 @@ MODELS = {
     ),
     "gpt-oss": (GPT_OSS, ONCE | {"rope": 1, "attend": 2, "linear": 4, "grouped": 2}),
 }
-KERNELS = [
-    name
-    for module in (attention, products, rowwise)
-    for name, value in vars(module).items()
-    if hasattr(value, "run") and not name.startswith("_")
-]
 
 
 def test_triton_has_no_kernel_that_these_models_leave_out():

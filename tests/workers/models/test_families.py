@@ -14,13 +14,13 @@ from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.checkpoint.index import Checkpoint, Extent
 from moesaic.workers.models.model import describe_model, open_model
+from tests.support.accuracy import PROMPT, assert_matches_transformers
 from tests.support.checkpoints import edit_json, reference_logprobs
 from tests.support.clusters import bits, start_cluster
+from tests.support.exactness import REQUESTS, one_by_one
 from tests.support.families import CONFIGS, write_family, write_fp8, write_fp8_rows, write_mxfp4
 from tests.support.runners import assemble, prompt_scores, scored_tokens
 from tests.support.triton import triton_kernels
-from tests.workers.models.test_granite import PROMPT, assert_matches_transformers
-from tests.workers.test_exactness import REQUESTS, one_by_one
 
 QUANTIZED = {"deepseek_v3 fp8": write_fp8, "qwen3_moe fp8": write_fp8, "gpt_oss mxfp4": write_mxfp4}
 QUANTIZED |= {"glm4_moe fp8": write_fp8_rows}

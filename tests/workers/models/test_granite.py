@@ -1,7 +1,6 @@
 """Tiny Granites, served over gRPC, against transformers."""
 
 import math
-import random
 import shutil
 
 import pytest
@@ -10,26 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from moesaic.protos.errors import MoesaicError
 from moesaic.workers.kernel_choice import available_kernels
-from tests.support.checkpoints import reference_logprobs, write_granite
+from tests.support.accuracy import PROMPT, assert_matches_transformers
+from tests.support.checkpoints import write_granite
 from tests.support.clusters import start_cluster
 from tests.support.tokenizers import EOS
-
-PROMPT = random.Random(0).choices(range(271), k=150)
-
-
-def assert_matches_transformers(folder, settings=None, reference=None):
-    with start_cluster(folder, {"attention.max_batch_tokens": 64} | (settings or {})) as cluster:
-        reply = cluster.client.generate(PROMPT, max_tokens=20, seed=1, ignore_eos=True, logprobs=20, prompt_logprobs=20)
-    tokens, entries = [*PROMPT, *reply.token_ids], [*reply.prompt_logprobs, *reply.logprobs]
-    [expected] = reference_logprobs(reference or folder, [tokens])
-    assert [entry.token_id for entry in entries] == tokens
-    worst = max(
-        abs(scored.logprob - row[scored.token_id].item())
-        for entry, row in zip(entries[1:], expected[:-1], strict=True)
-        for scored in (entry, *entry.top)
-    )
-    print(f"largest difference in a log-probability: {worst:.1e}")
-    assert worst < 1e-4
 
 
 def edit_tensors(folder, edit):

@@ -4,19 +4,19 @@ from typing import Any
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernels.formats import Quantization
-from moesaic.workers.models.checkpoint import compressed_tensors as compressed
+from moesaic.workers.models.checkpoint import compressed_tensors
 from moesaic.workers.models.checkpoint.index import Checkpoint
 from moesaic.workers.models.checkpoint.stored_formats import BlockScaled, Packed, Weight
 
 MXFP4 = Quantization(4, 32, floats=True)
-_SUPPORTED = f"fp8 in blocks, mxfp4, and {compressed.METHOD} with int4, int8 or fp8 weights"
+_SUPPORTED = f"fp8 in blocks, mxfp4, and {compressed_tensors.METHOD} with int4, int8 or fp8 weights"
 
 
 def check_quantization(config: Any) -> Quantization:
     """Refuses a `quantization_config` that cannot be honoured. Returns its usual form; a group of 0 is a whole row."""
     method = config.get("quant_method") if isinstance(config, dict) else None
-    if method == compressed.METHOD:
-        return compressed.check_config(config)
+    if method == compressed_tensors.METHOD:
+        return compressed_tensors.check_config(config)
     if method == "mxfp4":
         return MXFP4
     if method != "fp8":
@@ -26,7 +26,7 @@ def check_quantization(config: Any) -> Quantization:
         raise CheckpointError(
             f"quantization 'fp8' without a weight_block_size is not supported; supported: {_SUPPORTED}"
         )
-    compressed.expect(config, "fmt", ("e4m3", None))
+    compressed_tensors.expect(config, "fmt", ("e4m3", None))
     return Quantization(8, block[1], floats=True)
 
 
@@ -43,11 +43,11 @@ class Matrices:
     def find(self, module: str, outputs: int, inputs: int) -> Weight:
         checkpoint, name = self.checkpoint, f"{module}.weight"
         if f"{name}_packed" in checkpoint:
-            self._expect(module, compressed.METHOD)
-            return compressed.find_packed(checkpoint, self._config, module, outputs, inputs)
+            self._expect(module, compressed_tensors.METHOD)
+            return compressed_tensors.find_packed(checkpoint, self._config, module, outputs, inputs)
         if f"{name}_scale" in checkpoint:
-            self._expect(module, compressed.METHOD)
-            return compressed.find_fp8(checkpoint, module, outputs, inputs)
+            self._expect(module, compressed_tensors.METHOD)
+            return compressed_tensors.find_fp8(checkpoint, module, outputs, inputs)
         if f"{name}_scale_inv" not in checkpoint:
             return checkpoint.tensor(name, outputs, inputs)
         self._expect(module, "fp8")

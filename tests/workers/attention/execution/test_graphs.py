@@ -7,8 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from bench.gpu.device import ON_GPU, device_kernels
 from bench.harness.bare_workers import new_job
+from bench.harness.device import ON_GPU, device_kernels
 from moesaic.workers.attention.execution.cuda_graphs import CudaCapture, DecodeGraphs
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import write_granite

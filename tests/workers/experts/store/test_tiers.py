@@ -11,7 +11,7 @@ from concurrent.futures import wait
 import pytest
 import torch
 
-from bench.gpu.device import DEVICE, device_kernels
+from bench.harness.device import DEVICE, device_kernels
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.experts.store.interface import open_store
 from moesaic.workers.experts.store.loader import Loader

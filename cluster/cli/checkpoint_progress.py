@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.process.logs import drain_printing
 from moesaic.protos.process.progress import progress_count
+from moesaic.protos.process.silence import SilenceTimer
 
-_POLL_S = 0.2
+_TICK_S = 0.2
 _EXPLAIN_AFTER_S = 15
 
 
@@ -22,18 +23,18 @@ def watch_opening(model: str, stall_timeout_s: float) -> Iterator[None]:
     cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def watch() -> None:
-        started_s = moved_s = time.monotonic()
-        last_progress, has_explained = None, False
-        while not is_over.wait(_POLL_S):
-            now_s = time.monotonic()
-            if (progress := (progress_count(), time.clock_gettime_ns(cpu_clock))) != last_progress:
-                last_progress, moved_s = progress, now_s
-            elif now_s - moved_s > stall_timeout_s:
+        started_s = time.monotonic()
+        stall = SilenceTimer(stall_timeout_s, _TICK_S)
+        has_explained = False
+        while not is_over.wait(stall.tick_s):
+            stall.tick()
+            stall.note_progress((progress_count(), time.clock_gettime_ns(cpu_clock)))
+            if stall.has_expired:
                 message = f"reading {model} made no progress for {stall_timeout_s:g} s (stall_timeout_s)"
                 print(f"error: {message}", file=sys.stderr)
                 drain_printing()
                 os._exit(1)
-            if now_s - started_s > _EXPLAIN_AFTER_S and not has_explained:
+            if time.monotonic() - started_s > _EXPLAIN_AFTER_S and not has_explained:
                 has_explained = True
                 say("Still downloading or hashing the checkpoint. Only the first start does that.")
 

@@ -107,11 +107,6 @@ class WorkerInfo:
     status: WorkerStatus  # the fields that only the worker knows
 
 
-def heartbeat_interval_s(peer_timeout_s: float) -> float:
-    """How often to show a sign of life, so that several must go missing before a peer gives up."""
-    return min(1.0, peer_timeout_s / 5)
-
-
 def expert_budget(all_bytes: int, free_bytes: int) -> int:
     """What "auto" gives experts of that size in DRAM. The rest is for KV caches, links, and workers that join later."""
     return all_bytes if all_bytes <= 0.9 * free_bytes else int(0.75 * free_bytes)

@@ -5,13 +5,12 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from typing import Generic
 
+from moesaic.protos.process.back_off import BackOff
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load, Report
 from moesaic.router.dispatch.worker_stream import AnySink, Loss, WorkerStream
 
 logger = logging.getLogger(__name__)
-
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 
 
 class WorkerPool(Generic[AnySink]):
@@ -60,16 +59,16 @@ class WorkerPool(Generic[AnySink]):
         await asyncio.gather(*keepers, return_exceptions=True)
 
     async def _keep(self, name: str, address: Address) -> None:
-        pause_s = _FIRST_PAUSE_S
+        back_off = BackOff(first_s=0.1, longest_s=2.0)
 
         def on_report(report: Report) -> None:
-            nonlocal pause_s
             if report.stranded:
                 reason = f"attention worker {name} cannot serve: {report.stranded}"
                 self._lose(stream, Loss(reason, dead=tuple(report.dead_experts)))
             elif self.troubles.pop(name, None) or name not in self.streams:
                 self.changed.set()
-            self.streams[name], pause_s = stream, _FIRST_PAUSE_S
+            self.streams[name] = stream
+            back_off.reset()
             self._on_report(report)
 
         try:
@@ -84,8 +83,7 @@ class WorkerPool(Generic[AnySink]):
                 finally:
                     self.streams.pop(name, None)
                     self._lose(stream, loss)
-                await asyncio.sleep(pause_s)
-                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                await asyncio.sleep(back_off.next_pause_s())
         finally:
             self.troubles.pop(name, None)
 

@@ -7,8 +7,9 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import grpc
 
-from moesaic.protos.contracts.settings import MAX_UNREAD_STEPS, heartbeat_interval_s
+from moesaic.protos.contracts.settings import MAX_UNREAD_STEPS
 from moesaic.protos.process.network import CHANNEL_OPTIONS, SECRET_KEY, Address
+from moesaic.protos.process.silence import SilenceTimer, heartbeat_interval_s
 from moesaic.protos.worker_pb2 import Command, Empty, Job, Load, Progress, Report, Span, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.router.dispatch.outbox import Outbox
@@ -55,7 +56,7 @@ class WorkerStream(Generic[AnySink]):
         self._job_ids = itertools.count(1)
         self._sinks: dict[int, AnySink] = {}
         self._at_work: Collection[int] = ()  # the ids of the jobs in the worker's step
-        self._silent_s = 0.0
+        self._silence = SilenceTimer(timeout_s)
         self._steps_read = 0  # and not yet acknowledged
 
     @property
@@ -136,16 +137,14 @@ class WorkerStream(Generic[AnySink]):
         return Loss(f"attention worker {self.id} was lost: it ended its stream")
 
     async def _watch(self) -> Loss:
-        # Silence is counted in ticks, so that a pause of this process is not held against the worker.
-        tick_s = heartbeat_interval_s(self._timeout_s)
-        while self._silent_s <= self._timeout_s:
-            await asyncio.sleep(tick_s)
-            self._silent_s += tick_s
+        while not self._silence.has_expired:
+            await asyncio.sleep(self._silence.tick_s)
+            self._silence.tick()
             self._outbox.put(Command(steps_read=0))
         return Loss(f"attention worker {self.id} was lost: it was silent for {self._timeout_s:g} s")
 
     def _take(self, report: Report) -> None:
-        self._silent_s = 0.0
+        self._silence.hear()
         self.load, self.stranded = report.load, report.stranded
         if report.HasField("step"):
             self._steps_read += 1

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from moesaic.protos.contracts.settings import heartbeat_interval_s
 from moesaic.protos.process.network import SECRET_KEY, SERVER_OPTIONS, Address
+from moesaic.protos.process.silence import SilenceTimer, heartbeat_interval_s
 from moesaic.protos.worker_pb2 import Command, Empty, Report
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerServicer, add_AttentionWorkerServicer_to_server
 from moesaic.workers.attention.engine import Engine
@@ -43,11 +43,12 @@ class EngineService(AttentionWorkerServicer):
         shown = str(dict(context.invocation_metadata()).get(SECRET_KEY, ""))
         if not hmac.compare_digest(shown.encode(), self._secret):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "a worker serves only its own cluster's routers")
-        session, heard = self._engine.open(), threading.Event()
+        session = self._engine.open()
+        silence = SilenceTimer(self._timeout_s)
         threading.Thread(
-            target=self._read, args=(commands, context, session, heard), name="commands", daemon=True
+            target=self._read, args=(commands, context, session, silence), name="commands", daemon=True
         ).start()
-        threading.Thread(target=self._watch, args=(context, session, heard), name="watch router", daemon=True).start()
+        threading.Thread(target=self._watch, args=(context, session, silence), name="watch router", daemon=True).start()
         while context.is_active():
             try:
                 report = session.reports.get(timeout=self._heartbeat_s)
@@ -60,22 +61,20 @@ class EngineService(AttentionWorkerServicer):
     def Probe(self, request: Empty, context: grpc.ServicerContext) -> Empty:
         return Empty()
 
-    def _watch(self, context: grpc.ServicerContext, session: Session, heard: threading.Event) -> None:
+    def _watch(self, context: grpc.ServicerContext, session: Session, silence: SilenceTimer) -> None:
         """End the stream of a router that is frozen or cut off, which frees its jobs."""
-        silent_s = 0.0
         while context.is_active():
-            time.sleep(self._heartbeat_s)
-            silent_s = 0.0 if heard.is_set() else silent_s + self._heartbeat_s
-            heard.clear()
-            if silent_s > self._timeout_s * (1 if session.is_behind else _PATIENCE):
+            time.sleep(silence.tick_s)
+            silence.tick()
+            if silence.silent_s > self._timeout_s * (1 if session.is_behind else _PATIENCE):
                 context.cancel()
 
     def _read(
-        self, commands: Iterator[Command], context: grpc.ServicerContext, session: Session, heard: threading.Event
+        self, commands: Iterator[Command], context: grpc.ServicerContext, session: Session, silence: SilenceTimer
     ) -> None:
         try:
             for command in commands:
-                heard.set()
+                silence.hear()
                 self._engine.submit(session, command)
         except grpc.RpcError:
             pass

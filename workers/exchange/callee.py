@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, heartbeat_interval_s
+from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES
 from moesaic.protos.errors import CheckpointError
 from moesaic.protos.process.network import Address, listen
+from moesaic.protos.process.silence import heartbeat_interval_s
 from moesaic.workers.exchange import compact
 from moesaic.workers.exchange.buffers import BufferPool, reply_rows, reply_view, request_views
 from moesaic.workers.exchange.confirmer import Confirmer

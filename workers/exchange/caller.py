@@ -7,9 +7,9 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from moesaic.protos.contracts.settings import heartbeat_interval_s
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.network import Address
+from moesaic.protos.process.silence import SilenceTimer
 from moesaic.workers.exchange.buffers import BufferPool, RequestBuffer, Slot
 from moesaic.workers.exchange.handshake import offer
 from moesaic.workers.exchange.terms import LinkEnd
@@ -48,7 +48,7 @@ class Link(ABC):
         self._timeout_s = timeout_s
         self._call_ids = itertools.count()
         self._calls: dict[int, Call] = {}
-        self._silent_s = 0.0
+        self._silence = SilenceTimer(timeout_s)
         self._changed = threading.Condition()  # of `failure`, and of a call that another thread finishes
         wire.established()
         self._watcher = threading.Thread(target=self._watch, name=f"watch {peer_id}", daemon=True)
@@ -90,18 +90,16 @@ class Link(ABC):
 
     def _receive(self) -> Header:
         header = self._wire.receive()
-        self._silent_s = 0.0
+        self._silence.hear()
         if header.kind == Kind.NOTE:
             raise LinkError(f"it sent the unexpected note {self._wire.receive_note(header)}")
         return header
 
     def _watch(self) -> None:
-        # Silence is counted in ticks, not on the clock, so that a pause of this process is not held against the peer.
-        tick_s = heartbeat_interval_s(self._timeout_s)
-        while not self._wire.wait_for_hang_up(tick_s):
+        while not self._wire.wait_for_hang_up(self._silence.tick_s):
             self._tick()
-            self._silent_s += tick_s
-            if self._silent_s > self._timeout_s:
+            self._silence.tick()
+            if self._silence.has_expired:
                 self._lose(f"it was silent for {self._timeout_s:g} s")
         self._lose("its connection closed")
         self._retire()

@@ -7,14 +7,12 @@ import time
 from collections.abc import Callable, Mapping
 
 from moesaic.protos.errors import UnavailableError
+from moesaic.protos.process.back_off import PROVEN_AFTER_S, BackOff
 from moesaic.protos.process.network import Address
 from moesaic.workers.exchange.caller import Link, connect
 from moesaic.workers.exchange.terms import LinkEnd
 
 logger = logging.getLogger(__name__)
-
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 4.0
-_PROVEN_AFTER_S = 10.0  # a link that is lost sooner makes the next pause longer
 
 
 class Mesh:
@@ -64,11 +62,12 @@ class Mesh:
         self.prune()
 
     def _keep(self, name: str, address: Address) -> None:
-        pause_s = _FIRST_PAUSE_S
+        back_off = BackOff(first_s=0.25, longest_s=4.0)
         while True:
             started_s = time.monotonic()
             trouble = self._hold_link(name, address)
-            pause_s = _FIRST_PAUSE_S if time.monotonic() > started_s + _PROVEN_AFTER_S else pause_s
+            if time.monotonic() > started_s + PROVEN_AFTER_S:
+                back_off.reset()
             with self._changed:
                 self._troubles[name] = trouble
                 self._changed.notify_all()
@@ -76,11 +75,10 @@ class Mesh:
                     self._on_change()
                     if name in self.peers:
                         logger.warning("%s", trouble)
-                if self._changed.wait_for(lambda: name not in self.peers, pause_s):
+                if self._changed.wait_for(lambda: name not in self.peers, back_off.next_pause_s()):
                     self._dialled.remove(name)
                     del self._troubles[name]
                     return
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def _hold_link(self, name: str, address: Address) -> str:
         """Returns why the link has ended, or did not open."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moesaic.protos.contracts.settings import heartbeat_interval_s
+from moesaic.protos.process.silence import heartbeat_interval_s
 from moesaic.workers.exchange.transports.interface import CALLER, Transfer
 from moesaic.workers.exchange.transports.nccl_environment import SETUP_TIMEOUT_S, describe_route, read_log
 from moesaic.workers.exchange.transports.rendezvous import WireStore

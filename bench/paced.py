@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.serving import Serving
+from moesaic.protos.contracts.roles import Role
 
 STEP_S, BATCH, TOKENS = 0.04, 16, 4  # so a worker can finish 100 requests a second
 TARGET_QPS = 70
@@ -43,5 +44,5 @@ if __name__ == "__main__":
     from moesaic.cluster import cli
     from moesaic.cluster.runtime import actor_classes
 
-    actor_classes.WORKERS["attention"] = "bench.paced:PacedWorker"
+    actor_classes.WORKERS[Role.ATTENTION] = "bench.paced:PacedWorker"
     cli.main()

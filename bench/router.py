@@ -18,7 +18,7 @@ import psutil
 from bench.harness import grpc_load, openai_client
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Progress
 from moesaic.router.client import AsyncClient
@@ -66,7 +66,8 @@ def run_router(pipe: Connection, worker: Address) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # as under Ray
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     model = fetch_model(DEFAULT_MODEL)
-    settings = RouterSettings("scripted", "", model.folder, model.spec.vocab_size, 4096, 2048, _TIMEOUT_S, _SECRET)
+    deployment = DeploymentSettings("scripted", "", model.folder, model.spec.vocab_size, 4096)
+    settings = RouterSettings(deployment, 2048, _TIMEOUT_S, _SECRET)
     router = RouterServer(settings, _ANY_PORT, _ANY_PORT)
     router.load_tokenizer()
     router.set_workers({"scripted": worker}, ["scripted"])

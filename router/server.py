@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.contracts.checkpoint_files import unchanged_small_files
 from moesaic.protos.contracts.kv_blocks import kv_usage
-from moesaic.protos.contracts.router_report import Vitals
+from moesaic.protos.contracts.router_report import RouterReport
 from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.process.network import Address, is_loopback
 from moesaic.protos.version import __version__
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.router.api.grpc.admin_queue import Orders
+from moesaic.router.api.grpc.admin_queue import AdminQueue
 from moesaic.router.api.grpc.server import GrpcServer
 from moesaic.router.api.grpc.services import GrpcApi
 from moesaic.router.api.http_server import HttpApi
@@ -34,7 +34,7 @@ class RouterServer:
         self.grpc_address, self.http_address = self._grpc.address, self._http.address
 
     def load_tokenizer(self) -> None:
-        with unchanged_small_files(self._router.settings.folder, self._router.settings.digests):
+        with unchanged_small_files(self._router.settings.deployment.folder, self._router.settings.deployment.digests):
             self._call(self._router.load_tokenizer())
 
     def vocabulary(self) -> Vocabulary:
@@ -56,7 +56,7 @@ class RouterServer:
     def show_load(self, rows: list[list[float]]) -> None:
         self._router.metrics.measured.expert_rows = rows
 
-    def poll(self, wait_s: float = 0) -> Vitals:
+    def poll(self, wait_s: float = 0) -> RouterReport:
         """Returns after `wait_s`, or as soon as there is an order."""
         return self._call(self._poll(wait_s))
 
@@ -79,17 +79,17 @@ class RouterServer:
     async def _open(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         self._router = Router(settings, is_loopback(grpc_address.host))
         self._http = HttpApi(self._router, http_address, self._status)
-        self._orders = Orders()
+        self._orders = AdminQueue()
         api = GrpcApi(self._router, self._http.address.port, self._status, self._orders)
         self._grpc = GrpcServer(self._router, grpc_address, api)
         await self._http.start()
         await self._grpc.start()
 
-    async def _poll(self, wait_s: float) -> Vitals:
+    async def _poll(self, wait_s: float) -> RouterReport:
         self._heard_s = time.monotonic()
         await self._orders.await_any(wait_s)
         metrics, workers = self._router.metrics, self._router.workers
-        return Vitals(
+        return RouterReport(
             orders=dict(self._orders.open),
             offered=metrics.offered,
             finished=metrics.finished,
@@ -103,9 +103,9 @@ class RouterServer:
         status = StatusReply(
             ready=router.ready,
             draining=router.is_draining,
-            model=router.settings.model,
+            model=router.settings.deployment.name,
             version=__version__,
-            max_model_len=router.settings.max_model_len,
+            max_model_len=router.settings.deployment.max_model_len,
             requests_running=load.running,
             requests_waiting=load.waiting,
             kv_cache_usage=kv_usage(load),

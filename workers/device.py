@@ -31,7 +31,7 @@ def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
 
 
 @contextlib.contextmanager
-def naming_full_gpu() -> Iterator[None]:
+def explain_gpu_oom() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

@@ -15,19 +15,20 @@ from moesaic.cluster.cli.checkpoint_progress import watch_opening
 from moesaic.cluster.cli.model_notes import notes_on
 from moesaic.cluster.cli.status_text import describe_links, describe_tiers, describe_workers
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
-from moesaic.cluster.config.schema import Config, RouterConfig, settle
+from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.terminal import invocation, say, warn
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
-    from moesaic.cluster.controller.launch import Tenure
+    from moesaic.cluster.controller.launch import ControllerHandle
     from moesaic.cluster.controller.reconciler import Started
 
 _CLEAR_TIMEOUT_S = 3
@@ -50,24 +51,24 @@ def serve(
     if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
         warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
     with watch_opening(config.model, config.stall_timeout_s):
-        model = fetch_model(config.model, settle(config.revision, None), config.stall_timeout_s, not ray_address)
+        model = fetch_model(config.model, or_auto(config.revision, None), config.stall_timeout_s, not ray_address)
         for note in notes_on(model, config.dtype):
             warn(note)
 
     with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
-        from moesaic.cluster.controller.launch import DetachedTenure, ThreadTenure
-        from moesaic.cluster.controller.state import Ledger  # these import Ray, which had to be set up first
+        from moesaic.cluster.controller.launch import ActorController, InProcessController
+        from moesaic.cluster.controller.state import ClusterState  # these import Ray, which had to be set up first
         from moesaic.cluster.runtime.nodes import await_nodes, find_nodes
 
         _interrupt_on_signals()
         await_nodes(min_nodes)
         nodes = asyncio.run(find_nodes())
-        ledger = Ledger.first(config, lay_out(config, model, nodes), nodes)
+        ledger = ClusterState.first(config, lay_out(config, model, nodes), nodes)
         signals: list[int] = []
         for number in _stop_signals():  # Ray has set its own handlers
             signal.signal(number, lambda number, frame: signals.append(number))
         home = None if ray_address else str(Path.home())
-        tenure: Tenure = DetachedTenure(ledger, home) if detached else ThreadTenure(ledger, home)
+        tenure: ControllerHandle = ActorController(ledger, home) if detached else InProcessController(ledger, home)
         try:
             _follow(tenure, tenure.started, signals, check_ray)
             if started := tenure.started.result():
@@ -87,7 +88,7 @@ def serve(
     say("Stopped.")
 
 
-def _follow(tenure: "Tenure", event: "Future[Any]", signals: list[int], check_ray: Check) -> None:
+def _follow(tenure: "ControllerHandle", event: "Future[Any]", signals: list[int], check_ray: Check) -> None:
     """Until the event, pass on the signals. A second one cuts a drain short."""
     passed = 0
     while not wait([event], timeout=0.1).done:
@@ -97,7 +98,7 @@ def _follow(tenure: "Tenure", event: "Future[Any]", signals: list[int], check_ra
             tenure.stop(drain=passed == 1 and signals[0] != signal.SIGINT and tenure.started.done())
 
 
-def _exit_if_ray_has_failed(tenure: "Tenure", check_ray: Check, was_told_to_stop: bool) -> None:
+def _exit_if_ray_has_failed(tenure: "ControllerHandle", check_ray: Check, was_told_to_stop: bool) -> None:
     """Soon, since a further call to Ray may hang, or end this process without a word."""
     try:
         check_ray()
@@ -151,7 +152,7 @@ def _check_credentials(router: RouterConfig) -> None:
 def _announce(started: "Started", elapsed_s: float) -> None:
     layout, workers, (first, *others) = started.layout, started.status.workers, started.status.routers
     say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
-    kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == "attention")
+    kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == Role.ATTENTION)
     if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in workers):
         warn(
             "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
@@ -166,7 +167,7 @@ def _announce(started: "Started", elapsed_s: float) -> None:
     option += " --tls" * bool(layout.router.tls)
     scheme = "https" if layout.router.tls else "http"
     say(
-        f"{layout.workers[0].settings.dtype}, a context of {layout.router.max_model_len} tokens,"
+        f"{layout.workers[0].settings.dtype}, a context of {layout.router.deployment.max_model_len} tokens,"
         f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
         f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
         f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'

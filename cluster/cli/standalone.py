@@ -60,18 +60,18 @@ def plan(
 ) -> None:
     """Estimate memory, speed and cost without the weights, and choose the pools' sizes."""
     from moesaic.cluster.config.loader import load_config
-    from moesaic.cluster.config.schema import settle
+    from moesaic.cluster.config.schema import or_auto
     from moesaic.cluster.download.model_folder import fetch_config
     from moesaic.cluster.planning import report, search
     from moesaic.cluster.planning.config_writer import as_config
     from moesaic.cluster.planning.hardware_file import load_hardware
-    from moesaic.cluster.planning.model_sizes import Shape
+    from moesaic.cluster.planning.model_sizes import ModelSizes
     from moesaic.cluster.planning.scenario import Workload
 
     if output and output.exists():
         raise ConfigError(f"{output} exists, and plan overwrites nothing")
     loaded = load_config(config, [*(settings or ()), f"model={model}"])
-    shape = Shape.of(fetch_config(model, settle(loaded.revision, None)), loaded)
+    shape = ModelSizes.of(fetch_config(model, or_auto(loaded.revision, None)), loaded)
     workload = Workload(concurrency, prompt_tokens, output_tokens)
     search.check_workload(loaded, shape, workload)
     machines = load_hardware(hardware, shape.dtype, loaded.kernels, nodes, gpus, price)

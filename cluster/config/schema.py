@@ -30,7 +30,7 @@ Auto: TypeAlias = Literal["auto"]
 Value = TypeVar("Value")
 
 
-def settle(value: Value | Auto, auto: Value) -> Value:
+def or_auto(value: Value | Auto, auto: Value) -> Value:
     """The value, or `auto` if the config leaves it open."""
     return auto if value == "auto" else value
 

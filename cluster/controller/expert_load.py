@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from moesaic.cluster.controller.state import Ledger
-from moesaic.cluster.controller.worker_supervisor import Fleet
+from moesaic.cluster.controller.state import ClusterState
+from moesaic.cluster.controller.worker_supervisor import WorkerSupervisor
 from moesaic.cluster.policies.expert_placement import Loads
+from moesaic.protos.contracts.roles import Role
 
 _INTERVAL_S = 5.0
 _ANSWER_TIMEOUT_S = 2
@@ -15,7 +16,7 @@ _LEAST_ROWS = 50  # for each expert, before measured load is believed
 
 
 class ExpertLoad:
-    def __init__(self, ledger: Ledger, fleet: Fleet, half_life_s: float) -> None:
+    def __init__(self, ledger: ClusterState, fleet: WorkerSupervisor, half_life_s: float) -> None:
         self.rows: list[list[float]] = []
         self._ledger, self._fleet, self._half_life_s = ledger, fleet, half_life_s
 
@@ -26,7 +27,7 @@ class ExpertLoad:
         return [[0.0] * len(layer) for layer in self._ledger.placement.holders]
 
     async def follow(self, on_change: Callable[[], None]) -> None:
-        role = "expert" if self._ledger.placement.holders else "attention"
+        role = Role.EXPERT if self._ledger.placement.holders else Role.ATTENTION
         interval_s = min(_INTERVAL_S, self._half_life_s)
         while True:
             await asyncio.sleep(interval_s)

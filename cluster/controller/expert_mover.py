@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.heartbeats import watch_progress
-from moesaic.cluster.controller.state import Ledger, Member
+from moesaic.cluster.controller.state import ClusterState, WorkerRecord
 from moesaic.cluster.controller.waits import first_of, until
-from moesaic.cluster.controller.worker_supervisor import Fleet, Life
-from moesaic.cluster.layout.free_capacity import Room
+from moesaic.cluster.controller.worker_supervisor import WorkerHandle, WorkerSupervisor
+from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.policies.expert_placement import Loads, imbalance, place_experts
 from moesaic.protos.contracts.placement import Placement
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import log_event
 
@@ -23,9 +24,14 @@ _WORTH_A_MOVE = 0.9  # of the present imbalance
 _ANSWER_TIMEOUT_S = 2
 
 
-class Placer:
+class ExpertMover:
     def __init__(
-        self, config: Config, ledger: Ledger, fleet: Fleet, room: Callable[[], Room], on_change: Callable[[], None]
+        self,
+        config: Config,
+        ledger: ClusterState,
+        fleet: WorkerSupervisor,
+        room: Callable[[], FreeCapacity],
+        on_change: Callable[[], None],
     ) -> None:
         self.is_moving = False
         self._has_leftovers = False  # of a move that a loss has cut short
@@ -35,10 +41,10 @@ class Placer:
         ledger, due_s = self._ledger, time.monotonic() + self._config.experts.rebalance_s
         await until(lambda: ledger.has_started)
         if ledger.epoch > 1:  # the last controller may have died in the middle of a move
-            await self._hold(ledger.pool("expert", "ready"), ledger.placement, keep_old=False)
+            await self._hold(ledger.pool(Role.EXPERT, "ready"), ledger.placement, keep_old=False)
         while True:
             await asyncio.sleep(0.1)
-            holders = ledger.pool("expert", "ready")
+            holders = ledger.pool(Role.EXPERT, "ready")
             is_outdated = {member.id for member in holders} != ledger.placed or self._has_leftovers
             if holders and (is_outdated or (time.monotonic() > due_s and may_shrink())):
                 loads = measured()
@@ -55,7 +61,7 @@ class Placer:
                     await self._move(holders, new)
                 due_s = time.monotonic() + self._config.experts.rebalance_s
 
-    async def _move(self, holders: list[Member], placement: Placement) -> None:
+    async def _move(self, holders: list[WorkerRecord], placement: Placement) -> None:
         self.is_moving = True
         await self._hold(holders, placement, keep_old=True)
         names = {member.id for member in holders}
@@ -70,8 +76,8 @@ class Placer:
         self.is_moving = False
         self._on_change()
 
-    async def _hold(self, holders: list[Member], placement: Placement, keep_old: bool) -> None:
-        async def hold(member: Member, life: Life) -> None:
+    async def _hold(self, holders: list[WorkerRecord], placement: Placement, keep_old: bool) -> None:
+        async def hold(member: WorkerRecord, life: WorkerHandle) -> None:
             keys = placement.held_by(member.id)
             budget_bytes = self._room().dram_budget(member.layout, self._ledger.layout.bytes_of(keys))
             try:
@@ -83,7 +89,7 @@ class Placer:
             except MoesaicError as error:
                 self._fleet.lose(member, error)
 
-        async def while_alive(member: Member) -> None:
+        async def while_alive(member: WorkerRecord) -> None:
             """Ray may take a minute to fail a call to a worker that was given up."""
             if life := self._fleet.lives.get(member.id):
                 holding = asyncio.create_task(hold(member, life))
@@ -100,7 +106,7 @@ class Placer:
             life = lives[life_id]
             return not life.is_silent and bool(life.measured.links) and life.measured.placement_version < version
 
-        while behind := [own.id for own in self._ledger.pool("attention") if own.address and is_behind(own.id)]:
+        while behind := [own.id for own in self._ledger.pool(Role.ATTENTION) if own.address and is_behind(own.id)]:
             calls = [asyncio.wait_for(self._fleet.measure(name), _ANSWER_TIMEOUT_S) for name in behind]
             await asyncio.gather(*calls, return_exceptions=True)
             await asyncio.sleep(0.1)

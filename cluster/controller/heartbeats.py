@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.waits import Result, first_of, start
 from moesaic.cluster.runtime.actors import Actor
-from moesaic.protos.contracts.settings import RouterSettings, WorkerSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, WorkerSettings
 from moesaic.protos.errors import MoesaicError, UnavailableError
 
 PROCESS_START_TIMEOUT_S = 180
@@ -53,7 +53,9 @@ async def watch_progress(title: str, actor: Actor, activity: str, limit_s: float
     raise SilenceError(f"{title} made no progress in {activity} for {limit_s:g} s (stall_timeout_s)")
 
 
-async def fetch_checkpoint(title: str, actor: Actor, config: Config, settings: RouterSettings | WorkerSettings) -> Path:
+async def fetch_checkpoint(
+    title: str, actor: Actor, config: Config, settings: DeploymentSettings | WorkerSettings
+) -> Path:
     """The host's own copy of the folder, which may take a download, or lie on a mount that hangs."""
     needs_weights = isinstance(settings, WorkerSettings)
     files = list(settings.digests or ())

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import ray
 
 from moesaic.cluster.controller.reconciler import Controller, Started
-from moesaic.cluster.controller.state import Ledger, Vault
+from moesaic.cluster.controller.state import ClusterState, StateStore
 from moesaic.cluster.controller.waits import first_of
-from moesaic.cluster.runtime.actors import Cast, SupersededError, exit_with_raylet
+from moesaic.cluster.runtime.actors import ActorFactory, SupersededError, exit_with_raylet
 from moesaic.cluster.runtime.nodes import ask_for_nodes
 from moesaic.protos.process.logs import log_warning, queue_printing, start_logging
 
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 _LINGER_S = 5  # for `serve` to learn how a detached cluster has ended
 
 
-class Tenure(Protocol):
+class ControllerHandle(Protocol):
     started: "Future[Started | None]"  # None if the cluster ended first
     ended: "Future[Exception | None]"  # with what ended it, if that was a failure
 
@@ -37,8 +37,8 @@ class Tenure(Protocol):
         """End all that would outlive `serve`, without the controller, whose node has lost its raylet."""
 
 
-class ThreadTenure:
-    def __init__(self, ledger: Ledger | None, home: str | None, namespace: str | None = None) -> None:
+class InProcessController:
+    def __init__(self, ledger: ClusterState | None, home: str | None, namespace: str | None = None) -> None:
         """Starts the ledger's cluster, or adopts it. Without a ledger, the cluster has already ended."""
         self.started: Future[Started | None] = Future()
         self.ended: Future[Exception | None] = Future()
@@ -59,12 +59,12 @@ class ThreadTenure:
     def clear_away(self) -> None:
         pass
 
-    async def _run(self, ledger: Ledger, home: str | None, namespace: str | None) -> None:
-        controller, failure, vault = None, None, Vault(namespace)
+    async def _run(self, ledger: ClusterState, home: str | None, namespace: str | None) -> None:
+        controller, failure, vault = None, None, StateStore(namespace)
         try:
             ledger.epoch += 1
             vault.save(ledger)
-            controller = Controller(ledger.config, ledger, vault, Cast(namespace, home, ledger.epoch))
+            controller = Controller(ledger.config, ledger, vault, ActorFactory(namespace, home, ledger.epoch))
             await first_of(controller.run(self.started.set_result), self._pass_on_stop(controller))
         except SupersededError as error:  # the actors are no longer this controller's to end
             log_warning(logger, "controller steps down", reason=str(error))
@@ -97,7 +97,7 @@ class _ControllerHost:
         """
         exit_with_raylet()
         queue_printing("controller")
-        self._tenure = ThreadTenure(Vault(namespace).load(), home, namespace)
+        self._tenure = InProcessController(StateStore(namespace).load(), home, namespace)
         own = ray.get_runtime_context().current_actor
 
         def leave() -> None:  # `serve` may be gone
@@ -120,10 +120,10 @@ class _ControllerHost:
         self._tenure.stop(drain)
 
 
-class DetachedTenure:
-    def __init__(self, ledger: Ledger, home: str | None) -> None:
+class ActorController:
+    def __init__(self, ledger: ClusterState, home: str | None) -> None:
         self._namespace = namespace = f"moesaic-{secrets.token_hex(4)}"
-        Vault(namespace).save(ledger)
+        StateStore(namespace).save(ledger)
         options: dict[str, Any] = {
             "name": "controller",
             "namespace": namespace,
@@ -148,7 +148,7 @@ class DetachedTenure:
     def clear_away(self) -> None:
         """Workers go first, since Ray may end this process at any moment."""
         with contextlib.suppress(Exception):  # Ray's head may be gone too, and then nothing is left
-            vault = Vault(self._namespace)
+            vault = StateStore(self._namespace)
             ledger = vault.load()
             vault.clear()
             if ledger and ledger.standing_request is not None:

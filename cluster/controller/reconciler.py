@@ -8,30 +8,30 @@ from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.expert_load import ExpertLoad
-from moesaic.cluster.controller.expert_mover import Placer
+from moesaic.cluster.controller.expert_mover import ExpertMover
 from moesaic.cluster.controller.health import Health
 from moesaic.cluster.controller.keyring import Keyring
-from moesaic.cluster.controller.router_supervisor import Routers
-from moesaic.cluster.controller.state import Ledger, Member, Vault
-from moesaic.cluster.controller.target_sizes import Sizes
+from moesaic.cluster.controller.router_supervisor import RouterSupervisor
+from moesaic.cluster.controller.state import ClusterState, StateStore, WorkerRecord
+from moesaic.cluster.controller.target_sizes import TargetSizes
 from moesaic.cluster.controller.waits import first_of, until
-from moesaic.cluster.controller.worker_supervisor import Fleet
-from moesaic.cluster.layout.free_capacity import Room
+from moesaic.cluster.controller.worker_supervisor import WorkerSupervisor
+from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import Layout
-from moesaic.cluster.layout.node_assignment import Role
 from moesaic.cluster.policies.autoscaler import Traffic
 from moesaic.cluster.policies.worker_states import resize
-from moesaic.cluster.runtime.actors import Cast
+from moesaic.cluster.runtime.actors import ActorFactory
 from moesaic.cluster.runtime.nodes import ask_for_nodes, find_nodes, standing_request
 from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StatusReply
 from moesaic.protos.contracts.kv_blocks import kv_usage
-from moesaic.protos.contracts.router_report import Order
+from moesaic.protos.contracts.roles import Role
+from moesaic.protos.contracts.router_report import AdminRequest
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.logs import log_event, log_warning
 
 logger = logging.getLogger(__name__)
 
-_ROLES: tuple[Role, ...] = ("attention", "expert")
+_ROLES: tuple[Role, ...] = (Role.ATTENTION, Role.EXPERT)
 _ROUND_S, _AUTOSCALE_S, _NODES_S = 0.5, 0.2, 3.0
 
 
@@ -43,18 +43,18 @@ class Started(NamedTuple):
 class Controller:
     """It belongs to one event loop. Every event ends in `_reconcile`, which never waits."""
 
-    def __init__(self, config: Config, ledger: Ledger, vault: Vault, cast: Cast) -> None:
+    def __init__(self, config: Config, ledger: ClusterState, vault: StateStore, cast: ActorFactory) -> None:
         self.is_hurried = False  # to stop without draining
         self._config, self._ledger, self._vault = config, ledger, vault
         self._tasks = asyncio.TaskGroup()
-        self._sizes = Sizes(config, ledger.scaling)
+        self._sizes = TargetSizes(config, ledger.scaling)
         self._keyring = keyring = Keyring(config.router)
-        self._routers = Routers(config, ledger, cast, keyring, self._obey, self._reconcile)
-        self._fleet = Fleet(
+        self._routers = RouterSupervisor(config, ledger, cast, keyring, self._obey, self._reconcile)
+        self._fleet = WorkerSupervisor(
             config, ledger, cast, keyring, self._tasks.create_task, self._reconcile, self._routers.vocabulary
         )
         self._health = Health(ledger, self._fleet, self._routers)
-        self._placer = Placer(config, ledger, self._fleet, self._room, self._reconcile)
+        self._placer = ExpertMover(config, ledger, self._fleet, self._room, self._reconcile)
         self._load = ExpertLoad(ledger, self._fleet, config.experts.rebalance_s)
         self._draining_since_s: dict[str, float] = {}
         self._is_closed = False
@@ -106,7 +106,7 @@ class Controller:
             ask_for_nodes([], [], self._ledger.standing_request)
         self._vault.clear()
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, order: AdminRequest) -> None:
         if isinstance(order, ScaleRequest):
             self._sizes.scale(order)
         elif isinstance(order, AutoscaleRequest):
@@ -122,8 +122,8 @@ class Controller:
         new = [member for role in _ROLES for member in self._resize(role, may_shrink)]
         self._vault.save(ledger)
 
-        attention = {member.id: member.address for member in ledger.pool("attention") if member.address}
-        in_service, status = [member.id for member in ledger.pool("attention", "ready")], self._health.status()
+        attention = {member.id: member.address for member in ledger.pool(Role.ATTENTION) if member.address}
+        in_service, status = [member.id for member in ledger.pool(Role.ATTENTION, "ready")], self._health.status()
         for router in self._routers.serving.values():
             router.tell("set_workers", attention, in_service)
             router.tell("show", status)
@@ -133,7 +133,7 @@ class Controller:
         for member in new:
             fleet.launch(member)
 
-    def _resize(self, role: Role, may_shrink: bool) -> list[Member]:
+    def _resize(self, role: Role, may_shrink: bool) -> list[WorkerRecord]:
         """Returns the members that are new in the ledger."""
         ledger, pool, now_s = self._ledger, self._ledger.scaling.pools[role], time.monotonic()
         for member in ledger.pool(role, "draining"):
@@ -141,7 +141,9 @@ class Controller:
                 member.state = "standby"
         standby = self._sizes.standby(role) if ledger.has_started else 0
         states = {member.id: member.state for member in ledger.pool(role)}
-        suspects = {member.id for member in ledger.pool(role) if role == "attention" and self._health.suspicion(member)}
+        suspects = {
+            member.id for member in ledger.pool(role) if role == Role.ATTENTION and self._health.suspicion(member)
+        }
         plan = resize(states, pool.wanted, standby, may_shrink, suspects)
         for name in plan.promote:
             ledger.members[name].state = "ready"
@@ -154,27 +156,29 @@ class Controller:
         if not plan.start and not any(map(self._health.activity, ledger.pool(role))):
             pool.last_loss = ""
 
-        new: list[Member] = []
+        new: list[WorkerRecord] = []
         if now_s >= self._fleet.back_offs[role].next_start_s:
             while len(new) < plan.start and (
                 layout := self._room().house(role, ledger.next_numbers[role], self._fleet.shunned_nodes)
             ):
                 ledger.next_numbers[role] += 1
-                new.append(ledger.members.setdefault(layout.settings.id, Member(layout)))
+                new.append(ledger.members.setdefault(layout.settings.id, WorkerRecord(layout)))
             pool.without_node = plan.start - len(new)
         return new
 
-    def _has_drained(self, member: Member, draining_s: float) -> bool:
+    def _has_drained(self, member: WorkerRecord, draining_s: float) -> bool:
         """Streams that outlast the drain are resumed on other workers."""
-        if member.role == "expert":
+        if member.role == Role.EXPERT:
             return member.id not in self._ledger.placed and not self._placer.is_moving
         has_jobs = any(vitals.open_jobs.get(member.id) for vitals in self._routers.vitals.values())
         is_known = self._routers.all_report and draining_s > 2 * _ROUND_S  # the figures are from after the order
         return (is_known and not has_jobs) or draining_s > self._config.drain_timeout_s
 
-    def _room(self) -> Room:
+    def _room(self) -> FreeCapacity:
         ledger, workers = self._ledger, [member.layout for member in self._ledger.members.values()]
-        return Room(self._config, ledger.layout, ledger.nodes, workers, ledger.scaling.pools["expert"].wanted)
+        return FreeCapacity(
+            self._config, ledger.layout, ledger.nodes, workers, ledger.scaling.pools[Role.EXPERT].wanted
+        )
 
     def _may_shrink(self) -> bool:
         return not any(map(self._health.suspicion, self._ledger.members.values()))
@@ -183,7 +187,7 @@ class Controller:
         ledger, routers = self._ledger, self._routers
         if any(len(ledger.pool(role, "ready")) < ledger.scaling.pools[role].wanted for role in _ROLES):
             return False
-        attention = {member.id for member in ledger.pool("attention", "ready")}
+        attention = {member.id for member in ledger.pool(Role.ATTENTION, "ready")}
         told = all(actor.has_heard("show") and actor.has_heard("set_workers") for actor in routers.serving.values())
         if len(routers.vitals) < len(ledger.posts):
             return False
@@ -226,11 +230,11 @@ class Controller:
             traffic, counts = None, await routers.count()
             if counts:
                 loads = [vitals.load for vitals in routers.vitals.values()]
-                serving = len(ledger.pool("attention", "ready"))
+                serving = len(ledger.pool(Role.ATTENTION, "ready"))
                 traffic = Traffic(*counts, max(load.queued_s for load in loads), max(map(kv_usage, loads)), serving)
-            experts, may_shrink = ledger.pool("expert"), self._may_shrink()
+            experts, may_shrink = ledger.pool(Role.EXPERT), self._may_shrink()
             is_steady = {member.id for member in experts} == ledger.placed and not self._placer.is_moving
-            all_report = len(experts) == ledger.scaling.pools["expert"].wanted and not any(
+            all_report = len(experts) == ledger.scaling.pools[Role.EXPERT].wanted and not any(
                 map(self._health.suspicion, experts)
             )
             self._sizes.follow(traffic, self._fleet.experts_busy_s if is_steady and all_report else None, may_shrink)

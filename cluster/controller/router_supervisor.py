@@ -16,13 +16,13 @@ from moesaic.cluster.controller.heartbeats import (
     watch_process,
 )
 from moesaic.cluster.controller.keyring import Keyring
-from moesaic.cluster.controller.state import Ledger, Post
+from moesaic.cluster.controller.state import ClusterState, RouterSlot
 from moesaic.cluster.controller.waits import first_of, start, until
 from moesaic.cluster.policies.worker_states import BackOff
 from moesaic.cluster.runtime.actor_classes import ROUTER
-from moesaic.cluster.runtime.actors import Actor, Cast
+from moesaic.cluster.runtime.actors import Actor, ActorFactory
 from moesaic.protos.admin_pb2 import RouterStatus
-from moesaic.protos.contracts.router_report import Order, Vitals
+from moesaic.protos.contracts.router_report import AdminRequest, RouterReport
 from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.protos.process.logs import log_warning
@@ -36,27 +36,27 @@ _PATIENCE = 6  # times a worker's, since ending a router ends its streams
 _CLOSE_TIMEOUT_S = 5
 
 
-class Routers:
+class RouterSupervisor:
     def __init__(
         self,
         config: Config,
-        ledger: Ledger,
-        cast: Cast,
+        ledger: ClusterState,
+        cast: ActorFactory,
         keyring: Keyring,
-        obey: Callable[[Order], None],
+        obey: Callable[[AdminRequest], None],
         on_change: Callable[[], None],
     ) -> None:
         """`obey` raises `InvalidRequestError` to refuse. `on_change` must save the ledger."""
         self.serving: dict[str, Actor] = {}
-        self.vitals: dict[str, Vitals] = {}
+        self.vitals: dict[str, RouterReport] = {}
         self.ports_open = set[str]()
         self._config, self._ledger, self._cast, self._obey, self._on_change = config, ledger, cast, obey, on_change
         self._keyring = keyring
         self._actors: dict[str, Actor] = {}
         self._vocabulary: Vocabulary | None = None
         self._fetching_vocabulary = asyncio.Lock()
-        self._counted: dict[Actor, Vitals] = {}
-        self._counting: dict[Actor, asyncio.Task[Vitals]] = {}
+        self._counted: dict[Actor, RouterReport] = {}
+        self._counting: dict[Actor, asyncio.Task[RouterReport]] = {}
         self._offered = self._finished = 0
 
     @property
@@ -73,7 +73,7 @@ class Routers:
                 actor.kill()
         return list(self._actors.values())
 
-    async def keep(self, post: Post) -> None:
+    async def keep(self, post: RouterSlot) -> None:
         """Keep a router at the post, for ever."""
         back_off, actor = BackOff(), self._actors.get(post.name)
         while True:
@@ -139,7 +139,7 @@ class Routers:
         calls = [asyncio.wait_for(actor.call(method, *arguments), timeout_s) for actor in self.serving.values()]
         await asyncio.gather(*calls, return_exceptions=True)
 
-    async def _start(self, post: Post) -> Actor:
+    async def _start(self, post: RouterSlot) -> Actor:
         if post.node not in (nodes := self._ledger.nodes):
             taken = [other.node for other in self._ledger.posts if other.grpc_address == post.grpc_address]
             post.node = min(nodes, key=taken.count)
@@ -153,8 +153,8 @@ class Routers:
         async def prepare() -> RouterSettings:
             await actor.check_version(post.node.host)
             settings = await self._keyring.for_router(self._ledger.layout.router)
-            folder = await fetch_checkpoint(post.name, actor, self._config, settings)
-            return replace(settings, folder=folder)
+            folder = await fetch_checkpoint(post.name, actor, self._config, settings.deployment)
+            return replace(settings, deployment=replace(settings.deployment, folder=folder))
 
         settings = await first_of(prepare(), watch_process(post.name, actor))
 

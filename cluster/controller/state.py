@@ -9,20 +9,21 @@ from typing import Self
 
 from ray.experimental import internal_kv
 
-from moesaic.cluster.config.schema import Config, settle
+from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.controller.keyring import without_secrets
 from moesaic.cluster.layout.initial import Layout, WorkerLayout
-from moesaic.cluster.layout.node_assignment import Node, Role
+from moesaic.cluster.layout.node_assignment import Node
 from moesaic.cluster.policies.worker_states import State
 from moesaic.cluster.runtime.actors import SupersededError
 from moesaic.cluster.runtime.nodes import Bundle
 from moesaic.protos.admin_pb2 import RouterStatus, Scaling
 from moesaic.protos.contracts.placement import Placement
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.process.network import Address
 
 
 @dataclass
-class Member:
+class WorkerRecord:
     layout: WorkerLayout
     state: State = "starting"
     pid: int = 0
@@ -38,7 +39,7 @@ class Member:
 
 
 @dataclass
-class Post:
+class RouterSlot:
     """A place for a router. Whichever fills it listens on the same ports."""
 
     name: str
@@ -51,12 +52,12 @@ class Post:
 
 
 @dataclass
-class Ledger:
+class ClusterState:
     config: Config
     layout: Layout  # as at the start
     nodes: list[Node]
-    members: dict[str, Member]
-    posts: list[Post]
+    members: dict[str, WorkerRecord]
+    posts: list[RouterSlot]
     scaling: Scaling
     placement: Placement
     placed: set[str]  # the expert workers that `placement` is for
@@ -71,22 +72,22 @@ class Ledger:
     def first(cls, config: Config, layout: Layout, nodes: list[Node]) -> Self:
         layout = without_secrets(layout)
         scaling = Scaling(autoscaler="on" if config.autoscale.enabled else "off")
-        for role, bounds in (("attention", config.autoscale.attention), ("expert", config.autoscale.experts)):
+        for role, bounds in ((Role.ATTENTION, config.autoscale.attention), (Role.EXPERT, config.autoscale.experts)):
             pool = scaling.pools[role]
             pool.wanted = sum(worker.need.role == role for worker in layout.workers)
-            pool.min, pool.max = settle(bounds.min, pool.wanted), bounds.max
-        scaling.pools["attention"].standby = config.autoscale.attention.standby
-        members = {worker.settings.id: Member(worker) for worker in layout.workers}
-        experts = {name for name, member in members.items() if member.role == "expert"}
+            pool.min, pool.max = or_auto(bounds.min, pool.wanted), bounds.max
+        scaling.pools[Role.ATTENTION].standby = config.autoscale.attention.standby
+        members = {worker.settings.id: WorkerRecord(worker) for worker in layout.workers}
+        experts = {name for name, member in members.items() if member.role == Role.EXPERT}
         numbers = {role: pool.wanted for role, pool in scaling.pools.items()}
         return cls(config, layout, nodes, members, _posts(config, nodes), scaling, layout.placement, experts, numbers)
 
-    def pool(self, role: str, *states: State) -> list[Member]:
+    def pool(self, role: str, *states: State) -> list[WorkerRecord]:
         """Oldest first. In any state, if none is given."""
         return [own for own in self.members.values() if own.role == role and (own.state in states or not states)]
 
 
-def _posts(config: Config, nodes: list[Node]) -> list[Post]:
+def _posts(config: Config, nodes: list[Node]) -> list[RouterSlot]:
     """The first router is on this node, where the user expects it. A wildcard lets the others spread over the nodes.
     Those that share a node take the following ports.
     """
@@ -95,22 +96,22 @@ def _posts(config: Config, nodes: list[Node]) -> list[Post]:
     for index in range(router.replicas):
         offset, node = divmod(index, len(usable))
         grpc, http = (Address(router.host, port and port + offset) for port in (router.grpc_port, router.http_port))
-        posts.append(Post(f"router-{index}" if index else "router", usable[node], grpc, http))
+        posts.append(RouterSlot(f"router-{index}" if index else "router", usable[node], grpc, http))
     return posts
 
 
-class Vault:
+class StateStore:
     """Keeps a detached cluster's ledger in Ray's head. Without a namespace it keeps nothing."""
 
     def __init__(self, namespace: str | None) -> None:
         self._namespace = namespace
         self._saved = b""
 
-    def load(self) -> Ledger | None:
+    def load(self) -> ClusterState | None:
         saved = internal_kv._internal_kv_get("ledger", namespace=self._namespace) if self._namespace else None
         return pickle.loads(saved) if saved else None
 
-    def save(self, ledger: Ledger) -> None:
+    def save(self, ledger: ClusterState) -> None:
         if self._namespace and (saved := pickle.dumps(ledger)) != self._saved:
             if (last := self.load()) and last.epoch > ledger.epoch:
                 raise SupersededError(f"controller {last.epoch} has taken over from {ledger.epoch}")

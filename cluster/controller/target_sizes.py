@@ -3,9 +3,10 @@
 import logging
 import time
 
-from moesaic.cluster.config.schema import Config, settle
+from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.policies.autoscaler import AttentionScaler, Decision, ExpertScaler, Traffic
 from moesaic.protos.admin_pb2 import AutoscaleRequest, PoolStatus, ScaleRequest, Scaling
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import MAX_WORKERS
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.process.logs import log_event
@@ -13,16 +14,16 @@ from moesaic.protos.process.logs import log_event
 logger = logging.getLogger(__name__)
 
 _KEPT_DECISIONS = 20
-_FIELDS = {"attention": "attention", "expert": "experts"}  # by role
+_FIELDS = {Role.ATTENTION: Role.ATTENTION, Role.EXPERT: "experts"}  # by role
 
 
-class Sizes:
+class TargetSizes:
     def __init__(self, config: Config, scaling: Scaling) -> None:
         """It writes its decisions to `scaling`."""
         self._scaling, self._copies, auto = scaling, config.experts.copies, config.autoscale
-        self._attention = AttentionScaler(settle(auto.attention.target_qps, None), auto.max_queue_s, auto.down_after_s)
+        self._attention = AttentionScaler(or_auto(auto.attention.target_qps, None), auto.max_queue_s, auto.down_after_s)
         self._experts = ExpertScaler(auto.down_after_s)
-        experts = scaling.pools["expert"]
+        experts = scaling.pools[Role.EXPERT]
         experts.min = max(experts.min, self._copies)
 
     def standby(self, role: str) -> int:
@@ -66,19 +67,19 @@ class Sizes:
     def follow(self, traffic: Traffic | None, experts_busy_s: float | None, may_shrink: bool) -> None:
         """While it is paused, the autoscaler still watches, and its decisions are dropped."""
         scaling, now_s = self._scaling, time.monotonic()
-        decisions = {"attention": self._attention.decide(now_s, traffic, scaling.pools["attention"], may_shrink)}
-        if scaling.pools["expert"].wanted:
-            decisions["expert"] = self._experts.decide(now_s, experts_busy_s, scaling.pools["expert"], may_shrink)
+        decisions = {Role.ATTENTION: self._attention.decide(now_s, traffic, scaling.pools[Role.ATTENTION], may_shrink)}
+        if scaling.pools[Role.EXPERT].wanted:
+            decisions[Role.EXPERT] = self._experts.decide(now_s, experts_busy_s, scaling.pools[Role.EXPERT], may_shrink)
         scaling.offered_qps, scaling.target_qps = self._attention.offered_qps, self._attention.target_qps or 0
         for role, decision in decisions.items() if scaling.autoscaler == "on" else ():
             self._apply(role, decision)
 
     def _check(self, role: str, field: str, size: int) -> None:
-        if role == "expert" and not self._scaling.pools[role].wanted:
+        if role == Role.EXPERT and not self._scaling.pools[role].wanted:
             raise InvalidRequestError(
                 "the experts are colocated (experts.workers is 0), so they have no pool to resize"
             )
-        least, why = (self._copies, " (experts.copies)" * (self._copies > 1)) if role == "expert" else (1, "")
+        least, why = (self._copies, " (experts.copies)" * (self._copies > 1)) if role == Role.EXPERT else (1, "")
         if not least <= size <= MAX_WORKERS:
             raise InvalidRequestError(f"{field} must be from {least}{why} to {MAX_WORKERS}, not {size}")
 

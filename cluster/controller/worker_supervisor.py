@@ -19,14 +19,15 @@ from moesaic.cluster.controller.heartbeats import (
     watch_progress,
 )
 from moesaic.cluster.controller.keyring import Keyring
-from moesaic.cluster.controller.state import Ledger, Member
+from moesaic.cluster.controller.state import ClusterState, WorkerRecord
 from moesaic.cluster.controller.waits import first_of, until
 from moesaic.cluster.policies.worker_states import BackOff
 from moesaic.cluster.runtime.actor_classes import WORKERS
-from moesaic.cluster.runtime.actors import Actor, Cast
+from moesaic.cluster.runtime.actors import Actor, ActorFactory
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import WorkerInfo
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.process.logs import log_event, log_warning
@@ -39,7 +40,7 @@ _SHUN_S = 90  # Ray takes up to 65 s to give up a node that is cut off
 
 
 @dataclass
-class Life:
+class WorkerHandle:
     actor: Actor
     task: "asyncio.Task[None]"
     measured: WorkerStatus = field(default_factory=WorkerStatus)
@@ -48,18 +49,18 @@ class Life:
     activity: str = "waiting for Ray to start the process"  # until it has loaded
 
 
-class Fleet:
+class WorkerSupervisor:
     def __init__(
         self,
         config: Config,
-        ledger: Ledger,
-        cast: Cast,
+        ledger: ClusterState,
+        cast: ActorFactory,
         keyring: Keyring,
         spawn: Callable[[Coroutine[Any, Any, None]], "asyncio.Task[None]"],
         on_change: Callable[[], None],
         vocabulary: Callable[[], Awaitable[Vocabulary]],
     ) -> None:
-        self.lives: dict[str, Life] = {}
+        self.lives: dict[str, WorkerHandle] = {}
         self.back_offs = defaultdict[str, BackOff](BackOff)  # by role
         self.experts_busy_s = 0.0
         self.may_load = False  # not before the routers have their ports, so that a taken one costs no time
@@ -76,20 +77,20 @@ class Fleet:
     def peers(self) -> dict[str, Address]:
         """The expert workers that attention workers should have links to."""
         placed = self._ledger.placed
-        experts = [own for own in self._ledger.pool("expert") if own.state == "ready" or own.id in placed]
+        experts = [own for own in self._ledger.pool(Role.EXPERT) if own.state == "ready" or own.id in placed]
         return {member.id: member.address for member in experts if member.address}
 
-    def launch(self, member: Member) -> None:
+    def launch(self, member: WorkerRecord) -> None:
         """The ledger must have been saved with it, so that a successor finds it."""
         need, node = member.layout.need, member.layout.node
         actor = self._cast.start(member.id, member.id, WORKERS[member.role], node.id, need.memory_bytes, need.gpus)
-        self.lives[member.id] = Life(actor, self._spawn(self._live(member)))
+        self.lives[member.id] = WorkerHandle(actor, self._spawn(self._live(member)))
 
-    def adopt(self, member: Member) -> None:
+    def adopt(self, member: WorkerRecord) -> None:
         """One that was still starting is ended, and another takes its place."""
         actor = self._cast.find(member.id, member.id)
         if actor and member.address:
-            self.lives[member.id] = Life(actor, self._spawn(self._live(member)), loaded_s=0.0)
+            self.lives[member.id] = WorkerHandle(actor, self._spawn(self._live(member)), loaded_s=0.0)
             return
         if actor:
             actor.kill()
@@ -101,7 +102,7 @@ class Fleet:
         life.actor.kill()
         life.task.cancel()
 
-    def lose(self, member: Member, error: MoesaicError) -> None:
+    def lose(self, member: WorkerRecord, error: MoesaicError) -> None:
         if not self._ledger.has_started:
             raise error
         if not (life := self.lives.get(member.id)):
@@ -125,7 +126,7 @@ class Fleet:
             self.experts_busy_s += max(status.busy_s - life.measured.busy_s, 0)
         life.measured, life.is_silent = status, False
 
-    async def _live(self, member: Member) -> None:
+    async def _live(self, member: WorkerRecord) -> None:
         actor = self.lives[member.id].actor
         try:
             if not member.address:
@@ -135,7 +136,7 @@ class Fleet:
         except MoesaicError as error:
             self.lose(member, error)
 
-    async def _await_process(self, member: Member, actor: Actor) -> None:
+    async def _await_process(self, member: WorkerRecord, actor: Actor) -> None:
         try:
             member.pid = await answer_within(member.id, actor.host("pid"), PROCESS_START_TIMEOUT_S)
         except SilenceError:
@@ -146,7 +147,7 @@ class Fleet:
                 " which other jobs may hold"
             ) from None
 
-    async def _load(self, member: Member, actor: Actor) -> None:
+    async def _load(self, member: WorkerRecord, actor: Actor) -> None:
         ledger, life, arguments = self._ledger, self.lives[member.id], list[object]()
         await actor.check_version(member.layout.node.host)
         life.activity = "waiting for the routers"
@@ -155,11 +156,13 @@ class Fleet:
         folder = await fetch_checkpoint(member.id, actor, self._config, member.layout.settings)
         life.activity = "waiting for the cluster's secret"
         settings = await self._keyring.for_worker(replace(member.layout.settings, folder=folder))
-        if member.role == "expert":  # one that joins later starts with no share
+        if member.role == Role.EXPERT:  # one that joins later starts with no share
             arguments += [ledger.placement.held_by(member.id)]
         else:
             life.activity = "waiting for a router's vocabulary"
-            vocabulary = await self._vocabulary() if ledger.layout.router.vocab_size > LARGE_VOCABULARY else None
+            vocabulary = (
+                await self._vocabulary() if ledger.layout.router.deployment.vocab_size > LARGE_VOCABULARY else None
+            )
             life.activity = "waiting for an expert worker"
             await until(self._are_experts_up)
             arguments += [ledger.layout.attention, self.peers(), ledger.placement, vocabulary]
@@ -182,11 +185,11 @@ class Fleet:
 
     def _are_experts_up(self) -> bool:
         ledger = self._ledger
-        if not ledger.scaling.pools["expert"].wanted:
+        if not ledger.scaling.pools[Role.EXPERT].wanted:
             return True
-        return bool(self.peers()) and (ledger.has_started or not ledger.pool("expert", "starting"))
+        return bool(self.peers()) and (ledger.has_started or not ledger.pool(Role.EXPERT, "starting"))
 
-    async def _watch(self, member: Member) -> None:
+    async def _watch(self, member: WorkerRecord) -> None:
         life = self.lives[member.id]
 
         def on_silence(silent_s: float) -> None:

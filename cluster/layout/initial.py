@@ -7,15 +7,28 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
-from moesaic.cluster.config.schema import Auto, Config, settle
-from moesaic.cluster.layout.node_assignment import Need, Node, Role, assign, fit_experts, spare_per_attention_worker
+from moesaic.cluster.config.schema import Auto, Config, or_auto
+from moesaic.cluster.layout.node_assignment import (
+    Node,
+    Resources,
+    assign,
+    fit_experts,
+    spare_per_attention_worker,
+)
 from moesaic.cluster.layout.pool_sizes import BATCH_TOKENS, size_pools
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefaults
-from moesaic.protos.contracts.settings import AttentionSettings, RoceSettings, RouterSettings, WorkerSettings
+from moesaic.protos.contracts.roles import Role
+from moesaic.protos.contracts.settings import (
+    AttentionSettings,
+    DeploymentSettings,
+    RoceSettings,
+    RouterSettings,
+    WorkerSettings,
+)
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.models.model import Model
 from moesaic.workers.models.spec import ModelSpec
@@ -27,7 +40,7 @@ _MIN_KV_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class WorkerLayout:
-    need: Need
+    need: Resources
     node: Node
     settings: WorkerSettings
 
@@ -49,7 +62,7 @@ class Layout:
 
 def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     spec = model.spec
-    dtype = settle(config.dtype, "bfloat16" if model.weights.embedding.dtype == "BF16" else "float32")
+    dtype = or_auto(config.dtype, "bfloat16" if model.weights.embedding.dtype == "BF16" else "float32")
     element_bytes = 2 if dtype == "bfloat16" else 4
     max_model_len = context_of(config, spec)
 
@@ -62,20 +75,20 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     sizes = [sum(layer.expert_format.part_bytes(element_bytes)) for layer in model.weights.layers]
     shares = {name: sum(sizes[layer] for layer, _ in placement.held_by(name)) for name in expert_ids}
     shares = shares or dict.fromkeys(attention_ids, sum(sizes) * spec.experts)
-    hbm_bytes = settle(config.experts.hbm, None)
+    hbm_bytes = or_auto(config.experts.hbm, None)
     _check_budget("dram", config.experts.dram, 2 * max(sizes))
     _check_budget("hbm", config.experts.hbm, max(sizes))
 
-    def need(name: str, role: Role, device: str, tensor_bytes: int) -> Need:
+    def need(name: str, role: Role, device: str, tensor_bytes: int) -> Resources:
         share = shares.get(name, 0)
         if device == "cuda" and hbm_bytes is not None and hbm_bytes >= share:
             share = 0
-        per_node = settle(config.cpu_workers_per_node, None) if device == "cpu" else None
-        return Need(role, device, tensor_bytes, min(share, settle(config.experts.dram, share)), per_node)
+        per_node = or_auto(config.cpu_workers_per_node, None) if device == "cpu" else None
+        return Resources(role, device, tensor_bytes, min(share, or_auto(config.experts.dram, share)), per_node)
 
-    tensor_bytes = model.weights.dense_bytes(element_bytes) + settle(config.attention.kv_cache, 0)
-    needs = {name: need(name, "attention", attention.device, tensor_bytes) for name in attention_ids}
-    needs |= {name: need(name, "expert", experts.device, 0) for name in expert_ids}
+    tensor_bytes = model.weights.dense_bytes(element_bytes) + or_auto(config.attention.kv_cache, 0)
+    needs = {name: need(name, Role.ATTENTION, attention.device, tensor_bytes) for name in attention_ids}
+    needs |= {name: need(name, Role.EXPERT, experts.device, 0) for name in expert_ids}
     given = {"attention.kv_cache": config.attention.kv_cache, "experts.dram": config.experts.dram}
     hint = "".join(f" ({key} is {format_size(size)})" for key, size in given.items() if size != "auto")
     if config.experts.dram == "auto":
@@ -93,7 +106,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         most_workers = max(bounds.max * config.autoscale.enabled, attention.workers) + bounds.standby
         share = _KV_SHARE * min(_ROOM_FOR * attention.workers / most_workers, 1)
         auto_bytes = min(auto_bytes, int(spare_bytes * share))
-    kv_bytes = settle(config.attention.kv_cache, auto_bytes)
+    kv_bytes = or_auto(config.attention.kv_cache, auto_bytes)
     if kv_bytes < block_bytes:
         raise ConfigError(
             f"attention.kv_cache is {format_size(kv_bytes)}, less than one block ({format_size(block_bytes)})"
@@ -101,7 +114,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     if config.attention.kv_cache == "auto":
         needs |= {name: replace(needs[name], tensor_bytes=tensor_bytes + kv_bytes) for name in attention_ids}
 
-    roce: dict[str, Any] = {name: settle(value, None) for name, value in config.exchange.roce}
+    roce: dict[str, Any] = {name: or_auto(value, None) for name, value in config.exchange.roce}
     common = WorkerSettings(
         id="",
         host="",
@@ -125,7 +138,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         need, node = needs[name], homes[name]
         threads = threads_for(config, need, node, sum(homes[n] is node and needs[n].role == need.role for n in needs))
         share = sum(sizes[layer] for layer, _ in placement.held_by(name)) or shares.get(name, 0)
-        dram_bytes = settle(config.experts.dram, need.dram_bytes if 0 < need.dram_bytes < share else None)
+        dram_bytes = or_auto(config.experts.dram, need.dram_bytes if 0 < need.dram_bytes < share else None)
         own = replace(common, id=name, number=int(name.partition("-")[2]), host=node.host, device=need.device)
         return WorkerLayout(need, node, replace(own, threads=threads, dram_bytes=dram_bytes))
 
@@ -142,20 +155,30 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             kv_cache_may_shrink=config.attention.kv_cache == "auto",
             cuda_graphs=config.attention.cuda_graphs,
             prefix_cache=config.attention.prefix_cache,
-            max_batch_tokens=settle(config.attention.max_batch_tokens, BATCH_TOKENS[attention.device]),
+            max_batch_tokens=or_auto(config.attention.max_batch_tokens, BATCH_TOKENS[attention.device]),
             max_running=config.attention.max_running,
             max_model_len=max_model_len,
-            micro_batches=settle(config.exchange.micro_batches, None),
+            micro_batches=or_auto(config.exchange.micro_batches, None),
             shares_cores=crowded and on_cpus == workers,
             max_jobs=config.router.max_requests,
         ),
         router=RouterSettings(
-            model=settle(config.router.model_name, config.model),
-            source=config.model,
-            folder=model.folder,
-            digests=model.small_digests,
-            vocab_size=spec.vocab_size,
-            max_model_len=max_model_len,
+            deployment=DeploymentSettings(
+                name=or_auto(config.router.model_name, config.model),
+                source=config.model,
+                folder=model.folder,
+                digests=model.small_digests,
+                vocab_size=spec.vocab_size,
+                max_model_len=max_model_len,
+                prefix_cache=config.attention.prefix_cache,
+                sampling=SamplingDefaults(
+                    from_checkpoint=config.sampling.defaults == "checkpoint",
+                    values={name: value for name, value in config.sampling if name != "defaults" and value is not None},
+                ),
+                chat=ChatSettings(
+                    config.chat.special_tokens, config.chat.stop_strings, or_auto(config.chat.date, None)
+                ),
+            ),
             max_requests=config.router.max_requests,
             max_prompt_tokens=config.router.max_prompt_tokens,
             peer_timeout_s=config.peer_timeout_s,
@@ -163,35 +186,29 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
             ageing_s=config.router.ageing_s,
             tenants=load_tenants(config.router.keys_file),
             tls=load_tls(config.router.tls),
-            prefix_cache=config.attention.prefix_cache,
             recovery_timeout_s=config.recovery_timeout_s,
             fallback=load_fallback(config.router.fallback),
             allowed_origins=config.router.allowed_origins,
             keep_alive_s=config.router.keep_alive_s,
-            sampling=SamplingDefaults(
-                from_checkpoint=config.sampling.defaults == "checkpoint",
-                values={name: value for name, value in config.sampling if name != "defaults" and value is not None},
-            ),
-            chat=ChatSettings(config.chat.special_tokens, config.chat.stop_strings, settle(config.chat.date, None)),
         ),
         expert_bytes=sizes,
     )
 
 
 def context_of(config: Config, spec: ModelSpec) -> int:
-    if (tokens := settle(config.max_model_len, spec.max_positions)) > spec.max_positions:
+    if (tokens := or_auto(config.max_model_len, spec.max_positions)) > spec.max_positions:
         raise ConfigError(f"max_model_len is {tokens}, but the model's context is {spec.max_positions} tokens")
     return tokens
 
 
-def threads_for(config: Config, need: Need, node: Node, siblings: int) -> int:
+def threads_for(config: Config, need: Resources, node: Node, siblings: int) -> int:
     """Attention and expert workers take turns, so each pool may use all of a node's cores. Routing is uneven, so an
     expert worker gets twice its share, to use the cores that a neighbour leaves when it finishes first.
     """
     if need.gpus:
         return 1
-    pool, factor = (config.experts, 2) if need.role == "expert" else (config.attention, 1)
-    return settle(pool.threads, min(math.ceil(factor * node.cpus / siblings), node.cpus))
+    pool, factor = (config.experts, 2) if need.role == Role.EXPERT else (config.attention, 1)
+    return or_auto(pool.threads, min(math.ceil(factor * node.cpus / siblings), node.cpus))
 
 
 def _check_budget(tier: str, budget: int | Auto, least_bytes: int) -> None:

@@ -3,13 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import expert_budget
 from moesaic.protos.errors import ConfigError
-
-Role = Literal["attention", "expert"]
 
 PROCESS_BYTES = {"cpu": 400 << 20, "cuda": 2 << 30}  # of host memory: Python, torch and a step's buffers
 
@@ -24,7 +22,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Need:
+class Resources:
     """What a worker takes of its node. Only the worker can tell whether it fits its GPU."""
 
     role: Role
@@ -41,11 +39,13 @@ class Need:
     def memory_bytes(self) -> int:
         return PROCESS_BYTES[self.device] + (0 if self.gpus else self.tensor_bytes) + self.dram_bytes
 
-    def may_join(self, residents: Iterable["Need"]) -> bool:
+    def may_join(self, residents: Iterable["Resources"]) -> bool:
         return self.per_node is None or sum(other.role == self.role for other in residents) < self.per_node
 
 
-def fit_experts(needs: Mapping[str, Need], nodes: Sequence[Node], hint: str) -> tuple[dict[str, Need], dict[str, Node]]:
+def fit_experts(
+    needs: Mapping[str, Resources], nodes: Sequence[Node], hint: str
+) -> tuple[dict[str, Resources], dict[str, Node]]:
     """As `assign`, but where a node's experts outgrow its memory, each worker's `dram_bytes` shrinks alike."""
     bare = {name: replace(need, dram_bytes=0) for name, need in needs.items()}
     try:
@@ -62,7 +62,7 @@ def fit_experts(needs: Mapping[str, Need], nodes: Sequence[Node], hint: str) -> 
     return fitted, homes
 
 
-def assign(needs: Mapping[str, Need], nodes: Sequence[Node], hint: str) -> dict[str, Node]:
+def assign(needs: Mapping[str, Resources], nodes: Sequence[Node], hint: str) -> dict[str, Node]:
     """GPU workers first, then the largest, each on the node with the most cores to spare among those with room."""
     usable = [node for node in nodes if node.cpus]  # a node without CPUs, such as a head, is not meant for work
     if not usable:
@@ -93,8 +93,8 @@ def assign(needs: Mapping[str, Need], nodes: Sequence[Node], hint: str) -> dict[
     return homes
 
 
-def spare_per_attention_worker(node: Node, homes: Mapping[str, Node], needs: Mapping[str, Need]) -> int:
+def spare_per_attention_worker(node: Node, homes: Mapping[str, Node], needs: Mapping[str, Resources]) -> int:
     """A node's memory that no worker's weights take, for each of its attention workers."""
     residents = [needs[name] for name, home in homes.items() if home is node]
     spare = node.memory_bytes - sum(need.memory_bytes for need in residents)
-    return spare // sum(need.role == "attention" for need in residents)
+    return spare // sum(need.role == Role.ATTENTION for need in residents)

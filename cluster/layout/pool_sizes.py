@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from moesaic.cluster.config.schema import Config, settle
+from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
 
 BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # in a step, by device
@@ -23,10 +24,10 @@ class Pool:
 def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
     """The attention pool and the expert pool. A GPU worker has a GPU to itself, and "auto" leaves no GPU idle."""
     attention, experts = config.attention, config.experts
-    device = settle(attention.device, "cuda" if gpus else "cpu")
+    device = or_auto(attention.device, "cuda" if gpus else "cpu")
     expert_device = experts.device
     if expert_device == "auto":
-        none_left = experts.workers not in ("auto", 0) and settle(attention.workers, 1) >= gpus
+        none_left = experts.workers not in ("auto", 0) and or_auto(attention.workers, 1) >= gpus
         expert_device = "cpu" if none_left else device
 
     if device == "cpu":
@@ -35,12 +36,12 @@ def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
         workers = gpus
     else:
         workers = gpus // _GPUS_PER_ATTENTION_WORKER if experts.workers == "auto" else gpus - experts.workers
-    first = Pool(settle(attention.workers, max(workers, 1)), device)
+    first = Pool(or_auto(attention.workers, max(workers, 1)), device)
     expert_workers = _CPU_EXPERT_WORKERS if expert_device == "cpu" else max(gpus - first.gpus, int(device == "cpu"))
-    second = Pool(settle(experts.workers, expert_workers), expert_device)
+    second = Pool(or_auto(experts.workers, expert_workers), expert_device)
 
     if config.autoscale.enabled:
-        first = _within(first, config, "attention")
+        first = _within(first, config, Role.ATTENTION)
         second = _within(second, config, "experts") if second.workers else second
     if experts.copies > max(second.workers, 1):
         raise ConfigError(
@@ -62,7 +63,7 @@ def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
 
 def _within(pool: Pool, config: Config, key: str) -> Pool:
     bounds = getattr(config.autoscale, key)
-    least, given = settle(bounds.min, 1), settle(getattr(config, key).workers, 1)
+    least, given = or_auto(bounds.min, 1), or_auto(getattr(config, key).workers, 1)
     if least > bounds.max:
         raise ConfigError(f"autoscale.{key}.min is {least}, which is above its max of {bounds.max}")
     if given > bounds.max:

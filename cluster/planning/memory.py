@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from moesaic.cluster.config.schema import settle
+from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.layout.node_assignment import PROCESS_BYTES
-from moesaic.cluster.planning.scenario import Setup
+from moesaic.cluster.planning.scenario import Scenario
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.contracts.settings import expert_budget, hbm_budget
@@ -36,7 +36,7 @@ class Fit:
     kv_budget_bytes: int | None  # for a CPU; a GPU's cache takes what is left
 
 
-def fit(setup: Setup) -> Fit:
+def fit(setup: Scenario) -> Fit:
     """Raises `ConfigError` with the reason if it does not."""
     hardware, shape = setup.hardware, setup.shape
     if (stored_bytes := shape.dense_bytes + shape.all_experts_bytes) > hardware.disk_bytes:
@@ -69,54 +69,54 @@ def fit(setup: Setup) -> Fit:
     kv_budget_bytes = None
     if setup.attention.device == "cpu":
         spare_bytes = free_bytes // (4 * setup.on_a_node(setup.attention))
-        longest_bytes = _kv_bytes(setup, settle(setup.config.max_model_len, shape.spec.max_positions))
+        longest_bytes = _kv_bytes(setup, or_auto(setup.config.max_model_len, shape.spec.max_positions))
         kv_budget_bytes = max(attention.host["KV cache"], min(spare_bytes, longest_bytes))
     return Fit(attention, expert, {name: size for name, size in tiers.items() if size}, kv_budget_bytes)
 
 
-def link_buffer_bytes(setup: Setup, peers: int) -> int:
+def link_buffer_bytes(setup: Scenario, peers: int) -> int:
     """Of one pool of buffers, as `exchange.payloads.BufferPool` lays it out."""
     top_k, row_bytes = setup.shape.spec.top_k, setup.shape.row_bytes
     return int(_SLOT_ROWS * setup.batch_tokens * (peers * (row_bytes + 4 * top_k) + top_k * row_bytes))
 
 
-def _kv_bytes(setup: Setup, tokens: int) -> int:
+def _kv_bytes(setup: Scenario, tokens: int) -> int:
     spec = setup.shape.spec
     blocks = blocks_for(tokens) + window_reserve(spec.freed_window)
     return blocks * BLOCK_TOKENS * spec.block_layers * setup.shape.kv_bytes
 
 
-def _bare(setup: Setup, device: str) -> WorkerMemory:
+def _bare(setup: Scenario, device: str) -> WorkerMemory:
     if device == "cuda":
         return WorkerMemory({"process": PROCESS_BYTES["cuda"]}, {"reserve": _GPU_RESERVE_BYTES})
     return WorkerMemory({"process": setup.hardware.process_bytes})
 
 
-def _nccl_bytes(setup: Setup, peers: int) -> int:
+def _nccl_bytes(setup: Scenario, peers: int) -> int:
     return peers * _NCCL_LINK_BYTES * (setup.attention.device == setup.experts.device == "cuda")
 
 
-def _pass_bytes(setup: Setup, rows: int) -> int:
+def _pass_bytes(setup: Scenario, rows: int) -> int:
     """The rows of a pass over the experts: gathered, inside the experts, and as outputs."""
     spec = setup.shape.spec
     return rows * spec.top_k * (2 * spec.width + spec.expert_width) * setup.shape.element_bytes
 
 
-def _attention_memory(setup: Setup) -> WorkerMemory:
+def _attention_memory(setup: Scenario) -> WorkerMemory:
     shape, spec, workload = setup.shape, setup.shape.spec, setup.workload
     memory, rows = (
         _bare(setup, setup.attention.device),
         min(setup.batch_tokens, setup.sequences * workload.prompt_tokens),
     )
     kv_bytes = setup.sequences * _kv_bytes(setup, workload.prompt_tokens + workload.output_tokens)
-    if kv_bytes > (budget_bytes := settle(setup.config.attention.kv_cache, kv_bytes)):
+    if kv_bytes > (budget_bytes := or_auto(setup.config.attention.kv_cache, kv_bytes)):
         raise ConfigError(
             f"{setup.sequences} requests on one attention worker need {format_size(kv_bytes)} of KV cache, and"
             f" attention.kv_cache is {format_size(budget_bytes)}"
         )
     if setup.attention.device == "cuda":  # a CPU takes its pages only as they are used
         kv_bytes = budget_bytes
-    rotations_bytes = 4 * spec.rope.dim * settle(setup.config.max_model_len, spec.max_positions)
+    rotations_bytes = 4 * spec.rope.dim * or_auto(setup.config.max_model_len, spec.max_positions)
     buffer_bytes = rotations_bytes + 4 * (_WIDE_BUFFERS * rows * spec.width + setup.sequences * spec.vocab_size)
     parts = memory.on(setup.attention.device)
     parts |= {"dense weights": shape.dense_bytes, "KV cache": kv_bytes, "buffers": buffer_bytes}
@@ -127,7 +127,7 @@ def _attention_memory(setup: Setup) -> WorkerMemory:
     return memory
 
 
-def _expert_memory(setup: Setup) -> WorkerMemory:
+def _expert_memory(setup: Scenario) -> WorkerMemory:
     memory, peers = _bare(setup, setup.experts.device), setup.attention.workers
     parts = memory.on(setup.experts.device)
     parts["buffers"] = _pass_bytes(setup, peers * setup.batch_tokens) // setup.experts.workers
@@ -135,7 +135,7 @@ def _expert_memory(setup: Setup) -> WorkerMemory:
     return memory
 
 
-def _node_memory(setup: Setup, attention: WorkerMemory, expert: WorkerMemory | None) -> dict[str, int]:
+def _node_memory(setup: Scenario, attention: WorkerMemory, expert: WorkerMemory | None) -> dict[str, int]:
     """Without experts. CPU workers that have a node each are judged by the larger kind."""
     pools = [(setup.attention, attention), *([(setup.experts, expert)] if expert else [])]
     loads = [{name: size * setup.on_a_node(pool) for name, size in own.host.items()} for pool, own in pools]
@@ -145,11 +145,11 @@ def _node_memory(setup: Setup, attention: WorkerMemory, expert: WorkerMemory | N
     return {name: sum(parts.get(name, 0) for parts in loads) for name in names} | {"router and Ray": HEAD_BYTES}
 
 
-def _budget(setup: Setup, tier: str, all_bytes: int, free_bytes: int) -> int:
+def _budget(setup: Scenario, tier: str, all_bytes: int, free_bytes: int) -> int:
     given = getattr(setup.config.experts, tier)
     least_bytes = setup.shape.expert_bytes * (2 if tier == "dram" else 1)
     auto_budget = hbm_budget if tier == "hbm" else expert_budget
-    budget_bytes: int = min(settle(given, max(auto_budget(all_bytes, free_bytes), least_bytes)), all_bytes)
+    budget_bytes: int = min(or_auto(given, max(auto_budget(all_bytes, free_bytes), least_bytes)), all_bytes)
     if not least_bytes <= budget_bytes <= free_bytes:
         raise ConfigError(
             f"experts.{tier} is {format_size(budget_bytes)}, and must be between {format_size(least_bytes)} and the"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from moesaic.cluster.config.schema import Config, settle
+from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.models.checkpoint.find_matrix import check_quantization
 from moesaic.workers.models.families.hf_config import ModelConfig
@@ -13,7 +13,7 @@ from moesaic.workers.models.spec import LatentAttention, ModelSpec
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelSizes:
     spec: ModelSpec
     dtype: str
     expert_format: ExpertFormat
@@ -23,7 +23,7 @@ class Shape:
         """Layers that a quantized checkpoint leaves plain are counted as quantized."""
         spec, values = describe_model(folder), ModelConfig.read(folder).values
         stored = values.get("dtype", values.get("torch_dtype", "bfloat16"))
-        dtype = settle(config.dtype, "bfloat16" if stored == "bfloat16" else "float32")
+        dtype = or_auto(config.dtype, "bfloat16" if stored == "bfloat16" else "float32")
         gated = down = None
         if described := values.get("quantization_config"):
             usual = check_quantization(described)

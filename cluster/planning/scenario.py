@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moesaic.cluster.config.schema import Config, settle
+from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.pool_sizes import BATCH_TOKENS, Pool
 from moesaic.cluster.planning.hardware import Hardware
-from moesaic.cluster.planning.model_sizes import Shape
+from moesaic.cluster.planning.model_sizes import ModelSizes
 
 
 class Workload(NamedTuple):
@@ -17,9 +17,9 @@ class Workload(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setup:
+class Scenario:
     config: Config
-    shape: Shape
+    shape: ModelSizes
     hardware: Hardware
     workload: Workload
     attention: Pool
@@ -35,7 +35,7 @@ class Setup:
         """That the busiest attention worker runs at once. The plan raises the limits that the user has not set."""
         own, offered = self.config.attention, math.ceil(self.workload.concurrency / self.attention.workers)
         most = own.max_running if "max_running" in own.model_fields_set else offered
-        return min(offered, most, settle(own.max_batch_tokens, offered))
+        return min(offered, most, or_auto(own.max_batch_tokens, offered))
 
     @property
     def running(self) -> int:
@@ -44,7 +44,7 @@ class Setup:
 
     @property
     def batch_tokens(self) -> int:
-        return settle(self.config.attention.max_batch_tokens, max(BATCH_TOKENS[self.attention.device], self.sequences))
+        return or_auto(self.config.attention.max_batch_tokens, max(BATCH_TOKENS[self.attention.device], self.sequences))
 
     @property
     def share_bytes(self) -> int:

@@ -9,8 +9,8 @@ from moesaic.cluster.layout.initial import context_of
 from moesaic.cluster.layout.pool_sizes import size_pools
 from moesaic.cluster.planning.hardware import Hardware
 from moesaic.cluster.planning.memory import Fit, fit
-from moesaic.cluster.planning.model_sizes import Shape
-from moesaic.cluster.planning.scenario import Setup, Workload
+from moesaic.cluster.planning.model_sizes import ModelSizes
+from moesaic.cluster.planning.scenario import Scenario, Workload
 from moesaic.cluster.planning.speed import Speed, Timing
 from moesaic.protos.contracts.settings import MAX_WORKERS
 from moesaic.protos.errors import ConfigError
@@ -20,19 +20,19 @@ _SHORT_STEP = 1024  # tokens; its smaller link buffers can let the experts fit H
 
 @dataclass(frozen=True)
 class Plan:
-    setup: Setup
+    setup: Scenario
     fit: Fit
     timing: Timing
     speed: Speed
 
 
-def check_workload(config: Config, shape: Shape, workload: Workload) -> None:
+def check_workload(config: Config, shape: ModelSizes, workload: Workload) -> None:
     max_model_len, tokens = context_of(config, shape.spec), workload.prompt_tokens + workload.output_tokens
     if tokens > max_model_len:
         raise ConfigError(f"a request of {tokens} tokens does not fit the context of {max_model_len}")
 
 
-def choose(config: Config, shape: Shape, hardware: Hardware, workload: Workload) -> Plan:
+def choose(config: Config, shape: ModelSizes, hardware: Hardware, workload: Workload) -> Plan:
     plans, refusals = [], []
     steps = [config.attention.max_batch_tokens]
     if hardware.gpus and steps == ["auto"]:
@@ -45,7 +45,7 @@ def choose(config: Config, shape: Shape, hardware: Hardware, workload: Workload)
             }
         )
         try:
-            setup = Setup(sized, shape, hardware, workload, *size_pools(sized, hardware.nodes * hardware.gpus))
+            setup = Scenario(sized, shape, hardware, workload, *size_pools(sized, hardware.nodes * hardware.gpus))
             timing = Timing(setup, (fitted := fit(setup)).tiers)
             plans.append(Plan(setup, fitted, timing, timing.speed()))
         except ConfigError as error:

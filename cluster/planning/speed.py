@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from moesaic.cluster.config.schema import settle
+from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.layout.pool_sizes import Pool
-from moesaic.cluster.planning.scenario import Setup
+from moesaic.cluster.planning.scenario import Scenario
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES
 
 _MICRO_BATCHES = range(1, MAX_MICRO_BATCHES + 1)
@@ -29,7 +29,7 @@ class Speed:
 
 
 class Timing:
-    def __init__(self, setup: Setup, tiers: Mapping[str, int]) -> None:
+    def __init__(self, setup: Scenario, tiers: Mapping[str, int]) -> None:
         self._setup, self._shape, self._spec, self._hardware = setup, setup.shape, setup.shape.spec, setup.hardware
         self._tiers = tiers
 
@@ -55,7 +55,7 @@ class Timing:
 
     def _step(self, rows: float, sequences: float, context: float) -> Step:
         setup, shape = self._setup, self._shape
-        given = settle(setup.config.exchange.micro_batches, None)
+        given = or_auto(setup.config.exchange.micro_batches, None)
         counts = [count for count in ([given] if given else _MICRO_BATCHES) if count <= rows and setup.experts.workers]
         layer_s, count = min((self._layer_s(rows, sequences, context, count), count) for count in counts or [1])
         head_s = self._dense_s(shape.head_elements * shape.element_bytes, shape.head_elements, sequences)

@@ -1,7 +1,9 @@
 """The classes that actors host, by name. Naming them imports neither torch nor transformers, nor Ray."""
 
+from moesaic.protos.contracts.roles import Role
+
 ROUTER = "moesaic.router.server:RouterServer"
 WORKERS = {
-    "attention": "moesaic.workers.attention.worker:AttentionWorker",
-    "expert": "moesaic.workers.experts.worker:ExpertWorker",
+    Role.ATTENTION: "moesaic.workers.attention.worker:AttentionWorker",
+    Role.EXPERT: "moesaic.workers.experts.worker:ExpertWorker",
 }

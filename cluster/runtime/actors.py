@@ -45,7 +45,7 @@ def exit_with_raylet() -> None:
     threading.Thread(target=watch, name="watch raylet", daemon=True).start()
 
 
-class Host:
+class ActorHost:
     """Each call names its controller's epoch, and one from an older controller is refused."""
 
     def __init__(self, name: str, class_path: str, home: str | None) -> None:
@@ -212,7 +212,7 @@ class Actor:
                 return
 
 
-class Cast:
+class ActorFactory:
     """Starts one cluster's hosts, and finds them again."""
 
     def __init__(self, namespace: str | None, home: str | None, epoch: int) -> None:
@@ -232,7 +232,7 @@ class Cast:
         }
         if self._namespace:
             options |= {"name": key, "namespace": self._namespace, "lifetime": "detached"}
-        return self._actor(name, ray.remote(Host).options(**options).remote(name, class_path, self._home))
+        return self._actor(name, ray.remote(ActorHost).options(**options).remote(name, class_path, self._home))
 
     def find(self, key: str, name: str) -> Actor | None:
         with contextlib.suppress(ValueError):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import ray
 from ray.experimental import internal_kv
 
-from moesaic.cluster.layout.node_assignment import Need, Node
+from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.machine.cores import usable_cores
 from moesaic.cluster.machine.memory import usable_bytes
 from moesaic.cluster.runtime.actors import outcome
@@ -127,7 +127,7 @@ def _selector(request: Any) -> dict[str, str]:
     return {own.label_key: f"{'!' * (own.operator == _NOT_IN)}in({','.join(own.label_values)})" for own in constraints}
 
 
-def ask_for_nodes(nodes: Sequence[Node], unmet: Sequence[Need], standing: Sequence[Bundle]) -> None:
+def ask_for_nodes(nodes: Sequence[Node], unmet: Sequence[Resources], standing: Sequence[Bundle]) -> None:
     """Replace the last request with `standing`, and room beyond `nodes` for the `unmet` workers.
 
     Call it every few seconds: each call takes account of the autoscaler's answer to an earlier one.

@@ -6,12 +6,12 @@ from typing import TypeAlias
 from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StopRequest
 from moesaic.protos.worker_pb2 import Load
 
-Order: TypeAlias = ScaleRequest | AutoscaleRequest | StopRequest
+AdminRequest: TypeAlias = ScaleRequest | AutoscaleRequest | StopRequest
 
 
 @dataclass(frozen=True)
-class Vitals:
-    orders: dict[int, Order]  # from `Admin`, by number, until they are answered
+class RouterReport:
+    orders: dict[int, AdminRequest]  # from `Admin`, by number, until they are answered
     offered: int  # valid requests since the router's start, refused ones included
     finished: int
     load: Load  # of the workers, from all routers

@@ -78,27 +78,36 @@ class FallbackSettings:
 
 
 @dataclass(frozen=True)
-class RouterSettings:
-    model: str  # the name that clients use
+class DeploymentSettings:
+    """What a router must know of one checkpoint that it serves."""
+
+    name: str  # that clients use
     source: str  # the hub id or the folder that the user gave
     folder: Path
     vocab_size: int
     max_model_len: int
+    prefix_cache: bool = True  # whether the workers have one
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    chat: ChatSettings = field(default_factory=ChatSettings)
+    digests: Digests | None = None  # that the small files in `folder` must have
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    """A router's own settings, and the deployment that it starts with."""
+
+    deployment: DeploymentSettings
     max_requests: int
     peer_timeout_s: float
     secret: str = field(repr=False)
     ageing_s: float = 10.0  # the wait that makes up for one level of priority
     tenants: tuple[Tenant, ...] = ()  # with none, no key is needed
     tls: TlsSettings | None = None
-    prefix_cache: bool = True  # whether the workers have one
     recovery_timeout_s: float = 300.0  # how long a request waits for a worker
     fallback: FallbackSettings | None = None
     allowed_origins: tuple[str, ...] = ()  # of the web pages that may call it
     max_prompt_tokens: int = 1 << 23  # of all requests that run or wait
     keep_alive_s: float = 120.0  # of an idle HTTP connection
-    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
-    chat: ChatSettings = field(default_factory=ChatSettings)
-    digests: Digests | None = None  # that the small files in `folder` must have
 
 
 @dataclass(frozen=True)

@@ -37,18 +37,18 @@ class Preparer:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self._rules = Rules(
-            model=settings.model,
-            vocab_size=settings.vocab_size,
-            context_tokens=settings.max_model_len,
+            model=settings.deployment.name,
+            vocab_size=settings.deployment.vocab_size,
+            context_tokens=settings.deployment.max_model_len,
             max_prompts=settings.max_requests,
-            has_default_max_tokens="max_tokens" in settings.sampling.values,
+            has_default_max_tokens="max_tokens" in settings.deployment.sampling.values,
         )
-        further_tokens = max(settings.max_model_len - _USUAL_CONTEXT_TOKENS, 0)
+        further_tokens = max(settings.deployment.max_model_len - _USUAL_CONTEXT_TOKENS, 0)
         self._sandbox = Sandbox(_MEMORY_BYTES + further_tokens * _BYTES_PER_FURTHER_TOKEN)
         self._builder: PromptBuilder | None = None
 
     async def load(self) -> None:
-        builder = await asyncio.to_thread(PromptBuilder, self._settings)
+        builder = await asyncio.to_thread(PromptBuilder, self._settings.deployment)
         await self._sandbox.load(functools.partial(_with_grammars, builder))
         self._builder = builder
 
@@ -73,7 +73,7 @@ class Preparer:
         return await self._run(lane, tenant, _prepare, requests, tenant, kv_tokens)
 
     async def tokenize(self, request: bytes, add_special_tokens: bool, tenant: str) -> list[int]:
-        most_tokens = tokenize_limit(self._settings.max_model_len)
+        most_tokens = tokenize_limit(self._settings.deployment.max_model_len)
         return await self._run(_lane(len(request)), tenant, _tokenize, request, add_special_tokens, most_tokens)
 
     async def detokenize(self, token_ids: Sequence[int], tenant: str) -> str:

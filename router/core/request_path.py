@@ -15,7 +15,7 @@ from moesaic.protos.worker_pb2 import Job, Load
 from moesaic.router.admission.auth import ANYONE, Access, Caller
 from moesaic.router.admission.limits import Admission
 from moesaic.router.core.preparer import Preparer
-from moesaic.router.dispatch.assignment import Seating
+from moesaic.router.dispatch.assignment import Assigner
 from moesaic.router.dispatch.backlog import Backlogs
 from moesaic.router.dispatch.fallback import Fallback, Forwarded, can_forward
 from moesaic.router.dispatch.generation import Generation
@@ -41,7 +41,9 @@ class Router:
     def __init__(self, settings: RouterSettings, on_loopback: bool) -> None:
         self.settings = settings
         self.access = Access(settings.tenants, on_loopback)
-        self.seating = Seating(settings, lambda: self.preparer.vocabulary, lambda step: self.metrics.observe_step(step))
+        self.seating = Assigner(
+            settings, lambda: self.preparer.vocabulary, lambda step: self.metrics.observe_step(step)
+        )
         self.workers = self.seating.pool
         self._backlogs = Backlogs()
         self.metrics: Metrics = Metrics(self.total_load, lambda: self.ready)
@@ -177,7 +179,7 @@ class Router:
             self._admission.hold_prompts(tenant, prompt_tokens)
             place.callback(self._admission.release_prompts, tenant, prompt_tokens)
             generation = Generation(
-                self.settings.model,
+                self.settings.deployment.name,
                 prompts,
                 self.seating,
                 self._backlogs,

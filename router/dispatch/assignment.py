@@ -18,7 +18,7 @@ from moesaic.router.dispatch.worker_stream import Loss, WorkerStream
 logger = logging.getLogger(__name__)
 
 
-class Seating:
+class Assigner:
     def __init__(
         self, settings: RouterSettings, vocabulary: Callable[[], Vocabulary], on_step: Callable[[Step], None]
     ) -> None:
@@ -81,7 +81,7 @@ class Seating:
         if not loads:
             return False
         self._dispatcher.keep_workers(
-            {name: own.load.total_blocks * self._settings.prefix_cache for name, own in serving.items()}
+            {name: own.load.total_blocks * self._settings.deployment.prefix_cache for name, own in serving.items()}
         )
         for answer, name in zip(
             siblings, self._dispatcher.choose(prompt.block_keys, loads, len(siblings)), strict=True

@@ -8,7 +8,7 @@ from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
 from moesaic.protos.worker_pb2 import Job
 from moesaic.router.dispatch.answer import Answer
-from moesaic.router.dispatch.assignment import Seating
+from moesaic.router.dispatch.assignment import Assigner
 from moesaic.router.dispatch.backlog import Backlog, Backlogs
 from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import Prompt
@@ -25,7 +25,7 @@ class Generation:
         self,
         model: str,
         prompts: list[Prompt],
-        seating: Seating,
+        seating: Assigner,
         backlogs: Backlogs,
         metrics: Metrics,
         arrived_s: float,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer
 from moesaic.protos.contracts.kv_blocks import extend_block_keys
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.worker_pb2 import Vocabulary
@@ -35,7 +35,7 @@ class Prompt:
 class PromptBuilder:
     """Its methods block, and what they return is plain data."""
 
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: DeploymentSettings) -> None:
         self.tokenizer = Tokenizer(settings.folder)
         self._settings = settings
         self._defaults = default_values(settings.folder, settings.sampling)

@@ -4,7 +4,7 @@ import pytest
 
 from bench.chaos.bad_requests import BadRequest, BadRequests
 from bench.harness.checked_streams import Outages, Streams
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.router.client import Client
 from tests.support.clusters import Cluster, wait_for
 from tests.support.scripted import MODEL, SECRET, VOCAB_SIZE, ScriptedCluster
@@ -30,7 +30,7 @@ def test_a_changed_stream_is_a_fault_even_if_it_is_cancelled(cluster, cancel_sha
 
 
 def test_a_stream_that_fails_is_excused_only_while_its_router_is_killed(cluster, tmp_path):
-    with Cluster(RouterSettings(MODEL, MODEL, tmp_path, VOCAB_SIZE, 100, 10, 10, SECRET)) as doomed:
+    with Cluster(RouterSettings(DeploymentSettings(MODEL, MODEL, tmp_path, VOCAB_SIZE, 100), 10, 10, SECRET)) as doomed:
         doomed.serve_from("attention-0", cluster.services[0].address)
         streams = Streams(cluster.enter_context(Client(doomed.address)), [([5], {"max_tokens": 30})])
         cluster.script.hold()

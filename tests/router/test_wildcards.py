@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.process.network import Address
 from moesaic.router.server import RouterServer
 
@@ -26,7 +26,8 @@ def is_open(host, port):
 
 def reachable_from(host):
     """For the gRPC port and the HTTP port."""
-    router = RouterServer(RouterSettings("m", "m", Path(), 8, 8, 8, 10, "secret"), Address(host, 0), Address(host, 0))
+    settings = RouterSettings(DeploymentSettings("m", "m", Path(), 8, 8), 8, 10, "secret")
+    router = RouterServer(settings, Address(host, 0), Address(host, 0))
     ports = [router.grpc_address.port, router.http_address.port]
     found = [[loopback for loopback in LOOPBACKS if is_open(loopback, port)] for port in ports]
     router.close()

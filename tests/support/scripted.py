@@ -2,7 +2,7 @@
 
 import threading
 
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.worker_pb2 import Progress
 from moesaic.workers.attention.cache.block_pool import BlockPool
 from moesaic.workers.attention.engine import Engine
@@ -57,11 +57,18 @@ class Script:
 
 class ScriptedCluster(Cluster):
     def __init__(
-        self, folder, workers=1, context=1 << 20, max_requests=2048, timeout_s=10, router=None, **worker_options
+        self,
+        folder,
+        workers=1,
+        context=1 << 20,
+        max_requests=2048,
+        timeout_s=10,
+        router=None,
+        deployment=None,
+        **worker_options,
     ):
-        super().__init__(
-            RouterSettings(MODEL, MODEL, folder, VOCAB_SIZE, context, max_requests, timeout_s, SECRET, **router or {})
-        )
+        served = DeploymentSettings(MODEL, MODEL, folder, VOCAB_SIZE, context, **deployment or {})
+        super().__init__(RouterSettings(served, max_requests, timeout_s, SECRET, **router or {}))
         self._timeout_s = timeout_s
         self.scripts, self.engines, self.services = [], [], []
         for _ in range(workers):

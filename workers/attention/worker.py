@@ -16,7 +16,7 @@ from moesaic.workers.attention.execution.step_retry import FailoverRunner
 from moesaic.workers.attention.expert_deaths import ExpertDeathDetector
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
-from moesaic.workers.device import measure_device, naming_full_gpu, open_model_and_kernels
+from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
@@ -26,7 +26,7 @@ from moesaic.workers.models.decoder import Decoder
 
 
 class AttentionWorker:
-    @naming_full_gpu()
+    @explain_gpu_oom()
     def __init__(
         self,
         settings: WorkerSettings,

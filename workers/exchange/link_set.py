@@ -15,7 +15,7 @@ from moesaic.workers.exchange.terms import LinkEnd
 logger = logging.getLogger(__name__)
 
 
-class Mesh:
+class LinkSet:
     """Each peer has a thread that dials it, so no step waits for a handshake."""
 
     def __init__(self, end: LinkEnd, max_rows: int, on_change: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from moesaic.protos.errors import StrandedError
 from moesaic.protos.process.network import Address
 from moesaic.workers.exchange.buffers import BufferPool, Slot, reply_rows
 from moesaic.workers.exchange.caller import Call, Link, LinkLostError
-from moesaic.workers.exchange.link_set import Mesh
+from moesaic.workers.exchange.link_set import LinkSet
 from moesaic.workers.exchange.splitting import Split, Splitter, choose_splitter
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
@@ -56,7 +56,7 @@ class RemoteExperts:
         self._slots: list[Slot] = []
         self._is_stale = True
         self._split: Splitter
-        self._mesh = Mesh(end, max_rows, self._note_change)
+        self._mesh = LinkSet(end, max_rows, self._note_change)
         self.place(peers, placement)
         self._mesh.await_first_tries()
         try:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moesaic.workers.experts.merge_policy import MeetingPolicy, Waiting
+from moesaic.workers.experts.merge_policy import MergePolicy, Waiting
 
 _ALONE_AFTER_CALLS = 256  # in a row from one link, far more than it can take to catch up with another
 
@@ -29,12 +29,12 @@ def _check_sizes(expert_ids: Tensor, rows: list[int], sizes: list[int]) -> None:
         raise ValueError("a call's ids disagree with its number of outputs")
 
 
-class Merger:
+class CallMerger:
     """It has no thread of its own: a link's thread that finds the experts free runs the next pass, whoever it is for.
     So a lone caller pays for no hand-over, and soon skips the queue too.
     """
 
-    def __init__(self, run_pass: Callable[[int, Tensor, Tensor, Tensor], None], policy: MeetingPolicy | None) -> None:
+    def __init__(self, run_pass: Callable[[int, Tensor, Tensor, Tensor], None], policy: MergePolicy | None) -> None:
         """Without a policy, calls run singly and in the order of their arrival."""
         self._run_pass = run_pass
         self._policy = policy

@@ -23,7 +23,7 @@ class Decision(NamedTuple):
     wait_s: float = 0.0  # at most this long
 
 
-class MeetingPolicy:
+class MergePolicy:
     def __init__(self, layers: int, plenty_pairs: int) -> None:
         """A call of `plenty_pairs` is bound by arithmetic, and has nothing to gain from company."""
         self._layers = layers

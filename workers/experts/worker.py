@@ -13,13 +13,13 @@ from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.settings import STUCK_AFTER_S, WorkerInfo, WorkerSettings
 from moesaic.protos.errors import CheckpointError, UnavailableError
 from moesaic.protos.process.progress import note_progress
-from moesaic.workers.device import measure_device, naming_full_gpu, open_model_and_kernels
+from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.terms import LinkEnd
-from moesaic.workers.experts.call_merger import Merger
-from moesaic.workers.experts.merge_policy import MeetingPolicy
+from moesaic.workers.experts.call_merger import CallMerger
+from moesaic.workers.experts.merge_policy import MergePolicy
 from moesaic.workers.experts.store.interface import budgets_on
-from moesaic.workers.experts.store.resizable import Share
+from moesaic.workers.experts.store.resizable import ResizableStore
 from moesaic.workers.models.spec import ModelSpec
 
 # Rows for each expert from which a pass is bound by arithmetic, not by reading the weights.
@@ -41,12 +41,14 @@ def _count_pairs(expert_ids: Tensor, experts: int, outputs: int) -> NDArray[np.i
 
 
 class ExpertWorker:
-    @naming_full_gpu()
+    @explain_gpu_oom()
     def __init__(self, settings: WorkerSettings, held: Sequence[tuple[int, int]]) -> None:
         """Loads the (layer, expert) pairs in `held`, and starts to accept links."""
         model, self._kernels = open_model_and_kernels(settings)
         self._settings, spec = settings, model.spec
-        self._share = Share(model, self._kernels, held, budgets_on(self._kernels.device, settings, awaits_links=True))
+        self._share = ResizableStore(
+            model, self._kernels, held, budgets_on(self._kernels.device, settings, awaits_links=True)
+        )
         self._rows = np.zeros((spec.layers, spec.experts + 1), np.int64)  # the first column counts the id -1
         self._pairs = self._reads = 0
         self._busy_s, self._pass_started_s = 0.0, 0.0
@@ -57,8 +59,8 @@ class ExpertWorker:
                 self._warm_up(spec, *key)
                 note_progress()
             self._share.store.forget_calls()
-        self._policy = MeetingPolicy(spec.layers, self._plenty_pairs())
-        merger = Merger(self._run_pass, self._policy if settings.merge_calls else None)
+        self._policy = MergePolicy(spec.layers, self._plenty_pairs())
+        merger = CallMerger(self._run_pass, self._policy if settings.merge_calls else None)
         self._server = LinkServer(settings.host, LinkEnd.of(model, settings, self._kernels.device), merger.compute)
         self.info = WorkerInfo(self._server.address, self.measure())
 
@@ -66,7 +68,7 @@ class ExpertWorker:
         """Change its share, and return once that is loaded. Calls for any expert are answered meanwhile."""
         settings = replace(self._settings, dram_bytes=dram_bytes)
         budgets = budgets_on(self._kernels.device, settings, awaits_links=not self._server.has_linked)
-        with naming_full_gpu():
+        with explain_gpu_oom():
             self._share.hold(held, budgets, keep_old)
         self._policy.plenty_pairs = self._plenty_pairs()
 

@@ -5,22 +5,22 @@ import contextlib
 import itertools
 
 from moesaic.protos.admin_pb2 import StopRequest
-from moesaic.protos.contracts.router_report import Order
+from moesaic.protos.contracts.router_report import AdminRequest
 from moesaic.protos.errors import InvalidRequestError, UnavailableError
 
 _ANSWER_TIMEOUT_S = 20  # enough for a dead controller's successor to start
 
 
-class Orders:
+class AdminQueue:
     """An order stays until it is answered, so one that a dying controller took goes to the next."""
 
     def __init__(self) -> None:
-        self.open: dict[int, Order] = {}
+        self.open: dict[int, AdminRequest] = {}
         self._answers: dict[int, asyncio.Future[str]] = {}
         self._numbers = itertools.count()
         self._arrived = asyncio.Event()
 
-    async def give(self, order: Order) -> None:
+    async def give(self, order: AdminRequest) -> None:
         number = next(self._numbers)
         self.open[number], self._answers[number] = order, asyncio.get_running_loop().create_future()
         self._arrived.set()

@@ -20,11 +20,11 @@ from moesaic.protos.admin_pb2 import (
     TraceReply,
     TraceRequest,
 )
-from moesaic.protos.contracts.router_report import Order
+from moesaic.protos.contracts.router_report import AdminRequest
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
 from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, Caller
-from moesaic.router.api.grpc.admin_queue import Orders
+from moesaic.router.api.grpc.admin_queue import AdminQueue
 from moesaic.router.api.grpc.intake import release_message
 from moesaic.router.api.grpc.tracing import trace
 from moesaic.router.core.request_path import Router
@@ -35,7 +35,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
 class GrpcApi:
-    def __init__(self, router: Router, http_port: int, status: Callable[[], StatusReply], orders: Orders) -> None:
+    def __init__(self, router: Router, http_port: int, status: Callable[[], StatusReply], orders: AdminQueue) -> None:
         self._router = router
         self._http_port = http_port
         self._status = status
@@ -87,8 +87,8 @@ class GrpcApi:
             await _announce(context, caller)
             self._router.access.tenant(caller)
             return ModelInfo(
-                name=self._router.settings.model,
-                max_model_len=self._router.settings.max_model_len,
+                name=self._router.settings.deployment.name,
+                max_model_len=self._router.settings.deployment.max_model_len,
                 has_chat_template=bool(self._router.preparer.tokenizer.chat.template),
                 http_port=self._http_port,
             )
@@ -117,7 +117,7 @@ class GrpcApi:
                 streams = list(self._router.workers.serving.values())
                 return TraceReply(json=await trace(streams, request.steps, request.wait_s))
 
-    async def _order(self, order: Order, context: Context) -> None:
+    async def _order(self, order: AdminRequest, context: Context) -> None:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
             await self._orders.give(order)

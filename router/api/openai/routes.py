@@ -54,9 +54,9 @@ class OpenAiRoutes:
 
     async def models(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
-        name, context = self._settings.model, self._settings.max_model_len
+        name, context = self._settings.deployment.name, self._settings.deployment.max_model_len
         model = {"id": name, "object": "model", "created": self._started, "owned_by": "moesaic"}
-        model |= {"root": self._settings.source, "max_model_len": context}
+        model |= {"root": self._settings.deployment.source, "max_model_len": context}
         check_model(wanted := call.path_params.get("name"), name)
         await call.reply(model if wanted else {"object": "list", "data": [model]})
 
@@ -64,7 +64,9 @@ class OpenAiRoutes:
         self._router.access.tenant(call.caller)
         request, add_special_tokens = await self._read(call, TokenizeBody.read)
         tokens = await self._router.tokenize(request, call.caller, add_special_tokens)
-        await call.reply({"tokens": tokens, "count": len(tokens), "max_model_len": self._settings.max_model_len})
+        await call.reply(
+            {"tokens": tokens, "count": len(tokens), "max_model_len": self._settings.deployment.max_model_len}
+        )
 
     async def detokenize(self, call: Call) -> None:
         self._router.access.tenant(call.caller)

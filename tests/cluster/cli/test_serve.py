@@ -153,7 +153,7 @@ def has_child(serving, name):
     return False
 
 
-@pytest.mark.parametrize("process", ["gcs_server", "ray::Host"], ids=["while Ray starts", "while workers load"])
+@pytest.mark.parametrize("process", ["gcs_server", "ray::ActorHost"], ids=["while Ray starts", "while workers load"])
 def test_ctrl_c_during_the_start_leaves_nothing(tiny, process):
     with Serving(str(tiny)) as serving:
         wait_for(lambda: has_child(serving, process), timeout_s=100)

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from moesaic.cluster.config.loader import load_config
-from moesaic.cluster.layout.free_capacity import Room
+from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
 from moesaic.cluster.machine.memory import usable_bytes
@@ -77,8 +77,8 @@ def test_a_later_worker_goes_where_there_is_room_and_avoids_a_shunned_node(tiny)
     config = load_config(None, ["attention.kv_cache=3GiB"])
     layout, nodes = lay_out(config, open_model(tiny), SMALL), [*SMALL, Node("b", "host-b", 2, 4 * GIB)]
     workers = list(layout.workers)
-    assert Room(config, layout, nodes, workers, 2).house("attention", 1, shunned={"b"}).node.id == "a"
-    while worker := Room(config, layout, nodes, workers, 2).house("attention", len(workers)):
+    assert FreeCapacity(config, layout, nodes, workers, 2).house("attention", 1, shunned={"b"}).node.id == "a"
+    while worker := FreeCapacity(config, layout, nodes, workers, 2).house("attention", len(workers)):
         workers.append(worker)
     assert [(w.settings.id, w.settings.host) for w in workers[3:]] == [
         ("attention-3", "host-b"),
@@ -88,7 +88,7 @@ def test_a_later_worker_goes_where_there_is_room_and_avoids_a_shunned_node(tiny)
 
 def test_a_survivor_takes_only_the_memory_that_its_node_has_left(lay):
     layout = lay(SMALL)
-    room, survivor = Room(load_config(), layout, SMALL, layout.workers[:2], 2), layout.workers[1]
+    room, survivor = FreeCapacity(load_config(), layout, SMALL, layout.workers[:2], 2), layout.workers[1]
     assert room.dram_budget(survivor, GIB) is None
     assert 2 * GIB < room.dram_budget(survivor, 20 * GIB) < 7 * GIB
 

@@ -11,7 +11,7 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
 from moesaic.cluster.planning.hardware_file import load_hardware
-from moesaic.cluster.planning.model_sizes import Shape
+from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.protos.errors import MoesaicError
 from moesaic.workers.exchange.buffers import BufferPool
 from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
@@ -33,7 +33,7 @@ def large(tmp_path):
 
 
 def test_sizes_from_the_config_are_those_of_the_checkpoint(tiny):
-    shape, weights = Shape.of(tiny, Config()), open_model(tiny).weights
+    shape, weights = ModelSizes.of(tiny, Config()), open_model(tiny).weights
     assert shape.dense_bytes == weights.dense_bytes(4)
     assert shape.all_experts_bytes == sum(
         e.nbytes for layer in weights.layers for x in layer.experts for e in x.extents

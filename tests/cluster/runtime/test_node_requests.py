@@ -10,14 +10,14 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from moesaic.cluster.layout.node_assignment import Need
+from moesaic.cluster.layout.node_assignment import Resources
 from moesaic.cluster.runtime import nodes
 from moesaic.cluster.runtime.ray_session import isolate
 from moesaic.protos.errors import ConfigError
 from tests.support.autoscaler import Cloud
 
 ROOT = Path(__file__).parents[3]
-ON_GPU, ON_CPU = Need("attention", "cuda"), Need("expert", "cpu")
+ON_GPU, ON_CPU = Resources("attention", "cuda"), Resources("expert", "cpu")
 OTHER_JOBS = [{"CPU": 1}]
 
 

@@ -93,7 +93,7 @@ def test_a_stop_string_may_spell_a_special_token(chat):
 
 
 def test_a_setting_has_stop_strings_count_in_thoughts_and_match_no_special_token(chat):
-    answer = chat("hermes", router={"chat": ChatSettings(stop_strings="plain_text")})
+    answer = chat("hermes", deployment={"chat": ChatSettings(stop_strings="plain_text")})
     assert parts(answer("<think>a one</think>one", stop="one")) == ("a ", "", [])
     assert parts(answer("<think>a</think>b<s>c", stop=["</think>", "<s>"])) == ("a", "bc", [])
 

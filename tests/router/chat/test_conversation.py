@@ -7,7 +7,7 @@ import pytest
 from tokenizers import AddedToken
 
 from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefaults
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.messages.build_request import build_request
 from moesaic.router.prompts.builder import PromptBuilder
@@ -31,7 +31,7 @@ def preparing(folder):
 
     def start(template=TEMPLATE, tokenizer=None, **settings):
         write_tokenizer(folder, tokenizer or chat_tokenizer("hermes"), template)
-        builder = PromptBuilder(RouterSettings("m", "m", folder, 300, CONTEXT, 8, 1, "secret", **settings))
+        builder = PromptBuilder(DeploymentSettings("m", "m", folder, 300, CONTEXT, **settings))
 
         def prepare(prompt, **options):
             return builder.prepare([build_request(prompt, options)], "tenant", CONTEXT)[0]

@@ -9,8 +9,8 @@ import torch
 from bench.harness.bare_workers import worker_settings
 from bench.harness.device import DEVICE
 from moesaic.workers.experts import worker as worker_module
-from moesaic.workers.experts.call_merger import Merger
-from moesaic.workers.experts.merge_policy import MeetingPolicy
+from moesaic.workers.experts.call_merger import CallMerger
+from moesaic.workers.experts.merge_policy import MergePolicy
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.model import open_model
 from tests.support.clusters import wait_for
@@ -46,8 +46,8 @@ def test_a_bad_call_fails_and_changes_no_row_of_one_that_it_is_merged_with(worke
         merger.compute(layer, rows, torch.tensor(ids, dtype=torch.int32, device=device), out)
         return out
 
-    merger = Merger(
-        lambda layer, *rest: worker._run_pass(layer, *rest) if layer else release.wait(), MeetingPolicy(3, 99)
+    merger = CallMerger(
+        lambda layer, *rest: worker._run_pass(layer, *rest) if layer else release.wait(), MergePolicy(3, 99)
     )
     expected = call(*GOOD)
     with ThreadPoolExecutor(4) as threads:

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesaic.workers.experts.call_merger import Merger
-from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MeetingPolicy, Waiting
+from moesaic.workers.experts.call_merger import CallMerger
+from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MergePolicy, Waiting
 from tests.support.clusters import wait_for
 
 LAYERS, PASS_S = 24, 0.005
@@ -15,7 +15,7 @@ LAYERS, PASS_S = 24, 0.005
 
 def simulate(layers, away_s, passes=600, pairs=8, leaves_at=None):
     """Callers that begin at `layers`. Returns each pass's number of calls, each call's wait, and the idle time."""
-    policy, now_s, sizes, waits_s, idle_s = MeetingPolicy(LAYERS, plenty_pairs=100), 0.0, [], [], 0.0
+    policy, now_s, sizes, waits_s, idle_s = MergePolicy(LAYERS, plenty_pairs=100), 0.0, [], [], 0.0
     coming, waiting = {caller: Waiting(layer, pairs, 0.0) for caller, layer in enumerate(layers)}, {}
     while len(sizes) < passes:
         if len(sizes) == leaves_at:
@@ -68,7 +68,7 @@ def test_calls_for_one_layer_share_a_pass_and_a_bad_one_fails_alone():
         merger.compute(layer, torch.ones(count, 2), torch.full((count, 1), expert), out)
         return out.unique().tolist()
 
-    merger = Merger(run_pass, MeetingPolicy(LAYERS, 100))
+    merger = CallMerger(run_pass, MergePolicy(LAYERS, 100))
     with ThreadPoolExecutor(6) as threads:
         first = threads.submit(call, 0, 1, 1)
         wait_for(lambda: passes)

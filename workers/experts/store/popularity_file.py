@@ -19,7 +19,7 @@ VERSION = 1
 _SAVE_INTERVAL_S = 5.0
 
 
-class HotSet:
+class PopularityFile:
     """Workers on one node share the file, and each writes the scores of its own experts."""
 
     def __init__(self, model: Model, held: Collection[Key]) -> None:

@@ -16,7 +16,7 @@ from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.model import Model
 
 
-class Share:
+class ResizableStore:
     """It moves to tiers when it outgrows its budget, and back when it fits again.
 
     Its size changes only in a resident store, one layer at a time, so what is in memory stays and calls go on.

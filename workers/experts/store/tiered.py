@@ -11,10 +11,10 @@ from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.process.progress import note_progress
 from moesaic.workers.experts.store.eviction import Key, hottest_first, note_call
 from moesaic.workers.experts.store.loader import Loader, count_readers, reader_bytes
-from moesaic.workers.experts.store.popularity_file import HotSet
+from moesaic.workers.experts.store.popularity_file import PopularityFile
 from moesaic.workers.experts.store.prefetch import Lookahead
 from moesaic.workers.experts.store.tier import Budget, LayerMemory, Tier
-from moesaic.workers.experts.store.transfers import Traffic
+from moesaic.workers.experts.store.transfers import Transfers
 from moesaic.workers.kernels.interface import LATER, ExpertTable, Kernels
 from moesaic.workers.kernels.memory import upload
 from moesaic.workers.models.model import Model
@@ -49,7 +49,7 @@ class TieredExperts:
         self._all_bytes = sum(kernels.expert_bytes(form) * count for form, count in counts.items())
         buffer_bytes = reader_bytes(model)
         readers = count_readers(budgets[-1].size_bytes, buffer_bytes)
-        self._hot_set = HotSet(model, held)
+        self._hot_set = PopularityFile(model, held)
         self._loader = Loader(kernels, readers, buffer_bytes, direct=True)
         try:
             scores = self._hot_set.scores
@@ -58,7 +58,7 @@ class TieredExperts:
                 reserved_bytes = readers * buffer_bytes if budget is budgets[-1] else 0
                 own = scores.copy() if self._tiers else scores
                 self._tiers.append(Tier.by_format(budget, reserved_bytes, self._formats, counts, kernels, own))
-            self._traffic = Traffic(model, self._tiers, self._loader)
+            self._traffic = Transfers(model, self._tiers, self._loader)
             self._lookahead = Lookahead(model, kernels)
             self._preload(hottest_first(held, scores) if preload else [], readers)
             self._first_scores = [tier.scores.copy() for tier in self._tiers]

@@ -15,7 +15,7 @@ from moesaic.workers.models.model import Model
 
 
 @dataclass
-class Load:
+class Transfer:
     future: Future[None]
     source: int  # the first tier that held the expert, or the number of tiers for the SSD
     expected_for: int = 0  # how many more calls a prefetch keeps its slots while it waits for its layer
@@ -25,14 +25,14 @@ class Load:
         return self.future.done() and not self.future.cancelled() and self.future.exception() is not None
 
 
-class Traffic:
+class Transfers:
     """A load pins its expert in its source and in every tier above that, from `start` until `end`.
 
     It belongs to the thread that computes: the loader's threads only move bytes.
     """
 
     def __init__(self, model: Model, tiers: Sequence[Tier], loader: Loader) -> None:
-        self.loads: dict[Key, Load] = {}
+        self.loads: dict[Key, Transfer] = {}
         self.statuses = [*(tier.status for tier in tiers), TierStatus()]
         self._layers = model.weights.layers
         self._pools = [[tier.pools[layer] for tier in tiers] for layer in range(len(self._layers))]
@@ -41,7 +41,7 @@ class Traffic:
     def pools(self, layer: int) -> list[Pool]:
         return self._pools[layer]
 
-    def start(self, key: Key, target: int = 0) -> Load | None:
+    def start(self, key: Key, target: int = 0) -> Transfer | None:
         """Start to bring an expert into the tier `target`, unless some tier on the way has no slot to spare."""
         pools = self._pools[key[0]]
         source = next((index for index, pool in enumerate(pools) if key in pool.slots), len(pools))
@@ -50,7 +50,7 @@ class Traffic:
         blobs = [pool.blobs[pool.slots.claim(key)] for pool in pools[target:source]]
         blobs += [pool.blobs[pool.slots.pin(key)] for pool in pools[source : source + 1]]
         weights = self._layers[key[0]].experts[key[1]] if source == len(pools) else None
-        self.loads[key] = load = Load(self._loader.submit(weights, blobs), source)
+        self.loads[key] = load = Transfer(self._loader.submit(weights, blobs), source)
         return load
 
     def end(self, key: Key, target: int = 0) -> None:

@@ -12,7 +12,7 @@ from moesaic.protos.process.progress import progress_count
 from moesaic.workers.experts.store import loader, resident
 from moesaic.workers.experts.store import tier as tiers
 from moesaic.workers.experts.store.interface import budgets_on, open_store, settle_budget
-from moesaic.workers.experts.store.resizable import Share
+from moesaic.workers.experts.store.resizable import ResizableStore
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.memory import CPU
@@ -69,7 +69,7 @@ class Machine(contextlib.ExitStack):
         return [Budget("dram", CPU, experts * self.expert_bytes + loader.MOST_READERS * self.reader_bytes)]
 
     def open(self, held, budgets):
-        share = Share(self.model, self.kernels, held, budgets)
+        share = ResizableStore(self.model, self.kernels, held, budgets)
         self.callback(lambda: share.store.close())
         return share
 

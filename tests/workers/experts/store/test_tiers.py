@@ -15,7 +15,7 @@ from bench.harness.device import DEVICE, device_kernels
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.experts.store.interface import open_store
 from moesaic.workers.experts.store.loader import Loader
-from moesaic.workers.experts.store.popularity_file import HotSet
+from moesaic.workers.experts.store.popularity_file import PopularityFile
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes
@@ -122,10 +122,10 @@ def test_the_hot_experts_are_there_after_a_restart_and_their_file_is_only_a_hint
 
 
 def test_experts_that_come_after_the_start_are_remembered_too(stores):
-    with contextlib.closing(HotSet(stores.model, [])) as hot:
+    with contextlib.closing(PopularityFile(stores.model, [])) as hot:
         hot.own([(1, 2)])
         hot.scores[1, 2:4] = 5
-    with contextlib.closing(HotSet(stores.model, HELD)) as hot:
+    with contextlib.closing(PopularityFile(stores.model, HELD)) as hot:
         assert hot.scores[1, 2:4].tolist() == [5, 0]
 
 

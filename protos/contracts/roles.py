@@ -1,0 +1,13 @@
+"""The kinds of worker."""
+
+from enum import StrEnum
+
+
+class Role(StrEnum):
+    """A kind of worker, and the name of its pool. The values appear in `status` and in the metrics' labels."""
+
+    ATTENTION = "attention"
+    EXPERT = "expert"
+
+    def worker_id(self, number: int) -> str:
+        return f"{self}-{number}"

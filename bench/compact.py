@@ -17,7 +17,7 @@ TEXTS, PEERS, ROWS = 12, 2, 64
 def main() -> None:
     model = fetch_model(DEFAULT_MODEL)
     spec, texts = model.spec, Prompts(model.folder, seed=0).take(TEXTS)
-    exact = LinkTerms("", "bfloat16", spec.layers, spec.width, spec.top_k)
+    exact = LinkTerms("", "bfloat16", spec.moe_layer_count, spec.width, spec.top_k)
     for terms in (exact, replace(exact, format="compact")):
         settings = {"exchange.format": terms.format, "experts.workers": PEERS}
         with Serving(settings=settings) as serving, Client(serving.wait_until_ready().address) as client:

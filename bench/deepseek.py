@@ -80,7 +80,8 @@ def least_bytes(folder: Path) -> int:
     """That a step's layers must read: one for each weight that the token meets, as the checkpoint stores it."""
     spec = open_model(folder).spec
     inner = (
-        spec.layers * (spec.top_k * spec.expert_width + spec.shared_width) + len(spec.dense_layers) * spec.dense_width
+        spec.moe_layer_count * (spec.top_k * spec.expert_width + spec.shared_width)
+        + len(spec.dense_layers) * spec.dense_width
     )
     return spec.depth * spec.attention.matrix_elements(spec.width) + 3 * spec.width * inner
 

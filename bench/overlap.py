@@ -88,7 +88,7 @@ def driving(host: Host | None) -> Iterator[Driver]:
 def across_hosts(own: Host, other: Host, picture: Path) -> bool:
     with driving(other) as driver:
         spec, auto = driver.spec, MicroBatchPolicy(MAX_MICRO_BATCHES, shares_cores=False)
-        moved_bytes = spec.layers * TOKENS * (1 + spec.top_k) * spec.width * 2
+        moved_bytes = spec.moe_layer_count * TOKENS * (1 + spec.top_k) * spec.width * 2
         rate = moved_bytes / driver.seconds(1)  # so that transfer takes as long as compute
 
         def seconds(setting: Setting, bytes_per_s: float | None) -> float:

@@ -72,11 +72,14 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="picks the prompt")
     arguments = parser.parse_args()
     model, misses = fetch_model(DEFAULT_MODEL), []
-    extents, [prompt] = model.weights.layers[0].experts[0].extents, Prompts(model.folder, seed=arguments.seed).take(1)
+    extents, [prompt] = (
+        model.weights.moe_layers[0].experts[0].extents,
+        Prompts(model.folder, seed=arguments.seed).take(1),
+    )
     expert_bytes, answers = sum(extent.nbytes for extent in extents), set()
     for workers in arguments.workers:
         for percent in arguments.percents:
-            budget = expert_bytes * model.spec.layers * model.spec.experts * percent // 100 // max(workers, 1)
+            budget = expert_bytes * model.spec.moe_layer_count * model.spec.experts * percent // 100 // max(workers, 1)
             settings: dict[str, object] = {"experts.workers": workers, "experts.dram": budget}
             result = Result.of(str(model.folder), settings, prompt, OUTPUT_TOKENS)
             answers.add(tuple(result.scores))

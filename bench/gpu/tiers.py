@@ -31,13 +31,13 @@ def routed(model: Model, tokens: int) -> tuple[torch.Tensor, torch.Tensor, torch
 
 def measure_streaming(model: Model) -> None:
     spec, kernels = model.spec, device_kernels(bfloat16)
-    held = [(layer, expert) for layer in range(spec.layers) for expert in range(spec.experts)]
-    expert_bytes, call = kernels.expert_bytes(model.weights.layers[0].expert_format), routed(model, 256)
+    held = [(layer, expert) for layer in range(spec.moe_layer_count) for expert in range(spec.experts)]
+    expert_bytes, call = kernels.expert_bytes(model.weights.moe_layers[0].expert_format), routed(model, 256)
     budgets = [Budget("hbm", DEVICE, expert_bytes * len(held) // 4), Budget("dram", CPU, None)]
     with contextlib.closing(open_store(model, kernels, held, budgets)) as store:
 
         def step() -> None:
-            for layer in range(spec.layers):
+            for layer in range(spec.moe_layer_count):
                 store.run(layer, *call)
 
         step_s, before = seconds(step), store.measure()["dram"].read_bytes

@@ -64,7 +64,7 @@ def attention_settings(**changes: Any) -> AttentionSettings:
 
 def sole_holder(folder: Path) -> Placement:
     spec = open_model(folder).spec
-    return place_experts({EXPERT_ID: LOOPBACK}, even_loads(spec.layers, spec.experts))
+    return place_experts({EXPERT_ID: LOOPBACK}, even_loads(spec.moe_layer_count, spec.experts))
 
 
 def new_job(prompt: list[int], **options: Any) -> Job:

@@ -11,7 +11,7 @@ from moesaic.workers.models.model import Model
 
 def read_bytes_per_s(model: Model) -> float:
     """Direct reads of every expert in a random order: the best of 4, 8 and again 4 at a time."""
-    experts = [expert.extents for layer in model.weights.layers for expert in layer.experts]
+    experts = [expert.extents for layer in model.weights.moe_layers for expert in layer.experts]
 
     def read(share: list[int]) -> None:
         buffer = new_read_buffer(max(map(buffer_bytes, experts)))

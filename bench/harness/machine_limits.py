@@ -42,7 +42,7 @@ class Limits:
         """In bfloat16 and under uniform routing, counting only the weights' bytes and their products."""
         spec, head = model.spec, model.weights.head.elements
         dense = model.weights.dense_bytes(1) - head - (model.weights.embedding != model.weights.head) * head
-        expert = spec.layers * 3 * spec.width * spec.expert_width
+        expert = spec.moe_layer_count * 3 * spec.width * spec.expert_width
 
         def step_s(tokens: int) -> float:
             used = spec.experts * (1 - (1 - spec.top_k / spec.experts) ** tokens)

@@ -59,7 +59,7 @@ def convert(name: str, target: Path, options: Options) -> None:
         if not (layers := [index for index, layer in enumerate(model.spec.routed_layers) if layer not in skipped]):
             raise ConfigError("--skip-layers leaves no layer to quantize")
         replaced = {
-            e.name for layer in layers for expert in model.weights.layers[layer].experts for e in expert.extents
+            e.name for layer in layers for expert in model.weights.moe_layers[layer].experts for e in expert.extents
         }
         checkpoint = Checkpoint(model.folder)
         if checkpoint.digests() != model.weight_digests:

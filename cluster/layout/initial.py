@@ -69,10 +69,10 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     attention, experts = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
     attention_ids = [f"attention-{index}" for index in range(attention.workers)]
     expert_ids = [f"expert-{index}" for index in range(experts.workers)]
-    loads = even_loads(spec.layers, spec.experts)
+    loads = even_loads(spec.moe_layer_count, spec.experts)
     placement = place_experts(dict.fromkeys(expert_ids, ""), loads, config.experts.copies)  # for the shares' sizes
 
-    sizes = [sum(layer.expert_format.part_bytes(element_bytes)) for layer in model.weights.layers]
+    sizes = [sum(layer.expert_format.part_bytes(element_bytes)) for layer in model.weights.moe_layers]
     shares = {name: sum(sizes[layer] for layer, _ in placement.held_by(name)) for name in expert_ids}
     shares = shares or dict.fromkeys(attention_ids, sum(sizes) * spec.experts)
     hbm_bytes = or_auto(config.experts.hbm, None)

@@ -45,9 +45,9 @@ class ModelSizes:
         """What every token is multiplied with, for each layer with routed experts. The others' are shared out."""
         spec = self.spec
         dense = spec.depth * spec.attention.matrix_elements(spec.width) + 3 * spec.width * spec.dense_width * (
-            spec.depth - spec.layers
+            spec.depth - spec.moe_layer_count
         )
-        return dense / spec.layers + spec.width * (spec.experts + 3 * spec.shared_width)
+        return dense / spec.moe_layer_count + spec.width * (spec.experts + 3 * spec.shared_width)
 
     @property
     def layer_bytes(self) -> float:
@@ -60,7 +60,8 @@ class ModelSizes:
             own.query_heads * own.rank * (own.plain_dim + own.value_dim) if isinstance(own, LatentAttention) else 0
         )
         return (
-            self.layer_elements * (1 + 4 / form.group) + widened * (self.element_bytes - 1) * spec.depth / spec.layers
+            self.layer_elements * (1 + 4 / form.group)
+            + widened * (self.element_bytes - 1) * spec.depth / spec.moe_layer_count
         )
 
     @property
@@ -70,7 +71,7 @@ class ModelSizes:
     @property
     def dense_bytes(self) -> int:
         tables = self.head_elements * (1 if self.spec.tied_embeddings else 2)
-        return round(self.spec.layers * self.layer_bytes) + tables * self.element_bytes
+        return round(self.spec.moe_layer_count * self.layer_bytes) + tables * self.element_bytes
 
     @property
     def expert_elements(self) -> int:
@@ -82,7 +83,7 @@ class ModelSizes:
 
     @property
     def all_experts_bytes(self) -> int:
-        return self.spec.layers * self.spec.experts * self.expert_bytes
+        return self.spec.moe_layer_count * self.spec.experts * self.expert_bytes
 
     @property
     def kv_bytes(self) -> int:
@@ -92,4 +93,4 @@ class ModelSizes:
     def seen(self, context: float) -> float:
         """The tokens that one attends to, for each layer with routed experts."""
         spec, windowed = self.spec, len(self.spec.windowed_layers)
-        return (windowed * min(context, spec.window) + (spec.depth - windowed) * context) / spec.layers
+        return (windowed * min(context, spec.window) + (spec.depth - windowed) * context) / spec.moe_layer_count

@@ -29,7 +29,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "tiers": plan.fit.tiers,
         "host_memory_bytes": HEAD_BYTES + sum(own["workers"] * sum(own["host"].values()) for own in pools.values()),
         "micro_batches": {"prefill": speed.prefill.micro_batches, "decode": speed.decode.micro_batches},
-        "network_bytes_per_token": round(setup.shape.spec.layers * timing.bytes_per_token()),
+        "network_bytes_per_token": round(setup.shape.spec.moe_layer_count * timing.bytes_per_token()),
         "message_s": timing.message_s(rows) if setup.experts.workers else 0,
         "first_token_s": speed.first_token_s,
         "between_tokens_s": speed.decode.seconds,

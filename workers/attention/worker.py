@@ -65,7 +65,7 @@ class AttentionWorker:
         self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)
         self._status = WorkerStatus(
             kernels=kernels.name,
-            experts=0 if expert_workers else model.spec.layers * model.spec.experts,
+            experts=0 if expert_workers else model.spec.moe_layer_count * model.spec.experts,
             kv_cache_bytes=blocks * decoder.block_bytes,
         )
         self.info = WorkerInfo(self._service.address, self.measure())

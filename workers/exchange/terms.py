@@ -42,7 +42,9 @@ class LinkEnd:
     @classmethod
     def of(cls, model: Model, settings: WorkerSettings, device: torch.device) -> Self:
         spec = model.spec
-        terms = LinkTerms(model.fingerprint, settings.dtype, spec.layers, spec.width, spec.top_k, settings.link_format)
+        terms = LinkTerms(
+            model.fingerprint, settings.dtype, spec.moe_layer_count, spec.width, spec.top_k, settings.link_format
+        )
         usable = ("nccl", "gloo") if device.type == "cuda" else ("shm", "gloo")
         transports = tuple(name for name in usable if settings.link in ("auto", name))
         return cls(terms, transports, settings.peer_timeout_s, device, settings.host, settings.number)

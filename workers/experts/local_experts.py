@@ -29,14 +29,14 @@ class LocalExperts:
 
     def __init__(self, model: Model, kernels: Kernels, max_rows: int, budgets: Sequence[Budget] = ()) -> None:
         spec = model.spec
-        held = [(layer, expert) for layer in range(spec.layers) for expert in range(spec.experts)]
+        held = [(layer, expert) for layer in range(spec.moe_layer_count) for expert in range(spec.experts)]
         self.store = open_store(model, kernels, held, budgets)
         self.is_local = self.store.is_resident
         self.waits = Waits()
         self._kernels = kernels
         self._outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)
         self._order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
-        self._load = torch.zeros(spec.layers, spec.experts, dtype=torch.int64, device=kernels.device)
+        self._load = torch.zeros(spec.moe_layer_count, spec.experts, dtype=torch.int64, device=kernels.device)
         self._counts_load = False
 
     def counting(self) -> Self:

@@ -49,17 +49,17 @@ class ExpertWorker:
         self._share = ResizableStore(
             model, self._kernels, held, budgets_on(self._kernels.device, settings, awaits_links=True)
         )
-        self._rows = np.zeros((spec.layers, spec.experts + 1), np.int64)  # the first column counts the id -1
+        self._rows = np.zeros((spec.moe_layer_count, spec.experts + 1), np.int64)  # the first column counts the id -1
         self._pairs = self._reads = 0
         self._busy_s, self._pass_started_s = 0.0, 0.0
         self._damage = ""
         if self._kernels.device.type == "cuda":
-            keys = [*((layer, 0) for layer in range(spec.layers)), *held]
-            for key in {model.weights.layers[key[0]].expert_format: key for key in keys}.values():
+            keys = [*((layer, 0) for layer in range(spec.moe_layer_count)), *held]
+            for key in {model.weights.moe_layers[key[0]].expert_format: key for key in keys}.values():
                 self._warm_up(spec, *key)
                 note_progress()
             self._share.store.forget_calls()
-        self._policy = MergePolicy(spec.layers, self._plenty_pairs())
+        self._policy = MergePolicy(spec.moe_layer_count, self._plenty_pairs())
         merger = CallMerger(self._run_pass, self._policy if settings.merge_calls else None)
         self._server = LinkServer(settings.host, LinkEnd.of(model, settings, self._kernels.device), merger.compute)
         self.info = WorkerInfo(self._server.address, self.measure())

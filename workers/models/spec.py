@@ -149,7 +149,7 @@ class ModelSpec:
         return [layer for layer in range(self.depth) if layer not in self.dense_layers]
 
     @property
-    def layers(self) -> int:
+    def moe_layer_count(self) -> int:
         """With routed experts. The seam, the placement and the tiers count only these."""
         return len(self.routed_layers)
 

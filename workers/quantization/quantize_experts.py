@@ -35,7 +35,7 @@ class Job:
 
     def stacks(self, layer: int) -> Iterator[tuple[range, Tensor, Tensor]]:
         """Some experts, their gate and up matrices [E, 2I, W] and their down matrices."""
-        spec, experts = self.model.spec, self.model.weights.layers[layer].experts
+        spec, experts = self.model.spec, self.model.weights.moe_layers[layer].experts
         size = max(_STACK_ELEMENTS // (3 * spec.width * spec.expert_width), 1)
         for start in range(0, spec.experts, size):
             ids = range(start, min(start + size, spec.experts))

@@ -40,7 +40,7 @@ def command(*arguments):
 def test_the_library_reads_the_output_as_we_do_and_it_is_close(source, tmp_path, monkeypatch, width, most_error):
     monkeypatch.setattr(writer, "_SHARD_BYTES", 200_000)
     convert(str(source), tmp_path / "out", Options(width, skip_layers="1", calibration_tokens=1024))
-    formats = [layer.expert_format.gated for layer in open_model(tmp_path / "out").weights.layers]
+    formats = [layer.expert_format.gated for layer in open_model(tmp_path / "out").weights.moe_layers]
     assert [quantization and quantization.bits for quantization in formats] == [width, None, width]
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 2
     scores = prompt_scores(tmp_path / "out", TOKENS)

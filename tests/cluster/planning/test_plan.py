@@ -36,7 +36,7 @@ def test_sizes_from_the_config_are_those_of_the_checkpoint(tiny):
     shape, weights = ModelSizes.of(tiny, Config()), open_model(tiny).weights
     assert shape.dense_bytes == weights.dense_bytes(4)
     assert shape.all_experts_bytes == sum(
-        e.nbytes for layer in weights.layers for x in layer.experts for e in x.extents
+        e.nbytes for layer in weights.moe_layers for x in layer.experts for e in x.extents
     )
 
 

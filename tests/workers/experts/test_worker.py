@@ -17,7 +17,7 @@ def test_a_worker_reads_only_its_own_experts(tiny, monkeypatch):
         read_tensors, "read_extents", lambda extents, *rest: read.update(extents) or original(extents, *rest)
     )
     ExpertWorker(local_layout(tiny).workers[-1].settings, [(0, 3), (2, 7)]).close()
-    layers = open_model(tiny).weights.layers
+    layers = open_model(tiny).weights.moe_layers
     assert read == {*layers[0].experts[3].extents, *layers[2].experts[7].extents}
 
 

@@ -179,7 +179,7 @@ def test_convert_takes_other_families_and_counts_their_dense_layers(checkpoints,
     for name, options in [("deepseek_v3", Options(4, None, "1", None, 1024)), ("mixtral", Options(8))]:
         source = write_family(tmp_path / f"{name} fused", name, published=False)
         convert(str(source), tmp_path / name, options)
-        kinds = [layer.expert_format.gated for layer in open_model(tmp_path / name).weights.layers]
+        kinds = [layer.expert_format.gated for layer in open_model(tmp_path / name).weights.moe_layers]
         assert [kind and kind.bits for kind in kinds] == ([None, 4] if options.bits == 4 else [8] * 3)
         assert (prompt_scores(tmp_path / name, PROMPT) - prompt_scores(source, PROMPT)).abs().median() < 0.1
     with pytest.raises(ConfigError, match="experts have biases"):

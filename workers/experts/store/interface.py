@@ -114,4 +114,4 @@ def settle_budget(budget: Budget, all_bytes: int, taken_bytes: int = 0) -> Budge
 
 
 def _expert_sizes(model: Model, kernels: Kernels) -> list[int]:
-    return [kernels.expert_bytes(layer.expert_format) for layer in model.weights.layers]
+    return [kernels.expert_bytes(layer.expert_format) for layer in model.weights.moe_layers]

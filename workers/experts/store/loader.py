@@ -21,7 +21,7 @@ MOST_READERS = 4  # enough to keep a disk busy while some repack
 
 
 def reader_bytes(model: Model) -> int:
-    return max(buffer_bytes(expert.extents) for layer in model.weights.layers for expert in layer.experts)
+    return max(buffer_bytes(expert.extents) for layer in model.weights.moe_layers for expert in layer.experts)
 
 
 def count_readers(host_bytes: int | None, buffer_bytes: int) -> int:

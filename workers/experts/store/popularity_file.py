@@ -26,7 +26,7 @@ class PopularityFile:
         """Saves `scores` whenever they have changed, until `close`."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.path = cache / "moesaic" / "hot-experts" / f"{model.sampled_fingerprint}.v{VERSION}.json"
-        self._shape = model.spec.layers, model.spec.experts
+        self._shape = model.spec.moe_layer_count, model.spec.experts
         self.own(held)
         self.scores = self._read()
         self._closed = threading.Event()

@@ -15,7 +15,7 @@ class Lookahead:
     def __init__(self, model: Model, kernels: Kernels) -> None:
         self._kernels, self._routing = kernels, model.spec.routing
         self._gates = []
-        layers = model.weights.layers
+        layers = model.weights.moe_layers
         norms = [read_tensor(layer.norm, torch.float32) for layer in layers]
         for layer, before, norm in zip(layers[1:], norms, norms[1:], strict=False):
             # Rows come through the earlier layer's norm, so its weights are swapped for this one's.

@@ -38,7 +38,7 @@ class ResidentExperts:
     def __init__(self, model: Model, kernels: Kernels, budget: Budget, memories: Sequence[LayerMemory] = ()) -> None:
         """It begins with what `memories` hold, or empty."""
         self.budget = budget
-        self._weights, self._experts, self._kernels = model.weights.layers, model.spec.experts, kernels
+        self._weights, self._experts, self._kernels = model.weights.moe_layers, model.spec.experts, kernels
         self._reader_bytes = reader_bytes(model)
         self._strays: tuple[Loader, Tensor] | None = None
         memories = memories or [self._new_memory(layer, [], 0) for layer in range(len(self._weights))]

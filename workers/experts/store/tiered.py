@@ -44,7 +44,7 @@ class TieredExperts:
         """The last budget also pays for the readers' buffers. Any `memories` become the first tier."""
         self._kernels, self._held, self._experts = kernels, frozenset(held), model.spec.experts
         self._budgets, self._is_by_layer = budgets, bool(memories)
-        self._formats = [layer.expert_format for layer in model.weights.layers]
+        self._formats = [layer.expert_format for layer in model.weights.moe_layers]
         counts = dict.fromkeys(self._formats, 0) | Counter(self._formats[layer] for layer, _ in held)
         self._all_bytes = sum(kernels.expert_bytes(form) * count for form, count in counts.items())
         buffer_bytes = reader_bytes(model)

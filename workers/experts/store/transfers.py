@@ -34,7 +34,7 @@ class Transfers:
     def __init__(self, model: Model, tiers: Sequence[Tier], loader: Loader) -> None:
         self.loads: dict[Key, Transfer] = {}
         self.statuses = [*(tier.status for tier in tiers), TierStatus()]
-        self._layers = model.weights.layers
+        self._layers = model.weights.moe_layers
         self._pools = [[tier.pools[layer] for tier in tiers] for layer in range(len(self._layers))]
         self._loader = loader
 

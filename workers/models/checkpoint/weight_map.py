@@ -119,8 +119,8 @@ class ModelWeights:
     head: Weight  # equal to `embedding` when they are tied
 
     @cached_property
-    def layers(self) -> list[RoutedWeights]:
-        """As `ModelSpec.layers` counts them."""
+    def moe_layers(self) -> list[RoutedWeights]:
+        """As `ModelSpec.moe_layer_count` counts them."""
         return [layer.routed for layer in self.stack if layer.routed]
 
     def dense_bytes(self, element_bytes: int) -> int:

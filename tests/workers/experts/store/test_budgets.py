@@ -41,7 +41,7 @@ class Machine(contextlib.ExitStack):
     def __init__(self, model, monkeypatch):
         super().__init__()
         self.model, self.kernels = model, load_kernels("auto", torch.float32, 1)
-        self.expert_bytes = self.kernels.expert_bytes(model.weights.layers[0].expert_format)
+        self.expert_bytes = self.kernels.expert_bytes(model.weights.moe_layers[0].expert_format)
         self.reader_bytes = loader.reader_bytes(model)
         self.whole = open_store(model, self.kernels, first(EXPERTS))
         self.total = self.live = self.cached = self.peak = self.reads = 0

@@ -31,11 +31,11 @@ class Stores(contextlib.ExitStack):
         super().__init__()
         self.model, self.kernels = open_model(folder), device_kernels(torch.float32)
         self.shard = folder / "model.safetensors"
-        self.expert_bytes = self.kernels.expert_bytes(self.model.weights.layers[0].expert_format)
+        self.expert_bytes = self.kernels.expert_bytes(self.model.weights.moe_layers[0].expert_format)
         self.whole = open_store(self.model, self.kernels, HELD)
 
     def open(self, hbm_slots, dram_slots):
-        reader_bytes = buffer_bytes(self.model.weights.layers[0].experts[0].extents)
+        reader_bytes = buffer_bytes(self.model.weights.moe_layers[0].experts[0].extents)
         budgets = [Budget("hbm", DEVICE, hbm_slots * self.expert_bytes)]
         budgets += [Budget("dram", CPU, dram_slots * self.expert_bytes + reader_bytes)]
         return self.enter_context(contextlib.closing(open_store(self.model, self.kernels, HELD, budgets)))

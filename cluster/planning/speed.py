@@ -60,7 +60,7 @@ class Timing:
         layer_s, count = min((self._layer_s(rows, sequences, context, count), count) for count in counts or [1])
         head_s = self._dense_s(shape.head_elements * shape.element_bytes, shape.head_elements, sequences)
         fixed_s = _STEP_S + self._hardware.device(setup.attention.device).report_s
-        return Step(self._spec.layers * layer_s + head_s + fixed_s + sequences * _TOKEN_S, count)
+        return Step(self._spec.moe_layer_count * layer_s + head_s + fixed_s + sequences * _TOKEN_S, count)
 
     def _layer_s(self, rows: float, sequences: float, context: float, count: int) -> float:
         setup, shape, device = self._setup, self._shape, self._hardware.device(self._setup.attention.device)

@@ -18,8 +18,9 @@ from bench.serving import TOPOLOGIES, Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
+from moesaic.workers.models.layers.dense_mlp import DenseMlp
+from moesaic.workers.models.layers.latent_attention import LatentAttention
 from moesaic.workers.models.model import describe_model, open_model
-from moesaic.workers.models.spec import LatentAttention
 from moesaic.workers.quantization.writer import ShardWriter
 
 CUT = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "n_routed_experts": 32}
@@ -34,7 +35,7 @@ def write_checkpoint(folder: Path) -> Path:
     )
     (folder / "config.json").write_text(json.dumps(json.loads(DEEPSEEK_V3_CONFIG.read_text()) | CUT))
     spec, writer = describe_model(folder), ShardWriter(folder)
-    own, width, noise = spec.attention, spec.width, torch.randn(1_000_003)
+    own, width, noise = spec.layers[0].mixer, spec.width, torch.randn(1_000_003)
     assert isinstance(own, LatentAttention)
 
     def random(dtype: torch.dtype, scale: float, *shape: int) -> Tensor:
@@ -60,12 +61,12 @@ def write_checkpoint(folder: Path) -> Path:
         norms |= {f"{prefix}.input_layernorm": width, f"{prefix}.post_attention_layernorm": width}
         norms |= {f"{prefix}.self_attn.q_a_layernorm": own.query_rank, f"{prefix}.self_attn.kv_a_layernorm": own.rank}
         add_fp8(f"{prefix}.self_attn.q_a_proj", own.query_rank, width)
-        add_fp8(f"{prefix}.self_attn.q_b_proj", heads * (own.plain_dim + own.rotary_dim), own.query_rank)
-        add_fp8(f"{prefix}.self_attn.kv_a_proj_with_mqa", own.cached_elements, width)
+        add_fp8(f"{prefix}.self_attn.q_b_proj", heads * own.head_dim, own.query_rank)
+        add_fp8(f"{prefix}.self_attn.kv_a_proj_with_mqa", own.cache.elements, width)
         add_fp8(f"{prefix}.self_attn.kv_b_proj", heads * (own.plain_dim + own.value_dim), own.rank)
         add_fp8(f"{prefix}.self_attn.o_proj", width, heads * own.value_dim)
-        if layer in spec.dense_layers:
-            add_expert(f"{prefix}.mlp", spec.dense_width)
+        if isinstance(dense := spec.layers[layer].feed_forward, DenseMlp):
+            add_expert(f"{prefix}.mlp", dense.inner)
             continue
         writer.add({f"{prefix}.mlp.gate.weight": random(torch.bfloat16, width**-0.5, spec.experts, width)})
         writer.add({f"{prefix}.mlp.gate.e_score_correction_bias": torch.randn(spec.experts) / 20})
@@ -79,11 +80,8 @@ def write_checkpoint(folder: Path) -> Path:
 def least_bytes(folder: Path) -> int:
     """That a step's layers must read: one for each weight that the token meets, as the checkpoint stores it."""
     spec = open_model(folder).spec
-    inner = (
-        spec.moe_layer_count * (spec.top_k * spec.expert_width + spec.shared_width)
-        + len(spec.dense_layers) * spec.dense_width
-    )
-    return spec.depth * spec.attention.matrix_elements(spec.width) + 3 * spec.width * inner
+    chosen = 3 * spec.top_k * spec.expert_width - spec.experts  # the gate is left out
+    return sum(layer.matrix_elements(spec.width) for layer in spec.layers) + spec.moe_layer_count * spec.width * chosen
 
 
 def layers_s(client: Client) -> float:

@@ -14,6 +14,7 @@ from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
 from moesaic.workers.kernel_choice import load_kernels
+from moesaic.workers.models.layers.experts_interface import run_call
 
 TERMS, EXPERTS = LinkTerms("scripted", "bfloat16", layers=1, width=1024, top_k=8), 32
 PEERS, ROWS, LINKS, LAYERS = (2, 4, 8, 16), (1, 32), ("shm", "gloo"), 200
@@ -30,7 +31,7 @@ def layer_s(experts: RemoteExperts, count: int) -> float:
     for scores in torch.rand(LAYERS, count, EXPERTS):
         weights, ids = scores.topk(TERMS.top_k)
         ids, start_s = ids.int(), time.perf_counter()
-        experts.combine(experts.dispatch(0, rows, ids, weights))
+        run_call(experts.dispatch(0, rows, ids, weights))
         times_s.append(time.perf_counter() - start_s)
     return statistics.median(times_s)
 

@@ -12,8 +12,8 @@ from torch import bfloat16, int32
 from bench.harness.random_weights import random_expert
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernel_choice import load_kernels
-from moesaic.workers.kernels.formats import ExpertFormat, Quantization
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Paging
+from moesaic.workers.kernels.formats import ExpertFormat, Heads, Quantization
+from moesaic.workers.kernels.interface import ExpertTable, Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
 
 WIDTH, INNER, TOP_K, LAYERS = 1024, 512, 8, 24

@@ -15,7 +15,6 @@ from bench.harness.bare_workers import new_job
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.router.text.tokenizer import Tokenizer
-from moesaic.workers.attention.execution.build_runner import new_cache
 from moesaic.workers.attention.execution.forward import Pipeline
 from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
 from moesaic.workers.experts.local_experts import LocalExperts
@@ -31,7 +30,7 @@ def log_probabilities(model: Model, passages: list[list[int]]) -> Tensor:
     """[scored tokens, vocabulary]."""
     kernels = load_kernels("auto", torch.bfloat16, os.cpu_count() or 1)
     decoder, blocks, scored = Decoder(model, kernels, LENGTH), blocks_for(LENGTH), []
-    pipeline = Pipeline(decoder, new_cache(decoder, blocks), LocalExperts(model, kernels, LENGTH))
+    pipeline = Pipeline(decoder, decoder.new_cache(blocks), LocalExperts(model, kernels, LENGTH))
     for passage in passages:
         sequence = Sequence(new_job(passage))
         sequence.blocks, sequence.next_logits = list(range(blocks)), LENGTH // 2

@@ -18,7 +18,7 @@ from bench.gpu.shapes import SHAPES, config_of, random_model, write_checkpoint
 from bench.harness.bare_workers import attention_settings, new_job, run_steps
 from bench.harness.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, seconds
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
-from moesaic.workers.attention.execution.build_runner import assemble_runner, new_cache
+from moesaic.workers.attention.execution.build_runner import assemble_runner
 from moesaic.workers.attention.execution.forward import Pipeline
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.attention.sampling.gpu import sample_on_device
@@ -34,8 +34,9 @@ STORED_LAYERS = 2
 
 def deepened(model: Model, layers: int) -> Model:
     """The stored layers again and again. Each copy is loaded into memory of its own."""
-    repeated = tuple(itertools.islice(itertools.cycle(model.weights.stack), layers))
-    return replace(model, spec=replace(model.spec, depth=layers), weights=replace(model.weights, stack=repeated))
+    repeated = tuple(itertools.islice(itertools.cycle(model.weights.layers), layers))
+    spec = replace(model.spec, layers=model.spec.layers[:1] * layers)
+    return replace(model, spec=spec, weights=replace(model.weights, layers=repeated))
 
 
 def prompts(vocab_size: int, count: int) -> Tensor:
@@ -50,7 +51,7 @@ def measure_ours(model: Model) -> dict[int, tuple[float, float]]:
     settings = attention_settings(kv_cache_bytes=kv_bytes, max_batch_tokens=BATCH_TOKENS)
     fast, blocks = assemble_runner(decoder, experts, settings)
     # Random gates do not route uniformly, so the limit counts the experts that the same steps read when not recorded.
-    counting = ModelRunner(Pipeline(decoder, new_cache(decoder, blocks), experts.counting()), sample_on_device)
+    counting = ModelRunner(Pipeline(decoder, decoder.new_cache(blocks), experts.counting()), sample_on_device)
     results = {}
     for concurrency in BANDWIDTH_TARGETS:
         jobs = [new_job(prompt, max_tokens=STEPS + 1) for prompt in prompts(spec.vocab_size, concurrency).tolist()]

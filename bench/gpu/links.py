@@ -12,6 +12,7 @@ from bench.harness.device import DEVICE, ON_GPU, seconds
 from moesaic.workers.device import open_model_and_kernels
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.models.layers.experts_interface import run_call
 
 ROWS = (1, 32, 1024)
 
@@ -22,7 +23,7 @@ def free_bytes() -> int:
 
 
 def call(experts: RemoteExperts, *inputs: torch.Tensor) -> None:
-    experts.combine(experts.dispatch(0, *inputs))
+    run_call(experts.dispatch(0, *inputs))
 
 
 def measure(folder: Path, expert_device: str) -> None:

@@ -23,8 +23,8 @@ from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
 from moesaic.workers.models.checkpoint.index import Checkpoint, Extent
 from moesaic.workers.models.checkpoint.read_tensors import DTYPES, read_tensor
+from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import Model
-from moesaic.workers.models.spec import ModelSpec
 from moesaic.workers.quantization.quantize_experts import Job, quantize_calibrated, quantize_plainly
 from moesaic.workers.quantization.rounding import Rounded
 from moesaic.workers.quantization.writer import ShardWriter, packed_tensors, quantization_config
@@ -50,7 +50,7 @@ def convert(name: str, target: Path, options: Options) -> None:
         config = read_json(model.folder / "config.json")
         if config.get("quantization_config"):
             raise ConfigError(f"{name} is already quantized: convert the original")
-        if model.spec.names.interleaved:
+        if model.spec.moe.storage.has_biases:
             raise ConfigError(f"{name}'s experts have biases, which convert does not take: serve its MXFP4 checkpoint")
         quantization, skipped = (
             _quantization(options, model.spec),
@@ -79,7 +79,7 @@ def convert(name: str, target: Path, options: Options) -> None:
 
 def _published(name: str, spec: ModelSpec) -> str:
     """The name under the same module as the experts that are written."""
-    return name.replace(f".{spec.names.moe[-1]}.", f".{spec.names.moe[0]}.")
+    return name.replace(f".{spec.moe.modules[-1]}.", f".{spec.moe.modules[0]}.")
 
 
 def _copy_small_files(source: Path, target: Path) -> None:

@@ -18,7 +18,6 @@ from moesaic.cluster.layout.node_assignment import (
 from moesaic.cluster.layout.pool_sizes import BATCH_TOKENS, size_pools
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.cluster.user_io.byte_sizes import format_size
-from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefaults
 from moesaic.protos.contracts.roles import Role
@@ -30,8 +29,8 @@ from moesaic.protos.contracts.settings import (
     WorkerSettings,
 )
 from moesaic.protos.errors import ConfigError
+from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import Model
-from moesaic.workers.models.spec import ModelSpec
 
 _KV_SHARE = 0.25  # of the host memory that the weights leave, so that there is room for more workers
 _ROOM_FOR = 3  # times as many attention workers as there are at first, with that share
@@ -97,8 +96,8 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         homes = assign(needs, nodes, hint)
     placement = place_experts({name: homes[name].id for name in expert_ids}, loads, config.experts.copies)
 
-    block_bytes = spec.block_layers * spec.attention.cached_elements * BLOCK_TOKENS * element_bytes
-    sequence_blocks = blocks_for(max_model_len) + window_reserve(spec.freed_window)
+    block_bytes = spec.cache.block_elements * element_bytes
+    sequence_blocks = spec.cache.sequence_blocks(max_model_len)
     auto_bytes = max(config.attention.max_running * sequence_blocks * block_bytes, _MIN_KV_BYTES)
     if attention.device == "cpu":
         spare_bytes = min(spare_per_attention_worker(homes[name], homes, needs) for name in attention_ids)

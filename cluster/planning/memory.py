@@ -6,7 +6,6 @@ from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.layout.node_assignment import PROCESS_BYTES
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.cluster.user_io.byte_sizes import format_size
-from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for, window_reserve
 from moesaic.protos.contracts.settings import expert_budget, hbm_budget
 from moesaic.protos.errors import ConfigError
 
@@ -81,9 +80,8 @@ def link_buffer_bytes(setup: Scenario, peers: int) -> int:
 
 
 def _kv_bytes(setup: Scenario, tokens: int) -> int:
-    spec = setup.shape.spec
-    blocks = blocks_for(tokens) + window_reserve(spec.freed_window)
-    return blocks * BLOCK_TOKENS * spec.block_layers * setup.shape.kv_bytes
+    cache = setup.shape.spec.cache
+    return cache.sequence_blocks(tokens) * cache.block_elements * setup.shape.element_bytes
 
 
 def _bare(setup: Scenario, device: str) -> WorkerMemory:
@@ -116,7 +114,7 @@ def _attention_memory(setup: Scenario) -> WorkerMemory:
         )
     if setup.attention.device == "cuda":  # a CPU takes its pages only as they are used
         kv_bytes = budget_bytes
-    rotations_bytes = 4 * spec.rope.dim * or_auto(setup.config.max_model_len, spec.max_positions)
+    rotations_bytes = 4 * spec.layers[0].mixer.rope.dim * or_auto(setup.config.max_model_len, spec.max_positions)
     buffer_bytes = rotations_bytes + 4 * (_WIDE_BUFFERS * rows * spec.width + setup.sequences * spec.vocab_size)
     parts = memory.on(setup.attention.device)
     parts |= {"dense weights": shape.dense_bytes, "KV cache": kv_bytes, "buffers": buffer_bytes}

@@ -30,9 +30,10 @@ from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
 from moesaic.workers.kernel_choice import load_kernels
-from moesaic.workers.kernels.formats import ExpertFormat
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Kernels, Paging
+from moesaic.workers.kernels.formats import ExpertFormat, Heads
+from moesaic.workers.kernels.interface import ExpertTable, Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.models.layers.experts_interface import run_call
 
 _FORM, _TOP_K, _HEADS = ExpertFormat(2048, 768), 4, Heads(8, 2, 128)
 _STREAMED_BYTES = 1 << 30  # more than any cache holds
@@ -118,7 +119,7 @@ def _message_s(kernels: Kernels, dtype: str) -> float:
             RemoteExperts({"e": server.address}, Placement(1, ((("e",),),)), end, kernels, 1)
         ) as experts,
     ):
-        return _mean_s(lambda turn: experts.combine(experts.dispatch(0, rows, ids, torch.ones(1, 1))))
+        return _mean_s(lambda turn: run_call(experts.dispatch(0, rows, ids, torch.ones(1, 1))))
 
 
 def _report_s() -> float:

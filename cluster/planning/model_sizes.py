@@ -8,8 +8,8 @@ from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.models.checkpoint.find_matrix import check_quantization
 from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import describe_model
-from moesaic.workers.models.spec import LatentAttention, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class ModelSizes:
             usual = check_quantization(described)
             gated, down = (usual._replace(group=usual.group or inputs) for inputs in (spec.width, spec.expert_width))
         return cls(
-            spec, dtype, ExpertFormat(spec.width, spec.expert_width, gated, down, spec.clamp, spec.names.interleaved)
+            spec,
+            dtype,
+            ExpertFormat(spec.width, spec.expert_width, gated, down, spec.moe.clamp, spec.moe.storage.has_biases),
         )
 
     @property
@@ -44,10 +46,7 @@ class ModelSizes:
     def layer_elements(self) -> float:
         """What every token is multiplied with, for each layer with routed experts. The others' are shared out."""
         spec = self.spec
-        dense = spec.depth * spec.attention.matrix_elements(spec.width) + 3 * spec.width * spec.dense_width * (
-            spec.depth - spec.moe_layer_count
-        )
-        return dense / spec.moe_layer_count + spec.width * (spec.experts + 3 * spec.shared_width)
+        return sum(layer.matrix_elements(spec.width) for layer in spec.layers) / spec.moe_layer_count
 
     @property
     def layer_bytes(self) -> float:
@@ -55,14 +54,8 @@ class ModelSizes:
         spec, form, plain_bytes = self.spec, self.expert_format.gated, self.layer_elements * self.element_bytes
         if not (form and form.floats and form.bits == 8):
             return plain_bytes
-        own = spec.attention
-        widened = (
-            own.query_heads * own.rank * (own.plain_dim + own.value_dim) if isinstance(own, LatentAttention) else 0
-        )
-        return (
-            self.layer_elements * (1 + 4 / form.group)
-            + widened * (self.element_bytes - 1) * spec.depth / spec.moe_layer_count
-        )
+        widened = sum(layer.mixer.unquantized_elements for layer in spec.layers) / spec.moe_layer_count
+        return self.layer_elements * (1 + 4 / form.group) + widened * (self.element_bytes - 1)
 
     @property
     def head_elements(self) -> int:
@@ -88,9 +81,8 @@ class ModelSizes:
     @property
     def kv_bytes(self) -> int:
         """For one token in one layer."""
-        return self.spec.attention.cached_elements * self.element_bytes
+        return self.spec.layers[0].mixer.cache.elements * self.element_bytes
 
     def seen(self, context: float) -> float:
         """The tokens that one attends to, for each layer with routed experts."""
-        spec, windowed = self.spec, len(self.spec.windowed_layers)
-        return (windowed * min(context, spec.window) + (spec.depth - windowed) * context) / spec.moe_layer_count
+        return sum(layer.mixer.cache.tokens_seen(context) for layer in self.spec.layers) / self.spec.moe_layer_count

@@ -67,7 +67,7 @@ class Timing:
         rows, sequences, context = rows / count, sequences / count, shape.seen(context)
         attending_s = math.hypot(
             max(sequences, 1 / count) * context * shape.kv_bytes / device.bytes_per_s,
-            rows * context * self._spec.attention.pair_flops / device.attention_flops_per_s,
+            rows * context * self._spec.layers[0].mixer.pair_flops / device.attention_flops_per_s,
         )
         own_s = self._dense_s(shape.layer_bytes, shape.layer_elements, rows) + device.layer_s
         own_s += attending_s * self._crowding(setup.attention)

@@ -3,7 +3,6 @@
 import torch
 
 from bench.harness.bare_workers import new_job, run_steps
-from moesaic.workers.attention.execution.build_runner import new_cache
 from moesaic.workers.attention.execution.forward import Pipeline
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.attention.sampling.gpu import sample_on_device
@@ -17,7 +16,7 @@ BLOCKS = 200
 
 def assemble(model, kernels, graphs=lambda decoder, cache, experts: (), max_rows=512, micro_batches=1):
     decoder, experts = Decoder(model, kernels, model.spec.max_positions), LocalExperts(model, kernels, max_rows)
-    cache = new_cache(decoder, BLOCKS)
+    cache = decoder.new_cache(BLOCKS)
     return ModelRunner(
         Pipeline(decoder, cache, experts, graphs(decoder, cache, experts), micro_batches), sample_on_device
     )
@@ -26,7 +25,7 @@ def assemble(model, kernels, graphs=lambda decoder, cache, experts: (), max_rows
 def scored_tokens(runner, jobs, batch_tokens=512):
     """For each job, the entries of its prompt and its answer. The jobs must ask for log-probabilities."""
     entries = [[] for _ in jobs]
-    for step in run_steps(runner, BLOCKS, jobs, batch_tokens, runner.pipeline.decoder.spec.freed_window):
+    for step in run_steps(runner, BLOCKS, jobs, batch_tokens, runner.pipeline.decoder.spec.cache.groups[-1].window):
         for progress in step:
             entries[progress.job_id] += [*progress.prompt_logprobs, *[progress.logprob] * progress.HasField("token_id")]
     return entries

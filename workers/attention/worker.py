@@ -12,8 +12,8 @@ from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.cache.block_pool import BlockPool
 from moesaic.workers.attention.engine import Engine
 from moesaic.workers.attention.execution.build_runner import assemble_runner
+from moesaic.workers.attention.execution.expert_deaths import ExpertDeathDetector
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
-from moesaic.workers.attention.expert_deaths import ExpertDeathDetector
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
@@ -53,7 +53,11 @@ class AttentionWorker:
             self._experts = LocalExperts(model, kernels, max_rows, budgets_on(kernels.device, settings, kv_bytes))
         runner, blocks = assemble_runner(decoder, self._experts, attention, timeline)
         scheduler = Scheduler(
-            BlockPool(blocks), max_rows, attention.max_running, attention.prefix_cache, model.spec.freed_window
+            BlockPool(blocks),
+            max_rows,
+            attention.max_running,
+            attention.prefix_cache,
+            model.spec.cache.groups[-1].window,
         )
         if isinstance(self._experts, LocalExperts):
             self._experts.store.forget_calls()

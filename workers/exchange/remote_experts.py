@@ -1,4 +1,4 @@
-"""The seam for experts that live in expert workers."""
+"""Experts that live in expert workers."""
 
 import contextlib
 import time
@@ -18,14 +18,25 @@ from moesaic.workers.exchange.splitting import Split, Splitter, choose_splitter
 from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.kernels.interface import Kernels, RowSplitting
-from moesaic.workers.models.experts_interface import Handle, Waits
+from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
 
 
 class _Dispatch(NamedTuple):
+    experts: "RemoteExperts"
     layer: int
     slot: Slot
     split: Split
     calls: list[tuple[Link, Call]]
+
+    def start(self) -> None:
+        self.experts.send(self)
+
+    def wait(self) -> None:
+        self.experts.receive(self)
+
+    def combine(self) -> Tensor:
+        """This comes before the next `dispatch`, which may take the same slot."""
+        return self.experts.kernels.combine(self.slot.outputs, self.split.order, self.split.weights)
 
 
 class RemoteExperts:
@@ -48,7 +59,7 @@ class RemoteExperts:
         self.waits = Waits()
         self.can_record = end.terms.format == "exact" and isinstance(kernels, RowSplitting)
         self.generation = self.placement_version = 0
-        self._end, self._terms, self._kernels, self._max_rows = end, end.terms, kernels, max_rows
+        self._end, self._terms, self.kernels, self._max_rows = end, end.terms, kernels, max_rows
         self._on_change = on_change
         self._timeline = timeline or Timeline("")
         self._in_flight: dict[int, list[tuple[Link, Call]]] = {}  # by slot
@@ -94,23 +105,15 @@ class RemoteExperts:
         self.generation += 1
         self.placement_version = placement.version
 
-    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
-        self.start(handle := self.prepare(layer, rows, expert_ids, weights))
-        return handle
-
-    def combine(self, handle: _Dispatch) -> Tensor:
-        self.wait(handle)
-        return self.gather(handle)
-
-    def prepare(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
-        self._kernels.rest()
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
+        self.kernels.rest()
         slot = next(slot for slot in self._slots if slot.index not in self._in_flight)
         if rows.shape[0] > slot.most_rows:
             raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
-        return _Dispatch(layer, slot, self._split(slot, self._peer_of[layer], rows, expert_ids, weights), [])
+        return _Dispatch(self, layer, slot, self._split(slot, self._peer_of[layer], rows, expert_ids, weights), [])
 
-    def start(self, handle: _Dispatch) -> None:
-        layer, slot, split, calls = handle
+    def send(self, dispatched: _Dispatch) -> None:
+        _, layer, slot, split, calls = dispatched
         self._in_flight[slot.index] = calls
         calls.clear()
         start = 0
@@ -121,9 +124,9 @@ class RemoteExperts:
                 calls.append((link, call))
                 start = end
 
-    def wait(self, handle: _Dispatch) -> None:
+    def receive(self, dispatched: _Dispatch) -> None:
         started_ns, busy_ns = time.time_ns(), 0
-        for link, call in reversed(handle.calls):  # the last to start tends to end last, so one sleep covers all
+        for link, call in reversed(dispatched.calls):  # the last to start tends to end last, so one sleep covers all
             link.wait(call)
             assert call.done
             busy_ns = max(busy_ns, call.done.held_ns)
@@ -131,12 +134,8 @@ class RemoteExperts:
         self.waits.waited_ns += ended_ns - started_ns
         self.waits.experts_ns += busy_ns
         if self._timeline.is_on:
-            self._note(handle, ended_ns)
-        del self._in_flight[handle.slot.index]
-
-    def gather(self, handle: _Dispatch) -> Tensor:
-        """Before the next `prepare`, which may take the same slot."""
-        return self._kernels.combine(handle.slot.outputs, handle.split.order, handle.split.weights)
+            self._note(dispatched, ended_ns)
+        del self._in_flight[dispatched.slot.index]
 
     def close(self) -> None:
         self._mesh.close()
@@ -158,14 +157,14 @@ class RemoteExperts:
                 peers = max(len(links), len(self._mesh.peers))
                 self._pool = BufferPool(self._end, peers, self._max_rows, shared="shm" in self._end.transports)
             self._slots = self._pool.slots_for(len(links))
-            self._split = choose_splitter(self._terms.format, self._kernels, self._slots)
+            self._split = choose_splitter(self._terms.format, self.kernels, self._slots)
             for link in links:
                 link.use(self._pool)
 
-    def _note(self, handle: _Dispatch, ended_ns: int) -> None:
+    def _note(self, dispatched: _Dispatch, ended_ns: int) -> None:
         timeline = self._timeline
         timeline.waited(ended_ns)
-        for link, call in handle.calls:
+        for link, call in dispatched.calls:
             assert call.done
             what = call.layer, timeline.micro_batch
             timeline.add(link.peer_id, "experts", "experts", call.done.started_ns, call.done.ended_ns, *what)

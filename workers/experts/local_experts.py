@@ -1,4 +1,4 @@
-"""The seam for experts that live in the attention worker's own process."""
+"""Experts that live in the attention worker's own process."""
 
 import copy
 from collections.abc import Sequence
@@ -11,19 +11,31 @@ from moesaic.workers.experts.store.interface import open_store
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import allocate
-from moesaic.workers.models.experts_interface import Handle, Waits
+from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
 from moesaic.workers.models.model import Model
 
 
 class _Call(NamedTuple):
+    experts: "LocalExperts"
     layer: int
     rows: Tensor
     expert_ids: Tensor
-    out: Tensor
     weights: Tensor
+
+    def start(self) -> None:
+        """There is nothing to overlap with, so all the work is left to `wait`. Calls can then share one buffer."""
+
+    def wait(self) -> None:
+        self.experts.store.run(self.layer, self.rows, self.expert_ids, self.experts.outputs[: self.expert_ids.numel()])
+
+    def combine(self) -> Tensor:
+        experts = self.experts
+        return experts.kernels.combine(experts.outputs, experts.order[: self.rows.shape[0]], self.weights)
 
 
 class LocalExperts:
+    """All of a model's routed experts, run by the attention worker itself."""
+
     can_record = True
     generation = 0
 
@@ -33,47 +45,31 @@ class LocalExperts:
         self.store = open_store(model, kernels, held, budgets)
         self.is_local = self.store.is_resident
         self.waits = Waits()
-        self._kernels = kernels
-        self._outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)
-        self._order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
+        self.kernels = kernels
+        self.outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)
+        self.order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
         self._load = torch.zeros(spec.moe_layer_count, spec.experts, dtype=torch.int64, device=kernels.device)
         self._counts_load = False
 
     def counting(self) -> Self:
-        """The same experts, for steps that are not recorded. Those stand as a sample of the load."""
+        """The same experts, but counting their rows. A recorded step cannot count, so the others are the sample."""
         twin = copy.copy(self)
         twin._counts_load = True
         return twin
 
     def take_load(self) -> list[list[int]]:
         """Each expert's rows since the last call."""
-        self._load -= (rows := self._load.clone())
+        rows = self._load.clone()
+        self._load -= rows
         return rows.tolist()
 
-    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
-        """There is nothing to overlap with, so the handle is the finished result."""
-        self.start(call := self.prepare(layer, rows, expert_ids, weights))
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
+        if rows.shape[0] > self.order.shape[0]:
+            raise ValueError(f"{len(rows)} rows came for buffers of {len(self.order)}")
         if self._counts_load:
             ids = expert_ids.flatten()
             self._load[layer].index_add_(0, ids, torch.ones_like(ids, dtype=torch.int64))
-        return self.gather(call)
-
-    def combine(self, handle: Tensor) -> Tensor:
-        return handle
-
-    def prepare(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
-        if rows.shape[0] > self._order.shape[0]:
-            raise ValueError(f"{len(rows)} rows came for buffers of {len(self._order)}")
-        return _Call(layer, rows, expert_ids, self._outputs[: expert_ids.numel()], weights)
-
-    def start(self, handle: _Call) -> None:
-        self.store.run(handle.layer, handle.rows, handle.expert_ids, handle.out)
-
-    def wait(self, handle: _Call) -> None:
-        pass
-
-    def gather(self, handle: _Call) -> Tensor:
-        return self._kernels.combine(self._outputs, self._order[: handle.rows.shape[0]], handle.weights)
+        return _Call(self, layer, rows, expert_ids, weights)
 
     def close(self) -> None:
         self.store.close()

@@ -20,7 +20,7 @@ from moesaic.workers.experts.call_merger import CallMerger
 from moesaic.workers.experts.merge_policy import MergePolicy
 from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.experts.store.resizable import ResizableStore
-from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec
 
 # Rows for each expert from which a pass is bound by arithmetic, not by reading the weights.
 _PLENTY_ROWS = {"cpu": 16, "cuda": 128}

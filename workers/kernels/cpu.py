@@ -8,8 +8,8 @@ from torch import Tensor, float32, int32, uint8
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
-from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Routing
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging, Quantized
+from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Heads, Routing
+from moesaic.workers.kernels.interface import ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate
 
 

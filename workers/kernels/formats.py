@@ -67,6 +67,16 @@ class ExpertFormat:
         return *products, *(self.clamp or (0, 0)), self.biased
 
 
+@dataclass(frozen=True)
+class Heads:
+    """The heads of a grouped-query attention."""
+
+    query_heads: int
+    kv_heads: int
+    dim: int
+    window: int = 0  # how many tokens one sees, itself included; 0 for all
+
+
 class Routing(NamedTuple):
     """An expert's score is the softmax or the sigmoid of its logit. The `top_k` with the highest merit are picked, the
     lower id first among equals, and weighted by their scores. Merit is a logit, or a sigmoid plus its expert's bias.

@@ -17,7 +17,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from moesaic.workers.kernels.formats import ExpertFormat, Quantization, Routing
+from moesaic.workers.kernels.formats import ExpertFormat, Heads, Quantization, Routing
 
 ABSENT, LATER = -1, -2  # in place of an expert's slot: it may not be asked for, or another call will compute it
 
@@ -54,14 +54,6 @@ class ExpertTable:
     blobs: Tensor  # [slots, expert_bytes] uint8
     slots: Tensor  # [E]
     format: ExpertFormat
-
-
-@dataclass(frozen=True)
-class Heads:
-    query_heads: int
-    kv_heads: int
-    dim: int
-    window: int = 0  # how many tokens one sees, itself included; 0 for all
 
 
 @dataclass(frozen=True)

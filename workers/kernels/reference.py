@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
-from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Heads, Matrix, Paging, Quantized
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Heads, Routing
+from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.kernels.quantized import dequantize
 

@@ -1,1 +1,1 @@
-"""Reading checkpoints, and the decoder that runs them. Only `decoder` and `tensors` import torch."""
+"""Reading checkpoints, and the decoder that runs them. Describing or opening a model does not import torch."""

@@ -2,28 +2,31 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from moesaic.protos.contracts.checkpoint_files import Digests, digest_small_files
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.checkpoint.find_matrix import MXFP4, Matrices, check_quantization
+from moesaic.workers.models.checkpoint.find_matrix import Matrices, check_quantization
 from moesaic.workers.models.checkpoint.index import Checkpoint, RemoteShard
-from moesaic.workers.models.checkpoint.weight_map import ModelWeights
 from moesaic.workers.models.families import FAMILIES
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.locate_weights import locate
-from moesaic.workers.models.spec import ModelSpec
-from moesaic.workers.models.unused_tensors import refuse_unread
+from moesaic.workers.models.layers.model_spec import ModelSpec, ModelWeights
+from moesaic.workers.models.old_popularity_name import old_popularity_name
+from moesaic.workers.models.unused_tensors import refuse_unused
 
 
 @dataclass(frozen=True)
 class Model:
+    """An opened checkpoint: what the model is, and where each weight lies. No weight has been loaded."""
+
     folder: Path
     spec: ModelSpec
     weights: ModelWeights
-    sampled_fingerprint: str  # names the file of hot experts, which is only a hint, so fine-tunes may share it
+    # The file of hot experts is written under the first name, and looked for under all. It is only a hint, so they
+    # come from samples of the weights, and fine-tunes may share them.
+    popularity_names: tuple[str, ...]
     small_digests: Digests = field(default_factory=dict)  # of the configs, the tokenizer and the chat templates
     weight_digests: Digests = field(default_factory=dict)  # of the shards and their index
 
@@ -33,7 +36,7 @@ class Model:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two folders only if every byte that decides the answers is."""
+        """A hash that two folders share only if they agree in every byte that decides the answers."""
         return hashlib.sha256(str(sorted(self.digests.items())).encode()).hexdigest()[:16]
 
 
@@ -49,14 +52,13 @@ def describe_model(folder: Path) -> ModelSpec:
     if (other := folder / "hf_quant_config.json").exists():  # config.json may not mention it, or say something else
         check_quantization({"quant_method": f"modelopt, in {other.name}"})
     quantization: Any = config.values.get("quantization_config")
-    form, spec = check_quantization(quantization) if quantization else None, FAMILIES[model_type](config)
-    if form and (form == MXFP4) != spec.names.interleaved:
+    form = check_quantization(quantization) if quantization else None
+    spec = FAMILIES[model_type](config)
+    if form and not spec.moe.storage.accepts(form):
         raise CheckpointError(
             f"quantization '{quantization['quant_method']}' is not supported for {model_type};"
             " gpt_oss takes only mxfp4, and no other family takes that"
         )
-    if yarn := spec.rope.yarn:  # Qwen's users add it without raising max_position_embeddings
-        return replace(spec, max_positions=max(spec.max_positions, int(yarn.factor * yarn.original_positions)))
     return spec
 
 
@@ -67,7 +69,8 @@ def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) ->
     spec = describe_model(folder)
     small_files = digest_small_files(folder)
     checkpoint = Checkpoint(folder, remote)
-    weights = locate(spec, Matrices(checkpoint, ModelConfig.read(folder).values.get("quantization_config")))
-    refuse_unread(spec, checkpoint)
-    sampled = hashlib.sha256(f"{spec}{checkpoint.sampled_digest}".encode()).hexdigest()[:16]
-    return Model(folder, spec, weights, sampled, small_files, checkpoint.digests())
+    config = ModelConfig.read(folder)
+    weights = spec.locate(Matrices(checkpoint, config.values.get("quantization_config")))
+    refuse_unused(spec, checkpoint)
+    names = checkpoint.sampled_digest[:16], old_popularity_name(config, spec, checkpoint.sampled_digest)
+    return Model(folder, spec, weights, tuple(filter(None, names)), small_files, checkpoint.digests())

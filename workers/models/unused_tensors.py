@@ -4,9 +4,9 @@ import re
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.checkpoint.index import Checkpoint
-from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec
 
-# In any family. Each family's own are in its `Names`.
+# In any family. A family lists its own in `ModelSpec.unused_tensors`.
 _HARMLESS = (
     r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)",  # they follow from config.json
     r".*\.weight_shape",  # of a packed matrix, likewise
@@ -16,17 +16,17 @@ _HARMLESS = (
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
-def refuse_unread(spec: ModelSpec, checkpoint: Checkpoint) -> None:
+def refuse_unused(spec: ModelSpec, checkpoint: Checkpoint) -> None:
     """Call it once every weight has been located."""
-    harmless = re.compile("|".join((*_HARMLESS, *spec.names.unused)))
-    unread = [
+    harmless = re.compile("|".join((*_HARMLESS, *spec.unused_tensors)))
+    unused = [
         extent
         for extent in checkpoint.unclaimed()
         if extent.elements and not harmless.fullmatch(extent.name) and not _is_prediction(spec, checkpoint, extent.name)
     ]
-    if unread:
-        first = min(unread, key=lambda extent: extent.name)
-        others = f", nor for {len(unread) - 1:,} more" if len(unread) > 1 else ""
+    if unused:
+        first = min(unused, key=lambda extent: extent.name)
+        others = f", nor for {len(unused) - 1:,} more" if len(unused) > 1 else ""
         raise CheckpointError(
             f"the model that config.json describes has no place for the tensor {first.name} in {first.path}{others}:"
             " check that config.json belongs to these weights"
@@ -35,7 +35,8 @@ def refuse_unread(spec: ModelSpec, checkpoint: Checkpoint) -> None:
 
 def _is_prediction(spec: ModelSpec, checkpoint: Checkpoint, name: str) -> bool:
     """Whether the tensor is in a layer past the model's last, which predicts further tokens."""
-    layer, marker = _LAYER.match(name), spec.names.prediction_marker
+    layer = _LAYER.match(name)
+    marker = spec.prediction_module
     if not layer or not marker or int(layer[1]) < spec.depth:
         return False
     return any(f"{layer[0]}{marker}.{part}" in checkpoint for part in ("weight", "weight_packed"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, int32
@@ -14,8 +14,9 @@ from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.interface import Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.read_tensors import DTYPES, read_tensor
-from moesaic.workers.models.decoder import Batch, Decoder, finish
-from moesaic.workers.models.experts_interface import Handle, Waits
+from moesaic.workers.models.decoder import Batch, Decoder
+from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
+from moesaic.workers.models.layers.pauses import finish
 from moesaic.workers.models.model import Model
 from moesaic.workers.quantization.rounding import Rounded, round_calibrated, round_symmetrically
 
@@ -65,6 +66,7 @@ def quantize_plainly(job: Job) -> None:
 
 def quantize_calibrated(job: Job, kernels: Kernels, texts: list[list[int]]) -> None:
     """Runs the model over texts of one length. Each layer is calibrated on what the quantized layers before it give."""
+    spec = job.model.spec
     count, length = len(texts), len(texts[0])
     decoder = Decoder(job.model, kernels, length, streaming=True)
     blocks = torch.arange(count * blocks_for(length), dtype=int32).view(count, -1)
@@ -72,20 +74,22 @@ def quantize_calibrated(job: Job, kernels: Kernels, texts: list[list[int]]) -> N
     slots = blocks[:, :1] * BLOCK_TOKENS + positions
     paging = Paging(positions.repeat(count), slots.flatten(), tokens[::length].contiguous(), blocks)
     cache = allocate((blocks.numel(), *decoder.block_shape), kernels.dtype)  # no layer reads it again
-    batch = Batch(torch.tensor(texts, dtype=int32).flatten(), [paging], tokens[:-1])
-    finish(decoder.forward(batch, [cache] * job.model.spec.block_layers, _Calibration(job)))
+    batch = Batch(torch.tensor(texts, dtype=int32).flatten(), [paging] * len(spec.cache.groups), tokens[:-1])
+    finish(decoder.forward(batch, [cache] * spec.depth, _Calibration(job)))
 
 
 class _Calibration:
     """Stands in for the experts, and quantizes each for the rows that reach it."""
 
     is_local = False
+    can_record = False
+    generation = 0
 
     def __init__(self, job: Job) -> None:
         self.waits = Waits()
         self._job = job
 
-    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
         job, rows = self._job, rows.float()
         total, is_quantized = torch.zeros_like(rows), layer in job.layers
         prior = rows.T @ rows * (_PRIOR_ROWS / len(rows) * weights.square().mean())
@@ -107,13 +111,22 @@ class _Calibration:
                 job.emit_stack(layer, ids, first, second)
             for (tokens, _), own, matrix in zip(routed, hidden, down, strict=True):
                 total.index_add_(0, tokens, own @ matrix.T)
-        return total
+        return _Finished(total)
 
-    def combine(self, handle: Tensor) -> Tensor:
-        return handle
 
-    def close(self) -> None:
+class _Finished(NamedTuple):
+    """A call whose result is already known."""
+
+    total: Tensor
+
+    def start(self) -> None:
         pass
+
+    def wait(self) -> None:
+        pass
+
+    def combine(self) -> Tensor:
+        return self.total
 
 
 def _moments(rows: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.quantized import pack_levels
 from moesaic.workers.models.checkpoint import compressed_tensors
 from moesaic.workers.models.checkpoint.index import INDEX
-from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.quantization.rounding import Rounded
 
 _SHARD_BYTES = 512 << 20  # one is held in memory

@@ -65,7 +65,7 @@ def test_what_can_never_fit_is_named(lay, override, cause):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_experts_that_outgrow_their_node_share_what_it_has_left(tiny, workers):
     model, config = open_model(tiny), load_config(None, [f"experts.workers={workers}"])
-    model = replace(model, weights=replace(model.weights, stack=tuple(map(enlarged, model.weights.stack))))
+    model = replace(model, weights=replace(model.weights, layers=tuple(map(enlarged, model.weights.layers))))
     layout = lay_out(config, model, SMALL)
     budgets = [worker.settings.dram_bytes for worker in layout.workers if worker.need.dram_bytes]
     assert len(budgets) == max(workers, 1)
@@ -95,8 +95,10 @@ def test_a_survivor_takes_only_the_memory_that_its_node_has_left(lay):
 
 def enlarged(layer):
     """With experts of 768 MiB."""
-    matrix = replace(layer.routed.experts[0].gate, shape=(8192, 8192))
-    return replace(layer, routed=replace(layer.routed, experts=(ExpertWeights(matrix, matrix, matrix),) * 8))
+    matrix = replace(layer.feed_forward.experts[0].gate, shape=(8192, 8192))
+    return replace(
+        layer, feed_forward=replace(layer.feed_forward, experts=(ExpertWeights(matrix, matrix, matrix),) * 8)
+    )
 
 
 @pytest.mark.parametrize(

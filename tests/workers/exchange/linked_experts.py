@@ -50,7 +50,11 @@ def dispatch(experts, ids):
     """Start a call, and return a function that checks its result."""
     ids = torch.tensor(ids, dtype=torch.int32)
     rows, weights = torch.randn(len(ids), TERMS.width), torch.rand(ids.shape)
-    handle = experts.dispatch(0, rows, ids, weights)
-    return lambda: torch.testing.assert_close(
-        experts.combine(handle), rows * (weights * (ids + 1)).sum(1, keepdim=True)
-    )
+    call = experts.dispatch(0, rows, ids, weights)
+    call.start()
+
+    def check():
+        call.wait()
+        torch.testing.assert_close(call.combine(), rows * (weights * (ids + 1)).sum(1, keepdim=True))
+
+    return check

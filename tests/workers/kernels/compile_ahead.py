@@ -17,7 +17,6 @@ from triton.backends.compiler import GPUTarget
 from bench.harness.bare_workers import new_job
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.workers.attention.execution.batch import HostBatch
-from moesaic.workers.attention.execution.build_runner import new_cache
 from moesaic.workers.attention.sampling import gpu as device_sampler
 from moesaic.workers.attention.sampling.rules import Query
 from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
@@ -26,11 +25,12 @@ from moesaic.workers.experts.store import loader
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.interface import ExpertTable
-from moesaic.workers.models import decoder, parts
+from moesaic.workers.models import decoder
 from moesaic.workers.models.checkpoint.find_matrix import Matrices
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.locate_weights import locate
+from moesaic.workers.models.layers import loader as layer_loader
+from moesaic.workers.models.layers.pauses import finish
 from moesaic.workers.models.model import Model, describe_model
 
 META = torch.device("meta")
@@ -63,12 +63,14 @@ def no_values(weight, dtype, quantized=False):
 
 
 def run_steps(folder, shared_bytes):
-    parts.read_tensor = no_values
-    parts.read_expert = lambda own, dtype: [no_values(matrix, dtype, own.format.gated) for matrix in own.matrices]
+    layer_loader.read_tensor = no_values
+    layer_loader.read_expert = lambda own, dtype: [
+        no_values(matrix, dtype, own.format.gated) for matrix in own.matrices
+    ]
     loader.Loader._load = lambda *arguments: None
     loader.SideStream = lambda device: None
     spec, described = describe_model(folder), ModelConfig.read(folder).values.get("quantization_config", {})
-    model = Model(folder, spec, locate(spec, Matrices(AnyCheckpoint(described.get("quant_method")), described)), "")
+    model = Model(folder, spec, spec.locate(Matrices(AnyCheckpoint(described.get("quant_method")), described)), ())
     kernels = TritonKernels("", torch.bfloat16, META, shared_bytes)
     layers, experts = decoder.Decoder(model, kernels, 8192), local.LocalExperts(model, kernels, 4096)
     options = {"temperature": 1, "top_k": 5, "top_p": 0.5, "presence_penalty": 1, "logprobs": 2}
@@ -76,9 +78,7 @@ def run_steps(folder, shared_bytes):
         chunks = [Chunk(Sequence(new_job([0] * end, **options)), start, end) for start, end in step]
         for chunk in chunks:
             chunk.sequence.blocks = [0] * blocks_for(chunk.end)
-        logits = layers.logits(
-            decoder.finish(layers.forward(HostBatch.of(chunks).to(META), new_cache(layers, 4), experts))
-        )
+        logits = layers.logits(finish(layers.forward(HostBatch.of(chunks).to(META), layers.new_cache(4), experts)))
         device_sampler._results(logits, [Query(chunk.sequence, chunk.end - 1) for chunk in chunks])
     for quantization in () if described else (Quantization(4, 32), Quantization(8, 128)):
         form = ExpertFormat(spec.width, spec.expert_width, quantization, quantization)

@@ -5,8 +5,8 @@ import torch
 
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization, Routing
-from moesaic.workers.kernels.interface import ABSENT, LATER, Heads, Quantized
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Heads, Quantization, Routing
+from moesaic.workers.kernels.interface import ABSENT, LATER, Quantized
 from moesaic.workers.kernels.quantized import join
 from tests.workers.kernels import oracle
 from tests.workers.kernels.operations import (

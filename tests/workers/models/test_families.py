@@ -123,9 +123,13 @@ def test_every_byte_of_every_tensor_has_one_place(checkpoints, name):
 
 def test_quantized_weights_stay_so_in_memory(checkpoints):
     deepseek, oss = (open_model(checkpoints(name)[0]).weights for name in NEW_KERNELS[:2])
-    assert deepseek.layers[0].expert_format.gated == deepseek.stack[0].shared.format.down == Quantization(8, 32, True)
-    assert [layer.attention.output.quantization for layer in deepseek.stack[:2]] == [Quantization(8, 64, True), None]
-    assert oss.layers[0].expert_format.gated == Quantization(4, 32, True)
+    assert (
+        deepseek.moe_layers[0].expert_format.gated
+        == deepseek.layers[0].feed_forward.matrices.format.down
+        == Quantization(8, 32, True)
+    )
+    assert [layer.mixer.output.quantization for layer in deepseek.layers[:2]] == [Quantization(8, 64, True), None]
+    assert oss.moe_layers[0].expert_format.gated == Quantization(4, 32, True)
 
 
 def test_a_window_frees_its_old_blocks(checkpoints):

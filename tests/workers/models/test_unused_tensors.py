@@ -75,7 +75,7 @@ def test_a_tensor_that_nothing_reads_is_named(copy_of, family, name):
 def test_a_prediction_layer_is_set_aside(copy_of, family):
     parts = ("eh_proj", "enorm", "embed_tokens", "shared_head.head", "mlp.experts.0.up_proj", "self_attn.o_proj")
     folder = add_tensors(copy_of(family), *(f"model.layers.3.{part}.weight" for part in parts))
-    assert len(open_model(folder).weights.stack) == 3
+    assert len(open_model(folder).weights.layers) == 3
 
 
 def test_stored_frequencies_and_scales_of_rows_are_set_aside(copy_of, tmp_path):
@@ -90,7 +90,7 @@ def test_a_shared_expert_of_no_width_is_set_aside(tmp_path):
     emptied = {name: (tensor[:0] if ".shared_expert." in name else tensor).clone() for name, tensor in tensors.items()}
     save_file(emptied, folder / "model.safetensors")
     edit_json(folder / "config.json", shared_expert_intermediate_size=0)
-    assert open_model(folder).weights.stack[0].shared is None
+    assert open_model(folder).weights.moe_layers[0].shared is None
 
 
 def test_a_tensor_that_the_index_leaves_out_is_named_too(copy_of):

@@ -56,6 +56,12 @@ class HostBatch:
         """Whether each sequence has one token, and wants its logits."""
         return bool(self.tokens.shape[1] == self.sequences == len(self.wanted))
 
+    def padded(self, size: int) -> "HostBatch":
+        """Of a decode batch. Padding repeats the last row, so it wakes no further expert, and writes the same bits."""
+        rows = np.minimum(np.arange(size), self.sequences - 1)
+        counting = np.arange(size + 1, dtype=np.int32)
+        return HostBatch(self.tokens.take(rows, axis=1), counting, self.blocks.take(rows, axis=1), counting[:-1])
+
     def to(self, device: torch.device) -> Batch:
         arrays = self.tokens, self.starts, self.blocks, self.wanted
         parts = upload(np.concatenate([array.ravel() for array in arrays]), device).split_with_sizes(

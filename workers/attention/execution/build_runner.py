@@ -1,18 +1,17 @@
 """Putting a runner together for its device, with a KV cache that fits."""
 
 import torch
-from torch import Tensor
 
-from moesaic.protos.contracts.kv_blocks import blocks_for, window_reserve
+from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, AttentionSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.process.progress import note_progress
 from moesaic.protos.worker_pb2 import Job
-from moesaic.workers.attention.execution.cpu_replays import DecodeReplays
 from moesaic.workers.attention.execution.cuda_graphs import CudaCapture, DecodeGraphs
-from moesaic.workers.attention.execution.forward import Pipeline, Recorded
+from moesaic.workers.attention.execution.forward import Pipeline
 from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy
+from moesaic.workers.attention.execution.recorded_decode import CPU_RECORDED_ROWS, RecordedDecode
 from moesaic.workers.attention.execution.runner import LOGIT_ROWS, ModelRunner
 from moesaic.workers.attention.sampling.cpu import sample_on_host
 from moesaic.workers.attention.sampling.gpu import sample_on_device
@@ -20,9 +19,8 @@ from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.kernels.interface import Capture
-from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.models.experts_interface import Experts
+from moesaic.workers.models.layers.experts_interface import Experts
 
 _GPU_HEADROOM_BYTES = 2 << 30  # for the graphs, and for fragmentation
 _GRAPHED_MICRO_BATCHES = 2
@@ -43,10 +41,10 @@ def assemble_runner(
                 f"the GPU has {left_bytes >> 20:,} MiB left, too little for the KV cache: lower attention.kv_cache,"
                 " attention.max_batch_tokens or experts.hbm"
             )
-    if (blocks := budget_bytes // decoder.block_bytes) <= window_reserve(decoder.spec.freed_window):
+    if (blocks := budget_bytes // decoder.block_bytes) <= decoder.spec.cache.reserved_blocks:
         raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens")
-    cache = new_cache(decoder, blocks)
-    recorded: list[Recorded] = []
+    cache = decoder.new_cache(blocks)
+    recorded: list[RecordedDecode] = []
     most_rows = min(settings.max_running, settings.max_batch_tokens)
     micro_batches: int | MicroBatchPolicy = 1
     if not isinstance(experts, LocalExperts):
@@ -55,15 +53,10 @@ def assemble_runner(
         for index in range(1 if micro_batches == 1 else _GRAPHED_MICRO_BATCHES):
             recorded.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))
     elif isinstance(decoder.kernels, Capture):
-        recorded.append(DecodeReplays(decoder, cache, experts, decoder.kernels))
+        recorded.append(RecordedDecode(decoder, cache, experts, CPU_RECORDED_ROWS, decoder.kernels))
     unrecorded = experts.counting() if isinstance(experts, LocalExperts) else experts
     pipeline = Pipeline(decoder, cache, unrecorded, recorded, micro_batches, timeline)
     return ModelRunner(pipeline, sample_on_device if on_gpu else sample_on_host), blocks
-
-
-def new_cache(decoder: Decoder, blocks: int) -> list[Tensor]:
-    kernels = decoder.kernels
-    return list(allocate((decoder.spec.block_layers, blocks, *decoder.block_shape), kernels.dtype, kernels.device))
 
 
 def _rehearse(decoder: Decoder, experts: Experts, settings: AttentionSettings) -> None:
@@ -78,6 +71,7 @@ def _rehearse(decoder: Decoder, experts: Experts, settings: AttentionSettings) -
         tokens = range(start, min(start + length, settings.max_batch_tokens))
         sequence = Sequence(Job(prompt=[token % decoder.spec.vocab_size for token in tokens], sampling=sampling))
         sequence.blocks = [0] * blocks_for(length)
+        sequence.window_blocks = sequence.blocks if decoder.spec.cache.reserved_blocks else []
         chunks.append(Chunk(sequence, 0, len(tokens)))
-    ModelRunner(Pipeline(decoder, new_cache(decoder, 1), experts), sample_on_device).run(chunks)
+    ModelRunner(Pipeline(decoder, decoder.new_cache(1), experts), sample_on_device).run(chunks)
     note_progress()

@@ -7,33 +7,34 @@ depends on the routing, and a captured one could not be aborted.
 import bisect
 import gc
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, float32, int32
 
 from moesaic.protos.process.progress import note_progress
 from moesaic.workers.attention.execution.batch import HostBatch
+from moesaic.workers.attention.execution.recorded_decode import RecordedDecode
 from moesaic.workers.kernels.interface import Capture
-from moesaic.workers.kernels.memory import allocate, upload
+from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.kernels.streams import SideStream
-from moesaic.workers.models.decoder import Batch, Decoder, Pass, finish
-from moesaic.workers.models.experts_interface import Experts, Handle, Waits
+from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
+from moesaic.workers.models.layers.pauses import Pass, finish
 
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 
-# A part of a replay, which takes the number of rows that are not padding; or a layer, where the pass pauses.
-Action: TypeAlias = Callable[[int], object] | int
-
 
 class CudaCapture:
+    """Records the work on a GPU as CUDA graphs, which share one pool of memory."""
+
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._graph: Any = None
 
     def begin(self) -> None:
-        self._graph, self._collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        self._graph = torch.cuda.CUDAGraph()
+        self._collecting = gc.isenabled()
         gc.disable()  # freeing an old graph would spoil the capture
         self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # links' threads use CUDA too
 
@@ -45,110 +46,84 @@ class CudaCapture:
         return replay
 
 
-class DecodeGraphs:
-    """Graphs read and write fixed addresses: all sizes share one set of input and output tensors."""
+class DecodeGraphs(RecordedDecode):
+    """Recorded decode steps on a GPU. Capturing is slow, so a few sizes are recorded ahead, and batches are padded."""
 
     def __init__(
         self, decoder: Decoder, cache: list[Tensor], experts: Experts, most_rows: int, capture: Capture
     ) -> None:
-        most, device = min(most_rows, _SIZES[-1]), decoder.kernels.device
-        self._sizes = (*(size for size in _SIZES if size < most), most)
-        self._tokens = allocate((2 + decoder.tables, most), int32, device)
-        self._blocks = allocate((decoder.tables, most, decoder.most_blocks), int32, device)
-        self._rows = allocate((most, decoder.spec.width), decoder.kernels.dtype, device)
-        self._counting = torch.arange(most + 1, dtype=int32, device=device)
-        recorder = _Recorder(decoder, experts, most, capture)
-        self._replays: dict[int, list[Action]] = {}
-
-        stream = SideStream(device)  # the default stream cannot be captured
+        most_rows = min(most_rows, _SIZES[-1])
+        self._sizes = (*(size for size in _SIZES if size < most_rows), most_rows)
+        self._buffered = None if experts.is_local else _BufferedExperts(decoder, experts, most_rows)
+        super().__init__(decoder, cache, self._buffered or experts, most_rows, capture)
+        stream = SideStream(decoder.kernels.device)  # the default stream cannot be captured
         for size in reversed(self._sizes):  # the smaller then fit in the memory of the larger
-            batch = Batch.of(
-                self._tokens[:, :size], self._counting[: size + 1], self._blocks[:, :size], self._counting[:size]
-            )
-            finish(decoder.forward(batch, cache, experts))  # no kernel may be compiled or loaded during a capture
+            self._expect_rows(size)
+            finish(self._layers(size))  # no kernel may be compiled or loaded during a capture
             stream.follow_compute()
             stream.finish()
             with stream.current():
-                recorder.begin()
-                self._rows[:size].copy_(
-                    finish(decoder.forward(batch, cache, experts if experts.is_local else recorder))
-                )
-                self._replays[size] = recorder.end()
+                self._record(size)
             note_progress()
 
-    def can_run(self, batch: HostBatch) -> bool:
-        return batch.is_decode and batch.sequences <= self._sizes[-1]
-
     def forward(self, batch: HostBatch) -> Pass:
-        """As `Decoder.forward`. The result lasts until the next call."""
-        _, count, width = batch.blocks.shape
-        size = self._sizes[bisect.bisect_left(self._sizes, count)]
-        # Padding repeats the last row, so it wakes no further expert, and writes the same bits to the same slot.
-        padded = np.minimum(np.arange(size), count - 1)
-        self._tokens[:, :size].copy_(upload(batch.tokens.take(padded, axis=1), self._tokens.device))
-        self._blocks[:, :size, :width].copy_(upload(batch.blocks.take(padded, axis=1), self._blocks.device))
-        for action in self._replays[size]:
-            if isinstance(action, int):
-                yield action
-            else:
-                action(count)
-        return self._rows[:count]
+        self._expect_rows(batch.sequences)
+        size = self._sizes[bisect.bisect_left(self._sizes, batch.sequences)]
+        rows = yield from super().forward(batch.padded(size))
+        return rows[: batch.sequences]
+
+    def _expect_rows(self, count: int) -> None:
+        if self._buffered:
+            self._buffered.real_rows = count
 
 
-class _Recorder:
-    """Stands in for remote experts during a capture: it cuts the graph at each call, and notes the call."""
+class _BufferedExperts:
+    """Makes any experts fit between two graphs, by passing their inputs and their result through fixed buffers."""
 
     is_local = False
+    can_record = True
+    generation = 0
 
-    def __init__(self, decoder: Decoder, experts: Experts, most_rows: int, capture: Capture) -> None:
-        spec, kernels = decoder.spec, decoder.kernels
-        self.waits = Waits()
-        self._has_shared = bool(spec.shared_width)
-        self._in_flight: Handle = None
+    def __init__(self, decoder: Decoder, experts: Experts, most_rows: int) -> None:
+        spec = decoder.spec
+        device = decoder.kernels.device
+        self.waits = experts.waits
+        self.real_rows = 0  # the rest are padding, which crosses no link
         self._experts = experts
-        self._capture = capture
         self._inputs = (
-            allocate((most_rows, spec.width), kernels.dtype, kernels.device),
-            allocate((most_rows, spec.top_k), int32, kernels.device),
-            allocate((most_rows, spec.top_k), float32, kernels.device),
+            allocate((most_rows, spec.width), decoder.kernels.dtype, device),
+            allocate((most_rows, spec.top_k), int32, device),
+            allocate((most_rows, spec.top_k), float32, device),
         )
-        self._result = allocate((most_rows, spec.width), float32, kernels.device)
-        self._actions: list[Action] = []
+        self.result = allocate((most_rows, spec.width), float32, device)
 
-    def begin(self) -> None:
-        self._actions = []
-        self._capture.begin()
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
+        for buffer, tensor in zip(self._inputs, (rows, expert_ids, weights), strict=True):
+            buffer[: len(rows)].copy_(tensor)
+        return _BufferedCall(self, layer, len(rows))
 
-    def end(self) -> list[Action]:
-        replay = self._capture.end()
-        self._actions.append(lambda count: replay())
-        return self._actions
+    def send(self, layer: int) -> None:
+        self._call = self._experts.dispatch(layer, *(buffer[: self.real_rows] for buffer in self._inputs))
+        self._call.start()
 
-    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Handle:
-        size = len(rows)
-        for fixed, tensor in zip(self._inputs, (rows, expert_ids, weights), strict=True):
-            fixed[:size].copy_(tensor)
+    def receive(self, size: int) -> None:
+        self._call.wait()
+        total = self._call.combine()
+        self.result[: len(total)].copy_(total)
+        if len(total) < size:
+            self.result[len(total) : size].copy_(total[-1])
 
-        def send(count: int) -> None:
-            self._in_flight = self._experts.dispatch(layer, *(fixed[:count] for fixed in self._inputs))
 
-        self.end().append(send)
-        if self._has_shared:  # or there is nothing to capture until `combine`
-            self._capture.begin()
-        return layer, size
+class _BufferedCall(NamedTuple):
+    experts: _BufferedExperts
+    layer: int
+    size: int
 
-    def combine(self, handle: tuple[int, int]) -> Tensor:
-        layer, size = handle
+    def start(self) -> None:
+        self.experts.send(self.layer)
 
-        def receive(count: int) -> None:
-            total = self._experts.combine(self._in_flight)
-            self._result[:count].copy_(total)
-            if count < size:
-                self._result[count:size].copy_(total[-1])
+    def wait(self) -> None:
+        self.experts.receive(self.size)
 
-        (self.end() if self._has_shared else self._actions).extend([layer, receive])
-        self._capture.begin()
-        return self._result[:size]
-
-    def close(self) -> None:
-        pass
+    def combine(self) -> Tensor:
+        return self.experts.result[: self.size]

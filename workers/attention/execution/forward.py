@@ -2,25 +2,18 @@
 
 import time
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from moesaic.workers.attention.execution.batch import HostBatch
 from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy, Timing, cut
+from moesaic.workers.attention.execution.recorded_decode import RecordedDecode
 from moesaic.workers.attention.scheduling.sequence import Chunk
 from moesaic.workers.exchange.timeline import Timeline
-from moesaic.workers.models.decoder import Decoder, Pass, finish
-from moesaic.workers.models.experts_interface import Experts, Waits
-
-
-class Recorded(Protocol):
-    """A quicker way to run some batches, with the same bits."""
-
-    def can_run(self, batch: HostBatch) -> bool: ...
-
-    def forward(self, batch: HostBatch) -> Pass: ...
+from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.layers.experts_interface import Experts, Waits
+from moesaic.workers.models.layers.pauses import Pass, Pause, finish
 
 
 class Pipeline:
@@ -29,7 +22,7 @@ class Pipeline:
         decoder: Decoder,
         cache: list[Tensor],
         experts: Experts,
-        recorded: Sequence[Recorded] = (),
+        recorded: Sequence[RecordedDecode] = (),
         micro_batches: int | MicroBatchPolicy = 1,
         timeline: Timeline | None = None,
     ) -> None:
@@ -60,15 +53,21 @@ class Pipeline:
             self.timeline.end("layers")
             return whole
         rows: dict[int, Tensor] = {}
+        pauses: dict[int, Pause] = {}
         while len(rows) < len(passes):
             for index, forward in enumerate(passes):
                 if index in rows:
                     continue
                 self.timeline.begin(index)
+                if index in pauses:
+                    pauses[index].wait()
                 try:
-                    self.timeline.end("attention", next(forward))
+                    pauses[index] = next(forward)
                 except StopIteration as end:
                     rows[index] = end.value
+                    continue
+                pauses[index].begin()
+                self.timeline.end("attention", pauses[index].layer)
         return torch.cat([rows[index] for index in range(len(passes))])
 
     def _start(self, index: int, batch: HostBatch) -> Pass:

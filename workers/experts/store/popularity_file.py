@@ -25,7 +25,8 @@ class PopularityFile:
     def __init__(self, model: Model, held: Collection[Key]) -> None:
         """Saves `scores` whenever they have changed, until `close`."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.path = cache / "moesaic" / "hot-experts" / f"{model.sampled_fingerprint}.v{VERSION}.json"
+        self._paths = [cache / "moesaic" / "hot-experts" / f"{name}.v{VERSION}.json" for name in model.popularity_names]
+        self.path = self._paths[0]
         self._shape = model.spec.moe_layer_count, model.spec.experts
         self.own(held)
         self.scores = self._read()
@@ -46,7 +47,8 @@ class PopularityFile:
 
     def _read(self) -> Scores:
         try:
-            scores = np.array(json.loads(self.path.read_bytes())["scores"], np.float64)
+            path = next((path for path in self._paths if path.exists()), self.path)
+            scores = np.array(json.loads(path.read_bytes())["scores"], np.float64)
             if scores.shape == self._shape and ((scores >= 0) & (scores < np.inf)).all():
                 return scores
         except (OSError, ValueError, KeyError, TypeError):

@@ -5,24 +5,28 @@ from torch import Tensor
 
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.checkpoint.read_tensors import read_tensor
+from moesaic.workers.models.layers.loader import Loader
 from moesaic.workers.models.model import Model
-from moesaic.workers.models.parts import load_vector
 
 _LEAST_NORM = 0.05  # of a norm's mean weight: where a row has been scaled below that, it says little
 
 
 class Lookahead:
     def __init__(self, model: Model, kernels: Kernels) -> None:
-        self._kernels, self._routing = kernels, model.spec.routing
+        self._kernels = kernels
+        self._routing = model.spec.moe.routing
         self._gates = []
         layers = model.weights.moe_layers
-        norms = [read_tensor(layer.norm, torch.float32) for layer in layers]
+        norms = [
+            read_tensor(model.weights.layers[index].feed_forward_norm, torch.float32)
+            for index in model.spec.routed_layers
+        ]
         for layer, before, norm in zip(layers[1:], norms, norms[1:], strict=False):
             # Rows come through the earlier layer's norm, so its weights are swapped for this one's.
             swap = norm * before / (before.square() + (_LEAST_NORM * before.abs().mean()).square() + 1e-30)
             gate = read_tensor(layer.gate.weights[0], torch.float32) * swap
             bias = read_tensor(layer.gate.biases[0], torch.float32) if layer.gate.biases else None
-            merit_bias = load_vector(kernels, layer.merit_bias) if layer.merit_bias else None
+            merit_bias = Loader(kernels).vector(layer.merit_bias) if layer.merit_bias else None
             self._gates.append((kernels.pack(gate.to(kernels.dtype), bias), merit_bias))
 
     def guess(self, layer: int, rows: Tensor) -> Tensor | None:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, float32, int32
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
-from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Quantization, Routing
+from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.gpu import attention, products, rowwise
 from moesaic.workers.kernels.gpu.tiles import SPAN_TOKENS, Tile, attention_tile, dense_tile, expert_tile, latent_tile
-from moesaic.workers.kernels.interface import ExpertTable, Heads, Matrix, Paging, Quantized
+from moesaic.workers.kernels.interface import ExpertTable, Matrix, Paging, Quantized
 
 # Left to itself the compiler fuses a multiply and an add in one kernel and not in another that must agree with it.
 # Every launch takes this: the default follows Triton's version and the environment.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from moesaic.workers.models.families import deepseek, glm, gpt_oss, granite, mixtral, olmoe, qwen
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "deepseek_v2": deepseek.describe_v2,

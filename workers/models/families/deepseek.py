@@ -1,10 +1,14 @@
 """DeepSeek-V2, V3 and R1: latent attention, grouped routing, shared experts and leading dense layers."""
 
-from typing import Any
-
 from moesaic.workers.kernels.formats import Routing
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.spec import LatentAttention, ModelSpec, Names
+from moesaic.workers.models.layers.dense_mlp import DenseMlp, mlp_modules
+from moesaic.workers.models.layers.latent_attention import LatentAttention
+from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec, PreNorm
+from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.moe import Moe
+
+PREDICTION_MODULE = "eh_proj"
 
 
 def describe_v2(config: ModelConfig) -> ModelSpec:
@@ -36,35 +40,32 @@ def sigmoid_routing(config: ModelConfig) -> Routing:
     )
 
 
-def expert_layout(config: ModelConfig) -> dict[str, Any]:
-    """Those fields of a `ModelSpec`. The layer for predicting further tokens lies past the depth, and is not read."""
+def feed_forward_parts(config: ModelConfig, routing: Routing) -> list[FeedForwardSpec]:
+    """For each layer: a dense MLP in the first few, and routed and shared experts in the rest."""
     config.require("moe_layer_freq", 1)
     inner = config.count("moe_intermediate_size")
-    return {
-        "experts": config.experts(),
-        "expert_width": inner,
-        "names": Names(
-            shared=tuple(f"mlp.shared_experts.{name}" for name in Names.expert), prediction_marker="eh_proj"
-        ),
-        "shared_width": inner * config.count("n_shared_experts", 0, least=0),
-        "dense_layers": tuple(range(config.count("first_k_dense_replace", least=0))),
-        "dense_width": config.count("intermediate_size"),
-    }
+    shared_width = inner * config.count("n_shared_experts", 0, least=0)
+    shared = DenseMlp(shared_width, mlp_modules("mlp.shared_experts")) if shared_width else None
+    moe = Moe(config.experts(), inner, routing, shared)
+    dense = DenseMlp(config.count("intermediate_size"))
+    dense_layers = config.count("first_k_dense_replace", least=0)
+    return [dense if layer < dense_layers else moe for layer in range(config.depth)]
 
 
 def _describe(config: ModelConfig, routing: Routing) -> ModelSpec:
-    plain_dim, rotary_dim = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
-    rope = config.rope(rotary_dim, theta=10_000)
+    plain_dim = config.count("qk_nope_head_dim")
+    rope = config.rope(config.count("qk_rope_head_dim"), theta=10_000)
     attention = LatentAttention(
         query_heads=config.count("num_attention_heads"),
         query_rank=config.count("q_lora_rank", 0, least=0),
         rank=config.count("kv_lora_rank"),
         plain_dim=plain_dim,
-        rotary_dim=rotary_dim,
         value_dim=config.count("v_head_dim"),
-        scale=(plain_dim + rotary_dim) ** -0.5 * (rope.yarn.latent_scale if rope.yarn else 1),
+        scale=(plain_dim + rope.dim) ** -0.5 * (rope.yarn.latent_scale if rope.yarn else 1),
+        rope=rope,
         bias=config.flag("attention_bias", False),
         interleaved=config.flag("rope_interleave", True),
     )
-    outline = config.outline(positions=4096, eps=1e-6)
-    return ModelSpec(**outline, **expert_layout(config), attention=attention, rope=rope, routing=routing)
+    residual = PreNorm(config.number("rms_norm_eps", 1e-6))
+    layers = [LayerSpec(attention, part, residual) for part in feed_forward_parts(config, routing)]
+    return config.model(layers, positions=4096, prediction_module=PREDICTION_MODULE)

@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
-from moesaic.workers.models.families.deepseek import expert_layout, sigmoid_routing
+from moesaic.workers.models.families.deepseek import PREDICTION_MODULE, feed_forward_parts, sigmoid_routing
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.layers.layer import LayerSpec, PreNorm
+from moesaic.workers.models.layers.model_spec import ModelSpec
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    heads, has_norms = config.heads(), config.flag("use_qk_norm", False)
-    return ModelSpec(
-        **config.outline(positions=131_072, eps=1e-5),
-        **expert_layout(config),
-        attention=replace(heads, qkv_bias=config.flag("attention_bias", False), norms="head" if has_norms else "none"),
-        rope=config.rope(heads.head_dim, theta=10_000, share=0.5),
-        routing=sigmoid_routing(config),
+    residual = PreNorm(config.number("rms_norm_eps", 1e-5))
+    attention = replace(
+        config.grouped_attention(theta=10_000, rotary_share=0.5),
+        qkv_bias=config.flag("attention_bias", False),
+        norms="head" if config.flag("use_qk_norm", False) else "none",
+        norm_eps=residual.eps,
     )
+    layers = [LayerSpec(attention, part, residual) for part in feed_forward_parts(config, sigmoid_routing(config))]
+    return config.model(layers, positions=131_072, prediction_module=PREDICTION_MODULE)

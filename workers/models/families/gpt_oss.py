@@ -3,28 +3,33 @@
 from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Clamp, Routing
+from moesaic.workers.models.checkpoint.expert_storage import InterleavedExperts
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.spec import ModelSpec, Names
+from moesaic.workers.models.layers.layer import LayerSpec, PreNorm
+from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.moe import Moe
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    outline, heads, biased = (
-        config.outline(positions=131_072, eps=1e-5),
-        config.heads(64),
-        config.flag("attention_bias", True),
+    biased = config.flag("attention_bias", True)
+    attention = replace(
+        config.grouped_attention(theta=150_000, head_dim=64, default_rope=_YARN),
+        qkv_bias=biased,
+        output_bias=biased,
+        sinks=True,
     )
-    return ModelSpec(
-        **outline,
-        attention=replace(heads, qkv_bias=biased, output_bias=biased, sinks=True),
-        rope=config.rope(heads.head_dim, theta=150_000, otherwise=_YARN),
+    moe = Moe(
         experts=config.experts(),
         expert_width=config.count("intermediate_size"),
         routing=Routing(config.count("num_experts_per_tok", 4)),
-        names=Names(gate=("router",), interleaved=True),
         gate_bias=True,
         clamp=Clamp(config.number("swiglu_limit", 7), config.number("swiglu_alpha", 1.702)),
-        windowed_layers=config.windowed_layers(range(0, outline["depth"], 2)),
-        window=config.count("sliding_window", 128),
+        gate_modules=("router",),
+        storage=InterleavedExperts(),
     )
+    residual = PreNorm(config.number("rms_norm_eps", 1e-5))
+    windows = config.windows(config.count("sliding_window", 128), default_layers=range(0, config.depth, 2))
+    layers = [LayerSpec(replace(attention, window=window), moe, residual) for window in windows]
+    return config.model(layers, positions=131_072)

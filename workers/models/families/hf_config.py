@@ -1,19 +1,22 @@
 """Typed access to a checkpoint's config.json, and the settings that all families spell alike."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from moesaic.protos.contracts.checkpoint_files import read_json
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.spec import GroupedAttention, Rope, Yarn
+from moesaic.workers.models.layers.grouped_attention import GroupedAttention
+from moesaic.workers.models.layers.layer import LayerSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.rope import Rope, Yarn
 
 EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 class ModelConfig:
-    """A key that is null counts as absent."""
+    """A checkpoint's config.json. Its getters refuse a wrong value by name, and take null for absent."""
 
     def __init__(self, path: Path, values: Mapping[str, Any]) -> None:
         self._path = path
@@ -53,37 +56,50 @@ class ModelConfig:
             raise self._wrong(key, value, f"{' or '.join(map(repr, supported))}, since no other is supported")
         return value
 
-    def outline(self, positions: int, eps: float) -> dict[str, Any]:
-        """The first fields of a `ModelSpec`."""
+    @property
+    def depth(self) -> int:
+        return self.count("num_hidden_layers")
+
+    def model(self, layers: Sequence[LayerSpec], positions: int, **fields: Any) -> ModelSpec:
+        """The model around these layers. `positions` is the family's default context."""
         self.require("hidden_act", "silu")
-        return {
-            "vocab_size": self.count("vocab_size"),
-            "max_positions": self.count("max_position_embeddings", positions),
-            "width": self.count("hidden_size"),
-            "depth": self.count("num_hidden_layers"),
-            "norm_eps": self.number("rms_norm_eps", eps),
-            "tied_embeddings": self.flag("tie_word_embeddings", False),
-        }
+        positions = self.count("max_position_embeddings", positions)
+        if yarn := layers[0].mixer.rope.yarn:  # Qwen's users add it without raising max_position_embeddings
+            positions = max(positions, int(yarn.factor * yarn.original_positions))
+        return ModelSpec(
+            vocab_size=self.count("vocab_size"),
+            max_positions=positions,
+            width=self.count("hidden_size"),
+            tied_embeddings=self.flag("tie_word_embeddings", False),
+            layers=tuple(layers),
+            **fields,
+        )
 
     def experts(self) -> int:
         return self.count(next((key for key in EXPERT_COUNT_KEYS if key in self.values), EXPERT_COUNT_KEYS[0]))
 
-    def heads(self, head_dim: int = 0) -> GroupedAttention:
+    def grouped_attention(
+        self, theta: float, head_dim: int = 0, rotary_share: float = 1, default_rope: Mapping[str, Any] | None = None
+    ) -> GroupedAttention:
+        """The arguments are the family's defaults."""
         queries = self.count("num_attention_heads")
         head_dim = self.count("head_dim", head_dim or self.count("hidden_size") // queries)
-        return GroupedAttention(queries, self.count("num_key_value_heads", queries), head_dim, head_dim**-0.5)
+        rope = self.rope(head_dim, theta, rotary_share, default_rope)
+        return GroupedAttention(queries, self.count("num_key_value_heads", queries), head_dim, head_dim**-0.5, rope)
 
-    def windowed_layers(self, default: Iterable[int]) -> tuple[int, ...]:
-        if not (kinds := self.items("layer_types")):
-            return tuple(default)
+    def windows(self, window: int, default_layers: Container[int]) -> list[int]:
+        """Each layer's window, or 0. `default_layers` have one if `layer_types` does not say which do."""
+        kinds = self.items("layer_types")
+        if not kinds:
+            return [window if layer in default_layers else 0 for layer in range(self.depth)]
         known = ("full_attention", "sliding_attention")
-        if len(kinds) != self.count("num_hidden_layers") or not all(kind in known for kind in kinds):
+        if len(kinds) != self.depth or not all(kind in known for kind in kinds):
             raise self._wrong("layer_types", kinds, f"{' or '.join(known)} for each layer")
-        return tuple(layer for layer, kind in enumerate(kinds) if kind == known[1])
+        return [window if kind == "sliding_attention" else 0 for kind in kinds]
 
-    def rope(self, head_dim: int, theta: float, share: float = 1, otherwise: Mapping[str, Any] | None = None) -> Rope:
-        """Under any of its spellings. `share` is the part of a head that rotates, for a family that has such a key."""
-        nested = self.values.get("rope_scaling") or self.values.get("rope_parameters") or otherwise or {}
+    def rope(self, head_dim: int, theta: float, share: float = 1, default: Mapping[str, Any] | None = None) -> Rope:
+        """RoPE under any of its spellings. `share` is the part of a head that rotates, if the family has such a key."""
+        nested = self.values.get("rope_scaling") or self.values.get("rope_parameters") or default or {}
         if not isinstance(nested, Mapping):
             raise self._wrong("the RoPE setting", nested, "an object")
         own = ModelConfig(self._path, self.values | ModelConfig(self._path, nested).values)
@@ -105,11 +121,15 @@ class ModelConfig:
 
         has_both = self.values.get("mscale") and self.values.get("mscale_all_dim")
         amplitude = growth("mscale") / growth("mscale_all_dim") if has_both else 1 + 0.1 * math.log(max(factor, 1))
-        betas, amplitude = (
-            (self.number("beta_fast", 32), self.number("beta_slow", 1)),
-            self.number("attention_factor", amplitude),
+        return Yarn(
+            factor=factor,
+            original_positions=original,
+            beta_fast=self.number("beta_fast", 32),
+            beta_slow=self.number("beta_slow", 1),
+            truncates=self.flag("truncate", True),
+            amplitude=self.number("attention_factor", amplitude),
+            latent_scale=growth("mscale_all_dim") ** 2,
         )
-        return Yarn(factor, original, *betas, self.flag("truncate", True), amplitude, growth("mscale_all_dim") ** 2)
 
     def _wrong(self, key: str, value: Any, expected: str) -> CheckpointError:
         found = "missing" if value is None else repr(value)

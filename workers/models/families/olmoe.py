@@ -4,17 +4,22 @@ from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Routing
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.spec import ModelSpec
+from moesaic.workers.models.layers.layer import LayerSpec, PreNorm
+from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.moe import Moe
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    heads, biased = config.heads(), config.flag("attention_bias", False)
-    clip = config.number("clip_qkv", 0) if "clip_qkv" in config.values else 0
-    return ModelSpec(
-        **config.outline(positions=4096, eps=1e-5),
-        attention=replace(heads, qkv_bias=biased, output_bias=biased, norms="whole", clip=clip),
-        rope=config.rope(heads.head_dim, theta=10_000),
-        experts=config.experts(),
-        expert_width=config.count("intermediate_size"),
-        routing=Routing(config.count("num_experts_per_tok", 8), normalizes=config.flag("norm_topk_prob", False)),
+    biased = config.flag("attention_bias", False)
+    residual = PreNorm(config.number("rms_norm_eps", 1e-5))
+    attention = replace(
+        config.grouped_attention(theta=10_000),
+        qkv_bias=biased,
+        output_bias=biased,
+        norms="whole",
+        norm_eps=residual.eps,
+        clip=config.number("clip_qkv", 0) if "clip_qkv" in config.values else 0,
     )
+    routing = Routing(config.count("num_experts_per_tok", 8), normalizes=config.flag("norm_topk_prob", False))
+    moe = Moe(config.experts(), config.count("intermediate_size"), routing)
+    return config.model([LayerSpec(attention, moe, residual)] * config.depth, positions=4096)

@@ -59,7 +59,7 @@ class AsIfRemote:
     is_local = False
 
     def __init__(self, experts):
-        self._experts, self.combine, self.rows = experts, experts.combine, set()
+        self._experts, self.waits, self.rows = experts, experts.waits, set()
 
     def dispatch(self, layer, rows, expert_ids, weights):
         self.rows.add(len(rows))

@@ -111,7 +111,7 @@ def test_the_hot_experts_are_there_after_a_restart_and_their_file_is_only_a_hint
 
     assert [hits_of_a_new_store(), hits_of_a_new_store()] == [0, 3]
     [path] = cache_home.rglob("*.json")
-    assert stores.model.sampled_fingerprint in path.name
+    assert stores.model.popularity_names[0] in path.name
     assert json.loads(path.read_text())["version"] == 1
     for damage in ("", "[1]", '{"scores": [[1]]}', '{"scores": "x"}', json.dumps({"scores": [[None] * 8] * 3})):
         path.write_text(damage)

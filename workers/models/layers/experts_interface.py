@@ -1,0 +1,51 @@
+"""What a layer knows of its routed experts, which is nothing about where they live."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class Waits:
+    """The time spent waiting for experts, as running totals over all calls."""
+
+    waited_ns: int = 0
+    experts_ns: int = 0  # what the slowest expert worker took, its queue included
+
+
+class ExpertCall(Protocol):
+    """One layer's experts on some rows. Its methods are called in order; a recorded step repeats the first two."""
+
+    def start(self) -> None: ...
+
+    def wait(self) -> None:
+        """Raises `UnavailableError` rather than leave an output out."""
+
+    def combine(self) -> Tensor:
+        """The weighted sum of the outputs, [T, W] in float32. It must follow `wait` before any other call goes on.
+
+        Each output is rounded to the model's dtype, and they are added in routing order.
+        """
+
+
+class Experts(Protocol):
+    """A model's routed experts, in this process or in expert workers."""
+
+    is_local: bool  # whether a whole call is nothing but kernels on the decoder's device
+    can_record: bool  # whether at least `dispatch` and `combine` are
+    generation: int  # a call can be repeated for as long as this stays the same
+    waits: Waits
+
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
+        """Prepare a call on [T, W] rows, with [T, K] ids and weights. `layer` counts only MoE layers."""
+
+
+def run_call(call: ExpertCall) -> Tensor:
+    """A call from start to end, with nothing to overlap it."""
+    call.start()
+    call.wait()
+    return call.combine()

@@ -1,0 +1,160 @@
+"""DeepSeek's multi-head latent attention (MLA)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
+from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
+from moesaic.workers.models.checkpoint.weight_map import Projection
+from moesaic.workers.models.layers.cache_spec import CacheSpec
+from moesaic.workers.models.layers.rope import Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from moesaic.workers.kernels.interface import Kernels, Paging
+    from moesaic.workers.models.layers.loader import Loader
+
+_NORM_EPS = 1e-6  # whatever the model's other norms have
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """A mixer that caches one latent and one rotated key for a token. Each head's key and value follow from those."""
+
+    query_heads: int
+    query_rank: int  # 0 if queries come straight from the rows
+    rank: int  # of the latent
+    plain_dim: int  # the part of a head's query and key that does not rotate
+    value_dim: int
+    scale: float
+    rope: Rope
+    bias: bool
+    interleaved: bool  # whether neighbouring elements rotate together
+
+    def __post_init__(self) -> None:
+        if self.rank % 2:
+            raise CheckpointError(f"a kv_lora_rank of {self.rank} is not supported: only even ones")
+        self.rope.check_fits(self.head_dim)
+
+    @property
+    def head_dim(self) -> int:
+        return self.plain_dim + self.rope.dim
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec((self.rank + self.rope.dim,))
+
+    @property
+    def pair_flops(self) -> int:
+        return 2 * self.query_heads * (2 * self.rank + self.rope.dim)
+
+    @property
+    def unquantized_elements(self) -> int:
+        """Those of the expansion, which is split by head."""
+        return self.query_heads * self.rank * (self.plain_dim + self.value_dim)
+
+    def matrix_elements(self, width: int) -> int:
+        narrowing = (self.query_rank + self.cache.elements) * width
+        queries = self.query_heads * self.head_dim * (self.query_rank or width)
+        output = self.query_heads * self.value_dim * width
+        return narrowing + queries + self.unquantized_elements + output
+
+    def block_shape(self, kernels: Kernels) -> tuple[int, ...]:
+        return BLOCK_TOKENS, self.cache.elements
+
+    def locate(self, tensors: LayerTensors) -> LatentWeights:
+        """Matrix rows are reordered so that an element rotates with the one half a rotary part further on."""
+        width = tensors.width
+        heads = self.query_heads
+        rotary = range(self.rope.dim)
+        rotary_order = [*rotary[::2], *rotary[1::2]] if self.interleaved else rotary
+        query_down = None
+        if self.query_rank:
+            down = tensors.projection({"self_attn.q_a_proj": self.query_rank}, width, self.bias)
+            query_down = down, tensors.tensor("self_attn.q_a_layernorm.weight", self.query_rank)
+        query_module = "self_attn.q_b_proj" if query_down else "self_attn.q_proj"
+        queries = tensors.matrix(query_module, heads * self.head_dim, self.query_rank or width)
+        head_starts = range(0, heads * self.head_dim, self.head_dim)
+        plain_rows = tuple(start + index for start in head_starts for index in range(self.plain_dim))
+        rotary_rows = tuple(start + self.plain_dim + index for start in head_starts for index in rotary_order)
+        latent = tensors.projection({"self_attn.kv_a_proj_with_mqa": self.cache.elements}, width, self.bias)
+        latent_rows = (*range(self.rank), *(self.rank + index for index in rotary_order))
+        return LatentWeights(
+            spec=self,
+            query_down=query_down,
+            plain_queries=Projection((pick(queries, plain_rows),)),
+            rotary_queries=Projection((pick(queries, rotary_rows),)),
+            latent=Projection(
+                tuple(pick(weight, latent_rows) for weight in latent.weights),
+                tuple(pick(bias, latent_rows) for bias in latent.biases),
+            ),
+            latent_norm=tensors.tensor("self_attn.kv_a_layernorm.weight", self.rank),
+            expansion=tensors.matrix("self_attn.kv_b_proj", heads * (self.plain_dim + self.value_dim), self.rank),
+            output=tensors.projection({"self_attn.o_proj": width}, heads * self.value_dim, self.bias),
+        )
+
+
+@dataclass(frozen=True)
+class LatentWeights:
+    """Where a latent attention's weights lie."""
+
+    spec: LatentAttention
+    query_down: tuple[Projection, Extent] | None  # with its norm
+    plain_queries: Projection
+    rotary_queries: Projection
+    latent: Projection
+    latent_norm: Extent
+    expansion: Weight  # from a latent to each head's plain key and its value
+    output: Projection
+
+    def memory_bytes(self, element_bytes: int) -> int:
+        projections = [self.plain_queries, self.rotary_queries, self.latent, self.output]
+        if self.query_down:
+            projections.append(self.query_down[0])
+        return self.expansion.elements * element_bytes + sum(own.memory_bytes(element_bytes) for own in projections)
+
+    def load(self, loader: Loader) -> _LatentMixer:
+        return _LatentMixer(self, loader)
+
+
+class _LatentMixer:
+    """The absorbed form, for prefill too: a head's key matrix is applied to its query, and its value matrix after the
+    attention, so no key or value is ever expanded.
+    """
+
+    def __init__(self, weights: LatentWeights, loader: Loader) -> None:
+        self._kernels = loader.kernels
+        self._spec = spec = weights.spec
+        self._rotations = loader.rotations(spec.rope)
+        down = weights.query_down
+        self._query_down = (loader.matrix(down[0]), loader.vector(down[1])) if down else None
+        self._plain_queries = loader.matrix(weights.plain_queries)
+        self._rotary_queries = loader.matrix(weights.rotary_queries)
+        self._latent = loader.matrix(weights.latent)
+        self._norm = loader.vector(weights.latent_norm)
+        expansion = loader.values(weights.expansion).view(spec.query_heads, -1, spec.rank)
+        keys, values = expansion.tensor_split([spec.plain_dim], dim=1)
+        self._keys, self._values = (
+            loader.kernels.pack(own.contiguous().flatten(0, 1), None, spec.query_heads) for own in (keys.mT, values)
+        )
+        self.output = loader.matrix(weights.output)
+
+    def mix(self, rows: Tensor, paging: Paging, cache: Tensor) -> Tensor:
+        kernels = self._kernels
+        source = rows
+        if self._query_down:
+            narrow = kernels.linear(rows, self._query_down[0])
+            source = kernels.add_norm(narrow, narrow, 0.0, self._query_down[1], _NORM_EPS)
+        absorbed = kernels.linear(kernels.linear(source, self._plain_queries, True), self._keys, True)
+        queries = kernels.linear(source, self._rotary_queries)
+        latents = kernels.linear(rows, self._latent)
+        rotated = kernels.rope_latent(queries, latents, self._norm, _NORM_EPS, self._rotations, paging, cache)
+        absorbed, rotated = (own.view(len(rows), self._spec.query_heads, -1) for own in (absorbed, rotated))
+        attended = kernels.attend_latent(absorbed, rotated, self._spec.scale, paging, cache)
+        return kernels.linear(attended, self._values, True)

@@ -1,0 +1,57 @@
+"""Reading a layer's weights onto a kernel set's device."""
+
+import torch
+from torch import Tensor
+
+from moesaic.workers.kernels.interface import ExpertTable, Kernels, Matrix, Quantized
+from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.models.checkpoint.read_tensors import read_expert, read_tensor
+from moesaic.workers.models.checkpoint.stored_formats import Weight
+from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
+from moesaic.workers.models.layers.rope import Rope
+
+
+class Loader:
+    """Loads weights for one kernel set, and holds the constant tables that all layers share."""
+
+    def __init__(self, kernels: Kernels, max_positions: int = 0) -> None:
+        self.kernels = kernels
+        self._max_positions = max_positions
+        self._rotations: dict[Rope, Tensor] = {}
+        self._sole_routings: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # for good: recordings keep the addresses
+
+    def matrix(self, projection: Projection) -> Matrix:
+        quantization = projection.quantization
+        weights = [read_tensor(weight, self.kernels.dtype, bool(quantization)) for weight in projection.weights]
+        biases = [read_tensor(bias, torch.float32) for bias in projection.biases]
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        quantized = Quantized(projection.weights[0].shape[1], quantization) if quantization else None
+        return self.kernels.pack(weight, torch.cat(biases) if biases else None, 1, quantized)
+
+    def vector(self, extent: Extent) -> Tensor:
+        return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)
+
+    def values(self, weight: Weight) -> Tensor:
+        """On the host, in the model's dtype."""
+        return read_tensor(weight, self.kernels.dtype)
+
+    def rotations(self, rope: Rope) -> Tensor:
+        if rope not in self._rotations:
+            self._rotations[rope] = rope.table(self._max_positions).to(self.kernels.device)
+        return self._rotations[rope]
+
+    def sole_expert(self, weights: ExpertWeights) -> ExpertTable:
+        """A table of experts that has only this one."""
+        kernels = self.kernels
+        blobs = allocate((1, kernels.expert_bytes(weights.format)), torch.uint8, kernels.device)
+        kernels.pack_expert(weights.format, read_expert(weights, kernels.dtype), blobs[0])
+        return ExpertTable(blobs, allocate((1,), torch.int32, kernels.device), weights.format)
+
+    def sole_routing(self, tokens: int) -> list[Tensor]:
+        """The ids, the order and the weights that send every token to the expert of such a table."""
+        room = 1 << tokens.bit_length()
+        if room not in self._sole_routings:
+            order = torch.arange(room, dtype=torch.int32, device=self.kernels.device)[:, None]
+            self._sole_routings[room] = torch.zeros_like(order), order, torch.ones_like(order, dtype=torch.float32)
+        return [table[:tokens] for table in self._sole_routings[room]]

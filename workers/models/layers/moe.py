@@ -1,0 +1,117 @@
+"""A mixture of experts: a gate picks a few routed experts for each token, and a shared expert may run beside them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from moesaic.protos.errors import CheckpointError
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
+from moesaic.workers.models.checkpoint.expert_storage import ExpertStorage, PlainExperts
+from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
+from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
+from moesaic.workers.models.layers.dense_mlp import DenseMlp, DenseWeights
+from moesaic.workers.models.layers.layer import FeedForwardPass
+from moesaic.workers.models.layers.pauses import Pause
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from moesaic.workers.models.layers.experts_interface import Experts
+    from moesaic.workers.models.layers.loader import Loader
+
+
+@dataclass(frozen=True)
+class Moe:
+    """A feed-forward part with routed experts. Where it lists several names, the first is the published one, and
+    that of transformers follows.
+    """
+
+    experts: int
+    expert_width: int
+    routing: Routing
+    shared: DenseMlp | None = None
+    gate_bias: bool = False
+    clamp: Clamp | None = None
+    modules: tuple[str, ...] = ("mlp",)  # within the layer
+    gate_modules: tuple[str, ...] = ("gate",)  # within one of those
+    storage: ExpertStorage = PlainExperts()  # noqa: RUF009 (it is frozen)
+
+    def __post_init__(self) -> None:
+        routing = self.routing
+        if self.experts % routing.groups or routing.top_groups > routing.groups:
+            raise CheckpointError(
+                f"config.json picks {routing.top_groups} of {routing.groups} groups, from {self.experts} experts"
+            )
+        eligible = self.experts // routing.groups * routing.top_groups
+        if routing.top_k > eligible:
+            raise CheckpointError(f"config.json routes each token to {routing.top_k} of {eligible} experts")
+
+    def matrix_elements(self, width: int) -> int:
+        return self.experts * width + (self.shared.matrix_elements(width) if self.shared else 0)
+
+    def locate(self, tensors: LayerTensors) -> MoeWeights:
+        shared = self.shared.locate(tensors) if self.shared else None
+        places = [(module, f"{module}.{gate}") for module in self.modules for gate in self.gate_modules]
+        module, gate = next((place for place in places if tensors.has_matrix(place[1])), places[0])
+        merit_bias = tensors.tensor(f"{gate}.e_score_correction_bias", self.experts) if self.routing.sigmoid else None
+        return MoeWeights(
+            routing=self.routing,
+            gate=tensors.projection({gate: self.experts}, tensors.width, self.gate_bias),
+            merit_bias=merit_bias,
+            experts=self.storage.locate(tensors, module, self.experts, self.expert_width, self.clamp),
+            shared=shared,
+        )
+
+
+@dataclass(frozen=True)
+class MoeWeights:
+    """Where an MoE layer's gate and experts lie."""
+
+    routing: Routing
+    gate: Projection
+    merit_bias: Extent | None
+    experts: tuple[ExpertWeights, ...]
+    shared: DenseWeights | None
+
+    def __post_init__(self) -> None:
+        for expert in self.experts:
+            if expert.format != self.expert_format:
+                raise CheckpointError(f"{expert.extents[0].name} is quantized unlike the other experts of its layer")
+
+    @cached_property
+    def expert_format(self) -> ExpertFormat:
+        return self.experts[0].format
+
+    def memory_bytes(self, element_bytes: int) -> int:
+        return self.gate.memory_bytes(element_bytes) + (self.shared.memory_bytes(element_bytes) if self.shared else 0)
+
+    def load(self, loader: Loader) -> _LoadedMoe:
+        return _LoadedMoe(self, loader)
+
+
+class _LoadedMoe:
+    """Holds the gate and the shared expert. The routed experts are behind `Experts`."""
+
+    def __init__(self, weights: MoeWeights, loader: Loader) -> None:
+        self._kernels = loader.kernels
+        self._routing = weights.routing
+        self._gate = loader.matrix(weights.gate)
+        self._merit_bias = loader.vector(weights.merit_bias) if weights.merit_bias else None
+        self._shared = weights.shared.load(loader) if weights.shared else None
+
+    def forward(self, rows: Tensor, experts: Experts, moe_index: int) -> FeedForwardPass:
+        results: list[Tensor] = []
+
+        def run_shared() -> None:
+            assert self._shared
+            results.append(self._shared.run(rows))
+            if not experts.is_local:
+                self._kernels.rest()
+
+        expert_ids, weights = self._kernels.gate(rows, self._gate, self._routing, self._merit_bias)
+        call = experts.dispatch(moe_index, rows, expert_ids, weights)
+        yield Pause(moe_index, call.start, call.wait, run_shared if self._shared else None, experts.is_local)
+        return [*results, call.combine()]

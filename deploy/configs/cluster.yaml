@@ -1,13 +1,13 @@
-# What the files in deploy/ray serve with. Their serve.sh adds the router's address and keys, unless they are set here.
+# The config that `ray up` serves with. Unless you set router.host and router.keys_file, deploy/ray/serve.sh does.
 version: 1
 model: ibm-granite/granite-3.1-1b-a400m-instruct
-cpu_workers_per_node: 1  # a second would only share its cores, so a new CPU worker brings a new node
+cpu_workers_per_node: 1  # a second worker would only share the node's cores, so each new one gets a new node
 
 autoscale:
   enabled: true
   attention:
     max: 8
-    target_qps: auto  # for each worker: `moesaic plan` estimates it for your model, and `auto` learns it
+    target_qps: auto  # requests per second for one worker; `auto` learns it, and `moesaic plan` estimates it
   experts:
     max: 8
 

@@ -1,5 +1,6 @@
-# DeepSeek-V3 or R1 on three nodes of 8 GPUs with 80 GB each. The sizes come from `moesaic plan`; it has not been run.
-# Each node needs the checkpoint's 690 GB on its disk. Start with: moesaic serve --ray-address auto --min-nodes 3 --config FILE
+# DeepSeek-V3 or R1 on three nodes of 8 GPUs with 80 GB each. The sizes come from `moesaic plan`.
+# This config has never been run. Each node needs the checkpoint's 690 GB on its disk. Start it with:
+#   moesaic serve --ray-address auto --min-nodes 3 --config FILE
 version: 1
 model: deepseek-ai/DeepSeek-V3
 peer_timeout_s: 5
@@ -11,10 +12,10 @@ router:
 attention:
   device: cuda
   workers: 13
-  max_batch_tokens: 1024  # an expert worker has buffers of this many rows for each attention worker
+  max_batch_tokens: 1024  # an expert worker keeps buffers for this many tokens for each attention worker
 
 experts:
-  workers: 11  # 57 GiB of FP8 experts each
+  workers: 11  # each holds 57 GiB of FP8 experts
 
 # For RoCE v2 between nodes; InfiniBand and NVLink need no setting.
 # exchange:

@@ -1,4 +1,4 @@
-# The defaults, spelt out. Copy this file, change it, and run: moesaic serve --config FILE
+# The most common keys, with their default values. Copy this file, change it, and run: moesaic serve --config FILE
 version: 1
 model: ibm-granite/granite-3.1-1b-a400m-instruct  # a Hugging Face id or a folder
 dtype: auto
@@ -17,4 +17,4 @@ attention:
   max_batch_tokens: auto
 
 experts:
-  workers: auto  # 0 keeps the experts inside the attention workers
+  workers: auto  # with 0, each attention worker runs the experts itself

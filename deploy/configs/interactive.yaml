@@ -1,15 +1,15 @@
-# For people and agents who wait for each token.
+# Low latency, for people and agents that wait for each token.
 version: 1
 
 router:
-  max_requests: 256  # a quick refusal serves them better than a long queue
+  max_requests: 256  # for such clients, a quick refusal is better than a long queue
 
 attention:
-  max_batch_tokens: 256  # an arriving prompt delays the open streams by one short step at a time
+  max_batch_tokens: 256  # short steps, so that a new prompt delays each token of the open streams only a little
   max_running: 64
 
 experts:
-  workers: 0  # no link in any layer; on several machines, use expert workers and `copies: 2`
+  workers: 0  # avoids a round trip in every layer; on several machines, use expert workers and `copies: 2`
 
 autoscale:
   enabled: true

@@ -1,4 +1,4 @@
-# One GPU of about 12 GB, with a model that outgrows it and the host's memory. Keep the checkpoint on an NVMe SSD.
+# For one GPU of about 12 GB, and a model too large for GPU and host memory together. Keep the checkpoint on an NVMe SSD.
 version: 1
 max_model_len: 8192
 
@@ -6,10 +6,10 @@ attention:
   device: cuda
   workers: 1
   kv_cache: 1GiB
-  max_batch_tokens: 2048  # a prefill step reads nearly every expert, so it should be long
-  max_running: 4  # more streams need more experts in each step
+  max_batch_tokens: 2048  # every prefill step reads nearly all experts, so few large steps are best
+  max_running: 4  # with more sequences, each step would have to load more experts
 
 experts:
   workers: 0
   hbm: 4GiB
-  dram: 12GiB  # the rest stays on SSD
+  dram: 12GiB  # the other experts are read from the SSD when they are needed

@@ -1,13 +1,13 @@
-# For `moesaic batch`, and other work where only the total time counts.
+# High throughput, for `moesaic batch` and other work where only the total time counts.
 version: 1
-peer_timeout_s: 10  # a large step's payloads take longer to cross a link
+peer_timeout_s: 10  # the data of a large step takes longer to travel between workers
 drain_timeout_s: 300
 
 router:
   max_requests: 16384
 
 attention:
-  max_batch_tokens: 8192  # each pass over the weights serves many rows
+  max_batch_tokens: 8192  # large steps, so that each read of the weights serves many tokens
   max_running: 1024
 
 log:

@@ -1,4 +1,4 @@
-# Moesaic on KubeRay. This manifest has not been applied to a cluster. Set the image and the model, then:
+# Moesaic on KubeRay. This manifest has never been applied to a cluster. Set the image and the model, then:
 #   kubectl create secret generic moesaic --from-file=keys.yaml --from-literal=ray-token=$(openssl rand -hex 32)
 #   kubectl apply -f deploy/kubernetes/kuberay.yaml
 # For a gated model, add --from-literal=hub-token=TOKEN to the first command.
@@ -23,12 +23,12 @@ metadata:
 spec:
   rayVersion: 2.61.0
   enableInTreeAutoscaling: true
-  autoscalerOptions:  # no `version`: with it, KubeRay would never restart the controller's container
+  autoscalerOptions:  # leave `version` unset, or KubeRay never restarts the controller's container
     env:
       - &auth-mode {name: RAY_AUTH_MODE, value: token}
       - &auth-token {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: moesaic, key: ray-token}}}
   headGroupSpec:
-    headService:  # the head is ready only once workers serve, so they must find it before then
+    headService:  # the head pod is ready only once workers serve, so they must reach it before it is ready
       spec: {clusterIP: None, publishNotReadyAddresses: true}
     rayStartParams: {num-cpus: "0", object-store-memory: "200000000"}
     template:
@@ -37,7 +37,7 @@ spec:
       spec:
         securityContext: &security {fsGroup: 1000, fsGroupChangePolicy: OnRootMismatch}
         shareProcessNamespace: true  # a Ray driver finds its node by looking for the raylet's process
-        terminationGracePeriodSeconds: 60  # above drain_timeout_s
+        terminationGracePeriodSeconds: 60  # keep this above drain_timeout_s
         containers:
           - name: ray-head  # the router runs here
             image: &image moesaic:latest
@@ -49,12 +49,12 @@ spec:
               limits: {cpu: 4, memory: 8Gi}
               requests: {ephemeral-storage: 5Gi}
             lifecycle:
-              preStop: {exec: {command: [sleep, "40"]}}  # Ray must outlast the drain
+              preStop: {exec: {command: [sleep, "40"]}}  # keeps Ray running while open requests finish
             volumeMounts:
               - &ray {name: ray, mountPath: /tmp/ray}
               - &models {name: models, mountPath: /models}
               - &secrets {name: secrets, mountPath: /secrets, readOnly: true}
-          - name: moesaic  # the controller; it joins the Ray of its own pod
+          - name: moesaic  # the controller, which connects to the Ray head in this pod
             image: *image
             command: [moesaic, serve, --ray-address, auto, --min-nodes, "1", --config, /config/config.yaml]
             env: *env
@@ -68,20 +68,20 @@ spec:
               - *models
               - {name: config, mountPath: /config}
               - *secrets
-            startupProbe:  # an hour, for nodes and downloads
+            startupProbe:  # allows an hour for nodes to join and download the model
               httpGet: {path: /health, port: http}
               periodSeconds: 10
               failureThreshold: 360
             readinessProbe:
               httpGet: {path: /health, port: http}
               periodSeconds: 2
-            livenessProbe:  # not /health: while a worker is replaced, open streams wait and must not be cut
+            livenessProbe:  # not /health, or a restart would end the streams that wait for a replacement worker
               tcpSocket: {port: http}
               periodSeconds: 20
               failureThreshold: 6
         volumes:
           - {name: ray, emptyDir: {}}
-          - {name: models, emptyDir: {}}  # for the small files: the head downloads no weights
+          - {name: models, emptyDir: {}}  # holds only the model's small files, since the head downloads no weights
           - {name: config, configMap: {name: moesaic}}
           - {name: secrets, secret: {secretName: moesaic}}
   workerGroupSpecs:
@@ -92,18 +92,18 @@ spec:
       rayStartParams: {object-store-memory: "200000000"}
       template:
         spec:
-          restartPolicy: Never  # Ray's autoscaler takes a pod for one node, and loses track of a restarted container
+          restartPolicy: Never  # Ray's autoscaler treats a pod as one node, and loses track of a restarted container
           securityContext: *security
           containers:
             - name: ray-worker  # KubeRay adds its probes
               image: *image
               env: *env
               resources:
-                limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}  # one pod for a machine, so that links use NVLink
+                limits: {cpu: 64, memory: 512Gi, nvidia.com/gpu: 8}  # one pod per machine, so that its GPUs use NVLink
                 requests: {ephemeral-storage: 20Gi}  # raise it to the checkpoint's size
               volumeMounts: [*models]
           volumes:
-            - {name: models, emptyDir: {}}  # each pod downloads its own; a shared volume saves that
+            - {name: models, emptyDir: {}}  # each pod downloads the checkpoint; a shared volume would avoid that
 ---
 apiVersion: v1
 kind: Service
@@ -111,7 +111,7 @@ metadata:
   name: moesaic
 spec:
   selector: {app: moesaic-router}
-  publishNotReadyAddresses: true  # while workers are replaced, requests wait in the router, and operators need it
+  publishNotReadyAddresses: true  # while workers are replaced, the router still queues requests and answers operators
   ports:
     - {name: grpc, port: 50051, appProtocol: kubernetes.io/h2c}
     - {name: http, port: 8000}

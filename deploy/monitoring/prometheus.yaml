@@ -7,6 +7,6 @@ rule_files:
   - rules.yaml
 
 scrape_configs:
-  - job_name: moesaic  # one job for each cluster, with a name that starts so
+  - job_name: moesaic  # use one job for each cluster, with a name that starts with "moesaic"
     static_configs:
-      - targets: ["127.0.0.1:8000"]  # every router's HTTP port
+      - targets: ["127.0.0.1:8000"]  # list every router's HTTP port

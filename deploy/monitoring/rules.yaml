@@ -1,7 +1,7 @@
-# Each alert compares one recorded figure with its threshold. Counters are summed over a cluster's routers. What the
-# controller reports is the same at each, so it is taken with max.
+# Recording rules and alerts. Each alert compares one recorded value with a threshold. Counters are summed over a
+# cluster's routers. Values that come from the controller are the same at every router, so the rules take their max.
 groups:
-  - name: moesaic-targets  # set these for your service
+  - name: moesaic-targets  # set these latency targets, in seconds, for your service
     rules:
       - record: job:moesaic_latency_target:seconds
         labels: {latency: first_token}
@@ -12,7 +12,7 @@ groups:
 
   - name: moesaic-figures
     rules:
-      - record: job:moesaic_errors:ratio_rate5m  # refusals and cancels are not errors
+      - record: job:moesaic_errors:ratio_rate5m  # refused and cancelled requests are not errors
         expr: |
           sum by (job) (rate(moesaic_requests_total{outcome=~"error|unavailable"}[5m]))
             / sum by (job) (rate(moesaic_requests_total[5m]))
@@ -35,7 +35,7 @@ groups:
         expr: sum by (job) (rate(moesaic_prompt_tokens_total[5m]) + rate(moesaic_generation_tokens_total[5m]))
       - record: job:moesaic_tokens:of_peak
         expr: job:moesaic_tokens:rate5m / max_over_time(job:moesaic_tokens:rate5m[6h])
-      - record: job:moesaic_pool:of_max  # only while the autoscaler runs
+      - record: job:moesaic_pool:of_max  # recorded only while the autoscaler is active
         expr: |
           max by (job, role) (moesaic_pool_wanted / moesaic_pool_max)
             and on (job) max by (job) (moesaic_autoscaler_active) == 1

@@ -1,5 +1,5 @@
 # promtool test rules deploy/monitoring/rules_test.yaml
-# In each test, the cluster `bad` is just past the threshold, and the others are just short of it.
+# In each test, the cluster `bad` is just past the alert's threshold, and the other clusters are just short of it.
 rule_files: [rules.yaml]
 evaluation_interval: 1m
 group_eval_order: [moesaic-targets, moesaic-figures, moesaic-alerts]

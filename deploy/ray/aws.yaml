@@ -1,4 +1,5 @@
-# Moesaic on AWS: a CPU head, and workers with 8 GPUs on NVLink. It passes Ray's validation, and has not been launched.
+# Moesaic on AWS: a CPU head node, and nodes with 8 GPUs on NVLink.
+# This file passes Ray's validation, but has never been launched.
 # Set both ImageIds here and the model in deploy/configs/cluster.yaml, then: ray up deploy/ray/aws.yaml
 cluster_name: moesaic
 max_workers: 2
@@ -7,7 +8,7 @@ idle_timeout_minutes: 10
 provider:
   type: aws
   region: us-east-1
-  availability_zone: us-east-1a  # one zone, since every layer crosses the network
+  availability_zone: us-east-1a  # keep all nodes in one zone, since they exchange data in every layer
   cache_stopped_nodes: false
 
 auth:
@@ -16,11 +17,11 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}  # so that it gets no workers
+    resources: {CPU: 0}  # keeps Moesaic's workers off the head node
     node_config:
       InstanceType: m7i.2xlarge
       ImageId: ami-REPLACE  # Ubuntu 24.04
-      BlockDeviceMappings:  # it downloads no weights
+      BlockDeviceMappings:  # the head node downloads no weights
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}
   gpu:
     min_workers: 1
@@ -32,7 +33,7 @@ available_node_types:
       BlockDeviceMappings:  # this holds the checkpoint if the instance type has no NVMe disks of its own
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 1000, VolumeType: gp3, Iops: 4000, Throughput: 1000}}
 
-file_mounts:  # relative to where you run `ray up`: the root of the checkout
+file_mounts:  # the paths on the right are relative, so run `ray up` from the root of the checkout
   ~/.moesaic/source/pyproject.toml: pyproject.toml
   ~/.moesaic/source/CMakeLists.txt: CMakeLists.txt
   ~/.moesaic/source/README.md: README.md
@@ -59,7 +60,7 @@ head_start_ray_commands:
     --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
   - bash ~/.moesaic/source/deploy/ray/serve.sh --min-nodes 1
 
-# NVLink needs no setting. AWS has EFA in place of RoCE, so leave exchange.roce alone: between nodes, NCCL uses TCP
+# NVLink needs no setting. AWS has EFA in place of RoCE, so do not set exchange.roce. Between nodes, NCCL uses TCP
 # unless you add EFA interfaces to node_config and the image has the aws-ofi-nccl plug-in.
 worker_start_ray_commands:
   - ray stop

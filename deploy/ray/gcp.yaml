@@ -1,5 +1,6 @@
-# Moesaic on GCP: a CPU head, and workers with 8 GPUs on NVLink. It passes Ray's validation, and has not been launched.
-# Set the project here and the model in deploy/configs/cluster.yaml, check the images' families, then:
+# Moesaic on GCP: a CPU head node, and nodes with 8 GPUs on NVLink.
+# This file passes Ray's validation, but has never been launched.
+# Set the project here and the model in deploy/configs/cluster.yaml, check that the image families still exist, then:
 #   ray up deploy/ray/gcp.yaml
 cluster_name: moesaic
 max_workers: 2
@@ -17,14 +18,14 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}  # so that it gets no workers
+    resources: {CPU: 0}  # keeps Moesaic's workers off the head node
     node_config:
       machineType: n2-standard-8
       networkInterfaces: &network
-        - nicType: GVNIC  # A3 machines take no other
+        - nicType: GVNIC  # A3 machines support no other type
           subnetwork: regions/us-central1/subnetworks/default
           accessConfigs: [{name: External NAT, type: ONE_TO_ONE_NAT}]
-      disks:  # it downloads no weights
+      disks:  # the head node downloads no weights
         - boot: true
           autoDelete: true
           initializeParams:
@@ -47,7 +48,7 @@ available_node_types:
             diskSizeGb: 1000
             sourceImage: projects/ubuntu-os-accelerator-images/global/images/family/ubuntu-accelerator-2404-amd64-with-nvidia-580
 
-file_mounts:  # relative to where you run `ray up`: the root of the checkout
+file_mounts:  # the paths on the right are relative, so run `ray up` from the root of the checkout
   ~/.moesaic/source/pyproject.toml: pyproject.toml
   ~/.moesaic/source/CMakeLists.txt: CMakeLists.txt
   ~/.moesaic/source/README.md: README.md
@@ -67,8 +68,8 @@ worker_setup_commands:
   - bash ~/.moesaic/source/deploy/ray/nvme.sh /dev/disk/by-id/google-local-nvme-ssd-*
   - bash ~/.moesaic/source/deploy/ray/install.sh
 
-# NVLink needs no setting. For RoCE between nodes, take a3-ultragpu-8g, give it networkInterfaces on an RDMA network,
-# and add this to the config: exchange: {roce: {cards: mlx5, traffic_class: 52}}
+# NVLink needs no setting. For RoCE between nodes, use a3-ultragpu-8g, give it networkInterfaces on an RDMA network,
+# and add this to Moesaic's config: exchange: {roce: {cards: mlx5, traffic_class: 52}}
 head_start_ray_commands:
   - ray stop
   - >-

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Installs Moesaic from ~/.moesaic/source into an environment of its own, and puts that on the PATH of `ray up`'s commands.
-# Arguments are further packages. The head records its versions in ~/.moesaic/versions.txt, which Ray copies to the
-# workers, so that a node that joins weeks later gets the same Ray and torch. A first install takes constraints.txt's.
+# Installs Moesaic from ~/.moesaic/source into its own virtual environment, and puts that on the PATH for the commands
+# that `ray up` runs. Any arguments are additional packages to install.
+# The first install takes its versions from constraints.txt. The head node then records all installed versions in
+# ~/.moesaic/versions.txt, which Ray copies to the other nodes. So a node that joins later gets the same versions.
 set -euo pipefail
 state=~/.moesaic
 chmod 700 $state

@@ -5,15 +5,15 @@ cluster_name: moesaic
 
 provider:
   type: local
-  head_ip: 192.0.2.10  # it takes workers too
+  head_ip: 192.0.2.10  # the head node runs Moesaic's workers too
   worker_ips: [192.0.2.11, 192.0.2.12]
-min_workers: 1  # machines beside the head that are always in use; the others join as the load needs them
+min_workers: 1  # machines that are always in use, besides the head node; the others join when the load needs them
 
 auth:
   ssh_user: ubuntu
   ssh_private_key: ~/.ssh/id_ed25519
 
-file_mounts:  # relative to where you run `ray up`: the root of the checkout
+file_mounts:  # the paths on the right are relative, so run `ray up` from the root of the checkout
   ~/.moesaic/source/pyproject.toml: pyproject.toml
   ~/.moesaic/source/CMakeLists.txt: CMakeLists.txt
   ~/.moesaic/source/README.md: README.md
@@ -28,9 +28,10 @@ cluster_synced_files: [~/.moesaic/versions.txt]
 setup_commands:
   - bash ~/.moesaic/source/deploy/ray/install.sh
 
-# A node takes the address at which ssh has reached it. Ray's newer autoscaler starts no workers for this provider.
-# Ray would count a quota below one core as no CPU, so it is given all; Moesaic finds out how many it may use.
-# --min-nodes is min_workers and the head.
+# --node-ip-address is the address at which ssh reached the node.
+# Version 2 of Ray's autoscaler is turned off, because it starts no nodes with the local provider.
+# --num-cpus offers all cores, because Ray would count a quota below one core as none. Moesaic finds the real limit.
+# Keep --min-nodes at min_workers plus one for the head node.
 head_start_ray_commands:
   - ray stop
   - >-

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Puts the Hugging Face cache on the local NVMe disks that are its arguments, for quick downloads and a quick SSD tier.
-# If the machine's image has mounted them, that mount is used. Blank ones are joined in one RAID 0 and formatted.
+# Puts the Hugging Face cache on the local NVMe disks given as arguments, to speed up downloads and reads of experts.
+# If the machine's image has mounted the disks, that mount is used. Blank disks are joined in one RAID 0 and formatted.
 # In any other case it changes no disk, and the cache stays on the boot disk.
 set -euo pipefail
 cache=~/.cache/huggingface/hub
@@ -10,11 +10,11 @@ give_up() {
     exit 0
 }
 
-if [[ -L $cache && ! -e $cache ]]; then rm $cache; fi  # a restart has lost the mount
+if [[ -L $cache && ! -e $cache ]]; then rm $cache; fi  # the link is broken, because a restart lost the mount
 if [[ -L $cache ]]; then exit 0; fi
 if [[ -d $cache ]]; then rmdir $cache 2>/dev/null || give_up "$cache already holds files"; fi
 
-# A pattern that matches nothing is passed as it is, and one disk can have several names.
+# Drop names that do not exist (a glob that matched nothing), and count a disk with several names only once.
 mapfile -t disks < <(realpath --canonicalize-existing --quiet "$@" | sort --unique)
 ((${#disks[@]})) || give_up "this machine has no local NVMe disk"
 

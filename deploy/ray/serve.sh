@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# On the head: makes an admin key and a clients' key, once, and then serves. Arguments go to `moesaic serve`.
+# Runs on the head node. It creates an admin key and a client key if they do not exist yet, and starts Moesaic.
+# Any arguments are passed to `moesaic serve`.
 set -euo pipefail
 state=~/.moesaic
 
@@ -24,7 +25,8 @@ for argument in "$@"; do
     previous=$argument
 done
 
-# --set wins over a config, so it is used only for what the config leaves out. `serve` reports a config's errors.
+# --set overrides the config, so first find out which router keys the config sets. Errors in the config are ignored
+# here, because `serve` reports them.
 given=$(
     python3 -P - "$config" 2>/dev/null <<'END' || true
 import pathlib, sys

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# On a worker, after `ray start`. Its raylet ends when the head is gone, but Ray's log monitor and agents would stay.
+# Runs on each node but the head node, after `ray start`. The raylet exits when the head node is gone, but Ray's log
+# monitor and agents would keep running. This script waits in the background, and kills them once the raylet has exited.
 set -u
 raylet=$(pgrep --newest --exact raylet) || exit 1
 monitor=$(pgrep --newest --full ray/_private/log_monitor.py)

@@ -29,14 +29,20 @@ from moesaic.workers.attention.scheduling.scheduler import Plan, Scheduler
 from moesaic.workers.attention.scheduling.sequence import Chunk
 from moesaic.workers.attention.service import EngineService
 
-STREAMS, TOKENS, WAVES = 1000, 32, 4
+STREAMS = 1000
+TOKENS = 32
+WAVES = 4
 MOST_GROWTH = 0.05  # of the router's memory, from the second wave to the last
 MOST_QUEUE_RATIO = 0.25
 _ANY_PORT = Address("127.0.0.1", 0)
-_SECRET, _TIMEOUT_S, _TOKEN = "bench", 60, 1000
+_SECRET = "bench"
+_TIMEOUT_S = 60
+_TOKEN = 1000
 
 
 class PacedRunner:
+    """A stand-in for the model, whose every step takes the same time and gives the same token."""
+
     def __init__(self, step_s: float) -> None:
         self._step_s = step_s
 
@@ -45,8 +51,8 @@ class PacedRunner:
         return [Progress(token_id=_TOKEN if chunk.end == len(chunk.sequence.tokens) else None) for chunk in chunks]
 
 
-class QuorumScheduler(Scheduler):
-    """Starts nothing until a whole batch waits, which proves that the router holds that many streams at once."""
+class FullBatchScheduler(Scheduler):
+    """A scheduler that waits for a whole batch, which proves that the router holds that many streams at once."""
 
     def plan(self) -> Plan:
         if self.running or len(self.waiting) >= STREAMS:
@@ -98,19 +104,26 @@ def cpu_s(process: psutil.Process) -> float:
 
 
 def measure_streams(name: str, router: psutil.Process, send: Callable[[int], grpc_load.Run]) -> list[str]:
-    start_s, runs, memory = cpu_s(router), [], []
+    start_s = cpu_s(router)
+    runs = []
+    memory = []
     for _ in range(WAVES):
         runs.append(send(TOKENS))
         memory.append(router.memory_info().rss)
-    long_s, start_s = (cpu_s(router) - start_s) / WAVES, cpu_s(router)
+    long_s = (cpu_s(router) - start_s) / WAVES
+    start_s = cpu_s(router)
     runs += [send(1) for _ in range(WAVES)]
-    short_s, errors = (cpu_s(router) - start_s) / WAVES, sum(run.errors.total() for run in runs)
+    short_s = (cpu_s(router) - start_s) / WAVES
+    errors = sum(run.errors.total() for run in runs)
     print(
         f"{name}: {STREAMS} streams, {errors} errors, {STREAMS * (TOKENS - 1) / (long_s - short_s):,.0f} tokens/s and"
         f" {STREAMS / short_s:,.0f} requests/s per core; MiB after each wave: {[size >> 20 for size in memory]}"
     )
     grown = memory[-1] > memory[1] * (1 + MOST_GROWTH)
-    return [f"{name} had errors"] * bool(errors) + [f"memory grew under {name}"] * grown
+    misses = [f"{name} had errors"] if errors else []
+    if grown:
+        misses.append(f"memory grew under {name}")
+    return misses
 
 
 async def first_token_s(address: str, priority: int) -> float:
@@ -132,7 +145,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its processes end with it
     prompts = [[index + 5] * 32 for index in range(STREAMS)]
     with (
-        in_process(run_engine, QuorumScheduler, STREAMS, 0.02) as (_, worker),
+        in_process(run_engine, FullBatchScheduler, STREAMS, 0.02) as (_, worker),
         in_process(run_router, worker) as (router, (address, url)),
     ):
         misses = measure_streams("gRPC", router, partial(grpc_load.send, address, prompts))
@@ -140,7 +153,9 @@ def main() -> None:
     with in_process(run_engine, Scheduler, 8, 0.01) as (_, worker), in_process(run_router, worker) as (_, (address, _)):
         in_turn_s, urgent_s = (asyncio.run(first_token_s(address, priority)) for priority in (10, 0))
     print(f"Behind 400 requests, the first token took {in_turn_s:.2f} s in turn and {urgent_s:.2f} s with priority")
-    if misses := misses + ["priority saves too little"] * (urgent_s > MOST_QUEUE_RATIO * in_turn_s):
+    if urgent_s > MOST_QUEUE_RATIO * in_turn_s:
+        misses.append("priority saves too little")
+    if misses:
         sys.exit(f"Missed: {'; '.join(misses)}.")
 
 

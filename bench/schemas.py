@@ -10,7 +10,9 @@ import jsonschema
 
 from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_STOP, AsyncClient, GenerateReply
 
-ANSWERS, MAX_TOKENS, LEAST_FINISHED = 200, 160, 0.9
+ANSWERS = 200
+MAX_TOKENS = 160
+LEAST_FINISHED = 0.9
 
 
 def record(**properties: Any) -> dict[str, Any]:
@@ -61,7 +63,8 @@ def main() -> None:
     parser.add_argument("--address", default=DEFAULT_ADDRESS)
     answers = asyncio.run(ask(parser.parse_args().address))
     finished = [(reply.text, schema) for reply, schema in answers if reply.finish_reason == FINISH_REASON_STOP]
-    valid, different = sum(is_valid(*answer) for answer in finished), len({text for text, _ in finished})
+    valid = sum(is_valid(*answer) for answer in finished)
+    different = len({text for text, _ in finished})
     print(f"{len(finished)} of {ANSWERS} finished within {MAX_TOKENS} tokens; {valid} validate; {different} differ")
     sys.exit(valid < len(finished) or len(finished) < LEAST_FINISHED * ANSWERS)
 

@@ -5,6 +5,11 @@
             print(reply.text, end="")
 
 A prompt is a text to continue, a list of chat messages, or a list of token ids.
+
+`GenerateReply`, `ModelInfo` and `StatusReply` are protobuf messages, whose fields inference.proto and admin.proto
+document. An answer's last reply has a `finish_reason`: `FINISH_REASON_STOP` at an end token or a stop string,
+`FINISH_REASON_LENGTH` at the limit on tokens, or `FINISH_REASON_TOOL_CALLS` after complete tool calls. Every error is a
+`MoesaicError`.
 """
 
 import contextlib
@@ -72,11 +77,16 @@ __all__ = [
 ]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+"""The gRPC address of a cluster on this machine that has the default settings."""
+
 _UNARY_TIMEOUT_S = 30
 
 
 class AutoscaleOptions(TypedDict, total=False):
-    """The fields of `AutoscaleRequest` in admin.proto. None changes nothing."""
+    """The keyword arguments of `Client.autoscale`.
+
+    They are the fields of `AutoscaleRequest` in admin.proto. One that is absent or None is left as it is.
+    """
 
     paused: bool | None
     attention_min: int | None
@@ -87,42 +97,54 @@ class AutoscaleOptions(TypedDict, total=False):
 
 
 class Client:
-    """Threads may share one."""
+    """A blocking client for a cluster's gRPC API. Threads may share one.
+
+    It connects on first use. Use it as a context manager, or call `close`.
+    """
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
     ) -> None:
-        """`tls` is true to trust the usual authorities, or a file with the certificates to trust."""
-        self._address, self._metadata = address, _metadata(api_key)
+        """`address` is the router's gRPC host and port. `api_key` is needed if the cluster has keys.
+
+        `tls` is True to trust the system's certificate authorities, or the path of a file of certificates to trust.
+        """
+        self._address = address
+        self._metadata = _metadata(api_key)
         self._channel = (
             grpc.secure_channel(address, _credentials(tls), CLIENT_OPTIONS)
             if tls
             else grpc.insecure_channel(address, CLIENT_OPTIONS)
         )
-        self._inference, self._admin = InferenceStub(self._channel), AdminStub(self._channel)
+        self._inference = InferenceStub(self._channel)
+        self._admin = AdminStub(self._channel)
 
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> Generator[GenerateReply, None, None]:
-        """The replies as they come. Closing the generator, or dropping it, cancels the request."""
+        """Yield the replies as they come. Closing the generator, or dropping it, cancels the request."""
         return self._replies(build_request(prompt, options), timeout_s)
 
     def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> GenerateReply:
-        """The whole answer, as one reply."""
-        return join_replies(self._replies(_single(prompt, options), timeout_s))
+        """Wait for the whole answer, and return it as one reply. `timeout_s` limits the whole request."""
+        return join_replies(self._replies(_single_answer_request(prompt, options), timeout_s))
 
     def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+        """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
         return list((self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, with special tokens spelt out."""
         return str((self._call(self._inference.Detokenize, Tokens(token_ids=token_ids))).text)
 
     def describe(self) -> ModelInfo:
+        """The served model's name and context length, and whether it has a chat template."""
         return cast(ModelInfo, self._call(self._inference.Describe, DescribeRequest()))
 
     def status(self) -> StatusReply:
+        """The cluster's load, and the state of its workers."""
         return cast(StatusReply, self._call(self._admin.Status, StatusRequest()))
 
     def trace(self, steps: int = 3, wait_s: float = 10) -> str:
@@ -134,6 +156,7 @@ class Client:
         self._call(self._admin.Scale, ScaleRequest(attention=attention, experts=experts))
 
     def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
+        """Pause or resume the autoscaler, or change its bounds."""
         self._call(self._admin.Autoscale, AutoscaleRequest(**cast(Any, changes)))
 
     def stop(self) -> None:
@@ -163,41 +186,52 @@ class Client:
 
 
 class AsyncClient:
-    """`Client` for asyncio. Make it inside the event loop that will use it."""
+    """An asyncio client for a cluster's gRPC API, with the same arguments and methods as `Client`.
+
+    Create it inside the event loop that will use it.
+    """
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
     ) -> None:
-        self._address, self._metadata = address, _metadata(api_key)
+        self._address = address
+        self._metadata = _metadata(api_key)
         self._channel = (
             grpc.aio.secure_channel(address, _credentials(tls), CLIENT_OPTIONS)
             if tls
             else grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
         )
-        self._inference, self._admin = InferenceStub(self._channel), AdminStub(self._channel)
+        self._inference = InferenceStub(self._channel)
+        self._admin = AdminStub(self._channel)
 
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> AsyncGenerator[GenerateReply, None]:
-        """The replies as they come. Closing the generator, or cancelling its task, cancels the request."""
+        """Yield the replies as they come. Closing the generator, or cancelling its task, cancels the request."""
         return self._replies(build_request(prompt, options), timeout_s)
 
     async def generate(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> GenerateReply:
-        """The whole answer, as one reply."""
-        return join_replies([reply async for reply in self._replies(_single(prompt, options), timeout_s)])
+        """Wait for the whole answer, and return it as one reply. `timeout_s` limits the whole request."""
+        return join_replies(
+            [reply async for reply in self._replies(_single_answer_request(prompt, options), timeout_s)]
+        )
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+        """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
         return list((await self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, with special tokens spelt out."""
         return str((await self._call(self._inference.Detokenize, Tokens(token_ids=token_ids))).text)
 
     async def describe(self) -> ModelInfo:
+        """The served model's name and context length, and whether it has a chat template."""
         return cast(ModelInfo, await self._call(self._inference.Describe, DescribeRequest()))
 
     async def status(self) -> StatusReply:
+        """The cluster's load, and the state of its workers."""
         return cast(StatusReply, await self._call(self._admin.Status, StatusRequest()))
 
     async def trace(self, steps: int = 3, wait_s: float = 10) -> str:
@@ -209,6 +243,7 @@ class AsyncClient:
         await self._call(self._admin.Scale, ScaleRequest(attention=attention, experts=experts))
 
     async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
+        """Pause or resume the autoscaler, or change its bounds."""
         await self._call(self._admin.Autoscale, AutoscaleRequest(**cast(Any, changes)))
 
     async def stop(self) -> None:
@@ -239,7 +274,8 @@ class AsyncClient:
 
 
 def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    if not (key := (api_key or "").strip()):
+    key = (api_key or "").strip()
+    if not key:
         return ()
     if not (key.isascii() and key.isprintable()):
         raise AuthenticationError("the API key has characters that no key may have")
@@ -265,7 +301,7 @@ def _typed_errors(address: str) -> Iterator[None]:
         raise from_status(status.code(), details, tuple(status.trailing_metadata() or ())) from error
 
 
-def _single(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
+def _single_answer_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
     request = build_request(prompt, options)
     if request.sampling.n > 1:
         raise InvalidRequestError("generate returns one answer: for n above 1, use stream and each reply's index")

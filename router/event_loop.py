@@ -1,4 +1,4 @@
-"""The router's event loop: uvloop's, mended so that a busy one keeps hearing gRPC."""
+"""The router's event loop."""
 
 import contextlib
 import socket
@@ -11,9 +11,11 @@ _MOST_WAKE_UPS = 1 << 16
 
 
 class RouterLoop(uvloop.Loop):
-    """gRPC's polling thread writes a byte to a socket for each event, and its reader takes one byte in each turn of the
-    loop, though it handles all events. So under load the socket fills, and the thread blocks for about 200 turns.
-    If those are long, no worker is heard for seconds. This loop takes the surplus bytes.
+    """uvloop's event loop, changed so that gRPC's events keep arriving while the loop is busy.
+
+    gRPC's polling thread writes a byte to a socket for each event. Its reader handles all events in each turn of the
+    loop, but takes only one byte. So under load the socket fills, and the thread blocks for about 200 turns. If those
+    turns are long, no worker is heard for seconds. This loop takes the surplus bytes.
     """
 
     def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:  # type: ignore[override]

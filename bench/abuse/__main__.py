@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from bench.abuse.measurements import CHILDREN, Bystander, growth_bytes
 from bench.abuse.trials import Result, Trial, is_refusal, trials
-from bench.abuse.witnesses import CHILDREN, Bystander, growth_bytes
 from bench.chaos.tiny import write_tiny_granite
 from bench.harness.checked_streams import await_true
 from bench.serving import Serving
@@ -51,7 +51,7 @@ def _run(serving: Serving, client: Client, only: str) -> list[str]:
     with contextlib.closing(Bystander(serving.address)) as bystander:
         for trial in trials(http, grpc, status.max_model_len, _MAX_REQUESTS):
             for size in (trial.limit, trial.limit + 1, 10 * trial.limit) if only in trial.name else ():
-                send = trial.ready(size)
+                send = trial.prepare(size)
                 bystander.longest_pause_s()
                 with growth_bytes(pids, pids["router"]) as growth:
                     result = send()

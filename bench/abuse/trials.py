@@ -1,4 +1,4 @@
-"""The loads, each in three sizes."""
+"""The trials: for each limit, a load that can be built in any size."""
 
 import contextlib
 import http.client
@@ -14,7 +14,7 @@ from bench.harness import connection_loads
 from bench.harness.oversized_requests import Oversized, oversized
 from moesaic.protos.process.network import Address
 
-PATIENCE_S = 10  # after which a client leaves
+CLIENT_TIMEOUT_S = 10  # after which a client leaves
 LEFT = "left"
 _STALL_S = 5
 _FULL = connection_loads.REQUEST_BYTES
@@ -23,21 +23,25 @@ _SCORED = json.dumps({"prompt": [70] * 64, "echo": True, "logprobs": 20, "n": 12
 
 @dataclass(frozen=True)
 class Result:
+    """The statuses that a trial's clients got, and how long that took."""
+
     statuses: Counter[str]
     seconds: float  # until the last refusal, or with none, until the last status
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One of the router's limits, and the load that tests it."""
+
     name: str
     limit: int
-    ready: Callable[[int], Callable[[], Result]]  # builds a load of that size, which the result then sends
+    prepare: Callable[[int], Callable[[], Result]]  # builds a load of that size, and returns a function that sends it
     is_one_request: bool = True  # so that past the limit it must be refused, and soon
 
 
 def trials(http: Address, grpc: Address, context_tokens: int, max_requests: int) -> Iterator[Trial]:
     for kind in oversized(context_tokens):
-        yield Trial(kind.name, kind.limit, partial(_ready_request, http, kind))
+        yield Trial(kind.name, kind.limit, partial(_prepare_request, http, kind))
 
     def load(run: Callable[[int], connection_loads.Outcome]) -> Callable[[int], Callable[[], Result]]:
         return lambda size: lambda: _result(run(size))
@@ -78,13 +82,13 @@ def _result(outcome: connection_loads.Outcome) -> Result:
     return Result(outcome.statuses, max(refusals_s or outcome.slowest_s.values()))
 
 
-def _ready_request(address: Address, kind: Oversized, size: int) -> Callable[[], Result]:
+def _prepare_request(address: Address, kind: Oversized, size: int) -> Callable[[], Result]:
     return partial(_post, address, kind.path, kind.body(size))
 
 
 def _post(address: Address, path: str, body: bytes) -> Result:
     started_s = time.monotonic()
-    with contextlib.closing(http.client.HTTPConnection(*address, timeout=PATIENCE_S)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(*address, timeout=CLIENT_TIMEOUT_S)) as connection:
         try:
             with contextlib.suppress(ConnectionError):  # a refusal may come before the body's end
                 connection.request("POST", path, body)

@@ -1,4 +1,4 @@
-"""Loads on a router's connections: silent, slow, deaf and oversized clients. `bench.abuse` and the tests use them.
+"""Loads on a router's connections: clients that are silent or slow, never read, or send too much.
 
 Each function takes a loopback address, blocks until its load is over, and returns what the clients saw. The constants
 and `connection_limit` give the router's limits, so a caller can go to each one, just past it, and to ten times it.
@@ -25,7 +25,9 @@ CHUNKS = 8192
 FULL_BODIES = 12  # of the largest size, that a port holds at once
 GRPC_READERS = 8
 
-OPEN, CLOSED = "open", "closed"  # in place of a status: no reply by the end of the wait, and an end without a reply
+# These two stand in place of a status.
+OPEN = "open"  # no reply had come by the end of the wait
+CLOSED = "closed"  # the connection ended without a reply
 
 _SMALL_BODY = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
 _HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -36,6 +38,8 @@ _PROBE_TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Outcome:
+    """What the clients of one load saw."""
+
     statuses: Counter[str]  # HTTP's numbers or gRPC's names
     slowest_s: dict[str, float]  # for each status
     probes: Counter[str]  # the statuses of small calls made meanwhile: /health, or gRPC's Tokenize
@@ -49,7 +53,7 @@ class Outcome:
 
 
 def connection_limit(most_files: int, max_requests: int = 2048) -> int:
-    """Of HTTP connections, for a router with that `ulimit -n`."""
+    """The most HTTP connections that a router with this `ulimit -n` keeps open."""
     return min(most_files // 2, max_requests + 2048)
 
 
@@ -62,7 +66,7 @@ def half_headers(address: Address, count: int, wait_s: float = 40) -> Outcome:
 
 
 def stalled_uploads(address: Address, count: int, size_bytes: int = REQUEST_BYTES, wait_s: float = 40) -> Outcome:
-    """Each sends all of its body but the last byte."""
+    """Clients that each send all of a body except its last byte."""
     return _http(address, count, post(_SMALL_BODY.ljust(size_bytes))[:-1], wait_s)
 
 
@@ -83,7 +87,8 @@ def gzip_bodies(address: Address, count: int, expanded_bytes: int, wait_s: float
 
 def large_headers(address: Address, count: int, size_bytes: int, wait_s: float = 60) -> Outcome:
     """`size_bytes` counts from the request's first byte to the end of its blank line."""
-    start, end = b"GET /health HTTP/1.1\r\nHost: localhost\r\nX-Padding: ", b"\r\n\r\n"
+    start = b"GET /health HTTP/1.1\r\nHost: localhost\r\nX-Padding: "
+    end = b"\r\n\r\n"
     return _http(address, count, start.ljust(size_bytes - len(end), b"x") + end, wait_s)
 
 
@@ -96,7 +101,7 @@ def tiny_chunks(address: Address, count: int, chunks: int, wait_s: float = 60) -
 def never_reading(
     address: Address, count: int, body: bytes, path: str = "/v1/completions", wait_s: float = 10
 ) -> Outcome:
-    """Each reads its reply's status and no more, and stays for `wait_s`. Give a `body` that has a large reply."""
+    """Clients that read only their reply's status, and stay for `wait_s`. Give a `body` that has a large reply."""
     return _http(address, count, post(body, path=path), wait_s, stays=True)
 
 
@@ -126,7 +131,8 @@ def post(body: bytes, *headers: str, path: str = "/v1/completions") -> bytes:
 
 def padded_message(size_bytes: int) -> bytes:
     request = GenerateRequest(prompt="a").SerializeToString()
-    tag, length_bytes = b"\xfa\x7f", 5  # of field 2047, which holds bytes
+    tag = b"\xfa\x7f"  # of field 2047, which holds bytes
+    length_bytes = 5
     padding = size_bytes - len(request) - len(tag) - length_bytes
     if padding < 0:
         return request
@@ -144,7 +150,7 @@ def _http(address: Address, count: int, request: bytes, wait_s: float, stays: bo
                 wait_s if stays else 0,
             )
 
-    _check(address)
+    _check_loopback(address)
     return uvloop.run(run())
 
 
@@ -185,7 +191,7 @@ def _grpc(address: Address, count: int, channels: int, call: Callable[[grpc.aio.
                 lambda: status(_tokenize(own, padded_message(0), _PROBE_TIMEOUT_S)),
             )
 
-    _check(address)
+    _check_loopback(address)
     return uvloop.run(run())
 
 
@@ -216,6 +222,6 @@ async def _measure(clients: list[Awaitable[str]], probe: Callable[[], Awaitable[
     return Outcome(statuses, slowest_s, probes, slowest_probe_s)
 
 
-def _check(address: Address) -> None:
+def _check_loopback(address: Address) -> None:
     if not is_loopback(address.host):
         raise ValueError(f"these loads are only for a router on loopback, and {address.host} is not")

@@ -1,17 +1,18 @@
-"""Requests that try the router's limits, and requests that are malformed."""
+"""Requests that test the router's limits, and requests that are malformed."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from moesaic.router.api.openai.bodies import MAX_CONTAINERS
+from moesaic.router.api.openai.body_parsing import MAX_CONTAINERS
 from moesaic.router.api.openai.routes import MAX_PROMPT_SCORES
 from moesaic.router.messages import validation
 from moesaic.router.messages.text_limits import tokenize_limit, total_limit
 from moesaic.router.prompts import schema_limits
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 _HELLO = [{"role": "user", "content": "Hello"}]
 _TOKEN = 70  # an ordinary token in every vocabulary
 _CHAIN_LEVELS = 50
@@ -20,7 +21,7 @@ _TOOL_FIELDS = 20
 
 @dataclass(frozen=True)
 class Oversized:
-    """A kind of request, in any size."""
+    """A kind of request that can be built in any size, and the router's limit on that size."""
 
     name: str
     path: str
@@ -33,18 +34,22 @@ class Oversized:
 
 
 def oversized(context_tokens: int, word: str = " a") -> list[Oversized]:
-    """`word` must be one token, however often it is repeated."""
+    """One kind of request for each limit. `word` must be one token, however often it is repeated."""
     return [
         Oversized(
-            "levels through $ref", CHAT, schema_limits.MAX_REFERENCE_DEPTH, lambda n: _shaped(_reference_chain(n))
+            "levels through $ref", CHAT, schema_limits.MAX_REFERENCE_DEPTH, lambda n: _with_schema(_reference_chain(n))
         ),
         Oversized("nesting of a tool", CHAT, schema_limits.MAX_NESTING, lambda n: _with_tools([_nested_default(n)])),
         Oversized("nesting of template options", CHAT, schema_limits.MAX_NESTING, _nested_options),
         Oversized(
-            "values in a schema", CHAT, schema_limits.MAX_VALUES, lambda n: _shaped({"enum": list(range(n - 2))})
+            "values in a schema", CHAT, schema_limits.MAX_VALUES, lambda n: _with_schema({"enum": list(range(n - 2))})
         ),
-        Oversized("characters of a pattern", CHAT, schema_limits.MAX_PATTERN_LENGTH, lambda n: _shaped(_pattern(n))),
-        Oversized("optional properties", CHAT, schema_limits.MAX_OPTIONAL_PROPERTIES, lambda n: _shaped(_fields(n))),
+        Oversized(
+            "characters of a pattern", CHAT, schema_limits.MAX_PATTERN_LENGTH, lambda n: _with_schema(_pattern(n))
+        ),
+        Oversized(
+            "optional properties", CHAT, schema_limits.MAX_OPTIONAL_PROPERTIES, lambda n: _with_schema(_fields(n))
+        ),
         Oversized("subschemas of tools", CHAT, schema_limits.MAX_SUBSCHEMAS, _many_tools),
         Oversized("tokens of a prompt", COMPLETIONS, context_tokens - 1, lambda n: _completion(word * n)),
         Oversized("tokens to tokenize", "/tokenize", tokenize_limit(context_tokens), lambda n: _to_tokenize(word * n)),
@@ -81,7 +86,7 @@ def _completion(prompt: object, **fields: Any) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": 1, "temperature": 0} | fields
 
 
-def _shaped(schema: dict[str, Any]) -> dict[str, Any]:
+def _with_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return _chat(response_format={"type": "json_schema", "json_schema": {"name": "shape", "schema": schema}})
 
 
@@ -129,7 +134,7 @@ def _fields(count: int) -> dict[str, Any]:
 
 def _many_tools(subschemas: int) -> dict[str, Any]:
     whole, rest = divmod(subschemas, _TOOL_FIELDS + 1)
-    return _with_tools([_fields(_TOOL_FIELDS)] * whole + [_fields(rest - 1)] * bool(rest))
+    return _with_tools([_fields(_TOOL_FIELDS)] * whole + ([_fields(rest - 1)] if rest else []))
 
 
 def _to_tokenize(text: str) -> dict[str, Any]:
@@ -142,7 +147,7 @@ def _to_detokenize(tokens: int) -> dict[str, Any]:
 
 def _many_prompts(tokens: int) -> dict[str, Any]:
     whole, rest = divmod(tokens, 2000)
-    return _completion([[_TOKEN] * 2000] * whole + [[_TOKEN] * rest] * bool(rest))
+    return _completion([[_TOKEN] * 2000] * whole + ([[_TOKEN] * rest] if rest else []))
 
 
 def _answers(context_tokens: int) -> Callable[[int], dict[str, Any]]:

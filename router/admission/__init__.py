@@ -1,1 +1,1 @@
-"""Deciding whether a request may enter: API keys, rate limits and memory limits."""
+"""Deciding whether a request may enter: API keys, rate limits, room in the queue, and memory limits."""

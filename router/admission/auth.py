@@ -18,15 +18,18 @@ _SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 @dataclass(frozen=True)
 class Caller:
+    """What a call's headers say about who makes it."""
+
     request_id: str
     authorization: str  # the header, or ""
     is_forwarded: bool = False  # by a cluster whose fallback this is
 
     @classmethod
     def of(cls, request_id: str | None, authorization: str | None, is_forwarded: bool = False) -> "Caller":
-        """Keeps the client's own id, if it is fit for a header and a log."""
-        own = request_id if request_id and _SAFE_REQUEST_ID.fullmatch(request_id) else secrets.token_hex(12)
-        return cls(own, authorization or "", is_forwarded)
+        """A caller with the client's own request id if that is safe in a header and a log, or else with a new one."""
+        if not (request_id and _SAFE_REQUEST_ID.fullmatch(request_id)):
+            request_id = secrets.token_hex(12)
+        return cls(request_id, authorization or "", is_forwarded)
 
     def __repr__(self) -> str:
         return f"Caller({self.request_id})"
@@ -38,6 +41,8 @@ def _digest(key: str) -> bytes:
 
 
 class Access:
+    """Checks API keys, and finds the tenant that a key belongs to."""
+
     def __init__(self, tenants: Sequence[Tenant], on_loopback: bool) -> None:
         self._tenants = {_digest(tenant.key): tenant for tenant in tenants}
         self.has_admin_key = any(tenant.admin for tenant in tenants)

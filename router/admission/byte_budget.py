@@ -15,8 +15,10 @@ _GRACE_S = 2.0  # for which a client may keep its bytes, however many others wan
 
 
 class ByteBudget:
-    """When it is spent, the clients that have been waited for the longest are dropped. If there are none to drop, the
-    newcomer is refused. The last hold may overdraw it, so nothing is too large for it.
+    """A limit on the bytes that many clients hold together.
+
+    When it is used up, the clients that the router has waited for the longest are dropped. If none can be dropped, the
+    newcomer is refused. The last holder may exceed the limit, so no single request is too large for it.
     """
 
     def __init__(self, limit_bytes: int, contents: str) -> None:
@@ -27,7 +29,10 @@ class ByteBudget:
         self._droppable: dict[object, tuple[float, Callable[[], None]]] = {}  # the oldest first
 
     def hold(self, holder: object, size_bytes: int, drop: Callable[[], None] | None = None) -> None:
-        """Set what `holder` holds, or raise. `drop` is given while the holder waits for its client, and ends it."""
+        """Set how much `holder` holds, or raise OverloadedError.
+
+        While the holder waits for its client, it passes `drop`, a function that disconnects that client.
+        """
         own_bytes = self._held.get(holder, 0)
         limit_bytes = self._limit_bytes * (1 if size_bytes <= _SMALL_BYTES else _LARGE_SHARE)
         while size_bytes > own_bytes and self._total_bytes - own_bytes >= limit_bytes:

@@ -42,10 +42,11 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
         message = f"{request.method} {request.url.path}: {error.detail}"
         return JSONResponse(error_body(message, error.status_code), error.status_code, error.headers)
 
-    openai, page = OpenAiRoutes(router), Page(router, status, origins)
+    openai = OpenAiRoutes(router)
+    page = Page(router, status, origins)
     routes = [
-        Route("/", page.frame),
-        Route("/page.json", Endpoint(page.figures), methods=["GET"]),
+        Route("/", page.html),
+        Route("/page.json", Endpoint(page.data), methods=["GET"]),
         Route("/v1/chat/completions", Endpoint(openai.chat), methods=["POST"]),
         Route("/v1/completions", Endpoint(openai.complete), methods=["POST"]),
         Route("/v1/models", Endpoint(openai.models), methods=["GET"]),
@@ -59,12 +60,16 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, without its signal handlers."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
         yield  # signals belong to whoever runs the router
 
 
 class HttpApi:
+    """The server on the HTTP port."""
+
     def __init__(self, router: Router, address: Address, status: Callable[[], StatusReply]) -> None:
         self._socket = listen(address, "router.http_port")
         self.address = Address(address.host, self._socket.getsockname()[1])
@@ -92,7 +97,8 @@ class HttpApi:
         self._table = ConnectionTable(limit, settings.keep_alive_s, router.metrics.registry)
 
     async def start(self) -> None:
-        config, state = self._server.config, self._server.server_state
+        config = self._server.config
+        state = self._server.server_state
         self._task = asyncio.create_task(self._server.serve(sockets=[]))
         new_connection = functools.partial(Connection, config, state, self._table, Pacer())
         self._acceptor = Acceptor(self._socket, config.ssl, self._table, new_connection)

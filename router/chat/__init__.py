@@ -1,1 +1,1 @@
-"""Conversations: rendering them, constraining the answer, and splitting it into thoughts, text and tool calls."""
+"""What all chat formats share: their interface, rendering a conversation, and the parts of parsers and grammars."""

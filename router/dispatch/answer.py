@@ -1,4 +1,4 @@
-"""One answer to one prompt: turns its job's progress into replies."""
+"""One answer to one prompt, which turns its job's progress into replies."""
 
 import time
 from array import array
@@ -11,15 +11,17 @@ from moesaic.protos.worker_pb2 import Admission, Job, Progress, Resumption
 from moesaic.router.dispatch.answer_text import AnswerText
 from moesaic.router.dispatch.worker_stream import WorkerStream
 from moesaic.router.monitoring.metrics import Metrics
-from moesaic.router.prompts.builder import Prompt
-from moesaic.router.text.tokenizer import Tokenizer
+from moesaic.router.prompts.builder import PreparedPrompt
 
-# Steps since its last token that held the answer and killed a worker. From the first count on, it has steps to itself.
-_SUSPECT_AT = 2
-_GUILTY_AT = 3
+# A step is fatal if a worker dies in it. An answer that has been in this many since its last token is suspected of
+# being the cause, and runs alone. After one more, its request fails.
+_FATAL_STEPS_TO_SUSPECT = 2
+_FATAL_STEPS_TO_FAIL = 3
 
 
-class Request(Protocol):
+class AnswerOwner(Protocol):
+    """The request that an answer belongs to. It receives the answer's replies."""
+
     metrics: Metrics
     arrived_s: float
     usage: Usage
@@ -30,33 +32,33 @@ class Request(Protocol):
 
 
 class Answer:
-    """It keeps all that a worker has sent, so that another can carry on from there."""
+    """One answer to one prompt. It keeps all that its worker has sent, so that another worker can carry on."""
 
-    def __init__(self, request: Request, index: int, prompt: Prompt, job: Job, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: AnswerOwner, index: int, prompt: PreparedPrompt, job: Job, text: AnswerText) -> None:
         self.prompt = prompt
         self.request_id = job.request_id
         self.has_ended = False
         self._request = request
         self._index = index
         self._job = job
-        self._is_first = not job.choice
+        self._is_first_choice = not job.choice
         self._scores_prompt = prompt.sampling.HasField("prompt_logprobs") and not job.skips_prompt_logprobs
-        self._seat: tuple[WorkerStream[Answer], int] | None = None  # with its job's id there
+        self._assignment: tuple[WorkerStream[Answer], int] | None = None  # its worker, and its job's id there
         self._is_admitted = False
-        self._scored = 0
+        self._prompt_tokens_scored = 0
         self._fatal_steps = 0
-        self._dead_workers: set[str] = set()  # of those steps
+        self._dead_workers: set[str] = set()  # that died in those steps
         self._is_resumed = False
-        self._furthest = 0  # position that any worker has computed
-        self._idle_since_s: float | None = None  # when it was seated, if that worker has not begun on it
-        self._interrupted_s: float | None = None  # first, since it last advanced
-        self._text = AnswerText(prompt, tokenizer)
+        self._furthest_position = 0  # that any worker has computed
+        self._idle_since_s: float | None = None  # when it was assigned, if that worker has not begun on it
+        self._interrupted_s: float | None = None  # when it first lost a worker since it last advanced
+        self._text = text
         self._tokens = array("i")
         self._last_token_s: float | None = None
 
     @property
-    def is_guilty(self) -> bool:
-        return self._fatal_steps >= _GUILTY_AT
+    def kills_workers(self) -> bool:
+        return self._fatal_steps >= _FATAL_STEPS_TO_FAIL
 
     @property
     def interrupted_for_s(self) -> float:
@@ -67,21 +69,24 @@ class Answer:
         job.CopyFrom(self._job)
         self._idle_since_s = time.monotonic()
         if self._is_resumed:
-            is_suspect = self._fatal_steps >= _SUSPECT_AT
-            job.resumption.CopyFrom(Resumption(output=self._tokens, scored=self._scored, is_suspect=is_suspect))
+            is_suspect = self._fatal_steps >= _FATAL_STEPS_TO_SUSPECT
+            job.resumption.CopyFrom(
+                Resumption(output=self._tokens, scored=self._prompt_tokens_scored, is_suspect=is_suspect)
+            )
             job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
-        self._seat = worker, worker.start(self.prompt, job, self)
+        self._assignment = worker, worker.start(self.prompt, job, self)
 
     def note_lost_step(self, dead_workers: Collection[str]) -> None:
-        """Several attention workers may each report the same dead expert worker, which counts once."""
+        """Count a fatal step. Several attention workers may report the same dead expert worker, which counts once."""
         self._idle_since_s = None
         if not self._dead_workers.issuperset(dead_workers):
             self._dead_workers.update(dead_workers)
             self._fatal_steps += 1
 
     def interrupt(self) -> None:
+        """Record that the answer has lost its worker."""
         now_s = time.monotonic()
-        self._seat = None
+        self._assignment = None
         self._is_resumed = True
         if self._interrupted_s is None:
             self._interrupted_s = now_s
@@ -90,10 +95,11 @@ class Answer:
         self._request.metrics.interruptions.inc()
 
     def cancel(self) -> None:
-        if self._seat:
-            worker, job_id = self._seat
+        if self._assignment:
+            worker, job_id = self._assignment
             worker.cancel(job_id)
-        self._seat, self.has_ended = None, True
+        self._assignment = None
+        self.has_ended = True
 
     def fail(self, error: MoesaicError) -> None:
         self._request.fail(error)
@@ -102,15 +108,15 @@ class Answer:
         if progress.error:
             self.fail(_error(progress))
             return
-        if progress.position > self._furthest:
-            self._furthest = progress.position
+        if progress.position > self._furthest_position:
+            self._furthest_position = progress.position
             self._interrupted_s = None
         reply = GenerateReply(index=self._index)
         if progress.HasField("admission") and not self._is_admitted:
-            self._admitted(progress.admission, reply)
+            self._note_admission(progress.admission, reply)
         if self._scores_prompt:
             reply.prompt_logprobs.extend(progress.prompt_logprobs)
-            self._scored += len(progress.prompt_logprobs)
+            self._prompt_tokens_scored += len(progress.prompt_logprobs)
         if progress.HasField("token_id"):
             if progress.position != len(self.prompt.tokens) + len(self._tokens):
                 self.fail(MoesaicError(f"a worker sent the token for position {progress.position} out of turn"))
@@ -120,13 +126,14 @@ class Answer:
             return
         self._request.emit(reply)
 
-    def _admitted(self, admission: Admission, reply: GenerateReply) -> None:
-        metrics, prompt = self._request.metrics, self.prompt.tokens
+    def _note_admission(self, admission: Admission, reply: GenerateReply) -> None:
+        metrics = self._request.metrics
+        prompt = self.prompt.tokens
         self._is_admitted = True
         metrics.queue_time.observe(admission.queued_s)
         metrics.prefix_queries.inc(len(prompt))
         metrics.prefix_hits.inc(admission.cached_tokens)
-        if self._is_first:
+        if self._is_first_choice:
             metrics.prompt_tokens.inc(len(prompt))
             self._request.usage.cached_tokens += admission.cached_tokens
         if self._scores_prompt:
@@ -146,7 +153,8 @@ class Answer:
             self.cancel()
 
     def _time_token(self) -> None:
-        metrics, now_s = self._request.metrics, time.monotonic()
+        metrics = self._request.metrics
+        now_s = time.monotonic()
         metrics.generation_tokens.inc()
         if self._last_token_s is None:
             metrics.first_token.observe(now_s - self._request.arrived_s)

@@ -1,18 +1,22 @@
-"""One answer's tokens as thoughts, text and tool calls, up to a stop string."""
+"""Turning one answer's tokens into thoughts, text and tool calls, up to a stop string."""
 
 from moesaic.protos.inference_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason, GenerateReply
 from moesaic.router.chat.parser import Parser
-from moesaic.router.prompts.builder import Prompt
+from moesaic.router.prompts.builder import PreparedPrompt, PromptBuilder
 from moesaic.router.text.detokenizer import Detokenizer
 from moesaic.router.text.stop_strings import StopMatcher
-from moesaic.router.text.tokenizer import Tokenizer
 
 
 class AnswerText:
-    def __init__(self, prompt: Prompt, tokenizer: Tokenizer) -> None:
-        self._stops = stops = prompt.stops
-        self._parser = prompt.style.new_parser(tokenizer.chat)
-        self._detokenizer = Detokenizer(tokenizer.token_bytes, prompt.tokens, stops.in_output, stops.signs)
+    """The text of one answer as it grows: detokenized, parsed, and searched for stop strings."""
+
+    def __init__(self, prompt: PreparedPrompt, builder: PromptBuilder) -> None:
+        stops = prompt.stops
+        self._stops = stops
+        self._parser = builder.new_parser(prompt)
+        self._detokenizer = Detokenizer(
+            builder.tokenizer.token_bytes, prompt.tokens, stops.in_output, stops.placeholders
+        )
         self._answer_matcher = StopMatcher(stops.in_answer)
         self._min_tokens = prompt.sampling.min_tokens
         self._count = 0
@@ -25,7 +29,8 @@ class AnswerText:
     def add(self, token: int, finish_reason: FinishReason, reply: GenerateReply) -> None:
         """Write to `reply` what is now certain, and why the answer ends if it does."""
         self._count += 1
-        parser, text = self._parser, ""
+        parser = self._parser
+        text = ""
         is_long_enough = self._count > self._min_tokens
         if finish_reason != FINISH_REASON_STOP:  # a stop token is not part of the text
             text = self._detokenizer.push(token, is_long_enough and (not parser or self._may_stop(parser)))
@@ -39,20 +44,24 @@ class AnswerText:
             reply.text = text
         if self.stopped:
             finish_reason = FINISH_REASON_STOP
-        if finish_reason == FINISH_REASON_STOP and parser and parser.calls and not self._answer_matcher.stopped:
+        if finish_reason == FINISH_REASON_STOP and parser and parser.call_count and not self._answer_matcher.stopped:
             finish_reason = FINISH_REASON_TOOL_CALLS
         if finish_reason:
             reply.finish_reason = finish_reason
 
     def _may_stop(self, parser: Parser) -> bool:
-        """Beside stop strings for the answer, those for the output are markers, which also count between calls."""
+        """Whether a stop string of the output may end the answer here.
+
+        If there are stop strings for the answer too, those of the output are markers, which also count between calls.
+        """
         return not parser.is_in_call if self._stops.in_answer else parser.may_stop
 
     def _parse(self, parser: Parser, text: str, reply: GenerateReply, last: bool, is_long_enough: bool) -> None:
         parser.push(text, reply, last)
         if not self._stops.in_answer:
             return
-        matcher, answer = self._answer_matcher, reply.text
+        matcher = self._answer_matcher
+        answer = reply.text
         if not is_long_enough:
             reply.text = matcher.flush() + answer
             return
@@ -60,5 +69,5 @@ class AnswerText:
         if matcher.would_stop(parser.held_space):
             answer += matcher.push(parser.held_space)
         if matcher.stopped:
-            del reply.tool_calls[:]  # which began in the same token, behind the stop string
+            del reply.tool_calls[:]  # they began in the same token, after the stop string
         reply.text = answer + matcher.flush() if last or reply.tool_calls else answer

@@ -1,4 +1,4 @@
-"""Finding each answer a worker: at first, and again whenever its worker is lost."""
+"""Assigning each answer to an attention worker, at first and again whenever its worker is lost."""
 
 import asyncio
 import itertools
@@ -19,60 +19,76 @@ logger = logging.getLogger(__name__)
 
 
 class Assigner:
+    """Assigns the answers of one deployment to its workers, and keeps those that must wait for one."""
+
     def __init__(
-        self, settings: RouterSettings, vocabulary: Callable[[], Vocabulary], on_step: Callable[[Step], None]
+        self,
+        settings: RouterSettings,
+        has_prefix_cache: bool,
+        vocabulary: Callable[[], Vocabulary],
+        on_step: Callable[[Step], None],
+        on_workers_changed: Callable[[], None],
     ) -> None:
-        self.pool = WorkerPool[Answer](settings.peer_timeout_s, settings.secret, self._on_report, self._on_loss)
-        self.waiting: dict[Answer, None] = {}  # for a worker, in order
-        self._settings, self._vocabulary, self._on_step = settings, vocabulary, on_step
+        self.pool = WorkerPool[Answer](
+            settings.peer_timeout_s, settings.secret, self._on_report, self._on_loss, on_workers_changed
+        )
+        self.waiting: dict[Answer, None] = {}  # the answers that wait for a worker, in order
+        self._recovery_timeout_s = settings.recovery_timeout_s
+        self._has_prefix_cache = has_prefix_cache
+        self._vocabulary = vocabulary
+        self._on_step = on_step
         self._dispatcher = Dispatcher()
         self._timers: dict[Answer, asyncio.TimerHandle] = {}
         self._cache_tokens = 0
-        self._last_loss = Loss("the cluster is still starting", is_lasting=True)
+        self._last_loss = Loss("the cluster is still starting", is_permanent=True)
 
     @property
-    def has_hope(self) -> bool:
-        """Whether a request can be served now, or should wait for a replacement."""
-        return bool(self.pool.serving) or not self._last_loss.is_lasting
+    def can_wait(self) -> bool:
+        """Whether a worker is serving, or a replacement is expected that a request can wait for."""
+        return bool(self.pool.serving) or not self._last_loss.is_permanent
 
     def largest_cache_tokens(self) -> int:
-        """Raises unless it `has_hope`."""
+        """The size of the largest KV cache among the workers. Raises UnavailableError unless `can_wait`."""
         if serving := self.pool.serving:
             self._cache_tokens = max(map(_cache_tokens, serving.values()))
-        elif self._last_loss.is_lasting:
+        elif self._last_loss.is_permanent:
             raise UnavailableError(self._last_loss.reason)
         return self._cache_tokens
 
-    def seat(self, answers: Iterable[Answer]) -> None:
+    def assign(self, answers: Iterable[Answer]) -> None:
+        """Start each answer on a worker. One that no worker can take waits, for up to the recovery timeout."""
         for siblings in _by_prompt(answers):
-            if not self._try(siblings):
+            if not self._try_to_assign(siblings):
                 for answer in siblings:
                     self.waiting[answer] = None
-                    left_s = self._settings.recovery_timeout_s - answer.interrupted_for_s
+                    left_s = self._recovery_timeout_s - answer.interrupted_for_s
                     self._timers[answer] = asyncio.get_running_loop().call_later(left_s, self._give_up, answer)
 
     def release(self, answer: Answer) -> None:
-        """It waits no more, if it did."""
+        """Take an answer off the waiting list, if it is on it."""
         if timer := self._timers.pop(answer, None):
             timer.cancel()
             del self.waiting[answer]
 
-    def seat_waiting(self) -> None:
+    def assign_waiting(self) -> None:
         if self.pool.serving:
-            self._last_loss = self._last_loss._replace(is_lasting=False)
-            self.largest_cache_tokens()
+            self._last_loss = self._last_loss._replace(is_permanent=False)
+            self.largest_cache_tokens()  # which remembers it for a time when no worker is serving
             for siblings in _by_prompt(self.waiting):
-                if self._try(siblings):
+                if self._try_to_assign(siblings):
                     for answer in siblings:
                         self.release(answer)
 
     async def close(self) -> None:
-        for answer in [*self.waiting, *(own for stream in self.pool.streams.values() for own in stream.take_back())]:
+        running = [answer for stream in self.pool.streams.values() for answer in stream.cancel_all()]
+        for answer in [*self.waiting, *running]:
             answer.fail(UnavailableError("the cluster is stopping"))
         await self.pool.close()
 
-    def _try(self, siblings: list[Answer]) -> bool:
-        prompt, serving = siblings[0].prompt, self.pool.serving
+    def _try_to_assign(self, siblings: list[Answer]) -> bool:
+        """Start the answers to one prompt, if some worker's KV cache is large enough for them."""
+        prompt = siblings[0].prompt
+        serving = self.pool.serving
         loads = {
             name: stream.open_jobs
             for name, stream in serving.items()
@@ -81,42 +97,42 @@ class Assigner:
         if not loads:
             return False
         self._dispatcher.keep_workers(
-            {name: own.load.total_blocks * self._settings.deployment.prefix_cache for name, own in serving.items()}
+            {name: stream.load.total_blocks if self._has_prefix_cache else 0 for name, stream in serving.items()}
         )
-        for answer, name in zip(
-            siblings, self._dispatcher.choose(prompt.block_keys, loads, len(siblings)), strict=True
-        ):
+        chosen = self._dispatcher.choose(prompt.block_keys, loads, len(siblings))
+        for answer, name in zip(siblings, chosen, strict=True):
             if prompt.grammar:
-                serving[name].teach(self._vocabulary())
+                serving[name].send_vocabulary(self._vocabulary())
             answer.start(serving[name])
         return True
 
     def _on_report(self, report: Report) -> None:
         if report.HasField("step"):
             self._on_step(report.step)
-        if self.waiting or self._last_loss.is_lasting:
-            self.seat_waiting()
+        if self.waiting or self._last_loss.is_permanent:
+            self.assign_waiting()
 
     def _on_loss(self, answers: list[Answer], loss: Loss) -> None:
-        is_hopeless = loss.is_lasting and not self.pool.serving
-        if is_hopeless or not self._last_loss.is_lasting:
+        is_outage = loss.is_permanent and not self.pool.serving
+        if is_outage or not self._last_loss.is_permanent:
             self._last_loss = loss
         for answer in answers:
             answer.interrupt()
             log_event(logger, "answer interrupted", request_id=answer.request_id, reason=loss.reason)
-        for answer in [*answers, *self.waiting] if is_hopeless else answers:
-            if answer.has_ended:  # with another answer of its request
+        for answer in [*answers, *self.waiting] if is_outage else answers:
+            if answer.has_ended:  # because another answer of its request has failed
                 continue
-            if is_hopeless:
+            if is_outage:
                 answer.fail(UnavailableError(loss.reason))
-            elif answer.is_guilty:
+            elif answer.kills_workers:
                 answer.fail(MoesaicError(f"this request ends the workers that run it, even alone: {loss.reason}"))
-            elif answer.interrupted_for_s > self._settings.recovery_timeout_s:
+            elif answer.interrupted_for_s > self._recovery_timeout_s:
                 self._give_up(answer)
-        self.seat(answer for answer in answers if not answer.has_ended)
+        self.assign(answer for answer in answers if not answer.has_ended)
 
     def _give_up(self, answer: Answer) -> None:
-        timeout_s, reason = self._settings.recovery_timeout_s, self._last_loss.reason
+        timeout_s = self._recovery_timeout_s
+        reason = self._last_loss.reason
         answer.fail(UnavailableError(f"no worker could take the request within {timeout_s:g} s: {reason}"))
 
 

@@ -12,7 +12,7 @@ _REPLY_OVERHEAD_BYTES = 64  # of a bytes object and its place in a queue
 
 
 class Backlogs:
-    """All of a router's backlogs."""
+    """All of a router's backlogs, and their total size."""
 
     def __init__(self) -> None:
         self.open: set[Backlog] = set()
@@ -34,9 +34,9 @@ class Backlog:
         return len(self._replies)
 
     def put(self, reply: GenerateReply) -> None:
-        """If the router then holds too much, the request that is furthest behind is cut off."""
+        """Add a reply. If the router then holds too much, the request that is furthest behind is cut off."""
         self._replies.append(reply.SerializeToString())
-        self._count(len(self._replies[-1]) + _REPLY_OVERHEAD_BYTES)
+        self._add_size(len(self._replies[-1]) + _REPLY_OVERHEAD_BYTES)
         if self.size_bytes > MAX_BACKLOG_BYTES:
             self._cut_off(f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MiB behind its stream")
         while self._backlogs.size_bytes > MAX_TOTAL_BYTES:
@@ -45,16 +45,16 @@ class Backlog:
 
     def take(self) -> GenerateReply:
         data = self._replies.popleft()
-        self._count(-len(data) - _REPLY_OVERHEAD_BYTES)
+        self._add_size(-len(data) - _REPLY_OVERHEAD_BYTES)
         return GenerateReply.FromString(data)
 
     def close(self) -> None:
         self._replies.clear()
-        self._count(-self.size_bytes)
+        self._add_size(-self.size_bytes)
         self._backlogs.open.discard(self)
         self._on_overflow = lambda error: None  # it refers back, and only a collection would free the cycle
 
-    def _count(self, size_bytes: int) -> None:
+    def _add_size(self, size_bytes: int) -> None:
         self.size_bytes += size_bytes
         self._backlogs.size_bytes += size_bytes
 

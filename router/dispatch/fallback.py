@@ -24,25 +24,27 @@ _OPTIONS = (
 
 
 def can_forward(requests: CheckedRequests, caller: Caller) -> bool:
-    """A request is passed on only once, so that two clusters can back each other up."""
+    """Whether a request may go to the fallback. It is passed on only once, so two clusters can back each other up."""
     return requests.is_portable and not caller.is_forwarded
 
 
 class Forwarded:
-    """Stands in for a `Generation`."""
+    """A request that the fallback cluster answers. It has the same interface as a `Generation`."""
 
     def __init__(self, first: GenerateReply, rest: AsyncIterator[GenerateReply], charge: Callable[[int], None]) -> None:
         self.model = first.model
         self.usage = Usage()
         self.outcome = "stop"
-        self._first, self._rest, self._charge = first, rest, charge
+        self._first = first
+        self._rest = rest
+        self._charge = charge
 
     async def replies(self) -> AsyncIterator[GenerateReply]:
-        yield self._note(self._first)
+        yield self._count_usage(self._first)
         async for reply in self._rest:
-            yield self._note(reply)
+            yield self._count_usage(reply)
 
-    def _note(self, reply: GenerateReply) -> GenerateReply:
+    def _count_usage(self, reply: GenerateReply) -> GenerateReply:
         self._charge(len(reply.token_ids) + reply.usage.prompt_tokens)
         self.usage.MergeFrom(reply.usage)
         if reply.finish_reason == FINISH_REASON_LENGTH:
@@ -51,6 +53,8 @@ class Forwarded:
 
 
 class Fallback:
+    """A connection to the other cluster."""
+
     def __init__(self, settings: FallbackSettings) -> None:
         self._address = address = settings.address
         self._metadata = [(FORWARDED_KEY, "1")]
@@ -92,7 +96,7 @@ class Fallback:
         await self._channel.close(None)
 
     def _translate(self, error: grpc.aio.AioRpcError) -> MoesaicError:
-        """The fallback's own limits and keys are not the client's fault: it may try again here."""
-        theirs = from_status(error.code(), error.details() or "", ())
-        message = f"this cluster cannot serve now, and its fallback at {self._address} says: {theirs}"
-        return (OverloadedError if isinstance(theirs, OverloadedError) else UnavailableError)(message)
+        """The error for our client. The fallback's own limits and keys are not its fault, so it may try again here."""
+        remote_error = from_status(error.code(), error.details() or "", ())
+        message = f"this cluster cannot serve now, and its fallback at {self._address} says: {remote_error}"
+        return (OverloadedError if isinstance(remote_error, OverloadedError) else UnavailableError)(message)

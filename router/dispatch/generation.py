@@ -8,32 +8,34 @@ from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
 from moesaic.protos.worker_pb2 import Job
 from moesaic.router.dispatch.answer import Answer
+from moesaic.router.dispatch.answer_text import AnswerText
 from moesaic.router.dispatch.assignment import Assigner
 from moesaic.router.dispatch.backlog import Backlog, Backlogs
 from moesaic.router.monitoring.metrics import Metrics
-from moesaic.router.prompts.builder import Prompt
-from moesaic.router.text.tokenizer import Tokenizer
+from moesaic.router.prompts.builder import PreparedPrompt, PromptBuilder
 
 
 class Generation:
-    """Workers push progress in at their own pace, so stop strings apply even while the client does not read.
+    """One admitted request, from its start on the workers until its client has read the last reply.
 
-    Answer number c to prompt number p has the index p * n + c.
+    Workers push progress in at their own pace, so stop strings apply even while the client does not read. Answer number
+    c to prompt number p has the index p * n + c.
     """
 
     def __init__(
         self,
         model: str,
-        prompts: list[Prompt],
-        seating: Assigner,
+        prompts: list[PreparedPrompt],
+        assigner: Assigner,
         backlogs: Backlogs,
         metrics: Metrics,
         arrived_s: float,
         charge: Callable[[int], None],
         on_end: Callable[[], None],
     ) -> None:
-        """`charge` is told of the request's tokens as they become known. `on_end` is called once no worker has any
-        of it left, which does not wait for the client to read.
+        """`charge` is told of the request's tokens as they become known.
+
+        `on_end` is called as soon as no worker has any of the request left, even if the client has replies to read.
         """
         self.model = model
         self.prompts = prompts
@@ -41,8 +43,8 @@ class Generation:
         self.arrived_s = arrived_s
         self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
         self.outcome = "stop"  # or "length", if any answer ends so
-        self._seating = seating
-        self._is_named = False
+        self._assigner = assigner
+        self._has_sent_model_name = False
         self._charge = charge
         self._on_end = on_end
         self._answers: list[Answer] = []
@@ -51,21 +53,19 @@ class Generation:
         self._backlog = Backlog(backlogs, self.fail)
         self._changed = asyncio.Event()
 
-    def start(
-        self,
-        common: Job,
-        tokenizer: Tokenizer,
-        score_each_answer: bool,
-    ) -> None:
-        """Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities."""
+    def start(self, common: Job, builder: PromptBuilder, score_each_answer: bool) -> None:
+        """Start every answer. `common` has the fields that all their jobs share.
+
+        Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities.
+        """
         self._charge(self.usage.prompt_tokens)
         for prompt in self.prompts:
             for choice in range(prompt.sampling.n):
                 job = Job(choice=choice, skips_prompt_logprobs=choice > 0 and not score_each_answer)
                 job.MergeFrom(common)
-                self._answers.append(Answer(self, len(self._answers), prompt, job, tokenizer))
+                self._answers.append(Answer(self, len(self._answers), prompt, job, AnswerText(prompt, builder)))
         self._unfinished = len(self._answers)
-        self._seating.seat(self._answers)
+        self._assigner.assign(self._answers)
 
     async def replies(self) -> AsyncIterator[GenerateReply]:
         while self._backlog or self._unfinished or self._error:
@@ -78,7 +78,7 @@ class Generation:
                 await self._changed.wait()
 
     def close(self) -> None:
-        """Its client will read no more."""
+        """Free everything, because the client will read no more."""
         self.cancel()
         self._backlog.close()
 
@@ -86,7 +86,7 @@ class Generation:
         """Free whatever is left of the request on its workers."""
         for answer in self._answers:
             answer.cancel()
-            self._seating.release(answer)
+            self._assigner.release(answer)
         self._answers.clear()  # they refer back, and only a collection would free the cycle
 
     def fail(self, error: MoesaicError) -> None:
@@ -96,8 +96,9 @@ class Generation:
         self._changed.set()
 
     def emit(self, reply: GenerateReply) -> None:
-        if not self._is_named:
-            reply.model, self._is_named = self.model, True
+        if not self._has_sent_model_name:
+            reply.model = self.model
+            self._has_sent_model_name = True
         tokens = len(reply.token_ids)
         self.usage.completion_tokens += tokens
         self._charge(tokens)

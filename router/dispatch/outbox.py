@@ -4,39 +4,42 @@ import asyncio
 from collections import OrderedDict, deque
 
 from moesaic.protos.worker_pb2 import Cancel, Command, Job
-from moesaic.router.prompts.builder import Prompt
+from moesaic.router.prompts.builder import PreparedPrompt
 
 _MAX_RESUMED_TOKENS = 1 << 20  # in one command, which keeps it far under gRPC's limit
 
 
 class Outbox:
-    """Small commands pass the jobs. A prompt is copied only as it is written, once for a run of jobs that share it."""
+    """The queue of commands for one worker, in which small commands go ahead of jobs.
+
+    A prompt is copied only when it is written, and only once for consecutive jobs that share it.
+    """
 
     def __init__(self) -> None:
         self._small: deque[Command] = deque()
         self._cancels: list[int] = []
-        self._jobs: OrderedDict[int, tuple[Prompt, Job]] = OrderedDict()
+        self._jobs: OrderedDict[int, tuple[PreparedPrompt, Job]] = OrderedDict()
         self._last_grammar = ""
-        self._filled = asyncio.Event()
+        self._has_commands = asyncio.Event()
 
     def put(self, command: Command) -> None:
         self._small.append(command)
-        self._filled.set()
+        self._has_commands.set()
 
-    def start(self, prompt: Prompt, job: Job) -> None:
-        """`job` lacks what `prompt` holds."""
+    def start(self, prompt: PreparedPrompt, job: Job) -> None:
+        """Queue a job. Its tokens, sampling options and grammar are filled in from `prompt` when it is written."""
         self._jobs[job.id] = prompt, job
-        self._filled.set()
+        self._has_commands.set()
 
     def cancel(self, job_id: int) -> None:
         if not self._jobs.pop(job_id, None):
             self._cancels.append(job_id)
-            self._filled.set()
+            self._has_commands.set()
 
     async def take(self) -> Command:
         while not (self._small or self._cancels or self._jobs):
-            self._filled.clear()
-            await self._filled.wait()
+            self._has_commands.clear()
+            await self._has_commands.wait()
         if self._small:
             return self._small.popleft()
         if self._cancels:

@@ -14,14 +14,14 @@ _MAX_IMBALANCE = 8
 
 
 class Dispatcher:
-    """Remembers what it sent where, as an estimate of each worker's prefix cache."""
+    """Chooses workers for a prompt. It remembers what it sent where, as an estimate of each worker's prefix cache."""
 
     def __init__(self) -> None:
         self._seen: dict[str, OrderedDict[bytes, None]] = {}
         self._capacity_blocks: Mapping[str, int] = {}
 
     def keep_workers(self, cached_blocks: Mapping[str, int]) -> None:
-        """Gives the size of each worker's prefix cache, 0 if it has none. All other workers are forgotten."""
+        """Set the size of each worker's prefix cache, which is 0 if it has none. All other workers are forgotten."""
         if cached_blocks != self._capacity_blocks:
             self._seen = {name: self._seen.get(name, OrderedDict()) for name in cached_blocks}
             self._capacity_blocks = cached_blocks
@@ -47,7 +47,7 @@ class Dispatcher:
         return chosen
 
     def _shared_blocks(self, worker_id: str, block_keys: Sequence[bytes]) -> int:
-        """Counted only as far as it can matter."""
+        """The prompt's leading blocks that the worker has seen, counted only as far as they can change the choice."""
         most = _MAX_IMBALANCE * _TOKENS_PER_REQUEST // BLOCK_TOKENS
         return sum(1 for _ in takewhile(self._seen[worker_id].__contains__, block_keys[:most]))
 

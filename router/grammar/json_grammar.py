@@ -1,24 +1,25 @@
-"""From a JSON schema to rules that accept every text that is valid under it, however it is escaped.
+"""Turning a JSON schema into rules that accept every text that is valid under it, however it is escaped.
 
 llguidance's own grammar for a schema has one order of keys and lacks some escapes, so it changes what a model meant to
-write. Here a `Layout` decides order and spacing. Whatever cannot be enforced is left out, which only lets more through.
+write. Here a `JsonStyle` decides order and spacing. Whatever cannot be enforced is left out, which only lets more
+through.
 """
 
 import json
 import math
 from typing import Any, TypeAlias
 
-from moesaic.router.grammar.json_layout import TRACKED_KEYS, Layout, Member
-from moesaic.router.grammar.json_scalars import Scalars, exact_number
-from moesaic.router.grammar.json_strings import Strings, UntranslatableError, any_string
-from moesaic.router.grammar.rules import Rules, either
+from moesaic.router.grammar.json_scalars import ScalarRules, exact_number
+from moesaic.router.grammar.json_strings import StringRules, UntranslatableError, any_string
+from moesaic.router.grammar.json_style import TRACKED_KEYS, JsonProperty, JsonStyle
+from moesaic.router.grammar.rules import RuleSet, either
 from moesaic.router.grammar.schemas import (
     Schema,
     allowed_types,
     count_range,
-    is_list,
     item_schemas,
     listed_values,
+    lists_values,
     resolve,
     schema_of,
     type_of,
@@ -28,31 +29,31 @@ from moesaic.router.grammar.schemas import (
 Ids: TypeAlias = frozenset[int]
 
 _MAX_DEPTH = 100
-_LONG_LIST = 2048  # past this, an enum's strings have only their two usual spellings, which compile far sooner
+_LONG_ENUM = 2048  # past this, an enum's strings have only their two usual spellings, which compile far sooner
 # Combining schemas can take exponential work. Past this much for each character of the schema, any value is allowed.
 _STEPS_PER_CHARACTER = 2
-_BESIDE_A_LIST = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "title", "description", "default"}
-_BESIDE_A_LIST |= {"examples", "$anchor", "$comment", "deprecated"}
+_KEYWORDS_WITH_ENUM = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "title", "description", "default"}
+_KEYWORDS_WITH_ENUM |= {"examples", "$anchor", "$comment", "deprecated"}
 
 
 class JsonGrammar:
     """Writes the rules for any number of schemas into one grammar."""
 
-    def __init__(self, rules: Rules, layout: Layout) -> None:
+    def __init__(self, rules: RuleSet, style: JsonStyle) -> None:
         self.rules = rules
-        self.layout = layout
-        self.scalars = Scalars(layout.strings)
+        self.style = style
+        self.scalars = ScalarRules(style.strings)
         self.any_value = rules.new_name()
-        self.any_object = self.layout.any_object(self.any_value)
+        self.any_object = self.style.any_object(self.any_value)
         kinds = ['"null"', '"true"', '"false"', self.scalars.number([], is_integer=False), any_string(rules)]
-        rules.define(self.any_value, either([*kinds, self.layout.array([], self.any_value, 0, None), self.any_object]))
+        rules.define(self.any_value, either([*kinds, self.style.array([], self.any_value, 0, None), self.any_object]))
 
     def object_rule(self, schema: Schema) -> str:
-        """For a schema of type object. If no object fits it, any will do."""
+        """A rule for a schema of type object. If no object fits the schema, the rule takes any object."""
         return _Translation(self, schema).value([schema]) or self.any_object
 
     def exact_rule(self, schema: Schema) -> str | None:
-        """For a schema that llguidance can enforce. None if these rules would let through more than it allows."""
+        """A rule for a schema that llguidance can enforce, or None if it would allow more than the schema does."""
         self.scalars.is_exact = True
         translation = _Translation(self, schema)
         rule = translation.value([schema])
@@ -60,22 +61,28 @@ class JsonGrammar:
 
 
 class _Translation:
-    """Of one schema. A method takes schemas that all apply to one value, and returns None if no value fits them."""
+    """The translation of one schema into rules.
+
+    Its methods take schemas that all apply to one value, and return None if no value fits them all.
+    """
 
     def __init__(self, grammar: JsonGrammar, root: Schema) -> None:
         self.is_exact = True
-        self._rules, self._layout, self._scalars = grammar.rules, grammar.layout, grammar.scalars
-        self._any_value, self._any_object = grammar.any_value, grammar.any_object
+        self._rules = grammar.rules
+        self._style = grammar.style
+        self._scalars = grammar.scalars
+        self._any_value = grammar.any_value
+        self._any_object = grammar.any_object
         self._root = root
         self._steps_left = _STEPS_PER_CHARACTER * len(json.dumps(root))
         self._depth = 0
         self._known: dict[tuple[Ids, Ids], str | None] = {}
         self._unfinished: dict[tuple[Ids, Ids], str | None] = {}  # with a name, once it has referred to itself
         self._known_lists: dict[tuple[Ids, tuple[str, ...]], list[str | None]] = {}
-        self._made_up: list[Schema] = []  # schemas are known by their ids, so these must stay alive
+        self._generated_schemas: list[Schema] = []  # schemas are identified by id(), so these must stay alive
 
     def value(self, schemas: list[Any], decided: Ids = frozenset()) -> str | None:
-        """`decided` are the ids of the lists of options from which one is already among `schemas`."""
+        """A rule for the value. `decided` has the ids of the `anyOf` and `oneOf` lists already chosen from."""
         if self._steps_left < 0 or self._depth > _MAX_DEPTH:
             self.is_exact = False
             is_object = any(isinstance(schema, dict) and schema.get("type") == "object" for schema in schemas)
@@ -99,7 +106,7 @@ class _Translation:
         return self._known[key]
 
     def _flatten(self, schemas: list[Any]) -> list[Schema] | None:
-        """With all that `$ref` and `allOf` add."""
+        """The schemas, with all that their `$ref` and `allOf` add. None if one of them allows nothing."""
         parts: dict[int, Schema] = {}
         left = schemas[::-1]
         while left:
@@ -124,7 +131,7 @@ class _Translation:
             if options and id(options) not in decided:
                 return [self.value([*parts, option], decided | {id(options)}) for option in options]
         types = allowed_types(parts)
-        if any(is_list(part) for part in parts):
+        if any(lists_values(part) for part in parts):
             return self._listed(parts, types)
         return [self._typed(name, parts) for name in types if name != "integer" or "number" not in types]
 
@@ -143,12 +150,12 @@ class _Translation:
         return self._scalars.number(parts, is_integer=name == "integer")
 
     def _listed(self, parts: list[Schema], types: list[str]) -> list[str | None]:
-        """Many properties may refer to one enum, so its rules are kept."""
-        parts = [part for part in parts if is_list(part) or not part.keys() <= _BESIDE_A_LIST]
+        """The rules for an `enum` or a `const`. They are cached, since many properties may refer to one enum."""
+        parts = [part for part in parts if lists_values(part) or not part.keys() <= _KEYWORDS_WITH_ENUM]
         key = frozenset(map(id, parts)), tuple(types)
         if key not in self._known_lists:
             self._steps_left -= sum(map(len, values_of(parts, "enum", list)))
-            self.is_exact = self.is_exact and all(part.keys() <= _BESIDE_A_LIST for part in parts)
+            self.is_exact = self.is_exact and all(part.keys() <= _KEYWORDS_WITH_ENUM for part in parts)
             self._known_lists[key] = self._literals([one for one in listed_values(parts) if type_of(one) in types])
         return self._known_lists[key]
 
@@ -157,9 +164,9 @@ class _Translation:
         terminals: list[str | None] = []
         for value in values:
             if isinstance(value, list | dict):
-                self._made_up.append(schema_of(value))
-                rules.append(self.value([self._made_up[-1]]))
-            elif isinstance(value, str) and len(values) > _LONG_LIST and value.isprintable():
+                self._generated_schemas.append(schema_of(value))
+                rules.append(self.value([self._generated_schemas[-1]]))
+            elif isinstance(value, str) and len(values) > _LONG_ENUM and value.isprintable():
                 spellings = (json.dumps(value, ensure_ascii=is_escaped) for is_escaped in (False, True))
                 terminals += dict.fromkeys(json.dumps(spelling, ensure_ascii=False) for spelling in spellings)
             elif isinstance(value, str):
@@ -175,7 +182,7 @@ class _Translation:
     def _text(self, text: str) -> str | None:
         self._steps_left -= len(text) // 8
         try:
-            return self._layout.strings.exact(text)
+            return self._style.strings.exact(text)
         except UntranslatableError:
             return None
 
@@ -183,8 +190,8 @@ class _Translation:
         least, most = count_range(parts, "Items")
         schemas = list(map(item_schemas, parts))
         first: list[str] = []
-        for place in range(max(len(own) for own, _ in schemas)):
-            if not (item := self.value([own[place] if place < len(own) else rest for own, rest in schemas])):
+        for index in range(max(len(own) for own, _ in schemas)):
+            if not (item := self.value([own[index] if index < len(own) else rest for own, rest in schemas])):
                 other = None
                 break
             first.append(item)
@@ -192,19 +199,21 @@ class _Translation:
             other = self.value([rest for _, rest in schemas])
         if (most is not None and least > most) or (not other and least > len(first)):
             return None
-        return self._layout.array(first, other, least, most)
+        return self._style.array(first, other, least, most)
 
     def _object(self, parts: list[Schema]) -> str | None:
         required = dict.fromkeys(n for names in values_of(parts, "required", list) for n in names if isinstance(n, str))
         names = dict.fromkeys(name for own in values_of(parts, "properties", dict) for name in own) | required
-        named, keys = [], []
+        named = []
+        keys = []
         for name in names:
             if self._steps_left < 0:
                 return self.value([{"type": "object"}])
-            key, value = self._text(name), self.value([_property_schema(part, name) for part in parts])
-            keys += [Strings(self._rules).exact(name)] if key else []  # no spelling of it is another key
+            key = self._text(name)
+            value = self.value([_property_schema(part, name) for part in parts])
+            keys += [StringRules(self._rules).exact(name)] if key else []  # no spelling of it is another key
             if key and value:
-                named.append(Member(key, value, name in required))
+                named.append(JsonProperty(key, value, name in required))
             elif name in required:
                 return None
         others = self._unnamed(parts, keys)
@@ -212,15 +221,16 @@ class _Translation:
         if (most is not None and most < max(least, len(required))) or (not others and least > len(named)):
             return None
         if not named or most == 0:
-            return self._layout.mapping(others, least, most)
+            return self._style.mapping(others, least, most)
         is_counted = least > len(required) or most is not None
-        if len(named) > TRACKED_KEYS or (is_counted and (others or not self._layout.counts_keys)):
+        if len(named) > TRACKED_KEYS or (is_counted and (others or not self._style.counts_keys)):
             self.is_exact = False
-        return self._layout.record(named, others, least, most)
+        return self._style.record(named, others, least, most)
 
-    def _unnamed(self, parts: list[Schema], taken: list[str]) -> list[Member]:
+    def _unnamed(self, parts: list[Schema], taken: list[str]) -> list[JsonProperty]:
         """The members that `patternProperties` and `additionalProperties` allow, beside the keys that are `taken`."""
-        members, matched = [], []
+        members = []
+        matched = []
         rest = [part.get("additionalProperties", True) for part in parts]
         for patterns in values_of(parts, "patternProperties", dict):
             self.is_exact = False  # a key that several schemas cover is held to only one of them
@@ -230,9 +240,9 @@ class _Translation:
                     continue
                 matched.append(key)
                 if value := self.value([schema]):
-                    members.append(Member(self._except(key, taken), value))
+                    members.append(JsonProperty(self._except(key, taken), value))
         if value := self.value(rest):
-            members.append(Member(self._except(any_string(self._rules), [*taken, *matched]), value))
+            members.append(JsonProperty(self._except(any_string(self._rules), [*taken, *matched]), value))
         return members
 
     def _except(self, key: str, taken: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""Rules for the strings and numbers that a schema allows."""
+"""RuleSet for the strings and numbers that a schema allows."""
 
 import functools
 import json
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from moesaic.router.grammar.json_strings import Strings, UntranslatableError, any_string
+from moesaic.router.grammar.json_strings import StringRules, UntranslatableError, any_string
 from moesaic.router.grammar.rules import digits_between, either
 from moesaic.router.grammar.schemas import Schema, count_range, values_of
 
-# One line, since a model that is at a loss would write nothing but white space until its limit.
+# One line, since a model that is stuck would write nothing but white space until its limit.
 _STYLE = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
@@ -46,10 +46,10 @@ def builtin_json(schema: Schema) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _STYLE})}"
 
 
-class Scalars:
-    """Each method takes schemas that all apply to one value."""
+class ScalarRules:
+    """Writes the rules for strings and numbers. Each method takes schemas that all apply to one value."""
 
-    def __init__(self, strings: Strings) -> None:
+    def __init__(self, strings: StringRules) -> None:
         self.is_exact = True  # whether all that the schemas ask for has been enforced
         self._rules = strings.rules
         self._strings = strings
@@ -58,7 +58,7 @@ class Scalars:
         self._compiles: dict[str, bool] = {}
 
     def string(self, parts: list[Schema]) -> str | None:
-        """None if no string fits."""
+        """A rule for the strings that fit, or None if there are none."""
         least, most = count_range(parts, "Length")
         if most is not None and least > most:
             return None
@@ -121,7 +121,7 @@ def exact_number(value: float) -> str:
     return either([f"/{plain}/", json.dumps(repr(value))])
 
 
-def _string(strings: Strings, patterns: tuple[str, ...], least: int, most: int | None) -> str:
+def _string(strings: StringRules, patterns: tuple[str, ...], least: int, most: int | None) -> str:
     terminals = [strings.matching(pattern) for pattern in patterns]
     if least or most is not None:
         terminals.append(any_string(strings.rules, least, most))
@@ -129,23 +129,26 @@ def _string(strings: Strings, patterns: tuple[str, ...], least: int, most: int |
 
 
 def _is_plain_range(limits: list[dict[str, Any]]) -> bool:
-    """Whether llguidance is sure to compile it. Asking takes milliseconds."""
-    lows, highs = values_of(limits, "minimum", int), values_of(limits, "maximum", int)
+    """Whether llguidance is sure to compile these limits, which saves the milliseconds of asking it."""
+    lows = values_of(limits, "minimum", int)
+    highs = values_of(limits, "maximum", int)
     if len(lows) + len(highs) < sum(map(len, limits)) or max(map(abs, lows + highs)) > 1 << 31:
         return False
     return max(lows, default=-math.inf) <= min(highs, default=math.inf)
 
 
 def _scientific(limits: list[dict[str, Any]]) -> list[str]:
-    """llguidance gives a bounded number no exponent, so 1e-05 would end as 1. These are the forms with an exponent
-    whose first digit and exponent show that they are within the bounds.
+    """Regular expressions for the numbers with an exponent whose first digit and exponent put them within the limits.
+
+    llguidance allows a bounded number no exponent, so without these, 1e-05 would end after the 1.
     """
     low = max(values_of(limits, "minimum", int, float), default=-math.inf)
     high = min(values_of(limits, "maximum", int, float), default=math.inf)
     above = values_of(limits, "exclusiveMinimum", int, float)
     below = values_of(limits, "exclusiveMaximum", int, float)
     if any(own.get("exclusiveMinimum") is True or own.get("exclusiveMaximum") is True for own in limits):
-        above, below = [*above, low], [*below, high]  # as draft 4 says it
+        above = [*above, low]  # as draft 4 says it
+        below = [*below, high]
     low = max([low, *(math.nextafter(bound, math.inf) for bound in above)])
     high = min([high, *(math.nextafter(bound, -math.inf) for bound in below)])
     return _scientific_between(low, high)
@@ -156,7 +159,8 @@ def _scientific_between(low: float, high: float) -> list[str]:
     forms = [r"/-0\.0+/"] if low <= 0 <= high else []
     for sign, least, most in (("", low, high), ("-", -high, -low)):
         fitting = [power for power, (start, end) in _DECADES.items() if least <= start and end <= most]
-        negative, others = [-power for power in fitting if power < 0], [power for power in fitting if power >= 0]
+        negative = [-power for power in fitting if power < 0]
+        others = [power for power in fitting if power >= 0]
         for mark, powers in (("-", negative), (r"\+?", others)):
             if powers:
                 forms.append(rf"/{sign}[1-9](\.[0-9]+)?[eE]{mark}{_padded(min(powers), max(powers))}/")

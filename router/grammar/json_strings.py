@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, TypeAlias
 
-from moesaic.router.grammar.rules import Rules, digits_between, either, repeated
+from moesaic.router.grammar.rules import RuleSet, digits_between, either, repeated
 
 Ranges: TypeAlias = tuple[tuple[int, int], ...]  # of code points, with both ends included
 
@@ -37,20 +37,20 @@ class UntranslatableError(Exception):
     """A pattern is malformed, or uses more than characters, groups, choices, repeats and anchors at its ends."""
 
 
-def any_string(rules: Rules, least: int = 0, most: int | None = None) -> str:
+def any_string(rules: RuleSet, least: int = 0, most: int | None = None) -> str:
     return rules.terminal(f"{_QUOTE} {repeated(rules.terminal(_spellings(_EVERY, _EVERY)), least, most)} {_QUOTE}")
 
 
-class Strings:
-    """Terminals for the strings that a key, an enum or a pattern allows."""
+class StringRules:
+    """Writes the terminals for the strings that a key, an enum or a pattern allows."""
 
-    def __init__(self, rules: Rules, escapable: Ranges = _EVERY) -> None:
+    def __init__(self, rules: RuleSet, escapable: Ranges = _EVERY) -> None:
         """Only the characters in `escapable` may be written as escapes."""
         self.rules = rules
         self._escapable = escapable
 
-    def scratch(self) -> "Strings":
-        return Strings(self.rules.scratch(), self._escapable)
+    def scratch(self) -> "StringRules":
+        return StringRules(self.rules.scratch(), self._escapable)
 
     def exact(self, text: str) -> str:
         letters = (self._character(((ord(letter), ord(letter)),)) for letter in text)
@@ -77,7 +77,7 @@ class Strings:
             return f"{self._character(_EVERY)}*" if open_start or open_end else '""'
         last = len(nodes) - 1
         return " ".join(
-            self._node(node, open_start and place == 0, open_end and place == last) for place, node in enumerate(nodes)
+            self._node(node, open_start and index == 0, open_end and index == last) for index, node in enumerate(nodes)
         )
 
     def _node(self, node: Any, open_start: bool, open_end: bool) -> str:
@@ -118,7 +118,8 @@ def _ranges(node: Any) -> Ranges:
 
 
 def _all_but(ranges: Iterable[tuple[int, int]]) -> Ranges:
-    gaps, start = [], 0
+    gaps = []
+    start = 0
     for low, high in [*sorted(ranges), (_LAST + 1, _LAST + 1)]:
         if start < low:
             gaps.append((start, low - 1))
@@ -157,7 +158,8 @@ def _unit(low: int, high: int) -> str:
 
 
 def _surrogate_pairs(low: int, high: int) -> Iterator[str]:
-    (first, start), (last, end) = divmod(low - 0x10000, 0x400), divmod(high - 0x10000, 0x400)
+    (first, start) = divmod(low - 0x10000, 0x400)
+    (last, end) = divmod(high - 0x10000, 0x400)
     blocks = [(first, first, start, 0x3FF), (first + 1, last - 1, 0, 0x3FF), (last, last, 0, end)]
     if first == last or (start, end) == (0, 0x3FF):
         blocks = [(first, last, start, end)]

@@ -8,8 +8,8 @@ from moesaic.protos.contracts.grammar_vocabulary import parser_limits
 from moesaic.router.grammar.trial import trial_error
 
 
-class Rules:
-    """Gives each definition a name, and equal definitions the same one."""
+class RuleSet:
+    """The rules of one grammar. It gives each definition a name, and equal definitions the same name."""
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
@@ -25,7 +25,7 @@ class Rules:
         return self._names[body, options]
 
     def choice(self, options: list[str]) -> str:
-        """A lone name needs no rule of its own."""
+        """A rule for any one of the options. A single name needs no rule of its own."""
         return (
             options[0] if len(options) == 1 and options[0].isalnum() else self.rule(" | ".join(dict.fromkeys(options)))
         )
@@ -38,7 +38,7 @@ class Rules:
         return self._terminals[body]
 
     def new_name(self) -> str:
-        """For a rule that is used before it is defined."""
+        """A name for a rule that is used before it is defined."""
         self._count += 1
         return f"r{self._count}"
 
@@ -48,16 +48,16 @@ class Rules:
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
 
-    def scratch(self) -> "Rules":
+    def scratch(self) -> "RuleSet":
         """An empty grammar, in which a part can be tried alone."""
-        return Rules(self._tokenizer)
+        return RuleSet(self._tokenizer)
 
     def compile_error(self, start: str) -> str:
         message = LLMatcher.validate_grammar(self.grammar(start), self._tokenizer, limits=parser_limits())
         return message.splitlines()[0].rpartition("): ")[2] if message else ""
 
     def trial_error(self, start: str) -> str:
-        """Slower than `compile_error`, since it also computes some masks."""
+        """Why the grammar does not work, or "". It is slower than `compile_error`, since it computes some masks."""
         return trial_error(self.grammar(start), self._tokenizer)
 
 
@@ -79,10 +79,13 @@ def digits_between(low: str, high: str, digits: str) -> str:
 
     if not low:
         return ""
-    first, last, width = digits.index(low[0]), digits.index(high[0]), len(low) - 1
+    first = digits.index(low[0])
+    last = digits.index(high[0])
+    width = len(low) - 1
     if first == last:
         return one_of(low[0]) + digits_between(low[1:], high[1:], digits)
-    lowest, highest = digits[0] * width, digits[-1] * width
+    lowest = digits[0] * width
+    highest = digits[-1] * width
     options = []
     if low[1:] != lowest:
         options.append(digits_between(low, low[0] + highest, digits))

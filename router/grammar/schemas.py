@@ -39,7 +39,7 @@ def type_of(value: Any) -> str:
     return "integer" if isinstance(value, float) and value.is_integer() else _TYPE_OF[type(value)]
 
 
-def is_list(part: Schema) -> bool:
+def lists_values(part: Schema) -> bool:
     """Whether the schema lists its values."""
     return "const" in part or isinstance(part.get("enum"), list)
 

@@ -10,6 +10,7 @@ from moesaic.protos.suggestions import did_you_mean
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Prompt: TypeAlias = str | Messages | Sequence[int]
+"""A text to continue, a list of chat messages as in OpenAI's API, or a list of token ids."""
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -35,7 +36,10 @@ class SamplingOptions(TypedDict, total=False):
 
 
 class RequestOptions(SamplingOptions, total=False):
-    """With the other fields of `GenerateRequest`. Tools and `tool_choice` are written as for OpenAI's API."""
+    """The keyword arguments of a request: the sampling options, and the other fields of `GenerateRequest`.
+
+    `tools` and `tool_choice` are written as for OpenAI's API. None means unset.
+    """
 
     json_schema: Mapping[str, Any] | None
     tools: Sequence[Mapping[str, Any]] | None
@@ -145,6 +149,7 @@ def _tool_call(entry: Any) -> ToolCall:
 
 def _text_of_part(part: Any) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    if kind != "text" or not isinstance(text := part.get("text"), str):
+    text = part.get("text") if kind == "text" else None
+    if not isinstance(text, str):
         raise InvalidRequestError(f"content parts must be {{'type': 'text', 'text': ...}}, and one is of type '{kind}'")
     return text

@@ -1,37 +1,31 @@
 """Requests that have been read and checked.
 
-They stay serialized, because a parsed message can take many times its bytes, and only a child needs its contents.
+They stay serialized, because a parsed message can take many times its bytes, and only the sandbox needs its contents.
 """
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Tokens
+from moesaic.router.messages.served_models import ServedModel, ServedModels
 from moesaic.router.messages.text_limits import tokenize_limit
 from moesaic.router.messages.validation import MAX_REQUEST_BYTES, check_count, check_requests, check_size, check_tokens
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What reading a request needs to know about the cluster."""
-
-    model: str
-    vocab_size: int
-    context_tokens: int
-    max_prompts: int  # in one request
-    has_default_max_tokens: bool  # from the operator
+Result = TypeVar("Result")
+# Parses and checks what a client sent. It returns the name of the model that will answer, and the request in a form
+# that is cheap to unpickle.
+Reader: TypeAlias = Callable[[bytes, ServedModels], tuple[str, Result]]
 
 
 @dataclass(frozen=True)
 class CheckedRequests:
-    """Requests that differ only in their prompts."""
+    """Requests that have passed every check that needs no tokenizer, and that differ only in their prompts."""
 
     serialized: list[bytes]
     answers: int  # of all together
@@ -51,9 +45,10 @@ class CheckedRequests:
         self.serialized.clear()
 
 
-def checked(requests: Sequence[GenerateRequest], rules: Rules) -> CheckedRequests:
-    check_requests(requests, rules.vocab_size)
-    first, sampling = requests[0], requests[0].sampling
+def checked(requests: Sequence[GenerateRequest], model: ServedModel) -> CheckedRequests:
+    check_requests(requests, model.vocab_size)
+    first = requests[0]
+    sampling = requests[0].sampling
     names_tokens = first.token_ids or sampling.logit_bias or sampling.stop_token_ids
     scores_tokens = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
     return CheckedRequests(
@@ -70,22 +65,27 @@ def checked_for_tokenizing(request: GenerateRequest) -> bytes:
     return request.SerializeToString()
 
 
-def checked_for_detokenizing(token_ids: Sequence[int], rules: Rules) -> Sequence[int]:
-    check_count("tokens", len(token_ids), "entries", tokenize_limit(rules.context_tokens))
-    check_tokens("tokens", token_ids, rules.vocab_size)
+def checked_for_detokenizing(token_ids: Sequence[int], model: ServedModel) -> Sequence[int]:
+    check_count("tokens", len(token_ids), "entries", tokenize_limit(model.context_tokens))
+    check_tokens("tokens", token_ids, model.vocab_size)
     return array("i", token_ids)
 
 
-def read_generate(message: bytes, rules: Rules) -> CheckedRequests:
-    return checked([_parse(GenerateRequest, message)], rules)
+# The readers of gRPC's messages, which name no model.
 
 
-def read_tokenize(message: bytes, rules: Rules) -> bytes:
-    return checked_for_tokenizing(_parse(GenerateRequest, message))
+def read_generate(message: bytes, models: ServedModels) -> tuple[str, CheckedRequests]:
+    model = models.find()
+    return model.name, checked([_parse(GenerateRequest, message)], model)
 
 
-def read_detokenize(message: bytes, rules: Rules) -> Sequence[int]:
-    return checked_for_detokenizing(_parse(Tokens, message).token_ids, rules)
+def read_tokenize(message: bytes, models: ServedModels) -> tuple[str, bytes]:
+    return models.find().name, checked_for_tokenizing(_parse(GenerateRequest, message))
+
+
+def read_detokenize(message: bytes, models: ServedModels) -> tuple[str, Sequence[int]]:
+    model = models.find()
+    return model.name, checked_for_detokenizing(_parse(Tokens, message).token_ids, model)
 
 
 def _parse(kind: type[AnyMessage], message: bytes) -> AnyMessage:

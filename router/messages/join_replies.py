@@ -7,6 +7,8 @@ from moesaic.protos.inference_pb2 import GenerateReply, ToolCall
 
 
 class ReplyJoiner:
+    """Joins the streamed replies of one answer into a single reply."""
+
     def __init__(self) -> None:
         self._whole = GenerateReply()
         self._text = io.StringIO()

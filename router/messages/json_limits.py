@@ -9,13 +9,15 @@ _NOT_MARKS = bytes(set(range(256)) - set(b'"{}[],'))
 
 
 class JsonShape(NamedTuple):
+    """The counts by which a JSON text is limited."""
+
     containers: int  # objects and arrays
     values: int  # an empty container counts twice
     depth: int
 
 
 def json_shape(text: bytes) -> JsonShape:
-    """The result means nothing if the text is not valid JSON."""
+    """Measure a JSON text. The result means nothing if the text is not valid JSON."""
     without_escapes = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(without_escapes.translate(_ONE_KIND_OF_BRACKET, _NOT_MARKS), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings

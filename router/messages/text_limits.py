@@ -35,7 +35,7 @@ def check_text_to_tokenize(text: str, count_tokens: Callable[[str], int], contex
 
 
 def _tokens_past(text: str, count_tokens: Callable[[str], int], limit: int) -> int | None:
-    """A number of tokens above `limit` that the text has at least, or None if it cannot have many more than that."""
+    """A lower bound on the text's tokens if that is above `limit`. None if the text cannot be far above the limit."""
     counted = 0
     bytes_left = len(text.encode())
     for start in range(0, len(text), _PIECE_CHARACTERS):

@@ -1,4 +1,4 @@
-"""Checking a request."""
+"""The limits on a request, and the checks of its fields."""
 
 import math
 import re
@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 
 from moesaic.protos.errors import ContextLengthError, InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
-from moesaic.router.chat.formats import TOOL_NAME
 
 MAX_REQUEST_BYTES = 8 << 20
 MAX_CHOICES = 128
@@ -21,6 +20,7 @@ MAX_OPTIONS_BYTES = 2 << 20  # counted once for each prompt
 MAX_PRIORITY = 100
 MAX_TOKEN_ENTRIES = 1 << 15  # of logit_bias, and of stop_token_ids
 
+TOOL_NAME = r"[\w.:/-]{1,128}"
 _TOOL_NAME = re.compile(TOOL_NAME, re.ASCII)
 
 # The lowest and the highest value of each number. None may be infinite.
@@ -41,7 +41,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 
 def check_requests(requests: Sequence[GenerateRequest], vocab_size: int) -> None:
-    """All that can be checked before tokenizing, in requests that differ only in their prompts."""
+    """Check all that can be checked before tokenizing. The requests differ only in their prompts."""
     for request in requests:
         check_size(request)
         given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]
@@ -69,7 +69,8 @@ def check_size(request: GenerateRequest) -> None:
 
 
 def _check_tools(request: GenerateRequest) -> None:
-    names, choice = [tool.name for tool in request.tools], request.tool_choice
+    names = [tool.name for tool in request.tools]
+    choice = request.tool_choice
     if choice.mode not in ("", "auto", "required", "none"):
         raise InvalidRequestError(f"tool_choice must be auto, required or none, not '{choice.mode}'", "tool_choice")
     if choice.name and (choice.name not in names or choice.mode == "none"):
@@ -94,7 +95,8 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
     for stop in sampling.stop:
         _check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
     for name in ("stop_token_ids", "logit_bias"):
-        check_count(name, len(token_ids := getattr(sampling, name)), "entries", MAX_TOKEN_ENTRIES)
+        token_ids = getattr(sampling, name)
+        check_count(name, len(token_ids), "entries", MAX_TOKEN_ENTRIES)
         check_tokens(name, token_ids, vocab_size)
     for token_id, bias in sampling.logit_bias.items():
         _check_range(f"the logit_bias of token {token_id}", bias, -100, 100)

@@ -1,4 +1,4 @@
-"""From a request to the tokens and the grammar that a worker needs. All the work that grows with a prompt is here."""
+"""Turning a request into the tokens and the grammar that a worker needs. All work that grows with a prompt is here."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,9 +12,10 @@ from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.router.chat.answer_grammar import build_grammar, is_call_forced, needs_grammar
 from moesaic.router.chat.conversation import offered_tools
-from moesaic.router.chat.parser import Opening
+from moesaic.router.chat.format import AnswerStyle, ChatFormat, Opening
+from moesaic.router.chat.parser import Parser
 from moesaic.router.chat.rendering import render_chat
-from moesaic.router.chat.style import AnswerStyle
+from moesaic.router.chat_formats import detect_format
 from moesaic.router.messages.text_limits import check_prompt_text, check_text_to_tokenize, total_limit
 from moesaic.router.messages.validation import check_count, check_length, check_tokens
 from moesaic.router.prompts.sampling_defaults import default_values, with_defaults
@@ -23,31 +24,38 @@ from moesaic.router.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Prompt:
+class PreparedPrompt:
+    """One prepared prompt: all that a worker needs to answer it, and that the router needs to read the answer."""
+
     tokens: list[int]
     block_keys: list[bytes]
     sampling: Sampling  # with its defaults
     grammar: str
+    is_chat: bool
     style: AnswerStyle
     stops: StopStrings
 
 
 class PromptBuilder:
-    """Its methods block, and what they return is plain data."""
+    """Prepares prompts for one checkpoint. Its methods block, and they return plain data."""
 
     def __init__(self, settings: DeploymentSettings) -> None:
         self.tokenizer = Tokenizer(settings.folder)
         self._settings = settings
+        self._chat_format = detect_format(self.tokenizer.template, self.tokenizer.added_ids)
+        self._completion_format = detect_format("", {})  # a prompt that is not a chat goes through no template
+        self._eos_ids = frozenset([*self.tokenizer.eos_ids, *self._chat_format.stop_token_ids])
         self._defaults = default_values(settings.folder, settings.sampling)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return self.tokenizer.vocabulary(self._settings.vocab_size)
+        return self.tokenizer.vocabulary(self._settings.vocab_size, self._eos_ids)
 
-    def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[Prompt]:
-        """The requests differ only in their prompts."""
+    def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[PreparedPrompt]:
+        """Prepare requests that differ only in their prompts. `kv_tokens` is the size of the largest KV cache."""
         grammar = functools.cache(functools.partial(self._grammar, requests[0]))
-        prompts, tokens = [], 0
+        prompts = []
+        tokens = 0
         for request in requests:
             prompts.append(self._prepare(request, tenant, kv_tokens, grammar))
             tokens += len(prompts[-1].tokens)
@@ -62,20 +70,30 @@ class PromptBuilder:
         check_text_to_tokenize(request.prompt, self.tokenizer.count, self._settings.max_model_len)
         return list(self.tokenizer.encode(request.prompt, add_special_tokens).ids)
 
+    def new_parser(self, prompt: PreparedPrompt) -> Parser | None:
+        """A parser for one answer to the prompt, or None if all of the answer is text. It does not block."""
+        return self._format(prompt.is_chat).new_parser(prompt.style)
+
+    def _format(self, is_chat: bool) -> ChatFormat:
+        return self._chat_format if is_chat else self._completion_format
+
     def _render(self, request: GenerateRequest, check: Callable[[str, Callable[[str], int], int], None]) -> str:
-        text = render_chat(request, self.tokenizer, self._settings.chat)
+        text = render_chat(request, self.tokenizer, self._chat_format, self._settings.chat)
         check(self.tokenizer.special.reveal(text), self.tokenizer.count, self._settings.max_model_len)
         return text
 
     def _prepare(
         self, request: GenerateRequest, tenant: str, kv_tokens: int, grammar: Callable[[Opening], str]
-    ) -> Prompt:
-        settings, tokenizer, chat = self._settings, self.tokenizer, self.tokenizer.chat
+    ) -> PreparedPrompt:
+        settings = self._settings
+        tokenizer = self.tokenizer
+        is_chat = bool(request.messages)
+        chat_format = self._format(is_chat)
         opening = Opening.TEXT
         tokens: Sequence[int] = request.token_ids
         if request.messages:
             text = self._render(request, check_prompt_text)
-            opening = Opening.after(text, chat)
+            opening = chat_format.opening(text)
             tokens = tokenizer.encode_chat(text)
         elif request.prompt:
             check_prompt_text(request.prompt, tokenizer.count, settings.max_model_len)
@@ -86,30 +104,31 @@ class PromptBuilder:
         check_tokens("the prompt", tokens, settings.vocab_size)
 
         room = min(settings.max_model_len, kv_tokens) - len(tokens)
-        sampling = with_defaults(request.sampling, room, tokenizer.eos_ids, self._defaults)
-        if request.json_schema or is_call_forced(request):  # nothing but its own end may end it
+        sampling = with_defaults(request.sampling, room, self._eos_ids, self._defaults)
+        if request.json_schema or is_call_forced(request):  # a stop string or stop token would cut the JSON short
             del sampling.stop[:]
-            sampling.stop_token_ids[:] = tokenizer.eos_ids
+            sampling.stop_token_ids[:] = self._eos_ids
         tool_names = tuple(tool.name for tool in offered_tools(request))
-        style = AnswerStyle(bool(request.messages), opening, tool_names, bool(request.json_schema))
-        return Prompt(
+        style = AnswerStyle(opening, tool_names, text_is_json=bool(request.json_schema))
+        return PreparedPrompt(
             tokens=tokens,
             block_keys=extend_block_keys([], tokens, tenant),
             sampling=sampling,
-            grammar=grammar(opening) if needs_grammar(request, chat) else "",
+            grammar=grammar(opening) if needs_grammar(request, chat_format) else "",
+            is_chat=is_chat,
             style=style,
-            stops=self._stops(sampling.stop, style),
+            stops=self._stops(sampling.stop, chat_format, style),
         )
 
-    def _stops(self, stops: Sequence[str], style: AnswerStyle) -> StopStrings:
-        is_parsed = style.new_parser(self.tokenizer.chat) is not None
+    def _stops(self, stops: Sequence[str], chat_format: ChatFormat, style: AnswerStyle) -> StopStrings:
+        is_parsed = chat_format.new_parser(style) is not None
         if self._settings.chat.stop_strings == "plain_text":
-            return plain_text_stops(stops, self.tokenizer.chat, is_parsed)
-        return answer_stops(stops, self.tokenizer, is_parsed)
+            return plain_text_stops(stops, chat_format, is_parsed)
+        return answer_stops(stops, self.tokenizer, chat_format, is_parsed)
 
     def _grammar(self, request: GenerateRequest, opening: Opening) -> str:
         try:
             tokenizer = grammar_tokenizer(self.vocabulary)
         except ValueError as error:
             raise InvalidRequestError(f"schemas and tools do not work with this model's tokenizer: {error}") from None
-        return build_grammar(request, self.tokenizer.chat, opening, tokenizer)
+        return build_grammar(request, self._format(bool(request.messages)), opening, tokenizer)

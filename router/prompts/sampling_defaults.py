@@ -25,7 +25,7 @@ _CHECKPOINT_KEYS: dict[str, tuple[str, type, float, float]] = {
 
 
 def default_values(folder: Path, settings: SamplingDefaults) -> dict[str, float]:
-    """The config's values by field, over the checkpoint's."""
+    """The default of each sampling field that has one. The config's values take precedence over the checkpoint's."""
     path = folder / "generation_config.json"
     from_checkpoint = _checkpoint_values(path) if settings.from_checkpoint and path.exists() else {}
     return from_checkpoint | dict(settings.values)

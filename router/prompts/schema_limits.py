@@ -5,8 +5,8 @@ from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
-from moesaic.router.chat.conversation import json_object
 from moesaic.router.grammar.schemas import resolve
+from moesaic.router.messages.json_fields import json_object
 from moesaic.router.messages.json_limits import json_shape
 
 MAX_NESTING = 64
@@ -38,7 +38,9 @@ def check_schemas(request: GenerateRequest) -> None:
             subschemas += 1
             _check(subschemas, MAX_SUBSCHEMAS, "subschemas in all schemas together", param)
             _check(depth, MAX_REFERENCE_DEPTH, f"levels in {what}, with each $ref followed", param)
-            _check(_optional(schema), MAX_OPTIONAL_PROPERTIES, f"optional properties in one object of {what}", param)
+            _check(
+                _count_optional(schema), MAX_OPTIONAL_PROPERTIES, f"optional properties in one object of {what}", param
+            )
             _check(_longest_pattern(schema), MAX_PATTERN_LENGTH, f"characters in a pattern of {what}", param)
 
 
@@ -48,7 +50,7 @@ def _check(count: int, limit: int, unit: str, param: str) -> None:
 
 
 def _subschemas(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each with its depth. As in the grammar compiler, a reference is followed only where it is first met."""
+    """Each subschema with its depth. As in the grammar compiler, a reference is followed only when it is first met."""
     followed: set[str] = set()
     left: list[tuple[Any, int]] = [(root, 1)]
     while left:
@@ -68,8 +70,9 @@ def _subschemas(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int]]:
         left += ((one, depth + 1) for one in reversed(inner))
 
 
-def _optional(schema: dict[str, Any]) -> int:
-    properties, required = schema.get("properties"), schema.get("required")
+def _count_optional(schema: dict[str, Any]) -> int:
+    properties = schema.get("properties")
+    required = schema.get("required")
     names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
     return len(properties.keys() - names) if isinstance(properties, dict) else 0
 

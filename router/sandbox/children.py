@@ -31,14 +31,14 @@ _SHORTEST_WAIT_S = 0.02
 
 
 class _Root:
-    """Shared by all routers of this process."""
+    """The root process, which all sandboxes of this process share."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def control(self) -> socket.socket:
-        """Starts the root if it does not run, without waiting for it."""
+        """The socket to the root. If the root is not running, this starts it, without waiting for it."""
         with self._lock:
             if not self._running or self._running[0].poll() is not None:
                 ours, theirs = socket.socketpair()
@@ -61,7 +61,7 @@ class _Root:
 ROOT = _Root()
 
 
-class Link:
+class ProcessSocket:
     """A socket to a forked process. Its methods raise ConnectionError once that process is gone."""
 
     def __init__(self, parent: socket.socket) -> None:
@@ -98,27 +98,29 @@ class Link:
 
 
 class Child:
-    def __init__(self, template: Link, link: Link, process: psutil.Process) -> None:
+    """A child process, which runs one task at a time."""
+
+    def __init__(self, template: ProcessSocket, connection: ProcessSocket, process: psutil.Process) -> None:
         self.template = template
-        self.link = link
+        self.connection = connection
         self._process = process
         self._cpu_s = 0.0  # when its last task ended
 
     @classmethod
-    async def fork(cls, template: Link) -> Self:
-        link = Link(template.socket)
+    async def fork(cls, template: ProcessSocket) -> Self:
+        connection = ProcessSocket(template.socket)
         try:
-            return cls(template, link, psutil.Process(await link.receive()))
+            return cls(template, connection, psutil.Process(await connection.receive()))
         except psutil.NoSuchProcess:
             raise ConnectionResetError("the process has ended") from None
 
     async def run(self, task: Task, cpu_limit_s: float) -> Outcome:
-        """Raises TimeoutError past the limit. It counts processor time, so a busy machine refuses nothing more."""
+        """Run a task, or raise TimeoutError. The limit is on processor time, so a busy machine is no stricter."""
         try:
             async with asyncio.timeout(None) as deadline:
                 self._watch_later(deadline, cpu_limit_s, cpu_limit_s)
-                await self.link.send(pickle.dumps(task))
-                outcome: Outcome = await self.link.receive()
+                await self.connection.send(pickle.dumps(task))
+                outcome: Outcome = await self.connection.receive()
         finally:
             self._timer.cancel()
         self._cpu_s = outcome.cpu_s
@@ -127,14 +129,14 @@ class Child:
     def kill(self) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             self._process.kill()
-        self.link.socket.close()
+        self.connection.socket.close()
 
     def _watch_later(self, deadline: asyncio.Timeout, cpu_limit_s: float, wait_s: float) -> None:
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(max(wait_s, _SHORTEST_WAIT_S), self._watch, deadline, cpu_limit_s)
 
     def _watch(self, deadline: asyncio.Timeout, cpu_limit_s: float) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):  # which the socket will tell
+        with contextlib.suppress(psutil.NoSuchProcess):  # the socket reports that
             times = self._process.cpu_times()
             if (left_s := cpu_limit_s - (times.user + times.system - self._cpu_s)) > 0:
                 self._watch_later(deadline, cpu_limit_s, left_s)

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError, UnavailableError
-from moesaic.router.sandbox.children import ROOT, Child, Link
+from moesaic.router.sandbox.children import ROOT, Child, ProcessSocket
 from moesaic.router.sandbox.processes import Outcome, Task
 
 QUICK_CPU_S = 0.25
 MOST_CPU_S = 10.0
 
 
-class Lane(enum.Enum):
-    """Each has its own queue. A task that is not done within QUICK_CPU_S starts again in the slow lane."""
+class TaskKind(enum.Enum):
+    """The kind of a task. Each kind has its own queue. A task that exceeds QUICK_CPU_S starts again as a slow one."""
 
     PLAIN = enum.auto()
     GRAMMAR = enum.auto()
@@ -26,17 +26,22 @@ class Lane(enum.Enum):
 
 
 class Sandbox:
-    """Belongs to one event loop. Cancelling a call kills the child that works on it."""
+    """A pool of child processes that run tasks. It belongs to one event loop.
+
+    Cancelling a call kills the child that works on it.
+    """
 
     def __init__(self, memory_bytes: int) -> None:
         """A child may take `memory_bytes` more than its template has."""
         self._memory_bytes = memory_bytes
-        width = max(1, min(4, len(os.sched_getaffinity(0)) // 4))
-        self._places = {lane: asyncio.Semaphore(width) for lane in Lane}
-        # A tenant queues for no more places than there are, so tenants take turns.
-        self._turns: defaultdict[tuple[Lane, str], asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(width))
-        self._recipe = self._write_recipe(object)
-        self._template: Link | None = None
+        slots_per_kind = max(1, min(4, len(os.sched_getaffinity(0)) // 4))
+        self._slots = {kind: asyncio.Semaphore(slots_per_kind) for kind in TaskKind}
+        # A tenant queues for no more slots than there are, so tenants take turns.
+        self._tenant_slots: defaultdict[tuple[TaskKind, str], asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(slots_per_kind)
+        )
+        self._template_setup = self._pickle_setup(object)
+        self._template: ProcessSocket | None = None
         self._template_lock = asyncio.Lock()
         self._idle: list[Child] = []
         self._is_closed = False
@@ -44,21 +49,21 @@ class Sandbox:
 
     async def load(self, build_state: Callable[[], object]) -> None:
         """Tasks that start after this are given what `build_state` returns, which is called in the template."""
-        recipe = await asyncio.to_thread(self._write_recipe, build_state)
+        setup = await asyncio.to_thread(self._pickle_setup, build_state)
         async with self._template_lock:
-            self._recipe = recipe
+            self._template_setup = setup
             self._end_template()
         self._idle.append(await self._take_child())
 
-    async def run(self, task: Task, lane: Lane, tenant: str) -> Any:
-        if lane is not Lane.SLOW:
+    async def run(self, task: Task, kind: TaskKind, tenant: str) -> Any:
+        if kind is not TaskKind.SLOW:
             with contextlib.suppress(TimeoutError, ConnectionError):
-                return self._value(await self._attempt(task, lane, tenant))
+                return self._value(await self._attempt(task, kind, tenant))
         try:
-            if lane is Lane.SLOW:  # one death is no proof, since anything can kill a process
+            if kind is TaskKind.SLOW:  # it gets two tries too, since something else may have killed the first child
                 with contextlib.suppress(ConnectionError):
-                    return self._value(await self._attempt(task, lane, tenant))
-            return self._value(await self._attempt(task, Lane.SLOW, tenant))
+                    return self._value(await self._attempt(task, kind, tenant))
+            return self._value(await self._attempt(task, TaskKind.SLOW, tenant))
         except TimeoutError:
             raise InvalidRequestError(
                 f"the request is too complex: preparing it takes more than {MOST_CPU_S:g} s of processor time"
@@ -70,8 +75,8 @@ class Sandbox:
         self._is_closed = True
         self._end_template()
 
-    def _write_recipe(self, build_state: Callable[[], object]) -> bytes:
-        """It is kept, so that a new template does not depend on files that may have changed."""
+    def _pickle_setup(self, build_state: Callable[[], object]) -> bytes:
+        """What a template process starts from. It is kept, so that a new one reads no file that may have changed."""
         return pickle.dumps((build_state, self._memory_bytes, MOST_CPU_S))
 
     def _value(self, outcome: Outcome) -> Any:
@@ -85,15 +90,15 @@ class Sandbox:
             " or overflows the stack"
         )
 
-    async def _attempt(self, task: Task, lane: Lane, tenant: str) -> Outcome:
-        async with self._turns[lane, tenant], self._places[lane]:
+    async def _attempt(self, task: Task, kind: TaskKind, tenant: str) -> Outcome:
+        async with self._tenant_slots[kind, tenant], self._slots[kind]:
             child = await self._take_child()
             try:
-                outcome = await child.run(task, MOST_CPU_S if lane is Lane.SLOW else QUICK_CPU_S)
+                outcome = await child.run(task, MOST_CPU_S if kind is TaskKind.SLOW else QUICK_CPU_S)
             except BaseException:
                 child.kill()
                 raise
-            if outcome.is_last or child.template is not self._template:
+            if outcome.should_be_replaced or child.template is not self._template:
                 child.kill()
             else:
                 self._idle.append(child)
@@ -101,7 +106,7 @@ class Sandbox:
 
     async def _take_child(self) -> Child:
         while self._idle:
-            if (child := self._idle.pop()).link.is_open():
+            if (child := self._idle.pop()).connection.is_open():
                 return child
             child.kill()
         try:
@@ -110,14 +115,14 @@ class Sandbox:
         except OSError as error:
             raise UnavailableError(f"the router cannot start a process to prepare the request: {error}") from None
 
-    async def _running_template(self) -> Link:
+    async def _running_template(self) -> ProcessSocket:
         async with self._template_lock:
             if self._is_closed:
                 raise UnavailableError("the cluster is stopping")
             if not (self._template and self._template.is_open()):
                 self._end_template()
-                template = Link(ROOT.control())
-                await template.send(self._recipe)
+                template = ProcessSocket(ROOT.control())
+                await template.send(self._template_setup)
                 await template.receive()
                 self._template = template
             return self._template

@@ -23,21 +23,25 @@ from moesaic.protos.errors import MoesaicError
 
 LENGTH = struct.Struct("<Q")  # comes before each pickled message
 _STACK_BYTES = 8 << 20  # far less than a worker has, so a grammar that fits here fits there
-_RETIRING_GROWTH_BYTES = 48 << 20
+_MAX_GROWTH_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
 class Task:
+    """A function to run in a child, with its arguments."""
+
     function: Callable[..., Any]  # takes the template's state, and then the arguments
     arguments: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a child sends back for a task: its value or its error."""
+
     value: Any = None
     error: Exception | None = None
     cpu_s: float = 0.0  # that the child has used since its start
-    is_last: bool = False  # the child holds much memory, and should be replaced
+    should_be_replaced: bool = False  # because the child holds much memory
 
 
 def run_root(descriptor: int, modules: list[str]) -> None:
@@ -73,20 +77,20 @@ def _run_template(control: socket.socket) -> None:
     _fork_for_each_socket(control, functools.partial(_run_child, state, memory_bytes, most_cpu_s))
 
 
-def _run_child(state: object, memory_bytes: int, most_cpu_s: float, link: socket.socket) -> None:
+def _run_child(state: object, memory_bytes: int, most_cpu_s: float, connection: socket.socket) -> None:
     process = psutil.Process()
     start = process.memory_info()
     _lower_limit(resource.RLIMIT_DATA, start.data + memory_bytes)
     _lower_limit(resource.RLIMIT_STACK, _STACK_BYTES)
     _lower_limit(resource.RLIMIT_CORE, 0)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a client must not be able to fill the log
-    _send(link, process.pid)
+    _send(connection, process.pid)
     while True:
-        task = _receive(link)
-        signal.setitimer(signal.ITIMER_PROF, 2 * most_cpu_s)  # ends this process if the router is no longer there to
+        task = _receive(connection)
+        signal.setitimer(signal.ITIMER_PROF, 2 * most_cpu_s)  # ends this process if the router is gone and cannot
         value, error = _attempt(task, state)
-        has_grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > start.rss + _RETIRING_GROWTH_BYTES
-        _send(link, Outcome(value, error, time.process_time(), has_grown))
+        has_grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > start.rss + _MAX_GROWTH_BYTES
+        _send(connection, Outcome(value, error, time.process_time(), has_grown))
         del task, value, error
 
 
@@ -106,17 +110,17 @@ def _lower_limit(kind: int, limit: int) -> None:
     resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard))
 
 
-def _send(link: socket.socket, value: object) -> None:
+def _send(connection: socket.socket, value: object) -> None:
     message = pickle.dumps(value)
-    link.sendall(LENGTH.pack(len(message)) + message)
+    connection.sendall(LENGTH.pack(len(message)) + message)
 
 
-def _receive(link: socket.socket) -> Any:
-    [length] = LENGTH.unpack(_read(link, LENGTH.size))
-    return pickle.loads(_read(link, length))
+def _receive(connection: socket.socket) -> Any:
+    [length] = LENGTH.unpack(_read(connection, LENGTH.size))
+    return pickle.loads(_read(connection, length))
 
 
-def _read(link: socket.socket, length: int) -> bytes:
-    if len(received := link.recv(length, socket.MSG_WAITALL)) < length:
+def _read(connection: socket.socket, length: int) -> bytes:
+    if len(received := connection.recv(length, socket.MSG_WAITALL)) < length:
         raise EOFError
     return received

@@ -1,4 +1,4 @@
-"""An answer's text, token by token."""
+"""Turning an answer's tokens into text, one at a time."""
 
 import codecs
 from collections.abc import Callable, Mapping, Sequence
@@ -9,17 +9,17 @@ _MAX_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
-    """Holds back a character until it is whole, and text until it cannot be part of a stop string."""
+    """Decodes one answer. It holds back a character until it is whole, and text that may begin a stop string."""
 
     def __init__(
         self,
         token_bytes: Callable[[int], bytes],
         prompt: Sequence[int],
         stops: Sequence[str],
-        signs: Mapping[int, str] | None = None,
+        placeholders: Mapping[int, str] | None = None,
     ) -> None:
-        """`signs` are texts that stand in for certain tokens."""
-        self._signs = signs or {}
+        """`placeholders` gives, by token id, a text to write in place of that token."""
+        self._placeholders = placeholders or {}
         self._token_bytes = token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._matcher = StopMatcher(stops)
@@ -31,7 +31,7 @@ class Detokenizer:
         return self._matcher.stopped
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
-        text = self._signs.get(token_id) or self._utf8.decode(self._token_bytes(token_id))
+        text = self._placeholders.get(token_id) or self._utf8.decode(self._token_bytes(token_id))
         return self._matcher.push(text) if may_stop else self._matcher.flush() + text
 
     def flush(self) -> str:

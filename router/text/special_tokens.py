@@ -22,8 +22,10 @@ Hide = Callable[[Any, Collection[str]], Any]
 
 
 class SpecialTokens:
-    """They are those that the tokenizer calls special, and those in brackets that the template writes: DeepSeek's
-    tokenizer does not call the tokens that begin a turn special.
+    """A tokenizer's special tokens, and the means to hide their spellings from it.
+
+    They are the tokens that the tokenizer calls special, and the added tokens in brackets that the template writes. The
+    latter are needed because DeepSeek's tokenizer does not call the tokens that begin a turn special.
     """
 
     def __init__(self, backend: tokenizers.Tokenizer, template: str) -> None:
@@ -40,7 +42,7 @@ class SpecialTokens:
         self._hidden = re.compile(f"{self._hiding_code}([0-9]{{7}})")
 
     def hider(self) -> Hide:
-        """For one request: a function that hides the spellings in a JSON value, other than those that it is to keep."""
+        """A function for one request. It hides the spellings in a JSON value, except those that it is told to keep."""
         counter = itertools.count(1)
 
         def code(match: re.Match[str], kept: Collection[str]) -> str:
@@ -90,7 +92,9 @@ class SpecialTokens:
         }
         backend.add_tokens(list(added.values()))
         real_ids = {token.content: token_id for token_id, token in added.items()}
-        return backend, {own: real_ids[token.content] for own, token in backend.get_added_tokens_decoder().items()}
+        return backend, {
+            alias_id: real_ids[token.content] for alias_id, token in backend.get_added_tokens_decoder().items()
+        }
 
 
 def any_word(words: Iterable[str]) -> str:

@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """The text ends before the stop string that is complete first, however the text is cut into pieces."""
+    """Searches streamed text for stop strings.
+
+    The text ends before the stop string that is complete first, however it is cut into pieces.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
@@ -18,7 +21,8 @@ class StopMatcher:
         text = self._held + piece
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
+            self.stopped = True
+            self._held = ""
             return text[: min(matches)[1]]
         safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
@@ -30,7 +34,8 @@ class StopMatcher:
 
     def flush(self) -> str:
         """What was held back in case it began a stop string, now that no more will come."""
-        held, self._held = self._held, ""
+        held = self._held
+        self._held = ""
         return held
 
 

@@ -1,4 +1,4 @@
-"""Prompts to tokens, and tokens to bytes."""
+"""Turning prompts into tokens, and tokens into bytes."""
 
 import datetime
 import inspect
@@ -13,7 +13,6 @@ import tokenizers
 from moesaic.protos.contracts.checkpoint_files import read_json
 from moesaic.protos.errors import CheckpointError, InvalidRequestError
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.router.chat.formats import CALL, ChatFormat
 from moesaic.router.text.special_tokens import SpecialTokens, any_word
 from moesaic.router.text.template_date import dated
 
@@ -31,7 +30,7 @@ _BYTE_OF = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """Safe to use from several threads. Encoding releases the GIL."""
+    """A checkpoint's tokenizer and chat template. Threads may share one, and encoding releases the GIL."""
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer  # takes seconds, and the router's ports should open first
@@ -55,12 +54,9 @@ class Tokenizer:
         template = self._wrapper.chat_template or ""  # or several, by name
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.added_spelling = re.compile(any_word(self.added_ids))
-        self.chat = ChatFormat(
-            "".join(template.values()) if isinstance(template, dict) else template, self.added_ids.get
-        )
-        self.special = SpecialTokens(self._backend, self.chat.template)
-        after_call = [self.chat.token_ids[CALL]] if self.chat.is_harmony else []  # which some revisions do not list
-        self.eos_ids = frozenset([*_eos_ids(folder, self._wrapper.eos_token_id), *after_call])
+        self.template: str = "".join(template.values()) if isinstance(template, dict) else template
+        self.special = SpecialTokens(self._backend, self.template)
+        self.eos_ids = frozenset(_eos_ids(folder, self._wrapper.eos_token_id))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> tokenizers.Encoding:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
@@ -74,7 +70,7 @@ class Tokenizer:
         return len(self.encode(text, add_special_tokens=False))
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens are spelt out."""
+        """The text of the tokens, with special tokens spelt out."""
         text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
         return text
 
@@ -82,11 +78,11 @@ class Tokenizer:
         self, messages: list[Any], tools: list[Any], options: dict[str, Any], date: datetime.date | None = None
     ) -> str:
         """The conversation as text, with all the special tokens that it should have."""
-        if not self.chat.template:
+        if not self.template:
             raise InvalidRequestError("this model has no chat template: send prompt or token_ids, not messages")
         render = self._wrapper.apply_chat_template
-        if own := options.keys() & inspect.signature(render).parameters.keys() - {"documents"}:
-            raise InvalidRequestError(f"'{min(own)}' cannot be set as a template option", "chat_template_kwargs")
+        if reserved := options.keys() & inspect.signature(render).parameters.keys() - {"documents"}:
+            raise InvalidRequestError(f"'{min(reserved)}' cannot be set as a template option", "chat_template_kwargs")
         try:
             if date:
                 options = options | dated(self._wrapper.get_chat_template(tools=tools or None), date)
@@ -97,9 +93,10 @@ class Tokenizer:
             raise InvalidRequestError(f"the model's chat template refused the messages: {reason}", "messages") from None
         return text
 
-    def vocabulary(self, model_vocab_size: int) -> Vocabulary:
+    def vocabulary(self, model_vocab_size: int, eos_ids: Iterable[int]) -> Vocabulary:
+        """What llguidance needs to know about the tokens, in the form that workers are sent."""
         size = max(model_vocab_size, self._backend.get_vocab_size())
-        return Vocabulary(tokenizer_json=self._backend.to_str(), size=size, eos_ids=sorted(self.eos_ids))
+        return Vocabulary(tokenizer_json=self._backend.to_str(), size=size, eos_ids=sorted(eos_ids))
 
     def token_label(self, token_id: int) -> bytes:
         """As `token_bytes`, but a special token is spelt out."""
@@ -116,7 +113,7 @@ class Tokenizer:
             return bytes(_BYTE_OF[letter] for letter in token)
         if "ByteFallback" in self._decoder_steps and (match := _FALLBACK_BYTE.fullmatch(token)):
             return bytes.fromhex(match[1])
-        # Behind another token, since decoders strip the space from a text's first.
+        # It is decoded after another token, since decoders strip the leading space of a text's first token.
         text: str = self._decoder.decode(["a", token])[1:] if self._decoder and token else token
         return text.encode()
 
@@ -126,7 +123,7 @@ def _step_names(decoder: dict[str, Any]) -> set[str]:
 
 
 def _asks_for_bos(folder: Path) -> bool:
-    """DeepSeek says so only in this file, where transformers 5 no longer looks."""
+    """Whether tokenizer_config.json asks for a BOS. DeepSeek says so only there, and transformers 5 ignores it."""
     return (path := folder / "tokenizer_config.json").exists() and read_json(path).get("add_bos_token") is True
 
 

@@ -1,4 +1,4 @@
-"""Turns at reading a message whose size is not known until it is whole."""
+"""Limiting how many gRPC messages are read at once, since the size of each is unknown until it is whole."""
 
 import asyncio
 import contextlib
@@ -13,8 +13,10 @@ _GRACE_S = 2.0  # for which a call keeps its turn, however many others want it
 
 
 class ReadTurns:
-    """While calls wait, a reader that has had its grace is refused. The newest call goes first, so that a crowd of
-    stalled ones delays it by one grace, and not by one for each of them.
+    """A semaphore for reading messages, which stalled clients cannot hold for long.
+
+    While other calls wait, a reader that has used up its grace period is refused. The newest call goes first, so many
+    stalled calls delay it by one grace period, and not by one for each of them.
     """
 
     def __init__(self) -> None:
@@ -29,14 +31,14 @@ class ReadTurns:
             async with asyncio.timeout(None) as limit:
                 self._reading[limit] = asyncio.get_running_loop().time() + _GRACE_S
                 try:
-                    self._set_limits()
+                    self._update_deadlines()
                     yield
                 finally:
                     del self._reading[limit]
         except TimeoutError:
             raise OverloadedError("the request's message came too slowly while others waited: try again") from None
         finally:
-            self._pass_on()
+            self._release_turn()
 
     async def _wait(self) -> None:
         if self._free:
@@ -49,27 +51,27 @@ class ReadTurns:
                 oldest.set_exception(OverloadedError("too many request messages wait to be read: try again later"))
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._waiting[turn] = None
-        self._set_limits()
+        self._update_deadlines()
         try:
             await turn
         except asyncio.CancelledError:
             self._waiting.pop(turn, None)
             if not turn.cancelled() and not turn.exception():
-                self._pass_on()
-            self._set_limits()
+                self._release_turn()
+            self._update_deadlines()
             raise
 
-    def _pass_on(self) -> None:
+    def _release_turn(self) -> None:
         self._free += 1
         while self._free and self._waiting:
             turn, _ = self._waiting.popitem()
             if not turn.done():
                 self._free -= 1
                 turn.set_result(None)
-        self._set_limits()
+        self._update_deadlines()
 
-    def _set_limits(self) -> None:
-        """One reader, from the oldest on, has a deadline for each call that waits."""
+    def _update_deadlines(self) -> None:
+        """For each call that waits, give one reader a deadline, starting with the oldest reader."""
         for rank, (limit, grace_ends_s) in enumerate(self._reading.items()):
             deadline_s = grace_ends_s if rank < len(self._waiting) else None
             if limit.when() != deadline_s and not limit.expired():

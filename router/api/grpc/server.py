@@ -12,13 +12,14 @@ from grpc_reflection.v1alpha import reflection
 
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.process.network import SERVER_OPTIONS, Address, listen
-from moesaic.router.api.grpc.intake import WINDOW_BYTES, Intake
+from moesaic.router.api.grpc.message_limits import WINDOW_BYTES, MessageLimiter
 from moesaic.router.api.grpc.services import GrpcApi
 from moesaic.router.core.request_path import Router
 from moesaic.router.messages.validation import MAX_REQUEST_BYTES
 
-_INFERENCE, _ADMIN = "moesaic.v1.Inference", "moesaic.v1.Admin"
-# Above the limit on a request, so that one just over it is told so by us. gRPC itself refuses what is larger.
+_INFERENCE = "moesaic.v1.Inference"
+_ADMIN = "moesaic.v1.Admin"
+# Above the limit on a request, so that one just over it gets our own error message. gRPC itself refuses what is larger.
 _MAX_MESSAGE_BYTES = 2 * MAX_REQUEST_BYTES
 _MAX_CONNECTIONS = 8192
 _OPTIONS = {
@@ -39,12 +40,16 @@ _OPTIONS = {
 
 
 class GrpcServer:
+    """The server on the gRPC port."""
+
     def __init__(self, router: Router, address: Address, api: GrpcApi) -> None:
         self._router = router
         most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         options = dict(SERVER_OPTIONS) | _OPTIONS
         options["grpc.max_allowed_incoming_connections"] = min(most_files // 4, _MAX_CONNECTIONS)
-        self._server = grpc.aio.server(interceptors=[Intake(router.metrics.registry)], options=list(options.items()))
+        self._server = grpc.aio.server(
+            interceptors=[MessageLimiter(router.metrics.registry)], options=list(options.items())
+        )
         self._health: Any = health.aio.HealthServicer()
         api.add_to(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -52,8 +57,8 @@ class GrpcServer:
             [_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
 
-        with listen(address, "router.grpc_port") as trial:  # gRPC does not say why it cannot bind
-            bound_host, port = trial.getsockname()[:2]
+        with listen(address, "router.grpc_port") as probe:  # gRPC does not say why it cannot bind
+            bound_host, port = probe.getsockname()[:2]
         try:
             if bound_host == "0.0.0.0":
                 self.address = Address(address.host, self._bind_ipv4_only(port))
@@ -73,7 +78,7 @@ class GrpcServer:
         await self._server.stop(grace=1)  # time for open streams to be told why they end
 
     def _bind_ipv4_only(self, port: int) -> int:
-        """gRPC takes 0.0.0.0 to mean IPv6 as well, unless it finds the port taken there."""
+        """gRPC takes 0.0.0.0 to mean IPv6 as well, unless the port is in use there. So hold it while gRPC binds."""
         with contextlib.ExitStack() as taken:
             with contextlib.suppress(OSError):  # then gRPC cannot have it either
                 taken.enter_context(socket.create_server(("::", port), family=socket.AF_INET6))
@@ -86,7 +91,7 @@ class GrpcServer:
         return self._server.add_secure_port(address, credentials)
 
     async def _follow_health(self) -> None:
-        changed = self._router.workers.changed
+        changed = self._router.ready_may_have_changed
         while await changed.wait():
             changed.clear()
             await self._publish_health()

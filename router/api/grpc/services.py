@@ -1,4 +1,4 @@
-"""The gRPC skin: the calls of Inference and Admin."""
+"""The handlers of gRPC's Inference and Admin services."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
 from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, Caller
 from moesaic.router.api.grpc.admin_queue import AdminQueue
-from moesaic.router.api.grpc.intake import release_message
+from moesaic.router.api.grpc.message_limits import release_message
 from moesaic.router.api.grpc.tracing import trace
 from moesaic.router.core.request_path import Router
 from moesaic.router.messages.checked import read_detokenize, read_generate, read_tokenize
@@ -35,16 +35,21 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
 class GrpcApi:
-    def __init__(self, router: Router, http_port: int, status: Callable[[], StatusReply], orders: AdminQueue) -> None:
+    """Translates the calls of Inference and Admin into calls on the router's core."""
+
+    def __init__(
+        self, router: Router, http_port: int, status: Callable[[], StatusReply], admin_queue: AdminQueue
+    ) -> None:
         self._router = router
         self._http_port = http_port
         self._status = status
-        self._orders = orders
-        self._one_trace = asyncio.Lock()
+        self._admin_queue = admin_queue
+        self._trace_lock = asyncio.Lock()
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        """Messages whose size a client chooses are left as bytes, so that they can be parsed in the sandbox."""
-        unary, streaming = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+        """Add both services. Messages whose size a client chooses are left as bytes, to be parsed in the sandbox."""
+        unary = grpc.unary_unary_rpc_method_handler
+        streaming = grpc.unary_stream_rpc_method_handler
         inference = {
             "Generate": streaming(self.Generate, None, GenerateReply.SerializeToString),
             "Tokenize": unary(self.Tokenize, None, Tokens.SerializeToString),
@@ -57,14 +62,14 @@ class GrpcApi:
     async def Generate(self, message: bytes, context: Context) -> None:
         async with _call(context) as caller:
             with self._router.reading(caller):
-                requests = await self._router.read(read_generate, message, caller)
+                deployment, requests = await self._router.read(read_generate, message, caller)
             del message
-            async with self._router.generate(requests, caller) as generation:
+            async with self._router.generate(deployment, requests, caller) as generation:
                 requests.discard()
                 release_message()
                 try:
-                    # Only now, since gRPC retries no call whose headers have come.
-                    await _announce(context, caller)
+                    # The headers wait until the request is admitted, since gRPC retries no call that has had them.
+                    await _send_headers(context, caller)
                     async for reply in generation.replies():
                         await context.write(reply)
                 except grpc.aio.BaseError:  # the client has left, and a write noticed before the call was cancelled
@@ -72,24 +77,25 @@ class GrpcApi:
 
     async def Tokenize(self, message: bytes, context: Context) -> Tokens:
         async with _call(context) as caller:
-            await _announce(context, caller)
-            request = await self._router.read(read_tokenize, message, caller)
-            return Tokens(token_ids=await self._router.tokenize(request, caller))
+            await _send_headers(context, caller)
+            deployment, request = await self._router.read(read_tokenize, message, caller)
+            return Tokens(token_ids=await self._router.tokenize(deployment, request, caller))
 
     async def Detokenize(self, message: bytes, context: Context) -> Text:
         async with _call(context) as caller:
-            await _announce(context, caller)
-            token_ids = await self._router.read(read_detokenize, message, caller)
-            return Text(text=await self._router.detokenize(token_ids, caller))
+            await _send_headers(context, caller)
+            deployment, token_ids = await self._router.read(read_detokenize, message, caller)
+            return Text(text=await self._router.detokenize(deployment, token_ids, caller))
 
     async def Describe(self, request: DescribeRequest, context: Context) -> ModelInfo:
         async with _call(context) as caller:
-            await _announce(context, caller)
+            await _send_headers(context, caller)
             self._router.access.tenant(caller)
+            deployment = self._router.default_deployment
             return ModelInfo(
-                name=self._router.settings.deployment.name,
-                max_model_len=self._router.settings.deployment.max_model_len,
-                has_chat_template=bool(self._router.preparer.tokenizer.chat.template),
+                name=deployment.settings.name,
+                max_model_len=deployment.settings.max_model_len,
+                has_chat_template=bool(deployment.tokenizer.template),
                 http_port=self._http_port,
             )
 
@@ -99,33 +105,33 @@ class GrpcApi:
             return self._status()
 
     async def Scale(self, request: ScaleRequest, context: Context) -> ScaleReply:
-        await self._order(request, context)
+        await self._pass_to_controller(request, context)
         return ScaleReply()
 
     async def Autoscale(self, request: AutoscaleRequest, context: Context) -> AutoscaleReply:
-        await self._order(request, context)
+        await self._pass_to_controller(request, context)
         return AutoscaleReply()
 
     async def Stop(self, request: StopRequest, context: Context) -> StopReply:
-        await self._order(request, context)
+        await self._pass_to_controller(request, context)
         return StopReply()
 
     async def Trace(self, request: TraceRequest, context: Context) -> TraceReply:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
-            async with self._one_trace:
-                streams = list(self._router.workers.serving.values())
+            async with self._trace_lock:
+                streams = list(self._router.default_deployment.workers.serving.values())
                 return TraceReply(json=await trace(streams, request.steps, request.wait_s))
 
-    async def _order(self, order: AdminRequest, context: Context) -> None:
+    async def _pass_to_controller(self, request: AdminRequest, context: Context) -> None:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
-            await self._orders.give(order)
+            await self._admin_queue.give(request)
 
 
 @contextlib.asynccontextmanager
 async def _call(context: Context) -> AsyncIterator[Caller]:
-    """Ends the call with the status of any error of ours."""
+    """Identify the caller, and end the call with the matching status if the block raises a MoesaicError."""
     metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
     caller = Caller.of(metadata.get(REQUEST_ID_KEY), metadata.get("authorization"), FORWARDED_KEY in metadata)
     try:
@@ -135,5 +141,5 @@ async def _call(context: Context) -> AsyncIterator[Caller]:
         await context.abort(code, details, (*hint, (REQUEST_ID_KEY, caller.request_id)))
 
 
-async def _announce(context: Context, caller: Caller) -> None:
+async def _send_headers(context: Context, caller: Caller) -> None:
     await context.send_initial_metadata(((REQUEST_ID_KEY, caller.request_id),))

@@ -10,7 +10,8 @@ from moesaic.protos.errors import InvalidRequestError, UnavailableError
 from moesaic.protos.worker_pb2 import Span
 from moesaic.router.dispatch.worker_stream import WorkerStream
 
-MAX_STEPS, MAX_WAIT_S = 100, 600
+MAX_STEPS = 100
+MAX_WAIT_S = 600
 
 
 async def trace(streams: list[WorkerStream[Any]], steps: int, wait_s: float) -> str:
@@ -42,9 +43,9 @@ def trace_json(spans: list[Span]) -> str:
     tracks = sorted({(span.worker, span.track) for span in spans})
     ids = {track: {"pid": workers.index(track[0]) + 1, "tid": index + 1} for index, track in enumerate(tracks)}
     events: list[dict[str, object]] = []
-    for (worker, track), own in ids.items():
+    for (worker, track), track_ids in ids.items():
         events += [
-            {"ph": "M", "name": f"{kind}_name", "args": {"name": name}, **own}
+            {"ph": "M", "name": f"{kind}_name", "args": {"name": name}, **track_ids}
             for kind, name in (("process", worker), ("thread", track))
         ]
     # A merged pass is reported by each of its callers.

@@ -20,6 +20,8 @@ _MAX_ACCEPTS_PER_TURN = 16
 
 
 class Acceptor:
+    """Accepts connections on the listening socket, and advances the connection table's clock."""
+
     def __init__(
         self,
         listener: socket.socket,

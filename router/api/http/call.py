@@ -1,4 +1,4 @@
-"""One HTTP call: its bounded body, its reply or event stream, its errors, and its client's leaving."""
+"""One HTTP call: reading its body, sending its reply or its events, and noticing that its client has left."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from moesaic.protos.errors import MoesaicError, OverloadedError
 from moesaic.router.admission.auth import REQUEST_ID_KEY, Caller
 from moesaic.router.admission.byte_budget import free_locals
 from moesaic.router.api.http.connection import Connection
-from moesaic.router.api.http.connection_table import Reason
+from moesaic.router.api.http.connection_table import DropReason
 from moesaic.router.api.http.errors import error_body, error_code, http_status
 from moesaic.router.api.http.uploads import Upload
 
@@ -25,19 +25,23 @@ _WRITE_BYTES = 256 << 10  # a write waits while the client is behind, so little 
 
 
 class Call:
+    """One HTTP request and its response, as a route's handler sees them."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers = Headers(scope=scope)
         self.caller = Caller.of(self.headers.get(REQUEST_ID_KEY), self.headers.get("authorization"))
         self.path_params: dict[str, str] = scope["path_params"]
-        self.left = False
-        self._receive, self._send = receive, send
+        self.has_client_left = False
+        self._receive = receive
+        self._send = send
         self._connection: Connection = scope["state"]["connection"]
         self._streaming = False
         self._watcher: asyncio.Task[None] | None = None
 
     async def read_body(self) -> bytes:
-        """The body counts against the router's total until `release_body`, or the call's end. From here on, the
-        calling task is cancelled if the client leaves.
+        """Read the whole body. From then on, the calling task is cancelled if the client leaves.
+
+        The body counts against the router's memory limit until `release_body`, or until the call ends.
         """
         table = self._connection.table
         upload = Upload(self.headers, self._hold_body)
@@ -46,7 +50,7 @@ class Call:
             while more:
                 message = await self._receive()
                 if message["type"] == "http.disconnect":
-                    self.left = True
+                    self.has_client_left = True
                     raise asyncio.CancelledError
                 await upload.add(message.get("body", b""))
                 more = message.get("more_body", False)
@@ -98,7 +102,7 @@ class Call:
     async def fail(self, error: MoesaicError) -> None:
         status = http_status(error)
         body = error_body(str(error), status, getattr(error, "param", None), error_code(error))
-        if self._streaming:  # clients take a stream that merely closes for a whole one
+        if self._streaming:  # a client would take a stream that merely closes to be complete
             await self._end(_event(body))
         elif isinstance(error, OverloadedError):
             seconds, milliseconds = (str(math.ceil(error.retry_after_s * unit)) for unit in (1, 1000))
@@ -114,12 +118,12 @@ class Call:
     def _hold_body(self, size_bytes: int) -> None:
         table = self._connection.table
         if not table.phase(self._connection):  # it has closed: what has come of its body must not push others out
-            self.left = True
+            self.has_client_left = True
             raise asyncio.CancelledError
         table.bodies.hold(self, size_bytes, self._drop)
 
     def _drop(self) -> None:
-        self._connection.drop(Reason.MEMORY_LIMIT)
+        self._connection.drop(DropReason.MEMORY_LIMIT)
 
     def _stop_watching(self) -> None:
         if self._watcher:
@@ -141,7 +145,7 @@ class Call:
     async def _cancel_on_leaving(self, task: "asyncio.Task[Any] | None") -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-        self.left = True
+        self.has_client_left = True
         if task:
             task.cancel()
 
@@ -169,7 +173,7 @@ class Endpoint:
                 await call.fail(MoesaicError(f"internal error ({type(error).__name__}): see the router's log"))
         except asyncio.CancelledError as error:
             free_locals(error)
-            if not call.left:
+            if not call.has_client_left:
                 raise
         finally:
             call.close()

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
-from moesaic.router.api.http.connection_table import ConnectionTable, Phase, Reason
+from moesaic.router.api.http.connection_table import ConnectionTable, DropReason, Phase
 from moesaic.router.api.http.errors import error_body
 from moesaic.router.api.http.pacing import Pacer
 
@@ -26,12 +26,12 @@ _PROGRESS_BYTES = 64 << 10  # of a body, which earn its client more time
 _MAX_DEFERRED_BYTES = 8 << 10  # a longer start of a request is parsed at once, so that its body is counted
 _MAX_PIPELINED_BYTES = 1 << 20  # of the requests behind the one that is being answered
 
-_LAST_WORDS = {
-    Reason.HEADERS_TIMEOUT: (408, "the request's headers did not arrive in time"),
-    Reason.BODY_TIMEOUT: (408, "the request's body did not arrive in time"),
-    Reason.CONNECTION_LIMIT: (429, "the router is at its limit of HTTP connections: try again later"),
-    Reason.MEMORY_LIMIT: (429, "the router has no room for more request bodies: try again later"),
-    Reason.MALFORMED: (
+_DROP_REPLIES = {
+    DropReason.HEADERS_TIMEOUT: (408, "the request's headers did not arrive in time"),
+    DropReason.BODY_TIMEOUT: (408, "the request's body did not arrive in time"),
+    DropReason.CONNECTION_LIMIT: (429, "the router is at its limit of HTTP connections: try again later"),
+    DropReason.MEMORY_LIMIT: (429, "the router has no room for more request bodies: try again later"),
+    DropReason.MALFORMED: (
         400,
         f"the request is not valid HTTP/1, or has over {MAX_HEADER_BYTES:,} bytes of headers or {MAX_CHUNKS:,} chunks",
     ),
@@ -39,6 +39,8 @@ _LAST_WORDS = {
 
 
 class _Parser(h11.Connection):
+    """h11's parser, with limits on the size of the headers and the number of chunks."""
+
     def __init__(self) -> None:
         super().__init__(h11.SERVER, MAX_HEADER_BYTES - 1)
         self._chunks = 0
@@ -55,7 +57,7 @@ class _Parser(h11.Connection):
 
 
 class Connection(H11Protocol):
-    """An application finds it at `scope["state"]["connection"]`."""
+    """One client's connection. An application finds it at `scope["state"]["connection"]`."""
 
     def __init__(self, config: uvicorn.Config, server_state: ServerState, table: ConnectionTable, pacer: Pacer) -> None:
         super().__init__(config, server_state, {"connection": self})
@@ -85,9 +87,11 @@ class Connection(H11Protocol):
         step = MAX_HEADER_BYTES // 8
         while data and self.table.phase(self):
             if self.conn.their_state is h11.IDLE:
-                piece, data = data[:step], data[step:]
+                piece = data[:step]
+                data = data[step:]
             else:
-                piece, data = data, b""
+                piece = data
+                data = b""
             super().data_received(piece)
             self._note_progress(len(piece))
 
@@ -113,9 +117,9 @@ class Connection(H11Protocol):
         self.cycle = self.scope = None  # type: ignore[assignment]
 
     def send_400_response(self, msg: str) -> None:
-        self.drop(Reason.MALFORMED)
+        self.drop(DropReason.MALFORMED)
 
-    def drop(self, reason: Reason) -> None:
+    def drop(self, reason: DropReason) -> None:
         """Close at once. A client that is owed a reply is told why."""
         if not (phase := self.table.phase(self)):
             return
@@ -128,7 +132,7 @@ class Connection(H11Protocol):
             self.cycle.disconnected = True
         is_owed = phase not in (Phase.IDLE, Phase.UNREAD) and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE)
         if is_owed and not self.transport.is_closing():
-            self.transport.write(_refusal(*_LAST_WORDS[reason]))
+            self.transport.write(_refusal(*_DROP_REPLIES[reason]))
         self.transport.close()
         self.loop.call_soon(self.transport.abort)  # `close` alone would wait for the client
 
@@ -166,7 +170,7 @@ class Connection(H11Protocol):
                 self._body_bytes = 0
                 self.table.enter(self, Phase.BODY)
         elif len(self.conn.trailing_data[0]) > _MAX_PIPELINED_BYTES:
-            self.drop(Reason.MEMORY_LIMIT)
+            self.drop(DropReason.MEMORY_LIMIT)
 
     def _update_phase(self) -> None:
         if self.flow.write_paused:

@@ -13,20 +13,23 @@ SEND_TIMEOUT_S = 30.0  # for a request's headers, and for each 64 KiB of its bod
 READ_TIMEOUT_S = 300.0  # for a client whose buffers are full to read on
 
 _GRACE_S = 0.25  # for which a connection keeps its place, however many others want it
-_ANSWERING_SHARE = 0.875  # of the places. The rest stay free for /health, /metrics and refusals.
+_ANSWERING_SHARE = 0.875  # of the connection limit. The rest stays free for /health, /metrics and refusals.
 
 
 class Phase(enum.Enum):
-    """In the order in which connections give up their places. One that is being answered never does."""
+    """What a connection is waiting for.
+
+    When room is needed, connections are dropped in this order. One that is being answered never is.
+    """
 
     IDLE = enum.auto()
     HEADERS = enum.auto()  # also before the first byte, and during TLS's handshake
     BODY = enum.auto()
-    UNREAD = enum.auto()
+    UNREAD = enum.auto()  # the client's buffers are full
     ANSWERING = enum.auto()
 
 
-class Reason(enum.StrEnum):
+class DropReason(enum.StrEnum):
     """Why a connection is dropped, as the metric's label."""
 
     HEADERS_TIMEOUT = enum.auto()
@@ -38,12 +41,17 @@ class Reason(enum.StrEnum):
 
 
 class Droppable(Protocol):
-    def drop(self, reason: Reason) -> None:
+    """A connection, as the table sees it."""
+
+    def drop(self, reason: DropReason) -> None:
         """Close the connection, and remove it from the table at once."""
 
 
 class ConnectionTable:
-    """Its clock moves only in `advance`, so clients are not blamed for time in which the router was too busy."""
+    """The open connections, each with its phase and the time at which that began.
+
+    Its clock moves only in `advance`, so time in which the router was too busy does not count against a client.
+    """
 
     def __init__(self, limit: int, keep_alive_s: float, registry: CollectorRegistry) -> None:
         self.bodies = ByteBudget(MAX_HELD_REQUEST_BYTES, "request bodies")
@@ -54,17 +62,17 @@ class ConnectionTable:
         self._since_s: dict[Phase, OrderedDict[Droppable, float]] = {phase: OrderedDict() for phase in Phase}
         self._timeouts = {
             # uvicorn closes an idle connection, but then waits for the client to take the end of its last reply.
-            Phase.IDLE: (keep_alive_s + READ_TIMEOUT_S, Reason.READ_TIMEOUT),
-            Phase.HEADERS: (SEND_TIMEOUT_S, Reason.HEADERS_TIMEOUT),
-            Phase.BODY: (SEND_TIMEOUT_S, Reason.BODY_TIMEOUT),
-            Phase.UNREAD: (READ_TIMEOUT_S, Reason.READ_TIMEOUT),
+            Phase.IDLE: (keep_alive_s + READ_TIMEOUT_S, DropReason.READ_TIMEOUT),
+            Phase.HEADERS: (SEND_TIMEOUT_S, DropReason.HEADERS_TIMEOUT),
+            Phase.BODY: (SEND_TIMEOUT_S, DropReason.BODY_TIMEOUT),
+            Phase.UNREAD: (READ_TIMEOUT_S, DropReason.READ_TIMEOUT),
         }
         opened = Gauge("moesaic_http_connections", "Open HTTP connections.", registry=registry)
         opened.set_function(lambda: len(self._phases))
         self._dropped = Counter(
             "moesaic_http_connections_dropped", "HTTP connections that the router cut.", ["reason"], registry=registry
         )
-        for reason in Reason:
+        for reason in DropReason:
             self._dropped.labels(reason.value)
 
     @property
@@ -75,7 +83,7 @@ class ConnectionTable:
         return self._phases.get(connection)
 
     def enter(self, connection: Droppable, phase: Phase) -> None:
-        """Starts the phase's time anew."""
+        """Put a connection in a phase, and restart its timeout."""
         self.remove(connection)
         self._phases[connection] = phase
         self._since_s[phase][connection] = self._now_s
@@ -84,7 +92,7 @@ class ConnectionTable:
         if phase := self._phases.pop(connection, None):
             del self._since_s[phase][connection]
 
-    def count_drop(self, reason: Reason) -> None:
+    def count_drop(self, reason: DropReason) -> None:
         self._dropped.labels(reason.value).inc()
 
     def check_room_to_answer(self) -> None:
@@ -96,7 +104,7 @@ class ConnectionTable:
 
     def make_room(self) -> None:
         if len(self._phases) >= self._limit and (connection := self._least_useful()):
-            connection.drop(Reason.CONNECTION_LIMIT)
+            connection.drop(DropReason.CONNECTION_LIMIT)
 
     def advance(self, elapsed_s: float) -> None:
         """Drop the connections whose time is up."""

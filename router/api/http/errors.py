@@ -11,18 +11,15 @@ from moesaic.protos.errors import (
     PermissionDeniedError,
     UnavailableError,
 )
-
-
-class UnknownModelError(InvalidRequestError):
-    pass
+from moesaic.router.messages.served_models import UnknownModelError
 
 
 class BodyTooLargeError(InvalidRequestError):
-    pass
+    """A request's body is larger than the limit."""
 
 
 class UnsupportedEncodingError(InvalidRequestError):
-    pass
+    """A request's body has a Content-Encoding that the router cannot expand."""
 
 
 _STATUSES: dict[type[MoesaicError], int] = {

@@ -18,6 +18,8 @@ from moesaic.router.api.http.errors import error_body
 
 
 class Origins:
+    """The origins that may call the router, and the host names that are the router's own."""
+
     def __init__(self, allowed: Collection[str], router_host: str) -> None:
         self.allowed = allowed
         self._own_names = {"localhost", router_host.lower()}
@@ -29,7 +31,10 @@ class Origins:
         return origin.partition("://")[2] == host and self._is_own(_name(host))
 
     def check_host(self, host: str | None) -> None:
-        """For what is open only because it is on loopback. Every browser sends `Host`."""
+        """Refuse a foreign host name. It protects what is open only because the router is on loopback.
+
+        Every browser sends `Host`.
+        """
         if host and not self._is_own(name := _name(host)) and name not in self._listed_names:
             raise PermissionDeniedError(
                 f"without an admin key, the page is not served under the name '{name}':"
@@ -37,7 +42,7 @@ class Origins:
             )
 
     def _is_own(self, name: str) -> bool:
-        """Whether no stranger's DNS server decides what this name means."""
+        """Whether the name is an address, or a name that no outside DNS server controls."""
         try:
             ipaddress.ip_address(name)
         except ValueError:
@@ -71,5 +76,5 @@ class OriginCheck:
 
 
 def _name(host: str) -> str:
-    """Without the port, and without the brackets of an IPv6 address."""
+    """The host without its port, and without the brackets of an IPv6 address."""
     return (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower()

@@ -8,6 +8,8 @@ _STARTS_PER_TURN = 8  # each leads to about a millisecond of work
 
 
 class Pacer:
+    """Lets only a few new requests start in each turn of the event loop, and queues the rest."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._waiting: deque[Callable[[], None]] = deque()
@@ -23,7 +25,7 @@ class Pacer:
         return True
 
     def start_later(self, start: Callable[[], None]) -> None:
-        """For a request that `try_start` has just turned away. Such requests start in order."""
+        """Queue a request that `try_start` has just refused. Such requests start in order."""
         self._waiting.append(start)
 
     def _next_turn(self) -> None:

@@ -17,6 +17,8 @@ _STEP_BYTES = 256 << 10  # that are expanded before other calls get a turn
 
 
 class Upload:
+    """Collects one request's body."""
+
     def __init__(self, headers: Headers, hold: Callable[[int], None]) -> None:
         """`hold` is told the size of the body so far, before it is kept, and may raise."""
         self._encoding = headers.get("content-encoding", "").lower()

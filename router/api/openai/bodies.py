@@ -1,86 +1,33 @@
-"""The bodies of the OpenAI routes, and the requests that they stand for.
-
-Null means unset. A field that is not implemented is refused by name, unless it is empty or cannot change the output.
-"""
+"""The bodies of the OpenAI routes, and the requests that they stand for."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import pydantic_core
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, Field, StrictInt
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
-from moesaic.protos.suggestions import did_you_mean
-from moesaic.router.api.http.errors import UnknownModelError
+from moesaic.router.api.openai.body_parsing import Body
 from moesaic.router.messages.build_request import Prompt, RequestOptions, build_request
 from moesaic.router.messages.checked import (
     CheckedRequests,
-    Rules,
     checked,
     checked_for_detokenizing,
     checked_for_tokenizing,
 )
-from moesaic.router.messages.json_limits import json_shape
+from moesaic.router.messages.served_models import ServedModel, ServedModels
 from moesaic.router.messages.validation import (
-    MAX_MESSAGES,
-    MAX_STOPS,
-    MAX_TOKEN_ENTRIES,
-    MAX_TOOLS,
-    check_count,
     check_options_size,
 )
 
-MAX_CONTAINERS = 1 << 18  # the JSON objects and arrays of a body
-
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-_MOST_ENTRIES = {
-    "messages": MAX_MESSAGES,
-    "tools": MAX_TOOLS,
-    "stop": MAX_STOPS,
-    "logit_bias": MAX_TOKEN_ENTRIES,
-    "stop_token_ids": MAX_TOKEN_ENTRIES,
-}
-_HARMLESS = {
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "request_id",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-}
-_NEUTRAL: dict[str, list[Any]] = {
-    "add_generation_prompt": [True],
-    "best_of": [1],
-    "cache_prompt": [True],
-    "continue_final_message": [False],
-    "echo": [False],
-    "function_call": ["none"],
-    "include_stop_str_in_output": [False],
-    "length_penalty": [1],
-    "modalities": [["text"]],
-    "skip_special_tokens": [True],
-    "suffix": [""],
-    "typical_p": [1],
-    "use_beam_search": [False],
-    "verbosity": ["medium"],
-    # These ask for something even when they are empty.
-    "allowed_token_ids": [],
-    "guided_choice": [],
-    "guided_json": [],
-    "web_search_options": [],
-}
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What a body says about its reply, and the core does not need to know."""
+    """What a request's body says about the form of its reply. The router's core does not need to know it."""
 
     stream: bool
     include_usage: bool
@@ -92,48 +39,14 @@ class ReplyFormat:
     scores_per_prompt_token: int = 0
 
 
-def check_model(name: str | None, served: str) -> None:
-    if name and name != served:
-        raise UnknownModelError(f"this cluster serves '{served}', not '{name:.200}'", "model")
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    model: str | None = None
-
-    @classmethod
-    def parse(cls, content: bytes, rules: Rules) -> Self:
-        if content.count(b"[") + content.count(b"{") > MAX_CONTAINERS:
-            check_count("the body", json_shape(content).containers, "JSON objects and arrays", MAX_CONTAINERS)
-        try:
-            value = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as cause:
-            raise InvalidRequestError(f"the body is not valid JSON: {cause}") from None
-        if not isinstance(value, dict):
-            raise InvalidRequestError("the body must be a JSON object")
-        for name, limit in _MOST_ENTRIES.items():  # first, since validating them takes long
-            if isinstance(value.get(name), list | dict):
-                check_count(name, len(value[name]), "entries", limit)
-        try:
-            body = cls.model_validate({name: field for name, field in value.items() if field is not None})
-        except ValidationError as errors:
-            error = errors.errors()[0]
-            raise InvalidRequestError(f"{error['loc'][0]}: {error['msg']}", str(error["loc"][0])) from None
-        for name, field in (body.model_extra or {}).items():
-            if name not in _HARMLESS and field not in _NEUTRAL.get(name, ([], {})):
-                hint = "" if name in _NEUTRAL else did_you_mean(name, cls.model_fields)
-                raise InvalidRequestError(f"'{name:.200}' is not supported{hint}", name[:200])
-        check_model(body.model, rules.model)
-        return body
-
-
 class StreamOptions(BaseModel):
+    """The `stream_options` field."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class Sampled(BaseModel):
+class SamplingFields(BaseModel):
     """The fields that have the same name and meaning in gRPC."""
 
     max_tokens: int | None = None
@@ -154,7 +67,9 @@ class Sampled(BaseModel):
     priority: int | None = None
 
 
-class GenerationBody(Body, Sampled):
+class GenerationBody(Body, SamplingFields):
+    """What the bodies of both generating routes have."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = {"type": "text"}
@@ -166,8 +81,10 @@ class GenerationBody(Body, Sampled):
         )
 
     def _options(self) -> RequestOptions:
-        options: Any = {name: value for name in Sampled.model_fields if (value := getattr(self, name)) is not None}
-        if self.top_k == -1:  # vLLM's word for all
+        options: Any = {
+            name: value for name in SamplingFields.model_fields if (value := getattr(self, name)) is not None
+        }
+        if self.top_k == -1:  # with which vLLM means no limit
             options["top_k"] = 0
         if not self.stop:
             options.pop("stop", None)
@@ -188,12 +105,16 @@ class GenerationBody(Body, Sampled):
         )
 
 
-class Conversation(BaseModel):
+class TemplateFields(BaseModel):
+    """The fields that go to the chat template along with the messages."""
+
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatBody(GenerationBody, TemplateFields):
+    """The body of /v1/chat/completions."""
+
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -203,45 +124,47 @@ class ChatBody(GenerationBody, Conversation):
     reasoning_effort: str | None = None
 
     @classmethod
-    def read(cls, content: bytes, rules: Rules) -> tuple[CheckedRequests, ReplyFormat]:
-        body = cls.parse(content, rules)
-        return checked([body._request()], rules), body._format(body.logprobs)
+    def read(cls, content: bytes, models: ServedModels) -> tuple[str, tuple[CheckedRequests, ReplyFormat]]:
+        body, model = cls.parse(content, models)
+        return model.name, (checked([body._request()], model), body._format(body.logprobs))
 
     def _request(self) -> GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         options = self._options()
         options["logprobs"] = self.top_logprobs if self.logprobs else None
-        options["tools"], options["tool_choice"] = self.tools, self.tool_choice
-        options["parallel_tool_calls"], options["template_options"] = (
-            self.parallel_tool_calls,
-            self.chat_template_kwargs,
-        )
+        options["tools"] = self.tools
+        options["tool_choice"] = self.tool_choice
+        options["parallel_tool_calls"] = self.parallel_tool_calls
+        options["template_options"] = self.chat_template_kwargs
         if self.reasoning_effort:
-            options["template_options"] = {"reasoning_effort": self.reasoning_effort} | (
-                self.chat_template_kwargs or {}
-            )
+            options["template_options"] = {
+                "reasoning_effort": self.reasoning_effort,
+                **(self.chat_template_kwargs or {}),
+            }
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         return build_request(self.messages, options)
 
 
 class CompletionBody(GenerationBody):
+    """The body of /v1/completions."""
+
     prompt: str | list[Any]
     logprobs: int | None = None
     echo: bool = False
 
     @classmethod
-    def read(cls, content: bytes, rules: Rules) -> tuple[CheckedRequests, ReplyFormat]:
-        body = cls.parse(content, rules)
+    def read(cls, content: bytes, models: ServedModels) -> tuple[str, tuple[CheckedRequests, ReplyFormat]]:
+        body, model = cls.parse(content, models)
         scores = body.logprobs + 1 if body.echo and body.logprobs is not None else 0
-        form = replace(
+        reply_format = replace(
             body._format(body.logprobs is not None),
             echo=body.echo,
             only_echo=body._only_echo,
             scores_per_prompt_token=scores,
         )
-        return checked(body._requests(rules), rules), form
+        return model.name, (checked(body._requests(model), model), reply_format)
 
     @property
     def _only_echo(self) -> bool:
@@ -259,15 +182,16 @@ class CompletionBody(GenerationBody):
             raise InvalidRequestError(f"prompt must be a text, token ids, or a list of either, not {sample}", "prompt")
         return prompts
 
-    def _requests(self, rules: Rules) -> list[GenerateRequest]:
+    def _requests(self, model: ServedModel) -> list[GenerateRequest]:
         options = self._options()
-        options["logprobs"], options["prompt_logprobs"] = self.logprobs, self.logprobs if self.echo else None
+        options["logprobs"] = self.logprobs
+        options["prompt_logprobs"] = self.logprobs if self.echo else None
         if self._only_echo:
             options["max_tokens"] = 1
-        elif self.max_tokens is None and not rules.has_default_max_tokens:
+        elif self.max_tokens is None and not model.has_default_max_tokens:
             options["max_tokens"] = max(_COMPLETION_TOKENS, self.min_tokens or 0)
         common = build_request("", options)
-        requests = [build_request(prompt, {}) for prompt in self._prompts(rules.max_prompts)]
+        requests = [build_request(prompt, {}) for prompt in self._prompts(model.max_prompts)]
         if len(requests) > 1:
             check_options_size(len(requests) * common.ByteSize())
         for request in requests:
@@ -275,16 +199,18 @@ class CompletionBody(GenerationBody):
         return requests
 
 
-class TokenizeBody(Body, Conversation):
+class TokenizeBody(Body, TemplateFields):
+    """The body of /tokenize."""
+
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     add_special_tokens: bool = True
 
     @classmethod
-    def read(cls, content: bytes, rules: Rules) -> tuple[bytes, bool]:
-        """The request, and whether special tokens are added to it."""
-        body = cls.parse(content, rules)
-        return checked_for_tokenizing(body._request()), body.add_special_tokens
+    def read(cls, content: bytes, models: ServedModels) -> tuple[str, tuple[bytes, bool]]:
+        """The result holds the request, and whether special tokens are added to it."""
+        body, model = cls.parse(content, models)
+        return model.name, (checked_for_tokenizing(body._request()), body.add_special_tokens)
 
     def _request(self) -> GenerateRequest:
         if (self.prompt is None) == (self.messages is None):
@@ -294,8 +220,11 @@ class TokenizeBody(Body, Conversation):
 
 
 class DetokenizeBody(Body):
+    """The body of /detokenize."""
+
     tokens: list[StrictInt] = Field(fail_fast=True)
 
     @classmethod
-    def read(cls, content: bytes, rules: Rules) -> Sequence[int]:
-        return checked_for_detokenizing(cls.parse(content, rules).tokens, rules)
+    def read(cls, content: bytes, models: ServedModels) -> tuple[str, Sequence[int]]:
+        body, model = cls.parse(content, models)
+        return model.name, checked_for_detokenizing(body.tokens, model)

@@ -1,9 +1,10 @@
-"""Replies as OpenAI's choices. A whole answer and a piece of a stream take the same path.
+"""Turning replies into OpenAI's choices. A whole answer and a piece of a stream take the same path.
 
-`scores` gives the arrays of a choice's `logprobs` in slices, as they can be huge. `chunk` and `whole` give the rest.
+Scores are log-probabilities. The `scores` methods give the arrays of a choice's `logprobs` in slices, since they can be
+huge. `chunk` and `whole` give the rest of the choice.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from moesaic.protos.inference_pb2 import (
@@ -18,7 +19,7 @@ from moesaic.protos.inference_pb2 import (
 )
 from moesaic.router.api.openai.bodies import ReplyFormat
 from moesaic.router.api.openai.offsets import TextOffsets
-from moesaic.router.text.tokenizer import Tokenizer
+from moesaic.router.core.deployment import Deployment
 
 Json: TypeAlias = dict[str, Any]
 
@@ -35,7 +36,7 @@ def usage_json(usage: Usage) -> Json:
     }
 
 
-def _spelt(label: bytes) -> str:
+def _label_text(label: bytes) -> str:
     try:
         return label.decode()
     except UnicodeDecodeError:  # a part of a character
@@ -47,13 +48,17 @@ def _slices(entries: Sequence[TokenLogprob]) -> Iterator[Sequence[TokenLogprob]]
 
 
 class ChatChoices:
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """Writes the choices of one request to /v1/chat/completions."""
 
-    def __init__(self, tokenizer: Callable[[], Tokenizer], form: ReplyFormat) -> None:
-        """`tokenizer` is called only for scores, since a router that is still starting has none."""
-        self.score_names = ["content"] if form.logprobs else []
-        self._tokenizer = tokenizer
-        self._begun: set[int] = set()
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, deployment: Deployment, reply_format: ReplyFormat) -> None:
+        """The deployment's tokenizer is used only for scores, since a router that is still starting has none."""
+        self.score_names = ["content"] if reply_format.logprobs else []
+        self._deployment = deployment
+        self._started_indexes: set[int] = set()
 
     def echo_bytes(self, index: int) -> int:
         return 0
@@ -64,8 +69,8 @@ class ChatChoices:
 
     def chunk(self, reply: GenerateReply) -> Json:
         delta: Json = {"content": reply.text}
-        if reply.index not in self._begun:  # with the first token, since load tools count every chunk as one
-            self._begun.add(reply.index)
+        if reply.index not in self._started_indexes:  # with the first token, since load tools count every chunk as one
+            self._started_indexes.add(reply.index)
             delta["role"] = "assistant"
         if reply.tool_calls:
             delta["tool_calls"] = [{"index": call.index} | _call_json(call) for call in reply.tool_calls]
@@ -83,8 +88,8 @@ class ChatChoices:
         return {"index": reply.index, name: content, "finish_reason": _FINISH_REASONS.get(reply.finish_reason)}
 
     def _scored(self, entry: TokenLogprob | Alternative) -> Json:
-        label = self._tokenizer().token_label(entry.token_id)
-        return {"token": _spelt(label), "logprob": entry.logprob, "bytes": list(label)}
+        label = self._deployment.tokenizer.token_label(entry.token_id)
+        return {"token": _label_text(label), "logprob": entry.logprob, "bytes": list(label)}
 
 
 def _call_json(call: ToolCall) -> Json:
@@ -94,15 +99,19 @@ def _call_json(call: ToolCall) -> Json:
 
 
 class CompletionChoices:
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    """Writes the choices of one request to /v1/completions."""
 
-    def __init__(self, tokenizer: Callable[[], Tokenizer], form: ReplyFormat, echoes: Sequence[str]) -> None:
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
+
+    def __init__(self, deployment: Deployment, reply_format: ReplyFormat, echoes: Sequence[str]) -> None:
         """`echoes` has the text of each prompt, if the answers begin with it."""
-        self.score_names = ["tokens", "token_logprobs", "top_logprobs", "text_offset"] if form.logprobs else []
-        self._tokenizer = tokenizer
-        self._form = form
+        self.score_names = ["tokens", "token_logprobs", "top_logprobs", "text_offset"] if reply_format.logprobs else []
+        self._deployment = deployment
+        self._reply_format = reply_format
         self._echoes = [(echo, echo.encode()) for echo in echoes]
-        self._begun: set[int] = set()
+        self._started_indexes: set[int] = set()
         self._offsets: dict[int, TextOffsets] = {}
         self._awaiting_offsets: dict[int, list[TokenLogprob]] = {}
 
@@ -114,12 +123,12 @@ class CompletionChoices:
             return
         if reply.index not in self._offsets:
             echo, encoded = self._echo(reply.index)
-            self._offsets[reply.index] = TextOffsets(self._tokenizer(), encoded, len(echo))
+            self._offsets[reply.index] = TextOffsets(self._deployment.tokenizer, encoded, len(echo))
         offsets = self._offsets[reply.index]
         for entries in _slices(reply.prompt_logprobs):
             offsets.add_prompt(entry.token_id for entry in entries)
             yield self._columns(entries) | {"text_offset": offsets.take(is_last=False)}
-        if not self._form.only_echo:
+        if not self._reply_format.only_echo:
             offsets.add_answer((entry.token_id for entry in reply.logprobs), reply.text)
             taken = offsets.take(is_last=bool(reply.finish_reason))
             waiting = [*self._awaiting_offsets.get(reply.index, ()), *reply.logprobs]
@@ -127,18 +136,20 @@ class CompletionChoices:
             yield self._columns(waiting[: len(taken)]) | {"text_offset": taken}
 
     def chunk(self, reply: GenerateReply) -> Json:
-        text, finish_reason = reply.text, _FINISH_REASONS.get(reply.finish_reason)
-        if self._form.only_echo:
-            text, finish_reason = "", finish_reason and "length"
-        if reply.index not in self._begun:
-            self._begun.add(reply.index)
+        text = reply.text
+        finish_reason = _FINISH_REASONS.get(reply.finish_reason)
+        if self._reply_format.only_echo:
+            text = ""
+            finish_reason = finish_reason and "length"
+        if reply.index not in self._started_indexes:
+            self._started_indexes.add(reply.index)
             text = self._echo(reply.index)[0] + text
         return {"index": reply.index, "text": text, "finish_reason": finish_reason}
 
     whole = chunk
 
     def _echo(self, index: int) -> tuple[str, bytes]:
-        return self._echoes[index // self._form.answers_per_prompt] if self._echoes else ("", b"")
+        return self._echoes[index // self._reply_format.answers_per_prompt] if self._echoes else ("", b"")
 
     def _columns(self, entries: Sequence[TokenLogprob]) -> Json:
         return {
@@ -148,10 +159,10 @@ class CompletionChoices:
         }
 
     def _spelling(self, entry: TokenLogprob | Alternative) -> str:
-        return _spelt(self._tokenizer().token_label(entry.token_id))
+        return _label_text(self._deployment.tokenizer.token_label(entry.token_id))
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
-        """With the token itself. Of two that are spelt alike, the likelier stays."""
+        """The likeliest tokens and the chosen one. Of two that are spelt alike, the likelier is kept."""
         top: dict[str, float] = {}
         scored: list[TokenLogprob | Alternative] = [*entry.top, entry]
         for one in scored:

@@ -7,6 +7,8 @@ from moesaic.router.text.tokenizer import Tokenizer
 
 
 class TextOffsets:
+    """Computes the `text_offset` array of one choice, as its tokens arrive."""
+
     def __init__(self, tokenizer: Tokenizer, echo: bytes, echo_characters: int) -> None:
         """`echo` is the prompt, if the text begins with it."""
         self._tokenizer = tokenizer
@@ -38,7 +40,8 @@ class TextOffsets:
         So an offset beyond the text so far is not certain, and is kept for later.
         """
         count = len(self._offsets) if is_last else bisect.bisect_right(self._offsets, self._text_characters)
-        offsets, self._offsets = self._offsets[:count], self._offsets[count:]
+        offsets = self._offsets[:count]
+        self._offsets = self._offsets[count:]
         return [min(offset, self._text_characters) for offset in offsets]
 
     def _bytes_in_echo(self, token_id: int) -> int:
@@ -50,5 +53,5 @@ class TextOffsets:
 
 
 def _characters(text: bytes) -> int:
-    """How many begin in these bytes of UTF-8."""
-    return sum(byte & 0xC0 != 0x80 for byte in text)
+    """How many characters begin in these bytes of UTF-8."""
+    return sum(1 for byte in text if byte & 0xC0 != 0x80)

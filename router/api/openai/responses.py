@@ -25,7 +25,7 @@ Choices: TypeAlias = ChatChoices | CompletionChoices
 
 
 class _Pieces:
-    """A text in pieces of moderate size, which joins another without being copied."""
+    """A long text that is kept in pieces of moderate size, so that it can join another without being copied."""
 
     def __init__(self) -> None:
         self._full: list[bytes] = []
@@ -60,7 +60,8 @@ class _Scores:
                 await asyncio.sleep(0)
             for name, entries in columns.items():
                 if entries:
-                    text = b"," * (name in self._arrays) + to_json(entries)[1:-1]
+                    separator = b"," if name in self._arrays else b""
+                    text = separator + to_json(entries)[1:-1]
                     self._arrays.setdefault(name, _Pieces()).write(text)
                     added_bytes += len(text)
         return added_bytes
@@ -73,19 +74,29 @@ class _Scores:
 
 
 class AnswerSender:
-    """One for each router, since it bounds what all unfinished replies hold together."""
+    """Sends the answers of the OpenAI routes. A router has one, which limits what all unfinished replies hold."""
 
     def __init__(self) -> None:
         self._unfinished_bytes = 0
 
     async def send(
-        self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, form: ReplyFormat
+        self,
+        call: Call,
+        envelope: Json,
+        generation: Generation | Forwarded,
+        choices: Choices,
+        reply_format: ReplyFormat,
     ) -> None:
-        send = _send_events if form.stream else self._send_whole
-        await send(call, envelope, generation, choices, form)
+        send = _send_events if reply_format.stream else self._send_whole
+        await send(call, envelope, generation, choices, reply_format)
 
     async def _send_whole(
-        self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, form: ReplyFormat
+        self,
+        call: Call,
+        envelope: Json,
+        generation: Generation | Forwarded,
+        choices: Choices,
+        reply_format: ReplyFormat,
     ) -> None:
         joiners: defaultdict[int, ReplyJoiner] = defaultdict(ReplyJoiner)
         scores: defaultdict[int, _Scores] = defaultdict(lambda: _Scores(choices))
@@ -109,7 +120,7 @@ class AnswerSender:
                     whole.write(b",")
                     await asyncio.sleep(0)
                 scores.pop(index).write_choice(choices.whole(joiners.pop(index).whole()), whole)
-            whole.write(b'],"usage":', to_json(_usage(generation, tokens, form)), b"}")
+            whole.write(b'],"usage":', to_json(_usage(generation, tokens, reply_format)), b"}")
         finally:
             self._unfinished_bytes -= held_bytes
         await call.reply_in_pieces(whole.all())
@@ -126,21 +137,23 @@ class AnswerSender:
 
 
 async def _send_events(
-    call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, form: ReplyFormat
+    call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, reply_format: ReplyFormat
 ) -> None:
     tokens = 0  # the generation's own count runs ahead of the stream
     await call.start_events()
     async for reply in generation.replies():
         tokens += len(reply.token_ids)
         rest = envelope
-        if form.include_usage:
-            rest = envelope | {"usage": _usage(generation, tokens, form) if form.continuous_usage else None}
+        if reply_format.include_usage:
+            rest = envelope | {
+                "usage": _usage(generation, tokens, reply_format) if reply_format.continuous_usage else None
+            }
         if choices.score_names:
             await call.event(b"".join(await _scored_event(rest, reply, choices)))
         else:
             await call.event(rest | {"choices": [choices.chunk(reply) | {"logprobs": None}]})
-    if form.include_usage:
-        await call.event(envelope | {"choices": [], "usage": _usage(generation, tokens, form)})
+    if reply_format.include_usage:
+        await call.event(envelope | {"choices": [], "usage": _usage(generation, tokens, reply_format)})
     await call.end_events()
 
 
@@ -159,9 +172,9 @@ def _left_open(fields: Json) -> bytes:
     return to_json(fields)[:-1] + b","
 
 
-def _usage(generation: Generation | Forwarded, tokens: int, form: ReplyFormat) -> Json:
+def _usage(generation: Generation | Forwarded, tokens: int, reply_format: ReplyFormat) -> Json:
     total = generation.usage
-    made = 0 if form.only_echo else tokens
+    completion_tokens = 0 if reply_format.only_echo else tokens
     return usage_json(
-        Usage(prompt_tokens=total.prompt_tokens, cached_tokens=total.cached_tokens, completion_tokens=made)
+        Usage(prompt_tokens=total.prompt_tokens, cached_tokens=total.cached_tokens, completion_tokens=completion_tokens)
     )

@@ -1,7 +1,6 @@
 """The OpenAI routes, as calls on the router's core."""
 
 import time
-from collections.abc import Callable
 from typing import TypeVar
 
 from moesaic.router.api.http.call import Call
@@ -11,16 +10,15 @@ from moesaic.router.api.openai.bodies import (
     DetokenizeBody,
     ReplyFormat,
     TokenizeBody,
-    check_model,
 )
 from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json
 from moesaic.router.api.openai.responses import AnswerSender, Choices
+from moesaic.router.core.deployment import Deployment
 from moesaic.router.core.request_path import Router
 from moesaic.router.dispatch.fallback import Forwarded
 from moesaic.router.dispatch.generation import Generation
-from moesaic.router.messages.checked import CheckedRequests, Rules
+from moesaic.router.messages.checked import CheckedRequests, Reader
 from moesaic.router.messages.validation import check_count
-from moesaic.router.text.tokenizer import Tokenizer
 
 Result = TypeVar("Result")
 
@@ -28,67 +26,76 @@ MAX_PROMPT_SCORES = 1 << 21  # in a reply that is not streamed
 
 
 class OpenAiRoutes:
+    """The handlers of the OpenAI routes, and of /tokenize and /detokenize."""
+
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._settings = router.settings
         self._started = int(time.time())
         self._sender = AnswerSender()
 
     async def chat(self, call: Call) -> None:
         with self._router.reading(call.caller):
-            requests, form = await self._read(call, ChatBody.read)
-        async with self._router.generate(requests, call.caller) as generation:
+            deployment, (requests, reply_format) = await self._read(call, ChatBody.read)
+        async with self._router.generate(deployment, requests, call.caller) as generation:
             _discard(call, requests)
-            await self._answer(call, generation, ChatChoices(self._tokenizer, form), form)
+            await self._answer(call, generation, ChatChoices(deployment, reply_format), reply_format)
 
     async def complete(self, call: Call) -> None:
         with self._router.reading(call.caller):
-            requests, form = await self._read(call, CompletionBody.read)
-        async with self._router.generate(requests, call.caller, score_each_answer=True) as generation:
-            if not form.stream:
-                scores = generation.usage.prompt_tokens * form.answers_per_prompt * form.scores_per_prompt_token
+            deployment, (requests, reply_format) = await self._read(call, CompletionBody.read)
+        async with self._router.generate(deployment, requests, call.caller, score_each_answer=True) as generation:
+            if not reply_format.stream:
+                scores = (
+                    generation.usage.prompt_tokens
+                    * reply_format.answers_per_prompt
+                    * reply_format.scores_per_prompt_token
+                )
                 check_count("a reply that is not streamed", scores, "log-probabilities", MAX_PROMPT_SCORES)
-            echoes = await self._router.echoes(requests, call.caller) if form.echo else []
+            echoes = await self._router.echoes(deployment, requests, call.caller) if reply_format.echo else []
             _discard(call, requests)
-            await self._answer(call, generation, CompletionChoices(self._tokenizer, form, echoes), form)
+            await self._answer(call, generation, CompletionChoices(deployment, reply_format, echoes), reply_format)
 
     async def models(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
-        name, context = self._settings.deployment.name, self._settings.deployment.max_model_len
-        model = {"id": name, "object": "model", "created": self._started, "owned_by": "moesaic"}
-        model |= {"root": self._settings.deployment.source, "max_model_len": context}
-        check_model(wanted := call.path_params.get("name"), name)
-        await call.reply(model if wanted else {"object": "list", "data": [model]})
+        if name := call.path_params.get("name"):
+            await call.reply(self._describe(self._router.find_deployment(name)))
+        else:
+            await call.reply({"object": "list", "data": list(map(self._describe, self._router.deployments.values()))})
 
     async def tokenize(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
-        request, add_special_tokens = await self._read(call, TokenizeBody.read)
-        tokens = await self._router.tokenize(request, call.caller, add_special_tokens)
-        await call.reply(
-            {"tokens": tokens, "count": len(tokens), "max_model_len": self._settings.deployment.max_model_len}
-        )
+        deployment, (request, add_special_tokens) = await self._read(call, TokenizeBody.read)
+        tokens = await self._router.tokenize(deployment, request, call.caller, add_special_tokens)
+        await call.reply({"tokens": tokens, "count": len(tokens), "max_model_len": deployment.settings.max_model_len})
 
     async def detokenize(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
-        token_ids = await self._read(call, DetokenizeBody.read)
-        await call.reply({"prompt": await self._router.detokenize(token_ids, call.caller)})
+        deployment, token_ids = await self._read(call, DetokenizeBody.read)
+        await call.reply({"prompt": await self._router.detokenize(deployment, token_ids, call.caller)})
 
-    async def _read(self, call: Call, reader: Callable[[bytes, Rules], Result]) -> Result:
+    async def _read(self, call: Call, reader: Reader[Result]) -> tuple[Deployment, Result]:
         return await self._router.read(reader, await call.read_body(), call.caller)
 
-    def _tokenizer(self) -> Tokenizer:
-        return self._router.preparer.tokenizer
+    def _describe(self, deployment: Deployment) -> Json:
+        return {
+            "id": deployment.settings.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "moesaic",
+            "root": deployment.settings.source,
+            "max_model_len": deployment.settings.max_model_len,
+        }
 
     async def _answer(
-        self, call: Call, generation: Generation | Forwarded, choices: Choices, form: ReplyFormat
+        self, call: Call, generation: Generation | Forwarded, choices: Choices, reply_format: ReplyFormat
     ) -> None:
         envelope: Json = {
             "id": f"{choices.id_prefix}-{call.caller.request_id}",
-            "object": choices.chunk_object if form.stream else choices.whole_object,
+            "object": choices.chunk_object if reply_format.stream else choices.whole_object,
             "created": int(time.time()),
             "model": generation.model,
         }
-        await self._sender.send(call, envelope, generation, choices, form)
+        await self._sender.send(call, envelope, generation, choices, reply_format)
 
 
 def _discard(call: Call, requests: CheckedRequests) -> None:

@@ -19,7 +19,7 @@ from moesaic.protos.process.logs import JsonFormatter
 from moesaic.protos.process.network import SECRET_KEY, is_loopback
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.router.admission.auth import Access, Caller
-from moesaic.router.admission.limits import Admission
+from moesaic.router.admission.limits import TenantLimits
 from moesaic.router.client import AsyncClient, AuthenticationError, Client, OverloadedError, PermissionDeniedError
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.support.scripted import MODEL
@@ -98,13 +98,13 @@ def test_a_rate_limit_spans_both_apis_and_says_when_to_return(shared):
 
 def test_tokens_may_be_overdrawn_once_and_are_then_paid_back():
     tenant = Tenant("t", tokens_per_minute=60)
-    admission = Admission(10, 1000, [tenant])
-    admission.enter(tenant, 1, now_s=0)
-    admission.charge(tenant, 100, now_s=0)
+    limits = TenantLimits(10, 1000, [tenant])
+    limits.enter(tenant, 1, now_s=0)
+    limits.charge(tenant, 100, now_s=0)
     with pytest.raises(OverloadedError) as error:
-        admission.enter(tenant, 1, now_s=10)
+        limits.enter(tenant, 1, now_s=10)
     assert error.value.retry_after_s == 31
-    admission.enter(tenant, 1, now_s=41)
+    limits.enter(tenant, 1, now_s=41)
 
 
 def test_a_burst_does_not_slip_past_the_token_limit(scripted):
@@ -119,14 +119,14 @@ def test_a_burst_does_not_slip_past_the_token_limit(scripted):
 
 
 def test_one_tenant_cannot_fill_the_queue():
-    admission = Admission(100, 1000, [ANN, ROOT])
-    admission.enter(ANN, 75, 0)
+    limits = TenantLimits(100, 1000, [ANN, ROOT])
+    limits.enter(ANN, 75, 0)
     with pytest.raises(OverloadedError, match="queue is full"):
-        admission.enter(ANN, 1, 0)
-    admission.enter(ROOT, 25, 0)
-    admission.leave(ROOT, 25)
-    admission.leave(ANN, 1)
-    admission.enter(ANN, 1, 0)
+        limits.enter(ANN, 1, 0)
+    limits.enter(ROOT, 25, 0)
+    limits.leave(ROOT, 25)
+    limits.leave(ANN, 1)
+    limits.enter(ANN, 1, 0)
 
 
 def test_a_high_priority_passes_the_queue(scripted):

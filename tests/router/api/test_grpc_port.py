@@ -129,7 +129,7 @@ def test_other_services_take_only_short_and_valid_messages(scripted):
 
 
 def test_a_call_that_sends_no_message_is_ended_and_counted(scripted, limit):
-    limit("api.grpc.intake.MESSAGE_TIMEOUT_S", 0.3)
+    limit("api.grpc.message_limits.MESSAGE_TIMEOUT_S", 0.3)
     cluster = scripted(workers=0)
     call = silent_call(cluster, open_channel(cluster))
     assert (call.code(), "did not arrive" in call.details()) == (Code.DEADLINE_EXCEEDED, True)
@@ -153,7 +153,7 @@ def test_silent_calls_shut_nobody_out_and_leave_no_turn_taken(scripted, limit):
 
 
 def test_a_message_stops_counting_once_it_is_parsed(scripted, limit):
-    limit("api.grpc.intake.MAX_HELD_REQUEST_BYTES", 100_000)
+    limit("api.grpc.message_limits.MAX_HELD_REQUEST_BYTES", 100_000)
     cluster = scripted()
     cluster.script.hold()
     generate = open_channel(cluster).unary_stream("/moesaic.v1.Inference/Generate")
@@ -166,7 +166,7 @@ def test_a_message_stops_counting_once_it_is_parsed(scripted, limit):
 
 
 def test_unread_replies_share_a_bound(scripted, limit):
-    limit("api.grpc.intake.MAX_HELD_REPLY_BYTES", 10_000)
+    limit("api.grpc.message_limits.MAX_HELD_REPLY_BYTES", 10_000)
     cluster = scripted()
     deaf = open_channel(cluster, ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024))
     request = GenerateRequest(prompt="a" * 100_000).SerializeToString()

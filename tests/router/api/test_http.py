@@ -44,7 +44,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "user", "content": 5}]}, "messages"),
     ({"top_logprobs": 2}, "needs logprobs"),
     ({"tools": [{"type": "web_search"}]}, "web_search"),
-    ({"tools": [TOOL]}, "neither Granite's, Hermes' nor gpt-oss's"),
+    ({"tools": [TOOL]}, "no tool calls in a supported format"),
     ({"tools": [TOOL, TOOL]}, "different names"),
     ({"tool_choice": "required"}, "no tools"),
     ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "names 'g'"),

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from moesaic.protos.contracts.request_defaults import ChatSettings
 from moesaic.protos.inference_pb2 import GenerateReply
-from moesaic.router.chat.formats import ChatFormat
-from moesaic.router.chat.harmony import HarmonyParser
-from moesaic.router.chat.parser import AnswerParser, Opening
+from moesaic.router.chat.format import AnswerStyle, Opening
+from moesaic.router.chat.markers import COMMON_MARKERS
+from moesaic.router.chat_formats import detect_format
+from moesaic.router.chat_formats.harmony import HarmonyFormat
 from moesaic.router.client import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, InvalidRequestError, MoesaicError
 from moesaic.router.messages.join_replies import join_replies
 from tests.support.chats import ARGUMENTS, HELLO, TOOLS, parts
@@ -176,19 +177,24 @@ MARKED_WORDS = [
 HARMONY_WORDS = ["<|channel|>", "<|message|>", "<|end|>", "<|start|>", "analysis", "final", " to=functions.find", FIND]
 
 
+MARKER_IDS = {marker: token for token, marker in enumerate([*COMMON_MARKERS, *HarmonyFormat.marker_texts])}
+
+
 @settings(max_examples=150)
 @given(st.sampled_from(["<think><tool_call>", "<think><|tool_call|>", "<|channel|>"]), st.booleans(), st.data())
 def test_the_split_does_not_depend_on_the_pieces(template, flag, data):
     def parse(pieces):
-        parser = HarmonyParser(chat, flag) if chat.is_harmony else AnswerParser(chat, opening, ["find", "ping"], flag)
+        parser = chat_format.new_parser(style)
         replies = [GenerateReply() for _ in pieces]
         for index, (piece, reply) in enumerate(zip(pieces, replies, strict=True)):
             parser.push(piece, reply, last=index == len(pieces) - 1)
         return parts(join_replies(replies))
 
-    has_tokens = template == "<|channel|>" or data.draw(st.booleans())
-    chat, opening = ChatFormat(template, hash if has_tokens else {}.get), data.draw(st.sampled_from(Opening))
-    words = [*(HARMONY_WORDS if chat.is_harmony else MARKED_WORDS), *"<[], \na"]
-    text = "".join(map(chat.in_text, data.draw(st.lists(st.sampled_from(words)))))
+    is_harmony = template == "<|channel|>"
+    chat_format = detect_format(template, MARKER_IDS if is_harmony or data.draw(st.booleans()) else {})
+    tool_names = () if is_harmony and not flag else ("find", "ping")
+    style = AnswerStyle(data.draw(st.sampled_from(Opening)), tool_names, text_is_json=flag)
+    words = [*(HARMONY_WORDS if is_harmony else MARKED_WORDS), *"<[], \na"]
+    text = "".join(map(chat_format.markers.in_text, data.draw(st.lists(st.sampled_from(words)))))
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
     assert parse([text[start:end] for start, end in itertools.pairwise(cuts)]) == parse([*text, ""]) == parse([text])

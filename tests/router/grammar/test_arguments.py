@@ -12,15 +12,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.chat.answer_grammar import build_grammar
-from moesaic.router.chat.formats import ChatFormat
-from moesaic.router.chat.parser import Opening
+from moesaic.router.chat.format import Opening
+from moesaic.router.chat_formats import detect_format
 from moesaic.router.messages.build_request import build_request
 from tests.support.schemas import random_parameters, random_spelling
 from tests.support.tokenizers import EOS, chat_tokenizer
 
 TOKENIZER = chat_tokenizer("granite")
 VOCABULARY = LLTokenizer(TOKENIZER.to_str(), eos_token=EOS)
-CHAT = ChatFormat("<|tool_call|>", TOKENIZER.token_to_id)
+CHAT = detect_format("<|tool_call|>", TOKENIZER.get_vocab())
 BEFORE, AFTER = '<|tool_call|>[{"name": "f", "arguments": ', "}]"
 LINE = {"type": "integer", "minimum": 1}
 READ_LINES = {"properties": {"first": LINE, "last": LINE, "path": {"type": "string"}}, "required": ["path"]}

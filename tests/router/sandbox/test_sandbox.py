@@ -10,7 +10,7 @@ import pytest
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.sandbox import pool
-from moesaic.router.sandbox.pool import Lane, Sandbox
+from moesaic.router.sandbox.pool import Sandbox, TaskKind
 from moesaic.router.sandbox.processes import Task
 from tests.support import sandboxed
 from tests.support.clusters import wait_for
@@ -20,14 +20,14 @@ class Runner:
     def __init__(self):
         self.sandbox = Sandbox(64 << 20)
 
-    async def __call__(self, function, *arguments, lane=Lane.PLAIN, tenant="anyone"):
-        return await self.sandbox.run(Task(function, arguments), lane, tenant)
+    async def __call__(self, function, *arguments, kind=TaskKind.PLAIN, tenant="anyone"):
+        return await self.sandbox.run(Task(function, arguments), kind, tenant)
 
 
 @pytest.fixture
 def in_sandbox(monkeypatch):
     """Runs a coroutine function, which is given a way to run tasks."""
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0})  # one child for each lane
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0})  # one child for each kind
 
     async def main(test):
         run = Runner()
@@ -65,7 +65,7 @@ def test_a_task_that_crashes_or_takes_too_much_is_refused_and_the_next_one_runs(
         with pytest.raises(RuntimeError, match="KeyError: 'a bug'"):
             await run(sandboxed.fail)
         assert await run(sandboxed.allocate, 40 << 20) == 40 << 20
-        assert await run(sandboxed.sleep, 0.7, lane=Lane.SLOW) == "done"  # waiting is not processor time
+        assert await run(sandboxed.sleep, 0.7, kind=TaskKind.SLOW) == "done"  # waiting is not processor time
 
     in_sandbox(test)
 
@@ -74,10 +74,10 @@ def test_quick_tasks_pass_a_slow_one_which_stops_when_its_caller_leaves(in_sandb
     async def test(run):
         slow = asyncio.create_task(run(sandboxed.spin, 60, tmp_path / "pid"))
         await started(tmp_path / "pid")
-        assert await run(sandboxed.spin, 0) == "done"  # once the slow one has been moved to its lane
+        assert await run(sandboxed.spin, 0) == "done"  # once the slow one has been moved to its kind
         assert not slow.done()
         slow.cancel()
-        again = asyncio.create_task(run(sandboxed.spin, 60, tmp_path / "again", lane=Lane.SLOW))
+        again = asyncio.create_task(run(sandboxed.spin, 60, tmp_path / "again", kind=TaskKind.SLOW))
         pid = await started(tmp_path / "again")
         again.cancel()
         await asyncio.to_thread(wait_for, lambda: is_gone(pid), 5)
@@ -101,7 +101,7 @@ def test_tenants_take_turns(in_sandbox):
 
 def test_a_task_whose_child_is_killed_runs_again(in_sandbox, tmp_path):
     async def test(run):
-        task = asyncio.create_task(run(sandboxed.spin, 1, tmp_path / "pid", lane=Lane.SLOW))
+        task = asyncio.create_task(run(sandboxed.spin, 1, tmp_path / "pid", kind=TaskKind.SLOW))
         psutil.Process(await started(tmp_path / "pid")).kill()
         assert await task == "done"
 

@@ -1,30 +1,35 @@
-"""Rules for JSON's arrays and objects, given the rules for what they hold."""
+"""RuleSet for JSON's arrays and objects, given the rules for what they hold."""
 
 from dataclasses import dataclass
 
-from moesaic.router.grammar.json_strings import USUALLY_ESCAPED, Strings, any_string
-from moesaic.router.grammar.rules import Rules, either, repeated
+from moesaic.router.grammar.json_strings import USUALLY_ESCAPED, StringRules, any_string
+from moesaic.router.grammar.rules import RuleSet, either, repeated
 
-# In a row. Without a bound, a model that is at a loss writes nothing else until its limit.
+# The most white space in a row. Without a bound, a model that is stuck writes nothing else until its limit.
 MAX_WHITE_SPACE = 64
 TRACKED_KEYS = 64  # the bits in the parameter of one of llguidance's rules
 
 
 @dataclass(frozen=True)
-class Member:
+class JsonProperty:
+    """The rules for one key of an object and for its value."""
+
     key: str  # a terminal
     value: str  # a rule
     is_required: bool = False
 
 
-class Layout:
-    """Any order of keys, and any spacing. White space is part of the punctuation, which saves the parser steps."""
+class JsonStyle:
+    """A way to write JSON that allows any order of keys and any spacing.
+
+    White space is part of the punctuation's terminals, which saves the parser steps.
+    """
 
     counts_keys = True  # whether `record` can bound the number of keys, if all of them are named
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: RuleSet) -> None:
         self._rules = rules
-        self.strings = Strings(rules)
+        self.strings = StringRules(rules)
         self.gap, after_separator = self._gaps()
         self.comma = rules.terminal(f'{self.gap} "," {after_separator}')
         self.colon = rules.terminal(f'{self.gap} ":" {after_separator}')
@@ -34,22 +39,22 @@ class Layout:
         self._close_array = rules.terminal(f'{self.gap} "]"')
 
     def _gaps(self) -> tuple[str, str]:
-        """The white space that may stand anywhere, and that behind a comma or a colon."""
+        """The white space that may stand anywhere, and that after a comma or a colon."""
         gap = self._rules.terminal(rf"/[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/") + "?"
         return gap, gap
 
     def any_object(self, value: str) -> str:
-        return self.mapping([Member(any_string(self._rules), value)], 0, None)
+        return self.mapping([JsonProperty(any_string(self._rules), value)], 0, None)
 
     def array(self, first: list[str], other: str | None, least: int, most: int | None) -> str:
         """`first` are the rules of the first items, and `other` that of any further ones."""
         return self._rules.rule(f"{self._open_array} {self._items(first, other, least, most)} {self._close_array}")
 
-    def mapping(self, members: list[Member], least: int, most: int | None) -> str:
+    def mapping(self, members: list[JsonProperty], least: int, most: int | None) -> str:
         """An object none of whose keys is named."""
         return self._rules.rule(f"{self.open} {self._items([], self._any_of(members), least, most)} {self.close}")
 
-    def record(self, named: list[Member], others: list[Member], least: int, most: int | None) -> str:
+    def record(self, named: list[JsonProperty], others: list[JsonProperty], least: int, most: int | None) -> str:
         """An object whose named keys come in any order, and once each.
 
         Its rules have a parameter with a bit for each key that has been written, so they grow only with the number of
@@ -59,7 +64,7 @@ class Layout:
         named = sorted(named, key=lambda member: not member.is_required)
         tracked = named[:TRACKED_KEYS]
         other = self._any_of([*named[TRACKED_KEYS:], *others])
-        required = sum(member.is_required for member in tracked)
+        required = sum(1 for member in tracked if member.is_required)
         may_close = f"is_ones([0:{required}])" if required else "true"
         may_go_on = f"not(is_ones([0:{len(tracked)}]))"
         if not other:  # then the bits count the keys
@@ -70,7 +75,8 @@ class Layout:
             choices[required:] = [f"and({choice}, {has_room})" for choice in choices[required:]]
             may_go_on = f"bit_count_lt(_, {most})"
 
-        next_member, after_member = rules.new_name(), rules.new_name()
+        next_member = rules.new_name()
+        after_member = rules.new_name()
         rules.define(
             f"{next_member}::_",
             "\n | ".join(
@@ -90,8 +96,8 @@ class Layout:
             bodies.append(f"{self.open} {self.close}")
         return rules.rule(" | ".join(bodies))
 
-    def _any_of(self, members: list[Member]) -> str | None:
-        """Keys with the same value share a terminal, since the parser takes only so many choices at one place."""
+    def _any_of(self, members: list[JsonProperty]) -> str | None:
+        """Keys with the same value share a terminal, since the parser takes only so many choices at one position."""
         keys: dict[str, list[str]] = {}
         for member in members:
             keys.setdefault(member.value, []).append(member.key)
@@ -106,35 +112,39 @@ class Layout:
         if other:
             left = None if most is None else most - len(first)
             rest = repeated(f"{self.comma} {other}", max(least - len(first), 0), left)
-        for place in reversed(range(len(first))):
-            item = f"{self.comma if place else ''} {first[place]} {rest}"
-            rest = self._rules.rule(item if place < least else f"({item})?")
+        for index in reversed(range(len(first))):
+            item = f"{self.comma if index else ''} {first[index]} {rest}"
+            rest = self._rules.rule(item if index < least else f"({item})?")
         return rest
 
 
-class OneLine(Layout):
-    """The schema's order of keys, for a model that has not seen the schema. Other keys come last."""
+class OneLineStyle(JsonStyle):
+    """A way to write JSON on one line, for a model that has not seen the schema.
+
+    Keys come in the schema's order, and other keys come last.
+    """
 
     counts_keys = False
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: RuleSet) -> None:
         super().__init__(rules)
         # A model that does not know which letter is wanted often takes a backslash, if it is offered one.
-        self.strings = Strings(rules, USUALLY_ESCAPED)
+        self.strings = StringRules(rules, USUALLY_ESCAPED)
 
     def _gaps(self) -> tuple[str, str]:
         return "", '" "?'
 
-    def record(self, named: list[Member], others: list[Member], least: int, most: int | None) -> str:
-        rules, other = self._rules, self._any_of(others)
-        behind_a_member = rules.rule(f"({self.comma} {other})*") if other else '""'
-        from_the_start = rules.rule(f"({other} {behind_a_member})?") if other else '""'
+    def record(self, named: list[JsonProperty], others: list[JsonProperty], least: int, most: int | None) -> str:
+        rules = self._rules
+        other = self._any_of(others)
+        after_a_member = rules.rule(f"({self.comma} {other})*") if other else '""'
+        from_the_start = rules.rule(f"({other} {after_a_member})?") if other else '""'
         for member in reversed(named):
-            written = f"{member.key} {self.colon} {member.value} {behind_a_member}"
+            written = f"{member.key} {self.colon} {member.value} {after_a_member}"
             if member.is_required:
                 from_the_start = rules.rule(written)
-                behind_a_member = rules.rule(f"{self.comma} {written}")
+                after_a_member = rules.rule(f"{self.comma} {written}")
             else:
                 from_the_start = rules.rule(f"{written} | {from_the_start}")
-                behind_a_member = rules.rule(f"{self.comma} {written} | {behind_a_member}")
+                after_a_member = rules.rule(f"{self.comma} {written} | {after_a_member}")
         return rules.rule(f"{self.open} {from_the_start} {self.close}")

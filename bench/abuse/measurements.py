@@ -27,7 +27,7 @@ class Bystander:
         theirs.close()
 
     def longest_pause_s(self) -> float:
-        """Since the last call. It raises EOFError if the stream has failed."""
+        """The longest pause since the last call. It raises EOFError if the stream has failed."""
         self._pipe.send(None)
         pause_s: float = self._pipe.recv()
         return pause_s
@@ -38,21 +38,24 @@ class Bystander:
 
 
 def _stream(address: str, pipe: Connection) -> None:
-    """Each question is answered by a new stream's first token, so that no trial sees the stream end."""
+    """Stream until asked for the longest pause, and answer once a new stream has begun, so no trial sees one end."""
     with Client(address) as client:
-        longest_s, is_asked = 0.0, False
+        longest_s = 0.0
+        is_asked = False
         while True:
             stream = client.stream([5], ignore_eos=True, temperature=0)
             next(stream)
             if is_asked:
                 pipe.send(longest_s)
-                longest_s, is_asked = 0.0, False
+                longest_s = 0.0
+                is_asked = False
             last_s = time.monotonic()
             for _ in stream:
                 now_s = time.monotonic()
                 longest_s = max(longest_s, now_s - last_s)
                 last_s = now_s
-                if is_asked := pipe.poll():
+                is_asked = pipe.poll()
+                if is_asked:
                     pipe.recv()
                     break
             stream.close()

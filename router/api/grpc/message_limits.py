@@ -35,7 +35,9 @@ def release_message() -> None:
     _release.get()()
 
 
-class Intake(grpc.aio.ServerInterceptor):
+class MessageLimiter(grpc.aio.ServerInterceptor):
+    """An interceptor that limits the memory and the time that each call's messages may take."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         self._turns = ReadTurns()
         self._messages = ByteBudget(MAX_HELD_REQUEST_BYTES, "request messages")
@@ -70,9 +72,9 @@ class Intake(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(serve, response_serializer=serializer)
 
     async def _serve(self, handler: Any, requests: AsyncIterator[Any], context: Any, holder: object) -> None:
-        behaviour = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
-        # No name here keeps the message, so the handler can free it.
-        running = behaviour(requests if handler.request_streaming else await _only(requests), context)
+        function = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
+        # No variable here refers to the message, so the handler can free it.
+        running = function(requests if handler.request_streaming else await _only(requests), context)
         if inspect.isasyncgen(running):
             async with contextlib.aclosing(running):
                 async for reply in running:

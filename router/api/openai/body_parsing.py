@@ -1,0 +1,98 @@
+"""Parsing the JSON body of any OpenAI route.
+
+Null means unset. A field that is not implemented is refused by name, unless it is empty or cannot change the output.
+"""
+
+from typing import Any, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.suggestions import did_you_mean
+from moesaic.router.messages.json_limits import json_shape
+from moesaic.router.messages.served_models import ServedModel, ServedModels
+from moesaic.router.messages.validation import (
+    MAX_MESSAGES,
+    MAX_STOPS,
+    MAX_TOKEN_ENTRIES,
+    MAX_TOOLS,
+    check_count,
+)
+
+MAX_CONTAINERS = 1 << 18  # the JSON objects and arrays of a body
+
+_MOST_ENTRIES = {
+    "messages": MAX_MESSAGES,
+    "tools": MAX_TOOLS,
+    "stop": MAX_STOPS,
+    "logit_bias": MAX_TOKEN_ENTRIES,
+    "stop_token_ids": MAX_TOKEN_ENTRIES,
+}
+# Fields that cannot change the output.
+_IGNORED_FIELDS = {
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+# Fields that are not implemented, with the values at which they ask for nothing and are accepted.
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "add_generation_prompt": [True],
+    "best_of": [1],
+    "cache_prompt": [True],
+    "continue_final_message": [False],
+    "echo": [False],
+    "function_call": ["none"],
+    "include_stop_str_in_output": [False],
+    "length_penalty": [1],
+    "modalities": [["text"]],
+    "skip_special_tokens": [True],
+    "suffix": [""],
+    "typical_p": [1],
+    "use_beam_search": [False],
+    "verbosity": ["medium"],
+    # These ask for something even when they are empty.
+    "allowed_token_ids": [],
+    "guided_choice": [],
+    "guided_json": [],
+    "web_search_options": [],
+}
+
+
+class Body(BaseModel):
+    """What every JSON body has. Each subclass for a route has a `read` method, which is that route's `Reader`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, content: bytes, models: ServedModels) -> tuple[Self, ServedModel]:
+        if content.count(b"[") + content.count(b"{") > MAX_CONTAINERS:
+            check_count("the body", json_shape(content).containers, "JSON objects and arrays", MAX_CONTAINERS)
+        try:
+            value = pydantic_core.from_json(content.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as cause:
+            raise InvalidRequestError(f"the body is not valid JSON: {cause}") from None
+        if not isinstance(value, dict):
+            raise InvalidRequestError("the body must be a JSON object")
+        for name, limit in _MOST_ENTRIES.items():  # first, since validating them takes long
+            if isinstance(value.get(name), list | dict):
+                check_count(name, len(value[name]), "entries", limit)
+        try:
+            body = cls.model_validate({name: field for name, field in value.items() if field is not None})
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            raise InvalidRequestError(f"{error['loc'][0]}: {error['msg']}", str(error["loc"][0])) from None
+        for name, field in (body.model_extra or {}).items():
+            if name not in _IGNORED_FIELDS and field not in _NEUTRAL_VALUES.get(name, ([], {})):
+                hint = "" if name in _NEUTRAL_VALUES else did_you_mean(name, cls.model_fields)
+                raise InvalidRequestError(f"'{name:.200}' is not supported{hint}", name[:200])
+        return body, models.find(body.model)

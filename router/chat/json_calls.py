@@ -1,0 +1,117 @@
+"""The grammar and the reader of calls that are written as {"name": ..., "arguments": {...}}."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from moesaic.protos.inference_pb2 import GenerateReply
+from moesaic.router.chat.format import AllowedAnswer, AnswerStyle
+from moesaic.router.chat.grammar_builder import GrammarBuilder
+from moesaic.router.chat.markers import Markers
+from moesaic.router.chat.parser import extend_call, start_call
+from moesaic.router.chat.sectioned_format import SectionedFormat
+from moesaic.router.chat.sectioned_parser import CallReader
+from moesaic.router.grammar.rules import either
+
+# The grammar allows a call no other form.
+_CALL_HEADER = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')
+_XML_ARGUMENTS = ("<arg_key>", "<function=")  # a template that has one of these puts no JSON after its opener
+
+
+class JsonCallFormat(SectionedFormat):
+    """A format in which each call is one JSON object.
+
+    The model writes an opener, `before`, the calls with `between` between each two, and then `after`. Those three are
+    lists of pieces, and each piece is a marker or plain text.
+    """
+
+    openers: ClassVar[tuple[str, ...]]  # the first is the proper one, which the template mentions
+    before: ClassVar[tuple[str, ...]]
+    between: ClassVar[tuple[str, ...]]
+    after: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def matches(cls, template: str, added_ids: Mapping[str, int]) -> bool:
+        return cls.openers[0] in template and not any(tag in template for tag in _XML_ARGUMENTS)
+
+    def calls_as_text(self, calls: Sequence[dict[str, Any]]) -> str | None:
+        if "tool_calls" in self.template:
+            return None
+        objects = "".join(self.between).join(json.dumps(call, ensure_ascii=False) for call in calls)
+        return "".join([self.openers[0], *self.before, objects, *self.after])
+
+    def new_call_reader(self, style: AnswerStyle) -> CallReader:
+        return JsonCallReader(self.markers, self.openers)
+
+    def call_rules(self, builder: GrammarBuilder, allowed: AllowedAnswer) -> list[str]:
+        style = builder.json.style
+        endings = {tool.name: f"{builder.arguments(tool)} {style.close}" for tool in allowed.tools}
+        after_name = f'{style.comma} "\\"arguments\\"" {style.colon}'
+        named = either(f"{json.dumps(json.dumps(name))} {after_name} {ending}" for name, ending in endings.items())
+        call = builder.rules.rule(f'{style.open} "\\"name\\"" {style.colon} {named}')
+        further_calls = f"({builder.spaced(self.between)} {style.gap} {call})*" if allowed.has_parallel_calls else ""
+        # White space after a call that looks complete must not commit the model to another call.
+        trailing = style.gap if further_calls and self.after[-1] in self.between else ""
+        rest = builder.rules.rule(f"{further_calls} {builder.spaced(self.after)} {trailing}")
+        calls = f"{builder.spaced(self.before)} {style.gap} {call} {rest}"
+        if not allowed.has_free_text:
+            return [f"{builder.pieces(self.openers[:1])} {calls}"]
+        text_and_opener = either(map(builder.text_until, self.openers))
+        return [f"{text_and_opener} {calls}", *self.unmarked_call_rules(builder, endings, further_calls)]
+
+    def unmarked_call_rules(self, builder: GrammarBuilder, endings: Mapping[str, str], further_calls: str) -> list[str]:
+        """The ways to write calls without an opener. `endings` has each tool's rule from its arguments onwards."""
+        return []
+
+
+class JsonCallReader(CallReader):
+    """Finds the name and the arguments of each call, and skips whatever stands between calls."""
+
+    def __init__(self, markers: Markers, openers: Iterable[str]) -> None:
+        self.openers = tuple(openers)
+        self._markers = markers
+        self._header: str | None = ""  # what has come since the last call's arguments, or None inside arguments
+        self._depth = 0
+        self._is_in_string = False
+        self._is_escaped = False
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._header is None or '"' in self._header
+
+    def push(self, piece: str, reply: GenerateReply) -> None:
+        while piece:
+            piece = self._read_arguments(piece, reply) if self._header is None else self._read_header(piece, reply)
+
+    def _read_header(self, piece: str, reply: GenerateReply) -> str:
+        """Returns the part of `piece` that follows the header."""
+        text = f"{self._header}{piece}"
+        if not (match := _CALL_HEADER.search(text)):
+            self._header = text
+            return ""
+        start_call(reply, self.count, match[1])
+        self.count += 1
+        self._header = None
+        return text[match.end() :]
+
+    def _read_arguments(self, piece: str, reply: GenerateReply) -> str:
+        """Returns the part of `piece` that follows the arguments."""
+        end = next((index + 1 for index, letter in enumerate(piece) if self._closes_object(letter)), None)
+        extend_call(reply, self.count - 1, self._markers.spell_out(piece[:end]))
+        if end is None:
+            return ""
+        self._header = ""
+        return piece[end:]
+
+    def _closes_object(self, letter: str) -> bool:
+        if self._is_escaped:
+            self._is_escaped = False
+        elif letter == '"':
+            self._is_in_string = not self._is_in_string
+        elif self._is_in_string:
+            self._is_escaped = letter == "\\"
+        elif letter in "{}":
+            self._depth += 1 if letter == "{" else -1
+            return not self._depth
+        return False

@@ -1,0 +1,69 @@
+"""The router's side of a deployment."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
+from moesaic.protos.process.network import Address
+from moesaic.protos.worker_pb2 import Load, Step
+from moesaic.router.core.preparer import Preparer
+from moesaic.router.dispatch.assignment import Assigner
+from moesaic.router.messages.served_models import ServedModel
+from moesaic.router.text.tokenizer import Tokenizer
+
+
+class Deployment:
+    """One checkpoint that the router serves, with its settings, its tokenizer and its attention workers.
+
+    A request stays with the deployment that it began on. If its worker is lost, only another worker of the same
+    deployment takes it over.
+    """
+
+    def __init__(
+        self,
+        settings: DeploymentSettings,
+        router_settings: RouterSettings,
+        on_step: Callable[[Step], None],
+        on_workers_changed: Callable[[], None],
+    ) -> None:
+        self.settings = settings
+        self.model = ServedModel(
+            name=settings.name,
+            vocab_size=settings.vocab_size,
+            context_tokens=settings.max_model_len,
+            max_prompts=router_settings.max_requests,
+            has_default_max_tokens="max_tokens" in settings.sampling.values,
+        )
+        self.preparer = preparer = Preparer(settings)
+        self.assigner = Assigner(
+            router_settings, settings.prefix_cache, lambda: preparer.vocabulary, on_step, on_workers_changed
+        )
+        self.workers = self.assigner.pool
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Raises UnavailableError until `load_tokenizer` is done."""
+        return self.preparer.builder.tokenizer
+
+    @property
+    def is_serving(self) -> bool:
+        return bool(self.workers.serving)
+
+    def total_load(self) -> Load:
+        """The workers' load, with the answers that wait for a worker."""
+        load = self.workers.total_load()
+        load.waiting += len(self.assigner.waiting)
+        return load
+
+    async def load_tokenizer(self) -> None:
+        """Call this before any worker is added."""
+        await self.preparer.load()
+
+    def set_workers(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
+        """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""
+        self.workers.update(addresses, set(in_service))
+        self.assigner.assign_waiting()
+
+    async def close(self) -> None:
+        """End every open answer with an UnavailableError, and stop the sandbox."""
+        await self.assigner.close()
+        self.preparer.close()

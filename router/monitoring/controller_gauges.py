@@ -1,0 +1,90 @@
+"""The metrics about workers and pools, which come from the controller's reports."""
+
+import itertools
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from moesaic.protos.admin_pb2 import StatusReply
+
+_GPU_GAUGES = {
+    "memory_used_bytes": "Memory in use on a worker's GPU.",
+    "memory_total_bytes": "The memory of a worker's GPU.",
+    "utilization": "Share of the time in which a worker's GPU ran a kernel, from 0 to 1.",
+}
+_TIER_METRICS = {
+    "budget_bytes": (GaugeMetricFamily, "A tier's budget."),
+    "resident_bytes": (GaugeMetricFamily, "The experts in a tier."),
+    "hits": (CounterMetricFamily, "Uses of an expert that this tier was the first to hold."),
+    "misses": (CounterMetricFamily, "Uses of an expert that came from a lower tier."),
+    "read_bytes": (CounterMetricFamily, "Read from a tier to fill those above it."),
+    "stall_s": (CounterMetricFamily, "Time that computing has waited for reads from a tier."),
+    "prefetches": (CounterMetricFamily, "Loads into a tier that were started on a guess."),
+    "prefetch_hits": (CounterMetricFamily, "Prefetches that were then used."),
+}
+_POOL_METRICS = {
+    "wanted": (GaugeMetricFamily, "Workers that should serve."),
+    "min": (GaugeMetricFamily, "The autoscaler's lower bound."),
+    "max": (GaugeMetricFamily, "The autoscaler's upper bound."),
+    "without_node": (GaugeMetricFamily, "Workers that no node has room for."),
+    "lost": (CounterMetricFamily, "Workers that were lost, or failed to start."),
+    "grown": (CounterMetricFamily, "Decisions to grow."),
+    "shrunk": (CounterMetricFamily, "Decisions to shrink."),
+}
+
+
+class ControllerGauges(Collector):
+    """A Prometheus collector for the status that the controller last reported."""
+
+    def __init__(self) -> None:
+        self.status = StatusReply()
+        self.expert_rows: list[list[float]] = []  # by layer and expert; too many for Prometheus
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_workers()
+        yield from self._of_pools()
+
+    def _of_pools(self) -> Iterator[Metric]:
+        scaling = self.status.scaling
+        workers = GaugeMetricFamily("moesaic_workers", "Workers in each state.", labels=["role", "state"])
+        for role, state in itertools.product(scaling.pools, ("starting", "standby", "ready", "draining")):
+            count = sum(1 for worker in self.status.workers if worker.role == role and worker.state == state)
+            workers.add_metric([role, state], count)
+        yield workers
+        suspects = sum(1 for worker in self.status.workers if worker.suspect)
+        yield GaugeMetricFamily("moesaic_workers_suspect", "Workers that are silent or out of reach.", suspects)
+        without_holder = self.status.experts_without_holder
+        yield GaugeMetricFamily(
+            "moesaic_experts_without_holder", "Experts whose holders are lost or silent.", without_holder
+        )
+        for field, (kind, about) in _POOL_METRICS.items():
+            metric = kind(f"moesaic_pool_{field}", about, labels=["role"])
+            for role, pool in scaling.pools.items():
+                metric.add_metric([role], getattr(pool, field))
+            yield metric
+        for name, about, value in (
+            ("active", "1 while the autoscaler is on and not paused.", scaling.autoscaler == "on"),
+            ("offered_qps", "Requests a second at all routers, refused ones included.", scaling.offered_qps),
+            ("target_qps", "Requests a second for each attention worker.", scaling.target_qps),
+        ):
+            yield GaugeMetricFamily(f"moesaic_autoscaler_{name}", about, value)
+
+    def _of_workers(self) -> Iterator[Metric]:
+        busy = CounterMetricFamily("moesaic_expert_busy_seconds", "Time spent computing.", labels=["worker"])
+        for worker in self.status.workers:
+            if worker.role == "expert":
+                busy.add_metric([worker.id], worker.busy_s)
+        yield busy
+        for field, (kind, about) in _TIER_METRICS.items():
+            metric = kind(f"moesaic_tier_{field.replace('stall_s', 'stall_seconds')}", about, labels=["worker", "tier"])
+            for worker in self.status.workers:
+                for name, tier in worker.tiers.items():
+                    metric.add_metric([worker.id, name], getattr(tier, field))
+            yield metric
+        for field, about in _GPU_GAUGES.items():
+            family = GaugeMetricFamily(f"moesaic_gpu_{field}", about, labels=["worker"])
+            for worker in self.status.workers:
+                if worker.HasField("gpu") and (field != "utilization" or worker.gpu.HasField("utilization")):
+                    family.add_metric([worker.id], getattr(worker.gpu, field))
+            yield family

@@ -1,7 +1,7 @@
 """The process that talks to the Hugging Face hub. `supervisor.py` starts it, and ends it if it makes no progress.
 
-It reads one `Order` as a line of JSON, and exits when its input closes. It writes a JSON object on each line:
-`progress` and `trouble` while it works, and then `failure`, or else `snapshot` with `shards`.
+It reads one `DownloadRequest` as a line of JSON, and exits when its input closes. It writes one JSON object on each
+line. While it works, these have the key `progress` or `trouble`. The last has `failure`, or `snapshot` and `shards`.
 """
 
 import io
@@ -25,13 +25,15 @@ from huggingface_hub.errors import (
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, filter_repo_objects, hf_raise_for_status, tqdm
 
-from moesaic.cluster.download.supervisor import Order, remove_leftovers
+from moesaic.cluster.download.supervisor import DownloadRequest, remove_leftovers
 from moesaic.protos.errors import CheckpointError
+from moesaic.protos.process.back_off import BackOff
 from moesaic.protos.process.output import QueuedOutput
 from moesaic.workers.models.checkpoint.index import MAX_HEADER_BYTES, RemoteShard
 
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
-_LONGEST_WAIT_S = 30
+_FIRST_PAUSE_S = 0.5
+_LONGEST_PAUSE_S = 30
 _TRIES_WITHOUT_ANSWER = 3  # few, so that a wrong name on a machine with no network is reported soon
 _REPORT_EVERY_S = 0.2
 _PIECE_BYTES = 16 << 10
@@ -39,7 +41,7 @@ _TOKEN_HINT = "set HF_TOKEN, or run `hf auth login`, on every node"
 
 
 class _IncompleteError(Exception):
-    """When the hub is busy, its client returns whatever the cache has, with no error."""
+    """Some files are missing. When the hub is busy, its client returns whatever the cache has, with no error."""
 
 
 def _report(**fields: Any) -> None:
@@ -48,7 +50,10 @@ def _report(**fields: Any) -> None:
 
 
 class _ReportingBar(tqdm):
-    """The hub's Xet client may hold bytes in memory for long, so those on disk do not show all progress."""
+    """A progress bar that also reports to the parent.
+
+    The parent watches the files grow, but the hub's Xet client can hold bytes in memory for a long time.
+    """
 
     _reported_s = 0.0
 
@@ -59,23 +64,25 @@ class _ReportingBar(tqdm):
         return super().update(n)
 
 
-def _fetch(order: Order) -> dict[str, Any]:
-    info = HfApi().model_info(order.name, revision=order.revision)
+def _fetch(request: DownloadRequest) -> dict[str, Any]:
+    info = HfApi().model_info(request.name, revision=request.revision)
     names = [file.rfilename for file in info.siblings or ()]
     snapshot = Path(
-        snapshot_download(order.name, revision=order.revision, allow_patterns=order.patterns, tqdm_class=_ReportingBar)
+        snapshot_download(
+            request.name, revision=request.revision, allow_patterns=request.patterns, tqdm_class=_ReportingBar
+        )
     )
-    wanted = filter_repo_objects(names, allow_patterns=order.patterns)
+    wanted = filter_repo_objects(names, allow_patterns=request.patterns)
     if snapshot.name != info.sha or not all((snapshot / name).exists() for name in wanted):
         raise _IncompleteError("it did not send every file")
-    return {"snapshot": str(snapshot), "shards": _describe_shards(order, snapshot.name) if order.headers_of else {}}
+    return {"snapshot": str(snapshot), "shards": _describe_shards(request, snapshot.name) if request.headers_of else {}}
 
 
-def _describe_shards(order: Order, commit: str) -> dict[str, RemoteShard]:
-    """Those of `order.headers_of` whose SHA-256 the hub knows."""
+def _describe_shards(request: DownloadRequest, commit: str) -> dict[str, RemoteShard]:
+    """Fetch the header of each shard in `request.headers_of` whose SHA-256 the hub knows."""
 
     def describe(file: RepoFile, sha256: str) -> RemoteShard:
-        url = hf_hub_url(order.name, file.path, revision=commit)
+        url = hf_hub_url(request.name, file.path, revision=commit)
         header_bytes = int.from_bytes(_read_start(url, 8), "little")
         if 8 + header_bytes > min(file.size, MAX_HEADER_BYTES):
             raise CheckpointError(f"{file.path} is cut short, or is not a safetensors file")
@@ -83,18 +90,18 @@ def _describe_shards(order: Order, commit: str) -> dict[str, RemoteShard]:
         _report(progress=file.path)
         return RemoteShard(header, file.size, sha256)
 
-    tree = HfApi().list_repo_tree(order.name, revision=commit, recursive=True)
+    tree = HfApi().list_repo_tree(request.name, revision=commit, recursive=True)
     with ThreadPoolExecutor(8) as pool:
         shards = {
             file.path: pool.submit(describe, file, file.lfs.sha256)
             for file in tree
-            if isinstance(file, RepoFile) and file.lfs and file.path in order.headers_of
+            if isinstance(file, RepoFile) and file.lfs and file.path in request.headers_of
         }
     return {name: shard.result() for name, shard in shards.items()}
 
 
 def _read_start(url: str, size_bytes: int) -> bytes:
-    """A mirror may ignore the range, so stop reading at its end."""
+    """Read a file's first bytes. A mirror may ignore the Range header, so stop once there are enough."""
     content = bytearray()
     with get_session().stream("GET", url, headers=build_hf_headers() | {"Range": f"bytes=0-{size_bytes - 1}"}) as reply:
         hf_raise_for_status(reply)
@@ -105,44 +112,43 @@ def _read_start(url: str, size_bytes: int) -> bytes:
     return bytes(content[:size_bytes])
 
 
-def _fetch_patiently(order: Order) -> dict[str, Any]:
+def _fetch_with_retries(request: DownloadRequest) -> dict[str, Any]:
     """Try for as long as the hub says that it is busy. The parent decides when that has been too long."""
-    wait_s = 0.5
+    back_off = BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
     tries_left = _TRIES_WITHOUT_ANSWER
     while True:
         try:
-            return _fetch(order)
+            return _fetch(request)
         except Exception as error:
-            answer = _answer_behind(error)
+            answer = _http_error_behind(error)
             is_busy = answer.response.status_code in _BUSY_STATUSES if answer else isinstance(error, _IncompleteError)
             if not is_busy:
                 tries_left -= 1
-                if answer or not tries_left or _will_last(error):
-                    return {"failure": _explain(order, answer or error)}
-            _report(trouble=_explain(order, answer or error))
-            asked = answer.response.headers.get("Retry-After", "") if answer else ""
-        time.sleep(max(wait_s, int(asked) if asked.isdecimal() else 0))
-        wait_s = min(2 * wait_s, _LONGEST_WAIT_S)
+                if answer or not tries_left or _is_permanent(error):
+                    return {"failure": _explain(request, answer or error)}
+            _report(trouble=_explain(request, answer or error))
+            retry_after = answer.response.headers.get("Retry-After", "") if answer else ""
+        time.sleep(max(back_off.next_pause_s(), int(retry_after) if retry_after.isdecimal() else 0))
 
 
-def _will_last(error: Exception) -> bool:
-    """A malformed name, a damaged shard or a full disk, unlike a broken connection."""
+def _is_permanent(error: Exception) -> bool:
+    """Whether trying again is useless, as with a malformed name, a damaged shard or a full disk."""
     is_local = isinstance(error, OSError) and error.errno is not None
     return is_local or isinstance(error, CheckpointError | OfflineModeIsEnabled | ValueError)
 
 
-def _answer_behind(error: BaseException | None) -> HfHubHTTPError | None:
-    """The hub's client wraps some of the hub's refusals in errors of its own."""
+def _http_error_behind(error: BaseException | None) -> HfHubHTTPError | None:
+    """Find the HTTP error that caused `error`, since the hub's client wraps some in errors of its own."""
     while error is not None and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
     return error
 
 
-def _explain(order: Order, error: Exception) -> str:
+def _explain(request: DownloadRequest, error: Exception) -> str:
     if isinstance(error, GatedRepoError):
         return f"the model is gated and needs a token: ask for access on its page, then {_TOKEN_HINT}"
     if isinstance(error, RevisionNotFoundError):
-        return f"it has no revision '{order.revision}'"
+        return f"it has no revision '{request.revision}'"
     if isinstance(error, RepositoryNotFoundError):
         return f"there is no such model, or it is private and needs a token: {_TOKEN_HINT}"
     if isinstance(error, HfHubHTTPError):
@@ -152,26 +158,27 @@ def _explain(order: Order, error: Exception) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _exit_with_parent(order: Order) -> None:
-    """Its input closes when the parent ends, however it ends. Only a new process image stops the hub client's threads
-    and frees their locks, so that their files can be removed.
+def _exit_with_parent(request: DownloadRequest) -> None:
+    """Wait until the parent ends, which closes this process's input, and then remove the partial files.
+
+    The hub client's threads hold locks on those files. Only `execv` stops the threads and frees the locks.
     """
     while os.read(0, 1):
         pass
-    os.execv(sys.executable, [sys.executable, "-P", "-m", __spec__.name, order.name])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", __spec__.name, request.name])
 
 
 def main() -> None:
-    if len(sys.argv) > 1:
+    if len(sys.argv) > 1:  # `_exit_with_parent` has restarted this process to clean up
         remove_leftovers(sys.argv[1])
         return
     # The progress bars must not fail or hold up the download, whatever becomes of the terminal.
     sys.stderr = io.TextIOWrapper(QueuedOutput(2, lambda lines, reason: b""), errors="replace", write_through=True)
-    order = Order(**json.loads(sys.stdin.readline()))
+    request = DownloadRequest(**json.loads(sys.stdin.readline()))
     _report(progress="started")
-    threading.Thread(target=_exit_with_parent, args=(order,), daemon=True).start()
-    constants.DOWNLOAD_CHUNK_SIZE = _PIECE_BYTES  # progress is judged by the bytes on disk
-    _report(**_fetch_patiently(order))
+    threading.Thread(target=_exit_with_parent, args=(request,), daemon=True).start()
+    constants.DOWNLOAD_CHUNK_SIZE = _PIECE_BYTES  # small, since the parent judges progress by the bytes on disk
+    _report(**_fetch_with_retries(request))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""From a model's name to a checked folder, downloading it if need be."""
+"""Finding a model's folder from its name, and downloading the model if it is not on this machine."""
 
 import contextlib
 import json
 from collections.abc import Collection
 from pathlib import Path
 
-from moesaic.cluster.download.supervisor import Order, download
+from moesaic.cluster.download.supervisor import DownloadRequest, download
 from moesaic.cluster.user_io.paths import typed_path
 from moesaic.protos.contracts.checkpoint_files import read_json
 from moesaic.protos.errors import CheckpointError, ConfigError
@@ -16,7 +16,7 @@ from moesaic.workers.models.model import Model, describe_model, open_model
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 STALL_TIMEOUT_S = 300.0
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_SPARE_TIMEOUT_S = 10.0  # for a download that the model may not need
+_OPTIONAL_TIMEOUT_S = 10.0  # for a download that the model may not need
 _HEADERS_VERSION = 1
 
 
@@ -25,12 +25,12 @@ def fetch_model(
 ) -> Model:
     """`name` is a folder or a Hugging Face id. A whole copy in the hub's cache is used with no network traffic.
 
-    The result names a snapshot's folder, which pins the revision. Without `weights`, none are downloaded, and the
-    result may only describe them.
+    For an id, the result's folder is that of one commit, which pins the revision. If `weights` is false, only the
+    shards' headers are downloaded where the hub allows it, so the result may describe weights that it cannot read.
     """
-    if folder := _own_folder(name, revision):
+    if folder := _local_folder(name, revision):
         return open_model(folder)
-    # The weights come last, so that a refusal costs no download.
+    # The weights come last, so that they are not downloaded for a model that is then refused.
     snapshot = _fetch_small_files(name, revision, stall_timeout_s)
     describe_model(snapshot)
     if not _has_tokenizer(snapshot):
@@ -45,9 +45,9 @@ def fetch_model(
 def local_copy(
     name: str, folder: Path, weights: bool, stall_timeout_s: float = STALL_TIMEOUT_S, files: Collection[str] = ()
 ) -> Path:
-    """This node's copy of the `folder` that `fetch_model(name)` gave on another. A download has the same revision.
+    """Return this node's copy of the `folder` that `fetch_model(name)` returned on another node.
 
-    `files` are those that the other node found there, so a cache that lacks any is completed.
+    `files` are the files that the other node has there. Any that are missing here are downloaded, at the same commit.
     """
     is_from_hub = folder.parent.name == "snapshots" and folder.parents[1].name == f"models--{name.replace('/', '--')}"
     if not is_from_hub:
@@ -66,19 +66,20 @@ def local_copy(
 
 
 def fetch_config(name: str, revision: str | None = None) -> Path:
-    """A folder with the model's config.json. `name` may also be that file."""
+    """Return a folder with the model's config.json. `name` may also be the path of that file."""
     path = typed_path(name)
     if path.is_file() and path.name == "config.json":
         return path.parent
-    if folder := _own_folder(name, revision):
+    if folder := _local_folder(name, revision):
         return folder
     return (
-        _cached_snapshot(name, revision) or download(Order(name, revision, ["config.json"]), STALL_TIMEOUT_S).snapshot
+        _cached_snapshot(name, revision)
+        or download(DownloadRequest(name, revision, ["config.json"]), STALL_TIMEOUT_S).snapshot
     )
 
 
-def _own_folder(name: str, revision: str | None) -> Path | None:
-    """None if the name is a Hugging Face id."""
+def _local_folder(name: str, revision: str | None) -> Path | None:
+    """Return the folder that `name` refers to, or None if it is a Hugging Face id."""
     folder = typed_path(name)
     if folder.is_dir():
         if revision:
@@ -102,23 +103,23 @@ def _cached_snapshot(name: str, revision: str | None) -> Path | None:
 
 
 def _fetch_small_files(name: str, revision: str | None, stall_timeout_s: float) -> Path:
-    """A cached snapshot with weights is completed at its own commit, so that the weights stay of use."""
+    """Get all but the weights. A cached snapshot with weights is completed at its own commit, so they stay usable."""
     cached = _cached_snapshot(name, revision)
     if not cached:
-        return download(Order(name, revision, SMALL_FILES), stall_timeout_s).snapshot
+        return download(DownloadRequest(name, revision, SMALL_FILES), stall_timeout_s).snapshot
     missing = _missing_small_files(name, cached)
     if missing == []:
         return cached
-    order = Order(name, cached.name if _has_weights(cached) else revision, SMALL_FILES)
+    request = DownloadRequest(name, cached.name if _has_weights(cached) else revision, SMALL_FILES)
     if missing or not _has_tokenizer(cached):
-        return download(order, stall_timeout_s).snapshot
-    with contextlib.suppress(CheckpointError):  # it may well be whole, and its machine may have no network
-        return download(order, min(stall_timeout_s, _SPARE_TIMEOUT_S)).snapshot
+        return download(request, stall_timeout_s).snapshot
+    with contextlib.suppress(CheckpointError):  # the cache may be complete, and this machine may have no network
+        return download(request, min(stall_timeout_s, _OPTIONAL_TIMEOUT_S)).snapshot
     return cached
 
 
 def _missing_small_files(name: str, snapshot: Path) -> list[str] | None:
-    """None if the cache does not list the revision's files, as when another program has filled it."""
+    """Return None if the cache has no list of the revision's files, as when another program has filled it."""
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
     from huggingface_hub.utils import filter_repo_objects
@@ -141,13 +142,13 @@ def _has_weights(snapshot: Path) -> bool:
 
 
 def _fetch_headers(name: str, snapshot: Path, stall_timeout_s: float) -> dict[str, RemoteShard] | None:
-    """None unless the hub can describe every shard. They are remembered, so that the next start needs no network."""
+    """Return every shard's header, or None if the hub cannot give them all. They are cached for the next start."""
     names = shard_names(snapshot)
     record = cache_folder() / "headers" / f"{snapshot.parents[1].name}--{snapshot.name}.v{_HEADERS_VERSION}.json"
     with contextlib.suppress(CheckpointError, KeyError, TypeError):
         remembered = read_json(record)["shards"]
         return {shard: RemoteShard(*remembered[shard]) for shard in names}
-    shards = download(Order(name, snapshot.name, ["config.json"], headers_of=names), stall_timeout_s).shards
+    shards = download(DownloadRequest(name, snapshot.name, ["config.json"], headers_of=names), stall_timeout_s).shards
     if len(shards) < len(names):
         return None
     with contextlib.suppress(OSError):
@@ -157,4 +158,4 @@ def _fetch_headers(name: str, snapshot: Path, stall_timeout_s: float) -> dict[st
 
 
 def _download_weights(name: str, snapshot: Path, stall_timeout_s: float) -> None:
-    download(Order(name, snapshot.name, shard_names(snapshot)), stall_timeout_s)
+    download(DownloadRequest(name, snapshot.name, shard_names(snapshot)), stall_timeout_s)

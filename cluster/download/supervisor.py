@@ -1,6 +1,7 @@
-"""Downloads from the hub that never hang, and leave no partial files.
+"""Downloading from the Hugging Face hub without hanging, and without leaving partial files.
 
-The hub's client has waits without a limit, and its threads cannot be stopped. So it runs in a process of its own.
+The hub's client library can wait forever, and its threads cannot be stopped. So it runs in a child process, which is
+killed if it makes no progress.
 """
 
 import contextlib
@@ -10,7 +11,6 @@ import queue
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import SilenceTimer
 from moesaic.workers.models.checkpoint.digests import trust_download
 from moesaic.workers.models.checkpoint.index import RemoteShard
 
@@ -26,39 +27,43 @@ _START_TIMEOUT_S = 60  # for the process to import the hub's client
 
 
 @dataclass(frozen=True)
-class Order:
+class DownloadRequest:
+    """What the child process is asked to download."""
+
     name: str
     revision: str | None
-    patterns: list[str]  # of the files to download
-    headers_of: list[str] = field(default_factory=list)  # shards to describe without downloading them
+    patterns: list[str]  # glob patterns of the files to download
+    headers_of: list[str] = field(default_factory=list)  # shards of which only the headers are wanted
 
 
 class Downloaded(NamedTuple):
+    """The result of a download: the revision's folder in the cache, and any shards' headers that were asked for."""
+
     snapshot: Path
     shards: dict[str, RemoteShard]
 
 
-def download(order: Order, stall_timeout_s: float) -> Downloaded:
-    """It may take any time, but fails once no byte has arrived for `stall_timeout_s`."""
-    remove_leftovers(order.name)
-    earlier_blobs = _blob_sizes(order.name).keys()
+def download(request: DownloadRequest, stall_timeout_s: float) -> Downloaded:
+    """A download may take any time, but it fails once no byte has arrived for `stall_timeout_s`."""
+    remove_leftovers(request.name)
+    earlier_blobs = _blob_sizes(request.name).keys()
     command = [sys.executable, "-P", "-m", "moesaic.cluster.download.hub_client"]
-    # In a session of its own, so that Ctrl-C reaches only the parent, which cleans up.
+    # The child gets its own session, so that Ctrl-C reaches only this process, which then cleans up.
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as process:
         try:
-            print(json.dumps(asdict(order)), file=process.stdin, flush=True)
-            result = _follow(order.name, process.stdout or (), stall_timeout_s)
+            print(json.dumps(asdict(request)), file=process.stdin, flush=True)
+            result = _wait_for_result(request.name, process.stdout or (), stall_timeout_s)
         finally:
             process.kill()
             process.wait()
-            remove_leftovers(order.name)
+            remove_leftovers(request.name)
     if "failure" in result:
         raise CheckpointError(
-            f"'{order.name}' is not a folder, and downloading it from Hugging Face failed: {result['failure']}"
+            f"'{request.name}' is not a folder, and downloading it from Hugging Face failed: {result['failure']}"
         )
-    for blob in _blob_sizes(order.name).keys() - earlier_blobs:
-        trust_download(_cache_of(order.name) / "blobs" / blob)
+    for blob in _blob_sizes(request.name).keys() - earlier_blobs:
+        trust_download(_cache_of(request.name) / "blobs" / blob)
     return Downloaded(Path(result["snapshot"]), {name: RemoteShard(*own) for name, own in result["shards"].items()})
 
 
@@ -81,41 +86,45 @@ def remove_leftovers(name: str) -> None:
                 path.unlink()
 
 
-def _follow(name: str, output: Iterable[str], stall_timeout_s: float) -> dict[str, Any]:
-    """The process's last message, or a failure in its place."""
+def _wait_for_result(name: str, output: Iterable[str], stall_timeout_s: float) -> dict[str, Any]:
+    """Return the child's last message, or a failure if the child stalls or ends without one."""
     lines = queue.SimpleQueue[str]()
 
     def read() -> None:
         with contextlib.suppress(ValueError):  # the pipe was closed
             for line in output:
                 lines.put(line)
-        lines.put(json.dumps({"failure": "the process that downloads it ended"}))
+        lines.put(json.dumps({"failure": "the download process ended early"}))
 
     threading.Thread(target=read, name="download", daemon=True).start()
-    deadline_s = time.monotonic() + _START_TIMEOUT_S
+    silence = SilenceTimer(_START_TIMEOUT_S, _POLL_S)
     limit = f"{_START_TIMEOUT_S} s"
     sizes = _blob_sizes(name)
     trouble = ""
-    while time.monotonic() < deadline_s:
-        note_progress()  # this wait has its own limit, which names the cause better than the controller could
-        message = {}
-        with contextlib.suppress(queue.Empty):
-            message = json.loads(lines.get(timeout=_POLL_S))
+    while not silence.has_expired:
+        note_progress()  # this wait has its own limit, whose error names the cause better than the controller could
+        try:
+            message: dict[str, Any] = json.loads(lines.get(timeout=silence.tick_s))
+        except queue.Empty:
+            message = {}
+            silence.tick()
         if "failure" in message or "snapshot" in message:
             return message
         trouble = message.get("trouble", trouble)
         grown = {blob: size for blob, size in _blob_sizes(name).items() if size > sizes.get(blob, 0)}
         if grown or "progress" in message:
             sizes |= grown
-            deadline_s = time.monotonic() + stall_timeout_s
+            silence.hear()
+            silence.limit_s = stall_timeout_s
             limit = f"{stall_timeout_s:g} s (stall_timeout_s)"
     cause = f"; the last error was that {trouble}" if trouble else ""
     return {"failure": f"it made no progress for {limit}{cause}"}
 
 
 def _blob_sizes(name: str) -> dict[str, int]:
-    """The bytes on disk of each file, whole or partial. Another worker's download counts, since this one may be
-    waiting for it.
+    """Return the size on disk of each of the model's files, whole or partial.
+
+    Files that another worker is downloading count too, since this download may be waiting for them.
     """
     sizes = {}
     for path in (_cache_of(name) / "blobs").glob("*"):

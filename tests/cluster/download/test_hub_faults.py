@@ -193,7 +193,9 @@ def test_on_a_joined_cluster_only_the_workers_node_downloads_the_weights(hub, tm
 
 @pytest.mark.slow
 def test_a_download_needs_no_hashing_and_no_terminal(hub):
-    program = "from moesaic.cluster.download.supervisor import *; download(Order('org/tiny', None, ['*']), 60)"
+    program = (
+        "from moesaic.cluster.download.supervisor import *; download(DownloadRequest('org/tiny', None, ['*']), 60)"
+    )
     with Path("/dev/full").open("w") as full:
         subprocess.run([sys.executable, "-c", program], env=hub.env, stderr=full, check=True, timeout=90)
     [record] = Path(hub.env["XDG_CACHE_HOME"]).rglob("*.digest")

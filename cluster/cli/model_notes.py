@@ -1,4 +1,4 @@
-"""What a user should hear at the start about a checkpoint that is served unlike they may expect."""
+"""Notes to print at the start when a checkpoint is served differently from what its user may expect."""
 
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes, read_extents
@@ -8,7 +8,7 @@ _ROWS_AT_ONCE = 512
 
 
 def notes_on(model: Model, dtype: str) -> list[str]:
-    """`dtype` is the config's."""
+    """`dtype` is the value of the config's key, which may be "auto"."""
     notes = []
     if model.weights.embedding.dtype == "F16" and dtype == "auto":
         notes.append(
@@ -24,7 +24,7 @@ def notes_on(model: Model, dtype: str) -> list[str]:
 
 
 def _has_another_head(model: Model) -> bool:
-    """A stored head that may be a copy of the embeddings contradicts nothing."""
+    """Whether the checkpoint stores an output head that is known to differ from its embeddings."""
     embedding = model.weights.embedding
     head = model.weights.head
     if head == embedding:

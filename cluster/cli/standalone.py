@@ -1,4 +1,4 @@
-"""The commands that need no running cluster. They import late, so that the others start quickly."""
+"""The commands that need no running cluster. Each imports its modules when it runs, so that all start quickly."""
 
 import json
 import os
@@ -16,7 +16,9 @@ from moesaic.protos.errors import ConfigError
 
 
 def serve(
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face id or a folder.", show_default="Granite")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="The model: a Hugging Face id or a folder.", show_default="Granite")
+    ] = None,
     config: ConfigFile = None,
     settings: Settings = None,
     ray_address: Annotated[
@@ -25,7 +27,9 @@ def serve(
     min_nodes: Annotated[
         int, typer.Option(metavar="N", min=0, help="With --ray-address: first wait until N nodes offer CPUs.")
     ] = 0,
-    detach: Annotated[bool, typer.Option("--detach", help="Return once it serves, and leave it running.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Return once the cluster is ready, and leave it running.")
+    ] = False,
 ) -> None:
     """Start a cluster, and serve a model until stopped."""
     from moesaic.cluster.cli import serving
@@ -41,16 +45,25 @@ def serve(
 
 
 def plan(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id, a folder, or a config.json.")],
+    model: Annotated[str, typer.Argument(help="The model: a Hugging Face id, a folder, or a config.json.")],
     hardware: Annotated[
-        str, typer.Option(metavar="NAME|FILE", help="A GPU such as H100, or a YAML file.", show_default="this machine")
+        str,
+        typer.Option(
+            metavar="NAME|FILE",
+            help="A GPU such as H100, or a YAML file that describes a machine.",
+            show_default="this machine",
+        ),
     ] = "",
-    nodes: Annotated[int | None, typer.Option(min=1, max=1024, help="Machines, all alike.", show_default="1")] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, max=64, help="GPUs in each.", show_default="1")] = None,
-    price: Annotated[float | None, typer.Option(min=0, help="Dollars for one machine and hour.")] = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=1_000_000, help="Requests at once.")] = 32,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="In each request.")] = 128,
-    output_tokens: Annotated[int, typer.Option(min=1, help="In each answer.")] = 64,
+    nodes: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="The number of identical machines.", show_default="1")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=1, max=64, help="The number of GPUs in each machine.", show_default="1")
+    ] = None,
+    price: Annotated[float | None, typer.Option(min=0, help="The price of one machine, in dollars an hour.")] = None,
+    concurrency: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many requests run at once.")] = 32,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt.")] = 128,
+    output_tokens: Annotated[int, typer.Option(min=1, help="The length of each answer.")] = 64,
     config: ConfigFile = None,
     settings: Settings = None,
     output: Annotated[
@@ -58,7 +71,7 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Estimate memory, speed and cost without the weights, and choose the pools' sizes."""
+    """Estimate memory, speed and cost from a model's config.json, and choose how many workers to run."""
     from moesaic.cluster.config.loader import load_config
     from moesaic.cluster.config.schema import or_auto
     from moesaic.cluster.download.model_folder import fetch_config
@@ -71,38 +84,46 @@ def plan(
     if output and output.exists():
         raise ConfigError(f"{output} exists, and plan overwrites nothing")
     loaded = load_config(config, [*(settings or ()), f"model={model}"])
-    shape = ModelSizes.of(fetch_config(model, or_auto(loaded.revision, None)), loaded)
+    sizes = ModelSizes.of(fetch_config(model, or_auto(loaded.revision, None)), loaded)
     workload = Workload(concurrency, prompt_tokens, output_tokens)
-    search.check_workload(loaded, shape, workload)
-    machines = load_hardware(hardware, shape.dtype, loaded.kernels, nodes, gpus, price)
-    chosen = search.choose(loaded, shape, machines, workload)
+    search.check_workload(loaded, sizes, workload)
+    machines = load_hardware(hardware, sizes.dtype, loaded.kernels, nodes, gpus, price)
+    chosen = search.choose(loaded, sizes, machines, workload)
     say(json.dumps(report.figures(chosen), indent=2) if as_json else report.describe(chosen))
     if output:
         write_text(output, as_config(chosen))
         if not as_json:
-            joining = f" --ray-address auto --min-nodes {machines.nodes}" * (machines.nodes > 1)
-            say(f"\nServe it with: {invocation()} serve --config {shlex.quote(str(output))}{joining}")
+            ray_flags = f" --ray-address auto --min-nodes {machines.nodes}" if machines.nodes > 1 else ""
+            say(f"\nServe it with: {invocation()} serve --config {shlex.quote(str(output))}{ray_flags}")
 
 
 def convert(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id or a folder.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
-    quantization: Annotated[Literal["int8", "int4"], typer.Option(case_sensitive=False, help="For the experts.")],
+    model: Annotated[str, typer.Argument(help="The model: a Hugging Face id or a folder.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the copy.")],
+    quantization: Annotated[
+        Literal["int8", "int4"], typer.Option(case_sensitive=False, help="The format for the experts' weights.")
+    ],
     group_size: Annotated[
-        int | None, typer.Option(min=1, help="Weights that share a scale.", show_default="128 for int8, 32 for int4")
+        int | None,
+        typer.Option(min=1, help="How many weights share one scale.", show_default="128 for int8, 32 for int4"),
     ] = None,
-    skip_layers: Annotated[str, typer.Option(metavar="LIST", help="Layers to leave as they are, as in 0,22-23.")] = "",
+    skip_layers: Annotated[str, typer.Option(metavar="LIST", help="Layers to leave unquantized, as in 0,22-23.")] = "",
     calibration: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="For int4: text like your traffic.", show_default="Python's manual"),
+        typer.Option(
+            metavar="FILE",
+            help="For int4: sample text, like your requests, on which to tune the rounding.",
+            show_default="Python's manual",
+        ),
     ] = None,
-    calibration_tokens: Annotated[int, typer.Option(min=1, help="How much of that text to use.")] = 16_384,
+    calibration_tokens: Annotated[int, typer.Option(min=1, help="How many tokens of that text to use.")] = 16_384,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hugging Face model.")] = None,
 ) -> None:
     """Copy a checkpoint with its experts quantized."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from moesaic.cluster.convert.quantize_checkpoint import Options, convert
 
-    options = Options(int(quantization[-1]), group_size, skip_layers, calibration, calibration_tokens, revision)
+    bits = int(quantization.removeprefix("int"))
+    options = Options(bits, group_size, skip_layers, calibration, calibration_tokens, revision)
     convert(model, target, options)
     say(f"Wrote {target}. Serve it with: {invocation()} serve {shlex.quote(str(target))}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def cgroup_folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
-    """The cgroup version and the folder of this process's cgroup, and of each one above it.
+    """Yield the version and the folder of this process's cgroup, and of each cgroup above it.
 
     A folder need not exist, since a container sees only part of the tree.
     """
@@ -13,9 +13,11 @@ def cgroup_folders(controller: str, root: Path) -> Iterator[tuple[int, Path]]:
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:
-            version, mount = 2, root / "sys/fs/cgroup"
+            version = 2
+            mount = root / "sys/fs/cgroup"
         elif controller in controllers.split(","):
-            version, mount = 1, root / "sys/fs/cgroup" / controller
+            version = 1
+            mount = root / "sys/fs/cgroup" / controller
         else:
             continue
         own = Path(path.lstrip("/"))

@@ -12,13 +12,13 @@ _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """A quota is rounded down, since threads beyond it are paused in the middle of a step, but never to zero."""
+    """Return at least 1. A CPU quota is rounded down, since threads that exceed it are paused in mid-step."""
     return max(min([len(os.sched_getaffinity(0)), *_quota_cores(root)]), 1)
 
 
 def _quota_cores(root: Path) -> Iterator[int]:
     for version, folder in cgroup_folders("cpu", root):
-        with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+        with contextlib.suppress(OSError, ValueError):  # the cgroup is not mounted here, or its quota is "max"
             text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version])
             quota_us, period_us = map(int, text.split())
             if quota_us > 0:

@@ -8,8 +8,8 @@ import psutil
 
 from moesaic.cluster.machine.cgroups import cgroup_folders
 
-_RAY_KILLS_AT = 0.95  # of the node's memory
-# By cgroup version: the limit, and the lines of memory.stat that cannot be dropped.
+_RAY_KILLS_AT = 0.95  # Ray kills workers once this share of a node's memory is in use
+# By cgroup version: the file with the limit, and the lines of memory.stat for memory that the kernel cannot free.
 _CGROUPS = {1: ("memory.limit_in_bytes", ("total_rss", "total_shmem")), 2: ("memory.max", ("anon", "shmem"))}
 
 
@@ -20,9 +20,9 @@ def usable_bytes(root: Path = Path("/")) -> int:
 
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """The limit and the use of this process's cgroup, and of each one above it."""
+    """Yield the limit and the bytes in use for this process's cgroup, and for each cgroup above it."""
     for version, folder in cgroup_folders("memory", root):
-        limit_file, held = _CGROUPS[version]
-        with contextlib.suppress(OSError, ValueError):  # not mounted here, or "max"
+        limit_file, counted = _CGROUPS[version]
+        with contextlib.suppress(OSError, ValueError):  # the cgroup is not mounted here, or its limit is "max"
             statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            yield int((folder / limit_file).read_text()), sum(int(statistics.get(name, 0)) for name in held)
+            yield int((folder / limit_file).read_text()), sum(int(statistics.get(name, 0)) for name in counted)

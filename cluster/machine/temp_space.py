@@ -6,7 +6,7 @@ import tempfile
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.errors import ConfigError
 
-_LEAST_FREE_BYTES = 4 << 20  # a start writes far less
+_MIN_FREE_BYTES = 4 << 20  # starting a cluster writes far less than this
 
 
 def temp_folder() -> str:
@@ -17,8 +17,9 @@ def temp_folder() -> str:
 
 
 def check_space(folder: str) -> None:
-    """Ray fails on a full disk without saying why, and cannot write the log that would."""
-    if (free_bytes := shutil.disk_usage(folder).free) < _LEAST_FREE_BYTES:
+    """Refuse a full disk. Ray would fail on it without saying why, since it could not write its log either."""
+    free_bytes = shutil.disk_usage(folder).free
+    if free_bytes < _MIN_FREE_BYTES:
         raise ConfigError(
             f"the temporary folder {folder} is full, with {format_size(free_bytes)} left: make room, or set TMPDIR to"
             " another"

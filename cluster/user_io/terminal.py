@@ -1,4 +1,4 @@
-"""Speaking to the person at the command line."""
+"""Printing messages at the command line."""
 
 import shlex
 import shutil
@@ -15,7 +15,7 @@ def warn(text: str) -> None:
 
 
 def invocation() -> str:
-    """How to run this installation's command from the current folder."""
+    """Return what to type in the current folder to run this installation's `moesaic`."""
     script = Path(sys.executable).with_name("moesaic")
     if not script.exists() or shutil.which("moesaic") == str(script):
         return "moesaic"

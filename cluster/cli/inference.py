@@ -9,18 +9,17 @@ from typing import Annotated
 import typer
 
 from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa
-from moesaic.cluster.user_io.terminal import (
-    say,
-    warn,
-)
-from moesaic.cluster.user_io.text_files import decode_text, is_damaged
+from moesaic.cluster.user_io.terminal import say, warn
+from moesaic.cluster.user_io.text_files import decode_text
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_LENGTH, Client, GenerateReply
 
-MaxTokens = Annotated[int | None, typer.Option(help="The answer's most tokens.", show_default="what the context holds")]
-Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
-System = Annotated[str | None, typer.Option(help="A system message.")]
+MaxTokens = Annotated[
+    int | None, typer.Option(help="The most tokens that the answer may have.", show_default="what the context holds")
+]
+Temperature = Annotated[float, typer.Option(help="How random the answer is. 0 always takes the likeliest token.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same random answer.")]
+System = Annotated[str | None, typer.Option(help="A system message to put before the conversation.")]
 
 
 def generate(
@@ -36,17 +35,15 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
 ) -> None:
     """Stream the answer to one prompt."""
-    text = decode_text(sys.stdin.buffer.read(), "the prompt") if prompt == "-" else prompt
-    if is_damaged(text):
-        raise InvalidRequestError("the prompt is not UTF-8 text")
+    text = _read_prompt(prompt)
     if not text:
         raise InvalidRequestError("the prompt is empty")
     if raw and system:
         raise InvalidRequestError("--system needs the chat template, which --raw leaves out")
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         as_chat = system or (not raw and client.describe().has_chat_template)
-        request = [*_opening(system), {"role": "user", "content": text}] if as_chat else text
-        _show(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
+        request = [*_initial_messages(system), {"role": "user", "content": text}] if as_chat else text
+        _print_answer(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
 
 
 def chat(
@@ -59,19 +56,21 @@ def chat(
     seed: Seed = None,
     system: System = None,
 ) -> None:
-    """Hold a conversation."""
+    """Chat with the model in the terminal."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() line editing and history)
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        say(f"Chatting with {client.describe().name}. Ctrl-C ends an answer, /clear forgets, Ctrl-D leaves.")
-        history = _opening(system)
-        while (line := _ask()) is not None:
+        say(f"Chatting with {client.describe().name}. Ctrl-C ends an answer, /clear starts over, Ctrl-D quits.")
+        history = _initial_messages(system)
+        while (line := _read_input()) is not None:
             if line == "/clear":
-                history = _opening(system)
+                history = _initial_messages(system)
             elif line:
                 turn = [*history, {"role": "user", "content": line}]
                 try:
-                    answer = _show(client.stream(turn, max_tokens=max_tokens, temperature=temperature, seed=seed))
+                    answer = _print_answer(
+                        client.stream(turn, max_tokens=max_tokens, temperature=temperature, seed=seed)
+                    )
                 except KeyboardInterrupt:
                     continue
                 except MoesaicError as error:
@@ -81,30 +80,43 @@ def chat(
 
 
 def batch(
-    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests, in OpenAI's batch format.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Results. A run resumes where it finds some.")],
+    source: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="The requests, in OpenAI's batch format.")],
+    target: Annotated[
+        Path,
+        typer.Argument(
+            metavar="OUT.jsonl", help="The file for the results. If it has some, the run continues from them."
+        ),
+    ],
     address: Address = DEFAULT_ADDRESS,
     api_key: ApiKey = None,
     tls: Tls = False,
     tls_ca: TlsCa = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Requests in flight.")] = 128,
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="How many requests to send at once.")] = 128,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Exit with 1 if any line fails, not only if all do.")
+        bool, typer.Option("--strict", help="Exit with status 1 if any line fails, not only if all do.")
     ] = False,
 ) -> None:
     """Answer a file of requests."""
-    from moesaic.cluster.batch.runner import Sender, run_batch
+    from moesaic.cluster.batch.runner import run_batch
+    from moesaic.cluster.batch.sender import Sender
 
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         url = f"{'https' if tls or tls_ca else 'http'}://{address.rpartition(':')[0]}:{client.describe().http_port}"
     run_batch(source, target, Sender(url, api_key, tls_ca), concurrency, strict)
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _read_prompt(argument: str) -> str:
+    if argument == "-":
+        return decode_text(sys.stdin.buffer.read(), "the prompt")
+    decode_text(argument.encode(errors="surrogateescape"), "the prompt")  # a shell passes on any bytes, so check them
+    return argument
+
+
+def _initial_messages(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
 
 
-def _ask() -> str | None:
+def _read_input() -> str | None:
     try:
         return input("> ").strip()
     except EOFError:
@@ -112,9 +124,10 @@ def _ask() -> str | None:
         return None
 
 
-def _show(replies: Iterable[GenerateReply]) -> str:
-    """Print an answer as it comes, with any thoughts on standard error, and return its text."""
-    texts, reply = [], GenerateReply()
+def _print_answer(replies: Iterable[GenerateReply]) -> str:
+    """Print an answer as it comes, with any reasoning on standard error, and return its text."""
+    texts = []
+    reply = GenerateReply()
     try:
         for reply in replies:
             print(reply.reasoning, end="", file=sys.stderr, flush=True)

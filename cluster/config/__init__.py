@@ -1,1 +1,1 @@
-"""The config file and the keys file: their keys, and reading them."""
+"""The schemas of the config file and the keys file, and the code that loads them."""

@@ -1,66 +1,110 @@
-"""The router's API keys and TLS files, checked before anything starts. No message here quotes a key."""
+"""Loading the keys file and the TLS files, before anything starts. No error message here may quote an API key."""
 
+import re
 import ssl
-from collections import defaultdict
 from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
-from moesaic.cluster.config.schema import FallbackConfig, TenantConfig, TlsConfig
+from moesaic.cluster.config.field_types import Positive, Version
+from moesaic.cluster.config.schema import FallbackConfig, TlsConfig
+from moesaic.cluster.config.sections import Section
 from moesaic.cluster.config.yaml_files import read_yaml
 from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.contracts.settings import FallbackSettings, TlsSettings
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import ConfigError
 
-KEYS_VERSION = "1"
+_KEY_PATTERN = r"^[!-~]+$"  # printable ASCII, without spaces
 _MIN_KEY_LENGTH = 8
+_KEY_RULE = f"{_MIN_KEY_LENGTH} or more ASCII characters, without spaces"
+
+
+class TenantConfig(Section):
+    """One tenant's entry in the keys file. docs/sharing.md explains each field."""
+
+    key: Annotated[str, Field(min_length=_MIN_KEY_LENGTH, pattern=_KEY_PATTERN, description=_KEY_RULE)]
+    admin: bool = False
+    share: Positive = 1.0
+    requests_per_minute: Positive | None = None
+    tokens_per_minute: Positive | None = None
+
+
+class KeysFile(Section):
+    """The whole keys file."""
+
+    version: Version = 1
+    tenants: dict[str, TenantConfig]
+
+
 _LAYOUT = f"a tenant is 'NAME: {{key: KEY}}' under 'tenants:', with the fields {', '.join(TenantConfig.model_fields)}"
 
 
 def load_tenants(path: Path | None) -> tuple[Tenant, ...]:
     if not path:
         return ()
-    values = read_yaml(path, "keys file")
-    if (values.pop("version", None) or KEYS_VERSION).strip() != KEYS_VERSION:
-        raise ConfigError(f"{path}: the version must be {KEYS_VERSION} (a later format needs a later Moesaic)")
-    entries: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for dotted, text in values.items():
-        name, _, field = dotted.removeprefix("tenants.").rpartition(".")
-        if not (dotted.startswith("tenants.") and name and field in TenantConfig.model_fields):
-            where = f" of '{name}'" if f"tenants.{name}.key" in values else ""  # or the name may be the key
-            raise ConfigError(f"{path}: an entry{where} is misspelt or out of place; {_LAYOUT}")
-        entries[name] |= {} if text is None else {field: text.strip()}
-    for number, fields in enumerate(entries.values(), 1):
-        if "key" not in fields:
-            raise ConfigError(f"{path}: tenant number {number} has no key; {_LAYOUT}")
-    tenants = tuple(_tenant(path, name, fields) for name, fields in entries.items())
-    if not tenants:  # which would leave the cluster open
+    values = _group_by_tenant(read_yaml(path, "keys file", read_entry=_with_full_names, is_secret=True))
+    try:
+        entries = KeysFile.model_validate(values).tenants
+    except ValidationError as errors:
+        raise ConfigError(f"{path}: {_explain(errors, values)}") from None
+    if not entries:  # a cluster without tenants would be open to everyone
         raise ConfigError(f"{path} has no tenant; {_LAYOUT}")
     owners: dict[str, str] = {}
-    for tenant in tenants:
-        if (owner := owners.setdefault(tenant.key, tenant.name)) != tenant.name:
-            raise ConfigError(f"{path}: '{owner}' and '{tenant.name}' have the same key")
-    return tenants
+    for name, entry in entries.items():
+        owner = owners.setdefault(entry.key, name)
+        if owner != name:
+            raise ConfigError(f"{path}: {_label(owner, values)} and {_label(name, values)} have the same key")
+    return tuple(Tenant(name, **dict(entry)) for name, entry in entries.items())
 
 
-def _tenant(path: Path, name: str, fields: dict[str, str]) -> Tenant:
-    key = fields["key"]
-    if len(key) < _MIN_KEY_LENGTH or not _is_key(key):
-        raise ConfigError(f"{path}: '{name}' needs a key of {_MIN_KEY_LENGTH} or more ASCII characters, without spaces")
-    try:
-        return Tenant(name, **dict(TenantConfig.model_validate(fields)))
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        raise ConfigError(f"{path}: the {error['loc'][0]} of '{name}' must be {error['ctx']['error']}") from None
+def _with_full_names(key: str, value: Any) -> dict[str, Any]:
+    """Join nested keys with dots. They cannot be split as in the config, since a tenant's name may have dots."""
+    return {f"{key}.{inner}": item for inner, item in value.items()} if isinstance(value, dict) else {key: value}
 
 
-def _is_key(text: str) -> bool:
-    return bool(text) and text.isascii() and text.isprintable() and " " not in text
+def _group_by_tenant(entries: dict[str, Any]) -> dict[str, Any]:
+    """Put the entries in the shape of `KeysFile`. A tenant's name is everything between `tenants.` and the field."""
+    tenants: dict[str, Any] = {}
+    values: dict[str, Any] = {"tenants": tenants}
+    for key, value in entries.items():
+        name, _, field = key.removeprefix("tenants.").rpartition(".")
+        if key.startswith("tenants.") and name:
+            tenants.setdefault(name, {})[field] = value
+        elif value or key not in KeysFile.model_fields:
+            values[key] = value
+    return values
+
+
+def _explain(errors: ValidationError, values: dict[str, Any]) -> str:
+    """Describe the first mistake. Any value or unknown word could be a key in the wrong place, so none is quoted."""
+    error = min(errors.errors(), key=lambda error: error["type"] == "missing")  # it may only be misspelt
+    match error["type"], error["loc"]:
+        case _, ("version",):
+            return f"the version must be {error['ctx']['error']}"
+        case "value_error", ("tenants", str(name), field):
+            return f"the {field} of {_label(name, values)} must be {error['ctx']['error']}"
+        case "missing", ("tenants", str(name), field):
+            return f"{_label(name, values)} has no {field}; {_LAYOUT}"
+        case _, ("tenants", str(name), _):
+            return f"an entry of {_label(name, values)} is misspelt or out of place; {_LAYOUT}"
+    return f"an entry is misspelt or out of place; {_LAYOUT}"
+
+
+def _label(name: str, values: dict[str, Any]) -> str:
+    """Refer to a tenant by its name, or by its number if the name could be a key."""
+    tenants = values["tenants"]
+    keys = {other: entry["key"].strip() for other, entry in tenants.items() if isinstance(entry.get("key"), str)}
+    has_own_key = len(keys.get(name, "")) >= _MIN_KEY_LENGTH and re.fullmatch(_KEY_PATTERN, keys[name])
+    if not has_own_key or any(key and key in name for key in keys.values()):
+        return f"tenant number {list(tenants).index(name) + 1}"
+    return f"'{name}'"
 
 
 def load_tls(config: TlsConfig) -> TlsSettings | None:
-    certificate, key = config.certificate, config.key
+    certificate = config.certificate
+    key = config.key
     if not certificate and not key:
         return None
     if not (certificate and key):
@@ -79,7 +123,7 @@ def load_fallback(config: FallbackConfig) -> FallbackSettings | None:
             raise ConfigError("router.fallback needs an address")
         return None
     key = read_text(config.key_file, "key file").strip() if config.key_file else None
-    if key is not None and not _is_key(key):
+    if key is not None and not re.fullmatch(_KEY_PATTERN, key):
         raise ConfigError(f"{config.key_file} must hold the fallback's API key, and nothing else")
     if config.tls_ca:
         try:

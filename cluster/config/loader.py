@@ -1,4 +1,4 @@
-"""From a YAML file and --set overrides to a `Config`, with messages that name the key and the fix."""
+"""Building a `Config` from a YAML file and --set overrides."""
 
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -7,49 +7,25 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from moesaic.cluster.config.schema import Config, Section
-from moesaic.cluster.config.yaml_files import parse_yaml, read_yaml
+from moesaic.cluster.config.schema import Config
+from moesaic.cluster.config.sections import Section, explain
+from moesaic.cluster.config.yaml_files import YamlParser, merge, nest, read_yaml
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.suggestions import did_you_mean
 
 
 def load_config(path: Path | None = None, overrides: Sequence[str] = ()) -> Config:
-    """`overrides` are KEY=VALUE with dotted keys; later ones win, and all win over the file."""
-    values = read_yaml(path, "config", _LISTS) if path else {}
+    """Each override is KEY=VALUE with a dotted key. Later ones win over earlier ones, and all win over the file."""
+    values = read_yaml(path, "config") if path else {}
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise ConfigError(f"--set takes KEY=VALUE, such as experts.workers=3, not '{override}'")
-        key = key.strip()
-        is_yaml = key in _SECTIONS or (key in _LISTS and text.lstrip().startswith("["))
-        values |= parse_yaml(text, key, f"--set {key}", _LISTS) if is_yaml else {key: text}
-
-    # A known key without a value keeps its default.
-    values = {key: value for key, value in values.items() if value is not None or key not in {*_SECTIONS, *_KEYS}}
-    for key in values:
-        _check_key(key)
+        values = merge(values, _parse_override(override), overwrite=True)
     try:
-        return Config.model_validate(nest(values))
+        return Config.model_validate(values)
     except ValidationError as errors:
-        error = errors.errors()[0]
-        key = ".".join(map(str, error["loc"]))
-        raise ConfigError(f"{key} must be {error['ctx']['error']}, not '{error['input']}'") from None
-
-
-def nest(values: dict[str, Any]) -> dict[str, Any]:
-    """From dotted keys to sections."""
-    nested: dict[str, Any] = {}
-    for key, value in values.items():
-        *sections, name = key.split(".")
-        parent = nested
-        for section in sections:
-            parent = parent.setdefault(section, {})
-        parent[name] = value
-    return nested
+        raise ConfigError(explain(errors, _KEYS, "config key", "docs/configuration.md lists the keys")) from None
 
 
 def config_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
-    """Every setting, as a dotted key."""
+    """Yield the dotted key of every setting."""
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
             yield from config_keys(type(field.default), f"{prefix}{name}.")
@@ -62,10 +38,11 @@ _SECTIONS = {key.rpartition(".")[0] for key in _KEYS} - {""}
 _LISTS = {key for key in _KEYS if isinstance(attrgetter(key)(Config()), tuple)}
 
 
-def _check_key(key: str) -> None:
-    if key in _SECTIONS:
-        example = next(known for known in _KEYS if known.startswith(f"{key}."))
-        raise ConfigError(f"{key} is a section, and takes keys such as {example}, not a value")
-    if key not in _KEYS:
-        ending = did_you_mean(key, _KEYS) or "; docs/configuration.md lists the keys"
-        raise ConfigError(f"unknown config key '{key}'{ending}")
+def _parse_override(override: str) -> dict[str, Any]:
+    """A section or a list in brackets is YAML. Any other value is taken as it is typed, so it needs no quotes."""
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise ConfigError(f"--set takes KEY=VALUE, such as experts.workers=3, not '{override}'")
+    key = key.strip()
+    is_yaml = key in _SECTIONS or (key in _LISTS and text.lstrip().startswith("["))
+    return nest(key, YamlParser(f"--set {key}").parse(text) if is_yaml else text)

@@ -1,180 +1,192 @@
-"""The config's keys, defaults and allowed values. docs/configuration.md explains each."""
+"""The config's keys, defaults and allowed values. docs/configuration.md explains each key."""
 
-import datetime
-import math
-from pathlib import Path
-from typing import Annotated, Literal, TypeAlias, TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 
-from moesaic.cluster.config.value_types import (
-    any_name,
-    between,
-    day,
-    flag,
-    grpc_address,
-    one_of,
-    origins,
-    positive,
-    read_with,
-    whole,
+from moesaic.cluster.config.field_types import (
+    ANY_CASE,
+    MAX_INT32,
+    Address,
+    Count,
+    CountFromZero,
+    Date,
+    File,
+    Integer,
+    Name,
+    Number,
+    Origins,
+    Port,
+    Positive,
+    Size,
+    Version,
 )
-from moesaic.cluster.user_io.byte_sizes import parse_size
-from moesaic.cluster.user_io.paths import typed_path
+from moesaic.cluster.config.field_types import Auto as Auto  # other modules import it from here
+from moesaic.cluster.config.sections import Section
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, MAX_WORKERS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
 
-Auto: TypeAlias = Literal["auto"]
 Value = TypeVar("Value")
+Device = Annotated[str, Field(pattern="^(auto|cpu|cuda)$", description="auto or cpu or cuda"), ANY_CASE]
+Threads = Annotated[Integer, Field(ge=1, le=1024)]
+Probability = Annotated[Number, Field(ge=0, le=1)]
+Penalty = Annotated[Number, Field(ge=-2, le=2)]
 
 
 def or_auto(value: Value | Auto, auto: Value) -> Value:
-    """The value, or `auto` if the config leaves it open."""
+    """Return the value, or the argument `auto` if the config says "auto"."""
     return auto if value == "auto" else value
 
 
-Count = Annotated[int, read_with(whole(1))]
-AutoCount = Annotated[int | Auto, read_with(whole(1), auto=True)]
-Size = Annotated[int, read_with(parse_size)]
-AutoSize = Annotated[int | Auto, read_with(parse_size, auto=True)]
-Port = Annotated[int, read_with(whole(0, 65535))]
-Threads = Annotated[int | Auto, read_with(whole(1, 1024), auto=True)]
-Name = Annotated[str, read_with(any_name)]
-File = Annotated[Path | None, read_with(lambda text: typed_path(text).absolute() if text else None)]
-Seconds = Annotated[float, read_with(positive)]
-Rate = Annotated[float | None, read_with(positive)]
-Version = Annotated[int, read_with(one_of(CONFIG_VERSION, note="a later format needs a later Moesaic"))]
-Flag = Annotated[bool, read_with(flag(one_of(True, False)))]
-Device = Annotated[str, read_with(one_of("auto", "cpu", "cuda"))]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-
 class TlsConfig(Section):
+    """The files with which the router serves TLS."""
+
     certificate: File = None
     key: File = None
 
 
 class FallbackConfig(Section):
-    address: Annotated[str | None, read_with(grpc_address)] = None
+    """Another cluster, which takes the requests while this one cannot serve."""
+
+    address: Address = None
     key_file: File = None
-    tls: Flag = False
+    tls: bool = False
     tls_ca: File = None
 
 
 class RouterConfig(Section):
-    replicas: Annotated[int, read_with(whole(1, 16))] = 1
+    """The routers' ports, queue limits and access rules."""
+
+    replicas: Annotated[Integer, Field(ge=1, le=16)] = 1
     host: Name = "127.0.0.1"
     grpc_port: Port = 50051
     http_port: Port = 8000
     max_requests: Count = 2048
     max_prompt_tokens: Count = 1 << 23
-    model_name: Annotated[str, read_with(any_name, auto=True)] = "auto"
-    ageing_s: Seconds = 10.0
+    model_name: Auto | Name = "auto"
+    ageing_s: Positive = 10.0
     keys_file: File = None
-    allowed_origins: Annotated[tuple[str, ...], read_with(origins)] = ()
-    keep_alive_s: Seconds = 120.0
+    allowed_origins: Origins = ()
+    keep_alive_s: Positive = 120.0
     tls: TlsConfig = TlsConfig()
     fallback: FallbackConfig = FallbackConfig()
 
 
 class SamplingConfig(Section):
-    defaults: Annotated[str, read_with(one_of("checkpoint", "neutral"))] = "checkpoint"
-    max_tokens: Annotated[int | None, read_with(whole(1))] = None
-    temperature: Annotated[float | None, read_with(between(0, math.inf))] = None
-    top_k: Annotated[int | None, read_with(whole(0))] = None
-    top_p: Annotated[float | None, read_with(between(0, 1))] = None
-    min_p: Annotated[float | None, read_with(between(0, 1))] = None
-    repetition_penalty: Annotated[float | None, read_with(between(0.01, 100))] = None
-    frequency_penalty: Annotated[float | None, read_with(between(-2, 2))] = None
-    presence_penalty: Annotated[float | None, read_with(between(-2, 2))] = None
+    """The defaults for the sampling fields that a request leaves unset."""
+
+    defaults: Annotated[Literal["checkpoint", "neutral"], ANY_CASE] = "checkpoint"
+    max_tokens: Count | None = None
+    temperature: Annotated[Number, Field(ge=0)] | None = None
+    top_k: CountFromZero | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    repetition_penalty: Annotated[Number, Field(ge=0.01, le=100)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
 
 
 class ChatConfig(Section):
-    special_tokens: Annotated[str, read_with(one_of("text", "control"))] = "text"
-    stop_strings: Annotated[str, read_with(one_of("answer", "plain_text"))] = "answer"
-    date: Annotated[datetime.date | Auto, read_with(day, auto=True)] = "auto"
+    """The rules for turning a chat into a prompt, and for finding stop strings in its answer."""
+
+    special_tokens: Annotated[Literal["text", "control"], ANY_CASE] = "text"
+    stop_strings: Annotated[Literal["answer", "plain_text"], ANY_CASE] = "answer"
+    date: Auto | Date = "auto"
 
 
 class LogConfig(Section):
-    level: Annotated[str, read_with(one_of("info", "warning"))] = "info"
+    """What is logged, and where."""
+
+    level: Annotated[Literal["info", "warning"], ANY_CASE] = "info"
     file: File = None
 
 
 class AttentionConfig(Section):
-    workers: Annotated[int | Auto, read_with(whole(1, MAX_WORKERS), auto=True)] = "auto"
+    """The pool of attention workers."""
+
+    workers: Auto | Annotated[Integer, Field(ge=1, le=MAX_WORKERS)] = "auto"
     device: Device = "auto"
-    threads: Threads = "auto"
-    kv_cache: AutoSize = "auto"
-    prefix_cache: Flag = True
-    max_batch_tokens: Annotated[int | Auto, read_with(whole(1, 65536), auto=True)] = "auto"
+    threads: Auto | Threads = "auto"
+    kv_cache: Auto | Size = "auto"
+    prefix_cache: bool = True
+    max_batch_tokens: Auto | Annotated[Integer, Field(ge=1, le=65536)] = "auto"
     max_running: Count = 256
-    cuda_graphs: Flag = True
+    cuda_graphs: bool = True
 
 
 class ExpertsConfig(Section):
-    workers: Annotated[int | Auto, read_with(whole(0, MAX_WORKERS), auto=True)] = "auto"
+    """The pool of expert workers."""
+
+    workers: Auto | Annotated[Integer, Field(ge=0, le=MAX_WORKERS)] = "auto"
     device: Device = "auto"
-    threads: Threads = "auto"
-    merge_calls: Flag = True
+    threads: Auto | Threads = "auto"
+    merge_calls: bool = True
     copies: Count = 1
-    rebalance_s: Seconds = 60.0
-    hbm: AutoSize = "auto"
-    dram: AutoSize = "auto"
+    rebalance_s: Positive = 60.0
+    hbm: Auto | Size = "auto"
+    dram: Auto | Size = "auto"
 
 
 class RoceConfig(Section):
-    cards: Annotated[str, read_with(any_name, auto=True)] = "auto"
-    interface: Annotated[str, read_with(any_name, auto=True)] = "auto"
-    traffic_class: Annotated[int | Auto, read_with(whole(0, 255), auto=True)] = "auto"
+    """NCCL's settings for RDMA over Ethernet (RoCE)."""
+
+    cards: Auto | Name = "auto"
+    interface: Auto | Name = "auto"
+    traffic_class: Auto | Annotated[Integer, Field(ge=0, le=255)] = "auto"
 
 
 class ExchangeConfig(Section):
-    link: Annotated[str, read_with(one_of("auto", "nccl", "gloo", "shm"))] = "auto"
-    format: Annotated[str, read_with(one_of("exact", "compact"))] = "exact"
+    """The links between attention workers and expert workers."""
+
+    link: Annotated[Literal["auto", "nccl", "gloo", "shm"], ANY_CASE] = "auto"
+    format: Annotated[Literal["exact", "compact"], ANY_CASE] = "exact"
     roce: RoceConfig = RoceConfig()
-    micro_batches: Annotated[int | Auto, read_with(whole(1, MAX_MICRO_BATCHES), auto=True)] = "auto"
+    micro_batches: Auto | Annotated[Integer, Field(ge=1, le=MAX_MICRO_BATCHES)] = "auto"
 
 
 class ExpertBounds(Section):
-    min: Annotated[int | Auto, read_with(whole(1), auto=True)] = "auto"
+    """The autoscaler's limits for the expert pool."""
+
+    min: Auto | Count = "auto"
     max: Count = 4
 
 
 class AttentionBounds(Section):
+    """The autoscaler's limits and target for the attention pool."""
+
     min: Count = 1
     max: Count = 4
-    standby: Annotated[int, read_with(whole(0))] = 0
-    target_qps: Annotated[float | Auto, read_with(positive, auto=True)] = "auto"
+    standby: CountFromZero = 0
+    target_qps: Auto | Positive = "auto"
 
 
 class AutoscaleConfig(Section):
-    enabled: Flag = False
-    max_queue_s: Seconds = 2.0
-    down_after_s: Seconds = 60.0
+    """The autoscaler's settings."""
+
+    enabled: bool = False
+    max_queue_s: Positive = 2.0
+    down_after_s: Positive = 60.0
     attention: AttentionBounds = AttentionBounds()
     experts: ExpertBounds = ExpertBounds()
 
 
 class Config(Section):
+    """All the settings of a cluster, as the user gave them."""
+
     version: Version = CONFIG_VERSION
     model: Name = DEFAULT_MODEL
-    revision: Annotated[str, read_with(any_name, auto=True)] = "auto"
-    dtype: Annotated[str, read_with(one_of("auto", "bfloat16", "float32"))] = "auto"
-    max_model_len: Annotated[int | Auto, read_with(whole(2), auto=True)] = "auto"
-    kernels: Annotated[str, read_with(one_of("auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"))] = (
-        "auto"
-    )
-    cpu_workers_per_node: AutoCount = "auto"
-    peer_timeout_s: Seconds = 1.5
-    replace_after_s: Seconds = 10.0
-    recovery_timeout_s: Seconds = 300.0
-    drain_timeout_s: Seconds = 30.0
-    stall_timeout_s: Seconds = 300.0
+    revision: Auto | Name = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = "auto"
+    max_model_len: Auto | Annotated[Integer, Field(ge=2, le=MAX_INT32)] = "auto"
+    kernels: Annotated[Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"], ANY_CASE] = "auto"
+    cpu_workers_per_node: Auto | Count = "auto"
+    peer_timeout_s: Positive = 1.5
+    replace_after_s: Positive = 10.0
+    recovery_timeout_s: Positive = 300.0
+    drain_timeout_s: Positive = 30.0
+    stall_timeout_s: Positive = 300.0
     log: LogConfig = LogConfig()
     router: RouterConfig = RouterConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -183,13 +195,3 @@ class Config(Section):
     experts: ExpertsConfig = ExpertsConfig()
     exchange: ExchangeConfig = ExchangeConfig()
     autoscale: AutoscaleConfig = AutoscaleConfig()
-
-
-class TenantConfig(Section):
-    """An entry of the keys file."""
-
-    key: str
-    admin: Flag = False
-    share: Annotated[float, read_with(positive)] = 1.0
-    requests_per_minute: Rate = None
-    tokens_per_minute: Rate = None

@@ -1,4 +1,4 @@
-"""The texts on which `moesaic convert` calibrates."""
+"""Choosing the sample text that `moesaic convert` runs through a model to calibrate its rounding."""
 
 import argparse
 import inspect
@@ -7,36 +7,42 @@ from pydoc_data.topics import topics
 
 from moesaic.cluster.machine.memory import usable_bytes
 from moesaic.cluster.user_io.byte_sizes import format_size
-from moesaic.cluster.user_io.text_files import is_damaged, read_text
+from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.errors import ConfigError
 from moesaic.router.text.tokenizer import Tokenizer
 from moesaic.workers.models.model import Model
 
 _PASSAGE_TOKENS = 256
-_BYTES_PER_ELEMENT = 48  # of a token's row: all passages go through a layer together
-_MOST_CHARACTERS_PER_TOKEN = 16
+_BYTES_PER_ELEMENT = 48  # memory for each element of a token's row, since all passages go through a layer together
+_MAX_CHARACTERS_PER_TOKEN = 16
 
 
 def calibration_passages(model: Model, file: Path | None, tokens: int) -> list[list[int]]:
-    """Passages of one length from all over the file. Without one, they are Python's own prose and code."""
-    text = "\n\n".join([*dict.fromkeys(topics.values()), inspect.getsource(argparse)])
-    if file and is_damaged(text := read_text(file, "calibration text")):
-        raise ConfigError(f"{file} is not UTF-8 or UTF-16 text: save it as UTF-8")
+    """Return token ids: passages of equal length from all over the file, with at most `tokens` tokens in all."""
+    text = read_text(file, "calibration text") if file else _python_text()
     length = min(_PASSAGE_TOKENS, model.spec.max_positions, tokens)
-    tokenizer, count = Tokenizer(model.folder), max(min(tokens, len(text)) // length, 1)
-    if (size_bytes := count * length * model.spec.width * _BYTES_PER_ELEMENT) > usable_bytes():
+    tokenizer = Tokenizer(model.folder)
+    count = max(min(tokens, len(text)) // length, 1)
+    size_bytes = count * length * model.spec.width * _BYTES_PER_ELEMENT
+    if size_bytes > usable_bytes():
         raise ConfigError(
             f"calibrating on {count * length:,} tokens takes about {format_size(size_bytes)}, and"
             f" {format_size(usable_bytes())} are free: lower --calibration-tokens"
         )
     stride = max(len(text) // count, 1)
     passages = [
-        tokenizer.encode(text[start : start + min(stride, length * _MOST_CHARACTERS_PER_TOKEN)]).ids[:length]
+        tokenizer.encode(text[start : start + min(stride, length * _MAX_CHARACTERS_PER_TOKEN)]).ids[:length]
         for start in range(0, stride * count, stride)
     ]
-    if 2 * len(whole := [passage for passage in passages if len(passage) == length]) > count:
-        return whole
+    full_passages = [passage for passage in passages if len(passage) == length]
+    if 2 * len(full_passages) > count:
+        return full_passages
     ids = tokenizer.encode(text).ids[:tokens]  # the text is short, so all of it is needed
     if len(ids) < length:
         raise ConfigError(f"{file} has {len(ids)} tokens, and calibration needs at least {length}")
     return [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
+
+
+def _python_text() -> str:
+    """Prose and code that every Python installation has: its language reference and one of its modules."""
+    return "\n\n".join([*dict.fromkeys(topics.values()), inspect.getsource(argparse)])

@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Parsing and printing sizes in bytes, such as 512MiB."""
 
 import re
 from decimal import Decimal
@@ -8,9 +8,10 @@ _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?(?:b|bytes?)?", re.IG
 
 
 def parse_size(text: str) -> int:
-    """Bytes, from "512MiB", "2 gb", "1.5G" or "4096". GB is 10^9 and GiB is 2^30, in any case of letters."""
-    if not (match := _SIZE.fullmatch(text.strip())):
-        raise ValueError("a size such as 512MiB or 1.5GB")
+    """Read a size such as "512MiB", "2 gb", "1.5G" or "4096". GB is 10^9 bytes and GiB is 2^30, in any letter case."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise ValueError(f"{text!r} is not a size")
     number, prefix, binary = match.groups("")
     return int(Decimal(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix.lower()))
 

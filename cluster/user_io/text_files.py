@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing it."""
+"""Reading and writing text files, with errors that a user can act on."""
 
 import json
 from pathlib import Path
@@ -7,23 +7,26 @@ from moesaic.protos.errors import ConfigError
 
 
 def read_text(path: Path, what: str) -> str:
-    try:
-        return decode_text(path.read_bytes(), str(path))
-    except OSError as error:
-        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
+    """`what` names the kind of file in an error message, as in "keys file"."""
+    return decode_text(_read_bytes(path, what), str(path))
+
+
+def read_utf8_lines(path: Path, what: str) -> list[bytes]:
+    """Read a file's lines as UTF-8 bytes, for a caller that decodes each line and can go on after a bad one."""
+    content = _read_bytes(path, what)
+    if not json.detect_encoding(content).startswith("utf-8"):
+        content = decode_text(content, str(path)).encode()
+    return content.splitlines()
 
 
 def decode_text(content: bytes, source: str) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line ends made newlines.
-
-    A byte that is not UTF-8 comes out as a lone surrogate, so that the caller can name its line: see `is_damaged`.
-    """
-    encoding = json.detect_encoding(content)  # it looks at the BOM, or for the zeros beside an ASCII character
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark. Every line end becomes a newline."""
+    encoding = json.detect_encoding(content)
     try:
-        text = content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
-        raise ConfigError(f"{source} begins as {encoding.upper()}, but has {error.reason}; save it as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ConfigError(f"{source} is not {error.encoding.upper()} text at line {line}; save it as UTF-8") from None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -33,9 +36,8 @@ def write_text(path: Path, text: str) -> None:
         raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
 
 
-def is_damaged(line: str) -> bool:
+def _read_bytes(path: Path, what: str) -> bytes:
     try:
-        line.encode()
-    except UnicodeEncodeError:
-        return True
-    return False
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None

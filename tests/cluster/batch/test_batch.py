@@ -1,14 +1,16 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
-from moesaic.cluster.batch import runner
-from moesaic.cluster.batch.files import Results
-from moesaic.cluster.batch.runner import Sender, run_batch
+from moesaic.cluster.batch import sender
+from moesaic.cluster.batch.results import Results
+from moesaic.cluster.batch.runner import run_batch
+from moesaic.cluster.batch.sender import Sender
 from moesaic.protos.errors import ConfigError, UnavailableError
 from tests.support.clusters import wait_for
 from tests.support.processes import moesaic
@@ -112,15 +114,8 @@ def test_a_file_stays_locked_after_its_failures_are_removed(run, tmp_path):
 def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cluster, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("".join(line(str(index)) for index in range(20)))
-    arguments = [
-        "batch",
-        source,
-        target,
-        "--address",
-        cluster.address,
-        "--concurrency",
-        "8",
-    ]  # more than the queue holds
+    concurrency = "8"  # more than the router's queue holds
+    arguments = ["batch", source, target, "--address", cluster.address, "--concurrency", concurrency]
     cluster.script.hold()
     cluster.script.allow(10)
     with subprocess.Popen([sys.executable, "-m", "moesaic.cluster", *arguments]) as process:
@@ -135,8 +130,25 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cluster, tmp_path):
     assert sorted(int(custom_id) for custom_id, _ in usages(results(target))) == list(range(20))
 
 
+def test_ctrl_c_waits_for_no_answer(cluster, tmp_path):
+    source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(line("1") + line("2"))
+    cluster.script.hold()
+    cluster.script.allow(2)
+    # A shell's background jobs inherit an ignored SIGINT.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "moesaic.cluster", "batch", source, target]
+    with subprocess.Popen([*command, "--address", cluster.address]) as process:
+        try:
+            wait_for(lambda: target.exists() and target.read_text())
+            process.send_signal(signal.SIGINT)
+            wait_for(lambda: process.poll() is not None)
+        finally:
+            cluster.script.release()
+    assert len(results(target)) == 1
+
+
 def test_a_cluster_that_fails_leaves_its_lines_for_the_next_run(run, cluster, monkeypatch):
-    monkeypatch.setattr(runner, "_RETRY_S", 0.01)
+    monkeypatch.setattr(sender, "_RETRIES", sender._RETRIES.new(backoff_max=0))
     cluster.engines[0].fail("it broke")
     with pytest.raises(UnavailableError, match=r"it broke.*resumes"):
         run(line("1"))

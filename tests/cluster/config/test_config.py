@@ -1,10 +1,15 @@
+import datetime
 import re
 from pathlib import Path
 
 import pytest
+from pydantic import ValidationError
 
+from moesaic.cluster.config.field_types import Count
 from moesaic.cluster.config.loader import config_keys, load_config
 from moesaic.cluster.config.schema import Config
+from moesaic.cluster.config.sections import Section, explain
+from moesaic.cluster.config.yaml_files import YamlParser
 from moesaic.cluster.user_io.byte_sizes import parse_size
 from moesaic.protos.errors import ConfigError
 
@@ -41,6 +46,50 @@ def test_a_file_means_the_same_however_it_was_saved_or_typed(load, content):
 
 def test_an_empty_file_gives_the_defaults(load):
     assert load("") == load("# nothing\n---\n") == Config()
+
+
+@pytest.mark.parametrize("name", ["010", "1e3", "1:30", "no", "1.10", "2026-01-31", "AUTO"])
+def test_a_name_that_looks_like_another_type_stays_as_it_is_written(load, name):
+    assert load(f"model: {name}").model == load("", f"model={name}").model == name
+
+
+def test_a_value_takes_its_type_from_its_key(load):
+    config = load(
+        "attention: {max_running: 010, max_batch_tokens: 1_000, device: CPU, threads: Auto, cuda_graphs: OFF}\n"
+        "peer_timeout_s: 1e1\nchat.date: 20260131\nrevision: AUTO"
+    )
+    assert config == Config(
+        attention={"max_running": 10, "max_batch_tokens": 1000, "device": "cpu", "cuda_graphs": False},
+        peer_timeout_s=10.0,
+        chat={"date": datetime.date(2026, 1, 31)},
+    )
+
+
+def test_a_merge_key_copies_in_other_sections_and_the_first_of_them_wins(load):
+    config = load("attention: &pool {workers: 2, threads: 3}\nexperts: {<<: [{threads: 5}, *pool], copies: 2}")
+    assert (config.experts.workers, config.experts.threads, config.experts.copies) == (2, 5, 2)
+
+
+def test_an_empty_value_resets_a_key_but_not_a_section(load):
+    assert load(CLEAN, "experts={workers: }").experts.workers == "auto"
+    assert load(CLEAN, "experts=", "attention=null") == EXPECTED
+
+
+def test_a_list_of_sections_is_an_ordinary_field():
+    class Pool(Section):
+        workers: Count
+
+    class Pools(Section):
+        pools: tuple[Pool, ...]
+
+    def validate(text):
+        return Pools.model_validate(YamlParser("text").parse(text))
+
+    assert validate("pools: [{workers: 2}]").pools == (Pool(workers=2),)
+    for pool, message in [("{workers: 0}", "must be a whole number from 1"), ("{}", "is missing")]:
+        with pytest.raises(ValidationError) as caught:
+            validate(f"pools: [{{workers: 2}}, {pool}]")
+        assert explain(caught.value, [], "key", "").startswith(f"pools.1.workers {message}")
 
 
 def test_overrides_beat_the_file_and_each_other(load):
@@ -113,16 +162,28 @@ def test_a_list_may_be_emptied_or_allow_all(load):
         ("experts: {copies: 0}", "experts.copies must be a whole number from 1"),
         ("router.fallback.address: http://other/v1", "a gRPC address, as HOST:PORT"),
         ("experts: 3", "experts is a section"),
-        ("model: [a, b]", "line 1: model must be a single value"),
+        ("model: [a, b]", "model must be a name, not ['a', 'b']"),
+        ("model: {name: a}", "model must be a name, not a section"),
+        ("attention.max_running: 1.000", "a whole number from 1 to 2147483647, not '1.000'"),
+        ("attention.max_running: 1:30", "not '1:30'"),
+        ("attention.cuda_graphs: |\n  a\n  b", "attention.cuda_graphs must be true or false, not 'a\\nb'"),
+        ("sampling.top_p: 1.5", "sampling.top_p must be a number from 0 to 1, not '1.5'"),
+        ("chat.date: 86400", "chat.date must be auto or a date such as"),
+        ("experts.workers: 1\nexperts: {workers: 2}", "line 2: experts.workers is set twice"),
+        ("experts: 3\nexperts.workers: 2", "line 2: experts is set twice"),
+        ("experts: {<<: 3}", "'<<' takes a section"),
+        ("[a]: 1", "a key must be a single name"),
         ("router.allowed_origins: [chat.example.com]", "a list of origins such as"),
         ("router.allowed_origins: [https://a.example/chat]", "a list of origins such as"),
-        ("router.allowed_origins: [[https://a.example]]", "must be a list of single values"),
+        ("router.allowed_origins: [[https://a.example]]", "a list of origins such as"),
         ("router.allowed_origins: [*]", "line 1: YAML needs quotes"),
         ("dtype: auto\ndtype: float32", "line 2: dtype is set twice"),
         ("experts:\n\tworkers: 3", "line 2: YAML allows no tabs"),
-        ("a: &a {b: *a}", "must be a single value"),
+        ("a: &a {b: *a}", "line 1: this is nested too deeply, or contains itself"),
         ("just words", "'key: value'"),
-        (b"\nmodel: caf\xe9", "line 2: the text is neither UTF-8"),
+        (b"\nmodel: caf\xe9", "is not UTF-8 text at line 2"),
+        (b"\xef\xbb\xbf\n\n\xe9", "is not UTF-8 text at line 3"),
+        ("\nmodel: a".encode("utf-16")[:-1], "is not UTF-16-LE text at line 2"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(load, content, cause):
@@ -141,7 +202,7 @@ def test_a_missing_file_or_value_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("text", "size"), [("512MiB", 512 << 20), ("2 gb", 2 * 10**9), ("1.5Gi", 3 << 29), (".5 KB", 500), ("4096", 4096)]
 )
-def test_sizes(text, size):
+def test_a_size_is_decimal_unless_its_unit_has_an_i(text, size):
     assert parse_size(text) == size
 
 

@@ -29,9 +29,18 @@ def test_a_keys_file_means_the_same_however_it_was_saved(tmp_path, encoding):
         ("", "has no tenant"),
         ("sk-secret-one", "'key: value' lines"),
         ("tenants: {a: sk-secret-one}", "out of place"),
-        ("tenants: {a: {key:sk-secret-one}}", "an entry is misspelt"),
+        ("tenants: {a: {key:sk-secret-one}}", "an entry of tenant number 1 is misspelt"),
         ("tenants: {sk-secret-one: {admin: true}}", "number 1 has no key"),
         ("tenants: {a: {key: sk-secret-one, shar: 2}}", "of 'a' is misspelt"),
+        ("tenants: [sk-secret-one]", "out of place"),
+        ("tenants: {a: {key: [sk-secret-one]}}", "8 or more"),
+        ("tenants: {sk-secret-one: {key: alice}}", "key of tenant number 1 must be"),
+        ("tenants: {sk-secret-one: {key: sk-secret-one, admin: 2}}", "admin of tenant number 1 must be true or false"),
+        ("tenants: {a: {key: sk-secret-one, share: sk-secret-two}}", "share of 'a' must be"),
+        ("tenants:\n  sk-secret-one: a\n  sk-secret-one: b", "line 3: something here is set twice"),
+        ("tenants: {a: {key: *sk-secret-one}}", "line 1: this is not valid YAML"),
+        ("tenants: {a: {key: !secret!one }}", "line 1: this is not valid YAML"),
+        ("version: sk-secret-one", "the version must be 1"),
         ("tenants: {a: {key: secret}}", "8 or more"),
         ("tenants: {a: {key: sk-secret-one, share: 0}}", "share of 'a' must be a number above 0"),
         ("tenants: {a: {key: sk-secret-one}, b: {key: sk-secret-one}}", "'a' and 'b' have the same key"),
@@ -43,6 +52,18 @@ def test_a_mistake_is_named_without_the_key(tmp_path_factory, text, cause):
     with pytest.raises(ConfigError, match=cause) as error:
         load_tenants(path)
     assert "secret" not in str(error.value)
+
+
+def test_a_dot_in_a_tenants_name_is_kept_even_before_the_name_of_a_field(tmp_path):
+    path = tmp_path / "keys.yaml"
+    path.write_text(
+        "tenants:\n  a: {key: 10:20:30:40, admin: no}\n  a.admin: {key: 2026-01-31}\ntenants.b.c.key: 1e300000"
+    )
+    assert load_tenants(path) == (
+        Tenant("a", "10:20:30:40"),
+        Tenant("a.admin", "2026-01-31"),
+        Tenant("b.c", "1e300000"),
+    )
 
 
 def test_tls_files_are_checked(tmp_path):

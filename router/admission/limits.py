@@ -48,7 +48,8 @@ class TenantLimits:
 
     def check_room(self, tenant: Tenant, answers: int, now_s: float) -> None:
         limit = self._max_answers
-        if answers > (most := int(max(self._share_of(tenant, limit), limit * _BORROWABLE))):
+        most = int(max(self._share_of(tenant, limit), limit * _BORROWABLE))
+        if answers > most:
             raise InvalidRequestError(f"the request asks for {answers} answers, and at most {most} fit the queue", "n")
         for unit in ("requests", "tokens"):
             self.check_rate(tenant, unit, now_s)

@@ -28,6 +28,7 @@ from moesaic.router.api.page import Page
 from moesaic.router.core.request_path import Router
 
 _SPARE_CONNECTIONS = 2048  # beyond those of a full queue. Each lengthens the garbage collector's pauses.
+_CLOSE_TIMEOUT_S = 1
 
 
 def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) -> Starlette:
@@ -85,7 +86,6 @@ class HttpApi:
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=settings.keep_alive_s,  # type: ignore[arg-type]  # a fraction works too
-            timeout_graceful_shutdown=1,
             ssl_certfile=tls.certificate if tls else None,
             ssl_keyfile=tls.key if tls else None,
         )
@@ -99,11 +99,20 @@ class HttpApi:
     async def start(self) -> None:
         config = self._server.config
         state = self._server.server_state
-        self._task = asyncio.create_task(self._server.serve(sockets=[]))
+        self._task = asyncio.create_task(self._server.serve(sockets=[]))  # it only keeps the Date header current
         new_connection = functools.partial(Connection, config, state, self._table, Pacer())
         self._acceptor = Acceptor(self._socket, config.ssl, self._table, new_connection)
 
     async def close(self) -> None:
+        """Give open replies a moment to end. uvicorn's own shutdown does the same, but by sleeping and polling."""
         self._acceptor.close()
-        self._server.should_exit = True
-        await self._task
+        self._task.cancel()
+        state = self._server.server_state
+        for connection in list(state.connections):
+            connection.shutdown()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+                await self._table.wait_until_empty()
+                await asyncio.gather(*state.tasks, return_exceptions=True)
+        for task in state.tasks:
+            task.cancel()

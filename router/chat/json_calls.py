@@ -10,8 +10,7 @@ from moesaic.router.chat.format import AllowedAnswer, AnswerStyle
 from moesaic.router.chat.grammar_builder import GrammarBuilder
 from moesaic.router.chat.markers import Markers
 from moesaic.router.chat.parser import extend_call, start_call
-from moesaic.router.chat.sectioned_format import SectionedFormat
-from moesaic.router.chat.sectioned_parser import CallReader
+from moesaic.router.chat.sectioned_format import CallReader, SectionedFormat
 from moesaic.router.grammar.rules import either
 
 # The grammar allows a call no other form.

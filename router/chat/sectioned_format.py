@@ -1,14 +1,33 @@
-"""The base of most chat formats."""
+"""The base of most chat formats, and its parser."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
+from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat.format import AllowedAnswer, AnswerStyle, ChatFormat, Opening
 from moesaic.router.chat.grammar_builder import GrammarBuilder
-from moesaic.router.chat.markers import END_THINK, THINK
+from moesaic.router.chat.markers import END_THINK, THINK, Markers
 from moesaic.router.chat.parser import Parser
-from moesaic.router.chat.sectioned_parser import CallReader, SectionedParser
 from moesaic.router.grammar.rules import either
+from moesaic.router.text.stop_strings import start_of_partial
+
+
+class CallReader:
+    """Reads the calls at the end of one answer. This base class is for answers that cannot have any."""
+
+    openers: Sequence[str] = ()  # the markers that end the text and start the calls
+    count = 0  # of the calls that have begun
+
+    @property
+    def is_in_call(self) -> bool:
+        return False
+
+    def starts_with_call(self, text: str) -> bool | None:
+        """Whether the answer starts with a call that has no opener, or None if `text` is too short to tell."""
+        return False
+
+    def push(self, piece: str, reply: GenerateReply) -> None:
+        """Read the next piece of what follows the opener."""
 
 
 class SectionedFormat(ChatFormat):
@@ -47,7 +66,7 @@ class SectionedFormat(ChatFormat):
         if style.opening is Opening.TEXT and not style.tool_names:
             return None
         calls = self.new_call_reader(style) if style.tool_names else CallReader()
-        return SectionedParser(self.markers, self.thought_markers, calls, style)
+        return _Parser(self.markers, self.thought_markers, calls, style)
 
     def _thoughts_rule(self, builder: GrammarBuilder, opening: Opening) -> str:
         if opening is Opening.TEXT:
@@ -55,3 +74,108 @@ class SectionedFormat(ChatFormat):
         start_marker, end_marker = self.thought_markers
         rest = f"{builder.text_until(end_marker)} /\\n{{0,2}}/"
         return rest if opening is Opening.THINKING else f'("\\n"? {builder.pieces([start_marker])} {rest})?'
+
+
+class _Parser:
+    """The `Parser` of a `SectionedFormat`. It drops the white space on both sides of a marker."""
+
+    def __init__(
+        self, markers: Markers, thought_markers: tuple[str, str], calls: CallReader, style: AnswerStyle
+    ) -> None:
+        self.may_stop = True
+        self._markers = markers
+        self._thoughts_start, self._thoughts_end = map(markers.in_text, thought_markers)
+        self._calls = calls
+        self._openers = list(map(markers.in_text, calls.openers))
+        self._text_is_json = style.text_is_json
+        first_states = {
+            Opening.TEXT: self._before_text,
+            Opening.MAY_THINK: self._before_thoughts,
+            Opening.THINKING: self._in_thoughts,
+        }
+        # A state is a method that reads what it can of `_held`, and returns whether it has moved on to another state.
+        self._state: Callable[[GenerateReply, bool], bool] = first_states[style.opening]
+        self._held = ""
+        self._is_after_marker = style.opening is Opening.THINKING
+
+    @property
+    def call_count(self) -> int:
+        return self._calls.count
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._calls.is_in_call
+
+    @property
+    def held_space(self) -> str:
+        return self._held.removesuffix(self._held.lstrip()) if self._state == self._in_text else ""
+
+    def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
+        self._held += piece
+        while self._state(reply, last):
+            pass
+
+    def _before_thoughts(self, reply: GenerateReply, last: bool) -> bool:
+        start = self._held.lstrip()
+        if start.startswith(self._thoughts_start):
+            self._state = self._in_thoughts
+            self._held = start.removeprefix(self._thoughts_start)
+            self._is_after_marker = True
+        elif last or not self._thoughts_start.startswith(start):
+            self._state = self._before_text
+        else:
+            return False
+        return True
+
+    def _in_thoughts(self, reply: GenerateReply, last: bool) -> bool:
+        text, has_ended = self._read_until([self._thoughts_end], last)
+        reply.reasoning += text
+        if has_ended:
+            self._state = self._before_text
+        return has_ended
+
+    def _before_text(self, reply: GenerateReply, last: bool) -> bool:
+        """Hold back the start of the text for as long as it could be a call."""
+        is_call = self._calls.starts_with_call(self._held)
+        if is_call is None and not last:
+            return False
+        if is_call:
+            self._begin_calls()
+        else:
+            self._state = self._in_text
+        return True
+
+    def _in_text(self, reply: GenerateReply, last: bool) -> bool:
+        if self._text_is_json:  # it makes up the whole answer, so once it has begun, a marker inside it is only text
+            start = self._held.lstrip()
+            self._openers = [opener for opener in self._openers if opener.startswith(start[: len(opener)])]
+        text, has_ended = self._read_until(self._openers, last)
+        reply.text += text
+        if has_ended:
+            self._begin_calls()
+        return has_ended
+
+    def _begin_calls(self) -> None:
+        self._state = self._in_calls
+        self.may_stop = False
+
+    def _in_calls(self, reply: GenerateReply, last: bool) -> bool:
+        self._calls.push(self._held, reply)
+        self._held = ""
+        return False
+
+    def _read_until(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
+        """Take the text that is known to come before any of the markers, and say whether one of them has come."""
+        text = self._held.lstrip() if self._is_after_marker else self._held
+        if found := [(text.index(marker), marker) for marker in markers if marker in text]:
+            start, marker = min(found)
+            self._held = text[start + len(marker) :]
+            self._is_after_marker = True
+            return self._markers.spell_out(text[:start].rstrip()), True
+        certain = text
+        if markers and not last:
+            certain = text[: min(start_of_partial(text, marker) for marker in markers)].rstrip()
+        self._held = text[len(certain) :]
+        if certain:
+            self._is_after_marker = False
+        return self._markers.spell_out(certain), False

@@ -13,7 +13,7 @@ from moesaic.router.chat.format import AnswerStyle
 from moesaic.router.chat.grammar_builder import GrammarBuilder
 from moesaic.router.chat.json_calls import JsonCallFormat, JsonCallReader
 from moesaic.router.chat.markers import Markers
-from moesaic.router.chat.sectioned_parser import CallReader
+from moesaic.router.chat.sectioned_format import CallReader
 from moesaic.router.grammar.rules import either
 
 

@@ -33,7 +33,7 @@ _BYTES_PER_FURTHER_TOKEN = 1 << 10  # that tokenizing needs, where the context i
 
 
 class Preparer:
-    """Does the work on one deployment's requests that may take long, in the sandbox's child processes.
+    """Reads, renders and tokenizes one deployment's requests, in the sandbox's child processes.
 
     `read` works from the start. Everything else raises UnavailableError until `load` is done.
     """

@@ -44,7 +44,7 @@ class Router:
         self.settings = settings
         self.access = Access(settings.tenants, on_loopback)
         self.metrics = Metrics(self.total_load, lambda: self.ready)
-        self.ready_may_have_changed = asyncio.Event()  # for one listener, which clears it
+        self.ready_may_have_changed = asyncio.Event()  # the gRPC health service clears it
         self.is_draining = False
         # It answers the requests that name no model, and the cluster's health and status are about it.
         self.default_deployment: Deployment = Deployment(

@@ -42,14 +42,10 @@ class WorkerPool(Generic[Owner]):
     @property
     def serving(self) -> dict[str, WorkerStream[Owner]]:
         """The workers that take new jobs."""
-        return {
-            name: stream for name, stream in self.streams.items() if name in self._in_service and not stream.stranded
-        }
+        return {s.id: s for s in self.streams.values() if s.id in self._in_service and not s.stranded}
 
     def total_load(self) -> Load:
-        loads = [
-            stream.load for name, stream in self.streams.items() if name in self._in_service or stream.load.running
-        ]
+        loads = [s.load for s in self.streams.values() if s.id in self._in_service or s.load.running]
         sums = {name: sum(getattr(load, name) for load in loads) for name in Load.DESCRIPTOR.fields_by_name}
         sums["queued_s"] = max((load.queued_s for load in loads), default=0)
         return Load(**sums)

@@ -1,8 +1,7 @@
 """Turning a JSON schema into rules that accept every text that is valid under it, however it is escaped.
 
 llguidance's own grammar for a schema has one order of keys and lacks some escapes, so it changes what a model meant to
-write. Here a `JsonStyle` decides order and spacing. Whatever cannot be enforced is left out, which only lets more
-through.
+write. Here a `JsonStyle` decides order and spacing. What cannot be enforced is left out, which only allows more.
 """
 
 import json
@@ -120,7 +119,8 @@ class _Translation:
             for others in values_of([schema], "allOf", list):
                 left += others
             for reference in values_of([schema], "$ref", str):
-                left.append(target := resolve(self._root, reference))
+                target = resolve(self._root, reference)
+                left.append(target)
                 self.is_exact = self.is_exact and target is not None
             if "$id" in schema and schema is not self._root:  # it changes what references mean
                 self.is_exact = False
@@ -190,8 +190,9 @@ class _Translation:
         least, most = count_range(parts, "Items")
         schemas = list(map(item_schemas, parts))
         first: list[str] = []
-        for index in range(max(len(own) for own, _ in schemas)):
-            if not (item := self.value([own[index] if index < len(own) else rest for own, rest in schemas])):
+        for index in range(max(len(head) for head, _ in schemas)):
+            item = self.value([head[index] if index < len(head) else rest for head, rest in schemas])
+            if not item:
                 other = None
                 break
             first.append(item)
@@ -203,7 +204,7 @@ class _Translation:
 
     def _object(self, parts: list[Schema]) -> str | None:
         required = dict.fromkeys(n for names in values_of(parts, "required", list) for n in names if isinstance(n, str))
-        names = dict.fromkeys(name for own in values_of(parts, "properties", dict) for name in own) | required
+        names = dict.fromkeys(name for group in values_of(parts, "properties", dict) for name in group) | required
         named = []
         keys = []
         for name in names:

@@ -85,13 +85,13 @@ class ScalarRules:
         return self._string((pattern,)) if self._is_usable((pattern,)) else None
 
     def number(self, parts: list[Schema], is_integer: bool) -> str:
-        limits = [own for part in parts if (own := {name: part[name] for name in _NUMBER_KEYWORDS if name in part})]
+        limits = list(filter(None, ({name: part[name] for name in _NUMBER_KEYWORDS if name in part} for part in parts)))
         if limits:
             body = builtin_json({"type": "integer" if is_integer else "number", "allOf": limits})
             if body not in self._compiles:
                 self._compiles[body] = _is_plain_range(limits) or not self._rules.scratch().compile_error(body)
             if self._compiles[body]:
-                scientific = [] if is_integer or any("multipleOf" in own for own in limits) else _scientific(limits)
+                scientific = [] if is_integer or any("multipleOf" in limit for limit in limits) else _scientific(limits)
                 return either([self._rules.rule(body), *map(self._rules.terminal, scientific)])
             self.is_exact = False
         return self._rules.terminal(f"/{_INTEGER}/" if is_integer else rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/")
@@ -146,7 +146,7 @@ def _scientific(limits: list[dict[str, Any]]) -> list[str]:
     high = min(values_of(limits, "maximum", int, float), default=math.inf)
     above = values_of(limits, "exclusiveMinimum", int, float)
     below = values_of(limits, "exclusiveMaximum", int, float)
-    if any(own.get("exclusiveMinimum") is True or own.get("exclusiveMaximum") is True for own in limits):
+    if any(limit.get("exclusiveMinimum") is True or limit.get("exclusiveMaximum") is True for limit in limits):
         above = [*above, low]  # as draft 4 says it
         below = [*below, high]
     low = max([low, *(math.nextafter(bound, math.inf) for bound in above)])

@@ -101,7 +101,7 @@ class JsonStyle:
         keys: dict[str, list[str]] = {}
         for member in members:
             keys.setdefault(member.value, []).append(member.key)
-        options = [f"{self._rules.terminal(either(own))} {self.colon} {value}" for value, own in keys.items()]
+        options = [f"{self._rules.terminal(either(group))} {self.colon} {value}" for value, group in keys.items()]
         return self._rules.rule(" | ".join(options)) if options else None
 
     def _items(self, first: list[str], other: str | None, least: int, most: int | None) -> str:

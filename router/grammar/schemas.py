@@ -57,7 +57,7 @@ def listed_values(parts: list[Schema]) -> list[Any]:
             return shortest <= len(value) and (longest is None or len(value) <= longest)
         return type(value) not in (int, float) or low <= value <= high
 
-    return [one for one in lists[0] if is_within_bounds(one) and all(_comparable(one) in own for own in others)]
+    return [one for one in lists[0] if is_within_bounds(one) and all(_comparable(one) in other for other in others)]
 
 
 def _comparable(value: Any) -> Any:

@@ -121,6 +121,7 @@ def _receive(connection: socket.socket) -> Any:
 
 
 def _read(connection: socket.socket, length: int) -> bytes:
-    if len(received := connection.recv(length, socket.MSG_WAITALL)) < length:
+    received = connection.recv(length, socket.MSG_WAITALL)
+    if len(received) < length:
         raise EOFError
     return received

@@ -124,11 +124,12 @@ def _step_names(decoder: dict[str, Any]) -> set[str]:
 
 def _asks_for_bos(folder: Path) -> bool:
     """Whether tokenizer_config.json asks for a BOS. DeepSeek says so only there, and transformers 5 ignores it."""
-    return (path := folder / "tokenizer_config.json").exists() and read_json(path).get("add_bos_token") is True
+    path = folder / "tokenizer_config.json"
+    return path.exists() and read_json(path).get("add_bos_token") is True
 
 
 def _eos_ids(folder: Path, tokenizer_eos: int | None) -> Iterable[int]:
     """Models name their end tokens in three places, each as one id or a list, and the places disagree."""
-    files = [path for name in ("config.json", "generation_config.json") if (path := folder / name).exists()]
+    files = filter(Path.exists, (folder / "config.json", folder / "generation_config.json"))
     for entry in [tokenizer_eos, *(read_json(path).get("eos_token_id") for path in files)]:
         yield from (token for token in (entry if isinstance(entry, list) else [entry]) if isinstance(token, int))

@@ -33,6 +33,7 @@ def test_the_async_client_agrees_with_the_blocking_one(scripted):
     assert asyncio.run(use()) == (cluster.client.generate("a", max_tokens=3), "scripted")
 
 
+@pytest.mark.slow
 def test_a_burst_of_streams_is_served_in_full(scripted):
     async def burst(address):
         async with AsyncClient(address) as client:

@@ -1,3 +1,5 @@
+"""A headless Chromium, for tests of the status page."""
+
 import contextlib
 import shutil
 

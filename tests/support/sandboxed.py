@@ -9,10 +9,10 @@ def pid(state):
     return os.getpid()
 
 
-def spin(state, cpu_s, announce_in=None):
-    if announce_in:
-        announce_in.with_suffix(".new").write_text(str(os.getpid()))
-        announce_in.with_suffix(".new").rename(announce_in)
+def spin(state, cpu_s, pid_file=None):
+    if pid_file:
+        pid_file.with_suffix(".new").write_text(str(os.getpid()))
+        pid_file.with_suffix(".new").rename(pid_file)
     end_s = time.process_time() + cpu_s
     while time.process_time() < end_s:
         pass

@@ -1,5 +1,6 @@
 """The open HTTP connections: what each waits for, since when, and which to drop."""
 
+import asyncio
 import enum
 from collections import OrderedDict
 from typing import Protocol
@@ -58,6 +59,7 @@ class ConnectionTable:
         self.replies = ByteBudget(MAX_HELD_REPLY_BYTES, "unread replies")
         self._limit = limit
         self._now_s = 0.0
+        self._removed = asyncio.Event()
         self._phases: dict[Droppable, Phase] = {}
         self._since_s: dict[Phase, OrderedDict[Droppable, float]] = {phase: OrderedDict() for phase in Phase}
         self._timeouts = {
@@ -91,6 +93,12 @@ class ConnectionTable:
     def remove(self, connection: Droppable) -> None:
         if phase := self._phases.pop(connection, None):
             del self._since_s[phase][connection]
+            self._removed.set()
+
+    async def wait_until_empty(self) -> None:
+        while self._phases:
+            self._removed.clear()
+            await self._removed.wait()
 
     def count_drop(self, reason: DropReason) -> None:
         self._dropped.labels(reason.value).inc()

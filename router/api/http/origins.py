@@ -35,7 +35,8 @@ class Origins:
 
         Every browser sends `Host`.
         """
-        if host and not self._is_own(name := _name(host)) and name not in self._listed_names:
+        name = _name(host or "")
+        if host and not self._is_own(name) and name not in self._listed_names:
             raise PermissionDeniedError(
                 f"without an admin key, the page is not served under the name '{name}':"
                 " use localhost, or add its origin to router.allowed_origins"

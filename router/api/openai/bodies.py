@@ -11,16 +11,9 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.api.openai.body_parsing import Body
 from moesaic.router.messages.build_request import Prompt, RequestOptions, build_request
-from moesaic.router.messages.checked import (
-    CheckedRequests,
-    checked,
-    checked_for_detokenizing,
-    checked_for_tokenizing,
-)
+from moesaic.router.messages.checked import CheckedRequests, checked, checked_for_detokenizing, checked_for_tokenizing
 from moesaic.router.messages.served_models import ServedModel, ServedModels
-from moesaic.router.messages.validation import (
-    check_options_size,
-)
+from moesaic.router.messages.validation import check_options_size
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
@@ -81,9 +74,8 @@ class GenerationBody(Body, SamplingFields):
         )
 
     def _options(self) -> RequestOptions:
-        options: Any = {
-            name: value for name in SamplingFields.model_fields if (value := getattr(self, name)) is not None
-        }
+        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        options: Any = {name: value for name, value in fields.items() if value is not None}
         if self.top_k == -1:  # with which vLLM means no limit
             options["top_k"] = 0
         if not self.stop:

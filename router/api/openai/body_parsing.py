@@ -12,13 +12,7 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.suggestions import did_you_mean
 from moesaic.router.messages.json_limits import json_shape
 from moesaic.router.messages.served_models import ServedModel, ServedModels
-from moesaic.router.messages.validation import (
-    MAX_MESSAGES,
-    MAX_STOPS,
-    MAX_TOKEN_ENTRIES,
-    MAX_TOOLS,
-    check_count,
-)
+from moesaic.router.messages.validation import MAX_MESSAGES, MAX_STOPS, MAX_TOKEN_ENTRIES, MAX_TOOLS, check_count
 
 MAX_CONTAINERS = 1 << 18  # the JSON objects and arrays of a body
 

@@ -56,6 +56,7 @@ class ChatChoices:
 
     def __init__(self, deployment: Deployment, reply_format: ReplyFormat) -> None:
         """The deployment's tokenizer is used only for scores, since a router that is still starting has none."""
+        self.reply_format = reply_format
         self.score_names = ["content"] if reply_format.logprobs else []
         self._deployment = deployment
         self._started_indexes: set[int] = set()
@@ -109,7 +110,7 @@ class CompletionChoices:
         """`echoes` has the text of each prompt, if the answers begin with it."""
         self.score_names = ["tokens", "token_logprobs", "top_logprobs", "text_offset"] if reply_format.logprobs else []
         self._deployment = deployment
-        self._reply_format = reply_format
+        self.reply_format = reply_format
         self._echoes = [(echo, echo.encode()) for echo in echoes]
         self._started_indexes: set[int] = set()
         self._offsets: dict[int, TextOffsets] = {}
@@ -128,7 +129,7 @@ class CompletionChoices:
         for entries in _slices(reply.prompt_logprobs):
             offsets.add_prompt(entry.token_id for entry in entries)
             yield self._columns(entries) | {"text_offset": offsets.take(is_last=False)}
-        if not self._reply_format.only_echo:
+        if not self.reply_format.only_echo:
             offsets.add_answer((entry.token_id for entry in reply.logprobs), reply.text)
             taken = offsets.take(is_last=bool(reply.finish_reason))
             waiting = [*self._awaiting_offsets.get(reply.index, ()), *reply.logprobs]
@@ -138,7 +139,7 @@ class CompletionChoices:
     def chunk(self, reply: GenerateReply) -> Json:
         text = reply.text
         finish_reason = _FINISH_REASONS.get(reply.finish_reason)
-        if self._reply_format.only_echo:
+        if self.reply_format.only_echo:
             text = ""
             finish_reason = finish_reason and "length"
         if reply.index not in self._started_indexes:
@@ -149,7 +150,7 @@ class CompletionChoices:
     whole = chunk
 
     def _echo(self, index: int) -> tuple[str, bytes]:
-        return self._echoes[index // self._reply_format.answers_per_prompt] if self._echoes else ("", b"")
+        return self._echoes[index // self.reply_format.answers_per_prompt] if self._echoes else ("", b"")
 
     def _columns(self, entries: Sequence[TokenLogprob]) -> Json:
         return {

@@ -79,24 +79,12 @@ class AnswerSender:
     def __init__(self) -> None:
         self._unfinished_bytes = 0
 
-    async def send(
-        self,
-        call: Call,
-        envelope: Json,
-        generation: Generation | Forwarded,
-        choices: Choices,
-        reply_format: ReplyFormat,
-    ) -> None:
-        send = _send_events if reply_format.stream else self._send_whole
-        await send(call, envelope, generation, choices, reply_format)
+    async def send(self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices) -> None:
+        send = _send_events if choices.reply_format.stream else self._send_whole
+        await send(call, envelope, generation, choices)
 
     async def _send_whole(
-        self,
-        call: Call,
-        envelope: Json,
-        generation: Generation | Forwarded,
-        choices: Choices,
-        reply_format: ReplyFormat,
+        self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices
     ) -> None:
         joiners: defaultdict[int, ReplyJoiner] = defaultdict(ReplyJoiner)
         scores: defaultdict[int, _Scores] = defaultdict(lambda: _Scores(choices))
@@ -120,7 +108,7 @@ class AnswerSender:
                     whole.write(b",")
                     await asyncio.sleep(0)
                 scores.pop(index).write_choice(choices.whole(joiners.pop(index).whole()), whole)
-            whole.write(b'],"usage":', to_json(_usage(generation, tokens, reply_format)), b"}")
+            whole.write(b'],"usage":', to_json(_usage(generation, tokens, choices.reply_format)), b"}")
         finally:
             self._unfinished_bytes -= held_bytes
         await call.reply_in_pieces(whole.all())
@@ -136,9 +124,8 @@ class AnswerSender:
             )
 
 
-async def _send_events(
-    call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices, reply_format: ReplyFormat
-) -> None:
+async def _send_events(call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices) -> None:
+    reply_format = choices.reply_format
     tokens = 0  # the generation's own count runs ahead of the stream
     await call.start_events()
     async for reply in generation.replies():

@@ -4,13 +4,7 @@ import time
 from typing import TypeVar
 
 from moesaic.router.api.http.call import Call
-from moesaic.router.api.openai.bodies import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    ReplyFormat,
-    TokenizeBody,
-)
+from moesaic.router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json
 from moesaic.router.api.openai.responses import AnswerSender, Choices
 from moesaic.router.core.deployment import Deployment
@@ -38,22 +32,19 @@ class OpenAiRoutes:
             deployment, (requests, reply_format) = await self._read(call, ChatBody.read)
         async with self._router.generate(deployment, requests, call.caller) as generation:
             _discard(call, requests)
-            await self._answer(call, generation, ChatChoices(deployment, reply_format), reply_format)
+            await self._answer(call, generation, ChatChoices(deployment, reply_format))
 
     async def complete(self, call: Call) -> None:
         with self._router.reading(call.caller):
             deployment, (requests, reply_format) = await self._read(call, CompletionBody.read)
         async with self._router.generate(deployment, requests, call.caller, score_each_answer=True) as generation:
             if not reply_format.stream:
-                scores = (
-                    generation.usage.prompt_tokens
-                    * reply_format.answers_per_prompt
-                    * reply_format.scores_per_prompt_token
-                )
+                scored_tokens = generation.usage.prompt_tokens * reply_format.answers_per_prompt
+                scores = scored_tokens * reply_format.scores_per_prompt_token
                 check_count("a reply that is not streamed", scores, "log-probabilities", MAX_PROMPT_SCORES)
             echoes = await self._router.echoes(deployment, requests, call.caller) if reply_format.echo else []
             _discard(call, requests)
-            await self._answer(call, generation, CompletionChoices(deployment, reply_format, echoes), reply_format)
+            await self._answer(call, generation, CompletionChoices(deployment, reply_format, echoes))
 
     async def models(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
@@ -86,16 +77,14 @@ class OpenAiRoutes:
             "max_model_len": deployment.settings.max_model_len,
         }
 
-    async def _answer(
-        self, call: Call, generation: Generation | Forwarded, choices: Choices, reply_format: ReplyFormat
-    ) -> None:
+    async def _answer(self, call: Call, generation: Generation | Forwarded, choices: Choices) -> None:
         envelope: Json = {
             "id": f"{choices.id_prefix}-{call.caller.request_id}",
-            "object": choices.chunk_object if reply_format.stream else choices.whole_object,
+            "object": choices.chunk_object if choices.reply_format.stream else choices.whole_object,
             "created": int(time.time()),
             "model": generation.model,
         }
-        await self._sender.send(call, envelope, generation, choices, reply_format)
+        await self._sender.send(call, envelope, generation, choices)
 
 
 def _discard(call: Call, requests: CheckedRequests) -> None:

@@ -1,4 +1,4 @@
-"""HTTP clients that are silent, slow, deaf or unusual, on real sockets."""
+"""HTTP clients that are silent, slow or unusual, or that never read, on real sockets."""
 
 import contextlib
 import gzip
@@ -18,6 +18,7 @@ from moesaic.protos.contracts.settings import TlsSettings
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.support.lone_router import lone_router
 from tests.support.raw_calls import refusal, send
+from tests.support.scripted import ScriptedCluster
 
 ONE_TOKEN = json.dumps({"prompt": "a", "max_tokens": 1}).encode()
 ENDLESS = json.dumps({"prompt": "a", "max_tokens": 500_000, "stream": True, "logprobs": 20}).encode()
@@ -244,6 +245,18 @@ def test_headers_and_chunks_have_limits(scripted):
         (connection_loads.tiny_chunks, connection_loads.CHUNKS),
     ]:
         assert [load(address, 1, size).statuses for size in (most, most + 1)] == [{"200": 1}, {"400": 1}]
+
+
+def test_closing_the_router_ends_an_open_stream_with_an_error_and_closes_an_idle_connection(folder):
+    with contextlib.ExitStack() as clients:
+        with ScriptedCluster(folder) as cluster:
+            cluster.script.hold()
+            idle, streaming = (connect(clients, cluster.router.http_address, data) for data in (HEALTH, post(ENDLESS)))
+            assert reply_on(idle)[0] == 200
+            assert streaming.recv(12) == b"HTTP/1.1 200"
+            cluster.services[0].close()
+        assert until_closed(idle) == b""
+        assert b"the cluster is stopping" in until_closed(streaming)
 
 
 def test_pipelined_requests_are_answered_in_order(scripted):

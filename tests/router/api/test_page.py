@@ -1,3 +1,5 @@
+import pytest
+
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
 from moesaic.protos.contracts.tenants import Tenant
 from tests.support.browser import needs_chromium, open_page
@@ -19,6 +21,7 @@ def test_beyond_loopback_it_is_closed_unless_there_is_an_admin_key(scripted, mon
     assert [cluster.get(path)[0] for path in ("/", "/page.json")] == [403, 403]
 
 
+@pytest.mark.slow
 @needs_chromium
 def test_it_asks_for_the_key_and_keeps_text_as_text(scripted):
     cluster = scripted(router={"tenants": TENANTS})

@@ -117,6 +117,7 @@ def test_a_body_with_any_value_in_any_place_is_served_or_refused(cluster, data, 
     served(cluster, path, data.draw(spoilt(VALID[path]) | other_field.map(lambda field: VALID[path] | field)))
 
 
+@pytest.mark.slow
 @settings(max_examples=120, phases=[Phase.generate])
 @given(schema=SCHEMAS, use=st.sampled_from(["response", "strict tool", "tool"]), seed=st.integers(0, 9))
 def test_a_worker_can_run_any_schema_that_the_router_accepts(cluster, schema, use, seed):

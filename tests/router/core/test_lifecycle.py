@@ -14,6 +14,8 @@ from tests.support.clusters import wait_for
 from tests.support.raw_calls import call, health
 from tests.support.scripted import FILLER
 
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]  # gRPC reads little ahead
+
 
 def step_until(cluster, condition):
     wait_for(lambda: condition() or cluster.script.allow(1))
@@ -68,18 +70,18 @@ def test_a_deadline_is_a_typed_error(scripted):
 def test_a_full_queue_refuses_and_then_recovers(scripted):
     cluster = scripted(max_requests=3, max_running=1)
     cluster.script.hold()
-    admitted = [call(cluster, [5], max_tokens=1000) for _ in range(3)]
+    admitted = [call(cluster, [5], max_tokens=200) for _ in range(3)]
     step_until(cluster, lambda: cluster.metric("num_requests_waiting") == 2)
     with pytest.raises(OverloadedError, match=r"router\.max_requests is 3") as refusal:
         cluster.client.generate("a")
     assert refusal.value.__cause__.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     cluster.script.release()
-    assert [len(list(stream)) for stream in admitted] == [1000] * 3
+    assert [len(list(stream)) for stream in admitted] == [200] * 3
     assert len(list(cluster.client.stream("a", n=3, max_tokens=1))) == 3
 
 
 def test_a_huge_prompt_holds_up_neither_small_ones_nor_health(scripted):
-    cluster = scripted()
+    cluster = scripted(context=2 << 20)  # the prompt is refused only once this many of its tokens are counted
     with ThreadPoolExecutor() as threads:
         huge = threads.submit(cluster.client.generate, "a b" * (2 << 20))
         served = 0
@@ -104,7 +106,7 @@ def test_a_worker_in_a_long_step_is_not_declared_dead(scripted):
 def test_a_reader_that_stops_stalls_nobody_and_is_cut_off(scripted, monkeypatch):
     monkeypatch.setattr(backlog, "MAX_BACKLOG_BYTES", 1 << 20)
     cluster = scripted()
-    stalled = call(cluster, [5], options=[("grpc.http2.bdp_probe", 0)], logprobs=20)
+    stalled = call(cluster, [5], options=SMALL_WINDOW, logprobs=20, n=4)
     wait_for(lambda: cluster.script.prompts)
     assert len(cluster.client.generate("a", max_tokens=500).token_ids) == 500
     cluster.wait_until_idle()
@@ -115,10 +117,11 @@ def test_a_reader_that_stops_stalls_nobody_and_is_cut_off(scripted, monkeypatch)
 
 def test_a_finished_request_leaves_the_queue_though_its_client_reads_nothing(scripted):
     cluster = scripted(max_requests=1)
-    stalled = call(cluster, [5], options=[("grpc.http2.bdp_probe", 0)], logprobs=20, max_tokens=3000)
+    stalled = call(cluster, [5], options=SMALL_WINDOW, logprobs=20, max_tokens=600)
     wait_for(lambda: cluster.metric("e2e_request_latency_seconds_count"))
+    assert cluster.metric("requests_total", outcome="length") == 0  # so the router still holds some of its replies
     assert cluster.client.generate("a", max_tokens=1).token_ids
-    assert len(list(stalled)) == 3000
+    assert len(list(stalled)) == 600
 
 
 def test_health_is_green_only_while_a_token_can_be_produced(scripted):

@@ -21,7 +21,7 @@ from tests.support.raw_calls import call, health
 from tests.support.scripted import FILLER, SECRET, Script, ScriptedCluster
 
 
-def begun(cluster, script, prompt=(5,), **options):
+def started_stream(cluster, script, prompt=(5,), **options):
     """A stream that has its first token, and whose worker then stands still."""
     script.hold()
     script.allow(1)
@@ -32,7 +32,7 @@ def begun(cluster, script, prompt=(5,), **options):
 
 def test_a_lost_workers_streams_go_on_elsewhere_past_a_full_queue(scripted):
     cluster = scripted(workers=2, max_requests=2, max_jobs=1)
-    streams = [begun(cluster, script, [token]) for script, token in zip(cluster.scripts, (5, 6), strict=True)]
+    streams = [started_stream(cluster, script, [token]) for script, token in zip(cluster.scripts, (5, 6), strict=True)]
     cluster.services[0].close()
     wait_for(lambda: cluster.metric("interruptions_total") == 1)
     for script in cluster.scripts:
@@ -45,7 +45,7 @@ def test_a_lost_workers_streams_go_on_elsewhere_past_a_full_queue(scripted):
 
 def test_without_a_sibling_old_and_new_requests_wait_and_health_is_red(scripted):
     cluster = scripted()
-    old = begun(cluster, cluster.script)
+    old = started_stream(cluster, cluster.script)
     cluster.services[0].close()
     wait_for(lambda: health(cluster) == (False, False))
     new, left = call(cluster, [6], max_tokens=3), call(cluster, [7])
@@ -138,7 +138,7 @@ def test_a_suspect_gets_its_trial_though_no_worker_is_ever_idle(scripted):
 
 def test_only_workers_in_service_get_new_requests(scripted):
     cluster = scripted(workers=2)
-    draining = begun(cluster, cluster.script)
+    draining = started_stream(cluster, cluster.script)
     cluster.router.set_workers(cluster.addresses, ["attention-1"])
     for _ in range(3):
         cluster.client.generate([5], max_tokens=1)
@@ -182,7 +182,7 @@ def test_a_frozen_router_loses_its_jobs_and_stalls_no_other(scripted):
 
 def test_a_drain_refuses_new_requests_and_waits_for_open_ones(scripted):
     cluster = scripted()
-    stream = begun(cluster, cluster.script)
+    stream = started_stream(cluster, cluster.script)
     with ThreadPoolExecutor() as threads:
         drained = threads.submit(cluster.router.drain, 60)
         wait_for(lambda: health(cluster) == (False, False))
@@ -193,9 +193,17 @@ def test_a_drain_refuses_new_requests_and_waits_for_open_ones(scripted):
         assert len(list(stream)) == 19
 
 
+def test_a_drain_ends_at_its_timeout_though_a_request_is_open(scripted):
+    cluster = scripted()
+    stream = started_stream(cluster, cluster.script)
+    cluster.router.drain(0.05)
+    cluster.script.release()
+    assert len(list(stream)) == 19
+
+
 def test_refused_requests_count_as_load_and_hold_no_place(scripted):
     cluster = scripted(max_requests=1)
-    stream = begun(cluster, cluster.script)
+    stream = started_stream(cluster, cluster.script)
     for _ in range(5):
         with pytest.raises(OverloadedError):
             cluster.client.generate("a")

@@ -1,4 +1,4 @@
-"""A folder that appears whole or not at all."""
+"""Writing a folder so that it appears complete or not at all."""
 
 import contextlib
 import os
@@ -13,11 +13,11 @@ from moesaic.protos.errors import ConfigError
 
 @contextlib.contextmanager
 def draft_of(target: Path) -> Iterator[Path]:
-    """Yields a new folder beside `target`, which takes its name on success and is removed otherwise."""
+    """Yield a new folder beside `target`. It is renamed to `target` on success, and removed otherwise."""
     if os.path.ismount(target):
         raise ConfigError(f"{target} is a mount point, which a finished folder cannot replace: name a folder inside it")
     draft = target.with_name(f"{target.name}.partial-{secrets.token_hex(4)}")
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM cleans up, like Ctrl-C
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise ConfigError(f"{target} already exists: remove it, or name another folder")

@@ -1,4 +1,4 @@
-"""What `moesaic convert` does: a copy of a checkpoint, with its experts quantized."""
+"""Running `moesaic convert`, which writes a copy of a checkpoint with its experts quantized."""
 
 import json
 import math
@@ -29,11 +29,13 @@ from moesaic.workers.quantization.quantize_experts import Job, quantize_calibrat
 from moesaic.workers.quantization.rounding import Rounded
 from moesaic.workers.quantization.writer import ShardWriter, packed_tensors, quantization_config
 
-_GROUPS = {4: 32, 8: 128}
+_DEFAULT_GROUP_SIZES = {4: 32, 8: 128}  # by the number of bits
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options of `moesaic convert`."""
+
     bits: int
     group_size: int | None = None
     skip_layers: str = ""
@@ -52,33 +54,32 @@ def convert(name: str, target: Path, options: Options) -> None:
             raise ConfigError(f"{name} is already quantized: convert the original")
         if model.spec.moe.storage.has_biases:
             raise ConfigError(f"{name}'s experts have biases, which convert does not take: serve its MXFP4 checkpoint")
-        quantization, skipped = (
-            _quantization(options, model.spec),
-            _parse_layers(options.skip_layers, model.spec.depth),
-        )
-        if not (layers := [index for index, layer in enumerate(model.spec.routed_layers) if layer not in skipped]):
+        quantization = _choose_quantization(options, model.spec)
+        skipped = _parse_layers(options.skip_layers, model.spec.depth)
+        layers = [index for index, layer in enumerate(model.spec.routed_layers) if layer not in skipped]
+        if not layers:
             raise ConfigError("--skip-layers leaves no layer to quantize")
-        replaced = {
-            e.name for layer in layers for expert in model.weights.moe_layers[layer].experts for e in expert.extents
-        }
+        experts = [expert for layer in layers for expert in model.weights.moe_layers[layer].experts]
+        replaced = {extent.name for expert in experts for extent in expert.extents}
         checkpoint = Checkpoint(model.folder)
         if checkpoint.digests() != model.weight_digests:
             raise CheckpointError(f"the shards in {model.folder} were changed while in use")
         kept = [extent for extent in checkpoint if extent.name not in replaced]
-        _check_room(draft, kept, model.spec, len(layers), quantization)
+        _check_disk_space(draft, kept, model.spec, len(layers), quantization)
 
         _copy_small_files(model.folder, draft)
         writer = ShardWriter(draft)
         _write_experts(model, quantization, layers, options, writer)
         for extent in kept:
-            writer.add({_published(extent.name, model.spec): read_tensor(extent, DTYPES[extent.dtype])})
+            writer.add({_output_name(extent.name, model.spec): read_tensor(extent, DTYPES[extent.dtype])})
         writer.finish()
         config["quantization_config"] = quantization_config(model.spec, quantization, options.bits == 8, skipped)
-        (draft / "config.json").write_text(json.dumps(config, indent=2))  # last: without it, nothing loads
+        # The config comes last, so that an unfinished copy cannot be loaded.
+        (draft / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _published(name: str, spec: ModelSpec) -> str:
-    """The name under the same module as the experts that are written."""
+def _output_name(name: str, spec: ModelSpec) -> str:
+    """Return a copied tensor's name. Some families have two names for the MoE module, and the output uses one."""
     return name.replace(f".{spec.moe.modules[-1]}.", f".{spec.moe.modules[0]}.")
 
 
@@ -98,7 +99,8 @@ def _copy_small_files(source: Path, target: Path) -> None:
 def _write_experts(
     model: Model, quantization: Quantization, layers: list[int], options: Options, writer: ShardWriter
 ) -> None:
-    spec, cores = model.spec, usable_cores()
+    spec = model.spec
+    cores = usable_cores()
     texts = calibration_passages(model, options.calibration, options.calibration_tokens) if options.bits == 4 else None
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as bar, torch.inference_mode():
@@ -123,13 +125,13 @@ def _write_experts(
             quantize_plainly(job)
 
 
-def _quantization(options: Options, spec: ModelSpec) -> Quantization:
+def _choose_quantization(options: Options, spec: ModelSpec) -> Quantization:
     common = math.gcd(spec.width, spec.expert_width)
-    group = options.group_size or math.gcd(common, _GROUPS[options.bits])
+    group = options.group_size or math.gcd(common, _DEFAULT_GROUP_SIZES[options.bits])
     if group % GROUP_MULTIPLE or common % group:
         raise ConfigError(
-            f"the group size must be a multiple of {GROUP_MULTIPLE} that divides the experts' sides, {spec.width} and"
-            f" {spec.expert_width}" + (f", and {group} is not" if options.group_size else "")
+            f"the group size must be a multiple of {GROUP_MULTIPLE} that divides the experts' dimensions,"
+            f" {spec.width} and {spec.expert_width}" + (f", and {group} is not" if options.group_size else "")
         )
     return Quantization(options.bits, group)
 
@@ -144,13 +146,17 @@ def _parse_layers(text: str, count: int) -> set[int]:
     return layers
 
 
-def _check_room(folder: Path, kept: list[Extent], spec: ModelSpec, layers: int, quantization: Quantization) -> None:
-    """So that hours of work do not end on a full disk."""
+def _check_disk_space(
+    folder: Path, kept: list[Extent], spec: ModelSpec, layers: int, quantization: Quantization
+) -> None:
+    """Check before the work begins, so that hours of it do not end on a full disk."""
     if unknown := [extent for extent in kept if extent.dtype not in DTYPES]:
         raise ConfigError(f"cannot copy {unknown[0].name}, which is {unknown[0].dtype}")
     weights = layers * spec.experts * 3 * spec.width * spec.expert_width
-    size_bytes = sum(extent.nbytes for extent in kept) + weights * (quantization.bits / 8 + 2.5 / quantization.group)
-    if size_bytes > (free_bytes := shutil.disk_usage(folder).free):
+    bytes_per_weight = quantization.bits / 8 + 2.5 / quantization.group  # each group has a scale and a zero point
+    size_bytes = sum(extent.nbytes for extent in kept) + weights * bytes_per_weight
+    free_bytes = shutil.disk_usage(folder).free
+    if size_bytes > free_bytes:
         raise ConfigError(
             f"not enough disk space: the output takes about {format_size(size_bytes)}, and {folder.parent} has"
             f" {format_size(free_bytes)} free"

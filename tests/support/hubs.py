@@ -7,12 +7,11 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 import threading
 
 from tests.support.clusters import LOOPBACK
 
+MODEL = "org/tiny"
 COMMIT = "c" * 40
 
 
@@ -46,7 +45,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return body
 
     def _answer(self):
-        if "org/tiny" not in self.path:
+        if MODEL not in self.path:
             return 401, {}, b""
         named = re.search(r"/(?:revision|tree|resolve)/([^/?]+)", self.path)
         revision = named[1] if named else "main"
@@ -57,7 +56,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if "/tree/" in self.path:
             return 200, {}, json.dumps([_entry(*file) for file in files.items()]).encode()
         if self.path.startswith("/api/"):
-            info = {"id": "org/tiny", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            info = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return 200, {}, json.dumps(info).encode()
         name = self.path.rpartition("/")[2]
         body = files[name]
@@ -72,7 +71,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """A test may replace `interfere`, which can answer in the hub's place, and `send_weights`."""
+    """The stand-in server. A test may replace `send_weights`, and `interfere`, which can answer in the hub's place."""
 
     def __init__(self, model, scratch):
         super().__init__((LOOPBACK, 0), _Handler)
@@ -98,14 +97,3 @@ class Hub(http.server.ThreadingHTTPServer):
 
     def send_weights(self, connection, body):
         connection.write(body)
-
-    def command(self, name="org/tiny", call="fetch_model({!r}).folder"):
-        program = f"from moesaic.cluster.download.model_folder import *; print({call.format(name)})"
-        return [sys.executable, "-c", program]
-
-    def fetch(self, *arguments, **options):
-        """Run `command` in a process of its own, since the hub's client reads its environment at import."""
-        self.paths.clear()
-        return subprocess.run(
-            self.command(*arguments, **options), env=self.env, capture_output=True, text=True, timeout=90
-        )

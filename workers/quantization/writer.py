@@ -18,44 +18,50 @@ from moesaic.workers.models.checkpoint.index import INDEX
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.quantization.rounding import Rounded
 
-_SHARD_BYTES = 512 << 20  # one is held in memory
+_SHARD_BYTES = 512 << 20  # a whole shard is held in memory until it is written
 
 
 class ShardWriter:
+    """A writer of safetensors shards and their index."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._held: dict[str, Tensor] = {}
-        self._homes: dict[str, str] = {}
-        self._shards = self._held_bytes = self._total_bytes = 0
+        self._pending: dict[str, Tensor] = {}
+        self._shard_by_tensor: dict[str, str] = {}
+        self._shards = 0
+        self._pending_bytes = 0
+        self._total_bytes = 0
 
     def add(self, tensors: dict[str, Tensor]) -> None:
-        """They go to one shard."""
-        self._held |= {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-        self._held_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        if self._held_bytes >= _SHARD_BYTES:
+        """Add tensors, which all go to the same shard."""
+        self._pending |= {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+        self._pending_bytes += sum(tensor.nbytes for tensor in tensors.values())
+        if self._pending_bytes >= _SHARD_BYTES:
             self._flush()
 
     def finish(self) -> None:
-        if self._held:
+        if self._pending:
             self._flush()
-        index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._homes}
+        index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._shard_by_tensor}
         (self._folder / INDEX).write_text(json.dumps(index, indent=2))
 
     def _flush(self) -> None:
         self._shards += 1
         name = f"model-{self._shards:05}.safetensors"
         try:
-            save_file(self._held, self._folder / name, {"format": "pt"})
+            save_file(self._pending, self._folder / name, {"format": "pt"})
         except SafetensorError as error:
             code = re.search(r"os error (\d+)", str(error))
             raise OSError(int(code[1]) if code else 0, str(error)) from None
         (self._folder / name).chmod(self._folder.stat().st_mode & 0o666)  # safetensors ignores the umask
-        self._homes |= dict.fromkeys(self._held, name)
-        self._total_bytes += self._held_bytes
-        self._held, self._held_bytes = {}, 0
+        self._shard_by_tensor |= dict.fromkeys(self._pending, name)
+        self._total_bytes += self._pending_bytes
+        self._pending = {}
+        self._pending_bytes = 0
 
 
 def packed_tensors(module: str, matrix: Rounded, bits: int) -> dict[str, Tensor]:
+    """Return the tensors that store one quantized matrix, by their names in the checkpoint."""
     tensors = {
         "packed": pack_levels(matrix.levels, bits),
         "scale": matrix.scales,
@@ -69,7 +75,10 @@ def packed_tensors(module: str, matrix: Rounded, bits: int) -> dict[str, Tensor]
 def quantization_config(
     spec: ModelSpec, quantization: Quantization, symmetric: bool, skipped: Collection[int]
 ) -> dict[str, Any]:
+    """Return the `quantization_config` for config.json."""
+
     def pattern(layer: str) -> str:
+        """A regular expression for every expert's matrices in the layers that match `layer`."""
         names = (re.escape(name).replace(r"\.0\.", rf"\.{layer}\.") for name in spec.expert_modules(0, 1))
         return "re:(" + "|".join(names).replace(r"experts\.1\.", r"experts\.\d+\.") + ")$"
 

@@ -6,11 +6,13 @@ import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from moesaic.cluster.batch import sender
 from moesaic.cluster.batch.results import Results
 from moesaic.cluster.batch.runner import run_batch
 from moesaic.cluster.batch.sender import Sender
+from moesaic.cluster.cli import app
 from moesaic.protos.errors import ConfigError, UnavailableError
 from tests.support.clusters import wait_for
 from tests.support.processes import moesaic
@@ -37,6 +39,11 @@ def line(custom_id, **body):
     body = {"messages": [{"role": "user", "content": f"猫\u2028{custom_id}"}], "max_tokens": 2} | body
     entry = {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
     return json.dumps(entry, ensure_ascii=False) + "\n"
+
+
+def invoke(*arguments):
+    """Run the command in this process."""
+    return CliRunner().invoke(app, list(map(str, arguments)))
 
 
 def results(path):
@@ -89,7 +96,7 @@ def test_the_exit_status_tells_whether_all_lines_failed_or_with_strict_any(clust
     assert result.returncode == 1
     assert re.match(r"error: 2 of 2 lines failed, such as '\d': .* not 'other'", result.stderr.splitlines()[-1])
     source.write_text(line("1") + line("2", model="other"))
-    assert [moesaic(*arguments, *flags).returncode for flags in ([], ["--strict"])] == [0, 1]
+    assert [invoke(*arguments, *flags).exit_code for flags in ([], ["--strict"])] == [0, 1]
 
 
 def test_a_rerun_on_corrected_lines_leaves_one_result_for_each(run, tmp_path):
@@ -120,11 +127,11 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cluster, tmp_path):
     cluster.script.allow(10)
     with subprocess.Popen([sys.executable, "-m", "moesaic.cluster", *arguments]) as process:
         wait_for(lambda: target.exists() and target.read_text().count("\n") == 5)
-        assert "another batch is writing" in moesaic(*arguments).stderr
+        assert "another batch is writing" in str(invoke(*arguments).exception)
         process.kill()
     target.write_bytes(target.read_bytes()[:-40])
     cluster.script.release()
-    result = moesaic(*arguments)
+    result = invoke(*arguments)
     assert result.stdout == f"{target} has 20 results, 4 of them from an earlier run. 0 failed.\n"
     assert "20/20" in result.stderr
     assert sorted(int(custom_id) for custom_id, _ in usages(results(target))) == list(range(20))

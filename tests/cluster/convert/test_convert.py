@@ -82,7 +82,7 @@ def test_calibration_lowers_the_error_of_products():
         (Options(8, skip_layers="0,3"), "layers from 0 to 2, as in 0,2-3, and not '3'"),
         (Options(8, skip_layers="2-1"), "not '2-1'"),
         (Options(8, skip_layers="0, 1 - 2"), "leaves no layer"),
-        (Options(8, group_size=96), "divides the experts' sides, 192 and 64, and 96 is not"),
+        (Options(8, group_size=96), "divides the experts' dimensions, 192 and 64, and 96 is not"),
     ],
 )
 def test_bad_options_are_named_and_leave_nothing(source, tmp_path, options, cause):

@@ -1,31 +1,27 @@
 """Downloads, with the real hub client against a stand-in for the hub on loopback."""
 
 import json
-import os
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
 
-from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.cluster.download.model_folder import fetch_config, fetch_model, local_copy
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.models.checkpoint.index import INDEX
+from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import edit_json
-from tests.support.hubs import COMMIT, Hub
-
-
-@pytest.fixture
-def hub(tiny, tmp_path):
-    with Hub(tiny, tmp_path) as server:
-        yield server
+from tests.support.hubs import COMMIT, MODEL
 
 
 def test_a_model_is_downloaded_once_and_mended_if_its_weights_go(hub):
-    first = hub.fetch()
-    assert first.stdout.strip().endswith(COMMIT), first.stderr
-    assert (hub.fetch().stdout, hub.paths) == (first.stdout, [])
-    os.remove(os.path.realpath(f"{first.stdout.strip()}/model.safetensors"))  # noqa: PTH107
-    assert hub.fetch().stdout == first.stdout
+    folder = fetch_model(MODEL).folder
+    assert folder == hub.cache / "snapshots" / COMMIT
+    hub.paths.clear()
+    assert (fetch_model(MODEL).folder, hub.paths) == (folder, [])
+    (folder / "model.safetensors").resolve().unlink()
+    assert fetch_model(MODEL).folder == folder
     assert any("model.safetensors" in path for path in hub.paths)
 
 
@@ -42,32 +38,34 @@ def test_a_model_is_downloaded_once_and_mended_if_its_weights_go(hub):
 )
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, change, cause):
     change(hub.folder)
-    assert cause in hub.fetch().stderr
+    with pytest.raises(CheckpointError, match=cause):
+        fetch_model(MODEL)
     assert not any("safetensors" in path for path in hub.paths)
 
 
 def test_another_node_downloads_the_revision_that_the_head_has(hub):
-    on_head = f"Path('/absent/models--org--tiny/snapshots/{COMMIT}')"
-    result = hub.fetch(call=f"open_model(local_copy({{!r}}, {on_head}, True)).folder")
-    assert result.stdout.strip().endswith(COMMIT), result.stderr
+    on_head = Path("/absent/models--org--tiny/snapshots", COMMIT)
+    assert open_model(local_copy(MODEL, on_head, weights=True)).folder.name == COMMIT
     assert not any("main" in path for path in hub.paths)
-    assert "its node has no folder /absent" in hub.fetch("/absent", "local_copy({!r}, Path('/absent'), True)").stderr
+    with pytest.raises(CheckpointError, match="its node has no folder /absent"):
+        local_copy("/absent", Path("/absent"), weights=True)
 
 
 def test_the_shards_are_those_that_the_index_names(hub):
     shard = (hub.folder / "model.safetensors").rename(hub.folder / "mtp.safetensors")
     shutil.copy(shard, hub.folder / "consolidated.safetensors")
     (hub.folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(load_file(shard), shard.name)}))
-    assert (result := hub.fetch()).stdout.strip().endswith(COMMIT), result.stderr
+    assert fetch_model(MODEL).folder.name == COMMIT
     assert not any("consolidated" in path for path in hub.paths)
 
 
 def test_a_plan_needs_only_the_config(hub):
-    assert hub.fetch(call="[path.name for path in fetch_config({!r}).iterdir()]").stdout == "['config.json']\n"
+    assert [path.name for path in fetch_config(MODEL).iterdir()] == ["config.json"]
 
 
 def test_an_unknown_id_is_named(hub):
-    assert "'org/absent' is not a folder, and downloading it" in hub.fetch("org/absent").stderr
+    with pytest.raises(CheckpointError, match="'org/absent' is not a folder, and downloading it"):
+        fetch_model("org/absent")
 
 
 def test_a_wrong_path_is_not_taken_for_an_id(tiny):

@@ -10,24 +10,23 @@ from pathlib import Path
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from bench.serving import Serving
+from moesaic.cluster.cli import app
+from moesaic.cluster.download.model_folder import fetch_model, local_copy
 from moesaic.cluster.runtime.ray_session import isolate
+from moesaic.protos.errors import CheckpointError
 from moesaic.router.client import Client
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import edit_json, write_granite
 from tests.support.clusters import wait_for
 from tests.support.compressed import QUANTIZABLE
-from tests.support.hubs import COMMIT, Hub
+from tests.support.hubs import COMMIT, MODEL
 
 OTHER_COMMIT = "d" * 40
-IMPATIENT = "fetch_model({!r}, stall_timeout_s=3).folder"
-
-
-@pytest.fixture
-def hub(tiny, tmp_path):
-    with Hub(tiny, tmp_path) as server:
-        yield server
+STALL_TIMEOUT_S = 2
+STALLED = r"no progress for 2 s \(stall_timeout_s\)"
 
 
 def hang_half_way(hub):
@@ -49,7 +48,7 @@ def test_a_cache_that_another_program_filled_in_part_is_completed_at_its_own_com
     (hub.cache / "refs" / "main").write_text(COMMIT)
     hub.commits[OTHER_COMMIT] = hub.folder
     hub.refs["main"] = OTHER_COMMIT
-    assert hub.fetch().stdout.strip() == str(snapshot)
+    assert fetch_model(MODEL).folder == snapshot
     assert {path.name for path in snapshot.iterdir()} == {path.name for path in hub.folder.iterdir()}
     assert hub.weight_bytes_sent == 0
 
@@ -58,7 +57,7 @@ def test_a_cache_that_another_program_filled_in_part_is_completed_at_its_own_com
 def test_a_cache_that_another_program_filled_is_used_when_the_hub_is_out_of_reach(hub):
     snapshot = shutil.copytree(hub.folder, hub.cache / "snapshots" / COMMIT)
     hub.interfere = lambda request: (503, {}, b"")
-    assert hub.fetch(call=f"fetch_model({{!r}}, '{COMMIT}', 1).folder").stdout.strip() == str(snapshot)
+    assert fetch_model(MODEL, COMMIT, stall_timeout_s=1).folder == snapshot
 
 
 @pytest.mark.slow
@@ -70,16 +69,15 @@ def test_a_busy_hub_is_asked_again(hub):
         return status and (status, {"Retry-After": 1}, b"")
 
     hub.interfere = refuse_once
-    assert (result := hub.fetch()).stdout.strip().endswith(COMMIT), result.stderr
+    assert fetch_model(MODEL).folder.name == COMMIT
     assert not busy
 
 
 @pytest.mark.slow
 def test_a_hub_that_stays_busy_is_given_up_with_its_answer(hub):
     hub.interfere = lambda request: (503, {}, b"")
-    assert "no progress for 3 s (stall_timeout_s); the last error was that the hub answered 503" in (
-        hub.fetch(call=IMPATIENT).stderr
-    )
+    with pytest.raises(CheckpointError, match=f"{STALLED}; the last error was that the hub answered 503"):
+        fetch_model(MODEL, stall_timeout_s=STALL_TIMEOUT_S)
 
 
 def test_a_gated_model_asks_for_a_token(hub):
@@ -89,7 +87,8 @@ def test_a_gated_model_asks_for_a_token(hub):
         return None
 
     hub.interfere = gate
-    assert "is gated and needs a token: ask for access on its page, then set HF_TOKEN" in hub.fetch().stderr
+    with pytest.raises(CheckpointError, match="gated and needs a token: ask for access on its page, then set HF_TOKEN"):
+        fetch_model(MODEL)
 
 
 @pytest.mark.slow
@@ -99,7 +98,8 @@ def test_a_download_that_hangs_is_given_up_and_leaves_nothing(hub, where):
         hang_half_way(hub)
     else:
         hub.interfere = lambda request: hub.closing.wait() and None
-    assert "no progress for 3 s (stall_timeout_s)" in hub.fetch(call=IMPATIENT).stderr
+    with pytest.raises(CheckpointError, match=STALLED):
+        fetch_model(MODEL, stall_timeout_s=STALL_TIMEOUT_S)
     assert not partial_files(hub)
 
 
@@ -107,19 +107,20 @@ def test_a_download_that_hangs_is_given_up_and_leaves_nothing(hub, where):
 def test_a_slow_download_is_no_stall(hub):
     def trickle(connection, body):
         for start in range(0, len(body), piece := len(body) // 9):
-            hub.closing.wait(0.5)
+            hub.closing.wait(STALL_TIMEOUT_S / 6)
             connection.write(body[start : start + piece])
 
     hub.send_weights = trickle
-    assert (result := hub.fetch(call=IMPATIENT)).stdout.strip().endswith(COMMIT), result.stderr
+    assert fetch_model(MODEL, stall_timeout_s=STALL_TIMEOUT_S).folder.name == COMMIT
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_download_that_is_ended_leaves_no_file_and_no_process(hub, number):
     hang_half_way(hub)
+    program = f"from moesaic.cluster.download.model_folder import fetch_model; fetch_model('{MODEL}')"
     # A shell's background jobs inherit an ignored SIGINT.
-    with subprocess.Popen(["env", "--default-signal=INT", *hub.command()], env=hub.env) as process:
+    with subprocess.Popen(["env", "--default-signal=INT", sys.executable, "-c", program], env=hub.env) as process:
         try:
             wait_for(lambda: hub.weight_bytes_sent, timeout_s=90)
             assert partial_files(hub)
@@ -135,7 +136,7 @@ def test_a_download_that_is_ended_leaves_no_file_and_no_process(hub, number):
 def test_what_a_lost_machine_left_is_removed_by_the_next_download(hub):
     (hub.cache / "blobs").mkdir(parents=True)
     (hub.cache / "blobs" / f"{'a' * 64}.0123abcd.incomplete").write_bytes(b"half")
-    assert hub.fetch().stdout.strip().endswith(COMMIT)
+    assert fetch_model(MODEL).folder.name == COMMIT
     assert not partial_files(hub)
 
 
@@ -144,29 +145,31 @@ def test_convert_takes_a_revision(hub, tmp_path):
     hub.commits[OTHER_COMMIT] = write_granite(tmp_path / "tagged", **QUANTIZABLE)
     edit_json(tmp_path / "tagged" / "generation_config.json", top_k=7)
     hub.refs["v1"] = OTHER_COMMIT
-    command = [sys.executable, "-m", "moesaic.cluster", "convert", "org/tiny", tmp_path / "out", "--quantization=int8"]
-    subprocess.run([*command, "--revision=v1"], env=hub.env, check=True)
+    arguments = ["convert", MODEL, str(tmp_path / "out"), "--quantization=int8", "--revision=v1"]
+    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
     assert json.loads((tmp_path / "out" / "generation_config.json").read_text())["top_k"] == 7
-    assert "it has no revision 'v2'" in hub.fetch(call="fetch_model({!r}, 'v2')").stderr
+    with pytest.raises(CheckpointError, match="it has no revision 'v2'"):
+        fetch_model(MODEL, "v2")
 
 
 @pytest.mark.slow
 def test_a_node_completes_its_own_cache_with_what_the_head_has(hub):
     snapshot = hub.cache / "snapshots" / COMMIT
     shutil.copytree(hub.folder, snapshot, ignore=shutil.ignore_patterns("generation_config.json"))
-    result = hub.fetch(call=f"local_copy({{!r}}, Path('{snapshot}'), True, files=['generation_config.json'])")
-    assert (snapshot / "generation_config.json").exists(), result.stderr
+    local_copy(MODEL, snapshot, weights=True, files=["generation_config.json"])
+    assert (snapshot / "generation_config.json").exists()
 
 
 def test_a_head_knows_a_model_by_its_headers_and_the_hubs_hashes(hub, tmp_path):
     hub.commits[COMMIT] = write_granite(tmp_path / "sharded", save_options={"max_shard_size": "500KB"})
     whole = open_model(hub.commits[COMMIT])
-    call = "(m := fetch_model({0!r}, weights=False)).fingerprint, m.weights.dense_bytes(4)"
-    call += ", local_copy({0!r}, m.folder, False) == m.folder"
-    result = hub.fetch(call=call)
-    assert result.stdout.strip() == f"{whole.fingerprint} {whole.weights.dense_bytes(4)} True", result.stderr
-    assert 0 < hub.weight_bytes_sent < 10_000
-    assert (hub.fetch(call=call).stdout, hub.paths) == (result.stdout, [])
+    for _ in range(2):
+        hub.paths.clear()
+        model = fetch_model(MODEL, weights=False)
+        assert (model.fingerprint, model.weights.dense_bytes(4)) == (whole.fingerprint, whole.weights.dense_bytes(4))
+        assert local_copy(MODEL, model.folder, weights=False) == model.folder
+        assert 0 < hub.weight_bytes_sent < 10_000
+    assert not hub.paths  # the second time, the headers came from the cache
 
 
 @pytest.mark.slow
@@ -200,6 +203,6 @@ def test_a_download_needs_no_hashing_and_no_terminal(hub):
         subprocess.run([sys.executable, "-c", program], env=hub.env, stderr=full, check=True, timeout=90)
     [record] = Path(hub.env["XDG_CACHE_HOME"]).rglob("*.digest")
     written_ns = record.stat().st_mtime_ns
-    assert hub.fetch().returncode == 0
+    fetch_model(MODEL)
     assert record.stat().st_mtime_ns == written_ns
     assert hashlib.sha256((hub.folder / "model.safetensors").read_bytes()).hexdigest() in record.read_text()

@@ -55,7 +55,8 @@ def measure_attention(kernels: Kernels, sequences: int, new_tokens: int, length:
     blocks = torch.arange(sequences * blocks_for(length), dtype=int32).view(sequences, -1)
     cache = allocate((LAYERS, blocks.numel(), *kernels.block_shape(HEADS)), bfloat16).uniform_(-1, 1).unbind()
     positions = torch.arange(length - new_tokens, length, dtype=int32).repeat(sequences)
-    paging = Paging(positions, positions, torch.arange(sequences + 1, dtype=int32) * new_tokens, blocks)
+    counting = torch.arange(sequences + 1, dtype=int32)
+    paging = Paging(positions, positions, counting * new_tokens, counting[:-1], blocks)
     queries = torch.randn(len(positions), HEADS.query_heads * HEADS.dim).to(bfloat16)
     seconds = seconds_per_layer(lambda layer: kernels.attend(queries, HEADS, 0.125, paging, cache[layer]))
     flops = 4 * int((positions + 1).sum()) * queries.shape[1]

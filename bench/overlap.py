@@ -32,7 +32,7 @@ from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES
 from moesaic.protos.worker_pb2 import Span
-from moesaic.workers.attention.execution.build_runner import assemble_runner
+from moesaic.workers.attention.execution.build_runner import build_runner
 from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy
 from moesaic.workers.device import open_model_and_kernels
 from moesaic.workers.exchange.remote_experts import RemoteExperts
@@ -56,15 +56,15 @@ class Driver:
         peers, end = {EXPERT_ID: peer.address}, LinkEnd.of(model, settings, kernels.device)
         self.experts = RemoteExperts(peers, sole_holder(folder), end, kernels, TOKENS, timeline=self.timeline)
         decoder = Decoder(model, kernels, 2 * TOKENS)
-        self._runner, self._blocks = assemble_runner(decoder, self.experts, attention_settings(), self.timeline)
+        self._runner = build_runner(decoder, self.experts, attention_settings(), self.timeline)
 
     def seconds(
         self, setting: Setting, sequences: int = 1, prompt_tokens: int = TOKENS, output_tokens: int = 1
     ) -> float:
-        self._runner.pipeline.micro_batches = setting
+        self._runner.forward.micro_batches = setting
         jobs = [new_job(p[:prompt_tokens], max_tokens=output_tokens) for p in self._prompts.take(sequences)]
         start_s = time.perf_counter()
-        list(run_steps(self._runner, self._blocks, jobs))
+        list(run_steps(self._runner, jobs))
         return time.perf_counter() - start_s
 
     def spans(self, setting: Setting) -> list[Span]:

@@ -15,8 +15,11 @@ from bench.harness.bare_workers import new_job
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.router.text.tokenizer import Tokenizer
-from moesaic.workers.attention.execution.forward import Pipeline
-from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
+from moesaic.workers.attention.cache.manager import CacheManager
+from moesaic.workers.attention.execution.forward import ForwardRunner
+from moesaic.workers.attention.execution.kv_cache import KvCache
+from moesaic.workers.attention.scheduling.scheduler import Scheduler
+from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.decoder import Decoder
@@ -29,12 +32,16 @@ LENGTH = 512
 def log_probabilities(model: Model, passages: list[list[int]]) -> Tensor:
     """[scored tokens, vocabulary]."""
     kernels = load_kernels("auto", torch.bfloat16, os.cpu_count() or 1)
-    decoder, blocks, scored = Decoder(model, kernels, LENGTH), blocks_for(LENGTH), []
-    pipeline = Pipeline(decoder, decoder.new_cache(blocks), LocalExperts(model, kernels, LENGTH))
+    decoder = Decoder(model, kernels, LENGTH)
+    cache = KvCache(decoder, model.spec.cache.sequence_blocks(LENGTH) + blocks_for(LENGTH), max_running=1)
+    forward = ForwardRunner(decoder, cache, LocalExperts(model, kernels, LENGTH))
+    scored = []
     for passage in passages:
-        sequence = Sequence(new_job(passage))
-        sequence.blocks, sequence.next_logits = list(range(blocks)), LENGTH // 2
-        scored.append(decoder.logits(pipeline.forward([Chunk(sequence, 0, LENGTH - 1)])).log_softmax(1))
+        sequence = Sequence(new_job(passage[:-1]))
+        sequence.next_logits = LENGTH // 2
+        scheduler = Scheduler(CacheManager(cache.blocks, model.spec.cache), LENGTH, 1, prefix_cache=False)
+        scheduler.add(sequence)
+        scored.append(decoder.logits(forward.run(scheduler.plan())).log_softmax(1))
     return torch.cat(scored)
 
 

@@ -19,14 +19,14 @@ from bench.harness import grpc_load, openai_client
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
+from moesaic.protos.inference_pb2 import TokenLogprob
 from moesaic.protos.process.network import Address
-from moesaic.protos.worker_pb2 import Progress
 from moesaic.router.client import AsyncClient
 from moesaic.router.server import RouterServer
-from moesaic.workers.attention.cache.block_pool import BlockPool
+from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.engine import Engine
-from moesaic.workers.attention.scheduling.scheduler import Plan, Scheduler
-from moesaic.workers.attention.scheduling.sequence import Chunk
+from moesaic.workers.attention.scheduling.scheduler import Scheduler
+from moesaic.workers.attention.scheduling.step import TO_CHOOSE, ChunkOutput, StepOutput, StepPlan
 from moesaic.workers.attention.service import EngineService
 
 STREAMS = 1000
@@ -46,24 +46,25 @@ class PacedRunner:
     def __init__(self, step_s: float) -> None:
         self._step_s = step_s
 
-    def run(self, chunks: list[Chunk]) -> list[Progress]:
+    def run(self, plan: StepPlan) -> StepOutput:
         time.sleep(self._step_s)
-        return [Progress(token_id=_TOKEN if chunk.end == len(chunk.sequence.tokens) else None) for chunk in chunks]
+        token = TokenLogprob(token_id=_TOKEN)
+        return [ChunkOutput([token] if chunk.next_token == TO_CHOOSE else [], []) for chunk in plan.chunks]
 
 
 class FullBatchScheduler(Scheduler):
     """A scheduler that waits for a whole batch, which proves that the router holds that many streams at once."""
 
-    def plan(self) -> Plan:
+    def plan(self) -> StepPlan:
         if self.running or len(self.waiting) >= STREAMS:
             return super().plan()
         time.sleep(0.02)
-        return Plan([], 0)
+        return StepPlan()
 
 
 def run_engine(pipe: Connection, scheduler: type[Scheduler], batch: int, step_s: float) -> None:
     engine = Engine()
-    engine.start(scheduler(BlockPool(1 << 15), 1 << 16, batch, True), PacedRunner(step_s))
+    engine.start(scheduler(CacheManager(1 << 15), 1 << 16, batch, True), PacedRunner(step_s))
     pipe.send(EngineService(engine, _ANY_PORT.host, _TIMEOUT_S, _SECRET).address)
     pipe.recv()
 

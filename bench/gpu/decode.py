@@ -18,8 +18,8 @@ from bench.gpu.shapes import SHAPES, config_of, random_model, write_checkpoint
 from bench.harness.bare_workers import attention_settings, new_job, run_steps
 from bench.harness.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, seconds
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
-from moesaic.workers.attention.execution.build_runner import assemble_runner
-from moesaic.workers.attention.execution.forward import Pipeline
+from moesaic.workers.attention.execution.build_runner import build_runner
+from moesaic.workers.attention.execution.forward import ForwardRunner
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.attention.sampling.gpu import sample_on_device
 from moesaic.workers.experts.local_experts import LocalExperts
@@ -49,14 +49,14 @@ def measure_ours(model: Model) -> dict[int, tuple[float, float]]:
     decoder, experts = Decoder(model, kernels, spec.max_positions), LocalExperts(model, kernels, BATCH_TOKENS)
     kv_bytes = 2 * BATCH_TOKENS // BLOCK_TOKENS * decoder.block_bytes
     settings = attention_settings(kv_cache_bytes=kv_bytes, max_batch_tokens=BATCH_TOKENS)
-    fast, blocks = assemble_runner(decoder, experts, settings)
+    fast = build_runner(decoder, experts, settings)
     # Random gates do not route uniformly, so the limit counts the experts that the same steps read when not recorded.
-    counting = ModelRunner(Pipeline(decoder, decoder.new_cache(blocks), experts.counting()), sample_on_device)
+    counting = ModelRunner(ForwardRunner(decoder, fast.forward.cache, experts.counting()), sample_on_device)
     results = {}
     for concurrency in BANDWIDTH_TARGETS:
         jobs = [new_job(prompt, max_tokens=STEPS + 1) for prompt in prompts(spec.vocab_size, concurrency).tolist()]
-        ends_s = [time.perf_counter() for _ in run_steps(fast, blocks, jobs, BATCH_TOKENS)]
-        used = [int(np.count_nonzero(experts.take_load())) for _ in run_steps(counting, blocks, jobs, BATCH_TOKENS)]
+        ends_s = [time.perf_counter() for _ in run_steps(fast, jobs, BATCH_TOKENS)]
+        used = [int(np.count_nonzero(experts.take_load())) for _ in run_steps(counting, jobs, BATCH_TOKENS)]
         weight_elements = model.weights.dense_bytes(1) - model.weights.embedding.elements
         weight_elements += sum(used[1:]) // STEPS * 3 * spec.width * spec.expert_width  # the first is the prefill
         cache_bytes = concurrency * (PROMPT_TOKENS + STEPS / 2) / BLOCK_TOKENS * decoder.block_bytes

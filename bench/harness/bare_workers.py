@@ -17,11 +17,12 @@ from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.settings import AttentionSettings, RoceSettings, WorkerSettings
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.process.network import Address
-from moesaic.protos.worker_pb2 import Job, Progress
-from moesaic.workers.attention.cache.block_pool import BlockPool
-from moesaic.workers.attention.engine import Runner
+from moesaic.protos.worker_pb2 import Job
+from moesaic.workers.attention.cache.manager import CacheManager
+from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.scheduling.sequence import Sequence
+from moesaic.workers.attention.scheduling.step import ChunkOutput
 from moesaic.workers.experts.worker import ExpertWorker
 from moesaic.workers.models.model import open_model
 
@@ -72,24 +73,26 @@ def new_job(prompt: list[int], **options: Any) -> Job:
     return Job(prompt=prompt, sampling=Sampling(**_NEUTRAL | options))
 
 
-def run_steps(
-    runner: Runner, blocks: int, jobs: list[Job], batch_tokens: int = 512, window: int = 0
-) -> Iterator[list[Progress]]:
-    """The engine's loop at its barest. Each progress has its job's index as `job_id`."""
-    scheduler = Scheduler(BlockPool(blocks), batch_tokens, len(jobs), prefix_cache=True, window=window)
+def run_steps(runner: ModelRunner, jobs: list[Job], batch_tokens: int = 512) -> Iterator[dict[int, ChunkOutput]]:
+    """The engine's loop at its barest. Gives each step's outputs by the index of their job."""
+    cache = runner.forward.cache
+    manager = CacheManager(cache.blocks, runner.forward.decoder.spec.cache)
+    scheduler = Scheduler(manager, batch_tokens, cache.max_running, prefix_cache=True)
     indices = {Sequence(job): index for index, job in enumerate(jobs)}
     for sequence in indices:
         scheduler.add(sequence)
-    while chunks := scheduler.plan().chunks:
-        step = runner.run(chunks)
-        for chunk, progress in zip(chunks, step, strict=True):
-            if progress.error:
-                raise RuntimeError(progress.error)
-            progress.job_id = indices[chunk.sequence]
-            scheduler.commit(chunk, progress.token_id if progress.HasField("token_id") else None)
-            if chunk.sequence.finish_reason:
-                scheduler.remove(chunk.sequence)
-        yield step
+    while (plan := scheduler.plan()).chunks:
+        outputs = {}
+        for chunk, output in zip(plan.chunks, runner.run(plan), strict=True):
+            if output.error:
+                raise RuntimeError(output.error)
+            sequence = scheduler.commit(chunk)
+            outputs[indices[sequence]] = output
+            for token in output.tokens:
+                sequence.append(token.token_id)
+            if sequence.finish_reason:
+                scheduler.remove(sequence)
+        yield outputs
 
 
 class ExpertProcess:

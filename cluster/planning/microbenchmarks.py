@@ -99,7 +99,7 @@ def _product_rates(kernels: Kernels, memory_bytes: int) -> tuple[float, float]:
 def _attention_rate(kernels: Kernels) -> float:
     blocks, positions = torch.arange(blocks_for(512), dtype=int32), torch.arange(512, dtype=int32)
     cache = allocate((len(blocks), *kernels.block_shape(_HEADS)), kernels.dtype).uniform_(-1, 1)
-    paging = Paging(positions, positions, torch.tensor([0, len(positions)], dtype=int32), blocks[None])
+    paging = Paging(positions, positions, torch.tensor([0, len(positions)], dtype=int32), blocks[:1], blocks[None])
     queries = torch.randn(len(positions), _HEADS.query_heads * _HEADS.dim).to(kernels.dtype)
     flops = 4 * int((positions + 1).sum()) * queries.shape[1]
     return flops / _mean_s(lambda turn: kernels.attend(queries, _HEADS, 0.1, paging, cache))

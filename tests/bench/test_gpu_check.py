@@ -96,7 +96,7 @@ def test_the_decode_part_leaves_the_prefill_out_and_counts_what_a_step_reads(clo
     cache = 2 * block * 136 / BLOCK_TOKENS  # in the middle of the answer
     step_bytes = 2 * (matrices + cache) + 4 * EXPERT_BYTES
     monkeypatch.setattr(decode, "bytes_per_s", lambda: step_bytes / 1e-3)
-    clock.charge(ModelRunner, "run", lambda runner, chunks: 2000 if chunks[0].start else 1e6)
+    clock.charge(ModelRunner, "run", lambda runner, plan: 2000 if plan.chunks[0].start else 1e6)
     clock.charge(GraniteMoeForCausalLM, "forward", lambda *_: 5000)
     (alone, batch), theirs = clock.figures(
         lambda: decode.main(["granite"]), r"C=(\d+) +Moesaic +([\d.]+) ms a step, (\d+)%", r"transformers +([\d.]+) ms"

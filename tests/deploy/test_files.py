@@ -42,7 +42,9 @@ def test_an_example_config_can_be_laid_out(path, tiny):
 
 def test_deepseeks_experts_fit_the_gpus_of_its_config():
     options = ["--hardware", "H800", "--gpus", 8, "--nodes", 3, "--concurrency", 1536, "--prompt-tokens", 4489]
-    figures = plan(ROOT / "bench" / "deepseek_v3", "--config", DEPLOY / "configs" / "deepseek-v3.yaml", *options)
+    figures = plan(
+        ROOT / "bench" / "harness" / "deepseek_v3", "--config", DEPLOY / "configs" / "deepseek-v3.yaml", *options
+    )
     assert list(figures["tiers"]) == ["hbm"]
 
 

@@ -14,9 +14,9 @@ class Fragile(Script):
         self.may_run = threading.Event()
         self.may_run.set()
 
-    def run(self, chunks):
+    def run(self, plan):
         self.may_run.wait()
-        if POISON in (batch := [chunk.sequence.tokens[0] for chunk in chunks]):
+        if POISON in (batch := [prompt.tokens[0] for prompt in self.tracker.prompts(plan)]):
             self._batches.append(batch)
             raise RuntimeError("a crash")
-        return super().run(chunks)
+        return super().run(plan)

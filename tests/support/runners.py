@@ -3,7 +3,8 @@
 import torch
 
 from bench.harness.bare_workers import new_job, run_steps
-from moesaic.workers.attention.execution.forward import Pipeline
+from moesaic.workers.attention.execution.forward import ForwardRunner
+from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.attention.sampling.gpu import sample_on_device
 from moesaic.workers.experts.local_experts import LocalExperts
@@ -11,23 +12,23 @@ from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import open_model
 
-BLOCKS = 200
+BLOCKS, MAX_RUNNING = 200, 32
 
 
 def assemble(model, kernels, graphs=lambda decoder, cache, experts: (), max_rows=512, micro_batches=1):
     decoder, experts = Decoder(model, kernels, model.spec.max_positions), LocalExperts(model, kernels, max_rows)
-    cache = decoder.new_cache(BLOCKS)
+    cache = KvCache(decoder, BLOCKS, MAX_RUNNING)
     return ModelRunner(
-        Pipeline(decoder, cache, experts, graphs(decoder, cache, experts), micro_batches), sample_on_device
+        ForwardRunner(decoder, cache, experts, graphs(decoder, cache, experts), micro_batches), sample_on_device
     )
 
 
 def scored_tokens(runner, jobs, batch_tokens=512):
     """For each job, the entries of its prompt and its answer. The jobs must ask for log-probabilities."""
     entries = [[] for _ in jobs]
-    for step in run_steps(runner, BLOCKS, jobs, batch_tokens, runner.pipeline.decoder.spec.cache.groups[-1].window):
-        for progress in step:
-            entries[progress.job_id] += [*progress.prompt_logprobs, *[progress.logprob] * progress.HasField("token_id")]
+    for step in run_steps(runner, jobs, batch_tokens):
+        for index, output in step.items():
+            entries[index] += [*output.prompt_scores, *output.tokens]
     return entries
 
 

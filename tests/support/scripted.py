@@ -3,12 +3,14 @@
 import threading
 
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
-from moesaic.protos.worker_pb2 import Progress
-from moesaic.workers.attention.cache.block_pool import BlockPool
+from moesaic.protos.inference_pb2 import TokenLogprob
+from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.engine import Engine
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
+from moesaic.workers.attention.scheduling.step import TO_CHOOSE, ChunkOutput
 from moesaic.workers.attention.service import EngineService
 from tests.support.clusters import LOOPBACK, Cluster
+from tests.support.step_plans import PromptTracker
 
 MODEL, SECRET = "scripted", "the-secret"
 VOCAB_SIZE = 271
@@ -22,6 +24,7 @@ class Script:
         self.tokens = []
         self.prompts = []  # of each sequence that has been answered
         self.steps = 0
+        self.tracker = PromptTracker()
         self._permits = None
 
     def hold(self):
@@ -35,24 +38,21 @@ class Script:
         if permits:
             permits.release()
 
-    def run(self, chunks):
+    def run(self, plan):
         if permits := self._permits:
             permits.acquire()
         self.steps += 1
-        return [self._progress(chunk) for chunk in chunks]
+        return list(map(self._output, plan.chunks, self.tracker.prompts(plan)))
 
-    def _progress(self, chunk):
-        sequence = chunk.sequence
-        if chunk.end < len(sequence.tokens):
-            return Progress()
-        if not (made := chunk.end - sequence.prompt_length):
-            self.prompts.append(list(sequence.tokens))
-        progress = Progress(token_id=self.tokens[made] if made < len(self.tokens) else FILLER)
-        if sequence.sampling.HasField("logprobs"):
-            progress.logprob.token_id = progress.token_id
-            for alternative in range(sequence.sampling.logprobs):
-                progress.logprob.top.add(token_id=alternative, logprob=-1)
-        return progress
+    def _output(self, chunk, prompt):
+        if chunk.next_token != TO_CHOOSE:
+            return ChunkOutput([], [])
+        if not (made := chunk.end - len(prompt.tokens)):
+            self.prompts.append(list(prompt.tokens))
+        token = TokenLogprob(token_id=self.tokens[made] if made < len(self.tokens) else FILLER)
+        for alternative in range(prompt.sampling.logprobs):
+            token.top.add(token_id=alternative, logprob=-1)
+        return ChunkOutput([token], [])
 
 
 class ScriptedCluster(Cluster):
@@ -80,7 +80,7 @@ class ScriptedCluster(Cluster):
 
     def add_worker(self, blocks=1 << 16, batch_tokens=64, max_running=256, max_jobs=2048, script=None):
         script, engine = script or Script(), Engine(max_jobs=max_jobs)
-        engine.start(Scheduler(BlockPool(blocks), batch_tokens, max_running, prefix_cache=True), script)
+        engine.start(Scheduler(CacheManager(blocks), batch_tokens, max_running, prefix_cache=True), script)
         service = EngineService(engine, LOOPBACK, self._timeout_s, SECRET)
         for close in (service.close, engine.close, script.release):
             self.callback(close)

@@ -98,9 +98,9 @@ SCHEMA = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 4,
 def test_a_resumed_request_keeps_its_draws_penalties_and_grammar(tiny, monkeypatch, options, fatal_step):
     steps, run = [], ModelRunner.run
 
-    def crash_once(runner, chunks):
+    def crash_once(runner, plan):
         steps.append(runner)
-        return run(runner, chunks) if len(steps) != fatal_step else 1 // 0
+        return run(runner, plan) if len(steps) != fatal_step else 1 // 0
 
     def answers():
         replies = list(cluster.client.stream(list(range(5, 45)), n=2, max_tokens=60, logprobs=2, **options))

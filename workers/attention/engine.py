@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Protocol
 
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, StrandedError, UnavailableError
 from moesaic.protos.process.logs import log_event
@@ -17,29 +16,19 @@ from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
 from moesaic.workers.attention.grammars.compiler import Grammars, unenforceable
 from moesaic.workers.attention.grammars.masks import Masks, allows
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
-from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
+from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
+from moesaic.workers.attention.scheduling.step import Chunk, ChunkOutput, ExpertsDiedError, Runner, StepPlan
 from moesaic.workers.attention.session import Session
 from moesaic.workers.exchange.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
 
-class Runner(Protocol):
-    def run(self, chunks: list[Chunk]) -> list[Progress]:
-        """For each chunk, what came of its logits: log-probabilities, a token or an error."""
-
-
-class ExpertsDiedError(StrandedError):
-    """A step has lost all its links. `names` are those of the expert workers that are known to be dead."""
-
-    def __init__(self, message: str, names: list[str]) -> None:
-        super().__init__(message)
-        self.names = names
-
-
 @dataclass
 class _Origin:
+    """Where a sequence came from, and so where its progress goes."""
+
     session: Session
     job_id: int
     request_id: str
@@ -47,7 +36,10 @@ class _Origin:
 
 
 class Engine:
-    """Other threads only post to the inbox and call `heartbeat`; all state belongs to the engine's own thread."""
+    """Runs the jobs of all routers, one step after another, on a thread of its own.
+
+    All state belongs to that thread. Other threads only post to the inbox and call `heartbeat`.
+    """
 
     def __init__(self, timeline: Timeline | None = None, max_jobs: int = sys.maxsize) -> None:
         self._max_jobs = max_jobs
@@ -72,11 +64,14 @@ class Engine:
         started_s = self._step_started_s
         return time.monotonic() - max(started_s, self._timeline.moved_s) if started_s else 0.0
 
-    def start(self, scheduler: Scheduler, runner: Runner, settle: Callable[[], None] = lambda: None) -> None:
-        """Apart from construction, because the runner's links need `wake` first. `settle` is called before each step,
-        and raises `StrandedError` while none can run.
+    def start(self, scheduler: Scheduler, runner: Runner, before_step: Callable[[], None] = lambda: None) -> None:
+        """Start the loop. It is separate from construction, because the runner's links need `wake` first.
+
+        `before_step` raises `StrandedError` while no step can run.
         """
-        self._scheduler, self._runner, self._settle = scheduler, runner, settle
+        self._scheduler = scheduler
+        self._runner = runner
+        self._before_step = before_step
         self.load = self._measure_load()
         threading.Thread(target=self._loop, name="engine", daemon=True).start()
 
@@ -140,7 +135,7 @@ class Engine:
             while True:
                 self._take_commands()
                 try:
-                    self._settle()
+                    self._before_step()
                     self._stranded = ""
                     self._step()
                 except StrandedError as error:
@@ -155,11 +150,11 @@ class Engine:
         self._ended.set()
 
     def _hand_back(self, reason: str, dead_experts: list[str]) -> None:
+        """Drop every job, and tell the routers to run them elsewhere."""
         for origin in list(self._origins.values()):
             self._drop(origin.session, origin.job_id, "handed back")
         if self._step_started_s:
             self._step_started_s = None
-            self._scheduler.forget_cache()
             self.wake()
         self.load = self._measure_load()
         for session in self._sessions:
@@ -208,7 +203,8 @@ class Engine:
 
     def _drop(self, session: Session, job_id: int, outcome: str = "cancelled") -> None:
         if sequence := session.sequences.pop(job_id, None):  # a cancel may cross the job's last report
-            request_id, made = self._origins.pop(sequence).request_id, len(sequence.output)
+            request_id = self._origins.pop(sequence).request_id
+            made = len(sequence.output)
             self._scheduler.remove(sequence)
             self._masks.forget(sequence)
             session.at_work.discard(job_id)
@@ -219,32 +215,32 @@ class Engine:
         reports = {session: Report() for session in self._sessions}
         self.load = self._measure_load()
         self._is_idle = not plan.chunks
-        awaiting = [sequence for sequence in self._scheduler.running if sequence.awaits_mask]
-        self._announce([chunk.sequence for chunk in plan.chunks] + awaiting)
+        running = self._scheduler.running
+        awaiting = [sequence for sequence in running.values() if sequence.awaits_mask]
+        self._announce([running[chunk.sequence_id] for chunk in plan.chunks] + awaiting)
         for sequence in awaiting:
             origin = self._origins[sequence]
             assert origin.session.grammars
             self._masks.start(sequence, origin.session.grammars, (origin.session, origin.request_id))
         if plan.chunks:
-            self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
-            self._step_started_s = started_s = time.monotonic()
-            results, self._step_started_s = self._runner.run(plan.chunks), None
-            for chunk, progress in zip(plan.chunks, results, strict=True):
-                session = self._origins[chunk.sequence].session
-                reports[session].progress.append(self._commit(chunk, progress, started_s))
-            tokens = sum(chunk.end - chunk.start for chunk in plan.chunks)
-            step = Step(tokens=tokens, token_budget=self._scheduler.max_batch_tokens, preemptions=plan.preemptions)
-            spans = self._timeline.take()
-            for session, report in reports.items():
-                report.step.CopyFrom(step)
-                session.unread_steps += 1
-                if session.steps_to_trace:
-                    report.spans.extend(spans)
-                    session.steps_to_trace -= 1
+            self._run(plan, reports)
         self.load = self._measure_load()
         for session, report in reports.items():
             report.load.CopyFrom(self.load)
             session.reports.put(report)
+
+    def _run(self, plan: StepPlan, reports: dict[Session, Report]) -> None:
+        self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
+        self._step_started_s = started_s = time.monotonic()
+        outputs = self._runner.run(plan)
+        self._step_started_s = None
+        for chunk, output in zip(plan.chunks, outputs, strict=True):
+            self._commit(chunk, output, started_s, reports)
+        budget = self._scheduler.max_batch_tokens
+        step = Step(tokens=len(plan.token_ids), token_budget=budget, preemptions=plan.preemptions)
+        spans = self._timeline.take()
+        for session, report in reports.items():
+            session.count_step(report, step, spans)
 
     def _announce(self, sequences: list[Sequence]) -> None:
         job_ids: dict[Session, set[int]] = {session: set() for session in self._sessions}
@@ -254,33 +250,44 @@ class Engine:
         for session, own in job_ids.items():
             session.announce(own, self.load)
 
-    def _commit(self, chunk: Chunk, progress: Progress, started_s: float) -> Progress:
-        sequence, origin = chunk.sequence, self._origins[chunk.sequence]
-        progress.job_id = origin.job_id
-        progress.position = chunk.end
+    def _commit(self, chunk: Chunk, output: ChunkOutput, started_s: float, reports: dict[Session, Report]) -> None:
+        """Apply a chunk's output to its sequence, and report it as one entry of progress for each new token."""
+        sequence = self._scheduler.commit(chunk)
+        origin = self._origins[sequence]
+        entries = reports[origin.session].progress
+        progress = entries.add(job_id=origin.job_id, position=chunk.end, prompt_logprobs=output.prompt_scores)
         if origin.arrived_s is not None:
             progress.admission.queued_s = started_s - origin.arrived_s
             progress.admission.cached_tokens = chunk.start
             origin.arrived_s = None
-        if sequence.mask and progress.HasField("token_id") and not allows(sequence.mask, progress.token_id):
+        if sequence.mask and output.tokens and not allows(sequence.mask, output.tokens[0].token_id):
             progress.error = str(unenforceable("it does not allow the next token"))
             progress.is_invalid = True
-        self._scheduler.commit(chunk, progress.token_id if progress.HasField("token_id") else None)
+        elif output.error:
+            progress.error = output.error
+        for token in output.tokens:
+            if progress.HasField("token_id"):
+                progress = entries.add(job_id=origin.job_id, position=sequence.length)
+            progress.token_id = token.token_id
+            if sequence.sampling.HasField("logprobs"):
+                progress.logprob.CopyFrom(token)
+            sequence.append(token.token_id)
+            if progress.error or sequence.finish_reason:
+                break
         if finish_reason := sequence.finish_reason:
             progress.finish_reason = finish_reason
         if finish_reason or progress.error:
             self._drop(origin.session, origin.job_id, "error" if progress.error else "finished")
-        elif sequence.mask and progress.HasField("token_id"):
-            self._masks.advance(sequence, progress.token_id)
-        return progress
+        elif sequence.mask and output.tokens:
+            self._masks.advance(sequence, [token.token_id for token in output.tokens])
 
     def _measure_load(self) -> Load:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler = self._scheduler
         arrived_s = min(filter(None, (self._origins[head].arrived_s for head in scheduler.waiting.heads())), default=0)
         return Load(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            used_blocks=min(pool.total - pool.free, scheduler.capacity),
-            total_blocks=scheduler.capacity,
+            used_blocks=min(scheduler.cache.used_blocks, scheduler.cache.capacity),
+            total_blocks=scheduler.cache.capacity,
             queued_s=time.monotonic() - arrived_s if arrived_s else 0,
         )

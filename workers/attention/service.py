@@ -20,10 +20,12 @@ from moesaic.workers.attention.session import Session
 logger = logging.getLogger(__name__)
 
 _MAX_ROUTERS = 32
-_PATIENCE = 8  # timeouts, for a silent router that holds nobody up
+_PATIENCE = 8  # how many timeouts a silent router is given while its unread reports hold up no step
 
 
 class EngineService(AttentionWorkerServicer):
+    """Serves one stream for each router: commands come in, and reports and heartbeats go out."""
+
     def __init__(self, engine: Engine, host: str, peer_timeout_s: float, secret: str) -> None:
         self._secret = secret.encode()
         self._engine = engine

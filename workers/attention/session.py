@@ -4,7 +4,7 @@ import queue
 import threading
 
 from moesaic.protos.contracts.settings import MAX_UNREAD_STEPS
-from moesaic.protos.worker_pb2 import AtWork, Load, Report
+from moesaic.protos.worker_pb2 import AtWork, Load, Report, Span, Step
 from moesaic.workers.attention.grammars.compiler import Grammars
 from moesaic.workers.attention.scheduling.sequence import Sequence
 
@@ -32,14 +32,22 @@ class Session:
     def trace(self, steps: int) -> None:
         self.steps_to_trace = steps
 
+    def count_step(self, report: Report, step: Step, spans: list[Span]) -> None:
+        """Add a finished step to the router's next report, with its spans if the router has asked for a trace."""
+        report.step.CopyFrom(step)
+        self.unread_steps += 1
+        if self.steps_to_trace:
+            report.spans.extend(spans)
+            self.steps_to_trace -= 1
+
     def acknowledge(self, steps: int) -> None:
         self.unread_steps -= steps
 
     def announce(self, job_ids: set[int], load: Load) -> None:
         """Tell the router which of its jobs are about to be worked on, if that has changed.
 
-        A crash can outrun the message. So if the change concerns a job that has lost a worker already, it waits for a
-        receipt, unless the router still owes the last one.
+        If the step crashes this process, the message may never leave it. So when the change concerns a job that has
+        lost a worker before, this waits until the router confirms it, unless the router still owes the last receipt.
         """
         if job_ids == self.at_work:
             return

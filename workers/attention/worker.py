@@ -9,9 +9,9 @@ from moesaic.protos.contracts.settings import STUCK_AFTER_S, AttentionSettings, 
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.workers.attention.cache.block_pool import BlockPool
+from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.engine import Engine
-from moesaic.workers.attention.execution.build_runner import assemble_runner
+from moesaic.workers.attention.execution.build_runner import build_runner
 from moesaic.workers.attention.execution.expert_deaths import ExpertDeathDetector
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
@@ -26,6 +26,8 @@ from moesaic.workers.models.decoder import Decoder
 
 
 class AttentionWorker:
+    """Serves routers with a model whose experts are in expert workers, or in this process."""
+
     @explain_gpu_oom()
     def __init__(
         self,
@@ -44,21 +46,18 @@ class AttentionWorker:
         timeline = Timeline(settings.id)
         self._engine = engine = Engine(timeline, attention.max_jobs)
 
-        max_rows, end = attention.max_batch_tokens, LinkEnd.of(model, settings, kernels.device)
+        max_rows = attention.max_batch_tokens
+        end = LinkEnd.of(model, settings, kernels.device)
         self._experts: LocalExperts | RemoteExperts
         if expert_workers:
             self._experts = RemoteExperts(expert_workers, placement, end, kernels, max_rows, engine.wake, timeline)
         else:
             kv_bytes = 0 if attention.kv_cache_may_shrink else attention.kv_cache_bytes
             self._experts = LocalExperts(model, kernels, max_rows, budgets_on(kernels.device, settings, kv_bytes))
-        runner, blocks = assemble_runner(decoder, self._experts, attention, timeline)
-        scheduler = Scheduler(
-            BlockPool(blocks),
-            max_rows,
-            attention.max_running,
-            attention.prefix_cache,
-            model.spec.cache.groups[-1].window,
-        )
+        runner = build_runner(decoder, self._experts, attention, timeline)
+        cache = runner.forward.cache
+        manager = CacheManager(cache.blocks, model.spec.cache)
+        scheduler = Scheduler(manager, max_rows, cache.max_running, attention.prefix_cache)
         if isinstance(self._experts, LocalExperts):
             self._experts.store.forget_calls()
             engine.start(scheduler, runner)
@@ -70,12 +69,12 @@ class AttentionWorker:
         self._status = WorkerStatus(
             kernels=kernels.name,
             experts=0 if expert_workers else model.spec.moe_layer_count * model.spec.experts,
-            kv_cache_bytes=blocks * decoder.block_bytes,
+            kv_cache_bytes=cache.blocks * decoder.block_bytes,
         )
         self.info = WorkerInfo(self._service.address, self.measure())
 
     def place(self, expert_workers: Mapping[str, Address], placement: Placement) -> None:
-        """Returns at once. The worker follows between two of its steps."""
+        """Use these expert workers and this placement. It returns at once, and takes effect between two steps."""
         assert isinstance(self._experts, RemoteExperts)
         self._detector.addresses = expert_workers
         self._experts.place(expert_workers, placement)

@@ -25,9 +25,15 @@ def _optional(tensor: Tensor | None, length: int) -> int:
 
 
 def _pages(paging: Paging, tokens: int) -> tuple[int, ...]:
-    sequences, most_blocks = paging.blocks.shape
-    starts, positions = _address(paging.starts, int32, sequences + 1), _address(paging.positions, int32, tokens)
-    return sequences, starts, positions, _address(paging.blocks, int32), most_blocks
+    sequences = paging.sequence_ids.shape[0]
+    return (
+        sequences,
+        _address(paging.starts, int32, sequences + 1),
+        _address(paging.positions, int32, tokens),
+        _address(paging.sequence_ids, int32),
+        _address(paging.tables[0], int32),
+        paging.tables.stride(0),
+    )
 
 
 def _row_format(matrix: Matrix) -> tuple[int, ...]:

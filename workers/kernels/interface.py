@@ -63,7 +63,8 @@ class Paging:
     positions: Tensor  # [T]
     slots: Tensor  # [T], block * BLOCK_TOKENS + position % BLOCK_TOKENS
     starts: Tensor  # [S + 1], each sequence's first token in the step
-    blocks: Tensor  # [S, most blocks], each sequence's blocks in order
+    sequence_ids: Tensor  # [S], each sequence's row in `tables`
+    tables: Tensor  # [any, most blocks], with a sequence's blocks in order in each row. It may be a view.
 
 
 class Kernels(Protocol):

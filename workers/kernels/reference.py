@@ -56,7 +56,7 @@ def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
 
 def _seen(paging: Paging, cache: Tensor, window: int = 0) -> Iterator[Tensor]:
     """For each token, the cache's entries that it attends to."""
-    for blocks, (start, end) in zip(paging.blocks, pairwise(paging.starts.tolist()), strict=True):
+    for blocks, (start, end) in zip(paging.tables[paging.sequence_ids], pairwise(paging.starts.tolist()), strict=True):
         for length in (paging.positions[start:end] + 1).tolist():
             yield cache[blocks[: blocks_for(length)]].flatten(0, 1)[:length][-window:].to(torch.float32, copy=True)
 

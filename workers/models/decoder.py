@@ -11,7 +11,6 @@ from torch import Tensor
 
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.workers.kernels.interface import Kernels, Paging
-from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.experts_interface import Experts
 from moesaic.workers.models.layers.layer import Layer, ResidualStream
@@ -29,12 +28,13 @@ class Batch:
     wanted: Tensor  # the tokens, by their place in the batch, whose logits will be needed
 
     @classmethod
-    def of(cls, tokens: Tensor, starts: Tensor, blocks: Tensor, wanted: Tensor) -> Self:
-        """`tokens` has rows of ids, positions, and slots for each of the tables in `blocks`."""
+    def of(cls, tokens: Tensor, starts: Tensor, sequence_ids: Tensor, wanted: Tensor, tables: Tensor) -> Self:
+        """`tokens` has rows of token ids, of positions, and of slots for each group in `tables`."""
         token_ids, positions, *slots = tokens
-        return cls(
-            token_ids, [Paging(positions, own, starts, table) for own, table in zip(slots, blocks, strict=True)], wanted
-        )
+        pagings = [
+            Paging(positions, own, starts, sequence_ids, table) for own, table in zip(slots, tables, strict=True)
+        ]
+        return cls(token_ids, pagings, wanted)
 
 
 class Decoder:
@@ -59,12 +59,6 @@ class Decoder:
         self._final_norm = loader.vector(weights.final_norm)
         is_tied = weights.head == weights.embedding
         self._head = self._embedding if is_tied else loader.matrix(Projection((weights.head,)))
-
-    def new_cache(self, blocks: int) -> list[Tensor]:
-        """An empty KV cache, as a tensor for each layer. Layers of different groups share memory, but never a block."""
-        layout = self.spec.cache
-        memory = allocate((layout.layers_per_block, blocks, *self.block_shape), self.kernels.dtype, self.kernels.device)
-        return [memory[layout.place_in_block(layer)] for layer in range(self.spec.depth)]
 
     def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Pass:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""

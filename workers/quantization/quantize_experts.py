@@ -72,7 +72,7 @@ def quantize_calibrated(job: Job, kernels: Kernels, texts: list[list[int]]) -> N
     blocks = torch.arange(count * blocks_for(length), dtype=int32).view(count, -1)
     positions, tokens = torch.arange(length, dtype=int32), torch.arange(count * length + 1, dtype=int32)
     slots = blocks[:, :1] * BLOCK_TOKENS + positions
-    paging = Paging(positions.repeat(count), slots.flatten(), tokens[::length].contiguous(), blocks)
+    paging = Paging(positions.repeat(count), slots.flatten(), tokens[::length].contiguous(), tokens[:count], blocks)
     cache = allocate((blocks.numel(), *decoder.block_shape), kernels.dtype)  # no layer reads it again
     batch = Batch(torch.tensor(texts, dtype=int32).flatten(), [paging] * len(spec.cache.groups), tokens[:-1])
     finish(decoder.forward(batch, [cache] * spec.depth, _Calibration(job)))

@@ -19,6 +19,7 @@ from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
 from tests.support.fragile import POISON, Fragile
 from tests.support.raw_calls import call
 from tests.support.scripted import FILLER, SECRET, Script
+from tests.support.step_plans import PromptTracker
 
 EXPERT_PROCESS = """
 import pickle, sys
@@ -132,7 +133,7 @@ def link_only_to(cluster, name, address):
 
 def before_each_step(monkeypatch, action):
     run = ModelRunner.run
-    monkeypatch.setattr(ModelRunner, "run", lambda runner, chunks: (action(chunks), run(runner, chunks))[1])
+    monkeypatch.setattr(ModelRunner, "run", lambda runner, plan: (action(plan), run(runner, plan))[1])
 
 
 @pytest.mark.slow
@@ -153,7 +154,7 @@ def test_the_only_expert_worker_frozen_three_times_during_one_prefill_blames_nob
         wait_for(lambda: list(cluster.workers["attention-0"].measure().links) == ["frozen"])
         freezes = []
 
-        def freeze(chunks):
+        def freeze(plan):
             if len(freezes) < 3:
                 expert.send_signal(signal.SIGSTOP)
                 freezes.append(threading.Timer(4.5, expert.send_signal, [signal.SIGCONT]))
@@ -169,10 +170,10 @@ def test_a_request_that_kills_expert_workers_is_stopped(tiny, monkeypatch):
     with start_cluster(tiny, {"experts.workers": 1}) as cluster, ThreadPoolExecutor() as threads:
         experts, attention = [cluster.workers["expert-0"]], cluster.workers["attention-0"]
 
-        killed = set()
+        killed, tracker = set(), PromptTracker()
 
-        def kill(chunks):
-            if any(chunk.sequence.tokens[0] == POISON for chunk in chunks):
+        def kill(plan):
+            if any(prompt.tokens[0] == POISON for prompt in tracker.prompts(plan)):
                 experts[-1]._server.close()
                 killed.add(experts[-1])
                 for link in attention._experts.links:

@@ -15,11 +15,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench.harness.bare_workers import new_job
-from moesaic.protos.contracts.kv_blocks import blocks_for
-from moesaic.workers.attention.execution.batch import HostBatch
+from moesaic.workers.attention.execution.forward import ForwardRunner
+from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.sampling import gpu as device_sampler
+from moesaic.workers.attention.sampling.penalties import Penalties
 from moesaic.workers.attention.sampling.rules import Query
-from moesaic.workers.attention.scheduling.sequence import Chunk, Sequence
+from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.experts import local_experts as local
 from moesaic.workers.experts.store import loader
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
@@ -30,8 +31,8 @@ from moesaic.workers.models.checkpoint.find_matrix import Matrices
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.layers import loader as layer_loader
-from moesaic.workers.models.layers.pauses import finish
 from moesaic.workers.models.model import Model, describe_model
+from tests.support.step_plans import plan_of
 
 META = torch.device("meta")
 STEPS = [[(0, 300), (0, 1)], [(16, 17)], [(5000, 5001)] * 3, [(7, 8)] * 200, [(0, 16)], [(0, 4096)]]
@@ -74,12 +75,14 @@ def run_steps(folder, shared_bytes):
     kernels = TritonKernels("", torch.bfloat16, META, shared_bytes)
     layers, experts = decoder.Decoder(model, kernels, 8192), local.LocalExperts(model, kernels, 4096)
     options = {"temperature": 1, "top_k": 5, "top_p": 0.5, "presence_penalty": 1, "logprobs": 2}
+    cache, penalties = KvCache(layers, 4, 200), Penalties(200, spec.vocab_size, META)
     for step in STEPS:
-        chunks = [Chunk(Sequence(new_job([0] * end, **options)), start, end) for start, end in step]
-        for chunk in chunks:
-            chunk.sequence.blocks = [0] * blocks_for(chunk.end)
-        logits = layers.logits(finish(layers.forward(HostBatch.of(chunks).to(META), layers.new_cache(4), experts)))
-        device_sampler._results(logits, [Query(chunk.sequence, chunk.end - 1) for chunk in chunks])
+        plan = plan_of([(Sequence(new_job([0] * end, **options)), start, end) for start, end in step])
+        plan.table_updates.extend((0, 0, 0, 1))
+        penalties.update(plan)
+        logits = layers.logits(ForwardRunner(layers, cache, experts).run(plan))
+        queries = [Query(own, plan.sequences[own].prompt, 0, end - 1) for own, _, end, *_ in plan.chunks]
+        device_sampler._results(logits, queries, penalties)
     for quantization in () if described else (Quantization(4, 32), Quantization(8, 128)):
         form = ExpertFormat(spec.width, spec.expert_width, quantization, quantization)
         with META:

@@ -91,7 +91,8 @@ def run_attention(kernels, heads, sequences, cuts):
             [position for _, position in tokens],
             [tables[s][position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS for s, position in tokens],
             [0, *itertools.accumulate(map(len, spans.values()))],
-            [tables[s] for s in spans],
+            list(spans),
+            tables,
         )
         paging = Paging(*(torch.tensor(field, dtype=torch.int32) for field in fields))
         qkv = torch.stack([sequences[s][position] for s, position in tokens])

@@ -1,10 +1,13 @@
-"""Who holds which block of the KV cache, and which free blocks still hold a prefix worth finding again."""
+"""Which blocks of the KV cache are in use, and which free blocks still hold a prefix worth finding again."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import takewhile
 
 
 class BlockPool:
+    """Counts each block's holders. A free block keeps its contents and its key until it is allocated again."""
+
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total
@@ -16,41 +19,41 @@ class BlockPool:
     def free(self) -> int:
         return len(self._free)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
+    def find(self, key: bytes) -> int:
+        """The block with that key, or -1."""
+        return self._block_of.get(key, -1)
+
+    def find_prefix(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix of `keys`."""
-        found = []
-        for key in keys:
-            if key not in self._block_of:
-                break
-            found.append(self._block_of[key])
-        return found
+        return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
-    def can_allocate(self, count: int, found: Sequence[int] = ()) -> bool:
-        return count + sum(block in self._free for block in found) <= self.free
+    def can_allocate(self, count: int, found: Iterable[int] = ()) -> bool:
+        """Whether `count` empty blocks are left after the `found` ones are held."""
+        return count + len([block for block in found if block in self._free]) <= self.free
 
-    def allocate(self, count: int, found: Sequence[int] = ()) -> list[int]:
-        """Take hold of the blocks in `found`, and of `count` empty ones after them."""
-        blocks = list(found)
+    def hold(self, found: Iterable[int]) -> None:
         for block in found:
             self._free.pop(block, None)
-        for _ in range(count):
-            block, _ = self._free.popitem(last=False)
+            self._holders[block] += 1
+
+    def allocate(self, count: int) -> list[int]:
+        """Take hold of empty blocks, evicting what they had cached."""
+        blocks = [self._free.popitem(last=False)[0] for _ in range(count)]
+        for block in blocks:
+            self._holders[block] = 1
             if block in self._key_of:
                 del self._block_of[self._key_of.pop(block)]
-            blocks.append(block)
-        for block in blocks:
-            self._holders[block] += 1
         return blocks
 
     def publish(self, block: int, key: bytes) -> None:
-        """Let `find` return a full block. If another block has the same contents, that one stays the known copy."""
+        """Let a full block be found. If another block has the same contents, that one stays the known copy."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Last first, so that a prefix loses its tail before its head.
-        for block in reversed(blocks):
+    def release(self, blocks: Iterable[int]) -> None:
+        """Blocks with a key will be reused in this order, and only after all that have none."""
+        for block in blocks:
             self._holders[block] -= 1
             if not self._holders[block]:
                 self._free[block] = None

@@ -1,15 +1,15 @@
 """A step's chunks as the arrays that the decoder reads."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import chain, pairwise
 from typing import Self, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
-from moesaic.workers.attention.scheduling.sequence import Chunk
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
+from moesaic.workers.attention.scheduling.step import Chunk, StepPlan
 from moesaic.workers.kernels.memory import upload
 from moesaic.workers.models.decoder import Batch
 
@@ -18,53 +18,70 @@ Indices: TypeAlias = NDArray[np.int32]
 
 @dataclass(frozen=True)
 class HostBatch:
-    """The fields of `Batch` and `Paging`, which document them."""
+    """A `Batch` before it goes to the device. `Batch` and `Paging` document the fields."""
 
-    tokens: Indices  # [2 + tables, T]: ids, positions, and slots for each table
+    tokens: Indices  # [2 + groups, T]: token ids, positions, and slots for each of the cache's groups
     starts: Indices
-    blocks: Indices  # [tables, S, most blocks]
+    sequence_ids: Indices
     wanted: Indices
 
     @classmethod
-    def of(cls, chunks: list[Chunk]) -> Self:
-        starts, tables = (
-            [0, *accumulate(chunk.end - chunk.start for chunk in chunks)],
-            1 + bool(chunks[0].sequence.window_blocks),
-        )
-        blocks = np.zeros((tables, len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        owners: list[int] = []
-        wanted: list[int] = []
-        for index, (chunk, end) in enumerate(zip(chunks, starts[1:], strict=True)):
-            for table, own in zip(blocks, (chunk.sequence.blocks, chunk.sequence.window_blocks), strict=False):
-                table[index, : len(own)] = own
-            token_ids += chunk.sequence.tokens[chunk.start : chunk.end]
-            positions += range(chunk.start, chunk.end)
-            owners += [index] * (chunk.end - chunk.start)
-            wanted += range(end - len(chunk.logit_positions), end)
-        indices, offsets = np.divmod(positions, BLOCK_TOKENS)
-        tokens = np.array([token_ids, positions, *(blocks[:, owners, indices] * BLOCK_TOKENS + offsets)], np.int32)
-        return cls(tokens, np.array(starts, np.int32), blocks, np.array(wanted, np.int32))
+    def of(cls, plan: StepPlan, tables: Indices) -> Self:
+        """`tables` must already have the plan's updates."""
+        fields = np.fromiter(chain.from_iterable(plan.chunks), np.int32).reshape(-1, len(Chunk._fields))
+        sequence_ids, first_positions, ends, first_logits, _ = fields.T
+        lengths = ends - first_positions
+        starts = np.zeros(len(lengths) + 1, np.int32)
+        lengths.cumsum(out=starts[1:])
+        positions = np.arange(starts[-1]) + (first_positions - starts[:-1]).repeat(lengths)
+        blocks = tables[:, sequence_ids.repeat(lengths), positions // BLOCK_TOKENS]
+        tokens = np.array([plan.token_ids, positions, *(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)], np.int32)
+        wanted = np.flatnonzero(positions >= first_logits.repeat(lengths)).astype(np.int32)
+        return cls(tokens, starts, sequence_ids.copy(), wanted)
+
+    @property
+    def size(self) -> int:
+        """In tokens."""
+        return int(self.tokens.shape[1])
 
     @property
     def sequences(self) -> int:
-        return len(self.starts) - 1
+        return len(self.sequence_ids)
 
     @property
     def is_decode(self) -> bool:
         """Whether each sequence has one token, and wants its logits."""
-        return bool(self.tokens.shape[1] == self.sequences == len(self.wanted))
+        return self.size == self.sequences == len(self.wanted)
+
+    def cut(self, count: int) -> list["HostBatch"]:
+        """Micro-batches of equal size. Each layer runs them in order, so one finds the keys and values that an earlier
+        one wrote.
+        """
+        count = min(count, self.size)
+        if count == 1:
+            return [self]
+        return [self._part(*bounds) for bounds in pairwise(self.size * index // count for index in range(count + 1))]
 
     def padded(self, size: int) -> "HostBatch":
-        """Of a decode batch. Padding repeats the last row, so it wakes no further expert, and writes the same bits."""
+        """A larger decode batch. Padding repeats the last row, so it uses no other expert, and writes the same bits."""
         rows = np.minimum(np.arange(size), self.sequences - 1)
         counting = np.arange(size + 1, dtype=np.int32)
-        return HostBatch(self.tokens.take(rows, axis=1), counting, self.blocks.take(rows, axis=1), counting[:-1])
+        return HostBatch(self.tokens.take(rows, axis=1), counting, self.sequence_ids[rows], counting[:-1])
 
-    def to(self, device: torch.device) -> Batch:
-        arrays = self.tokens, self.starts, self.blocks, self.wanted
-        parts = upload(np.concatenate([array.ravel() for array in arrays]), device).split_with_sizes(
-            [a.size for a in arrays]
+    def to_device(self, tables: Tensor) -> Batch:
+        """`tables` are the KV cache's, on the device."""
+        arrays = self.tokens, self.starts, self.sequence_ids, self.wanted
+        joined = upload(np.concatenate([array.ravel() for array in arrays]), tables.device)
+        tokens, starts, sequence_ids, wanted = joined.split_with_sizes([array.size for array in arrays])
+        width = blocks_for(int(self.tokens[1].max()) + 1)  # a GPU plans its attention for the tables' width
+        return Batch.of(tokens.view(self.tokens.shape), starts, sequence_ids, wanted, tables[:, :, :width])
+
+    def _part(self, begin: int, end: int) -> "HostBatch":
+        first = self.starts.searchsorted(begin, side="right") - 1
+        last = self.starts.searchsorted(end)
+        return HostBatch(
+            tokens=np.ascontiguousarray(self.tokens[:, begin:end]),
+            starts=self.starts[first : last + 1].clip(begin, end) - begin,
+            sequence_ids=self.sequence_ids[first:last],
+            wanted=self.wanted[(begin <= self.wanted) & (self.wanted < end)] - begin,
         )
-        return Batch.of(*(part.view(array.shape) for part, array in zip(parts, arrays, strict=True)))

@@ -14,6 +14,7 @@ from torch import Tensor, float32, int32
 
 from moesaic.protos.process.progress import note_progress
 from moesaic.workers.attention.execution.batch import HostBatch
+from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.recorded_decode import RecordedDecode
 from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.kernels.memory import allocate
@@ -49,9 +50,7 @@ class CudaCapture:
 class DecodeGraphs(RecordedDecode):
     """Recorded decode steps on a GPU. Capturing is slow, so a few sizes are recorded ahead, and batches are padded."""
 
-    def __init__(
-        self, decoder: Decoder, cache: list[Tensor], experts: Experts, most_rows: int, capture: Capture
-    ) -> None:
+    def __init__(self, decoder: Decoder, cache: KvCache, experts: Experts, most_rows: int, capture: Capture) -> None:
         most_rows = min(most_rows, _SIZES[-1])
         self._sizes = (*(size for size in _SIZES if size < most_rows), most_rows)
         self._buffered = None if experts.is_local else _BufferedExperts(decoder, experts, most_rows)

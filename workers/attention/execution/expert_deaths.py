@@ -5,9 +5,7 @@ from collections.abc import Mapping
 
 from moesaic.protos.errors import StrandedError
 from moesaic.protos.process.network import Address
-from moesaic.protos.worker_pb2 import Progress
-from moesaic.workers.attention.engine import ExpertsDiedError, Runner
-from moesaic.workers.attention.scheduling.sequence import Chunk
+from moesaic.workers.attention.scheduling.step import ExpertsDiedError, Runner, StepOutput, StepPlan
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 
 _PROBE_TIMEOUT_S = 0.1
@@ -21,11 +19,11 @@ class ExpertDeathDetector:
         self._runner = runner
         self._experts = experts
 
-    def run(self, chunks: list[Chunk]) -> list[Progress]:
+    def run(self, plan: StepPlan) -> StepOutput:
         links = self._experts.links
         addresses = self.addresses
         try:
-            return self._runner.run(chunks)
+            return self._runner.run(plan)
         except StrandedError as error:
             names = [link.peer_id for link in links if link.peer_id in addresses]
             raise ExpertsDiedError(str(error), [name for name in names if _is_dead(addresses[name])]) from None

@@ -1,26 +1,30 @@
-"""A step's forward pass: its micro-batches take turns, layer by layer."""
+"""A step's forward pass. Its micro-batches take turns: one computes while the others' rows are with the experts."""
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from moesaic.workers.attention.execution.batch import HostBatch
-from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy, Timing, cut
+from moesaic.workers.attention.execution.kv_cache import KvCache
+from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy, Timing
 from moesaic.workers.attention.execution.recorded_decode import RecordedDecode
-from moesaic.workers.attention.scheduling.sequence import Chunk
+from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.models.layers.experts_interface import Experts, Waits
+from moesaic.workers.models.layers.experts_interface import Experts
 from moesaic.workers.models.layers.pauses import Pass, Pause, finish
 
 
-class Pipeline:
+class ForwardRunner:
+    """Runs a plan's tokens through all layers, from a recording where one fits."""
+
     def __init__(
         self,
         decoder: Decoder,
-        cache: list[Tensor],
+        cache: KvCache,
         experts: Experts,
         recorded: Sequence[RecordedDecode] = (),
         micro_batches: int | MicroBatchPolicy = 1,
@@ -28,30 +32,43 @@ class Pipeline:
     ) -> None:
         """`recorded` has an entry for each of the first micro-batches."""
         self.decoder = decoder
+        self.cache = cache
         self.micro_batches = micro_batches
         self.timeline = timeline or Timeline("")
-        self._cache = cache
         self._experts = experts
         self._recorded = recorded
 
-    def forward(self, chunks: list[Chunk]) -> Tensor:
-        """The final rows of the chunks' logit positions."""
-        if isinstance(policy := self.micro_batches, int):
-            return self._run(cut(chunks, policy))
-        tokens, waits = sum(chunk.end - chunk.start for chunk in chunks), self._experts.waits
-        before, started_s = Waits(waits.waited_ns, waits.experts_ns), time.perf_counter()
-        rows = self._run(parts := cut(chunks, policy.choose(tokens)))
-        waited_s, experts_s = (waits.waited_ns - before.waited_ns) / 1e9, (waits.experts_ns - before.experts_ns) / 1e9
-        policy.record(tokens, len(parts), Timing(time.perf_counter() - started_s, waited_s, experts_s))
+    def run(self, plan: StepPlan) -> Tensor:
+        """The final rows of the positions whose logits the plan wants."""
+        self.cache.update(plan)
+        batch = HostBatch.of(plan, self.cache.host_tables)
+        policy = self.micro_batches
+        if isinstance(policy, int):
+            return self._run_parts(batch.cut(policy))
+        waits = self._experts.waits
+        before = replace(waits)
+        started_s = time.perf_counter()
+        parts = batch.cut(policy.choose(batch.size))
+        rows = self._run_parts(parts)
+        timing = Timing(
+            total_s=time.perf_counter() - started_s,
+            waited_s=(waits.waited_ns - before.waited_ns) / 1e9,
+            experts_s=(waits.experts_ns - before.experts_ns) / 1e9,
+        )
+        policy.record(batch.size, len(parts), timing)
         return rows
 
-    def _run(self, parts: list[list[Chunk]]) -> Tensor:
-        passes = [self._start(index, HostBatch.of(part)) for index, part in enumerate(parts)]
-        if len(passes) == 1 and (self._experts.is_local or not self.timeline.is_on):
-            self.timeline.begin()
-            whole = finish(passes[0], self.timeline.note_progress)
-            self.timeline.end("layers")
-            return whole
+    def _run_parts(self, parts: list[HostBatch]) -> Tensor:
+        passes = [self._start(index, part) for index, part in enumerate(parts)]
+        if len(passes) > 1 or (self.timeline.is_on and not self._experts.is_local):
+            return self._take_turns(passes)
+        self.timeline.begin()
+        rows = finish(passes[0], self.timeline.note_progress)
+        self.timeline.end("layers")
+        return rows
+
+    def _take_turns(self, passes: list[Pass]) -> Tensor:
+        """Run each pass up to its next pause, round after round."""
         rows: dict[int, Tensor] = {}
         pauses: dict[int, Pause] = {}
         while len(rows) < len(passes):
@@ -73,4 +90,4 @@ class Pipeline:
     def _start(self, index: int, batch: HostBatch) -> Pass:
         if index < len(self._recorded) and self._recorded[index].can_run(batch):
             return self._recorded[index].forward(batch)
-        return self.decoder.forward(batch.to(self.decoder.kernels.device), self._cache, self._experts)
+        return self.decoder.forward(batch.to_device(self.cache.tables), self.cache.layers, self._experts)

@@ -1,10 +1,8 @@
-"""Cutting a step into micro-batches, so that one computes while the others' rows are in flight or with the experts."""
+"""Choosing how many micro-batches a step is cut into."""
 
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from moesaic.workers.attention.scheduling.sequence import Chunk
 
 _LEAST_TO_HIDE = 0.1  # of a step's time, for a cut to be worth a try
 _SIZES_PER_OCTAVE = 2
@@ -12,26 +10,9 @@ _RETRY_STEPS = 100
 _SMOOTHING = 0.3
 
 
-def cut(chunks: list[Chunk], count: int) -> list[list[Chunk]]:
-    """Parts of equal size, in order. Each layer runs them in that order, so a part finds the keys and values that an
-    earlier one wrote.
-    """
-    total = sum(chunk.end - chunk.start for chunk in chunks)
-    count = min(count, total)
-    parts: list[list[Chunk]] = [[] for _ in range(count)]
-    index = taken = 0
-    for chunk in chunks:
-        start = chunk.start
-        while start < chunk.end:
-            limit = total * (index + 1) // count
-            end = min(chunk.end, start + limit - taken)
-            parts[index].append(Chunk(chunk.sequence, start, end))
-            taken, start = taken + end - start, end
-            index += taken == limit
-    return parts
-
-
 class Timing(NamedTuple):
+    """Where one step's time went."""
+
     total_s: float
     waited_s: float  # for replies
     experts_s: float  # of the wait, if the step was not cut
@@ -47,8 +28,10 @@ class _Size:
 
 
 class MicroBatchPolicy:
-    """Each micro-batch reads the weights again, so a cut can lose, by an amount that no formula knows. An uncut step
-    shows how much there is to hide. If that is enough, more parts are tried for as long as they measure faster.
+    """Finds the fastest number of micro-batches for each size of step, by measuring.
+
+    Each micro-batch reads the weights again, so a cut can cost more than its overlap gains. An uncut step shows how
+    much waiting there is to hide. If that is enough, more parts are tried for as long as they are faster.
     """
 
     def __init__(self, most: int, shares_cores: bool) -> None:
@@ -61,7 +44,8 @@ class MicroBatchPolicy:
         size = self._size(tokens)
         if size.hideable < _LEAST_TO_HIDE:
             return 1
-        best, most = min(size.token_s, key=size.token_s.__getitem__), min(self._most, tokens)
+        best = min(size.token_s, key=size.token_s.__getitem__)
+        most = min(self._most, tokens)
         if best < most and best + 1 not in size.token_s:
             return best + 1
         turn, phase = divmod(size.steps, _RETRY_STEPS)
@@ -74,7 +58,8 @@ class MicroBatchPolicy:
         size.steps += 1
         token_s = timing.total_s / tokens
         if count == 1:
-            own_s, transfer_s = timing.total_s - timing.waited_s, max(timing.waited_s - timing.experts_s, 0)
+            own_s = timing.total_s - timing.waited_s
+            transfer_s = max(timing.waited_s - timing.experts_s, 0)
             stages = (own_s + timing.experts_s,) if self._shares_cores else (own_s, timing.experts_s)
             hideable = 1 - max(*stages, transfer_s) / timing.total_s
             size.hideable += (_SMOOTHING if size.token_s else 1) * (hideable - size.hideable)

@@ -1,9 +1,9 @@
 """Decode steps as replays of recordings, one for each size of batch."""
 
 import torch
-from torch import Tensor
 
 from moesaic.workers.attention.execution.batch import HostBatch
+from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.recorder import Recording, record
 from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.kernels.memory import allocate, upload
@@ -21,9 +21,7 @@ class RecordedDecode:
     streaming the weights empties the processor's caches, so the Python between two kernels would run cold.
     """
 
-    def __init__(
-        self, decoder: Decoder, cache: list[Tensor], experts: Experts, most_rows: int, capture: Capture
-    ) -> None:
+    def __init__(self, decoder: Decoder, cache: KvCache, experts: Experts, most_rows: int, capture: Capture) -> None:
         self._decoder = decoder
         self._cache = cache
         self._experts = experts
@@ -35,7 +33,7 @@ class RecordedDecode:
         device = decoder.kernels.device
         groups = len(decoder.spec.cache.groups)
         self._tokens = allocate((2 + groups, most_rows), torch.int32, device)
-        self._blocks = allocate((groups, most_rows, decoder.most_blocks), torch.int32, device)
+        self._sequence_ids = allocate((most_rows,), torch.int32, device)
         self._counting = torch.arange(most_rows + 1, dtype=torch.int32, device=device)
         self._embedded, self._residual = allocate((2, most_rows, decoder.spec.width), torch.float32, device)
 
@@ -44,9 +42,9 @@ class RecordedDecode:
 
     def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""
-        _, size, width = batch.blocks.shape
+        size = batch.size
         self._tokens[:, :size].copy_(upload(batch.tokens, self._tokens.device))
-        self._blocks[:, :size, :width].copy_(upload(batch.blocks, self._tokens.device))
+        self._sequence_ids[:size].copy_(upload(batch.sequence_ids, self._tokens.device))
         self._embedded[:size].copy_(self._decoder.embed(self._tokens[0, :size]))
         self._residual[:size].zero_()
         if self._generation != self._experts.generation:
@@ -62,5 +60,9 @@ class RecordedDecode:
     def _layers(self, size: int) -> Pass:
         """A pass over the first `size` rows of the fixed inputs."""
         counting = self._counting
-        batch = Batch.of(self._tokens[:, :size], counting[: size + 1], self._blocks[:, :size], counting[:size])
-        return self._decoder.run_layers(self._embedded[:size], self._residual[:size], batch, self._cache, self._experts)
+        batch = Batch.of(
+            self._tokens[:, :size], counting[: size + 1], self._sequence_ids[:size], counting[:size], self._cache.tables
+        )
+        return self._decoder.run_layers(
+            self._embedded[:size], self._residual[:size], batch, self._cache.layers, self._experts
+        )

@@ -1,38 +1,61 @@
-"""Runs one step's chunks through the model."""
+"""Running a step: the forward pass, the head, and sampling."""
+
+from collections.abc import Iterator
 
 import torch
 
-from moesaic.protos.worker_pb2 import Progress
-from moesaic.workers.attention.execution.forward import Pipeline
+from moesaic.workers.attention.execution.forward import ForwardRunner
+from moesaic.workers.attention.sampling.penalties import Penalties
 from moesaic.workers.attention.sampling.rules import Query, Sampler
-from moesaic.workers.attention.scheduling.sequence import Chunk
+from moesaic.workers.attention.scheduling.step import ChunkOutput, NewSequence, StepOutput, StepPlan
 
 LOGIT_ROWS = 128  # at a time, since a scored prompt's logits could take gigabytes
 
 
 class ModelRunner:
-    def __init__(self, pipeline: Pipeline, sampler: Sampler) -> None:
-        self.pipeline = pipeline
+    """The `Runner` of a real model. Between steps it remembers the running sequences, and their penalties."""
+
+    def __init__(self, forward: ForwardRunner, sampler: Sampler) -> None:
+        decoder = forward.decoder
+        self.forward = forward
         self._sampler = sampler
+        self._sequences: dict[int, NewSequence] = {}
+        self._penalties = Penalties(forward.cache.max_running, decoder.spec.vocab_size, decoder.kernels.device)
 
     @torch.inference_mode()
-    def run(self, chunks: list[Chunk]) -> list[Progress]:
-        rows = self.pipeline.forward(chunks)
-        self.pipeline.timeline.begin()
-        progress = {chunk.sequence: Progress() for chunk in chunks}
-        queries = [Query(chunk.sequence, position) for chunk in chunks for position in chunk.logit_positions]
+    def run(self, plan: StepPlan) -> StepOutput:
+        for sequence_id, sequence in plan.sequences.items():
+            if sequence:
+                self._sequences[sequence_id] = sequence
+            else:
+                self._sequences.pop(sequence_id, None)
+        self._penalties.update(plan)
+        rows = self.forward.run(plan)
+
+        self.forward.timeline.begin()
+        outputs = {chunk.sequence_id: ChunkOutput([], []) for chunk in plan.chunks}
+        queries = list(self._queries(plan))
         for start in range(0, len(queries), LOGIT_ROWS):
             part = slice(start, start + LOGIT_ROWS)
-            entries = self._sampler(self.pipeline.decoder.logits(rows[part]), queries[part])
+            entries = self._sampler(self.forward.decoder.logits(rows[part]), queries[part], self._penalties)
             for query, entry in zip(queries[part], entries, strict=True):
-                own = progress[query.sequence]
+                output = outputs[query.sequence_id]
                 if entry is None:
-                    own.error = f"the model's logits at position {query.position} are not finite: check its weights"
-                elif query.known_token is not None:
-                    own.prompt_logprobs.append(entry)
+                    error = f"the model's logits at position {query.position} are not finite: check its weights"
+                    outputs[query.sequence_id] = output._replace(error=error)
+                elif query.chooses:
+                    output.tokens.append(entry)
                 else:
-                    own.token_id = entry.token_id
-                    if query.alternatives is not None:
-                        own.logprob.CopyFrom(entry)
-        self.pipeline.timeline.end("head and sampling")
-        return list(progress.values())
+                    output.prompt_scores.append(entry)
+        self.forward.timeline.end("head and sampling")
+        return list(outputs.values())
+
+    def _queries(self, plan: StepPlan) -> Iterator[Query]:
+        """One for each of the forward pass's rows."""
+        taken = 0  # of the plan's tokens, by the chunks so far
+        for sequence_id, start, end, first_logits, next_token in plan.chunks:
+            sequence = self._sequences[sequence_id]
+            for position in range(first_logits, end):
+                token = next_token if position + 1 == end else plan.token_ids[taken + position + 1 - start]
+                yield Query(sequence_id, sequence.prompt, sequence.choice, position, token, plan.masks.get(sequence_id))
+            taken += end - start

@@ -7,27 +7,29 @@ cut short at any point just starts over, on the links that are left.
 import contextlib
 
 from moesaic.protos.errors import StrandedError, UnavailableError
-from moesaic.protos.worker_pb2 import Progress
-from moesaic.workers.attention.engine import Runner
-from moesaic.workers.attention.scheduling.sequence import Chunk
+from moesaic.workers.attention.scheduling.step import Runner, StepOutput, StepPlan
 from moesaic.workers.exchange.caller import LinkLostError
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 
 
 class FailoverRunner:
-    def __init__(self, runner: Runner, experts: RemoteExperts) -> None:
-        self._runner, self._experts = runner, experts
+    """A runner that repeats a step for as long as it loses links and has others left."""
 
-    def run(self, chunks: list[Chunk]) -> list[Progress]:
+    def __init__(self, runner: Runner, experts: RemoteExperts) -> None:
+        self._runner = runner
+        self._experts = experts
+
+    def run(self, plan: StepPlan) -> StepOutput:
         tries_left = 2 * len(self._experts.links) + 2  # lost links come back, and may be lost again
         unable: set[str] = set()
         while True:
             try:
-                return self._runner.run(chunks)
+                return self._runner.run(plan)
             except LinkLostError as error:
-                links, tries_left = self._experts.links, tries_left - 1
+                links = self._experts.links
+                tries_left -= 1
                 with contextlib.suppress(StrandedError):
-                    self._experts.settle()  # which hears the other links out
+                    self._experts.settle()  # it waits for the calls on the other links to end
                 unable |= {link.peer_id for link in links if link.failed_in_call}
                 if unable >= {link.peer_id for link in links}:  # as with a damaged checkpoint
                     raise UnavailableError(str(error)) from None

@@ -29,6 +29,8 @@ class Grammars:
 
 
 class GrammarLanes:
+    """Separate threads for compiling, for usual masks and for slow masks, so that none waits behind another."""
+
     def __init__(self) -> None:
         self.compiling = Lane("compile", 2)
         self.usual_masks = Lane("masks", 4)
@@ -36,7 +38,7 @@ class GrammarLanes:
 
 
 class Constraint:
-    """One sequence's way through its grammar. Its methods return at once.
+    """One sequence's state in its grammar. Its methods return at once.
 
     `start` and `advance` each lead to one call of `on_result`, on another thread, with an error or a mask. A mask has
     a bit for each token, lowest first, that says whether the token may come next.

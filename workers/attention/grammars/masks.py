@@ -7,11 +7,14 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.workers.attention.grammars.compiler import Constraint, GrammarLanes, Grammars
 from moesaic.workers.attention.scheduling.sequence import Sequence
 
-_LONGEST_WAIT_S = 0.02  # of a step for masks. A sequence whose mask is later joins a later step.
+_LONGEST_WAIT_S = 0.02  # that a step waits for masks; a sequence whose mask comes later joins a later step
 
 
 class Masks:
-    """It belongs to the engine's thread, to which `post` hands work from other threads."""
+    """Asks other threads for each sequence's next mask, and stores it on the sequence when it comes.
+
+    It belongs to the engine's thread, to which `post` hands the results.
+    """
 
     def __init__(
         self, post: Callable[[Callable[[], None]], None], on_error: Callable[[Sequence, InvalidRequestError], None]
@@ -32,14 +35,14 @@ class Masks:
             self._constraints[sequence] = constraint
             constraint.start(grammars, sequence.prompt.grammar, sequence.output)
 
-    def advance(self, sequence: Sequence, token: int) -> None:
+    def advance(self, sequence: Sequence, tokens: list[int]) -> None:
         constraint = self._constraints[sequence]
         sequence.mask = None
         sequence.awaits_mask = True
         if constraint.is_quick:
             self._expected.add(sequence)
             self._deadline_s = time.monotonic() + _LONGEST_WAIT_S
-        constraint.advance([token])
+        constraint.advance(tokens)
 
     def forget(self, sequence: Sequence) -> None:
         if constraint := self._constraints.pop(sequence, None):

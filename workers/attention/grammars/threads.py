@@ -10,7 +10,7 @@ _stack_size_lock = threading.Lock()  # the size is the process's, and is read as
 
 
 class Lane:
-    """A few threads. Owners take turns, and each has at most one thread, however much work it brings."""
+    """A small thread pool whose owners take turns. Each uses at most one thread, however much work it brings."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._executor = ThreadPoolExecutor(threads, name)

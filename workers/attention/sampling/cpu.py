@@ -1,45 +1,39 @@
 """Sampling on the CPU, row by row."""
 
+from typing import TypeAlias
+
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.inference_pb2 import Sampling, TokenLogprob
-from moesaic.workers.attention.sampling.rules import (
-    GREEDY_BELOW,
-    HOTTEST,
-    Floats,
-    Query,
-    adjustment,
-    allowed_tokens,
-    draw,
-)
-from moesaic.workers.attention.scheduling.sequence import Sequence
+from moesaic.workers.attention.sampling.penalties import Penalties
+from moesaic.workers.attention.sampling.rules import GREEDY_BELOW, HOTTEST, Query
+
+Floats: TypeAlias = NDArray[np.float32]
 
 _GROUP = 64
 
 
-def sample_on_host(logits: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
-    return list(map(_entry, logits.numpy(), queries))
+def sample_on_host(logits: Tensor, queries: list[Query], penalties: Penalties) -> list[TokenLogprob | None]:
+    return [_entry(row, query, penalties) for row, query in zip(logits.numpy(), queries, strict=True)]
 
 
-def _entry(logits: Floats, query: Query) -> TokenLogprob | None:
+def _entry(logits: Floats, query: Query, penalties: Penalties) -> TokenLogprob | None:
     if not np.isfinite(logits).all():
         return None
-    token = _choose(logits, query.sequence) if query.known_token is None else query.known_token
+    token = _choose(_adjusted(logits, query, penalties), query) if query.chooses else query.next_token
     return TokenLogprob(token_id=token) if query.alternatives is None else _score(logits, token, query.alternatives)
 
 
-def _choose(logits: Floats, sequence: Sequence) -> int:
-    """The sequence's next token. `logits` is left as it is."""
-    sampling = sequence.sampling
-    logits = _adjust(logits, sequence)
+def _choose(logits: Floats, query: Query) -> int:
+    sampling = query.sampling
     if sampling.temperature < GREEDY_BELOW:
         return int(logits.argmax())
     weights = np.exp((logits - logits.max()) / min(sampling.temperature, HOTTEST))
     candidates = _survivors(logits, weights, sampling)
     sums = weights[candidates].cumsum(dtype=np.float64)
-    point = draw(sampling.seed, sequence.choice, len(sequence.tokens)) * sums[-1]
+    point = query.draw() * sums[-1]
     return int(candidates[sums.searchsorted(point, side="right")])
 
 
@@ -67,13 +61,18 @@ def _kth_highest(values: Floats, k: int) -> np.float32:
     return np.float32(np.partition(values, place)[place])
 
 
-def _adjust(logits: Floats, sequence: Sequence) -> Floats:
-    if change := adjustment(sequence):
-        logits, values = logits.copy(), logits[change.tokens]
-        logits[change.tokens] = np.where(values > 0, values / change.factors, values * change.factors) + change.offsets
-    if (allowed := allowed_tokens(sequence, len(logits))) is not None:
-        logits = np.where(allowed, logits, -np.inf)
-    return logits
+def _adjusted(logits: Floats, query: Query, penalties: Penalties) -> Floats:
+    """With the penalties, the bias and the mask. `logits` is left as it is."""
+    if query.sequence_id in penalties:
+        logits = logits.copy()
+        if query.sampling.repetition_penalty != 1:
+            factor = np.float32(query.sampling.repetition_penalty)
+            repeated = np.flatnonzero(penalties.is_repeated.numpy()[query.sequence_id])
+            values = logits[repeated]
+            logits[repeated] = np.where(values > 0, values / factor, values * factor)
+        logits += penalties.offsets.numpy()[query.sequence_id]
+    allowed = query.allowed_tokens(len(logits))
+    return logits if allowed is None else np.where(allowed, logits, -np.inf)
 
 
 def _survivors(logits: Floats, weights: Floats, sampling: Sampling) -> NDArray[np.intp]:

@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 
 from moesaic.protos.inference_pb2 import Alternative, TokenLogprob
-from moesaic.workers.attention.sampling.rules import GREEDY_BELOW, HOTTEST, Query, adjustment, allowed_tokens, draw
+from moesaic.workers.attention.sampling.penalties import Penalties
+from moesaic.workers.attention.sampling.rules import GREEDY_BELOW, HOTTEST, Query
 from moesaic.workers.kernels.memory import upload
 
 _UNIT = 2.0**40  # the likeliest token's weight; millions of them fit in 63 bits
 
 
-def sample_on_device(logits: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
-    results = _results(logits, queries).tolist()
+def sample_on_device(logits: Tensor, queries: list[Query], penalties: Penalties) -> list[TokenLogprob | None]:
+    results = _results(logits, queries, penalties).tolist()
     return [_entry(query, *result) for query, result in zip(queries, results, strict=True)]
 
 
-def _results(logits: Tensor, queries: list[Query]) -> Tensor:
+def _results(logits: Tensor, queries: list[Query], penalties: Penalties) -> Tensor:
     """For each row: whether it is finite, its token, and if any row is scored, the columns of `_scores`."""
-    tokens = _choose(_masked(_adjusted(logits, queries), queries), queries)
-    if any(query.known_token is not None for query in queries):
-        known = upload(np.array([-1 if q.known_token is None else q.known_token for q in queries]), logits.device)
+    tokens = _choose(_masked(_penalized(logits, queries, penalties), queries), queries)
+    if not all(query.chooses for query in queries):
+        known = upload(np.array([query.next_token for query in queries]), logits.device)
         tokens = torch.where(known < 0, tokens, known)
     lowest, highest = logits.aminmax(dim=1, keepdim=True)
     columns = [lowest.isfinite() & highest.isfinite(), tokens[:, None]]
@@ -60,25 +61,27 @@ def _scores(shifted: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
     return [shifted.gather(1, ids) - totals.log().float(), ids[:, 1:]]
 
 
-def _adjusted(logits: Tensor, queries: list[Query]) -> Tensor:
-    changes = [
-        change._replace(tokens=change.tokens + row * logits.shape[1])
+def _penalized(logits: Tensor, queries: list[Query], penalties: Penalties) -> Tensor:
+    table = [
+        (row, query.sequence_id, query.sampling.repetition_penalty)
         for row, query in enumerate(queries)
-        if query.known_token is None and (change := adjustment(query.sequence))
+        if query.chooses and query.sequence_id in penalties
     ]
-    if not changes:
+    if not table:
         return logits
-    places, factors, offsets = (upload(np.concatenate(field), logits.device) for field in zip(*changes, strict=True))
-    values = logits.view(-1).index_select(0, places)
-    values = torch.where(values > 0, values / factors, values * factors) + offsets
-    return logits.view(-1).index_copy(0, places, values).view_as(logits)
+    rows, sequence_ids, factors = upload(np.array(table, np.float64), logits.device).T
+    rows, sequence_ids = rows.long(), sequence_ids.long()
+    factors = torch.where(penalties.is_repeated.index_select(0, sequence_ids), factors.float()[:, None], 1)
+    values = logits.index_select(0, rows)
+    values = torch.where(values > 0, values / factors, values * factors)
+    return logits.index_copy(0, rows, values + penalties.offsets.index_select(0, sequence_ids))
 
 
 def _masked(logits: Tensor, queries: list[Query]) -> Tensor:
     masks = {
         row: allowed
         for row, query in enumerate(queries)
-        if query.known_token is None and (allowed := allowed_tokens(query.sequence, logits.shape[1])) is not None
+        if query.chooses and (allowed := query.allowed_tokens(logits.shape[1])) is not None
     }
     if not masks:
         return logits
@@ -89,9 +92,7 @@ def _masked(logits: Tensor, queries: list[Query]) -> Tensor:
 def _choose(logits: Tensor, queries: list[Query]) -> Tensor:
     highest, tokens = logits.max(dim=1, keepdim=True)  # the lowest id among equals
     drawn = {
-        row: query.sequence
-        for row, query in enumerate(queries)
-        if query.known_token is None and query.sequence.sampling.temperature >= GREEDY_BELOW
+        row: query for row, query in enumerate(queries) if query.chooses and query.sampling.temperature >= GREEDY_BELOW
     }
     if not drawn:
         return tokens[:, 0]
@@ -100,20 +101,21 @@ def _choose(logits: Tensor, queries: list[Query]) -> Tensor:
         [
             (
                 row,
-                min((sampling := sequence.sampling).temperature, HOTTEST),
-                min(sampling.top_k or vocabulary, vocabulary),
-                sampling.top_p,
-                sampling.min_p,
-                draw(sampling.seed, sequence.choice, len(sequence.tokens)),
+                min(query.sampling.temperature, HOTTEST),
+                min(query.sampling.top_k or vocabulary, vocabulary),
+                query.sampling.top_p,
+                query.sampling.min_p,
+                query.draw(),
             )
-            for row, sequence in drawn.items()
+            for row, query in drawn.items()
         ]
     )
     rows, temperature, top_k, top_p, min_p, points = upload(table, logits.device).T[:, :, None]
     rows = rows[:, 0].long()
     shifted = logits.index_select(0, rows) - highest.index_select(0, rows)
-    weights, floor = _weights(shifted / temperature.float()), (min_p * _UNIT).long()
-    if any(sequence.sampling.top_k or sequence.sampling.top_p < 1 for sequence in drawn.values()):
+    weights = _weights(shifted / temperature.float())
+    floor = (min_p * _UNIT).long()
+    if any(query.sampling.top_k or query.sampling.top_p < 1 for query in drawn.values()):
         # Tokens that tie stay or go together.
         descending = shifted.sort(descending=True).values
         kth = descending.gather(1, top_k.long() - 1)

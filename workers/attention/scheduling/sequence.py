@@ -1,14 +1,19 @@
-"""One answer in the making."""
+"""One answer to a prompt, while it is being generated."""
 
 from array import array
-from dataclasses import dataclass
 
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, next_block_key
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishReason
 from moesaic.protos.worker_pb2 import Job
-from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt, Tokens
+from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
+from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Chunk, NewSequence, StepPlan
+
+NOT_RUNNING = -1
 
 
 class Sequence:
+    """A prompt and the output so far, with the scheduler's record of how much of them is computed."""
+
     def __init__(self, job: Job, arrived_s: float = 0.0, prompt: SharedPrompt | None = None) -> None:
         """Without `prompt`, the job's own is used."""
         self.prompt = prompt = prompt or SharedPrompt(job)
@@ -19,20 +24,19 @@ class Sequence:
         self.choice = job.choice
         self.is_resumed = job.HasField("resumption")
         self.is_suspect = job.resumption.is_suspect
-        self.output = array("i", job.resumption.output)
-        self.tokens = Tokens(prompt.tokens, self.output)
+        self.output = array("i", job.resumption.output)  # only `append` adds to it
         self.prompt_length = len(prompt.tokens)
+        self.length = self.prompt_length + len(self.output)
         self.mask: bytes | None = None  # a bit for each token, lowest first: whether its grammar lets it come next
         self.awaits_mask = bool(prompt.grammar)
 
         # The first position whose logits are still needed. No cached prefix may cover it.
         scores_prompt = self.sampling.HasField("prompt_logprobs") and not job.skips_prompt_logprobs and not self.output
-        self.next_logits = job.resumption.scored if scores_prompt else len(self.tokens) - 1
-        self.computed = 0  # how many of `tokens` are in the KV cache
-        self.blocks: list[int] = []
-        self.window_blocks: list[int] = []  # of the layers with a window, as far as this step goes
-        self.window_freed = 0  # how many of those, from the first on, are no longer its own
-        self.block_keys: list[bytes] = []
+        self.next_logits = job.resumption.scored if scores_prompt else self.length - 1
+        self.id = NOT_RUNNING  # among the running sequences; a later one may get the same
+        self.computed = 0  # how many of its tokens are in the KV cache
+        self.room = 0  # how many are known to have a place there
+        self._block_keys: list[bytes] = []
 
     @property
     def max_length(self) -> int:
@@ -44,16 +48,37 @@ class Sequence:
             return FINISH_REASON_STOP
         return FINISH_REASON_LENGTH if len(self.output) >= self.sampling.max_tokens else None
 
+    def tokens(self, start: int, end: int) -> "array[int]":
+        """A slice of the prompt and the output, read as one."""
+        if start >= self.prompt_length:
+            return self.output[start - self.prompt_length : end - self.prompt_length]
+        return self.prompt.tokens[start:end] + self.output[: max(end - self.prompt_length, 0)]
 
-@dataclass(frozen=True)
-class Chunk:
-    """The positions [start, end) of a sequence, to be computed in one step."""
+    def append(self, token: int) -> None:
+        self.output.append(token)
+        self.next_logits = self.length
+        self.length += 1
+        self.is_suspect = False
 
-    sequence: Sequence
-    start: int
-    end: int
+    def block_keys(self) -> list[bytes]:
+        """The key of each of its full blocks."""
+        keys = self._block_keys
+        if not keys:
+            keys += self.prompt.block_keys
+        for start in range(len(keys) * BLOCK_TOKENS, self.length - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+            keys.append(next_block_key(keys, self.tokens(start, start + BLOCK_TOKENS), self.tenant))
+        return keys
 
-    @property
-    def logit_positions(self) -> range:
-        """The logits at a position score the token after it, or choose it if there is none yet."""
-        return range(max(self.start, self.sequence.next_logits), self.end)
+    def introduce(self, plan: StepPlan) -> None:
+        """Tell the plan's runner that this sequence has taken its id."""
+        plan.sequences[self.id] = NewSequence(self.prompt, self.choice, self.output[:])
+
+    def add_chunk(self, plan: StepPlan, end: int) -> None:
+        """Add to the plan the positions from the first that is not computed up to `end`."""
+        start = self.computed
+        next_token = TO_CHOOSE if end == self.length else self.tokens(end, end + 1)[0]
+        first_logits = start if self.next_logits <= start else min(self.next_logits, end)
+        plan.chunks.append(Chunk(self.id, start, end, first_logits, next_token))
+        plan.token_ids += self.tokens(start, end)
+        if self.mask:
+            plan.masks[self.id] = self.mask

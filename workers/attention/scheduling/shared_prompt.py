@@ -2,9 +2,7 @@
 
 import bisect
 from array import array
-from collections.abc import Sequence
 from functools import cached_property
-from typing import overload
 
 from moesaic.protos.contracts.kv_blocks import extend_block_keys
 from moesaic.protos.inference_pb2 import Sampling
@@ -30,29 +28,8 @@ class SharedPrompt:
     def block_keys(self) -> list[bytes]:
         return extend_block_keys([], self.tokens, self.tenant)
 
-
-class Tokens(Sequence[int]):
-    """A shared prompt and one answer's output, read as one list."""
-
-    def __init__(self, prompt: "array[int]", output: "array[int]") -> None:
-        self._prompt = prompt
-        self._output = output
-
-    def __len__(self) -> int:
-        return len(self._prompt) + len(self._output)
-
-    @overload
-    def __getitem__(self, index: int) -> int: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[int]: ...
-
-    def __getitem__(self, index: int | slice) -> int | list[int]:
-        length = len(self._prompt)
-        places = range(length + len(self._output))[index]
-        if isinstance(places, int):
-            return self._prompt[places] if places < length else self._output[places - length]
-        if places.step != 1:
-            return [self[place] for place in places]
-        in_output = self._output[max(places.start - length, 0) : max(places.stop - length, 0)]
-        return (self._prompt[places.start : places.stop] + in_output).tolist()
+    @cached_property
+    def logit_bias(self) -> tuple["array[int]", "array[float]"]:
+        """The tokens and their biases."""
+        biases = dict(self.sampling.logit_bias)
+        return array("i", biases), array("d", biases.values())

@@ -8,20 +8,21 @@ from moesaic.workers.attention.scheduling.sequence import Sequence
 
 
 class WaitingQueue:
-    """First come the preempted. Then comes the tenant that has had the fewest tokens for its share.
+    """The sequences that are not running yet, in the order in which they will be admitted.
 
-    Within a tenant the earliest `due_s` goes first. A low priority is a fixed delay there, so whatever waits long
-    enough passes all that is new. Priorities do not count between tenants, or each would claim the highest.
+    Those that were put back come first. Then comes the tenant that has had the fewest tokens for its share. Within a
+    tenant, the earliest `due_s` goes first. A low priority is a fixed delay there, so a sequence that has waited long
+    enough passes every new one. Priorities do not count between tenants, or each would claim the highest.
     """
 
     def __init__(self) -> None:
-        self._preempted: deque[Sequence] = deque()
+        self._put_back: deque[Sequence] = deque()
         self._queues: dict[str, list[Sequence]] = {}
         self._served: dict[str, float] = {}  # tokens over share, of the tenants that have open sequences
         self._open: Counter[str] = Counter()
 
     def __len__(self) -> int:
-        return len(self._preempted) + sum(map(len, self._queues.values()))
+        return len(self._put_back) + sum(map(len, self._queues.values()))
 
     def add(self, sequence: Sequence) -> None:
         tenant = sequence.tenant
@@ -33,17 +34,17 @@ class WaitingQueue:
         self._open[tenant] += 1
 
     def first(self) -> Sequence | None:
-        if self._preempted:
-            return self._preempted[0]
+        if self._put_back:
+            return self._put_back[0]
         return self._queues[min(self._queues, key=self._served.__getitem__)][0] if self._queues else None
 
     def heads(self) -> list[Sequence]:
-        """Each tenant's next, among those that have never run."""
+        """Each tenant's next sequence, leaving out those that were put back."""
         return [queue[0] for queue in self._queues.values()]
 
     def take(self, sequence: Sequence) -> None:
-        if sequence in self._preempted:
-            self._preempted.remove(sequence)
+        if sequence in self._put_back:
+            self._put_back.remove(sequence)
             return
         queue = self._queues[sequence.tenant]
         queue.remove(sequence)
@@ -51,7 +52,7 @@ class WaitingQueue:
             del self._queues[sequence.tenant]
 
     def put_back(self, sequence: Sequence) -> None:
-        self._preempted.appendleft(sequence)
+        self._put_back.appendleft(sequence)
 
     def charge(self, sequence: Sequence, tokens: int) -> None:
         self._served[sequence.tenant] += tokens / sequence.share

@@ -56,7 +56,7 @@ def _find_sequence(starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr,
 
 @triton.jit(
     do_not_specialize=["sequences", "blocks_stride", "most_spans"],
-    do_not_specialize_on_alignment=["starts", "positions", "blocks"],
+    do_not_specialize_on_alignment=["starts", "positions", "sequence_ids", "blocks"],
 )
 def attend(
     queries: tl.tensor,
@@ -65,6 +65,7 @@ def attend(
     cache: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
+    sequence_ids: tl.tensor,
     blocks: tl.tensor,
     out: tl.tensor,
     spans: tl.tensor,
@@ -105,7 +106,7 @@ def attend(
     offsets = heads[:, None] * DIM + dims[None, :]
     wanted = present[:, None] & (dims[None, :] < DIM)
     query = tl.load(queries + offsets, wanted, 0.0)
-    blocks += sequence.to(tl.int64) * blocks_stride
+    blocks += tl.load(sequence_ids + sequence).to(tl.int64) * blocks_stride
     if ROTARY:
         turns = tl.arange(0, PADDED_ROTARY)[None, :]
         turned = tl.load(rotated + heads[:, None] * ROTARY + turns, present[:, None] & (turns < ROTARY), 0.0)

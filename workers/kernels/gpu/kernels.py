@@ -230,10 +230,12 @@ class TritonKernels:
         sinks: Tensor | None,
         tile: Tile,
     ) -> Tensor:
-        tokens, (sequences, most_blocks), layout = len(queries), paging.blocks.shape, _cache_layout(heads)
+        tokens = len(queries)
+        sequences = len(paging.sequence_ids)
+        layout = _cache_layout(heads)
         padded_dim = layout["PADDED_DIM"]
         rotary = 0 if rotated is None else rotated.shape[2]
-        spans = _divide_up(most_blocks * BLOCK_TOKENS, SPAN_TOKENS)
+        spans = _divide_up(paging.tables.shape[1] * BLOCK_TOKENS, SPAN_TOKENS)
         span_elements = tokens * heads.query_heads * (padded_dim + 4)
         shares = min(spans, _ATTENTION_PROGRAMS // (tokens * heads.kv_heads * _divide_up(layout["GROUP"], tile.rows)))
         if (
@@ -252,11 +254,12 @@ class TritonKernels:
             cache,
             paging.starts,
             paging.positions,
-            paging.blocks,
+            paging.sequence_ids,
+            paging.tables,
             out,
             partial,
             sequences,
-            paging.blocks.stride(0),
+            paging.tables.stride(0),
             spans,
             scale * math.log2(math.e),
             SPAN=SPAN_TOKENS,

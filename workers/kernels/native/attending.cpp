@@ -38,8 +38,8 @@ void Kernels::rope(const float* qkv, int tokens, int query_heads, int kv_heads, 
 }
 
 void Kernels::attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache,
-                     int sequences, const int32_t* starts, const int32_t* positions, const int32_t* blocks,
-                     int blocks_per_sequence, float scale, int window, const float* sinks, void* out) {
+                     int sequences, const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids,
+                     const int32_t* tables, int table_stride, float scale, int window, const float* sinks, void* out) {
   const Heads shape = heads(query_heads, kv_heads, dim);
   attentions_.clear();
   // Heads go outermost, which gives each thread's run of tasks the same mix of long and short sequences.
@@ -50,7 +50,7 @@ void Kernels::attend(const void* queries, int query_heads, int kv_heads, int dim
       for (int row = 0; row < rows; row += kAttentionRows)
         attentions_.push_back({dtype_, shape, bytes(queries) + offset, bytes(out) + offset, positions[start],
                                kv_head, row, std::min(kAttentionRows, rows - row), cache,
-                               blocks + sequence * blocks_per_sequence, scale, window, sinks});
+                               tables + ptrdiff_t(sequence_ids[sequence]) * table_stride, scale, window, sinks});
     }
   }
   pool_.run(attentions_.size(), [&](int task) { isa_.attend(attentions_[task]); });
@@ -70,8 +70,8 @@ void Kernels::rope_latent(Latent latent, const float* queries, const float* late
 }
 
 void Kernels::attend_latent(Latent latent, const void* absorbed, const void* rotated, const void* cache, int sequences,
-                            const int32_t* starts, const int32_t* positions, const int32_t* blocks,
-                            int blocks_per_sequence, float scale, void* out) {
+                            const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids,
+                            const int32_t* tables, int table_stride, float scale, void* out) {
   const bool is_plenty = starts[sequences] * latent.heads >= threads_ * isa_.panel_columns;
   latents_.clear();
   for (ptrdiff_t sequence = 0; sequence < sequences; ++sequence) {
@@ -81,7 +81,7 @@ void Kernels::attend_latent(Latent latent, const void* absorbed, const void* rot
       count = is_plenty && rows - row >= isa_.panel_columns ? isa_.panel_columns : std::min(isa_.lanes, rows - row);
       latents_.push_back({dtype_, latent, bytes(absorbed) + offset * latent.rank,
                           bytes(rotated) + offset * latent.rotary, bytes(out) + offset * latent.rank, positions[start],
-                          row, count, cache, blocks + sequence * blocks_per_sequence, scale});
+                          row, count, cache, tables + ptrdiff_t(sequence_ids[sequence]) * table_stride, scale});
     }
   }
   const int lane_words = 2 * latent.rank + latent.rotary + kLatentSpanTokens;

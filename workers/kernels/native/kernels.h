@@ -50,13 +50,13 @@ class Kernels {
   void rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations, int rotary,
             const int32_t* positions, const int32_t* slots, void* cache, void* queries);
   void attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache, int sequences,
-              const int32_t* starts, const int32_t* positions, const int32_t* blocks, int blocks_per_sequence,
-              float scale, int window, const float* sinks, void* out);
+              const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids, const int32_t* tables,
+              int table_stride, float scale, int window, const float* sinks, void* out);
   void rope_latent(Latent latent, const float* queries, const float* latents, int tokens, const float* weight, float eps,
                    const float* rotations, const int32_t* positions, const int32_t* slots, void* cache, void* rotated);
   void attend_latent(Latent latent, const void* absorbed, const void* rotated, const void* cache, int sequences,
-                     const int32_t* starts, const int32_t* positions, const int32_t* blocks, int blocks_per_sequence,
-                     float scale, void* out);
+                     const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids,
+                     const int32_t* tables, int table_stride, float scale, void* out);
 
   void rest() { pool_.rest(); }
 

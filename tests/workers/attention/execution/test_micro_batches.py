@@ -1,24 +1,8 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy, Timing, cut
-from moesaic.workers.attention.scheduling.sequence import Chunk
-
-
-def positions(chunks):
-    return [(chunk.sequence, position) for chunk in chunks for position in range(chunk.start, chunk.end)]
-
-
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 30)), min_size=1), st.integers(1, 4))
-def test_parts_are_even_and_keep_every_position_in_order(spans, count):
-    chunks = [Chunk(index, start, start + length) for index, (start, length) in enumerate(spans)]
-    parts = [positions(part) for part in cut(chunks, count)]
-    assert [position for part in parts for position in part] == positions(chunks)
-    assert len(parts) == min(count, len(positions(chunks)))
-    assert max(map(len, parts)) - min(map(len, parts)) <= 1
+from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy, Timing
 
 
 def choices(policy, tokens, totals_s, waited_s, experts_s, steps=200):

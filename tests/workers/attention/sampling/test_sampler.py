@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,22 +10,37 @@ from moesaic.protos.worker_pb2 import Job
 from moesaic.router.prompts.sampling_defaults import with_defaults
 from moesaic.workers.attention.sampling.cpu import sample_on_host
 from moesaic.workers.attention.sampling.gpu import sample_on_device
-from moesaic.workers.attention.sampling.rules import Query, draw
+from moesaic.workers.attention.sampling.penalties import Penalties
+from moesaic.workers.attention.sampling.rules import Query
 from moesaic.workers.attention.scheduling.sequence import Sequence
+from tests.support.step_plans import plan_of
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
 ORDER = np.argsort(-LOGITS).tolist()
 
 
+def sample(sampler, logits, queries):
+    """A query is a sequence and a position in it."""
+    plan = plan_of([(sequence, position, position + 1) for sequence, position in queries])
+    penalties = Penalties(len(queries), logits.shape[1], logits.device)
+    penalties.update(plan)
+    asked = [
+        Query(chunk.sequence_id, sequence.prompt, 0, position, chunk.next_token, sequence.mask)
+        for chunk, (sequence, position) in zip(plan.chunks, queries, strict=True)
+    ]
+    return sampler(logits, asked, penalties)
+
+
 @pytest.fixture(params=[sample_on_host, sample_on_device])
 def sampler(request):
-    return request.param
+    return partial(sample, request.param)
 
 
 def query(prompt=(0,), output=(), position=None, **options):
     sequence = Sequence(Job(prompt=prompt, sampling=with_defaults(Sampling(**options), 100, ())))
-    sequence.output.extend(output)
-    return Query(sequence, len(sequence.tokens) - 1 if position is None else position)
+    for token in output:
+        sequence.append(token)
+    return sequence, sequence.length - 1 if position is None else position
 
 
 @pytest.fixture
@@ -105,15 +122,17 @@ def test_a_bias_forces_or_bans_a_token(pick):
 def test_a_grammar_and_min_tokens_leave_only_what_both_allow(sampler):
     def picks(allowed, **options):
         queries = [query(seed=seed, temperature=9, top_k=5, stop_token_ids=[2], **options) for seed in range(60)]
-        for one in queries:
-            one.sequence.mask = sum(1 << t for t in allowed).to_bytes(4, "little")
+        for sequence, _ in queries:
+            sequence.mask = sum(1 << t for t in allowed).to_bytes(4, "little")
         return {entry.token_id for entry in sampler(torch.tensor(LOGITS).repeat(60, 1), queries)}
 
     assert [picks([2, 9, 23]), picks([2, 9, 23], min_tokens=1), picks([2], min_tokens=1)] == [{2, 9, 23}, {9, 23}, {2}]
 
 
 def test_a_draw_depends_on_each_of_seed_choice_and_position():
-    assert len({draw(seed, choice, position) for seed in (0, 1, -1) for choice in (0, 1) for position in (0, 1)}) == 12
+    prompts = [query(seed=seed)[0].prompt for seed in (0, 1, -1)]
+    draws = {Query(0, own, choice, position).draw() for own in prompts for choice in (0, 1) for position in (0, 1)}
+    assert len(draws) == 12
 
 
 def test_scores_are_the_log_softmax_and_stay_finite(sampler):
@@ -139,8 +158,8 @@ def test_the_device_agrees_with_the_host_and_no_row_depends_on_another():
     queries = [query([5, 9], [9, 2], seed=seed, **style) for seed in range(20) for style in styles]
     logits = torch.randn(len(queries), 1001, generator=torch.Generator().manual_seed(0)).mul(8).round() / 4  # with ties
     logits[11, 7], logits[12, 0], logits[13, 5] = torch.nan, torch.inf, -torch.inf
-    together, on_host = sample_on_device(logits, queries), sample_on_host(logits, queries)
-    assert together == [sample_on_device(row[None], [own])[0] for row, own in zip(logits, queries, strict=True)]
+    together, on_host = sample(sample_on_device, logits, queries), sample(sample_on_host, logits, queries)
+    assert together == [sample(sample_on_device, row[None], [own])[0] for row, own in zip(logits, queries, strict=True)]
     assert [row for row, entry in enumerate(together) if entry is None] == [11, 12, 13]
 
     def flat(entries):

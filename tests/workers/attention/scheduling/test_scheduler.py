@@ -1,20 +1,27 @@
-"""The scheduler and block pool, against a pretend cache that notices any stale or shared slot."""
+"""The scheduler and the cache manager, against a pretend runner that notices any stale or shared slot."""
+
+import itertools
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for, window_reserve
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.worker_pb2 import Job
-from moesaic.workers.attention.cache.block_pool import BlockPool
+from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.scheduling.sequence import Sequence
+from moesaic.workers.attention.scheduling.step import TO_CHOOSE
+from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec
 
 
 class Simulation:
     def __init__(self, blocks=100, budget=64, max_running=8, prefix_cache=True, window=0):
-        self.scheduler, self.window = Scheduler(BlockPool(blocks), budget, max_running, prefix_cache, window), window
-        self.open, self.slots, self.logits_at, self.preemptions = [], {}, {}, 0
+        self.groups = (CacheSpec(), CacheSpec(window=window)) if window else (CacheSpec(),)
+        self.scheduler = Scheduler(CacheManager(blocks, CacheLayout(self.groups)), budget, max_running, prefix_cache)
+        self.max_running = max_running
+        self.open, self.logits_at, self.preemptions = [], {}, 0
+        self.tables, self.slots, self.tokens = {}, {}, {}  # the runner's, which only plans change
 
     def add(self, prompt, max_tokens=1, **sampling):
         sequence = Sequence(Job(prompt=prompt, sampling=Sampling(max_tokens=max_tokens, **sampling)))
@@ -28,38 +35,46 @@ class Simulation:
         self.open.remove(sequence)
 
     def step(self):
-        def slot(sequence, position, table="blocks"):
-            return getattr(sequence, table)[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-
         plan = self.scheduler.plan()
         self.preemptions += plan.preemptions
-        assert plan.chunks[0].sequence is self.open[0], "the oldest must advance"
-        assert [chunk.sequence for chunk in plan.chunks] == self.scheduler.running
-        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= self.scheduler.max_batch_tokens
-        for chunk in plan.chunks:
-            for position in range(chunk.start, chunk.end):
-                self.slots[slot(chunk.sequence, position)] = chunk.sequence.tokens[: position + 1]
-                if self.window:
-                    self.slots[slot(chunk.sequence, position, "window_blocks")] = tuple(
-                        chunk.sequence.tokens[: position + 1]
-                    )
-        for chunk in plan.chunks:
-            sequence = chunk.sequence
-            assert chunk.start < chunk.end
-            assert all(self.slots[slot(sequence, p)] == sequence.tokens[: p + 1] for p in range(chunk.end))
-            for p in range(max(chunk.start + 1 - self.window, 0), chunk.end) if self.window else ():
-                assert self.slots[slot(sequence, p, "window_blocks")] == tuple(sequence.tokens[: p + 1])
-            self.logits_at[sequence] += chunk.logit_positions
-            self.scheduler.commit(chunk, sum(sequence.tokens) % 3 if chunk.end == len(sequence.tokens) else None)
-        for chunk in plan.chunks:
-            if chunk.sequence.finish_reason:
-                self.remove(chunk.sequence)
+        assert [chunk.sequence_id for chunk in plan.chunks] == list(self.scheduler.running), "all must advance"
+        assert 0 <= max(self.scheduler.running) < self.max_running
+        assert len(plan.token_ids) <= self.scheduler.max_batch_tokens
+        self.run(plan)
+        sequences = [self.scheduler.commit(chunk) for chunk in plan.chunks]
+        for chunk, sequence in zip(plan.chunks, sequences, strict=True):
+            assert self.tokens[chunk.sequence_id][: chunk.end] == list(sequence.tokens(0, chunk.end))
+            self.logits_at[sequence] += range(chunk.first_logits, chunk.end)
+            if chunk.next_token == TO_CHOOSE:
+                sequence.append(sum(self.tokens[chunk.sequence_id]) % 3)
+            if sequence.finish_reason:
+                self.remove(sequence)
         return [(chunk.start, chunk.end) for chunk in plan.chunks]
+
+    def run(self, plan):
+        """Each slot gets its group and all tokens up to its own, and must still have them whenever it is read."""
+        for sequence_id, new in plan.sequences.items():
+            self.tokens[sequence_id] = new and [*new.prompt.tokens, *new.output]
+        for *entry, block in zip(*[iter(plan.table_updates)] * 4, strict=True):
+            self.tables[tuple(entry)] = block
+
+        def slot(group, sequence_id, position):
+            return self.tables[group, sequence_id, position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+        token_ids = iter(plan.token_ids)
+        for own, start, end, *_ in plan.chunks:
+            assert start < end
+            self.tokens[own][start:end] = itertools.islice(token_ids, end - start)
+            for group, position in itertools.product(range(len(self.groups)), range(start, end)):
+                self.slots[slot(group, own, position)] = group, self.tokens[own][: position + 1]
+        for (own, start, end, *_), (group, spec) in itertools.product(plan.chunks, enumerate(self.groups)):
+            for position in range(max(start + 1 - spec.window, 0) if spec.window else 0, end):
+                assert self.slots[slot(group, own, position)] == (group, self.tokens[own][: position + 1])
 
     def finish(self):
         while self.open:
             self.step()
-        assert self.scheduler.pool.free == self.scheduler.pool.total
+        assert self.scheduler.cache.used_blocks == 0
 
 
 pieces = st.lists(st.sampled_from([[1] * 16, [2] * 16, [3] * 5]), min_size=1, max_size=4)
@@ -93,15 +108,17 @@ def test_a_pool_too_small_for_three_finishes_them_all():
     sequences = [simulation.add([token] * 10, max_tokens=60) for token in (1, 2, 3)]
     simulation.finish()
     assert simulation.preemptions
-    assert [len(sequence.tokens) for sequence in sequences] == [70] * 3
+    assert [sequence.length for sequence in sequences] == [70] * 3
 
 
 def test_equal_blocks_after_different_ones_are_not_shared():
     simulation = Simulation()
     first, second = (simulation.add([token] * 16 + [9] * 17, max_tokens=5) for token in (1, 2))
     simulation.step()
-    assert second.blocks
-    assert not set(first.blocks) & set(second.blocks)
+    assert second.computed
+    assert not {simulation.tables[0, first.id, i] for i in range(3)} & {
+        simulation.tables[0, second.id, i] for i in range(3)
+    }
 
 
 def test_a_full_hit_still_computes_the_last_token():
@@ -111,11 +128,28 @@ def test_a_full_hit_still_computes_the_last_token():
         assert simulation.step() == [expected]
 
 
-def test_twins_in_one_step_compute_their_prompt_once():
+def test_twins_compute_their_prompt_once_and_hold_up_nobody_behind_them():
+    simulation = Simulation(budget=100)
+    for token in (1, 1, 1, 2):
+        simulation.add([token] * 40)
+    assert [simulation.step(), simulation.step()] == [[(0, 40), (0, 40)], [(32, 40), (32, 40)]]
+
+
+def test_a_step_that_is_never_committed_leaves_nothing_to_find():
     simulation = Simulation()
-    for _ in range(2):
-        simulation.add([1] * 40)
-    assert simulation.step() == [(0, 40), (32, 40)]
+    lost = simulation.add([1] * 40)
+    assert simulation.scheduler.plan().chunks
+    simulation.remove(lost)
+    simulation.add([1] * 40)
+    assert simulation.step() == [(0, 40)]
+
+
+def test_a_decode_step_carries_only_what_has_changed():
+    simulation = Simulation(blocks=200, budget=2000)
+    simulation.add([1] * 1600, max_tokens=3)
+    simulation.step()
+    plan = simulation.scheduler.plan()
+    assert (len(plan.token_ids), plan.sequences, list(plan.table_updates)) == (1, {}, [0, 0, 100, 100])
 
 
 def test_a_long_prompt_gets_what_decoding_leaves():
@@ -142,7 +176,7 @@ def test_a_cached_prefix_loses_its_tail_first_and_only_when_needed():
 )
 def test_windows_share_the_pool_and_never_lose_a_slot_that_is_still_seen(requests, window, spare, budget):
     longest = max(blocks_for(len(prompt) + max_tokens) for prompt, max_tokens, _ in requests)
-    simulation = Simulation(longest + window_reserve(window) + spare, budget, window=window)
+    simulation = Simulation(longest + CacheSpec(window=window).window_blocks + spare, budget, window=window)
     for prompt, max_tokens, pause in requests:
         assert simulation.scheduler.can_ever_fit(simulation.add(prompt, max_tokens))
         for _ in range(pause):

@@ -1,0 +1,96 @@
+"""Each running sequence's penalties and logit bias, kept from step to step."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from moesaic.protos.inference_pb2 import Sampling
+from moesaic.workers.attention.scheduling.step import NewSequence, StepPlan
+from moesaic.workers.kernels.memory import allocate, upload
+
+
+@dataclass
+class _Counts:
+    """How often each token is in one sequence's output."""
+
+    sampling: Sampling
+    of_token: Counter[int]
+    length: int  # of the sequence, as far as it has been counted
+
+    def offset(self, token: int) -> float:
+        sampling = self.sampling
+        penalty = np.float32(self.of_token[token] * sampling.frequency_penalty + sampling.presence_penalty)
+        return sampling.logit_bias.get(token, 0.0) - float(penalty)
+
+
+class Penalties:
+    """Two tables on the sampler's device, with a row for each sequence id and a column for each token.
+
+    A repeated token's logit is divided by the repetition penalty, or multiplied if it is negative. Then every logit
+    gets its offset, which holds the bias and the frequency and presence penalties. A step writes one entry for each new
+    token, so its cost does not grow with the context. Only the rows of sequences that are `in` this object are valid.
+    """
+
+    def __init__(self, max_running: int, vocab_size: int, device: torch.device) -> None:
+        self.is_repeated = allocate((max_running, vocab_size), torch.bool, device)
+        self.offsets = allocate((max_running, vocab_size), torch.float32, device)
+        self._device = device
+        self._counts: dict[int, _Counts] = {}
+
+    def __contains__(self, sequence_id: int) -> bool:
+        return sequence_id in self._counts
+
+    def update(self, plan: StepPlan) -> None:
+        """Count the plan's tokens that have not been counted yet."""
+        offsets: dict[tuple[int, int], float] = {}
+        for sequence_id, sequence in plan.sequences.items():
+            self._counts.pop(sequence_id, None)
+            if sequence and _has_any(sequence.prompt.sampling):
+                counts = self._start(sequence_id, sequence)
+                offsets |= {(sequence_id, token): counts.offset(token) for token in counts.of_token}
+        if not self._counts:
+            return
+        taken = 0  # of the plan's tokens, by the chunks so far
+        for sequence_id, start, end, _, _ in plan.chunks:
+            taken += end - start
+            if sequence_id in self._counts and end > self._counts[sequence_id].length:
+                counts = self._counts[sequence_id]
+                for token in plan.token_ids[taken - (end - counts.length) : taken]:
+                    counts.of_token[token] += 1
+                    offsets[sequence_id, token] = counts.offset(token)
+                counts.length = end
+        if offsets:
+            vocab_size = self.offsets.shape[1]
+            entries = self._indices([sequence_id * vocab_size + token for sequence_id, token in offsets])
+            self.is_repeated.view(-1).index_fill_(0, entries, True)
+            self.offsets.view(-1).index_copy_(0, entries, self._floats(list(offsets.values())))
+
+    def _start(self, sequence_id: int, sequence: NewSequence) -> _Counts:
+        prompt = sequence.prompt
+        self.offsets[sequence_id].zero_()
+        if prompt.sampling.logit_bias:
+            tokens, biases = prompt.logit_bias
+            self.offsets[sequence_id].index_copy_(0, self._indices(tokens), self._floats(biases))
+        if prompt.sampling.repetition_penalty != 1:
+            self.is_repeated[sequence_id].zero_().index_fill_(0, self._indices(prompt.tokens), True)
+        counts = _Counts(prompt.sampling, Counter(sequence.output), len(prompt.tokens) + len(sequence.output))
+        self._counts[sequence_id] = counts
+        return counts
+
+    def _indices(self, values: Iterable[int]) -> torch.Tensor:
+        return upload(np.array(values, np.int64), self._device)
+
+    def _floats(self, values: Iterable[float]) -> torch.Tensor:
+        return upload(np.array(values, np.float32), self._device)
+
+
+def _has_any(sampling: Sampling) -> bool:
+    return bool(
+        sampling.repetition_penalty != 1
+        or sampling.frequency_penalty
+        or sampling.presence_penalty
+        or sampling.logit_bias
+    )

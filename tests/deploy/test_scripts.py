@@ -14,7 +14,7 @@ import pytest
 import typer
 import yaml
 
-from moesaic.cluster.cli import app, serve
+from moesaic.cluster.cli import app, serving
 from moesaic.cluster.config.loader import load_config
 
 ROOT = Path(__file__).parents[2]
@@ -143,7 +143,7 @@ def served_config(machine, provider, arguments, monkeypatch):
     """The config that the real command line makes of what the file's last start command passes to it."""
     machine.run(f"{commands(provider, 'head_start_ray_commands')[-1]} {arguments}")
     [call], configs = machine.calls("moesaic"), []
-    monkeypatch.setattr(serve, "serve", lambda config, *others: configs.append(config))
+    monkeypatch.setattr(serving, "serve", lambda config, *others: configs.append(config))
     call.remove("--detach")
     typer.main.get_command(app).main(call, standalone_mode=False)
     return configs[0]

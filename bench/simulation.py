@@ -4,6 +4,7 @@ Workers are those of `bench.autoscale`, which measures their times. Routers and 
 """
 
 import argparse
+import functools
 import heapq
 import itertools
 import random
@@ -19,40 +20,55 @@ from bench.harness.autoscale_plot import plot
 from bench.paced import BATCH, TARGET_QPS, TOKENS
 from moesaic.cluster.config.schema import AutoscaleConfig
 from moesaic.cluster.policies.autoscaler import AttentionScaler, Traffic
-from moesaic.cluster.policies.worker_states import State, resize
+from moesaic.cluster.policies.worker_states import TRANSITIONS, Event, State, resize
 from moesaic.protos.admin_pb2 import PoolStatus
 from moesaic.router.dispatch.worker_choice import Dispatcher
 
 LOAD = ((0, 100), (10, 100), (40, 10_000), (45, 10_000), (47, 100), (140, 100))  # seconds, QPS
-SERVED, SERVED_WITHIN_S = 0.9999, 2.0  # to the first token
+SERVED = 0.9999  # the share of the requests that must have their first token in time
+SERVED_WITHIN_S = 2.0
 _TICK_S = 0.2
 _TIMES_S, _RATES = np.array(LOAD, float).T
 
 
 @dataclass
 class Worker:
-    state: State = "starting"
+    """A simulated attention worker."""
+
+    state: State = State.STARTING
     waiting: deque[float] = field(default_factory=deque)  # arrival times
     batch: list[tuple[float, int]] = field(default_factory=list)  # each one's arrival, and its tokens so far
     is_stepping: bool = False
 
+    def apply(self, event: Event) -> None:
+        if self.state is not State.STOPPING:
+            self.state = TRANSITIONS[self.state][event]
+
 
 class Simulation:
+    """One run, as a queue of events in simulated time."""
+
     def __init__(self, standby: int, step_s: float, start_up_s: float, in_service_s: float) -> None:
         self.requests: list[tuple[float, float]] = []
         self.counts: list[tuple[float, int, int]] = []
-        self._step_s, self._start_up_s, self._in_service_s = step_s, start_up_s, in_service_s
+        self._step_s = step_s
+        self._start_up_s = start_up_s
+        self._in_service_s = in_service_s
         usual = AutoscaleConfig()
         self._scaler = AttentionScaler(TARGET_QPS, usual.max_queue_s, usual.down_after_s)
         self._pool = PoolStatus(wanted=2, min=2, max=1024, standby=standby)
-        self._dispatcher, self._rng, self._numbers = Dispatcher(), random.Random(0), itertools.count()
-        self._workers = {str(next(self._numbers)): Worker("standby") for _ in range(2 + standby)}
+        self._dispatcher = Dispatcher()
+        self._rng = random.Random(0)
+        self._numbers = itertools.count()
+        self._workers = {str(next(self._numbers)): Worker(State.STANDBY) for _ in range(2 + standby)}
         self._loads: dict[str, int] = {}  # of those in service
         self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._now_s, self._offered, self._finished = 0.0, 0, 0
+        self._now_s = 0.0
+        self._offered = 0
+        self._finished = 0
 
     def run(self) -> float:
-        """Returns the share of the requests that were served in time."""
+        """Return the share of the requests that were served in time."""
         self._tick()
         self._after(1, self._arrive)
         while self._now_s < LOAD[-1][0]:
@@ -73,14 +89,15 @@ class Simulation:
             self._step(name)
 
     def _step(self, name: str) -> None:
-        """Ends the last step, and begins the next."""
+        """End the worker's last step, and begin its next."""
         worker = self._workers[name]
         self.requests += [(arrived_s, self._now_s - arrived_s) for arrived_s, tokens in worker.batch if not tokens]
         going_on = [(arrived_s, tokens + 1) for arrived_s, tokens in worker.batch if tokens + 1 < TOKENS]
         self._finished += len(worker.batch) - len(going_on)
         while worker.waiting and len(going_on) < BATCH:
             going_on.append((worker.waiting.popleft(), 0))
-        worker.batch, worker.is_stepping = going_on, bool(going_on)
+        worker.batch = going_on
+        worker.is_stepping = bool(going_on)
         if name in self._loads:
             self._loads[name] = len(going_on) + len(worker.waiting)
         if going_on:
@@ -88,28 +105,31 @@ class Simulation:
 
     def _tick(self) -> None:
         self._after(_TICK_S, self._tick)
-        workers, pool = self._workers, self._pool
+        workers = self._workers
+        pool = self._pool
         queued_s = max((self._now_s - worker.waiting[0] for worker in workers.values() if worker.waiting), default=0)
         traffic = Traffic(self._offered, self._finished, queued_s, 0, len(self._loads))
         pool.wanted = self._scaler.decide(self._now_s, traffic, pool).workers
         for worker in workers.values():
-            if worker.state == "draining" and not worker.is_stepping:
-                worker.state = "standby"
+            if worker.state is State.DRAINING and not worker.is_stepping:
+                worker.apply(Event.DRAINED)
         plan = resize({name: worker.state for name, worker in workers.items()}, pool.wanted, pool.standby, True)
-        for names, state in zip((plan.promote, plan.drain), ("ready", "draining"), strict=True):
-            for name in names:
-                workers[name].state = state  # type: ignore[assignment]
-        for name in plan.end:
-            del workers[name]
+        for name, event in plan.events.items():
+            workers[name].apply(event)
+            if workers[name].state is State.STOPPING:
+                del workers[name]
         for _ in range(plan.start):
-            workers[str(next(self._numbers))] = worker = Worker()
-            self._after(self._start_up_s, lambda worker=worker: setattr(worker, "state", "standby"))  # type: ignore[misc]
+            worker = Worker()
+            workers[str(next(self._numbers))] = worker
+            self._after(self._start_up_s, functools.partial(worker.apply, Event.LOADED))
         self._after(self._in_service_s, self._tell_routers)
         states = [worker.state for worker in workers.values()]
-        self.counts.append((self._now_s, states.count("ready"), states.count("standby")))
+        self.counts.append((self._now_s, states.count(State.READY), states.count(State.STANDBY)))
 
     def _tell_routers(self) -> None:
-        self._loads = {name: len(w.batch) + len(w.waiting) for name, w in self._workers.items() if w.state == "ready"}
+        self._loads = {
+            name: len(w.batch) + len(w.waiting) for name, w in self._workers.items() if w.state is State.READY
+        }
         self._dispatcher.keep_workers(dict.fromkeys(self._loads, 0))
 
 
@@ -125,7 +145,8 @@ def main() -> None:
     arguments = parser.parse_args()
     for standby in arguments.standby:
         simulation = Simulation(standby, arguments.step_s, arguments.start_up_s, arguments.in_service_s)
-        served, most = simulation.run(), max(ready for _, ready, _ in simulation.counts)
+        served = simulation.run()
+        most = max(ready for _, ready, _ in simulation.counts)
         print(
             f"Simulated, {standby} on standby: {served:.3%} of {len(simulation.requests):,} requests had a token within"
             f" {SERVED_WITHIN_S:g} s; {most} workers at the most, and {simulation.counts[-1][1]} at the end",

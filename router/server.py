@@ -1,4 +1,4 @@
-"""A running router: the core and its skins on an event loop of their own, behind plain blocking methods."""
+"""A running router: its core and its two APIs on an event loop of their own, behind plain blocking methods."""
 
 import asyncio
 import threading
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.contracts.checkpoint_files import unchanged_small_files
 from moesaic.protos.contracts.kv_blocks import kv_usage
-from moesaic.protos.contracts.router_report import RouterReport
+from moesaic.protos.contracts.router_report import RouterInfo, RouterReport
 from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.process.network import Address, is_loopback
 from moesaic.protos.version import __version__
@@ -25,17 +25,27 @@ Result = TypeVar("Result")
 
 
 class RouterServer:
+    """A router as the controller sees it. Any thread may call its methods."""
+
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
-        """Opens both ports. Requests get UNAVAILABLE until `load_tokenizer` is done and a worker is in service."""
+        """Open both ports. Requests get UNAVAILABLE until `load_tokenizer` is done and a worker is in service."""
         self._heard_s = time.monotonic()
+        self._has_tokenizer = False
+        self._in_service = frozenset[str]()
         self._loop = RouterLoop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._call(self._open(settings, grpc_address, http_address))
-        self.grpc_address, self.http_address = self._grpc.address, self._http.address
+        self.grpc_address = self._grpc.address
+        self.http_address = self._http.address
+
+    @property
+    def info(self) -> RouterInfo:
+        return RouterInfo(self.grpc_address, self.http_address, self._has_tokenizer)
 
     def load_tokenizer(self) -> None:
         with unchanged_small_files(self._router.settings.deployment.folder, self._router.settings.deployment.digests):
             self._call(self._router.load_tokenizer())
+        self._has_tokenizer = True
 
     def vocabulary(self) -> Vocabulary:
         return self._router.preparer.vocabulary
@@ -44,31 +54,31 @@ class RouterServer:
         """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""
 
         async def update() -> None:
-            self._router.workers.update(addresses, set(in_service))
+            self._in_service = frozenset(in_service)
+            self._router.workers.update(addresses, self._in_service)
             self._router.seating.seat_waiting()
 
         self._call(update())
 
-    def show(self, status: StatusReply) -> None:
-        """Set the controller's part of `Admin.Status` and of the metrics."""
+    def show(self, status: StatusReply, answers: Mapping[int, str] | None = None) -> None:
+        """Set the controller's part of `Admin.Status` and of the metrics, and then answer the orders that it shows."""
         self._router.metrics.measured.status = status
+        for number, refusal in (answers or {}).items():
+            self._loop.call_soon_threadsafe(self._orders.answer, number, refusal)
 
     def show_load(self, rows: list[list[float]]) -> None:
         self._router.metrics.measured.expert_rows = rows
 
-    def poll(self, wait_s: float = 0) -> RouterReport:
-        """Returns after `wait_s`, or as soon as there is an order."""
-        return self._call(self._poll(wait_s))
-
-    def answer(self, number: int, refusal: str = "") -> None:
-        self._loop.call_soon_threadsafe(self._orders.answer, number, refusal)
+    def poll(self, wait_s: float = 0, known: RouterReport | None = None) -> RouterReport:
+        """Return a report after `wait_s`, or as soon as there is news since the `known` one."""
+        return self._call(self._poll(wait_s, known))
 
     def drain(self, timeout_s: float) -> None:
         self._loop.call_soon_threadsafe(self._orders.confirm_stops)
         self._call(self._router.drain(timeout_s))
 
     def close(self) -> None:
-        """Open streams end with UNAVAILABLE."""
+        """Close both ports. Open streams end with UNAVAILABLE."""
         for part in (self._router, self._http, self._grpc):
             self._call(part.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -85,21 +95,33 @@ class RouterServer:
         await self._http.start()
         await self._grpc.start()
 
-    async def _poll(self, wait_s: float) -> RouterReport:
+    async def _poll(self, wait_s: float, known: RouterReport | None) -> RouterReport:
         self._heard_s = time.monotonic()
-        await self._orders.await_any(wait_s)
-        metrics, workers = self._router.metrics, self._router.workers
+        if wait_s and not self._report().has_news(known):
+            self._orders.arrived.clear()
+            events = self._orders.arrived, self._router.workers.changed
+            waits = [asyncio.create_task(event.wait()) for event in events]
+            await asyncio.wait(waits, timeout=wait_s, return_when=asyncio.FIRST_COMPLETED)
+            for wait in waits:
+                wait.cancel()
+        return self._report()
+
+    def _report(self) -> RouterReport:
+        metrics = self._router.metrics
+        workers = self._router.workers
         return RouterReport(
             orders=dict(self._orders.open),
             offered=metrics.offered,
             finished=metrics.finished,
             load=self._router.total_load(),
+            in_service=self._in_service,
             open_jobs={name: stream.open_jobs for name, stream in workers.streams.items()},
             troubles={name: loss.reason for name, loss in workers.troubles.items()},
         )
 
     def _status(self) -> StatusReply:
-        router, load = self._router, self._router.total_load()
+        router = self._router
+        load = router.total_load()
         status = StatusReply(
             ready=router.ready,
             draining=router.is_draining,

@@ -1,4 +1,4 @@
-"""The commands that use `Admin`."""
+"""The commands that operate a running cluster, through its `Admin` service."""
 
 import contextlib
 import json
@@ -53,7 +53,7 @@ def _as_json(reply: StatusReply, indent: int | None) -> str:
 
 
 def _watch(client: Client, as_json: bool) -> None:
-    """It outlasts a restart of the cluster. As JSON, each status is one line."""
+    """Show the status each second, even across a restart of the cluster. As JSON, each status is one line."""
     while True:
         try:
             text = _as_json(client.status(), None) if as_json else describe_status(client.status())
@@ -70,7 +70,7 @@ def trace(
     api_key: ApiKey = None,
     tls: Tls = False,
     tls_ca: TlsCa = None,
-    steps: Annotated[int, typer.Option(help="Of each attention worker.")] = 3,
+    steps: Annotated[int, typer.Option(help="How many steps to record, of each attention worker.")] = 3,
     wait_s: Annotated[float, typer.Option(help="How long to wait for them.")] = 10,
 ) -> None:
     """Record a few steps as a timeline across the workers."""
@@ -92,14 +92,21 @@ def scale(
     """Resize either pool while it serves."""
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
         client.scale(attention=attention, experts=experts)
-        shown: list[str] = []
-        while wait and (unsettled := describe_unsettled(reply := client.status())):
-            lines = unsettled.splitlines()
-            if news := [line for line in lines if line not in shown]:
-                say("\n".join(news))
-            shown = lines
-            time.sleep(0.2)
-    say(describe_workers(reply.workers) if wait else "The controller has the order.")
+        say(describe_workers(_await_sizes(client).workers) if wait else "The controller has the order.")
+
+
+def _await_sizes(client: Client) -> StatusReply:
+    """Say what the pools wait for, until they have their sizes. `Admin` has no call that waits for a change."""
+    shown: list[str] = []
+    while True:
+        reply = client.status()
+        lines = describe_unsettled(reply).splitlines()
+        if not lines:
+            return reply
+        if news := [line for line in lines if line not in shown]:
+            say("\n".join(news))
+        shown = lines
+        time.sleep(0.2)
 
 
 def autoscale(

@@ -18,7 +18,7 @@ _EXPLAIN_AFTER_S = 15
 
 @contextlib.contextmanager
 def watch_opening(model: str, stall_timeout_s: float) -> Iterator[None]:
-    """Ends the process if the calling thread stalls, since a hung read cannot be interrupted."""
+    """End the process if the calling thread stalls, since a hung read cannot be interrupted."""
     is_over = threading.Event()
     cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import os
+import select
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from moesaic.cluster.machine.temp_space import check_space, temp_folder
@@ -13,15 +13,16 @@ from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.process.logs import queue_printing
 
 _READY_FD = "MOESAIC_READY_FD"
+_ECHO_S = 0.1  # how often the log's new lines are shown
 
 
 def run_detached(arguments: list[str]) -> int:
     """Start `moesaic ARGUMENTS`, echo its output until it serves or fails, and return an exit status."""
     queue_printing("serve")
-    check_space(folder := temp_folder())
+    folder = temp_folder()
+    check_space(folder)
     log_fd, log_name = tempfile.mkstemp(prefix="moesaic-", suffix=".log", dir=folder)
     ready_reader, ready_writer = os.pipe()
-    os.set_blocking(ready_reader, False)
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "moesaic.cluster", *arguments],
         stdin=subprocess.DEVNULL,
@@ -34,16 +35,16 @@ def run_detached(arguments: list[str]) -> int:
     with Path(log_name).open("rb") as log, os.fdopen(ready_reader, "rb", buffering=0) as ready:
         try:
             while True:
-                status, is_ready = process.poll(), ready.read(1)
+                is_ready, _, _ = select.select([ready], [], [], _ECHO_S)
+                status = process.poll()
                 if news := log.read():
                     sys.stdout.buffer.write(news)
                 if status is not None:
-                    check_space(folder)  # or its last words were lost
+                    check_space(folder)  # a full disk would have lost its error message
                     return status or 1
                 if is_ready:
                     say(f"Log:   {log_name} (process {process.pid})")
                     return 0
-                time.sleep(0.1)
         except KeyboardInterrupt:
             process.terminate()
             process.wait()

@@ -16,6 +16,8 @@ from moesaic.cluster.cli.model_notes import notes_on
 from moesaic.cluster.cli.status_text import describe_links, describe_tiers, describe_workers
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
+from moesaic.cluster.controller.lifecycle import Started
+from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
@@ -28,9 +30,9 @@ from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
 if TYPE_CHECKING:
-    from moesaic.cluster.controller.launch import ControllerHandle
-    from moesaic.cluster.controller.reconciler import Started
+    from moesaic.cluster.runtime.controller_launch import ControllerHandle
 
+_CHECK_RAY_S = 0.1
 _CLEAR_TIMEOUT_S = 3
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
@@ -38,8 +40,10 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 def serve(
     config: Config, ray_address: str | None, min_nodes: int, detached: bool, on_ready: Callable[[], None]
 ) -> None:
-    """Returns after `moesaic stop`, SIGTERM or SIGHUP, which drain. SIGINT raises KeyboardInterrupt, as any of those
-    signals does during the start. Either way nothing is left.
+    """Run a cluster until it is stopped, and leave no process behind.
+
+    `moesaic stop`, SIGTERM and SIGHUP drain it first. SIGINT raises KeyboardInterrupt, and so does any of those signals
+    during the start.
     """
     started_s = time.monotonic()
     queue_printing("controller")
@@ -56,31 +60,31 @@ def serve(
             warn(note)
 
     with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
-        from moesaic.cluster.controller.launch import ActorController, InProcessController
-        from moesaic.cluster.controller.state import ClusterState  # these import Ray, which had to be set up first
+        # These import Ray, which had to be set up first.
+        from moesaic.cluster.runtime.controller_launch import launch_controller
         from moesaic.cluster.runtime.nodes import await_nodes, find_nodes
 
         _interrupt_on_signals()
         await_nodes(min_nodes)
         nodes = asyncio.run(find_nodes())
-        ledger = ClusterState.first(config, lay_out(config, model, nodes), nodes)
+        state = ClusterState.first(config, lay_out(config, model, nodes), nodes)
         signals: list[int] = []
         for number in _stop_signals():  # Ray has set its own handlers
             signal.signal(number, lambda number, frame: signals.append(number))
         home = None if ray_address else str(Path.home())
-        tenure: ControllerHandle = ActorController(ledger, home) if detached else InProcessController(ledger, home)
+        controller = launch_controller(state, home, detached)
         try:
-            _follow(tenure, tenure.started, signals, check_ray)
-            if started := tenure.started.result():
+            _follow(controller, controller.started, signals, check_ray)
+            if started := controller.started.result():
                 _announce(started, time.monotonic() - started_s)
                 on_ready()
-                _follow(tenure, tenure.ended, signals, check_ray)
+                _follow(controller, controller.ended, signals, check_ray)
         finally:
-            tenure.stop(drain=False)
-            while not wait([tenure.ended], timeout=0.1).done:
-                _exit_if_ray_has_failed(tenure, check_ray, was_told_to_stop=bool(signals))
-            failure = tenure.ended.result()
-            tenure.release()
+            controller.stop(drain=False)
+            while not wait([controller.ended], timeout=_CHECK_RAY_S).done:
+                _exit_if_ray_has_failed(controller, check_ray, was_told_to_stop=bool(signals))
+            failure = controller.ended.result()
+            controller.release()
         if failure:
             raise failure
         if signal.SIGINT in signals or not started:
@@ -88,24 +92,24 @@ def serve(
     say("Stopped.")
 
 
-def _follow(tenure: "ControllerHandle", event: "Future[Any]", signals: list[int], check_ray: Check) -> None:
-    """Until the event, pass on the signals. A second one cuts a drain short."""
+def _follow(controller: "ControllerHandle", event: "Future[Any]", signals: list[int], check_ray: Check) -> None:
+    """Wait for the event, and meanwhile check on Ray and pass signals on. A second signal cuts a drain short."""
     passed = 0
-    while not wait([event], timeout=0.1).done:
-        _exit_if_ray_has_failed(tenure, check_ray, was_told_to_stop=bool(signals))
+    while not wait([event], timeout=_CHECK_RAY_S).done:
+        _exit_if_ray_has_failed(controller, check_ray, was_told_to_stop=bool(signals))
         if len(signals) > passed:
             passed = len(signals)
-            tenure.stop(drain=passed == 1 and signals[0] != signal.SIGINT and tenure.started.done())
+            controller.stop(drain=passed == 1 and signals[0] != signal.SIGINT and controller.started.done())
 
 
-def _exit_if_ray_has_failed(tenure: "ControllerHandle", check_ray: Check, was_told_to_stop: bool) -> None:
-    """Soon, since a further call to Ray may hang, or end this process without a word."""
+def _exit_if_ray_has_failed(controller: "ControllerHandle", check_ray: Check, was_told_to_stop: bool) -> None:
+    """Exit quickly, since a further call to Ray may hang, or end this process without a message."""
     try:
         check_ray()
     except MoesaicError as error:
         print(f"error: {error}", file=sys.stderr)
         drain_printing()
-        clearing = threading.Thread(target=tenure.clear_away, daemon=True)
+        clearing = threading.Thread(target=controller.clean_up_after_ray_failure, daemon=True)
         clearing.start()
         clearing.join(_CLEAR_TIMEOUT_S)
         os._exit(0 if was_told_to_stop else 1)  # a service manager signals Ray's processes along with this one
@@ -132,7 +136,7 @@ def _ignore_signals() -> None:
 
 
 def _check_ports(router: RouterConfig) -> None:
-    """Fail before the download. Both are held at once, in case they are the same."""
+    """Fail before the download if a port is taken. Both are held at once, in case they are the same."""
     with (
         listen(Address(router.host, router.grpc_port), "router.grpc_port"),
         listen(Address(router.host, router.http_port), "router.http_port"),
@@ -141,7 +145,9 @@ def _check_ports(router: RouterConfig) -> None:
 
 
 def _check_credentials(router: RouterConfig) -> None:
-    tenants, _, _ = load_tenants(router.keys_file), load_tls(router.tls), load_fallback(router.fallback)
+    tenants = load_tenants(router.keys_file)
+    load_tls(router.tls)
+    load_fallback(router.fallback)
     if not is_loopback(router.host):
         if not tenants:
             warn(f"whoever reaches {router.host} can use the model: set router.keys_file to require API keys")
@@ -149,8 +155,10 @@ def _check_credentials(router: RouterConfig) -> None:
             warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
 
 
-def _announce(started: "Started", elapsed_s: float) -> None:
-    layout, workers, (first, *others) = started.layout, started.status.workers, started.status.routers
+def _announce(started: Started, elapsed_s: float) -> None:
+    layout = started.layout
+    workers = started.status.workers
+    first, *others = started.status.routers
     say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
     kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == Role.ATTENTION)
     if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in workers):
@@ -164,7 +172,8 @@ def _announce(started: "Started", elapsed_s: float) -> None:
     host, _, port = first.grpc_address.rpartition(":")
     address = f"{_WILDCARDS.get(host, host)}:{port}"
     option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
-    option += " --tls" * bool(layout.router.tls)
+    if layout.router.tls:
+        option += " --tls"
     scheme = "https" if layout.router.tls else "http"
     say(
         f"{layout.workers[0].settings.dtype}, a context of {layout.router.deployment.max_model_len} tokens,"

@@ -1,4 +1,4 @@
-"""A cluster's status, as the command line words it."""
+"""A cluster's status, as text for the command line."""
 
 import time
 from collections import Counter, defaultdict
@@ -26,7 +26,7 @@ def describe_links(workers: Iterable[WorkerStatus]) -> Iterator[str]:
 
 
 def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
-    """A line for each worker whose experts do not all fit its first tier."""
+    """Yield a line for each worker whose experts do not all fit its first tier."""
     for worker in workers:
         if "ssd" in worker.tiers:
             parts = []
@@ -41,8 +41,8 @@ def describe_scaling(scaling: Scaling) -> str:
     lines = [f"The autoscaler is {scaling.autoscaler}."]
     for role, pool in sorted(scaling.pools.items()) if scaling.autoscaler != "off" else ():
         if pool.wanted:
-            standby = f", {pool.standby} on standby" * bool(pool.standby)
-            reason = f": {pool.reason}" * bool(pool.reason)
+            standby = f", {pool.standby} on standby" if pool.standby else ""
+            reason = f": {pool.reason}" if pool.reason else ""
             lines.append(f"The {role} pool should have {pool.wanted} ({pool.min} to {pool.max}{standby}){reason}")
     for change in scaling.decisions[-_SHOWN_DECISIONS:]:
         when = time.strftime("%H:%M:%S", time.localtime(change.time_s))
@@ -70,7 +70,7 @@ def describe_troubles(status: StatusReply) -> Iterator[str]:
 
 
 def describe_unsettled(status: StatusReply) -> str:
-    """What keeps the pools from the sizes that are wanted, if anything."""
+    """Return what keeps the pools from the sizes that are wanted, or "" if they have them."""
     lines = []
     for role, pool in sorted(status.scaling.pools.items()):
         states = Counter(worker.state for worker in status.workers if worker.role == role)

@@ -1,40 +1,40 @@
-"""The rows that each expert has had lately, for the placement and for the router's page."""
+"""Counting the rows that each expert has had lately, for the placement and for the router's page."""
 
 import asyncio
-from collections.abc import Callable
+from typing import NoReturn
 
 import numpy as np
 
-from moesaic.cluster.controller.state import ClusterState
-from moesaic.cluster.controller.worker_supervisor import WorkerSupervisor
+from moesaic.cluster.controller.processes.control_api import WorkerApi
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.deployment import Deployment
 from moesaic.cluster.policies.expert_placement import Loads
-from moesaic.protos.contracts.roles import Role
+from moesaic.cluster.policies.worker_states import State
 
 _INTERVAL_S = 5.0
 _ANSWER_TIMEOUT_S = 2
-_LEAST_ROWS = 50  # for each expert, before measured load is believed
+_LEAST_ROWS = 50  # for each expert, before the measured load is trusted
 
 
-class ExpertLoad:
-    def __init__(self, ledger: ClusterState, fleet: WorkerSupervisor, half_life_s: float) -> None:
-        self.rows: list[list[float]] = []
-        self._ledger, self._fleet, self._half_life_s = ledger, fleet, half_life_s
+def trusted_load(deployment: Deployment) -> Loads:
+    """Return the measured load, or zeros while there are too few rows to tell an uneven load from chance."""
+    if deployment.expert_rows and np.mean(deployment.expert_rows) >= _LEAST_ROWS:
+        return deployment.expert_rows
+    return [[0.0] * len(layer) for layer in deployment.placement.holders]
 
-    def believed(self) -> Loads:
-        """Zeros, while there are too few rows to tell chance from skew."""
-        if self.rows and np.mean(self.rows) >= _LEAST_ROWS:
-            return self.rows
-        return [[0.0] * len(layer) for layer in self._ledger.placement.holders]
 
-    async def follow(self, on_change: Callable[[], None]) -> None:
-        role = Role.EXPERT if self._ledger.placement.holders else Role.ATTENTION
-        interval_s = min(_INTERVAL_S, self._half_life_s)
-        while True:
-            await asyncio.sleep(interval_s)
-            lives = [self._fleet.lives[member.id] for member in self._ledger.pool(role, "ready", "draining")]
-            calls = [asyncio.wait_for(life.actor.call("take_load"), _ANSWER_TIMEOUT_S) for life in lives]
-            answers = await asyncio.gather(*calls, return_exceptions=True)
-            new = np.sum([rows for rows in answers if isinstance(rows, list)], axis=0)
-            if new.any():  # an idle cluster keeps what it knows
-                self.rows = (new + np.array(self.rows or 0) * 0.5 ** (interval_s / self._half_life_s)).tolist()
-                on_change()
+async def keep_counting_rows(state: ClusterState) -> NoReturn:
+    deployment = state.deployment
+    pool = deployment.attention if deployment.is_colocated else deployment.experts
+    half_life_s = state.config.experts.rebalance_s
+    interval_s = min(_INTERVAL_S, half_life_s)
+    while True:
+        await asyncio.sleep(interval_s)
+        processes = [worker.process for worker in pool.in_state(State.READY, State.DRAINING) if worker.process]
+        calls = [asyncio.wait_for(process.call(WorkerApi.take_load), _ANSWER_TIMEOUT_S) for process in processes]
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        new_rows = np.sum([rows for rows in answers if isinstance(rows, list)], axis=0)
+        if new_rows.any():  # an idle cluster keeps what it knows
+            old_rows = np.array(deployment.expert_rows or 0) * 0.5 ** (interval_s / half_life_s)
+            deployment.expert_rows = (new_rows + old_rows).tolist()
+            state.changes.notify()

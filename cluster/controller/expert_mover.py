@@ -1,112 +1,138 @@
-"""Moving experts while the cluster serves: load the new copies, switch the attention workers, drop the old ones."""
+"""Moving experts while the cluster serves: load the new copies, switch the attention workers, drop the old copies."""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Callable
+from typing import NoReturn
 
-from moesaic.cluster.config.schema import Config
-from moesaic.cluster.controller.heartbeats import watch_progress
-from moesaic.cluster.controller.state import ClusterState, WorkerRecord
-from moesaic.cluster.controller.waits import first_of, until
-from moesaic.cluster.controller.worker_supervisor import WorkerHandle, WorkerSupervisor
-from moesaic.cluster.layout.free_capacity import FreeCapacity
-from moesaic.cluster.policies.expert_placement import Loads, imbalance, place_experts
+from moesaic.cluster.controller.expert_load import trusted_load
+from moesaic.cluster.controller.health import may_shrink
+from moesaic.cluster.controller.processes.control_api import ExpertWorkerApi
+from moesaic.cluster.controller.processes.heartbeats import watch_progress
+from moesaic.cluster.controller.processes.waits import first_of, now_s
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.records import Worker
+from moesaic.cluster.controller.state.store import StateStore
+from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
+from moesaic.cluster.policies.expert_placement import imbalance, place_experts
+from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.contracts.placement import Placement
-from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import MoesaicError
+from moesaic.protos.process.back_off import BackOff
 from moesaic.protos.process.logs import log_event
 
 logger = logging.getLogger(__name__)
 
-_WORTH_A_MOVE = 0.9  # of the present imbalance
-_ANSWER_TIMEOUT_S = 2
+_WORTH_A_MOVE = 0.9  # a new placement must bring the imbalance below this share of the present one
 
 
 class ExpertMover:
-    def __init__(
-        self,
-        config: Config,
-        ledger: ClusterState,
-        fleet: WorkerSupervisor,
-        room: Callable[[], FreeCapacity],
-        on_change: Callable[[], None],
-    ) -> None:
-        self.is_moving = False
-        self._has_leftovers = False  # of a move that a loss has cut short
-        self._config, self._ledger, self._fleet, self._room, self._on_change = config, ledger, fleet, room, on_change
+    """The task that changes the placement when the expert pool has changed, or its load has become uneven."""
 
-    async def run(self, measured: Callable[[], Loads], may_shrink: Callable[[], bool]) -> None:
-        ledger, due_s = self._ledger, time.monotonic() + self._config.experts.rebalance_s
-        await until(lambda: ledger.has_started)
-        if ledger.epoch > 1:  # the last controller may have died in the middle of a move
-            await self._hold(ledger.pool(Role.EXPERT, "ready"), ledger.placement, keep_old=False)
+    def __init__(self, state: ClusterState, store: StateStore, supervisor: WorkerSupervisor) -> None:
+        self._state = state
+        self._deployment = state.deployment
+        self._store = store
+        self._supervisor = supervisor
+        self._has_extra_copies = False  # from a move that a loss has cut short
+
+    async def run(self) -> NoReturn:
+        state = self._state
+        deployment = self._deployment
+        await state.changes.until(lambda: state.has_started and not state.is_taking_over)
+        if deployment.is_moving:
+            await self._finish_move(deployment.experts.in_state(State.READY))
         while True:
-            await asyncio.sleep(0.1)
-            holders = ledger.pool(Role.EXPERT, "ready")
-            is_outdated = {member.id for member in holders} != ledger.placed or self._has_leftovers
-            if holders and (is_outdated or (time.monotonic() > due_s and may_shrink())):
-                loads = measured()
-                nodes = {member.id: member.layout.node.id for member in holders}
-                new = await asyncio.to_thread(
-                    place_experts, nodes, loads, self._config.experts.copies, ledger.placement
-                )
-                if is_outdated:
-                    await self._move(holders, new)
-                elif (after := imbalance(new, loads)) < _WORTH_A_MOVE * (before := imbalance(ledger.placement, loads)):
-                    log_event(
-                        logger, "moving experts", imbalance_before=round(before, 2), imbalance_after=round(after, 2)
-                    )
-                    await self._move(holders, new)
-                due_s = time.monotonic() + self._config.experts.rebalance_s
+            await self._await_reason()
+            holders = deployment.experts.in_state(State.READY)
+            is_outdated = self._is_outdated()
+            loads = trusted_load(deployment)
+            nodes = {worker.id: worker.layout.node.id for worker in holders}
+            new = await asyncio.to_thread(
+                place_experts, nodes, loads, state.config.experts.copies, deployment.placement
+            )
+            if not is_outdated:
+                before = imbalance(deployment.placement, loads)
+                after = imbalance(new, loads)
+                if after >= _WORTH_A_MOVE * before:
+                    continue
+                log_event(logger, "moving experts", imbalance_before=round(before, 2), imbalance_after=round(after, 2))
+            await self._move(holders, new)
 
-    async def _move(self, holders: list[WorkerRecord], placement: Placement) -> None:
-        self.is_moving = True
-        await self._hold(holders, placement, keep_old=True)
-        names = {member.id for member in holders}
-        if names <= self._fleet.lives.keys():  # if not, the others keep all that they have for the next move
-            self._ledger.placement, self._ledger.placed = placement, names
-            self._on_change()
-            with contextlib.suppress(TimeoutError):  # a call under the old placement is still answered
-                await asyncio.wait_for(self._await_switch(placement.version), self._config.drain_timeout_s)
-        if names <= self._fleet.lives.keys():
-            await self._hold(holders, placement, keep_old=False)
-        self._has_leftovers = not names <= self._fleet.lives.keys()
-        self.is_moving = False
-        self._on_change()
+    def _is_outdated(self) -> bool:
+        return self._has_extra_copies or not self._deployment.is_placement_current
 
-    async def _hold(self, holders: list[WorkerRecord], placement: Placement, keep_old: bool) -> None:
-        async def hold(member: WorkerRecord, life: WorkerHandle) -> None:
-            keys = placement.held_by(member.id)
-            budget_bytes = self._room().dram_budget(member.layout, self._ledger.layout.bytes_of(keys))
+    async def _await_reason(self) -> None:
+        """Wait until the placement is outdated, or it is time to look at the balance."""
+        due_s = now_s() + self._state.config.experts.rebalance_s
+
+        def has_reason() -> bool:
+            if not self._deployment.experts.in_state(State.READY):
+                return False
+            return self._is_outdated() or (now_s() >= due_s and may_shrink(self._state))
+
+        self._state.changes.notify_at(due_s)
+        await self._state.changes.until(has_reason)
+
+    async def _move(self, holders: list[Worker], placement: Placement) -> None:
+        deployment = self._deployment
+        deployment.is_moving = True
+        await self._hold_shares(holders, placement, keep_old=True)
+        if not any(worker.is_stopping for worker in holders):
+            deployment.placement = placement
+            for worker in deployment.experts.workers:
+                worker.has_share = worker in holders
+            deployment.is_placement_saved = False
+            await self._store.save()
+            deployment.is_placement_saved = True
+            self._state.changes.notify()
+        await self._finish_move(holders)
+
+    async def _finish_move(self, holders: list[Worker]) -> None:
+        """Drop the old copies once they are unused. After a loss, all copies are kept for the next move."""
+        with contextlib.suppress(TimeoutError):  # a call under the old placement is still answered, from the checkpoint
+            async with asyncio.timeout(self._state.config.drain_timeout_s):
+                await asyncio.gather(*map(self._await_switch, self._deployment.attention.active))
+        if not any(worker.is_stopping for worker in holders):
+            await self._hold_shares(holders, self._deployment.placement, keep_old=False)
+        self._has_extra_copies = any(worker.is_stopping for worker in holders)
+        self._deployment.is_moving = False
+        self._state.changes.notify()
+
+    async def _hold_shares(self, holders: list[Worker], placement: Placement, keep_old: bool) -> None:
+        async def hold(worker: Worker) -> None:
+            assert worker.process
+            share = placement.held_by(worker.id)
+            share_bytes = self._deployment.layout.bytes_of(share)
+            budget_bytes = self._state.free_capacity().dram_budget(worker.layout, share_bytes)
             try:
                 await first_of(
-                    life.actor.call("hold", keys, budget_bytes, keep_old),
-                    watch_progress(member.id, life.actor, "moving experts", self._config.stall_timeout_s),
+                    worker.process.call(ExpertWorkerApi.hold, share, budget_bytes, keep_old),
+                    watch_progress(worker.id, worker.process, "moving experts", self._state.config.stall_timeout_s),
                 )
-                await self._fleet.measure(member.id)
+                await self._supervisor.measure(worker)
             except MoesaicError as error:
-                self._fleet.lose(member, error)
+                self._supervisor.give_up(worker, error)
 
-        async def while_alive(member: WorkerRecord) -> None:
+        async def hold_unless_lost(worker: Worker) -> None:
             """Ray may take a minute to fail a call to a worker that was given up."""
-            if life := self._fleet.lives.get(member.id):
-                holding = asyncio.create_task(hold(member, life))
-                await asyncio.wait([holding, life.task], return_when=asyncio.FIRST_COMPLETED)
-                holding.result() if holding.done() else holding.cancel()
+            await first_of(hold(worker), self._state.changes.until(lambda: worker.is_stopping))
 
-        await asyncio.gather(*map(while_alive, holders))
+        await asyncio.gather(*(hold_unless_lost(worker) for worker in holders if not worker.is_stopping))
 
-    async def _await_switch(self, version: int) -> None:
-        """Of the attention workers that answer, and have an expert worker to switch to."""
-        lives = self._fleet.lives
+    async def _await_switch(self, worker: Worker) -> None:
+        """Wait until an attention worker follows the placement, unless it is silent or has no link to switch."""
 
-        def is_behind(life_id: str) -> bool:
-            life = lives[life_id]
-            return not life.is_silent and bool(life.measured.links) and life.measured.placement_version < version
+        async def measure_until_switched() -> None:
+            """A worker switches between two of its steps, and has no call that waits for that."""
+            back_off = BackOff(first_s=0.01, longest_s=0.1)
+            while worker.measured.placement_version < self._deployment.placement.version:
+                await asyncio.sleep(back_off.next_pause_s())
+                with contextlib.suppress(MoesaicError):  # its supervisor finds out whether it is dead
+                    await self._supervisor.measure(worker)
+                    if not worker.measured.links:
+                        return
 
-        while behind := [own.id for own in self._ledger.pool(Role.ATTENTION) if own.address and is_behind(own.id)]:
-            calls = [asyncio.wait_for(self._fleet.measure(name), _ANSWER_TIMEOUT_S) for name in behind]
-            await asyncio.gather(*calls, return_exceptions=True)
-            await asyncio.sleep(0.1)
+        if worker.address:
+            is_gone = self._state.changes.until(lambda: worker.is_silent or worker.is_stopping)
+            await first_of(measure_until_switched(), is_gone)

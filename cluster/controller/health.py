@@ -1,74 +1,87 @@
-"""The controller's view of its cluster: who is suspect, and what `status` shows."""
+"""Which workers are suspect, and what `status` shows."""
 
 import os
 
-from moesaic.cluster.controller.router_supervisor import RouterSupervisor
-from moesaic.cluster.controller.state import ClusterState, WorkerRecord
-from moesaic.cluster.controller.worker_supervisor import WorkerHandle, WorkerSupervisor
-from moesaic.protos.admin_pb2 import ControllerStatus, NodeStatus, StatusReply, WorkerStatus
-from moesaic.protos.contracts.roles import Role
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.deployment import Deployment, Pool
+from moesaic.cluster.controller.state.records import Worker
+from moesaic.cluster.policies.worker_states import State
+from moesaic.protos.admin_pb2 import ControllerStatus, NodeStatus, PoolStatus, Scaling, StatusReply, WorkerStatus
 
 
-class Health:
-    def __init__(self, ledger: ClusterState, fleet: WorkerSupervisor, routers: RouterSupervisor) -> None:
-        self._ledger, self._fleet, self._routers = ledger, fleet, routers
+def suspicion(state: ClusterState, worker: Worker) -> str:
+    """Return why the worker is suspect, or "" if it is not."""
+    if worker.is_silent:
+        return "it does not answer the controller"
+    for router in state.routers:
+        if router.report and worker.id in router.report.troubles:
+            return f"{router.status.id} says: {router.report.troubles[worker.id]}"
+    if worker.has_share and worker.address:
+        for caller in state.deployment.attention.in_state(State.READY):
+            has_switched = caller.measured.placement_version == state.deployment.placement.version
+            if has_switched and worker.id not in caller.measured.links:
+                return f"{caller.id} has no link to it"
+    return ""
 
-    def suspicion(self, member: WorkerRecord) -> str:
-        if not (life := self._fleet.lives.get(member.id)) or not member.address:
-            return ""
-        if life.is_silent:
-            return "it does not answer the controller"
-        for name, vitals in self._routers.vitals.items():
-            if trouble := vitals.troubles.get(member.id):
-                return f"{name} says: {trouble}"
-        for other in self._ledger.pool(Role.ATTENTION, "ready") if member.id in self._ledger.placed else ():
-            measured = self._fleet.lives[other.id].measured
-            if measured.placement_version == self._ledger.placement.version and member.id not in measured.links:
-                return f"{other.id} has no link to it"
-        return ""
 
-    def activity(self, member: WorkerRecord) -> str:
-        """What a worker does or waits for, as long as it is starting."""
-        if member.state == "starting":
-            life = self._fleet.lives.get(member.id)
-            return life.activity if life else WorkerHandle.activity
-        has_no_share = (member.role, member.state) == (Role.EXPERT, "ready") and member.id not in self._ledger.placed
-        return "loading a share of the experts" if has_no_share else ""
+def may_shrink(state: ClusterState) -> bool:
+    """Nothing shrinks while any worker is suspect."""
+    return not any(suspicion(state, worker) for worker in state.deployment.workers)
 
-    def status(self) -> StatusReply:
-        ledger = self._ledger
-        return StatusReply(
-            workers=map(self._worker_status, ledger.members.values()),
-            scaling=ledger.scaling,
-            routers=[post.status for post in ledger.posts if post.status],
-            lost_routers={post.name: post.last_loss for post in ledger.posts if post.last_loss},
-            controller=ControllerStatus(pid=os.getpid(), epoch=ledger.epoch),
-            nodes=[
-                NodeStatus(address=n.host, cpus=n.cpus, gpus=n.gpus, memory_bytes=n.memory_bytes) for n in ledger.nodes
-            ],
-            experts_without_holder=self._experts_without_holder(),
-        )
 
-    def _worker_status(self, member: WorkerRecord) -> WorkerStatus:
-        settings, life = member.layout.settings, self._fleet.lives.get(member.id)
-        activity = self.activity(member)
-        status = WorkerStatus(
-            id=member.id,
-            role=member.role,
-            state="starting" if activity else member.state,
-            activity=activity,
-            node=settings.host,
-            pid=member.pid,
-            device=settings.device,
-            threads=settings.threads,
-            suspect=self.suspicion(member),
-        )
-        status.MergeFrom(life.measured if life else WorkerStatus())
-        return status
+def activity(deployment: Deployment, worker: Worker) -> str:
+    """Return what a worker does or waits for, as long as `status` shows it as starting."""
+    if worker.state is State.STARTING:
+        return worker.activity
+    if worker.state is State.READY and deployment.pool_of(worker) is deployment.experts and not worker.has_share:
+        return "loading a share of the experts"
+    return ""
 
-    def _experts_without_holder(self) -> int:
-        ledger, lives = self._ledger, self._fleet.lives
-        answering = {own.id for own in ledger.pool(Role.EXPERT) if own.address and not lives[own.id].is_silent}
-        if answering >= ledger.placed:
-            return 0
-        return sum(answering.isdisjoint(holders) for layer in ledger.placement.holders for holders in layer)
+
+def cluster_status(state: ClusterState) -> StatusReply:
+    return StatusReply(
+        workers=[_worker_status(state, worker) for worker in state.deployment.workers],
+        scaling=Scaling(
+            autoscaler=state.autoscaler,
+            pools={pool.role: _pool_status(pool) for pool in state.deployment.pools},
+            offered_qps=state.offered_qps,
+            target_qps=state.target_qps,
+            decisions=state.decisions,
+        ),
+        routers=[router.status for router in state.routers],
+        lost_routers={slot.name: slot.last_loss for slot in state.router_slots if slot.last_loss},
+        controller=ControllerStatus(pid=os.getpid(), epoch=state.epoch),
+        nodes=[NodeStatus(address=n.host, cpus=n.cpus, gpus=n.gpus, memory_bytes=n.memory_bytes) for n in state.nodes],
+        experts_without_holder=_experts_without_holder(state.deployment),
+    )
+
+
+def _pool_status(pool: Pool) -> PoolStatus:
+    return PoolStatus(**{name: getattr(pool, name) for name in PoolStatus.DESCRIPTOR.fields_by_name})
+
+
+def _worker_status(state: ClusterState, worker: Worker) -> WorkerStatus:
+    settings = worker.layout.settings
+    doing = activity(state.deployment, worker)
+    status = WorkerStatus(
+        id=worker.id,
+        role=worker.layout.need.role,
+        state=State.STARTING if doing else worker.state,
+        activity=doing,
+        node=settings.host,
+        pid=worker.pid,
+        device=settings.device,
+        threads=settings.threads,
+        suspect=suspicion(state, worker),
+    )
+    status.MergeFrom(worker.measured)
+    return status
+
+
+def _experts_without_holder(deployment: Deployment) -> int:
+    answering = {worker.id for worker in deployment.experts.active if worker.address and not worker.is_silent}
+    if answering >= deployment.placement.worker_ids:
+        return 0
+    return len(
+        [holders for layer in deployment.placement.holders for holders in layer if answering.isdisjoint(holders)]
+    )

@@ -1,28 +1,30 @@
-"""The routers' lives, and what they report."""
+"""Starting, adopting, watching and replacing routers, and taking the orders that they pass on."""
 
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
-from moesaic.cluster.config.schema import Config
-from moesaic.cluster.controller.heartbeats import (
-    PROCESS_START_TIMEOUT_S,
+from moesaic.cluster.controller.keyring import Keyring
+from moesaic.cluster.controller.processes.control_api import RouterApi
+from moesaic.cluster.controller.processes.heartbeats import (
+    START_TIMEOUT_S,
     answer_within,
+    check_version,
     describe_loss,
     fetch_checkpoint,
     watch_process,
 )
-from moesaic.cluster.controller.keyring import Keyring
-from moesaic.cluster.controller.state import ClusterState, RouterSlot
-from moesaic.cluster.controller.waits import first_of, start, until
-from moesaic.cluster.policies.worker_states import BackOff
-from moesaic.cluster.runtime.actor_classes import ROUTER
-from moesaic.cluster.runtime.actors import Actor, ActorFactory
+from moesaic.cluster.controller.processes.runtime_interface import Process, Runtime
+from moesaic.cluster.controller.processes.waits import first_of, now_s
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.records import RouterSlot, ServingRouter
+from moesaic.cluster.controller.state.store import StateStore
+from moesaic.cluster.policies.worker_states import replacement_back_off, replacement_pause_s
 from moesaic.protos.admin_pb2 import RouterStatus
-from moesaic.protos.contracts.router_report import AdminRequest, RouterReport
+from moesaic.protos.contracts.router_report import AdminRequest, RouterInfo
 from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.protos.process.logs import log_warning
@@ -30,167 +32,161 @@ from moesaic.protos.worker_pb2 import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 1.0
-_COUNT_TIMEOUT_S = 1.0
-_PATIENCE = 6  # times a worker's, since ending a router ends its streams
-_CLOSE_TIMEOUT_S = 5
+_POLL_S = 1.0  # a router without news answers after this long, as its heartbeat
+_SILENCE_FACTOR = 6  # a router may be silent for this many times as long as a worker, since killing it ends its streams
 
 
+@dataclass
 class RouterSupervisor:
-    def __init__(
-        self,
-        config: Config,
-        ledger: ClusterState,
-        cast: ActorFactory,
-        keyring: Keyring,
-        obey: Callable[[AdminRequest], None],
-        on_change: Callable[[], None],
-    ) -> None:
-        """`obey` raises `InvalidRequestError` to refuse. `on_change` must save the ledger."""
-        self.serving: dict[str, Actor] = {}
-        self.vitals: dict[str, RouterReport] = {}
-        self.ports_open = set[str]()
-        self._config, self._ledger, self._cast, self._obey, self._on_change = config, ledger, cast, obey, on_change
-        self._keyring = keyring
-        self._actors: dict[str, Actor] = {}
-        self._vocabulary: Vocabulary | None = None
-        self._fetching_vocabulary = asyncio.Lock()
-        self._counted: dict[Actor, RouterReport] = {}
-        self._counting: dict[Actor, asyncio.Task[RouterReport]] = {}
-        self._offered = self._finished = 0
+    """The owner of the routers' processes. `carry_out` raises `InvalidRequestError` to refuse an order."""
 
-    @property
-    def all_report(self) -> bool:
-        return bool(self.serving) and self.vitals.keys() == self.serving.keys()
+    state: ClusterState
+    runtime: Runtime
+    store: StateStore
+    keyring: Keyring
+    carry_out: Callable[[AdminRequest], None]
+    _vocabulary: Vocabulary | None = None
+    _fetching_vocabulary: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    def adopt(self) -> list[Actor]:
-        """The routers that an earlier controller has left serving. One that was still starting is ended."""
-        for post in self._ledger.posts:
-            actor = self._cast.find(f"{post.name}#{post.starts}", post.name)
-            if actor and post.status:
-                self._actors[post.name] = actor
-            elif actor:
-                actor.kill()
-        return list(self._actors.values())
-
-    async def keep(self, post: RouterSlot) -> None:
-        """Keep a router at the post, for ever."""
-        back_off, actor = BackOff(), self._actors.get(post.name)
+    async def supervise(self, slot: RouterSlot) -> NoReturn:
+        """Keep a router in the slot, for ever."""
+        state = self.state
+        back_off = replacement_back_off()
+        inherited = await self.runtime.find(slot.process_name, state.epoch) if slot.is_inherited else None
         while True:
-            started_s = time.monotonic()
+            started_s = now_s()
             try:
-                self._actors[post.name] = actor = actor or await self._start(post)
-                self.ports_open.add(post.name)
-                self.serving[post.name] = actor
-                await first_of(actor.host("live"), self._poll(post.name, actor))
+                router = await (self._adopt(slot, inherited) if inherited else self._start(slot))
+                if router:
+                    await self._watch(slot, router)
             except MoesaicError as error:
-                if not self._ledger.has_started:
+                if not state.has_started:
                     raise
-                post.last_loss = describe_loss(post.name, error)
-                log_warning(logger, "router lost", router=post.name, node=post.node.host, reason=str(error))
-            self._actors.pop(post.name).kill()
-            self.serving.pop(post.name, None)
-            self.vitals.pop(post.name, None)
-            actor = post.status = None
-            back_off.note_loss(time.monotonic() - started_s, time.monotonic())
-            await asyncio.sleep(back_off.next_start_s - time.monotonic())
-
-    async def count(self) -> tuple[int, int] | None:
-        """The requests that all routers have been offered and have finished, or None if any does not say."""
-        actors = list(self.serving.values())
-        for actor in actors:
-            self._counting[actor] = self._counting.get(actor) or start(actor.call("poll"))
-        if actors:
-            await asyncio.wait(self._counting.values(), timeout=_COUNT_TIMEOUT_S)
-        counted = {}
-        for name, actor in self.serving.items():
-            if (task := self._counting.get(actor)) and task.done() and not task.exception():
-                self.vitals[name] = counted[actor] = now = task.result()
-                before = self._counted.get(actor, now)
-                self._offered += now.offered - before.offered
-                self._finished += now.finished - before.finished
-        self._counted = counted
-        self._counting = {actor: task for actor, task in self._counting.items() if not task.done()}
-        return (self._offered, self._finished) if counted and len(counted) == len(self.serving) else None
+                slot.last_loss = describe_loss(slot.name, error)
+                log_warning(logger, "router lost", router=slot.name, node=slot.node.host, reason=str(error))
+            inherited = None
+            slot.router = None
+            state.changes.notify()
+            await self.store.save()  # which raises if the router belongs to a successor
+            await self.runtime.kill(slot.process_name)
+            await asyncio.sleep(replacement_pause_s(back_off, now_s() - started_s))
 
     async def vocabulary(self) -> Vocabulary:
-        """Waits for a router that has its tokenizer."""
+        """Return the vocabulary, as soon as a router can give it."""
         async with self._fetching_vocabulary:
             while self._vocabulary is None:
-                for actor in list(self.serving.values()):
-                    with contextlib.suppress(MoesaicError):  # `keep` will replace it
-                        self._vocabulary = await actor.host_in_pieces("call", "vocabulary")
-                        break
-                else:
-                    await asyncio.sleep(0.1)
+                for router in self.state.routers:
+                    with contextlib.suppress(MoesaicError):  # `supervise` replaces a router that has died
+                        self._vocabulary = await router.process.call_for_large_result(RouterApi.vocabulary)
+                        return self._vocabulary
+                await self.state.changes.next()
             return self._vocabulary
 
-    async def drain(self) -> None:
-        timeout_s = self._config.drain_timeout_s
-        await self._call_all(timeout_s + _CLOSE_TIMEOUT_S, "drain", timeout_s)
+    async def _start(self, slot: RouterSlot) -> ServingRouter:
+        state = self.state
+        if slot.node not in state.nodes:
+            taken = [other.node for other in state.router_slots if other.grpc_address == slot.grpc_address]
+            slot.node = min(state.nodes, key=taken.count)
+        slot.is_inherited = False
+        slot.is_starting = False
+        slot.starts += 1
+        state.changes.notify()
+        await self.store.save()  # so that a successor knows of the process
+        process = self.runtime.start(slot.process_name, state.epoch, slot.node, None)
+        slot.is_starting = True
+        pid = await answer_within(slot.name, process.pid(), START_TIMEOUT_S)
+        await self.store.save()  # which raises if a successor may have looked for the process before it was there
+        settings = await first_of(self._prepare(slot, process), watch_process(slot.name, process))
+        creation = process.create(state.config.log, RouterApi, settings, slot.grpc_address, slot.http_address)
+        await answer_within(slot.name, creation, START_TIMEOUT_S)
+        info = await answer_within(slot.name, process.info(RouterInfo), START_TIMEOUT_S)
+        assert info
+        self._note_ports(slot, info)
+        await answer_within(slot.name, process.call(RouterApi.load_tokenizer), START_TIMEOUT_S)
+        return _serving(slot, process, pid)
 
-    async def close(self) -> None:
-        """End open streams with a status, then end the routers."""
-        await self._call_all(_CLOSE_TIMEOUT_S, "close")
-        for actor in self._actors.values():
-            actor.kill()
+    async def _prepare(self, slot: RouterSlot, process: Process) -> RouterSettings:
+        await check_version("the router" if slot.name == "router" else slot.name, process, slot.node.host)
+        settings = await self.keyring.for_router(self.state.deployment.layout.router)
+        folder = await fetch_checkpoint(slot.name, process, self.state.config, settings.deployment)
+        return replace(settings, deployment=replace(settings.deployment, folder=folder))
 
-    async def _call_all(self, timeout_s: float, method: str, *arguments: object) -> None:
-        calls = [asyncio.wait_for(actor.call(method, *arguments), timeout_s) for actor in self.serving.values()]
-        await asyncio.gather(*calls, return_exceptions=True)
+    async def _adopt(self, slot: RouterSlot, process: Process) -> ServingRouter | None:
+        """Ask an inherited router for all that is not saved. Return None if it was still starting."""
 
-    async def _start(self, post: RouterSlot) -> Actor:
-        if post.node not in (nodes := self._ledger.nodes):
-            taken = [other.node for other in self._ledger.posts if other.grpc_address == post.grpc_address]
-            post.node = min(nodes, key=taken.count)
-        post.starts += 1
-        self._on_change()
-        self._actors[post.name] = actor = self._cast.start(
-            f"{post.name}#{post.starts}", post.name, ROUTER, post.node.id
-        )
-        pid = await answer_within(post.name, actor.host("pid"), PROCESS_START_TIMEOUT_S)
+        async def ask() -> ServingRouter | None:
+            info = await process.info(RouterInfo)
+            if not info or not info.has_tokenizer:
+                return None
+            self.keyring.learn_from(await process.settings())
+            self._note_ports(slot, info)
+            return _serving(slot, process, await process.pid())
 
-        async def prepare() -> RouterSettings:
-            await actor.check_version(post.node.host)
-            settings = await self._keyring.for_router(self._ledger.layout.router)
-            folder = await fetch_checkpoint(post.name, actor, self._config, settings.deployment)
-            return replace(settings, deployment=replace(settings.deployment, folder=folder))
-
-        settings = await first_of(prepare(), watch_process(post.name, actor))
-
-        async def open_ports() -> None:
-            await actor.create(self._config.log, settings, post.grpc_address, post.http_address)
-            post.grpc_address = await actor.host("get", "grpc_address")
-            post.http_address = await actor.host("get", "http_address")
-
-        await answer_within(post.name, open_ports(), PROCESS_START_TIMEOUT_S)
-        self.ports_open.add(post.name)
-        self._on_change()
-        await answer_within(post.name, actor.call("load_tokenizer"), PROCESS_START_TIMEOUT_S)
-        grpc, http = str(post.grpc_address), str(post.http_address)
-        post.last_loss = ""
-        post.status = RouterStatus(id=post.name, node=post.node.host, pid=pid, grpc_address=grpc, http_address=http)
-        return actor
-
-    async def _poll(self, name: str, actor: Actor) -> None:
         def on_silence(silent_s: float) -> None:
-            if silent_s > _POLL_S + self._config.peer_timeout_s:
-                self.vitals.pop(name, None)
+            slot.is_silent = silent_s >= self.state.config.peer_timeout_s
+            self.state.changes.notify()
 
-        async def answer(number: int, refusal: str) -> None:
-            await until(lambda: actor.has_heard("show"), 0.005)  # so that the next status shows the order
-            await actor.call("answer", number, refusal)
+        try:
+            return await answer_within(slot.name, ask(), self._silence_limit_s(), on_silence)
+        finally:
+            slot.is_silent = True  # if it is not adopted, the takeover need not wait until it has been killed
 
-        limit_s = _POLL_S + _PATIENCE * self._config.replace_after_s
+    def _note_ports(self, slot: RouterSlot, info: RouterInfo) -> None:
+        slot.grpc_address = info.grpc_address
+        slot.http_address = info.http_address
+        slot.has_ports = True
+        self.state.changes.notify()
+
+    async def _watch(self, slot: RouterSlot, router: ServingRouter) -> NoReturn:
+        slot.router = router
+        slot.is_inherited = False
+        slot.is_starting = False
+        slot.last_loss = ""
+        self.state.changes.notify()
+        await first_of(
+            router.process.raise_when_lost(),
+            router.updates.keep_sending(router.process, self.state.changes.notify),
+            self._keep_polling(slot.name, router),
+            self._keep_saving_orders(router),
+        )
+
+    async def _keep_polling(self, name: str, router: ServingRouter) -> NoReturn:
+        """Each poll returns as soon as the router has an order, or its workers have changed."""
+
+        def on_silence(silent_s: float) -> None:
+            if silent_s > _POLL_S + self.state.config.peer_timeout_s:
+                router.report = None
+                self.state.changes.notify()
+
         while True:
-            self._on_change()
-            call = actor.call("poll", _POLL_S if self._ledger.has_started and name in self.vitals else 0.05)
-            self.vitals[name] = vitals = await answer_within(name, call, limit_s, on_silence)
-            for number, order in vitals.orders.items():
-                refusal = ""
-                try:
-                    self._obey(order)
-                except InvalidRequestError as error:
-                    refusal = str(error)
-                self._on_change()
-                await answer_within(name, answer(number, refusal), limit_s, on_silence)
+            poll = router.process.call(RouterApi.poll, _POLL_S if router.report else 0, router.report)
+            router.report = await answer_within(name, poll, self._silence_limit_s(), on_silence)
+            router.answers = {
+                number: router.answers[number] if number in router.answers else self._answer(order)
+                for number, order in router.report.orders.items()
+            }
+            self.state.changes.notify()
+
+    def _answer(self, order: AdminRequest) -> str:
+        try:
+            self.carry_out(order)
+        except InvalidRequestError as error:
+            return str(error)
+        return ""
+
+    async def _keep_saving_orders(self, router: ServingRouter) -> NoReturn:
+        """An order is answered only once its effect is saved. Until then, the router keeps it for a successor."""
+        while True:
+            await self.state.changes.until(lambda: router.answers.keys() - router.saved_answers.keys())
+            answers = router.answers
+            await self.store.save()
+            router.saved_answers = answers
+            self.state.changes.notify()
+
+    def _silence_limit_s(self) -> float:
+        return _POLL_S + _SILENCE_FACTOR * self.state.config.replace_after_s
+
+
+def _serving(slot: RouterSlot, process: Process, pid: int) -> ServingRouter:
+    addresses = {"grpc_address": str(slot.grpc_address), "http_address": str(slot.http_address)}
+    return ServingRouter(process, RouterStatus(id=slot.name, node=slot.node.host, pid=pid, **addresses))

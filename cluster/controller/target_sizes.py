@@ -1,12 +1,20 @@
-"""The sizes that are wanted: from operators' orders, and from the autoscaler."""
+"""Setting the sizes that the pools should have, from operators' orders and from the autoscaler."""
 
+import asyncio
 import logging
 import time
 
-from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.config.schema import or_auto
+from moesaic.cluster.controller.health import may_shrink, suspicion
+from moesaic.cluster.controller.processes.control_api import RouterApi
+from moesaic.cluster.controller.processes.waits import now_s
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.deployment import Pool
 from moesaic.cluster.policies.autoscaler import AttentionScaler, Decision, ExpertScaler, Traffic
-from moesaic.protos.admin_pb2 import AutoscaleRequest, PoolStatus, ScaleRequest, Scaling
-from moesaic.protos.contracts.roles import Role
+from moesaic.cluster.policies.worker_states import State
+from moesaic.protos import admin_pb2
+from moesaic.protos.contracts.kv_blocks import kv_usage
+from moesaic.protos.contracts.router_report import RouterReport
 from moesaic.protos.contracts.settings import MAX_WORKERS
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.process.logs import log_event
@@ -14,81 +22,125 @@ from moesaic.protos.process.logs import log_event
 logger = logging.getLogger(__name__)
 
 _KEPT_DECISIONS = 20
-_FIELDS = {Role.ATTENTION: Role.ATTENTION, Role.EXPERT: "experts"}  # by role
+_ROUND_S = 0.2
+_REPORT_TIMEOUT_S = 1.0
 
 
-class TargetSizes:
-    def __init__(self, config: Config, scaling: Scaling) -> None:
-        """It writes its decisions to `scaling`."""
-        self._scaling, self._copies, auto = scaling, config.experts.copies, config.autoscale
-        self._attention = AttentionScaler(or_auto(auto.attention.target_qps, None), auto.max_queue_s, auto.down_after_s)
-        self._experts = ExpertScaler(auto.down_after_s)
-        experts = scaling.pools[Role.EXPERT]
-        experts.min = max(experts.min, self._copies)
+def scale(state: ClusterState, order: admin_pb2.ScaleRequest) -> None:
+    given = {field.name: value for field, value in order.ListFields()}
+    pools = [pool for pool in state.deployment.pools if pool.key in given]
+    if not pools:
+        raise InvalidRequestError("give a size for the attention pool, the expert pool or both")
+    if state.autoscaler == "on":
+        raise InvalidRequestError("the autoscaler sets the sizes: change its bounds, or pause it first")
+    for pool in pools:
+        _check_size(pool, pool.key, given[pool.key])
+    for pool in pools:
+        _set_size(state, pool, Decision(given[pool.key], "an operator asked for it"))
 
-    def standby(self, role: str) -> int:
-        """The autoscaler's maximum counts standby workers too."""
-        pool = self._scaling.pools[role]
-        return pool.standby if self._scaling.autoscaler == "off" else min(pool.standby, max(pool.max - pool.wanted, 0))
 
-    def scale(self, order: ScaleRequest) -> None:
-        sizes = {role: getattr(order, field) for role, field in _FIELDS.items() if order.HasField(field)}
-        if not sizes:
-            raise InvalidRequestError("give a size for the attention pool, the expert pool or both")
-        if self._scaling.autoscaler == "on":
-            raise InvalidRequestError("the autoscaler sets the sizes: change its bounds, or pause it first")
-        for role, size in sizes.items():
-            self._check(role, _FIELDS[role], size)
-        for role, size in sizes.items():
-            self._apply(role, Decision(size, "an operator asked for it"))
+def configure_autoscaler(state: ClusterState, order: admin_pb2.AutoscaleRequest) -> None:
+    """Nothing changes unless the whole order is valid."""
+    given = {field.name: value for field, value in order.ListFields()}
+    if state.autoscaler == "off" and given.keys() - {"attention_standby"}:
+        raise InvalidRequestError("this cluster has no autoscaler: start it with autoscale.enabled")
+    if not 0 <= order.attention_standby <= MAX_WORKERS:
+        raise InvalidRequestError(f"attention_standby must be from 0 to {MAX_WORKERS}")
+    bounds = {}
+    for pool in state.deployment.pools:
+        fields = [field for field in (f"{pool.key}_min", f"{pool.key}_max") if field in given]
+        for field in fields:
+            _check_size(pool, field, given[field])
+        least = given.get(f"{pool.key}_min", pool.min)
+        most = given.get(f"{pool.key}_max", pool.max)
+        if fields and least > most:
+            raise InvalidRequestError(f"{pool.key}_min would be {least}, which is above its max of {most}")
+        bounds[pool] = least, most
+    for pool in state.deployment.pools:
+        pool.min, pool.max = bounds[pool]
+        pool.standby = given.get(f"{pool.key}_standby", pool.standby)
+    if "paused" in given:
+        state.autoscaler = "paused" if order.paused else "on"
 
-    def configure(self, order: AutoscaleRequest) -> None:
-        given = {field.name: value for field, value in order.ListFields()}
-        if self._scaling.autoscaler == "off" and given.keys() - {"attention_standby"}:
-            raise InvalidRequestError("this cluster has no autoscaler: start it with autoscale.enabled")
-        if not 0 <= order.attention_standby <= MAX_WORKERS:
-            raise InvalidRequestError(f"attention_standby must be from 0 to {MAX_WORKERS}")
-        changed = {}
-        for role, prefix in _FIELDS.items():
-            changed[role] = pool = PoolStatus()
-            pool.CopyFrom(self._scaling.pools[role])
-            for name in ("min", "max", "standby"):
-                if (field := f"{prefix}_{name}") in given:
-                    setattr(pool, name, given[field])
-                    if name != "standby":
-                        self._check(role, field, given[field])
-            if pool.min > pool.max and {f"{prefix}_min", f"{prefix}_max"} & given.keys():
-                raise InvalidRequestError(f"{prefix}_min would be {pool.min}, which is above its max of {pool.max}")
-        for role, pool in changed.items():
-            self._scaling.pools[role].CopyFrom(pool)
-        if "paused" in given:
-            self._scaling.autoscaler = "paused" if order.paused else "on"
 
-    def follow(self, traffic: Traffic | None, experts_busy_s: float | None, may_shrink: bool) -> None:
-        """While it is paused, the autoscaler still watches, and its decisions are dropped."""
-        scaling, now_s = self._scaling, time.monotonic()
-        decisions = {Role.ATTENTION: self._attention.decide(now_s, traffic, scaling.pools[Role.ATTENTION], may_shrink)}
-        if scaling.pools[Role.EXPERT].wanted:
-            decisions[Role.EXPERT] = self._experts.decide(now_s, experts_busy_s, scaling.pools[Role.EXPERT], may_shrink)
-        scaling.offered_qps, scaling.target_qps = self._attention.offered_qps, self._attention.target_qps or 0
-        for role, decision in decisions.items() if scaling.autoscaler == "on" else ():
-            self._apply(role, decision)
+def _check_size(pool: Pool, field: str, size: int) -> None:
+    if not pool.wanted:
+        raise InvalidRequestError("the experts are colocated (experts.workers is 0), so they have no pool to resize")
+    if not pool.fewest <= size <= MAX_WORKERS:
+        why = f" ({pool.key}.copies)" if pool.fewest > 1 else ""
+        raise InvalidRequestError(f"{field} must be from {pool.fewest}{why} to {MAX_WORKERS}, not {size}")
 
-    def _check(self, role: str, field: str, size: int) -> None:
-        if role == Role.EXPERT and not self._scaling.pools[role].wanted:
-            raise InvalidRequestError(
-                "the experts are colocated (experts.workers is 0), so they have no pool to resize"
-            )
-        least, why = (self._copies, " (experts.copies)" * (self._copies > 1)) if role == Role.EXPERT else (1, "")
-        if not least <= size <= MAX_WORKERS:
-            raise InvalidRequestError(f"{field} must be from {least}{why} to {MAX_WORKERS}, not {size}")
 
-    def _apply(self, role: str, decision: Decision) -> None:
-        pool, decisions = self._scaling.pools[role], self._scaling.decisions
-        before, pool.wanted, pool.reason = pool.wanted, decision.workers, decision.reason
-        if pool.wanted != before:
-            pool.grown += pool.wanted > before
-            pool.shrunk += pool.wanted < before
-            decisions.add(time_s=time.time(), role=role, before=before, after=pool.wanted, reason=decision.reason)
-            del decisions[:-_KEPT_DECISIONS]
-            log_event(logger, "pool resized", role=role, before=before, after=pool.wanted, reason=decision.reason)
+def _set_size(state: ClusterState, pool: Pool, decision: Decision) -> None:
+    pool.reason = decision.reason
+    if decision.workers == pool.wanted:
+        return
+    if decision.workers > pool.wanted:
+        pool.grown += 1
+    else:
+        pool.shrunk += 1
+    change = admin_pb2.Decision(
+        time_s=time.time(), role=pool.role, before=pool.wanted, after=decision.workers, reason=decision.reason
+    )
+    pool.wanted = decision.workers
+    state.decisions = [*state.decisions, change][-_KEPT_DECISIONS:]
+    log_event(logger, "pool resized", role=pool.role, before=change.before, after=change.after, reason=change.reason)
+
+
+class Autoscaler:
+    """The task that measures the load and sizes the pools for it. While paused, it measures but changes no size."""
+
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+        self._offered = 0  # requests at all routers so far
+        self._finished = 0
+
+    async def run(self) -> None:
+        state = self._state
+        attention = state.deployment.attention
+        experts = state.deployment.experts
+        config = state.config.autoscale
+        by_traffic = AttentionScaler(
+            or_auto(config.attention.target_qps, None), config.max_queue_s, config.down_after_s
+        )
+        by_busy_time = ExpertScaler(config.down_after_s)
+        await state.changes.until(lambda: state.has_started and not state.is_taking_over)
+        while not state.is_stopping:
+            traffic = await self._measure_traffic()
+            is_healthy = may_shrink(state)
+            decisions = {attention: by_traffic.decide(now_s(), traffic, attention, is_healthy)}
+            if experts.wanted:
+                decisions[experts] = by_busy_time.decide(now_s(), self._busy_s(experts), experts, is_healthy)
+            state.offered_qps = by_traffic.offered_qps
+            state.target_qps = by_traffic.target_qps or 0
+            if state.autoscaler == "on":
+                for pool, decision in decisions.items():
+                    _set_size(state, pool, decision)
+            state.changes.notify()
+            await asyncio.sleep(_ROUND_S)
+
+    async def _measure_traffic(self) -> Traffic | None:
+        """Return None if any router's figures are missing. A router that is known to be silent is not asked."""
+        asked = [router for router in self._state.routers if router.report]
+        polls = [asyncio.wait_for(router.process.call(RouterApi.poll, 0, None), _REPORT_TIMEOUT_S) for router in asked]
+        loads = []
+        for router, report in zip(asked, await asyncio.gather(*polls, return_exceptions=True), strict=True):
+            if isinstance(report, RouterReport):
+                before = router.counted or report
+                self._offered += report.offered - before.offered
+                self._finished += report.finished - before.finished
+                router.counted = report
+                loads.append(report.load)
+        if not loads or len(loads) < len(self._state.routers):
+            return None
+        serving = len(self._state.deployment.attention.in_state(State.READY))
+        queued_s = max(load.queued_s for load in loads)
+        return Traffic(self._offered, self._finished, queued_s, max(map(kv_usage, loads)), serving)
+
+    def _busy_s(self, pool: Pool) -> float | None:
+        """Return None unless exactly the wanted workers serve and report, and no experts are moving."""
+        deployment = self._state.deployment
+        if deployment.is_moving or not deployment.is_placement_current or len(pool.active) != pool.wanted:
+            return None
+        are_well = all(worker.has_share and not suspicion(self._state, worker) for worker in pool.active)
+        return pool.busy_s if are_well else None

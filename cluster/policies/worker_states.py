@@ -1,48 +1,77 @@
-"""What to do with a pool's workers so that it gets the size that is wanted.
-
-    starting --> standby <--> ready <--> draining --> standby --> ended
-
-A worker that has loaded, or has drained, is on standby. From there it goes into service or is ended.
-"""
+"""A worker's states, and which workers must change state so that their pool gets the size that is wanted."""
 
 from collections.abc import Collection, Mapping
-from typing import Literal, NamedTuple
+from enum import Enum, StrEnum, auto
+from typing import NamedTuple
 
-State = Literal["starting", "standby", "ready", "draining"]
+from moesaic.protos.process.back_off import PROVEN_AFTER_S, BackOff
 
-_LONGEST_PAUSE_S = 30.0
-_PROVEN_AFTER_S = 10.0
+
+class State(StrEnum):
+    """Where a worker is in its life. `status` shows these words, and leaves out workers that are stopping."""
+
+    STARTING = "starting"
+    STANDBY = "standby"  # loaded, and without work
+    READY = "ready"  # in service
+    DRAINING = "draining"  # it gets no new work, and finishes or hands over what it has
+    STOPPING = "stopping"  # it is forgotten once its process has been killed
+
+
+class Event(Enum):
+    """What changes a worker's state."""
+
+    LOADED = auto()
+    NEEDED = auto()
+    NOT_NEEDED = auto()
+    DRAINED = auto()
+    LOST = auto()  # it has died, failed or stayed silent
+
+
+TRANSITIONS = {
+    State.STARTING: {Event.LOADED: State.STANDBY, Event.NOT_NEEDED: State.STOPPING, Event.LOST: State.STOPPING},
+    State.STANDBY: {Event.NEEDED: State.READY, Event.NOT_NEEDED: State.STOPPING, Event.LOST: State.STOPPING},
+    State.READY: {Event.NOT_NEEDED: State.DRAINING, Event.LOST: State.STOPPING},
+    State.DRAINING: {Event.NEEDED: State.READY, Event.DRAINED: State.STANDBY, Event.LOST: State.STOPPING},
+}
 
 
 class Resize(NamedTuple):
-    promote: list[str]
-    drain: list[str]
-    end: list[str]
-    start: int
+    """The next steps towards a pool's size."""
+
+    events: dict[str, Event]  # by worker
+    start: int  # how many new workers it needs
 
 
 def resize(
     states: Mapping[str, State], wanted: int, standby: int, may_shrink: bool, suspects: Collection[str] = ()
 ) -> Resize:
-    """`states` lists the oldest first. Those stay, for their warm caches. A standby steps in for a suspect."""
-    starting, waiting, ready, draining = (
-        [name for name in states if states[name] == state] for state in ("starting", "standby", "ready", "draining")
-    )
-    lacking = max(wanted - sum(name not in suspects for name in ready), 0)
-    promote = [name for name in (*draining, *waiting) if name not in suspects][:lacking]
-    spare = [name for name in (*waiting, *starting) if name not in promote]
-    needed = max(wanted - len(ready) - len(promote), 0) + standby
-    start = max(needed - len(spare) - len(set(draining) - set(promote)) - len(ready[wanted:]), 0)
-    return Resize(promote, ready[wanted:], spare[needed:], start) if may_shrink else Resize(promote, [], [], start)
+    """`states` lists the oldest workers first, and those stay, since their caches are warm.
+
+    A worker that is draining or on standby takes the place of one of the `suspects`.
+    """
+
+    def in_state(*asked: State) -> list[str]:
+        return [name for state in asked for name in states if states[name] is state]
+
+    ready = in_state(State.READY)
+    lacking = max(wanted - len(set(ready) - set(suspects)), 0)
+    promoted = [name for name in in_state(State.DRAINING, State.STANDBY) if name not in suspects][:lacking]
+    spare = [name for name in in_state(State.STANDBY, State.STARTING) if name not in promoted]
+    soon_spare = [name for name in in_state(State.DRAINING) if name not in promoted] + ready[wanted:]
+    spares_needed = max(wanted - len(ready) - len(promoted), 0) + standby
+    events = dict.fromkeys(promoted, Event.NEEDED)
+    if may_shrink:
+        events |= dict.fromkeys(ready[wanted:] + spare[spares_needed:], Event.NOT_NEEDED)
+    return Resize(events, max(spares_needed - len(spare) - len(soon_spare), 0))
 
 
-class BackOff:
-    """A process that had proven itself is replaced at once. Each that fails sooner doubles the pause."""
+def replacement_back_off() -> BackOff:
+    return BackOff(first_s=0.5, longest_s=30.0)
 
-    def __init__(self) -> None:
-        self.next_start_s = 0.0
-        self._pause_s = 0.0
 
-    def note_loss(self, served_s: float, now_s: float) -> None:
-        self._pause_s = 0.0 if served_s >= _PROVEN_AFTER_S else min(max(2 * self._pause_s, 0.5), _LONGEST_PAUSE_S)
-        self.next_start_s = now_s + self._pause_s
+def replacement_pause_s(back_off: BackOff, served_s: float) -> float:
+    """A process that has served for a while is replaced at once. Each one that fails sooner doubles the pause."""
+    if served_s < PROVEN_AFTER_S:
+        return back_off.next_pause_s()
+    back_off.reset()
+    return 0.0

@@ -14,7 +14,7 @@ from ray.experimental import internal_kv
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.machine.cores import usable_cores
 from moesaic.cluster.machine.memory import usable_bytes
-from moesaic.cluster.runtime.actors import outcome
+from moesaic.cluster.runtime.actor_handle import result_of
 from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.errors import ConfigError, MoesaicError
 
@@ -29,8 +29,9 @@ _GCS_TIMEOUT_S = 10
 
 
 async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
-    """The live nodes, this one first. A node is measured when it is first seen, before it has any of our workers."""
-    by_id, here = {node.id: node for node in known}, ray.get_runtime_context().get_node_id()
+    """Return the live nodes, this one first. A node is measured when it is first seen, before it has any workers."""
+    by_id = {node.id: node for node in known}
+    here = ray.get_runtime_context().get_node_id()
 
     async def measure(entry: dict[str, Any]) -> Node | None:
         if entry["NodeID"] in by_id:
@@ -59,20 +60,22 @@ async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
 
 
 async def _probe(node: Node, measure: Callable[[], int]) -> int:
-    """Run it as a Ray task, which has the affinity and the cgroups that a worker there will have."""
+    """Run `measure` as a Ray task, which has the CPU affinity and the cgroups that a worker there will have."""
     task: Any = ray.remote(measure)
     call = task.options(num_cpus=0, label_selector={"ray.io/node-id": node.id}).remote()
-    return int(await asyncio.wait_for(outcome(f"node {node.host}", call), _PROBE_TIMEOUT_S))
+    return int(await asyncio.wait_for(result_of(f"node {node.host}", call), _PROBE_TIMEOUT_S))
 
 
 def await_nodes(count: int) -> None:
     """Wait until that many nodes offer CPUs, and meanwhile ask Ray's autoscaler for them."""
     if len(_offers()) >= count:
         return
-    deadline_s, shown = time.monotonic() + _NODES_TIMEOUT_S, None
+    deadline_s = time.monotonic() + _NODES_TIMEOUT_S
+    shown = None
     standing = standing_request()
     try:
-        while (found := len(offers := _offers())) < count:
+        while len(offers := _offers()) < count:
+            found = len(offers)
             if time.monotonic() > deadline_s:
                 raise ConfigError(
                     f"only {found} of {count} nodes have joined in {_NODES_TIMEOUT_S // 60} minutes: see `ray status`"
@@ -80,16 +83,17 @@ def await_nodes(count: int) -> None:
                 )
             _ask_for_more(standing, list(offers.values()), gpus=0, cpu_nodes=count - found)
             if found != shown:
-                say(f"Waiting for nodes: {(shown := found)} of {count} have joined.")
+                say(f"Waiting for nodes: {found} of {count} have joined.")
+                shown = found
             time.sleep(1)
-        # Only the request has kept the first nodes from their idle timeout. The probes start it anew.
+        # Only the request has kept Ray from removing the first nodes as idle. Probing them resets their idle time.
         asyncio.run(find_nodes())
     finally:
         _request(standing)
 
 
 def standing_request() -> list[Bundle]:
-    """What another job has asked of Ray's autoscaler, which keeps only one request."""
+    """Return what has been asked of Ray's autoscaler, which keeps only one request for all jobs."""
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
     from ray.autoscaler.v2.utils import is_autoscaler_v2
 
@@ -101,7 +105,7 @@ def standing_request() -> list[Bundle]:
 
 
 def _refused_request() -> list[Bundle]:
-    """The request that the autoscaler could not meet in its last round, if any. Version 1 reports none."""
+    """Return the request that the autoscaler could not meet in its last round, if any. Version 1 reports none."""
     from ray.autoscaler.v2.utils import is_autoscaler_v2
     from ray.core.generated import autoscaler_pb2
 
@@ -124,7 +128,10 @@ def _bundles(constraints: Iterable[Any]) -> list[Bundle]:
 
 def _selector(request: Any) -> dict[str, str]:
     constraints = [own for selector in request.label_selectors[:1] for own in selector.label_constraints]
-    return {own.label_key: f"{'!' * (own.operator == _NOT_IN)}in({','.join(own.label_values)})" for own in constraints}
+    return {
+        own.label_key: f"{'!in' if own.operator == _NOT_IN else 'in'}({','.join(own.label_values)})"
+        for own in constraints
+    }
 
 
 def ask_for_nodes(nodes: Sequence[Node], unmet: Sequence[Resources], standing: Sequence[Bundle]) -> None:
@@ -143,7 +150,7 @@ def ask_for_nodes(nodes: Sequence[Node], unmet: Sequence[Resources], standing: S
 
 
 def _offers() -> dict[str, Shape]:
-    """The CPUs and GPUs of each live node that offers CPUs, as Ray counts them, by its id."""
+    """Return the CPUs and GPUs of each live node that offers CPUs, as Ray counts them, by its id."""
     list_nodes: Any = ray.nodes
     return {
         entry["NodeID"]: {name: int(count) for name, count in entry["Resources"].items() if name in ("CPU", "GPU")}
@@ -170,8 +177,9 @@ def _ask_for_more(standing: Sequence[Bundle], full: Sequence[Shape], gpus: int, 
 
 
 def _ever_smaller(gpus: int, cpu_nodes: int, cores: int) -> list[list[Shape]]:
-    """What to ask for, in turn: all of it, and then each kind alone, halved down to one."""
-    gpu, node = {"CPU": 1, "GPU": 1}, {"CPU": cores}
+    """Return the requests to try in turn: all of it, and then GPUs and nodes separately, each halved down to one."""
+    gpu = {"CPU": 1, "GPU": 1}
+    node = {"CPU": cores}
     choices: list[list[Shape]] = [[gpu] * gpus + [node] * cpu_nodes]
     for shape, count in ((gpu, gpus), (node, cpu_nodes)):
         choices += [[shape] * (count >> halvings) for halvings in range(count.bit_length())]
@@ -181,7 +189,7 @@ def _ever_smaller(gpus: int, cpu_nodes: int, cores: int) -> list[list[Shape]]:
 
 
 def _tally(bundles: Iterable[Bundle]) -> Mapping[frozenset[tuple[str, float]], int]:
-    """A form in which requests can be compared, since Ray reorders their bundles."""
+    """Return a form in which requests can be compared, since Ray reorders their bundles."""
     return Counter(frozenset(shape.items()) for shape, _ in bundles)
 
 

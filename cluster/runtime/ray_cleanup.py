@@ -15,8 +15,8 @@ import psutil
 
 
 @contextlib.contextmanager
-def janitor(folder: Path) -> Iterator[Callable[[], None]]:
-    """Yields a function that notes this process's descendants. At the end they are killed, and `folder` removed."""
+def clean_up_afterwards(folder: Path) -> Iterator[Callable[[], None]]:
+    """Yield a function that notes this process's descendants. At the end they are killed, and `folder` is removed."""
     command = [sys.executable, "-m", __name__, str(os.getpid()), str(folder)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, text=True, start_new_session=True) as process:
         yield lambda: print(file=process.stdin, flush=True)

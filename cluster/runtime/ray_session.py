@@ -16,7 +16,7 @@ import psutil
 
 from moesaic.cluster.machine.cores import usable_cores
 from moesaic.cluster.machine.temp_space import check_space, temp_folder
-from moesaic.cluster.runtime.ray_cleanup import janitor
+from moesaic.cluster.runtime.ray_cleanup import clean_up_afterwards
 from moesaic.protos.errors import ConfigError, UnavailableError
 
 # Left to itself, Ray listens on every interface, finds its address by a route to a public resolver and reports
@@ -34,7 +34,7 @@ Check: TypeAlias = Callable[[], None]  # raises if Ray has lost a process on thi
 
 
 def torch_has_cuda() -> bool:
-    """Without importing it, which takes seconds."""
+    """Tell without importing torch, which takes seconds."""
     return not importlib.metadata.version("torch").endswith("+cpu")
 
 
@@ -52,7 +52,7 @@ def _init(**options: Any) -> None:
 
 
 def isolate(home: Path) -> dict[str, str]:
-    """The environment in which a new Ray contacts nothing. `home` is an empty folder that stands in for HOME."""
+    """Return the environment in which a new Ray contacts nothing. `home` is an empty folder to use as HOME."""
     # Ray asks three clouds' metadata services where it runs, usage reports or not, unless it finds this file.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return _LOOPBACK_ONLY | {
@@ -66,7 +66,7 @@ def isolate(home: Path) -> dict[str, str]:
 
 @contextlib.contextmanager
 def embedded_ray() -> Iterator[Check]:
-    """A one-node Ray that lives and dies with this process. Call it before anything imports Ray."""
+    """Start a one-node Ray that ends with this process. Call it before anything imports Ray."""
     _prepare_import()
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before it could be confined to loopback")
@@ -74,7 +74,7 @@ def embedded_ray() -> Iterator[Check]:
     check_space(parent)
     folder = Path(tempfile.mkdtemp(prefix="moesaic-", dir=parent))
     home = str(Path.home())
-    with janitor(folder) as note_processes, contextlib.ExitStack() as stack:
+    with clean_up_afterwards(folder) as note_processes, contextlib.ExitStack() as stack:
         os.environ.update(isolate(folder))
         import ray
 
@@ -90,7 +90,7 @@ def embedded_ray() -> Iterator[Check]:
             )
         except Exception as error:
             check_space(parent)
-            raise UnavailableError(f"the private Ray did not start: {_in_short(error)}") from None
+            raise UnavailableError(f"the private Ray did not start: {_one_line(error)}") from None
         finally:
             os.environ["HOME"] = home
             note_processes()
@@ -100,7 +100,7 @@ def embedded_ray() -> Iterator[Check]:
 
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[Check]:
-    """A connection to a running Ray, from one of its nodes. Leaving ends our actors, and nothing else."""
+    """Connect to a running Ray, from one of its nodes. Leaving it ends our actors, and nothing else."""
     if address == "local" or "://" in address:
         raise ConfigError(f"--ray-address takes 'auto' or a running cluster's HOST:PORT, not '{address}'")
     _prepare_import()
@@ -111,14 +111,15 @@ def joined_ray(address: str) -> Iterator[Check]:
     except Exception as error:
         raise ConfigError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
     try:
-        with _naming_rays_failure(check := _watch_local_raylet()):
+        check = _watch_local_raylet()
+        with _naming_rays_failure(check):
             yield check
     finally:
         ray.shutdown()
 
 
 def _watch_local_raylet() -> Check:
-    """Ray itself takes 15 s to notice. A raylet in another container cannot be seen, and is left to Ray."""
+    """Ray takes 15 s to notice a dead raylet. One in another container cannot be seen, and is left to Ray."""
     import ray
 
     option = f"--node_id={ray.get_runtime_context().get_node_id()}"
@@ -150,7 +151,7 @@ def _check_private_ray() -> None:
 
 @contextlib.contextmanager
 def _naming_rays_failure(check: Check) -> Iterator[None]:
-    """When Ray itself fails, whichever call notices first has an error that does not say so."""
+    """Name the cause when Ray itself fails, since the error of the first call to notice does not."""
     from ray.exceptions import RayError, RayTaskError
 
     try:
@@ -160,9 +161,13 @@ def _naming_rays_failure(check: Check) -> Iterator[None]:
     except Exception as error:
         check()
         if isinstance(error, RayError):
-            raise UnavailableError(f"Ray's head, or its raylet on this node, has failed: {_in_short(error)}") from None
+            raise ray_failure(error) from None
         raise
 
 
-def _in_short(error: Exception) -> str:
+def ray_failure(error: Exception) -> UnavailableError:
+    return UnavailableError(f"Ray's head, or its raylet on this node, has failed: {_one_line(error)}")
+
+
+def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300]

@@ -1,19 +1,28 @@
 """Which expert worker holds which expert, and which one a caller should ask."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Placement:
-    """`holders[layer][expert]` lists the ids of the workers that hold that expert, first choice first."""
+    """An assignment of experts to expert workers.
+
+    `holders[layer][expert]` lists the ids of the workers that hold that expert, with the first choice first.
+    """
 
     version: int
     holders: tuple[tuple[tuple[str, ...], ...], ...]
     hot: frozenset[tuple[int, int]] = frozenset()  # experts whose callers spread over all the holders
 
+    @functools.cached_property
+    def worker_ids(self) -> frozenset[str]:
+        """The workers that hold any expert."""
+        return frozenset(name for layer in self.holders for holders in layer for name in holders)
+
     def held_by(self, worker_id: str) -> list[tuple[int, int]]:
-        """The (layer, expert) pairs that one worker must load."""
+        """Return the (layer, expert) pairs that one worker must load."""
         return [
             (layer, expert)
             for layer, experts in enumerate(self.holders)
@@ -22,17 +31,19 @@ class Placement:
         ]
 
     def routes(self, reachable: Sequence[str], near: Collection[str] = (), turn: int = 0) -> list[list[str]]:
-        """The worker to call for each expert: a holder that is `near`, then any holder, then anyone, who must read it
-        from the checkpoint. `turn` is the caller's own number.
+        """Return the worker to call for each expert. `turn` is the caller's own number.
+
+        The first choice is a holder that is `near`, and then any holder. If no holder is reachable, any worker will do,
+        and reads the expert from the checkpoint. Such experts are spread evenly over the workers.
         """
+        without_holder = [0] * len(self.holders)  # how many so far, by layer
 
         def route(layer: int, expert: int) -> str:
             holders = [name for name in self.holders[layer][expert] if name in reachable]
-            if not holders:  # by rank among the layer's orphans, so that they spread evenly
-                orphans[layer] += 1
-                return reachable[(layer + orphans[layer]) % len(reachable)]
+            if not holders:
+                without_holder[layer] += 1
+                return reachable[(layer + without_holder[layer]) % len(reachable)]
             holders = [name for name in holders if name in near] or holders
             return holders[turn % len(holders) if (layer, expert) in self.hot else 0]
 
-        orphans = [0] * len(self.holders)
         return [[route(layer, expert) for expert in range(len(own))] for layer, own in enumerate(self.holders)]

@@ -1,19 +1,44 @@
-"""What passes between the controller and a router while they run."""
+"""What a router tells the controller."""
 
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StopRequest
+from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load
 
 AdminRequest: TypeAlias = ScaleRequest | AutoscaleRequest | StopRequest
 
 
 @dataclass(frozen=True)
+class RouterInfo:
+    """Where a router listens, and whether it has finished starting."""
+
+    grpc_address: Address
+    http_address: Address
+    has_tokenizer: bool
+
+
+@dataclass(frozen=True)
 class RouterReport:
+    """A router's open orders, its load, and what it sees of the attention workers."""
+
     orders: dict[int, AdminRequest]  # from `Admin`, by number, until they are answered
     offered: int  # valid requests since the router's start, refused ones included
     finished: int
     load: Load  # of the workers, from all routers
+    in_service: frozenset[str]  # the workers that it gives new jobs to
     open_jobs: dict[str, int]  # this router's, on each worker that it reaches
     troubles: dict[str, str]  # why it cannot use a worker
+
+    def uses(self, worker_id: str) -> bool:
+        return worker_id in self.in_service or bool(self.open_jobs.get(worker_id))
+
+    def has_news(self, known: "RouterReport | None") -> bool:
+        """Whether it has a new order, or its workers differ from those in `known`. Changed counts are no news."""
+        if not known:
+            return bool(self.orders)
+        return bool(self.orders.keys() - known.orders.keys()) or self._workers() != known._workers()
+
+    def _workers(self) -> object:
+        return self.in_service, self.open_jobs.keys(), self.troubles.keys()

@@ -1,7 +1,6 @@
 """`Admin`'s orders on their way to the controller, which fetches them."""
 
 import asyncio
-import contextlib
 import itertools
 
 from moesaic.protos.admin_pb2 import StopRequest
@@ -12,18 +11,20 @@ _ANSWER_TIMEOUT_S = 20  # enough for a dead controller's successor to start
 
 
 class AdminQueue:
-    """An order stays until it is answered, so one that a dying controller took goes to the next."""
+    """The orders that the controller has not answered. One that a dying controller took stays for its successor."""
 
     def __init__(self) -> None:
         self.open: dict[int, AdminRequest] = {}
+        self.arrived = asyncio.Event()  # the poll that waits for it clears it
         self._answers: dict[int, asyncio.Future[str]] = {}
         self._numbers = itertools.count()
-        self._arrived = asyncio.Event()
 
     async def give(self, order: AdminRequest) -> None:
+        """Return once the controller has accepted the order."""
         number = next(self._numbers)
-        self.open[number], self._answers[number] = order, asyncio.get_running_loop().create_future()
-        self._arrived.set()
+        self.open[number] = order
+        self._answers[number] = asyncio.get_running_loop().create_future()
+        self.arrived.set()
         try:
             refusal = await asyncio.wait_for(self._answers[number], _ANSWER_TIMEOUT_S)
         except TimeoutError:
@@ -34,18 +35,13 @@ class AdminQueue:
         if refusal:
             raise InvalidRequestError(refusal)
 
-    async def await_any(self, timeout_s: float) -> None:
-        if not self.open:
-            self._arrived.clear()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._arrived.wait(), timeout_s)
-
     def confirm_stops(self) -> None:
-        """The controller has begun to drain, and may be gone before it answers."""
+        """Accept the orders to stop. The controller has begun to drain, and may be gone before it answers them."""
         for number, order in list(self.open.items()):
             if isinstance(order, StopRequest):
                 self.answer(number, "")
 
     def answer(self, number: int, refusal: str) -> None:
+        """An empty refusal accepts the order. Only the first answer counts."""
         if self.open.pop(number, None) is not None and not self._answers[number].done():
             self._answers[number].set_result(refusal)

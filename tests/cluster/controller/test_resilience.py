@@ -8,7 +8,6 @@ import psutil
 import pytest
 
 from bench.harness.checked_streams import Streams, await_settled, kill, ready_workers
-from moesaic.cluster.runtime.actors import ActorHost, SupersededError
 from moesaic.router.client import Client, InvalidRequestError, UnavailableError
 from tests.support.clusters import http_get, wait_for
 from tests.support.detached import detached
@@ -189,11 +188,3 @@ def test_sigterm_drains_and_leaves_nothing(cluster, client):
     wait_for(lambda: not any(map(is_alive, [daemon, *family])), 60)
     assert log.read_text().endswith("Stopped.\n")
     assert "Traceback" not in log.read_text()
-
-
-def test_a_host_refuses_an_older_controller(monkeypatch):
-    monkeypatch.setattr("gc.disable", lambda: None)
-    host = ActorHost("worker", "builtins:dict", None)
-    host.pid(2)
-    with pytest.raises(SupersededError, match="follows controller 2, not 1"):
-        host.call(1, "clear")

@@ -90,9 +90,10 @@ def test_ray_stores_no_key_and_no_secret(cluster):
     assert b"attention-" in saved
     for store in (saved, cluster.ray.object_store()):
         assert (store.count(b"sk-tenant"), store.count(FALLBACK_KEY.encode())) == (0, 0)
-    [ledger] = map(pickle.loads, cluster.ray.saved_values())
-    workers = [*ledger.layout.workers, *(member.layout for member in ledger.members.values())]
-    assert {ledger.layout.router.secret, *(worker.settings.secret for worker in workers)} == {""}
+    [state] = [pickle.loads(value) for value in cluster.ray.saved_values() if not value.isdigit()]
+    layout = state.deployment.layout
+    workers = [*layout.workers, *(worker.layout for worker in state.deployment.workers)]
+    assert {layout.router.secret, *(worker.settings.secret for worker in workers)} == {""}
 
 
 def test_a_new_controller_gives_new_hosts_the_keys_and_the_secret_of_the_old(cluster):

@@ -2,11 +2,8 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from moesaic.cluster.policies.autoscaler import AttentionScaler, ExpertScaler, Traffic
-from moesaic.cluster.policies.worker_states import BackOff, resize
 from moesaic.protos.admin_pb2 import PoolStatus
 
 TICK_S = 0.2
@@ -112,11 +109,6 @@ def test_a_target_that_is_too_high_causes_no_flapping():
     assert pool.run(100, 4) == 1
 
 
-def test_a_standby_steps_in_for_a_suspect():
-    states = {"frozen": "ready", "cut off": "standby", "well": "standby"}
-    assert resize(states, 1, 2, may_shrink=False, suspects={"frozen", "cut off"}).promote == ["well"]
-
-
 def test_the_expert_pool_follows_busy_time():
     scaler, bounds, clock = ExpertScaler(60), PoolStatus(wanted=2, min=1, max=4), [0.0, 0.0]
 
@@ -128,32 +120,3 @@ def test_the_expert_pool_follows_busy_time():
         return bounds.wanted
 
     assert [run(100, 1.5), run(6, 1.9), run(100, 1.9), run(100, None), run(50, 0.5), run(30, 0.5)] == [2, 3, 3, 3, 3, 1]
-
-
-@given(
-    st.lists(st.sampled_from(["starting", "standby", "ready", "draining"]), max_size=8),
-    st.integers(1, 5),
-    st.integers(0, 2),
-)
-def test_any_pool_reaches_its_size_and_nothing_shrinks_while_it_may_not(first, wanted, standby):
-    states = {f"w{index}": state for index, state in enumerate(first)}
-    held = resize(states, wanted, standby, may_shrink=False)
-    assert not held.drain + held.end
-    started = 0
-    for _ in range(3):
-        plan = resize(states, wanted, standby, may_shrink=True)
-        assert not {states[name] for name in plan.end} & {"ready", "draining"}
-        states |= dict.fromkeys(plan.promote, "ready") | {f"n{started + n}": "starting" for n in range(plan.start)}
-        started += plan.start
-        kept = {name: state for name, state in states.items() if name not in plan.end}
-        states = {name: "ready" if kept[name] == "ready" and name not in plan.drain else "standby" for name in kept}
-    assert sorted(states.values()) == ["ready"] * wanted + ["standby"] * standby
-    assert started == max(wanted + standby - len(first), 0)
-
-
-def test_replacements_that_keep_failing_come_ever_more_slowly():
-    back_off, pauses = BackOff(), []
-    for served_s in [60, *[0] * 8, 60]:
-        back_off.note_loss(served_s, now_s=0)
-        pauses.append(back_off.next_start_s)
-    assert pauses == [0, 0.5, 1, 2, 4, 8, 16, 30, 30, 0]

@@ -113,12 +113,12 @@ def test_min_nodes_beyond_the_clouds_limit_gives_up_and_puts_back_another_jobs_r
 
 _ON_A_REAL_RAY = """
 import tempfile, ray
-from moesaic.cluster import nodes
-from moesaic.cluster.layout.node_assignment import Need
+from moesaic.cluster.layout.node_assignment import Resources
+from moesaic.cluster.runtime import nodes
 from tests.support.clusters import wait_for
 
 def asked_gpus():
-    nodes.ask_for_nodes([], [Need("attention", "cuda")] * 9, [])
+    nodes.ask_for_nodes([], [Resources("attention", "cuda")] * 9, [])
     return len(nodes.standing_request())
 
 with tempfile.TemporaryDirectory(dir="/tmp") as folder:

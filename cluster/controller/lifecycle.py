@@ -1,0 +1,186 @@
+"""The controller from its start to its end: its tasks, the cluster's start and stop, and stepping down."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from moesaic.cluster.controller.expert_load import keep_counting_rows
+from moesaic.cluster.controller.expert_mover import ExpertMover
+from moesaic.cluster.controller.health import cluster_status
+from moesaic.cluster.controller.keyring import Keyring
+from moesaic.cluster.controller.node_watcher import watch_nodes
+from moesaic.cluster.controller.processes.control_api import RouterApi, SupersededError
+from moesaic.cluster.controller.processes.runtime_interface import Runtime
+from moesaic.cluster.controller.processes.waits import first_of
+from moesaic.cluster.controller.reconciler import keep_reconciling
+from moesaic.cluster.controller.router_supervisor import RouterSupervisor
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.store import StateStore
+from moesaic.cluster.controller.target_sizes import Autoscaler, configure_autoscaler, scale
+from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
+from moesaic.cluster.controller.worker_startup import WorkerStartup
+from moesaic.cluster.layout.initial import Layout
+from moesaic.cluster.policies.worker_states import Event, State
+from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StatusReply
+from moesaic.protos.contracts.router_report import AdminRequest
+from moesaic.protos.errors import MoesaicError
+from moesaic.protos.process.logs import log_event
+
+logger = logging.getLogger(__name__)
+
+_CLOSE_TIMEOUT_S = 5
+
+
+class Started(NamedTuple):
+    """A cluster at the moment when all its workers and routers serve."""
+
+    layout: Layout
+    status: StatusReply
+
+
+class Controller:
+    """The process that starts, watches, replaces and resizes a cluster's others. It runs on one event loop."""
+
+    def __init__(self, state: ClusterState, runtime: Runtime, on_started: Callable[[Started], None]) -> None:
+        self._state = state
+        self._runtime = runtime
+        self._on_started = on_started
+        self._store = StateStore(runtime, state)
+        self._skips_drain = False
+
+    @property
+    def leaves_failures_to_successor(self) -> bool:
+        """Whether the cluster goes on serving if `run` fails. The caller must then see to a successor."""
+        return self._runtime.is_detached and self._state.has_started
+
+    async def run(self) -> None:
+        """Run the cluster until it is told to stop, and then end all its processes.
+
+        A failure is raised, and so is `SupersededError`, after which the processes belong to the successor.
+        """
+        try:
+            await first_of(self._run_tasks(), self._drain_when_stopped())
+        except SupersededError:
+            await self._kill_starting_processes()
+            raise
+        except Exception:
+            if not self.leaves_failures_to_successor:
+                await self._close()
+            raise
+        await self._close()
+
+    def stop(self, drain: bool) -> None:
+        self._state.is_stopping = True
+        if not drain:
+            self._skips_drain = True
+        self._state.changes.notify()
+
+    async def _run_tasks(self) -> None:
+        state = self._state
+        deployment = state.deployment
+        if state.epoch > 1:
+            self._inherit()
+        tasks = asyncio.TaskGroup()
+        keyring = Keyring(state)
+        routers = RouterSupervisor(state, self._runtime, self._store, keyring, self._carry_out)
+        workers = WorkerSupervisor(WorkerStartup(state, self._runtime, self._store, keyring, routers.vocabulary), tasks)
+        try:
+            async with tasks:
+                for pool in deployment.pools:
+                    for worker in pool.workers:
+                        workers.supervise(worker)
+                for slot in state.router_slots:
+                    tasks.create_task(routers.supervise(slot))
+                tasks.create_task(keep_reconciling(state, self._store, workers))
+                tasks.create_task(self._store.keep_saving())
+                tasks.create_task(watch_nodes(state, self._runtime, self._store, workers))
+                tasks.create_task(keep_counting_rows(state))
+                if not deployment.is_colocated:
+                    tasks.create_task(ExpertMover(state, self._store, workers).run())
+                if state.config.autoscale.enabled:
+                    tasks.create_task(Autoscaler(state).run())
+                tasks.create_task(self._announce_start())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    def _inherit(self) -> None:
+        """Mark what an earlier controller has left for adoption. A worker that had not loaded yet is replaced."""
+        deployment = self._state.deployment
+        log_event(logger, "controller replaced", epoch=self._state.epoch)
+        deployment.is_moving = not deployment.is_colocated  # the last controller may have died during a move
+        for worker in deployment.workers:
+            worker.is_inherited = worker.has_loaded
+            if worker.state is State.STARTING:
+                worker.apply(Event.LOADED if worker.has_loaded else Event.LOST)
+        for slot in self._state.router_slots:
+            slot.is_inherited = True
+
+    def _carry_out(self, order: AdminRequest) -> None:
+        if isinstance(order, ScaleRequest):
+            scale(self._state, order)
+        elif isinstance(order, AutoscaleRequest):
+            configure_autoscaler(self._state, order)
+        else:
+            self.stop(drain=True)
+
+    async def _announce_start(self) -> None:
+        state = self._state
+        await state.changes.until(lambda: self._is_up() and not state.is_stopping)
+        started = Started(state.deployment.layout, cluster_status(state))
+        state.has_started = True
+        state.changes.notify()
+        await (
+            self._store.save()
+        )  # or a successor would end a cluster that the user was told is ready, at its first loss
+        self._on_started(started)
+
+    def _is_up(self) -> bool:
+        """Whether the pools have their sizes, and every router knows that and reaches every attention worker."""
+        state = self._state
+        if state.inherited or len(state.routers) < len(state.router_slots):
+            return False
+        if any(len(pool.in_state(State.READY)) < pool.wanted for pool in state.deployment.pools):
+            return False
+        attention = {worker.id for worker in state.deployment.attention.in_state(State.READY)}
+        return all(
+            router.updates.are_delivered and router.report and attention <= router.report.open_jobs.keys()
+            for router in state.routers
+        )
+
+    async def _drain_when_stopped(self) -> None:
+        changes = self._state.changes
+        await changes.until(lambda: self._state.is_stopping)
+        await first_of(self._drain(), changes.until(lambda: self._skips_drain))
+
+    async def _drain(self) -> None:
+        state = self._state
+        with contextlib.suppress(MoesaicError, TimeoutError):  # or a successor would keep routers that take no requests
+            await asyncio.wait_for(self._store.save(), _CLOSE_TIMEOUT_S)
+        await state.changes.until(lambda: not state.is_taking_over)
+        timeout_s = state.config.drain_timeout_s
+        calls = [router.process.call(RouterApi.drain, timeout_s) for router in state.routers]
+        limited = [asyncio.wait_for(call, timeout_s + _CLOSE_TIMEOUT_S) for call in calls]
+        await asyncio.gather(*limited, return_exceptions=True)
+
+    async def _close(self) -> None:
+        """End the open streams with a status, kill every process, and leave the runtime as it was found."""
+        state = self._state
+        with contextlib.suppress(MoesaicError):  # a failed save may be the very reason why the start has failed
+            await self._store.save()  # which raises `SupersededError` if the processes belong to a successor
+        calls = [asyncio.wait_for(router.process.call(RouterApi.close), _CLOSE_TIMEOUT_S) for router in state.routers]
+        await asyncio.gather(*calls, return_exceptions=True)
+        await asyncio.gather(*(self._runtime.kill(slot.process_name) for slot in state.router_slots))
+        workers = [worker for pool in state.deployment.pools for worker in pool.workers]
+        await asyncio.gather(*(self._runtime.kill(worker.id) for worker in workers))
+        if state.others_request is not None:
+            await self._runtime.request_nodes([], [], state.others_request)
+        await self._store.clear()
+
+    async def _kill_starting_processes(self) -> None:
+        """The successor may have looked for these before they were there."""
+        workers = [worker for pool in self._state.deployment.pools for worker in pool.workers]
+        names = [worker.id for worker in workers if worker.process and not worker.is_inherited and not worker.address]
+        names += [slot.process_name for slot in self._state.router_slots if slot.is_starting]
+        await asyncio.gather(*map(self._runtime.kill, names))

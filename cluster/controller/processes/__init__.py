@@ -1,0 +1,1 @@
+"""How the controller starts, calls and watches the processes of routers and workers."""

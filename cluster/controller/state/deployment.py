@@ -1,0 +1,115 @@
+"""A deployment: one checkpoint, the pools of workers that serve it, and the placement of its experts."""
+
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.controller.state.records import Record, Worker
+from moesaic.cluster.layout.initial import Layout
+from moesaic.cluster.policies.worker_states import State, replacement_back_off
+from moesaic.protos.contracts.placement import Placement
+from moesaic.protos.contracts.roles import Role
+from moesaic.protos.process.back_off import BackOff
+from moesaic.protos.process.network import Address
+
+
+@dataclass(eq=False)
+class Pool(Record):
+    """The workers of one role, and how many there should be. `PoolStatus` in admin.proto explains most fields."""
+
+    role: Role
+    key: str  # its name in the config and in `Admin`'s requests
+    workers: list[Worker]  # oldest first, with those that are stopping
+    wanted: int
+    min: int
+    max: int
+    next_number: int  # of a worker's id, since an id is never used again
+    fewest: int = 1  # the smallest size that an operator may ask for
+    standby: int = 0
+    replaces_suspects: bool = False  # whether a spare worker goes into service while another is suspect
+    kernels: str = ""  # the kernel set that all its workers must have, which the first one decides
+    lost: int = 0
+    grown: int = 0
+    shrunk: int = 0
+    last_loss: str = ""
+
+    reason: str = field(init=False, default="")
+    without_node: int = field(init=False, default=0)
+    busy_s: float = field(init=False, default=0.0)  # the time that its workers have reported computing
+    back_off: BackOff = field(init=False, default_factory=replacement_back_off)
+    next_start_s: float = field(init=False, default=0.0)
+
+    @property
+    def active(self) -> list[Worker]:
+        """The workers that are not stopping."""
+        return [worker for worker in self.workers if not worker.is_stopping]
+
+    def in_state(self, *states: State) -> list[Worker]:
+        return [worker for worker in self.workers if worker.state in states]
+
+
+@dataclass(eq=False)
+class Deployment(Record):
+    """One checkpoint, with its pools and the placement of its experts."""
+
+    layout: Layout  # as at the start, and without secrets
+    attention: Pool
+    experts: Pool  # which is empty if the experts are colocated
+    placement: Placement
+
+    # Attention workers are not told a placement before it is saved, or a successor could drop copies that they use.
+    is_placement_saved: bool = field(init=False, default=True)
+    is_moving: bool = field(init=False, default=False)  # whether experts are moving between workers
+    expert_rows: list[list[float]] = field(init=False, default_factory=list)  # the recent load, by layer and expert
+
+    @classmethod
+    def first(cls, config: Config, layout: Layout) -> Self:
+        layout = _without_secrets(layout)
+
+        def new_pool(role: Role, key: str, fewest: int) -> Pool:
+            workers = [Worker(own) for own in layout.workers if own.need.role == role]
+            size = len(workers)
+            bounds = getattr(config.autoscale, key)
+            least = max(or_auto(bounds.min, size), fewest)
+            return Pool(role, key, workers, wanted=size, min=least, max=bounds.max, next_number=size, fewest=fewest)
+
+        attention = new_pool(Role.ATTENTION, "attention", fewest=1)
+        attention.standby = config.autoscale.attention.standby
+        attention.replaces_suspects = True
+        experts = new_pool(Role.EXPERT, "experts", fewest=config.experts.copies)
+        for worker in experts.workers:
+            worker.has_share = True
+        return cls(layout, attention, experts, layout.placement)
+
+    @property
+    def pools(self) -> tuple[Pool, ...]:
+        return self.attention, self.experts
+
+    @property
+    def workers(self) -> list[Worker]:
+        """The workers of all pools that are not stopping."""
+        return [worker for pool in self.pools for worker in pool.active]
+
+    @property
+    def is_colocated(self) -> bool:
+        return not self.placement.holders
+
+    @property
+    def is_placement_current(self) -> bool:
+        """Whether the placement was made for exactly the expert workers that are in service."""
+        ready = {worker.id for worker in self.experts.in_state(State.READY)}
+        sharing = {worker.id for worker in self.experts.active if worker.has_share}
+        return sharing == ready and self.placement.worker_ids <= ready
+
+    def pool_of(self, worker: Worker) -> Pool:
+        return next(pool for pool in self.pools if pool.role == worker.layout.need.role)
+
+    def expert_addresses(self) -> dict[str, Address]:
+        """Return the expert workers that attention workers should have links to."""
+        used = [worker for worker in self.experts.active if worker.state is State.READY or worker.has_share]
+        return {worker.id: worker.address for worker in used if worker.address}
+
+
+def _without_secrets(layout: Layout) -> Layout:
+    workers = [replace(worker, settings=replace(worker.settings, secret="")) for worker in layout.workers]
+    return replace(layout, workers=workers, router=replace(layout.router, secret="", tenants=(), fallback=None))

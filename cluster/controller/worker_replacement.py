@@ -1,0 +1,124 @@
+"""Watching each worker, giving up one that is dead or stays silent, and starting the workers that a pool lacks."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Coroutine
+from typing import Any, NoReturn
+
+from moesaic.cluster.controller.processes.control_api import WorkerApi
+from moesaic.cluster.controller.processes.heartbeats import SilenceError, answer_within, describe_loss
+from moesaic.cluster.controller.processes.runtime_interface import Process
+from moesaic.cluster.controller.processes.waits import first_of, now_s
+from moesaic.cluster.controller.state.deployment import Pool
+from moesaic.cluster.controller.state.records import Worker
+from moesaic.cluster.controller.worker_startup import WorkerStartup
+from moesaic.cluster.policies.worker_states import Event, replacement_pause_s
+from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.protos.process.logs import log_warning
+
+logger = logging.getLogger(__name__)
+
+_AVOID_NODE_S = 90  # Ray takes up to 65 s to give up a node that is cut off
+
+
+class WorkerSupervisor:
+    """The owner of one task for each worker, which brings it up, watches it, and kills its process at the end."""
+
+    def __init__(self, startup: WorkerStartup, tasks: asyncio.TaskGroup) -> None:
+        self._startup = startup
+        self._state = startup.state
+        self._tasks = tasks
+        self._avoid_until_s: dict[str, float] = {}  # by node
+
+    def supervise(self, worker: Worker) -> None:
+        self._tasks.create_task(self._supervise(worker))
+
+    def start_missing(self, pool: Pool, count: int) -> None:
+        """Add that many workers to the pool, as far as the nodes have room and the pause after a loss has passed."""
+        if now_s() < pool.next_start_s:
+            return
+        avoided = {node for node, until_s in self._avoid_until_s.items() if now_s() < until_s}
+        pool.without_node = count
+        while pool.without_node:
+            layout = self._state.free_capacity().house(pool.role, pool.next_number, avoided)
+            if not layout:
+                return
+            pool.without_node -= 1
+            pool.next_number += 1
+            pool.workers.append(Worker(layout))
+            self.supervise(pool.workers[-1])
+
+    def give_up(self, worker: Worker, error: MoesaicError) -> None:
+        """Record a worker as lost, so that it is killed and replaced. During the cluster's start, raise the error."""
+        if worker.is_stopping:
+            return
+        if not self._state.has_started:
+            raise error
+        worker.apply(Event.LOST)
+        log_warning(logger, "worker lost", worker=worker.id, node=worker.layout.node.host, reason=str(error))
+        if isinstance(error, SilenceError) or worker.loaded_s is None:
+            self._avoid_until_s[worker.layout.node.id] = now_s() + _AVOID_NODE_S
+        pool = self._state.deployment.pool_of(worker)
+        pool.lost += 1
+        pool.last_loss = describe_loss(worker.id, error)
+        served_s = 0.0 if worker.loaded_s is None else now_s() - worker.loaded_s
+        pool.next_start_s = now_s() + replacement_pause_s(pool.back_off, served_s)
+        self._state.changes.notify()
+        self._state.changes.notify_at(pool.next_start_s)
+
+    async def measure(self, worker: Worker) -> None:
+        assert worker.process
+        status = await worker.process.call(WorkerApi.measure)
+        before = worker.measured
+        has_news = worker.is_silent or (status.links, status.placement_version) != (
+            before.links,
+            before.placement_version,
+        )
+        self._state.deployment.pool_of(worker).busy_s += max(status.busy_s - before.busy_s, 0)
+        worker.measured = status
+        worker.is_silent = False
+        if has_news:  # other figures change all the time, and are shown when a router next reports
+            self._state.changes.notify()
+
+    async def _supervise(self, worker: Worker) -> None:
+        state = self._state
+        if worker.is_inherited:
+            worker.process = await self._startup.runtime.find(worker.id, state.epoch)
+        try:
+            if not worker.is_stopping:
+                await first_of(self._run(worker), state.changes.until(lambda: worker.is_stopping))
+        except MoesaicError as error:
+            self.give_up(worker, error)
+        await self._startup.store.save()  # which raises if the worker belongs to a successor
+        await self._startup.runtime.kill(worker.id)
+        state.deployment.pool_of(worker).workers.remove(worker)
+        state.changes.notify()
+
+    async def _run(self, worker: Worker) -> NoReturn:
+        process = await (self._adopt(worker) if worker.is_inherited else self._startup.start(worker))
+        await first_of(process.raise_when_lost(), self._keep_measuring(worker), worker.updates.keep_sending(process))
+
+    async def _adopt(self, worker: Worker) -> Process:
+        worker.loaded_s = -math.inf  # it counts as having served for long
+        if not worker.process:
+            raise UnavailableError(f"{worker.id} has died while the controller was being replaced")
+        await self._await_answer(worker, self._startup.adopt(worker, worker.process))
+        return worker.process
+
+    async def _keep_measuring(self, worker: Worker) -> NoReturn:
+        interval_s = 0.5 if self._state.config.autoscale.enabled else 2.0  # each call takes some time from the worker
+        while True:
+            await self._await_answer(worker, self.measure(worker))
+            await asyncio.sleep(interval_s)
+
+    async def _await_answer(self, worker: Worker, call: Coroutine[Any, Any, None]) -> None:
+        """The worker is suspect after `peer_timeout_s` without an answer, and lost after `replace_after_s`."""
+        config = self._state.config
+
+        def on_silence(silent_s: float) -> None:
+            if silent_s >= config.peer_timeout_s and not worker.is_silent:
+                worker.is_silent = True
+                self._state.changes.notify()
+
+        await answer_within(worker.id, call, max(config.replace_after_s, config.peer_timeout_s), on_silence)

@@ -1,0 +1,182 @@
+"""Where the controller runs: on a thread of `serve`, or detached, in an actor that Ray starts again if it dies."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, NoReturn, Protocol
+
+import ray
+
+from moesaic.cluster.controller.lifecycle import Controller, Started
+from moesaic.cluster.controller.processes.control_api import SupersededError
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.store import StateStore, save_first, take_over
+from moesaic.cluster.runtime.actor_host import exit_with_raylet
+from moesaic.cluster.runtime.ray_runtime import RayRuntime
+from moesaic.protos.process.logs import log_warning, queue_printing, start_logging
+
+logger = logging.getLogger(__name__)
+
+_LINGER_S = 5  # for `serve` to learn how a detached cluster has ended
+
+
+class ControllerHandle(Protocol):
+    """What `serve` sees of the controller, wherever that runs."""
+
+    started: "Future[Started | None]"  # None if the cluster ended first
+    ended: "Future[Exception | None]"  # with what ended it, if that was a failure
+
+    def stop(self, drain: bool) -> None: ...
+
+    def release(self) -> None:
+        """Free what the controller itself takes, after it has ended."""
+
+    def clean_up_after_ray_failure(self) -> None:
+        """End all that would outlive `serve`, without the controller, whose node has lost its raylet."""
+
+
+def launch_controller(state: ClusterState, home: str | None, detached: bool) -> ControllerHandle:
+    return _ActorController(state, home) if detached else _ThreadController(state, RayRuntime(None, home))
+
+
+class _ThreadController:
+    """A controller on a thread of this process. Without a state, the cluster has already ended."""
+
+    def __init__(self, state: ClusterState | None, runtime: RayRuntime) -> None:
+        self.started: Future[Started | None] = Future()
+        self.ended: Future[Exception | None] = Future()
+        if not state:
+            self._end(None)
+            return
+        start_logging("controller", state.config.log.level, state.config.log.file)
+        self._controller = Controller(state, runtime, self.started.set_result)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._run, name="controller", daemon=True).start()
+
+    def stop(self, drain: bool) -> None:
+        if not self.ended.done():
+            self._loop.call_soon_threadsafe(self._controller.stop, drain)
+
+    def release(self) -> None:
+        pass
+
+    def clean_up_after_ray_failure(self) -> None:
+        pass
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_until_complete(self._controller.run())
+            self._end(None)
+        except SupersededError as error:
+            log_warning(logger, "controller steps down", reason=str(error))
+        except Exception as error:
+            if self._controller.leaves_failures_to_successor:
+                _exit_for_successor()
+            self._end(error)
+
+    def _end(self, failure: Exception | None) -> None:
+        if not self.started.done():
+            self.started.set_result(None)
+        self.ended.set_result(failure)
+
+
+def _exit_for_successor() -> NoReturn:
+    """Log the exception that is being handled, and end the controller's actor, which Ray then starts again."""
+    logger.exception("controller failed")
+    logging.shutdown()  # which waits a little for the line to be written
+    os._exit(1)
+
+
+class _ControllerHost:
+    """The actor of a detached cluster's controller.
+
+    The state comes from the store, even the first time: Ray frees a constructor's argument of over 100 KB once it has
+    been used, and then cannot start the actor again.
+    """
+
+    def __init__(self, home: str | None, namespace: str) -> None:
+        exit_with_raylet()
+        queue_printing("controller")
+        runtime = RayRuntime(namespace, home)
+        try:
+            state = asyncio.run(take_over(runtime))
+        except Exception:  # Ray does not start an actor again whose constructor has raised
+            _exit_for_successor()
+        self._controller = _ThreadController(state, runtime)
+        own = ray.get_runtime_context().current_actor
+
+        def leave() -> None:  # `serve` may be gone
+            self._controller.ended.result()
+            time.sleep(_LINGER_S)
+            ray.kill(own)
+
+        threading.Thread(target=leave, name="leave", daemon=True).start()
+
+    def __repr__(self) -> str:
+        return "controller"
+
+    def await_start(self) -> Started | None:
+        return self._controller.started.result()
+
+    def await_end(self) -> Exception | None:
+        return self._controller.ended.result()
+
+    def stop(self, drain: bool) -> None:
+        """It returns only at the end, so that Ray repeats the call to a successor."""
+        self._controller.stop(drain)
+        self._controller.ended.result()
+
+
+class _ActorController:
+    """A controller in an actor of its own, on this node."""
+
+    def __init__(self, state: ClusterState, home: str | None) -> None:
+        self._namespace = f"moesaic-{secrets.token_hex(4)}"
+        self._runtime = RayRuntime(self._namespace, home)
+        asyncio.run(save_first(self._runtime, state))
+        options: dict[str, Any] = {
+            "name": "controller",
+            "namespace": self._namespace,
+            "lifetime": "detached",
+            "num_cpus": 0,
+            "max_restarts": -1,
+            "max_task_retries": -1,
+            "max_concurrency": 8,
+            "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+        }
+        remote: Any = ray.remote(_ControllerHost)
+        self._host = remote.options(**options).remote(home, self._namespace)
+        self.started: Future[Started | None] = self._host.await_start.remote().future()
+        self.ended: Future[Exception | None] = self._host.await_end.remote().future()
+
+    def stop(self, drain: bool) -> None:
+        self._host.stop.remote(drain)
+
+    def release(self) -> None:
+        ray.kill(self._host)
+
+    def clean_up_after_ray_failure(self) -> None:
+        """Workers are killed first, since Ray may end this process at any moment."""
+        with contextlib.suppress(Exception):  # Ray's head may be gone too, and then nothing is left
+            asyncio.run(self._clear_store())
+            # A kill is sent only some time after the call returns, and without a raylet no call can wait for it.
+            while names := self._actor_names():
+                for name in sorted(names, key=lambda name: name.startswith(("controller", "router"))):
+                    with contextlib.suppress(ValueError):  # it has just died
+                        ray.kill(ray.get_actor(name, self._namespace))
+                time.sleep(0.2)
+
+    async def _clear_store(self) -> None:
+        if state := await take_over(self._runtime):
+            await StateStore(self._runtime, state).clear()
+            if state.others_request is not None:
+                await self._runtime.request_nodes([], [], state.others_request)
+
+    def _actor_names(self) -> list[str]:
+        named: Any = ray.util.list_named_actors(all_namespaces=True)
+        return [actor["name"] for actor in named if actor["namespace"] == self._namespace]

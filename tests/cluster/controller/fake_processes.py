@@ -1,0 +1,154 @@
+"""Routers and workers that compute nothing, but take time, and keep track of what they have been told."""
+
+import asyncio
+import contextlib
+import itertools
+
+from moesaic.cluster.controller.processes.control_api import AttentionWorkerApi, ExpertWorkerApi, RouterApi
+from moesaic.cluster.controller.processes.waits import Changes, now_s
+from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
+from moesaic.protos.contracts.router_report import RouterInfo, RouterReport
+from moesaic.protos.contracts.settings import WorkerInfo
+from moesaic.protos.errors import UnavailableError
+from moesaic.protos.process.network import Address
+from moesaic.protos.worker_pb2 import Load, Vocabulary
+
+LOAD_S = 0.3
+STEP_S = 0.05  # an attention worker follows a placement only after its present step
+
+
+class FakeRouter:
+    def __init__(self, host, settings, grpc_address, http_address):
+        self.host, self.world, self.settings = host, host.world, settings
+        self.addresses = [Address(own.host, own.port or next(self.world.ports)) for own in (grpc_address, http_address)]
+        self.has_tokenizer = self.is_draining = False
+        self.workers, self.in_service, self.busy_until_s = {}, frozenset(), {}
+        self.status = StatusReply()
+        self._orders, self._answers, self._numbers = {}, {}, itertools.count()
+        self._changes = Changes()
+
+    @property
+    def info(self):
+        return RouterInfo(*self.addresses, self.has_tokenizer)
+
+    async def give(self, order):
+        """What `Admin` does with an order. Returns the refusal."""
+        number = next(self._numbers)
+        self._orders[number] = order
+        self._changes.notify()
+        try:
+            await asyncio.wait_for(self._changes.until(lambda: number in self._answers), 20)
+        finally:
+            self._orders.pop(number, None)
+        return self._answers[number]
+
+    def open_jobs(self, name):
+        return int(name in self.in_service or now_s() < self.busy_until_s.get(name, 0))
+
+    async def load_tokenizer(self):
+        await self.host.work(LOAD_S)
+        self.has_tokenizer = True
+
+    async def vocabulary(self):
+        assert self.has_tokenizer
+        return Vocabulary(size=1)
+
+    async def set_workers(self, addresses, in_service):
+        self.busy_until_s |= dict.fromkeys(self.in_service - set(in_service), now_s() + self.world.stream_s)
+        self.workers, self.in_service = addresses, frozenset(in_service)
+        self._changes.notify()
+
+    async def show(self, status, answers):
+        self.status = status
+        for number in answers.keys() & self._orders.keys():
+            self._answers[number] = answers[number]
+            del self._orders[number]
+        self._changes.notify()
+
+    async def show_load(self, rows):
+        pass
+
+    async def poll(self, wait_s, known):
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                await self._changes.until(lambda: self._report().has_news(known))
+        return self._report()
+
+    async def drain(self, timeout_s):
+        self.is_draining = True
+        await self.host.work(min(self.world.stream_s, timeout_s))
+
+    async def close(self):
+        pass
+
+    def _report(self):
+        reached = [name for name in self.workers if self.world.connects(self, name, self.workers[name])]
+        return RouterReport(
+            orders=dict(self._orders),
+            offered=int(now_s() * self.world.qps),
+            finished=int(now_s() * self.world.qps),
+            load=Load(),
+            in_service=self.in_service,
+            open_jobs={name: self.open_jobs(name) for name in reached},
+            troubles={name: "it is silent" for name in self.workers if name not in reached},
+        )
+
+
+class _FakeWorker:
+    def __init__(self, host, settings):
+        self.host, self.world, self.settings = host, host.world, settings
+        self.address = Address(settings.host, next(self.world.ports))
+        self.kernels = self.world.kernels
+
+    @property
+    def info(self):
+        return WorkerInfo(self.address, self._status())
+
+    async def measure(self):
+        return self._status()
+
+    async def take_load(self):
+        return self.world.expert_rows
+
+
+class FakeAttentionWorker(_FakeWorker):
+    def __init__(self, host, settings, attention, expert_workers, placement, vocabulary):
+        super().__init__(host, settings)
+        self.peers, self.placement = expert_workers, placement
+        if expert_workers and not self.links:
+            raise UnavailableError(f"{settings.id}: it reaches no expert worker")
+
+    @property
+    def links(self):
+        return [name for name, address in self.peers.items() if self.world.connects(self, name, address)]
+
+    async def place(self, expert_workers, placement):
+        async def follow():
+            await self.host.work(STEP_S)
+            self.peers, self.placement = expert_workers, placement
+
+        self.world.check_loaded(self.host, expert_workers, placement)
+        self.host.spawn(follow())
+
+    def _status(self):
+        links = dict.fromkeys(self.links, "fake")
+        return WorkerStatus(kernels=self.kernels, links=links, placement_version=self.placement.version)
+
+
+class FakeExpertWorker(_FakeWorker):
+    def __init__(self, host, settings, held):
+        super().__init__(host, settings)
+        self.loaded = set(held)
+        self._changing = asyncio.Lock()
+
+    async def hold(self, held, dram_bytes, keep_old):
+        async with self._changing:
+            await self.host.work(LOAD_S if set(held) - self.loaded else 0)
+            self.loaded = self.loaded | set(held) if keep_old else set(held)
+        self.world.check_copies_in_use()
+
+    def _status(self):
+        return WorkerStatus(kernels=self.kernels, experts=len(self.loaded))
+
+
+FAKES = {RouterApi: FakeRouter, AttentionWorkerApi: FakeAttentionWorker, ExpertWorkerApi: FakeExpertWorker}

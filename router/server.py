@@ -43,20 +43,19 @@ class RouterServer:
         return RouterInfo(self.grpc_address, self.http_address, self._has_tokenizer)
 
     def load_tokenizer(self) -> None:
-        with unchanged_small_files(self._router.settings.deployment.folder, self._router.settings.deployment.digests):
-            self._call(self._router.load_tokenizer())
+        with unchanged_small_files(self._deployment.settings.folder, self._deployment.settings.digests):
+            self._call(self._deployment.load_tokenizer())
         self._has_tokenizer = True
 
     def vocabulary(self) -> Vocabulary:
-        return self._router.preparer.vocabulary
+        return self._deployment.preparer.vocabulary
 
     def set_workers(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
         """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""
 
         async def update() -> None:
             self._in_service = frozenset(in_service)
-            self._router.workers.update(addresses, self._in_service)
-            self._router.seating.seat_waiting()
+            self._deployment.set_workers(addresses, in_service)
 
         self._call(update())
 
@@ -88,6 +87,7 @@ class RouterServer:
 
     async def _open(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         self._router = Router(settings, is_loopback(grpc_address.host))
+        self._deployment = self._router.default_deployment
         self._http = HttpApi(self._router, http_address, self._status)
         self._orders = AdminQueue()
         api = GrpcApi(self._router, self._http.address.port, self._status, self._orders)
@@ -99,7 +99,7 @@ class RouterServer:
         self._heard_s = time.monotonic()
         if wait_s and not self._report().has_news(known):
             self._orders.arrived.clear()
-            events = self._orders.arrived, self._router.workers.changed
+            events = self._orders.arrived, self._router.ready_may_have_changed
             waits = [asyncio.create_task(event.wait()) for event in events]
             await asyncio.wait(waits, timeout=wait_s, return_when=asyncio.FIRST_COMPLETED)
             for wait in waits:
@@ -108,7 +108,7 @@ class RouterServer:
 
     def _report(self) -> RouterReport:
         metrics = self._router.metrics
-        workers = self._router.workers
+        workers = self._deployment.workers
         return RouterReport(
             orders=dict(self._orders.open),
             offered=metrics.offered,
@@ -116,7 +116,7 @@ class RouterServer:
             load=self._router.total_load(),
             in_service=self._in_service,
             open_jobs={name: stream.open_jobs for name, stream in workers.streams.items()},
-            troubles={name: loss.reason for name, loss in workers.troubles.items()},
+            troubles={name: loss.reason for name, loss in workers.losses.items()},
         )
 
     def _status(self) -> StatusReply:
@@ -125,9 +125,9 @@ class RouterServer:
         status = StatusReply(
             ready=router.ready,
             draining=router.is_draining,
-            model=router.settings.deployment.name,
+            model=self._deployment.settings.name,
             version=__version__,
-            max_model_len=router.settings.deployment.max_model_len,
+            max_model_len=self._deployment.settings.max_model_len,
             requests_running=load.running,
             requests_waiting=load.waiting,
             kv_cache_usage=kv_usage(load),

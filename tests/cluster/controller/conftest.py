@@ -9,4 +9,4 @@ from tests.cluster.controller.fake_cluster import first_state
 @pytest.fixture(scope="session")
 def state_with(tiny, tmp_path_factory):
     """A function from settings to the first state of a simulated cluster."""
-    return functools.partial(first_state, open_model(tiny), tmp_path_factory.mktemp("keys"))
+    return functools.cache(functools.partial(first_state, open_model(tiny), tmp_path_factory.mktemp("keys")))

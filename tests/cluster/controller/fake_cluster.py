@@ -72,6 +72,8 @@ class FakeCluster:
         self.nodes = list(NODES)
         self.node_request = ["another job's"]
         self.store = {}
+        self.store_works = asyncio.Event()
+        self.store_works.set()
         self.hosts = {}  # all that were ever started
         self.ports = itertools.count(1000)
         self.kernels = "fake"  # of the workers that load from now on
@@ -117,8 +119,13 @@ class FakeCluster:
         assert await self.order(ScaleRequest(**sizes)) == ""
         await self.settle()
 
+    @property
+    def runtime(self):
+        """The latest controller's."""
+        return list(self._controllers)[-1]
+
     def kill_controller(self, runtime=None):
-        runtime = runtime or list(self._controllers)[-1]
+        runtime = runtime or self.runtime
         runtime.is_dead = True
         self._controllers.pop(runtime).cancel()
         self._start_controller(after_s=RESTART_S)
@@ -299,7 +306,7 @@ class FakeCluster:
         try:
             if state := await take_over(runtime) if self._is_detached else self._first:
                 controller = Controller(state, runtime, lambda started: setattr(self, "started", started))
-                if runtime is list(self._controllers)[-1]:
+                if runtime is self.runtime:
                     self._controller = controller
                 if self._stop_drains is not None:
                     controller.stop(self._stop_drains)

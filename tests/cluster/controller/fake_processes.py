@@ -26,6 +26,7 @@ class FakeRouter:
         self.status = StatusReply()
         self._orders, self._answers, self._numbers = {}, {}, itertools.count()
         self._changes = Changes()
+        self._requests = self._counted_s = 0
 
     @property
     def info(self):
@@ -83,10 +84,12 @@ class FakeRouter:
 
     def _report(self):
         reached = [name for name in self.workers if self.world.connects(self, name, self.workers[name])]
+        self._requests += (now_s() - self._counted_s) * self.world.qps
+        self._counted_s = now_s()
         return RouterReport(
             orders=dict(self._orders),
-            offered=int(now_s() * self.world.qps),
-            finished=int(now_s() * self.world.qps),
+            offered=int(self._requests),
+            finished=int(self._requests),
             load=Load(),
             in_service=self.in_service,
             open_jobs={name: self.open_jobs(name) for name in reached},

@@ -186,6 +186,7 @@ class FakeRuntime:
         return await self._ask(f"load {key}", lambda: self.world.store.get(key))
 
     async def save(self, key, value):
+        await self.world.store_works.wait()
         await self._ask(f"save {key}", lambda: self.world.save(key, value))
 
     async def _ask(self, call, effect):

@@ -3,8 +3,11 @@
 `FakeCluster` checks all along that no attention worker uses an expert copy that is not loaded, that no healthy worker
 is killed before it has drained, and that a successor would know of every process. At the end it checks that no process
 is left, and that no secret was ever saved.
+
+The slow suite tries every fault at every step. The quick one gives each fault every eighth step, in turn.
 """
 
+import functools
 import logging
 import re
 from collections.abc import Callable
@@ -72,6 +75,13 @@ async def run(state, operation, fault=None, step=None):
     return steps, cluster.failure
 
 
+@functools.cache
+def undisturbed_steps(state, name):
+    steps, failure = run_in_virtual_time(run(state, OPERATIONS[name]))
+    assert not failure
+    return steps
+
+
 def assert_names_the_cause(error, fault, target):
     name = "" if target == RUNTIME else target.partition("#")[0]
     causes = {
@@ -92,14 +102,16 @@ def without_logging():
 
 @pytest.mark.parametrize("fault", Fault, ids=lambda fault: fault.name.lower())
 @pytest.mark.parametrize("name", OPERATIONS)
-def test_the_cluster_becomes_as_wanted_or_its_start_fails_with_the_cause(state_with, record_property, name, fault):
+@pytest.mark.parametrize(
+    "stride", [len(Fault), pytest.param(1, marks=pytest.mark.slow)], ids=["some steps", "all steps"]
+)
+def test_the_cluster_becomes_as_wanted_or_its_start_fails_with_the_cause(state_with, stride, name, fault):
     operation = OPERATIONS[name]
     state = state_with(**operation.settings)
-    steps, failure = run_in_virtual_time(run(state, operation))
-    assert not failure
-    chosen = [index for index in range(len(steps)) if fault.applies_to(steps, index)]
-    record_property("steps", len(steps))
-    record_property("scenarios", len(chosen))
+    steps = undisturbed_steps(state, name)
+    first = list(Fault).index(fault) % stride
+    chosen = [index for index in range(first, len(steps), stride) if fault.applies_to(steps, index)]
+    print(f"{len(chosen)} scenarios, of {len(steps)} steps")
     for index in chosen:
         try:
             disturbed, failure = run_in_virtual_time(run(state, operation, fault, index))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from moesaic.cluster.machine.temp_space import check_space, temp_folder
 from moesaic.cluster.user_io.terminal import say
-from moesaic.protos.process.logs import queue_printing
+from moesaic.protos.process.logs import drain_printing, queue_printing
 
 _READY_FD = "MOESAIC_READY_FD"
 _ECHO_S = 0.1  # how often the log's new lines are shown
@@ -58,5 +58,6 @@ def is_detached() -> bool:
 def signal_ready() -> None:
     """In a detached process, let the command that started it return, if that is still there."""
     if descriptor := os.environ.get(_READY_FD):
+        drain_printing()  # that command shows only what the log already has
         with contextlib.suppress(BrokenPipeError), os.fdopen(int(descriptor), "wb", buffering=0) as ready:
             ready.write(b"1")

@@ -8,15 +8,18 @@ from bench.serving import Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
-from moesaic.workers.exchange.buffers import reply_rows, request_bytes
+from moesaic.workers.exchange.buffers import reply_rows
 from moesaic.workers.exchange.terms import LinkTerms
 
-TEXTS, PEERS, ROWS = 12, 2, 64
+TEXTS = 12
+PEERS = 2
+ROWS = 64
 
 
 def main() -> None:
     model = fetch_model(DEFAULT_MODEL)
-    spec, texts = model.spec, Prompts(model.folder, seed=0).take(TEXTS)
+    spec = model.spec
+    texts = Prompts(model.folder, seed=0).take(TEXTS)
     exact = LinkTerms("", "bfloat16", spec.moe_layer_count, spec.width, spec.top_k)
     for terms in (exact, replace(exact, format="compact")):
         settings = {"exchange.format": terms.format, "experts.workers": PEERS}
@@ -24,7 +27,8 @@ def main() -> None:
             replies = [client.generate(text, max_tokens=1, prompt_logprobs=0) for text in texts]
         scores = [entry.logprob for reply in replies for entry in reply.prompt_logprobs[1:]]
         # From the payloads' layout, for a token that has an expert on each peer.
-        moved = request_bytes(terms, ROWS) + reply_rows(terms, ROWS, ROWS * spec.top_k // PEERS) * spec.width * 2
+        reply_bytes = reply_rows(terms, ROWS, ROWS * spec.top_k // PEERS) * terms.payloads.row_bytes
+        moved = terms.payloads.request_bytes(ROWS) + reply_bytes
         print(
             f"{terms.format}: {PEERS * moved // ROWS:,} bytes for a token in a layer;"
             f" perplexity {math.exp(-sum(scores) / len(scores)):.3f} over {len(scores)} tokens"

@@ -1,4 +1,4 @@
-"""What both kinds of worker do to take up their device."""
+"""What every kind of worker does with its device: opening it, measuring it, and explaining a lack of memory."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ from moesaic.workers.models.model import Model, open_model
 
 
 def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
+    """Raises `CheckpointError` if this node's checkpoint differs from the one that the controller saw."""
     model = open_model(settings.folder)
     check_digests(settings.folder, model.digests, settings.digests or model.digests)
     if model.fingerprint != settings.fingerprint:

@@ -31,7 +31,7 @@ def load_kernels(name: str, dtype: torch.dtype, threads: int) -> Kernels:
         name = available[0]
     if name not in available:
         raise ConfigError(f"kernels: '{name}' does not run on this machine, which has {', '.join(available)}")
-    # More would change the order of torch's sums, and spin on the cores that the kernels need.
+    # More threads would change the order of torch's sums, and spin on the cores that the kernels need.
     torch.set_num_threads(1)
     if name == ReferenceKernels.name:
         return ReferenceKernels(dtype)
@@ -41,7 +41,8 @@ def load_kernels(name: str, dtype: torch.dtype, threads: int) -> Kernels:
 def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
     """Triton's kernels on the first GPU that this process may use.
 
-    Its name has all that decides the order of a sum: the GPU's generation, Triton's version, and for sampling torch's.
+    The set's name includes everything that decides the order of a sum: the GPU's generation, Triton's version, and for
+    sampling, torch's version.
     """
     if not torch.cuda.is_available():
         raise ConfigError(
@@ -53,7 +54,7 @@ def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
         raise ConfigError(f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}, and Moesaic needs 8.0 or later")
     if not any(map(shutil.which, [os.environ.get("CC", "gcc"), "clang"])):
         raise ConfigError("Triton needs a C compiler and Python's headers on each GPU node, and finds no compiler")
-    import triton  # which comes only with CUDA builds of torch
+    import triton  # it is installed only with CUDA builds of torch
 
     from moesaic.workers.kernels.gpu.kernels import TritonKernels
 

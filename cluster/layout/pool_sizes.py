@@ -1,18 +1,22 @@
 """How many workers each pool has, and on which kind of device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
 
-BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # in a step, by device
+CONFIG_SECTIONS = {Role.ATTENTION: "attention", Role.EXPERT: "experts"}
 _CPU_EXPERT_WORKERS = 2
-_GPUS_PER_ATTENTION_WORKER = 4  # the experts are most of the weights
+_GPUS_PER_ATTENTION_WORKER = 4  # the other three are for the experts, which are most of the weights
 
 
 @dataclass(frozen=True)
-class Pool:
+class PoolSize:
+    """The number of workers in a pool, and their kind of device."""
+
+    role: Role
     workers: int
     device: str
 
@@ -20,52 +24,90 @@ class Pool:
     def gpus(self) -> int:
         return self.workers if self.device == "cuda" else 0
 
+    @property
+    def worker_ids(self) -> list[str]:
+        return [self.role.worker_id(number) for number in range(self.workers)]
 
-def size_pools(config: Config, gpus: int) -> tuple[Pool, Pool]:
-    """The attention pool and the expert pool. A GPU worker has a GPU to itself, and "auto" leaves no GPU idle."""
-    attention, experts = config.attention, config.experts
-    device = or_auto(attention.device, "cuda" if gpus else "cpu")
-    expert_device = experts.device
-    if expert_device == "auto":
-        none_left = experts.workers not in ("auto", 0) and or_auto(attention.workers, 1) >= gpus
-        expert_device = "cpu" if none_left else device
 
-    if device == "cpu":
-        workers = 1
+class Pools(NamedTuple):
+    """The sizes of a deployment's pools."""
+
+    attention: PoolSize
+    experts: PoolSize  # it has no workers if the experts are colocated
+
+    @property
+    def with_experts(self) -> PoolSize:
+        """The pool whose workers hold the experts."""
+        return self.experts if self.experts.workers else self.attention
+
+    def peers_of(self, pool: PoolSize) -> PoolSize:
+        """The pool that this one's workers have links to."""
+        return self.experts if pool == self.attention else self.attention
+
+
+def size_pools(config: Config, gpus: int) -> Pools:
+    """Each GPU worker has a GPU to itself, and "auto" leaves no GPU idle."""
+    attention_device = or_auto(config.attention.device, "cuda" if gpus else "cpu")
+    expert_device = or_auto(config.experts.device, _auto_expert_device(config, gpus, attention_device))
+
+    if attention_device == "cpu":
+        auto_workers = 1
     elif expert_device == "cpu":
-        workers = gpus
+        auto_workers = gpus
+    elif config.experts.workers == "auto":
+        auto_workers = gpus // _GPUS_PER_ATTENTION_WORKER
     else:
-        workers = gpus // _GPUS_PER_ATTENTION_WORKER if experts.workers == "auto" else gpus - experts.workers
-    first = Pool(or_auto(attention.workers, max(workers, 1)), device)
-    expert_workers = _CPU_EXPERT_WORKERS if expert_device == "cpu" else max(gpus - first.gpus, int(device == "cpu"))
-    second = Pool(or_auto(experts.workers, expert_workers), expert_device)
+        auto_workers = gpus - config.experts.workers
+    attention = PoolSize(Role.ATTENTION, or_auto(config.attention.workers, max(auto_workers, 1)), attention_device)
 
-    if config.autoscale.enabled:
-        first = _within(first, config, Role.ATTENTION)
-        second = _within(second, config, "experts") if second.workers else second
-    if experts.copies > max(second.workers, 1):
-        raise ConfigError(
-            f"experts.copies is {experts.copies}, which takes as many expert workers, not {second.workers}"
-        )
-    if first.gpus + second.gpus > gpus:
-        raise ConfigError(
-            f"not enough GPUs: {first.gpus} attention and {second.gpus} expert workers need one each, and the Ray"
-            f" cluster has {gpus}"
-        )
-    if not second.workers and expert_device != device:
-        raise ConfigError(f"experts.device is {expert_device}, but colocated experts are on the attention's {device}")
-    if config.exchange.link == "nccl" and second.workers and "cpu" in (device, expert_device):
-        raise ConfigError("exchange.link is nccl, which needs both pools on GPUs")
-    if config.exchange.link == "shm" and second.workers and "cuda" in (device, expert_device):
-        raise ConfigError("exchange.link is shm, which needs both pools on CPUs")
-    return first, second
+    if expert_device == "cpu":
+        auto_workers = _CPU_EXPERT_WORKERS
+    else:  # experts on a GPU cannot be colocated with attention on a CPU
+        auto_workers = max(gpus - attention.gpus, 1 if attention_device == "cpu" else 0)
+    experts = PoolSize(Role.EXPERT, or_auto(config.experts.workers, auto_workers), expert_device)
+
+    pools = Pools(_within_autoscale_bounds(attention, config), _within_autoscale_bounds(experts, config))
+    _check(pools, config, gpus)
+    return pools
 
 
-def _within(pool: Pool, config: Config, key: str) -> Pool:
+def _auto_expert_device(config: Config, gpus: int, attention_device: str) -> str:
+    """Expert workers that the user has asked for go on CPUs if the attention workers leave no GPU."""
+    is_asked_for = config.experts.workers not in ("auto", 0)
+    return "cpu" if is_asked_for and or_auto(config.attention.workers, 1) >= gpus else attention_device
+
+
+def _within_autoscale_bounds(pool: PoolSize, config: Config) -> PoolSize:
+    if not config.autoscale.enabled or not pool.workers:
+        return pool
+    key = CONFIG_SECTIONS[pool.role]
     bounds = getattr(config.autoscale, key)
-    least, given = or_auto(bounds.min, 1), or_auto(getattr(config, key).workers, 1)
-    if least > bounds.max:
-        raise ConfigError(f"autoscale.{key}.min is {least}, which is above its max of {bounds.max}")
+    minimum = or_auto(bounds.min, 1)
+    given = or_auto(getattr(config, key).workers, 1)
+    if minimum > bounds.max:
+        raise ConfigError(f"autoscale.{key}.min is {minimum}, which is above its max of {bounds.max}")
     if given > bounds.max:
         raise ConfigError(f"{key}.workers is {given}, which is above the autoscale.{key}.max of {bounds.max}")
-    return Pool(min(max(pool.workers, least), bounds.max), pool.device)
+    return replace(pool, workers=min(max(pool.workers, minimum), bounds.max))
+
+
+def _check(pools: Pools, config: Config, gpus: int) -> None:
+    attention, experts = pools
+    if config.experts.copies > max(experts.workers, 1):
+        raise ConfigError(
+            f"experts.copies is {config.experts.copies}, which takes as many expert workers, not {experts.workers}"
+        )
+    if attention.gpus + experts.gpus > gpus:
+        raise ConfigError(
+            f"not enough GPUs: {attention.gpus} attention and {experts.gpus} expert workers need one each, and the Ray"
+            f" cluster has {gpus}"
+        )
+    if not experts.workers and experts.device != attention.device:
+        raise ConfigError(
+            f"experts.device is {experts.device}, but colocated experts are on the attention's {attention.device}"
+        )
+    devices = {attention.device, experts.device} if experts.workers else set()
+    if config.exchange.link == "nccl" and "cpu" in devices:
+        raise ConfigError("exchange.link is nccl, which needs both pools on GPUs")
+    if config.exchange.link == "shm" and "cuda" in devices:
+        raise ConfigError("exchange.link is shm, which needs both pools on CPUs")

@@ -1,7 +1,9 @@
-"""What the planner knows of some machines that are all alike."""
+"""The hardware that a plan is for."""
 
 import math
 from dataclasses import dataclass
+
+from moesaic.workers.footprint import PROCESS_BYTES
 
 
 @dataclass(frozen=True)
@@ -13,24 +15,26 @@ class Device:
     flops_per_s: float
     attention_flops_per_s: float
     layer_s: float  # the fixed cost of a layer's calls
-    message_s: float  # of one call on a link and its reply, without their payloads
-    report_s: float = 0.0  # that a step's tokens take from its cores, on their way through the router
+    message_s: float  # the time of one call on a link and its reply, without their payloads
+    report_s: float = 0.0  # the time that its cores spend on passing a step's tokens through the router
 
-    def product_s(self, read_bytes: float, flops: float) -> float:
-        """Reading and arithmetic overlap, but not wholly where they take about as long."""
+    def matmul_s(self, read_bytes: float, flops: float) -> float:
+        """The time of a matrix multiplication. Reading the weights and computing overlap only partly."""
         return math.hypot(read_bytes / self.bytes_per_s, flops / self.flops_per_s)
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """A number of identical nodes."""
+
     name: str
-    origin: str  # of the figures
+    origin: str  # where the figures come from
     host: Device
     gpu: Device | None = None
     nodes: int = 1
     gpus: int = 0  # in each node
-    price: float = 0.0  # dollars for a node and hour
-    process_bytes: int = 300 << 20  # of a worker without tensors
+    price: float = 0.0  # dollars per node and hour
+    process_bytes: int = PROCESS_BYTES["cpu"]  # the memory of a CPU worker without tensors
     disk_bytes: int = 2 << 40
     disk_bytes_per_s: float = 3e9  # for a node
     upload_bytes_per_s: float = 25e9  # from host memory to each GPU

@@ -1,16 +1,19 @@
-"""One way to serve a workload on some hardware: all that the estimates start from."""
+"""One way to serve a workload on some hardware. Every estimate starts from one."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config, or_auto
-from moesaic.cluster.layout.pool_sizes import BATCH_TOKENS, Pool
+from moesaic.cluster.layout.config_to_settings import AUTO_BATCH_TOKENS
+from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
 from moesaic.cluster.planning.hardware import Hardware
 from moesaic.cluster.planning.model_sizes import ModelSizes
 
 
 class Workload(NamedTuple):
+    """A number of equal requests that arrive at once."""
+
     concurrency: int
     prompt_tokens: int
     output_tokens: int
@@ -18,39 +21,46 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class Scenario:
+    """A model, some hardware and a workload, with one choice of the pools' sizes."""
+
     config: Config
-    shape: ModelSizes
+    sizes: ModelSizes
     hardware: Hardware
     workload: Workload
-    attention: Pool
-    experts: Pool  # without workers if they are colocated
+    pools: Pools
 
     @property
-    def holders(self) -> Pool:
-        """The pool that has the experts."""
-        return self.experts if self.experts.workers else self.attention
+    def attention(self) -> PoolSize:
+        return self.pools.attention
+
+    @property
+    def experts(self) -> PoolSize:
+        return self.pools.experts
 
     @property
     def sequences(self) -> int:
-        """That the busiest attention worker runs at once. The plan raises the limits that the user has not set."""
-        own, offered = self.config.attention, math.ceil(self.workload.concurrency / self.attention.workers)
-        most = own.max_running if "max_running" in own.model_fields_set else offered
-        return min(offered, most, or_auto(own.max_batch_tokens, offered))
+        """How many the busiest attention worker runs at once. The plan raises any limit that the user has not set."""
+        limits = self.config.attention
+        offered = math.ceil(self.workload.concurrency / self.attention.workers)
+        max_running = limits.max_running if "max_running" in limits.model_fields_set else offered
+        return min(offered, max_running, or_auto(limits.max_batch_tokens, offered))
 
     @property
     def running(self) -> int:
-        """On all of them. Further requests wait."""
+        """How many requests run at once on all attention workers together. The others wait."""
         return min(self.workload.concurrency, self.sequences * self.attention.workers)
 
     @property
     def batch_tokens(self) -> int:
-        return or_auto(self.config.attention.max_batch_tokens, max(BATCH_TOKENS[self.attention.device], self.sequences))
+        auto_tokens = max(AUTO_BATCH_TOKENS[self.attention.device], self.sequences)
+        return or_auto(self.config.attention.max_batch_tokens, auto_tokens)
 
     @property
     def share_bytes(self) -> int:
-        """Of one worker's experts."""
-        copies, workers = (self.config.experts.copies, self.experts.workers) if self.experts.workers else (1, 1)
-        return math.ceil(self.shape.all_experts_bytes * copies / workers)
+        """The size of one worker's experts."""
+        if not self.experts.workers:
+            return self.sizes.all_experts_bytes
+        return math.ceil(self.sizes.all_experts_bytes * self.config.experts.copies / self.experts.workers)
 
     @property
     def shares_cores(self) -> bool:
@@ -58,5 +68,6 @@ class Scenario:
         on_cpus = self.attention.device == self.experts.device == "cpu"
         return on_cpus and self.attention.workers + self.experts.workers > self.hardware.nodes
 
-    def on_a_node(self, pool: Pool) -> int:
+    def workers_per_node(self, pool: PoolSize) -> int:
+        """How many of a pool's workers the fullest node has, if they are spread evenly."""
         return math.ceil(pool.workers / self.hardware.nodes)

@@ -1,53 +1,58 @@
-"""Trying the pools' sizes that the config leaves open, and keeping the fastest that fits."""
+"""Trying each size of the pools that the config allows, and keeping the fastest plan that fits."""
 
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from moesaic.cluster.config.schema import Config
-from moesaic.cluster.layout.initial import context_of
+from moesaic.cluster.layout.config_to_settings import max_model_len
 from moesaic.cluster.layout.pool_sizes import size_pools
 from moesaic.cluster.planning.hardware import Hardware
-from moesaic.cluster.planning.memory import Fit, fit
+from moesaic.cluster.planning.memory import MemoryPlan, plan_memory
 from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.cluster.planning.scenario import Scenario, Workload
-from moesaic.cluster.planning.speed import Speed, Timing
+from moesaic.cluster.planning.speed import Speed, SpeedEstimator
 from moesaic.protos.contracts.settings import MAX_WORKERS
 from moesaic.protos.errors import ConfigError
 
-_SHORT_STEP = 1024  # tokens; its smaller link buffers can let the experts fit HBM
+_SHORT_STEP_TOKENS = 1024  # a shorter step needs smaller link buffers, which can let the experts fit in HBM
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A scenario that fits its hardware, with its estimated memory and speed."""
+
     setup: Scenario
-    fit: Fit
-    timing: Timing
+    fit: MemoryPlan
     speed: Speed
 
 
-def check_workload(config: Config, shape: ModelSizes, workload: Workload) -> None:
-    max_model_len, tokens = context_of(config, shape.spec), workload.prompt_tokens + workload.output_tokens
-    if tokens > max_model_len:
-        raise ConfigError(f"a request of {tokens} tokens does not fit the context of {max_model_len}")
+def check_workload(config: Config, sizes: ModelSizes, workload: Workload) -> None:
+    context = max_model_len(config, sizes.spec)
+    tokens = workload.prompt_tokens + workload.output_tokens
+    if tokens > context:
+        raise ConfigError(f"a request of {tokens} tokens does not fit the context of {context}")
 
 
-def choose(config: Config, shape: ModelSizes, hardware: Hardware, workload: Workload) -> Plan:
-    plans, refusals = [], []
-    steps = [config.attention.max_batch_tokens]
-    if hardware.gpus and steps == ["auto"]:
-        steps.append(_SHORT_STEP)
-    for (attention, experts), tokens in itertools.product(_allowed_sizes(config, hardware), steps):
-        sized = config.model_copy(
+def choose(config: Config, sizes: ModelSizes, hardware: Hardware, workload: Workload) -> Plan:
+    """The plan with the highest throughput. Raises `ConfigError` if none fits."""
+    plans = []
+    refusals = []
+    step_sizes = [config.attention.max_batch_tokens]
+    if hardware.gpus and step_sizes == ["auto"]:
+        step_sizes.append(_SHORT_STEP_TOKENS)
+    for (attention, experts), tokens in itertools.product(_allowed_pool_sizes(config, hardware), step_sizes):
+        candidate = config.model_copy(
             update={
                 "attention": config.attention.model_copy(update={"workers": attention, "max_batch_tokens": tokens}),
                 "experts": config.experts.model_copy(update={"workers": experts}),
             }
         )
         try:
-            setup = Scenario(sized, shape, hardware, workload, *size_pools(sized, hardware.nodes * hardware.gpus))
-            timing = Timing(setup, (fitted := fit(setup)).tiers)
-            plans.append(Plan(setup, fitted, timing, timing.speed()))
+            pools = size_pools(candidate, hardware.nodes * hardware.gpus)
+            scenario = Scenario(candidate, sizes, hardware, workload, pools)
+            memory = plan_memory(scenario)
+            plans.append(Plan(scenario, memory, SpeedEstimator(scenario, memory.tiers).estimate()))
         except ConfigError as error:
             refusals.append(f"With {attention} attention and {experts} expert workers, {error}")
     if not plans:
@@ -55,24 +60,27 @@ def choose(config: Config, shape: ModelSizes, hardware: Hardware, workload: Work
     return max(plans, key=lambda plan: plan.speed.tokens_per_s)
 
 
-def _allowed_sizes(config: Config, hardware: Hardware) -> list[tuple[int, int]]:
-    """The sizes to try, with those that the config leaves open cut down to what `serve` accepts."""
+def _allowed_pool_sizes(config: Config, hardware: Hardware) -> list[tuple[int, int]]:
+    """The numbers of attention and expert workers to try. An automatic one is lowered to what `serve` accepts."""
 
-    def allowed(workers: int, pool: str) -> int:
-        return min(workers, _most_workers(config, pool)) if getattr(config, pool).workers == "auto" else workers
+    def allowed(workers: int, section: str) -> int:
+        if getattr(config, section).workers != "auto":
+            return workers
+        if config.autoscale.enabled:
+            workers = min(workers, getattr(config.autoscale, section).max)
+        return min(workers, MAX_WORKERS)
 
-    sizes = ((allowed(first, "attention"), allowed(second, "experts")) for first, second in _sizes(config, hardware))
-    return list(dict.fromkeys(sizes))
+    pairs = (
+        (allowed(attention, "attention"), allowed(experts, "experts"))
+        for attention, experts in _pool_sizes(config, hardware)
+    )
+    return list(dict.fromkeys(pairs))
 
 
-def _most_workers(config: Config, pool: str) -> int:
-    """The largest size that the pool, named by its section of the config, may have."""
-    return min(getattr(config.autoscale, pool).max, MAX_WORKERS) if config.autoscale.enabled else MAX_WORKERS
-
-
-def _sizes(config: Config, hardware: Hardware) -> Iterator[tuple[int, int]]:
-    """Those that use every device. The first has the most attention workers, and so the best chance to fit."""
-    attention, experts = config.attention, config.experts
+def _pool_sizes(config: Config, hardware: Hardware) -> Iterator[tuple[int, int]]:
+    """The sizes that use every device. The first has the most attention workers, and so the best chance to fit."""
+    attention = config.attention
+    experts = config.experts
     devices = hardware.nodes * (hardware.gpus if hardware.gpus and attention.device != "cpu" else 1)
     if attention.workers != "auto":
         counts = [attention.workers]

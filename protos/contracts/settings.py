@@ -9,19 +9,19 @@ from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefa
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.process.network import Address
 
-# How far a worker may run ahead of a router. Unbounded, a fast worker would bury a busy router in reports, and a stop
-# string or a cancel would come ever later.
+# How far a worker may run ahead of a router. Without a limit, a fast worker's reports would pile up at a busy router,
+# and stop strings and cancellations would take effect later and later.
 MAX_UNREAD_STEPS = 64
 # A pass over one layer's experts that takes this long is stuck, though its worker's heartbeats go on.
 STUCK_AFTER_S = 300.0
 MAX_MICRO_BATCHES = 4
-HBM_SHARE = 0.9  # of a GPU's free memory, for experts that must leave room for something of unknown size
+ELEMENT_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}  # by torch's name for a dtype
 MAX_WORKERS = 1024  # in a pool
 
 
 @dataclass(frozen=True)
 class RoceSettings:
-    """None leaves the choice to NCCL."""
+    """How NCCL uses a RoCE network. None leaves a choice to NCCL."""
 
     cards: str | None = None
     interface: str | None = None
@@ -30,58 +30,66 @@ class RoceSettings:
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """The settings that every kind of worker has."""
+
     id: str
     host: str  # where it listens
     folder: Path
     fingerprint: str  # of the checkpoint as the controller saw it
     dtype: str
     device: str  # "cpu" or "cuda"
-    kernels: str  # for the CPU; or "auto", which only the worker's own processor can settle
+    kernels: str  # a CPU kernel set, or "auto" for the fastest on the worker's own processor
     threads: int
     peer_timeout_s: float
-    link: str  # or "auto", which each link's handshake settles
+    link: str  # a transport, or "auto" to let each link's handshake choose
     roce: RoceSettings
-    secret: str = field(repr=False)  # the cluster's
+    secret: str = field(repr=False)  # with which routers prove to workers that they belong to the cluster
     link_format: str = "exact"
     merge_calls: bool = True
-    dram_bytes: int | None = None  # for its experts; None holds all of them
-    hbm_bytes: int | None = None  # None follows from the GPU's free memory
+    dram_bytes: int | None = None  # its budget for experts in host memory; None holds them all
+    hbm_bytes: int | None = None  # its budget for experts on a GPU; None goes by the GPU's free memory
     number: int = 0  # in its pool
     digests: Digests | None = None  # of the files behind `fingerprint`, to name those that differ
 
 
 @dataclass(frozen=True)
 class AttentionSettings:
+    """The further settings of an attention worker."""
+
     kv_cache_bytes: int
-    kv_cache_may_shrink: bool  # to what a GPU has left
+    kv_cache_may_shrink: bool  # whether a GPU with less memory left may use a smaller cache
     cuda_graphs: bool
     prefix_cache: bool
     max_batch_tokens: int
     max_running: int
     max_model_len: int
-    micro_batches: int | None = None  # None chooses for each step
-    shares_cores: bool = False  # with all of the expert workers
+    micro_batches: int | None = None  # None lets the worker choose for each step
+    shares_cores: bool = False  # whether it competes for cores with all of the expert workers
     max_jobs: int = 2048  # running or waiting, from all routers
 
 
 @dataclass(frozen=True)
 class TlsSettings:
+    """The files with which a router serves TLS."""
+
     certificate: Path
     key: Path
 
 
 @dataclass(frozen=True)
 class FallbackSettings:
-    address: str  # of another cluster's gRPC port
+    """Another cluster, to which a router sends the requests that its own cannot take."""
+
+    address: str  # of its gRPC port
     api_key: str | None = field(default=None, repr=False)
-    tls: bool | Path = False  # or the certificates to trust
+    tls: bool | Path = False  # whether to use TLS, or a file of the certificates to trust
 
 
 @dataclass(frozen=True)
 class DeploymentSettings:
     """What a router must know of one checkpoint that it serves."""
 
-    name: str  # that clients use
+    name: str  # the model's name for clients
     source: str  # the hub id or the folder that the user gave
     folder: Path
     vocab_size: int
@@ -89,7 +97,7 @@ class DeploymentSettings:
     prefix_cache: bool = True  # whether the workers have one
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     chat: ChatSettings = field(default_factory=ChatSettings)
-    digests: Digests | None = None  # that the small files in `folder` must have
+    digests: Digests | None = None  # what the small files in `folder` must hash to
 
 
 @dataclass(frozen=True)
@@ -112,15 +120,7 @@ class RouterSettings:
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """What a worker tells the controller once it has started."""
+
     address: Address
     status: WorkerStatus  # the fields that only the worker knows
-
-
-def expert_budget(all_bytes: int, free_bytes: int) -> int:
-    """What "auto" gives experts of that size in DRAM. The rest is for KV caches, links, and workers that join later."""
-    return all_bytes if all_bytes <= 0.9 * free_bytes else int(0.75 * free_bytes)
-
-
-def hbm_budget(all_bytes: int, free_bytes: int) -> int:
-    """The same on a GPU, which has one worker. `free_bytes` leaves out what that worker is known to need."""
-    return all_bytes if all_bytes <= free_bytes else int(HBM_SHARE * free_bytes)

@@ -1,6 +1,6 @@
 """The all-to-all between attention and expert workers, built from one link for each pair.
 
-A link is a plain socket (`wire`) for the handshake and for headers, and a `transport` for payloads. One call:
+A link has a plain socket (`wire`) for the handshake and for headers, and a transport for payloads. One call goes so:
 
     caller (attention)                     callee (experts)
     CALL layer, rows, pairs  ---------->   commits the caller to both payloads, whose sizes follow from it
@@ -9,12 +9,12 @@ A link is a plain socket (`wire`) for the handshake and for headers, and a `tran
                              <----------   DONE: the callee has posted its send
                              <==========   one output row for each pair
 
-No payload is posted before both ends have committed to it, so none waits idle. The callee's headers fix the order
-of transfers for both ends, however many calls are in flight. It also sends ALIVE at intervals, busy or not.
+No payload is posted before both ends have committed to it, so no transfer waits idle. The callee's headers fix the
+order of transfers for both ends, however many calls are in flight. It also sends ALIVE at intervals, busy or not.
 
-An NCCL send that is aborted looks whole to its receiver. So on such a link each payload is followed by a SENT, once
-its sender has seen it succeed, and the receiver uses it only then.
+An NCCL send that is aborted looks complete to its receiver. So on such a link, the sender follows each payload with a
+SENT once it has seen the send succeed. Only then does the receiver use the payload.
 
-On one host the callee works in the caller's own buffers (`shm`), so a call is just its CALL and its DONE. MEMORY hands
-it those buffers, at first and whenever the caller has retired the last ones.
+On one host the callee works in the caller's own buffers (`shm`), so a call is just its CALL and its DONE. The caller
+passes those buffers with a MEMORY header, at the start and whenever it replaces them.
 """

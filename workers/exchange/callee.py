@@ -27,15 +27,15 @@ from moesaic.workers.exchange.transports.wire import CallError, Header, Kind, Li
 
 logger = logging.getLogger(__name__)
 
-# Takes (layer, rows, expert ids, out), as `Kernels.experts` does, and returns the wall clock's nanoseconds at the
-# start and the end of its pass. Each link calls it from its own thread.
+# A function of (layer, rows, expert ids, out), like `Kernels.experts`. It returns the wall-clock times at which its
+# pass started and ended, in nanoseconds. Each link calls it from its own thread.
 Compute = Callable[[int, Tensor, Tensor, Tensor], tuple[int, int]]
 
 _CACHED_VIEWS = 2048
 
 
 class LinkServer:
-    """Accepts links, and answers the calls on each in order. A link that fails takes no other with it."""
+    """A server that accepts links and answers the calls on each in order. A link's failure affects no other link."""
 
     def __init__(self, host: str, end: LinkEnd, compute: Compute) -> None:
         self.has_linked = False
@@ -65,7 +65,9 @@ class LinkServer:
             transport, max_rows = accept(wire, self._end)
             wire.established()
             self.has_linked = True
-            heartbeat = threading.Thread(target=self._beat, args=(wire, transport), name="heartbeat", daemon=True)
+            heartbeat = threading.Thread(
+                target=self._send_heartbeats, args=(wire, transport), name="heartbeat", daemon=True
+            )
             heartbeat.start()
             if transport:
                 confirmer = Confirmer(wire) if transport.needs_confirmation else None
@@ -74,12 +76,14 @@ class LinkServer:
                 while True:
                     self._answer_in_place(wire, receive_segment(wire), max_rows)
         except Exception as error:
-            traceback.clear_frames(error.__traceback__)  # they hold its buffers, whose room the next link needs
+            traceback.clear_frames(
+                error.__traceback__
+            )  # they refer to its buffers, and the next link needs that memory
             with contextlib.suppress(OSError):
                 if not wire.wait_for_hang_up(0):
                     logger.warning("Closing a link: %s", error)
                     wire.send_note(error=str(error), in_call=isinstance(error, CallError))
-                    wire.wait_for_hang_up(self._timeout_s)  # so that the caller reads why, before it sees that
+                    wire.wait_for_hang_up(self._timeout_s)  # so that the caller reads the reason before the hang-up
         wire.hang_up()
         if heartbeat:
             heartbeat.join()
@@ -88,7 +92,7 @@ class LinkServer:
         wire.close()
 
     def _answer_in_place(self, wire: Wire, memory: Tensor, max_rows: int) -> None:
-        """Until the caller sends other memory."""
+        """Answer calls in the caller's shared memory, until it sends a new segment."""
         terms = self._end.terms
         request_at = functools.lru_cache(_CACHED_VIEWS)(lambda start, rows: request_views(terms, memory[start:], rows))
         reply_at = functools.lru_cache(_CACHED_VIEWS)(lambda start, rows: reply_view(terms, memory[start:], rows))
@@ -98,11 +102,11 @@ class LinkServer:
             wire.send(self._answer(call, request_at(call.request_at, call.rows), reply))
 
     def _answer_by_transfer(self, wire: Wire, transport: Transport, confirmer: Confirmer | None, max_rows: int) -> None:
-        """While one call is computed, the last one's reply and the next ones' requests are in flight."""
+        """Answer calls over a transport. While one is computed, the previous reply and the next requests travel."""
         slots = BufferPool(self._end, 1, max_rows).slots
         arriving: deque[tuple[Header, Transfer]] = deque()
         leaving: dict[int, Transfer] = {}
-        unconfirmed: set[int] = set()  # calls whose requests lack their SENT
+        unconfirmed: set[int] = set()  # calls for whose requests no SENT has come yet
         transport.follow_compute()
 
         def take_header() -> None:
@@ -112,7 +116,7 @@ class LinkServer:
                 return
             self._check(call, max_rows)
             if call.rows > slots[call.slot].most_rows:
-                raise LinkError(f"{call} does not fit its slot")
+                raise LinkError(f"{call} does not fit its buffers")
             if call.slot in leaving:
                 leaving.pop(call.slot).wait()
             arriving.append((call, transport.receive(slots[call.slot].requests[0].views(call.rows)[0])))
@@ -123,7 +127,7 @@ class LinkServer:
         while True:
             while not arriving:
                 if leaving and not wire.can_receive():
-                    leaving.pop(next(iter(leaving))).wait()  # which keeps its deadline
+                    leaving.pop(next(iter(leaving))).wait()  # a send's timeout applies only while it is waited for
                 else:
                     take_header()
             call, transfer = arriving.popleft()
@@ -138,7 +142,7 @@ class LinkServer:
             transport.follow_compute()
             sending = transport.send(reply)
             wire.send(done)
-            if confirmer:  # the caller keeps off the slot until it has the SENT
+            if confirmer:  # the caller does not reuse these buffers until it has the SENT
                 confirmer.confirm(call.call, sending)
             else:
                 leaving[call.slot] = sending
@@ -156,7 +160,8 @@ class LinkServer:
             started_ns, ended_ns = self._run(call.layer, rows, expert_ids, reply)
         else:
             _, expert_ids, weights, scales, values = request
-            rows, outputs = compact.dequantize(scales, values, reply), reply.new_empty(call.size, reply.shape[1])
+            rows = compact.dequantize(scales, values, reply)
+            outputs = reply.new_empty(call.size, reply.shape[1])
             started_ns, ended_ns = self._run(call.layer, rows, expert_ids, outputs)
             reply.copy_(compact.sum_outputs(outputs, expert_ids, weights))
         return Header(
@@ -169,7 +174,7 @@ class LinkServer:
         except CheckpointError as error:
             raise CallError(error) from error
 
-    def _beat(self, wire: Wire, transport: Transport | None) -> None:
+    def _send_heartbeats(self, wire: Wire, transport: Transport | None) -> None:
         interval_s = heartbeat_interval_s(self._timeout_s)
         with contextlib.suppress(OSError):
             while not wire.wait_for_hang_up(interval_s) and not self._closed.is_set():

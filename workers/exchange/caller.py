@@ -18,12 +18,12 @@ from moesaic.workers.exchange.transports.wire import CallError, Header, Kind, Li
 
 
 class LinkLostError(UnavailableError):
-    """Its call may go to another link."""
+    """A link ended before its call was answered. The call may be sent again over another link."""
 
 
 @dataclass(slots=True)
 class Call:
-    """Its buffers belong to the link until it is answered; if it never is, until `Link.await_release`."""
+    """One request and its reply. The link owns its buffers until the reply comes, or else until `await_release`."""
 
     layer: int
     rows: int
@@ -36,32 +36,33 @@ class Call:
 
 
 class Link(ABC):
-    """A thread of its own watches for the peer's death or silence, and ends every wait when it sees either."""
+    """A connection to one expert worker. Its watcher thread ends every wait if the peer dies or falls silent."""
 
     description: str
 
     def __init__(self, peer_id: str, wire: Wire, timeout_s: float) -> None:
         self.peer_id = peer_id
         self.failure: str | None = None
-        self.failed_in_call = False  # for its damaged checkpoint
+        self.failed_in_call = False  # whether the peer failed because its checkpoint is damaged
         self._wire = wire
         self._timeout_s = timeout_s
         self._call_ids = itertools.count()
         self._calls: dict[int, Call] = {}
         self._silence = SilenceTimer(timeout_s)
-        self._changed = threading.Condition()  # of `failure`, and of a call that another thread finishes
+        self._changed = threading.Condition()  # notified on a failure, and when another thread finishes a call
         wire.established()
         self._watcher = threading.Thread(target=self._watch, name=f"watch {peer_id}", daemon=True)
         self._watcher.start()
 
     @abstractmethod
     def use(self, pool: BufferPool) -> None:
-        """Comes before any call in that pool's buffers, and while none is in flight."""
+        """Announce the buffers that later calls will use. No call may be in flight."""
 
     def start(self, call: Call) -> None:
         if self.failure:
             raise LinkLostError(self.failure)
-        call_id, slot = next(self._call_ids) % 2**32, call.slot
+        call_id = next(self._call_ids) % 2**32
+        slot = call.slot
         self._calls[call_id] = call
         reply_at = slot.outputs_offset + call.reply.start * slot.row_bytes
         header = Header(
@@ -77,7 +78,7 @@ class Link(ABC):
         """Returns once the call is answered, or raises `LinkLostError`."""
 
     def await_release(self) -> bool:
-        """Once it is lost: whether nothing can write to its calls' buffers any more. It waits at most the timeout."""
+        """Wait, at most for the timeout, until nothing can write to a lost link's buffers. Returns whether it is so."""
         return not self._calls
 
     def await_end(self) -> None:
@@ -102,13 +103,13 @@ class Link(ABC):
             if self._silence.has_expired:
                 self._lose(f"it was silent for {self._timeout_s:g} s")
         self._lose("its connection closed")
-        self._retire()
+        self._shut_down()
 
     @abstractmethod
     def _tick(self) -> None: ...
 
     @abstractmethod
-    def _retire(self) -> None: ...
+    def _shut_down(self) -> None: ...
 
     def _lose(self, reason: str | Exception) -> None:
         in_call = isinstance(reason, CallError)
@@ -124,8 +125,10 @@ class Link(ABC):
 
 
 class TransportLink(Link):
-    """A second thread follows the callee's headers and moves payloads. It can be stuck in a transfer to a dead peer,
-    so nothing depends on its returning.
+    """A link whose payloads go over gloo or NCCL.
+
+    A second thread reads the callee's headers and moves the payloads. It can get stuck in a transfer to a dead peer,
+    so nothing may depend on its returning.
     """
 
     def __init__(self, peer_id: str, wire: Wire, timeout_s: float, transport: Transport) -> None:
@@ -151,19 +154,19 @@ class TransportLink(Link):
 
     def await_release(self) -> bool:
         if self._calls:
-            self._follower.join(self._timeout_s)  # which ends after its last transfer, and after the transport's abort
+            self._follower.join(self._timeout_s)  # it ends after its last transfer and the transport's abort
         return not self._calls or not self._follower.is_alive()
 
     def _follow(self) -> None:
         try:
             while True:
-                self._obey(self._receive())
+                self._handle(self._receive())
         except Exception as error:
             self._lose(error)
         self._watcher.join()
         self._wire.close()
 
-    def _obey(self, header: Header) -> None:
+    def _handle(self, header: Header) -> None:
         started_ns = time.time_ns()
         if header.kind == Kind.READY:
             call = self._calls[header.call]
@@ -190,12 +193,12 @@ class TransportLink(Link):
     def _tick(self) -> None:
         pass
 
-    def _retire(self) -> None:
+    def _shut_down(self) -> None:
         self._transport.abort()
 
 
 class SharedLink(Link):
-    """Whoever waits reads the socket itself, which saves waking a thread for every call."""
+    """A link through shared memory. The waiting thread reads the socket itself, which saves waking another thread."""
 
     description = "shm"
 
@@ -219,7 +222,8 @@ class SharedLink(Link):
 
     def _read_one(self) -> None:
         try:
-            if (header := self._receive()).kind == Kind.DONE:
+            header = self._receive()
+            if header.kind == Kind.DONE:
                 self._calls.pop(header.call).done = header
         except Exception as error:
             self._lose(error)
@@ -231,7 +235,7 @@ class SharedLink(Link):
                 self._read_one()
             self._reading.release()
 
-    def _retire(self) -> None:
+    def _shut_down(self) -> None:
         with self._reading:
             self._wire.close()
 

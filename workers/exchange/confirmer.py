@@ -1,4 +1,4 @@
-"""Telling a link's caller which replies were sent whole."""
+"""Telling a link's caller which replies were sent completely."""
 
 import logging
 import queue
@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 class Confirmer:
-    """Waits for each reply on a thread of its own, so that its SENT goes out while the next call is computed."""
+    """A thread that waits until each reply has been sent, and then sends its SENT, while the next call is computed."""
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
@@ -23,7 +23,7 @@ class Confirmer:
         self._replies.put((call_id, reply))
 
     def close(self) -> None:
-        """Only once the transport is aborted, which ends a wait."""
+        """Call this only after the transport is aborted, since that ends the thread's wait."""
         self._replies.put(None)
         self._thread.join()
 

@@ -1,4 +1,4 @@
-"""Opening a link: the caller offers its terms and transports, and the callee picks one or says why not."""
+"""Opening a link. The caller sends its settings and transports, and the callee picks one or says why it cannot."""
 
 from dataclasses import asdict
 
@@ -12,7 +12,7 @@ from moesaic.workers.exchange.transports.wire import LinkError, Wire
 
 
 def offer(wire: Wire, end: LinkEnd, max_rows: int) -> Transport | None:
-    """None if the callee will work in shared memory."""
+    """The caller's side. Returns the transport, or None if the callee will work in shared memory."""
     wire.send_note(terms=asdict(end.terms), max_rows=max_rows, transports=end.transports, host=host_identity())
     name = wire.receive_note()["transport"]
     if name == "shm":
@@ -22,13 +22,14 @@ def offer(wire: Wire, end: LinkEnd, max_rows: int) -> Transport | None:
 
 
 def accept(wire: Wire, end: LinkEnd) -> tuple[Transport | None, int]:
-    """The transport, or None for shared memory, and the most rows that a call will have."""
+    """The callee's side. Returns the transport (None for shared memory), and the most rows that a call will have."""
     offered = wire.receive_note()
     end.terms.check(offered["terms"])
     common = [name for name in offered["transports"] if name in end.transports]
     if not common:
         raise LinkError(f"no transport suits both ends: {offered['transports']} and {list(end.transports)}")
-    if not (usable := [name for name in common if name != "shm" or offered["host"] == host_identity()]):
+    usable = [name for name in common if name != "shm" or offered["host"] == host_identity()]
+    if not usable:
         raise LinkError("exchange.link is shm, and the two workers are on different hosts")
     wire.send_note(transport=usable[0])
     if usable[0] == "shm":

@@ -16,40 +16,44 @@ logger = logging.getLogger(__name__)
 
 
 class LinkSet:
-    """Each peer has a thread that dials it, so no step waits for a handshake."""
+    """The links to a changing set of peers. Each peer has a thread that connects to it, so no step waits for that."""
 
     def __init__(self, end: LinkEnd, max_rows: int, on_change: Callable[[], None]) -> None:
         """`on_change` is called, on any thread, when a link has opened or ended."""
         self.peers: Mapping[str, Address] = {}
-        self._end, self._max_rows, self._on_change = end, max_rows, on_change
+        self._end = end
+        self._max_rows = max_rows
+        self._on_change = on_change
         self._links: dict[str, Link] = {}
-        self._troubles: dict[str, str] = {}
-        self._dialled: set[str] = set()
+        self._failures: dict[str, str] = {}  # why each peer's last link ended or did not open
+        self._has_thread: set[str] = set()
         self._changed = threading.Condition()
         # Communicators that are made at the same time on one GPU can deadlock.
-        self._dialling = threading.Lock() if "nccl" in end.transports else contextlib.nullcontext()
+        self._connecting = threading.Lock() if "nccl" in end.transports else contextlib.nullcontext()
 
     @property
     def trouble(self) -> str:
         with self._changed:
-            return "; ".join(self._troubles[name] for name in self.peers if name in self._troubles) or "there is none"
+            return "; ".join(self._failures[name] for name in self.peers if name in self._failures) or "there is none"
 
     def want(self, peers: Mapping[str, Address]) -> None:
-        """Links to others stay open until `prune`."""
+        """Connect to these peers. Links to any others stay open until `prune`."""
         with self._changed:
             self.peers = peers
-            for name in peers.keys() - self._dialled:
-                self._dialled.add(name)
-                threading.Thread(target=self._keep, args=(name, peers[name]), name=f"dial {name}", daemon=True).start()
+            for name in peers.keys() - self._has_thread:
+                self._has_thread.add(name)
+                threading.Thread(
+                    target=self._keep_connected, args=(name, peers[name]), name=f"connect {name}", daemon=True
+                ).start()
             self._changed.notify_all()
 
     def await_first_tries(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.peers.keys() <= self._links.keys() | self._troubles.keys())
+            self._changed.wait_for(lambda: self.peers.keys() <= self._links.keys() | self._failures.keys())
 
     def links(self) -> list[Link]:
         with self._changed:
-            return [link for name in self.peers if (link := self._links.get(name)) and not link.failure]
+            return [self._links[name] for name in self.peers if name in self._links and not self._links[name].failure]
 
     def prune(self) -> None:
         with self._changed:
@@ -61,29 +65,29 @@ class LinkSet:
         self.want({})
         self.prune()
 
-    def _keep(self, name: str, address: Address) -> None:
+    def _keep_connected(self, name: str, address: Address) -> None:
         back_off = BackOff(first_s=0.25, longest_s=4.0)
         while True:
             started_s = time.monotonic()
-            trouble = self._hold_link(name, address)
+            failure = self._hold_link(name, address)
             if time.monotonic() > started_s + PROVEN_AFTER_S:
                 back_off.reset()
             with self._changed:
-                self._troubles[name] = trouble
+                self._failures[name] = failure
                 self._changed.notify_all()
                 if self._links.pop(name, None):
                     self._on_change()
                     if name in self.peers:
-                        logger.warning("%s", trouble)
+                        logger.warning("%s", failure)
                 if self._changed.wait_for(lambda: name not in self.peers, back_off.next_pause_s()):
-                    self._dialled.remove(name)
-                    del self._troubles[name]
+                    self._has_thread.remove(name)
+                    del self._failures[name]
                     return
 
     def _hold_link(self, name: str, address: Address) -> str:
-        """Returns why the link has ended, or did not open."""
+        """Open a link and wait until it ends. Returns why it ended, or why it did not open."""
         try:
-            with self._dialling:
+            with self._connecting:
                 link = connect(name, address, self._end, self._max_rows)
         except UnavailableError as error:
             return str(error)

@@ -1,12 +1,14 @@
-"""What each end brings to a link, and what both must agree on."""
+"""The settings of one end of a link, and the part of them that both ends must have in common."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 
 from moesaic.protos.contracts.settings import WorkerSettings
 from moesaic.protos.version import __version__
+from moesaic.workers.exchange.payloads import Payloads
 from moesaic.workers.exchange.transports.wire import LinkError
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.model import Model
@@ -14,6 +16,8 @@ from moesaic.workers.models.model import Model
 
 @dataclass(frozen=True)
 class LinkTerms:
+    """The values that must be equal at both ends of a link. The handshake compares them."""
+
     fingerprint: str
     dtype: str
     layers: int
@@ -21,6 +25,10 @@ class LinkTerms:
     top_k: int
     format: str = "exact"
     version: str = __version__
+
+    @cached_property
+    def payloads(self) -> Payloads:
+        return Payloads(self.width, self.top_k, self.dtype, self.format)
 
     def check(self, offered: dict[str, Any]) -> None:
         for name, own in asdict(self).items():
@@ -32,12 +40,14 @@ class LinkTerms:
 
 @dataclass(frozen=True)
 class LinkEnd:
+    """The settings that a worker uses for its end of every link."""
+
     terms: LinkTerms
     transports: tuple[str, ...]  # best first
     timeout_s: float
     device: torch.device = CPU
-    host: str = ""  # a caller prefers copies on its own
-    turn: int = 0  # and takes turns with other callers over a hot expert's
+    host: str = ""  # a caller prefers the copies of an expert that are on this host
+    turn: int = 0  # the caller's number, which decides which copy of a popular expert it uses
 
     @classmethod
     def of(cls, model: Model, settings: WorkerSettings, device: torch.device) -> Self:
@@ -51,10 +61,10 @@ class LinkEnd:
 
     @property
     def handshake_s(self) -> float:
-        """No step waits for a handshake, and the peer may be busy loading."""
+        """The timeout of a handshake. It is long, since no step waits for one and the peer may be busy loading."""
         return max(self.timeout_s, 10)
 
     @property
     def staged(self) -> bool:
-        """Whether payloads lie where only NCCL can read them."""
+        """Whether payloads are in GPU memory. Every transport but NCCL must then copy them through the host."""
         return self.device != CPU

@@ -1,4 +1,4 @@
-"""Runs calls from many links one pass at a time, and those for one layer in the same pass."""
+"""Running the calls of many links one pass at a time. Calls for the same layer are merged into one pass."""
 
 import threading
 import time
@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moesaic.workers.experts.merge_policy import MergePolicy, Waiting
+from moesaic.workers.experts.merge_policy import Decision, MergePolicy, WaitingCall
 
-_ALONE_AFTER_CALLS = 256  # in a row from one link, far more than it can take to catch up with another
+# After this many calls in a row, a link is taken to be the only one. Catching up with another takes far fewer.
+_ALONE_AFTER_CALLS = 256
 
 
 @dataclass(slots=True)
@@ -23,15 +24,17 @@ class _Call:
 
 
 def _check_sizes(expert_ids: Tensor, rows: list[int], sizes: list[int]) -> None:
-    """Outputs follow the ids, so a call that names more or fewer than its size would shift the next call's."""
+    """Each id has one output, so a call with too many or too few ids would shift the outputs of the next call."""
     named = (expert_ids.cpu().numpy() >= 0).cumsum()[np.cumsum(rows) * expert_ids.shape[1] - 1]
     if named.tolist() != np.cumsum(sizes).tolist():
         raise ValueError("a call's ids disagree with its number of outputs")
 
 
 class CallMerger:
-    """It has no thread of its own: a link's thread that finds the experts free runs the next pass, whoever it is for.
-    So a lone caller pays for no hand-over, and soon skips the queue too.
+    """The queue of calls in front of an expert worker's experts.
+
+    It has no thread of its own. A link's thread that finds the experts idle runs the next pass, even for other links.
+    So a single caller never has to wake another thread, and after a while it skips the queue too.
     """
 
     def __init__(self, run_pass: Callable[[int, Tensor, Tensor, Tensor], None], policy: MergePolicy | None) -> None:
@@ -39,15 +42,18 @@ class CallMerger:
         self._run_pass = run_pass
         self._policy = policy
         self._changed = threading.Condition(threading.Lock())
-        self._waiting: dict[Hashable, Waiting] = {}
+        self._waiting: dict[Hashable, WaitingCall] = {}
         self._calls: dict[Hashable, _Call] = {}
         self._busy = False
         self._running = threading.Lock()
-        self._last_caller = self._streak = 0  # a race for these costs only time
+        # Threads may race for these two, which can cost time but does no harm.
+        self._last_caller = 0
+        self._streak = 0
 
     def compute(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> tuple[int, int]:
         caller = threading.get_ident()
-        self._streak, self._last_caller = self._streak + 1 if caller == self._last_caller else 0, caller
+        self._streak = self._streak + 1 if caller == self._last_caller else 0
+        self._last_caller = caller
         if self._streak > _ALONE_AFTER_CALLS and not self._waiting:
             with self._running:
                 started_ns = time.time_ns()
@@ -58,7 +64,7 @@ class CallMerger:
     def _queue(self, caller: Hashable, layer: int, call: _Call) -> tuple[int, int]:
         with self._changed:
             self._calls[caller] = call
-            self._waiting[caller] = waiting = Waiting(layer, call.out.shape[0], time.monotonic())
+            self._waiting[caller] = waiting = WaitingCall(layer, call.out.shape[0], time.monotonic())
             if self._policy:
                 self._policy.arrived(caller, waiting)
             while call.result is None:
@@ -66,17 +72,22 @@ class CallMerger:
                     self._changed.wait()
                 elif not self._policy:
                     self._serve([next(iter(self._waiting))])
-                elif (decision := self._policy.choose(self._waiting, time.monotonic())).layer is None:
-                    self._changed.wait(decision.wait_s)
                 else:
-                    self._serve([other for other, waits in self._waiting.items() if waits.layer == decision.layer])
+                    self._follow(self._policy.choose(self._waiting, time.monotonic()))
         if isinstance(call.result, Exception):
             raise call.result
         return call.result
 
+    def _follow(self, decision: Decision) -> None:
+        if decision.layer is None:
+            self._changed.wait(decision.wait_s)
+        else:
+            self._serve([caller for caller, call in self._waiting.items() if call.layer == decision.layer])
+
     def _serve(self, callers: list[Hashable]) -> None:
         served = {caller: self._waiting.pop(caller) for caller in callers}
-        calls, started_s = [self._calls.pop(caller) for caller in callers], time.monotonic()
+        calls = [self._calls.pop(caller) for caller in callers]
+        started_s = time.monotonic()
         self._busy = True
         self._changed.release()
         try:
@@ -90,7 +101,8 @@ class CallMerger:
             self._changed.notify_all()
 
     def _run(self, layer: int, calls: list[_Call]) -> None:
-        started_ns, first = time.time_ns(), calls[0]
+        started_ns = time.time_ns()
+        first = calls[0]
         try:
             if len(calls) == 1:
                 self._run_pass(layer, first.rows, first.expert_ids, first.out)

@@ -1,4 +1,4 @@
-"""An expert worker: a function from (layer, rows, expert ids) to outputs, served to any number of links."""
+"""An expert worker, put together from its store, its queue of calls and its links."""
 
 import time
 from collections.abc import Sequence
@@ -22,18 +22,19 @@ from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.experts.store.resizable import ResizableStore
 from moesaic.workers.models.layers.model_spec import ModelSpec
 
-# Rows for each expert from which a pass is bound by arithmetic, not by reading the weights.
-_PLENTY_ROWS = {"cpu": 16, "cuda": 128}
+# With this many rows for each expert, a pass is limited by arithmetic and not by reading the weights.
+_LARGE_CALL_ROWS = {"cpu": 16, "cuda": 128}
 
 
 def _count_pairs(expert_ids: Tensor, experts: int, outputs: int) -> NDArray[np.intp]:
-    """How often each id comes, from -1 on. Ids come from the network, and a GPU's kernels cannot refuse bad ones."""
+    """Count each id, starting with -1, and refuse bad ones. They come from the network, and GPU kernels trust them."""
     ids = expert_ids.cpu().numpy()
     shifted = (ids.ravel() + 1).view(np.uint32)  # an id below -1 becomes a large one
     if shifted.max() > experts:
         raise ValueError(f"an id names none of the {experts} experts")
     counts = np.bincount(shifted, minlength=experts + 1)
-    if (pairs := ids.size - counts[0]) != outputs:
+    pairs = ids.size - counts[0]
+    if pairs != outputs:
         raise ValueError(f"{pairs} pairs came for {outputs} outputs")
     if max(counts.tolist()[1:]) > len(ids):
         raise ValueError("a row names one expert twice")
@@ -41,55 +42,64 @@ def _count_pairs(expert_ids: Tensor, experts: int, outputs: int) -> NDArray[np.i
 
 
 class ExpertWorker:
+    """A worker that runs experts on the rows that attention workers send it. It keeps nothing about any request."""
+
     @explain_gpu_oom()
     def __init__(self, settings: WorkerSettings, held: Sequence[tuple[int, int]]) -> None:
         """Loads the (layer, expert) pairs in `held`, and starts to accept links."""
         model, self._kernels = open_model_and_kernels(settings)
-        self._settings, spec = settings, model.spec
-        self._share = ResizableStore(
+        self._settings = settings
+        spec = model.spec
+        self._experts = ResizableStore(
             model, self._kernels, held, budgets_on(self._kernels.device, settings, awaits_links=True)
         )
         self._rows = np.zeros((spec.moe_layer_count, spec.experts + 1), np.int64)  # the first column counts the id -1
-        self._pairs = self._reads = 0
-        self._busy_s, self._pass_started_s = 0.0, 0.0
-        self._damage = ""
+        self._pairs = 0
+        self._expert_passes = 0
+        self._busy_s = 0.0
+        self._pass_started_s = 0.0  # 0 between passes
+        self._checkpoint_error = ""
         if self._kernels.device.type == "cuda":
             keys = [*((layer, 0) for layer in range(spec.moe_layer_count)), *held]
-            for key in {model.weights.moe_layers[key[0]].expert_format: key for key in keys}.values():
+            one_of_each_format = {model.weights.moe_layers[key[0]].expert_format: key for key in keys}
+            for key in one_of_each_format.values():
                 self._warm_up(spec, *key)
                 note_progress()
-            self._share.store.forget_calls()
-        self._policy = MergePolicy(spec.moe_layer_count, self._plenty_pairs())
+            self._experts.store.forget_calls()
+        self._policy = MergePolicy(spec.moe_layer_count, self._large_call_pairs())
         merger = CallMerger(self._run_pass, self._policy if settings.merge_calls else None)
         self._server = LinkServer(settings.host, LinkEnd.of(model, settings, self._kernels.device), merger.compute)
         self.info = WorkerInfo(self._server.address, self.measure())
 
     def hold(self, held: Sequence[tuple[int, int]], dram_bytes: int | None, keep_old: bool = False) -> None:
-        """Change its share, and return once that is loaded. Calls for any expert are answered meanwhile."""
+        """Change which experts it holds, and return once they are loaded. Calls for any expert go on meanwhile."""
         settings = replace(self._settings, dram_bytes=dram_bytes)
         budgets = budgets_on(self._kernels.device, settings, awaits_links=not self._server.has_linked)
         with explain_gpu_oom():
-            self._share.hold(held, budgets, keep_old)
-        self._policy.plenty_pairs = self._plenty_pairs()
+            self._experts.hold(held, budgets, keep_old)
+        self._policy.large_call_pairs = self._large_call_pairs()
 
     def take_load(self) -> list[list[int]]:
         """Each expert's rows since the last call."""
-        rows, self._rows = self._rows, np.zeros_like(self._rows)
+        rows = self._rows
+        self._rows = np.zeros_like(rows)
         return list(rows[:, 1:].tolist())
 
     def measure(self) -> WorkerStatus:
         """The fields of the status that only the worker knows. Raises if it can serve no more."""
-        if self._damage:
-            raise CheckpointError(self._damage)
-        busy_s, started_s = self._busy_s, self._pass_started_s
-        if (pass_s := time.monotonic() - started_s if started_s else 0.0) > STUCK_AFTER_S:
+        if self._checkpoint_error:
+            raise CheckpointError(self._checkpoint_error)
+        busy_s = self._busy_s
+        started_s = self._pass_started_s
+        pass_s = time.monotonic() - started_s if started_s else 0.0
+        if pass_s > STUCK_AFTER_S:
             raise UnavailableError(f"it has been stuck in one pass for {pass_s:.0f} s")
         status = WorkerStatus(
             kernels=self._kernels.name,
-            experts=len(self._share.held),
-            tiers=self._share.measure(),
+            experts=len(self._experts.held),
+            tiers=self._experts.measure(),
             expert_rows=self._pairs,
-            expert_passes=self._reads,
+            expert_passes=self._expert_passes,
             busy_s=busy_s + pass_s,
         )
         status.MergeFrom(measure_device(self._kernels.device))
@@ -97,31 +107,31 @@ class ExpertWorker:
 
     def close(self) -> None:
         self._server.close()
-        self._share.store.close()
+        self._experts.store.close()
 
-    def _plenty_pairs(self) -> int:
-        return _PLENTY_ROWS[self._settings.device] * len(self._share.held) // len(self._rows)
+    def _large_call_pairs(self) -> int:
+        return _LARGE_CALL_ROWS[self._settings.device] * len(self._experts.held) // len(self._rows)
 
     def _warm_up(self, spec: ModelSpec, layer: int, expert: int) -> None:
         """A GPU's kernels are compiled at their first call, which no link should have to wait for."""
         rows = torch.zeros(1, spec.width, dtype=self._kernels.dtype, device=self._kernels.device)
         expert_ids = torch.tensor([[expert] + [-1] * (spec.top_k - 1)], dtype=torch.int32, device=rows.device)
-        self._share.run(layer, rows, expert_ids, torch.empty_like(rows))
+        self._experts.run(layer, rows, expert_ids, torch.empty_like(rows))
 
     def _run_pass(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
         self._pass_started_s = started_s = time.monotonic()
         try:
             self._rows[layer] += _count_pairs(expert_ids, self._rows.shape[1] - 1, out.shape[0])
-            reads = self._share.run(layer, rows, expert_ids, out)
+            used_experts = self._experts.run(layer, rows, expert_ids, out)
             self._kernels.rest()
-            if rows.is_cuda:  # or only the launch would count as busy
+            if rows.is_cuda:  # otherwise only the time to launch the kernels would count as busy
                 torch.cuda.current_stream().synchronize()
         except CheckpointError as error:
-            self._damage = str(error)
+            self._checkpoint_error = str(error)
             raise
         finally:
             self._pass_started_s = 0.0
             self._busy_s += time.monotonic() - started_s
-        if reads:
+        if used_experts:
             self._pairs += out.shape[0]
-            self._reads += reads
+            self._expert_passes += used_experts

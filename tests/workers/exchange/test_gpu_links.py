@@ -181,7 +181,7 @@ def test_a_peer_that_joins_takes_only_its_requests(gpus):
     experts.settle()
     dispatch(experts, [[0, 1], [2, 3]] * 32)()
     assert kept
-    assert gpus.peak[CALLER] - before == sum(buffers.request_bytes(TERMS, rows) for rows in (64, 32, 22, 16))
+    assert gpus.peak[CALLER] - before == sum(TERMS.payloads.request_bytes(rows) for rows in (64, 32, 22, 16))
 
 
 def test_buffers_that_a_stuck_transfer_may_still_write_to_are_not_used_again(gpus):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moesaic.workers.experts.call_merger import CallMerger
-from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MergePolicy, Waiting
+from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MergePolicy, WaitingCall
 from tests.support.clusters import wait_for
 
 LAYERS, PASS_S = 24, 0.005
@@ -15,8 +15,8 @@ LAYERS, PASS_S = 24, 0.005
 
 def simulate(layers, away_s, passes=600, pairs=8, leaves_at=None):
     """Callers that begin at `layers`. Returns each pass's number of calls, each call's wait, and the idle time."""
-    policy, now_s, sizes, waits_s, idle_s = MergePolicy(LAYERS, plenty_pairs=100), 0.0, [], [], 0.0
-    coming, waiting = {caller: Waiting(layer, pairs, 0.0) for caller, layer in enumerate(layers)}, {}
+    policy, now_s, sizes, waits_s, idle_s = MergePolicy(LAYERS, large_call_pairs=100), 0.0, [], [], 0.0
+    coming, waiting = {caller: WaitingCall(layer, pairs, 0.0) for caller, layer in enumerate(layers)}, {}
     while len(sizes) < passes:
         if len(sizes) == leaves_at:
             coming.pop(0, None)
@@ -33,7 +33,9 @@ def simulate(layers, away_s, passes=600, pairs=8, leaves_at=None):
         sizes.append(len(served))
         waits_s += [now_s - call.since_s for call in served.values()]
         policy.served(served, now_s, now_s := now_s + PASS_S)
-        coming |= {caller: Waiting((layer + 1) % LAYERS, pairs, now_s + away_s * (1 + caller / 9)) for caller in served}
+        coming |= {
+            caller: WaitingCall((layer + 1) % LAYERS, pairs, now_s + away_s * (1 + caller / 9)) for caller in served
+        }
     return sizes, waits_s, idle_s
 
 

@@ -12,11 +12,12 @@ from moesaic.workers.exchange.transports.interface import Transfer
 from moesaic.workers.exchange.transports.rendezvous import WireStore
 from moesaic.workers.exchange.transports.wire import Wire
 
-_PAYLOAD_TAG, _UNUSED_TAG = 0, 1
+_PAYLOAD_TAG = 0
+_UNUSED_TAG = 1
 
 
 class GlooTransport:
-    """A process group of two ranks that belongs to one link, so that its loss touches no other."""
+    """A transport over a gloo group of two ranks. Each link has its own, so its loss affects no other link."""
 
     description = "gloo"
     needs_confirmation = False
@@ -24,7 +25,7 @@ class GlooTransport:
     def __init__(self, wire: Wire, rank: int, timeout_s: float) -> None:
         gloo: Any = ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=wire.local_host)]  # else it binds the host name's address
+        options._devices = [gloo.create_device(hostname=wire.local_host)]  # the default is the host name's address
         options._timeout = timedelta(seconds=timeout_s)
         options._threads = 1
         self._peer = 1 - rank

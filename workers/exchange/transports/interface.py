@@ -4,19 +4,21 @@ from typing import Protocol
 
 from torch import Tensor
 
-CALLER, CALLEE = 0, 1
+CALLER, CALLEE = 0, 1  # the ranks of a link's two ends
 
 
 class Transfer(Protocol):
+    """A send or a receive that has been posted."""
+
     def wait(self) -> object:
         """Raises if the transfer fails. If the peer dies in mid-payload, that can take until the timeout."""
 
 
 class Transport(Protocol):
-    """Both ends post the same transfers in the same order, with exactly equal sizes."""
+    """The part of a link that moves payloads. Both ends must post transfers in the same order, with equal sizes."""
 
     description: str
-    # Whether a receive can succeed though its send has failed. Then one more thread may wait for the sends.
+    # Whether a receive can succeed although its send has failed. If so, a second thread may wait for the sends.
     needs_confirmation: bool
 
     def follow_compute(self) -> None:

@@ -21,16 +21,17 @@ _FIRST_PAYLOAD_BYTES = 16 << 20  # enough to open every channel
 def _new_group(store: WireStore, rank: int) -> Any:
     nccl: Any = torch.distributed.ProcessGroupNCCL
     options = nccl.Options(is_high_priority_stream=True)
-    options.config.blocking = 0  # or a peer that dies during a call into NCCL would leave it stuck
+    options.config.blocking = 0  # otherwise a call into NCCL would hang if the peer died during it
     return nccl(store, rank, 2, options)
 
 
 class NcclTransport:
-    """A communicator of two ranks, and a stream, that belong to one link. Compute never waits for that stream, so
-    transfers overlap it, and a stuck one blocks only the link's own threads.
+    """A transport over an NCCL communicator of two ranks. Each link has its own, and its own CUDA stream.
+
+    Computation never waits for that stream. So transfers overlap it, and a stuck one blocks only the link's threads.
     """
 
-    needs_confirmation = True  # an aborted send moves its receiver on, and copies nothing
+    needs_confirmation = True  # if a send is aborted, its receive succeeds without any data
 
     def __init__(self, wire: Wire, rank: int, timeout_s: float, device: torch.device) -> None:
         self._peer = 1 - rank
@@ -40,10 +41,11 @@ class NcclTransport:
         self._aborting = threading.Lock()
         self._awaited: dict[SideStream, object] = {}
         self._timeout_s = max(timeout_s, SETUP_TIMEOUT_S)
-        wire.allow(self._timeout_s)
+        wire.set_timeout(self._timeout_s)
         self._store = WireStore(wire)
         self._group = _new_group(self._store, rank)
-        threading.Thread(target=self._guard, args=(heartbeat_interval_s(timeout_s),), daemon=True).start()
+        tick_s = heartbeat_interval_s(timeout_s)
+        threading.Thread(target=self._abort_when_stuck, args=(tick_s,), name="nccl timeout", daemon=True).start()
         try:
             # NCCL connects, and takes its memory, at the first transfer each way. That must not be in a step.
             read_log()
@@ -76,10 +78,10 @@ class NcclTransport:
     def finish(self, work: Any, stream: SideStream) -> None:
         self._awaited[stream] = work
         with stream.current():
-            work.wait()  # which makes the stream wait, not the host
+            work.wait()  # this makes the stream wait, not the host
         stream.finish()
         del self._awaited[stream]
-        self._check()  # an aborted transfer ends as a whole one does
+        self._check()  # an aborted transfer ends just like a successful one
 
     def _post(self, operation: Any, payload: Tensor) -> Any:
         self._check()
@@ -90,9 +92,9 @@ class NcclTransport:
         if self._aborted.is_set():
             raise LinkError("its transfer was aborted")
 
-    def _guard(self, tick_s: float) -> None:
-        """A transfer whose peer is frozen would hold a part of the GPU for ever."""
-        waits_s: dict[int, tuple[object, float]] = {}  # by id, with the work itself so that its id stays its own
+    def _abort_when_stuck(self, tick_s: float) -> None:
+        """Abort a transfer that passes the timeout. With a frozen peer, it would occupy part of the GPU for ever."""
+        waits_s: dict[int, tuple[object, float]] = {}  # by id; each work is kept so that its id is not reused
         while not self._aborted.wait(tick_s):
             waits_s = {
                 id(work): (work, waits_s[id(work)][1] + tick_s if id(work) in waits_s else 0.0)

@@ -18,7 +18,7 @@ _REQUIRED = {
     # These two poll the store, which here is the link's own socket.
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # or after an error its watchdog holds the group for a minute
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # otherwise, after an error, torch holds the group for a minute
 }
 _DEFAULTS = {
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(SETUP_TIMEOUT_S),
@@ -31,8 +31,9 @@ _log: int | None = None
 
 
 def nccl_environment(host: str, roce: RoceSettings) -> dict[str, str]:
-    """The config wins over the process's own environment, and that over our defaults."""
-    defaults, required = dict(_DEFAULTS), dict(_REQUIRED)
+    """The variables to set. The config overrides the process's environment, which overrides our defaults."""
+    defaults = dict(_DEFAULTS)
+    required = dict(_REQUIRED)
     for name, addresses in psutil.net_if_addrs().items():
         if any(a.address == host for a in addresses if a.family in (socket.AF_INET, socket.AF_INET6)):
             defaults["NCCL_SOCKET_IFNAME"] = f"={name}"  # without the sign it would be a prefix
@@ -60,6 +61,6 @@ def read_log() -> bytes:
 
 
 def describe_route(log: bytes) -> str:
-    """As NCCL names it: P2P is NVLink or PCIe, NET/IB is RoCE or InfiniBand, and NET/Socket is TCP."""
+    """The route in NCCL's words: P2P is NVLink or PCIe, NET/IB is RoCE or InfiniBand, and NET/Socket is TCP."""
     routes = sorted({route.decode() for route in _ROUTE.findall(log)})
     return f"nccl via {', '.join(routes)}" if routes else "nccl"

@@ -1,4 +1,4 @@
-"""The rendezvous of a two-rank group, over the link's own socket: no server, and no further port."""
+"""The rendezvous of a two-rank group. It uses the link's own socket, so it needs no server and no further port."""
 
 import base64
 from datetime import timedelta
@@ -10,6 +10,8 @@ from moesaic.workers.exchange.transports.wire import Wire
 
 
 class WireStore(Store):
+    """A key-value store for torch.distributed, which sends each key to the other end of a wire."""
+
     def __init__(self, wire: Wire) -> None:
         super().__init__()
         self._wire = wire

@@ -31,13 +31,13 @@ def _map(descriptor: int) -> Tensor:
 
 
 class Segment:
-    """It takes memory only as it is touched."""
+    """A piece of shared memory. It takes pages only as they are touched."""
 
     def __init__(self, size_bytes: int) -> None:
         self.descriptor = os.memfd_create("moesaic-link", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size_bytes)
-        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # which would kill those that map it
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # shrinking would crash those who map it
         self.memory = _map(self.descriptor)
 
 
@@ -64,7 +64,8 @@ def offer_unix_socket(wire: Wire, timeout_s: float) -> None:
 
 
 def join_unix_socket(wire: Wire) -> None:
-    note, connection = wire.receive_note(), socket.socket(socket.AF_UNIX)
+    note = wire.receive_note()
+    connection = socket.socket(socket.AF_UNIX)
     wire.move_to(connection)
     connection.connect(note["socket"])
     connection.sendall(note["token"].encode())

@@ -10,7 +10,7 @@ from moesaic.workers.kernels.streams import SideStream
 
 
 class StagedTransport:
-    """Payloads pass through pinned memory, on a stream of their own."""
+    """A transport that copies a GPU's payloads through pinned memory for another one, on a stream of its own."""
 
     def __init__(self, inner: Transport, device: torch.device) -> None:
         self.description = f"{inner.description}, staged through pinned memory"

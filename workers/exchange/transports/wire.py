@@ -16,15 +16,17 @@ _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 class LinkError(Exception):
-    """The link is of no more use."""
+    """A failure after which a link cannot be used."""
 
 
 class CallError(LinkError):
-    """The callee's checkpoint is damaged. Nothing is wrong with the way there."""
+    """A call failed because the callee's checkpoint is damaged. Nothing is wrong with the network."""
 
 
 class Kind(enum.IntEnum):
-    NOTE = 0x4D4F45  # far from zero, so that a stray connection is turned away at its first bytes
+    """The kinds of header. The docstring of the `exchange` package says when each is sent."""
+
+    NOTE = 0x4D4F45  # far from zero, so that another protocol's client is refused at its first bytes
     CALL = enum.auto()
     READY = enum.auto()
     DONE = enum.auto()
@@ -34,21 +36,23 @@ class Kind(enum.IntEnum):
 
 
 class Header(NamedTuple):
+    """A message of fixed size on a wire."""
+
     kind: int
     call: int = 0
     layer: int = 0
     rows: int = 0
     size: int = 0  # a CALL's number of (row, expert) pairs; a NOTE's length in bytes
-    slot: int = 0  # which of the buffers for calls in flight a CALL uses
+    slot: int = 0  # the micro-batch whose buffers a CALL uses
     request_at: int = 0  # where in shared memory its payloads lie
     reply_at: int = 0
     started_ns: int = 0  # a DONE's pass over the experts, on the callee's wall clock
     ended_ns: int = 0
-    held_ns: int = 0  # that pass, and the call's wait for it
+    held_ns: int = 0  # the time of that pass, plus the call's wait for it
 
 
 class Wire:
-    """Any thread may send; one at a time may receive."""
+    """The socket that carries a link's headers and notes. Any thread may send, and one at a time may receive."""
 
     def __init__(self, connection: socket.socket, timeout_s: float) -> None:
         """`timeout_s` bounds each wait until `established`."""
@@ -60,12 +64,12 @@ class Wire:
         self._sending = threading.Lock()
 
     def move_to(self, connection: socket.socket) -> None:
-        """Carry on over another socket. Only during the handshake."""
+        """Continue over another socket. This is allowed only during the handshake."""
         connection.settimeout(self._socket.gettimeout())
         self._socket.close()
         self._socket = connection
 
-    def allow(self, timeout_s: float) -> None:
+    def set_timeout(self, timeout_s: float) -> None:
         """Change the bound on the handshake's waits."""
         self._socket.settimeout(timeout_s)
 
@@ -121,7 +125,7 @@ class Wire:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Only once no other thread uses the wire."""
+        """Call this only when no other thread uses the wire."""
         self._socket.close()
 
     def _poll(self, events: int, timeout_s: float) -> bool:
@@ -132,7 +136,8 @@ class Wire:
     def _read(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
-            if not (more := self._socket.recv(size - len(data))):
+            more = self._socket.recv(size - len(data))
+            if not more:
                 raise LinkError("its connection closed")
             data += more
         return data

@@ -1,71 +1,43 @@
-"""A worker's experts: all in memory if its budget allows, and in tiers if not."""
+"""Opening the store for a worker's experts: all in memory if its budget allows that, and in tiers if not."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
-from moesaic.protos.admin_pb2 import TierStatus
-from moesaic.protos.contracts.settings import HBM_SHARE, WorkerSettings, hbm_budget
-from moesaic.workers.experts.store.eviction import Key
-from moesaic.workers.experts.store.loader import MOST_READERS, count_readers, reader_bytes
+from moesaic.protos.contracts.settings import WorkerSettings
+from moesaic.workers.experts.store.eviction import ExpertKey
+from moesaic.workers.experts.store.expert_store import ExpertStore
+from moesaic.workers.experts.store.loader import MAX_READERS, count_readers, reader_bytes
 from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.tier import Budget, slots_by_layer
 from moesaic.workers.experts.store.tiered import TieredExperts
+from moesaic.workers.footprint import hbm_budget, hbm_kept_free
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.model import Model
-
-_GPU_WORKING_BYTES = 3 << 30  # for a step's buffers, graphs and links
-_LEAST_KV_CACHE_BYTES = 2 << 30  # beside colocated experts, unless the user gives its size
-_WORTH_A_RESIZE = 1.05  # times the size of a GPU's tier; its free memory varies a little all the time
-
-
-class ExpertStore(Protocol):
-    is_resident: bool  # then `run` is one kernel call, which a recording can hold
-
-    @property
-    def taken_bytes(self) -> int:
-        """Of the memory that kernels compute in, with empty slots."""
-
-    def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
-        """One output row for each id that is not negative, as in `Kernels.experts`. An expert that the store does
-        not hold is read from the checkpoint.
-        """
-
-    def hold(self, keys: Collection[Key]) -> None:
-        """Hold these from now on. One other thread may call this while calls run."""
-
-    def measure(self) -> dict[str, TierStatus]:
-        """Any thread may call this."""
-
-    def forget_calls(self) -> None:
-        """Those so far were a warm-up, and say nothing of what is popular."""
-
-    def close(self) -> None: ...
 
 
 def budgets_on(
     device: torch.device, settings: WorkerSettings, kv_cache_bytes: int | None = None, awaits_links: bool = False
 ) -> list[Budget]:
-    """`kv_cache_bytes` is None in an expert worker, and 0 for a cache that takes what the experts leave."""
+    """A budget for each tier in memory, the fastest first. `kv_cache_bytes` is as for `hbm_kept_free`."""
     dram = Budget("dram", CPU, settings.dram_bytes)
     if device.type != "cuda":
         return [dram]
-    keep_free_bytes = _GPU_WORKING_BYTES + (0 if kv_cache_bytes is None else kv_cache_bytes or _LEAST_KV_CACHE_BYTES)
-    return [Budget("hbm", device, settings.hbm_bytes, keep_free_bytes, awaits_links), dram]
+    return [Budget("hbm", device, settings.hbm_bytes, hbm_kept_free(kv_cache_bytes), awaits_links), dram]
 
 
-def open_store(model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget] = ()) -> ExpertStore:
+def open_store(
+    model: Model, kernels: Kernels, held: Sequence[ExpertKey], budgets: Sequence[Budget] = ()
+) -> ExpertStore:
     """Reads only the experts in `held`. With no budgets, it holds them all."""
     first, *lower = budgets or [Budget("all", CPU, None)]
     all_bytes = bytes_of(model, kernels, held)
-    first = settle_budget(first, all_bytes)
+    first = resolve_budget(first, all_bytes)
     resident = ResidentExperts(model, kernels, first)
     if first.size_bytes is None or first.size_bytes >= all_bytes:
-        resident.load(held, MOST_READERS)
+        resident.load(held, MAX_READERS)
         return resident
     return into_tiers(resident, model, kernels, held, [first, *lower], preload=True)
 
@@ -74,19 +46,21 @@ def into_tiers(
     resident: ResidentExperts,
     model: Model,
     kernels: Kernels,
-    held: Sequence[Key],
+    held: Sequence[ExpertKey],
     budgets: Sequence[Budget],
     preload: bool,
 ) -> TieredExperts:
-    """Tiers that take over what `resident` holds, as far as it fits. That may serve until their first call.
+    """Open tiers that take over the experts in `resident`, as far as they fit. It may serve until their first call.
 
-    With too few slots for each layer it is emptied instead. An empty CPU worker shares its slots among layers too.
+    If a layer would get too few slots of its own, `resident` is emptied instead, and all layers share the slots. They
+    also share them in a CPU worker that holds nothing yet.
     """
     first, *lower = budgets
     assert first.size_bytes is not None
     buffer_bytes = reader_bytes(model)
     reserved_bytes = 0 if lower else count_readers(first.size_bytes, buffer_bytes) * buffer_bytes
-    sizes, counts = _expert_sizes(model, kernels), Counter(layer for layer, _ in held)
+    sizes = _expert_sizes(model, kernels)
+    counts = Counter(layer for layer, _ in held)
     slots = slots_by_layer(first.size_bytes - reserved_bytes, [counts[layer] for layer in range(len(sizes))], sizes)
     if slots and (lower or resident.taken_bytes):
         return TieredExperts(model, kernels, held, budgets, resident.resize(slots, set(held)), preload)
@@ -94,23 +68,18 @@ def into_tiers(
     return TieredExperts(model, kernels, held, budgets, preload=preload)
 
 
-def bytes_of(model: Model, kernels: Kernels, keys: Collection[Key]) -> int:
+def bytes_of(model: Model, kernels: Kernels, keys: Collection[ExpertKey]) -> int:
     sizes = _expert_sizes(model, kernels)
     return sum(sizes[layer] for layer, _ in keys)
 
 
-def settle_budget(budget: Budget, all_bytes: int, taken_bytes: int = 0) -> Budget:
-    """Gives a GPU's "auto" its size, which never takes from experts the `taken_bytes` that they have and need."""
+def resolve_budget(budget: Budget, all_bytes: int, taken_bytes: int = 0) -> Budget:
+    """Give a GPU's automatic budget its size, by measuring the free memory. The experts have `taken_bytes` now."""
     if budget.size_bytes is not None or budget.device.type != "cuda":
         return budget
     torch.cuda.empty_cache()  # the driver counts torch's spare memory as used
     free_bytes = max(torch.cuda.mem_get_info(budget.device)[0] + taken_bytes - budget.keep_free_bytes, 0)
-    size_bytes = hbm_budget(all_bytes, free_bytes)
-    if budget.awaits_links:
-        size_bytes = min(size_bytes, int(HBM_SHARE * free_bytes))
-    if size_bytes < min(all_bytes, _WORTH_A_RESIZE * taken_bytes):
-        size_bytes = min(all_bytes, taken_bytes)
-    return budget._replace(size_bytes=size_bytes)
+    return budget._replace(size_bytes=hbm_budget(all_bytes, free_bytes, taken_bytes, budget.awaits_links))
 
 
 def _expert_sizes(model: Model, kernels: Kernels) -> list[int]:

@@ -1,4 +1,4 @@
-"""Threads that bring experts up from the checkpoint, and from one tier to the next."""
+"""The threads that read experts from the checkpoint, and copy them from one tier to the next."""
 
 import itertools
 import mmap
@@ -17,34 +17,35 @@ from moesaic.workers.models.checkpoint.read_tensors import read_expert
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 from moesaic.workers.models.model import Model
 
-MOST_READERS = 4  # enough to keep a disk busy while some repack
+MAX_READERS = 4  # enough to keep a disk busy while some of them repack what they have read
 
 
 def reader_bytes(model: Model) -> int:
+    """The size of one reader's buffer."""
     return max(buffer_bytes(expert.extents) for layer in model.weights.moe_layers for expert in layer.experts)
 
 
 def count_readers(host_bytes: int | None, buffer_bytes: int) -> int:
-    """Their buffers take at most an eighth of a budget, if there is room for more than one."""
-    return MOST_READERS if host_bytes is None else min(max(host_bytes // buffer_bytes // 8, 1), MOST_READERS)
+    """There is always one reader. There are more only if their buffers take at most an eighth of the budget."""
+    return MAX_READERS if host_bytes is None else min(max(host_bytes // buffer_bytes // 8, 1), MAX_READERS)
 
 
 class Loader:
-    """Loads start in the order of their submission."""
+    """A pool of threads that load experts. Loads start in the order in which they were submitted."""
 
     def __init__(self, kernels: Kernels, readers: int, buffer_bytes: int, direct: bool) -> None:
         """Each reader has a buffer of `buffer_bytes`, for one expert as it is stored."""
         self._kernels = kernels
         self._buffer_bytes = buffer_bytes
         self._direct = direct
-        self._own = threading.local()
+        self._per_thread = threading.local()
         self._threads = ThreadPoolExecutor(readers, "load experts")
         self._stream = SideStream(kernels.device)
 
     def submit(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> Future[None]:
         """Read `weights`, if any, into the last blob, and copy that to each one before it."""
         if len(blobs) > 1:
-            self._stream.follow_compute()  # a GPU may still be reading the slot's last occupant
+            self._stream.follow_compute()  # a GPU may still be reading the expert that was in the slot before
         return self._threads.submit(self._load, weights, blobs)
 
     def close(self) -> None:
@@ -53,9 +54,9 @@ class Loader:
     @torch.inference_mode()
     def _load(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> None:
         if weights:
-            if not hasattr(self._own, "buffer"):
-                self._own.buffer = new_read_buffer(self._buffer_bytes)
-            parts = read_expert(weights, self._kernels.dtype, self._own.buffer, self._direct)
+            if not hasattr(self._per_thread, "buffer"):
+                self._per_thread.buffer = new_read_buffer(self._buffer_bytes)
+            parts = read_expert(weights, self._kernels.dtype, self._per_thread.buffer, self._direct)
             self._kernels.pack_expert(weights.format, parts, blobs[-1])
         for source, target in itertools.pairwise(reversed(blobs)):
             with self._stream.current():
@@ -64,7 +65,7 @@ class Loader:
 
 
 def new_read_buffer(size_bytes: int) -> memoryview:
-    """A direct read into huge pages is a few pieces for the disk, not hundreds."""
+    """A buffer for direct reads. With huge pages, a read reaches the disk in a few pieces and not in hundreds."""
     if size_bytes < HUGE_PAGE_BYTES:  # `allocate` would not start it on a page
         return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))
     return allocate((size_bytes,), torch.uint8).numpy().data

@@ -3,14 +3,13 @@
 import fcntl
 import json
 import logging
-import os
 import threading
 from collections.abc import Collection
-from pathlib import Path
 
 import numpy as np
 
-from moesaic.workers.experts.store.eviction import Key, Scores
+from moesaic.workers.experts.store.eviction import ExpertKey, Scores
+from moesaic.workers.models.checkpoint.digests import cache_folder
 from moesaic.workers.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -20,26 +19,25 @@ _SAVE_INTERVAL_S = 5.0
 
 
 class PopularityFile:
-    """Workers on one node share the file, and each writes the scores of its own experts."""
+    """The experts' scores, kept in a file. A node's workers share it, and each writes the scores of its own experts."""
 
-    def __init__(self, model: Model, held: Collection[Key]) -> None:
-        """Saves `scores` whenever they have changed, until `close`."""
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self._paths = [cache / "moesaic" / "hot-experts" / f"{name}.v{VERSION}.json" for name in model.popularity_names]
+    def __init__(self, model: Model, held: Collection[ExpertKey]) -> None:
+        """Read `scores`, and save them at intervals until `close`."""
+        self._paths = [cache_folder() / "hot-experts" / f"{name}.v{VERSION}.json" for name in model.popularity_names]
         self.path = self._paths[0]
         self._shape = model.spec.moe_layer_count, model.spec.experts
-        self.own(held)
+        self.set_held(held)
         self.scores = self._read()
         self._closed = threading.Event()
         self._saver = threading.Thread(
-            target=self._keep_saving, args=(self.scores.copy(),), name="hot set", daemon=True
+            target=self._keep_saving, args=(self.scores.copy(),), name="save popularity", daemon=True
         )
         self._saver.start()
 
-    def own(self, held: Collection[Key]) -> None:
-        own = np.zeros(self._shape, np.bool_)
-        own[[layer for layer, _ in held], [expert for _, expert in held]] = True
-        self._own = own
+    def set_held(self, held: Collection[ExpertKey]) -> None:
+        is_held = np.zeros(self._shape, np.bool_)
+        is_held[[layer for layer, _ in held], [expert for _, expert in held]] = True
+        self._is_held = is_held
 
     def close(self) -> None:
         self._closed.set()
@@ -60,17 +58,18 @@ class PopularityFile:
         while not closed:
             closed = self._closed.wait(_SAVE_INTERVAL_S)
             if not np.array_equal(saved, self.scores):
+                saved = self.scores.copy()
                 try:
-                    self._write(saved := self.scores.copy())
+                    self._write(saved)
                 except OSError as error:
-                    logger.warning("The hot experts will not be remembered: cannot write %s (%s)", self.path, error)
+                    logger.warning("Popular experts will not be remembered: cannot write %s (%s)", self.path, error)
                     return
 
     def _write(self, scores: Scores) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            merged = np.where(self._own, scores, self._read()).round(3)
+            merged = np.where(self._is_held, scores, self._read()).round(3)
             draft = self.path.with_suffix(".draft")
             draft.write_text(json.dumps({"version": VERSION, "scores": merged.tolist()}))
             draft.replace(self.path)

@@ -8,10 +8,12 @@ from moesaic.workers.models.checkpoint.read_tensors import read_tensor
 from moesaic.workers.models.layers.loader import Loader
 from moesaic.workers.models.model import Model
 
-_LEAST_NORM = 0.05  # of a norm's mean weight: where a row has been scaled below that, it says little
+_MIN_NORM = 0.05  # of a norm's mean weight; an element that was scaled by less has too little precision left
 
 
-class Lookahead:
+class ExpertPredictor:
+    """Copies of the gates, each adapted to the rows of the MoE layer before its own."""
+
     def __init__(self, model: Model, kernels: Kernels) -> None:
         self._kernels = kernels
         self._routing = model.spec.moe.routing
@@ -22,15 +24,15 @@ class Lookahead:
             for index in model.spec.routed_layers
         ]
         for layer, before, norm in zip(layers[1:], norms, norms[1:], strict=False):
-            # Rows come through the earlier layer's norm, so its weights are swapped for this one's.
-            swap = norm * before / (before.square() + (_LEAST_NORM * before.abs().mean()).square() + 1e-30)
-            gate = read_tensor(layer.gate.weights[0], torch.float32) * swap
+            # The rows have gone through the earlier layer's norm, so undo its weights and apply this layer's.
+            rescale = norm * before / (before.square() + (_MIN_NORM * before.abs().mean()).square() + 1e-30)
+            gate = read_tensor(layer.gate.weights[0], torch.float32) * rescale
             bias = read_tensor(layer.gate.biases[0], torch.float32) if layer.gate.biases else None
             merit_bias = Loader(kernels).vector(layer.merit_bias) if layer.merit_bias else None
             self._gates.append((kernels.pack(gate.to(kernels.dtype), bias), merit_bias))
 
     def guess(self, layer: int, rows: Tensor) -> Tensor | None:
-        """The [T, K] experts of the layer after `layer`, if there is one."""
+        """The likely expert ids, as [T, K], in the layer after `layer`. Returns None for the last layer."""
         if layer == len(self._gates):
             return None
         gate, merit_bias = self._gates[layer]

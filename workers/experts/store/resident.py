@@ -1,4 +1,4 @@
-"""Experts that all fit in memory."""
+"""The store for experts that all fit in memory."""
 
 import contextlib
 from collections import defaultdict
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.process.progress import note_progress
-from moesaic.workers.experts.store.eviction import Key
-from moesaic.workers.experts.store.loader import MOST_READERS, Loader, reader_bytes
+from moesaic.workers.experts.store.eviction import ExpertKey
+from moesaic.workers.experts.store.loader import MAX_READERS, Loader, reader_bytes
 from moesaic.workers.experts.store.tier import Budget, LayerMemory
 from moesaic.workers.kernels.interface import LATER, ExpertTable, Kernels
 from moesaic.workers.kernels.memory import allocate, upload
@@ -23,7 +23,7 @@ from moesaic.workers.models.model import Model
 class _Layer(NamedTuple):
     table: ExpertTable
     slots: dict[int, int]  # by expert
-    lacks: NDArray[np.bool_] | None  # by id, with a last entry for -1; None if it holds every expert
+    is_missing: NDArray[np.bool_] | None  # by expert id, with a last entry for -1; None if the layer has every expert
 
 
 def _in_order(experts: list[int]) -> dict[int, int]:
@@ -31,39 +31,44 @@ def _in_order(experts: list[int]) -> dict[int, int]:
 
 
 class ResidentExperts:
-    """Each layer has its own memory, which is replaced whole when its experts change."""
+    """A store that keeps all its experts in memory. A layer's memory is replaced whole when its experts change."""
 
     is_resident = True
 
     def __init__(self, model: Model, kernels: Kernels, budget: Budget, memories: Sequence[LayerMemory] = ()) -> None:
         """It begins with what `memories` hold, or empty."""
         self.budget = budget
-        self._weights, self._experts, self._kernels = model.weights.moe_layers, model.spec.experts, kernels
+        self._weights = model.weights.moe_layers
+        self._experts = model.spec.experts
+        self._kernels = kernels
         self._reader_bytes = reader_bytes(model)
-        self._strays: tuple[Loader, Tensor] | None = None
+        self._spare_slots: tuple[Loader, Tensor] | None = None  # for experts that it does not hold
         memories = memories or [self._new_memory(layer, [], 0) for layer in range(len(self._weights))]
         self._layers = [self._layer_in(layer, memory) for layer, memory in enumerate(memories)]
 
     def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
-        table, slots, lacks = self._layers[layer]
-        if lacks is None or not (is_stray := lacks[ids := expert_ids.cpu().numpy()]).any():
+        table, slots, is_missing = self._layers[layer]
+        if is_missing is None:
             return self._kernels.experts(rows, expert_ids, table, out)
-        strays = np.unique(ids[is_stray]).tolist()
+        ids = expert_ids.cpu().numpy()
+        is_unheld = is_missing[ids]
+        if not is_unheld.any():
+            return self._kernels.experts(rows, expert_ids, table, out)
         if slots:
             self._kernels.experts(rows, expert_ids, table, out)
-        self._run_strays(layer, strays, rows, expert_ids, out)
+        self._run_unheld(layer, np.unique(ids[is_unheld]).tolist(), rows, expert_ids, out)
         return len(np.unique(ids[ids >= 0]))
 
-    def hold(self, keys: Collection[Key]) -> None:
+    def hold(self, keys: Collection[ExpertKey]) -> None:
         self.load(keys, readers=1)  # calls go on meanwhile, and need the cores
-        self._strays = None
+        self._spare_slots = None
 
     @property
     def taken_bytes(self) -> int:
         return sum(layer.table.blobs.nbytes for layer in self._layers)
 
-    def resize(self, counts: Sequence[int], keys: Collection[Key]) -> list[LayerMemory]:
-        """Gives each layer that many slots, and reads nothing. It keeps those of `keys` that it has room for."""
+    def resize(self, counts: Sequence[int], keys: Collection[ExpertKey]) -> list[LayerMemory]:
+        """Give each layer that many slots, without reading anything. Experts in `keys` stay if there is room."""
         for layer in self._shrinking_first(counts):
             if counts[layer] != len(self._layers[layer].table.blobs):
                 kept = [expert for expert in self._layers[layer].slots if (layer, expert) in keys][: counts[layer]]
@@ -80,13 +85,13 @@ class ResidentExperts:
         pass
 
     def close(self) -> None:
-        self._strays = None
+        self._spare_slots = None
 
-    def load(self, keys: Collection[Key], readers: int) -> None:
+    def load(self, keys: Collection[ExpertKey], readers: int) -> None:
         by_layer = defaultdict[int, list[int]](list)
         for layer, expert in sorted(keys):
             by_layer[layer].append(expert)
-        # Through the page cache, which makes the next start quick.
+        # Read through the page cache, which makes the next start quick.
         with contextlib.closing(Loader(self._kernels, readers, self._reader_bytes, direct=False)) as loader:
             for layer in self._shrinking_first([len(by_layer[layer]) for layer in range(len(self._layers))]):
                 self._load_layer(layer, by_layer[layer], loader)
@@ -107,12 +112,13 @@ class ResidentExperts:
         self._layers[layer] = self._layer_in(layer, new)
 
     def _shrinking_first(self, counts: Sequence[int]) -> list[int]:
-        """The layers, in an order that makes room before it takes more."""
+        """The layers, with those that free memory before those that take more."""
         return sorted(range(len(counts)), key=lambda layer: counts[layer] > len(self._layers[layer].table.blobs))
 
     def _copy_layer(self, layer: int, experts: list[int], count: int) -> LayerMemory:
         """New memory of `count` slots for these experts, filled with those that the layer has."""
-        old, new = self._layers[layer], self._new_memory(layer, experts, count)
+        old = self._layers[layer]
+        new = self._new_memory(layer, experts, count)
         for expert in new.slots.keys() & old.slots.keys():
             new.blobs[new.slots[expert]].copy_(old.table.blobs[old.slots[expert]])
             note_progress()
@@ -123,9 +129,9 @@ class ResidentExperts:
         return LayerMemory(allocate((count, size), torch.uint8, self._kernels.device), _in_order(experts))
 
     def _layer_in(self, layer: int, memory: LayerMemory) -> _Layer:
-        lacks = np.ones(self._experts + 1, np.bool_)
-        lacks[[*memory.slots, -1]] = False
-        return _Layer(self._table(layer, memory), memory.slots, lacks if lacks.any() else None)
+        is_missing = np.ones(self._experts + 1, np.bool_)
+        is_missing[[*memory.slots, -1]] = False
+        return _Layer(self._table(layer, memory), memory.slots, is_missing if is_missing.any() else None)
 
     def _table(self, layer: int, memory: LayerMemory) -> ExpertTable:
         slots = np.full(self._experts, LATER, np.int32)
@@ -133,25 +139,27 @@ class ResidentExperts:
         on_device = upload(slots, self._kernels.device).clone()
         return ExpertTable(memory.blobs, on_device, self._weights[layer].expert_format)
 
-    def _run_strays(self, layer: int, experts: list[int], rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
-        """Experts that belong to another worker pass through a few slots, and are not kept."""
-        loader, memory = self._strays = self._strays or self._room_for_strays()
+    def _run_unheld(self, layer: int, experts: list[int], rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
+        """Run experts that belong to another worker. They are loaded into a few spare slots, and are not kept."""
+        self._spare_slots = self._spare_slots or self._new_spare_slots()
+        loader, memory = self._spare_slots
         size = self._kernels.expert_bytes(self._weights[layer].expert_format)
         blobs = memory.view(-1)[: len(memory) * size].view(-1, size)
         for start in range(0, len(experts), len(blobs)):
-            wave = experts[start : start + len(blobs)]
+            group = experts[start : start + len(blobs)]
             self._kernels.rest()
             loads = [
-                loader.submit(self._weights[layer].experts[expert], [blobs[slot]]) for slot, expert in enumerate(wave)
+                loader.submit(self._weights[layer].experts[expert], [blobs[slot]]) for slot, expert in enumerate(group)
             ]
-            for error in [load.exception() for load in loads]:  # all end before the slots are used again
+            for error in [load.exception() for load in loads]:  # every load must end before the slots are reused
                 if error:
                     raise error
-            self._kernels.experts(rows, expert_ids, self._table(layer, LayerMemory(blobs, _in_order(wave))), out)
+            self._kernels.experts(rows, expert_ids, self._table(layer, LayerMemory(blobs, _in_order(group))), out)
 
-    def _room_for_strays(self) -> tuple[Loader, Tensor]:
+    def _new_spare_slots(self) -> tuple[Loader, Tensor]:
         """As many slots and readers as the budget has room for, and at least one."""
-        size, count = max(table.blobs.shape[1] for table, _, _ in self._layers), MOST_READERS
+        size = max(table.blobs.shape[1] for table, _, _ in self._layers)
+        count = MAX_READERS
         if self.budget.size_bytes is not None:
             left_bytes = self.budget.size_bytes - self.taken_bytes
             count = min(max(left_bytes // (size + self._reader_bytes), 1), count)

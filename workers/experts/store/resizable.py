@@ -1,4 +1,4 @@
-"""An expert worker's share of the experts, which changes while it serves."""
+"""The store of an expert worker, whose experts and budgets change while it serves."""
 
 import threading
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
-from moesaic.workers.experts.store.eviction import Key
-from moesaic.workers.experts.store.interface import ExpertStore, bytes_of, into_tiers, open_store, settle_budget
+from moesaic.workers.experts.store.eviction import ExpertKey
+from moesaic.workers.experts.store.expert_store import ExpertStore
+from moesaic.workers.experts.store.interface import bytes_of, into_tiers, open_store, resolve_budget
 from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.experts.store.tiered import TieredExperts
@@ -17,39 +18,42 @@ from moesaic.workers.models.model import Model
 
 
 class ResizableStore:
-    """It moves to tiers when it outgrows its budget, and back when it fits again.
+    """A store that switches to tiers when its experts outgrow its budget, and back when they fit again.
 
-    Its size changes only in a resident store, one layer at a time, so what is in memory stays and calls go on.
+    It resizes its memory only as a resident store, one layer at a time. So loaded experts stay, and calls go on.
     """
 
-    def __init__(self, model: Model, kernels: Kernels, held: Sequence[Key], budgets: Sequence[Budget]) -> None:
+    def __init__(self, model: Model, kernels: Kernels, held: Sequence[ExpertKey], budgets: Sequence[Budget]) -> None:
         self.held = frozenset(held)
         self.store: ExpertStore = open_store(model, kernels, held, budgets)
-        self._model, self._kernels = model, kernels
-        self._running, self._changing = threading.Lock(), threading.Lock()
+        self._model = model
+        self._kernels = kernels
+        self._running = threading.Lock()
+        self._changing = threading.Lock()
 
     def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
         with self._running:
             return self.store.run(layer, rows, expert_ids, out)
 
-    def hold(self, keys: Sequence[Key], budgets: Sequence[Budget], keep_old: bool) -> None:
+    def hold(self, keys: Sequence[ExpertKey], budgets: Sequence[Budget], keep_old: bool) -> None:
         """Returns once `keys` are loaded. With `keep_old`, the others stay too if there is room for them."""
         with self._changing:
             first, *lower = budgets
-            for held in [self.held.union(keys)] * keep_old + [frozenset(keys)]:
+            for held in (self.held.union(keys), frozenset(keys)) if keep_old else (frozenset(keys),):
                 all_bytes = bytes_of(self._model, self._kernels, held)
-                budget = settle_budget(first, all_bytes, self.store.taken_bytes)
-                if fits := budget.size_bytes is None or budget.size_bytes >= all_bytes:
+                budget = resolve_budget(first, all_bytes, self.store.taken_bytes)
+                fits = budget.size_bytes is None or budget.size_bytes >= all_bytes
+                if fits:
                     break
             if fits:
                 self._make_resident(budget).hold(held)
-            elif isinstance(self.store, TieredExperts) and self.store.suits([budget, *lower], all_bytes):
+            elif isinstance(self.store, TieredExperts) and self.store.matches([budget, *lower], all_bytes):
                 self.store.hold(held)
             else:
                 resident = self._make_resident(budget)
                 self._switch_to(into_tiers(resident, self._model, self._kernels, keys, [budget, *lower], preload=False))
             self.held = held
-            torch.cuda.empty_cache()  # NCCL cannot take memory that torch has to spare
+            torch.cuda.empty_cache()  # NCCL cannot use free memory while torch caches it
 
     def measure(self) -> dict[str, TierStatus]:
         return self.store.measure()

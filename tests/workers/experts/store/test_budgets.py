@@ -11,7 +11,7 @@ from moesaic.protos.errors import ConfigError
 from moesaic.protos.process.progress import progress_count
 from moesaic.workers.experts.store import loader, resident
 from moesaic.workers.experts.store import tier as tiers
-from moesaic.workers.experts.store.interface import budgets_on, open_store, settle_budget
+from moesaic.workers.experts.store.interface import budgets_on, open_store, resolve_budget
 from moesaic.workers.experts.store.resizable import ResizableStore
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.kernel_choice import load_kernels
@@ -66,7 +66,7 @@ class Machine(contextlib.ExitStack):
 
     def dram(self, experts):
         """With room for the most readers' buffers."""
-        return [Budget("dram", CPU, experts * self.expert_bytes + loader.MOST_READERS * self.reader_bytes)]
+        return [Budget("dram", CPU, experts * self.expert_bytes + loader.MAX_READERS * self.reader_bytes)]
 
     def open(self, held, budgets):
         share = ResizableStore(self.model, self.kernels, held, budgets)
@@ -166,13 +166,13 @@ def test_published_models_that_fit_an_h100_get_it(
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int((free_gib - taken_gib) * GIB), 0))
     given = [] if kv_cache_bytes is None else [kv_cache_bytes]
     budget = budgets_on(CUDA, worker_settings(model.folder, "cuda"), *given)[0]
-    assert settle_budget(budget, int(all_gib * GIB), int(taken_gib * GIB)).size_bytes == int(all_gib * GIB)
+    assert resolve_budget(budget, int(all_gib * GIB), int(taken_gib * GIB)).size_bytes == int(all_gib * GIB)
 
 
 def test_an_expert_worker_leaves_room_for_links_until_it_has_some(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (73 * GIB, 0))
     budget = budgets_on(CUDA, worker_settings(model.folder, "cuda"), awaits_links=True)[0]
-    assert settle_budget(budget, 69 * GIB).size_bytes == 63 * GIB
+    assert resolve_budget(budget, 69 * GIB).size_bytes == 63 * GIB
 
 
 @pytest.mark.parametrize("starts_with", [EXPERTS, 10], ids=["started in tiers", "grew into tiers"])

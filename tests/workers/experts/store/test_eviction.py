@@ -2,14 +2,14 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesaic.workers.experts.store.eviction import Slots, note_call
+from moesaic.workers.experts.store.eviction import SlotTable, update_scores
 
 LAYERS, EXPERTS = 4, 8
 
 
 def use(slots, scores, layer, shares):
     """One call. Returns its hits."""
-    note_call(scores, layer, 1 if shares.max() == 1 else 512, shares)
+    update_scores(scores, layer, 1 if shares.max() == 1 else 512, shares)
     keys = [(layer, expert) for expert in shares.nonzero()[0].tolist()]
     missing = [key for key in keys if key not in slots]
     for key in missing:
@@ -21,10 +21,10 @@ def use(slots, scores, layer, shares):
 @given(st.integers(1, 6), st.lists(st.tuples(st.integers(0, LAYERS - 1), st.integers(0, EXPERTS - 1), st.booleans())))
 def test_a_pinned_expert_keeps_its_slot_and_no_slot_has_two(count, uses):
     scores, pinned, known = np.zeros((LAYERS, EXPERTS)), {}, set()
-    slots = Slots(count, scores)
+    slots = SlotTable(count, scores)
     for *key, keep in uses:
         known.add(key := tuple(key))
-        note_call(scores, key[0], 1, np.eye(EXPERTS)[key[1]])
+        update_scores(scores, key[0], 1, np.eye(EXPERTS)[key[1]])
         if key in pinned:
             slots.unpin(key)
             del pinned[key]
@@ -41,14 +41,14 @@ def test_a_pinned_expert_keeps_its_slot_and_no_slot_has_two(count, uses):
 
 def test_a_cycle_longer_than_the_tier_still_hits():
     scores = np.zeros((LAYERS, EXPERTS))
-    slots, shares = Slots(6, scores), np.array([1.0, 1, 0, 0, 0, 0, 0, 0])
+    slots, shares = SlotTable(6, scores), np.array([1.0, 1, 0, 0, 0, 0, 0, 0])
     hits = [use(slots, scores, layer, shares) for _ in range(20) for layer in range(LAYERS)]
     assert sum(hits[-LAYERS:]) >= 4  # evicting the least recently used would give none
 
 
 def test_a_prefill_streams_past_what_decoding_needs():
     scores = np.zeros((LAYERS, EXPERTS))
-    slots, decode, prefill = Slots(LAYERS + 1, scores), np.eye(EXPERTS)[3], np.full(EXPERTS, 1 / EXPERTS)
+    slots, decode, prefill = SlotTable(LAYERS + 1, scores), np.eye(EXPERTS)[3], np.full(EXPERTS, 1 / EXPERTS)
     for shares in [decode] * 20 + [prefill] * 3:
         for layer in range(LAYERS):
             use(slots, scores, layer, shares)

@@ -1,4 +1,4 @@
-"""The store with all three tiers. Without a GPU, the first is a second pool in host memory."""
+"""The store with all three tiers. Without a GPU, the first is a second group in host memory."""
 
 import contextlib
 import errno
@@ -103,7 +103,7 @@ def test_resident_experts_compute_while_a_missing_one_loads(stores, monkeypatch)
     assert (store.measure()["hbm"].hits, store.measure()["hbm"].misses) == (2, 1)
 
 
-def test_the_hot_experts_are_there_after_a_restart_and_their_file_is_only_a_hint(stores, cache_home):
+def test_the_popular_experts_are_there_after_a_restart_and_their_file_is_only_a_hint(stores, cache_home):
     def hits_of_a_new_store():
         with contextlib.closing(stores.open(4, 1)) as store:
             stores.check(store, 2, [[5, 6, 7]])
@@ -122,11 +122,11 @@ def test_the_hot_experts_are_there_after_a_restart_and_their_file_is_only_a_hint
 
 
 def test_experts_that_come_after_the_start_are_remembered_too(stores):
-    with contextlib.closing(PopularityFile(stores.model, [])) as hot:
-        hot.own([(1, 2)])
-        hot.scores[1, 2:4] = 5
-    with contextlib.closing(PopularityFile(stores.model, HELD)) as hot:
-        assert hot.scores[1, 2:4].tolist() == [5, 0]
+    with contextlib.closing(PopularityFile(stores.model, [])) as popularity:
+        popularity.set_held([(1, 2)])
+        popularity.scores[1, 2:4] = 5
+    with contextlib.closing(PopularityFile(stores.model, HELD)) as popularity:
+        assert popularity.scores[1, 2:4].tolist() == [5, 0]
 
 
 def test_a_file_system_without_direct_reads_still_serves(stores, monkeypatch):
@@ -178,7 +178,7 @@ def test_a_failed_read_spoils_no_slot(stores, monkeypatch):
         for layer in (0, 1, 0):
             with pytest.raises(CheckpointError, match="cannot read shard"):
                 stores.check(store, layer, [[3, 4, 5], [6, 7, 0]])
-        wait([load.future for load in store._traffic.loads.values()])
+        wait([load.future for load in store._transfers.loads.values()])
     for layer in (2, 0, 1, 2):
         stores.check(store, layer, [[3, 4, 5], [6, 7, 0]])
 

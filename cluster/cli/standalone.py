@@ -87,7 +87,7 @@ def plan(
     sizes = ModelSizes.of(fetch_config(model, or_auto(loaded.revision, None)), loaded)
     workload = Workload(concurrency, prompt_tokens, output_tokens)
     search.check_workload(loaded, sizes, workload)
-    machines = load_hardware(hardware, sizes.dtype, loaded.kernels, nodes, gpus, price)
+    machines = load_hardware(hardware, sizes.weights.dtype, loaded.kernels, nodes, gpus, price)
     chosen = search.choose(loaded, sizes, machines, workload)
     say(json.dumps(report.figures(chosen), indent=2) if as_json else report.describe(chosen))
     if output:

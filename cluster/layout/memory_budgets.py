@@ -44,7 +44,7 @@ def check_expert_budgets(config: Config, weights: WeightSizes) -> None:
 def fit_workers(
     config: Config, spec: ModelSpec, workers: Mapping[str, FootprintSettings], nodes: Sequence[Node]
 ) -> Assignment:
-    """Assign nodes, and choose the automatic budgets. Experts get their memory first, and KV caches part of the rest."""
+    """Assign nodes, and choose the automatic budgets. Experts get memory first, and KV caches part of the rest."""
     node_of, dram_bytes = _fit_experts(config, spec, workers, nodes)
     workers = {name: replace(worker, dram_bytes=dram_bytes[name]) for name, worker in workers.items()}
 

@@ -22,7 +22,7 @@ from moesaic.cluster.config.schema import AutoscaleConfig
 from moesaic.cluster.policies.autoscaler import AttentionScaler, Traffic
 from moesaic.cluster.policies.worker_states import TRANSITIONS, Event, State, resize
 from moesaic.protos.admin_pb2 import PoolStatus
-from moesaic.router.dispatch.worker_choice import Dispatcher
+from moesaic.router.dispatch.worker_choice import WorkerChooser
 
 LOAD = ((0, 100), (10, 100), (40, 10_000), (45, 10_000), (47, 100), (140, 100))  # seconds, QPS
 SERVED = 0.9999  # the share of the requests that must have their first token in time
@@ -57,7 +57,7 @@ class Simulation:
         usual = AutoscaleConfig()
         self._scaler = AttentionScaler(TARGET_QPS, usual.max_queue_s, usual.down_after_s)
         self._pool = PoolStatus(wanted=2, min=2, max=1024, standby=standby)
-        self._dispatcher = Dispatcher()
+        self._dispatcher = WorkerChooser()
         self._rng = random.Random(0)
         self._numbers = itertools.count()
         self._workers = {str(next(self._numbers)): Worker(State.STANDBY) for _ in range(2 + standby)}

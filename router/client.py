@@ -20,14 +20,8 @@ from typing import Any, Self, TypedDict, Unpack, cast
 
 import grpc
 
-from moesaic.protos.admin_pb2 import (
-    AutoscaleRequest,
-    ScaleRequest,
-    StatusReply,
-    StatusRequest,
-    StopRequest,
-    TraceRequest,
-)
+from moesaic.protos import admin_pb2
+from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.admin_pb2_grpc import AdminStub
 from moesaic.protos.errors import (
     AuthenticationError,
@@ -96,11 +90,10 @@ class AutoscaleOptions(TypedDict, total=False):
     experts_max: int | None
 
 
-class Client:
-    """A blocking client for a cluster's gRPC API. Threads may share one.
+class _Connection:
+    """A channel to a router, with its stubs."""
 
-    It connects on first use. Use it as a context manager, or call `close`.
-    """
+    _grpc: Any  # the module that makes the channel
 
     def __init__(
         self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
@@ -111,13 +104,21 @@ class Client:
         """
         self._address = address
         self._metadata = _metadata(api_key)
-        self._channel = (
-            grpc.secure_channel(address, _credentials(tls), CLIENT_OPTIONS)
-            if tls
-            else grpc.insecure_channel(address, CLIENT_OPTIONS)
-        )
+        if tls:
+            self._channel = self._grpc.secure_channel(address, _credentials(tls), CLIENT_OPTIONS)
+        else:
+            self._channel = self._grpc.insecure_channel(address, CLIENT_OPTIONS)
         self._inference = InferenceStub(self._channel)
         self._admin = AdminStub(self._channel)
+
+
+class Client(_Connection):
+    """A blocking client for a cluster's gRPC API. Threads may share one.
+
+    It connects on first use. Use it as a context manager, or call `close`.
+    """
+
+    _grpc = grpc
 
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
@@ -133,11 +134,11 @@ class Client:
 
     def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
         """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
-        return list((self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
+        return list(self._call(self._inference.Tokenize, build_request(prompt, options)).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, with special tokens spelt out."""
-        return str((self._call(self._inference.Detokenize, Tokens(token_ids=token_ids))).text)
+        return str(self._call(self._inference.Detokenize, Tokens(token_ids=token_ids)).text)
 
     def describe(self) -> ModelInfo:
         """The served model's name and context length, and whether it has a chat template."""
@@ -145,23 +146,23 @@ class Client:
 
     def status(self) -> StatusReply:
         """The cluster's load, and the state of its workers."""
-        return cast(StatusReply, self._call(self._admin.Status, StatusRequest()))
+        return cast(StatusReply, self._call(self._admin.Status, admin_pb2.StatusRequest()))
 
     def trace(self, steps: int = 3, wait_s: float = 10) -> str:
         """The next steps of every worker, as JSON that Perfetto opens."""
-        return str((self._call(self._admin.Trace, TraceRequest(steps=steps, wait_s=wait_s), wait_s)).json)
+        return str(self._call(self._admin.Trace, admin_pb2.TraceRequest(steps=steps, wait_s=wait_s), wait_s).json)
 
     def scale(self, *, attention: int | None = None, experts: int | None = None) -> None:
         """Set the size of either pool. It returns before the workers have started or drained."""
-        self._call(self._admin.Scale, ScaleRequest(attention=attention, experts=experts))
+        self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts))
 
     def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
         """Pause or resume the autoscaler, or change its bounds."""
-        self._call(self._admin.Autoscale, AutoscaleRequest(**cast(Any, changes)))
+        self._call(self._admin.Autoscale, admin_pb2.AutoscaleRequest(**cast(Any, changes)))
 
     def stop(self) -> None:
         """Ask the cluster to drain and shut down."""
-        self._call(self._admin.Stop, StopRequest())
+        self._call(self._admin.Stop, admin_pb2.StopRequest())
 
     def close(self) -> None:
         self._channel.close()
@@ -185,24 +186,13 @@ class Client:
             call.cancel()
 
 
-class AsyncClient:
+class AsyncClient(_Connection):
     """An asyncio client for a cluster's gRPC API, with the same arguments and methods as `Client`.
 
     Create it inside the event loop that will use it.
     """
 
-    def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool | str | os.PathLike[str] = False
-    ) -> None:
-        self._address = address
-        self._metadata = _metadata(api_key)
-        self._channel = (
-            grpc.aio.secure_channel(address, _credentials(tls), CLIENT_OPTIONS)
-            if tls
-            else grpc.aio.insecure_channel(address, CLIENT_OPTIONS)
-        )
-        self._inference = InferenceStub(self._channel)
-        self._admin = AdminStub(self._channel)
+    _grpc = grpc.aio
 
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
@@ -214,9 +204,8 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout_s: float | None = None, **options: Unpack[RequestOptions]
     ) -> GenerateReply:
         """Wait for the whole answer, and return it as one reply. `timeout_s` limits the whole request."""
-        return join_replies(
-            [reply async for reply in self._replies(_single_answer_request(prompt, options), timeout_s)]
-        )
+        replies = self._replies(_single_answer_request(prompt, options), timeout_s)
+        return join_replies([reply async for reply in replies])
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
         """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
@@ -232,23 +221,24 @@ class AsyncClient:
 
     async def status(self) -> StatusReply:
         """The cluster's load, and the state of its workers."""
-        return cast(StatusReply, await self._call(self._admin.Status, StatusRequest()))
+        return cast(StatusReply, await self._call(self._admin.Status, admin_pb2.StatusRequest()))
 
     async def trace(self, steps: int = 3, wait_s: float = 10) -> str:
         """The next steps of every worker, as JSON that Perfetto opens."""
-        return str((await self._call(self._admin.Trace, TraceRequest(steps=steps, wait_s=wait_s), wait_s)).json)
+        request = admin_pb2.TraceRequest(steps=steps, wait_s=wait_s)
+        return str((await self._call(self._admin.Trace, request, wait_s)).json)
 
     async def scale(self, *, attention: int | None = None, experts: int | None = None) -> None:
         """Set the size of either pool. It returns before the workers have started or drained."""
-        await self._call(self._admin.Scale, ScaleRequest(attention=attention, experts=experts))
+        await self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts))
 
     async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
         """Pause or resume the autoscaler, or change its bounds."""
-        await self._call(self._admin.Autoscale, AutoscaleRequest(**cast(Any, changes)))
+        await self._call(self._admin.Autoscale, admin_pb2.AutoscaleRequest(**cast(Any, changes)))
 
     async def stop(self) -> None:
         """Ask the cluster to drain and shut down."""
-        await self._call(self._admin.Stop, StopRequest())
+        await self._call(self._admin.Stop, admin_pb2.StopRequest())
 
     async def close(self) -> None:
         await self._channel.close(None)

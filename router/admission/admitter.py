@@ -1,51 +1,52 @@
-"""Admitting requests to the router's queue. The rules are in `limits.py`, and this module gives them the time."""
+"""Admitting requests to the router's queue."""
 
-import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
-from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.contracts.tenants import Tenant
-from moesaic.router.admission.limits import TenantLimits
+from moesaic.protos.errors import InvalidRequestError, OverloadedError
+from moesaic.router.admission.limits import QueueLimit, RateLimit
 
 
 class Admitter:
-    """Admits a request or refuses it, by its tenant's rate limits and the room in the queue.
+    """Admits a request or refuses it, by its tenant's rate limits and the room in the queue, for all deployments."""
 
-    All deployments of a router share one. A refusal is an OverloadedError, unless the request could never fit.
-    """
+    def __init__(self, max_answers: int, max_prompt_tokens: int, tenants: Sequence[Tenant]) -> None:
+        self._answers = QueueLimit("router.max_requests", max_answers, tenants)
+        self._prompt_tokens = QueueLimit("router.max_prompt_tokens", max_prompt_tokens, tenants)
+        self._rates = {
+            (tenant.name, unit): RateLimit(rate)
+            for tenant in tenants
+            for unit, rate in (("requests", tenant.requests_per_minute), ("tokens", tenant.tokens_per_minute))
+            if rate
+        }
 
-    def __init__(self, settings: RouterSettings) -> None:
-        self._limits = TenantLimits(settings.max_requests, settings.max_prompt_tokens, settings.tenants)
+    def check_room(self, tenant: Tenant, answers: int) -> None:
+        if answers > (most := self._answers.most_for(tenant)):
+            raise InvalidRequestError(f"the request asks for {answers} answers, and at most {most} fit the queue", "n")
+        self._check_rate(tenant, "requests")
+        self._check_rate(tenant, "tokens")
+        self._answers.check_room(tenant, answers)
 
-    def check_room(self, tenant: Tenant) -> None:
-        """Refuse a request that has not been read yet, if even the smallest one would be refused."""
-        self._limits.check_room(tenant, 1, time.monotonic())
+    def admit(self, tenant: Tenant, answers: int) -> AbstractContextManager[None]:
+        """Hold a place in the queue for each of a request's answers. A request that is refused counts for nothing."""
+        self.check_room(tenant, answers)
+        self.charge(tenant, "requests", 1)
+        return self._answers.hold(tenant, answers)
 
-    @contextlib.contextmanager
-    def admit(self, tenant: Tenant, answers: int) -> Iterator[None]:
-        """Hold a place in the queue for each of a request's answers."""
-        self._limits.enter(tenant, answers, time.monotonic())
-        try:
-            yield
-        finally:
-            self._limits.leave(tenant, answers)
-
-    @contextlib.contextmanager
-    def admit_prompts(self, tenant: Tenant, tokens: int) -> Iterator[None]:
+    def admit_prompts(self, tenant: Tenant, tokens: int) -> AbstractContextManager[None]:
         """Hold room in the queue for an admitted request's prompts, once their size is known."""
-        # A burst of requests is admitted before any of them is charged, so the rate is checked again.
-        self._limits.check_rate(tenant, "tokens", time.monotonic())
-        self._limits.hold_prompts(tenant, tokens)
-        try:
-            yield
-        finally:
-            self._limits.release_prompts(tenant, tokens)
+        self._check_rate(tenant, "tokens")  # again, since a burst is admitted before any of it is charged
+        if self._prompt_tokens.held.total():  # an empty queue takes any request
+            self._prompt_tokens.check_room(tenant, tokens)
+        return self._prompt_tokens.hold(tenant, tokens)
 
-    def charge(self, tenant: Tenant, tokens: int) -> None:
-        """Count tokens against the tenant's rate limit."""
-        self._limits.charge(tenant, tokens, time.monotonic())
+    def charge(self, tenant: Tenant, unit: str, amount: int) -> float:
+        """Count "requests" or "tokens" against the tenant's rate limit, and return how long it must now wait."""
+        rate = self._rates.get((tenant.name, unit))
+        return rate.spend(amount, time.monotonic()) if rate else 0.0
 
-    def refund(self, tenant: Tenant) -> None:
-        """Take a request off the tenant's rate limit, because it will be admitted a second time."""
-        self._limits.refund(tenant, time.monotonic())
+    def _check_rate(self, tenant: Tenant, unit: str) -> None:
+        if wait_s := self.charge(tenant, unit, 0):
+            raise OverloadedError(f"this key has reached its {unit}_per_minute: try again in {wait_s:.1f} s", wait_s)

@@ -4,7 +4,7 @@ import hashlib
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import AuthenticationError, PermissionDeniedError
@@ -21,7 +21,7 @@ class Caller:
     """What a call's headers say about who makes it."""
 
     request_id: str
-    authorization: str  # the header, or ""
+    authorization: str = field(repr=False)  # the header, or ""
     is_forwarded: bool = False  # by a cluster whose fallback this is
 
     @classmethod
@@ -30,9 +30,6 @@ class Caller:
         if not (request_id and _SAFE_REQUEST_ID.fullmatch(request_id)):
             request_id = secrets.token_hex(12)
         return cls(request_id, authorization or "", is_forwarded)
-
-    def __repr__(self) -> str:
-        return f"Caller({self.request_id})"
 
 
 def _digest(key: str) -> bytes:

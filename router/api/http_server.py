@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import resource
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -60,14 +60,6 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 
 
-class _Server(uvicorn.Server):
-    """uvicorn's server, without its signal handlers."""
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Generator[None, None, None]:
-        yield  # signals belong to whoever runs the router
-
-
 class HttpApi:
     """The server on the HTTP port."""
 
@@ -75,7 +67,6 @@ class HttpApi:
         self._socket = listen(address, "router.http_port")
         self.address = Address(address.host, self._socket.getsockname()[1])
         settings = router.settings
-        tls = settings.tls
         origins = Origins(settings.allowed_origins, address.host)
         config = uvicorn.Config(
             OriginCheck(_app(router, status, origins), origins),
@@ -86,11 +77,11 @@ class HttpApi:
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=settings.keep_alive_s,  # type: ignore[arg-type]  # a fraction works too
-            ssl_certfile=tls.certificate if tls else None,
-            ssl_keyfile=tls.key if tls else None,
+            ssl_certfile=settings.tls.certificate if settings.tls else None,
+            ssl_keyfile=settings.tls.key if settings.tls else None,
         )
         config.load()
-        self._server = _Server(config)
+        self._server = uvicorn.Server(config)
         # The other half of the process's files is for gRPC's connections, the workers' streams and all else.
         most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         limit = min(most_files // 2, settings.max_requests + _SPARE_CONNECTIONS)
@@ -99,7 +90,7 @@ class HttpApi:
     async def start(self) -> None:
         config = self._server.config
         state = self._server.server_state
-        self._task = asyncio.create_task(self._server.serve(sockets=[]))  # it only keeps the Date header current
+        self._task = asyncio.create_task(self._server.main_loop())  # it only keeps the Date header current
         new_connection = functools.partial(Connection, config, state, self._table, Pacer())
         self._acceptor = Acceptor(self._socket, config.ssl, self._table, new_connection)
 

@@ -10,10 +10,6 @@ from moesaic.router.chat.grammar_builder import ANY_TEXT, GrammarBuilder
 from moesaic.router.messages.json_fields import json_object
 
 
-def needs_grammar(request: GenerateRequest, chat_format: ChatFormat) -> bool:
-    return bool(request.json_schema or offered_tools(request)) or chat_format.needs_grammar(request)
-
-
 def is_call_forced(request: GenerateRequest) -> bool:
     return bool(request.tool_choice.name) or request.tool_choice.mode == "required"
 

@@ -35,9 +35,8 @@ def template_inputs(
     options = json_object(request.template_options or "{}", "template_options", "chat_template_kwargs")
     if "reasoning_effort" in options and "reasoning_effort" not in chat_format.template:
         raise InvalidRequestError("this model's chat template has no reasoning_effort", "reasoning_effort")
-    messages = [
-        _message(message, chat_format, hide) for message in in_call_order(map(_with_known_role, request.messages))
-    ]
+    ordered = in_call_order(map(_with_known_role, request.messages))
+    messages = [_message(message, chat_format, hide) for message in ordered]
     for tool in tools:
         chat_format.adapt_parameters(tool["function"]["parameters"])
     return chat_format.adapt_messages(messages), hide(tools, ()), hide(options, ())

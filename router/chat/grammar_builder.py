@@ -41,9 +41,8 @@ class GrammarBuilder:
     def response(self, schema: Schema) -> str:
         """A JSON value that is valid under the request's schema."""
         self._check_enforceable(schema, "the JSON schema", "response_format")
-        return JsonGrammar(self.rules, OneLineStyle(self.rules)).exact_rule(schema) or self.rules.rule(
-            builtin_json(schema)
-        )
+        one_line = JsonGrammar(self.rules, OneLineStyle(self.rules))
+        return one_line.exact_rule(schema) or self.rules.rule(builtin_json(schema))
 
     def arguments(self, tool: Tool) -> str:
         """The arguments of a call to the tool, as a JSON object."""

@@ -7,12 +7,11 @@ from moesaic.protos.inference_pb2 import GenerateReply
 
 
 class Parser(Protocol):
-    """Splits one answer into thoughts, text and tool calls while it streams.
+    """Splits a streaming answer into thoughts, text and tool calls, with the same result however it is cut up."""
 
-    The result must not depend on how the answer is cut into pieces.
-    """
-
-    may_stop: bool  # whether thoughts or text come next, so that a stop string may end the answer here
+    @property
+    def may_stop(self) -> bool:
+        """Whether thoughts or text come next, so that a stop string may end the answer here."""
 
     @property
     def call_count(self) -> int:

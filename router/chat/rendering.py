@@ -8,7 +8,7 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.chat.conversation import template_inputs
 from moesaic.router.chat.format import ChatFormat
-from moesaic.router.text.template_date import requested_date, shows_date
+from moesaic.router.text.template_date import fixed_date
 from moesaic.router.text.tokenizer import Tokenizer
 
 _PROBE = "probe-{}-of-a-message"
@@ -21,7 +21,7 @@ def render_chat(request: GenerateRequest, tokenizer: Tokenizer, chat_format: Cha
         messages, tools, options = template_inputs(request, chat_format, hide)
     except RecursionError:
         raise InvalidRequestError("the arguments of an earlier call are nested too deeply", "messages") from None
-    date = (requested_date(options) or settings.date) if shows_date(tokenizer.template) else None
+    date = fixed_date(tokenizer.template, options, settings.date)
     text = tokenizer.render(messages, tools, options, date)
     dropped = _dropped_roles(messages, tools, options, tokenizer)
     if "developer" in dropped:  # a template may name that role and still not show it

@@ -82,7 +82,6 @@ class _Parser:
     def __init__(
         self, markers: Markers, thought_markers: tuple[str, str], calls: CallReader, style: AnswerStyle
     ) -> None:
-        self.may_stop = True
         self._markers = markers
         self._thoughts_start, self._thoughts_end = map(markers.in_text, thought_markers)
         self._calls = calls
@@ -97,6 +96,10 @@ class _Parser:
         self._state: Callable[[GenerateReply, bool], bool] = first_states[style.opening]
         self._held = ""
         self._is_after_marker = style.opening is Opening.THINKING
+
+    @property
+    def may_stop(self) -> bool:
+        return self._state != self._in_calls
 
     @property
     def call_count(self) -> int:
@@ -139,10 +142,7 @@ class _Parser:
         is_call = self._calls.starts_with_call(self._held)
         if is_call is None and not last:
             return False
-        if is_call:
-            self._begin_calls()
-        else:
-            self._state = self._in_text
+        self._state = self._in_calls if is_call else self._in_text
         return True
 
     def _in_text(self, reply: GenerateReply, last: bool) -> bool:
@@ -152,12 +152,8 @@ class _Parser:
         text, has_ended = self._read_until(self._openers, last)
         reply.text += text
         if has_ended:
-            self._begin_calls()
+            self._state = self._in_calls
         return has_ended
-
-    def _begin_calls(self) -> None:
-        self._state = self._in_calls
-        self.may_stop = False
 
     def _in_calls(self, reply: GenerateReply, last: bool) -> bool:
         self._calls.push(self._held, reply)

@@ -15,5 +15,4 @@ FORMATS: tuple[type[ChatFormat], ...] = (
 
 
 def detect_format(template: str, added_ids: Mapping[str, int]) -> ChatFormat:
-    """The format of a model that has this chat template and these added tokens."""
     return next(kind(template, added_ids) for kind in FORMATS if kind.matches(template, added_ids))

@@ -8,7 +8,6 @@ from moesaic.protos.worker_pb2 import Load, Step
 from moesaic.router.core.preparer import Preparer
 from moesaic.router.dispatch.assignment import Assigner
 from moesaic.router.messages.served_models import ServedModel
-from moesaic.router.text.tokenizer import Tokenizer
 
 
 class Deployment:
@@ -38,15 +37,6 @@ class Deployment:
             router_settings, settings.prefix_cache, lambda: preparer.vocabulary, on_step, on_workers_changed
         )
         self.workers = self.assigner.pool
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        """Raises UnavailableError until `load_tokenizer` is done."""
-        return self.preparer.builder.tokenizer
-
-    @property
-    def is_serving(self) -> bool:
-        return bool(self.workers.serving)
 
     def total_load(self) -> Load:
         """The workers' load, with the answers that wait for a worker."""

@@ -2,14 +2,13 @@
 
 import time
 from array import array
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, OverloadedError
 from moesaic.protos.inference_pb2 import GenerateReply, TokenLogprob, Usage
 from moesaic.protos.worker_pb2 import Admission, Job, Progress, Resumption
 from moesaic.router.dispatch.answer_text import AnswerText
-from moesaic.router.dispatch.worker_stream import WorkerStream
 from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import PreparedPrompt
 
@@ -19,7 +18,7 @@ _FATAL_STEPS_TO_SUSPECT = 2
 _FATAL_STEPS_TO_FAIL = 3
 
 
-class AnswerOwner(Protocol):
+class _Request(Protocol):
     """The request that an answer belongs to. It receives the answer's replies."""
 
     metrics: Metrics
@@ -34,16 +33,15 @@ class AnswerOwner(Protocol):
 class Answer:
     """One answer to one prompt. It keeps all that its worker has sent, so that another worker can carry on."""
 
-    def __init__(self, request: AnswerOwner, index: int, prompt: PreparedPrompt, job: Job, text: AnswerText) -> None:
+    def __init__(self, request: _Request, index: int, prompt: PreparedPrompt, job: Job, text: AnswerText) -> None:
         self.prompt = prompt
         self.request_id = job.request_id
         self.has_ended = False
         self._request = request
         self._index = index
         self._job = job
-        self._is_first_choice = not job.choice
         self._scores_prompt = prompt.sampling.HasField("prompt_logprobs") and not job.skips_prompt_logprobs
-        self._assignment: tuple[WorkerStream[Answer], int] | None = None  # its worker, and its job's id there
+        self._cancel_job: Callable[[], None] | None = None  # while it has a worker
         self._is_admitted = False
         self._prompt_tokens_scored = 0
         self._fatal_steps = 0
@@ -64,9 +62,11 @@ class Answer:
     def interrupted_for_s(self) -> float:
         return time.monotonic() - self._interrupted_s if self._interrupted_s else 0.0
 
-    def start(self, worker: "WorkerStream[Answer]") -> None:
-        job = Job()
-        job.CopyFrom(self._job)
+    def start(self, job_id: int, cancel_job: Callable[[], None]) -> Job:
+        """Record that the answer has a worker, and return the job for it."""
+        job = Job(id=job_id)
+        job.MergeFrom(self._job)
+        self._cancel_job = cancel_job
         self._idle_since_s = time.monotonic()
         if self._is_resumed:
             is_suspect = self._fatal_steps >= _FATAL_STEPS_TO_SUSPECT
@@ -74,7 +74,7 @@ class Answer:
                 Resumption(output=self._tokens, scored=self._prompt_tokens_scored, is_suspect=is_suspect)
             )
             job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
-        self._assignment = worker, worker.start(self.prompt, job, self)
+        return job
 
     def note_lost_step(self, dead_workers: Collection[str]) -> None:
         """Count a fatal step. Several attention workers may report the same dead expert worker, which counts once."""
@@ -86,7 +86,7 @@ class Answer:
     def interrupt(self) -> None:
         """Record that the answer has lost its worker."""
         now_s = time.monotonic()
-        self._assignment = None
+        self._cancel_job = None
         self._is_resumed = True
         if self._interrupted_s is None:
             self._interrupted_s = now_s
@@ -95,16 +95,16 @@ class Answer:
         self._request.metrics.interruptions.inc()
 
     def cancel(self) -> None:
-        if self._assignment:
-            worker, job_id = self._assignment
-            worker.cancel(job_id)
-        self._assignment = None
+        if self._cancel_job:
+            self._cancel_job()
+        self._cancel_job = None
         self.has_ended = True
 
     def fail(self, error: MoesaicError) -> None:
         self._request.fail(error)
 
     def advance(self, progress: Progress) -> None:
+        """Take the job's progress. It must not wait, so that no client can hold up the worker's stream."""
         if progress.error:
             self.fail(_error(progress))
             return
@@ -133,7 +133,7 @@ class Answer:
         metrics.queue_time.observe(admission.queued_s)
         metrics.prefix_queries.inc(len(prompt))
         metrics.prefix_hits.inc(admission.cached_tokens)
-        if self._is_first_choice:
+        if not self._job.choice:  # a prompt counts once, however many answers it has
             metrics.prompt_tokens.inc(len(prompt))
             self._request.usage.cached_tokens += admission.cached_tokens
         if self._scores_prompt:

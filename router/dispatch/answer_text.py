@@ -11,12 +11,9 @@ class AnswerText:
     """The text of one answer as it grows: detokenized, parsed, and searched for stop strings."""
 
     def __init__(self, prompt: PreparedPrompt, builder: PromptBuilder) -> None:
-        stops = prompt.stops
-        self._stops = stops
+        self._stops = stops = prompt.stops
         self._parser = builder.new_parser(prompt)
-        self._detokenizer = Detokenizer(
-            builder.tokenizer.token_bytes, prompt.tokens, stops.in_output, stops.placeholders
-        )
+        self._detokenizer = Detokenizer(builder.tokenizer, prompt.tokens, stops.in_output, stops.placeholders)
         self._answer_matcher = StopMatcher(stops.in_answer)
         self._min_tokens = prompt.sampling.min_tokens
         self._count = 0
@@ -46,8 +43,7 @@ class AnswerText:
             finish_reason = FINISH_REASON_STOP
         if finish_reason == FINISH_REASON_STOP and parser and parser.call_count and not self._answer_matcher.stopped:
             finish_reason = FINISH_REASON_TOOL_CALLS
-        if finish_reason:
-            reply.finish_reason = finish_reason
+        reply.finish_reason = finish_reason
 
     def _may_stop(self, parser: Parser) -> bool:
         """Whether a stop string of the output may end the answer here.

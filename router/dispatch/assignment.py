@@ -11,7 +11,7 @@ from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Report, Step, Vocabulary
 from moesaic.router.dispatch.answer import Answer
-from moesaic.router.dispatch.worker_choice import Dispatcher
+from moesaic.router.dispatch.worker_choice import WorkerChooser
 from moesaic.router.dispatch.worker_pool import WorkerPool
 from moesaic.router.dispatch.worker_stream import Loss, WorkerStream
 
@@ -29,16 +29,15 @@ class Assigner:
         on_step: Callable[[Step], None],
         on_workers_changed: Callable[[], None],
     ) -> None:
-        self.pool = WorkerPool[Answer](
-            settings.peer_timeout_s, settings.secret, self._on_report, self._on_loss, on_workers_changed
-        )
-        self.waiting: dict[Answer, None] = {}  # the answers that wait for a worker, in order
+        self.pool = WorkerPool(settings, self._on_report, self._on_loss, on_workers_changed)
+        self.waiting: dict[
+            Answer, asyncio.TimerHandle
+        ] = {}  # the answers without a worker, in order, and their timeouts
         self._recovery_timeout_s = settings.recovery_timeout_s
         self._has_prefix_cache = has_prefix_cache
         self._vocabulary = vocabulary
         self._on_step = on_step
-        self._dispatcher = Dispatcher()
-        self._timers: dict[Answer, asyncio.TimerHandle] = {}
+        self._chooser = WorkerChooser()
         self._cache_tokens = 0
         self._last_loss = Loss("the cluster is still starting", is_permanent=True)
 
@@ -60,15 +59,13 @@ class Assigner:
         for siblings in _by_prompt(answers):
             if not self._try_to_assign(siblings):
                 for answer in siblings:
-                    self.waiting[answer] = None
                     left_s = self._recovery_timeout_s - answer.interrupted_for_s
-                    self._timers[answer] = asyncio.get_running_loop().call_later(left_s, self._give_up, answer)
+                    self.waiting[answer] = asyncio.get_running_loop().call_later(left_s, self._give_up, answer)
 
     def release(self, answer: Answer) -> None:
         """Take an answer off the waiting list, if it is on it."""
-        if timer := self._timers.pop(answer, None):
+        if timer := self.waiting.pop(answer, None):
             timer.cancel()
-            del self.waiting[answer]
 
     def assign_waiting(self) -> None:
         if self.pool.serving:
@@ -96,14 +93,12 @@ class Assigner:
         }
         if not loads:
             return False
-        self._dispatcher.keep_workers(
+        self._chooser.keep_workers(
             {name: stream.load.total_blocks if self._has_prefix_cache else 0 for name, stream in serving.items()}
         )
-        chosen = self._dispatcher.choose(prompt.block_keys, loads, len(siblings))
+        chosen = self._chooser.choose(prompt.block_keys, loads, len(siblings))
         for answer, name in zip(siblings, chosen, strict=True):
-            if prompt.grammar:
-                serving[name].send_vocabulary(self._vocabulary())
-            answer.start(serving[name])
+            serving[name].start(answer, self._vocabulary)
         return True
 
     def _on_report(self, report: Report) -> None:
@@ -131,14 +126,13 @@ class Assigner:
         self.assign(answer for answer in answers if not answer.has_ended)
 
     def _give_up(self, answer: Answer) -> None:
-        timeout_s = self._recovery_timeout_s
-        reason = self._last_loss.reason
-        answer.fail(UnavailableError(f"no worker could take the request within {timeout_s:g} s: {reason}"))
+        message = f"no worker could take the request within {self._recovery_timeout_s:g} s: {self._last_loss.reason}"
+        answer.fail(UnavailableError(message))
 
 
 def _by_prompt(answers: Iterable[Answer]) -> list[list[Answer]]:
     return [list(siblings) for _, siblings in itertools.groupby(answers, lambda answer: id(answer.prompt))]
 
 
-def _cache_tokens(stream: WorkerStream[Answer]) -> int:
+def _cache_tokens(stream: WorkerStream) -> int:
     return stream.load.total_blocks * BLOCK_TOKENS

@@ -2,17 +2,16 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 import grpc
 
 from moesaic.protos.contracts.settings import FallbackSettings
-from moesaic.protos.errors import MoesaicError, OverloadedError, UnavailableError
+from moesaic.protos.errors import OverloadedError, UnavailableError
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, GenerateRequest, Usage
 from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.process.network import CLIENT_OPTIONS
 from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, Caller
-from moesaic.router.messages.checked import CheckedRequests
 from moesaic.router.messages.grpc_status import from_status
 
 _ADMISSION_TIMEOUT_S = 10
@@ -23,15 +22,12 @@ _OPTIONS = (
 )
 
 
-def can_forward(requests: CheckedRequests, caller: Caller) -> bool:
-    """Whether a request may go to the fallback. It is passed on only once, so two clusters can back each other up."""
-    return requests.is_portable and not caller.is_forwarded
-
-
 class Forwarded:
     """A request that the fallback cluster answers. It has the same interface as a `Generation`."""
 
-    def __init__(self, first: GenerateReply, rest: AsyncIterator[GenerateReply], charge: Callable[[int], None]) -> None:
+    def __init__(
+        self, first: GenerateReply, rest: AsyncIterator[GenerateReply], charge: Callable[[int], object]
+    ) -> None:
         self.model = first.model
         self.usage = Usage()
         self.outcome = "stop"
@@ -56,7 +52,8 @@ class Fallback:
     """A connection to the other cluster."""
 
     def __init__(self, settings: FallbackSettings) -> None:
-        self._address = address = settings.address
+        address = settings.address
+        self._error_start = f"this cluster cannot serve now, and its fallback at {address}"
         self._metadata = [(FORWARDED_KEY, "1")]
         if settings.api_key:
             self._metadata.append(("authorization", f"Bearer {settings.api_key}"))
@@ -68,35 +65,30 @@ class Fallback:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, request: GenerateRequest, caller: Caller, charge: Callable[[int], None]
+        self, request: GenerateRequest, caller: Caller, charge: Callable[[int], object]
     ) -> AsyncIterator[Forwarded]:
         metadata = (*self._metadata, (REQUEST_ID_KEY, caller.request_id))
         call = InferenceStub(self._channel).Generate(request, metadata=metadata)
-
-        async def replies() -> AsyncIterator[GenerateReply]:
-            try:
-                async for reply in call:
-                    yield reply
-            except grpc.aio.AioRpcError as error:
-                raise self._translate(error) from None
 
         try:
             try:
                 await asyncio.wait_for(call.initial_metadata(), _ADMISSION_TIMEOUT_S)
             except TimeoutError:
-                raise UnavailableError(
-                    f"this cluster cannot serve now, and its fallback at {self._address} is silent"
-                ) from None
-            stream = replies()
-            yield Forwarded(await anext(stream), stream, charge)
+                raise UnavailableError(f"{self._error_start} is silent") from None
+            replies = self._replies(call)
+            yield Forwarded(await anext(replies), replies, charge)
         finally:
             call.cancel()
 
     async def close(self) -> None:
         await self._channel.close(None)
 
-    def _translate(self, error: grpc.aio.AioRpcError) -> MoesaicError:
-        """The error for our client. The fallback's own limits and keys are not its fault, so it may try again here."""
-        remote_error = from_status(error.code(), error.details() or "", ())
-        message = f"this cluster cannot serve now, and its fallback at {self._address} says: {remote_error}"
-        return (OverloadedError if isinstance(remote_error, OverloadedError) else UnavailableError)(message)
+    async def _replies(self, call: AsyncIterable[GenerateReply]) -> AsyncIterator[GenerateReply]:
+        try:
+            async for reply in call:
+                yield reply
+        except grpc.aio.AioRpcError as error:
+            # The fallback's own limits and keys are not our client's fault, so it gets an error that it may retry.
+            cause = from_status(error.code(), error.details() or "", ())
+            kind = OverloadedError if isinstance(cause, OverloadedError) else UnavailableError
+            raise kind(f"{self._error_start} says: {cause}") from None

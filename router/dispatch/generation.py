@@ -25,23 +25,18 @@ class Generation:
     def __init__(
         self,
         model: str,
-        prompts: list[PreparedPrompt],
         assigner: Assigner,
         backlogs: Backlogs,
         metrics: Metrics,
         arrived_s: float,
-        charge: Callable[[int], None],
+        charge: Callable[[int], object],
         on_end: Callable[[], None],
     ) -> None:
-        """`charge` is told of the request's tokens as they become known.
-
-        `on_end` is called as soon as no worker has any of the request left, even if the client has replies to read.
-        """
+        """`charge` is told of tokens as they become known. `on_end` is called once no worker has any answer left."""
         self.model = model
-        self.prompts = prompts
         self.metrics = metrics
         self.arrived_s = arrived_s
-        self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
+        self.usage = Usage()
         self.outcome = "stop"  # or "length", if any answer ends so
         self._assigner = assigner
         self._has_sent_model_name = False
@@ -53,13 +48,16 @@ class Generation:
         self._backlog = Backlog(backlogs, self.fail)
         self._changed = asyncio.Event()
 
-    def start(self, common: Job, builder: PromptBuilder, score_each_answer: bool) -> None:
+    def start(
+        self, prompts: list[PreparedPrompt], common: Job, builder: PromptBuilder, score_each_answer: bool
+    ) -> None:
         """Start every answer. `common` has the fields that all their jobs share.
 
         Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities.
         """
+        self.usage.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._charge(self.usage.prompt_tokens)
-        for prompt in self.prompts:
+        for prompt in prompts:
             for choice in range(prompt.sampling.n):
                 job = Job(choice=choice, skips_prompt_logprobs=choice > 0 and not score_each_answer)
                 job.MergeFrom(common)
@@ -79,11 +77,10 @@ class Generation:
 
     def close(self) -> None:
         """Free everything, because the client will read no more."""
-        self.cancel()
+        self._cancel_answers()
         self._backlog.close()
 
-    def cancel(self) -> None:
-        """Free whatever is left of the request on its workers."""
+    def _cancel_answers(self) -> None:
         for answer in self._answers:
             answer.cancel()
             self._assigner.release(answer)
@@ -91,7 +88,7 @@ class Generation:
 
     def fail(self, error: MoesaicError) -> None:
         self._error = self._error or error
-        self.cancel()
+        self._cancel_answers()
         self._on_end()
         self._changed.set()
 
@@ -99,9 +96,8 @@ class Generation:
         if not self._has_sent_model_name:
             reply.model = self.model
             self._has_sent_model_name = True
-        tokens = len(reply.token_ids)
-        self.usage.completion_tokens += tokens
-        self._charge(tokens)
+        self.usage.completion_tokens += len(reply.token_ids)
+        self._charge(len(reply.token_ids))
         if finish_reason := reply.finish_reason:
             self._unfinished -= 1
             if finish_reason == FINISH_REASON_LENGTH:

@@ -13,7 +13,7 @@ _TOKENS_PER_REQUEST = 128
 _MAX_IMBALANCE = 8
 
 
-class Dispatcher:
+class WorkerChooser:
     """Chooses workers for a prompt. It remembers what it sent where, as an estimate of each worker's prefix cache."""
 
     def __init__(self) -> None:

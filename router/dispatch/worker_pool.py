@@ -3,17 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection, Mapping
-from typing import Generic
 
+from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.process.back_off import BackOff
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load, Report
-from moesaic.router.dispatch.worker_stream import Loss, Owner, WorkerStream
+from moesaic.router.dispatch.answer import Answer
+from moesaic.router.dispatch.worker_stream import Loss, WorkerStream
 
 logger = logging.getLogger(__name__)
 
 
-class WorkerPool(Generic[Owner]):
+class WorkerPool:
     """The attention workers of one deployment, with a stream to each.
 
     A lost stream is opened again for as long as the controller lists its worker, which may wake up or become reachable.
@@ -21,26 +22,23 @@ class WorkerPool(Generic[Owner]):
 
     def __init__(
         self,
-        timeout_s: float,
-        secret: str,
+        settings: RouterSettings,
         on_report: Callable[[Report], None],
-        on_loss: Callable[[list[Owner], Loss], None],
+        on_loss: Callable[[list[Answer], Loss], None],
         on_change: Callable[[], None],
     ) -> None:
-        """`on_loss` gets the jobs that a worker will not finish. `on_change` is told when `serving` may change."""
-        self.streams: dict[str, WorkerStream[Owner]] = {}  # those that have answered
+        """`on_loss` gets the answers that a worker will not finish. `on_change` is told when `serving` may change."""
+        self.streams: dict[str, WorkerStream] = {}  # those that have answered
         self.losses: dict[str, Loss] = {}  # for each listed worker that cannot serve, the reason
-        self._timeout_s = timeout_s
-        self._secret = secret
+        self._settings = settings
         self._on_report = on_report
         self._on_loss = on_loss
         self._on_change = on_change
-        self.troubles = self.losses  # for server.py
         self._connection_tasks: dict[str, asyncio.Task[None]] = {}
         self._in_service: Collection[str] = ()
 
     @property
-    def serving(self) -> dict[str, WorkerStream[Owner]]:
+    def serving(self) -> dict[str, WorkerStream]:
         """The workers that take new jobs."""
         return {s.id: s for s in self.streams.values() if s.id in self._in_service and not s.stranded}
 
@@ -80,7 +78,7 @@ class WorkerPool(Generic[Owner]):
 
         try:
             while True:
-                stream = WorkerStream[Owner](name, address, self._timeout_s, self._secret, on_report)
+                stream = WorkerStream(name, address, self._settings, on_report)
                 loss = Loss(f"attention worker {name} was removed")
                 try:
                     loss = await stream.run()
@@ -94,9 +92,9 @@ class WorkerPool(Generic[Owner]):
         finally:
             self.losses.pop(name, None)
 
-    def _lose(self, stream: WorkerStream[Owner], loss: Loss) -> None:
-        owners = stream.cancel_all(loss.dead)
-        if owners or stream.id not in self.losses:
+    def _lose(self, stream: WorkerStream, loss: Loss) -> None:
+        answers = stream.cancel_all(loss.dead)
+        if answers or stream.id not in self.losses:
             self.losses[stream.id] = loss
             self._on_change()
-            self._on_loss(owners, loss)
+            self._on_loss(answers, loss)

@@ -43,7 +43,7 @@ class JsonGrammar:
         self.style = style
         self.scalars = ScalarRules(style.strings)
         self.any_value = rules.new_name()
-        self.any_object = self.style.any_object(self.any_value)
+        self.any_object = style.mapping([JsonProperty(any_string(rules), self.any_value)], 0, None)
         kinds = ['"null"', '"true"', '"false"', self.scalars.number([], is_integer=False), any_string(rules)]
         rules.define(self.any_value, either([*kinds, self.style.array([], self.any_value, 0, None), self.any_object]))
 

@@ -1,4 +1,4 @@
-"""RuleSet for the strings and numbers that a schema allows."""
+"""Rules for the strings and numbers that a schema allows."""
 
 import functools
 import json
@@ -52,9 +52,8 @@ class ScalarRules:
     def __init__(self, strings: StringRules) -> None:
         self.is_exact = True  # whether all that the schemas ask for has been enforced
         self._rules = strings.rules
-        self._strings = strings
-        self._usable: dict[tuple[tuple[str, ...], int, int | None], bool] = {}
-        self._terminals: dict[tuple[tuple[str, ...], int, int | None], str] = {}
+        self._string = functools.cache(functools.partial(_string, strings))
+        self._is_usable = functools.cache(functools.partial(_is_usable, strings))
         self._compiles: dict[str, bool] = {}
 
     def string(self, parts: list[Schema]) -> str | None:
@@ -96,20 +95,6 @@ class ScalarRules:
             self.is_exact = False
         return self._rules.terminal(f"/{_INTEGER}/" if is_integer else rf"/{_INTEGER}(\.[0-9]+)?([eE][+-]?[0-9]+)?/")
 
-    def _string(self, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> str:
-        if (key := (patterns, least, most)) not in self._terminals:
-            self._terminals[key] = _string(self._strings, patterns, least, most)
-        return self._terminals[key]
-
-    def _is_usable(self, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> bool:
-        if (key := (patterns, least, most)) not in self._usable:
-            scratch = self._strings.scratch()
-            try:
-                self._usable[key] = not scratch.rules.trial_error(_string(scratch, patterns, least, most))
-            except UntranslatableError:
-                self._usable[key] = False
-        return self._usable[key]
-
 
 def exact_number(value: float) -> str:
     """A regular expression for the usual ways to write it."""
@@ -121,11 +106,19 @@ def exact_number(value: float) -> str:
     return either([f"/{plain}/", json.dumps(repr(value))])
 
 
-def _string(strings: StringRules, patterns: tuple[str, ...], least: int, most: int | None) -> str:
+def _string(strings: StringRules, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> str:
     terminals = [strings.matching(pattern) for pattern in patterns]
     if least or most is not None:
         terminals.append(any_string(strings.rules, least, most))
     return strings.rules.terminal(" & ".join(terminals))
+
+
+def _is_usable(strings: StringRules, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> bool:
+    scratch = strings.scratch()
+    try:
+        return not scratch.rules.trial_error(_string(scratch, patterns, least, most))
+    except UntranslatableError:
+        return False
 
 
 def _is_plain_range(limits: list[dict[str, Any]]) -> bool:

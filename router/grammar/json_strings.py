@@ -158,8 +158,8 @@ def _unit(low: int, high: int) -> str:
 
 
 def _surrogate_pairs(low: int, high: int) -> Iterator[str]:
-    (first, start) = divmod(low - 0x10000, 0x400)
-    (last, end) = divmod(high - 0x10000, 0x400)
+    first, start = divmod(low - 0x10000, 0x400)
+    last, end = divmod(high - 0x10000, 0x400)
     blocks = [(first, first, start, 0x3FF), (first + 1, last - 1, 0, 0x3FF), (last, last, 0, end)]
     if first == last or (start, end) == (0, 0x3FF):
         blocks = [(first, last, start, end)]

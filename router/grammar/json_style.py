@@ -1,8 +1,8 @@
-"""RuleSet for JSON's arrays and objects, given the rules for what they hold."""
+"""Rules for JSON's arrays and objects, given the rules for what they hold."""
 
 from dataclasses import dataclass
 
-from moesaic.router.grammar.json_strings import USUALLY_ESCAPED, StringRules, any_string
+from moesaic.router.grammar.json_strings import USUALLY_ESCAPED, StringRules
 from moesaic.router.grammar.rules import RuleSet, either, repeated
 
 # The most white space in a row. Without a bound, a model that is stuck writes nothing else until its limit.
@@ -42,9 +42,6 @@ class JsonStyle:
         """The white space that may stand anywhere, and that after a comma or a colon."""
         gap = self._rules.terminal(rf"/[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/") + "?"
         return gap, gap
-
-    def any_object(self, value: str) -> str:
-        return self.mapping([JsonProperty(any_string(self._rules), value)], 0, None)
 
     def array(self, first: list[str], other: str | None, least: int, most: int | None) -> str:
         """`first` are the rules of the first items, and `other` that of any further ones."""
@@ -119,10 +116,7 @@ class JsonStyle:
 
 
 class OneLineStyle(JsonStyle):
-    """A way to write JSON on one line, for a model that has not seen the schema.
-
-    Keys come in the schema's order, and other keys come last.
-    """
+    """JSON on one line, for a model that has not seen the schema. Keys keep the schema's order, with others last."""
 
     counts_keys = False
 

@@ -1,11 +1,15 @@
 """A grammar in llguidance's Lark syntax, while it is being written."""
 
+import functools
+import random
 from collections.abc import Iterable
 
+import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from moesaic.protos.contracts.grammar_vocabulary import parser_limits
-from moesaic.router.grammar.trial import trial_error
+
+_TRIAL_TOKENS = 8
 
 
 class RuleSet:
@@ -26,9 +30,8 @@ class RuleSet:
 
     def choice(self, options: list[str]) -> str:
         """A rule for any one of the options. A single name needs no rule of its own."""
-        return (
-            options[0] if len(options) == 1 and options[0].isalnum() else self.rule(" | ".join(dict.fromkeys(options)))
-        )
+        is_name = len(options) == 1 and options[0].isalnum()
+        return options[0] if is_name else self.rule(" | ".join(dict.fromkeys(options)))
 
     def terminal(self, body: str) -> str:
         """A terminal is matched as one regular expression, so it can name only other terminals."""
@@ -57,8 +60,22 @@ class RuleSet:
         return message.splitlines()[0].rpartition("): ")[2] if message else ""
 
     def trial_error(self, start: str) -> str:
-        """Why the grammar does not work, or "". It is slower than `compile_error`, since it computes some masks."""
-        return trial_error(self.grammar(start), self._tokenizer)
+        """Why the grammar fails to compile or to give a few tokens, or "". Some faults show only in a mask."""
+        return _trial_error(self.grammar(start), self._tokenizer)
+
+
+@functools.lru_cache(maxsize=64)  # an agent sends the same tools with every request
+def _trial_error(grammar: str, tokenizer: LLTokenizer) -> str:
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=parser_limits())
+    chooser = random.Random(0)
+    for _ in range(_TRIAL_TOKENS):
+        if matcher.is_stopped():
+            break
+        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little"))
+        if matcher.is_stopped() or not len(allowed):
+            break
+        matcher.consume_token(int(allowed[chooser.randrange(len(allowed))]))
+    return matcher.get_error().partition("\n")[0].rpartition("): ")[2]
 
 
 def either(options: Iterable[str]) -> str:

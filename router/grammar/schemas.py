@@ -40,7 +40,6 @@ def type_of(value: Any) -> str:
 
 
 def lists_values(part: Schema) -> bool:
-    """Whether the schema lists its values."""
     return "const" in part or isinstance(part.get("enum"), list)
 
 

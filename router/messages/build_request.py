@@ -8,8 +8,7 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Sampling, Tool, ToolCall, ToolChoice
 from moesaic.protos.suggestions import did_you_mean
 
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Prompt: TypeAlias = str | Messages | Sequence[int]
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """A text to continue, a list of chat messages as in OpenAI's API, or a list of token ids."""
 
 
@@ -50,7 +49,6 @@ class RequestOptions(SamplingOptions, total=False):
 
 
 def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
-    """`prompt` is a text, a list of chat messages or a list of token ids."""
     request = GenerateRequest()
     for name, value in options.items():
         if name not in RequestOptions.__annotations__:
@@ -99,11 +97,9 @@ def _tool(entry: Any) -> Tool:
 
 
 def _tool_choice(choice: Any) -> ToolChoice:
-    return (
-        ToolChoice(mode=choice)
-        if isinstance(choice, str)
-        else ToolChoice(name=_function(choice, "tool_choice")["name"])
-    )
+    if isinstance(choice, str):
+        return ToolChoice(mode=choice)
+    return ToolChoice(name=_function(choice, "tool_choice")["name"])
 
 
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {

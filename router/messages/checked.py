@@ -4,7 +4,7 @@ They stay serialized, because a parsed message can take many times its bytes, an
 """
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Tokens
-from moesaic.router.messages.served_models import ServedModel, ServedModels
+from moesaic.router.messages.served_models import ServedModel
 from moesaic.router.messages.text_limits import tokenize_limit
 from moesaic.router.messages.validation import MAX_REQUEST_BYTES, check_count, check_requests, check_size, check_tokens
 
@@ -20,7 +20,7 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 Result = TypeVar("Result")
 # Parses and checks what a client sent. It returns the name of the model that will answer, and the request in a form
 # that is cheap to unpickle.
-Reader: TypeAlias = Callable[[bytes, ServedModels], tuple[str, Result]]
+Reader: TypeAlias = Callable[[bytes, list[ServedModel]], tuple[str, Result]]
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,18 @@ class CheckedRequests:
     def size_bytes(self) -> int:
         return sum(map(len, self.serialized))
 
-    def parsed(self) -> Iterator[GenerateRequest]:
-        return map(GenerateRequest.FromString, self.serialized)
+    def first(self) -> GenerateRequest:
+        return GenerateRequest.FromString(self.serialized[0])
 
     def discard(self) -> None:
-        """Frees the contents, which a generation that has started no longer needs."""
+        """Free the contents, which a generation that has started no longer needs."""
         self.serialized.clear()
 
 
-def checked(requests: Sequence[GenerateRequest], model: ServedModel) -> CheckedRequests:
+def checked_for_generating(requests: Sequence[GenerateRequest], model: ServedModel) -> CheckedRequests:
     check_requests(requests, model.vocab_size)
     first = requests[0]
-    sampling = requests[0].sampling
+    sampling = first.sampling
     names_tokens = first.token_ids or sampling.logit_bias or sampling.stop_token_ids
     scores_tokens = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
     return CheckedRequests(
@@ -71,21 +71,19 @@ def checked_for_detokenizing(token_ids: Sequence[int], model: ServedModel) -> Se
     return array("i", token_ids)
 
 
-# The readers of gRPC's messages, which name no model.
+# The readers of gRPC's messages, which name no model and so get the first.
 
 
-def read_generate(message: bytes, models: ServedModels) -> tuple[str, CheckedRequests]:
-    model = models.find()
-    return model.name, checked([_parse(GenerateRequest, message)], model)
+def read_generate(message: bytes, models: list[ServedModel]) -> tuple[str, CheckedRequests]:
+    return models[0].name, checked_for_generating([_parse(GenerateRequest, message)], models[0])
 
 
-def read_tokenize(message: bytes, models: ServedModels) -> tuple[str, bytes]:
-    return models.find().name, checked_for_tokenizing(_parse(GenerateRequest, message))
+def read_tokenize(message: bytes, models: list[ServedModel]) -> tuple[str, bytes]:
+    return models[0].name, checked_for_tokenizing(_parse(GenerateRequest, message))
 
 
-def read_detokenize(message: bytes, models: ServedModels) -> tuple[str, Sequence[int]]:
-    model = models.find()
-    return model.name, checked_for_detokenizing(_parse(Tokens, message).token_ids, model)
+def read_detokenize(message: bytes, models: list[ServedModel]) -> tuple[str, Sequence[int]]:
+    return models[0].name, checked_for_detokenizing(_parse(Tokens, message).token_ids, models[0])
 
 
 def _parse(kind: type[AnyMessage], message: bytes) -> AnyMessage:

@@ -1,5 +1,6 @@
 """The names under which a router serves models, as plain data that can be sent to the sandbox."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moesaic.protos.errors import InvalidRequestError
@@ -20,15 +21,10 @@ class ServedModel:
     has_default_max_tokens: bool  # whether the operator has set one
 
 
-@dataclass(frozen=True)
-class ServedModels:
-    """The models that a request may name. One that names none gets the first."""
-
-    models: tuple[ServedModel, ...]
-
-    def find(self, name: str | None = None) -> ServedModel:
-        for model in self.models:
-            if not name or name == model.name:
-                return model
-        served = ", ".join(f"'{model.name}'" for model in self.models)
-        raise UnknownModelError(f"this cluster serves {served}, not '{name:.200}'", "model")
+def find_model(models: Sequence[ServedModel], name: str | None) -> ServedModel:
+    """The model of that name, or the first if the request names none."""
+    for model in models:
+        if not name or name == model.name:
+            return model
+    served = ", ".join(f"'{model.name}'" for model in models)
+    raise UnknownModelError(f"this cluster serves {served}, not '{name:.200}'", "model")

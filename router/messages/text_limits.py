@@ -1,8 +1,7 @@
 """Refusing a text that has far too many tokens, without tokenizing all of it."""
 
-from collections.abc import Callable
-
 from moesaic.protos.errors import ContextLengthError, InvalidRequestError
+from moesaic.router.text.tokenizer import Tokenizer
 
 # /tokenize and /detokenize take twice the context, so that a client can measure a prompt before it shortens it.
 _LEAST_TOKENIZE_LIMIT = 1 << 18
@@ -20,21 +19,21 @@ def total_limit(context_tokens: int) -> int:
     return max(context_tokens, _LEAST_TOTAL_LIMIT)
 
 
-def check_prompt_text(text: str, count_tokens: Callable[[str], int], context_tokens: int) -> None:
+def check_prompt_text(text: str, tokenizer: Tokenizer, context_tokens: int) -> None:
     """Refuse a prompt that is sure to exceed the context. One that passes is short enough to tokenize whole."""
-    if least := _tokens_past(text, count_tokens, context_tokens):
+    if least := _tokens_past(text, tokenizer, context_tokens):
         raise ContextLengthError(
             f"This model's maximum context length is {context_tokens} tokens, and the prompt has at least {least}"
         )
 
 
-def check_text_to_tokenize(text: str, count_tokens: Callable[[str], int], context_tokens: int) -> None:
+def check_text_to_tokenize(text: str, tokenizer: Tokenizer, context_tokens: int) -> None:
     limit = tokenize_limit(context_tokens)
-    if least := _tokens_past(text, count_tokens, limit):
+    if least := _tokens_past(text, tokenizer, limit):
         raise InvalidRequestError(f"the text has at least {least:,} tokens, and the limit is {limit:,}")
 
 
-def _tokens_past(text: str, count_tokens: Callable[[str], int], limit: int) -> int | None:
+def _tokens_past(text: str, tokenizer: Tokenizer, limit: int) -> int | None:
     """A lower bound on the text's tokens if that is above `limit`. None if the text cannot be far above the limit."""
     counted = 0
     bytes_left = len(text.encode())
@@ -42,7 +41,7 @@ def _tokens_past(text: str, count_tokens: Callable[[str], int], limit: int) -> i
         if counted + bytes_left <= tokenize_limit(limit):  # a token has at least one byte
             break
         piece = text[start : start + _PIECE_CHARACTERS]
-        counted += count_tokens(piece) - _TOKENS_PER_CUT
+        counted += len(tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
         bytes_left -= len(piece.encode())
         if counted > limit:
             return counted

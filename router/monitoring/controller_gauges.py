@@ -52,23 +52,20 @@ class ControllerGauges(Collector):
             count = sum(1 for worker in self.status.workers if worker.role == role and worker.state == state)
             workers.add_metric([role, state], count)
         yield workers
-        suspects = sum(1 for worker in self.status.workers if worker.suspect)
-        yield GaugeMetricFamily("moesaic_workers_suspect", "Workers that are silent or out of reach.", suspects)
-        without_holder = self.status.experts_without_holder
-        yield GaugeMetricFamily(
-            "moesaic_experts_without_holder", "Experts whose holders are lost or silent.", without_holder
-        )
         for field, (kind, about) in _POOL_METRICS.items():
             metric = kind(f"moesaic_pool_{field}", about, labels=["role"])
             for role, pool in scaling.pools.items():
                 metric.add_metric([role], getattr(pool, field))
             yield metric
+        suspects = sum(1 for worker in self.status.workers if worker.suspect)
         for name, about, value in (
-            ("active", "1 while the autoscaler is on and not paused.", scaling.autoscaler == "on"),
-            ("offered_qps", "Requests a second at all routers, refused ones included.", scaling.offered_qps),
-            ("target_qps", "Requests a second for each attention worker.", scaling.target_qps),
+            ("workers_suspect", "Workers that are silent or out of reach.", suspects),
+            ("experts_without_holder", "Experts whose holders are lost or silent.", self.status.experts_without_holder),
+            ("autoscaler_active", "1 while the autoscaler is on and not paused.", scaling.autoscaler == "on"),
+            ("autoscaler_offered_qps", "Requests a second at all routers, refused ones included.", scaling.offered_qps),
+            ("autoscaler_target_qps", "Requests a second for each attention worker.", scaling.target_qps),
         ):
-            yield GaugeMetricFamily(f"moesaic_autoscaler_{name}", about, value)
+            yield GaugeMetricFamily(f"moesaic_{name}", about, value)
 
     def _of_workers(self) -> Iterator[Metric]:
         busy = CounterMetricFamily("moesaic_expert_busy_seconds", "Time spent computing.", labels=["worker"])

@@ -1,7 +1,8 @@
 """Turning a request into the tokens and the grammar that a worker needs. All work that grows with a prompt is here."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer
@@ -10,16 +11,17 @@ from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.router.chat.answer_grammar import build_grammar, is_call_forced, needs_grammar
+from moesaic.router.chat.answer_grammar import build_grammar, is_call_forced
 from moesaic.router.chat.conversation import offered_tools
 from moesaic.router.chat.format import AnswerStyle, ChatFormat, Opening
 from moesaic.router.chat.parser import Parser
 from moesaic.router.chat.rendering import render_chat
 from moesaic.router.chat_formats import detect_format
-from moesaic.router.messages.text_limits import check_prompt_text, check_text_to_tokenize, total_limit
-from moesaic.router.messages.validation import check_count, check_length, check_tokens
+from moesaic.router.messages.text_limits import check_prompt_text, check_text_to_tokenize, tokenize_limit, total_limit
+from moesaic.router.messages.validation import MAX_REQUEST_BYTES, check_count, check_length, check_tokens
 from moesaic.router.prompts.sampling_defaults import default_values, with_defaults
-from moesaic.router.prompts.stop_scopes import StopStrings, answer_stops, plain_text_stops
+from moesaic.router.prompts.schema_limits import check_schemas
+from moesaic.router.prompts.stop_scopes import StopStrings, scope_stops
 from moesaic.router.text.tokenizer import Tokenizer
 
 
@@ -51,8 +53,10 @@ class PromptBuilder:
     def vocabulary(self) -> Vocabulary:
         return self.tokenizer.vocabulary(self._settings.vocab_size, self._eos_ids)
 
-    def prepare(self, requests: list[GenerateRequest], tenant: str, kv_tokens: int) -> list[PreparedPrompt]:
+    def prepare(self, serialized: list[bytes], tenant: str, kv_tokens: int) -> list[PreparedPrompt]:
         """Prepare requests that differ only in their prompts. `kv_tokens` is the size of the largest KV cache."""
+        requests = list(map(GenerateRequest.FromString, serialized))
+        check_schemas(requests[0])
         grammar = functools.cache(functools.partial(self._grammar, requests[0]))
         prompts = []
         tokens = 0
@@ -62,13 +66,22 @@ class PromptBuilder:
             check_count("prompt", tokens, "tokens or more in all", total_limit(self._settings.max_model_len))
         return prompts
 
-    def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
-        if request.messages:
-            return self.tokenizer.encode_chat(self._render(request, check_text_to_tokenize))
-        if request.token_ids:
-            return list(request.token_ids)
-        check_text_to_tokenize(request.prompt, self.tokenizer.count, self._settings.max_model_len)
-        return list(self.tokenizer.encode(request.prompt, add_special_tokens).ids)
+    def tokenize(self, serialized: bytes, add_special_tokens: bool) -> list[int]:
+        request = GenerateRequest.FromString(serialized)
+        check_schemas(request)
+        tokens, _ = self._encode(request, check_text_to_tokenize, add_special_tokens)
+        check_count("the text", len(tokens), "tokens", tokenize_limit(self._settings.max_model_len))
+        return list(tokens)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        self._check_text_size(token_ids)
+        return self.tokenizer.decode(token_ids)
+
+    def echoes(self, serialized: list[bytes]) -> list[str]:
+        """The text of each request's prompt."""
+        requests = list(map(GenerateRequest.FromString, serialized))
+        self._check_text_size(token for request in requests for token in request.token_ids)
+        return [request.prompt or self.tokenizer.decode(request.token_ids) for request in requests]
 
     def new_parser(self, prompt: PreparedPrompt) -> Parser | None:
         """A parser for one answer to the prompt, or None if all of the answer is text. It does not block."""
@@ -77,27 +90,30 @@ class PromptBuilder:
     def _format(self, is_chat: bool) -> ChatFormat:
         return self._chat_format if is_chat else self._completion_format
 
-    def _render(self, request: GenerateRequest, check: Callable[[str, Callable[[str], int], int], None]) -> str:
-        text = render_chat(request, self.tokenizer, self._chat_format, self._settings.chat)
-        check(self.tokenizer.special.reveal(text), self.tokenizer.count, self._settings.max_model_len)
-        return text
+    def _check_text_size(self, token_ids: Iterable[int]) -> None:
+        size_bytes = sum(len(self.tokenizer.token_label(token)) * count for token, count in Counter(token_ids).items())
+        check_count("the text of the tokens", size_bytes, "bytes", MAX_REQUEST_BYTES)
+
+    def _encode(
+        self, request: GenerateRequest, check: Callable[[str, Tokenizer, int], None], add_special_tokens: bool = True
+    ) -> tuple[Sequence[int], Opening]:
+        """The prompt's tokens, and how its answer begins. `check` refuses a text that is too long to tokenize."""
+        if request.messages:
+            text = render_chat(request, self.tokenizer, self._chat_format, self._settings.chat)
+            check(self.tokenizer.special.reveal(text), self.tokenizer, self._settings.max_model_len)
+            return self.tokenizer.encode_chat(text), self._chat_format.opening(text)
+        if request.token_ids:
+            return request.token_ids, Opening.TEXT
+        check(request.prompt, self.tokenizer, self._settings.max_model_len)
+        return self.tokenizer.encode(request.prompt, add_special_tokens).ids, Opening.TEXT
 
     def _prepare(
         self, request: GenerateRequest, tenant: str, kv_tokens: int, grammar: Callable[[Opening], str]
     ) -> PreparedPrompt:
         settings = self._settings
-        tokenizer = self.tokenizer
         is_chat = bool(request.messages)
         chat_format = self._format(is_chat)
-        opening = Opening.TEXT
-        tokens: Sequence[int] = request.token_ids
-        if request.messages:
-            text = self._render(request, check_prompt_text)
-            opening = chat_format.opening(text)
-            tokens = tokenizer.encode_chat(text)
-        elif request.prompt:
-            check_prompt_text(request.prompt, tokenizer.count, settings.max_model_len)
-            tokens = tokenizer.encode(request.prompt).ids
+        tokens, opening = self._encode(request, check_prompt_text)
         check_length(len(tokens), request.sampling, settings.max_model_len, "the context")
         check_length(len(tokens), request.sampling, kv_tokens, "a worker's KV cache")
         tokens = list(tokens)
@@ -110,21 +126,16 @@ class PromptBuilder:
             sampling.stop_token_ids[:] = self._eos_ids
         tool_names = tuple(tool.name for tool in offered_tools(request))
         style = AnswerStyle(opening, tool_names, text_is_json=bool(request.json_schema))
+        needs_grammar = request.json_schema or tool_names or chat_format.needs_grammar(request)
         return PreparedPrompt(
             tokens=tokens,
             block_keys=extend_block_keys([], tokens, tenant),
             sampling=sampling,
-            grammar=grammar(opening) if needs_grammar(request, chat_format) else "",
+            grammar=grammar(opening) if needs_grammar else "",
             is_chat=is_chat,
             style=style,
-            stops=self._stops(sampling.stop, chat_format, style),
+            stops=scope_stops(sampling.stop, self.tokenizer, chat_format, style, settings.chat),
         )
-
-    def _stops(self, stops: Sequence[str], chat_format: ChatFormat, style: AnswerStyle) -> StopStrings:
-        is_parsed = chat_format.new_parser(style) is not None
-        if self._settings.chat.stop_strings == "plain_text":
-            return plain_text_stops(stops, chat_format, is_parsed)
-        return answer_stops(stops, self.tokenizer, chat_format, is_parsed)
 
     def _grammar(self, request: GenerateRequest, opening: Opening) -> str:
         try:

@@ -31,11 +31,9 @@ def default_values(folder: Path, settings: SamplingDefaults) -> dict[str, float]
     return from_checkpoint | dict(settings.values)
 
 
-def with_defaults(
-    sampling: Sampling, room: int, eos_ids: Iterable[int], defaults: Mapping[str, float] | None = None
-) -> Sampling:
+def with_defaults(sampling: Sampling, room: int, eos_ids: Iterable[int], defaults: Mapping[str, float]) -> Sampling:
     """`sampling` as a worker needs it. `room` is the most tokens that the answer could have."""
-    values: dict[str, Any] = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, **(defaults or {})}
+    values: dict[str, Any] = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, **defaults}
     values["max_tokens"] = min(max(values.get("max_tokens", math.inf), sampling.min_tokens), room)
     filled = Sampling(n=1, seed=secrets.randbits(63), **values)
     filled.MergeFrom(sampling)

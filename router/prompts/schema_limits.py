@@ -5,9 +5,8 @@ from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
-from moesaic.router.grammar.schemas import resolve
-from moesaic.router.messages.json_fields import json_object
-from moesaic.router.messages.json_limits import json_shape
+from moesaic.router.grammar.schemas import Schema, resolve, values_of
+from moesaic.router.messages.json_fields import json_object, json_shape
 
 MAX_NESTING = 64
 MAX_VALUES = 1 << 16  # of all schemas and the template options together
@@ -38,9 +37,8 @@ def check_schemas(request: GenerateRequest) -> None:
             subschemas += 1
             _check(subschemas, MAX_SUBSCHEMAS, "subschemas in all schemas together", param)
             _check(depth, MAX_REFERENCE_DEPTH, f"levels in {what}, with each $ref followed", param)
-            _check(
-                _count_optional(schema), MAX_OPTIONAL_PROPERTIES, f"optional properties in one object of {what}", param
-            )
+            optional = _count_optional(schema)
+            _check(optional, MAX_OPTIONAL_PROPERTIES, f"optional properties in one object of {what}", param)
             _check(_longest_pattern(schema), MAX_PATTERN_LENGTH, f"characters in a pattern of {what}", param)
 
 
@@ -49,7 +47,7 @@ def _check(count: int, limit: int, unit: str, param: str) -> None:
         raise InvalidRequestError(f"there are at least {count:,} {unit}, and the limit is {limit:,}", param)
 
 
-def _subschemas(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int]]:
+def _subschemas(root: Schema) -> Iterator[tuple[Schema, int]]:
     """Each subschema with its depth. As in the grammar compiler, a reference is followed only when it is first met."""
     followed: set[str] = set()
     left: list[tuple[Any, int]] = [(root, 1)]
@@ -70,14 +68,11 @@ def _subschemas(root: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int]]:
         left += ((one, depth + 1) for one in reversed(inner))
 
 
-def _count_optional(schema: dict[str, Any]) -> int:
-    properties = schema.get("properties")
-    required = schema.get("required")
-    names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
-    return len(properties.keys() - names) if isinstance(properties, dict) else 0
+def _count_optional(schema: Schema) -> int:
+    required = {name for names in values_of([schema], "required", list) for name in names if isinstance(name, str)}
+    return sum(len(properties.keys() - required) for properties in values_of([schema], "properties", dict))
 
 
-def _longest_pattern(schema: dict[str, Any]) -> int:
-    by_pattern = schema.get("patternProperties")
-    patterns = [schema.get("pattern"), *(by_pattern if isinstance(by_pattern, dict) else ())]
-    return max((len(pattern) for pattern in patterns if isinstance(pattern, str)), default=0)
+def _longest_pattern(schema: Schema) -> int:
+    by_pattern = [pattern for patterns in values_of([schema], "patternProperties", dict) for pattern in patterns]
+    return max(map(len, values_of([schema], "pattern", str) + by_pattern), default=0)

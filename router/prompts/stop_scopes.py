@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from moesaic.router.chat.format import ChatFormat
+from moesaic.protos.contracts.request_defaults import ChatSettings
+from moesaic.router.chat.format import AnswerStyle, ChatFormat
 from moesaic.router.text.tokenizer import Tokenizer
 
 _FREE_PLACEHOLDERS = range(0xD900, 0xE000)  # lone surrogates, above those that stand for a chat format's markers
@@ -24,13 +25,13 @@ class StopStrings:
     unprinted: Mapping[int, None]  # for str.translate, to remove the placeholders that only stop strings need
 
 
-def plain_text_stops(stops: Sequence[str], chat_format: ChatFormat, is_parsed: bool) -> StopStrings:
-    """Stop strings that count in thoughts too, and match no special token."""
-    return StopStrings(tuple(stops), (), chat_format.markers.placeholders_by_token if is_parsed else {}, {})
-
-
-def answer_stops(stops: Sequence[str], tokenizer: Tokenizer, chat_format: ChatFormat, is_parsed: bool) -> StopStrings:
+def scope_stops(
+    stops: Sequence[str], tokenizer: Tokenizer, chat_format: ChatFormat, style: AnswerStyle, settings: ChatSettings
+) -> StopStrings:
+    is_parsed = chat_format.new_parser(style) is not None
     placeholders = dict(chat_format.markers.placeholders_by_token) if is_parsed else {}
+    if settings.stop_strings == "plain_text":  # they count in thoughts too, and match no special token
+        return StopStrings(tuple(stops), (), placeholders, {})
     unprinted: dict[int, None] = {}
 
     def placeholder_of(match: re.Match[str]) -> str:

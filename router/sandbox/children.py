@@ -1,4 +1,4 @@
-"""The router's ends of the sockets to the root, a template and its children."""
+"""The router's ends of the sockets to the root, a fork server and its children."""
 
 import asyncio
 import contextlib
@@ -12,9 +12,9 @@ from typing import Any, Self
 
 import psutil
 
-from moesaic.router.sandbox.processes import LENGTH, Outcome, Task
+from moesaic.router.sandbox.processes import LENGTH, Outcome
 
-# What the root imports for all templates.
+# What the root imports for all fork servers.
 _MODULES = [
     "moesaic.router.core.preparer",
     "moesaic.router.api.openai.bodies",
@@ -65,7 +65,7 @@ class ProcessSocket:
     """A socket to a forked process. Its methods raise ConnectionError once that process is gone."""
 
     def __init__(self, parent: socket.socket) -> None:
-        """Asks the process behind `parent` to fork."""
+        """Ask the process behind `parent` to fork."""
         self.socket, theirs = socket.socketpair()
         self.socket.setblocking(False)
         with theirs:
@@ -100,21 +100,21 @@ class ProcessSocket:
 class Child:
     """A child process, which runs one task at a time."""
 
-    def __init__(self, template: ProcessSocket, connection: ProcessSocket, process: psutil.Process) -> None:
-        self.template = template
+    def __init__(self, fork_server: ProcessSocket, connection: ProcessSocket, process: psutil.Process) -> None:
+        self.fork_server = fork_server
         self.connection = connection
         self._process = process
         self._cpu_s = 0.0  # when its last task ended
 
     @classmethod
-    async def fork(cls, template: ProcessSocket) -> Self:
-        connection = ProcessSocket(template.socket)
+    async def fork(cls, fork_server: ProcessSocket) -> Self:
+        connection = ProcessSocket(fork_server.socket)
         try:
-            return cls(template, connection, psutil.Process(await connection.receive()))
+            return cls(fork_server, connection, psutil.Process(await connection.receive()))
         except psutil.NoSuchProcess:
             raise ConnectionResetError("the process has ended") from None
 
-    async def run(self, task: Task, cpu_limit_s: float) -> Outcome:
+    async def run(self, task: object, cpu_limit_s: float) -> Outcome:
         """Run a task, or raise TimeoutError. The limit is on processor time, so a busy machine is no stricter."""
         try:
             async with asyncio.timeout(None) as deadline:

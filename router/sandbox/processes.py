@@ -1,4 +1,4 @@
-"""What runs in the root, the templates and the children."""
+"""What runs in the root, the fork servers and the children."""
 
 import contextlib
 import functools
@@ -27,14 +27,6 @@ _MAX_GROWTH_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
-class Task:
-    """A function to run in a child, with its arguments."""
-
-    function: Callable[..., Any]  # takes the template's state, and then the arguments
-    arguments: tuple[Any, ...]
-
-
-@dataclass(frozen=True)
 class Outcome:
     """What a child sends back for a task: its value or its error."""
 
@@ -48,7 +40,7 @@ def run_root(descriptor: int, modules: list[str]) -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it
     for module in modules:
         importlib.import_module(module)
-    _fork_for_each_socket(socket.socket(fileno=descriptor), _run_template)
+    _fork_for_each_socket(socket.socket(fileno=descriptor), _run_fork_server)
 
 
 def _fork_for_each_socket(control: socket.socket, run: Callable[[socket.socket], None]) -> None:
@@ -69,7 +61,7 @@ def _fork_for_each_socket(control: socket.socket, run: Callable[[socket.socket],
             os.close(descriptors[0])
 
 
-def _run_template(control: socket.socket) -> None:
+def _run_fork_server(control: socket.socket) -> None:
     build_state, memory_bytes, most_cpu_s = _receive(control)
     state = build_state()
     del build_state
@@ -86,17 +78,17 @@ def _run_child(state: object, memory_bytes: int, most_cpu_s: float, connection: 
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a client must not be able to fill the log
     _send(connection, process.pid)
     while True:
-        task = _receive(connection)
-        signal.setitimer(signal.ITIMER_PROF, 2 * most_cpu_s)  # ends this process if the router is gone and cannot
-        value, error = _attempt(task, state)
+        function, arguments = _receive(connection)
+        signal.setitimer(signal.ITIMER_PROF, 2 * most_cpu_s)  # in case the router is gone, and cannot kill it
+        value, error = _attempt(function, state, *arguments)
         has_grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 > start.rss + _MAX_GROWTH_BYTES
         _send(connection, Outcome(value, error, time.process_time(), has_grown))
-        del task, value, error
+        del function, arguments, value, error
 
 
-def _attempt(task: Task, state: object) -> tuple[Any, Exception | None]:
+def _attempt(function: Callable[..., Any], *arguments: object) -> tuple[Any, Exception | None]:
     try:
-        return task.function(state, *task.arguments), None
+        return function(*arguments), None
     except MoesaicError as error:
         return None, error
     except (MemoryError, RecursionError):

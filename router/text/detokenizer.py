@@ -1,9 +1,10 @@
 """Turning an answer's tokens into text, one at a time."""
 
 import codecs
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from moesaic.router.text.stop_strings import StopMatcher
+from moesaic.router.text.tokenizer import Tokenizer
 
 _MAX_CHARACTER_BYTES = 4
 
@@ -12,19 +13,15 @@ class Detokenizer:
     """Decodes one answer. It holds back a character until it is whole, and text that may begin a stop string."""
 
     def __init__(
-        self,
-        token_bytes: Callable[[int], bytes],
-        prompt: Sequence[int],
-        stops: Sequence[str],
-        placeholders: Mapping[int, str] | None = None,
+        self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str], placeholders: Mapping[int, str]
     ) -> None:
         """`placeholders` gives, by token id, a text to write in place of that token."""
-        self._placeholders = placeholders or {}
-        self._token_bytes = token_bytes
+        self._placeholders = placeholders
+        self._token_bytes = tokenizer.token_bytes
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._matcher = StopMatcher(stops)
         # A prompt of ids can end inside a character, which the answer then completes.
-        self._utf8.decode(b"".join(map(token_bytes, prompt[-_MAX_CHARACTER_BYTES:])))
+        self._utf8.decode(b"".join(map(tokenizer.token_bytes, prompt[-_MAX_CHARACTER_BYTES:])))
 
     @property
     def stopped(self) -> bool:

@@ -92,9 +92,8 @@ class SpecialTokens:
         }
         backend.add_tokens(list(added.values()))
         real_ids = {token.content: token_id for token_id, token in added.items()}
-        return backend, {
-            alias_id: real_ids[token.content] for alias_id, token in backend.get_added_tokens_decoder().items()
-        }
+        aliases = backend.get_added_tokens_decoder()
+        return backend, {alias_id: real_ids[token.content] for alias_id, token in aliases.items()}
 
 
 def any_word(words: Iterable[str]) -> str:

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Searches streamed text for stop strings.
-
-    The text ends before the stop string that is complete first, however it is cut into pieces.
-    """
+    """Searches streamed text for stop strings. The text ends before the first to be complete, however it is cut."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops

@@ -14,17 +14,15 @@ _MACRO = (
 _CODES = [f"%{flag}{letter}" for flag in ("", "-") for letter in "aAbBcCdDeFfgGhHIjklmMpRSTuUVwWxXyYzZ"]
 
 
-def shows_date(template: str) -> bool:
-    return "strftime_now" in template
-
-
-def requested_date(options: dict[str, Any]) -> datetime.date | None:
+def fixed_date(template: str, options: dict[str, Any], default: datetime.date | None) -> datetime.date | None:
+    """The date that the request or the config sets, if the template shows one."""
+    if "strftime_now" not in template:
+        return None
     try:
-        return None if options.get("date") is None else datetime.date.fromisoformat(options["date"])
+        return default if options.get("date") is None else datetime.date.fromisoformat(options["date"])
     except (TypeError, ValueError):
-        raise InvalidRequestError(
-            "the template option 'date' must be like 2026-01-31", "chat_template_kwargs"
-        ) from None
+        message = "the template option 'date' must be like 2026-01-31"
+        raise InvalidRequestError(message, "chat_template_kwargs") from None
 
 
 def dated(template: str, date: datetime.date) -> dict[str, Any]:

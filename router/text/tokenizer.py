@@ -66,13 +66,9 @@ class Tokenizer:
             return self.special.encode(rendered)
         return list(self.encode(rendered, add_special_tokens=False).ids)
 
-    def count(self, text: str) -> int:
-        return len(self.encode(text, add_special_tokens=False))
-
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of the tokens, with special tokens spelt out."""
-        text: str = self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0]
-        return text
+        return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
     def render(
         self, messages: list[Any], tools: list[Any], options: dict[str, Any], date: datetime.date | None = None

@@ -18,9 +18,6 @@ from moesaic.router.core.request_path import Router
 from moesaic.router.messages.validation import MAX_REQUEST_BYTES
 
 _INFERENCE = "moesaic.v1.Inference"
-_ADMIN = "moesaic.v1.Admin"
-# Above the limit on a request, so that one just over it gets our own error message. gRPC itself refuses what is larger.
-_MAX_MESSAGE_BYTES = 2 * MAX_REQUEST_BYTES
 _MAX_CONNECTIONS = 8192
 _OPTIONS = {
     # Without these, gRPC cancels calls that wait to be accepted: when there are 1,000 of them, or after 30 seconds.
@@ -30,8 +27,9 @@ _OPTIONS = {
     # Clients may ping as often as they like.
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_ping_strikes": 0,
+    # Above the limit on a request, so that one just over it gets our own error message, and not gRPC's.
+    "grpc.max_receive_message_length": 2 * MAX_REQUEST_BYTES,
     # A message that is not being read yet gets a small window, which gRPC would otherwise grow to megabytes.
-    "grpc.max_receive_message_length": _MAX_MESSAGE_BYTES,
     "grpc.http2.lookahead_bytes": WINDOW_BYTES,
     "grpc.http2.bdp_probe": 0,
     "grpc.server_handshake_timeout_ms": 30_000,
@@ -47,25 +45,21 @@ class GrpcServer:
         most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         options = dict(SERVER_OPTIONS) | _OPTIONS
         options["grpc.max_allowed_incoming_connections"] = min(most_files // 4, _MAX_CONNECTIONS)
-        self._server = grpc.aio.server(
-            interceptors=[MessageLimiter(router.metrics.registry)], options=list(options.items())
-        )
+        limiter = MessageLimiter(router.metrics.registry)
+        self._server = grpc.aio.server(interceptors=[limiter], options=list(options.items()))
         self._health: Any = health.aio.HealthServicer()
         api.add_to(self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [_INFERENCE, _ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
+        services = [_INFERENCE, "moesaic.v1.Admin", health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(services, self._server)
 
         with listen(address, "router.grpc_port") as probe:  # gRPC does not say why it cannot bind
             bound_host, port = probe.getsockname()[:2]
         try:
-            if bound_host == "0.0.0.0":
-                self.address = Address(address.host, self._bind_ipv4_only(port))
-            else:
-                self.address = Address(address.host, self._bind(str(address)))
+            port = self._bind_ipv4_only(port) if bound_host == "0.0.0.0" else self._bind(str(address))
         except RuntimeError:
             raise ConfigError(f"cannot listen on {address} (router.grpc_port)") from None
+        self.address = Address(address.host, port)
 
     async def start(self) -> None:
         await self._publish_health()

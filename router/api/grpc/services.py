@@ -7,19 +7,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from moesaic.protos import admin_pb2_grpc
-from moesaic.protos.admin_pb2 import (
-    AutoscaleReply,
-    AutoscaleRequest,
-    ScaleReply,
-    ScaleRequest,
-    StatusReply,
-    StatusRequest,
-    StopReply,
-    StopRequest,
-    TraceReply,
-    TraceRequest,
-)
+from moesaic.protos import admin_pb2, admin_pb2_grpc
 from moesaic.protos.contracts.router_report import AdminRequest
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
@@ -38,7 +26,7 @@ class GrpcApi:
     """Translates the calls of Inference and Admin into calls on the router's core."""
 
     def __init__(
-        self, router: Router, http_port: int, status: Callable[[], StatusReply], admin_queue: AdminQueue
+        self, router: Router, http_port: int, status: Callable[[], admin_pb2.StatusReply], admin_queue: AdminQueue
     ) -> None:
         self._router = router
         self._http_port = http_port
@@ -60,20 +48,19 @@ class GrpcApi:
         admin_pb2_grpc.add_AdminServicer_to_server(self, server)
 
     async def Generate(self, message: bytes, context: Context) -> None:
-        async with _call(context) as caller:
-            with self._router.reading(caller):
-                deployment, requests = await self._router.read(read_generate, message, caller)
+        async with _call(context) as caller, self._router.open_request(caller) as request:
+            deployment, checked = await self._router.read(read_generate, message, caller)
             del message
-            async with self._router.generate(deployment, requests, caller) as generation:
-                requests.discard()
-                release_message()
-                try:
-                    # The headers wait until the request is admitted, since gRPC retries no call that has had them.
-                    await _send_headers(context, caller)
-                    async for reply in generation.replies():
-                        await context.write(reply)
-                except grpc.aio.BaseError:  # the client has left, and a write noticed before the call was cancelled
-                    raise asyncio.CancelledError from None
+            generation = await self._router.generate(request, deployment, checked)
+            checked.discard()
+            release_message()
+            try:
+                # The headers wait until the request is admitted, since gRPC retries no call that has had them.
+                await _send_headers(context, caller)
+                async for reply in generation.replies():
+                    await context.write(reply)
+            except grpc.aio.BaseError:  # the client has left, and a write noticed before the call was cancelled
+                raise asyncio.CancelledError from None
 
     async def Tokenize(self, message: bytes, context: Context) -> Tokens:
         async with _call(context) as caller:
@@ -95,33 +82,33 @@ class GrpcApi:
             return ModelInfo(
                 name=deployment.settings.name,
                 max_model_len=deployment.settings.max_model_len,
-                has_chat_template=bool(deployment.tokenizer.template),
+                has_chat_template=bool(deployment.preparer.builder.tokenizer.template),
                 http_port=self._http_port,
             )
 
-    async def Status(self, request: StatusRequest, context: Context) -> StatusReply:
+    async def Status(self, request: admin_pb2.StatusRequest, context: Context) -> admin_pb2.StatusReply:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
             return self._status()
 
-    async def Scale(self, request: ScaleRequest, context: Context) -> ScaleReply:
+    async def Scale(self, request: admin_pb2.ScaleRequest, context: Context) -> admin_pb2.ScaleReply:
         await self._pass_to_controller(request, context)
-        return ScaleReply()
+        return admin_pb2.ScaleReply()
 
-    async def Autoscale(self, request: AutoscaleRequest, context: Context) -> AutoscaleReply:
+    async def Autoscale(self, request: admin_pb2.AutoscaleRequest, context: Context) -> admin_pb2.AutoscaleReply:
         await self._pass_to_controller(request, context)
-        return AutoscaleReply()
+        return admin_pb2.AutoscaleReply()
 
-    async def Stop(self, request: StopRequest, context: Context) -> StopReply:
+    async def Stop(self, request: admin_pb2.StopRequest, context: Context) -> admin_pb2.StopReply:
         await self._pass_to_controller(request, context)
-        return StopReply()
+        return admin_pb2.StopReply()
 
-    async def Trace(self, request: TraceRequest, context: Context) -> TraceReply:
+    async def Trace(self, request: admin_pb2.TraceRequest, context: Context) -> admin_pb2.TraceReply:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
             async with self._trace_lock:
                 streams = list(self._router.default_deployment.workers.serving.values())
-                return TraceReply(json=await trace(streams, request.steps, request.wait_s))
+                return admin_pb2.TraceReply(json=await trace(streams, request.steps, request.wait_s))
 
     async def _pass_to_controller(self, request: AdminRequest, context: Context) -> None:
         async with _call(context) as caller:

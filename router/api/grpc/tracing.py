@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 from collections.abc import Iterable
-from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError, UnavailableError
 from moesaic.protos.worker_pb2 import Span
@@ -14,7 +13,7 @@ MAX_STEPS = 100
 MAX_WAIT_S = 600
 
 
-async def trace(streams: list[WorkerStream[Any]], steps: int, wait_s: float) -> str:
+async def trace(streams: list[WorkerStream], steps: int, wait_s: float) -> str:
     if not (1 <= steps <= MAX_STEPS and 0 < wait_s <= MAX_WAIT_S):
         raise InvalidRequestError(f"a trace takes 1 to {MAX_STEPS} steps, and waits for up to {MAX_WAIT_S} s")
     recordings = {stream: asyncio.Queue[Iterable[Span]]() for stream in streams}

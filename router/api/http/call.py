@@ -15,7 +15,7 @@ from moesaic.router.admission.auth import REQUEST_ID_KEY, Caller
 from moesaic.router.admission.byte_budget import free_locals
 from moesaic.router.api.http.connection import Connection
 from moesaic.router.api.http.connection_table import DropReason
-from moesaic.router.api.http.errors import error_body, error_code, http_status
+from moesaic.router.api.http.errors import error_body, http_status
 from moesaic.router.api.http.uploads import Upload
 
 logger = logging.getLogger(__name__)
@@ -72,9 +72,7 @@ class Call:
         await self.reply_in_pieces([pydantic_core.to_json(value)], status, **headers)
 
     async def reply_in_pieces(self, pieces: Sequence[bytes], status: int = 200, **headers: str) -> None:
-        """Sends a JSON reply that is already encoded. Other calls run between its pieces. It raises, before any byte
-        is sent, if the router has no room for a reply of that size.
-        """
+        """Send encoded JSON, and let other calls run in between. If there is no room for it, nothing is sent."""
         size_bytes = sum(map(len, pieces))
         if size_bytes > _SHORT_REPLY_BYTES:
             self._connection.table.replies.hold(self, size_bytes, self._drop)
@@ -93,7 +91,7 @@ class Call:
         await self._start(200, content_type="text/event-stream", cache_control="no-cache", x_accel_buffering="no")
 
     async def event(self, value: object) -> None:
-        """Sends one event of a stream. Bytes are taken as JSON that is already encoded, on one line."""
+        """Send one event of a stream. Bytes are taken as JSON that is already encoded, on one line."""
         await self._write(_event(value))
 
     async def end_events(self) -> None:
@@ -101,7 +99,7 @@ class Call:
 
     async def fail(self, error: MoesaicError) -> None:
         status = http_status(error)
-        body = error_body(str(error), status, getattr(error, "param", None), error_code(error))
+        body = error_body(str(error), status, error)
         if self._streaming:  # a client would take a stream that merely closes to be complete
             await self._end(_event(body))
         elif isinstance(error, OverloadedError):

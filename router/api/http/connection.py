@@ -84,14 +84,9 @@ class Connection(H11Protocol):
 
     def _parse(self, data: bytes) -> None:
         # h11 measures only headers that are incomplete, so it must not get larger ones whole.
-        step = MAX_HEADER_BYTES // 8
         while data and self.table.phase(self):
-            if self.conn.their_state is h11.IDLE:
-                piece = data[:step]
-                data = data[step:]
-            else:
-                piece = data
-                data = b""
+            piece = data[: MAX_HEADER_BYTES // 8] if self.conn.their_state is h11.IDLE else data
+            data = data[len(piece) :]
             super().data_received(piece)
             self._note_progress(len(piece))
 
@@ -140,8 +135,9 @@ class Connection(H11Protocol):
         return False  # an offer is declined by answering as usual, and is worth no warning
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Runs the application. If it replies before the body is in, the rest is read and thrown away before the reply
-        is ended: closing with unread data resets the connection, and the client would never see the reply.
+        """Run the application. If it replies before the whole body is in, read the rest before ending the reply.
+
+        Closing with unread data resets the connection, and the client would never see the reply.
         """
         ends_early = False
 

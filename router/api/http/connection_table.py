@@ -18,16 +18,13 @@ _ANSWERING_SHARE = 0.875  # of the connection limit. The rest stays free for /he
 
 
 class Phase(enum.Enum):
-    """What a connection is waiting for.
-
-    When room is needed, connections are dropped in this order. One that is being answered never is.
-    """
+    """What a connection is waiting for. When room is needed, connections are dropped in this order."""
 
     IDLE = enum.auto()
     HEADERS = enum.auto()  # also before the first byte, and during TLS's handshake
     BODY = enum.auto()
     UNREAD = enum.auto()  # the client's buffers are full
-    ANSWERING = enum.auto()
+    ANSWERING = enum.auto()  # never dropped
 
 
 class DropReason(enum.StrEnum):

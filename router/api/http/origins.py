@@ -31,10 +31,7 @@ class Origins:
         return origin.partition("://")[2] == host and self._is_own(_name(host))
 
     def check_host(self, host: str | None) -> None:
-        """Refuse a foreign host name. It protects what is open only because the router is on loopback.
-
-        Every browser sends `Host`.
-        """
+        """Refuse a foreign `Host`, which every browser sends. This protects what is open only on loopback."""
         name = _name(host or "")
         if host and not self._is_own(name) and name not in self._listed_names:
             raise PermissionDeniedError(

@@ -2,34 +2,24 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, cast
 
 from pydantic import BaseModel, Field, StrictInt
 
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.api.openai.body_parsing import Body
 from moesaic.router.messages.build_request import Prompt, RequestOptions, build_request
-from moesaic.router.messages.checked import CheckedRequests, checked, checked_for_detokenizing, checked_for_tokenizing
-from moesaic.router.messages.served_models import ServedModel, ServedModels
+from moesaic.router.messages.checked import (
+    CheckedRequests,
+    checked_for_detokenizing,
+    checked_for_generating,
+    checked_for_tokenizing,
+)
+from moesaic.router.messages.served_models import ServedModel
 from moesaic.router.messages.validation import check_options_size
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
-
-
-@dataclass(frozen=True)
-class ReplyFormat:
-    """What a request's body says about the form of its reply. The router's core does not need to know it."""
-
-    stream: bool
-    include_usage: bool
-    continuous_usage: bool
-    logprobs: bool
-    answers_per_prompt: int
-    echo: bool = False
-    only_echo: bool = False  # it scores the prompt and wants no answer
-    scores_per_prompt_token: int = 0
 
 
 class StreamOptions(BaseModel):
@@ -37,6 +27,19 @@ class StreamOptions(BaseModel):
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What a request's body says about the form of its reply. The router's core does not need to know it."""
+
+    stream: bool
+    stream_options: StreamOptions
+    logprobs: bool
+    answers_per_prompt: int
+    echo: bool = False
+    only_echo: bool = False  # it scores the prompt and wants no answer
+    scores_per_prompt_token: int = 0
 
 
 class SamplingFields(BaseModel):
@@ -60,18 +63,15 @@ class SamplingFields(BaseModel):
     priority: int | None = None
 
 
-class GenerationBody(Body, SamplingFields):
+class GenerationBody(Body[tuple[CheckedRequests, ReplyFormat]], SamplingFields):
     """What the bodies of both generating routes have."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = {"type": "text"}
 
-    def _format(self, logprobs: bool) -> ReplyFormat:
-        options = self.stream_options
-        return ReplyFormat(
-            self.stream, bool(options.include_usage), bool(options.continuous_usage_stats), logprobs, self.n or 1
-        )
+    def _format(self, logprobs: bool, **echo_fields: Any) -> ReplyFormat:
+        return ReplyFormat(self.stream, self.stream_options, logprobs, self.n or 1, **echo_fields)
 
     def _options(self) -> RequestOptions:
         fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
@@ -80,8 +80,7 @@ class GenerationBody(Body, SamplingFields):
             options["top_k"] = 0
         if not self.stop:
             options.pop("stop", None)
-        typed: RequestOptions = options | {"json_schema": self._schema()}
-        return typed
+        return cast(RequestOptions, options | {"json_schema": self._schema()})
 
     def _schema(self) -> Any:
         match self.response_format:
@@ -115,12 +114,7 @@ class ChatBody(GenerationBody, TemplateFields):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
 
-    @classmethod
-    def read(cls, content: bytes, models: ServedModels) -> tuple[str, tuple[CheckedRequests, ReplyFormat]]:
-        body, model = cls.parse(content, models)
-        return model.name, (checked([body._request()], model), body._format(body.logprobs))
-
-    def _request(self) -> GenerateRequest:
+    def checked(self, model: ServedModel) -> tuple[CheckedRequests, ReplyFormat]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         options = self._options()
@@ -130,13 +124,11 @@ class ChatBody(GenerationBody, TemplateFields):
         options["parallel_tool_calls"] = self.parallel_tool_calls
         options["template_options"] = self.chat_template_kwargs
         if self.reasoning_effort:
-            options["template_options"] = {
-                "reasoning_effort": self.reasoning_effort,
-                **(self.chat_template_kwargs or {}),
-            }
+            effort = {"reasoning_effort": self.reasoning_effort}
+            options["template_options"] = effort | (self.chat_template_kwargs or {})
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        return build_request(self.messages, options)
+        return checked_for_generating([build_request(self.messages, options)], model), self._format(self.logprobs)
 
 
 class CompletionBody(GenerationBody):
@@ -145,22 +137,6 @@ class CompletionBody(GenerationBody):
     prompt: str | list[Any]
     logprobs: int | None = None
     echo: bool = False
-
-    @classmethod
-    def read(cls, content: bytes, models: ServedModels) -> tuple[str, tuple[CheckedRequests, ReplyFormat]]:
-        body, model = cls.parse(content, models)
-        scores = body.logprobs + 1 if body.echo and body.logprobs is not None else 0
-        reply_format = replace(
-            body._format(body.logprobs is not None),
-            echo=body.echo,
-            only_echo=body._only_echo,
-            scores_per_prompt_token=scores,
-        )
-        return model.name, (checked(body._requests(model), model), reply_format)
-
-    @property
-    def _only_echo(self) -> bool:
-        return self.echo and self.max_tokens == 0
 
     def _prompts(self, most: int) -> list[Prompt]:
         """`prompt` is a text, a list of ids, or a list of either."""
@@ -174,11 +150,12 @@ class CompletionBody(GenerationBody):
             raise InvalidRequestError(f"prompt must be a text, token ids, or a list of either, not {sample}", "prompt")
         return prompts
 
-    def _requests(self, model: ServedModel) -> list[GenerateRequest]:
+    def checked(self, model: ServedModel) -> tuple[CheckedRequests, ReplyFormat]:
+        only_echo = self.echo and self.max_tokens == 0
         options = self._options()
         options["logprobs"] = self.logprobs
         options["prompt_logprobs"] = self.logprobs if self.echo else None
-        if self._only_echo:
+        if only_echo:
             options["max_tokens"] = 1
         elif self.max_tokens is None and not model.has_default_max_tokens:
             options["max_tokens"] = max(_COMPLETION_TOKENS, self.min_tokens or 0)
@@ -188,35 +165,30 @@ class CompletionBody(GenerationBody):
             check_options_size(len(requests) * common.ByteSize())
         for request in requests:
             request.MergeFrom(common)
-        return requests
+        scores = self.logprobs + 1 if self.echo and self.logprobs is not None else 0
+        echo_fields = {"echo": self.echo, "only_echo": only_echo, "scores_per_prompt_token": scores}
+        return checked_for_generating(requests, model), self._format(self.logprobs is not None, **echo_fields)
 
 
-class TokenizeBody(Body, TemplateFields):
+class TokenizeBody(Body[tuple[bytes, bool]], TemplateFields):
     """The body of /tokenize."""
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     add_special_tokens: bool = True
 
-    @classmethod
-    def read(cls, content: bytes, models: ServedModels) -> tuple[str, tuple[bytes, bool]]:
-        """The result holds the request, and whether special tokens are added to it."""
-        body, model = cls.parse(content, models)
-        return model.name, (checked_for_tokenizing(body._request()), body.add_special_tokens)
-
-    def _request(self) -> GenerateRequest:
+    def checked(self, model: ServedModel) -> tuple[bytes, bool]:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("set one of prompt and messages", "prompt")
         options: RequestOptions = {"tools": self.tools, "template_options": self.chat_template_kwargs}
-        return build_request(self.messages or self.prompt or "", options)
+        request = build_request(self.messages or self.prompt or "", options)
+        return checked_for_tokenizing(request), self.add_special_tokens
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(Body[Sequence[int]]):
     """The body of /detokenize."""
 
     tokens: list[StrictInt] = Field(fail_fast=True)
 
-    @classmethod
-    def read(cls, content: bytes, models: ServedModels) -> tuple[str, Sequence[int]]:
-        body, model = cls.parse(content, models)
-        return model.name, checked_for_detokenizing(body.tokens, model)
+    def checked(self, model: ServedModel) -> Sequence[int]:
+        return checked_for_detokenizing(self.tokens, model)

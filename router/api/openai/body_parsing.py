@@ -3,15 +3,17 @@
 Null means unset. A field that is not implemented is refused by name, unless it is empty or cannot change the output.
 """
 
-from typing import Any, Self
+import abc
+from typing import Any, Generic
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.suggestions import did_you_mean
-from moesaic.router.messages.json_limits import json_shape
-from moesaic.router.messages.served_models import ServedModel, ServedModels
+from moesaic.router.messages.checked import Result
+from moesaic.router.messages.json_fields import json_shape
+from moesaic.router.messages.served_models import ServedModel, find_model
 from moesaic.router.messages.validation import MAX_MESSAGES, MAX_STOPS, MAX_TOKEN_ENTRIES, MAX_TOOLS, check_count
 
 MAX_CONTAINERS = 1 << 18  # the JSON objects and arrays of a body
@@ -60,15 +62,19 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 
 
-class Body(BaseModel):
-    """What every JSON body has. Each subclass for a route has a `read` method, which is that route's `Reader`."""
+class Body(BaseModel, Generic[Result]):
+    """What every JSON body has. Each route has a subclass, whose `read` is that route's `Reader`."""
 
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
 
+    @abc.abstractmethod
+    def checked(self, model: ServedModel) -> Result:
+        """What the body asks for, once it has passed the checks that need no tokenizer."""
+
     @classmethod
-    def parse(cls, content: bytes, models: ServedModels) -> tuple[Self, ServedModel]:
+    def read(cls, content: bytes, models: list[ServedModel]) -> tuple[str, Result]:
         if content.count(b"[") + content.count(b"{") > MAX_CONTAINERS:
             check_count("the body", json_shape(content).containers, "JSON objects and arrays", MAX_CONTAINERS)
         try:
@@ -89,4 +95,5 @@ class Body(BaseModel):
             if name not in _IGNORED_FIELDS and field not in _NEUTRAL_VALUES.get(name, ([], {})):
                 hint = "" if name in _NEUTRAL_VALUES else did_you_mean(name, cls.model_fields)
                 raise InvalidRequestError(f"'{name:.200}' is not supported{hint}", name[:200])
-        return body, models.find(body.model)
+        model = find_model(models, body.model)
+        return model.name, body.checked(model)

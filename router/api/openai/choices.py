@@ -7,33 +7,20 @@ huge. `chunk` and `whole` give the rest of the choice.
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
-from moesaic.protos.inference_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    FINISH_REASON_TOOL_CALLS,
-    Alternative,
-    GenerateReply,
-    TokenLogprob,
-    ToolCall,
-    Usage,
-)
+from moesaic.protos import inference_pb2
+from moesaic.protos.inference_pb2 import Alternative, GenerateReply, TokenLogprob, ToolCall
 from moesaic.router.api.openai.bodies import ReplyFormat
 from moesaic.router.api.openai.offsets import TextOffsets
-from moesaic.router.core.deployment import Deployment
+from moesaic.router.core.preparer import Preparer
 
 Json: TypeAlias = dict[str, Any]
 
 _SLICE_ENTRIES = 64  # the tokens whose scores are encoded in one turn of the event loop
-_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
-
-
-def usage_json(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+_FINISH_REASONS = {
+    inference_pb2.FINISH_REASON_STOP: "stop",
+    inference_pb2.FINISH_REASON_LENGTH: "length",
+    inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 
 
 def _label_text(label: bytes) -> str:
@@ -54,11 +41,11 @@ class ChatChoices:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, deployment: Deployment, reply_format: ReplyFormat) -> None:
-        """The deployment's tokenizer is used only for scores, since a router that is still starting has none."""
+    def __init__(self, preparer: Preparer, reply_format: ReplyFormat) -> None:
+        """The preparer's tokenizer is used only for scores, since a router that is still starting has none."""
         self.reply_format = reply_format
         self.score_names = ["content"] if reply_format.logprobs else []
-        self._deployment = deployment
+        self._preparer = preparer
         self._started_indexes: set[int] = set()
 
     def echo_bytes(self, index: int) -> int:
@@ -89,7 +76,7 @@ class ChatChoices:
         return {"index": reply.index, name: content, "finish_reason": _FINISH_REASONS.get(reply.finish_reason)}
 
     def _scored(self, entry: TokenLogprob | Alternative) -> Json:
-        label = self._deployment.tokenizer.token_label(entry.token_id)
+        label = self._preparer.builder.tokenizer.token_label(entry.token_id)
         return {"token": _label_text(label), "logprob": entry.logprob, "bytes": list(label)}
 
 
@@ -106,10 +93,10 @@ class CompletionChoices:
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def __init__(self, deployment: Deployment, reply_format: ReplyFormat, echoes: Sequence[str]) -> None:
+    def __init__(self, preparer: Preparer, reply_format: ReplyFormat, echoes: Sequence[str]) -> None:
         """`echoes` has the text of each prompt, if the answers begin with it."""
         self.score_names = ["tokens", "token_logprobs", "top_logprobs", "text_offset"] if reply_format.logprobs else []
-        self._deployment = deployment
+        self._preparer = preparer
         self.reply_format = reply_format
         self._echoes = [(echo, echo.encode()) for echo in echoes]
         self._started_indexes: set[int] = set()
@@ -124,7 +111,7 @@ class CompletionChoices:
             return
         if reply.index not in self._offsets:
             echo, encoded = self._echo(reply.index)
-            self._offsets[reply.index] = TextOffsets(self._deployment.tokenizer, encoded, len(echo))
+            self._offsets[reply.index] = TextOffsets(self._preparer.builder.tokenizer, encoded, len(echo))
         offsets = self._offsets[reply.index]
         for entries in _slices(reply.prompt_logprobs):
             offsets.add_prompt(entry.token_id for entry in entries)
@@ -160,7 +147,7 @@ class CompletionChoices:
         }
 
     def _spelling(self, entry: TokenLogprob | Alternative) -> str:
-        return _label_text(self._deployment.tokenizer.token_label(entry.token_id))
+        return _label_text(self._preparer.builder.tokenizer.token_label(entry.token_id))
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two that are spelt alike, the likelier is kept."""

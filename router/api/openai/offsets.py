@@ -40,9 +40,9 @@ class TextOffsets:
         So an offset beyond the text so far is not certain, and is kept for later.
         """
         count = len(self._offsets) if is_last else bisect.bisect_right(self._offsets, self._text_characters)
-        offsets = self._offsets[:count]
-        self._offsets = self._offsets[count:]
-        return [min(offset, self._text_characters) for offset in offsets]
+        taken = [min(offset, self._text_characters) for offset in self._offsets[:count]]
+        del self._offsets[:count]
+        return taken
 
     def _bytes_in_echo(self, token_id: int) -> int:
         label = self._tokenizer.token_label(token_id)

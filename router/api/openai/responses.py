@@ -1,17 +1,17 @@
 """Sending a generation's replies as events or as one JSON object, without holding up the event loop."""
 
 import asyncio
+import time
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import TypeAlias
 
 from pydantic_core import to_json
 
 from moesaic.protos.errors import InvalidRequestError, OverloadedError
-from moesaic.protos.inference_pb2 import GenerateReply, Usage
+from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.api.http.call import Call
 from moesaic.router.api.openai.bodies import ReplyFormat
-from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json, usage_json
+from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json
 from moesaic.router.dispatch.fallback import Forwarded
 from moesaic.router.dispatch.generation import Generation
 from moesaic.router.messages.join_replies import ReplyJoiner
@@ -53,7 +53,7 @@ class _Scores:
         self._arrays: dict[str, _Pieces] = {}
 
     async def add(self, reply: GenerateReply) -> int:
-        """Returns the bytes that it has added."""
+        """Add the reply's scores, and return their size in bytes."""
         added_bytes = 0
         for number, columns in enumerate(self._choices.scores(reply)):
             if number:
@@ -66,11 +66,11 @@ class _Scores:
                     added_bytes += len(text)
         return added_bytes
 
-    def write_choice(self, choice: Json, into: _Pieces) -> None:
-        into.write(_left_open(choice), b'"logprobs":')
+    def encode_choice(self, choice: Json) -> list[bytes]:
+        pieces = [_left_open(choice), b'"logprobs":']
         for number, name in enumerate(self._choices.score_names):
-            into.write(b"," if number else b"{", to_json(name), b":[", *self._arrays.pop(name, _Pieces()).all(), b"]")
-        into.write(b"}}" if self._choices.score_names else b"null}")
+            pieces += [b"," if number else b"{", to_json(name), b":[", *self._arrays.pop(name, _Pieces()).all(), b"]"]
+        return [*pieces, b"}}" if self._choices.score_names else b"null}"]
 
 
 class AnswerSender:
@@ -79,13 +79,19 @@ class AnswerSender:
     def __init__(self) -> None:
         self._unfinished_bytes = 0
 
-    async def send(self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices) -> None:
-        send = _send_events if choices.reply_format.stream else self._send_whole
-        await send(call, envelope, generation, choices)
+    async def send(self, call: Call, generation: Generation | Forwarded, choices: Choices) -> None:
+        envelope: Json = {
+            "id": f"{choices.id_prefix}-{call.caller.request_id}",
+            "object": choices.chunk_object if choices.reply_format.stream else choices.whole_object,
+            "created": int(time.time()),
+            "model": generation.model,
+        }
+        if choices.reply_format.stream:
+            await _send_events(call, envelope, generation, choices)
+        else:
+            await call.reply_in_pieces(await self._collect(envelope, generation, choices))
 
-    async def _send_whole(
-        self, call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices
-    ) -> None:
+    async def _collect(self, envelope: Json, generation: Generation | Forwarded, choices: Choices) -> list[bytes]:
         joiners: defaultdict[int, ReplyJoiner] = defaultdict(ReplyJoiner)
         scores: defaultdict[int, _Scores] = defaultdict(lambda: _Scores(choices))
         tokens = held_bytes = 0
@@ -94,8 +100,8 @@ class AnswerSender:
                 tokens += len(reply.token_ids)
                 added_bytes = 0 if reply.index in joiners else choices.echo_bytes(reply.index)
                 added_bytes += await scores[reply.index].add(reply)
-                for name in ("logprobs", "prompt_logprobs"):
-                    reply.ClearField(name)
+                reply.ClearField("logprobs")
+                reply.ClearField("prompt_logprobs")
                 joiners[reply.index].add(reply)
                 added_bytes += reply.ByteSize()
                 held_bytes += added_bytes
@@ -107,11 +113,11 @@ class AnswerSender:
                 if number:
                     whole.write(b",")
                     await asyncio.sleep(0)
-                scores.pop(index).write_choice(choices.whole(joiners.pop(index).whole()), whole)
+                whole.write(*scores.pop(index).encode_choice(choices.whole(joiners.pop(index).whole())))
             whole.write(b'],"usage":', to_json(_usage(generation, tokens, choices.reply_format)), b"}")
         finally:
             self._unfinished_bytes -= held_bytes
-        await call.reply_in_pieces(whole.all())
+        return whole.all()
 
     def _check_room(self, held_bytes: int) -> None:
         if held_bytes > MAX_WHOLE_REPLY_BYTES:
@@ -126,32 +132,27 @@ class AnswerSender:
 
 async def _send_events(call: Call, envelope: Json, generation: Generation | Forwarded, choices: Choices) -> None:
     reply_format = choices.reply_format
+    options = reply_format.stream_options
     tokens = 0  # the generation's own count runs ahead of the stream
     await call.start_events()
     async for reply in generation.replies():
         tokens += len(reply.token_ids)
-        rest = envelope
-        if reply_format.include_usage:
-            rest = envelope | {
-                "usage": _usage(generation, tokens, reply_format) if reply_format.continuous_usage else None
-            }
+        if options.include_usage:
+            envelope["usage"] = _usage(generation, tokens, reply_format) if options.continuous_usage_stats else None
         if choices.score_names:
-            await call.event(b"".join(await _scored_event(rest, reply, choices)))
+            await call.event(await _scored_event(envelope, reply, choices))
         else:
-            await call.event(rest | {"choices": [choices.chunk(reply) | {"logprobs": None}]})
-    if reply_format.include_usage:
+            await call.event(envelope | {"choices": [choices.chunk(reply) | {"logprobs": None}]})
+    if options.include_usage:
+        envelope.pop("usage", None)
         await call.event(envelope | {"choices": [], "usage": _usage(generation, tokens, reply_format)})
     await call.end_events()
 
 
-async def _scored_event(envelope: Json, reply: GenerateReply, choices: Choices) -> Iterable[bytes]:
+async def _scored_event(envelope: Json, reply: GenerateReply, choices: Choices) -> bytes:
     scores = _Scores(choices)
     await scores.add(reply)
-    event = _Pieces()
-    event.write(_left_open(envelope), b'"choices":[')
-    scores.write_choice(choices.chunk(reply), event)
-    event.write(b"]}")
-    return event.all()
+    return b"".join([_left_open(envelope), b'"choices":[', *scores.encode_choice(choices.chunk(reply)), b"]}"])
 
 
 def _left_open(fields: Json) -> bytes:
@@ -160,8 +161,10 @@ def _left_open(fields: Json) -> bytes:
 
 
 def _usage(generation: Generation | Forwarded, tokens: int, reply_format: ReplyFormat) -> Json:
-    total = generation.usage
     completion_tokens = 0 if reply_format.only_echo else tokens
-    return usage_json(
-        Usage(prompt_tokens=total.prompt_tokens, cached_tokens=total.cached_tokens, completion_tokens=completion_tokens)
-    )
+    return {
+        "prompt_tokens": generation.usage.prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": generation.usage.prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": generation.usage.cached_tokens},
+    }

@@ -1,20 +1,15 @@
 """The OpenAI routes, as calls on the router's core."""
 
 import time
-from typing import TypeVar
 
 from moesaic.router.api.http.call import Call
 from moesaic.router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json
-from moesaic.router.api.openai.responses import AnswerSender, Choices
+from moesaic.router.api.openai.responses import AnswerSender
 from moesaic.router.core.deployment import Deployment
 from moesaic.router.core.request_path import Router
-from moesaic.router.dispatch.fallback import Forwarded
-from moesaic.router.dispatch.generation import Generation
-from moesaic.router.messages.checked import CheckedRequests, Reader
+from moesaic.router.messages.checked import Reader, Result
 from moesaic.router.messages.validation import check_count
-
-Result = TypeVar("Result")
 
 MAX_PROMPT_SCORES = 1 << 21  # in a reply that is not streamed
 
@@ -28,23 +23,25 @@ class OpenAiRoutes:
         self._sender = AnswerSender()
 
     async def chat(self, call: Call) -> None:
-        with self._router.reading(call.caller):
-            deployment, (requests, reply_format) = await self._read(call, ChatBody.read)
-        async with self._router.generate(deployment, requests, call.caller) as generation:
-            _discard(call, requests)
-            await self._answer(call, generation, ChatChoices(deployment, reply_format))
+        async with self._router.open_request(call.caller) as request:
+            deployment, (checked, reply_format) = await self._read(call, ChatBody.read)
+            generation = await self._router.generate(request, deployment, checked)
+            checked.discard()
+            call.release_body()
+            await self._sender.send(call, generation, ChatChoices(deployment.preparer, reply_format))
 
     async def complete(self, call: Call) -> None:
-        with self._router.reading(call.caller):
-            deployment, (requests, reply_format) = await self._read(call, CompletionBody.read)
-        async with self._router.generate(deployment, requests, call.caller, score_each_answer=True) as generation:
+        async with self._router.open_request(call.caller) as request:
+            deployment, (checked, reply_format) = await self._read(call, CompletionBody.read)
+            generation = await self._router.generate(request, deployment, checked, score_each_answer=True)
             if not reply_format.stream:
                 scored_tokens = generation.usage.prompt_tokens * reply_format.answers_per_prompt
                 scores = scored_tokens * reply_format.scores_per_prompt_token
                 check_count("a reply that is not streamed", scores, "log-probabilities", MAX_PROMPT_SCORES)
-            echoes = await self._router.echoes(deployment, requests, call.caller) if reply_format.echo else []
-            _discard(call, requests)
-            await self._answer(call, generation, CompletionChoices(deployment, reply_format, echoes))
+            echoes = await deployment.preparer.echoes(checked, request.tenant.name) if reply_format.echo else []
+            checked.discard()
+            call.release_body()
+            await self._sender.send(call, generation, CompletionChoices(deployment.preparer, reply_format, echoes))
 
     async def models(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
@@ -76,17 +73,3 @@ class OpenAiRoutes:
             "root": deployment.settings.source,
             "max_model_len": deployment.settings.max_model_len,
         }
-
-    async def _answer(self, call: Call, generation: Generation | Forwarded, choices: Choices) -> None:
-        envelope: Json = {
-            "id": f"{choices.id_prefix}-{call.caller.request_id}",
-            "object": choices.chunk_object if choices.reply_format.stream else choices.whole_object,
-            "created": int(time.time()),
-            "model": generation.model,
-        }
-        await self._sender.send(call, envelope, generation, choices)
-
-
-def _discard(call: Call, requests: CheckedRequests) -> None:
-    requests.discard()
-    call.release_body()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import ssl
+from types import SimpleNamespace
 
 import grpc
 import openai
@@ -18,8 +19,8 @@ from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.process.logs import JsonFormatter
 from moesaic.protos.process.network import SECRET_KEY, is_loopback
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
+from moesaic.router.admission.admitter import Admitter
 from moesaic.router.admission.auth import Access, Caller
-from moesaic.router.admission.limits import TenantLimits
 from moesaic.router.client import AsyncClient, AuthenticationError, Client, OverloadedError, PermissionDeniedError
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.support.scripted import MODEL
@@ -96,15 +97,19 @@ def test_a_rate_limit_spans_both_apis_and_says_when_to_return(shared):
     assert shared.as_tenant(ANN.key).generate("a", max_tokens=1).token_ids
 
 
-def test_tokens_may_be_overdrawn_once_and_are_then_paid_back():
+def test_tokens_may_be_overdrawn_once_and_are_then_paid_back(monkeypatch):
+    def admit_at(now_s):
+        monkeypatch.setattr("moesaic.router.admission.admitter.time", SimpleNamespace(monotonic=lambda: now_s))
+        admitter.admit(tenant, 1)
+
     tenant = Tenant("t", tokens_per_minute=60)
-    limits = TenantLimits(10, 1000, [tenant])
-    limits.enter(tenant, 1, now_s=0)
-    limits.charge(tenant, 100, now_s=0)
+    admitter = Admitter(10, 1000, [tenant])
+    admit_at(0)
+    admitter.charge(tenant, "tokens", 100)
     with pytest.raises(OverloadedError) as error:
-        limits.enter(tenant, 1, now_s=10)
+        admit_at(10)
     assert error.value.retry_after_s == 31
-    limits.enter(tenant, 1, now_s=41)
+    admit_at(41)
 
 
 def test_a_burst_does_not_slip_past_the_token_limit(scripted):
@@ -119,14 +124,14 @@ def test_a_burst_does_not_slip_past_the_token_limit(scripted):
 
 
 def test_one_tenant_cannot_fill_the_queue():
-    limits = TenantLimits(100, 1000, [ANN, ROOT])
-    limits.enter(ANN, 75, 0)
-    with pytest.raises(OverloadedError, match="queue is full"):
-        limits.enter(ANN, 1, 0)
-    limits.enter(ROOT, 25, 0)
-    limits.leave(ROOT, 25)
-    limits.leave(ANN, 1)
-    limits.enter(ANN, 1, 0)
+    admitter = Admitter(100, 1000, [ANN, ROOT])
+    with admitter.admit(ANN, 74):
+        with admitter.admit(ANN, 1):
+            with pytest.raises(OverloadedError, match="queue is full"):
+                admitter.admit(ANN, 1)
+            with admitter.admit(ROOT, 25):
+                pass
+        admitter.admit(ANN, 1)
 
 
 def test_a_high_priority_passes_the_queue(scripted):

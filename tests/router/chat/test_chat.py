@@ -190,11 +190,11 @@ def test_the_split_does_not_depend_on_the_pieces(template, flag, data):
             parser.push(piece, reply, last=index == len(pieces) - 1)
         return parts(join_replies(replies))
 
-    is_harmony = template == "<|channel|>"
-    chat_format = detect_format(template, MARKER_IDS if is_harmony or data.draw(st.booleans()) else {})
-    tool_names = () if is_harmony and not flag else ("find", "ping")
+    has_channels = template == "<|channel|>"
+    chat_format = detect_format(template, MARKER_IDS if has_channels or data.draw(st.booleans()) else {})
+    tool_names = () if has_channels and not flag else ("find", "ping")
     style = AnswerStyle(data.draw(st.sampled_from(Opening)), tool_names, text_is_json=flag)
-    words = [*(HARMONY_WORDS if is_harmony else MARKED_WORDS), *"<[], \na"]
+    words = [*(HARMONY_WORDS if has_channels else MARKED_WORDS), *"<[], \na"]
     text = "".join(map(chat_format.markers.in_text, data.draw(st.lists(st.sampled_from(words)))))
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(text))))), len(text)]
     assert parse([text[start:end] for start, end in itertools.pairwise(cuts)]) == parse([*text, ""]) == parse([text])

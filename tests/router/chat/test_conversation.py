@@ -34,7 +34,7 @@ def preparing(folder):
         builder = PromptBuilder(DeploymentSettings("m", "m", folder, 300, CONTEXT, **settings))
 
         def prepare(prompt, **options):
-            return builder.prepare([build_request(prompt, options)], "tenant", CONTEXT)[0]
+            return builder.prepare([build_request(prompt, options).SerializeToString()], "tenant", CONTEXT)[0]
 
         prepare.tokens = lambda prompt, **options: list(prepare(prompt, **options).tokens)
         prepare.text = lambda prompt, **options: builder.tokenizer.decode(prepare.tokens(prompt, **options))
@@ -102,7 +102,7 @@ def test_a_special_token_that_a_client_spells_stays_text_wherever_it_stands(prep
     tokens = prepare.tokens(messages, **options)
     assert (tokens.count(BOS), tokens.count(EOS)) == (0, len(messages))
     assert prepare.text(messages, **options).count(odd) == 8
-    assert prepare.builder.tokenize(build_request(messages, options), True) == tokens
+    assert prepare.builder.tokenize(build_request(messages, options).SerializeToString(), True) == tokens
     assert prepare.tokens(odd)[1:3] == [EOS, BOS]
 
 

@@ -11,7 +11,6 @@ import pytest
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.sandbox import pool
 from moesaic.router.sandbox.pool import Sandbox, TaskKind
-from moesaic.router.sandbox.processes import Task
 from tests.support import sandboxed
 from tests.support.clusters import wait_for
 
@@ -21,7 +20,7 @@ class Runner:
         self.sandbox = Sandbox(64 << 20)
 
     async def __call__(self, function, *arguments, kind=TaskKind.PLAIN, tenant="anyone"):
-        return await self.sandbox.run(Task(function, arguments), kind, tenant)
+        return await self.sandbox.run(kind, tenant, function, *arguments)
 
 
 @pytest.fixture

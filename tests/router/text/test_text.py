@@ -56,7 +56,7 @@ def test_any_tokens_spell_what_the_tokenizer_itself_decodes(folder):
 
     @given(st.lists(st.integers(0, 270)))
     def check(tokens):
-        detokenizer = Detokenizer(tokenizer.token_bytes, [], [])
+        detokenizer = Detokenizer(tokenizer, [], [], {})
         assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == reference.decode(tokens)
 
     check()

@@ -37,7 +37,7 @@ def sampler(request):
 
 
 def query(prompt=(0,), output=(), position=None, **options):
-    sequence = Sequence(Job(prompt=prompt, sampling=with_defaults(Sampling(**options), 100, ())))
+    sequence = Sequence(Job(prompt=prompt, sampling=with_defaults(Sampling(**options), 100, (), {})))
     for token in output:
         sequence.append(token)
     return sequence, sequence.length - 1 if position is None else position

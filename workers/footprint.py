@@ -13,13 +13,13 @@ from moesaic.workers.exchange.payloads import Payloads
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.weight_sizes import WeightSizes
 
-PROCESS_BYTES = {"cpu": 300 << 20, "cuda": 2 << 30}  # the host memory of Python and torch, before any tensor
-_CUDA_CONTEXT_BYTES = 512 << 20
+_PROCESS_BYTES = {"cpu": 300 << 20, "cuda": 2 << 30}  # the host memory of Python and torch, without tensors
 _GPU_HEADROOM_BYTES = 2 << 30  # for CUDA graphs and for fragmentation
+_GPU_RESERVE_BYTES = _GPU_HEADROOM_BYTES + (512 << 20)  # with the CUDA context
 _NCCL_LINK_BYTES = 400 << 20  # assumed, for each communicator
-# What is set aside for buffers before their real use is known. A CPU's buffers take memory only as they are touched,
-# and most steps touch a small part of them, so reserving their full size would refuse clusters that run well.
-_BUFFER_ALLOWANCE_BYTES = {"cpu": 100 << 20, "cuda": 1 << 30}
+# A CPU's buffers take memory only once touched, so reserving their full size would refuse clusters that run well.
+_CPU_BUFFER_BYTES = 100 << 20
+GPU_WORKING_BYTES = _GPU_HEADROOM_BYTES + (1 << 30)  # experts leave this much free, for buffers and links too
 _LIVE_ROW_TENSORS = 6  # float32 tensors of a step's rows that exist at the same time
 
 _DRAM_FIT_FRACTION = 0.9  # of the free memory: experts up to this size are all held
@@ -58,85 +58,31 @@ class FootprintSettings:
 
 @dataclass(frozen=True)
 class Footprint:
-    """A worker's memory in bytes. A part is on the worker's device unless its name or comment says otherwise."""
+    """A worker's memory in bytes, by the names that `moesaic plan` gives its parts. Empty parts are left out."""
 
-    device: str
-    process: int  # on the host
-    gpu_reserve: int
-    dense_weights: int
-    kv_cache: int
-    tables: int  # rotations, block tables and penalties, which last from step to step
-    step_buffers: int
-    link_buffers: int
-    hbm_experts: int
-    dram_experts: int
-
-    @property
-    def host(self) -> dict[str, int]:
-        """The parts in host memory, under the names that `moesaic plan` shows."""
-        tensors = self._tensors if self.device == "cpu" else {}
-        return _without_zeros({"process": self.process, **tensors, "experts": self.dram_experts})
-
-    @property
-    def gpu(self) -> dict[str, int]:
-        """The parts in GPU memory, under the names that `moesaic plan` shows."""
-        if self.device == "cpu":
-            return {}
-        return _without_zeros({"reserve": self.gpu_reserve, **self._tensors, "experts": self.hbm_experts})
-
-    @property
-    def reserved_bytes(self) -> int:
-        """The host memory that a node sets aside for the worker, without `dram_experts`."""
-        if self.device == "cuda":
-            return self.process
-        return self.process + self.dense_weights + self.kv_cache + _BUFFER_ALLOWANCE_BYTES["cpu"]
-
-    @property
-    def _tensors(self) -> dict[str, int]:
-        return {
-            "dense weights": self.dense_weights,
-            "KV cache": self.kv_cache,
-            "buffers": self.tables + self.step_buffers,
-            "links": self.link_buffers,
-        }
+    host: dict[str, int]
+    gpu: dict[str, int]
+    reserved_bytes: int  # the host memory that a node sets aside for the worker, without its experts
 
 
-def footprint(spec: ModelSpec, settings: FootprintSettings) -> Footprint:
-    """The memory of one worker."""
-    on_gpu = settings.device == "cuda"
-    hbm_experts = min(settings.share_bytes, settings.hbm_bytes) if on_gpu else 0
+def footprint(spec: ModelSpec, worker: FootprintSettings) -> Footprint:
+    parts = _attention_parts(spec, worker) if worker.role == Role.ATTENTION else _expert_parts(spec, worker)
+    if worker.uses_nccl:
+        parts["links"] += worker.peers * _NCCL_LINK_BYTES
+    process_bytes = worker.process_bytes or _PROCESS_BYTES[worker.device]
+    dram_bytes = worker.share_bytes if worker.dram_bytes is None else min(worker.share_bytes, worker.dram_bytes)
+    if worker.device == "cpu":
+        reserved_bytes = process_bytes + parts.get("dense weights", 0) + parts.get("KV cache", 0) + _CPU_BUFFER_BYTES
+        return Footprint(_without_zeros({"process": process_bytes, **parts, "experts": dram_bytes}), {}, reserved_bytes)
     # Any expert may be evicted from HBM, so DRAM has use for the whole share unless HBM holds it all.
-    dram_experts = settings.share_bytes if hbm_experts < settings.share_bytes else 0
-    if settings.dram_bytes is not None:
-        dram_experts = min(dram_experts, settings.dram_bytes)
+    host = {"process": process_bytes, "experts": dram_bytes if worker.hbm_bytes < worker.share_bytes else 0}
+    gpu = {"reserve": _GPU_RESERVE_BYTES, **parts, "experts": min(worker.share_bytes, worker.hbm_bytes)}
+    return Footprint(_without_zeros(host), _without_zeros(gpu), process_bytes)
 
-    payloads = Payloads(spec.width, spec.top_k, settings.weights.dtype, settings.link_format)
-    if settings.role == Role.ATTENTION:
-        dense_weights = settings.weights.dense_bytes
-        kv_cache = settings.kv_cache_bytes
-        tables = _table_bytes(spec, settings)
-        step_buffers = _attention_step_bytes(spec, settings)
-        link_buffers = payloads.pool_bytes(settings.peers, settings.max_batch_tokens) if settings.peers else 0
-    else:
-        dense_weights = kv_cache = tables = 0
-        all_rows = settings.peers * settings.max_batch_tokens
-        step_buffers = _expert_pass_bytes(spec, settings, all_rows) // settings.pool_workers
-        link_buffers = settings.peers * payloads.pool_bytes(1, settings.max_batch_tokens)
-    if settings.uses_nccl:
-        link_buffers += settings.peers * _NCCL_LINK_BYTES
 
-    return Footprint(
-        device=settings.device,
-        process=settings.process_bytes or PROCESS_BYTES[settings.device],
-        gpu_reserve=_CUDA_CONTEXT_BYTES + _GPU_HEADROOM_BYTES if on_gpu else 0,
-        dense_weights=dense_weights,
-        kv_cache=kv_cache,
-        tables=tables,
-        step_buffers=step_buffers,
-        link_buffers=link_buffers,
-        hbm_experts=hbm_experts,
-        dram_experts=dram_experts,
-    )
+def table_rows(max_running: int, max_jobs: int, max_batch_tokens: int) -> int:
+    """The sequences that an attention worker's tables have rows for: `max_running`, unless it can never be reached."""
+    return min(max_running, max(max_jobs, max_batch_tokens))
 
 
 def kv_block_bytes(spec: ModelSpec, dtype: str) -> int:
@@ -148,10 +94,10 @@ def sequence_kv_bytes(spec: ModelSpec, dtype: str, tokens: int) -> int:
     return spec.cache.sequence_blocks(tokens) * kv_block_bytes(spec, dtype)
 
 
-def largest_kv_budget(spec: ModelSpec, settings: FootprintSettings) -> int:
+def largest_kv_budget(spec: ModelSpec, worker: FootprintSettings) -> int:
     """The most that "auto" gives a KV cache: enough for every running sequence to fill the context."""
-    sequence_bytes = sequence_kv_bytes(spec, settings.weights.dtype, settings.max_model_len)
-    return max(settings.max_running * sequence_bytes, _MIN_KV_BYTES)
+    sequence_bytes = sequence_kv_bytes(spec, worker.weights.dtype, worker.max_model_len)
+    return max(worker.max_running * sequence_bytes, _MIN_KV_BYTES)
 
 
 def cpu_kv_budget(spare_bytes: int, workers: int = 1, max_workers: int = 1) -> int:
@@ -193,15 +139,11 @@ def hbm_budget(share_bytes: int, free_bytes: int, taken_bytes: int = 0, awaits_l
     return budget_bytes
 
 
-def hbm_kept_free(kv_cache_bytes: int | None) -> int:
-    """The GPU memory that a starting worker keeps its experts out of.
-
-    `kv_cache_bytes` is None in an expert worker, and 0 for a KV cache that takes what the experts leave.
-    """
-    working_bytes = _GPU_HEADROOM_BYTES + _BUFFER_ALLOWANCE_BYTES["cuda"]
-    if kv_cache_bytes is None:
-        return working_bytes
-    return working_bytes + (kv_cache_bytes or _MIN_GPU_KV_BYTES)
+def attention_room(spec: ModelSpec, settings: AttentionSettings) -> int:
+    """The GPU memory that colocated experts leave for the KV cache and the tables, which are allocated after them."""
+    rows = table_rows(settings.max_running, settings.max_jobs, settings.max_batch_tokens)
+    kv_bytes = _MIN_GPU_KV_BYTES if settings.kv_cache_may_shrink else settings.kv_cache_bytes
+    return kv_bytes + rows * _table_row_bytes(spec, settings.max_model_len)
 
 
 def min_expert_budget(tier: str, weights: WeightSizes) -> int:
@@ -209,26 +151,40 @@ def min_expert_budget(tier: str, weights: WeightSizes) -> int:
     return max(weights.expert_bytes) * (2 if tier == "dram" else 1)
 
 
-def _table_bytes(spec: ModelSpec, settings: FootprintSettings) -> int:
-    ropes = {layer.mixer.rope for layer in spec.layers}
-    rotations_bytes = 4 * settings.max_model_len * sum(rope.dim for rope in ropes)
-    # The other tables have a row for each sequence. On a CPU, a row takes memory only once it is used.
-    rows = settings.max_running if settings.device == "cuda" else settings.running or settings.max_running
-    block_table_bytes = 4 * len(spec.cache.groups) * blocks_for(settings.max_model_len)
-    penalty_bytes = 5 * spec.vocab_size
-    return rotations_bytes + rows * (block_table_bytes + penalty_bytes)
+def _attention_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, int]:
+    running = worker.running or worker.max_running
+    rows = worker.step_tokens or worker.max_batch_tokens
+    rotations_bytes = 4 * worker.max_model_len * sum(rope.dim for rope in {layer.mixer.rope for layer in spec.layers})
+    # On a CPU, a table's row takes memory only once a sequence uses it.
+    used_rows = worker.max_running if worker.device == "cuda" else running
+    tables_bytes = rotations_bytes + used_rows * _table_row_bytes(spec, worker.max_model_len)
+    step_bytes = 4 * (_LIVE_ROW_TENSORS * rows * spec.width + running * spec.vocab_size)
+    return {
+        "dense weights": worker.weights.dense_bytes,
+        "KV cache": worker.kv_cache_bytes,
+        "buffers": tables_bytes + step_bytes + (0 if worker.peers else _expert_pass_bytes(spec, worker, rows)),
+        "links": _link_bytes(spec, worker, worker.peers) if worker.peers else 0,
+    }
 
 
-def _attention_step_bytes(spec: ModelSpec, settings: FootprintSettings) -> int:
-    rows = settings.step_tokens or settings.max_batch_tokens
-    logit_bytes = 4 * (settings.running or settings.max_running) * spec.vocab_size
-    experts_bytes = 0 if settings.peers else _expert_pass_bytes(spec, settings, rows)
-    return 4 * _LIVE_ROW_TENSORS * rows * spec.width + logit_bytes + experts_bytes
+def _expert_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, int]:
+    pool_bytes = _expert_pass_bytes(spec, worker, worker.peers * worker.max_batch_tokens)
+    return {"buffers": pool_bytes // worker.pool_workers, "links": worker.peers * _link_bytes(spec, worker, 1)}
 
 
-def _expert_pass_bytes(spec: ModelSpec, settings: FootprintSettings, rows: int) -> int:
+def _table_row_bytes(spec: ModelSpec, max_model_len: int) -> int:
+    """One sequence's int32 block tables, and its penalties: a flag and a float32 for each token of the vocabulary."""
+    return 4 * len(spec.cache.groups) * blocks_for(max_model_len) + 5 * spec.vocab_size
+
+
+def _link_bytes(spec: ModelSpec, worker: FootprintSettings, peers: int) -> int:
+    payloads = Payloads(spec.width, spec.top_k, worker.weights.dtype, worker.link_format)
+    return payloads.pool_bytes(peers, worker.max_batch_tokens)
+
+
+def _expert_pass_bytes(spec: ModelSpec, worker: FootprintSettings, rows: int) -> int:
     """A pass over the experts holds each (row, expert) pair three times: as input, inside the expert, and as output."""
-    return rows * spec.top_k * (2 * spec.width + spec.expert_width) * ELEMENT_BYTES[settings.weights.dtype]
+    return rows * spec.top_k * (2 * spec.width + spec.expert_width) * ELEMENT_BYTES[worker.weights.dtype]
 
 
 def _without_zeros(parts: dict[str, int]) -> dict[str, int]:

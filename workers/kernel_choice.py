@@ -39,11 +39,7 @@ def load_kernels(name: str, dtype: torch.dtype, threads: int) -> Kernels:
 
 
 def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
-    """Triton's kernels on the first GPU that this process may use.
-
-    The set's name includes everything that decides the order of a sum: the GPU's generation, Triton's version, and for
-    sampling, torch's version.
-    """
+    """Triton's kernels on the first GPU that this process may use."""
     if not torch.cuda.is_available():
         raise ConfigError(
             f"the device is cuda, but torch {torch.__version__} finds no GPU: check the driver and torch's build,"
@@ -59,5 +55,6 @@ def load_gpu_kernels(dtype: torch.dtype) -> Kernels:
     from moesaic.workers.kernels.gpu.kernels import TritonKernels
 
     torch.set_num_threads(1)
+    # The name has all that decides the order of a sum. torch's version does so in sampling.
     name = f"triton_sm{gpu.major}{gpu.minor} (Triton {triton.__version__}, torch {torch.__version__})"
     return TritonKernels(name, dtype, torch.device("cuda", 0), gpu.shared_memory_per_block_optin)

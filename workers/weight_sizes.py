@@ -16,12 +16,13 @@ class WeightSizes:
     dtype: str
     dense_bytes: int  # all matrices that are not routed experts
     expert_bytes: tuple[int, ...]  # one expert of each MoE layer
+    all_experts_bytes: int
 
     @classmethod
-    def exact(cls, weights: ModelWeights, dtype: str) -> Self:
+    def exact(cls, spec: ModelSpec, weights: ModelWeights, dtype: str) -> Self:
         element_bytes = ELEMENT_BYTES[dtype]
         expert_bytes = tuple(sum(layer.expert_format.part_bytes(element_bytes)) for layer in weights.moe_layers)
-        return cls(dtype, weights.dense_bytes(element_bytes), expert_bytes)
+        return cls(dtype, weights.dense_bytes(element_bytes), expert_bytes, sum(expert_bytes) * spec.experts)
 
     @classmethod
     def estimate(cls, spec: ModelSpec, dtype: str, quantization: Quantization | None) -> Self:
@@ -40,14 +41,11 @@ class WeightSizes:
             scales_bytes = round(4 * elements / gated.group)
             layers_bytes = elements - unquantized + scales_bytes + unquantized * element_bytes
         expert_bytes = (sum(form.part_bytes(element_bytes)),) * spec.moe_layer_count
-        return cls(dtype, layers_bytes + embedding_bytes(spec, dtype), expert_bytes)
+        return cls(dtype, layers_bytes + embedding_bytes(spec, dtype), expert_bytes, sum(expert_bytes) * spec.experts)
 
     def bytes_of(self, experts: Iterable[tuple[int, int]]) -> int:
         """The size of these (layer, expert) pairs together."""
         return sum(self.expert_bytes[layer] for layer, _ in experts)
-
-    def all_experts_bytes(self, spec: ModelSpec) -> int:
-        return sum(self.expert_bytes) * spec.experts
 
 
 def embedding_bytes(spec: ModelSpec, dtype: str) -> int:

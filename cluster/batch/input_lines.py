@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moesaic.cluster.user_io.text_files import read_utf8_lines
+from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.errors import ConfigError
 from moesaic.router.messages.validation import MAX_REQUEST_BYTES
 
@@ -31,20 +32,18 @@ class Line:
 def read_lines(path: Path) -> Iterator[Line]:
     copies: Counter[str] = Counter()  # how many lines so far had each digest
     first_lines: dict[str, int] = {}  # the number of the first line with each custom_id
-    for number, raw in enumerate(read_utf8_lines(path, "batch file"), 1):
-        # A line that is not UTF-8 is refused below, but its result still needs an id and its custom_id.
-        text = (
-            raw.decode("utf-8-sig" if number == 1 else "utf-8", "surrogateescape")
-            .strip()
-            .removeprefix(_BYTE_ORDER_MARK)
-        )
+    # A line that is not UTF-8 fails alone, and its result still needs an id and its custom_id.
+    for number, raw in enumerate(read_text(path, "batch file", "surrogateescape").split("\n"), 1):
+        text = raw.strip().removeprefix(_BYTE_ORDER_MARK)
         if not text:
             continue
         if not copies and (text.startswith("[") or text == "{"):
             raise ConfigError(f"{path} must have one whole JSON object on each line, not an array or indented JSON")
         entry, error = parse_object(text)
         custom_id = str(entry["custom_id"]) if type(entry.get("custom_id")) in (str, int) else None
-        error = _check_encoding(raw) or error or _check_request(entry, custom_id)
+        if re.search("[\udc80-\udcff]", text):
+            error = "the text is neither UTF-8 nor UTF-16; save it as UTF-8"
+        error = error or _check_request(entry, custom_id)
         if not error and custom_id and first_lines.setdefault(custom_id, number) != number:
             error = f"its custom_id is that of line {first_lines[custom_id]}"
         digest = hashlib.sha256(json.dumps(entry or text, sort_keys=True).encode()).hexdigest()[:20]
@@ -62,17 +61,7 @@ def parse_object(text: str) -> tuple[dict[str, Any], str | None]:
         entry = json.loads(text)
     except (ValueError, RecursionError) as error:
         return {}, f"it is not valid JSON: {getattr(error, 'msg', error)} (column {getattr(error, 'colno', 1)})"
-    if not isinstance(entry, dict):
-        return {}, "it is not a JSON object"
-    return entry, None
-
-
-def _check_encoding(raw: bytes) -> str | None:
-    try:
-        raw.decode()
-    except UnicodeDecodeError:
-        return "the text is neither UTF-8 nor UTF-16; save it as UTF-8"
-    return None
+    return (entry, None) if isinstance(entry, dict) else ({}, "it is not a JSON object")
 
 
 def _check_request(entry: dict[str, Any], custom_id: str | None) -> str | None:

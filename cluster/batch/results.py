@@ -8,7 +8,7 @@ import shutil
 import stat
 import tempfile
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 from moesaic.cluster.batch.input_lines import ID_PREFIX, Line, parse_object
 from moesaic.protos.errors import ConfigError
@@ -16,7 +16,7 @@ from moesaic.protos.errors import ConfigError
 _LINE_START = f'{{"id": "{ID_PREFIX}'.encode()
 
 
-class Results:
+class Results(contextlib.AbstractContextManager["Results"]):
     """The output file, locked for one run. Each result is one append, so an interruption can cut only the last line.
 
     Opening it keeps an earlier run's successes and removes everything else, so each input line ends up with one result.
@@ -27,8 +27,8 @@ class Results:
         self.failed = 0
         self.first_failure: str | None = None
         self._path = path
-        with contextlib.ExitStack() as files:
-            self._files = files
+        self._files = contextlib.ExitStack()
+        with self._files:
             try:
                 self._file = self._open_and_lock(path)
                 self._resume(wanted_ids)
@@ -36,7 +36,7 @@ class Results:
                 raise ConfigError(f"another batch is writing to {path}") from None
             except OSError as error:
                 raise ConfigError(f"cannot write to {path}: {error.strerror or 'it is not a file'}") from None
-            self._files = files.pop_all()
+            self._files = self._files.pop_all()
 
     def add(self, line: Line, response: dict[str, Any] | None) -> None:
         """`response` is None for a line that could not be sent."""
@@ -50,12 +50,8 @@ class Results:
         self.done.add(line.id)
         if not _succeeded(result):
             self.failed += 1
-            self.first_failure = (
-                self.first_failure or line.error or f"'{line.custom_id}': {error_message(response or {})}"
-            )
-
-    def __enter__(self) -> Self:
-        return self
+            cause = f"'{line.custom_id}': {error_message(response)}" if response else line.error
+            self.first_failure = self.first_failure or cause
 
     def __exit__(self, *exception: object) -> None:
         with contextlib.suppress(OSError):  # on a full disk, `add` has already said so
@@ -80,9 +76,8 @@ class Results:
             result, _ = parse_object(raw.decode(errors="replace"))
             if not raw.startswith(_LINE_START) or not result or (result["id"] not in wanted_ids and _succeeded(result)):
                 raise ConfigError(f"{self._path} holds something other than this input's results: name another file")
-            is_kept = _succeeded(result) and result["id"] not in self.done
-            kept.append(is_kept)
-            if is_kept:
+            kept.append(_succeeded(result) and result["id"] not in self.done)
+            if kept[-1]:
                 self.done.add(result["id"])
         if not all(kept):
             self._rewrite(kept)

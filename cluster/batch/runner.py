@@ -43,10 +43,7 @@ def run_batch(source: Path, target: Path, sender: Sender, concurrency: int, stri
 
 
 def _send_all(lines: list[Line], sender: Sender, concurrency: int) -> queue.SimpleQueue[Any]:
-    """Start sending. The queue gets `(line, response)` for each line, or an error that stops the run.
-
-    The threads are daemons, so that Ctrl-C does not wait for their answers.
-    """
+    """Start sending. The queue gets `(line, response)` for each line, or an error that stops the run."""
     outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
     unsent = iter(lines)
 
@@ -58,5 +55,5 @@ def _send_all(lines: list[Line], sender: Sender, concurrency: int) -> queue.Simp
             outcomes.put(error if isinstance(error, MoesaicError) else MoesaicError(f"{type(error).__name__}: {error}"))
 
     for _ in range(min(concurrency, len(lines))):
-        threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=work, daemon=True).start()  # Ctrl-C does not wait for a daemon's answer
     return outcomes

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from moesaic.cluster.config.field_types import Positive, Version
 from moesaic.cluster.config.schema import FallbackConfig, TlsConfig
-from moesaic.cluster.config.sections import Section
+from moesaic.cluster.config.sections import Positive, Section, Version
 from moesaic.cluster.config.yaml_files import read_yaml
 from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.contracts.settings import FallbackSettings, TlsSettings
@@ -19,6 +18,7 @@ from moesaic.protos.errors import ConfigError
 _KEY_PATTERN = r"^[!-~]+$"  # printable ASCII, without spaces
 _MIN_KEY_LENGTH = 8
 _KEY_RULE = f"{_MIN_KEY_LENGTH} or more ASCII characters, without spaces"
+_NOT_PEM = "they are not a PEM certificate and its unencrypted key"
 
 
 class TenantConfig(Section):
@@ -103,25 +103,23 @@ def _label(name: str, values: dict[str, Any]) -> str:
 
 
 def load_tls(config: TlsConfig) -> TlsSettings | None:
-    certificate = config.certificate
-    key = config.key
-    if not certificate and not key:
+    if config == TlsConfig():
         return None
-    if not (certificate and key):
+    if not (config.certificate and config.key):
         raise ConfigError("TLS needs both router.tls.certificate and router.tls.key")
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password=lambda: b"")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.certificate, config.key, password=lambda: b"")
     except OSError as error:
-        reason = "they are not a PEM certificate and its unencrypted key" if isinstance(error, ssl.SSLError) else None
-        raise ConfigError(f"cannot use {certificate} and {key} for TLS: {reason or error.strerror}") from None
-    return TlsSettings(certificate, key)
+        reason = _NOT_PEM if isinstance(error, ssl.SSLError) else error.strerror
+        raise ConfigError(f"cannot use {config.certificate} and {config.key} for TLS: {reason}") from None
+    return TlsSettings(config.certificate, config.key)
 
 
 def load_fallback(config: FallbackConfig) -> FallbackSettings | None:
-    if not config.address:
-        if config != FallbackConfig():
-            raise ConfigError("router.fallback needs an address")
+    if config == FallbackConfig():
         return None
+    if not config.address:
+        raise ConfigError("router.fallback needs an address")
     key = read_text(config.key_file, "key file").strip() if config.key_file else None
     if key is not None and not re.fullmatch(_KEY_PATTERN, key):
         raise ConfigError(f"{config.key_file} must hold the fallback's API key, and nothing else")

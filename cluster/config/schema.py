@@ -1,34 +1,56 @@
 """The config's keys, defaults and allowed values. docs/configuration.md explains each key."""
 
-from typing import Annotated, Literal, TypeVar
+import datetime
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from moesaic.cluster.config.field_types import (
-    ANY_CASE,
-    MAX_INT32,
-    Address,
-    Count,
-    CountFromZero,
-    Date,
-    File,
-    Integer,
-    Name,
-    Number,
-    Origins,
-    Port,
-    Positive,
-    Size,
-    Version,
-)
-from moesaic.cluster.config.field_types import Auto as Auto  # other modules import it from here
-from moesaic.cluster.config.sections import Section
+from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, from_text
+from moesaic.cluster.user_io.paths import typed_path
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, MAX_WORKERS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
+MAX_INT32 = 2**31 - 1  # the largest number that the gRPC messages hold
 
+
+def _split_origins(value: Any) -> Any:
+    """Commas and spaces separate origins too, in a single value and inside a list's items."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | None) for item in items):
+        return value
+    return " ".join(filter(None, items)).replace(",", " ").split()
+
+
+def _as_browsers_spell(origin: str) -> str:
+    """Browsers send an origin in lower case, without a final slash, and without its scheme's usual port."""
+    return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin.lower().removesuffix("/"))
+
+
+ANY_CASE = from_text(str.lower)
 Value = TypeVar("Value")
+Auto = Annotated[Literal["auto"], ANY_CASE]
+Count = Annotated[Integer, Field(ge=1, le=MAX_INT32)]
+CountFromZero = Annotated[Integer, Field(ge=0, le=MAX_INT32)]
+Port = Annotated[Integer, Field(ge=0, le=65535)]
+Name = Annotated[str, from_text(lambda text: text or None), Field(description="a name")]
+File = Annotated[
+    Path | None, Field(description="a path"), from_text(lambda text: typed_path(text).absolute() if text else None)
+]
+Date = Annotated[datetime.date, Field(description="a date such as 2026-01-31"), from_text(datetime.date.fromisoformat)]
+Address = Annotated[
+    Annotated[str, Field(pattern=r"^[^\s/]+:\d{1,5}$")] | None,
+    Field(description="a gRPC address, as HOST:PORT"),
+    from_text(lambda text: text or None),
+]
+_Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/*?#@]+)$"), from_text(_as_browsers_spell)]
+Origins = Annotated[
+    tuple[_Origin, ...],
+    Field(description="a list of origins such as https://chat.example.com, or '*'"),
+    BeforeValidator(_split_origins),
+]
 Device = Annotated[str, Field(pattern="^(auto|cpu|cuda)$", description="auto or cpu or cuda"), ANY_CASE]
 Threads = Annotated[Integer, Field(ge=1, le=1024)]
 Probability = Annotated[Number, Field(ge=0, le=1)]

@@ -1,42 +1,52 @@
-"""The base class of every settings file's schema, and the messages for what pydantic refuses."""
+"""What every settings file's schema is built from, and the messages for what pydantic refuses."""
 
 from collections.abc import Callable, Collection
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
+import pydantic
+from pydantic import BeforeValidator, Field, ValidationError
 from pydantic.fields import FieldInfo
 
+from moesaic.cluster.user_io.byte_sizes import parse_size
 from moesaic.protos.suggestions import did_you_mean
 
-_TYPE_NAMES: dict[Any, str] = {
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    str: "text",
-    tuple: "a list",
-}
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", tuple: "a list"}
+
+
+def from_text(convert: Callable[[str], Any]) -> BeforeValidator:
+    """Convert a string before pydantic checks it, so that quoting a value or giving it with --set changes nothing."""
+    return BeforeValidator(lambda value: convert(value) if isinstance(value, str) else value)
+
+
+# pydantic's own conversion would read 1.000, which is a thousand in much of the world, as 1.
+Integer = Annotated[int, from_text(lambda text: int(text.replace("_", "")))]
+Version = Annotated[Integer, Field(ge=1, le=1, description="1 (a later format needs a later Moesaic)")]
+Number = Annotated[float, Field(allow_inf_nan=False), from_text(float)]
+Positive = Annotated[Number, Field(gt=0)]
+# pydantic's ByteSize is not used, because it reads "1,5 GB" as 1 byte and refuses "1.5Gi".
+Size = Annotated[int, Field(ge=0, description="a size such as 512MiB or 1.5GB"), from_text(parse_size)]
 
 
 class NotAllowedError(ValueError):
     """A field was given a value that it does not take. The message says what it takes, as in "a number above 0"."""
 
 
-class Section(BaseModel):
+class Section(pydantic.BaseModel):
     """A group of settings. Spaces around a value are ignored, and a key without a value keeps its default."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
 
-    @model_validator(mode="before")
+    @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_empty_values(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
-    @field_validator("*", mode="wrap")
+    @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _check(cls, value: Any, validate: Callable[[Any], Any], info: ValidationInfo) -> Any:
+    def _check(cls, value: Any, validate: Callable[[Any], Any], info: pydantic.ValidationInfo) -> Any:
         """Replace pydantic's errors for a field, one for each alternative type, by one that describes the field."""
         try:
             return validate(value.strip() if isinstance(value, str) else value)
@@ -72,16 +82,14 @@ def _describe(field: FieldInfo) -> str:
     """What a field takes: its description if it has one, or else its type and bounds in words."""
     if field.description:
         return field.description
-    kind = get_origin(field.annotation) or field.annotation
+    kind: Any = get_origin(field.annotation) or field.annotation
     members = [member for member in get_args(field.annotation) if member is not NoneType]
     if kind is Literal:
         return " or ".join(members)
     if kind in (Union, UnionType):
         return " or ".join(_describe(FieldInfo.from_annotation(member)) for member in members)
     name = _TYPE_NAMES.get(kind, "a section")
-    match {
-        bound: getattr(rule, bound) for rule in field.metadata for bound in ("gt", "ge", "le") if hasattr(rule, bound)
-    }:
+    match {key: getattr(rule, key) for rule in field.metadata for key in ("gt", "ge", "le") if hasattr(rule, key)}:
         case {"gt": low}:
             return f"{name} above {low}"
         case {"ge": low, "le": high}:

@@ -35,9 +35,7 @@ def nest(dotted_key: str, value: Any) -> dict[str, Any]:
 def merge(old: dict[str, Any], new: dict[str, Any], *, overwrite: bool, prefix: str = "") -> dict[str, Any]:
     """Merge two nested dictionaries. If both have a value for a key, the new one wins, or it is an error."""
     merged = old | new
-    for key in old:
-        if key not in new:
-            continue
+    for key in [key for key in old if key in new]:
         match old[key], new[key]:
             case dict(), dict():
                 merged[key] = merge(old[key], new[key], overwrite=overwrite, prefix=f"{prefix}{key}.")
@@ -82,35 +80,24 @@ class YamlParser:
             raise self._error(node.start_mark, "this is nested too deeply, or contains itself")
         if isinstance(node, yaml.SequenceNode):
             return [self._value_of(item, prefix, depth + 1) for item in node.value]
-        try:
-            return self._mapping_of(node, prefix, depth)
-        except _RepeatedKeyError as error:  # between the mapping's own keys and those that `<<` copies in
-            raise self._repeated(node, error) from None
-
-    def _mapping_of(self, node: yaml.Node, prefix: str, depth: int) -> dict[str, Any]:
         copied: dict[str, Any] = {}
         own: dict[str, Any] = {}
-        for key, child in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise self._error(key.start_mark, "a key must be a single name")
-            if key.tag == _MERGE_TAG:
-                value = self._value_of(child, prefix, depth + 1) or {}
-                for mapping in reversed(value) if isinstance(value, list) else [value]:  # the first in a list wins
-                    if not isinstance(mapping, dict):
-                        raise self._error(key.start_mark, "'<<' takes a section, or a list of sections")
-                    copied = merge(copied, mapping, overwrite=True, prefix=prefix)
-                continue
-            value = self._value_of(child, f"{prefix}{key.value}.", depth + 1)
-            if value == {}:
-                continue
-            try:
-                own = merge(own, self.read_entry(key.value, value), overwrite=False, prefix=prefix)
-            except _RepeatedKeyError as error:
-                raise self._repeated(key, error) from None
-        return merge(copied, own, overwrite=True, prefix=prefix)
-
-    def _repeated(self, node: yaml.Node, error: _RepeatedKeyError) -> ConfigError:
-        return self._error(node.start_mark, "something here is set twice" if self.is_secret else str(error))
+        try:
+            for key, child in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise self._error(key.start_mark, "a key must be a single name")
+                if key.tag == _MERGE_TAG:
+                    value = self._value_of(child, prefix, depth + 1) or {}
+                    for mapping in reversed(value) if isinstance(value, list) else [value]:  # the first in a list wins
+                        if not isinstance(mapping, dict):
+                            raise self._error(key.start_mark, "'<<' takes a section, or a list of sections")
+                        copied = merge(copied, mapping, overwrite=True, prefix=prefix)
+                elif (value := self._value_of(child, f"{prefix}{key.value}.", depth + 1)) != {}:
+                    own = merge(own, self.read_entry(key.value, value), overwrite=False, prefix=prefix)
+            return merge(copied, own, overwrite=True, prefix=prefix)
+        except _RepeatedKeyError as error:
+            problem = "something here is set twice" if self.is_secret else str(error)
+            raise self._error(key.start_mark, problem) from None
 
     def _explain(self, error: yaml.MarkedYAMLError) -> str:
         if error.context == "while scanning an alias":

@@ -103,7 +103,7 @@ class ExpertMover:
         async def hold(worker: Worker) -> None:
             assert worker.process
             share = placement.held_by(worker.id)
-            share_bytes = self._deployment.layout.bytes_of(share)
+            share_bytes = self._deployment.layout.weights.bytes_of(share)
             budget_bytes = self._state.free_capacity().dram_budget(worker.layout, share_bytes)
             try:
                 await first_of(

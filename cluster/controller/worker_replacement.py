@@ -41,7 +41,7 @@ class WorkerSupervisor:
         avoided = {node for node, until_s in self._avoid_until_s.items() if now_s() < until_s}
         pool.without_node = count
         while pool.without_node:
-            layout = self._state.free_capacity().house(pool.role, pool.next_number, avoided)
+            layout = self._state.free_capacity().assign_node(pool.role, pool.next_number, avoided)
             if not layout:
                 return
             pool.without_node -= 1

@@ -65,22 +65,19 @@ def convert(name: str, target: Path, options: Options) -> None:
         if checkpoint.digests() != model.weight_digests:
             raise CheckpointError(f"the shards in {model.folder} were changed while in use")
         kept = [extent for extent in checkpoint if extent.name not in replaced]
-        _check_disk_space(draft, kept, model.spec, len(layers), quantization)
+        _check_disk_space(draft, kept, len(experts) * 3 * model.spec.width * model.spec.expert_width, quantization)
 
         _copy_small_files(model.folder, draft)
         writer = ShardWriter(draft)
         _write_experts(model, quantization, layers, options, writer)
+        modules = model.spec.moe.modules  # some families have two names for the MoE module; the copy uses the first
         for extent in kept:
-            writer.add({_output_name(extent.name, model.spec): read_tensor(extent, DTYPES[extent.dtype])})
+            new_name = extent.name.replace(f".{modules[-1]}.", f".{modules[0]}.")
+            writer.add({new_name: read_tensor(extent, DTYPES[extent.dtype])})
         writer.finish()
         config["quantization_config"] = quantization_config(model.spec, quantization, options.bits == 8, skipped)
         # The config comes last, so that an unfinished copy cannot be loaded.
         (draft / "config.json").write_text(json.dumps(config, indent=2))
-
-
-def _output_name(name: str, spec: ModelSpec) -> str:
-    """Return a copied tensor's name. Some families have two names for the MoE module, and the output uses one."""
-    return name.replace(f".{spec.moe.modules[-1]}.", f".{spec.moe.modules[0]}.")
 
 
 def _copy_small_files(source: Path, target: Path) -> None:
@@ -146,13 +143,10 @@ def _parse_layers(text: str, count: int) -> set[int]:
     return layers
 
 
-def _check_disk_space(
-    folder: Path, kept: list[Extent], spec: ModelSpec, layers: int, quantization: Quantization
-) -> None:
+def _check_disk_space(folder: Path, kept: list[Extent], weights: int, quantization: Quantization) -> None:
     """Check before the work begins, so that hours of it do not end on a full disk."""
     if unknown := [extent for extent in kept if extent.dtype not in DTYPES]:
         raise ConfigError(f"cannot copy {unknown[0].name}, which is {unknown[0].dtype}")
-    weights = layers * spec.experts * 3 * spec.width * spec.expert_width
     bytes_per_weight = quantization.bits / 8 + 2.5 / quantization.group  # each group has a scale and a zero point
     size_bytes = sum(extent.nbytes for extent in kept) + weights * bytes_per_weight
     free_bytes = shutil.disk_usage(folder).free

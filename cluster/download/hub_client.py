@@ -14,14 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, get_session, hf_hub_url, snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    OfflineModeIsEnabled,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_url, snapshot_download
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, filter_repo_objects, hf_raise_for_status, tqdm
 
@@ -32,6 +25,7 @@ from moesaic.protos.process.output import QueuedOutput
 from moesaic.workers.models.checkpoint.index import MAX_HEADER_BYTES, RemoteShard
 
 _BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_PERMANENT_ERRORS = (CheckpointError, errors.OfflineModeIsEnabled, ValueError)  # the last is for a malformed name
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30
 _TRIES_WITHOUT_ANSWER = 3  # few, so that a wrong name on a machine with no network is reported soon
@@ -50,10 +44,7 @@ def _report(**fields: Any) -> None:
 
 
 class _ReportingBar(tqdm):
-    """A progress bar that also reports to the parent.
-
-    The parent watches the files grow, but the hub's Xet client can hold bytes in memory for a long time.
-    """
+    """A progress bar that reports to the parent, since the hub's Xet client can keep bytes off the disk for long."""
 
     _reported_s = 0.0
 
@@ -65,17 +56,13 @@ class _ReportingBar(tqdm):
 
 
 def _fetch(request: DownloadRequest) -> dict[str, Any]:
-    info = HfApi().model_info(request.name, revision=request.revision)
-    names = [file.rfilename for file in info.siblings or ()]
-    snapshot = Path(
-        snapshot_download(
-            request.name, revision=request.revision, allow_patterns=request.patterns, tqdm_class=_ReportingBar
-        )
-    )
-    wanted = filter_repo_objects(names, allow_patterns=request.patterns)
-    if snapshot.name != info.sha or not all((snapshot / name).exists() for name in wanted):
+    name, revision, patterns, headers_of = request
+    info = HfApi().model_info(name, revision=revision)
+    snapshot = Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_ReportingBar))
+    wanted = filter_repo_objects([file.rfilename for file in info.siblings or ()], allow_patterns=patterns)
+    if snapshot.name != info.sha or not all((snapshot / file).exists() for file in wanted):
         raise _IncompleteError("it did not send every file")
-    return {"snapshot": str(snapshot), "shards": _describe_shards(request, snapshot.name) if request.headers_of else {}}
+    return {"snapshot": str(snapshot), "shards": _describe_shards(request, snapshot.name) if headers_of else {}}
 
 
 def _describe_shards(request: DownloadRequest, commit: str) -> dict[str, RemoteShard]:
@@ -124,34 +111,29 @@ def _fetch_with_retries(request: DownloadRequest) -> dict[str, Any]:
             is_busy = answer.response.status_code in _BUSY_STATUSES if answer else isinstance(error, _IncompleteError)
             if not is_busy:
                 tries_left -= 1
-                if answer or not tries_left or _is_permanent(error):
+                is_local = isinstance(error, OSError) and error.errno is not None  # such as a full disk
+                if answer or not tries_left or is_local or isinstance(error, _PERMANENT_ERRORS):
                     return {"failure": _explain(request, answer or error)}
             _report(trouble=_explain(request, answer or error))
             retry_after = answer.response.headers.get("Retry-After", "") if answer else ""
         time.sleep(max(back_off.next_pause_s(), int(retry_after) if retry_after.isdecimal() else 0))
 
 
-def _is_permanent(error: Exception) -> bool:
-    """Whether trying again is useless, as with a malformed name, a damaged shard or a full disk."""
-    is_local = isinstance(error, OSError) and error.errno is not None
-    return is_local or isinstance(error, CheckpointError | OfflineModeIsEnabled | ValueError)
-
-
-def _http_error_behind(error: BaseException | None) -> HfHubHTTPError | None:
+def _http_error_behind(error: BaseException | None) -> errors.HfHubHTTPError | None:
     """Find the HTTP error that caused `error`, since the hub's client wraps some in errors of its own."""
-    while error is not None and not isinstance(error, HfHubHTTPError):
+    while error is not None and not isinstance(error, errors.HfHubHTTPError):
         error = error.__cause__
     return error
 
 
 def _explain(request: DownloadRequest, error: Exception) -> str:
-    if isinstance(error, GatedRepoError):
+    if isinstance(error, errors.GatedRepoError):
         return f"the model is gated and needs a token: ask for access on its page, then {_TOKEN_HINT}"
-    if isinstance(error, RevisionNotFoundError):
+    if isinstance(error, errors.RevisionNotFoundError):
         return f"it has no revision '{request.revision}'"
-    if isinstance(error, RepositoryNotFoundError):
+    if isinstance(error, errors.RepositoryNotFoundError):
         return f"there is no such model, or it is private and needs a token: {_TOKEN_HINT}"
-    if isinstance(error, HfHubHTTPError):
+    if isinstance(error, errors.HfHubHTTPError):
         status = error.response.status_code
         hint = f", so the token is missing or not valid for it: {_TOKEN_HINT}" if status in (401, 403) else ""
         return f"the hub answered {status} {error.response.reason_phrase}{hint}"

@@ -38,7 +38,7 @@ def fetch_model(
     if not _has_weights(snapshot):
         if not weights and (remote := _fetch_headers(name, snapshot, stall_timeout_s)):
             return open_model(snapshot, remote)
-        _download_weights(name, snapshot, stall_timeout_s)
+        download(DownloadRequest(name, snapshot.name, shard_names(snapshot)), stall_timeout_s)
     return open_model(snapshot)
 
 
@@ -50,18 +50,16 @@ def local_copy(
     `files` are the files that the other node has there. Any that are missing here are downloaded, at the same commit.
     """
     is_from_hub = folder.parent.name == "snapshots" and folder.parents[1].name == f"models--{name.replace('/', '--')}"
+    if not is_from_hub and not folder.is_dir():
+        raise CheckpointError(f"its node has no folder {folder}: a model's folder must be at one path on every node")
     if not is_from_hub:
-        if not folder.is_dir():
-            raise CheckpointError(
-                f"its node has no folder {folder}: a model's folder must be at one path on every node"
-            )
         return folder
     is_whole = _has_tokenizer(folder) and all((folder / file).exists() for file in files)
     if is_whole and (_has_weights(folder) or not weights):
         return folder
     snapshot = _fetch_small_files(name, folder.name, stall_timeout_s)
     if weights and not _has_weights(snapshot):
-        _download_weights(name, snapshot, stall_timeout_s)
+        download(DownloadRequest(name, snapshot.name, shard_names(snapshot)), stall_timeout_s)
     return snapshot
 
 
@@ -70,12 +68,8 @@ def fetch_config(name: str, revision: str | None = None) -> Path:
     path = typed_path(name)
     if path.is_file() and path.name == "config.json":
         return path.parent
-    if folder := _local_folder(name, revision):
-        return folder
-    return (
-        _cached_snapshot(name, revision)
-        or download(DownloadRequest(name, revision, ["config.json"]), STALL_TIMEOUT_S).snapshot
-    )
+    folder = _local_folder(name, revision) or _cached_snapshot(name, revision)
+    return folder or download(DownloadRequest(name, revision, ["config.json"]), STALL_TIMEOUT_S).snapshot
 
 
 def _local_folder(name: str, revision: str | None) -> Path | None:
@@ -155,7 +149,3 @@ def _fetch_headers(name: str, snapshot: Path, stall_timeout_s: float) -> dict[st
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps({"version": _HEADERS_VERSION, "shards": shards}))
     return shards
-
-
-def _download_weights(name: str, snapshot: Path, stall_timeout_s: float) -> None:
-    download(DownloadRequest(name, snapshot.name, shard_names(snapshot)), stall_timeout_s)

@@ -11,8 +11,7 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,14 +25,13 @@ _POLL_S = 0.2
 _START_TIMEOUT_S = 60  # for the process to import the hub's client
 
 
-@dataclass(frozen=True)
-class DownloadRequest:
+class DownloadRequest(NamedTuple):
     """What the child process is asked to download."""
 
     name: str
     revision: str | None
     patterns: list[str]  # glob patterns of the files to download
-    headers_of: list[str] = field(default_factory=list)  # shards of which only the headers are wanted
+    headers_of: Sequence[str] = ()  # shards of which only the headers are wanted
 
 
 class Downloaded(NamedTuple):
@@ -52,7 +50,7 @@ def download(request: DownloadRequest, stall_timeout_s: float) -> Downloaded:
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True) as process:
         try:
-            print(json.dumps(asdict(request)), file=process.stdin, flush=True)
+            print(json.dumps(request._asdict()), file=process.stdin, flush=True)
             result = _wait_for_result(request.name, process.stdout or (), stall_timeout_s)
         finally:
             process.kill()
@@ -122,10 +120,7 @@ def _wait_for_result(name: str, output: Iterable[str], stall_timeout_s: float) -
 
 
 def _blob_sizes(name: str) -> dict[str, int]:
-    """Return the size on disk of each of the model's files, whole or partial.
-
-    Files that another worker is downloading count too, since this download may be waiting for them.
-    """
+    """The size of each of the model's files, even one that another worker is downloading, as this may wait for it."""
     sizes = {}
     for path in (_cache_of(name) / "blobs").glob("*"):
         with contextlib.suppress(OSError):

@@ -1,13 +1,10 @@
 """Turning the user's config into the settings of workers and routers, with a value in place of each "auto"."""
 
-import math
 import secrets
-from typing import Any
 
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.schema import Config, or_auto
-from moesaic.cluster.layout.node_assignment import Node, Resources
-from moesaic.cluster.layout.pool_sizes import CONFIG_SECTIONS, Pools, PoolSize
+from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
 from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefaults
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import (
@@ -24,9 +21,6 @@ from moesaic.workers.models.model import Model
 from moesaic.workers.weight_sizes import WeightSizes
 
 AUTO_BATCH_TOKENS = {"cpu": 512, "cuda": 4096}  # in one step, by device
-# Routing is uneven, so an expert worker gets twice its part of the cores. It can then use those that another leaves
-# idle by finishing first.
-_THREADS_PER_CORE = {Role.ATTENTION: 1, Role.EXPERT: 2}
 
 
 def max_model_len(config: Config, spec: ModelSpec) -> int:
@@ -36,20 +30,11 @@ def max_model_len(config: Config, spec: ModelSpec) -> int:
     return tokens
 
 
-def thread_count(config: Config, resources: Resources, node: Node, workers_on_node: int) -> int:
-    """`workers_on_node` counts one pool only. The pools take turns, so each may use all of a node's cores."""
-    if resources.gpus:
-        return 1
-    auto_threads = min(math.ceil(_THREADS_PER_CORE[resources.role] * node.cpus / workers_on_node), node.cpus)
-    threads: int = or_auto(getattr(config, CONFIG_SECTIONS[resources.role]).threads, auto_threads)
-    return threads
-
-
 def footprint_settings(
-    config: Config, spec: ModelSpec, weights: WeightSizes, pools: Pools, pool: PoolSize
+    config: Config, spec: ModelSpec, weights: WeightSizes, pools: Pools, pool: PoolSize, share_bytes: int = 0
 ) -> FootprintSettings:
-    """What the config says about the memory of a worker in `pool`. It has no experts yet, and no automatic budget."""
-    peers = pools.peers_of(pool)
+    """What the config says about the memory of a worker in `pool`. Automatic budgets have no size yet."""
+    peers = pools.experts if pool.role == Role.ATTENTION else pools.attention
     return FootprintSettings(
         role=pool.role,
         device=pool.device,
@@ -62,6 +47,7 @@ def footprint_settings(
         link_format=config.exchange.format,
         uses_nccl=pool.device == peers.device == "cuda",
         kv_cache_bytes=or_auto(config.attention.kv_cache, 0),
+        share_bytes=share_bytes,
         hbm_bytes=or_auto(config.experts.hbm, 0),
         dram_bytes=or_auto(config.experts.dram, None),
     )
@@ -69,7 +55,6 @@ def footprint_settings(
 
 def common_worker_settings(config: Config, model: Model, dtype: str) -> WorkerSettings:
     """The settings that all workers have in common, with a new secret. A worker's own fields are left empty."""
-    roce: dict[str, Any] = {name: or_auto(value, None) for name, value in config.exchange.roce}
     return WorkerSettings(
         id="",
         host="",
@@ -82,7 +67,7 @@ def common_worker_settings(config: Config, model: Model, dtype: str) -> WorkerSe
         threads=0,
         peer_timeout_s=config.peer_timeout_s,
         link=config.exchange.link,
-        roce=RoceSettings(**roce),
+        roce=RoceSettings(**{name: value for name, value in config.exchange.roce if value != "auto"}),
         secret=secrets.token_hex(),
         link_format=config.exchange.format,
         merge_calls=config.experts.merge_calls,
@@ -108,24 +93,7 @@ def attention_settings(
 
 
 def router_settings(config: Config, model: Model, secret: str) -> RouterSettings:
-    return RouterSettings(
-        deployment=_deployment_settings(config, model),
-        max_requests=config.router.max_requests,
-        max_prompt_tokens=config.router.max_prompt_tokens,
-        peer_timeout_s=config.peer_timeout_s,
-        secret=secret,
-        ageing_s=config.router.ageing_s,
-        tenants=load_tenants(config.router.keys_file),
-        tls=load_tls(config.router.tls),
-        recovery_timeout_s=config.recovery_timeout_s,
-        fallback=load_fallback(config.router.fallback),
-        allowed_origins=config.router.allowed_origins,
-        keep_alive_s=config.router.keep_alive_s,
-    )
-
-
-def _deployment_settings(config: Config, model: Model) -> DeploymentSettings:
-    return DeploymentSettings(
+    deployment = DeploymentSettings(
         name=or_auto(config.router.model_name, config.model),
         source=config.model,
         folder=model.folder,
@@ -138,6 +106,20 @@ def _deployment_settings(config: Config, model: Model) -> DeploymentSettings:
             values={name: value for name, value in config.sampling if name != "defaults" and value is not None},
         ),
         chat=ChatSettings(config.chat.special_tokens, config.chat.stop_strings, or_auto(config.chat.date, None)),
+    )
+    return RouterSettings(
+        deployment=deployment,
+        max_requests=config.router.max_requests,
+        max_prompt_tokens=config.router.max_prompt_tokens,
+        peer_timeout_s=config.peer_timeout_s,
+        secret=secret,
+        ageing_s=config.router.ageing_s,
+        tenants=load_tenants(config.router.keys_file),
+        tls=load_tls(config.router.tls),
+        recovery_timeout_s=config.recovery_timeout_s,
+        fallback=load_fallback(config.router.fallback),
+        allowed_origins=config.router.allowed_origins,
+        keep_alive_s=config.router.keep_alive_s,
     )
 
 

@@ -1,7 +1,7 @@
 """Choosing a node for each worker. The first workers and those that join later are assigned by the same rule."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from moesaic.cluster.user_io.byte_sizes import format_size
@@ -42,9 +42,11 @@ class Resources:
 class NodePacker:
     """A record of the workers on each node, which chooses the node for one more."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], workers: Iterable[tuple[Resources, Node]] = ()) -> None:
         self.nodes = [node for node in nodes if node.cpus]  # a node without CPUs, such as a head, is not for workers
         self._workers: defaultdict[str, list[Resources]] = defaultdict(list)
+        for resources, node in workers:
+            self.add(resources, node)
 
     def add(self, resources: Resources, node: Node) -> None:
         self._workers[node.id].append(resources)
@@ -72,7 +74,6 @@ class NodePacker:
         ]
 
     def count(self, node: Node, role: Role) -> int:
-        """The number of that pool's workers on the node."""
         return len([worker for worker in self._workers[node.id] if worker.role == role])
 
     def free_bytes(self, node: Node) -> int:
@@ -80,36 +81,28 @@ class NodePacker:
 
 
 def assign_nodes(workers: Mapping[str, Resources], nodes: Sequence[Node], given_budgets: str) -> dict[str, Node]:
-    """Add workers to empty nodes one by one: those on GPUs first, and larger ones before smaller ones.
-
-    If memory runs out, the error quotes `given_budgets`.
-    """
+    """Add workers to empty nodes: those on GPUs first, and then the largest. An error may quote `given_budgets`."""
     packer = NodePacker(nodes)
     if not packer.nodes:
         raise ConfigError(
             "no node of the Ray cluster offers any CPU: where a quota is below one core, `ray start` needs --num-cpus=1"
         )
     node_of = {}
-    for worker_id in sorted(workers, key=lambda own: (workers[own].gpus, workers[own].memory_bytes), reverse=True):
-        node = packer.choose_node(workers[worker_id])
+    for name, own in sorted(workers.items(), key=lambda item: (item[1].gpus, item[1].memory_bytes), reverse=True):
+        allowed = packer.allowed_nodes(own)
+        if not allowed:
+            raise ConfigError(
+                f"not enough nodes: cpu_workers_per_node is {own.max_per_node}, and {name} finds all"
+                f" {len(packer.nodes)} taken; --min-nodes waits for more"
+            )
+        node = packer.choose_node(own)
         if not node:
-            raise ConfigError(_explain_no_room(packer, worker_id, workers, given_budgets))
-        packer.add(workers[worker_id], node)
-        node_of[worker_id] = node
+            raise ConfigError(
+                f"not enough memory: {name} needs {format_size(own.memory_bytes)}{given_budgets}, and no node has more"
+                f" than {format_size(max(map(packer.free_bytes, allowed)))} left for it; all {len(workers)} workers"
+                f" need {format_size(sum(other.memory_bytes for other in workers.values()))},"
+                f" of {format_size(sum(other.memory_bytes for other in packer.nodes))}"
+            )
+        packer.add(own, node)
+        node_of[name] = node
     return node_of
-
-
-def _explain_no_room(packer: NodePacker, worker_id: str, workers: Mapping[str, Resources], given_budgets: str) -> str:
-    resources = workers[worker_id]
-    allowed = packer.allowed_nodes(resources)
-    if not allowed:
-        return (
-            f"not enough nodes: cpu_workers_per_node is {resources.max_per_node}, and {worker_id} finds all"
-            f" {len(packer.nodes)} taken; --min-nodes waits for more"
-        )
-    return (
-        f"not enough memory: {worker_id} needs {format_size(resources.memory_bytes)}{given_budgets}, and no node has"
-        f" more than {format_size(max(map(packer.free_bytes, allowed)))} left for it; all {len(workers)} workers need"
-        f" {format_size(sum(other.memory_bytes for other in workers.values()))},"
-        f" of {format_size(sum(node.memory_bytes for node in packer.nodes))}"
-    )

@@ -1,6 +1,5 @@
 """How many workers each pool has, and on which kind of device."""
 
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config, or_auto
@@ -12,8 +11,7 @@ _CPU_EXPERT_WORKERS = 2
 _GPUS_PER_ATTENTION_WORKER = 4  # the other three are for the experts, which are most of the weights
 
 
-@dataclass(frozen=True)
-class PoolSize:
+class PoolSize(NamedTuple):
     """The number of workers in a pool, and their kind of device."""
 
     role: Role
@@ -40,15 +38,13 @@ class Pools(NamedTuple):
         """The pool whose workers hold the experts."""
         return self.experts if self.experts.workers else self.attention
 
-    def peers_of(self, pool: PoolSize) -> PoolSize:
-        """The pool that this one's workers have links to."""
-        return self.experts if pool == self.attention else self.attention
-
 
 def size_pools(config: Config, gpus: int) -> Pools:
     """Each GPU worker has a GPU to itself, and "auto" leaves no GPU idle."""
     attention_device = or_auto(config.attention.device, "cuda" if gpus else "cpu")
-    expert_device = or_auto(config.experts.device, _auto_expert_device(config, gpus, attention_device))
+    # Expert workers that the user has asked for go on CPUs if the attention workers leave no GPU.
+    lack_gpus = config.experts.workers not in ("auto", 0) and or_auto(config.attention.workers, 1) >= gpus
+    expert_device = or_auto(config.experts.device, "cpu" if lack_gpus else attention_device)
 
     if attention_device == "cpu":
         auto_workers = 1
@@ -71,12 +67,6 @@ def size_pools(config: Config, gpus: int) -> Pools:
     return pools
 
 
-def _auto_expert_device(config: Config, gpus: int, attention_device: str) -> str:
-    """Expert workers that the user has asked for go on CPUs if the attention workers leave no GPU."""
-    is_asked_for = config.experts.workers not in ("auto", 0)
-    return "cpu" if is_asked_for and or_auto(config.attention.workers, 1) >= gpus else attention_device
-
-
 def _within_autoscale_bounds(pool: PoolSize, config: Config) -> PoolSize:
     if not config.autoscale.enabled or not pool.workers:
         return pool
@@ -88,7 +78,7 @@ def _within_autoscale_bounds(pool: PoolSize, config: Config) -> PoolSize:
         raise ConfigError(f"autoscale.{key}.min is {minimum}, which is above its max of {bounds.max}")
     if given > bounds.max:
         raise ConfigError(f"{key}.workers is {given}, which is above the autoscale.{key}.max of {bounds.max}")
-    return replace(pool, workers=min(max(pool.workers, minimum), bounds.max))
+    return pool._replace(workers=min(max(pool.workers, minimum), bounds.max))
 
 
 def _check(pools: Pools, config: Config, gpus: int) -> None:

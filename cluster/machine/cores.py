@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from moesaic.cluster.machine.cgroups import cgroup_folders
@@ -13,13 +12,11 @@ _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Return at least 1. A CPU quota is rounded down, since threads that exceed it are paused in mid-step."""
-    return max(min([len(os.sched_getaffinity(0)), *_quota_cores(root)]), 1)
-
-
-def _quota_cores(root: Path) -> Iterator[int]:
+    cores = len(os.sched_getaffinity(0))
     for version, folder in cgroup_folders("cpu", root):
         with contextlib.suppress(OSError, ValueError):  # the cgroup is not mounted here, or its quota is "max"
             text = " ".join((folder / name).read_text() for name in _QUOTA_FILES[version])
             quota_us, period_us = map(int, text.split())
             if quota_us > 0:
-                yield quota_us // period_us
+                cores = min(cores, quota_us // period_us)
+    return max(cores, 1)

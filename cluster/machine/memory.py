@@ -1,7 +1,6 @@
 """How much memory workers may take on this node. Ray's own figure overlooks nested cgroups."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -15,14 +14,11 @@ _CGROUPS = {1: ("memory.limit_in_bytes", ("total_rss", "total_shmem")), 2: ("mem
 
 def usable_bytes(root: Path = Path("/")) -> int:
     host = psutil.virtual_memory()
-    limits = [(host.total, host.total - host.available), *_cgroup_limits(root)]
-    return max(min(int(_RAY_KILLS_AT * limit - used) for limit, used in limits), 0)
-
-
-def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Yield the limit and the bytes in use for this process's cgroup, and for each cgroup above it."""
+    limits = [(host.total, host.total - host.available)]  # each with the bytes that are in use under it
     for version, folder in cgroup_folders("memory", root):
         limit_file, counted = _CGROUPS[version]
         with contextlib.suppress(OSError, ValueError):  # the cgroup is not mounted here, or its limit is "max"
             statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            yield int((folder / limit_file).read_text()), sum(int(statistics.get(name, 0)) for name in counted)
+            used_bytes = sum(int(statistics.get(name, 0)) for name in counted)
+            limits.append((int((folder / limit_file).read_text()), used_bytes))
+    return max(min(int(_RAY_KILLS_AT * limit - used) for limit, used in limits), 0)

@@ -17,12 +17,12 @@ from moesaic.cluster.user_io.paths import typed_path
 
 def as_config(plan: Plan) -> str:
     """Return YAML with the user's own settings and those that the plan has chosen."""
-    setup = plan.setup
-    pool_sizes = {"attention.workers": setup.attention.workers, "experts.workers": setup.experts.workers}
+    scenario = plan.scenario
+    pool_sizes = {"attention.workers": scenario.attention.workers, "experts.workers": scenario.experts.workers}
     settings: dict[str, Any] = {}
-    for key, value in (_planned_settings(plan) | _own_settings(setup.config) | pool_sizes).items():
+    for key, value in (_planned_settings(plan) | _own_settings(scenario.config) | pool_sizes).items():
         settings = merge(settings, nest(key, str(value) if isinstance(value, Path) else value), overwrite=False)
-    title = f"# From `moesaic plan`, for {setup.hardware.nodes} x ({setup.hardware.name})\n"
+    title = f"# From `moesaic plan`, for {scenario.hardware.nodes} x ({scenario.hardware.name})\n"
     return title + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
@@ -38,23 +38,23 @@ def _own_settings(config: Config) -> dict[str, Any]:
 
 
 def _planned_settings(plan: Plan) -> dict[str, Any]:
-    setup = plan.setup
+    scenario = plan.scenario
     defaults = Config()
-    qps = OF_CAPACITY * plan.speed.tokens_per_s / setup.workload.output_tokens / setup.attention.workers
+    qps = OF_CAPACITY * plan.speed.tokens_per_s / scenario.workload.output_tokens / scenario.attention.workers
     planned = {
         "version": CONFIG_VERSION,
-        "model": setup.config.model,
-        "attention.device": setup.attention.device,
+        "model": scenario.config.model,
+        "attention.device": scenario.attention.device,
         "autoscale.attention.target_qps": float(f"{qps:.3g}"),
     }
-    if plan.fit.kv_budget_bytes:
-        planned["attention.kv_cache"] = f"{math.ceil(plan.fit.kv_budget_bytes / 2**20)}MiB"
-    if setup.sequences > defaults.attention.max_running:
-        planned |= {"attention.max_running": setup.sequences, "attention.max_batch_tokens": setup.batch_tokens}
-    if setup.workload.concurrency > defaults.router.max_requests:
-        planned["router.max_requests"] = setup.workload.concurrency
-    expert_memory = plan.fit.expert or plan.fit.attention
+    if plan.memory.kv_budget_bytes:
+        planned["attention.kv_cache"] = f"{math.ceil(plan.memory.kv_budget_bytes / 2**20)}MiB"
+    if scenario.sequences > defaults.attention.max_running:
+        planned |= {"attention.max_running": scenario.sequences, "attention.max_batch_tokens": scenario.batch_tokens}
+    if scenario.workload.concurrency > defaults.router.max_requests:
+        planned["router.max_requests"] = scenario.workload.concurrency
+    expert_memory = plan.memory.footprints[scenario.pools.with_experts]
     for key, parts in (("experts.hbm", expert_memory.gpu), ("experts.dram", expert_memory.host)):
-        if 0 < parts.get("experts", 0) < setup.share_bytes:
+        if 0 < parts.get("experts", 0) < scenario.share_bytes:
             planned[key] = f"{parts['experts'] >> 10}KiB"
     return planned

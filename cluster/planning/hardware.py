@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from moesaic.workers.footprint import PROCESS_BYTES
-
 
 @dataclass(frozen=True)
 class Device:
@@ -30,16 +28,16 @@ class Hardware:
     name: str
     origin: str  # where the figures come from
     host: Device
-    gpu: Device | None = None
-    nodes: int = 1
-    gpus: int = 0  # in each node
-    price: float = 0.0  # dollars per node and hour
-    process_bytes: int = PROCESS_BYTES["cpu"]  # the memory of a CPU worker without tensors
-    disk_bytes: int = 2 << 40
-    disk_bytes_per_s: float = 3e9  # for a node
+    gpu: Device | None
+    nodes: int
+    gpus: int  # in each node
+    price: float  # dollars per node and hour
+    disk_bytes: int
+    disk_bytes_per_s: float  # for a node
+    gpu_link_bytes_per_s: float  # one way, between GPUs of one node
+    network_bytes_per_s: float  # one way, for a node
     upload_bytes_per_s: float = 25e9  # from host memory to each GPU
-    gpu_link_bytes_per_s: float = 25e9  # one way, between GPUs of one node
-    network_bytes_per_s: float = 3e9  # one way, for a node
+    process_bytes: int | None = None  # the memory of a CPU worker without tensors, if it was measured
 
     def device(self, kind: str) -> Device:
         return self.gpu if kind == "cuda" and self.gpu else self.host

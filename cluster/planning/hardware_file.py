@@ -7,8 +7,8 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, ValidationError
 
-from moesaic.cluster.config.field_types import Count, Integer, Number, Positive, Size, Version, from_text
-from moesaic.cluster.config.sections import Section, explain
+from moesaic.cluster.config.schema import Count
+from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, explain, from_text
 from moesaic.cluster.config.yaml_files import read_yaml
 from moesaic.cluster.planning.hardware import Device, Hardware
 from moesaic.cluster.user_io.paths import typed_path
@@ -45,6 +45,7 @@ GPUS = {
     "L40S": DataSheet(48, 0.864e12, 362e12, 25e9, 3e9, 1.5),
     "RTX4090": DataSheet(24, 1.0e12, 165e12, 25e9, 1e9, 0.5),
 }
+_UNLISTED = DataSheet(0, 0, 0, 25e9, 3e9, 2.0)
 
 
 def _parse_rate(text: str) -> float:
@@ -91,9 +92,9 @@ def load_hardware(
 ) -> Hardware:
     """`name` is a GPU, a file, or empty for this machine. The last three arguments override what a file says."""
     flags = {key: value for key, value in {"nodes": nodes, "gpus": gpus, "price": price}.items() if value is not None}
-    checked_flags = _validate(flags, "--")
+    _validate(flags, "--")
     if not name:
-        return _this_machine(dtype, kernels, checked_flags)
+        return _this_machine(dtype, kernels, flags)
     is_file = typed_path(name).exists() or "/" in name or name.lower().endswith((".yaml", ".yml"))
     described = _read(typed_path(name)) if is_file else HardwareFile(gpu=name)
     return _fill_in(described.model_copy(update=flags), dtype)
@@ -125,7 +126,7 @@ def _find_data_sheet(file: HardwareFile) -> tuple[str, DataSheet]:
             f"the GPU '{file.gpu or ''}' is not one of {', '.join(GPUS)}: describe it in a hardware file, with"
             " gpu_memory, gpu_memory_rate and gpu_rate"
         )
-    return file.gpu or "GPU", DataSheet(0, 0, 0, 25e9, 3e9, 2.0)
+    return file.gpu or "GPU", _UNLISTED
 
 
 def _fill_in(file: HardwareFile, dtype: str) -> Hardware:
@@ -137,50 +138,34 @@ def _fill_in(file: HardwareFile, dtype: str) -> Hardware:
     flops_per_s = file.cpu_rate or cores * 60e9
     bytes_per_s = file.memory_rate or min(cores * 8e9, 250e9)
     host = Device(file.memory or cores * (8 << 30), bytes_per_s, flops_per_s, flops_per_s / 2, 60e-6, 300e-6)
-    hardware = Hardware(f"{cores} cores", "given or typical figures", host, nodes=file.nodes, price=cores * _CORE_PRICE)
-    if gpus:
-        name, sheet = _find_data_sheet(file)
-        peak = (file.gpu_rate or sheet.flops_per_s) / (1 if dtype == "bfloat16" else 8)
-        gpu = Device(
-            file.gpu_memory or int(sheet.memory_gb * 2**30 * 0.95),  # the driver reports about 95%
-            _BANDWIDTH_EFFICIENCY * (file.gpu_memory_rate or sheet.bytes_per_s),
-            _MATMUL_EFFICIENCY * peak,
-            _ATTENTION_EFFICIENCY * peak,
-            _GPU_LAYER_S,
-            _GPU_MESSAGE_S,
-        )
-        hardware = replace(
-            hardware,
-            name=f"{gpus} x {name}",
-            origin="data sheets and assumed efficiencies; no GPU has been measured",
-            gpu=gpu,
-            gpus=gpus,
-            price=gpus * sheet.price,
-            gpu_link_bytes_per_s=file.gpu_link_rate or sheet.link_bytes_per_s,
-            network_bytes_per_s=gpus * sheet.network_bytes_per_s,
-        )
-    return replace(
-        hardware,
-        price=hardware.price if file.price is None else file.price,
-        disk_bytes=file.disk or hardware.disk_bytes,
-        disk_bytes_per_s=file.disk_rate or hardware.disk_bytes_per_s,
-        network_bytes_per_s=file.network_rate or hardware.network_bytes_per_s,
+    name, sheet = _find_data_sheet(file) if gpus else ("", _UNLISTED)
+    peak = (file.gpu_rate or sheet.flops_per_s) / (1 if dtype == "bfloat16" else 8)
+    gpu_bytes = file.gpu_memory or int(sheet.memory_gb * 2**30 * 0.95)  # the driver reports about 95%
+    rate = _BANDWIDTH_EFFICIENCY * (file.gpu_memory_rate or sheet.bytes_per_s)
+    gpu = Device(gpu_bytes, rate, _MATMUL_EFFICIENCY * peak, _ATTENTION_EFFICIENCY * peak, _GPU_LAYER_S, _GPU_MESSAGE_S)
+    typical_price = gpus * sheet.price if gpus else cores * _CORE_PRICE
+    return Hardware(
+        name=f"{gpus} x {name}" if gpus else f"{cores} cores",
+        origin="data sheets and assumed efficiencies; no GPU has been measured" if gpus else "given or typical figures",
+        host=host,
+        gpu=gpu if gpus else None,
+        nodes=file.nodes,
+        gpus=gpus,
+        price=typical_price if file.price is None else file.price,
+        disk_bytes=file.disk or 2 << 40,
+        disk_bytes_per_s=file.disk_rate or 3e9,
+        gpu_link_bytes_per_s=file.gpu_link_rate or sheet.link_bytes_per_s,
+        network_bytes_per_s=file.network_rate or max(gpus, 1) * sheet.network_bytes_per_s,
     )
 
 
-def _this_machine(dtype: str, kernels: str, given: HardwareFile) -> Hardware:
-    from moesaic.cluster.planning.microbenchmarks import measure_machine  # imports torch
+def _this_machine(dtype: str, kernels: str, flags: dict[str, Any]) -> Hardware:
+    from moesaic.cluster.planning.microbenchmarks import describe_machine, measure_host  # imports torch
 
-    machine = measure_machine(dtype, kernels)
-    found: dict[str, object] = {
-        "cores": machine.cores,
-        "disk": machine.disk_bytes,
-        "disk_rate": machine.disk_bytes_per_s,
-    }
-    if machine.gpus:
-        found |= {"gpu": machine.gpu, "gpus": given.gpus or machine.gpus, "gpu_memory": machine.gpu_memory_bytes}
-    elif given.gpus:
+    host, process_bytes = measure_host(dtype, kernels)
+    found = describe_machine()
+    if "gpus" in flags and "gpu" not in found:
         raise ConfigError("--gpus needs --hardware to name a GPU, since this machine has none")
-    hardware = _fill_in(given.model_copy(update=found), dtype)
-    origin = hardware.origin if machine.gpus else "microbenchmarks on this machine"
-    return replace(hardware, origin=origin, host=machine.host, process_bytes=machine.process_bytes)
+    hardware = _fill_in(HardwareFile().model_copy(update=found | flags), dtype)
+    origin = hardware.origin if hardware.gpus else "microbenchmarks on this machine"
+    return replace(hardware, origin=origin, host=host, process_bytes=process_bytes)

@@ -9,16 +9,8 @@ from moesaic.cluster.layout.pool_sizes import PoolSize
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.footprint import (
-    Footprint,
-    FootprintSettings,
-    cpu_kv_budget,
-    dram_budget,
-    footprint,
-    hbm_budget,
-    min_expert_budget,
-    sequence_kv_bytes,
-)
+from moesaic.workers import footprint
+from moesaic.workers.footprint import Footprint, FootprintSettings
 
 HEAD_BYTES = 600 << 20  # the router with its child processes, the controller and Ray
 
@@ -27,53 +19,53 @@ HEAD_BYTES = 600 << 20  # the router with its child processes, the controller an
 class MemoryPlan:
     """The memory of one worker of each pool."""
 
-    attention: Footprint
-    expert: Footprint | None  # None if the experts are colocated
+    footprints: dict[PoolSize, Footprint]  # of the pools that have workers
     tiers: dict[str, int]  # the bytes of one worker's experts, by the first tier that holds them
     kv_budget_bytes: int | None  # None on a GPU, whose KV cache takes what is left
 
 
 def plan_memory(scenario: Scenario) -> MemoryPlan:
     """Raises `ConfigError` with the reason if the scenario does not fit its hardware."""
-    spec = scenario.sizes.spec
-    _check_disk(scenario)
+    sizes = scenario.sizes
+    stored_bytes = sizes.weights.dense_bytes + sizes.weights.all_experts_bytes
+    if stored_bytes > scenario.hardware.disk_bytes:
+        raise ConfigError(
+            f"every node needs the whole checkpoint of {format_size(stored_bytes)} on its disk of"
+            f" {format_size(scenario.hardware.disk_bytes)}"
+        )
     settings = {pool: _settings_without_experts(scenario, pool) for pool in scenario.pools if pool.workers}
-    footprints = {pool: footprint(spec, own) for pool, own in settings.items()}
-    _check_gpus(scenario, footprints)
-
+    footprints = {pool: footprint.footprint(sizes.spec, own) for pool, own in settings.items()}
     holders = scenario.pools.with_experts
-    hbm_bytes = 0
-    if holders.device == "cuda":
-        gpu_free_bytes = scenario.hardware.device("cuda").memory_bytes - sum(footprints[holders].gpu.values())
-        hbm_bytes = _expert_budget(scenario, "hbm", gpu_free_bytes)
-    below_hbm_bytes = scenario.share_bytes - hbm_bytes
+    share_bytes = scenario.share_bytes
 
+    gpu_bytes = scenario.hardware.device("cuda").memory_bytes
+    for pool, memory in footprints.items():
+        if memory.gpu:
+            least = {"one expert": footprint.min_expert_budget("hbm", sizes.weights)} if pool == holders else {}
+            _check_fits(f"an {pool.role} worker", memory.gpu | least, "its GPU", gpu_bytes)
+    on_gpu = footprints[holders].gpu
+    hbm_bytes = _expert_budget(scenario, "hbm", gpu_bytes - sum(on_gpu.values())) if on_gpu else 0
+
+    below_hbm_bytes = share_bytes - hbm_bytes
+    per_node = scenario.workers_per_node(holders)
     free_bytes = _free_on_node(scenario, footprints, needs_dram=below_hbm_bytes > 0)
-    dram_bytes = 0
-    if below_hbm_bytes:
-        dram_bytes = _expert_budget(scenario, "dram", free_bytes // scenario.workers_per_node(holders))
-        free_bytes -= dram_bytes * scenario.workers_per_node(holders)
-    with_experts = replace(
-        settings[holders], share_bytes=scenario.share_bytes, hbm_bytes=hbm_bytes, dram_bytes=dram_bytes
-    )
-    footprints[holders] = footprint(spec, with_experts)
+    dram_bytes = _expert_budget(scenario, "dram", free_bytes // per_node) if below_hbm_bytes else 0
+    with_experts = replace(settings[holders], share_bytes=share_bytes, hbm_bytes=hbm_bytes, dram_bytes=dram_bytes)
+    footprints[holders] = footprint.footprint(sizes.spec, with_experts)
 
     # DRAM may hold the same experts as HBM, so reads from the SSD stop only once DRAM holds the whole share.
-    from_dram_bytes = below_hbm_bytes * dram_bytes // scenario.share_bytes
+    from_dram_bytes = below_hbm_bytes * dram_bytes // share_bytes
     tiers = {"hbm": hbm_bytes, "dram": from_dram_bytes, "ssd": below_hbm_bytes - from_dram_bytes}
-    return MemoryPlan(
-        attention=footprints[scenario.attention],
-        expert=footprints.get(scenario.experts),
-        tiers={name: size_bytes for name, size_bytes in tiers.items() if size_bytes},
-        kv_budget_bytes=_kv_budget(scenario, settings[scenario.attention], free_bytes),
-    )
+    kv_budget_bytes = _kv_budget(scenario, settings[scenario.attention], free_bytes - per_node * dram_bytes)
+    return MemoryPlan(footprints, {name: size for name, size in tiers.items() if size}, kv_budget_bytes)
 
 
 def _settings_without_experts(scenario: Scenario, pool: PoolSize) -> FootprintSettings:
     config = scenario.config
+    rows = footprint.table_rows(config.attention.max_running, config.router.max_requests, scenario.batch_tokens)
     return replace(
         footprint_settings(config, scenario.sizes.spec, scenario.sizes.weights, scenario.pools, pool),
-        max_running=max(config.attention.max_running, scenario.sequences),
+        max_running=max(rows, scenario.sequences),
         max_batch_tokens=scenario.batch_tokens,
         kv_cache_bytes=_kv_cache_bytes(scenario),
         running=scenario.sequences,
@@ -84,8 +76,9 @@ def _settings_without_experts(scenario: Scenario, pool: PoolSize) -> FootprintSe
 
 def _kv_cache_bytes(scenario: Scenario) -> int:
     """The memory that an attention worker's KV cache takes under the workload."""
+    sizes = scenario.sizes
     tokens = scenario.workload.prompt_tokens + scenario.workload.output_tokens
-    used_bytes = scenario.sequences * sequence_kv_bytes(scenario.sizes.spec, scenario.sizes.weights.dtype, tokens)
+    used_bytes = scenario.sequences * footprint.sequence_kv_bytes(sizes.spec, sizes.weights.dtype, tokens)
     budget_bytes = or_auto(scenario.config.attention.kv_cache, used_bytes)
     if used_bytes > budget_bytes:
         raise ConfigError(
@@ -99,15 +92,15 @@ def _kv_budget(scenario: Scenario, attention: FootprintSettings, node_free_bytes
     """Enough for the workload, and if there is memory to spare, for one request that fills the context."""
     if attention.device == "cuda":
         return None
-    allowed_bytes = cpu_kv_budget(node_free_bytes // scenario.workers_per_node(scenario.attention))
-    longest_bytes = sequence_kv_bytes(scenario.sizes.spec, attention.weights.dtype, attention.max_model_len)
+    allowed_bytes = footprint.cpu_kv_budget(node_free_bytes // scenario.workers_per_node(scenario.attention))
+    longest_bytes = footprint.sequence_kv_bytes(scenario.sizes.spec, attention.weights.dtype, attention.max_model_len)
     return max(attention.kv_cache_bytes, min(allowed_bytes, longest_bytes))
 
 
 def _expert_budget(scenario: Scenario, tier: str, free_bytes: int) -> int:
     share_bytes = scenario.share_bytes
-    min_bytes = min_expert_budget(tier, scenario.sizes.weights)
-    auto_bytes = hbm_budget(share_bytes, free_bytes) if tier == "hbm" else dram_budget(share_bytes, free_bytes)
+    min_bytes = footprint.min_expert_budget(tier, scenario.sizes.weights)
+    auto_bytes = (footprint.hbm_budget if tier == "hbm" else footprint.dram_budget)(share_bytes, free_bytes)
     budget_bytes: int = min(or_auto(getattr(scenario.config.experts, tier), max(auto_bytes, min_bytes)), share_bytes)
     if not min_bytes <= budget_bytes <= free_bytes:
         raise ConfigError(
@@ -129,27 +122,9 @@ def _free_on_node(scenario: Scenario, footprints: dict[PoolSize, Footprint], nee
     free_bytes = scenario.hardware.host.memory_bytes - sum(parts.values())
     if needs_dram:
         workers = scenario.workers_per_node(scenario.pools.with_experts)
-        parts["two experts each"] = workers * min_expert_budget("dram", scenario.sizes.weights)
+        parts["two experts each"] = workers * footprint.min_expert_budget("dram", scenario.sizes.weights)
     _check_fits("a node", parts, "it", scenario.hardware.host.memory_bytes)
     return free_bytes
-
-
-def _check_disk(scenario: Scenario) -> None:
-    stored_bytes = scenario.sizes.weights.dense_bytes + scenario.sizes.all_experts_bytes
-    if stored_bytes > scenario.hardware.disk_bytes:
-        raise ConfigError(
-            f"every node needs the whole checkpoint of {format_size(stored_bytes)} on its disk of"
-            f" {format_size(scenario.hardware.disk_bytes)}"
-        )
-
-
-def _check_gpus(scenario: Scenario, footprints: dict[PoolSize, Footprint]) -> None:
-    for pool, memory in footprints.items():
-        if pool.device == "cuda":
-            parts = memory.gpu
-            if pool == scenario.pools.with_experts:
-                parts["one expert"] = min_expert_budget("hbm", scenario.sizes.weights)
-            _check_fits(f"an {pool.role} worker", parts, "its GPU", scenario.hardware.device("cuda").memory_bytes)
 
 
 def _check_fits(subject: str, parts: dict[str, int], place: str, available_bytes: int) -> None:

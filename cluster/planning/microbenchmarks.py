@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import grpc
 import psutil
@@ -35,41 +35,39 @@ from moesaic.workers.kernels.interface import ExpertTable, Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.layers.experts_interface import run_call
 
-_FORM, _TOP_K, _HEADS = ExpertFormat(2048, 768), 4, Heads(8, 2, 128)
+_FORM = ExpertFormat(2048, 768)
+_TOP_K = 4
 _STREAMED_BYTES = 1 << 30  # more than any cache holds
-_MANY_ROWS, _CALLS_IN_A_LAYER = 192, 9
-_DISK_BYTES, _READ_BYTES = 128 << 20, 4 << 20
-_CACHE_BYTES, _HOPS = 128 << 20, 2  # from a worker to the router, and on to the client
+_MANY_ROWS = 192
+_CALLS_IN_A_LAYER = 9
+_FILE_BYTES = 128 << 20
+_READ_BYTES = 4 << 20
 _TIME_S = 1.0  # for each measurement
 
 
-class Machine(NamedTuple):
-    cores: int
-    host: Device
-    process_bytes: int
-    disk_bytes: int
-    disk_bytes_per_s: float | None
-    gpus: int
-    gpu: str
-    gpu_memory_bytes: int
-
-
-def measure_machine(dtype: str, kernel_set: str) -> Machine:
-    cores, memory_bytes = usable_cores(), usable_bytes()
-    for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker has
+def measure_host(dtype: str, kernel_set: str) -> tuple[Device, int]:
+    """This machine's cores as a device, and the memory of a worker's process before it has any tensor."""
+    memory_bytes = usable_bytes()
+    for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker imports
         importlib.import_module(module)
     process_bytes = psutil.Process().memory_info().rss
-    kernels = load_kernels(kernel_set, getattr(torch, dtype), cores)
-    rates = *_product_rates(kernels, memory_bytes), _attention_rate(kernels)
-    host = Device(memory_bytes, *rates, _layer_s(kernels), _message_s(kernels, dtype), _report_s())
+    kernels = load_kernels(kernel_set, getattr(torch, dtype), usable_cores())
+    rates = *_matmul_rates(kernels, memory_bytes), _attention_rate(kernels)
+    return Device(memory_bytes, *rates, _layer_s(kernels), _message_s(kernels, dtype), _report_s()), process_bytes
+
+
+def describe_machine() -> dict[str, Any]:
+    """This machine's cores, disk and GPUs, by the keys of a hardware file."""
     folder = next(folder for folder in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if folder.is_dir())
-    gpu = torch.cuda.get_device_properties(0) if (gpus := torch.cuda.device_count()) else None
-    disk = shutil.disk_usage(folder).total, _disk_rate(folder)
-    return Machine(cores, host, process_bytes, *disk, gpus, gpu.name if gpu else "", gpu.total_memory if gpu else 0)
+    found = {"cores": usable_cores(), "disk": shutil.disk_usage(folder).total, "disk_rate": _disk_rate(folder)}
+    if not torch.cuda.device_count():
+        return found
+    gpu = torch.cuda.get_device_properties(0)
+    return {**found, "gpu": gpu.name, "gpus": torch.cuda.device_count(), "gpu_memory": gpu.total_memory}
 
 
 def _mean_s(work: Callable[[int], object], prepare: Callable[[], object] = lambda: None) -> float:
-    """`work` is given the number of its turn, and the first does not count. Slow turns do, as in a server."""
+    """The mean time of `work`, which gets the number of its turn. Slow turns count, except for the first."""
     times_s: list[float] = []
     ends_s = time.perf_counter() + _TIME_S
     while len(times_s) < 3 or time.perf_counter() < ends_s:
@@ -80,59 +78,65 @@ def _mean_s(work: Callable[[int], object], prepare: Callable[[], object] = lambd
     return statistics.mean(times_s[1:])
 
 
-def _product_rates(kernels: Kernels, memory_bytes: int) -> tuple[float, float]:
-    size, width, inner = kernels.expert_bytes(_FORM), _FORM.width, _FORM.inner
+def _matmul_rates(kernels: Kernels, memory_bytes: int) -> tuple[float, float]:
+    """Bytes a second for one row, and floating-point operations a second for many."""
+    size = kernels.expert_bytes(_FORM)
     blobs = allocate((max(min(_STREAMED_BYTES, memory_bytes // 2) // (_TOP_K * size), 1), _TOP_K, size), torch.uint8)
-    gate, up, down = torch.randn(3, inner, width).to(kernels.dtype) / 50
+    gate, up, down = torch.randn(3, _FORM.inner, _FORM.width).to(kernels.dtype) / 50
     kernels.pack_expert(_FORM, [gate, up, down.T.contiguous()], blobs[0, 0])
     blobs[:] = blobs[0, 0].clone()
     tables = [ExpertTable(own, torch.arange(_TOP_K, dtype=int32), _FORM) for own in blobs]
 
     def pass_s(count: int) -> float:
-        rows, ids = torch.randn(count, width).to(kernels.dtype), tables[0].slots.repeat(count, 1)
-        out = rows.new_empty(count * _TOP_K, width)
+        rows = torch.randn(count, _FORM.width).to(kernels.dtype)
+        ids = tables[0].slots.repeat(count, 1)
+        out = rows.new_empty(count * _TOP_K, _FORM.width)
         return _mean_s(lambda turn: kernels.experts(rows, ids, tables[turn % len(tables)], out))
 
-    return _TOP_K * size / pass_s(1), 6 * _MANY_ROWS * _TOP_K * width * inner / pass_s(_MANY_ROWS)
+    return _TOP_K * size / pass_s(1), 6 * _MANY_ROWS * _TOP_K * _FORM.width * _FORM.inner / pass_s(_MANY_ROWS)
 
 
 def _attention_rate(kernels: Kernels) -> float:
-    blocks, positions = torch.arange(blocks_for(512), dtype=int32), torch.arange(512, dtype=int32)
-    cache = allocate((len(blocks), *kernels.block_shape(_HEADS)), kernels.dtype).uniform_(-1, 1)
+    heads = Heads(8, 2, 128)
+    blocks = torch.arange(blocks_for(512), dtype=int32)
+    positions = torch.arange(512, dtype=int32)
+    cache = allocate((len(blocks), *kernels.block_shape(heads)), kernels.dtype).uniform_(-1, 1)
     paging = Paging(positions, positions, torch.tensor([0, len(positions)], dtype=int32), blocks[:1], blocks[None])
-    queries = torch.randn(len(positions), _HEADS.query_heads * _HEADS.dim).to(kernels.dtype)
+    queries = torch.randn(len(positions), heads.query_heads * heads.dim).to(kernels.dtype)
     flops = 4 * int((positions + 1).sum()) * queries.shape[1]
-    return flops / _mean_s(lambda turn: kernels.attend(queries, _HEADS, 0.1, paging, cache))
+    return flops / _mean_s(lambda turn: kernels.attend(queries, heads, 0.1, paging, cache))
 
 
 def _layer_s(kernels: Kernels) -> float:
-    matrix, rows = kernels.pack(torch.ones(256, 64, dtype=kernels.dtype)), torch.ones(1, 64, dtype=kernels.dtype)
+    matrix = kernels.pack(torch.ones(256, 64, dtype=kernels.dtype))
+    rows = torch.ones(1, 64, dtype=kernels.dtype)
     return _CALLS_IN_A_LAYER * _mean_s(lambda turn: kernels.linear(rows, matrix))
 
 
 def _message_s(kernels: Kernels, dtype: str) -> float:
     end = LinkEnd(LinkTerms("", dtype, 1, _FORM.width, 1), ("shm",), timeout_s=30)
-    rows, ids = torch.ones(1, _FORM.width, dtype=kernels.dtype), torch.zeros(1, 1, dtype=int32)
+    rows = torch.ones(1, _FORM.width, dtype=kernels.dtype)
+    ids = torch.zeros(1, 1, dtype=int32)
+    placement = Placement(1, ((("e",),),))
     with (
         contextlib.closing(LinkServer("127.0.0.1", end, lambda *call: (0, 0))) as server,
-        contextlib.closing(
-            RemoteExperts({"e": server.address}, Placement(1, ((("e",),),)), end, kernels, 1)
-        ) as experts,
+        contextlib.closing(RemoteExperts({"e": server.address}, placement, end, kernels, 1)) as experts,
     ):
         return _mean_s(lambda turn: run_call(experts.dispatch(0, rows, ids, torch.ones(1, 1))))
 
 
 def _report_s() -> float:
-    """gRPC calls with cold caches, as a step leaves them. They then take several times as long."""
+    """Two gRPC calls, to the router and on to the client. A step leaves the caches cold, which slows them a lot."""
+    memory = torch.ones(32 << 20)  # summing it empties the caches
     with ThreadPoolExecutor(1) as threads:
-        server, memory = grpc.server(threads), torch.ones(_CACHE_BYTES // 4)
+        server = grpc.server(threads)
         health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
         address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         server.start()
         try:
             with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
                 check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
-                return _HOPS * _mean_s(lambda turn: check(health_pb2.HealthCheckRequest()), memory.sum)
+                return 2 * _mean_s(lambda turn: check(health_pb2.HealthCheckRequest()), memory.sum)
         finally:
             server.stop(None).wait()
 
@@ -140,17 +144,15 @@ def _report_s() -> float:
 def _disk_rate(folder: Path) -> float | None:
     """None where nothing can be written, or read directly."""
     with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=folder) as file:
-        file.write(os.urandom(_READ_BYTES) * (_DISK_BYTES // _READ_BYTES))
+        file.write(os.urandom(_READ_BYTES) * (_FILE_BYTES // _READ_BYTES))
         file.flush()
         os.fsync(file.fileno())
-        with (
-            os.fdopen(os.open(file.name, os.O_RDONLY | os.O_DIRECT), "rb", 0) as direct,
-            ThreadPoolExecutor(4) as threads,
-        ):
+        descriptor = os.open(file.name, os.O_RDONLY | os.O_DIRECT)
+        with os.fdopen(descriptor, "rb", 0), ThreadPoolExecutor(4) as threads:
 
             def read(offset: int) -> int:
-                return os.preadv(direct.fileno(), [mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE)], offset)
+                return os.preadv(descriptor, [mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE)], offset)
 
             started_s = time.perf_counter()
-            return sum(threads.map(read, range(0, _DISK_BYTES, _READ_BYTES))) / (time.perf_counter() - started_s)
+            return sum(threads.map(read, range(0, _FILE_BYTES, _READ_BYTES))) / (time.perf_counter() - started_s)
     return None

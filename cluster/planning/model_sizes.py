@@ -1,6 +1,5 @@
 """The sizes of a model that the estimates need, as far as its config.json tells them."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +9,6 @@ from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.workers.models.checkpoint.find_matrix import check_quantization
 from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.layers.layer import MixerSpec
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import describe_model
 from moesaic.workers.weight_sizes import WeightSizes, embedding_bytes
@@ -36,10 +34,6 @@ class ModelSizes:
         described = values.get("quantization_config")
         return cls(spec, WeightSizes.estimate(spec, dtype, check_quantization(described) if described else None))
 
-    @property
-    def element_bytes(self) -> int:
-        return ELEMENT_BYTES[self.weights.dtype]
-
     @cached_property
     def layer_elements(self) -> float:
         """The weights in a layer that every token is multiplied with."""
@@ -50,33 +44,9 @@ class ModelSizes:
         """The memory of `layer_elements`."""
         return (self.weights.dense_bytes - embedding_bytes(self.spec, self.weights.dtype)) / self.spec.moe_layer_count
 
-    @property
-    def head_elements(self) -> int:
-        return self.spec.vocab_size * self.spec.width
-
-    @property
-    def expert_elements(self) -> int:
-        return 3 * self.spec.width * self.spec.expert_width
-
-    @property
-    def expert_bytes(self) -> int:
-        return max(self.weights.expert_bytes)
-
-    @property
-    def all_experts_bytes(self) -> int:
-        return self.weights.all_experts_bytes(self.spec)
-
-    def kv_read_bytes(self, context: float) -> float:
-        """The KV cache that a layer reads for a sequence with this many tokens."""
-        elements = sum(count * mixer.cache.tokens_seen(context) * mixer.cache.elements for mixer, count in self._mixers)
-        return elements * self.element_bytes / self.spec.moe_layer_count
-
-    def attention_flops(self, context: float) -> float:
-        """The arithmetic in a layer for one token to attend to this many."""
-        flops = sum(count * mixer.cache.tokens_seen(context) * mixer.pair_flops for mixer, count in self._mixers)
-        return flops / self.spec.moe_layer_count
-
-    @cached_property
-    def _mixers(self) -> list[tuple[MixerSpec, int]]:
-        """Each distinct mixer, with the number of layers that have it."""
-        return list(Counter(layer.mixer for layer in self.spec.layers).items())
+    def attention_costs(self, context: float) -> tuple[float, float]:
+        """The bytes of KV cache that a layer reads, and its arithmetic, for one token to attend to this many."""
+        seen = [(layer.mixer, layer.mixer.cache.tokens_seen(context)) for layer in self.spec.layers]
+        read_bytes = sum(tokens * mixer.cache.elements for mixer, tokens in seen) * ELEMENT_BYTES[self.weights.dtype]
+        flops = sum(tokens * mixer.pair_flops for mixer, tokens in seen)
+        return read_bytes / self.spec.moe_layer_count, flops / self.spec.moe_layer_count

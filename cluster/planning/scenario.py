@@ -46,11 +46,6 @@ class Scenario:
         return min(offered, max_running, or_auto(limits.max_batch_tokens, offered))
 
     @property
-    def running(self) -> int:
-        """How many requests run at once on all attention workers together. The others wait."""
-        return min(self.workload.concurrency, self.sequences * self.attention.workers)
-
-    @property
     def batch_tokens(self) -> int:
         auto_tokens = max(AUTO_BATCH_TOKENS[self.attention.device], self.sequences)
         return or_auto(self.config.attention.max_batch_tokens, auto_tokens)
@@ -58,9 +53,8 @@ class Scenario:
     @property
     def share_bytes(self) -> int:
         """The size of one worker's experts."""
-        if not self.experts.workers:
-            return self.sizes.all_experts_bytes
-        return math.ceil(self.sizes.all_experts_bytes * self.config.experts.copies / self.experts.workers)
+        with_copies_bytes = self.sizes.weights.all_experts_bytes * self.config.experts.copies
+        return math.ceil(with_copies_bytes / max(self.experts.workers, 1))
 
     @property
     def shares_cores(self) -> bool:
@@ -71,3 +65,6 @@ class Scenario:
     def workers_per_node(self, pool: PoolSize) -> int:
         """How many of a pool's workers the fullest node has, if they are spread evenly."""
         return math.ceil(pool.workers / self.hardware.nodes)
+
+    def workers_per_device(self, pool: PoolSize) -> int:
+        return 1 if pool.device == "cuda" else self.workers_per_node(pool)

@@ -22,8 +22,8 @@ _SHORT_STEP_TOKENS = 1024  # a shorter step needs smaller link buffers, which ca
 class Plan:
     """A scenario that fits its hardware, with its estimated memory and speed."""
 
-    setup: Scenario
-    fit: MemoryPlan
+    scenario: Scenario
+    memory: MemoryPlan
     speed: Speed
 
 
@@ -41,13 +41,16 @@ def choose(config: Config, sizes: ModelSizes, hardware: Hardware, workload: Work
     step_sizes = [config.attention.max_batch_tokens]
     if hardware.gpus and step_sizes == ["auto"]:
         step_sizes.append(_SHORT_STEP_TOKENS)
-    for (attention, experts), tokens in itertools.product(_allowed_pool_sizes(config, hardware), step_sizes):
-        candidate = config.model_copy(
-            update={
-                "attention": config.attention.model_copy(update={"workers": attention, "max_batch_tokens": tokens}),
-                "experts": config.experts.model_copy(update={"workers": experts}),
-            }
-        )
+    pool_sizes = dict.fromkeys(
+        (_allowed(config, "attention", attention), _allowed(config, "experts", experts))
+        for attention, experts in _pool_sizes(config, hardware)
+    )
+    for (attention, experts), tokens in itertools.product(pool_sizes, step_sizes):
+        sections = {
+            "attention": config.attention.model_copy(update={"workers": attention, "max_batch_tokens": tokens}),
+            "experts": config.experts.model_copy(update={"workers": experts}),
+        }
+        candidate = config.model_copy(update=sections)
         try:
             pools = size_pools(candidate, hardware.nodes * hardware.gpus)
             scenario = Scenario(candidate, sizes, hardware, workload, pools)
@@ -60,21 +63,11 @@ def choose(config: Config, sizes: ModelSizes, hardware: Hardware, workload: Work
     return max(plans, key=lambda plan: plan.speed.tokens_per_s)
 
 
-def _allowed_pool_sizes(config: Config, hardware: Hardware) -> list[tuple[int, int]]:
-    """The numbers of attention and expert workers to try. An automatic one is lowered to what `serve` accepts."""
-
-    def allowed(workers: int, section: str) -> int:
-        if getattr(config, section).workers != "auto":
-            return workers
-        if config.autoscale.enabled:
-            workers = min(workers, getattr(config.autoscale, section).max)
-        return min(workers, MAX_WORKERS)
-
-    pairs = (
-        (allowed(attention, "attention"), allowed(experts, "experts"))
-        for attention, experts in _pool_sizes(config, hardware)
-    )
-    return list(dict.fromkeys(pairs))
+def _allowed(config: Config, section: str, workers: int) -> int:
+    """Lower an automatic number of workers to what `serve` accepts."""
+    if config.autoscale.enabled and getattr(config, section).workers == "auto":
+        workers = min(workers, getattr(config.autoscale, section).max)
+    return min(workers, MAX_WORKERS)
 
 
 def _pool_sizes(config: Config, hardware: Hardware) -> Iterator[tuple[int, int]]:

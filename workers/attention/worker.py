@@ -22,6 +22,7 @@ from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.experts.store.interface import budgets_on
+from moesaic.workers.footprint import attention_room
 from moesaic.workers.models.decoder import Decoder
 
 
@@ -52,8 +53,8 @@ class AttentionWorker:
         if expert_workers:
             self._experts = RemoteExperts(expert_workers, placement, end, kernels, max_rows, engine.wake, timeline)
         else:
-            kv_bytes = 0 if attention.kv_cache_may_shrink else attention.kv_cache_bytes
-            self._experts = LocalExperts(model, kernels, max_rows, budgets_on(kernels.device, settings, kv_bytes))
+            budgets = budgets_on(kernels.device, settings, attention_room(model.spec, attention))
+            self._experts = LocalExperts(model, kernels, max_rows, budgets)
         runner = build_runner(decoder, self._experts, attention, timeline)
         cache = runner.forward.cache
         manager = CacheManager(cache.blocks, model.spec.cache)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moesaic.workers.experts.merge_policy import Decision, MergePolicy, WaitingCall
+from moesaic.workers.experts.merge_policy import MergePolicy, WaitingCall
 
 # After this many calls in a row, a link is taken to be the only one. Catching up with another takes far fewer.
 _ALONE_AFTER_CALLS = 256
@@ -59,12 +59,9 @@ class CallMerger:
                 started_ns = time.time_ns()
                 self._run_pass(layer, rows, expert_ids, out)
                 return started_ns, time.time_ns()
-        return self._queue(caller, layer, _Call(rows, expert_ids, out))
-
-    def _queue(self, caller: Hashable, layer: int, call: _Call) -> tuple[int, int]:
         with self._changed:
-            self._calls[caller] = call
-            self._waiting[caller] = waiting = WaitingCall(layer, call.out.shape[0], time.monotonic())
+            self._calls[caller] = call = _Call(rows, expert_ids, out)
+            self._waiting[caller] = waiting = WaitingCall(layer, out.shape[0], time.monotonic())
             if self._policy:
                 self._policy.arrived(caller, waiting)
             while call.result is None:
@@ -72,17 +69,13 @@ class CallMerger:
                     self._changed.wait()
                 elif not self._policy:
                     self._serve([next(iter(self._waiting))])
+                elif (decision := self._policy.choose(self._waiting, time.monotonic())).layer is None:
+                    self._changed.wait(decision.wait_s)
                 else:
-                    self._follow(self._policy.choose(self._waiting, time.monotonic()))
+                    self._serve([other for other, own in self._waiting.items() if own.layer == decision.layer])
         if isinstance(call.result, Exception):
             raise call.result
         return call.result
-
-    def _follow(self, decision: Decision) -> None:
-        if decision.layer is None:
-            self._changed.wait(decision.wait_s)
-        else:
-            self._serve([caller for caller, call in self._waiting.items() if call.layer == decision.layer])
 
     def _serve(self, callers: list[Hashable]) -> None:
         served = {caller: self._waiting.pop(caller) for caller in callers}

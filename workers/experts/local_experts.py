@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moesaic.workers.experts.store.interface import open_store
+from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import allocate
@@ -43,7 +44,7 @@ class LocalExperts:
         spec = model.spec
         held = [(layer, expert) for layer in range(spec.moe_layer_count) for expert in range(spec.experts)]
         self.store = open_store(model, kernels, held, budgets)
-        self.is_local = self.store.is_resident
+        self.is_local = isinstance(self.store, ResidentExperts)  # if so, a pass is one kernel call
         self.waits = Waits()
         self.kernels = kernels
         self.outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)

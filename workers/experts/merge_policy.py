@@ -68,9 +68,7 @@ class MergePolicy:
         saving_s = (len(waiting) + len(self._away) - 1) * self._pass_s
         if self._away_s is None or saving_s <= self._away_s:
             return Decision(first.layer)
-        behind = self._furthest_behind(
-            {call.layer for call in waiting.values()} | {layer for layer, _ in self._away.values()}
-        )
+        behind = self._furthest_behind({call.layer for call in waiting.values()})
         expected = [caller for caller, away in self._away.items() if away.layer == behind]
         if not expected:
             return Decision(behind)
@@ -82,7 +80,7 @@ class MergePolicy:
         return self.choose(waiting, now_s)
 
     def _furthest_behind(self, layers: set[int]) -> int:
-        """The layer that is furthest behind. Layers form a cycle, so it is the one after the widest gap."""
-        ordered = sorted(layers)
+        """Among these layers and those of the callers that are away. In their cycle, it follows the widest gap."""
+        ordered = sorted(layers | {away.layer for away in self._away.values()})
         previous = dict(zip(ordered, ordered[-1:] + ordered, strict=False))
         return max(ordered, key=lambda layer: (layer - previous[layer]) % self._layers)

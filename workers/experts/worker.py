@@ -20,7 +20,7 @@ from moesaic.workers.experts.call_merger import CallMerger
 from moesaic.workers.experts.merge_policy import MergePolicy
 from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.experts.store.resizable import ResizableStore
-from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.model import Model
 
 # With this many rows for each expert, a pass is limited by arithmetic and not by reading the weights.
 _LARGE_CALL_ROWS = {"cpu": 16, "cuda": 128}
@@ -50,9 +50,8 @@ class ExpertWorker:
         model, self._kernels = open_model_and_kernels(settings)
         self._settings = settings
         spec = model.spec
-        self._experts = ResizableStore(
-            model, self._kernels, held, budgets_on(self._kernels.device, settings, awaits_links=True)
-        )
+        budgets = budgets_on(self._kernels.device, settings, awaits_links=True)
+        self._experts = ResizableStore(model, self._kernels, held, budgets)
         self._rows = np.zeros((spec.moe_layer_count, spec.experts + 1), np.int64)  # the first column counts the id -1
         self._pairs = 0
         self._expert_passes = 0
@@ -60,12 +59,7 @@ class ExpertWorker:
         self._pass_started_s = 0.0  # 0 between passes
         self._checkpoint_error = ""
         if self._kernels.device.type == "cuda":
-            keys = [*((layer, 0) for layer in range(spec.moe_layer_count)), *held]
-            one_of_each_format = {model.weights.moe_layers[key[0]].expert_format: key for key in keys}
-            for key in one_of_each_format.values():
-                self._warm_up(spec, *key)
-                note_progress()
-            self._experts.store.forget_calls()
+            self._warm_up(model, held)
         self._policy = MergePolicy(spec.moe_layer_count, self._large_call_pairs())
         merger = CallMerger(self._run_pass, self._policy if settings.merge_calls else None)
         self._server = LinkServer(settings.host, LinkEnd.of(model, settings, self._kernels.device), merger.compute)
@@ -97,7 +91,7 @@ class ExpertWorker:
         status = WorkerStatus(
             kernels=self._kernels.name,
             experts=len(self._experts.held),
-            tiers=self._experts.measure(),
+            tiers=self._experts.store.measure(),
             expert_rows=self._pairs,
             expert_passes=self._expert_passes,
             busy_s=busy_s + pass_s,
@@ -112,11 +106,16 @@ class ExpertWorker:
     def _large_call_pairs(self) -> int:
         return _LARGE_CALL_ROWS[self._settings.device] * len(self._experts.held) // len(self._rows)
 
-    def _warm_up(self, spec: ModelSpec, layer: int, expert: int) -> None:
-        """A GPU's kernels are compiled at their first call, which no link should have to wait for."""
+    def _warm_up(self, model: Model, held: Sequence[tuple[int, int]]) -> None:
+        """Run one expert of each format. A GPU's kernels are compiled at their first call, and no link should wait."""
+        spec = model.spec
+        keys = [*((layer, 0) for layer in range(spec.moe_layer_count)), *held]
         rows = torch.zeros(1, spec.width, dtype=self._kernels.dtype, device=self._kernels.device)
-        expert_ids = torch.tensor([[expert] + [-1] * (spec.top_k - 1)], dtype=torch.int32, device=rows.device)
-        self._experts.run(layer, rows, expert_ids, torch.empty_like(rows))
+        for layer, expert in {model.weights.moe_layers[key[0]].expert_format: key for key in keys}.values():
+            expert_ids = torch.tensor([[expert] + [-1] * (spec.top_k - 1)], dtype=torch.int32, device=rows.device)
+            self._experts.run(layer, rows, expert_ids, torch.empty_like(rows))
+            note_progress()
+        self._experts.store.forget_calls()
 
     def _run_pass(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
         self._pass_started_s = started_s = time.monotonic()

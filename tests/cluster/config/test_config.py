@@ -5,9 +5,8 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from moesaic.cluster.config.field_types import Count
 from moesaic.cluster.config.loader import config_keys, load_config
-from moesaic.cluster.config.schema import Config
+from moesaic.cluster.config.schema import Config, Count
 from moesaic.cluster.config.sections import Section, explain
 from moesaic.cluster.config.yaml_files import YamlParser
 from moesaic.cluster.user_io.byte_sizes import parse_size

@@ -73,12 +73,12 @@ def test_experts_that_outgrow_their_node_share_what_it_has_left(tiny, workers):
     assert all(w.settings.dram_bytes is None for w in lay_out(config, model, [Node("a", "a", 2, 64 * GIB)]).workers)
 
 
-def test_a_later_worker_goes_where_there_is_room_and_avoids_a_shunned_node(tiny):
+def test_a_later_worker_goes_where_there_is_room_and_avoids_a_given_node(tiny):
     config = load_config(None, ["attention.kv_cache=3GiB"])
     layout, nodes = lay_out(config, open_model(tiny), SMALL), [*SMALL, Node("b", "host-b", 2, 4 * GIB)]
     workers = list(layout.workers)
-    assert FreeCapacity(config, layout, nodes, workers, 2).house("attention", 1, shunned={"b"}).node.id == "a"
-    while worker := FreeCapacity(config, layout, nodes, workers, 2).house("attention", len(workers)):
+    assert FreeCapacity(config, layout, nodes, workers, 2).assign_node("attention", 1, avoided={"b"}).node.id == "a"
+    while worker := FreeCapacity(config, layout, nodes, workers, 2).assign_node("attention", len(workers)):
         workers.append(worker)
     assert [(w.settings.id, w.settings.host) for w in workers[3:]] == [
         ("attention-3", "host-b"),

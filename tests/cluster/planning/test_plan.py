@@ -33,9 +33,10 @@ def large(tmp_path):
 
 
 def test_sizes_from_the_config_are_those_of_the_checkpoint(tiny):
-    shape, weights = ModelSizes.of(tiny, Config()), open_model(tiny).weights
-    assert shape.dense_bytes == weights.dense_bytes(4)
-    assert shape.all_experts_bytes == sum(
+    sizes = ModelSizes.of(tiny, Config()).weights
+    weights = open_model(tiny).weights
+    assert sizes.dense_bytes == weights.dense_bytes(4)
+    assert sizes.all_experts_bytes == sum(
         e.nbytes for layer in weights.moe_layers for x in layer.experts for e in x.extents
     )
 
@@ -55,6 +56,7 @@ def test_link_memory_is_that_of_the_real_buffers(large):
     assert figures["network_bytes_per_token"] == pytest.approx(60 * (2 * (8192 + 32) + 8 * 8192), rel=0.01)
 
 
+@pytest.mark.slow
 def test_on_this_machine_it_writes_a_config_that_serves(tiny, tmp_path):
     result = moesaic("plan", tiny, "--output", tmp_path / "plan.yaml", "--set", "router.max_requests=77")
     assert "Estimates for" in result.stdout, result.stderr
@@ -93,6 +95,11 @@ def test_more_of_anything_is_not_slower_and_the_cost_follows_the_price(large):
 def test_requests_beyond_a_workers_limit_wait(large, limit):
     options = [large, "--hardware", "H100", "--set", f"attention.{limit}=4", "--concurrency"]
     assert plan(*options, 32) == plan(*options, 4) != plan(*options, 2)
+
+
+def test_a_limit_on_sequences_that_can_never_be_reached_takes_no_memory(large):
+    options = [large, "--hardware", "H100", "--set"]
+    assert plan(*options, "attention.max_running=1000000") == plan(*options, "attention.max_running=4096")
 
 
 def test_a_hardware_file_takes_units_and_the_flags_win(tmp_path):

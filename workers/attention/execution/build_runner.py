@@ -19,11 +19,11 @@ from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.experts.local_experts import LocalExperts
+from moesaic.workers.footprint import gpu_kv_budget, table_rows
 from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.layers.experts_interface import Experts
 
-_GPU_HEADROOM_BYTES = 2 << 30  # for the graphs, and for fragmentation
 _GRAPHED_MICRO_BATCHES = 2
 
 
@@ -32,8 +32,7 @@ def build_runner(
 ) -> ModelRunner:
     """Links must be open by now, since they take GPU memory too."""
     on_gpu = decoder.kernels.device.type == "cuda"
-    # The runner's tables have a row for each running sequence, so a `max_running` that can never be reached is cut.
-    max_running = min(settings.max_running, max(settings.max_jobs, settings.max_batch_tokens))
+    max_running = table_rows(settings.max_running, settings.max_jobs, settings.max_batch_tokens)
     budget_bytes = _gpu_kv_budget(decoder, experts, settings, max_running) if on_gpu else settings.kv_cache_bytes
     blocks = budget_bytes // decoder.block_bytes
     if blocks <= decoder.spec.cache.reserved_blocks:
@@ -62,15 +61,7 @@ def _gpu_kv_budget(decoder: Decoder, experts: Experts, settings: AttentionSettin
     forward = ForwardRunner(decoder, KvCache(decoder, 1, max_running), experts)
     ModelRunner(forward, sample_on_device).run(largest_plan(settings, max_running, decoder.spec.vocab_size))
     note_progress()
-    left_bytes = max(torch.cuda.mem_get_info()[0] - _GPU_HEADROOM_BYTES, 0)
-    if settings.kv_cache_may_shrink and left_bytes >= decoder.block_bytes:
-        return min(settings.kv_cache_bytes, left_bytes)
-    if settings.kv_cache_bytes > left_bytes:
-        raise ConfigError(
-            f"the GPU has {left_bytes >> 20:,} MiB left, too little for the KV cache: lower attention.kv_cache,"
-            " attention.max_batch_tokens or experts.hbm"
-        )
-    return settings.kv_cache_bytes
+    return gpu_kv_budget(settings, torch.cuda.mem_get_info()[0], decoder.block_bytes)
 
 
 def largest_plan(settings: AttentionSettings, max_running: int, vocab_size: int) -> StepPlan:

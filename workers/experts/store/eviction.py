@@ -4,11 +4,12 @@ Layers are visited in a cycle, which is the worst case for evicting the least re
 expert is evicted instead. An unpopular expert then replaces the previous unpopular one, and the popular ones stay.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 ExpertKey: TypeAlias = tuple[int, int]  # layer, expert
 Scores: TypeAlias = NDArray[np.float64]  # each expert's popularity, as [layers, experts]
@@ -29,27 +30,18 @@ def most_popular_first(keys: Iterable[ExpertKey], scores: Scores) -> list[Expert
     return sorted(keys, key=lambda key: (-scores[key], key[1], key[0]))
 
 
-class SlotTable:
-    """Which expert is in each of some slots. A pinned expert is being read or written, and is never evicted."""
+class SlotGroup:
+    """Slots of one size, and the expert in each. A pinned expert is being read or written, and is never evicted."""
 
-    def __init__(self, count: int, scores: Scores) -> None:
-        self.count = count
+    def __init__(self, blobs: Tensor, scores: Scores) -> None:
+        self.blobs = blobs  # [slots, expert_bytes]
+        self.slot_of: dict[ExpertKey, int] = {}
         self._scores = scores
-        self._slot_of: dict[ExpertKey, int] = {}
-        self._keys = np.full((2, count), -1)  # each slot's layer and expert, or -1 if it is empty
-        self._pins = np.zeros(count, np.int32)
-
-    def __len__(self) -> int:
-        return len(self._slot_of)
-
-    def __iter__(self) -> Iterator[ExpertKey]:
-        return iter(self._slot_of)
+        self._keys = np.full((2, len(blobs)), -1)  # each slot's layer and expert, or -1 if it is empty
+        self._pins = np.zeros(len(blobs), np.int32)
 
     def __contains__(self, key: ExpertKey) -> bool:
-        return key in self._slot_of
-
-    def __getitem__(self, key: ExpertKey) -> int:
-        return self._slot_of[key]
+        return key in self.slot_of
 
     def can_claim(self) -> bool:
         return not self._pins.all()
@@ -60,26 +52,25 @@ class SlotTable:
         waits = (layers - key[0] - 1) % len(self._scores) / len(self._scores)  # as fractions of the cycle
         worth = np.where(layers < 0, -1, self._scores[layers, experts] / (1 + _CYCLE_DISCOUNT * waits))
         slot = int(np.where(self._pins, np.inf, worth).argmin())
-        evicted = int(layers[slot]), int(experts[slot])
-        self._slot_of.pop(evicted, None)
+        self.slot_of.pop((int(layers[slot]), int(experts[slot])), None)
         self.assign(key, slot)
         return self.pin(key)
 
     def assign(self, key: ExpertKey, slot: int) -> None:
         """Record that an empty slot holds this expert."""
-        self._slot_of[key] = slot
+        self.slot_of[key] = slot
         self._keys[:, slot] = key
 
     def pin(self, key: ExpertKey) -> int:
-        slot = self._slot_of[key]
+        slot = self.slot_of[key]
         self._pins[slot] += 1
         return slot
 
     def unpin(self, key: ExpertKey) -> None:
-        self._pins[self._slot_of[key]] -= 1
+        self._pins[self.slot_of[key]] -= 1
 
     def discard(self, key: ExpertKey) -> None:
         """Undo a claim whose slot was never filled."""
-        slot = self._slot_of.pop(key)
+        slot = self.slot_of.pop(key)
         self._keys[:, slot] = -1
         self._pins[slot] = 0

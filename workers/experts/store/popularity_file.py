@@ -1,5 +1,6 @@
 """Remembering across restarts which experts are popular. The file is only a hint, and is safe to delete."""
 
+import contextlib
 import fcntl
 import json
 import logging
@@ -26,7 +27,7 @@ class PopularityFile:
         self._paths = [cache_folder() / "hot-experts" / f"{name}.v{VERSION}.json" for name in model.popularity_names]
         self.path = self._paths[0]
         self._shape = model.spec.moe_layer_count, model.spec.experts
-        self.set_held(held)
+        self.held = frozenset(held)
         self.scores = self._read()
         self._closed = threading.Event()
         self._saver = threading.Thread(
@@ -34,23 +35,16 @@ class PopularityFile:
         )
         self._saver.start()
 
-    def set_held(self, held: Collection[ExpertKey]) -> None:
-        is_held = np.zeros(self._shape, np.bool_)
-        is_held[[layer for layer, _ in held], [expert for _, expert in held]] = True
-        self._is_held = is_held
-
     def close(self) -> None:
         self._closed.set()
         self._saver.join(_SAVE_INTERVAL_S)  # a frozen worker may hold the lock
 
     def _read(self) -> Scores:
-        try:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             path = next((path for path in self._paths if path.exists()), self.path)
             scores = np.array(json.loads(path.read_bytes())["scores"], np.float64)
             if scores.shape == self._shape and ((scores >= 0) & (scores < np.inf)).all():
                 return scores
-        except (OSError, ValueError, KeyError, TypeError):
-            pass
         return np.zeros(self._shape)
 
     def _keep_saving(self, saved: Scores) -> None:
@@ -69,7 +63,9 @@ class PopularityFile:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self.path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            merged = np.where(self._is_held, scores, self._read()).round(3)
+            merged = self._read()
+            for key in self.held:
+                merged[key] = scores[key]
             draft = self.path.with_suffix(".draft")
-            draft.write_text(json.dumps({"version": VERSION, "scores": merged.tolist()}))
+            draft.write_text(json.dumps({"version": VERSION, "scores": merged.round(3).tolist()}))
             draft.replace(self.path)

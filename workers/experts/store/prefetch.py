@@ -19,10 +19,8 @@ class ExpertPredictor:
         self._routing = model.spec.moe.routing
         self._gates = []
         layers = model.weights.moe_layers
-        norms = [
-            read_tensor(model.weights.layers[index].feed_forward_norm, torch.float32)
-            for index in model.spec.routed_layers
-        ]
+        stored_norms = [model.weights.layers[index].feed_forward_norm for index in model.spec.routed_layers]
+        norms = [read_tensor(norm, torch.float32) for norm in stored_norms]
         for layer, before, norm in zip(layers[1:], norms, norms[1:], strict=False):
             # The rows have gone through the earlier layer's norm, so undo its weights and apply this layer's.
             rescale = norm * before / (before.square() + (_MIN_NORM * before.abs().mean()).square() + 1e-30)

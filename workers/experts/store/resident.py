@@ -1,7 +1,6 @@
 """The store for experts that all fit in memory."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -33,15 +32,14 @@ def _in_order(experts: list[int]) -> dict[int, int]:
 class ResidentExperts:
     """A store that keeps all its experts in memory. A layer's memory is replaced whole when its experts change."""
 
-    is_resident = True
-
     def __init__(self, model: Model, kernels: Kernels, budget: Budget, memories: Sequence[LayerMemory] = ()) -> None:
         """It begins with what `memories` hold, or empty."""
         self.budget = budget
+        self.model = model
+        self.kernels = kernels
+        self.reader_bytes = reader_bytes(model)
         self._weights = model.weights.moe_layers
-        self._experts = model.spec.experts
-        self._kernels = kernels
-        self._reader_bytes = reader_bytes(model)
+        self.expert_sizes = [kernels.expert_bytes(layer.expert_format) for layer in self._weights]
         self._spare_slots: tuple[Loader, Tensor] | None = None  # for experts that it does not hold
         memories = memories or [self._new_memory(layer, [], 0) for layer in range(len(self._weights))]
         self._layers = [self._layer_in(layer, memory) for layer, memory in enumerate(memories)]
@@ -49,22 +47,19 @@ class ResidentExperts:
     def run(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> int:
         table, slots, is_missing = self._layers[layer]
         if is_missing is None:
-            return self._kernels.experts(rows, expert_ids, table, out)
+            return self.kernels.experts(rows, expert_ids, table, out)
         ids = expert_ids.cpu().numpy()
         is_unheld = is_missing[ids]
         if not is_unheld.any():
-            return self._kernels.experts(rows, expert_ids, table, out)
+            return self.kernels.experts(rows, expert_ids, table, out)
         if slots:
-            self._kernels.experts(rows, expert_ids, table, out)
+            self.kernels.experts(rows, expert_ids, table, out)
         self._run_unheld(layer, np.unique(ids[is_unheld]).tolist(), rows, expert_ids, out)
         return len(np.unique(ids[ids >= 0]))
 
-    def hold(self, keys: Collection[ExpertKey]) -> None:
-        self.load(keys, readers=1)  # calls go on meanwhile, and need the cores
-        self._spare_slots = None
-
     @property
     def taken_bytes(self) -> int:
+        """What it has allocated of the memory that kernels compute in, empty slots included."""
         return sum(layer.table.blobs.nbytes for layer in self._layers)
 
     def resize(self, counts: Sequence[int], keys: Collection[ExpertKey]) -> list[LayerMemory]:
@@ -77,24 +72,25 @@ class ResidentExperts:
 
     def measure(self) -> dict[str, TierStatus]:
         size_bytes = sum(len(slots) * table.blobs.shape[1] for table, slots, _ in self._layers)
-        return {
-            self.budget.name: TierStatus(budget_bytes=self.budget.size_bytes or size_bytes, resident_bytes=size_bytes)
-        }
+        status = TierStatus(budget_bytes=self.budget.size_bytes or size_bytes, resident_bytes=size_bytes)
+        return {self.budget.name: status}
 
     def forget_calls(self) -> None:
-        pass
+        """It keeps no record of calls."""
 
     def close(self) -> None:
         self._spare_slots = None
 
-    def load(self, keys: Collection[ExpertKey], readers: int) -> None:
-        by_layer = defaultdict[int, list[int]](list)
+    def hold(self, keys: Collection[ExpertKey], readers: int = 1) -> None:
+        """Load these experts, and drop the others. One reader leaves the cores to the calls that go on meanwhile."""
+        by_layer: list[list[int]] = [[] for _ in self._layers]
         for layer, expert in sorted(keys):
             by_layer[layer].append(expert)
         # Read through the page cache, which makes the next start quick.
-        with contextlib.closing(Loader(self._kernels, readers, self._reader_bytes, direct=False)) as loader:
-            for layer in self._shrinking_first([len(by_layer[layer]) for layer in range(len(self._layers))]):
+        with contextlib.closing(Loader(self.kernels, readers, self.reader_bytes, direct=False)) as loader:
+            for layer in self._shrinking_first([len(experts) for experts in by_layer]):
                 self._load_layer(layer, by_layer[layer], loader)
+        self._spare_slots = None
 
     def _load_layer(self, layer: int, experts: list[int], loader: Loader) -> None:
         old = self._layers[layer]
@@ -125,43 +121,41 @@ class ResidentExperts:
         return new
 
     def _new_memory(self, layer: int, experts: list[int], count: int) -> LayerMemory:
-        size = self._kernels.expert_bytes(self._weights[layer].expert_format)
-        return LayerMemory(allocate((count, size), torch.uint8, self._kernels.device), _in_order(experts))
+        blobs = allocate((count, self.expert_sizes[layer]), torch.uint8, self.kernels.device)
+        return LayerMemory(blobs, _in_order(experts))
 
     def _layer_in(self, layer: int, memory: LayerMemory) -> _Layer:
-        is_missing = np.ones(self._experts + 1, np.bool_)
+        is_missing = np.ones(self.model.spec.experts + 1, np.bool_)
         is_missing[[*memory.slots, -1]] = False
         return _Layer(self._table(layer, memory), memory.slots, is_missing if is_missing.any() else None)
 
     def _table(self, layer: int, memory: LayerMemory) -> ExpertTable:
-        slots = np.full(self._experts, LATER, np.int32)
+        slots = np.full(self.model.spec.experts, LATER, np.int32)
         slots[list(memory.slots)] = list(memory.slots.values())
-        on_device = upload(slots, self._kernels.device).clone()
+        on_device = upload(slots, self.kernels.device).clone()
         return ExpertTable(memory.blobs, on_device, self._weights[layer].expert_format)
 
     def _run_unheld(self, layer: int, experts: list[int], rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
         """Run experts that belong to another worker. They are loaded into a few spare slots, and are not kept."""
         self._spare_slots = self._spare_slots or self._new_spare_slots()
         loader, memory = self._spare_slots
-        size = self._kernels.expert_bytes(self._weights[layer].expert_format)
-        blobs = memory.view(-1)[: len(memory) * size].view(-1, size)
+        blobs = memory.view(-1)[: len(memory) * self.expert_sizes[layer]].view(len(memory), -1)
         for start in range(0, len(experts), len(blobs)):
             group = experts[start : start + len(blobs)]
-            self._kernels.rest()
+            self.kernels.rest()
             loads = [
                 loader.submit(self._weights[layer].experts[expert], [blobs[slot]]) for slot, expert in enumerate(group)
             ]
             for error in [load.exception() for load in loads]:  # every load must end before the slots are reused
                 if error:
                     raise error
-            self._kernels.experts(rows, expert_ids, self._table(layer, LayerMemory(blobs, _in_order(group))), out)
+            self.kernels.experts(rows, expert_ids, self._table(layer, LayerMemory(blobs, _in_order(group))), out)
 
     def _new_spare_slots(self) -> tuple[Loader, Tensor]:
         """As many slots and readers as the budget has room for, and at least one."""
-        size = max(table.blobs.shape[1] for table, _, _ in self._layers)
+        size = max(self.expert_sizes)
         count = MAX_READERS
         if self.budget.size_bytes is not None:
-            left_bytes = self.budget.size_bytes - self.taken_bytes
-            count = min(max(left_bytes // (size + self._reader_bytes), 1), count)
-        memory = allocate((count, size), torch.uint8, self._kernels.device)
-        return Loader(self._kernels, count, self._reader_bytes, direct=False), memory
+            count = min(max((self.budget.size_bytes - self.taken_bytes) // (size + self.reader_bytes), 1), count)
+        memory = allocate((count, size), torch.uint8, self.kernels.device)
+        return Loader(self.kernels, count, self.reader_bytes, direct=False), memory

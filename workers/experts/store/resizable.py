@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.workers.experts.store.eviction import ExpertKey
-from moesaic.workers.experts.store.expert_store import ExpertStore
-from moesaic.workers.experts.store.interface import bytes_of, into_tiers, open_store, resolve_budget
+from moesaic.workers.experts.store.interface import ExpertStore, into_tiers, open_store, resolve_budget
 from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.experts.store.tiered import TieredExperts
@@ -39,24 +37,23 @@ class ResizableStore:
         """Returns once `keys` are loaded. With `keep_old`, the others stay too if there is room for them."""
         with self._changing:
             first, *lower = budgets
+            sizes = [self._kernels.expert_bytes(layer.expert_format) for layer in self._model.weights.moe_layers]
             for held in (self.held.union(keys), frozenset(keys)) if keep_old else (frozenset(keys),):
-                all_bytes = bytes_of(self._model, self._kernels, held)
+                all_bytes = sum(sizes[layer] for layer, _ in held)
                 budget = resolve_budget(first, all_bytes, self.store.taken_bytes)
-                fits = budget.size_bytes is None or budget.size_bytes >= all_bytes
-                if fits:
+                if budget.holds(all_bytes):
                     break
-            if fits:
+            if budget.holds(all_bytes):
                 self._make_resident(budget).hold(held)
             elif isinstance(self.store, TieredExperts) and self.store.matches([budget, *lower], all_bytes):
                 self.store.hold(held)
             else:
-                resident = self._make_resident(budget)
-                self._switch_to(into_tiers(resident, self._model, self._kernels, keys, [budget, *lower], preload=False))
+                tiered = into_tiers(self._make_resident(budget), keys, [budget, *lower], preload=False)
+                with self._running:
+                    self.store.close()
+                    self.store = tiered
             self.held = held
             torch.cuda.empty_cache()  # NCCL cannot use free memory while torch caches it
-
-    def measure(self) -> dict[str, TierStatus]:
-        return self.store.measure()
 
     def _make_resident(self, budget: Budget) -> ResidentExperts:
         if isinstance(self.store, TieredExperts):
@@ -64,11 +61,5 @@ class ResizableStore:
             with self._running:
                 self.store = ResidentExperts(self._model, self._kernels, budget, tiered.hand_over())
             tiered.close()
-        assert isinstance(self.store, ResidentExperts)
         self.store.budget = budget
         return self.store
-
-    def _switch_to(self, store: ExpertStore) -> None:
-        with self._running:
-            self.store.close()
-            self.store = store

@@ -1,6 +1,7 @@
 """One tier of memory. Its whole budget is allocated at the start, as slots that each hold one expert."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.experts.store.eviction import Scores, SlotTable
+from moesaic.workers.experts.store.eviction import ExpertKey, Scores, SlotGroup
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import allocate, pin
@@ -24,6 +25,10 @@ class Budget(NamedTuple):
     size_bytes: int | None  # None means whatever the experts need, or on a GPU whatever it can spare
     keep_free_bytes: int = 0  # what an automatic size must leave free on the GPU
     awaits_links: bool = False  # whether it must also leave room for links that have not opened yet
+    readers_bytes: int = 0  # the part of it that the readers' buffers take
+
+    def holds(self, all_bytes: int) -> bool:
+        return self.size_bytes is None or self.size_bytes >= all_bytes
 
 
 class LayerMemory(NamedTuple):
@@ -31,13 +36,6 @@ class LayerMemory(NamedTuple):
 
     blobs: Tensor  # [slots, expert_bytes]
     slots: dict[int, int]  # by expert, the most popular first. The others are empty.
-
-
-class SlotGroup(NamedTuple):
-    """Slots of one size, for one layer or several, with the record of which expert is in each."""
-
-    blobs: Tensor  # [slots, expert_bytes]
-    slots: SlotTable
 
 
 def slots_by_layer(size_bytes: int, counts: Sequence[int], sizes: Sequence[int]) -> list[int] | None:
@@ -56,54 +54,43 @@ class Tier:
     """The slots for experts in HBM or in DRAM, with the scores that decide which experts stay."""
 
     def __init__(self, name: str, size_bytes: int, groups: Sequence[SlotGroup], scores: Scores) -> None:
-        """`groups` has an entry for each layer, and layers may share one."""
         self.name = name
-        self.groups = groups
+        self.groups = groups  # for each layer; layers may share one
         self.scores = scores
         self.status = TierStatus(budget_bytes=size_bytes)
 
     @classmethod
     def by_layer(cls, budget: Budget, memories: Sequence[LayerMemory], scores: Scores) -> Self:
         """Each layer has a group of its own, so the tier can later change its size one layer at a time."""
-        groups = [SlotGroup(blobs, SlotTable(len(blobs), scores)) for blobs, _ in memories]
+        groups = [SlotGroup(memory.blobs, scores) for memory in memories]
         for layer, memory in enumerate(memories):
             for expert, slot in memory.slots.items():
-                groups[layer].slots.assign((layer, expert), slot)
+                groups[layer].assign((layer, expert), slot)
         return cls(budget.name, budget.size_bytes or 0, groups, scores)
 
     @classmethod
     def by_format(
-        cls,
-        budget: Budget,
-        reserved_bytes: int,
-        formats: Sequence[ExpertFormat],
-        counts: Mapping[ExpertFormat, int],
-        kernels: Kernels,
-        scores: Scores,
+        cls, budget: Budget, formats: list[ExpertFormat], held: Collection[ExpertKey], kernels: Kernels, scores: Scores
     ) -> Self:
-        """All layers with the same format share a group, which makes the best use of a small budget.
-
-        `formats` has each layer's format, and `counts` the number of experts in each format. `reserved_bytes` of the
-        budget are used for something else.
-        """
-        sizes = {form: kernels.expert_bytes(form) for form in counts}
+        """Layers whose entries in `formats` are equal share a group, which makes the best use of a small budget."""
+        counts = Counter(formats[layer] for layer, _ in held)
+        sizes = {form: kernels.expert_bytes(form) for form in formats}
         all_bytes = sum(sizes[form] * counts[form] for form in counts)
-        min_bytes = sum(sizes.values()) + reserved_bytes
+        min_bytes = sum(sizes.values()) + budget.readers_bytes
         size_bytes = all_bytes + min_bytes if budget.size_bytes is None else budget.size_bytes
         if size_bytes < min_bytes:
             raise ConfigError(
                 f"experts.{budget.name} is {size_bytes:,} bytes, and running one expert at a time takes {min_bytes:,}"
             )
+        feeds_gpu = kernels.device.type == "cuda" and budget.device != kernels.device
         groups = {}
-        for form, count in counts.items():
-            slots = min(1 + (size_bytes - min_bytes) * count // all_bytes, max(count, 1))
-            blobs = allocate((slots, sizes[form]), torch.uint8, budget.device)
-            feeds_gpu = kernels.device.type == "cuda" and budget.device != kernels.device
-            groups[form] = SlotGroup(pin(blobs) if feeds_gpu else blobs, SlotTable(slots, scores))
+        for form, size in sizes.items():
+            slots = min(1 + (size_bytes - min_bytes) * counts[form] // all_bytes, max(counts[form], 1))
+            blobs = allocate((slots, size), torch.uint8, budget.device)
+            groups[form] = SlotGroup(pin(blobs) if feeds_gpu else blobs, scores)
         return cls(budget.name, size_bytes, [groups[form] for form in formats], scores)
 
     def measure(self) -> TierStatus:
-        slot_bytes = {slots: blobs.shape[1] for blobs, slots in self.groups}
-        status = TierStatus(resident_bytes=sum(len(slots) * size for slots, size in slot_bytes.items()))
+        status = TierStatus(resident_bytes=sum(len(group.slot_of) * group.blobs.shape[1] for group in set(self.groups)))
         status.MergeFrom(self.status)
         return status

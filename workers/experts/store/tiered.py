@@ -1,6 +1,6 @@
 """The store for experts that do not all fit in memory."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -31,26 +31,23 @@ class TieredExperts:
     the outputs.
     """
 
-    is_resident = False
-
     def __init__(
         self,
         model: Model,
         kernels: Kernels,
         held: Sequence[ExpertKey],
         budgets: Sequence[Budget],
-        memories: Sequence[LayerMemory] = (),
-        preload: bool = True,
+        memories: Sequence[LayerMemory],
+        preload: bool,
     ) -> None:
         """The readers' buffers count against the last budget. If there are `memories`, they become the first tier."""
         self._kernels = kernels
-        self._held = frozenset(held)
         self._experts = model.spec.experts
         self._budgets = budgets
         self._is_by_layer = bool(memories)
         self._formats = [layer.expert_format for layer in model.weights.moe_layers]
-        counts = dict.fromkeys(self._formats, 0) | Counter(self._formats[layer] for layer, _ in held)
-        self._all_bytes = sum(kernels.expert_bytes(form) * count for form, count in counts.items())
+        sizes = [kernels.expert_bytes(form) for form in self._formats]
+        self._all_bytes = sum(sizes[layer] for layer, _ in held)
         buffer_bytes = reader_bytes(model)
         readers = count_readers(budgets[-1].size_bytes, buffer_bytes)
         self._popularity = PopularityFile(model, held)
@@ -58,10 +55,10 @@ class TieredExperts:
         try:
             scores = self._popularity.scores
             self._tiers = [Tier.by_layer(budgets[0], memories, scores)] if memories else []
+            budgets = [*budgets[:-1], budgets[-1]._replace(readers_bytes=readers * buffer_bytes)]
             for budget in budgets[len(self._tiers) :]:
-                reserved_bytes = readers * buffer_bytes if budget is budgets[-1] else 0
                 tier_scores = scores.copy() if self._tiers else scores
-                self._tiers.append(Tier.by_format(budget, reserved_bytes, self._formats, counts, kernels, tier_scores))
+                self._tiers.append(Tier.by_format(budget, self._formats, held, kernels, tier_scores))
             self._transfers = Transfers(model, self._tiers, self._loader)
             self._predictor = ExpertPredictor(model, kernels)
             self._preload(most_popular_first(held, scores) if preload else [], readers)
@@ -80,7 +77,7 @@ class TieredExperts:
         self._count_uses(layer, wanted, len(rows), counts / max(len(rows), 1))
 
         transfers = self._transfers
-        slots = transfers.groups(layer)[0].slots
+        slots = transfers.groups[layer][0]
         arriving = [key for key in wanted if key in transfers.loads]
         missing = deque(key for key in wanted if key not in slots)
         loaded = [key for key in wanted if key in slots and key not in transfers.loads]
@@ -111,8 +108,7 @@ class TieredExperts:
 
     def hold(self, keys: Collection[ExpertKey]) -> None:
         """Any expert is loaded when a call needs it, so this only says which to prefetch and to keep scores of."""
-        self._held = frozenset(keys)
-        self._popularity.set_held(keys)
+        self._popularity.held = frozenset(keys)
 
     @property
     def taken_bytes(self) -> int:
@@ -133,14 +129,15 @@ class TieredExperts:
             self._transfers.abandon(key)
         tier = self._tiers[0]
         return [
-            LayerMemory(blobs, {key[1]: slots[key] for key in most_popular_first(slots, tier.scores)})
-            for blobs, slots in (tier.groups if self._is_by_layer else ())
+            LayerMemory(own.blobs, {key[1]: own.slot_of[key] for key in most_popular_first(own.slot_of, tier.scores)})
+            for own in (tier.groups if self._is_by_layer else ())
         ]
 
     def measure(self) -> dict[str, TierStatus]:
         return {tier.name: tier.measure() for tier in self._tiers} | {"ssd": self._transfers.statuses[-1]}
 
     def forget_calls(self) -> None:
+        """Forget the calls so far. They were a warm-up, and say nothing about which experts are popular."""
         for tier, scores in zip(self._tiers, self._first_scores, strict=True):
             tier.scores[:] = scores
         for status in self._transfers.statuses:
@@ -154,14 +151,14 @@ class TieredExperts:
         """Fill each tier with the most popular experts that the faster tiers have no room for."""
         transfers = self._transfers
         for target, tier in enumerate(self._tiers):
-            room = {group.slots: group.slots.count for group in tier.groups}
+            room = {group: len(group.blobs) for group in tier.groups}
             left = []
             started = deque[ExpertKey]()
             for key in keys:
-                if not room[tier.groups[key[0]].slots]:
+                if not room[tier.groups[key[0]]]:
                     left.append(key)
                     continue
-                room[tier.groups[key[0]].slots] -= 1
+                room[tier.groups[key[0]]] -= 1
                 while len(started) > 2 * readers or not transfers.start(key, target):
                     transfers.end(started.popleft(), target)
                     note_progress()
@@ -179,7 +176,7 @@ class TieredExperts:
 
     def _max_loads(self, layer: int) -> int:
         """How many loads may run at once. They are few, so that a prefill reuses a few slots and evicts no others."""
-        return min(max(min(group.slots.count for group in self._transfers.groups(layer)) // 4, 1), _MAX_LOADS)
+        return min(max(min(len(group.blobs) for group in self._transfers.groups[layer]) // 4, 1), _MAX_LOADS)
 
     def _expire_prefetches(self, layer: int, wanted: list[ExpertKey]) -> None:
         for key, load in list(self._transfers.loads.items()):
@@ -195,9 +192,9 @@ class TieredExperts:
     def _count_uses(self, layer: int, wanted: list[ExpertKey], tokens: int, fractions: NDArray[np.float64]) -> None:
         """Update each tier's scores and counters. A tier counts only the uses that the faster tiers miss."""
         loads = self._transfers.loads
-        for index, (tier, group) in enumerate(zip(self._tiers, self._transfers.groups(layer), strict=True)):
+        for index, (tier, group) in enumerate(zip(self._tiers, self._transfers.groups[layer], strict=True)):
             update_scores(tier.scores, layer, tokens, fractions)
-            hits = {key for key in wanted if (loads[key].source == index if key in loads else key in group.slots)}
+            hits = {key for key in wanted if (loads[key].source == index if key in loads else key in group)}
             fractions[[expert for _, expert in hits]] = 0
             wanted = [key for key in wanted if key not in hits]
             tier.status.hits += len(hits)
@@ -206,7 +203,7 @@ class TieredExperts:
 
     def _prefetch(self, layer: int, guess: Tensor) -> None:
         transfers = self._transfers
-        slots = transfers.groups(layer)[0].slots
+        slots = transfers.groups[layer][0]
         counts = self._count(guess)
         experts = dict.fromkeys(guess.cpu().numpy().T.ravel().tolist())  # first choices first
         keys = [(layer, expert) for expert in sorted(experts, key=lambda expert: -counts[expert])]
@@ -214,7 +211,7 @@ class TieredExperts:
         for key in loaded:
             slots.pin(key)
         room = self._max_loads(layer) - len([load for load in transfers.loads.values() if load.calls_left])
-        for key in [key for key in keys if key in self._held and key not in slots][: max(room, 0)]:
+        for key in [key for key in keys if key in self._popularity.held and key not in slots][: max(room, 0)]:
             if load := transfers.start(key):
                 load.calls_left = _PREFETCH_CALLS
                 transfers.statuses[0].prefetches += 1
@@ -223,18 +220,16 @@ class TieredExperts:
 
     def _wait_for_load(self, layer: int, arriving: list[ExpertKey]) -> None:
         self._kernels.rest()
+        transfers = self._transfers
         if arriving:
-            self._transfers.await_any(arriving)
+            transfers.await_any(arriving)
         else:  # loads for other calls hold every slot
-            self._transfers.abandon(
-                next(key for key in self._transfers.loads if self._formats[key[0]] == self._formats[layer])
-            )
+            transfers.abandon(next(key for key in transfers.loads if self._formats[key[0]] == self._formats[layer]))
 
     def _compute(self, layer: int, keys: list[ExpertKey], rows: Tensor, expert_ids: Tensor, out: Tensor) -> None:
-        blobs, slots = self._transfers.groups(layer)[0]
+        group = self._transfers.groups[layer][0]
         table = np.full(self._experts, LATER, np.int32)
         for key in keys:
-            table[key[1]] = slots[key]
-        self._kernels.experts(
-            rows, expert_ids, ExpertTable(blobs, upload(table, rows.device), self._formats[layer]), out
-        )
+            table[key[1]] = group.slot_of[key]
+        on_device = ExpertTable(group.blobs, upload(table, rows.device), self._formats[layer])
+        self._kernels.experts(rows, expert_ids, on_device, out)

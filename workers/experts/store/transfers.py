@@ -10,7 +10,7 @@ from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.experts.store.eviction import ExpertKey
 from moesaic.workers.experts.store.loader import Loader
-from moesaic.workers.experts.store.tier import SlotGroup, Tier
+from moesaic.workers.experts.store.tier import Tier
 from moesaic.workers.models.model import Model
 
 
@@ -37,20 +37,17 @@ class Transfers:
         self.loads: dict[ExpertKey, Transfer] = {}
         self.statuses = [*(tier.status for tier in tiers), TierStatus()]
         self._layers = model.weights.moe_layers
-        self._groups = [[tier.groups[layer] for tier in tiers] for layer in range(len(self._layers))]
+        self.groups = [[tier.groups[layer] for tier in tiers] for layer in range(len(self._layers))]  # by layer
         self._loader = loader
-
-    def groups(self, layer: int) -> list[SlotGroup]:
-        return self._groups[layer]
 
     def start(self, key: ExpertKey, target: int = 0) -> Transfer | None:
         """Start to bring an expert into the tier `target`, unless some tier on the way has no slot to spare."""
-        groups = self._groups[key[0]]
-        source = next((index for index, group in enumerate(groups) if key in group.slots), len(groups))
-        if not all(group.slots.can_claim() for group in groups[target:source]):
+        groups = self.groups[key[0]]
+        source = next((index for index, group in enumerate(groups) if key in group), len(groups))
+        if not all(group.can_claim() for group in groups[target:source]):
             return None
-        blobs = [group.blobs[group.slots.claim(key)] for group in groups[target:source]]
-        blobs += [group.blobs[group.slots.pin(key)] for group in groups[source : source + 1]]
+        blobs = [group.blobs[group.claim(key)] for group in groups[target:source]]
+        blobs += [group.blobs[group.pin(key)] for group in groups[source : source + 1]]
         weights = self._layers[key[0]].experts[key[1]] if source == len(groups) else None
         self.loads[key] = load = Transfer(self._loader.submit(weights, blobs), source)
         return load
@@ -58,14 +55,14 @@ class Transfers:
     def end(self, key: ExpertKey, target: int = 0) -> None:
         """Wait for a load and unpin its expert. If it was cancelled or has failed, its slots are emptied."""
         load = self.loads.pop(key)
-        groups = self._groups[key[0]]
+        groups = self.groups[key[0]]
         error = None if load.future.cancelled() else load.future.exception()
         has_succeeded = not load.future.cancelled() and not error
         for index, group in enumerate(groups[target : load.source + 1], target):
             if has_succeeded or index == load.source:
-                group.slots.unpin(key)
+                group.unpin(key)
             else:
-                group.slots.discard(key)
+                group.discard(key)
         if error:
             raise error
         if has_succeeded:

@@ -74,7 +74,7 @@ class Machine(contextlib.ExitStack):
         return share
 
     def experts_in(self, share, tier):
-        return share.measure()[tier].resident_bytes // self.expert_bytes
+        return share.store.measure()[tier].resident_bytes // self.expert_bytes
 
     def check(self, share):
         """Every expert gives the bits that it gives in memory."""
@@ -113,7 +113,7 @@ def test_a_share_that_grows_stays_in_hbm_while_it_fits(machine):
     share = machine.on_gpu(first(28), experts=100)
     machine.reads = 0
     share.hold(first(31), machine.budgets, keep_old=True)
-    assert (list(share.measure()), machine.experts_in(share, "hbm"), machine.reads) == (["hbm"], 93, 9)
+    assert (list(share.store.measure()), machine.experts_in(share, "hbm"), machine.reads) == (["hbm"], 93, 9)
     machine.check(share)
 
 
@@ -133,7 +133,7 @@ def test_only_the_excess_goes_to_tiers_and_nothing_in_hbm_is_read_again(machine)
     del store
     machine.reads = 0
     share.hold(first(28), machine.budgets, keep_old=False)
-    assert list(share.measure()) == ["hbm"]
+    assert list(share.store.measure()) == ["hbm"]
     assert machine.reads < 42  # of 84
     machine.check(share)
     assert machine.peak <= machine.total
@@ -144,28 +144,27 @@ def test_a_share_that_shrank_grows_back_into_the_memory_that_torch_has_cached(ma
     share.hold(first(2), machine.budgets, keep_old=False)
     machine.cached = 78
     share.hold(first(28), machine.budgets, keep_old=False)
-    assert (list(share.measure()), machine.experts_in(share, "hbm"), machine.cached) == (["hbm"], 84, 0)
+    assert (list(share.store.measure()), machine.experts_in(share, "hbm"), machine.cached) == (["hbm"], 84, 0)
 
 
 def test_a_gpu_that_starts_in_tiers_keeps_its_hbm_when_its_dram_budget_changes(machine):
     share = machine.on_gpu(first(EXPERTS), experts=100)
     before = machine.experts_in(share, "hbm")
     share.hold(first(EXPERTS), [machine.budgets[0], *machine.dram(20)], keep_old=False)
-    assert share.measure()["dram"].budget_bytes == machine.dram(20)[0].size_bytes
+    assert share.store.measure()["dram"].budget_bytes == machine.dram(20)[0].size_bytes
     assert machine.experts_in(share, "hbm") == before == 90
     machine.check(share)
 
 
 @pytest.mark.parametrize(
-    ("role", "kv_cache_bytes", "all_gib", "free_gib", "taken_gib"),
-    [("DeepSeek-V3 after a loss", None, 62.8, 69.9, 57.1), ("gpt-oss-120b colocated", 0, 67, 72.3, 0)],
+    ("role", "attention_bytes", "all_gib", "free_gib", "taken_gib"),
+    [("DeepSeek-V3 after a loss", 0, 62.8, 69.9, 57.1), ("gpt-oss-120b colocated", 2 * GIB, 67, 72.3, 0)],
 )
 def test_published_models_that_fit_an_h100_get_it(
-    model, monkeypatch, role, kv_cache_bytes, all_gib, free_gib, taken_gib
+    model, monkeypatch, role, attention_bytes, all_gib, free_gib, taken_gib
 ):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int((free_gib - taken_gib) * GIB), 0))
-    given = [] if kv_cache_bytes is None else [kv_cache_bytes]
-    budget = budgets_on(CUDA, worker_settings(model.folder, "cuda"), *given)[0]
+    budget = budgets_on(CUDA, worker_settings(model.folder, "cuda"), attention_bytes)[0]
     assert resolve_budget(budget, int(all_gib * GIB), int(taken_gib * GIB)).size_bytes == int(all_gib * GIB)
 
 
@@ -182,7 +181,7 @@ def test_a_tiered_worker_follows_a_new_budget(machine, starts_with):
         [budget] = machine.dram(experts)
         share.hold(first(EXPERTS), [budget], keep_old=False)
         machine.check(share)
-        tier = share.measure()["dram"]
+        tier = share.store.measure()["dram"]
         assert tier.budget_bytes == budget.size_bytes
         assert experts * machine.expert_bytes <= tier.resident_bytes <= budget.size_bytes - machine.reader_bytes
     with pytest.raises(ConfigError, match="running one expert at a time takes"):

@@ -123,7 +123,7 @@ def test_the_popular_experts_are_there_after_a_restart_and_their_file_is_only_a_
 
 def test_experts_that_come_after_the_start_are_remembered_too(stores):
     with contextlib.closing(PopularityFile(stores.model, [])) as popularity:
-        popularity.set_held([(1, 2)])
+        popularity.held = {(1, 2)}
         popularity.scores[1, 2:4] = 5
     with contextlib.closing(PopularityFile(stores.model, HELD)) as popularity:
         assert popularity.scores[1, 2:4].tolist() == [5, 0]

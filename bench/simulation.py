@@ -113,12 +113,13 @@ class Simulation:
         for worker in workers.values():
             if worker.state is State.DRAINING and not worker.is_stepping:
                 worker.apply(Event.DRAINED)
-        plan = resize({name: worker.state for name, worker in workers.items()}, pool.wanted, pool.standby, True)
-        for name, event in plan.events.items():
+        states_by_name = {name: worker.state for name, worker in workers.items()}
+        events, missing = resize(states_by_name, pool.wanted, pool.standby, True)
+        for name, event in events.items():
             workers[name].apply(event)
             if workers[name].state is State.STOPPING:
                 del workers[name]
-        for _ in range(plan.start):
+        for _ in range(missing):
             worker = Worker()
             workers[str(next(self._numbers))] = worker
             self._after(self._start_up_s, functools.partial(worker.apply, Event.LOADED))

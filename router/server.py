@@ -30,22 +30,18 @@ class RouterServer:
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         """Open both ports. Requests get UNAVAILABLE until `load_tokenizer` is done and a worker is in service."""
         self._heard_s = time.monotonic()
-        self._has_tokenizer = False
         self._in_service = frozenset[str]()
         self._loop = RouterLoop()
         threading.Thread(target=self._loop.run_forever, name="router", daemon=True).start()
         self._call(self._open(settings, grpc_address, http_address))
         self.grpc_address = self._grpc.address
         self.http_address = self._http.address
-
-    @property
-    def info(self) -> RouterInfo:
-        return RouterInfo(self.grpc_address, self.http_address, self._has_tokenizer)
+        self.info = RouterInfo(self.grpc_address, self.http_address, has_tokenizer=False)
 
     def load_tokenizer(self) -> None:
         with unchanged_small_files(self._deployment.settings.folder, self._deployment.settings.digests):
             self._call(self._deployment.load_tokenizer())
-        self._has_tokenizer = True
+        self.info = RouterInfo(self.grpc_address, self.http_address, has_tokenizer=True)
 
     def vocabulary(self) -> Vocabulary:
         return self._deployment.preparer.vocabulary

@@ -10,13 +10,8 @@ from typing import Annotated
 import typer
 from google.protobuf.json_format import MessageToDict
 
-from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa
-from moesaic.cluster.cli.status_text import (
-    describe_scaling,
-    describe_status,
-    describe_unsettled,
-    describe_workers,
-)
+from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa, with_client
+from moesaic.cluster.cli.status_text import describe_scaling, describe_status, describe_unsettled, describe_workers
 from moesaic.cluster.user_io.terminal import say
 from moesaic.cluster.user_io.text_files import write_text
 from moesaic.protos.admin_pb2 import StatusReply
@@ -30,21 +25,25 @@ _WATCH_S = 1
 Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_WORKERS, help="A number of workers.")]
 
 
+@with_client
 def status(
-    address: Address = DEFAULT_ADDRESS,
-    api_key: ApiKey = None,
-    tls: Tls = False,
-    tls_ca: TlsCa = None,
+    client: Client,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Show it anew each second, until Ctrl-C.")] = False,
 ) -> None:
     """Show a cluster's workers and load."""
-    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        if watch:
-            with contextlib.suppress(KeyboardInterrupt):
-                _watch(client, as_json)
-        else:
-            say(_as_json(client.status(), 2) if as_json else describe_status(client.status()))
+    if not watch:
+        say(_as_json(client.status(), 2) if as_json else describe_status(client.status()))
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:  # even across a restart of the cluster
+            try:
+                text = _as_json(client.status(), None) if as_json else describe_status(client.status())
+            except (UnavailableError, DeadlineExceededError) as error:
+                text = json.dumps({"ready": False, "workers": [], "error": str(error)}) if as_json else str(error)
+            start = "\x1b[H\x1b[J" if sys.stdout.isatty() else "\n"
+            say(text if as_json else f"{start}{time.strftime('%H:%M:%S')}  {text}")
+            time.sleep(_WATCH_S)
 
 
 def _as_json(reply: StatusReply, indent: int | None) -> str:
@@ -52,86 +51,59 @@ def _as_json(reply: StatusReply, indent: int | None) -> str:
     return json.dumps(fields, indent=indent)
 
 
-def _watch(client: Client, as_json: bool) -> None:
-    """Show the status each second, even across a restart of the cluster. As JSON, each status is one line."""
-    while True:
-        try:
-            text = _as_json(client.status(), None) if as_json else describe_status(client.status())
-        except (UnavailableError, DeadlineExceededError) as error:
-            text = json.dumps({"ready": False, "workers": [], "error": str(error)}) if as_json else str(error)
-        start = "\x1b[H\x1b[J" if sys.stdout.isatty() else "\n"
-        say(text if as_json else f"{start}{time.strftime('%H:%M:%S')}  {text}")
-        time.sleep(_WATCH_S)
-
-
+@with_client
 def trace(
+    client: Client,
     target: Annotated[Path, typer.Argument(metavar="OUT.json", help="Where to write it.")] = Path("moesaic-trace.json"),
-    address: Address = DEFAULT_ADDRESS,
-    api_key: ApiKey = None,
-    tls: Tls = False,
-    tls_ca: TlsCa = None,
     steps: Annotated[int, typer.Option(help="How many steps to record, of each attention worker.")] = 3,
     wait_s: Annotated[float, typer.Option(help="How long to wait for them.")] = 10,
 ) -> None:
     """Record a few steps as a timeline across the workers."""
-    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        timeline = client.trace(steps, wait_s)
-    write_text(target, timeline)
+    write_text(target, client.trace(steps, wait_s))
     say(f"Wrote {target}. Open it at https://ui.perfetto.dev")
 
 
+@with_client
 def scale(
+    client: Client,
     attention: Size = None,
     experts: Size = None,
-    address: Address = DEFAULT_ADDRESS,
-    api_key: ApiKey = None,
-    tls: Tls = False,
-    tls_ca: TlsCa = None,
     wait: Annotated[bool, typer.Option(help="Return only once the pools have those sizes.")] = True,
 ) -> None:
     """Resize either pool while it serves."""
-    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        client.scale(attention=attention, experts=experts)
-        say(describe_workers(_await_sizes(client).workers) if wait else "The controller has the order.")
-
-
-def _await_sizes(client: Client) -> StatusReply:
-    """Say what the pools wait for, until they have their sizes. `Admin` has no call that waits for a change."""
+    client.scale(attention=attention, experts=experts)
+    if not wait:
+        say("The controller has the order.")
+        return
     shown: list[str] = []
-    while True:
-        reply = client.status()
-        lines = describe_unsettled(reply).splitlines()
-        if not lines:
-            return reply
+    while lines := describe_unsettled(reply := client.status()).splitlines():
         if news := [line for line in lines if line not in shown]:
             say("\n".join(news))
         shown = lines
-        time.sleep(0.2)
+        time.sleep(0.2)  # `Admin` has no call that waits for a change
+    say(describe_workers(reply.workers))
 
 
+@with_client
 def autoscale(
+    client: Client,
     paused: Annotated[bool | None, typer.Option("--pause/--resume", help="Paused, it leaves the sizes alone.")] = None,
     attention_min: Size = None,
     attention_max: Size = None,
     attention_standby: Size = None,
     experts_min: Size = None,
     experts_max: Size = None,
-    address: Address = DEFAULT_ADDRESS,
-    api_key: ApiKey = None,
-    tls: Tls = False,
-    tls_ca: TlsCa = None,
 ) -> None:
     """Change the autoscaler's bounds or pause it, and show its decisions."""
-    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        client.autoscale(
-            paused=paused,
-            attention_min=attention_min,
-            attention_max=attention_max,
-            attention_standby=attention_standby,
-            experts_min=experts_min,
-            experts_max=experts_max,
-        )
-        say(describe_scaling(client.status().scaling))
+    client.autoscale(
+        paused=paused,
+        attention_min=attention_min,
+        attention_max=attention_max,
+        attention_standby=attention_standby,
+        experts_min=experts_min,
+        experts_max=experts_max,
+    )
+    say(describe_scaling(client.status().scaling))
 
 
 def stop(address: Address = DEFAULT_ADDRESS, api_key: ApiKey = None, tls: Tls = False, tls_ca: TlsCa = None) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa
+from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa, with_client
 from moesaic.cluster.user_io.terminal import say, warn
 from moesaic.cluster.user_io.text_files import decode_text
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
@@ -22,12 +22,10 @@ Seed = Annotated[int | None, typer.Option(help="The same seed gives the same ran
 System = Annotated[str | None, typer.Option(help="A system message to put before the conversation.")]
 
 
+@with_client
 def generate(
+    client: Client,
     prompt: Annotated[str, typer.Argument(help="The question, or - to read it from standard input.")],
-    address: Address = DEFAULT_ADDRESS,
-    api_key: ApiKey = None,
-    tls: Tls = False,
-    tls_ca: TlsCa = None,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.0,
     seed: Seed = None,
@@ -35,22 +33,20 @@ def generate(
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
 ) -> None:
     """Stream the answer to one prompt."""
-    text = _read_prompt(prompt)
+    text = decode_text(sys.stdin.buffer.read(), "the prompt") if prompt == "-" else prompt
+    decode_text(prompt.encode(errors="surrogateescape"), "the prompt")  # a shell passes on any bytes, so check them
     if not text:
         raise InvalidRequestError("the prompt is empty")
     if raw and system:
         raise InvalidRequestError("--system needs the chat template, which --raw leaves out")
-    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        as_chat = system or (not raw and client.describe().has_chat_template)
-        request = [*_initial_messages(system), {"role": "user", "content": text}] if as_chat else text
-        _print_answer(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
+    as_chat = system or (not raw and client.describe().has_chat_template)
+    request = [*_initial_messages(system), {"role": "user", "content": text}] if as_chat else text
+    _print_answer(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
 
 
+@with_client
 def chat(
-    address: Address = DEFAULT_ADDRESS,
-    api_key: ApiKey = None,
-    tls: Tls = False,
-    tls_ca: TlsCa = None,
+    client: Client,
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.0,
     seed: Seed = None,
@@ -59,24 +55,23 @@ def chat(
     """Chat with the model in the terminal."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() line editing and history)
-    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        say(f"Chatting with {client.describe().name}. Ctrl-C ends an answer, /clear starts over, Ctrl-D quits.")
-        history = _initial_messages(system)
-        while (line := _read_input()) is not None:
+    say(f"Chatting with {client.describe().name}. Ctrl-C ends an answer, /clear starts over, Ctrl-D quits.")
+    history = _initial_messages(system)
+    with contextlib.suppress(EOFError):
+        while True:
+            line = input("> ").strip()
             if line == "/clear":
                 history = _initial_messages(system)
             elif line:
                 turn = [*history, {"role": "user", "content": line}]
                 try:
-                    answer = _print_answer(
-                        client.stream(turn, max_tokens=max_tokens, temperature=temperature, seed=seed)
-                    )
+                    replies = client.stream(turn, max_tokens=max_tokens, temperature=temperature, seed=seed)
+                    history = [*turn, {"role": "assistant", "content": _print_answer(replies)}]
                 except KeyboardInterrupt:
                     continue
                 except MoesaicError as error:
                     warn(str(error))
-                else:
-                    history = [*turn, {"role": "assistant", "content": answer}]
+    say("")
 
 
 def batch(
@@ -105,23 +100,8 @@ def batch(
     run_batch(source, target, Sender(url, api_key, tls_ca), concurrency, strict)
 
 
-def _read_prompt(argument: str) -> str:
-    if argument == "-":
-        return decode_text(sys.stdin.buffer.read(), "the prompt")
-    decode_text(argument.encode(errors="surrogateescape"), "the prompt")  # a shell passes on any bytes, so check them
-    return argument
-
-
 def _initial_messages(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
-
-
-def _read_input() -> str | None:
-    try:
-        return input("> ").strip()
-    except EOFError:
-        say("")
-        return None
 
 
 def _print_answer(replies: Iterable[GenerateReply]) -> str:

@@ -33,11 +33,8 @@ def _has_another_head(model: Model) -> bool:
         return True
     if not all(table.shard and table.shard.stamp for table in (head, embedding)):  # they were not downloaded
         return False
-    for start in range(0, head.shape[0], _ROWS_AT_ONCE):
-        stop = min(start + _ROWS_AT_ONCE, head.shape[0])
-        if _read(head.rows(start, stop)) != _read(embedding.rows(start, stop)):
-            return True
-    return False
+    spans = [(start, min(start + _ROWS_AT_ONCE, head.shape[0])) for start in range(0, head.shape[0], _ROWS_AT_ONCE)]
+    return any(_read(head.rows(*span)) != _read(embedding.rows(*span)) for span in spans)
 
 
 def _read(extent: Extent) -> bytearray:

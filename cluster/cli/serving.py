@@ -9,37 +9,33 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from moesaic.cluster.cli.checkpoint_progress import watch_opening
+from moesaic.cluster.cli.detach import is_detached, signal_ready
 from moesaic.cluster.cli.model_notes import notes_on
 from moesaic.cluster.cli.status_text import describe_links, describe_tiers, describe_workers
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
-from moesaic.cluster.controller.lifecycle import Started
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.download.model_folder import fetch_model
-from moesaic.cluster.layout.initial import lay_out
+from moesaic.cluster.layout.initial import Layout, lay_out
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.terminal import invocation, say, warn
+from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
-if TYPE_CHECKING:
-    from moesaic.cluster.runtime.controller_launch import ControllerHandle
-
 _CHECK_RAY_S = 0.1
 _CLEAR_TIMEOUT_S = 3
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def serve(
-    config: Config, ray_address: str | None, min_nodes: int, detached: bool, on_ready: Callable[[], None]
-) -> None:
+def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
     """Run a cluster until it is stopped, and leave no process behind.
 
     `moesaic stop`, SIGTERM and SIGHUP drain it first. SIGINT raises KeyboardInterrupt, and so does any of those signals
@@ -47,10 +43,9 @@ def serve(
     """
     started_s = time.monotonic()
     queue_printing("controller")
-    _interrupt_on_signals()
+    _on_stop_signals(_interrupt)
     check_log_file(config.log.file)
-    _check_ports(config.router)
-    _check_credentials(config.router)
+    _check_router(config.router)
     say(f"Starting {config.model}")
     if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
         warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
@@ -61,30 +56,41 @@ def serve(
 
     with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
         # These import Ray, which had to be set up first.
-        from moesaic.cluster.runtime.controller_launch import launch_controller
+        from moesaic.cluster.runtime.controller_launch import ActorController, ThreadController
         from moesaic.cluster.runtime.nodes import await_nodes, find_nodes
+        from moesaic.cluster.runtime.ray_runtime import RayRuntime
 
-        _interrupt_on_signals()
+        _on_stop_signals(_interrupt)
         await_nodes(min_nodes)
         nodes = asyncio.run(find_nodes())
         state = ClusterState.first(config, lay_out(config, model, nodes), nodes)
         signals: list[int] = []
-        for number in _stop_signals():  # Ray has set its own handlers
-            signal.signal(number, lambda number, frame: signals.append(number))
+        _on_stop_signals(signals.append)  # Ray has set its own handlers
         home = None if ray_address else str(Path.home())
-        controller = launch_controller(state, home, detached)
+        actor = ActorController(state, home) if is_detached() else None
+        controller = actor or ThreadController(state, RayRuntime(None, home))
+
+        def follow(event: "Future[Any]") -> None:
+            """Wait, and meanwhile check on Ray and pass signals on. A second signal cuts a drain short."""
+            passed = 0
+            while not wait([event], timeout=_CHECK_RAY_S).done:
+                _exit_if_ray_has_failed(check_ray, actor.clean_up_after_ray_failure if actor else None, bool(signals))
+                if len(signals) > passed:
+                    passed = len(signals)
+                    controller.stop(drain=passed == 1 and signals[0] != signal.SIGINT and controller.started.done())
+
         try:
-            _follow(controller, controller.started, signals, check_ray)
+            follow(controller.started)
             if started := controller.started.result():
-                _announce(started, time.monotonic() - started_s)
-                on_ready()
-                _follow(controller, controller.ended, signals, check_ray)
+                _announce(state.deployment.layout, started, time.monotonic() - started_s)
+                signal_ready()
+                follow(controller.ended)
         finally:
             controller.stop(drain=False)
-            while not wait([controller.ended], timeout=_CHECK_RAY_S).done:
-                _exit_if_ray_has_failed(controller, check_ray, was_told_to_stop=bool(signals))
+            follow(controller.ended)
             failure = controller.ended.result()
-            controller.release()
+            if actor:
+                actor.release()
         if failure:
             raise failure
         if signal.SIGINT in signals or not started:
@@ -92,59 +98,34 @@ def serve(
     say("Stopped.")
 
 
-def _follow(controller: "ControllerHandle", event: "Future[Any]", signals: list[int], check_ray: Check) -> None:
-    """Wait for the event, and meanwhile check on Ray and pass signals on. A second signal cuts a drain short."""
-    passed = 0
-    while not wait([event], timeout=_CHECK_RAY_S).done:
-        _exit_if_ray_has_failed(controller, check_ray, was_told_to_stop=bool(signals))
-        if len(signals) > passed:
-            passed = len(signals)
-            controller.stop(drain=passed == 1 and signals[0] != signal.SIGINT and controller.started.done())
-
-
-def _exit_if_ray_has_failed(controller: "ControllerHandle", check_ray: Check, was_told_to_stop: bool) -> None:
+def _exit_if_ray_has_failed(check_ray: Check, clean_up: Callable[[], None] | None, was_told_to_stop: bool) -> None:
     """Exit quickly, since a further call to Ray may hang, or end this process without a message."""
     try:
         check_ray()
     except MoesaicError as error:
         print(f"error: {error}", file=sys.stderr)
         drain_printing()
-        clearing = threading.Thread(target=controller.clean_up_after_ray_failure, daemon=True)
+        clearing = threading.Thread(target=clean_up, daemon=True)
         clearing.start()
         clearing.join(_CLEAR_TIMEOUT_S)
         os._exit(0 if was_told_to_stop else 1)  # a service manager signals Ray's processes along with this one
 
 
-def _stop_signals() -> list[signal.Signals]:
-    # Under nohup, a hang-up is meant to be ignored.
-    hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+def _on_stop_signals(handle: Callable[[int], None]) -> None:
+    ignores_hang_up = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # as under nohup
+    for number in (signal.SIGINT, signal.SIGTERM, *([] if ignores_hang_up else [signal.SIGHUP])):
+        signal.signal(number, lambda number, frame: handle(number))
 
 
-def _interrupt_on_signals() -> None:
-    def interrupt(number: int, frame: object) -> None:
-        _ignore_signals()  # a second Ctrl-C must not cut the clean-up short
-        raise KeyboardInterrupt
-
-    for number in _stop_signals():
-        signal.signal(number, interrupt)
+def _interrupt(number: int) -> None:
+    _on_stop_signals(lambda number: None)  # a second Ctrl-C must not cut the clean-up short
+    raise KeyboardInterrupt
 
 
-def _ignore_signals() -> None:
-    for number in _stop_signals():
-        signal.signal(number, lambda number, frame: None)
-
-
-def _check_ports(router: RouterConfig) -> None:
-    """Fail before the download if a port is taken. Both are held at once, in case they are the same."""
-    with (
-        listen(Address(router.host, router.grpc_port), "router.grpc_port"),
-        listen(Address(router.host, router.http_port), "router.http_port"),
-    ):
-        pass
-
-
-def _check_credentials(router: RouterConfig) -> None:
+def _check_router(router: RouterConfig) -> None:
+    """Fail before the download if a port is taken, or a file of credentials is wrong."""
+    with listen(Address(router.host, router.grpc_port), "router.grpc_port"):  # it stays open, in case both are the same
+        listen(Address(router.host, router.http_port), "router.http_port").close()
     tenants = load_tenants(router.keys_file)
     load_tls(router.tls)
     load_fallback(router.fallback)
@@ -155,17 +136,17 @@ def _check_credentials(router: RouterConfig) -> None:
             warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
 
 
-def _announce(started: Started, elapsed_s: float) -> None:
-    layout = started.layout
-    workers = started.status.workers
-    first, *others = started.status.routers
+def _announce(layout: Layout, status: StatusReply, elapsed_s: float) -> None:
+    workers = status.workers
+    settings = layout.workers[0].settings
+    first, *others = status.routers
     say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
     kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == Role.ATTENTION)
-    if layout.workers[0].settings.kernels == "auto" and any(w.kernels == "reference" for w in workers):
+    if settings.kernels == "auto" and any(worker.kernels == "reference" for worker in workers):
         warn(
             "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
         )
-    if layout.workers[0].settings.link_format == "compact" and layout.placement.holders:
+    if settings.link_format == "compact" and layout.placement.holders:
         warn("exchange.format is compact, so outputs are approximate, and depend on where the experts are")
     for router in others:
         say(f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP")
@@ -176,7 +157,7 @@ def _announce(started: Started, elapsed_s: float) -> None:
         option += " --tls"
     scheme = "https" if layout.router.tls else "http"
     say(
-        f"{layout.workers[0].settings.dtype}, a context of {layout.router.deployment.max_model_len} tokens,"
+        f"{settings.dtype}, a context of {layout.router.deployment.max_model_len} tokens,"
         f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
         f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
         f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'

@@ -33,7 +33,7 @@ def serve(
 ) -> None:
     """Start a cluster, and serve a model until stopped."""
     from moesaic.cluster.cli import serving
-    from moesaic.cluster.cli.detach import is_detached, run_detached, signal_ready
+    from moesaic.cluster.cli.detach import run_detached
     from moesaic.cluster.config.loader import load_config
 
     loaded = load_config(config, [*(settings or ()), *([f"model={model}"] if model else ())])
@@ -41,7 +41,7 @@ def serve(
         raise ConfigError("--min-nodes needs --ray-address: a private Ray has one node")
     if detach:
         raise typer.Exit(run_detached([argument for argument in sys.argv[1:] if argument != "--detach"]))
-    serving.serve(loaded, ray_address, min_nodes, is_detached(), signal_ready)
+    serving.serve(loaded, ray_address, min_nodes)
 
 
 def plan(

@@ -5,13 +5,13 @@ import contextlib
 import logging
 from typing import NoReturn
 
-from moesaic.cluster.controller.expert_load import trusted_load
+import numpy as np
+
 from moesaic.cluster.controller.health import may_shrink
-from moesaic.cluster.controller.processes.control_api import ExpertWorkerApi
-from moesaic.cluster.controller.processes.heartbeats import watch_progress
-from moesaic.cluster.controller.processes.waits import first_of, now_s
+from moesaic.cluster.controller.processes.interfaces import ExpertWorkerApi, WorkerApi
+from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.records import Worker
+from moesaic.cluster.controller.state.deployment import Worker
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.expert_placement import imbalance, place_experts
@@ -24,6 +24,27 @@ from moesaic.protos.process.logs import log_event
 logger = logging.getLogger(__name__)
 
 _WORTH_A_MOVE = 0.9  # a new placement must bring the imbalance below this share of the present one
+_LEAST_ROWS = 50  # for each expert, before the measured load is trusted: with fewer, an uneven load may be chance
+_COUNT_INTERVAL_S = 5.0
+_COUNT_TIMEOUT_S = 2
+
+
+async def keep_counting_rows(state: ClusterState) -> NoReturn:
+    """Count the rows that each expert has had lately, for the placement and for the router's page."""
+    deployment = state.deployment
+    pool = deployment.attention if deployment.is_colocated else deployment.experts
+    half_life_s = state.config.experts.rebalance_s
+    interval_s = min(_COUNT_INTERVAL_S, half_life_s)
+    while True:
+        await asyncio.sleep(interval_s)
+        processes = [worker.process for worker in pool.in_state(State.READY, State.DRAINING) if worker.process]
+        calls = [asyncio.wait_for(process.call(WorkerApi.take_load), _COUNT_TIMEOUT_S) for process in processes]
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        new_rows = np.sum([rows for rows in answers if isinstance(rows, list)], axis=0)
+        if new_rows.any():  # an idle cluster keeps what it knows
+            old_rows = np.array(deployment.expert_rows or 0) * 0.5 ** (interval_s / half_life_s)
+            deployment.expert_rows = (new_rows + old_rows).tolist()
+            state.changes.notify()
 
 
 class ExpertMover:
@@ -46,11 +67,12 @@ class ExpertMover:
             await self._await_reason()
             holders = deployment.experts.in_state(State.READY)
             is_outdated = self._is_outdated()
-            loads = trusted_load(deployment)
+            loads = deployment.expert_rows
+            if not loads or np.mean(loads) < _LEAST_ROWS:
+                loads = [[0.0] * len(layer) for layer in deployment.placement.holders]
             nodes = {worker.id: worker.layout.node.id for worker in holders}
-            new = await asyncio.to_thread(
-                place_experts, nodes, loads, state.config.experts.copies, deployment.placement
-            )
+            copies = state.config.experts.copies
+            new = await asyncio.to_thread(place_experts, nodes, loads, copies, deployment.placement)
             if not is_outdated:
                 before = imbalance(deployment.placement, loads)
                 after = imbalance(new, loads)
@@ -67,9 +89,8 @@ class ExpertMover:
         due_s = now_s() + self._state.config.experts.rebalance_s
 
         def has_reason() -> bool:
-            if not self._deployment.experts.in_state(State.READY):
-                return False
-            return self._is_outdated() or (now_s() >= due_s and may_shrink(self._state))
+            is_wanted = self._is_outdated() or (now_s() >= due_s and may_shrink(self._state))
+            return is_wanted and bool(self._deployment.experts.in_state(State.READY))
 
         self._state.changes.notify_at(due_s)
         await self._state.changes.until(has_reason)
@@ -105,20 +126,11 @@ class ExpertMover:
             share = placement.held_by(worker.id)
             share_bytes = self._deployment.layout.weights.bytes_of(share)
             budget_bytes = self._state.free_capacity().dram_budget(worker.layout, share_bytes)
-            try:
-                await first_of(
-                    worker.process.call(ExpertWorkerApi.hold, share, budget_bytes, keep_old),
-                    watch_progress(worker.id, worker.process, "moving experts", self._state.config.stall_timeout_s),
-                )
-                await self._supervisor.measure(worker)
-            except MoesaicError as error:
-                self._supervisor.give_up(worker, error)
+            stall = watch_progress(worker.process, "moving experts", self._state.config.stall_timeout_s)
+            await first_of(worker.process.call(ExpertWorkerApi.hold, share, budget_bytes, keep_old), stall)
+            await self._supervisor.measure(worker)
 
-        async def hold_unless_lost(worker: Worker) -> None:
-            """Ray may take a minute to fail a call to a worker that was given up."""
-            await first_of(hold(worker), self._state.changes.until(lambda: worker.is_stopping))
-
-        await asyncio.gather(*(hold_unless_lost(worker) for worker in holders if not worker.is_stopping))
+        await asyncio.gather(*(self._supervisor.attempt(worker, hold) for worker in holders))
 
     async def _await_switch(self, worker: Worker) -> None:
         """Wait until an attention worker follows the placement, unless it is silent or has no link to switch."""

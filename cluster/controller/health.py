@@ -3,10 +3,10 @@
 import os
 
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Deployment, Pool
-from moesaic.cluster.controller.state.records import Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Pool, Worker
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.admin_pb2 import ControllerStatus, NodeStatus, PoolStatus, Scaling, StatusReply, WorkerStatus
+from moesaic.protos.errors import MoesaicError
 
 
 def suspicion(state: ClusterState, worker: Worker) -> str:
@@ -25,22 +25,29 @@ def suspicion(state: ClusterState, worker: Worker) -> str:
 
 
 def may_shrink(state: ClusterState) -> bool:
-    """Nothing shrinks while any worker is suspect."""
-    return not any(suspicion(state, worker) for worker in state.deployment.workers)
+    return not any(suspicion(state, worker) for worker in state.deployment.active_workers)
 
 
 def activity(deployment: Deployment, worker: Worker) -> str:
     """Return what a worker does or waits for, as long as `status` shows it as starting."""
     if worker.state is State.STARTING:
         return worker.activity
-    if worker.state is State.READY and deployment.pool_of(worker) is deployment.experts and not worker.has_share:
+    if worker.state is State.READY and not worker.has_share and deployment.pool_of(worker) is deployment.experts:
         return "loading a share of the experts"
     return ""
 
 
+def describe_loss(name: str, error: MoesaicError) -> str:
+    """Return one line for `status`. The log has the whole of a traceback."""
+    first, *others = str(error).removeprefix(f"{name}: ").strip().split("\n")
+    if first.startswith(f"{name} "):
+        first = f"it{first.removeprefix(name)}"
+    return " ".join([f"{name} was lost:", first, *others[-1:]])
+
+
 def cluster_status(state: ClusterState) -> StatusReply:
     return StatusReply(
-        workers=[_worker_status(state, worker) for worker in state.deployment.workers],
+        workers=[_worker_status(state, worker) for worker in state.deployment.active_workers],
         scaling=Scaling(
             autoscaler=state.autoscaler,
             pools={pool.role: _pool_status(pool) for pool in state.deployment.pools},
@@ -82,6 +89,4 @@ def _experts_without_holder(deployment: Deployment) -> int:
     answering = {worker.id for worker in deployment.experts.active if worker.address and not worker.is_silent}
     if answering >= deployment.placement.worker_ids:
         return 0
-    return len(
-        [holders for layer in deployment.placement.holders for holders in layer if answering.isdisjoint(holders)]
-    )
+    return len([own for layer in deployment.placement.holders for own in layer if answering.isdisjoint(own)])

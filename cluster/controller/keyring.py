@@ -3,17 +3,10 @@
 import asyncio
 import secrets
 from dataclasses import replace
-from typing import NamedTuple
 
 from moesaic.cluster.config.credentials import load_fallback, load_tenants
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.protos.contracts.settings import FallbackSettings, RouterSettings, WorkerSettings
-from moesaic.protos.contracts.tenants import Tenant
-
-
-class _Keys(NamedTuple):
-    tenants: tuple[Tenant, ...]
-    fallback: FallbackSettings | None
+from moesaic.protos.contracts.settings import RouterSettings, WorkerSettings
 
 
 class Keyring:
@@ -26,29 +19,24 @@ class Keyring:
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._secret = ""
-        self._keys: _Keys | None = None
+        self._router: RouterSettings | None = None
 
-    def learn_from(self, settings: RouterSettings | WorkerSettings) -> None:
-        """Take the secrets from the settings of an inherited process."""
-        self._secret = self._secret or settings.secret
-        if isinstance(settings, RouterSettings):
-            self._keys = self._keys or _Keys(settings.tenants, settings.fallback)
+    def learn_from(self, inherited: RouterSettings | WorkerSettings) -> None:
+        self._secret = self._secret or inherited.secret
+        if isinstance(inherited, RouterSettings):
+            self._router = self._router or inherited
 
-    async def for_worker(self, settings: WorkerSettings) -> WorkerSettings:
-        return replace(settings, secret=await self._await_secret())
-
-    async def for_router(self, settings: RouterSettings) -> RouterSettings:
-        slots = self._state.router_slots
-        await self._state.changes.until(lambda: self._keys or not any(slot.is_inherited for slot in slots))
-        keys = self._keys or await asyncio.to_thread(self._read_keys)
-        self._keys = keys
-        return replace(settings, secret=await self._await_secret(), tenants=keys.tenants, fallback=keys.fallback)
-
-    async def _await_secret(self) -> str:
+    async def secret(self) -> str:
         await self._state.changes.until(lambda: self._secret or not self._state.inherited)
         self._secret = self._secret or secrets.token_hex()
         return self._secret
 
-    def _read_keys(self) -> _Keys:
-        router = self._state.config.router
-        return _Keys(load_tenants(router.keys_file), load_fallback(router.fallback))
+    async def router_settings(self) -> RouterSettings:
+        state = self._state
+        await state.changes.until(lambda: self._router or not any(slot.is_inherited for slot in state.router_slots))
+        if not self._router:
+            tenants = await asyncio.to_thread(load_tenants, state.config.router.keys_file)
+            fallback = await asyncio.to_thread(load_fallback, state.config.router.fallback)
+            secret = await self.secret()
+            self._router = replace(state.deployment.layout.router, secret=secret, tenants=tenants, fallback=fallback)
+        return self._router

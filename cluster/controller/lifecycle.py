@@ -4,27 +4,21 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
 
-from moesaic.cluster.controller.expert_load import keep_counting_rows
-from moesaic.cluster.controller.expert_mover import ExpertMover
+from moesaic.cluster.controller.expert_mover import ExpertMover, keep_counting_rows
 from moesaic.cluster.controller.health import cluster_status
-from moesaic.cluster.controller.keyring import Keyring
+from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.node_watcher import watch_nodes
-from moesaic.cluster.controller.processes.control_api import RouterApi, SupersededError
-from moesaic.cluster.controller.processes.runtime_interface import Runtime
+from moesaic.cluster.controller.processes.interfaces import RouterApi, Runtime, SupersededError
 from moesaic.cluster.controller.processes.waits import first_of
 from moesaic.cluster.controller.reconciler import keep_reconciling
 from moesaic.cluster.controller.router_supervisor import RouterSupervisor
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.store import StateStore
-from moesaic.cluster.controller.target_sizes import Autoscaler, configure_autoscaler, scale
+from moesaic.cluster.controller.target_sizes import keep_autoscaling
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.controller.worker_startup import WorkerStartup
-from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.policies.worker_states import Event, State
-from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StatusReply
-from moesaic.protos.contracts.router_report import AdminRequest
+from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import log_event
 
@@ -33,21 +27,14 @@ logger = logging.getLogger(__name__)
 _CLOSE_TIMEOUT_S = 5
 
 
-class Started(NamedTuple):
-    """A cluster at the moment when all its workers and routers serve."""
-
-    layout: Layout
-    status: StatusReply
-
-
 class Controller:
     """The process that starts, watches, replaces and resizes a cluster's others. It runs on one event loop."""
 
-    def __init__(self, state: ClusterState, runtime: Runtime, on_started: Callable[[Started], None]) -> None:
+    def __init__(self, state: ClusterState, runtime: Runtime, on_started: Callable[[StatusReply], None]) -> None:
         self._state = state
         self._runtime = runtime
         self._on_started = on_started
-        self._store = StateStore(runtime, state)
+        self._launcher = Launcher(state, runtime)
         self._skips_drain = False
 
     @property
@@ -61,9 +48,10 @@ class Controller:
         A failure is raised, and so is `SupersededError`, after which the processes belong to the successor.
         """
         try:
-            await first_of(self._run_tasks(), self._drain_when_stopped())
+            stop_at_once = self._state.changes.until(lambda: self._skips_drain)
+            await first_of(self._run_tasks(), self._drain_when_stopped(), stop_at_once)
         except SupersededError:
-            await self._kill_starting_processes()
+            await asyncio.gather(*map(self._runtime.kill, self._launcher.unconfirmed))
             raise
         except Exception:
             if not self.leaves_failures_to_successor:
@@ -83,24 +71,23 @@ class Controller:
         if state.epoch > 1:
             self._inherit()
         tasks = asyncio.TaskGroup()
-        keyring = Keyring(state)
-        routers = RouterSupervisor(state, self._runtime, self._store, keyring, self._carry_out)
-        workers = WorkerSupervisor(WorkerStartup(state, self._runtime, self._store, keyring, routers.vocabulary), tasks)
+        routers = RouterSupervisor(state, self._launcher)
+        workers = WorkerSupervisor(WorkerStartup(state, self._launcher, routers.vocabulary), tasks)
         try:
             async with tasks:
                 for pool in deployment.pools:
                     for worker in pool.workers:
-                        workers.supervise(worker)
+                        tasks.create_task(workers.supervise(worker))
                 for slot in state.router_slots:
                     tasks.create_task(routers.supervise(slot))
-                tasks.create_task(keep_reconciling(state, self._store, workers))
-                tasks.create_task(self._store.keep_saving())
-                tasks.create_task(watch_nodes(state, self._runtime, self._store, workers))
+                tasks.create_task(keep_reconciling(state, workers))
+                tasks.create_task(self._launcher.store.keep_saving())
+                tasks.create_task(watch_nodes(state, self._launcher, workers))
                 tasks.create_task(keep_counting_rows(state))
                 if not deployment.is_colocated:
-                    tasks.create_task(ExpertMover(state, self._store, workers).run())
+                    tasks.create_task(ExpertMover(state, self._launcher.store, workers).run())
                 if state.config.autoscale.enabled:
-                    tasks.create_task(Autoscaler(state).run())
+                    tasks.create_task(keep_autoscaling(state))
                 tasks.create_task(self._announce_start())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -110,31 +97,21 @@ class Controller:
         deployment = self._state.deployment
         log_event(logger, "controller replaced", epoch=self._state.epoch)
         deployment.is_moving = not deployment.is_colocated  # the last controller may have died during a move
-        for worker in deployment.workers:
+        for worker in deployment.active_workers:
             worker.is_inherited = worker.has_loaded
             if worker.state is State.STARTING:
                 worker.apply(Event.LOADED if worker.has_loaded else Event.LOST)
         for slot in self._state.router_slots:
             slot.is_inherited = True
 
-    def _carry_out(self, order: AdminRequest) -> None:
-        if isinstance(order, ScaleRequest):
-            scale(self._state, order)
-        elif isinstance(order, AutoscaleRequest):
-            configure_autoscaler(self._state, order)
-        else:
-            self.stop(drain=True)
-
     async def _announce_start(self) -> None:
         state = self._state
         await state.changes.until(lambda: self._is_up() and not state.is_stopping)
-        started = Started(state.deployment.layout, cluster_status(state))
+        status = cluster_status(state)
         state.has_started = True
         state.changes.notify()
-        await (
-            self._store.save()
-        )  # or a successor would end a cluster that the user was told is ready, at its first loss
-        self._on_started(started)
+        await self._launcher.store.save()  # or a successor would end the announced cluster at its first loss
+        self._on_started(status)
 
     def _is_up(self) -> bool:
         """Whether the pools have their sizes, and every router knows that and reaches every attention worker."""
@@ -150,14 +127,10 @@ class Controller:
         )
 
     async def _drain_when_stopped(self) -> None:
-        changes = self._state.changes
-        await changes.until(lambda: self._state.is_stopping)
-        await first_of(self._drain(), changes.until(lambda: self._skips_drain))
-
-    async def _drain(self) -> None:
         state = self._state
+        await state.changes.until(lambda: state.is_stopping)
         with contextlib.suppress(MoesaicError, TimeoutError):  # or a successor would keep routers that take no requests
-            await asyncio.wait_for(self._store.save(), _CLOSE_TIMEOUT_S)
+            await asyncio.wait_for(self._launcher.store.save(), _CLOSE_TIMEOUT_S)
         await state.changes.until(lambda: not state.is_taking_over)
         timeout_s = state.config.drain_timeout_s
         calls = [router.process.call(RouterApi.drain, timeout_s) for router in state.routers]
@@ -168,19 +141,9 @@ class Controller:
         """End the open streams with a status, kill every process, and leave the runtime as it was found."""
         state = self._state
         with contextlib.suppress(MoesaicError):  # a failed save may be the very reason why the start has failed
-            await self._store.save()  # which raises `SupersededError` if the processes belong to a successor
+            await self._launcher.store.save()  # which raises `SupersededError` if the processes belong to a successor
         calls = [asyncio.wait_for(router.process.call(RouterApi.close), _CLOSE_TIMEOUT_S) for router in state.routers]
         await asyncio.gather(*calls, return_exceptions=True)
         await asyncio.gather(*(self._runtime.kill(slot.process_name) for slot in state.router_slots))
-        workers = [worker for pool in state.deployment.pools for worker in pool.workers]
-        await asyncio.gather(*(self._runtime.kill(worker.id) for worker in workers))
-        if state.others_request is not None:
-            await self._runtime.request_nodes([], [], state.others_request)
-        await self._store.clear()
-
-    async def _kill_starting_processes(self) -> None:
-        """The successor may have looked for these before they were there."""
-        workers = [worker for pool in self._state.deployment.pools for worker in pool.workers]
-        names = [worker.id for worker in workers if worker.process and not worker.is_inherited and not worker.address]
-        names += [slot.process_name for slot in self._state.router_slots if slot.is_starting]
-        await asyncio.gather(*map(self._runtime.kill, names))
+        await asyncio.gather(*(self._runtime.kill(own.id) for pool in state.deployment.pools for own in pool.workers))
+        await self._launcher.store.clear()

@@ -4,9 +4,8 @@ import asyncio
 import logging
 from typing import NoReturn
 
-from moesaic.cluster.controller.processes.runtime_interface import Runtime
+from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.logs import log_warning
@@ -16,20 +15,18 @@ logger = logging.getLogger(__name__)
 _ROUND_S = 3.0
 
 
-async def watch_nodes(
-    state: ClusterState, runtime: Runtime, store: StateStore, supervisor: WorkerSupervisor
-) -> NoReturn:
+async def watch_nodes(state: ClusterState, launcher: Launcher, supervisor: WorkerSupervisor) -> NoReturn:
     deployment = state.deployment
     own_node = state.nodes[0]
     asked_for = 0
     while True:
         await asyncio.sleep(_ROUND_S)
-        nodes = await runtime.nodes(state.nodes)
+        nodes = await launcher.runtime.nodes(state.nodes)
         alive = {node.id for node in nodes}
         if own_node.id not in alive:
             raise UnavailableError(f"Ray's raylet on this node, {own_node.host}, has died or is cut off from its head")
         state.nodes = nodes
-        for worker in deployment.workers:
+        for worker in deployment.active_workers:
             if worker.layout.node.id not in alive:
                 supervisor.give_up(worker, UnavailableError(f"its node {worker.layout.node.host} has left the cluster"))
         state.changes.notify()
@@ -38,12 +35,12 @@ async def watch_nodes(
             continue
         unmet = [deployment.layout.first(pool.role).need for pool in deployment.pools for _ in range(pool.without_node)]
         if unmet and state.others_request is None:
-            state.others_request = await runtime.node_request()
-            await store.save()  # so that a successor can put it back
+            state.others_request = await launcher.runtime.node_request()
+            await launcher.store.save()  # so that a successor can put it back
         if state.others_request is not None:
             # Only nodes in use count as full, or a new node that is too small would bring yet another.
-            full = {own_node, *(worker.layout.node for worker in deployment.workers)}
-            await runtime.request_nodes(list(full), unmet, state.others_request)
+            full = {own_node, *(worker.layout.node for worker in deployment.active_workers)}
+            await launcher.runtime.request_nodes(list(full), unmet, state.others_request)
             if not unmet:
                 state.others_request = None
         if len(unmet) > asked_for:

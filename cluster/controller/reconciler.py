@@ -3,17 +3,15 @@
 from typing import NoReturn
 
 from moesaic.cluster.controller.health import activity, cluster_status, may_shrink, suspicion
-from moesaic.cluster.controller.processes.control_api import AttentionWorkerApi, RouterApi
+from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, RouterApi
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Pool
-from moesaic.cluster.controller.state.records import Worker
-from moesaic.cluster.controller.state.store import StateStore
+from moesaic.cluster.controller.state.deployment import Pool, Worker
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.worker_states import Event, State, resize
 
 
-async def keep_reconciling(state: ClusterState, store: StateStore, supervisor: WorkerSupervisor) -> NoReturn:
+async def keep_reconciling(state: ClusterState, supervisor: WorkerSupervisor) -> NoReturn:
     """A round never waits. Other tasks do its saving, starting, killing and telling."""
     while True:
         if not state.is_taking_over:
@@ -21,7 +19,6 @@ async def keep_reconciling(state: ClusterState, store: StateStore, supervisor: W
             for pool in state.deployment.pools:
                 supervisor.start_missing(pool, _resize(state, pool, is_healthy))
             _tell_processes(state)
-            store.save_soon()
             state.changes.notify()
         await state.changes.next()
 
@@ -31,23 +28,18 @@ def _resize(state: ClusterState, pool: Pool, is_healthy: bool) -> int:
     for worker in pool.in_state(State.DRAINING):
         if _has_drained(state, pool, worker) and is_healthy:
             worker.apply(Event.DRAINED)
-    workers = {worker.id: worker for worker in pool.active}
     states = {worker.id: worker.state for worker in pool.active}
-    suspects = {worker.id for worker in pool.active if pool.replaces_suspects and suspicion(state, worker)}
-    plan = resize(states, pool.wanted, _standby_wanted(state, pool), is_healthy, suspects)
-    for name, event in plan.events.items():
-        workers[name].apply(event)
-    if not plan.start and not any(activity(state.deployment, worker) for worker in pool.active):
+    suspects = {worker.id for worker in state.deployment.attention.active if suspicion(state, worker)}
+    standby = pool.standby if state.has_started else 0
+    if state.autoscaler != "off":
+        standby = min(standby, max(pool.max - pool.wanted, 0))  # its maximum counts standby workers too
+    events, missing = resize(states, pool.wanted, standby, is_healthy, suspects)
+    for worker in pool.active:
+        if worker.id in events:
+            worker.apply(events[worker.id])
+    if not missing and not any(activity(state.deployment, worker) for worker in pool.active):
         pool.last_loss = ""
-    return plan.start
-
-
-def _standby_wanted(state: ClusterState, pool: Pool) -> int:
-    if not state.has_started:
-        return 0
-    if state.autoscaler == "off":
-        return pool.standby
-    return min(pool.standby, max(pool.max - pool.wanted, 0))  # the autoscaler's maximum counts standby workers too
+    return missing
 
 
 def _has_drained(state: ClusterState, pool: Pool, worker: Worker) -> bool:

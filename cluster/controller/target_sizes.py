@@ -6,7 +6,7 @@ import time
 
 from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.controller.health import may_shrink, suspicion
-from moesaic.cluster.controller.processes.control_api import RouterApi
+from moesaic.cluster.controller.processes.interfaces import RouterApi
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Pool
@@ -14,7 +14,7 @@ from moesaic.cluster.policies.autoscaler import AttentionScaler, Decision, Exper
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos import admin_pb2
 from moesaic.protos.contracts.kv_blocks import kv_usage
-from moesaic.protos.contracts.router_report import RouterReport
+from moesaic.protos.contracts.router_report import AdminRequest, RouterReport
 from moesaic.protos.contracts.settings import MAX_WORKERS
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.process.logs import log_event
@@ -26,8 +26,22 @@ _ROUND_S = 0.2
 _REPORT_TIMEOUT_S = 1.0
 
 
-def scale(state: ClusterState, order: admin_pb2.ScaleRequest) -> None:
+def answer_order(state: ClusterState, order: AdminRequest) -> str:
+    """Carry out an order and return "", or change nothing and return why it is refused."""
     given = {field.name: value for field, value in order.ListFields()}
+    try:
+        if isinstance(order, admin_pb2.ScaleRequest):
+            _scale(state, given)
+        elif isinstance(order, admin_pb2.AutoscaleRequest):
+            _configure_autoscaler(state, given)
+        else:
+            state.is_stopping = True
+    except InvalidRequestError as error:
+        return str(error)
+    return ""
+
+
+def _scale(state: ClusterState, given: dict[str, int]) -> None:
     pools = [pool for pool in state.deployment.pools if pool.key in given]
     if not pools:
         raise InvalidRequestError("give a size for the attention pool, the expert pool or both")
@@ -39,12 +53,10 @@ def scale(state: ClusterState, order: admin_pb2.ScaleRequest) -> None:
         _set_size(state, pool, Decision(given[pool.key], "an operator asked for it"))
 
 
-def configure_autoscaler(state: ClusterState, order: admin_pb2.AutoscaleRequest) -> None:
-    """Nothing changes unless the whole order is valid."""
-    given = {field.name: value for field, value in order.ListFields()}
+def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
     if state.autoscaler == "off" and given.keys() - {"attention_standby"}:
         raise InvalidRequestError("this cluster has no autoscaler: start it with autoscale.enabled")
-    if not 0 <= order.attention_standby <= MAX_WORKERS:
+    if not 0 <= given.get("attention_standby", 0) <= MAX_WORKERS:
         raise InvalidRequestError(f"attention_standby must be from 0 to {MAX_WORKERS}")
     bounds = {}
     for pool in state.deployment.pools:
@@ -60,7 +72,7 @@ def configure_autoscaler(state: ClusterState, order: admin_pb2.AutoscaleRequest)
         pool.min, pool.max = bounds[pool]
         pool.standby = given.get(f"{pool.key}_standby", pool.standby)
     if "paused" in given:
-        state.autoscaler = "paused" if order.paused else "on"
+        state.autoscaler = "paused" if given["paused"] else "on"
 
 
 def _check_size(pool: Pool, field: str, size: int) -> None:
@@ -87,60 +99,49 @@ def _set_size(state: ClusterState, pool: Pool, decision: Decision) -> None:
     log_event(logger, "pool resized", role=pool.role, before=change.before, after=change.after, reason=change.reason)
 
 
-class Autoscaler:
-    """The task that measures the load and sizes the pools for it. While paused, it measures but changes no size."""
+async def keep_autoscaling(state: ClusterState) -> None:
+    """Measure the load, and size the pools for it. While paused, it measures but changes no size."""
+    attention, experts = state.deployment.pools
+    config = state.config.autoscale
+    by_traffic = AttentionScaler(or_auto(config.attention.target_qps, None), config.max_queue_s, config.down_after_s)
+    by_busy_time = ExpertScaler(config.down_after_s)
+    await state.changes.until(lambda: state.has_started and not state.is_taking_over)
+    while not state.is_stopping:
+        traffic = await _measure_traffic(state)
+        is_healthy = may_shrink(state)
+        decisions = {attention: by_traffic.decide(now_s(), traffic, attention, is_healthy)}
+        if experts.wanted:
+            decisions[experts] = by_busy_time.decide(now_s(), _busy_s(state, experts), experts, is_healthy)
+        state.offered_qps = by_traffic.offered_qps
+        state.target_qps = by_traffic.target_qps or 0
+        if state.autoscaler == "on":
+            for pool, decision in decisions.items():
+                _set_size(state, pool, decision)
+        state.changes.notify()
+        await asyncio.sleep(_ROUND_S)
 
-    def __init__(self, state: ClusterState) -> None:
-        self._state = state
-        self._offered = 0  # requests at all routers so far
-        self._finished = 0
 
-    async def run(self) -> None:
-        state = self._state
-        attention = state.deployment.attention
-        experts = state.deployment.experts
-        config = state.config.autoscale
-        by_traffic = AttentionScaler(
-            or_auto(config.attention.target_qps, None), config.max_queue_s, config.down_after_s
-        )
-        by_busy_time = ExpertScaler(config.down_after_s)
-        await state.changes.until(lambda: state.has_started and not state.is_taking_over)
-        while not state.is_stopping:
-            traffic = await self._measure_traffic()
-            is_healthy = may_shrink(state)
-            decisions = {attention: by_traffic.decide(now_s(), traffic, attention, is_healthy)}
-            if experts.wanted:
-                decisions[experts] = by_busy_time.decide(now_s(), self._busy_s(experts), experts, is_healthy)
-            state.offered_qps = by_traffic.offered_qps
-            state.target_qps = by_traffic.target_qps or 0
-            if state.autoscaler == "on":
-                for pool, decision in decisions.items():
-                    _set_size(state, pool, decision)
-            state.changes.notify()
-            await asyncio.sleep(_ROUND_S)
+async def _measure_traffic(state: ClusterState) -> Traffic | None:
+    """Return None if any router's figures are missing. A router that is known to be silent is not asked."""
+    asked = [router for router in state.routers if router.report]
+    polls = [asyncio.wait_for(router.process.call(RouterApi.poll, 0, None), _REPORT_TIMEOUT_S) for router in asked]
+    loads = []
+    for router, report in zip(asked, await asyncio.gather(*polls, return_exceptions=True), strict=True):
+        if isinstance(report, RouterReport):
+            before = router.counted or report
+            state.offered += report.offered - before.offered
+            state.finished += report.finished - before.finished
+            router.counted = report
+            loads.append(report.load)
+    if not loads or len(loads) < len(state.routers):
+        return None
+    serving = len(state.deployment.attention.in_state(State.READY))
+    queued_s = max(load.queued_s for load in loads)
+    return Traffic(state.offered, state.finished, queued_s, max(map(kv_usage, loads)), serving)
 
-    async def _measure_traffic(self) -> Traffic | None:
-        """Return None if any router's figures are missing. A router that is known to be silent is not asked."""
-        asked = [router for router in self._state.routers if router.report]
-        polls = [asyncio.wait_for(router.process.call(RouterApi.poll, 0, None), _REPORT_TIMEOUT_S) for router in asked]
-        loads = []
-        for router, report in zip(asked, await asyncio.gather(*polls, return_exceptions=True), strict=True):
-            if isinstance(report, RouterReport):
-                before = router.counted or report
-                self._offered += report.offered - before.offered
-                self._finished += report.finished - before.finished
-                router.counted = report
-                loads.append(report.load)
-        if not loads or len(loads) < len(self._state.routers):
-            return None
-        serving = len(self._state.deployment.attention.in_state(State.READY))
-        queued_s = max(load.queued_s for load in loads)
-        return Traffic(self._offered, self._finished, queued_s, max(map(kv_usage, loads)), serving)
 
-    def _busy_s(self, pool: Pool) -> float | None:
-        """Return None unless exactly the wanted workers serve and report, and no experts are moving."""
-        deployment = self._state.deployment
-        if deployment.is_moving or not deployment.is_placement_current or len(pool.active) != pool.wanted:
-            return None
-        are_well = all(worker.has_share and not suspicion(self._state, worker) for worker in pool.active)
-        return pool.busy_s if are_well else None
+def _busy_s(state: ClusterState, pool: Pool) -> float | None:
+    """Return None unless exactly the wanted workers serve and report, and no experts are moving."""
+    is_steady = state.deployment.is_placement_current and not state.deployment.is_moving
+    are_well = all(worker.has_share and not suspicion(state, worker) for worker in pool.active)
+    return pool.busy_s if is_steady and are_well and len(pool.active) == pool.wanted else None

@@ -2,18 +2,15 @@
 
 import asyncio
 import logging
-import math
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
-from moesaic.cluster.controller.processes.control_api import WorkerApi
-from moesaic.cluster.controller.processes.heartbeats import SilenceError, answer_within, describe_loss
-from moesaic.cluster.controller.processes.runtime_interface import Process
-from moesaic.cluster.controller.processes.waits import first_of, now_s
-from moesaic.cluster.controller.state.deployment import Pool
-from moesaic.cluster.controller.state.records import Worker
+from moesaic.cluster.controller.health import describe_loss
+from moesaic.cluster.controller.processes.interfaces import HostApi, WorkerApi
+from moesaic.cluster.controller.processes.waits import SilenceError, answer_within, first_of, now_s
+from moesaic.cluster.controller.state.deployment import Pool, Worker
 from moesaic.cluster.controller.worker_startup import WorkerStartup
-from moesaic.cluster.policies.worker_states import Event, replacement_pause_s
+from moesaic.cluster.policies.worker_states import Event
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import log_warning
 
@@ -28,11 +25,9 @@ class WorkerSupervisor:
     def __init__(self, startup: WorkerStartup, tasks: asyncio.TaskGroup) -> None:
         self._startup = startup
         self._state = startup.state
+        self._launcher = startup.launcher
         self._tasks = tasks
         self._avoid_until_s: dict[str, float] = {}  # by node
-
-    def supervise(self, worker: Worker) -> None:
-        self._tasks.create_task(self._supervise(worker))
 
     def start_missing(self, pool: Pool, count: int) -> None:
         """Add that many workers to the pool, as far as the nodes have room and the pause after a loss has passed."""
@@ -40,14 +35,13 @@ class WorkerSupervisor:
             return
         avoided = {node for node, until_s in self._avoid_until_s.items() if now_s() < until_s}
         pool.without_node = count
-        while pool.without_node:
-            layout = self._state.free_capacity().assign_node(pool.role, pool.next_number, avoided)
-            if not layout:
+        for _ in range(count):
+            if not (layout := self._state.free_capacity().assign_node(pool.role, pool.next_number, avoided)):
                 return
             pool.without_node -= 1
             pool.next_number += 1
             pool.workers.append(Worker(layout))
-            self.supervise(pool.workers[-1])
+            self._tasks.create_task(self.supervise(pool.workers[-1]))
 
     def give_up(self, worker: Worker, error: MoesaicError) -> None:
         """Record a worker as lost, so that it is killed and replaced. During the cluster's start, raise the error."""
@@ -57,13 +51,13 @@ class WorkerSupervisor:
             raise error
         worker.apply(Event.LOST)
         log_warning(logger, "worker lost", worker=worker.id, node=worker.layout.node.host, reason=str(error))
-        if isinstance(error, SilenceError) or worker.loaded_s is None:
+        if isinstance(error, SilenceError) or not worker.has_loaded:
             self._avoid_until_s[worker.layout.node.id] = now_s() + _AVOID_NODE_S
         pool = self._state.deployment.pool_of(worker)
         pool.lost += 1
         pool.last_loss = describe_loss(worker.id, error)
-        served_s = 0.0 if worker.loaded_s is None else now_s() - worker.loaded_s
-        pool.next_start_s = now_s() + replacement_pause_s(pool.back_off, served_s)
+        served_s = now_s() - worker.loaded_s if worker.has_loaded else 0.0
+        pool.next_start_s = now_s() + pool.pause.after(served_s)
         self._state.changes.notify()
         self._state.changes.notify_at(pool.next_start_s)
 
@@ -71,40 +65,46 @@ class WorkerSupervisor:
         assert worker.process
         status = await worker.process.call(WorkerApi.measure)
         before = worker.measured
-        has_news = worker.is_silent or (status.links, status.placement_version) != (
-            before.links,
-            before.placement_version,
-        )
+        has_relinked = status.links != before.links or status.placement_version != before.placement_version
+        if worker.is_silent or has_relinked:  # other figures change all the time, and are shown when a router reports
+            self._state.changes.notify()
         self._state.deployment.pool_of(worker).busy_s += max(status.busy_s - before.busy_s, 0)
         worker.measured = status
         worker.is_silent = False
-        if has_news:  # other figures change all the time, and are shown when a router next reports
-            self._state.changes.notify()
 
-    async def _supervise(self, worker: Worker) -> None:
-        state = self._state
-        if worker.is_inherited:
-            worker.process = await self._startup.runtime.find(worker.id, state.epoch)
+    async def attempt(self, worker: Worker, work: Callable[[Worker], Coroutine[Any, Any, None]]) -> None:
+        """Give the worker up if `work` fails. Return once it is stopping: Ray may take a minute to fail a call."""
         try:
             if not worker.is_stopping:
-                await first_of(self._run(worker), state.changes.until(lambda: worker.is_stopping))
+                await first_of(work(worker), self._state.changes.until(lambda: worker.is_stopping))
         except MoesaicError as error:
             self.give_up(worker, error)
-        await self._startup.store.save()  # which raises if the worker belongs to a successor
-        await self._startup.runtime.kill(worker.id)
-        state.deployment.pool_of(worker).workers.remove(worker)
-        state.changes.notify()
+
+    async def supervise(self, worker: Worker) -> None:
+        if worker.is_inherited:
+            worker.process = await self._launcher.runtime.find(worker.id, self._state.epoch)
+        await self.attempt(worker, self._run)
+        await self._launcher.kill(worker.id)
+        self._state.deployment.pool_of(worker).workers.remove(worker)
+        self._state.changes.notify()
 
     async def _run(self, worker: Worker) -> NoReturn:
-        process = await (self._adopt(worker) if worker.is_inherited else self._startup.start(worker))
+        if worker.is_inherited:
+            await self._await_answer(worker, self._adopt(worker))
+        process = worker.process or await self._startup.start(worker)
         await first_of(process.raise_when_lost(), self._keep_measuring(worker), worker.updates.keep_sending(process))
 
-    async def _adopt(self, worker: Worker) -> Process:
-        worker.loaded_s = -math.inf  # it counts as having served for long
-        if not worker.process:
+    async def _adopt(self, worker: Worker) -> None:
+        """Ask a worker of an earlier controller for all that is not saved."""
+        if not (process := worker.process):
             raise UnavailableError(f"{worker.id} has died while the controller was being replaced")
-        await self._await_answer(worker, self._startup.adopt(worker, worker.process))
-        return worker.process
+        self._launcher.keyring.learn_from(await process.call_in_pieces(HostApi.settings))
+        worker.pid = await process.call(HostApi.pid)
+        worker.measured = await process.call(WorkerApi.measure)
+        worker.address = (await process.call(HostApi.info)).address
+        worker.is_inherited = False
+        worker.is_silent = False
+        self._state.changes.notify()
 
     async def _keep_measuring(self, worker: Worker) -> NoReturn:
         interval_s = 0.5 if self._state.config.autoscale.enabled else 2.0  # each call takes some time from the worker

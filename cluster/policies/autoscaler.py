@@ -14,8 +14,10 @@ _SIGMAS = 3.0
 _SPARE = 0.8  # the most of its target that a pool may have to carry once it has shrunk
 _REGRET_SPARE = 0.6  # of a load that proved too much for a size, before that size is tried again
 OF_CAPACITY = 0.8  # a learnt target
-_LEARNT_AFTER, _REMEMBERED = 20, 1000  # requests
-_FORGOTTEN_AFTER, _REGRETTED_WITHIN = 10, 3  # times `down_after_s`
+_LEARNT_AFTER = 20  # requests
+_REMEMBERED = 1000  # requests
+_FORGOTTEN_AFTER = 10  # times `down_after_s`
+_REGRETTED_WITHIN = 3  # times `down_after_s`
 _PRESSURE_PAUSE_S = 5.0  # for the last worker to take effect
 _KV_FULL, _KV_SPARE = 0.9, 0.7
 _BUSY_FULL, _BUSY_TARGET, _BUSY_SPARE = 0.85, 0.7, 0.6
@@ -23,17 +25,23 @@ _BUSY_WINDOW_S = 5.0
 
 
 class Bounds(Protocol):
+    """A pool's size and its limits."""
+
     wanted: int  # the size that was last decided, which counts workers that are still starting
     min: int
     max: int
 
 
 class Decision(NamedTuple):
+    """A size for a pool, and why."""
+
     workers: int
     reason: str
 
 
 class Traffic(NamedTuple):
+    """One measurement of the load on the attention pool."""
+
     offered: int  # requests so far at all routers, refused ones included
     finished: int
     queued_s: float  # the longest wait at the front of a worker's queue
@@ -76,15 +84,14 @@ class _Pool:
             decision = grow
         elif (most := self._needs[0][1]) < wanted:
             decision = Decision(most, f"{keep.reason}, and {most} would have done for {self._down_after_s:g} s")
+        elif keep.workers < wanted and wanted > bounds.min:
+            decision = Decision(wanted, f"{keep.reason}, but it was higher lately")
         else:
-            waits = keep.workers < wanted and wanted > bounds.min
-            decision = Decision(wanted, keep.reason + ", but it was higher lately" * waits)
+            decision = Decision(wanted, keep.reason)
         workers = min(max(decision.workers, bounds.min), bounds.max)
-        if workers == decision.workers:
-            return decision
-        return Decision(
-            workers, f"{decision.reason}; the {'minimum' if workers == bounds.min else 'maximum'} is {workers}"
-        )
+        limit = "minimum" if workers == bounds.min else "maximum"
+        bounded = Decision(workers, f"{decision.reason}; the {limit} is {workers}")
+        return decision if workers == decision.workers else bounded
 
     def _hold(self, now_s: float, bounds: Bounds, reason: str) -> Decision:
         return self._decide(now_s, bounds, Decision(0, ""), Decision(bounds.wanted, reason))
@@ -98,11 +105,13 @@ class _Pool:
 
 
 class AttentionScaler(_Pool):
+    """The attention pool's policy. Without `target_qps`, it learns one from what workers finish while requests wait."""
+
     def __init__(self, target_qps: float | None, max_queue_s: float, down_after_s: float) -> None:
-        """Without `target_qps`, it is learnt from what workers finish while they have a queue."""
         super().__init__(down_after_s)
         self.offered_qps = 0.0
-        self._given_qps, self._max_queue_s = target_qps, max_queue_s
+        self._given_qps = target_qps
+        self._max_queue_s = max_queue_s
         self._offered, self._finished = _Counts(down_after_s), _Counts(down_after_s)
         self._last: tuple[float, Traffic] | None = None
         self._served, self._worker_s = 0.0, 0.0  # while there was a queue
@@ -131,13 +140,10 @@ class AttentionScaler(_Pool):
             self._shrunk_s = now_s
         elif decision.workers > bounds.wanted:
             if traffic.queued_s and may_shrink and now_s < self._shrunk_s + _REGRETTED_WITHIN * self._down_after_s:
-                self._too_few = bounds.wanted, self._recent_qps()
+                count, span_s = self._offered.over(_WINDOWS_S[1])
+                self._too_few = bounds.wanted, max(self.offered_qps, count / span_s if span_s else 0.0)
             self._shrunk_s = -math.inf
         return decision
-
-    def _recent_qps(self) -> float:
-        count, span_s = self._offered.over(_WINDOWS_S[1])
-        return max(self.offered_qps, count / span_s if span_s else 0.0)
 
     def _observe(self, now_s: float, traffic: Traffic, wanted: int, is_healthy: bool) -> None:
         self._offered.add(now_s, traffic.offered)
@@ -147,23 +153,21 @@ class AttentionScaler(_Pool):
         last_s, last = self._last or (now_s, traffic)
         if not self._last or traffic.serving != last.serving or traffic.serving < wanted:
             self._steady_since_s = now_s
-        self._last, steady_s = (now_s, traffic), now_s - self._steady_since_s
+        self._last = now_s, traffic
         has_queue = min(traffic.queued_s, last.queued_s) > self._max_queue_s / 4
         # An old backlog on one worker says nothing of the others, so the queue must be growing.
-        if has_queue and traffic.serving and is_healthy and self._is_falling_behind():
+        is_falling_behind = self._offered.over(_WINDOWS_S[1])[0] >= self._finished.over(_WINDOWS_S[1])[0]
+        if has_queue and traffic.serving and is_healthy and is_falling_behind:
             self._queued_at_s = now_s
             self._served += traffic.finished - last.finished
             self._worker_s += (now_s - last_s) * traffic.serving
             if self._served > _REMEMBERED:
                 self._served, self._worker_s = self._served / 2, self._worker_s / 2
-        elif not has_queue and traffic.serving and steady_s >= span_s >= 1:
+        elif not has_queue and traffic.serving and now_s - self._steady_since_s >= span_s >= 1:
             self._proven_qps = max(self._proven_qps, self.offered_qps / traffic.serving)
             is_old = now_s > self._queued_at_s + _FORGOTTEN_AFTER * self._down_after_s
             if is_old and self._proven_qps * self._worker_s > self._served:  # it was learnt in a slow spell
                 self._served = self._worker_s = 0.0
-
-    def _is_falling_behind(self) -> bool:
-        return self._offered.over(_WINDOWS_S[1])[0] >= self._finished.over(_WINDOWS_S[1])[0]
 
     def _grow(self, now_s: float, traffic: Traffic, wanted: int) -> Decision:
         if target_qps := self.target_qps:
@@ -189,7 +193,7 @@ class AttentionScaler(_Pool):
             by_rate = Decision(needed, f"{offered}, and a worker takes {target_qps:.3g}")
         else:
             needed = math.ceil(self.offered_qps / (_SPARE * self._proven_qps)) if self._proven_qps else wanted
-            by_rate = Decision(needed * bool(self.offered_qps), f"{offered}, and no worker has been full yet")
+            by_rate = Decision(needed if self.offered_qps else 0, f"{offered}, and no worker has been full yet")
         if by_rate.workers <= self._too_few[0] and self.offered_qps > _REGRET_SPARE * self._too_few[1]:
             by_rate = Decision(self._too_few[0] + 1, f"{offered}, for which {self._too_few[0]} proved too few")
         by_cache = math.ceil(traffic.kv_usage * traffic.serving / _KV_SPARE)
@@ -199,6 +203,8 @@ class AttentionScaler(_Pool):
 
 
 class ExpertScaler(_Pool):
+    """The expert pool's policy, which goes by the share of the time that its workers compute."""
+
     def __init__(self, down_after_s: float) -> None:
         super().__init__(down_after_s)
         self._busy = _Counts(_BUSY_WINDOW_S)
@@ -215,6 +221,6 @@ class ExpertScaler(_Pool):
         busy_workers = spent_s / span_s
         reason = f"expert workers are busy {min(busy_workers / bounds.wanted, 1):.0%} of the time"
         is_full = busy_workers > _BUSY_FULL * bounds.wanted
-        grow = Decision(math.ceil(min(busy_workers, bounds.wanted) / _BUSY_TARGET) * is_full, reason)
+        grow = Decision(math.ceil(min(busy_workers, bounds.wanted) / _BUSY_TARGET) if is_full else 0, reason)
         keep = Decision(math.ceil(busy_workers / _BUSY_SPARE), reason)
         return self._decide(now_s, bounds, grow, keep if may_shrink else Decision(bounds.wanted, "a worker is suspect"))

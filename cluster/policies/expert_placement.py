@@ -6,7 +6,7 @@ An expert stays where it is unless one of those two needs it elsewhere.
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -29,7 +29,9 @@ def place_experts(
     version = current.version + 1 if current else 1
     if not nodes:
         return Placement(version, ())
-    totals, holders, hot = Counter[str](), [], set()
+    totals = Counter[str]()
+    holders = []
+    hot = set()
     for index, load in enumerate(loads):
         layer = _Layer(nodes, load if any(load) else [1.0] * len(load), copies, totals)
         layer.keep(current.holders[index] if current else [()] * len(load))
@@ -43,25 +45,27 @@ def place_experts(
 
 def imbalance(placement: Placement, loads: Loads) -> float:
     """A layer waits for its busiest worker. This is that worker's load over the mean, across the layers."""
-    workers, busiest = len({name for layer in placement.holders for own in layer for name in own}), 0.0
+    busiest = 0.0
     for layer, (holders, load) in enumerate(zip(placement.holders, loads, strict=True)):
         hot = {expert for expert in range(len(load)) if (layer, expert) in placement.hot}
         busiest += max(_work(holders, load, hot).values())
-    return busiest * workers / total if (total := sum(map(sum, loads))) else 1.0
+    return busiest * len(placement.worker_ids) / total if (total := sum(map(sum, loads))) else 1.0
 
 
 def _work(holders: Sequence[Sequence[str]], load: Sequence[float], hot: set[int]) -> dict[str, float]:
-    work: dict[str, float] = {}
+    work = defaultdict[str, float](float)
     for expert, own in enumerate(holders):
         for name in (called := own if expert in hot else own[:1]):
-            work[name] = work.get(name, 0.0) + load[expert] / len(called)
+            work[name] += load[expert] / len(called)
     return work
 
 
 class _Layer:
     def __init__(self, nodes: Mapping[str, str], load: Sequence[float], copies: int, totals: Counter[str]) -> None:
         """`totals` counts each worker's copies up to this layer, and is kept up to date."""
-        self._nodes, self._load, self._totals = nodes, load, totals
+        self._nodes = nodes
+        self._load = load
+        self._totals = totals
         self._fair = sum(load) / len(nodes)
         hot_above = max(2 * sum(load) / len(load), _HOT_SHARE * self._fair)
         self.hot = {expert for expert, own in enumerate(load) if own > hot_above and len(nodes) > 1}

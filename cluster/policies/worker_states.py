@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from enum import Enum, StrEnum, auto
-from typing import NamedTuple
 
 from moesaic.protos.process.back_off import PROVEN_AFTER_S, BackOff
 
@@ -35,19 +34,13 @@ TRANSITIONS = {
 }
 
 
-class Resize(NamedTuple):
-    """The next steps towards a pool's size."""
-
-    events: dict[str, Event]  # by worker
-    start: int  # how many new workers it needs
-
-
 def resize(
     states: Mapping[str, State], wanted: int, standby: int, may_shrink: bool, suspects: Collection[str] = ()
-) -> Resize:
-    """`states` lists the oldest workers first, and those stay, since their caches are warm.
+) -> tuple[dict[str, Event], int]:
+    """Return the next event for each worker that must change state, and how many new workers the pool needs.
 
-    A worker that is draining or on standby takes the place of one of the `suspects`.
+    `states` lists the oldest workers first, and those stay, since their caches are warm. A worker that is draining or
+    on standby takes the place of one of the `suspects`.
     """
 
     def in_state(*asked: State) -> list[str]:
@@ -62,16 +55,17 @@ def resize(
     events = dict.fromkeys(promoted, Event.NEEDED)
     if may_shrink:
         events |= dict.fromkeys(ready[wanted:] + spare[spares_needed:], Event.NOT_NEEDED)
-    return Resize(events, max(spares_needed - len(spare) - len(soon_spare), 0))
+    return events, max(spares_needed - len(spare) - len(soon_spare), 0)
 
 
-def replacement_back_off() -> BackOff:
-    return BackOff(first_s=0.5, longest_s=30.0)
+class ReplacementPause:
+    """The wait before a lost process is replaced: none if it had served for a while, and doubling while they fail."""
 
+    def __init__(self) -> None:
+        self._back_off = BackOff(first_s=0.5, longest_s=30.0)
 
-def replacement_pause_s(back_off: BackOff, served_s: float) -> float:
-    """A process that has served for a while is replaced at once. Each one that fails sooner doubles the pause."""
-    if served_s < PROVEN_AFTER_S:
-        return back_off.next_pause_s()
-    back_off.reset()
-    return 0.0
+    def after(self, served_s: float) -> float:
+        if served_s < PROVEN_AFTER_S:
+            return self._back_off.next_pause_s()
+        self._back_off.reset()
+        return 0.0

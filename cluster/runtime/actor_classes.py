@@ -13,14 +13,14 @@ WORKERS = {
 if TYPE_CHECKING:  # mypy checks that each class has the constructor and the methods that the controller calls
     from collections.abc import Callable
 
-    from moesaic.cluster.controller.processes.control_api import AttentionWorkerApi, ExpertWorkerApi, RouterApi
-    from moesaic.cluster.controller.processes.runtime_interface import Arguments, Result
+    from moesaic.cluster.controller.processes import interfaces
+    from moesaic.cluster.controller.processes.interfaces import Args, Result
     from moesaic.router.server import RouterServer
     from moesaic.workers.attention.worker import AttentionWorker
     from moesaic.workers.experts.worker import ExpertWorker
 
-    def _implemented_by(api: Callable[Arguments, Result]) -> Callable[[Callable[Arguments, Result]], None]: ...
+    def _implemented_by(api: Callable[Args, Result]) -> Callable[[Callable[Args, Result]], None]: ...
 
-    _implemented_by(RouterApi)(RouterServer)
-    _implemented_by(AttentionWorkerApi)(AttentionWorker)
-    _implemented_by(ExpertWorkerApi)(ExpertWorker)
+    _implemented_by(interfaces.RouterApi)(RouterServer)
+    _implemented_by(interfaces.AttentionWorkerApi)(AttentionWorker)
+    _implemented_by(interfaces.ExpertWorkerApi)(ExpertWorker)

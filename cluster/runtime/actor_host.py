@@ -1,5 +1,6 @@
-"""The Ray actor that hosts a router or a worker, so that those need to know nothing of Ray."""
+"""The Ray actor that hosts a router or a worker, which know nothing of Ray, and the controller's handle on it."""
 
+import asyncio
 import gc
 import importlib
 import os
@@ -8,19 +9,24 @@ import resource
 import sys
 import threading
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
-from moesaic.cluster.controller.processes.control_api import SupersededError
+from ray.exceptions import RayError, RayTaskError
+
+from moesaic.cluster.config.schema import LogConfig
+from moesaic.cluster.controller.processes.interfaces import Args, HostApi, Method, Result, SupersededError
 from moesaic.cluster.download.model_folder import local_copy
 from moesaic.cluster.runtime.actor_classes import ROUTER
+from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import queue_printing, start_logging
 from moesaic.protos.process.progress import progress_count
 from moesaic.protos.version import __version__
 
 # Ray puts a value of over 100 KB in its object store, which is small, and spills to disk. A vocabulary would fill it
 # and keys must stay out of it, so these travel in pieces that go straight from one process to the other.
-PIECE_BYTES = 90_000
+_PIECE_BYTES = 90_000
 
 
 def exit_with_raylet() -> None:
@@ -36,7 +42,7 @@ def exit_with_raylet() -> None:
 
 
 class ActorHost:
-    """The actor's side of `Process`. Each call names its controller's epoch, and an older controller is refused."""
+    """The actor's side of `Process`. Controllers of every version use `call` for `pid` and `version`: keep those."""
 
     def __init__(self, name: str, class_path: str, home: str | None) -> None:
         exit_with_raylet()
@@ -52,36 +58,34 @@ class ActorHost:
         module, _, class_name = class_path.partition(":")
         self._class = getattr(importlib.import_module(module), class_name)
         self._object: Any = None
-        self._settings: object = None
+        self._settings: Any = None
         self._received = bytearray()
-        self._replies: dict[str | None, bytes] = {}  # by method, while their pieces are being fetched
+        self._replies: dict[str, bytes] = {}  # by method, while their pieces are being fetched
         self._epoch = 0
         self._epoch_changed = threading.Condition()
 
     def __repr__(self) -> str:
         return self._name  # Ray puts it before each line that it forwards to the terminal
 
-    def pid(self, epoch: int) -> int:
+    def call(self, epoch: int, method: str, *arguments: Any) -> Any:
+        """Call a method of this host, or else of the object in it. An older controller is refused."""
         self._check_epoch(epoch)
+        return getattr(self if hasattr(ActorHost, method) else self._object, method)(*arguments)
+
+    def pid(self) -> int:
         return os.getpid()
 
-    def version(self, epoch: int) -> str:
-        """Controllers of every version call this and `pid`, so neither may change."""
+    def version(self) -> str:
         return __version__
 
-    def fetch(
-        self, epoch: int, model: str, folder: Path, weights: bool, stall_timeout_s: float, files: list[str]
-    ) -> Path:
-        self._check_epoch(epoch)
+    def fetch(self, model: str, folder: Path, weights: bool, stall_timeout_s: float, files: list[str]) -> Path:
         return local_copy(model, folder, weights, stall_timeout_s, files)
 
-    def receive(self, epoch: int, piece: bytes) -> None:
+    def receive(self, piece: bytes) -> None:
         """Take a piece of the pickled arguments for `create`. The first argument is the settings."""
-        self._check_epoch(epoch)
         self._received += piece
 
-    def create(self, epoch: int, log_level: str, log_file: Path | None) -> None:
-        self._check_epoch(epoch)
+    def create(self, log_level: str, log_file: Path | None) -> None:
         queue_printing(self._name)
         start_logging(self._name, log_level, log_file)
         self._settings, *arguments = pickle.loads(self._received)
@@ -90,27 +94,23 @@ class ActorHost:
         gc.freeze()  # so that no collection stalls a step to look through all that is loaded
         gc.enable()
 
-    def progress(self, epoch: int) -> int:
-        self._check_epoch(epoch)
+    def progress(self) -> int:
         return progress_count()
 
-    def info(self, epoch: int) -> Any:
-        self._check_epoch(epoch)
+    def info(self) -> Any:
         return self._object.info if self._object else None
 
-    def reply_piece(self, epoch: int, offset: int, method: str | None) -> bytes:
-        """Return a piece of the pickled result of a method, or else of the settings. Only the last piece is short."""
-        self._check_epoch(epoch)
+    def settings(self) -> Any:
+        return self._settings
+
+    def reply_piece(self, epoch: int, method: str, offset: int) -> bytes:
+        """Return a piece of the pickled result of a method. Only the last piece is short."""
         if not offset:
-            self._replies[method] = pickle.dumps(self.call(epoch, method) if method else self._settings)
-        piece = self._replies[method][offset : offset + PIECE_BYTES]
-        if len(piece) < PIECE_BYTES:
+            self._replies[method] = pickle.dumps(self.call(epoch, method))
+        piece = self._replies[method][offset : offset + _PIECE_BYTES]
+        if len(piece) < _PIECE_BYTES:
             del self._replies[method]
         return piece
-
-    def call(self, epoch: int, method: str, *arguments: Any) -> Any:
-        self._check_epoch(epoch)
-        return getattr(self._object, method)(*arguments)
 
     def wait_for_ever(self, epoch: int | None) -> NoReturn:
         """This call fails when the actor dies. Given an epoch, it also fails once a later controller has called."""
@@ -127,3 +127,51 @@ class ActorHost:
             if epoch > self._epoch:
                 self._epoch = epoch
                 self._epoch_changed.notify_all()
+
+
+_: type[HostApi] = ActorHost  # so that mypy compares the two
+
+
+class ActorHandle:
+    """A `Process` that is a Ray actor. `actor` resolves once Ray knows of it."""
+
+    def __init__(self, name: str, actor: "asyncio.Future[Any]", epoch: int) -> None:
+        self.name = name
+        self._title = "the router" if name == "router" else name
+        self._actor = actor
+        self._epoch = epoch
+
+    async def create(self, log: LogConfig, api: Callable[Args, Any], /, *args: Args.args, **_: Args.kwargs) -> None:
+        pickled = pickle.dumps(args)
+        for offset in range(0, len(pickled), _PIECE_BYTES):
+            await self.call(ActorHost.receive, pickled[offset : offset + _PIECE_BYTES])
+        await self.call(ActorHost.create, log.level, log.file)
+
+    async def call(self, method: Method[Args, Result], /, *args: Args.args, **_: Args.kwargs) -> Result:
+        actor = await asyncio.shield(self._actor)
+        return cast(Result, await result_of(self._title, actor.call.remote(self._epoch, method.__name__, *args)))
+
+    async def call_in_pieces(self, method: Method[[], Result]) -> Result:
+        pickled = bytearray()
+        while True:
+            piece = await self.call(ActorHost.reply_piece, self._epoch, method.__name__, len(pickled))
+            pickled += piece
+            if len(piece) < _PIECE_BYTES:
+                return cast(Result, pickle.loads(pickled))
+
+    async def raise_when_lost(self) -> NoReturn:
+        await self.call(ActorHost.wait_for_ever, self._epoch)
+
+
+async def result_of(title: str, call: Awaitable[Result]) -> Result:
+    """Return the result of a Ray call, or raise its failure as one line."""
+    try:
+        return await call
+    except RayTaskError as error:
+        if isinstance(error.cause, SupersededError):
+            raise error.cause from None
+        if isinstance(error.cause, MoesaicError):
+            raise type(error.cause)(f"{title}: {error.cause}") from None
+        raise MoesaicError(f"{title} failed:\n{error.traceback_str}") from None
+    except RayError as error:
+        raise UnavailableError(f"{title} has died: {str(error).strip().splitlines()[-1][:300]}") from None

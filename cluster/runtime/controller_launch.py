@@ -8,16 +8,17 @@ import secrets
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import ray
 
-from moesaic.cluster.controller.lifecycle import Controller, Started
-from moesaic.cluster.controller.processes.control_api import SupersededError
+from moesaic.cluster.controller.lifecycle import Controller
+from moesaic.cluster.controller.processes.interfaces import SupersededError
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.store import StateStore, save_first, take_over
 from moesaic.cluster.runtime.actor_host import exit_with_raylet
 from moesaic.cluster.runtime.ray_runtime import RayRuntime
+from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.process.logs import log_warning, queue_printing, start_logging
 
 logger = logging.getLogger(__name__)
@@ -25,31 +26,12 @@ logger = logging.getLogger(__name__)
 _LINGER_S = 5  # for `serve` to learn how a detached cluster has ended
 
 
-class ControllerHandle(Protocol):
-    """What `serve` sees of the controller, wherever that runs."""
-
-    started: "Future[Started | None]"  # None if the cluster ended first
-    ended: "Future[Exception | None]"  # with what ended it, if that was a failure
-
-    def stop(self, drain: bool) -> None: ...
-
-    def release(self) -> None:
-        """Free what the controller itself takes, after it has ended."""
-
-    def clean_up_after_ray_failure(self) -> None:
-        """End all that would outlive `serve`, without the controller, whose node has lost its raylet."""
-
-
-def launch_controller(state: ClusterState, home: str | None, detached: bool) -> ControllerHandle:
-    return _ActorController(state, home) if detached else _ThreadController(state, RayRuntime(None, home))
-
-
-class _ThreadController:
+class ThreadController:
     """A controller on a thread of this process. Without a state, the cluster has already ended."""
 
     def __init__(self, state: ClusterState | None, runtime: RayRuntime) -> None:
-        self.started: Future[Started | None] = Future()
-        self.ended: Future[Exception | None] = Future()
+        self.started: Future[StatusReply | None] = Future()  # None if the cluster ended first
+        self.ended: Future[Exception | None] = Future()  # with what ended it, if that was a failure
         if not state:
             self._end(None)
             return
@@ -61,12 +43,6 @@ class _ThreadController:
     def stop(self, drain: bool) -> None:
         if not self.ended.done():
             self._loop.call_soon_threadsafe(self._controller.stop, drain)
-
-    def release(self) -> None:
-        pass
-
-    def clean_up_after_ray_failure(self) -> None:
-        pass
 
     def _run(self) -> None:
         try:
@@ -107,7 +83,7 @@ class _ControllerHost:
             state = asyncio.run(take_over(runtime))
         except Exception:  # Ray does not start an actor again whose constructor has raised
             _exit_for_successor()
-        self._controller = _ThreadController(state, runtime)
+        self._controller = ThreadController(state, runtime)
         own = ray.get_runtime_context().current_actor
 
         def leave() -> None:  # `serve` may be gone
@@ -120,7 +96,7 @@ class _ControllerHost:
     def __repr__(self) -> str:
         return "controller"
 
-    def await_start(self) -> Started | None:
+    def await_start(self) -> StatusReply | None:
         return self._controller.started.result()
 
     def await_end(self) -> Exception | None:
@@ -132,26 +108,17 @@ class _ControllerHost:
         self._controller.ended.result()
 
 
-class _ActorController:
-    """A controller in an actor of its own, on this node."""
+class ActorController:
+    """A controller in an actor, on this node. `started`, `ended` and `stop` are as in `ThreadController`."""
 
     def __init__(self, state: ClusterState, home: str | None) -> None:
         self._namespace = f"moesaic-{secrets.token_hex(4)}"
         self._runtime = RayRuntime(self._namespace, home)
         asyncio.run(save_first(self._runtime, state))
-        options: dict[str, Any] = {
-            "name": "controller",
-            "namespace": self._namespace,
-            "lifetime": "detached",
-            "num_cpus": 0,
-            "max_restarts": -1,
-            "max_task_retries": -1,
-            "max_concurrency": 8,
-            "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()},
-        }
+        options = self._runtime.actor_options("controller", ray.get_runtime_context().get_node_id())
         remote: Any = ray.remote(_ControllerHost)
-        self._host = remote.options(**options).remote(home, self._namespace)
-        self.started: Future[Started | None] = self._host.await_start.remote().future()
+        self._host = remote.options(**options, max_restarts=-1, max_task_retries=-1).remote(home, self._namespace)
+        self.started: Future[StatusReply | None] = self._host.await_start.remote().future()
         self.ended: Future[Exception | None] = self._host.await_end.remote().future()
 
     def stop(self, drain: bool) -> None:
@@ -161,21 +128,16 @@ class _ActorController:
         ray.kill(self._host)
 
     def clean_up_after_ray_failure(self) -> None:
-        """Workers are killed first, since Ray may end this process at any moment."""
+        """End all that would outlive `serve`. Workers go first, since Ray may end this process at any moment."""
         with contextlib.suppress(Exception):  # Ray's head may be gone too, and then nothing is left
-            asyncio.run(self._clear_store())
+            if state := asyncio.run(take_over(self._runtime)):
+                asyncio.run(StateStore(self._runtime, state).clear())
             # A kill is sent only some time after the call returns, and without a raylet no call can wait for it.
             while names := self._actor_names():
                 for name in sorted(names, key=lambda name: name.startswith(("controller", "router"))):
                     with contextlib.suppress(ValueError):  # it has just died
                         ray.kill(ray.get_actor(name, self._namespace))
                 time.sleep(0.2)
-
-    async def _clear_store(self) -> None:
-        if state := await take_over(self._runtime):
-            await StateStore(self._runtime, state).clear()
-            if state.others_request is not None:
-                await self._runtime.request_nodes([], [], state.others_request)
 
     def _actor_names(self) -> list[str]:
         named: Any = ray.util.list_named_actors(all_namespaces=True)

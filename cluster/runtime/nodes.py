@@ -14,7 +14,7 @@ from ray.experimental import internal_kv
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.machine.cores import usable_cores
 from moesaic.cluster.machine.memory import usable_bytes
-from moesaic.cluster.runtime.actor_handle import result_of
+from moesaic.cluster.runtime.actor_host import result_of
 from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.errors import ConfigError, MoesaicError
 
@@ -47,9 +47,8 @@ async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
             if known:  # it is tried again later
                 return None
             reason = (str(error).strip() or f"no answer in {_PROBE_TIMEOUT_S} s").splitlines()[-1]
-            raise ConfigError(
-                f"node {node.host} cannot run Moesaic, which every node with CPUs needs: {reason}"
-            ) from None
+            message = f"node {node.host} cannot run Moesaic, which every node with CPUs needs: {reason}"
+            raise ConfigError(message) from None
         if node.id == here:
             free_bytes -= _ROUTER_BYTES
         return replace(node, cpus=min(cpus, cores), memory_bytes=min(memory_bytes, free_bytes))
@@ -167,9 +166,8 @@ def _ask_for_more(standing: Sequence[Bundle], full: Sequence[Shape], gpus: int, 
     smaller one, and a granted one by the whole again, until the cluster has all the nodes that it may have.
     """
     cores = min((shape["CPU"] for shape in full), default=1)
-    requests = [
-        [*standing, *((shape, {}) for shape in (*full, *more))] for more in _ever_smaller(gpus, cpu_nodes, cores)
-    ]
+    base: list[Bundle] = [*standing, *((shape, {}) for shape in full)]
+    requests = [[*base, *((shape, {}) for shape in more)] for more in _ever_smaller(gpus, cpu_nodes, cores)]
     tallies = [_tally(request) for request in requests]
     refused = _tally(_refused_request())
     following = tallies.index(refused) + 1 if refused in tallies else 0

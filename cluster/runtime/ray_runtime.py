@@ -10,11 +10,10 @@ import ray
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
-from moesaic.cluster.controller.processes.runtime_interface import NodeRequest, Process, Result
+from moesaic.cluster.controller.processes.interfaces import NodeRequest, Process, Result
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.runtime.actor_classes import ROUTER, WORKERS
-from moesaic.cluster.runtime.actor_handle import ActorHandle
-from moesaic.cluster.runtime.actor_host import ActorHost
+from moesaic.cluster.runtime.actor_host import ActorHandle, ActorHost
 from moesaic.cluster.runtime.nodes import ask_for_nodes, find_nodes, standing_request
 from moesaic.cluster.runtime.ray_session import ray_failure
 
@@ -35,24 +34,27 @@ class RayRuntime:
         self._actors: dict[str, Any] = {}  # by name; only the thread uses it
         self._thread = ThreadPoolExecutor(1, "ray calls")
 
+    def actor_options(self, name: str, node_id: str) -> dict[str, Any]:
+        """Actors reserve no CPUs: those on one node share its cores, and sleep while they wait."""
+        lasting = {"name": name, "namespace": self._namespace, "lifetime": "detached"} if self._namespace else {}
+        return {"num_cpus": 0, "max_concurrency": 8, "label_selector": {"ray.io/node-id": node_id}, **lasting}
+
     def start(self, name: str, epoch: int, node: Node, need: Resources | None) -> Process:
-        """Actors reserve memory and GPUs, but no CPUs: those on one node share its cores, and sleep while they wait."""
-        options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 8, "label_selector": {"ray.io/node-id": node.id}}
+        options = self.actor_options(name, node.id)
         if need:
             options |= {"num_gpus": need.gpus, "memory": need.memory_bytes}
-        if self._namespace:
-            options |= {"name": name, "namespace": self._namespace, "lifetime": "detached"}
+        short_name = name.partition("#")[0]  # a router's process is named with a count of its starts
 
         def create() -> Any:
             host = ray.remote(ActorHost).options(**options)
-            self._actors[name] = host.remote(_short(name), WORKERS[need.role] if need else ROUTER, self._home)
+            self._actors[name] = host.remote(short_name, WORKERS[need.role] if need else ROUTER, self._home)
             return self._actors[name]
 
-        return ActorHandle(_title(name), self._on_thread(create), epoch)
+        return ActorHandle(short_name, self._on_thread(create), epoch)
 
     async def find(self, name: str, epoch: int) -> Process | None:
         actor = self._on_thread(lambda: self._look_up(name))
-        return ActorHandle(_title(name), actor, epoch) if await actor else None
+        return ActorHandle(name.partition("#")[0], actor, epoch) if await actor else None
 
     async def kill(self, name: str) -> None:
         """Ray sends a kill only some time after `ray.kill` returns, so this waits until a call to the actor fails."""
@@ -99,12 +101,3 @@ class RayRuntime:
                 raise ray_failure(error) from None
 
         return asyncio.get_running_loop().run_in_executor(self._thread, run)
-
-
-def _short(name: str) -> str:
-    """Leave out the count of starts that a router's process has in its name."""
-    return name.partition("#")[0]
-
-
-def _title(name: str) -> str:
-    return "the router" if _short(name) == "router" else _short(name)

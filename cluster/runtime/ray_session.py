@@ -19,16 +19,8 @@ from moesaic.cluster.machine.temp_space import check_space, temp_folder
 from moesaic.cluster.runtime.ray_cleanup import clean_up_afterwards
 from moesaic.protos.errors import ConfigError, UnavailableError
 
-# Left to itself, Ray listens on every interface, finds its address by a route to a public resolver and reports
-# usage. It reads the first of these when it is imported.
-_LOOPBACK_ONLY = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "none",
-}
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
 _MAX_TEMP_PREFIX = 20  # Ray's sockets lie deep in its folder, and a socket's path is short
-_VITAL_PROCESSES = ("gcs_server", "raylet")
 
 Check: TypeAlias = Callable[[], None]  # raises if Ray has lost a process on this node that it cannot do without
 
@@ -38,16 +30,14 @@ def torch_has_cuda() -> bool:
     return not importlib.metadata.version("torch").endswith("+cpu")
 
 
-def _prepare_import() -> None:
+def _init(stack: contextlib.ExitStack, **options: Any) -> None:
+    """Import Ray and connect to it, until the stack is closed."""
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call that comes after the shutdown would start another Ray
     os.environ["RAY_DEDUP_LOGS"] = "0"  # Ray would drop lines that differ only in their ids
-
-
-def _init(**options: Any) -> None:
-    """Ray puts the current folder on its actors' path, where a checkout named `moesaic` would hide the package."""
     import ray
 
-    with contextlib.chdir(sys.prefix):
+    stack.callback(ray.shutdown)
+    with contextlib.chdir(sys.prefix):  # actors get this folder on their path, where a checkout would hide the package
         ray.init(logging_level=logging.ERROR, **options)
 
 
@@ -55,7 +45,12 @@ def isolate(home: Path) -> dict[str, str]:
     """Return the environment in which a new Ray contacts nothing. `home` is an empty folder to use as HOME."""
     # Ray asks three clouds' metadata services where it runs, usage reports or not, unless it finds this file.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return _LOOPBACK_ONLY | {
+    # Left to itself, it also listens on every interface, finds its address by a route to a public resolver and reports
+    # usage. It reads the first of these when it is imported.
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "none",
         "HOME": str(home),
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
         "RAY_AUTH_MODE": "token",
@@ -67,7 +62,6 @@ def isolate(home: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def embedded_ray() -> Iterator[Check]:
     """Start a one-node Ray that ends with this process. Call it before anything imports Ray."""
-    _prepare_import()
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before it could be confined to loopback")
     parent = temp_folder() if len(temp_folder()) <= _MAX_TEMP_PREFIX else "/tmp"
@@ -76,11 +70,9 @@ def embedded_ray() -> Iterator[Check]:
     home = str(Path.home())
     with clean_up_afterwards(folder) as note_processes, contextlib.ExitStack() as stack:
         os.environ.update(isolate(folder))
-        import ray
-
-        stack.callback(ray.shutdown)
         try:
             _init(
+                stack,
                 address="local",
                 num_cpus=usable_cores(),
                 num_gpus=None if torch_has_cuda() else 0,
@@ -103,19 +95,13 @@ def joined_ray(address: str) -> Iterator[Check]:
     """Connect to a running Ray, from one of its nodes. Leaving it ends our actors, and nothing else."""
     if address == "local" or "://" in address:
         raise ConfigError(f"--ray-address takes 'auto' or a running cluster's HOST:PORT, not '{address}'")
-    _prepare_import()
-    import ray
-
-    try:
-        _init(address=address)
-    except Exception as error:
-        raise ConfigError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
-    try:
-        check = _watch_local_raylet()
-        with _naming_rays_failure(check):
+    with contextlib.ExitStack() as stack:
+        try:
+            _init(stack, address=address)
+        except Exception as error:
+            raise ConfigError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}") from None
+        with _naming_rays_failure(check := _watch_local_raylet()):
             yield check
-    finally:
-        ray.shutdown()
 
 
 def _watch_local_raylet() -> Check:
@@ -142,7 +128,7 @@ def _check_private_ray() -> None:
     from ray._private import worker
 
     node: Any = worker._global_node
-    for name in _VITAL_PROCESSES:
+    for name in ("gcs_server", "raylet"):
         for code in [process.returncode for kind, process in node.dead_processes() if kind == name]:
             check_space(node.get_temp_dir_path())
             end = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"

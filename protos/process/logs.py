@@ -25,6 +25,8 @@ def log_warning(logger: logging.Logger, event: str, **fields: object) -> None:
 
 
 class JsonFormatter(logging.Formatter):
+    """The format of a log line: one JSON object."""
+
     def __init__(self, process_name: str) -> None:
         super().__init__()
         self._process_name = process_name

@@ -26,6 +26,8 @@ SECRET_KEY = "x-moesaic-secret"  # in the metadata of a router's stream to a wor
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 

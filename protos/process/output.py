@@ -26,7 +26,9 @@ class QueuedOutput(io.RawIOBase):
         """`target` is a descriptor, or a file to append to. `describe_gap(lines, reason)` gives the line that stands
         in for the dropped ones. `on_failure(reason)` is called when writes begin to fail.
         """
-        self._target, self._describe_gap, self._on_failure = target, describe_gap, on_failure
+        self._target = target
+        self._describe_gap = describe_gap
+        self._on_failure = on_failure
         self._changed = threading.Condition()
         self._queue: list[bytes] = []
         self._queued_bytes = 0

@@ -34,7 +34,6 @@ class SilenceTimer:
         self._ticks += 1
 
     def hear(self) -> None:
-        """Record a sign of life."""
         self._ticks_when_heard = self._ticks
 
     def note_progress(self, progress: Hashable) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import NoReturn
 
-from moesaic.cluster.controller.processes.runtime_interface import Arguments, Method, Process
+from moesaic.cluster.controller.processes.interfaces import Args, Method, Process
 from moesaic.protos.errors import MoesaicError
 
 _RETRY_S = 0.5
@@ -22,8 +22,7 @@ class Updates:
     def are_delivered(self) -> bool:
         return bool(self._latest) and self._latest == self._sent
 
-    def set(self, method: Method[Arguments, None], /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        assert not kwargs
+    def set(self, method: Method[Args, None], /, *args: Args.args, **_: Args.kwargs) -> None:
         if self._latest.get(method) != args:
             self._latest[method] = args
             self._changed.set()

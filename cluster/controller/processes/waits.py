@@ -1,10 +1,20 @@
-"""Waiting for a condition, or for the first of several things."""
+"""Waiting for a condition, for the first of several things, or for an answer with a limit on silence."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any, NoReturn
 
-Result = TypeVar("Result")
+from moesaic.cluster.controller.processes.interfaces import HostApi, Process, Result
+from moesaic.protos.errors import UnavailableError
+from moesaic.protos.process.silence import SilenceTimer
+
+START_TIMEOUT_S = 180
+_TICK_S = 0.5
+
+
+class SilenceError(UnavailableError):
+    """A process was silent or stalled. Ray is slow to notice one that is cut off, and never notices a frozen one."""
 
 
 def now_s() -> float:
@@ -23,7 +33,6 @@ class Changes:
         self._event.clear()
 
     def notify_at(self, time_s: float) -> None:
-        """Notify later, for a condition that depends on the time."""
         asyncio.get_running_loop().call_at(time_s, self.notify)
 
     async def next(self) -> None:
@@ -51,3 +60,31 @@ async def first_of(*calls: Coroutine[Any, Any, Result]) -> Result:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def answer_within(
+    name: str, call: Coroutine[Any, Any, Result], limit_s: float, on_silence: Callable[[float], None] = lambda s: None
+) -> Result:
+    """Return the call's result, or raise `SilenceError`. Meanwhile, `on_silence` is told how long it has taken."""
+    task = start_task(call)
+    silence = SilenceTimer(limit_s, _TICK_S)
+    try:
+        while not silence.has_expired:
+            await asyncio.wait([task], timeout=silence.tick_s)
+            if task.done():
+                return task.result()
+            silence.tick()
+            on_silence(silence.silent_s)
+        raise SilenceError(f"{name} was silent for {limit_s:g} s")
+    finally:
+        task.cancel()
+
+
+async def watch_progress(process: Process, activity: str = "", limit_s: float = math.inf) -> NoReturn:
+    """Raise once a process has died, frozen or loaded nothing for `limit_s`. A load that advances may take any time."""
+    stall = SilenceTimer(limit_s, _TICK_S)
+    while stall.silent_s < limit_s:
+        await asyncio.sleep(stall.tick_s)
+        stall.tick()
+        stall.note_progress(await answer_within(process.name, process.call(HostApi.progress), START_TIMEOUT_S))
+    raise SilenceError(f"{process.name} made no progress in {activity} for {limit_s:g} s (stall_timeout_s)")

@@ -4,15 +4,50 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from moesaic.cluster.config.schema import Config
-from moesaic.cluster.controller.processes.runtime_interface import NodeRequest
+from moesaic.cluster.controller.processes.interfaces import NodeRequest, Process
+from moesaic.cluster.controller.processes.updates import Updates
 from moesaic.cluster.controller.processes.waits import Changes
-from moesaic.cluster.controller.state.deployment import Deployment
-from moesaic.cluster.controller.state.records import Record, RouterSlot, ServingRouter, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Record, Worker
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.layout.node_assignment import Node
-from moesaic.protos.admin_pb2 import Decision
+from moesaic.protos.admin_pb2 import Decision, RouterStatus
+from moesaic.protos.contracts.router_report import RouterReport
 from moesaic.protos.process.network import Address
+
+
+@dataclass(eq=False)
+class ServingRouter:
+    """What the controller has observed of a router that serves. None of it is saved."""
+
+    process: Process
+    status: RouterStatus
+    report: RouterReport | None = None  # None before the first one, and while the router is silent
+    counted: RouterReport | None = None  # the report that the autoscaler last counted
+    answers: dict[int, str] = field(default_factory=dict)  # to its open orders: a refusal, or "" for none
+    saved_answers: dict[int, str] = field(default_factory=dict)  # to those whose effects a successor would find
+    updates: Updates = field(default_factory=Updates)
+
+
+@dataclass(eq=False)
+class RouterSlot(Record):
+    """A place for one router. A replacement listens on the same ports."""
+
+    name: str
+    node: Node
+    grpc_address: Address
+    http_address: Address
+    starts: int = 0
+    last_loss: str = ""  # why it has no router
+
+    router: ServingRouter | None = field(init=False, default=None)
+    has_ports: bool = field(init=False, default=False)
+    is_inherited: bool = field(init=False, default=False)  # an earlier controller's router may still run in it
+    is_silent: bool = field(init=False, default=False)  # that router does not answer
+
+    @property
+    def process_name(self) -> str:
+        return f"{self.name}#{self.starts}"
 
 
 @dataclass(eq=False)
@@ -31,13 +66,25 @@ class ClusterState(Record):
     is_stopping: bool = False
 
     changes: Changes = field(init=False, default_factory=Changes)
+    offered: int = field(init=False, default=0)  # the requests at all routers that the autoscaler has counted
+    finished: int = field(init=False, default=0)
     offered_qps: float = field(init=False, default=0.0)
     target_qps: float = field(init=False, default=0.0)
 
     @classmethod
     def first(cls, config: Config, layout: Layout, nodes: list[Node]) -> Self:
-        deployment = Deployment.first(config, layout)
-        return cls(config, deployment, _router_slots(config, nodes), nodes, "on" if config.autoscale.enabled else "off")
+        """The first router is on this node, where the user expects it.
+
+        With a wildcard for a host, the others spread over the nodes. Those that share a node take the following ports.
+        """
+        router = config.router
+        usable = nodes if router.host in ("0.0.0.0", "::") else nodes[:1]
+        slots = []
+        for index in range(router.replicas):
+            offset, node = divmod(index, len(usable))
+            grpc, http = (Address(router.host, port and port + offset) for port in (router.grpc_port, router.http_port))
+            slots.append(RouterSlot(f"router-{index}" if index else "router", usable[node], grpc, http))
+        return cls(config, Deployment.first(config, layout), slots, nodes, "on" if config.autoscale.enabled else "off")
 
     @property
     def routers(self) -> list[ServingRouter]:
@@ -46,7 +93,7 @@ class ClusterState(Record):
     @property
     def inherited(self) -> list[Worker | RouterSlot]:
         """The workers and routers of an earlier controller that this one has neither heard from nor given up."""
-        records: list[Worker | RouterSlot] = [*self.deployment.workers, *self.router_slots]
+        records: list[Worker | RouterSlot] = [*self.deployment.active_workers, *self.router_slots]
         return [record for record in records if record.is_inherited]
 
     @property
@@ -55,21 +102,5 @@ class ClusterState(Record):
         return not all(record.is_silent for record in self.inherited)
 
     def free_capacity(self) -> FreeCapacity:
-        deployment = self.deployment
-        workers = [worker.layout for worker in deployment.workers]
-        return FreeCapacity(self.config, deployment.layout, self.nodes, workers, deployment.experts.wanted)
-
-
-def _router_slots(config: Config, nodes: list[Node]) -> list[RouterSlot]:
-    """The first router is on this node, where the user expects it.
-
-    With a wildcard for a host, the others spread over the nodes. Those that share a node take the following ports.
-    """
-    router = config.router
-    usable = nodes if router.host in ("0.0.0.0", "::") else nodes[:1]
-    slots = []
-    for index in range(router.replicas):
-        offset, node = divmod(index, len(usable))
-        grpc, http = (Address(router.host, port and port + offset) for port in (router.grpc_port, router.http_port))
-        slots.append(RouterSlot(f"router-{index}" if index else "router", usable[node], grpc, http))
-    return slots
+        workers = [worker.layout for worker in self.deployment.active_workers]
+        return FreeCapacity(self.config, self.deployment.layout, self.nodes, workers, self.deployment.experts.wanted)

@@ -8,11 +8,9 @@ controller that made it learns that it has been superseded before it acts on it.
 import asyncio
 import logging
 import pickle
-from typing import NoReturn
 
-from moesaic.cluster.controller.processes.control_api import SupersededError
-from moesaic.cluster.controller.processes.heartbeats import START_TIMEOUT_S, answer_within
-from moesaic.cluster.controller.processes.runtime_interface import Runtime
+from moesaic.cluster.controller.processes.interfaces import Runtime, SupersededError
+from moesaic.cluster.controller.processes.waits import START_TIMEOUT_S, answer_within
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.back_off import BackOff
@@ -28,7 +26,6 @@ def _state_key(epoch: int) -> str:
 
 
 async def save_first(runtime: Runtime, state: ClusterState) -> None:
-    """Save the state of a cluster that has had no controller yet."""
     await runtime.save(_state_key(0), pickle.dumps(state))
     await runtime.save(_EPOCH_KEY, b"0")
 
@@ -58,7 +55,7 @@ async def take_over(runtime: Runtime) -> ClusterState | None:
 class StateStore:
     """The saves of one controller. It saves nothing unless the cluster is detached.
 
-    The reconcile loop only calls `save_soon`. A task awaits `save` before a step that a successor must know about:
+    Every change is saved in the background. A task also awaits `save` before a step that a successor must know about:
     starting or killing a process, switching to a placement, asking for nodes, or answering an order.
     """
 
@@ -69,23 +66,14 @@ class StateStore:
         self._saves_begun = 0
         self._last_save_done = 0
         self._one_at_a_time = asyncio.Lock()
-        self._may_have_changed = asyncio.Event()
 
-    def save_soon(self) -> None:
-        self._may_have_changed.set()
-
-    async def keep_saving(self) -> NoReturn:
-        while True:
-            await self._may_have_changed.wait()
-            self._may_have_changed.clear()
-            if self._runtime.is_detached and pickle.dumps(self._state) != self._saved:
-                await self.save()
+    async def keep_saving(self) -> None:
+        while self._runtime.is_detached:
+            await self._state.changes.until(lambda: pickle.dumps(self._state) != self._saved)
+            await self.save()
 
     async def save(self) -> None:
-        """Return once the present state is saved, or raise `SupersededError`.
-
-        A save that fails is tried again, unless the cluster has not started yet.
-        """
+        """Return once the present state is saved, or raise `SupersededError`. After the cluster's start, it retries."""
         begun_before = self._saves_begun
         back_off = BackOff(first_s=0.1, longest_s=5.0)
         async with self._one_at_a_time:
@@ -101,8 +89,10 @@ class StateStore:
                     await asyncio.sleep(back_off.next_pause_s())
 
     async def clear(self) -> None:
-        """Delete the oldest state first, so that a successor never finds an outdated one."""
-        if self._runtime.is_detached:
+        """Leave the runtime as it was found: put back another job's request for nodes, and delete what was saved."""
+        if self._state.others_request is not None:
+            await self._runtime.request_nodes([], [], self._state.others_request)
+        if self._runtime.is_detached:  # the oldest state goes first, so that a successor never finds an outdated one
             for key in (*map(_state_key, range(self._state.epoch + 1)), _EPOCH_KEY):
                 await self._runtime.save(key, None)
 

@@ -10,7 +10,7 @@ from enum import Enum
 
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.controller.lifecycle import Controller
-from moesaic.cluster.controller.processes.control_api import SupersededError
+from moesaic.cluster.controller.processes.interfaces import SupersededError
 from moesaic.cluster.controller.processes.waits import now_s, start_task
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.store import save_first, take_over

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 
-from moesaic.cluster.controller.processes.control_api import AttentionWorkerApi, ExpertWorkerApi, RouterApi
+from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, RouterApi
 from moesaic.cluster.controller.processes.waits import Changes, now_s
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
 from moesaic.protos.contracts.router_report import RouterInfo, RouterReport

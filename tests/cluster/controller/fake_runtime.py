@@ -2,7 +2,7 @@
 
 import asyncio
 
-from moesaic.cluster.controller.processes.control_api import AttentionWorkerApi, SupersededError
+from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, SupersededError
 from moesaic.cluster.controller.processes.waits import Changes, start_task
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.version import __version__
@@ -11,6 +11,14 @@ from tests.cluster.controller.fake_processes import FAKES, LOAD_S
 BOOT_S = 0.3
 LATENCY_S = 0.001
 RUNTIME = "the runtime"
+HOST_METHODS = {
+    "pid": lambda host: host.pid,
+    "version": lambda host: __version__,
+    "progress": lambda host: host.progress,
+    "fetch": lambda host, model, folder, *options: folder,
+    "info": lambda host: host.object and host.object.info,
+    "settings": lambda host: host.object.settings,
+}
 
 
 class Host:
@@ -96,25 +104,9 @@ class Host:
 
 class FakeProcess:
     def __init__(self, runtime, name, started, epoch):
-        self._runtime, self._world, self._name, self._started, self._epoch = (
-            runtime,
-            runtime.world,
-            name,
-            started,
-            epoch,
-        )
-
-    async def pid(self):
-        return await self._call("pid", lambda host: host.pid)
-
-    async def version(self):
-        return await self._call("version", lambda host: __version__)
-
-    async def progress(self):
-        return await self._call("progress", lambda host: host.progress)
-
-    async def fetch(self, model, folder, weights, stall_timeout_s, files):
-        return await self._call("fetch", lambda host: folder)
+        self.name = name.partition("#")[0]
+        self._runtime, self._world = runtime, runtime.world
+        self._name, self._started, self._epoch = name, started, epoch
 
     async def create(self, log, api, *arguments):
         async def create(host):
@@ -125,16 +117,13 @@ class FakeProcess:
 
         await self._call("create", create)
 
-    async def info(self, kind):
-        return await self._call("info", lambda host: host.object and host.object.info)
-
-    async def settings(self):
-        return await self._call("settings", lambda host: host.object.settings)
-
     async def call(self, method, *arguments):
-        return await self._call(method.__name__, lambda host: getattr(host.object, method.__name__)(*arguments))
+        name = method.__name__
+        if name in HOST_METHODS:
+            return await self._call(name, lambda host: HOST_METHODS[name](host, *arguments))
+        return await self._call(name, lambda host: getattr(host.object, name)(*arguments))
 
-    async def call_for_large_result(self, method):
+    async def call_in_pieces(self, method):
         return await self.call(method)
 
     async def raise_when_lost(self):

@@ -62,7 +62,7 @@ async def test_what_is_observed_is_not_saved_and_a_successor_finds_it_again(star
     cluster = await start()
     before = cluster.status
     saved = pickle.loads(cluster.store["state-1"])
-    assert {(worker.pid, worker.address) for worker in saved.deployment.workers} == {(0, None)}
+    assert {(worker.pid, worker.address) for worker in saved.deployment.active_workers} == {(0, None)}
     cluster.kill_controller()
     await cluster.settle()
     assert (cluster.status.workers, cluster.status.routers) == (before.workers, before.routers)

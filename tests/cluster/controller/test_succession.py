@@ -92,7 +92,7 @@ def test_ray_stores_no_key_and_no_secret(cluster):
         assert (store.count(b"sk-tenant"), store.count(FALLBACK_KEY.encode())) == (0, 0)
     [state] = [pickle.loads(value) for value in cluster.ray.saved_values() if not value.isdigit()]
     layout = state.deployment.layout
-    workers = [*layout.workers, *(worker.layout for worker in state.deployment.workers)]
+    workers = [*layout.workers, *(worker.layout for worker in state.deployment.active_workers)]
     assert {layout.router.secret, *(worker.settings.secret for worker in workers)} == {""}
 
 

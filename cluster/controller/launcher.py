@@ -1,0 +1,68 @@
+"""The steps of starting and killing a process that routers and workers share."""
+
+from pathlib import Path
+
+from moesaic.cluster.controller.keyring import Keyring
+from moesaic.cluster.controller.processes.interfaces import HostApi, Process, Runtime
+from moesaic.cluster.controller.processes.waits import (
+    START_TIMEOUT_S,
+    SilenceError,
+    answer_within,
+    first_of,
+    watch_progress,
+)
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.store import StateStore
+from moesaic.cluster.layout.node_assignment import Node, Resources
+from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.protos.contracts.settings import DeploymentSettings, WorkerSettings
+from moesaic.protos.errors import ConfigError
+from moesaic.protos.version import __version__
+
+
+class Launcher:
+    """The one way in which a controller starts and kills processes, so that a successor knows of each."""
+
+    def __init__(self, state: ClusterState, runtime: Runtime) -> None:
+        self._state = state
+        self.runtime = runtime
+        self.store = StateStore(runtime, state)
+        self.keyring = Keyring(state)
+        self.unconfirmed: set[str] = set()  # processes that a successor may have looked for before they were there
+
+    async def start(self, name: str, node: Node, need: Resources | None) -> tuple[Process, int]:
+        """Return a new process and its pid. The state must already have its name."""
+        await self.store.save()
+        self.unconfirmed.add(name)
+        process = self.runtime.start(name, self._state.epoch, node, need)
+        try:
+            pid = await answer_within(process.name, process.call(HostApi.pid), START_TIMEOUT_S)
+        except SilenceError:
+            if not need:
+                raise
+            raise ConfigError(
+                f"Ray did not start {name} within {START_TIMEOUT_S} s: it needs {format_size(need.memory_bytes)}"
+                f" of memory{' and a GPU' if need.gpus else ''} on {node.host}, which other jobs may hold"
+            ) from None
+        await self.store.save()  # which raises if there is a successor
+        self.unconfirmed.remove(name)
+        version = await answer_within(process.name, process.call(HostApi.version), START_TIMEOUT_S)
+        if version != __version__:
+            title = "the router" if process.name == "router" else process.name
+            raise ConfigError(
+                f"{title} is refused: its node {node.host} has Moesaic {version}, and this cluster runs {__version__}"
+            )
+        return process, pid
+
+    async def fetch_checkpoint(self, process: Process, settings: DeploymentSettings | WorkerSettings) -> Path:
+        """Return the process's own copy of the folder, which may take a download, or lie on a mount that hangs."""
+        config = self._state.config
+        needs_weights = isinstance(settings, WorkerSettings)
+        files = list(settings.digests or ())
+        fetch = process.call(HostApi.fetch, config.model, settings.folder, needs_weights, config.stall_timeout_s, files)
+        return await first_of(fetch, watch_progress(process, "fetching the checkpoint", config.stall_timeout_s))
+
+    async def kill(self, name: str) -> None:
+        await self.store.save()  # which raises if the process belongs to a successor
+        await self.runtime.kill(name)
+        self.unconfirmed.discard(name)

@@ -64,7 +64,8 @@ class ModelConfig:
         """The model around these layers. `positions` is the family's default context."""
         self.require("hidden_act", "silu")
         positions = self.count("max_position_embeddings", positions)
-        if yarn := layers[0].mixer.rope.yarn:  # Qwen's users add it without raising max_position_embeddings
+        # Qwen's users add YaRN without raising max_position_embeddings.
+        for yarn in filter(None, {layer.mixer.rope.yarn for layer in layers}):
             positions = max(positions, int(yarn.factor * yarn.original_positions))
         return ModelSpec(
             vocab_size=self.count("vocab_size"),

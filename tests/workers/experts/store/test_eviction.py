@@ -49,11 +49,9 @@ def test_a_cycle_longer_than_the_tier_still_hits():
 
 def test_a_prefill_streams_past_what_decoding_needs():
     scores = np.zeros((LAYERS, EXPERTS))
-    slots, decode, prefill = (
-        SlotGroup(torch.empty(LAYERS + 1, 1), scores),
-        np.eye(EXPERTS)[3],
-        np.full(EXPERTS, 1 / EXPERTS),
-    )
+    slots = SlotGroup(torch.empty(LAYERS + 1, 1), scores)
+    decode = np.eye(EXPERTS)[3]
+    prefill = np.full(EXPERTS, 1 / EXPERTS)
     for shares in [decode] * 20 + [prefill] * 3:
         for layer in range(LAYERS):
             use(slots, scores, layer, shares)

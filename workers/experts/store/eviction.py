@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 ExpertKey: TypeAlias = tuple[int, int]  # layer, expert
 Scores: TypeAlias = NDArray[np.float64]  # each expert's popularity, as [layers, experts]
@@ -30,15 +29,14 @@ def most_popular_first(keys: Iterable[ExpertKey], scores: Scores) -> list[Expert
     return sorted(keys, key=lambda key: (-scores[key], key[1], key[0]))
 
 
-class SlotGroup:
-    """Slots of one size, and the expert in each. A pinned expert is being read or written, and is never evicted."""
+class SlotTable:
+    """Which expert is in each of some slots. A pinned expert is being read or written, and is never evicted."""
 
-    def __init__(self, blobs: Tensor, scores: Scores) -> None:
-        self.blobs = blobs  # [slots, expert_bytes]
+    def __init__(self, count: int, scores: Scores) -> None:
         self.slot_of: dict[ExpertKey, int] = {}
         self._scores = scores
-        self._keys = np.full((2, len(blobs)), -1)  # each slot's layer and expert, or -1 if it is empty
-        self._pins = np.zeros(len(blobs), np.int32)
+        self._keys = np.full((2, count), -1)  # each slot's layer and expert, or -1 if it is empty
+        self._pins = np.zeros(count, np.int32)
 
     def __contains__(self, key: ExpertKey) -> bool:
         return key in self.slot_of

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.experts.store.eviction import ExpertKey, Scores, SlotGroup
+from moesaic.workers.experts.store.eviction import ExpertKey, Scores, SlotTable
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import allocate, pin
@@ -36,6 +36,14 @@ class LayerMemory(NamedTuple):
 
     blobs: Tensor  # [slots, expert_bytes]
     slots: dict[int, int]  # by expert, the most popular first. The others are empty.
+
+
+class SlotGroup(SlotTable):
+    """Slots of one size, for one layer or several, with their memory."""
+
+    def __init__(self, blobs: Tensor, scores: Scores) -> None:
+        super().__init__(len(blobs), scores)
+        self.blobs = blobs  # [slots, expert_bytes]
 
 
 def slots_by_layer(size_bytes: int, counts: Sequence[int], sizes: Sequence[int]) -> list[int] | None:

@@ -1,9 +1,8 @@
 import numpy as np
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesaic.workers.experts.store.eviction import SlotGroup, update_scores
+from moesaic.workers.experts.store.eviction import SlotTable, update_scores
 
 LAYERS, EXPERTS = 4, 8
 
@@ -22,7 +21,7 @@ def use(slots, scores, layer, shares):
 @given(st.integers(1, 6), st.lists(st.tuples(st.integers(0, LAYERS - 1), st.integers(0, EXPERTS - 1), st.booleans())))
 def test_a_pinned_expert_keeps_its_slot_and_no_slot_has_two(count, uses):
     scores, pinned, known = np.zeros((LAYERS, EXPERTS)), {}, set()
-    slots = SlotGroup(torch.empty(count, 1), scores)
+    slots = SlotTable(count, scores)
     for *key, keep in uses:
         known.add(key := tuple(key))
         update_scores(scores, key[0], 1, np.eye(EXPERTS)[key[1]])
@@ -42,14 +41,14 @@ def test_a_pinned_expert_keeps_its_slot_and_no_slot_has_two(count, uses):
 
 def test_a_cycle_longer_than_the_tier_still_hits():
     scores = np.zeros((LAYERS, EXPERTS))
-    slots, shares = SlotGroup(torch.empty(6, 1), scores), np.array([1.0, 1, 0, 0, 0, 0, 0, 0])
+    slots, shares = SlotTable(6, scores), np.array([1.0, 1, 0, 0, 0, 0, 0, 0])
     hits = [use(slots, scores, layer, shares) for _ in range(20) for layer in range(LAYERS)]
     assert sum(hits[-LAYERS:]) >= 4  # evicting the least recently used would give none
 
 
 def test_a_prefill_streams_past_what_decoding_needs():
     scores = np.zeros((LAYERS, EXPERTS))
-    slots = SlotGroup(torch.empty(LAYERS + 1, 1), scores)
+    slots = SlotTable(LAYERS + 1, scores)
     decode = np.eye(EXPERTS)[3]
     prefill = np.full(EXPERTS, 1 / EXPERTS)
     for shares in [decode] * 20 + [prefill] * 3:

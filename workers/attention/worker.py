@@ -12,7 +12,6 @@ from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.engine import Engine
 from moesaic.workers.attention.execution.build_runner import build_runner
-from moesaic.workers.attention.execution.expert_deaths import ExpertDeathDetector
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
@@ -63,8 +62,7 @@ class AttentionWorker:
             self._experts.store.forget_calls()
             engine.start(scheduler, runner)
         else:
-            self._detector = ExpertDeathDetector(FailoverRunner(runner, self._experts), self._experts, expert_workers)
-            engine.start(scheduler, self._detector, self._experts.settle)
+            engine.start(scheduler, FailoverRunner(runner, self._experts), self._experts.apply_changes)
 
         self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)
         self._status = WorkerStatus(
@@ -77,7 +75,6 @@ class AttentionWorker:
     def place(self, expert_workers: Mapping[str, Address], placement: Placement) -> None:
         """Use these expert workers and this placement. It returns at once, and takes effect between two steps."""
         assert isinstance(self._experts, RemoteExperts)
-        self._detector.addresses = expert_workers
         self._experts.place(expert_workers, placement)
 
     def take_load(self) -> list[list[int]]:

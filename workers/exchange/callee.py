@@ -76,9 +76,7 @@ class LinkServer:
                 while True:
                     self._answer_in_place(wire, receive_segment(wire), max_rows)
         except Exception as error:
-            traceback.clear_frames(
-                error.__traceback__
-            )  # they refer to its buffers, and the next link needs that memory
+            traceback.clear_frames(error.__traceback__)  # they hold buffers whose memory the next link needs
             with contextlib.suppress(OSError):
                 if not wire.wait_for_hang_up(0):
                     logger.warning("Closing a link: %s", error)

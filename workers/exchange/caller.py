@@ -54,8 +54,7 @@ class Link(ABC):
         self._watcher = threading.Thread(target=self._watch, name=f"watch {peer_id}", daemon=True)
         self._watcher.start()
 
-    @abstractmethod
-    def use(self, pool: BufferPool) -> None:
+    def use(self, pool: BufferPool) -> None:  # noqa: B027 (most links need not)
         """Announce the buffers that later calls will use. No call may be in flight."""
 
     def start(self, call: Call) -> None:
@@ -105,8 +104,8 @@ class Link(ABC):
         self._lose("its connection closed")
         self._shut_down()
 
-    @abstractmethod
-    def _tick(self) -> None: ...
+    def _tick(self) -> None:  # noqa: B027 (most links have a thread of their own for it)
+        """Read the heartbeats of an idle link."""
 
     @abstractmethod
     def _shut_down(self) -> None: ...
@@ -138,9 +137,6 @@ class TransportLink(Link):
         super().__init__(peer_id, wire, timeout_s)
         self._follower = threading.Thread(target=self._follow, name=f"link {peer_id}", daemon=True)
         self._follower.start()
-
-    def use(self, pool: BufferPool) -> None:
-        pass
 
     def start(self, call: Call) -> None:
         self._transport.follow_compute()
@@ -190,9 +186,6 @@ class TransportLink(Link):
             self._calls.pop(done.call).done = done
             self._changed.notify_all()
 
-    def _tick(self) -> None:
-        pass
-
     def _shut_down(self) -> None:
         self._transport.abort()
 
@@ -229,7 +222,6 @@ class SharedLink(Link):
             self._lose(error)
 
     def _tick(self) -> None:
-        """Read the heartbeats of an idle link."""
         if self._reading.acquire(blocking=False):
             while not self.failure and self._wire.can_receive():
                 self._read_one()

@@ -40,7 +40,10 @@ class _Dispatch(NamedTuple):
 
 
 class RemoteExperts:
-    """Links and placements come and go on other threads. Calls follow them only from the next `settle`."""
+    """Sends each layer's rows to the expert workers that hold their experts, and collects the outputs.
+
+    Links and placements change on other threads. Calls follow a change only after the next `apply_changes`.
+    """
 
     is_local = False
 
@@ -54,12 +57,14 @@ class RemoteExperts:
         on_change: Callable[[], None] = lambda: None,
         timeline: Timeline | None = None,
     ) -> None:
-        """Opens a link to each peer, and fails if none opens. `on_change` is told when `settle` has work to do."""
+        """Opens a link to each peer, and fails if none opens. `on_change` asks for a call of `apply_changes`."""
         self.links: list[Link] = []
         self.waits = Waits()
         self.can_record = end.terms.format == "exact" and isinstance(kernels, RowSplitting)
         self.generation = self.placement_version = 0
-        self._end, self._terms, self.kernels, self._max_rows = end, end.terms, kernels, max_rows
+        self.kernels = kernels
+        self._end = end
+        self._max_rows = max_rows
         self._on_change = on_change
         self._timeline = timeline or Timeline("")
         self._in_flight: dict[int, list[tuple[Link, Call]]] = {}  # by slot
@@ -67,22 +72,23 @@ class RemoteExperts:
         self._slots: list[Slot] = []
         self._is_stale = True
         self._split: Splitter
-        self._mesh = LinkSet(end, max_rows, self._note_change)
+        self._link_set = LinkSet(end, max_rows, self._note_change)
         self.place(peers, placement)
-        self._mesh.await_first_tries()
+        self._link_set.await_first_tries()
         try:
-            self.settle()
+            self.apply_changes()
         except StrandedError:
             self.close()
             raise
 
     def place(self, peers: Mapping[str, Address], placement: Placement) -> None:
+        self.addresses = peers
         self._placement = placement
-        self._mesh.want(peers)
+        self._link_set.want(peers)
         self._note_change()
 
-    def settle(self) -> None:
-        """Between steps, and after a `LinkLostError`. Raises `StrandedError` while there is no link."""
+    def apply_changes(self) -> None:
+        """Call this between steps, and after a `LinkLostError`. Raises `StrandedError` while there is no link."""
         if not self._is_stale and not self._in_flight and self.links:
             return
         self._is_stale = False
@@ -90,14 +96,15 @@ class RemoteExperts:
             for link, call in self._in_flight.popitem()[1]:
                 with contextlib.suppress(LinkLostError):
                     link.wait(call)
-        self._mesh.prune()
-        placement, peers, links = self._placement, self._mesh.peers, self._mesh.links()
+        self._link_set.prune()
+        placement = self._placement
+        links = self._link_set.links()
         if links != self.links:
             self._renew_buffers(links)
         if not links:
-            raise StrandedError(f"it reaches no expert worker: {self._mesh.trouble}")
+            raise StrandedError(f"it reaches no expert worker: {self._link_set.trouble}")
         indices = {link.peer_id: index for index, link in enumerate(links)}
-        near = {name for name, address in peers.items() if address.host == self._end.host}
+        near = {name for name, address in self.addresses.items() if address.host == self._end.host}
         self._peer_of = [
             torch.tensor([indices[name] for name in layer], dtype=torch.int32)
             for layer in placement.routes(list(indices), near, self._end.turn)
@@ -119,49 +126,48 @@ class RemoteExperts:
         start = 0
         for link, request, (row_count, pairs) in zip(self.links, slot.requests, split.counts.tolist(), strict=True):
             if pairs:
-                end = start + reply_rows(self._terms, row_count, pairs)
+                end = start + reply_rows(self._end.terms, row_count, pairs)
                 link.start(call := Call(layer, row_count, pairs, slot, request, slice(start, end)))
                 calls.append((link, call))
                 start = end
 
     def receive(self, dispatched: _Dispatch) -> None:
-        started_ns, busy_ns = time.time_ns(), 0
+        started_ns = time.time_ns()
         for link, call in reversed(dispatched.calls):  # the last to start tends to end last, so one sleep covers all
             link.wait(call)
-            assert call.done
-            busy_ns = max(busy_ns, call.done.held_ns)
         ended_ns = time.time_ns()
         self.waits.waited_ns += ended_ns - started_ns
-        self.waits.experts_ns += busy_ns
+        self.waits.experts_ns += max((call.done.held_ns for _, call in dispatched.calls if call.done), default=0)
         if self._timeline.is_on:
-            self._note(dispatched, ended_ns)
+            self._trace(dispatched, ended_ns)
         del self._in_flight[dispatched.slot.index]
 
     def close(self) -> None:
-        self._mesh.close()
+        self._link_set.close()
 
     def _note_change(self) -> None:
         self._is_stale = True
         self._on_change()
 
     def _renew_buffers(self, links: list[Link]) -> None:
-        """A lost peer may wake and write to the old ones, so the host takes new ones. A GPU has no room for a second
-        set, and only this end's transports write there: it keeps its buffers, once those have stopped.
+        """A lost peer may wake up and write to the old buffers, so on the host they are replaced. A GPU has no room for
+        a second set. Only this worker's own transports write to it, so its buffers are kept once those have stopped.
         """
         lost = [link for link in self.links if link not in links]
         if not (self._end.staged and all(link.await_release() for link in lost)):
             self._pool = None
-        self.links, self._slots = links, []
+        self.links = links
+        self._slots = []
         if links:
-            if not self._pool:  # with room for peers that answer later, when the KV cache has taken the rest
-                peers = max(len(links), len(self._mesh.peers))
+            if not self._pool:  # peers that answer later get room now, before the KV cache takes the memory
+                peers = max(len(links), len(self.addresses))
                 self._pool = BufferPool(self._end, peers, self._max_rows, shared="shm" in self._end.transports)
             self._slots = self._pool.slots_for(len(links))
-            self._split = choose_splitter(self._terms.format, self.kernels, self._slots)
+            self._split = choose_splitter(self._end.terms.format, self.kernels, self._slots)
             for link in links:
                 link.use(self._pool)
 
-    def _note(self, dispatched: _Dispatch, ended_ns: int) -> None:
+    def _trace(self, dispatched: _Dispatch, ended_ns: int) -> None:
         timeline = self._timeline
         timeline.waited(ended_ns)
         for link, call in dispatched.calls:

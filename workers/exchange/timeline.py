@@ -6,7 +6,7 @@ from moesaic.protos.worker_pb2 import Span
 
 
 class Timeline:
-    """Belongs to the engine's thread. Times are the wall clock's, so that workers' can be laid side by side."""
+    """The spans of a trace. Only the engine's thread adds them, in wall-clock time so that workers can be compared."""
 
     def __init__(self, worker_id: str) -> None:
         self.worker_id = worker_id
@@ -17,7 +17,8 @@ class Timeline:
         self._busy_since_ns = 0
 
     def begin(self, micro_batch: int = 0) -> None:
-        self.micro_batch, self._busy_since_ns = micro_batch, time.time_ns()
+        self.micro_batch = micro_batch
+        self._busy_since_ns = time.time_ns()
         self.note_progress()
 
     def note_progress(self) -> None:
@@ -32,8 +33,8 @@ class Timeline:
 
     def add(self, worker: str, track: str, name: str, start_ns: int, end_ns: int, layer: int, micro_batch: int) -> None:
         if self.is_on:
-            span = Span(worker=worker, track=track, name=name, start_ns=start_ns, end_ns=end_ns)
-            span.layer, span.micro_batch = layer, micro_batch
+            span = Span(worker=worker, track=track, name=name, layer=layer, micro_batch=micro_batch)
+            span.start_ns, span.end_ns = start_ns, end_ns
             self._spans.append(span)
 
     def take(self) -> list[Span]:

@@ -1,4 +1,4 @@
-"""The operations on the C++ kernels in `native/`, which take tensors as addresses."""
+"""The kernel sets for CPUs. Each method checks its tensors, and passes their addresses to the C++ in `native/`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -41,6 +41,8 @@ def _row_format(matrix: Matrix) -> tuple[int, ...]:
 
 
 class CpuKernels:
+    """The C++ kernels for one instruction set. It also implements `RowSplitting` and `Capture`."""
+
     device = CPU
 
     def __init__(self, name: str, leaves: int, dtype: torch.dtype, threads: int) -> None:
@@ -52,7 +54,8 @@ class CpuKernels:
         self._recorded_memory = RecycledMemory()
 
     def begin(self) -> None:
-        self._recording, self._empty = _native.Recording(), self._recorded_memory.empty
+        self._recording = _native.Recording()
+        self._empty = self._recorded_memory.empty
         self._native.record_into(self._recording)
 
     def end(self) -> Callable[[], object]:
@@ -77,9 +80,9 @@ class CpuKernels:
         gate, up, down, *biases = parts
         for bias in biases:  # padded to a cache line
             blob[-4 * (form.biases + -form.biases % 16) :].view(float32)[: form.biases] = bias
-        dtype, gated_row, down_row = self.dtype, form.width, form.inner
-        if form.gated and form.down:
-            dtype, gated_row, down_row = int32, form.gated.row_words(form.width), form.down.row_words(form.inner)
+        dtype = int32 if form.gated else self.dtype
+        gated_row = form.gated.row_words(form.width) if form.gated else form.width
+        down_row = form.down.row_words(form.inner) if form.down else form.inner
         self._native.pack_expert(
             form.numbers,
             _address(gate, dtype, form.inner, gated_row),
@@ -132,7 +135,8 @@ class CpuKernels:
         return out
 
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
-        (tokens, width), first = qkv.shape, 0
+        tokens, width = qkv.shape
+        first = 0
         address = _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim)
         for count, weight in zip((heads.query_heads, heads.kv_heads), weights, strict=False):
             runs = count * heads.dim // len(weight), len(weight)
@@ -188,7 +192,8 @@ class CpuKernels:
         paging: Paging,
         cache: Tensor,
     ) -> Tensor:
-        (tokens, width), rank, rotary = queries.shape, len(norm), rotations.shape[1]
+        tokens, width = queries.shape
+        rank, rotary = len(norm), rotations.shape[1]
         rotated = self._empty(tokens, width, dtype=self.dtype)
         self._native.rope_latent(
             (width // rotary, rank, rotary),
@@ -206,7 +211,8 @@ class CpuKernels:
         return rotated
 
     def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
-        (tokens, heads, rank), rotary = absorbed.shape, rotated.shape[2]
+        tokens, heads, rank = absorbed.shape
+        rotary = rotated.shape[2]
         out = self._empty(tokens, heads * rank, dtype=self.dtype)
         self._native.attend_latent(
             (heads, rank, rotary),
@@ -220,7 +226,8 @@ class CpuKernels:
         return out
 
     def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        tokens, experts, logits = rows.shape[0], matrix.outputs, self.linear(rows, matrix)
+        logits = self.linear(rows, matrix)
+        tokens, experts = logits.shape
         ids, weights = (self._empty(tokens, routing.top_k, dtype=dtype) for dtype in (int32, float32))
         self._native.route(
             routing, logits.data_ptr(), tokens, experts, _optional(bias, experts), ids.data_ptr(), weights.data_ptr()
@@ -228,7 +235,8 @@ class CpuKernels:
         return ids, weights
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
-        (tokens, top_k), width, out_rows = ids.shape, table.format.width, out.shape[0]
+        tokens, top_k = ids.shape
+        width = table.format.width
         return self._native.experts(
             table.format.numbers,
             _address(rows, self.dtype, tokens, width),
@@ -238,12 +246,13 @@ class CpuKernels:
             _address(table.blobs, uint8),
             _address(table.slots, int32),
             table.slots.shape[0],
-            _address(out, self.dtype, out_rows, width),
-            out_rows,
+            _address(out, self.dtype, out.shape[0], width),
+            out.shape[0],
         )
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-        (tokens, top_k), width = order.shape, outputs.shape[1]
+        tokens, top_k = order.shape
+        width = outputs.shape[1]
         out = self._empty(tokens, width, dtype=float32)
         self._native.combine(
             _address(outputs, self.dtype),
@@ -259,16 +268,16 @@ class CpuKernels:
     def split(
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
     ) -> tuple[Tensor, Tensor]:
-        (tokens, width), top_k, peers = rows.shape, ids.shape[1], targets.shape[0]
-        order, counts = self._empty(tokens, top_k, dtype=int32), self._empty(peers, 2, dtype=int32)
+        tokens, top_k = ids.shape
+        order = self._empty(tokens, top_k, dtype=int32)
+        counts = self._empty(len(targets), 2, dtype=int32)
         self._native.split(
             _address(rows, self.dtype),
-            tokens,
-            width,
-            _address(ids, int32, tokens, top_k),
+            *rows.shape,
+            _address(ids, int32, len(rows), top_k),
             top_k,
             _address(peer_of, int32),
-            peers,
+            len(targets),
             _address(targets, torch.int64),
             alignment,
             order.data_ptr(),

@@ -8,9 +8,9 @@ GROUP_MULTIPLE = 32
 
 
 class Quantization(NamedTuple):
-    """A weight is (level - zero) * scale, with a scale and a zero for each `group` inputs of a row.
+    """How a matrix is quantized: a weight is (level - zero) * scale, with a scale and a zero for each `group` inputs.
 
-    Such a matrix is int32. A row is its levels, lowest bits first; then a word for each group, which is the scale's
+    The matrix is int32. A row is its levels, lowest bits first; then a word for each group, which is the scale's
     float32; then padding to 16 bytes. Integer levels are unsigned, and their zero takes the scale's lowest byte.
     """
 
@@ -42,6 +42,8 @@ class Clamp(NamedTuple):
 
 @dataclass(frozen=True)
 class ExpertFormat:
+    """An expert's shape, quantization and activation function."""
+
     width: int
     inner: int
     gated: Quantization | None = None  # of the gate and up matrices
@@ -51,18 +53,18 @@ class ExpertFormat:
 
     @property
     def biases(self) -> int:
-        """How many float32s follow the matrices: the gate's, up's and down's."""
-        return self.biased * (2 * self.inner + self.width)
+        """The number of float32 biases that follow the matrices: those of gate, up and down, in that order."""
+        return 2 * self.inner + self.width if self.biased else 0
 
     def part_bytes(self, element_bytes: int) -> tuple[int, int, int]:
-        """Of the gate and up matrices together, the down matrix and the biases, without a kernel set's own padding."""
+        """The unpadded sizes of the gate and up matrices together, of the down matrix, and of the biases."""
         gated_bytes = 2 * self.inner * row_bytes(self.width, self.gated, element_bytes)
         down_bytes = self.width * row_bytes(self.inner, self.down, element_bytes)
         return gated_bytes, down_bytes, 4 * self.biases
 
     @cached_property
     def numbers(self) -> tuple[float, ...]:
-        """As the C++ side's struct has them."""
+        """The fields in the order of the C++ struct."""
         products = self.width, *(self.gated or PLAIN), self.inner, *(self.down or PLAIN)
         return *products, *(self.clamp or (0, 0)), self.biased
 
@@ -78,15 +80,15 @@ class Heads:
 
 
 class Routing(NamedTuple):
-    """An expert's score is the softmax or the sigmoid of its logit. The `top_k` with the highest merit are picked, the
-    lower id first among equals, and weighted by their scores. Merit is a logit, or a sigmoid plus its expert's bias.
+    """How the gate picks a token's experts.
+
+    The `top_k` with the highest merit are picked, and a tie goes to the lower id. Merit is an expert's logit, or with
+    `sigmoid` the logit's sigmoid plus the expert's bias. Its weight is the logit's softmax, or that sigmoid alone.
     """
 
     top_k: int
-    groups: int = (
-        1  # of neighbouring experts; one's merit is its best logit, or the sum of its two best sigmoids' merits
-    )
+    groups: int = 1  # of neighbouring experts, ranked by their best logit, or with `sigmoid` by their two best merits
     top_groups: int = 1  # that a token may pick from
     sigmoid: bool = False
-    normalizes: bool = True  # the picked scores, to a sum of 1
-    scale: float = 1.0  # comes last
+    normalizes: bool = True  # the picked weights, to a sum of 1
+    scale: float = 1.0  # multiplies the weights last

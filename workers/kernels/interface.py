@@ -4,8 +4,8 @@ Dimensions: T tokens in the step, S sequences, W the model's width, E experts, K
 I an expert's inner width, H query heads, G KV heads, D a head's width, R the part of it that rotates,
 L a latent's rank.
 
-"Rows" are in the model's dtype: they are what enters a product or crosses a link. The residual stream and
-the results of products are float32. Indices are int32.
+"Rows" are in the model's dtype: they are what enters a matrix multiplication or crosses a link. The residual
+stream and the results of multiplications are float32. Indices are int32.
 
 Every kernel set keeps one rule: a token's result has the same bits whatever else is in the call.
 """
@@ -19,7 +19,8 @@ from torch import Tensor
 
 from moesaic.workers.kernels.formats import ExpertFormat, Heads, Quantization, Routing
 
-ABSENT, LATER = -1, -2  # in place of an expert's slot: it may not be asked for, or another call will compute it
+ABSENT = -1  # in place of the slot of an expert that may not be asked for
+LATER = -2  # in place of the slot of an expert that another call will compute
 
 
 class Quantized(NamedTuple):
@@ -68,7 +69,7 @@ class Paging:
 
 
 class Kernels(Protocol):
-    """One thread at a time may call a kernel set. Weights are packed from the host; all else is on `device`."""
+    """A kernel set. One thread at a time may call it. Weights are packed from the host; all else is on `device`."""
 
     name: str
     dtype: torch.dtype
@@ -77,8 +78,8 @@ class Kernels(Protocol):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
     ) -> Matrix:
-        """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`. Only the first takes a quantized one,
-        or a stack of one for each head.
+        """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`. Only `linear` takes a quantized
+        matrix, or a stack with a matrix for each head.
         """
 
     def expert_bytes(self, form: ExpertFormat) -> int:
@@ -107,8 +108,8 @@ class Kernels(Protocol):
         """Add delta * scale to `residual` in place, and return its RMS norm as rows."""
 
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
-        """In place: any RMS norms of the queries and of the keys, over runs as long as their `weights`. Then, unless
-        `clip` is 0, bring all of `qkv` within it.
+        """Apply RMS norms in place to the queries and the keys, if there are `weights`. Each norm covers as many
+        elements as its weight has. Then clamp all of `qkv` to ±`clip`, unless that is 0.
         """
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
@@ -150,8 +151,8 @@ class Kernels(Protocol):
         """Write the expert's output to `out` for each of the [T, K] `ids` that is not negative.
 
         `out` has a row for each, in the order of `ids`. A token names no expert twice. The rows of an expert whose
-        slot is LATER are left as they are. An ABSENT one raises ValueError, or gives NaNs where the host could only
-        learn of it by waiting. Returns the number of experts that it read, or 0 for the same reason.
+        slot is LATER are left as they are. An ABSENT one raises ValueError. Returns the number of experts that it
+        read. A GPU's kernels never make the host wait, so they give NaNs for an ABSENT one, and return 0.
         """
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
@@ -163,7 +164,7 @@ class Kernels(Protocol):
 
 @runtime_checkable
 class RowSplitting(Protocol):
-    """What a kernel set may offer in place of `exchange.splitting.split_exactly`, which defines it."""
+    """A kernel set's faster form of `exchange.splitting.split_exactly`, which defines its result."""
 
     def split(
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
@@ -173,8 +174,8 @@ class RowSplitting(Protocol):
 
 @runtime_checkable
 class Capture(Protocol):
-    """Between `begin` and `end`, calls of kernels are noted and not run. Captures share the memory of their results,
-    so all those of one step must be replayed, in order, before another step's.
+    """Records the kernel calls between `begin` and `end`, without running them. Recordings share the memory of their
+    results, so all those of one step must be replayed, in order, before another step's.
     """
 
     def begin(self) -> None: ...

@@ -69,6 +69,8 @@ def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
 
 
 class ReferenceKernels:
+    """The kernel set in plain torch."""
+
     name = "reference"
     device = CPU
 
@@ -112,7 +114,8 @@ class ReferenceKernels:
             qkv.clamp_(-clip, clip)
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
-        counts, rotations = [heads.query_heads, heads.kv_heads, heads.kv_heads], rotations[paging.positions]
+        counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
+        rotations = rotations[paging.positions]
         queries, keys, values = torch.split(qkv.view(len(qkv), -1, heads.dim), counts, dim=1)
         cache.flatten(0, 1)[paging.slots] = torch.stack([_rotate(keys, rotations), values], dim=1).to(self.dtype)
         return _rotate(queries, rotations).flatten(1).to(self.dtype)
@@ -140,7 +143,8 @@ class ReferenceKernels:
         paging: Paging,
         cache: Tensor,
     ) -> Tensor:
-        rotations, (latent, key) = rotations[paging.positions], latents.tensor_split([len(norm)], dim=1)
+        rotations = rotations[paging.positions]
+        latent, key = latents.tensor_split([len(norm)], dim=1)
         entries = torch.cat([_norm(latent, norm, eps), _rotate(key[:, None], rotations)[:, 0]], dim=1)
         cache.flatten(0, 1)[paging.slots] = entries.to(self.dtype)
         return _rotate(queries.view(len(queries), -1, key.shape[1]), rotations).flatten(1).to(self.dtype)
@@ -178,7 +182,8 @@ class ReferenceKernels:
                 raise ValueError(f"expert {expert} is not held here")
             if table.slots[expert] == LATER:
                 continue
-            form, pairs = table.format, torch.nonzero(wanted == expert)[:, 0]
+            form = table.format
+            pairs = torch.nonzero(wanted == expert)[:, 0]
             gated, down, biases = self._unpack_expert(form, table.blobs[int(table.slots[expert])])
             gate, up = (_product(rows[tokens[pairs]], gated) + biases[: 2 * form.inner]).chunk(2, dim=1)
             hidden = _activate(gate, up, form.clamp).to(self.dtype)

@@ -1,4 +1,4 @@
-"""A queue of device work beside the computation. On the CPU it is torch's stand-in, which does nothing."""
+"""Running transfers on a GPU while it computes."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,8 +7,10 @@ import torch
 
 
 class SideStream:
+    """A CUDA stream beside the one that computes. On a CPU it does nothing."""
+
     def __init__(self, device: torch.device, only_waits: bool = False) -> None:
-        """torch deals out a few streams of each priority in turn, so one that runs no work leaves the urgent ones."""
+        """torch has only a few high-priority streams, so one that `only_waits` takes a normal one."""
         self._module: Any = torch.get_device_module(device)
         self._stream = self._module.Stream(priority=0 if only_waits else -1)
 

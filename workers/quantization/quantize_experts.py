@@ -21,7 +21,7 @@ from moesaic.workers.models.model import Model
 from moesaic.workers.quantization.rounding import Rounded, round_calibrated, round_symmetrically
 
 _STACK_ELEMENTS = 1 << 24  # experts are rounded together, since each step of the rounding is small
-_PRIOR_ROWS = 256  # an expert's moments count the whole layer's as this many rows, which matters if it has few
+_PRIOR_ROWS = 256  # the layer's statistics are mixed into each expert's with the weight of this many rows
 
 # Takes a layer, an expert, and its gate, up and down matrices.
 Emit: TypeAlias = Callable[[int, int, tuple[Rounded, ...]], None]
@@ -29,14 +29,17 @@ Emit: TypeAlias = Callable[[int, int, tuple[Rounded, ...]], None]
 
 @dataclass(frozen=True)
 class Job:
+    """Which layers of a model to quantize, how, and where the results go."""
+
     model: Model
     quantization: Quantization
     layers: Collection[int]
     emit: Emit
 
     def stacks(self, layer: int) -> Iterator[tuple[range, Tensor, Tensor]]:
-        """Some experts, their gate and up matrices [E, 2I, W] and their down matrices."""
-        spec, experts = self.model.spec, self.model.weights.moe_layers[layer].experts
+        """Yield a few experts at a time: their ids, their gate and up matrices [E, 2I, W] and their down matrices."""
+        spec = self.model.spec
+        experts = self.model.weights.moe_layers[layer].experts
         size = max(_STACK_ELEMENTS // (3 * spec.width * spec.expert_width), 1)
         for start in range(0, spec.experts, size):
             ids = range(start, min(start + size, spec.experts))
@@ -70,7 +73,8 @@ def quantize_calibrated(job: Job, kernels: Kernels, texts: list[list[int]]) -> N
     count, length = len(texts), len(texts[0])
     decoder = Decoder(job.model, kernels, length, streaming=True)
     blocks = torch.arange(count * blocks_for(length), dtype=int32).view(count, -1)
-    positions, tokens = torch.arange(length, dtype=int32), torch.arange(count * length + 1, dtype=int32)
+    positions = torch.arange(length, dtype=int32)
+    tokens = torch.arange(count * length + 1, dtype=int32)
     slots = blocks[:, :1] * BLOCK_TOKENS + positions
     paging = Paging(positions.repeat(count), slots.flatten(), tokens[::length].contiguous(), tokens[:count], blocks)
     cache = allocate((blocks.numel(), *decoder.block_shape), kernels.dtype)  # no layer reads it again
@@ -90,13 +94,14 @@ class _Calibration:
         self._job = job
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
-        job, rows = self._job, rows.float()
-        total, is_quantized = torch.zeros_like(rows), layer in job.layers
+        job = self._job
+        rows = rows.float()
+        total = torch.zeros_like(rows)
         prior = rows.T @ rows * (_PRIOR_ROWS / len(rows) * weights.square().mean())
         for ids, gated, down in job.stacks(layer):
             routed = [torch.nonzero(expert_ids == expert, as_tuple=True) for expert in ids]
             shares = [weights[pair][:, None] for pair in routed]  # an error counts as much as the row's weight
-            if is_quantized:
+            if layer in job.layers:
                 moments = [_moments(rows[pair[0]] * share) for pair, share in zip(routed, shares, strict=True)]
                 first = round_calibrated(gated, torch.stack(moments) + prior, job.quantization, job.scale_dtype)
                 gated = first.values
@@ -104,7 +109,7 @@ class _Calibration:
             for (tokens, _), share, matrix in zip(routed, shares, gated, strict=True):
                 gate, up = (rows[tokens] @ matrix.T).chunk(2, dim=1)
                 hidden.append(silu(gate).mul_(up).mul_(share))
-            if is_quantized:
+            if layer in job.layers:
                 moments = [_with_flat_prior(_moments(own), len(own)) for own in hidden]
                 second = round_calibrated(down, torch.stack(moments), job.quantization, job.scale_dtype)
                 down = second.values
@@ -134,6 +139,6 @@ def _moments(rows: Tensor) -> Tensor:
 
 
 def _with_flat_prior(moments: Tensor, rows: int) -> Tensor:
-    """Hidden elements mean something else in each expert, so all that is known of them is their usual size."""
+    """Experts' hidden elements are unrelated, so the prior for the down matrix is only their typical size."""
     moments.diagonal().add_(moments.diagonal().median() * _PRIOR_ROWS / max(rows, 1))
     return moments

@@ -165,8 +165,8 @@ def test_a_lost_link_and_its_return_take_no_more_gpu_memory(gpus):
 
     FailoverRunner(SimpleNamespace(run=step), experts).run([])
     assert len(kept) == 2
-    wait_for(lambda: len(experts._mesh.links()) == 2)
-    experts.settle()
+    wait_for(lambda: len(experts._link_set.links()) == 2)
+    experts.apply_changes()
     step([])
     assert gpus.peak == before
 
@@ -177,8 +177,8 @@ def test_a_peer_that_joins_takes_only_its_requests(gpus):
     (kept := dispatch(experts, [[0, 1]]))()
     before = gpus.live[CALLER]
     experts.place(*placed(servers))
-    wait_for(lambda: len(experts._mesh.links()) == 2)
-    experts.settle()
+    wait_for(lambda: len(experts._link_set.links()) == 2)
+    experts.apply_changes()
     dispatch(experts, [[0, 1], [2, 3]] * 32)()
     assert kept
     assert gpus.peak[CALLER] - before == sum(TERMS.payloads.request_bytes(rows) for rows in (64, 32, 22, 16))
@@ -201,7 +201,7 @@ def test_buffers_that_a_stuck_transfer_may_still_write_to_are_not_used_again(gpu
     servers[0].close()
     with contextlib.suppress(UnavailableError):
         check()
-    experts.settle()
+    experts.apply_changes()
     check = dispatch(experts, [[0, 1], [2, 3]])
     wait_for(lambda: all(call.done for calls in experts._in_flight.values() for _, call in calls))
     release.set()

@@ -118,7 +118,7 @@ def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monk
     monkeypatch.setattr(GlooTransport, "receive", receive_and_kill)
     with pytest.raises(UnavailableError, match="expert-0 was lost"):
         [dispatch(experts, [[0, 1]] * MAX_ROWS)() for _ in range(20)]
-    experts.settle()
+    experts.apply_changes()
     dispatch(experts, [[0, 1]] * MAX_ROWS)()
 
 
@@ -130,12 +130,12 @@ def test_a_frozen_peer_is_retired_and_other_links_live_on(peers, transport):
     freeze(process)
     with pytest.raises(UnavailableError, match="expert-0 was lost: it was silent for 1 s"):
         dispatch(experts, [[0, 1]])()
-    experts.settle()
+    experts.apply_changes()
     check = dispatch(experts, [[0, 1]])  # all to the other peer
     process.send_signal(signal.SIGCONT)  # and it answers the old call, into buffers that are retired
-    wait_for(lambda: len(experts._mesh.links()) == 2)
+    wait_for(lambda: len(experts._link_set.links()) == 2)
     check()
-    experts.settle()
+    experts.apply_changes()
     assert len(experts.links) == 2
     dispatch(experts, [[0, 1]])()
 

@@ -25,12 +25,6 @@ class _Table:
     blocks: list[int]
     first: int  # those before it have been left behind by a window, and are no longer the sequence's
 
-    def missing(self, length: int, end: int) -> int:
-        """A group that keeps every token takes all its blocks at once, so that a prefill that has begun can finish.
-        One with a window takes them only as far as a step goes, and frees them behind itself.
-        """
-        return max(blocks_for(end if self.spec.window else length) - len(self.blocks), 0)
-
 
 class CacheManager:
     """Keeps a table of blocks for each running sequence and each group of layers. It holds no tensors.
@@ -85,18 +79,17 @@ class CacheManager:
             self._pool.hold(blocks)
             self._extend(sequence_id, group, blocks)
 
-    def can_allocate(self, sequence_id: int, length: int, end: int) -> bool:
-        return self._pool.can_allocate(sum(table.missing(length, end) for table in self._tables[sequence_id]))
-
     def allocate(self, sequence_id: int, length: int, end: int) -> int:
         """Make room to compute a sequence of `length` tokens up to `end`, or as far as the free blocks allow.
 
-        Returns how many of its positions have room.
+        Returns how many of its positions have room. A group that keeps every token takes all its blocks at once, so
+        that a prefill that has begun can finish. One with a window takes them only as far as a step goes.
         """
         tables = self._tables[sequence_id]
         for group, table in enumerate(tables):
-            self._extend(sequence_id, group, self._pool.allocate(min(table.missing(length, end), self._pool.free)))
-        return BLOCK_TOKENS * min(len(table.blocks) for table in tables)
+            missing = blocks_for(end if table.spec.window else length) - len(table.blocks)
+            self._extend(sequence_id, group, self._pool.allocate(min(missing, self._pool.free)))
+        return BLOCK_TOKENS * min([len(table.blocks) for table in tables])
 
     def commit(self, sequence_id: int, start: int, end: int, keys: Sequence[bytes]) -> None:
         """Record that positions `start` to `end` are computed. Full blocks are published, as far as `keys` go."""

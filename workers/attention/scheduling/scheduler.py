@@ -111,14 +111,14 @@ class Scheduler:
     def _make_room(self) -> None:
         """Give each running sequence room for its next token, and preempt the youngest if need be."""
         for sequence in [sequence for sequence in self.running.values() if sequence.length > sequence.room]:
-            end = sequence.computed + 1
-            while sequence.id != NOT_RUNNING and not self.cache.can_allocate(sequence.id, sequence.length, end):
+            while sequence.id != NOT_RUNNING:
+                sequence.room = self.cache.allocate(sequence.id, sequence.length, sequence.computed + 1)
+                if sequence.room > sequence.computed:
+                    break
                 youngest = next(reversed(self.running.values()))
                 self._stop_running(youngest)
                 self.waiting.put_back(youngest)
                 self._plan.preemptions += 1
-            if sequence.id != NOT_RUNNING:
-                sequence.room = self.cache.allocate(sequence.id, sequence.length, end)
 
     def _candidates(self, postponed: list[Sequence]) -> Iterator[Sequence]:
         """The running sequences that are not suspected, then as many new ones as are asked for and can be admitted.

@@ -76,9 +76,12 @@ class Sequence:
     def add_chunk(self, plan: StepPlan, end: int) -> None:
         """Add to the plan the positions from the first that is not computed up to `end`."""
         start = self.computed
-        next_token = TO_CHOOSE if end == self.length else self.tokens(end, end + 1)[0]
-        first_logits = start if self.next_logits <= start else min(self.next_logits, end)
-        plan.chunks.append(Chunk(self.id, start, end, first_logits, next_token))
-        plan.token_ids += self.tokens(start, end)
+        if start == self.length - 1 and self.output:  # decoding, which is by far the commonest case
+            plan.chunks.append(Chunk(self.id, start, end, start, TO_CHOOSE))
+            plan.token_ids.append(self.output[-1])
+        else:
+            next_token = TO_CHOOSE if end == self.length else self.tokens(end, end + 1)[0]
+            plan.chunks.append(Chunk(self.id, start, end, min(max(start, self.next_logits), end), next_token))
+            plan.token_ids += self.tokens(start, end)
         if self.mask:
             plan.masks[self.id] = self.mask

@@ -51,7 +51,8 @@ def receive_segment(wire: Wire) -> Tensor:
 
 def offer_unix_socket(wire: Wire, timeout_s: float) -> None:
     """Move the wire to a socket that can carry segments, and is quicker too."""
-    name, token = f"\0moesaic-{secrets.token_hex()}", secrets.token_hex().encode()
+    name = f"\0moesaic-{secrets.token_hex()}"
+    token = secrets.token_hex().encode()
     with socket.socket(socket.AF_UNIX) as listener:
         listener.settimeout(timeout_s)
         listener.bind(name)

@@ -35,6 +35,8 @@ def _padded(count: int, least: int = 2) -> int:
 
 
 class TritonKernels:
+    """The kernel set for GPUs."""
+
     def __init__(self, name: str, dtype: torch.dtype, device: torch.device, shared_bytes: int) -> None:
         """`shared_bytes` is the shared memory that the GPU allows one program."""
         self.name = name
@@ -55,7 +57,8 @@ class TritonKernels:
         gate, up, down, *biases = parts
         for bias in biases:
             blob.view(float32)[-form.biases :].copy_(bias)
-        elements, end = blob.view(gate.dtype), 2 * gate.numel()
+        elements = blob.view(gate.dtype)
+        end = 2 * gate.numel()
         gated = elements[:end].view(form.inner, 2, -1)
         gated[:, 0].copy_(gate)
         gated[:, 1].copy_(up)
@@ -72,14 +75,14 @@ class TritonKernels:
 
     def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
         quantization = matrix.quantization or PLAIN
-        tokens, tile = len(rows), dense_tile(matrix.heads * matrix.outputs, self.dtype, quantization.group)
-        out = self._empty(self.dtype if rounded else float32, tokens, matrix.heads * matrix.outputs)
-        products.linear[_divide_up(tokens, tile.rows), _divide_up(matrix.outputs, tile.columns), matrix.heads](
+        tile = dense_tile(matrix.heads * matrix.outputs, self.dtype, quantization.group)
+        out = self._empty(self.dtype if rounded else float32, len(rows), matrix.heads * matrix.outputs)
+        products.linear[_divide_up(len(rows), tile.rows), _divide_up(matrix.outputs, tile.columns), matrix.heads](
             rows,
             matrix.data,
             matrix.bias,
             out,
-            tokens,
+            len(rows),
             HEADS=matrix.heads,
             **self._product(matrix.outputs, matrix.inputs, tile, quantization),
         )
@@ -95,8 +98,9 @@ class TritonKernels:
         return out
 
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
-        first, limit = 0, clip or math.inf
-        counts = (heads.query_heads, heads.kv_heads, *[heads.kv_heads] * bool(clip))
+        first = 0
+        limit = clip or math.inf
+        counts = [heads.query_heads, heads.kv_heads] + ([heads.kv_heads] if clip else [])  # values are only clipped
         for count, weight in zip(counts, [*weights, None, None, None], strict=False):
             length = count * heads.dim if weight is None else len(weight)
             rowwise.norm_runs[len(qkv), count * heads.dim // length](
@@ -150,7 +154,8 @@ class TritonKernels:
         paging: Paging,
         cache: Tensor,
     ) -> Tensor:
-        rank, rotary, rotated = len(norm), rotations.shape[1], torch.empty_like(queries, dtype=self.dtype)
+        rank, rotary = len(norm), rotations.shape[1]
+        rotated = torch.empty_like(queries, dtype=self.dtype)
         heads = queries.shape[1] // rotary
         rowwise.rope_latent[(len(queries),)](
             *(queries, latents, norm, rotations, paging.positions, paging.slots, cache, rotated, eps),
@@ -164,24 +169,26 @@ class TritonKernels:
         return self._attend(absorbed.flatten(1), rotated, heads, scale, paging, cache, None, latent_tile(self.dtype))
 
     def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        tokens, experts = len(rows), matrix.outputs
-        ids, weights = self._empty(int32, tokens, routing.top_k), self._empty(float32, tokens, routing.top_k)
         logits = self.linear(rows, matrix)
+        tokens, experts = logits.shape
+        ids, weights = (self._empty(dtype, tokens, routing.top_k) for dtype in (int32, float32))
         rowwise.route[(tokens,)](
             logits, bias, ids, weights, experts, _padded(experts), *routing, num_warps=1, **_UNFUSED
         )
         return ids, weights
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
-        tokens, pairs, experts, form = len(rows), len(out), len(table.slots), table.format
-        members, counts = self._empty(int32, experts, tokens, 2), self._empty(int32, experts)
+        tokens, pairs, experts = len(rows), len(out), len(table.slots)
+        form = table.format
+        members = self._empty(int32, experts, tokens, 2)
+        counts = self._empty(int32, experts)
         products.group_pairs[(experts,)](ids, members, counts, tokens, pairs, ids.shape[1], _GROUPING_CHUNK, **_UNFUSED)
 
         elements = table.blobs.view(int32 if form.gated else self.dtype)
 
         def multiply(inputs: Tensor, matrices: Tensor, outputs: int, results: Tensor, gated: bool) -> None:
             quantization = (form.gated if gated else form.down) or PLAIN
-            biases = table.blobs.view(float32)[:, -form.biases + 2 * form.inner * (not gated) :]
+            biases = table.blobs.view(float32)[:, (0 if gated else 2 * form.inner) - form.biases :]
             tile = expert_tile(self.dtype, quantization.group)
             tiles = min(pairs, pairs // tile.rows + experts)
             products.grouped[_divide_up(outputs, tile.columns), tiles](
@@ -203,13 +210,15 @@ class TritonKernels:
                 **self._product(outputs, inputs.shape[1], tile, quantization),
             )
 
-        hidden, down_at = self._empty(self.dtype, pairs, form.inner), form.part_bytes(self.dtype.itemsize)[0]
+        hidden = self._empty(self.dtype, pairs, form.inner)
+        down_at = form.part_bytes(self.dtype.itemsize)[0]
         multiply(rows, elements, 2 * form.inner, hidden, gated=True)
         multiply(hidden, elements[:, down_at // elements.element_size() :], form.width, out, gated=False)
         return 0
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
-        (tokens, top_k), width = order.shape, outputs.shape[1]
+        tokens, top_k = order.shape
+        width = outputs.shape[1]
         out = self._empty(float32, tokens, width)
         rowwise.combine[tokens, _divide_up(width, _COMBINE_COLUMNS)](
             outputs, order, weights, out, top_k, width, _COMBINE_COLUMNS, **_UNFUSED
@@ -238,15 +247,12 @@ class TritonKernels:
         spans = _divide_up(paging.tables.shape[1] * BLOCK_TOKENS, SPAN_TOKENS)
         span_elements = tokens * heads.query_heads * (padded_dim + 4)
         shares = min(spans, _ATTENTION_PROGRAMS // (tokens * heads.kv_heads * _divide_up(layout["GROUP"], tile.rows)))
-        if (
-            heads.window
-            or tokens > sequences
-            or shares < 2
-            or spans * span_elements * float32.itemsize > _MOST_SPAN_BYTES
-        ):
+        partial_bytes = spans * span_elements * float32.itemsize
+        if heads.window or tokens > sequences or shares < 2 or partial_bytes > _MOST_SPAN_BYTES:
             shares, spans = 1, 0
 
-        out, partial = torch.empty_like(queries), self._empty(float32, max(spans * span_elements, 1))
+        out = torch.empty_like(queries)
+        partial = self._empty(float32, max(spans * span_elements, 1))
         attention.attend[tokens * layout["GROUP"] // tile.rows + sequences, heads.kv_heads, shares](
             queries,
             rotated,

@@ -1,4 +1,4 @@
-"""The tiles of products and attention. They depend on the model and the dtype, never on the batch."""
+"""The tiles of matrix multiplication and attention. They depend on the model and the dtype, never on the batch."""
 
 import math
 from typing import NamedTuple
@@ -9,6 +9,8 @@ SPAN_TOKENS = 512  # attention's softmax is cut at multiples of this position
 
 
 class Tile(NamedTuple):
+    """The part of a result that one GPU program computes, and how that program is launched."""
+
     rows: int
     columns: int
     depth: int  # how many terms of the sum one step takes
@@ -23,7 +25,7 @@ _FLOAT32 = Tile(64, 64, 32, warps=8, most_stages=2)  # it runs without tensor co
 
 
 def dense_tile(outputs: int, dtype: torch.dtype, group: int) -> Tile:
-    """At decode only columns make programs, and a sum may not be split, so a narrow matrix gets narrow tiles."""
+    """A decode step has few rows and may not split a sum, so a narrow matrix needs narrow tiles to fill the GPU."""
     if dtype is torch.float32:
         return _FLOAT32
     if group:
@@ -34,7 +36,7 @@ def dense_tile(outputs: int, dtype: torch.dtype, group: int) -> Tile:
 
 
 def expert_tile(dtype: torch.dtype, group: int) -> Tile:
-    """Tall enough for prefill. At decode the rows that it lacks cost arithmetic but no memory traffic."""
+    """The tile is tall enough for prefill. In a decode step its empty rows cost arithmetic, but no memory traffic."""
     if group and dtype is not torch.float32:  # a quantized product holds two tiles of sums
         return Tile(64, 128, math.gcd(group, 128), warps=8, most_stages=3)
     return _FLOAT32 if dtype is torch.float32 else Tile(128, 128, 64, warps=8, most_stages=3)

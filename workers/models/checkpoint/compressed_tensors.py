@@ -7,9 +7,10 @@ from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
 from moesaic.workers.models.checkpoint.index import Checkpoint
 from moesaic.workers.models.checkpoint.stored_formats import BlockScaled, Packed
 
-METHOD, FORMAT = "compressed-tensors", "pack-quantized"
-# Of what `moesaic convert` writes. Other readers ignore the key.
-VERSION_KEY, VERSION = "moesaic_format_version", 1
+METHOD = "compressed-tensors"
+FORMAT = "pack-quantized"
+VERSION_KEY = "moesaic_format_version"  # in the config that `moesaic convert` writes; other readers ignore it
+VERSION = 1
 
 _BITS = (4, 8)
 _WEIGHT_CHOICES: dict[str, tuple[object, ...]] = {
@@ -28,7 +29,7 @@ _FLOAT_CHOICES: dict[str, tuple[object, ...]] = {
 
 
 def check_config(config: dict[str, Any]) -> Quantization:
-    """As `matrices.check_quantization`."""
+    """`check_quantization` for this format."""
     if config.get(VERSION_KEY, VERSION) != VERSION:
         raise CheckpointError(f"the checkpoint has format version {config[VERSION_KEY]}, which needs a later Moesaic")
     expect(config, "quantization_status", ("compressed", None))
@@ -62,7 +63,7 @@ def expect(values: dict[str, Any], key: str, choices: tuple[object, ...]) -> Non
 
 
 def find_packed(checkpoint: Checkpoint, config: dict[str, Any], module: str, outputs: int, inputs: int) -> Packed:
-    """Its tensors' shapes say which scheme it has."""
+    """Find an int4 or int8 matrix. Its tensors' shapes say which scheme it has."""
     prefix = f"{module}.weight"
     needs_zeros = all(scheme["weights"].get("symmetric") is False for scheme in config["config_groups"].values())
     if f"{prefix}_g_idx" in checkpoint:
@@ -74,7 +75,8 @@ def find_packed(checkpoint: Checkpoint, config: dict[str, Any], module: str, out
         )
     bits = 4 if words < inputs // 4 else 8
     levels = checkpoint.tensor(f"{prefix}_packed", outputs, inputs * bits // 32, dtypes=("I32",))
-    scales, zeros = checkpoint.tensor(f"{prefix}_scale", outputs, groups), None
+    scales = checkpoint.tensor(f"{prefix}_scale", outputs, groups)
+    zeros = None
     if (name := f"{prefix}_zero_point") in checkpoint or needs_zeros:
         rows = outputs if checkpoint[name].dtype == "I8" else -(-outputs * bits // 32)
         zeros = checkpoint.tensor(name, rows, groups, dtypes=("I32", "I8"))
@@ -82,6 +84,6 @@ def find_packed(checkpoint: Checkpoint, config: dict[str, Any], module: str, out
 
 
 def find_fp8(checkpoint: Checkpoint, module: str, outputs: int, inputs: int) -> BlockScaled:
-    """With a scale for each row."""
+    """Find an FP8 matrix with a scale for each row."""
     levels = checkpoint.tensor(f"{module}.weight", outputs, inputs, dtypes=("F8_E4M3",))
     return BlockScaled((outputs, inputs), levels, checkpoint.tensor(f"{module}.weight_scale", outputs, 1), (1, inputs))

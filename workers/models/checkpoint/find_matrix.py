@@ -31,7 +31,7 @@ def check_quantization(config: Any) -> Quantization:
 
 
 class Matrices:
-    """Its tensors say which form a module has, so any may be left unquantized."""
+    """Finds matrices in a checkpoint. A module's own tensors say how it is quantized, so any may be left plain."""
 
     def __init__(self, checkpoint: Checkpoint, quantization_config: Any = None) -> None:
         self.checkpoint = checkpoint
@@ -41,7 +41,8 @@ class Matrices:
         return f"{module}.weight" in self.checkpoint or f"{module}.weight_packed" in self.checkpoint
 
     def find(self, module: str, outputs: int, inputs: int) -> Weight:
-        checkpoint, name = self.checkpoint, f"{module}.weight"
+        checkpoint = self.checkpoint
+        name = f"{module}.weight"
         if f"{name}_packed" in checkpoint:
             self._expect(module, compressed_tensors.METHOD)
             return compressed_tensors.find_packed(checkpoint, self._config, module, outputs, inputs)

@@ -1,6 +1,6 @@
 """Reading extents of a checkpoint's files.
 
-Never mapped: a mapped file counts as resident memory, and kills the process if it is cut short.
+Files are never mapped, since a mapped file counts as resident memory, and kills the process if it is cut short.
 """
 
 import errno
@@ -17,7 +17,7 @@ _ATTEMPTS = 5
 
 
 def buffer_bytes(extents: Sequence[Extent]) -> int:
-    """Enough for `read_extents`. Tensors are not aligned, so it reads the sectors that cover them."""
+    """The buffer that `read_extents` needs. Tensors are not aligned, so it reads the sectors that cover them."""
     return sum(extent.nbytes + 2 * SECTOR_BYTES for extent in extents)
 
 
@@ -27,7 +27,8 @@ def read_extents(extents: Sequence[Extent], buffer: memoryview, direct: bool) ->
     A `direct` read leaves no copy in the page cache, and needs a buffer that starts on a page.
     """
     places: dict[Extent, int] = {}
-    left, used = sorted(extents, key=lambda extent: (extent.path, extent.offset)), 0
+    left = sorted(extents, key=lambda extent: (extent.path, extent.offset))
+    used = 0
     while left:
         first = left[0]
         start = end = first.offset - first.offset % SECTOR_BYTES
@@ -61,7 +62,8 @@ def _read(path: Path, offset: int, buffer: memoryview, least: int, direct: bool)
     """The bytes read, and the file's stamp after that, so that it shows a write in the meantime."""
 
     def attempt(flags: int) -> tuple[int, Stamp]:
-        descriptor, count = os.open(path, os.O_RDONLY | flags), 0
+        descriptor = os.open(path, os.O_RDONLY | flags)
+        count = 0
         try:
             if direct and not flags:  # or pages that were read ahead would stay
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)

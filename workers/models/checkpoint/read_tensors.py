@@ -30,7 +30,7 @@ _MOST_FP8_SCALE = 256  # the CPU's kernels fold 2^117 into it
 
 
 def read_tensor(weight: Weight, dtype: torch.dtype, quantized: bool = False) -> Tensor:
-    """Its values, whatever form they are stored in; or if `quantized`, its words."""
+    """A weight's values, whatever form they are stored in. With `quantized`, its packed words instead."""
     note_progress()
     return _Stored(weight.extents).matrix(weight, dtype, quantized)
 
@@ -38,9 +38,9 @@ def read_tensor(weight: Weight, dtype: torch.dtype, quantized: bool = False) -> 
 def read_expert(
     weights: ExpertWeights, dtype: torch.dtype, buffer: memoryview | None = None, direct: bool = False
 ) -> list[Tensor]:
-    """As `Kernels.pack_expert` takes it. The parts may lie in `buffer`."""
-    stored, quantized = _Stored(weights.extents, buffer, direct), bool(weights.format.gated)
-    parts = [stored.matrix(weight, dtype, quantized) for weight in weights.matrices]
+    """An expert's parts, as `Kernels.pack_expert` takes them. They may lie in `buffer`."""
+    stored = _Stored(weights.extents, buffer, direct)
+    parts = [stored.matrix(weight, dtype, bool(weights.format.gated)) for weight in weights.matrices]
     biases = [stored.matrix(bias, float32, False) for bias in weights.biases]
     return [*parts, torch.cat(biases)] if biases else parts
 
@@ -60,11 +60,10 @@ class _Stored:
         if isinstance(weight, Extent):
             return self._tensors[weight].to(dtype)
         if isinstance(weight, Picked):
-            source, rows = self.matrix(weight.source, dtype, quantized), weight.rows
-            source = source.T if weight.transposed else source
-            return source[
-                slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else list(rows)
-            ].contiguous()
+            source = self.matrix(weight.source, dtype, quantized)
+            rows = weight.rows
+            picked = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else list(rows)
+            return (source.T if weight.transposed else source)[picked].contiguous()
         if isinstance(weight, BlockScaled):
             return self._block_scaled(weight, dtype, quantized)
         if weight not in self._joined:
@@ -73,7 +72,8 @@ class _Stored:
         return words if quantized else dequantize(words, weight.quantization, weight.shape[1]).to(dtype)
 
     def _block_scaled(self, weight: BlockScaled, dtype: torch.dtype, quantized: bool) -> Tensor:
-        (outputs, inputs), levels, scales = weight.shape, self._tensors[weight.levels], self._tensors[weight.scales]
+        outputs, inputs = weight.shape
+        levels, scales = self._tensors[weight.levels], self._tensors[weight.scales]
         if not scales.abs().max() < _MOST_FP8_SCALE:
             raise CheckpointError(f"{weight.scales.name} in {weight.scales.path} has a scale of {scales.abs().max():g}")
         step = weight.quantization.group if quantized and weight.quantization else 1
@@ -81,7 +81,8 @@ class _Stored:
         return join(levels.view(int32), scales, None) if quantized else (levels.float() * scales).to(dtype)
 
     def _join(self, weight: Packed) -> Tensor:
-        bits, levels, scales = weight.quantization.bits, self._tensors[weight.levels], self._tensors[weight.scales]
+        bits = weight.quantization.bits
+        levels, scales = self._tensors[weight.levels], self._tensors[weight.scales]
         if weight.quantization.floats:
             return join(levels.flatten(1).view(int32), (scales.int() << 23).view(float32), None)
         zeros: Tensor | int = 1 << bits - 1  # what the format adds to a signed value

@@ -1,4 +1,4 @@
-"""Qwen's: the second has biases and a gated shared expert, and the third a norm on each head."""
+"""Qwen2-MoE, which has biases and a gated shared expert, and Qwen3-MoE, which has a norm on each head."""
 
 from dataclasses import replace
 

@@ -6,13 +6,16 @@ INSTALLED := .venv/.installed
 GENERATOR := .venv/grpcio-tools-1.71.2
 PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -I .src .src/moesaic/protos/*.proto
 
-.PHONY: serve test test-slow test-cluster lint format protos bench gpu-check install clean
+.PHONY: serve test test-all test-slow test-cluster lint format protos bench gpu-check install clean
 
 serve: $(INSTALLED)
 	@$(BIN)/moesaic serve $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+
+test-all: test test-slow
+	@if [ "$$(id -u)" = 0 ]; then $(MAKE) test-cluster; else echo "Skipped 'make test-cluster': it needs root."; fi
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)

@@ -60,7 +60,7 @@ def clock(monkeypatch, capsys, cache_home):
 
 def test_the_links_part_times_one_call_of_each_size(clock):
     clock.charge(RemoteExperts, "dispatch", lambda experts, layer, rows, *_: 3 * len(rows))
-    clock.charge(RemoteExperts, "combine", lambda *_: 100)
+    clock.charge(RemoteExperts, "receive", lambda *_: 100)
     [calls] = clock.figures(links.main, r"(\d+) rows of width 32: +(\d+) us")
     assert calls == [(1, 103), (32, 196), (1024, 3172)]
 

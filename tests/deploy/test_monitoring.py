@@ -23,6 +23,7 @@ from tests.support.browser import needs_chromium, open_page
 from tests.support.clusters import LOOPBACK, http_get, wait_for
 from tests.support.exactness import REQUESTS
 
+pytestmark = pytest.mark.slow
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
 SETTINGS = {
     "experts": "{workers: 1, threads: 1, dram: 400KiB}",

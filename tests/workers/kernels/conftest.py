@@ -13,7 +13,8 @@ from tests.support.triton import HALF, FromHost, triton_kernels
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "workers" / "kernels" / "native"
 EMULATED = "avx512_bf16_emulated"
-KERNEL_SETS = ["avx512_bf16", EMULATED, "avx512", "avx2", "portable", "reference", "triton"]
+KERNEL_SETS = ["avx512_bf16", "avx512", "avx2", "portable", "reference"]
+KERNEL_SETS += [pytest.param(name, marks=pytest.mark.slow) for name in (EMULATED, "triton")]
 
 
 @pytest.fixture(scope="session")

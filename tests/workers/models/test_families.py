@@ -52,6 +52,7 @@ def test_the_other_kernel_sets_match_too(checkpoints, name, kernels):
     assert_matches_transformers(folder, {"kernels": kernels}, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NEW_KERNELS)
 def test_triton_matches_too(checkpoints, name):
     (folder, plain), tokens = checkpoints(name), PROMPT[:24]
@@ -61,7 +62,7 @@ def test_triton_matches_too(checkpoints, name):
     assert max(abs(entry.logprob - row[entry.token_id]) for entry, row in zip(entries, expected, strict=True)) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["reference", "triton"])
+@pytest.mark.parametrize("kind", ["reference", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["deepseek_v3 fp8", "qwen2_moe"])
 def test_a_chunk_of_which_no_row_is_wanted_changes_nothing(checkpoints, name, kind):
     kernels = triton_kernels(torch.float32) if kind == "triton" else load_kernels(kind, torch.float32, 1)

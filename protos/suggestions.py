@@ -14,7 +14,8 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """
     if len(typed) > _MAX_LENGTH:
         return ""
-    names, plain = list(known), _plain(typed)
+    names = list(known)
+    plain = _plain(typed)
     section, _, last = plain.rpartition(".")
     sections = {part for name in names for part in _plain(name).split(".")[:-1]}
     # `lora.enabled` is another feature's setting, and no slip for `autoscale.enabled`.

@@ -68,7 +68,8 @@ class QueuedOutput(io.RawIOBase):
             self._changed.wait_for(lambda: not self._queue and not self._is_writing, _DRAIN_TIMEOUT_S)
 
     def _run(self) -> None:
-        dropped_lines, reason = 0, ""
+        dropped_lines = 0
+        reason = ""
         while True:
             batch, overflowed_lines = self._take(timeout_s=_RETRY_S if dropped_lines else None)
             for lines in batch:

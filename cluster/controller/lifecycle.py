@@ -48,13 +48,17 @@ class Controller:
         A failure is raised, and so is `SupersededError`, after which the processes belong to the successor.
         """
         try:
-            stop_at_once = self._state.changes.until(lambda: self._skips_drain)
-            await first_of(self._run_tasks(), self._drain_when_stopped(), stop_at_once)
-        except SupersededError:
+            await self._run_and_close()
+        except SupersededError:  # which the closing may be the first to find out
             await asyncio.gather(*map(self._runtime.kill, self._launcher.unconfirmed))
             raise
-        except Exception:
-            if not self.leaves_failures_to_successor:
+
+    async def _run_and_close(self) -> None:
+        try:
+            stop_at_once = self._state.changes.until(lambda: self._skips_drain)
+            await first_of(self._run_tasks(), self._drain_when_stopped(), stop_at_once)
+        except Exception as error:
+            if not isinstance(error, SupersededError) and not self.leaves_failures_to_successor:
                 await self._close()
             raise
         await self._close()

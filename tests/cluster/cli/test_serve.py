@@ -153,7 +153,11 @@ def has_child(serving, name):
     return False
 
 
-@pytest.mark.parametrize("process", ["gcs_server", "ray::ActorHost"], ids=["while Ray starts", "while workers load"])
+@pytest.mark.parametrize(
+    "process",
+    ["gcs_server", pytest.param("ray::ActorHost", marks=pytest.mark.slow)],
+    ids=["while Ray starts", "while workers load"],
+)
 def test_ctrl_c_during_the_start_leaves_nothing(tiny, process):
     with Serving(str(tiny)) as serving:
         wait_for(lambda: has_child(serving, process), timeout_s=100)
@@ -162,6 +166,7 @@ def test_ctrl_c_during_the_start_leaves_nothing(tiny, process):
         assert "Traceback" not in serving.output
 
 
+@pytest.mark.slow
 def test_sigkill_leaves_nothing(tiny):
     with Serving(str(tiny), settings={"experts.workers": 1}) as serving:
         assert_nothing_left_after(serving.wait_until_ready(), serving.process.kill)
@@ -213,6 +218,7 @@ class TestJoinedCluster:
             str(folder), "--ray-address", ray[1], settings={"attention.device": "cpu"} | settings, env=ray[2]
         )
 
+    @pytest.mark.slow
     def test_it_is_asked_for_nodes_and_is_left_as_it_was(self, ray, tiny):
         with (
             self.serve(ray, tiny, **{"experts.workers": 1}) as serving,
@@ -264,6 +270,7 @@ class TestJoinedCluster:
             assert "Traceback" not in serving.output
 
 
+@pytest.mark.slow
 def test_the_first_schema_on_a_large_vocabulary_makes_no_worker_look_dead(tmp_path):
     words = ["".join(letters) for letters in itertools.product(string.ascii_letters, *[string.ascii_lowercase] * 3)]
     write_tokenizer(write_granite(tmp_path, vocab_size=len(words) + 512), byte_level(words))

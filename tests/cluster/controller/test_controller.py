@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import pickle
 
 import pytest
@@ -254,3 +255,16 @@ async def test_a_load_that_makes_no_progress_fails_the_start_with_its_cause(stat
     await cluster.settle()
     assert str(cluster.failure) == "expert-1 made no progress in loading the weights for 5 s (stall_timeout_s)"
     await cluster.stop()
+
+
+@pytest.mark.parametrize("is_detached", [False, True], ids=["foreground", "detached"])
+@in_virtual_time
+async def test_a_stop_at_any_moment_of_the_start_leaves_nothing(state_with, is_detached):
+    for after_s in itertools.count(0, 0.05):
+        cluster = FakeCluster(state_with(), is_detached)
+        await cluster.launch()
+        await asyncio.sleep(after_s)
+        await cluster.stop(drain=False)
+        assert not cluster.failure
+        if cluster.started:
+            break

@@ -14,7 +14,7 @@ from bench.abuse.trials import Result, Trial, is_refusal, trials
 from bench.chaos.tiny import write_tiny_granite
 from bench.harness.checked_streams import await_true
 from bench.serving import Serving
-from moesaic.cluster.machine.memory import usable_bytes
+from moesaic.cluster.machine.limits import usable_bytes
 from moesaic.protos.process.network import Address
 from moesaic.router.client import Client
 

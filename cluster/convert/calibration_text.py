@@ -5,7 +5,7 @@ import inspect
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from moesaic.cluster.machine.memory import usable_bytes
+from moesaic.cluster.machine.limits import usable_bytes
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.errors import ConfigError

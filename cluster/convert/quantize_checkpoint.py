@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from moesaic.cluster.convert.atomic_folder import draft_of
 from moesaic.cluster.convert.calibration_text import calibration_passages
 from moesaic.cluster.download.model_folder import SMALL_FILES, fetch_model
-from moesaic.cluster.machine.cores import usable_cores
+from moesaic.cluster.machine.limits import usable_cores
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.paths import typed_path
 from moesaic.protos.contracts.checkpoint_files import read_json

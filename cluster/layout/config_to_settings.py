@@ -5,13 +5,14 @@ import secrets
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
-from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefaults
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import (
     AttentionSettings,
+    ChatSettings,
     DeploymentSettings,
     RoceSettings,
     RouterSettings,
+    SamplingDefaults,
     WorkerSettings,
 )
 from moesaic.protos.errors import ConfigError

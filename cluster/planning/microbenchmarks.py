@@ -20,8 +20,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from huggingface_hub.constants import HF_HUB_CACHE
 from torch import int32
 
-from moesaic.cluster.machine.cores import usable_cores
-from moesaic.cluster.machine.memory import usable_bytes
+from moesaic.cluster.machine.limits import usable_bytes, usable_cores
 from moesaic.cluster.planning.hardware import Device
 from moesaic.cluster.runtime.actor_classes import WORKERS
 from moesaic.protos.contracts.kv_blocks import blocks_for

@@ -12,8 +12,7 @@ import ray
 from ray.experimental import internal_kv
 
 from moesaic.cluster.layout.node_assignment import Node, Resources
-from moesaic.cluster.machine.cores import usable_cores
-from moesaic.cluster.machine.memory import usable_bytes
+from moesaic.cluster.machine.limits import usable_bytes, usable_cores
 from moesaic.cluster.runtime.actor_host import result_of
 from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.errors import ConfigError, MoesaicError

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import psutil
 
-from moesaic.cluster.machine.cores import usable_cores
+from moesaic.cluster.machine.limits import usable_cores
 from moesaic.cluster.machine.temp_space import check_space, temp_folder
 from moesaic.cluster.runtime.ray_cleanup import clean_up_afterwards
 from moesaic.protos.errors import ConfigError, UnavailableError

@@ -1,12 +1,12 @@
 """What the controller tells a worker or a router at its start, and what a worker answers."""
 
+import datetime
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.checkpoint_files import Digests
-from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefaults
-from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.process.network import Address
 
 # How far a worker may run ahead of a router. Without a limit, a fast worker's reports would pile up at a busy router,
@@ -66,6 +66,35 @@ class AttentionSettings:
     micro_batches: int | None = None  # None lets the worker choose for each step
     shares_cores: bool = False  # whether it competes for cores with all of the expert workers
     max_jobs: int = 2048  # running or waiting, from all routers
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """The holder of one API key."""
+
+    name: str
+    key: str = field(default="", repr=False)
+    admin: bool = False
+    share: float = 1.0
+    requests_per_minute: float | None = None
+    tokens_per_minute: float | None = None
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """What fills the sampling fields that a request leaves unset."""
+
+    from_checkpoint: bool = True  # whether generation_config.json counts
+    values: Mapping[str, float] = field(default_factory=dict)  # by field; they win over the checkpoint's
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """The config's `chat` section."""
+
+    special_tokens: str = "text"
+    stop_strings: str = "answer"
+    date: datetime.date | None = None  # None is today
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from moesaic.protos.contracts.request_defaults import ChatSettings
+from moesaic.protos.contracts.settings import ChatSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.chat.conversation import template_inputs

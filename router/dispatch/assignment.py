@@ -30,9 +30,7 @@ class Assigner:
         on_workers_changed: Callable[[], None],
     ) -> None:
         self.pool = WorkerPool(settings, self._on_report, self._on_loss, on_workers_changed)
-        self.waiting: dict[
-            Answer, asyncio.TimerHandle
-        ] = {}  # the answers without a worker, in order, and their timeouts
+        self.waiting: dict[Answer, asyncio.TimerHandle] = {}  # those without a worker, in order, with their timeouts
         self._recovery_timeout_s = settings.recovery_timeout_s
         self._has_prefix_cache = has_prefix_cache
         self._vocabulary = vocabulary

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moesaic.protos.contracts.checkpoint_files import read_json
-from moesaic.protos.contracts.request_defaults import SamplingDefaults
+from moesaic.protos.contracts.settings import SamplingDefaults
 from moesaic.protos.inference_pb2 import Sampling
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from moesaic.protos.contracts.request_defaults import ChatSettings
+from moesaic.protos.contracts.settings import ChatSettings
 from moesaic.router.chat.format import AnswerStyle, ChatFormat
 from moesaic.router.text.tokenizer import Tokenizer
 

@@ -22,21 +22,10 @@ from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
 
 
 class _Dispatch(NamedTuple):
-    experts: "RemoteExperts"
     layer: int
     slot: Slot
     split: Split
     calls: list[tuple[Link, Call]]
-
-    def start(self) -> None:
-        self.experts.send(self)
-
-    def wait(self) -> None:
-        self.experts.receive(self)
-
-    def combine(self) -> Tensor:
-        """This comes before the next `dispatch`, which may take the same slot."""
-        return self.experts.kernels.combine(self.slot.outputs, self.split.order, self.split.weights)
 
 
 class RemoteExperts:
@@ -117,10 +106,16 @@ class RemoteExperts:
         slot = next(slot for slot in self._slots if slot.index not in self._in_flight)
         if rows.shape[0] > slot.most_rows:
             raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
-        return _Dispatch(self, layer, slot, self._split(slot, self._peer_of[layer], rows, expert_ids, weights), [])
+        split = self._split(slot, self._peer_of[layer], rows, expert_ids, weights)
+        dispatched = _Dispatch(layer, slot, split, [])
+        return ExpertCall(
+            start=lambda: self.send(dispatched),
+            wait=lambda: self.receive(dispatched),
+            combine=lambda: self.kernels.combine(slot.outputs, split.order, split.weights),
+        )
 
     def send(self, dispatched: _Dispatch) -> None:
-        _, layer, slot, split, calls = dispatched
+        layer, slot, split, calls = dispatched
         self._in_flight[slot.index] = calls
         calls.clear()
         start = 0

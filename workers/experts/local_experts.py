@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -14,24 +14,6 @@ from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
 from moesaic.workers.models.model import Model
-
-
-class _Call(NamedTuple):
-    experts: "LocalExperts"
-    layer: int
-    rows: Tensor
-    expert_ids: Tensor
-    weights: Tensor
-
-    def start(self) -> None:
-        """There is nothing to overlap with, so all the work is left to `wait`. Calls can then share one buffer."""
-
-    def wait(self) -> None:
-        self.experts.store.run(self.layer, self.rows, self.expert_ids, self.experts.outputs[: self.expert_ids.numel()])
-
-    def combine(self) -> Tensor:
-        experts = self.experts
-        return experts.kernels.combine(experts.outputs, experts.order[: self.rows.shape[0]], self.weights)
 
 
 class LocalExperts:
@@ -46,9 +28,9 @@ class LocalExperts:
         self.store = open_store(model, kernels, held, budgets)
         self.is_local = isinstance(self.store, ResidentExperts)  # if so, a pass is one kernel call
         self.waits = Waits()
-        self.kernels = kernels
-        self.outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)
-        self.order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
+        self._kernels = kernels
+        self._outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)
+        self._order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
         self._load = torch.zeros(spec.moe_layer_count, spec.experts, dtype=torch.int64, device=kernels.device)
         self._counts_load = False
 
@@ -65,12 +47,16 @@ class LocalExperts:
         return rows.tolist()
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
-        if rows.shape[0] > self.order.shape[0]:
-            raise ValueError(f"{len(rows)} rows came for buffers of {len(self.order)}")
+        if rows.shape[0] > self._order.shape[0]:
+            raise ValueError(f"{len(rows)} rows came for buffers of {len(self._order)}")
         if self._counts_load:
             ids = expert_ids.flatten()
             self._load[layer].index_add_(0, ids, torch.ones_like(ids, dtype=torch.int64))
-        return _Call(self, layer, rows, expert_ids, weights)
+        return ExpertCall(
+            start=lambda: None,  # there is nothing to overlap with, and this way all calls can share one buffer
+            wait=lambda: self.store.run(layer, rows, expert_ids, self._outputs[: expert_ids.numel()]),
+            combine=lambda: self._kernels.combine(self._outputs, self._order[: rows.shape[0]], weights),
+        )
 
     def close(self) -> None:
         self.store.close()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, int32
@@ -116,22 +116,7 @@ class _Calibration:
                 job.emit_stack(layer, ids, first, second)
             for (tokens, _), own, matrix in zip(routed, hidden, down, strict=True):
                 total.index_add_(0, tokens, own @ matrix.T)
-        return _Finished(total)
-
-
-class _Finished(NamedTuple):
-    """A call whose result is already known."""
-
-    total: Tensor
-
-    def start(self) -> None:
-        pass
-
-    def wait(self) -> None:
-        pass
-
-    def combine(self) -> Tensor:
-        return self.total
+        return ExpertCall(start=lambda: None, wait=lambda: None, combine=lambda: total)
 
 
 def _moments(rows: Tensor) -> Tensor:

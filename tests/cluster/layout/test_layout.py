@@ -7,7 +7,7 @@ from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
-from moesaic.cluster.machine.memory import usable_bytes
+from moesaic.cluster.machine.limits import usable_bytes
 from moesaic.protos.contracts.settings import RoceSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights

@@ -50,7 +50,7 @@ def output(*command, **options):
     ],
 )
 def test_the_tightest_of_the_affinity_and_the_quotas_counts(tmp_path, monkeypatch, membership, files, expected):
-    from moesaic.cluster.machine.cores import usable_cores
+    from moesaic.cluster.machine.limits import usable_cores
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     texts = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moesaic.protos.contracts.request_defaults import ChatSettings
+from moesaic.protos.contracts.settings import ChatSettings
 from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat.format import AnswerStyle, Opening
 from moesaic.router.chat.markers import COMMON_MARKERS

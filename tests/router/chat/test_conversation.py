@@ -6,8 +6,7 @@ import json
 import pytest
 from tokenizers import AddedToken
 
-from moesaic.protos.contracts.request_defaults import ChatSettings, SamplingDefaults
-from moesaic.protos.contracts.settings import DeploymentSettings
+from moesaic.protos.contracts.settings import ChatSettings, DeploymentSettings, SamplingDefaults
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.messages.build_request import build_request
 from moesaic.router.prompts.builder import PromptBuilder

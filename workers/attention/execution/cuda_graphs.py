@@ -7,7 +7,7 @@ depends on the routing, and a captured one could not be aborted.
 import bisect
 import gc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, float32, int32
@@ -94,35 +94,21 @@ class _BufferedExperts:
             allocate((most_rows, spec.top_k), int32, device),
             allocate((most_rows, spec.top_k), float32, device),
         )
-        self.result = allocate((most_rows, spec.width), float32, device)
+        self._result = allocate((most_rows, spec.width), float32, device)
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
         for buffer, tensor in zip(self._inputs, (rows, expert_ids, weights), strict=True):
             buffer[: len(rows)].copy_(tensor)
-        return _BufferedCall(self, layer, len(rows))
+        size = len(rows)
+        return ExpertCall(lambda: self._send(layer), lambda: self._receive(size), lambda: self._result[:size])
 
-    def send(self, layer: int) -> None:
+    def _send(self, layer: int) -> None:
         self._call = self._experts.dispatch(layer, *(buffer[: self.real_rows] for buffer in self._inputs))
         self._call.start()
 
-    def receive(self, size: int) -> None:
+    def _receive(self, size: int) -> None:
         self._call.wait()
         total = self._call.combine()
-        self.result[: len(total)].copy_(total)
+        self._result[: len(total)].copy_(total)
         if len(total) < size:
-            self.result[len(total) : size].copy_(total[-1])
-
-
-class _BufferedCall(NamedTuple):
-    experts: _BufferedExperts
-    layer: int
-    size: int
-
-    def start(self) -> None:
-        self.experts.send(self.layer)
-
-    def wait(self) -> None:
-        self.experts.receive(self.size)
-
-    def combine(self) -> Tensor:
-        return self.experts.result[: self.size]
+            self._result[len(total) : size].copy_(total[-1])

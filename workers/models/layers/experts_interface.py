@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,19 +18,17 @@ class Waits:
     experts_ns: int = 0  # what the slowest expert worker took, its queue included
 
 
-class ExpertCall(Protocol):
-    """One layer's experts on some rows. Its methods are called in order; a recorded step repeats the first two."""
+class ExpertCall(NamedTuple):
+    """One layer's experts on some rows, as three functions to call in order. A recorded step repeats the first two.
 
-    def start(self) -> None: ...
+    `wait` raises `UnavailableError` rather than leave an output out. `combine` must follow it before any other call
+    goes on. It returns the weighted sum of the outputs, [T, W] in float32. Each output is rounded to the model's dtype,
+    and they are added in routing order.
+    """
 
-    def wait(self) -> None:
-        """Raises `UnavailableError` rather than leave an output out."""
-
-    def combine(self) -> Tensor:
-        """The weighted sum of the outputs, [T, W] in float32. It must follow `wait` before any other call goes on.
-
-        Each output is rounded to the model's dtype, and they are added in routing order.
-        """
+    start: Callable[[], object]
+    wait: Callable[[], object]
+    combine: Callable[[], Tensor]
 
 
 class Experts(Protocol):

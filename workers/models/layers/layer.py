@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
 
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
@@ -21,6 +21,16 @@ if TYPE_CHECKING:
 
 # It returns the results to add to the residual stream, in order.
 FeedForwardPass: TypeAlias = Generator[Pause, None, list["Tensor"]]
+_Part_co = TypeVar("_Part_co", covariant=True)
+
+
+class PartWeights(Protocol[_Part_co]):
+    """Where the weights of a mixer or of a feed-forward part lie in a checkpoint."""
+
+    def memory_bytes(self, element_bytes: int) -> int:
+        """Without routed experts."""
+
+    def load(self, loader: Loader) -> _Part_co: ...
 
 
 class MixerSpec(Protocol):
@@ -46,15 +56,7 @@ class MixerSpec(Protocol):
     def block_shape(self, kernels: Kernels) -> tuple[int, ...]:
         """The shape of one block of this layer's cache, as the kernel set lays it out."""
 
-    def locate(self, tensors: LayerTensors) -> MixerWeights: ...
-
-
-class MixerWeights(Protocol):
-    """Where a mixer's weights lie in a checkpoint."""
-
-    def memory_bytes(self, element_bytes: int) -> int: ...
-
-    def load(self, loader: Loader) -> Mixer: ...
+    def locate(self, tensors: LayerTensors) -> PartWeights[Mixer]: ...
 
 
 class Mixer(Protocol):
@@ -72,16 +74,7 @@ class FeedForwardSpec(Protocol):
     def matrix_elements(self, width: int) -> int:
         """The weights that every token is multiplied with, so not the routed experts."""
 
-    def locate(self, tensors: LayerTensors) -> FeedForwardWeights: ...
-
-
-class FeedForwardWeights(Protocol):
-    """Where a feed-forward part's weights lie in a checkpoint."""
-
-    def memory_bytes(self, element_bytes: int) -> int:
-        """Without routed experts."""
-
-    def load(self, loader: Loader) -> FeedForward: ...
+    def locate(self, tensors: LayerTensors) -> PartWeights[FeedForward]: ...
 
 
 class FeedForward(Protocol):
@@ -126,9 +119,9 @@ class LayerWeights:
 
     residual: PreNorm
     mixer_norm: Extent
-    mixer: MixerWeights
+    mixer: PartWeights[Mixer]
     feed_forward_norm: Extent
-    feed_forward: FeedForwardWeights
+    feed_forward: PartWeights[FeedForward]
 
     def dense_bytes(self, element_bytes: int) -> int:
         return self.mixer.memory_bytes(element_bytes) + self.feed_forward.memory_bytes(element_bytes)

@@ -46,7 +46,7 @@ class UnavailableError(MoesaicError):
 
 
 class StrandedError(UnavailableError):
-    """An attention worker reaches no expert worker for now. No client sees this."""
+    """An attention worker cannot reach any expert worker for now. No client sees this error."""
 
 
 class DeadlineExceededError(MoesaicError):

@@ -286,7 +286,9 @@ def _typed_errors(address: str) -> Iterator[None]:
     except grpc.RpcError as error:
         status: Any = error
         details = status.details()
-        if details.startswith("failed to connect"):
+        if address.startswith(("http://", "https://")) or "Expected SETTINGS frame" in details:
+            details = f"{address} is not a gRPC address: give the HOST:PORT after 'gRPC on' in the output of 'serve'"
+        elif details.startswith("failed to connect"):
             details = f"no cluster answers at {address} ({details.rpartition(': ')[2]}): is 'moesaic serve' running?"
         raise from_status(status.code(), details, tuple(status.trailing_metadata() or ())) from error
 

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.process.logs import drain_printing
-from moesaic.protos.process.progress import progress_count
-from moesaic.protos.process.silence import SilenceTimer
+from moesaic.protos.process.silence import SilenceTimer, progress_count
 
 _TICK_S = 0.2
 _EXPLAIN_AFTER_S = 15

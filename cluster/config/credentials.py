@@ -11,7 +11,8 @@ from moesaic.cluster.config.schema import FallbackConfig, TlsConfig
 from moesaic.cluster.config.sections import Positive, Section, Version
 from moesaic.cluster.config.yaml_files import read_yaml
 from moesaic.cluster.user_io.text_files import read_text
-from moesaic.protos.contracts.settings import FallbackSettings, Tenant, TlsSettings
+from moesaic.protos.contracts.settings import FallbackSettings, TlsSettings
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import ConfigError
 
 _KEY_PATTERN = r"^[!-~]+$"  # printable ASCII, without spaces

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field
 
 from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, from_text
-from moesaic.cluster.user_io.paths import typed_path
+from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, MAX_WORKERS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

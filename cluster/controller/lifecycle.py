@@ -28,7 +28,7 @@ _CLOSE_TIMEOUT_S = 5
 
 
 class Controller:
-    """The process that starts, watches, replaces and resizes a cluster's others. It runs on one event loop."""
+    """Starts, watches, replaces and resizes a cluster's routers and workers. It runs on one event loop."""
 
     def __init__(self, state: ClusterState, runtime: Runtime, on_started: Callable[[StatusReply], None]) -> None:
         self._state = state

@@ -12,7 +12,7 @@ from moesaic.cluster.policies.worker_states import Event, State, resize
 
 
 async def keep_reconciling(state: ClusterState, supervisor: WorkerSupervisor) -> NoReturn:
-    """A round never waits. Other tasks do its saving, starting, killing and telling."""
+    """Bring the pools towards their wanted sizes after each change. Anything that can block is left to other tasks."""
     while True:
         if not state.is_taking_over:
             is_healthy = may_shrink(state)

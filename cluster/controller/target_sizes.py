@@ -42,15 +42,15 @@ def answer_order(state: ClusterState, order: AdminRequest) -> str:
 
 
 def _scale(state: ClusterState, given: dict[str, int]) -> None:
-    pools = [pool for pool in state.deployment.pools if pool.key in given]
+    pools = [pool for pool in state.deployment.pools if pool.role.key in given]
     if not pools:
         raise InvalidRequestError("give a size for the attention pool, the expert pool or both")
     if state.autoscaler == "on":
         raise InvalidRequestError("the autoscaler sets the sizes: change its bounds, or pause it first")
     for pool in pools:
-        _check_size(pool, pool.key, given[pool.key])
+        _check_size(pool, pool.role.key, given[pool.role.key])
     for pool in pools:
-        _set_size(state, pool, Decision(given[pool.key], "an operator asked for it"))
+        _set_size(state, pool, Decision(given[pool.role.key], "an operator asked for it"))
 
 
 def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
@@ -60,17 +60,17 @@ def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
         raise InvalidRequestError(f"attention_standby must be from 0 to {MAX_WORKERS}")
     bounds = {}
     for pool in state.deployment.pools:
-        fields = [field for field in (f"{pool.key}_min", f"{pool.key}_max") if field in given]
+        fields = [field for field in (f"{pool.role.key}_min", f"{pool.role.key}_max") if field in given]
         for field in fields:
             _check_size(pool, field, given[field])
-        least = given.get(f"{pool.key}_min", pool.min)
-        most = given.get(f"{pool.key}_max", pool.max)
+        least = given.get(f"{pool.role.key}_min", pool.min)
+        most = given.get(f"{pool.role.key}_max", pool.max)
         if fields and least > most:
-            raise InvalidRequestError(f"{pool.key}_min would be {least}, which is above its max of {most}")
+            raise InvalidRequestError(f"{pool.role.key}_min would be {least}, which is above its max of {most}")
         bounds[pool] = least, most
     for pool in state.deployment.pools:
         pool.min, pool.max = bounds[pool]
-        pool.standby = given.get(f"{pool.key}_standby", pool.standby)
+        pool.standby = given.get(f"{pool.role.key}_standby", pool.standby)
     if "paused" in given:
         state.autoscaler = "paused" if given["paused"] else "on"
 
@@ -79,7 +79,7 @@ def _check_size(pool: Pool, field: str, size: int) -> None:
     if not pool.wanted:
         raise InvalidRequestError("the experts are colocated (experts.workers is 0), so they have no pool to resize")
     if not pool.fewest <= size <= MAX_WORKERS:
-        why = f" ({pool.key}.copies)" if pool.fewest > 1 else ""
+        why = f" ({pool.role.key}.copies)" if pool.fewest > 1 else ""
         raise InvalidRequestError(f"{field} must be from {pool.fewest}{why} to {MAX_WORKERS}, not {size}")
 
 

@@ -16,7 +16,7 @@ from moesaic.cluster.convert.calibration_text import calibration_passages
 from moesaic.cluster.download.model_folder import SMALL_FILES, fetch_model
 from moesaic.cluster.machine.limits import usable_cores
 from moesaic.cluster.user_io.byte_sizes import format_size
-from moesaic.cluster.user_io.paths import typed_path
+from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.contracts.checkpoint_files import read_json
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.kernel_choice import load_kernels

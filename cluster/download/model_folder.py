@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from moesaic.cluster.download.supervisor import DownloadRequest, download
-from moesaic.cluster.user_io.paths import typed_path
+from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.contracts.checkpoint_files import read_json
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.models.checkpoint.digests import cache_folder

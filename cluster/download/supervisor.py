@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.protos.process.progress import note_progress
-from moesaic.protos.process.silence import SilenceTimer
+from moesaic.protos.process.silence import SilenceTimer, note_progress
 from moesaic.workers.models.checkpoint.digests import trust_download
 from moesaic.workers.models.checkpoint.index import RemoteShard
 

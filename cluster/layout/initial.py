@@ -8,7 +8,7 @@ from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout import config_to_settings
 from moesaic.cluster.layout.memory_budgets import check_expert_budgets, fit_workers
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources
-from moesaic.cluster.layout.pool_sizes import CONFIG_SECTIONS, size_pools
+from moesaic.cluster.layout.pool_sizes import size_pools
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.roles import Role
@@ -87,7 +87,7 @@ def lay_out_worker(
     """`workers_on_node` counts one pool only. The pools take turns, so each may use all of a node's cores."""
     role = resources.role
     auto_threads = min(math.ceil(_THREADS_PER_CORE[role] * node.cpus / workers_on_node), node.cpus)
-    threads = 1 if resources.gpus else or_auto(getattr(config, CONFIG_SECTIONS[role]).threads, auto_threads)
+    threads = 1 if resources.gpus else or_auto(getattr(config, role.key).threads, auto_threads)
     settings = replace(common, id=role.worker_id(number), number=number, host=node.host, threads=threads)
     return WorkerLayout(resources, node, settings)
 

@@ -6,7 +6,6 @@ from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
 
-CONFIG_SECTIONS = {Role.ATTENTION: "attention", Role.EXPERT: "experts"}
 _CPU_EXPERT_WORKERS = 2
 _GPUS_PER_ATTENTION_WORKER = 4  # the other three are for the experts, which are most of the weights
 
@@ -70,7 +69,7 @@ def size_pools(config: Config, gpus: int) -> Pools:
 def _within_autoscale_bounds(pool: PoolSize, config: Config) -> PoolSize:
     if not config.autoscale.enabled or not pool.workers:
         return pool
-    key = CONFIG_SECTIONS[pool.role]
+    key = pool.role.key
     bounds = getattr(config.autoscale, key)
     minimum = or_auto(bounds.min, 1)
     given = or_auto(getattr(config, key).workers, 1)
@@ -85,7 +84,7 @@ def _check(pools: Pools, config: Config, gpus: int) -> None:
     attention, experts = pools
     if config.experts.copies > max(experts.workers, 1):
         raise ConfigError(
-            f"experts.copies is {config.experts.copies}, which takes as many expert workers, not {experts.workers}"
+            f"experts.copies is {config.experts.copies}, but there are only {experts.workers} expert workers"
         )
     if attention.gpus + experts.gpus > gpus:
         raise ConfigError(

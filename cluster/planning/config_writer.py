@@ -11,8 +11,8 @@ from moesaic.cluster.config.loader import config_keys
 from moesaic.cluster.config.schema import CONFIG_VERSION, Config
 from moesaic.cluster.config.yaml_files import merge, nest
 from moesaic.cluster.planning.search import Plan
-from moesaic.cluster.policies.autoscaler import OF_CAPACITY
-from moesaic.cluster.user_io.paths import typed_path
+from moesaic.cluster.policies.autoscaler import TARGET_SHARE
+from moesaic.cluster.user_io.text_files import typed_path
 
 
 def as_config(plan: Plan) -> str:
@@ -40,7 +40,7 @@ def _own_settings(config: Config) -> dict[str, Any]:
 def _planned_settings(plan: Plan) -> dict[str, Any]:
     scenario = plan.scenario
     defaults = Config()
-    qps = OF_CAPACITY * plan.speed.tokens_per_s / scenario.workload.output_tokens / scenario.attention.workers
+    qps = TARGET_SHARE * plan.speed.tokens_per_s / scenario.workload.output_tokens / scenario.attention.workers
     planned = {
         "version": CONFIG_VERSION,
         "model": scenario.config.model,

@@ -11,7 +11,7 @@ from moesaic.cluster.config.schema import Count
 from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, explain, from_text
 from moesaic.cluster.config.yaml_files import read_yaml
 from moesaic.cluster.planning.hardware import Device, Hardware
-from moesaic.cluster.user_io.paths import typed_path
+from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.errors import ConfigError
 
 # These are assumptions, since no GPU has been measured. An efficiency is the share of the peak that kernels reach.

@@ -12,8 +12,8 @@ from typing import NamedTuple, Protocol
 _WINDOWS_S = (0.6, 2.0, 10.0, 60.0)  # a large rise shows in a short one, a small rise only in a long one
 _SIGMAS = 3.0
 _SPARE = 0.8  # the most of its target that a pool may have to carry once it has shrunk
-_REGRET_SPARE = 0.6  # of a load that proved too much for a size, before that size is tried again
-OF_CAPACITY = 0.8  # a learnt target
+_RETRY_BELOW = 0.6  # a size that proved too small is tried again once the load is below this share of what it was
+TARGET_SHARE = 0.8  # a learnt target, as a share of the rate that a worker was seen to reach
 _LEARNT_AFTER = 20  # requests
 _REMEMBERED = 1000  # requests
 _FORGOTTEN_AFTER = 10  # times `down_after_s`
@@ -112,9 +112,9 @@ class AttentionScaler(_Pool):
         self.offered_qps = 0.0
         self._given_qps = target_qps
         self._max_queue_s = max_queue_s
-        self._offered, self._finished = _Counts(down_after_s), _Counts(down_after_s)
+        self._offered, self._finished = (_Counts(down_after_s) for _ in range(2))
         self._last: tuple[float, Traffic] | None = None
-        self._served, self._worker_s = 0.0, 0.0  # while there was a queue
+        self._served = self._worker_s = 0.0  # while there was a queue
         self._proven_qps = 0.0  # that a worker has carried without one
         self._steady_since_s = self._queued_at_s = 0.0
         self._shrunk_s = -math.inf
@@ -124,7 +124,7 @@ class AttentionScaler(_Pool):
     def target_qps(self) -> float | None:
         if self._given_qps or self._served < _LEARNT_AFTER:
             return self._given_qps
-        return OF_CAPACITY * self._served / self._worker_s
+        return TARGET_SHARE * self._served / self._worker_s
 
     def decide(self, now_s: float, traffic: Traffic | None, bounds: Bounds, may_shrink: bool = True) -> Decision:
         """`traffic` is None if any router's figures are missing."""
@@ -194,7 +194,7 @@ class AttentionScaler(_Pool):
         else:
             needed = math.ceil(self.offered_qps / (_SPARE * self._proven_qps)) if self._proven_qps else wanted
             by_rate = Decision(needed if self.offered_qps else 0, f"{offered}, and no worker has been full yet")
-        if by_rate.workers <= self._too_few[0] and self.offered_qps > _REGRET_SPARE * self._too_few[1]:
+        if by_rate.workers <= self._too_few[0] and self.offered_qps > _RETRY_BELOW * self._too_few[1]:
             by_rate = Decision(self._too_few[0] + 1, f"{offered}, for which {self._too_few[0]} proved too few")
         by_cache = math.ceil(traffic.kv_usage * traffic.serving / _KV_SPARE)
         if by_cache > max(by_rate.workers, 1):

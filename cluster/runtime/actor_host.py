@@ -21,7 +21,7 @@ from moesaic.cluster.download.model_folder import local_copy
 from moesaic.cluster.runtime.actor_classes import ROUTER
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import queue_printing, start_logging
-from moesaic.protos.process.progress import progress_count
+from moesaic.protos.process.silence import progress_count
 from moesaic.protos.version import __version__
 
 # Ray puts a value of over 100 KB in its object store, which is small, and spills to disk. A vocabulary would fill it
@@ -174,4 +174,6 @@ async def result_of(title: str, call: Awaitable[Result]) -> Result:
             raise type(error.cause)(f"{title}: {error.cause}") from None
         raise MoesaicError(f"{title} failed:\n{error.traceback_str}") from None
     except RayError as error:
-        raise UnavailableError(f"{title} has died: {str(error).strip().splitlines()[-1][:300]}") from None
+        cause = str(error).strip().splitlines()[-1]
+        detail = "" if "unexpectedly exits with a connection error" in cause else f": {cause:.300}"  # Ray only guesses
+        raise UnavailableError(f"{title} has died{detail}") from None

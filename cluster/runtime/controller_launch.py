@@ -103,7 +103,7 @@ class _ControllerHost:
         return self._controller.ended.result()
 
     def stop(self, drain: bool) -> None:
-        """It returns only at the end, so that Ray repeats the call to a successor."""
+        """Stop the cluster and wait for that. If this controller dies first, Ray repeats the call to the next one."""
         self._controller.stop(drain)
         self._controller.ended.result()
 

@@ -1,6 +1,7 @@
 """Reading and writing text files, with errors that a user can act on."""
 
 import json
+import os.path
 from pathlib import Path
 
 from moesaic.protos.errors import ConfigError
@@ -28,3 +29,8 @@ def write_text(path: Path, text: str) -> None:
         path.write_text(text, "utf-8")
     except OSError as error:
         raise ConfigError(f"cannot write to {path}: {error.strerror}") from None
+
+
+def typed_path(text: str | Path) -> Path:
+    """Expand `~` as a shell does: `~name` stays if there is no such user, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

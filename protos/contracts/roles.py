@@ -9,5 +9,10 @@ class Role(StrEnum):
     ATTENTION = "attention"
     EXPERT = "expert"
 
+    @property
+    def key(self) -> str:
+        """The name of its section in the config, and of its fields in admin requests."""
+        return "experts" if self is Role.EXPERT else "attention"
+
     def worker_id(self, number: int) -> str:
         return f"{self}-{number}"

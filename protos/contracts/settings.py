@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.checkpoint_files import Digests
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.process.network import Address
 
 # How far a worker may run ahead of a router. Without a limit, a fast worker's reports would pile up at a busy router,
@@ -66,18 +67,6 @@ class AttentionSettings:
     micro_batches: int | None = None  # None lets the worker choose for each step
     shares_cores: bool = False  # whether it competes for cores with all of the expert workers
     max_jobs: int = 2048  # running or waiting, from all routers
-
-
-@dataclass(frozen=True)
-class Tenant:
-    """The holder of one API key."""
-
-    name: str
-    key: str = field(default="", repr=False)
-    admin: bool = False
-    share: float = 1.0
-    requests_per_minute: float | None = None
-    tokens_per_minute: float | None = None
 
 
 @dataclass(frozen=True)

@@ -83,13 +83,13 @@ def queue_printing(process_name: str) -> None:
 
 
 def drain_printing() -> None:
-    """Before `os._exit`. An ordinary exit does it by itself."""
+    """Wait briefly until what was printed is written. An ordinary exit does this by itself, and `os._exit` does not."""
     for output in _standard_outputs.values():
         output.drain()
 
 
 def check_log_file(file: Path | None) -> None:
-    """Before the start. Later, a file that cannot be written only loses lines."""
+    """Refuse a log file that cannot be written. Once the cluster runs, such a failure only loses lines."""
     try:
         if file and not file.is_fifo():  # whose reader would take the closing for the end
             file.open("ab").close()

@@ -49,7 +49,7 @@ class QueuedOutput(io.RawIOBase):
         return self._target if isinstance(self._target, int) else super().fileno()
 
     def close(self) -> None:
-        """It stays open, since several streams share it."""
+        """Do nothing, since several streams share this output."""
 
     def write(self, data: Any) -> int:
         lines = bytes(data)

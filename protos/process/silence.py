@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+_progress = 0
+
 
 def heartbeat_interval_s(peer_timeout_s: float) -> float:
     """How often to show a sign of life, so that several must go missing before a peer gives up."""
@@ -41,3 +43,14 @@ class SilenceTimer:
         if progress != self._progress:
             self._progress = progress
             self.hear()
+
+
+def note_progress() -> None:
+    """Note that a piece of a load is done, so that it does not seem to hang. Serving a request does not count."""
+    global _progress
+    _progress += 1
+
+
+def progress_count() -> int:
+    """Only a change in it has a meaning, so it does no harm if two threads' pieces count as one."""
+    return _progress

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
-from moesaic.protos.contracts.settings import Tenant
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import InvalidRequestError, OverloadedError
 from moesaic.router.admission.limits import QueueLimit, RateLimit
 

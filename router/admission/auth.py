@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from moesaic.protos.contracts.settings import Tenant
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import AuthenticationError, PermissionDeniedError
 
 REQUEST_ID_KEY = "x-request-id"

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from moesaic.protos.contracts.settings import Tenant
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import OverloadedError
 
 _BORROWABLE = 0.75  # of the queue. The rest is kept for tenants that hold less than their share of it.

@@ -8,7 +8,8 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
-from moesaic.protos.contracts.settings import RouterSettings, Tenant
+from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
 from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Job, Load

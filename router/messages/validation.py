@@ -46,7 +46,7 @@ def check_requests(requests: Sequence[GenerateRequest], vocab_size: int) -> None
         check_size(request)
         given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]
         if not given:
-            raise InvalidRequestError("the prompt is empty: set one of prompt, messages and token_ids")
+            raise InvalidRequestError("the prompt is empty: give some text, messages or token ids")
         if len(given) > 1:
             raise InvalidRequestError(f"set only one of {' and '.join(given)}")
     _check_range("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.contracts.roles import Role
 
 _GPU_GAUGES = {
     "memory_used_bytes": "Memory in use on a worker's GPU.",
@@ -70,7 +71,7 @@ class ControllerGauges(Collector):
     def _of_workers(self) -> Iterator[Metric]:
         busy = CounterMetricFamily("moesaic_expert_busy_seconds", "Time spent computing.", labels=["worker"])
         for worker in self.status.workers:
-            if worker.role == "expert":
+            if worker.role == Role.EXPERT:
                 busy.add_metric([worker.id], worker.busy_s)
         yield busy
         for field, (kind, about) in _TIER_METRICS.items():

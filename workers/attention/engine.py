@@ -87,7 +87,7 @@ class Engine:
         return session
 
     def submit(self, session: Session, command: Command) -> None:
-        """Quick, since the calling thread also hears the router's heartbeats."""
+        """Hand a router's command to the engine. It must not block: its thread also hears the router's heartbeats."""
         if command.HasField("start"):
             self._submit_jobs(session, command.start)
         elif command.HasField("vocabulary"):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES
 from moesaic.protos.errors import CheckpointError
+from moesaic.protos.process.logs import log_warning
 from moesaic.protos.process.network import Address, listen
 from moesaic.protos.process.silence import heartbeat_interval_s
 from moesaic.workers.exchange import compact
@@ -79,7 +80,7 @@ class LinkServer:
             traceback.clear_frames(error.__traceback__)  # they hold buffers whose memory the next link needs
             with contextlib.suppress(OSError):
                 if not wire.wait_for_hang_up(0):
-                    logger.warning("Closing a link: %s", error)
+                    log_warning(logger, "link closed", reason=str(error))
                     wire.send_note(error=str(error), in_call=isinstance(error, CallError))
                     wire.wait_for_hang_up(self._timeout_s)  # so that the caller reads the reason before the hang-up
         wire.hang_up()

@@ -4,6 +4,7 @@ import logging
 import queue
 import threading
 
+from moesaic.protos.process.logs import log_warning
 from moesaic.workers.exchange.transports.interface import Transfer
 from moesaic.workers.exchange.transports.wire import Header, Kind, Wire
 
@@ -11,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class Confirmer:
-    """A thread that waits until each reply has been sent, and then sends its SENT, while the next call is computed."""
+    """A thread that waits until each reply has been sent and then confirms it, while the next call is computed."""
 
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
@@ -34,5 +35,5 @@ class Confirmer:
                 self._wire.send(Header(Kind.SENT, call_id))
         except Exception as error:
             if not self._wire.wait_for_hang_up(0):
-                logger.warning("Closing a link: %s", error)
+                log_warning(logger, "link closed", reason=str(error))
             self._wire.hang_up()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.back_off import PROVEN_AFTER_S, BackOff
+from moesaic.protos.process.logs import log_warning
 from moesaic.protos.process.network import Address
 from moesaic.workers.exchange.caller import Link, connect
 from moesaic.workers.exchange.terms import LinkEnd
@@ -78,7 +79,7 @@ class LinkSet:
                 if self._links.pop(name, None):
                     self._on_change()
                     if name in self.peers:
-                        logger.warning("%s", failure)
+                        log_warning(logger, "link lost", peer=name, reason=failure)
                 if self._changed.wait_for(lambda: name not in self.peers, back_off.next_pause_s()):
                     self._has_thread.remove(name)
                     del self._failures[name]

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,13 +18,6 @@ from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.kernels.interface import Kernels, RowSplitting
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
-
-
-class _Dispatch(NamedTuple):
-    layer: int
-    slot: Slot
-    split: Split
-    calls: list[tuple[Link, Call]]
 
 
 class RemoteExperts:
@@ -107,17 +99,14 @@ class RemoteExperts:
         if rows.shape[0] > slot.most_rows:
             raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
         split = self._split(slot, self._peer_of[layer], rows, expert_ids, weights)
-        dispatched = _Dispatch(layer, slot, split, [])
         return ExpertCall(
-            start=lambda: self.send(dispatched),
-            wait=lambda: self.receive(dispatched),
+            start=lambda: self.send(slot, layer, split),
+            wait=lambda: self.receive(slot),
             combine=lambda: self.kernels.combine(slot.outputs, split.order, split.weights),
         )
 
-    def send(self, dispatched: _Dispatch) -> None:
-        layer, slot, split, calls = dispatched
-        self._in_flight[slot.index] = calls
-        calls.clear()
+    def send(self, slot: Slot, layer: int, split: Split) -> None:
+        calls = self._in_flight[slot.index] = []
         start = 0
         for link, request, (row_count, pairs) in zip(self.links, slot.requests, split.counts.tolist(), strict=True):
             if pairs:
@@ -126,16 +115,17 @@ class RemoteExperts:
                 calls.append((link, call))
                 start = end
 
-    def receive(self, dispatched: _Dispatch) -> None:
+    def receive(self, slot: Slot) -> None:
+        calls = self._in_flight[slot.index]
         started_ns = time.time_ns()
-        for link, call in reversed(dispatched.calls):  # the last to start tends to end last, so one sleep covers all
+        for link, call in reversed(calls):  # the last to start tends to end last, so one sleep covers all
             link.wait(call)
         ended_ns = time.time_ns()
         self.waits.waited_ns += ended_ns - started_ns
-        self.waits.experts_ns += max((call.done.held_ns for _, call in dispatched.calls if call.done), default=0)
+        self.waits.experts_ns += max((call.done.held_ns for _, call in calls if call.done), default=0)
         if self._timeline.is_on:
-            self._trace(dispatched, ended_ns)
-        del self._in_flight[dispatched.slot.index]
+            self._trace(calls, ended_ns)
+        del self._in_flight[slot.index]
 
     def close(self) -> None:
         self._link_set.close()
@@ -162,10 +152,10 @@ class RemoteExperts:
             for link in links:
                 link.use(self._pool)
 
-    def _trace(self, dispatched: _Dispatch, ended_ns: int) -> None:
+    def _trace(self, calls: list[tuple[Link, Call]], ended_ns: int) -> None:
         timeline = self._timeline
         timeline.waited(ended_ns)
-        for link, call in dispatched.calls:
+        for link, call in calls:
             assert call.done
             what = call.layer, timeline.micro_batch
             timeline.add(link.peer_id, "experts", "experts", call.done.started_ns, call.done.ended_ns, *what)

@@ -35,7 +35,7 @@ class LocalExperts:
         self._counts_load = False
 
     def counting(self) -> Self:
-        """The same experts, but counting their rows. A recorded step cannot count, so the others are the sample."""
+        """A copy that also counts each expert's rows. Only unrecorded steps use it, so the load is a sample."""
         twin = copy.copy(self)
         twin._counts_load = True
         return twin

@@ -80,7 +80,7 @@ class MergePolicy:
         return self.choose(waiting, now_s)
 
     def _furthest_behind(self, layers: set[int]) -> int:
-        """Among these layers and those of the callers that are away. In their cycle, it follows the widest gap."""
+        """The layer of the caller that is furthest behind. Layers repeat in a cycle, so it follows the widest gap."""
         ordered = sorted(layers | {away.layer for away in self._away.values()})
         previous = dict(zip(ordered, ordered[-1:] + ordered, strict=False))
         return max(ordered, key=lambda layer: (layer - previous[layer]) % self._layers)

@@ -12,7 +12,7 @@ from torch import Tensor
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.settings import STUCK_AFTER_S, WorkerInfo, WorkerSettings
 from moesaic.protos.errors import CheckpointError, UnavailableError
-from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import note_progress
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
 from moesaic.workers.exchange.callee import LinkServer
 from moesaic.workers.exchange.terms import LinkEnd

@@ -164,7 +164,7 @@ class Kernels(Protocol):
 
 @runtime_checkable
 class RowSplitting(Protocol):
-    """A kernel set's faster form of `exchange.splitting.split_exactly`, which defines its result."""
+    """A kernel set's faster form of `exchange.splitting.split_in_python`, which defines its result."""
 
     def split(
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int

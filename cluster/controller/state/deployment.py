@@ -65,7 +65,6 @@ class Pool(Record):
     """The workers of one role, and how many there should be. `PoolStatus` in admin.proto explains most fields."""
 
     role: Role
-    key: str  # its name in the config and in `Admin`'s requests
     workers: list[Worker]  # oldest first, with those that are stopping
     wanted: int
     min: int
@@ -112,16 +111,16 @@ class Deployment(Record):
         workers = [replace(worker, settings=replace(worker.settings, secret="")) for worker in layout.workers]
         layout = replace(layout, workers=workers, router=replace(layout.router, secret="", tenants=(), fallback=None))
 
-        def new_pool(role: Role, key: str, fewest: int) -> Pool:
+        def new_pool(role: Role, fewest: int) -> Pool:
             workers = [Worker(own, has_share=role is Role.EXPERT) for own in layout.workers if own.need.role == role]
             size = len(workers)
-            bounds = getattr(config.autoscale, key)
+            bounds = getattr(config.autoscale, role.key)
             least = max(or_auto(bounds.min, size), fewest)
-            return Pool(role, key, workers, wanted=size, min=least, max=bounds.max, next_number=size, fewest=fewest)
+            return Pool(role, workers, wanted=size, min=least, max=bounds.max, next_number=size, fewest=fewest)
 
-        attention = new_pool(Role.ATTENTION, "attention", fewest=1)
+        attention = new_pool(Role.ATTENTION, fewest=1)
         attention.standby = config.autoscale.attention.standby
-        experts = new_pool(Role.EXPERT, "experts", fewest=config.experts.copies)
+        experts = new_pool(Role.EXPERT, fewest=config.experts.copies)
         return cls(layout, attention, experts, layout.placement)
 
     @property

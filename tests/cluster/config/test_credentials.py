@@ -2,7 +2,7 @@ import pytest
 
 from moesaic.cluster.config.credentials import load_tenants, load_tls
 from moesaic.cluster.config.schema import TlsConfig
-from moesaic.protos.contracts.settings import Tenant
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import ConfigError
 
 KEYS = """version: 1

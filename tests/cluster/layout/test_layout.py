@@ -50,7 +50,7 @@ def test_workers_spread_over_the_nodes_that_offer_cores(lay):
         ("experts.workers=100", r"not enough memory: expert-\d+ needs .* all 101 workers"),
         ("attention.kv_cache=2", "attention.kv_cache is 2 bytes, less than one block"),
         ("experts.dram=1KiB", "experts.dram is 1.0 KiB, and running one expert at a time takes"),
-        ("experts.copies=3", "experts.copies is 3, which takes as many expert workers, not 2"),
+        ("experts.copies=3", "experts.copies is 3, but there are only 2 expert workers"),
         ("autoscale={enabled: true, attention: {min: 5}}", "autoscale.attention.min is 5, which is above its max of 4"),
         ("autoscale.enabled=true experts.workers=5", "experts.workers is 5, which is above the autoscale.experts.max"),
         ("router.fallback.tls=true", "router.fallback needs an address"),

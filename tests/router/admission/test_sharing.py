@@ -11,7 +11,8 @@ import openai
 import pytest
 import trustme
 
-from moesaic.protos.contracts.settings import Tenant, TlsSettings
+from moesaic.protos.contracts.settings import TlsSettings
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
 from moesaic.protos.inference_pb2_grpc import InferenceStub

@@ -2,7 +2,7 @@
 
 import pytest
 
-from moesaic.protos.contracts.settings import Tenant
+from moesaic.protos.contracts.tenants import Tenant
 from tests.support.raw_calls import refusal, send
 
 CHAT = "https://chat.example.com"

@@ -1,7 +1,7 @@
 import pytest
 
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
-from moesaic.protos.contracts.settings import Tenant
+from moesaic.protos.contracts.tenants import Tenant
 from tests.support.browser import needs_chromium, open_page
 
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert(2)</script>"

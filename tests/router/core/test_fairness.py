@@ -156,7 +156,7 @@ def test_the_masks_of_a_client_that_has_left_are_not_computed(cluster, hooks):
             cluster.wait_until_idle()
         finally:
             may_go_on.set()
-    wait_for(lambda: not cluster.workers["attention-0"]._engine._masks._lanes.usual_masks._queues)
+    wait_for(lambda: not cluster.workers["attention-0"]._engine._masks._threads.usual_masks._queues)
     assert len(calls) == 1
 
 

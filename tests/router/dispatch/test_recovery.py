@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from moesaic.protos.contracts.settings import FallbackSettings, Tenant
+from moesaic.protos.contracts.settings import FallbackSettings
+from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import StrandedError
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.process.network import SECRET_KEY, Address

@@ -5,7 +5,7 @@ import torch
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, AttentionSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.inference_pb2 import Sampling
-from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import note_progress
 from moesaic.protos.worker_pb2 import Job
 from moesaic.workers.attention.execution.cuda_graphs import CudaCapture, DecodeGraphs
 from moesaic.workers.attention.execution.forward import ForwardRunner
@@ -30,7 +30,7 @@ _GRAPHED_MICRO_BATCHES = 2
 def build_runner(
     decoder: Decoder, experts: Experts, settings: AttentionSettings, timeline: Timeline | None = None
 ) -> ModelRunner:
-    """Links must be open by now, since they take GPU memory too."""
+    """Build the runner. Open the links first, since on a GPU the KV cache takes the memory that they leave."""
     on_gpu = decoder.kernels.device.type == "cuda"
     max_running = table_rows(settings.max_running, settings.max_jobs, settings.max_batch_tokens)
     budget_bytes = _gpu_kv_budget(decoder, experts, settings, max_running) if on_gpu else settings.kv_cache_bytes

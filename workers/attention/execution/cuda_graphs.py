@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, float32, int32
 
-from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import note_progress
 from moesaic.workers.attention.execution.batch import HostBatch
 from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.recorded_decode import RecordedDecode

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer, parser_limits
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.worker_pb2 import Vocabulary
-from moesaic.workers.attention.grammars.threads import Lane
+from moesaic.workers.attention.grammars.threads import GrammarThreads
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -28,15 +28,6 @@ class Grammars:
         return self._compile(grammar).deep_copy()
 
 
-class GrammarLanes:
-    """Separate threads for compiling, for usual masks and for slow masks, so that none waits behind another."""
-
-    def __init__(self) -> None:
-        self.compiling = Lane("compile", 2)
-        self.usual_masks = Lane("masks", 4)
-        self.slow_masks = Lane("slow masks", 1)
-
-
 class Constraint:
     """One sequence's state in its grammar. Its methods return at once.
 
@@ -45,9 +36,9 @@ class Constraint:
     """
 
     def __init__(
-        self, lanes: GrammarLanes, request: Hashable, on_result: Callable[[bytes | InvalidRequestError], None]
+        self, threads: GrammarThreads, request: Hashable, on_result: Callable[[bytes | InvalidRequestError], None]
     ) -> None:
-        self._lanes = lanes
+        self._threads = threads
         self._request = request
         self._on_result: Callable[[bytes | InvalidRequestError], None] | None = on_result
         self._matcher: LLMatcher
@@ -62,11 +53,11 @@ class Constraint:
             self._matcher = grammars.start(grammar)
             self.advance(output)
 
-        self._lanes.compiling.submit(grammar, lambda: self._attempt(compile_grammar))
+        self._threads.compiling.submit(grammar, lambda: self._attempt(compile_grammar))
 
     def advance(self, tokens: Iterable[int]) -> None:
-        lane = self._lanes.slow_masks if self._last_mask_s > _SLOW_S else self._lanes.usual_masks
-        lane.submit(self._request, lambda: self._attempt(lambda: self._compute_mask(tokens)))
+        pool = self._threads.slow_masks if self._last_mask_s > _SLOW_S else self._threads.usual_masks
+        pool.submit(self._request, lambda: self._attempt(lambda: self._compute_mask(tokens)))
 
     def cancel(self) -> None:
         """No more work begins for it. A call into llguidance that has begun runs to its end."""

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable, Hashable
 
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.workers.attention.grammars.compiler import Constraint, GrammarLanes, Grammars
+from moesaic.workers.attention.grammars.compiler import Constraint, Grammars
+from moesaic.workers.attention.grammars.threads import GrammarThreads
 from moesaic.workers.attention.scheduling.sequence import Sequence
 
 _LONGEST_WAIT_S = 0.02  # that a step waits for masks; a sequence whose mask comes later joins a later step
@@ -21,7 +22,7 @@ class Masks:
     ) -> None:
         self._post = post
         self._on_error = on_error
-        self._lanes = GrammarLanes()
+        self._threads = GrammarThreads()
         self._constraints: dict[Sequence, Constraint] = {}
         self._expected: set[Sequence] = set()  # whose masks should be in time for the next step
         self._deadline_s = 0.0
@@ -29,9 +30,7 @@ class Masks:
     def start(self, sequence: Sequence, grammars: Grammars, request: Hashable) -> None:
         """Compile its grammar, unless that has begun. The sequences of one `request` share one thread."""
         if sequence not in self._constraints:
-            constraint = Constraint(
-                self._lanes, request, lambda result: self._post(lambda: self._take(sequence, result))
-            )
+            constraint = Constraint(self._threads, request, lambda got: self._post(lambda: self._take(sequence, got)))
             self._constraints[sequence] = constraint
             constraint.start(grammars, sequence.prompt.grammar, sequence.output)
 

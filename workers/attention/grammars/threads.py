@@ -9,7 +9,7 @@ _STACK_BYTES = 64 << 20  # llguidance recurses. Routers have tried each grammar 
 _stack_size_lock = threading.Lock()  # the size is the process's, and is read as a thread starts
 
 
-class Lane:
+class FairPool:
     """A small thread pool whose owners take turns. Each uses at most one thread, however much work it brings."""
 
     def __init__(self, name: str, threads: int) -> None:
@@ -42,3 +42,12 @@ class Lane:
                 self._schedule(owner)
             else:
                 del self._queues[owner]
+
+
+class GrammarThreads:
+    """Separate threads for compiling, for usual masks and for slow masks, so that none waits behind another."""
+
+    def __init__(self) -> None:
+        self.compiling = FairPool("compile", 2)
+        self.usual_masks = FairPool("masks", 4)
+        self.slow_masks = FairPool("slow masks", 1)

@@ -89,6 +89,7 @@ class Scheduler:
         """Share out a step's budget of tokens, in order."""
         budget = self.max_batch_tokens
         has_streams = any(sequence.output for sequence in self.running.values())
+        has_waiting = bool(self.waiting)
         for sequence in sequences:
             start = sequence.computed
             end = sequence.length - 1 if sequence.awaits_mask else sequence.length
@@ -101,7 +102,7 @@ class Scheduler:
                 sequence.room = self.cache.allocate(sequence.id, sequence.length, end)
                 end = min(end, sequence.room)
             sequence.add_chunk(self._plan, end)
-            if start // BLOCK_TOKENS < end // BLOCK_TOKENS:
+            if has_waiting and start // BLOCK_TOKENS < end // BLOCK_TOKENS:
                 self._filling.update(self._keys(sequence)[start // BLOCK_TOKENS : end // BLOCK_TOKENS])
             self.waiting.charge(sequence, end - start)
             budget -= cost * (end - start)

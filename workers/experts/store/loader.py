@@ -43,7 +43,7 @@ class Loader:
         self._stream = SideStream(kernels.device)
 
     def submit(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> Future[None]:
-        """Read `weights`, if any, into the last blob, and copy that to each one before it."""
+        """Load an expert into a slot of each tier, fastest first. With no `weights`, the last slot has it already."""
         if len(blobs) > 1:
             self._stream.follow_compute()  # a GPU may still be reading the expert that was in the slot before
         return self._threads.submit(self._load, weights, blobs)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
-from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import note_progress
 from moesaic.workers.experts.store.eviction import ExpertKey
 from moesaic.workers.experts.store.loader import MAX_READERS, Loader, reader_bytes
 from moesaic.workers.experts.store.tier import Budget, LayerMemory

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
-from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import note_progress
 from moesaic.workers.experts.store.eviction import ExpertKey, most_popular_first, update_scores
 from moesaic.workers.experts.store.loader import Loader, count_readers, reader_bytes
 from moesaic.workers.experts.store.popularity_file import PopularityFile

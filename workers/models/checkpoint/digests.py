@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import note_progress
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """The ways in which checkpoints store a layer's routed experts."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, TypeAlias
 
 from moesaic.workers.kernels.formats import Clamp, Quantization
 from moesaic.workers.models.checkpoint.find_matrix import MXFP4
@@ -10,19 +10,6 @@ from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 
 STACKED = ("experts.gate_up_proj", "experts.down_proj")  # as transformers saves them
-
-
-class ExpertStorage(Protocol):
-    """One way to store the routed experts of a layer."""
-
-    has_biases: ClassVar[bool]
-
-    def accepts(self, quantization: Quantization) -> bool: ...
-
-    def locate(
-        self, tensors: LayerTensors, parent: str, count: int, inner: int, clamp: Clamp | None
-    ) -> tuple[ExpertWeights, ...]:
-        """`parent` is the module within the layer that holds the experts."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +29,7 @@ class PlainExperts:
     def locate(
         self, tensors: LayerTensors, parent: str, count: int, inner: int, clamp: Clamp | None
     ) -> tuple[ExpertWeights, ...]:
+        """`parent` is the module within the layer that holds the experts."""
         for gate_up_name, down_name in self.stacks:
             if tensors.has_tensor(f"{parent}.{gate_up_name}"):
                 gate_up = tensors.tensor(f"{parent}.{gate_up_name}", count, 2 * inner, tensors.width)
@@ -71,6 +59,9 @@ class InterleavedExperts:
             ExpertWeights(gate, up, down, (*first_biases, *down_biases), clamp)
             for ((gate, up), first_biases), ([down], down_biases) in zip(gates_and_ups, downs, strict=True)
         )
+
+
+ExpertStorage: TypeAlias = PlainExperts | InterleavedExperts
 
 
 def _unstack(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.protos.process.progress import note_progress
+from moesaic.protos.process.silence import note_progress
 from moesaic.workers.kernels.quantized import dequantize, join, unpack_levels
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes, read_extents

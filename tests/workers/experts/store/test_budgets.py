@@ -8,7 +8,7 @@ import torch
 
 from bench.harness.bare_workers import worker_settings
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.process.progress import progress_count
+from moesaic.protos.process.silence import progress_count
 from moesaic.workers.experts.store import loader, resident
 from moesaic.workers.experts.store import tier as tiers
 from moesaic.workers.experts.store.interface import budgets_on, open_store, resolve_budget

@@ -10,14 +10,14 @@ from typing import Annotated
 import typer
 from google.protobuf.json_format import MessageToDict
 
-from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa, with_client
+from moesaic.cluster.cli.options import with_client
 from moesaic.cluster.cli.status_text import describe_scaling, describe_status, describe_unsettled, describe_workers
 from moesaic.cluster.user_io.terminal import say
 from moesaic.cluster.user_io.text_files import write_text
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.contracts.settings import MAX_WORKERS
 from moesaic.protos.errors import DeadlineExceededError, MoesaicError, UnavailableError
-from moesaic.router.client import DEFAULT_ADDRESS, Client
+from moesaic.router.client import Client
 
 _STOP_TIMEOUT_S = 60
 _WATCH_S = 1
@@ -106,16 +106,16 @@ def autoscale(
     say(describe_scaling(client.status().scaling))
 
 
-def stop(address: Address = DEFAULT_ADDRESS, api_key: ApiKey = None, tls: Tls = False, tls_ca: TlsCa = None) -> None:
+@with_client
+def stop(client: Client) -> None:
     """Let open streams finish, shut the cluster down, and wait until its ports are closed."""
-    with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        client.stop()
-        deadline_s = time.monotonic() + _STOP_TIMEOUT_S
-        with contextlib.suppress(MoesaicError):
-            while time.monotonic() < deadline_s:
-                if client.status().draining:
-                    deadline_s = time.monotonic() + _STOP_TIMEOUT_S
-                time.sleep(0.1)
+    client.stop()
+    deadline_s = time.monotonic() + _STOP_TIMEOUT_S
+    with contextlib.suppress(MoesaicError):
+        while time.monotonic() < deadline_s:
+            if client.status().draining:
+                deadline_s = time.monotonic() + _STOP_TIMEOUT_S
+            time.sleep(0.1)
     if time.monotonic() >= deadline_s:
-        raise UnavailableError(f"the cluster at {address} still runs {_STOP_TIMEOUT_S} s after it was told to stop")
+        raise UnavailableError(f"the cluster still runs {_STOP_TIMEOUT_S} s after it was told to stop")
     say("Stopped.")

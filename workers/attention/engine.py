@@ -95,7 +95,7 @@ class Engine:
         elif command.HasField("trace_steps"):
             self._inbox.put(lambda: session.trace(command.trace_steps))
         elif command.HasField("cancel"):
-            self._inbox.put(lambda: self._drop_all(session, command.cancel.job_ids))
+            self._inbox.put(lambda: self._drop(session, command.cancel.job_ids))
         elif command.HasField("receipt"):
             session.receipt.set()
         elif command.steps_read:
@@ -106,7 +106,7 @@ class Engine:
 
         def leave() -> None:
             self._sessions.discard(session)
-            self._drop_all(session, list(session.sequences))
+            self._drop(session, list(session.sequences))
 
         self._inbox.put(leave)
 
@@ -151,8 +151,8 @@ class Engine:
 
     def _hand_back(self, reason: str, dead_experts: list[str]) -> None:
         """Drop every job, and tell the routers to run them elsewhere."""
-        for origin in list(self._origins.values()):
-            self._drop(origin.session, origin.job_id, "handed back")
+        for session in self._sessions:
+            self._drop(session, list(session.sequences), "handed back")
         if self._step_started_s:
             self._step_started_s = None
             self.wake()
@@ -194,15 +194,12 @@ class Engine:
 
     def _fail_grammar(self, sequence: Sequence, error: InvalidRequestError) -> None:
         origin = self._origins[sequence]
-        self._drop(origin.session, origin.job_id, "error")
+        self._drop(origin.session, [origin.job_id], "error")
         self._report_error(origin, Progress(error=str(error), is_invalid=True))
 
-    def _drop_all(self, session: Session, job_ids: Iterable[int]) -> None:
-        for job_id in job_ids:
-            self._drop(session, job_id)
-
-    def _drop(self, session: Session, job_id: int, outcome: str = "cancelled") -> None:
-        if sequence := session.sequences.pop(job_id, None):  # a cancel may cross the job's last report
+    def _drop(self, session: Session, job_ids: Iterable[int], outcome: str = "cancelled") -> None:
+        for job_id in filter(session.sequences.__contains__, job_ids):  # a cancel may cross the job's last report
+            sequence = session.sequences.pop(job_id)
             request_id = self._origins.pop(sequence).request_id
             made = len(sequence.output)
             self._scheduler.remove(sequence)
@@ -277,7 +274,7 @@ class Engine:
         if finish_reason := sequence.finish_reason:
             progress.finish_reason = finish_reason
         if finish_reason or progress.error:
-            self._drop(origin.session, origin.job_id, "error" if progress.error else "finished")
+            self._drop(origin.session, [origin.job_id], "error" if progress.error else "finished")
         elif sequence.mask and output.tokens:
             self._masks.advance(sequence, [token.token_id for token in output.tokens])
 

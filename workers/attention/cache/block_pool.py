@@ -27,9 +27,9 @@ class BlockPool:
         """The blocks of the longest cached prefix of `keys`."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
-    def can_allocate(self, count: int, found: Iterable[int] = ()) -> bool:
-        """Whether `count` empty blocks are left after the `found` ones are held."""
-        return count + len([block for block in found if block in self._free]) <= self.free
+    def free_after(self, found: Iterable[int]) -> int:
+        """How many blocks are still free once the `found` ones are held."""
+        return self.free - len([block for block in found if block in self._free])
 
     def hold(self, found: Iterable[int]) -> None:
         for block in found:

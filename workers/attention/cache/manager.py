@@ -68,7 +68,7 @@ class CacheManager:
         wanted = sum(spec.window_blocks or blocks_for(length) for spec in self._groups)
         found = [block for blocks in hit.blocks for block in blocks]
         spare = len(self._tables) * len(self._groups)
-        return self._pool.can_allocate(wanted - len(found) + spare, found)
+        return wanted - len(found) + spare <= self._pool.free_after(found)
 
     def admit(self, sequence_id: int, hit: Hit) -> None:
         """Start a sequence's tables with the blocks of its hit."""

@@ -58,9 +58,8 @@ class HostBatch:
         one wrote.
         """
         count = min(count, self.size)
-        if count == 1:
-            return [self]
-        return [self._part(*bounds) for bounds in pairwise(self.size * index // count for index in range(count + 1))]
+        bounds = pairwise(self.size * index // count for index in range(count + 1))
+        return [self] if count == 1 else [self._part(*own) for own in bounds]
 
     def padded(self, size: int) -> "HostBatch":
         """A larger decode batch. Padding repeats the last row, so it uses no other expert, and writes the same bits."""

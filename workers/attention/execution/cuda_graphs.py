@@ -7,7 +7,6 @@ depends on the routing, and a captured one could not be aborted.
 import bisect
 import gc
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, float32, int32
@@ -31,7 +30,6 @@ class CudaCapture:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._graph: Any = None
 
     def begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
@@ -43,8 +41,7 @@ class CudaCapture:
         self._graph.capture_end()
         if self._collecting:
             gc.enable()
-        replay: Callable[[], object] = self._graph.replay
-        return replay
+        return self._graph.replay
 
 
 class DecodeGraphs(RecordedDecode):

@@ -64,33 +64,26 @@ class Penalties:
                 counts.length = end
         if offsets:
             vocab_size = self.offsets.shape[1]
-            entries = self._indices([sequence_id * vocab_size + token for sequence_id, token in offsets])
+            entries = self._upload([sequence_id * vocab_size + token for sequence_id, token in offsets])
             self.is_repeated.view(-1).index_fill_(0, entries, True)
-            self.offsets.view(-1).index_copy_(0, entries, self._floats(list(offsets.values())))
+            self.offsets.view(-1).index_copy_(0, entries, self._upload(list(offsets.values()), np.float32))
 
     def _start(self, sequence_id: int, sequence: NewSequence) -> _Counts:
         prompt = sequence.prompt
         self.offsets[sequence_id].zero_()
         if prompt.sampling.logit_bias:
             tokens, biases = prompt.logit_bias
-            self.offsets[sequence_id].index_copy_(0, self._indices(tokens), self._floats(biases))
+            self.offsets[sequence_id].index_copy_(0, self._upload(tokens), self._upload(biases, np.float32))
         if prompt.sampling.repetition_penalty != 1:
-            self.is_repeated[sequence_id].zero_().index_fill_(0, self._indices(prompt.tokens), True)
+            self.is_repeated[sequence_id].zero_().index_fill_(0, self._upload(prompt.tokens), True)
         counts = _Counts(prompt.sampling, Counter(sequence.output), len(prompt.tokens) + len(sequence.output))
         self._counts[sequence_id] = counts
         return counts
 
-    def _indices(self, values: Iterable[int]) -> torch.Tensor:
-        return upload(np.array(values, np.int64), self._device)
-
-    def _floats(self, values: Iterable[float]) -> torch.Tensor:
-        return upload(np.array(values, np.float32), self._device)
+    def _upload(self, values: Iterable[float], dtype: type = np.int64) -> torch.Tensor:
+        return upload(np.array(values, dtype), self._device)
 
 
 def _has_any(sampling: Sampling) -> bool:
-    return bool(
-        sampling.repetition_penalty != 1
-        or sampling.frequency_penalty
-        or sampling.presence_penalty
-        or sampling.logit_bias
-    )
+    penalties = sampling.repetition_penalty - 1, sampling.frequency_penalty, sampling.presence_penalty
+    return any(penalties) or bool(sampling.logit_bias)

@@ -62,9 +62,7 @@ class Sequence:
 
     def block_keys(self) -> list[bytes]:
         """The key of each of its full blocks."""
-        keys = self._block_keys
-        if not keys:
-            keys += self.prompt.block_keys
+        keys = self._block_keys = self._block_keys or list(self.prompt.block_keys)
         for start in range(len(keys) * BLOCK_TOKENS, self.length - BLOCK_TOKENS + 1, BLOCK_TOKENS):
             keys.append(next_block_key(keys, self.tokens(start, start + BLOCK_TOKENS), self.tenant))
         return keys

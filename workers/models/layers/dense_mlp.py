@@ -36,9 +36,8 @@ class DenseMlp:
         return 3 * width * self.inner
 
     def locate(self, tensors: LayerTensors) -> DenseWeights:
-        matrices = tensors.mlp(self.modules, self.inner)
         weight = tensors.projection({self.weight_module: 1}, tensors.width) if self.weight_module else None
-        return DenseWeights(matrices, weight)
+        return DenseWeights(tensors.mlp(self.modules, self.inner), weight)
 
 
 @dataclass(frozen=True)

@@ -123,9 +123,6 @@ class LayerWeights:
     feed_forward_norm: Extent
     feed_forward: PartWeights[FeedForward]
 
-    def dense_bytes(self, element_bytes: int) -> int:
-        return self.mixer.memory_bytes(element_bytes) + self.feed_forward.memory_bytes(element_bytes)
-
 
 class ResidualStream:
     """A pass's residual stream. A result is added lazily, since one kernel both adds it and takes the next norm."""

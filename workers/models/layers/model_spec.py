@@ -31,7 +31,8 @@ class ModelWeights:
     def dense_bytes(self, element_bytes: int) -> int:
         """The memory of the matrices that are not routed experts."""
         tables = sum(Projection((table,)).memory_bytes(element_bytes) for table in {self.embedding, self.head})
-        return tables + sum(layer.dense_bytes(element_bytes) for layer in self.layers)
+        parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
+        return tables + sum(part.memory_bytes(element_bytes) for part in parts)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,9 @@ SLOWEST_FILES = (
     "test_accuracy.py",
     "test_invariance.py",
     "test_failover.py",
+    "test_faults_at_every_step.py",
+    "test_links.py",
+    "test_with_a_cluster.py",
 )
 
 

@@ -9,7 +9,11 @@ from tests.support.clusters import bits, start_cluster
 from tests.support.exactness import REQUESTS, one_by_one
 
 
-@pytest.fixture(scope="module", params=[torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16],
+    ids=["float32", "bfloat16"],
+)
 def folder(request, tmp_path_factory):
     return write_granite(tmp_path_factory.mktemp("exact"), request.param)
 

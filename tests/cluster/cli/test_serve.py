@@ -233,6 +233,7 @@ class TestJoinedCluster:
         assert (serving.process.returncode, requested_cpus(ray)) == (0, 1)
         wait_for(lambda: not any(map(psutil.pid_exists, workers)))
 
+    @pytest.mark.slow
     def test_a_node_with_another_version_is_refused_by_name(self, ray, tiny):
         (patch := Path(ray[2]["HOME"], "sitecustomize.py")).write_text(
             "import moesaic.protos.version as own; own.__version__ = '0.0.1'"
@@ -254,11 +255,13 @@ class TestJoinedCluster:
             assert re.search(r"error: not enough memory: attention-0 needs 3\.4 GiB .* 2\.0 GiB", serving.output)
 
     @pytest.mark.skipif(ON_GPU, reason="it needs a machine without a GPU")
+    @pytest.mark.slow
     def test_ray_assigns_a_gpu_and_a_worker_that_cannot_use_it_says_why(self, ray, tiny):
         with self.serve(ray, tiny, **{"attention.device": "auto"}) as serving:
             assert serving.process.wait(100) == 1
             assert "error: attention-0: the device is cuda, but torch" in serving.output
 
+    @pytest.mark.slow
     def test_an_actors_error_is_one_line_in_the_terminal(self, ray, tiny, tmp_path):
         folder = shutil.copytree(tiny, tmp_path / "model")
         (folder / "tokenizer.json").write_text("{")

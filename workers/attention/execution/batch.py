@@ -28,16 +28,16 @@ class HostBatch:
     @classmethod
     def of(cls, plan: StepPlan, tables: Indices) -> Self:
         """`tables` must already have the plan's updates."""
-        fields = np.fromiter(chain.from_iterable(plan.chunks), np.int32).reshape(-1, len(Chunk._fields))
-        sequence_ids, first_positions, ends, first_logits, _ = fields.T
+        fields = np.fromiter(chain.from_iterable(plan.chunks), np.int32, len(Chunk._fields) * len(plan.chunks))
+        sequence_ids, first_positions, ends, first_logits, _ = fields.reshape(len(plan.chunks), -1).T.copy()
         lengths = ends - first_positions
         starts = np.zeros(len(lengths) + 1, np.int32)
         lengths.cumsum(out=starts[1:])
-        positions = np.arange(starts[-1]) + (first_positions - starts[:-1]).repeat(lengths)
-        blocks = tables[:, sequence_ids.repeat(lengths), positions // BLOCK_TOKENS]
-        tokens = np.array([plan.token_ids, positions, *(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS)], np.int32)
-        wanted = np.flatnonzero(positions >= first_logits.repeat(lengths)).astype(np.int32)
-        return cls(tokens, starts, sequence_ids.copy(), wanted)
+        positions = np.arange(starts[-1], dtype=np.int32) + (first_positions - starts[:-1]).repeat(lengths)
+        places, offsets = np.divmod(positions, BLOCK_TOKENS)
+        slots = tables[:, sequence_ids.repeat(lengths), places] * BLOCK_TOKENS + offsets
+        wanted = (positions >= first_logits.repeat(lengths)).nonzero()[0].astype(np.int32)
+        return cls(np.array([np.asarray(plan.token_ids), positions, *slots]), starts, sequence_ids, wanted)
 
     @property
     def size(self) -> int:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, from_text
 from moesaic.cluster.user_io.text_files import typed_path
-from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, MAX_WORKERS
+from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_MICRO_BATCHES, MAX_WORKERS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
@@ -53,6 +53,7 @@ Origins = Annotated[
 ]
 Device = Annotated[str, Field(pattern="^(auto|cpu|cuda)$", description="auto or cpu or cuda"), ANY_CASE]
 Threads = Annotated[Integer, Field(ge=1, le=1024)]
+Groups = Annotated[Integer, Field(ge=1, le=MAX_GROUPS)]
 Probability = Annotated[Number, Field(ge=0, le=1)]
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
 
@@ -184,6 +185,13 @@ class AttentionBounds(Section):
     target_qps: Auto | Positive = "auto"
 
 
+class GroupBounds(Section):
+    """The autoscaler's limits for the number of groups."""
+
+    min: Auto | Groups = "auto"
+    max: Auto | Groups = "auto"
+
+
 class AutoscaleConfig(Section):
     """The autoscaler's settings."""
 
@@ -192,6 +200,7 @@ class AutoscaleConfig(Section):
     down_after_s: Positive = 60.0
     attention: AttentionBounds = AttentionBounds()
     experts: ExpertBounds = ExpertBounds()
+    groups: GroupBounds = GroupBounds()
 
 
 class Config(Section):
@@ -203,6 +212,7 @@ class Config(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = "auto"
     max_model_len: Auto | Annotated[Integer, Field(ge=2, le=MAX_INT32)] = "auto"
     kernels: Annotated[Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"], ANY_CASE] = "auto"
+    groups: Groups = 1
     cpu_workers_per_node: Auto | Count = "auto"
     peer_timeout_s: Positive = 1.5
     replace_after_s: Positive = 10.0

@@ -1,4 +1,4 @@
-"""How many workers each pool has, and on which kind of device."""
+"""How many groups there are, how many workers each pool of a group has, and on which kind of device."""
 
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class PoolSize(NamedTuple):
 
 
 class Pools(NamedTuple):
-    """The sizes of a deployment's pools."""
+    """The sizes of one group's pools."""
 
     attention: PoolSize
     experts: PoolSize  # it has no workers if the experts are colocated
@@ -38,9 +38,29 @@ class Pools(NamedTuple):
         return self.experts if self.experts.workers else self.attention
 
 
-def size_pools(config: Config, gpus: int) -> Pools:
-    """Each GPU worker has a GPU to itself, and "auto" leaves no GPU idle."""
-    attention_device = or_auto(config.attention.device, "cuda" if gpus else "cpu")
+def group_bounds(config: Config) -> tuple[int, int]:
+    """The fewest and the most groups that the autoscaler may have."""
+    bounds = config.autoscale.groups
+    least = or_auto(bounds.min, config.groups)
+    return least, or_auto(bounds.max, max(least, config.groups))
+
+
+def count_groups(config: Config) -> int:
+    """The number of groups that a cluster starts with."""
+    if not config.autoscale.enabled:
+        return config.groups
+    least, most = group_bounds(config)
+    if config.groups > most:
+        raise ConfigError(f"groups is {config.groups}, which is above the autoscale.groups.max of {most}")
+    if least > most:
+        raise ConfigError(f"autoscale.groups.min is {least}, which is above its max of {most}")
+    return max(config.groups, least)
+
+
+def size_pools(config: Config, all_gpus: int) -> Pools:
+    """One group's pools. Each GPU worker has a GPU to itself, and "auto" uses a group's whole share of the GPUs."""
+    gpus = all_gpus // count_groups(config)
+    attention_device = or_auto(config.attention.device, "cuda" if all_gpus else "cpu")
     # Expert workers that the user has asked for go on CPUs if the attention workers leave no GPU.
     lack_gpus = config.experts.workers not in ("auto", 0) and or_auto(config.attention.workers, 1) >= gpus
     expert_device = or_auto(config.experts.device, "cpu" if lack_gpus else attention_device)
@@ -62,7 +82,7 @@ def size_pools(config: Config, gpus: int) -> Pools:
     experts = PoolSize(Role.EXPERT, or_auto(config.experts.workers, auto_workers), expert_device)
 
     pools = Pools(_within_autoscale_bounds(attention, config), _within_autoscale_bounds(experts, config))
-    _check(pools, config, gpus)
+    _check(pools, config, all_gpus)
     return pools
 
 
@@ -86,10 +106,12 @@ def _check(pools: Pools, config: Config, gpus: int) -> None:
         raise ConfigError(
             f"experts.copies is {config.experts.copies}, but there are only {experts.workers} expert workers"
         )
-    if attention.gpus + experts.gpus > gpus:
+    groups = count_groups(config)
+    if (attention.gpus + experts.gpus) * groups > gpus:
+        in_groups = f" in each of {groups} groups" if groups > 1 else ""
         raise ConfigError(
-            f"not enough GPUs: {attention.gpus} attention and {experts.gpus} expert workers need one each, and the Ray"
-            f" cluster has {gpus}"
+            f"not enough GPUs: {attention.gpus} attention and {experts.gpus} expert workers{in_groups} need one each,"
+            f" and the Ray cluster has {gpus}"
         )
     if not experts.workers and experts.device != attention.device:
         raise ConfigError(

@@ -18,6 +18,7 @@ STUCK_AFTER_S = 300.0
 MAX_MICRO_BATCHES = 4
 ELEMENT_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}  # by torch's name for a dtype
 MAX_WORKERS = 1024  # in a pool
+MAX_GROUPS = 256
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
-# Builds the CPU kernels. Without a C++ compiler or Python's headers it builds nothing, and the package
-# runs on its reference kernels.
+# Builds the CPU kernels and the mailboxes. Without a C++ compiler or Python's headers it builds nothing, and the
+# package runs on its reference kernels and on gloo.
 cmake_minimum_required(VERSION 3.18)
 project(moesaic LANGUAGES NONE)
 
@@ -19,7 +19,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(native workers/kernels/native)
-nanobind_add_module(_native NOMINSIZE
+file(GLOB mailboxes workers/exchange/native/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${mailboxes}
   ${native}/module.cpp ${native}/kernels.cpp ${native}/attending.cpp ${native}/pool.cpp ${native}/portable.cpp)
 # The compiler may not fuse a multiply and an add by itself: it would do so in some tile shapes and not in
 # others, and a row's bits would depend on its batch.

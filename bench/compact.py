@@ -8,8 +8,8 @@ from bench.serving import Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
-from moesaic.workers.exchange.buffers import reply_rows
-from moesaic.workers.exchange.terms import LinkTerms
+from moesaic.workers.exchange.protocol.buffers import reply_rows
+from moesaic.workers.exchange.protocol.terms import LinkTerms
 
 TEXTS = 12
 PEERS = 2
@@ -20,7 +20,7 @@ def main() -> None:
     model = fetch_model(DEFAULT_MODEL)
     spec = model.spec
     texts = Prompts(model.folder, seed=0).take(TEXTS)
-    exact = LinkTerms("", "bfloat16", spec.moe_layer_count, spec.width, spec.top_k)
+    exact = LinkTerms("", "bfloat16", spec.moe_layer_count, spec.experts, spec.width, spec.top_k)
     for terms in (exact, replace(exact, format="compact")):
         settings = {"exchange.format": terms.format, "experts.workers": PEERS}
         with Serving(settings=settings) as serving, Client(serving.wait_until_ready().address) as client:

@@ -1,63 +1,67 @@
-"""The exchange's cost for one layer, at Granite's widths, against scripted peers that compute nothing."""
+"""The cost of one layer's exchange at Granite's widths, on each kind of link, with peers that compute nothing.
 
+With --baseline, release 0.1.0 is measured in turns with this one.
+"""
+
+import argparse
 import contextlib
-import multiprocessing
+import itertools
 import statistics
-import time
-from multiprocessing.connection import Connection
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-import torch
-
-from moesaic.cluster.policies.expert_placement import even_loads, place_experts
-from moesaic.protos.process.network import Address
-from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.remote_experts import RemoteExperts
-from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
-from moesaic.workers.kernel_choice import load_kernels
-from moesaic.workers.models.layers.experts_interface import run_call
-
-TERMS, EXPERTS = LinkTerms("scripted", "bfloat16", layers=1, width=1024, top_k=8), 32
-PEERS, ROWS, LINKS, LAYERS = (2, 4, 8, 16), (1, 32), ("shm", "gloo"), 200
+PEERS, ROWS = (2, 4, 8, 16), (1, 32)
+LINKS = {"now": ("shm", "tcp", "gloo"), "0.1.0": ("shm", "gloo")}
+REPLACES = {"shm": "shm", "tcp": "gloo"}
+MOST_SHARE, TARGET_PEERS = 1 / 3, (2, 16)
 
 
-def run_peer(pipe: Connection) -> None:
-    torch.set_num_threads(1)
-    pipe.send(LinkServer("127.0.0.1", LinkEnd(TERMS, LINKS, 60), lambda layer, rows, ids, out: (0, 0)).address)
-    pipe.recv()
+@contextlib.contextmanager
+def timer(python: str) -> Iterator[Callable[[str, int, int], float]]:
+    script = Path(__file__).parent / "harness" / "exchange_timer.py"
+    with subprocess.Popen([python, "-P", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
+        def layer_s(link: str, peers: int, rows: int) -> float:
+            assert process.stdout
+            print(link, peers, rows, file=process.stdin, flush=True)
+            return float(process.stdout.readline())
 
-def layer_s(experts: RemoteExperts, count: int) -> float:
-    rows, times_s = torch.zeros(count, TERMS.width, dtype=torch.bfloat16), []
-    for scores in torch.rand(LAYERS, count, EXPERTS):
-        weights, ids = scores.topk(TERMS.top_k)
-        ids, start_s = ids.int(), time.perf_counter()
-        run_call(experts.dispatch(0, rows, ids, weights))
-        times_s.append(time.perf_counter() - start_s)
-    return statistics.median(times_s)
+        yield layer_s
 
 
 def main() -> None:
-    context = multiprocessing.get_context("fork")  # before any thread exists
-    addresses: dict[str, Address] = {}
-    for index in range(max(PEERS)):
-        ours, theirs = context.Pipe()
-        context.Process(target=run_peer, args=(theirs,), daemon=True).start()
-        addresses[f"expert-{index}"] = ours.recv()
-    kernels = load_kernels("auto", torch.bfloat16, 1)
-    print(f"| ms for a layer | {' | '.join(f'{count} peers' for count in PEERS)} |\n{'|---' * (len(PEERS) + 1)}|")
-    for link in LINKS:
-        cells: dict[int, list[str]] = {rows: [] for rows in ROWS}
-        for count in PEERS:
-            peers = dict(list(addresses.items())[:count])
-            placement, end = (
-                place_experts(dict.fromkeys(peers, ""), even_loads(1, EXPERTS)),
-                LinkEnd(TERMS, (link,), 60),
-            )
-            with contextlib.closing(RemoteExperts(peers, placement, end, kernels, max(ROWS))) as experts:
-                for rows in ROWS:
-                    cells[rows].append(f"{layer_s(experts, rows) * 1000:.2f}")
-        for rows, own in cells.items():
-            print(f"| `{link}`, {rows} row{'s' * (rows > 1)} | {' | '.join(own)} |")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--baseline", metavar="PYTHON", help="the Python of an environment with release 0.1.0")
+    parser.add_argument("--peers", type=int, nargs="+", default=PEERS, choices=range(1, 17), metavar="N")
+    parser.add_argument("--rows", type=int, nargs="+", default=ROWS, choices=range(1, 33), metavar="N")
+    parser.add_argument("--repeats", type=int, default=5)
+    arguments = parser.parse_args()
+    pythons = {"now": sys.executable} | ({"0.1.0": arguments.baseline} if arguments.baseline else {})
+    cases = [(release, link) for release in pythons for link in LINKS[release]]
+    samples = defaultdict(list)
+    with contextlib.ExitStack() as stack:
+        timers = {release: stack.enter_context(timer(python)) for release, python in pythons.items()}
+        for rows, peers, turn in itertools.product(arguments.rows, arguments.peers, range(arguments.repeats)):
+            for release, link in reversed(cases) if turn % 2 else cases:
+                samples[release, link, rows, peers].append(timers[release](link, peers, rows))
+    times_s = {case: statistics.median(own) for case, own in samples.items()}
+
+    print("| microseconds for a layer", *(f"{peers} peers" for peers in arguments.peers), sep=" | ", end=" |\n")
+    print("|---" * (len(arguments.peers) + 1) + "|")
+    for rows, (release, link) in itertools.product(arguments.rows, cases):
+        cells = [f"{times_s[release, link, rows, peers] * 1e6:.0f}" for peers in arguments.peers]
+        print(f"| `{link}`, {release}, {rows} rows", *cells, sep=" | ", end=" |\n")
+    misses = []
+    for (link, old), peers in itertools.product(REPLACES.items(), TARGET_PEERS):
+        if ("0.1.0", old, 1, peers) in times_s:
+            share = times_s["now", link, 1, peers] / times_s["0.1.0", old, 1, peers]
+            print(line := f"{link} with {peers} peers and one row takes {share:.2f} of the time of 0.1.0's {old}")
+            misses += [line] if share > MOST_SHARE else []
+    if misses:
+        sys.exit(f"Missed: {'; '.join(misses)}.")
 
 
 if __name__ == "__main__":

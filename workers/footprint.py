@@ -9,7 +9,7 @@ from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, AttentionSettings
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.exchange.payloads import Payloads
+from moesaic.workers.exchange.protocol.payloads import Payloads
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.weight_sizes import WeightSizes
 

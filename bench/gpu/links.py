@@ -10,8 +10,8 @@ from bench.gpu.shapes import config_of, write_checkpoint
 from bench.harness.bare_workers import EXPERT_ID, ExpertProcess, sole_holder, worker_settings
 from bench.harness.device import DEVICE, ON_GPU, seconds
 from moesaic.workers.device import open_model_and_kernels
+from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.remote_experts import RemoteExperts
-from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.models.layers.experts_interface import run_call
 
 ROWS = (1, 32, 1024)

@@ -28,7 +28,7 @@ from moesaic.workers.models.model import open_model
 
 LOOPBACK = "127.0.0.1"
 EXPERT_ID = "expert-0"
-SECRET = secrets.token_hex()
+SECRET = os.environ.setdefault("MOESAIC_BENCH_SECRET", secrets.token_hex())  # child processes inherit it
 _NEUTRAL: dict[str, Any] = {"top_p": 1, "repetition_penalty": 1}
 
 
@@ -119,6 +119,14 @@ class ExpertProcess:
         assert self.process.stdout
         self.address = Address(command[-1], int(self.process.stdout.readline()))
 
+    def send_replies_whole(self, whole: bool) -> None:
+        """If so, no part of a reply leaves before all of it is computed, as on links that Python drives."""
+        assert self.process.stdin
+        assert self.process.stdout
+        self.process.stdin.write(b"whole\n" if whole else b"in parts\n")
+        self.process.stdin.flush()
+        self.process.stdout.readline()
+
     def __enter__(self) -> Self:
         return self
 
@@ -131,4 +139,8 @@ if __name__ == "__main__":
     folder, device, address = Path(sys.argv[1]), *sys.argv[2:]
     worker = ExpertWorker(worker_settings(folder, device, host=address), sole_holder(folder).held_by(EXPERT_ID))
     print(worker.info.address.port, flush=True)
-    sys.stdin.read()
+    for line in sys.stdin:
+        worker._follow_store()
+        if worker._mailboxes and line == "whole\n":
+            worker._mailboxes.use_experts(None, [])
+        print(flush=True)

@@ -163,7 +163,7 @@ class RoceConfig(Section):
 class ExchangeConfig(Section):
     """The links between attention workers and expert workers."""
 
-    link: Annotated[Literal["auto", "nccl", "gloo", "shm"], ANY_CASE] = "auto"
+    link: Annotated[Literal["auto", "nccl", "gloo", "shm", "tcp"], ANY_CASE] = "auto"
     format: Annotated[Literal["exact", "compact"], ANY_CASE] = "exact"
     roce: RoceConfig = RoceConfig()
     micro_batches: Auto | Annotated[Integer, Field(ge=1, le=MAX_MICRO_BATCHES)] = "auto"

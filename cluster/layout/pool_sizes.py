@@ -120,5 +120,5 @@ def _check(pools: Pools, config: Config, gpus: int) -> None:
     devices = {attention.device, experts.device} if experts.workers else set()
     if config.exchange.link == "nccl" and "cpu" in devices:
         raise ConfigError("exchange.link is nccl, which needs both pools on GPUs")
-    if config.exchange.link == "shm" and "cuda" in devices:
-        raise ConfigError("exchange.link is shm, which needs both pools on CPUs")
+    if config.exchange.link in ("shm", "tcp") and "cuda" in devices:
+        raise ConfigError(f"exchange.link is {config.exchange.link}, which needs both pools on CPUs")

@@ -25,9 +25,10 @@ from moesaic.cluster.planning.hardware import Device
 from moesaic.cluster.runtime.actor_classes import WORKERS
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.placement import Placement
-from moesaic.workers.exchange.callee import LinkServer
+from moesaic.workers.exchange.idle_peer import start_idle_peer
+from moesaic.workers.exchange.protocol.native import IS_BUILT
+from moesaic.workers.exchange.protocol.terms import LinkEnd, LinkTerms
 from moesaic.workers.exchange.remote_experts import RemoteExperts
-from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Heads
 from moesaic.workers.kernels.interface import ExpertTable, Kernels, Paging
@@ -113,12 +114,12 @@ def _layer_s(kernels: Kernels) -> float:
 
 
 def _message_s(kernels: Kernels, dtype: str) -> float:
-    end = LinkEnd(LinkTerms("", dtype, 1, _FORM.width, 1), ("shm",), timeout_s=30)
+    end = LinkEnd(LinkTerms("", dtype, 1, 1, _FORM.width, 1), ("shm" if IS_BUILT else "gloo",), timeout_s=30)
     rows = torch.ones(1, _FORM.width, dtype=kernels.dtype)
     ids = torch.zeros(1, 1, dtype=int32)
     placement = Placement(1, ((("e",),),))
     with (
-        contextlib.closing(LinkServer("127.0.0.1", end, lambda *call: (0, 0))) as server,
+        contextlib.closing(start_idle_peer("127.0.0.1", end)) as server,
         contextlib.closing(RemoteExperts({"e": server.address}, placement, end, kernels, 1)) as experts,
     ):
         return _mean_s(lambda turn: run_call(experts.dispatch(0, rows, ids, torch.ones(1, 1))))

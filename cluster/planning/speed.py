@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES
-from moesaic.workers.exchange.payloads import Payloads
+from moesaic.workers.exchange.protocol.payloads import Payloads
 
 _PYTHON_PER_STEP_S = 300e-6  # to schedule, sample and report
 _PYTHON_PER_SEQUENCE_S = 20e-6

@@ -34,8 +34,10 @@ def test_death_in_mid_payload_changes_nothing(tiny, monkeypatch, kind):
     simulate(kind, monkeypatch.setattr)
     command = [sys.executable, "-m", "tests.workers.doomed", tiny, kind]
     with (
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as doomed,
         start_cluster(tiny, {"experts.workers": 1, "exchange.micro_batches": 2}) as cluster,
+        subprocess.Popen(
+            [*command, cluster.layout.router.secret], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as doomed,
     ):
         expected = list(map(bits, cluster.generate_all(REQUESTS[:4])))
         peers = cluster.expert_addresses | {"doomed": Address(LOOPBACK, int(doomed.stdout.readline()))}
@@ -45,10 +47,11 @@ def test_death_in_mid_payload_changes_nothing(tiny, monkeypatch, kind):
         assert not cluster.metric("interruptions_total")
 
 
+@pytest.mark.parametrize("link", ["shm", "tcp", "gloo"])
 @pytest.mark.parametrize("settings", [{}, {"experts.dram": "400KiB"}], ids=["resident", "on a budget"])
-def test_a_survivor_reads_the_orphans_and_with_none_streams_wait(tiny, cache_home, settings):
+def test_a_survivor_reads_the_orphans_and_with_none_streams_wait(tiny, cache_home, settings, link):
     with (
-        start_cluster(tiny, {"experts.workers": 2} | settings) as cluster,
+        start_cluster(tiny, {"experts.workers": 2, "exchange.link": link} | settings) as cluster,
         Streams(cluster.client, REQUESTS[:3]) as streams,
     ):
         cluster.workers["expert-0"].close()
@@ -64,8 +67,10 @@ def test_a_survivor_reads_the_orphans_and_with_none_streams_wait(tiny, cache_hom
     assert not streams.faults
 
 
-def test_a_share_grows_into_tiers_and_back_while_it_serves(tiny, cache_home):
-    with start_cluster(tiny, {"experts.workers": 2}) as cluster, Streams(cluster.client, REQUESTS[:3]) as streams:
+@pytest.mark.parametrize("link", ["shm", "tcp", "gloo"])
+def test_a_share_grows_into_tiers_and_back_while_it_serves(tiny, cache_home, link):
+    settings = {"experts.workers": 2, "exchange.link": link}
+    with start_cluster(tiny, settings) as cluster, Streams(cluster.client, REQUESTS[:3]) as streams:
         worker = cluster.workers["expert-0"]
         one_bytes = worker.measure().tiers["dram"].resident_bytes // 12
         for keys, slots, keep_old, held in [

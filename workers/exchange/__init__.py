@@ -1,20 +1,10 @@
 """The all-to-all between attention and expert workers, built from one link for each pair.
 
-A link has a plain socket (`wire`) for the handshake and for headers, and a transport for payloads. One call goes so:
+The attention worker is a link's caller, and the expert worker its callee. A link starts as a plain socket, on which the
+two prove that they know the cluster's secret, and choose one of two ways to carry calls:
 
-    caller (attention)                     callee (experts)
-    CALL layer, rows, pairs  ---------->   commits the caller to both payloads, whose sizes follow from it
-                             <----------   READY: the callee has posted its receive
-    expert ids and rows      ==========>
-                             <----------   DONE: the callee has posted its send
-                             <==========   one output row for each pair
+- `mailboxes` (`shm` and `tcp`), between CPU workers. Calls are sent, served and awaited in native code.
+- `transports` (`gloo` and `nccl`). Python drives each transfer.
 
-No payload is posted before both ends have committed to it, so no transfer waits idle. The callee's headers fix the
-order of transfers for both ends, however many calls are in flight. It also sends ALIVE at intervals, busy or not.
-
-An NCCL send that is aborted looks complete to its receiver. So on such a link, the sender follows each payload with a
-SENT once it has seen the send succeed. Only then does the receiver use the payload.
-
-On one host the callee works in the caller's own buffers (`shm`), so a call is just its CALL and its DONE. The caller
-passes those buffers with a MEMORY header, at the start and whenever it replaces them.
+On both, the callee sends a heartbeat at intervals, busy or not, and the caller has a thread that watches for it.
 """

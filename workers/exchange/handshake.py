@@ -1,45 +1,96 @@
-"""Opening a link. The caller sends its settings and transports, and the callee picks one or says why it cannot."""
+"""Opening a link. Each end proves that it knows the cluster's secret, and the callee picks a kind of link.
 
+The secret itself is never sent. A proof is an HMAC of a random challenge from each end, so it cannot be replayed.
+"""
+
+import hmac
+import secrets
+import socket
 from dataclasses import asdict
 
-from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.protos.errors import UnavailableError
+from moesaic.protos.process.network import Address
+from moesaic.workers.exchange.mailboxes.links import SharedLink, TcpLink
+from moesaic.workers.exchange.protocol.link import Link
+from moesaic.workers.exchange.protocol.shm import host_identity, join_unix_socket, offer_unix_socket
+from moesaic.workers.exchange.protocol.terms import LinkEnd
+from moesaic.workers.exchange.protocol.wire import LinkError, Wire
+from moesaic.workers.exchange.transports.caller import TransportLink
 from moesaic.workers.exchange.transports.gloo import GlooTransport
 from moesaic.workers.exchange.transports.interface import CALLEE, CALLER, Transport
 from moesaic.workers.exchange.transports.nccl import NcclTransport
-from moesaic.workers.exchange.transports.shm import host_identity, join_unix_socket, offer_unix_socket
 from moesaic.workers.exchange.transports.staged import StagedTransport
-from moesaic.workers.exchange.transports.wire import LinkError, Wire
+
+_MOST_ROWS = 1 << 24  # in one call, which keeps every size far from overflowing
 
 
-def offer(wire: Wire, end: LinkEnd, max_rows: int) -> Transport | None:
-    """The caller's side. Returns the transport, or None if the callee will work in shared memory."""
-    wire.send_note(terms=asdict(end.terms), max_rows=max_rows, transports=end.transports, host=host_identity())
-    name = wire.receive_note()["transport"]
-    if name == "shm":
+def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int) -> Link:
+    wire = None
+    try:
+        wire = Wire(socket.create_connection(address, end.timeout_s), end.handshake_s)
+        kind = offer(wire, end, max_rows)
+        if kind == "shm":
+            return SharedLink(peer_id, wire, end.timeout_s)
+        if kind == "tcp":
+            return TcpLink(peer_id, wire, end.timeout_s, end.terms)
+        return TransportLink(peer_id, wire, end.timeout_s, open_transport(kind, wire, CALLER, end))
+    except (LinkError, OSError, RuntimeError) as error:
+        if wire:
+            wire.close()
+        raise UnavailableError(f"cannot link to expert worker {peer_id} at {address}: {error}") from None
+
+
+def offer(wire: Wire, end: LinkEnd, max_rows: int) -> str:
+    """The caller's side. Returns the kind of link."""
+    own = secrets.token_hex()
+    wire.send_note(challenge=own)
+    challenges = own, wire.receive_note().get("challenge")
+    wire.send_note(
+        proof=_proof(end, CALLER, challenges),
+        terms=asdict(end.terms),
+        max_rows=max_rows,
+        transports=end.transports,
+        host=host_identity(),
+    )
+    answer = wire.receive_note()
+    _check_proof(answer.get("proof"), end, CALLEE, challenges)
+    if answer["transport"] == "shm":
         offer_unix_socket(wire, end.handshake_s)
-        return None
-    return _open(name, wire, CALLER, end)
+    return str(answer["transport"])
 
 
-def accept(wire: Wire, end: LinkEnd) -> tuple[Transport | None, int]:
-    """The callee's side. Returns the transport (None for shared memory), and the most rows that a call will have."""
+def accept(wire: Wire, end: LinkEnd) -> tuple[str, int]:
+    """The callee's side. Returns the kind of link, and the most rows that a call will have."""
+    challenges = wire.receive_note().get("challenge"), secrets.token_hex()
+    wire.send_note(challenge=challenges[1])
     offered = wire.receive_note()
+    _check_proof(offered.get("proof"), end, CALLER, challenges)
     end.terms.check(offered["terms"])
+    if not 0 < offered["max_rows"] <= _MOST_ROWS:
+        raise LinkError(f"calls of {offered['max_rows']} rows are not possible")
     common = [name for name in offered["transports"] if name in end.transports]
     if not common:
         raise LinkError(f"no transport suits both ends: {offered['transports']} and {list(end.transports)}")
     usable = [name for name in common if name != "shm" or offered["host"] == host_identity()]
     if not usable:
         raise LinkError("exchange.link is shm, and the two workers are on different hosts")
-    wire.send_note(transport=usable[0])
+    wire.send_note(proof=_proof(end, CALLEE, challenges), transport=usable[0])
     if usable[0] == "shm":
         join_unix_socket(wire)
-        return None, int(offered["max_rows"])
-    return _open(usable[0], wire, CALLEE, end), int(offered["max_rows"])
+    return usable[0], int(offered["max_rows"])
 
 
-def _open(name: str, wire: Wire, rank: int, end: LinkEnd) -> Transport:
+def open_transport(name: str, wire: Wire, rank: int, end: LinkEnd) -> Transport:
     if name == "nccl":
         return NcclTransport(wire, rank, end.timeout_s, end.device)
     transport = GlooTransport(wire, rank, end.timeout_s)
     return StagedTransport(transport, end.device) if end.staged else transport
+
+
+def _proof(end: LinkEnd, rank: int, challenges: tuple[object, object]) -> str:
+    return hmac.new(end.secret.encode(), ascii((rank, challenges)).encode(), "sha256").hexdigest()
+
+
+def _check_proof(proof: object, end: LinkEnd, rank: int, challenges: tuple[object, object]) -> None:
+    if not hmac.compare_digest(ascii(proof), ascii(_proof(end, rank, challenges))):
+        raise LinkError("the two workers do not have the same secret, so they are not of one cluster")

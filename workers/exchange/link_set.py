@@ -10,8 +10,9 @@ from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.back_off import PROVEN_AFTER_S, BackOff
 from moesaic.protos.process.logs import log_warning
 from moesaic.protos.process.network import Address
-from moesaic.workers.exchange.caller import Link, connect
-from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.exchange.handshake import connect
+from moesaic.workers.exchange.protocol.link import Link
+from moesaic.workers.exchange.protocol.terms import LinkEnd
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,7 @@
 """Experts that live in expert workers."""
 
-import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 from torch import Tensor
@@ -10,13 +9,15 @@ from torch import Tensor
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.errors import StrandedError
 from moesaic.protos.process.network import Address
-from moesaic.workers.exchange.buffers import BufferPool, Slot, reply_rows
-from moesaic.workers.exchange.caller import Call, Link, LinkLostError
 from moesaic.workers.exchange.link_set import LinkSet
+from moesaic.workers.exchange.mailboxes.links import MailboxCarrier, MailboxLink
+from moesaic.workers.exchange.protocol.buffers import BufferPool, Slot
+from moesaic.workers.exchange.protocol.link import Carrier, Link
+from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.splitting import Split, Splitter, choose_splitter
-from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
-from moesaic.workers.kernels.interface import Kernels, RowSplitting
+from moesaic.workers.exchange.transports.caller import TransportCarrier, TransportLink
+from moesaic.workers.kernels.interface import Kernels, NativeKernels
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
 
 
@@ -40,19 +41,22 @@ class RemoteExperts:
     ) -> None:
         """Opens a link to each peer, and fails if none opens. `on_change` asks for a call of `apply_changes`."""
         self.links: list[Link] = []
-        self.waits = Waits()
-        self.can_record = end.terms.format == "exact" and isinstance(kernels, RowSplitting)
-        self.generation = self.placement_version = 0
+        self.can_record = end.terms.format == "exact" and isinstance(kernels, NativeKernels)
+        self.placement_version = 0
         self.kernels = kernels
         self._end = end
         self._max_rows = max_rows
         self._on_change = on_change
         self._timeline = timeline or Timeline("")
-        self._in_flight: dict[int, list[tuple[Link, Call]]] = {}  # by slot
+        self._changes = 0
+        self._busy_slots: set[int] = set()
+        self._carriers: list[Carrier] = []
+        self._mailboxes: MailboxCarrier | None = None
         self._pool: BufferPool | None = None
         self._slots: list[Slot] = []
         self._is_stale = True
         self._split: Splitter
+        self._timeline.also_moved_s = lambda: self._mailboxes.moved_s if self._mailboxes else 0.0
         self._link_set = LinkSet(end, max_rows, self._note_change)
         self.place(peers, placement)
         self._link_set.await_first_tries()
@@ -62,6 +66,20 @@ class RemoteExperts:
             self.close()
             raise
 
+    @property
+    def is_recordable(self) -> bool:
+        """A traced step comes back to Python at each call, so that the timeline can note it."""
+        return self.can_record and self._carriers == [self._mailboxes] and not self._timeline.is_on
+
+    @property
+    def generation(self) -> Hashable:
+        return self._changes, self._timeline.is_on
+
+    @property
+    def waits(self) -> Waits:
+        own = [carrier.waits for carrier in self._carriers]
+        return Waits(sum(waits.waited_ns for waits in own), sum(waits.experts_ns for waits in own))
+
     def place(self, peers: Mapping[str, Address], placement: Placement) -> None:
         self.addresses = peers
         self._placement = placement
@@ -70,13 +88,13 @@ class RemoteExperts:
 
     def apply_changes(self) -> None:
         """Call this between steps, and after a `LinkLostError`. Raises `StrandedError` while there is no link."""
-        if not self._is_stale and not self._in_flight and self.links:
+        has_lost_link = any(link.failure for link in self.links)  # its own thread may not have said so yet
+        if not self._is_stale and not self._busy_slots and self.links and not has_lost_link:
             return
         self._is_stale = False
-        while self._in_flight:
-            for link, call in self._in_flight.popitem()[1]:
-                with contextlib.suppress(LinkLostError):
-                    link.wait(call)
+        for carrier in self._carriers:
+            carrier.drain()
+        self._busy_slots.clear()
         self._link_set.prune()
         placement = self._placement
         links = self._link_set.links()
@@ -90,42 +108,32 @@ class RemoteExperts:
             torch.tensor([indices[name] for name in layer], dtype=torch.int32)
             for layer in placement.routes(list(indices), near, self._end.turn)
         ]
-        self.generation += 1
+        self._changes += 1
         self.placement_version = placement.version
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
         self.kernels.rest()
-        slot = next(slot for slot in self._slots if slot.index not in self._in_flight)
+        slot = next(slot for slot in self._slots if slot.index not in self._busy_slots)
         if rows.shape[0] > slot.most_rows:
             raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
         split = self._split(slot, self._peer_of[layer], rows, expert_ids, weights)
         return ExpertCall(
             start=lambda: self.send(slot, layer, split),
-            wait=lambda: self.receive(slot),
+            wait=lambda: self.receive(slot, layer),
             combine=lambda: self.kernels.combine(slot.outputs, split.order, split.weights),
         )
 
     def send(self, slot: Slot, layer: int, split: Split) -> None:
-        calls = self._in_flight[slot.index] = []
-        start = 0
-        for link, request, (row_count, pairs) in zip(self.links, slot.requests, split.counts.tolist(), strict=True):
-            if pairs:
-                end = start + reply_rows(self._end.terms, row_count, pairs)
-                link.start(call := Call(layer, row_count, pairs, slot, request, slice(start, end)))
-                calls.append((link, call))
-                start = end
+        self._busy_slots.add(slot.index)
+        for carrier in self._carriers:
+            carrier.put(slot, layer, split.counts)
 
-    def receive(self, slot: Slot) -> None:
-        calls = self._in_flight[slot.index]
-        started_ns = time.time_ns()
-        for link, call in reversed(calls):  # the last to start tends to end last, so one sleep covers all
-            link.wait(call)
-        ended_ns = time.time_ns()
-        self.waits.waited_ns += ended_ns - started_ns
-        self.waits.experts_ns += max((call.done.held_ns for _, call in calls if call.done), default=0)
+    def receive(self, slot: Slot, layer: int) -> None:
+        for carrier in self._carriers:
+            carrier.wait(slot)
         if self._timeline.is_on:
-            self._trace(calls, ended_ns)
-        del self._in_flight[slot.index]
+            self._trace(slot, layer)
+        self._busy_slots.remove(slot.index)
 
     def close(self) -> None:
         self._link_set.close()
@@ -143,22 +151,28 @@ class RemoteExperts:
             self._pool = None
         self.links = links
         self._slots = []
+        self._carriers = []
         if links:
             if not self._pool:  # peers that answer later get room now, before the KV cache takes the memory
                 peers = max(len(links), len(self.addresses))
                 self._pool = BufferPool(self._end, peers, self._max_rows, shared="shm" in self._end.transports)
             self._slots = self._pool.slots_for(len(links))
             self._split = choose_splitter(self._end.terms.format, self.kernels, self._slots)
-            for link in links:
-                link.use(self._pool)
+            if any(isinstance(link, MailboxLink) for link in links):
+                self._mailboxes = MailboxCarrier(links, self._pool, self._end.terms, self.kernels)
+                self._carriers.append(self._mailboxes)
+            if any(isinstance(link, TransportLink) for link in links):
+                self._carriers.append(TransportCarrier(links, self._end.terms))
 
-    def _trace(self, calls: list[tuple[Link, Call]], ended_ns: int) -> None:
+    def _trace(self, slot: Slot, layer: int) -> None:
         timeline = self._timeline
-        timeline.waited(ended_ns)
-        for link, call in calls:
-            assert call.done
-            what = call.layer, timeline.micro_batch
-            timeline.add(link.peer_id, "experts", "experts", call.done.started_ns, call.done.ended_ns, *what)
-            for name, start in zip(("send", "receive"), range(0, len(call.transfers_ns), 2), strict=False):
-                began_ns, finished_ns = call.transfers_ns[start : start + 2]
-                timeline.add(timeline.worker_id, f"link to {link.peer_id}", name, began_ns, finished_ns, *what)
+        timeline.waited(time.time_ns())
+        what = layer, timeline.micro_batch
+        for carrier in self._carriers:
+            for peer, times in carrier.times(slot).items():
+                peer_id = self.links[peer].peer_id
+                timeline.add(peer_id, "experts", "experts", times.pass_started, times.pass_ended, *what)
+                if times.send_started:
+                    track = timeline.worker_id, f"link to {peer_id}"
+                    timeline.add(*track, "send", times.send_started, times.send_ended, *what)
+                    timeline.add(*track, "receive", times.receive_started, times.receive_ended, *what)

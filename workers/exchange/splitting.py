@@ -5,20 +5,19 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.workers.exchange import compact
-from moesaic.workers.exchange.buffers import Slot
-from moesaic.workers.exchange.payloads import ALIGNMENT
-from moesaic.workers.kernels.interface import Kernels, RowSplitting
+from moesaic.workers.exchange.protocol import compact
+from moesaic.workers.exchange.protocol.buffers import Slot
+from moesaic.workers.exchange.protocol.payloads import ALIGNMENT
+from moesaic.workers.kernels.interface import Kernels, NativeKernels
 from moesaic.workers.kernels.memory import upload
 
 
 class Split(NamedTuple):
     """How a layer's rows were divided among the peers, and how to combine their replies."""
 
-    counts: NDArray[np.int32]  # [peers, 2], each one's numbers of rows and pairs
+    counts: Tensor  # [peers, 2] on the host, each one's numbers of rows and pairs
     order: Tensor  # [T, K], where each pair's output will lie
     weights: Tensor
 
@@ -28,13 +27,13 @@ Splitter: TypeAlias = Callable[[Slot, Tensor, Tensor, Tensor, Tensor], Split]
 
 
 def choose_splitter(link_format: str, kernels: Kernels, slots: list[Slot]) -> Splitter:
-    if link_format == "compact" or not isinstance(kernels, RowSplitting):
+    if link_format == "compact" or not isinstance(kernels, NativeKernels):
         return split_in_python
     targets = [torch.tensor([request.memory.data_ptr() for request in slot.requests]) for slot in slots]
 
     def split_natively(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:
         counts, order = kernels.split(rows, expert_ids, peer_of, targets[slot.index], ALIGNMENT)
-        return Split(counts.numpy(), order, weights)
+        return Split(counts, order, weights)
 
     return split_natively
 
@@ -66,4 +65,5 @@ def split_in_python(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tenso
             order[served] = start + np.arange(len(tokens)).repeat(served[tokens].sum(axis=1))
             sum_weights[tokens, served[tokens].argmax(axis=1)] = 1
             start += len(tokens)
-    return Split(counts, upload(order, rows.device), upload(sum_weights, rows.device) if sum_weights.any() else weights)
+    weights = upload(sum_weights, rows.device) if sum_weights.any() else weights
+    return Split(torch.from_numpy(counts), upload(order, rows.device), weights)

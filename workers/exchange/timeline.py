@@ -1,6 +1,7 @@
 """What an attention worker and its peers did when, recorded on request."""
 
 import time
+from collections.abc import Callable
 
 from moesaic.protos.worker_pb2 import Span
 
@@ -12,9 +13,15 @@ class Timeline:
         self.worker_id = worker_id
         self.is_on = False
         self.micro_batch = 0
-        self.moved_s = 0.0  # when work last advanced, by the monotonic clock. Any thread may read it.
+        self.also_moved_s: Callable[[], float] = lambda: 0.0  # as `moved_s`, for work that never comes back to Python
+        self._moved_s = 0.0
         self._spans: list[Span] = []
         self._busy_since_ns = 0
+
+    @property
+    def moved_s(self) -> float:
+        """When work last advanced, by the monotonic clock. Any thread may read it."""
+        return max(self._moved_s, self.also_moved_s())
 
     def begin(self, micro_batch: int = 0) -> None:
         self.micro_batch = micro_batch
@@ -22,7 +29,7 @@ class Timeline:
         self.note_progress()
 
     def note_progress(self) -> None:
-        self.moved_s = time.monotonic()
+        self._moved_s = time.monotonic()
 
     def waited(self, ended_ns: int) -> None:
         """The time since `begin` was a wait, not work."""

@@ -2,25 +2,17 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from moesaic.workers.exchange.protocol.received import ExpertRows
 from moesaic.workers.experts.merge_policy import MergePolicy, WaitingCall
 
 # After this many calls in a row, a link is taken to be the only one. Catching up with another takes far fewer.
 _ALONE_AFTER_CALLS = 256
-
-
-@dataclass(slots=True)
-class _Call:
-    rows: Tensor
-    expert_ids: Tensor
-    out: Tensor
-    result: tuple[int, int] | Exception | None = None
 
 
 def _check_sizes(expert_ids: Tensor, rows: list[int], sizes: list[int]) -> None:
@@ -31,7 +23,7 @@ def _check_sizes(expert_ids: Tensor, rows: list[int], sizes: list[int]) -> None:
 
 
 class CallMerger:
-    """The queue of calls in front of an expert worker's experts.
+    """The queue of the calls that come over gloo and NCCL. Mailboxes have a queue of their own, in native code.
 
     It has no thread of its own. A link's thread that finds the experts idle runs the next pass, even for other links.
     So a single caller never has to wake another thread, and after a while it skips the queue too.
@@ -43,7 +35,7 @@ class CallMerger:
         self._policy = policy
         self._changed = threading.Condition(threading.Lock())
         self._waiting: dict[Hashable, WaitingCall] = {}
-        self._calls: dict[Hashable, _Call] = {}
+        self._calls: dict[Hashable, ExpertRows] = {}
         self._busy = False
         self._running = threading.Lock()
         # Threads may race for these two, which can cost time but does no harm.
@@ -60,7 +52,7 @@ class CallMerger:
                 self._run_pass(layer, rows, expert_ids, out)
                 return started_ns, time.time_ns()
         with self._changed:
-            self._calls[caller] = call = _Call(rows, expert_ids, out)
+            self._calls[caller] = call = ExpertRows(rows, expert_ids, out)
             self._waiting[caller] = waiting = WaitingCall(layer, out.shape[0], time.monotonic())
             if self._policy:
                 self._policy.arrived(caller, waiting)
@@ -77,6 +69,11 @@ class CallMerger:
             raise call.result
         return call.result
 
+    def compute_together(self, layer: int, calls: Sequence[ExpertRows]) -> None:
+        """Run calls that have already been picked, as one pass, and set their results."""
+        with self._running:
+            self._run(layer, calls)
+
     def _serve(self, callers: list[Hashable]) -> None:
         served = {caller: self._waiting.pop(caller) for caller in callers}
         calls = [self._calls.pop(caller) for caller in callers]
@@ -84,8 +81,7 @@ class CallMerger:
         self._busy = True
         self._changed.release()
         try:
-            with self._running:
-                self._run(served[callers[0]].layer, calls)
+            self.compute_together(served[callers[0]].layer, calls)
         finally:
             self._changed.acquire()
             self._busy = False
@@ -93,7 +89,7 @@ class CallMerger:
                 self._policy.served(served, started_s, time.monotonic())
             self._changed.notify_all()
 
-    def _run(self, layer: int, calls: list[_Call]) -> None:
+    def _run(self, layer: int, calls: Sequence[ExpertRows]) -> None:
         started_ns = time.time_ns()
         first = calls[0]
         try:

@@ -27,6 +27,7 @@ class LocalExperts:
         held = [(layer, expert) for layer in range(spec.moe_layer_count) for expert in range(spec.experts)]
         self.store = open_store(model, kernels, held, budgets)
         self.is_local = isinstance(self.store, ResidentExperts)  # if so, a pass is one kernel call
+        self.is_recordable = self.is_local
         self.waits = Waits()
         self._kernels = kernels
         self._outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)

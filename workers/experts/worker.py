@@ -1,5 +1,7 @@
 """An expert worker, put together from its store, its queue of calls and its links."""
 
+import contextlib
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,12 +16,15 @@ from moesaic.protos.contracts.settings import STUCK_AFTER_S, WorkerInfo, WorkerS
 from moesaic.protos.errors import CheckpointError, UnavailableError
 from moesaic.protos.process.silence import note_progress
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
-from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.terms import LinkEnd
+from moesaic.workers.exchange.link_server import LinkServer
+from moesaic.workers.exchange.mailboxes.server import MailboxServer, PassTotals
+from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.experts.call_merger import CallMerger
 from moesaic.workers.experts.merge_policy import MergePolicy
 from moesaic.workers.experts.store.interface import budgets_on
+from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.resizable import ResizableStore
+from moesaic.workers.kernels.interface import NativeKernels
 from moesaic.workers.models.model import Model
 
 # With this many rows for each expert, a pass is limited by arithmetic and not by reading the weights.
@@ -62,29 +67,40 @@ class ExpertWorker:
             self._warm_up(model, held)
         self._policy = MergePolicy(spec.moe_layer_count, self._large_call_pairs())
         merger = CallMerger(self._run_pass, self._policy if settings.merge_calls else None)
-        self._server = LinkServer(settings.host, LinkEnd.of(model, settings, self._kernels.device), merger.compute)
+        end = LinkEnd.of(model, settings, self._kernels.device)
+        self._changing = threading.Lock()
+        self._mailboxes = (
+            MailboxServer(end, merger.compute_together, settings.merge_calls) if end.has_mailboxes else None
+        )
+        self._follow_store()
+        self._server = LinkServer(settings.host, end, merger.compute, self._mailboxes)
         self.info = WorkerInfo(self._server.address, self.measure())
 
     def hold(self, held: Sequence[tuple[int, int]], dram_bytes: int | None, keep_old: bool = False) -> None:
         """Change which experts it holds, and return once they are loaded. Calls for any expert go on meanwhile."""
         settings = replace(self._settings, dram_bytes=dram_bytes)
         budgets = budgets_on(self._kernels.device, settings, awaits_links=not self._server.has_linked)
-        with explain_gpu_oom():
+        with self._changing, explain_gpu_oom():
+            if self._mailboxes:  # the store frees its memory layer by layer, so calls go through Python meanwhile
+                self._mailboxes.use_experts(None, [])
             self._experts.hold(held, budgets, keep_old)
-        self._policy.large_call_pairs = self._large_call_pairs()
+            self._follow_store()
 
     def take_load(self) -> list[list[int]]:
         """Each expert's rows since the last call."""
         rows = self._rows
         self._rows = np.zeros_like(rows)
+        if self._mailboxes:
+            rows[:, 1:] += np.reshape(self._mailboxes.native.take_rows(), (len(rows), -1))
         return list(rows[:, 1:].tolist())
 
     def measure(self) -> WorkerStatus:
         """The fields of the status that only the worker knows. Raises if it can serve no more."""
         if self._checkpoint_error:
             raise CheckpointError(self._checkpoint_error)
-        busy_s = self._busy_s
-        started_s = self._pass_started_s
+        native = self._mailboxes.totals() if self._mailboxes else PassTotals()
+        busy_s = self._busy_s + native.busy_ns / 1e9
+        started_s = self._pass_started_s or native.pass_started_ns / 1e9
         pass_s = time.monotonic() - started_s if started_s else 0.0
         if pass_s > STUCK_AFTER_S:
             raise UnavailableError(f"it has been stuck in one pass for {pass_s:.0f} s")
@@ -92,8 +108,8 @@ class ExpertWorker:
             kernels=self._kernels.name,
             experts=len(self._experts.held),
             tiers=self._experts.store.measure(),
-            expert_rows=self._pairs,
-            expert_passes=self._expert_passes,
+            expert_rows=self._pairs + native.pairs,
+            expert_passes=self._expert_passes + native.expert_passes,
             busy_s=busy_s + pass_s,
         )
         status.MergeFrom(measure_device(self._kernels.device))
@@ -102,6 +118,14 @@ class ExpertWorker:
     def close(self) -> None:
         self._server.close()
         self._experts.store.close()
+
+    def _follow_store(self) -> None:
+        """Tell those who pick and run calls what the store now holds."""
+        self._policy.large_call_pairs = self._large_call_pairs()
+        if self._mailboxes:
+            self._mailboxes.native.set_large_call_pairs(self._large_call_pairs())
+            if isinstance(self._experts.store, ResidentExperts) and isinstance(self._kernels, NativeKernels):
+                self._mailboxes.use_experts(self._kernels, self._experts.store.tables)
 
     def _large_call_pairs(self) -> int:
         return _LARGE_CALL_ROWS[self._settings.device] * len(self._experts.held) // len(self._rows)
@@ -121,8 +145,9 @@ class ExpertWorker:
         self._pass_started_s = started_s = time.monotonic()
         try:
             self._rows[layer] += _count_pairs(expert_ids, self._rows.shape[1] - 1, out.shape[0])
-            used_experts = self._experts.run(layer, rows, expert_ids, out)
-            self._kernels.rest()
+            with self._mailboxes.holding_kernels() if self._mailboxes else contextlib.nullcontext():
+                used_experts = self._experts.run(layer, rows, expert_ids, out)
+                self._kernels.rest()
             if rows.is_cuda:  # otherwise only the time to launch the kernels would count as busy
                 torch.cuda.current_stream().synchronize()
         except CheckpointError as error:

@@ -41,7 +41,7 @@ def _row_format(matrix: Matrix) -> tuple[int, ...]:
 
 
 class CpuKernels:
-    """The C++ kernels for one instruction set. It also implements `RowSplitting` and `Capture`."""
+    """The C++ kernels for one instruction set. It also implements `NativeKernels` and `Capture`."""
 
     device = CPU
 
@@ -49,17 +49,17 @@ class CpuKernels:
         """`name` and `leaves` are an entry of `_native.instruction_sets()`."""
         self.name = name
         self.dtype = dtype
-        self._native = _native.Kernels(leaves, dtype is torch.bfloat16, threads)
+        self.native = _native.Kernels(leaves, dtype is torch.bfloat16, threads)
         self._empty: Callable[..., Tensor] = torch.empty
         self._recorded_memory = RecycledMemory()
 
     def begin(self) -> None:
         self._recording = _native.Recording()
         self._empty = self._recorded_memory.empty
-        self._native.record_into(self._recording)
+        self.native.record_into(self._recording)
 
     def end(self) -> Callable[[], object]:
-        self._native.record_into(None)
+        self.native.record_into(None)
         self._empty = torch.empty
         return self._recording.replay
 
@@ -67,14 +67,14 @@ class CpuKernels:
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
     ) -> Matrix:
         shape = Matrix.of(weight, weight, bias, heads, quantized)
-        data = allocate((heads, self._native.matrix_bytes(shape.outputs, _row_format(shape))), uint8)
+        data = allocate((heads, self.native.matrix_bytes(shape.outputs, _row_format(shape))), uint8)
         for own, room in zip(weight.chunk(heads), data, strict=True):
             source = _address(own, int32 if quantized else self.dtype)
-            self._native.pack(source, shape.outputs, _row_format(shape), room.data_ptr())
+            self.native.pack(source, shape.outputs, _row_format(shape), room.data_ptr())
         return replace(shape, data=data)
 
     def expert_bytes(self, form: ExpertFormat) -> int:
-        return self._native.expert_bytes(form.numbers)
+        return self.native.expert_bytes(form.numbers)
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
         gate, up, down, *biases = parts
@@ -83,7 +83,7 @@ class CpuKernels:
         dtype = int32 if form.gated else self.dtype
         gated_row = form.gated.row_words(form.width) if form.gated else form.width
         down_row = form.down.row_words(form.inner) if form.down else form.inner
-        self._native.pack_expert(
+        self.native.pack_expert(
             form.numbers,
             _address(gate, dtype, form.inner, gated_row),
             _address(up, dtype, form.inner, gated_row),
@@ -92,10 +92,10 @@ class CpuKernels:
         )
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
-        return (heads.kv_heads, 2, BLOCK_TOKENS * self._native.padded_head_dim(heads.dim))
+        return (heads.kv_heads, 2, BLOCK_TOKENS * self.native.padded_head_dim(heads.dim))
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
-        columns = self._native.panel_columns()
+        columns = self.native.panel_columns()
         panels = matrix.data.view(int32).view(-(-matrix.outputs // columns), -1, columns)
         words = panels[ids // columns, :, ids % columns].contiguous()
         return words.view(self.dtype)[:, : matrix.inputs].float().contiguous()
@@ -106,7 +106,7 @@ class CpuKernels:
     def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
         tokens = rows.shape[0]
         out = self._empty(tokens, matrix.heads * matrix.outputs, dtype=self.dtype if rounded else float32)
-        self._native.linear(
+        self.native.linear(
             _address(rows, self.dtype, tokens, matrix.heads * matrix.inputs),
             tokens,
             matrix.data.data_ptr(),
@@ -122,7 +122,7 @@ class CpuKernels:
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
         out = self._empty(tokens, width, dtype=self.dtype)
-        self._native.add_norm(
+        self.native.add_norm(
             _address(residual, float32),
             _address(delta, float32, tokens, width),
             scale,
@@ -140,15 +140,15 @@ class CpuKernels:
         address = _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim)
         for count, weight in zip((heads.query_heads, heads.kv_heads), weights, strict=False):
             runs = count * heads.dim // len(weight), len(weight)
-            self._native.norm_runs(address, tokens, width, first, *runs, _address(weight, float32), eps)
+            self.native.norm_runs(address, tokens, width, first, *runs, _address(weight, float32), eps)
             first += count * heads.dim
         if clip:
-            self._native.clip(address, tokens, width, clip)
+            self.native.clip(address, tokens, width, clip)
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
         tokens = qkv.shape[0]
         queries = self._empty(tokens, heads.query_heads * heads.dim, dtype=self.dtype)
-        self._native.rope(
+        self.native.rope(
             _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim),
             tokens,
             heads.query_heads,
@@ -168,7 +168,7 @@ class CpuKernels:
     ) -> Tensor:
         tokens = queries.shape[0]
         out = self._empty(*queries.shape, dtype=self.dtype)
-        self._native.attend(
+        self.native.attend(
             _address(queries, self.dtype, tokens, heads.query_heads * heads.dim),
             heads.query_heads,
             heads.kv_heads,
@@ -195,7 +195,7 @@ class CpuKernels:
         tokens, width = queries.shape
         rank, rotary = len(norm), rotations.shape[1]
         rotated = self._empty(tokens, width, dtype=self.dtype)
-        self._native.rope_latent(
+        self.native.rope_latent(
             (width // rotary, rank, rotary),
             _address(queries, float32),
             _address(latents, float32, tokens, rank + rotary),
@@ -214,7 +214,7 @@ class CpuKernels:
         tokens, heads, rank = absorbed.shape
         rotary = rotated.shape[2]
         out = self._empty(tokens, heads * rank, dtype=self.dtype)
-        self._native.attend_latent(
+        self.native.attend_latent(
             (heads, rank, rotary),
             _address(absorbed, self.dtype),
             _address(rotated, self.dtype, tokens, heads, rotary),
@@ -229,7 +229,7 @@ class CpuKernels:
         logits = self.linear(rows, matrix)
         tokens, experts = logits.shape
         ids, weights = (self._empty(tokens, routing.top_k, dtype=dtype) for dtype in (int32, float32))
-        self._native.route(
+        self.native.route(
             routing, logits.data_ptr(), tokens, experts, _optional(bias, experts), ids.data_ptr(), weights.data_ptr()
         )
         return ids, weights
@@ -237,7 +237,7 @@ class CpuKernels:
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         tokens, top_k = ids.shape
         width = table.format.width
-        return self._native.experts(
+        return self.native.experts(
             table.format.numbers,
             _address(rows, self.dtype, tokens, width),
             tokens,
@@ -254,7 +254,7 @@ class CpuKernels:
         tokens, top_k = order.shape
         width = outputs.shape[1]
         out = self._empty(tokens, width, dtype=float32)
-        self._native.combine(
+        self.native.combine(
             _address(outputs, self.dtype),
             _address(order, int32),
             _address(weights, float32, tokens, top_k),
@@ -271,7 +271,7 @@ class CpuKernels:
         tokens, top_k = ids.shape
         order = self._empty(tokens, top_k, dtype=int32)
         counts = self._empty(len(targets), 2, dtype=int32)
-        self._native.split(
+        self.native.split(
             _address(rows, self.dtype),
             *rows.shape,
             _address(ids, int32, len(rows), top_k),
@@ -286,4 +286,4 @@ class CpuKernels:
         return counts, order
 
     def rest(self) -> None:
-        self._native.rest()
+        self.native.rest()

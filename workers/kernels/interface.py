@@ -12,7 +12,7 @@ Every kernel set keeps one rule: a token's result has the same bits whatever els
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -163,13 +163,17 @@ class Kernels(Protocol):
 
 
 @runtime_checkable
-class RowSplitting(Protocol):
-    """A kernel set's faster form of `exchange.splitting.split_in_python`, which defines its result."""
+class NativeKernels(Protocol):
+    """A kernel set in C++. The mailboxes can call it, and record their own calls along with its."""
+
+    native: Any
 
     def split(
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
     ) -> tuple[Tensor, Tensor]:
-        """Write each peer's request at its address in `targets`. Returns their counts, and the order."""
+        """A faster `exchange.splitting.split_in_python`, which defines the result. Each peer's request goes to its
+        address in `targets`. Returns their counts, and the order.
+        """
 
 
 @runtime_checkable

@@ -85,7 +85,7 @@ def quantize_calibrated(job: Job, kernels: Kernels, texts: list[list[int]]) -> N
 class _Calibration:
     """Stands in for the experts, and quantizes each for the rows that reach it."""
 
-    is_local = False
+    is_local = is_recordable = False
     can_record = False
     generation = 0
 

@@ -26,14 +26,16 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def running_cluster(tiny):
+@pytest.fixture(scope="module", params=["shm", "tcp", "gloo"])
+def running_cluster(tiny, request):
     """A function that gives the shared cluster, and starts another if a test has stopped that."""
     clusters = []
 
     def get():
         if not clusters or not is_alive(clusters[-1].daemon):
-            clusters.append(cluster := stack.enter_context(detached(tiny, SETTINGS)))
+            clusters.append(
+                cluster := stack.enter_context(detached(tiny, [*SETTINGS, f"exchange.link={request.param}"]))
+            )
             cluster.client = stack.enter_context(Client(cluster.address))
             cluster.streams = Streams(cluster.client, REQUESTS[:3])
         return clusters[-1]

@@ -13,8 +13,8 @@ from moesaic.cluster.layout.node_assignment import Node
 from moesaic.cluster.planning.hardware_file import load_hardware
 from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.protos.errors import MoesaicError
-from moesaic.workers.exchange.buffers import BufferPool
-from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
+from moesaic.workers.exchange.protocol.buffers import BufferPool
+from moesaic.workers.exchange.protocol.terms import LinkEnd, LinkTerms
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import TINY
 from tests.support.clusters import start_cluster

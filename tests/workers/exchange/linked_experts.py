@@ -8,9 +8,8 @@ import torch
 
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.process.network import Address
-from moesaic.workers.exchange.callee import LinkServer
+from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.remote_experts import RemoteExperts
-from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.kernel_choice import load_kernels
 from tests.support.clusters import LOOPBACK
 from tests.workers.exchange import peer
@@ -25,7 +24,7 @@ class Peers(contextlib.ExitStack):
         self.transports, self.kernels = (transport,), "auto"
 
     def thread(self, compute=multiply, timeout_s=10):
-        server = LinkServer(LOOPBACK, LinkEnd(TERMS, self.transports, timeout_s), compute)
+        server = peer.serve(LinkEnd(TERMS, self.transports, timeout_s), compute)
         self.callback(server.close)
         return server.address
 
@@ -36,10 +35,10 @@ class Peers(contextlib.ExitStack):
         self.callback(process.kill)
         return process, Address(LOOPBACK, int(process.stdout.readline()))
 
-    def experts(self, *addresses, timeout_s=10, terms=TERMS):
+    def experts(self, *addresses, timeout_s=10, terms=TERMS, secret=""):
         """Four experts, dealt out over the peers."""
         names = {f"expert-{index}": address for index, address in enumerate(addresses)}
-        end = LinkEnd(terms, self.transports, timeout_s)
+        end = LinkEnd(terms, self.transports, timeout_s, secret=secret)
         placement = place_experts(dict.fromkeys(names, ""), even_loads(TERMS.layers, 4))
         experts = RemoteExperts(names, placement, end, load_kernels(self.kernels, torch.float32, 1), MAX_ROWS)
         self.callback(experts.close)

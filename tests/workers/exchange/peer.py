@@ -5,10 +5,12 @@ import threading
 
 import torch
 
-from moesaic.workers.exchange.callee import LinkServer
-from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
+from moesaic.workers.exchange.link_server import LinkServer
+from moesaic.workers.exchange.mailboxes.server import MailboxServer
+from moesaic.workers.exchange.protocol.terms import LinkEnd, LinkTerms
+from moesaic.workers.experts.call_merger import CallMerger
 
-TERMS = LinkTerms(fingerprint="f", dtype="float32", layers=2, width=512, top_k=2)
+TERMS = LinkTerms(fingerprint="f", dtype="float32", layers=2, experts=4, width=512, top_k=2)
 
 
 def multiply(layer, rows, expert_ids, out):
@@ -17,8 +19,11 @@ def multiply(layer, rows, expert_ids, out):
     return 0, 0
 
 
+def serve(end, compute=multiply):
+    mailboxes = MailboxServer(end, CallMerger(compute, None).compute_together) if end.has_mailboxes else None
+    return LinkServer("127.0.0.1", end, compute, mailboxes)
+
+
 if __name__ == "__main__":
-    print(
-        LinkServer("127.0.0.1", LinkEnd(TERMS, ("shm", "gloo"), float(sys.argv[1])), multiply).address.port, flush=True
-    )
+    print(serve(LinkEnd(TERMS, ("shm", "tcp", "gloo"), float(sys.argv[1]))).address.port, flush=True)
     threading.Event().wait()

@@ -13,13 +13,13 @@ import torch
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.errors import UnavailableError
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
-from moesaic.workers.exchange import buffers
-from moesaic.workers.exchange.callee import LinkServer
+from moesaic.workers.exchange.link_server import LinkServer
+from moesaic.workers.exchange.protocol import buffers
+from moesaic.workers.exchange.protocol.terms import LinkEnd
+from moesaic.workers.exchange.protocol.wire import Kind, Wire
 from moesaic.workers.exchange.remote_experts import RemoteExperts
-from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.transports import nccl
 from moesaic.workers.exchange.transports.interface import CALLEE, CALLER
-from moesaic.workers.exchange.transports.wire import Kind, Wire
 from moesaic.workers.kernel_choice import load_kernels
 from tests.support.clusters import LOOPBACK, wait_for
 from tests.workers.exchange.linked_experts import Peers, dispatch
@@ -139,7 +139,7 @@ def test_a_reply_is_confirmed_while_the_next_call_is_computed(gpus):
     second()
 
 
-@pytest.mark.parametrize(("transport", "kinds"), [("shm", "CALL DONE"), ("gloo", "CALL READY DONE")])
+@pytest.mark.parametrize(("transport", "kinds"), [("shm", ""), ("tcp", ""), ("gloo", "CALL READY DONE")])
 def test_a_link_between_cpus_sends_no_confirmation(monkeypatch, transport, kinds):
     sent, send = [], Wire.send
     with Peers(transport) as peers:
@@ -203,7 +203,7 @@ def test_buffers_that_a_stuck_transfer_may_still_write_to_are_not_used_again(gpu
         check()
     experts.apply_changes()
     check = dispatch(experts, [[0, 1], [2, 3]])
-    wait_for(lambda: all(call.done for calls in experts._in_flight.values() for _, call in calls))
+    wait_for(lambda: all(call.done for calls in experts._carriers[0]._calls.values() for call in calls.values()))
     release.set()
     wait_for(lambda: not lost._follower.is_alive())
     check()

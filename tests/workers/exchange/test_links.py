@@ -1,4 +1,4 @@
-"""The link protocol and the remote seam, over real sockets and gloo."""
+"""The link protocol and the remote seam, over real sockets, shared memory and gloo."""
 
 import dataclasses
 import gc
@@ -15,6 +15,7 @@ import pytest
 from moesaic.protos.errors import UnavailableError
 from moesaic.workers.exchange import handshake
 from moesaic.workers.exchange.transports.gloo import GlooTransport
+from moesaic.workers.exchange.transports.interface import CALLER
 from tests.support.clusters import wait_for
 from tests.workers.doomed import LINKS, simulate
 from tests.workers.exchange.linked_experts import MAX_ROWS, Peers, dispatch
@@ -79,6 +80,31 @@ def test_a_peer_on_other_terms_is_refused_by_name(peers, name, value):
         peers.experts(peers.thread(), terms=dataclasses.replace(TERMS, **{name: value}))
 
 
+def test_a_caller_without_the_secret_is_refused_and_learns_nothing_of_the_terms(any_peers):
+    with pytest.raises(UnavailableError, match="do not have the same secret"):
+        any_peers.experts(any_peers.thread(), secret="a guess", terms=dataclasses.replace(TERMS, fingerprint="other"))
+
+
+def test_a_callee_without_the_secret_gets_no_rows(peers, monkeypatch):
+    check = handshake._check_proof
+    monkeypatch.setattr(handshake, "_check_proof", lambda *given: given[2] == CALLER or check(*given))
+    with pytest.raises(UnavailableError, match="do not have the same secret"):
+        peers.experts(peers.thread(), secret="the real one")
+
+
+def test_one_step_can_use_links_of_every_kind(peers):
+    addresses = []
+    for kind in ("tcp", "gloo", "shm"):
+        peers.transports = (kind,)
+        addresses.append(peers.thread())
+    peers.transports = ("shm", "tcp", "gloo")
+    experts = peers.experts(*addresses)
+    assert [link.description for link in experts.links] == ["tcp", "gloo", "shm"]
+    assert not experts.is_recordable
+    for check in [dispatch(experts, [[0, 1], [3, 2], [2, 1]] * rows) for rows in (300, 1)]:
+        check()
+
+
 def test_a_stray_connection_disturbs_no_link(peers):
     address = peers.thread()
     experts = peers.experts(address)
@@ -122,7 +148,7 @@ def test_a_peer_killed_in_mid_payload_is_noticed_without_the_timeout(peers, monk
     dispatch(experts, [[0, 1]] * MAX_ROWS)()
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "gloo"])
 def test_a_frozen_peer_is_retired_and_other_links_live_on(peers, transport):
     peers.transports = (transport,)
     process, address = peers.process(timeout_s=1)
@@ -141,11 +167,11 @@ def test_a_frozen_peer_is_retired_and_other_links_live_on(peers, transport):
 
 
 def test_shm_is_chosen_on_one_host_only(peers, monkeypatch):
-    peers.transports = ("shm", "gloo")
+    peers.transports = ("shm", "tcp", "gloo")
     address = peers.thread()
     assert peers.experts(address).links[0].description == "shm"
     monkeypatch.setattr(handshake, "host_identity", threading.get_ident)  # which differs between the two ends
-    assert peers.experts(address).links[0].description == "gloo"
+    assert peers.experts(address).links[0].description == "tcp"
     peers.transports = ("shm",)
     with pytest.raises(UnavailableError, match="on different hosts"):
         peers.experts(address)
@@ -164,7 +190,7 @@ def test_a_killed_shm_peer_is_noticed_at_once_and_its_memory_has_no_name(peers):
         check()
 
 
-@pytest.mark.parametrize("transport", ["shm", "gloo"])
+@pytest.mark.parametrize("transport", ["shm", "tcp", "gloo"])
 def test_closed_links_leave_no_thread_or_descriptor(transport):
     def use():
         with Peers(transport) as peers:

@@ -4,8 +4,8 @@ import itertools
 import threading
 from collections import defaultdict
 
+from moesaic.workers.exchange.protocol.wire import Kind, Wire
 from moesaic.workers.exchange.transports.gloo import GlooTransport
-from moesaic.workers.exchange.transports.wire import Kind, Wire
 from tests.support.clusters import start_cluster
 from tests.support.exactness import REQUESTS
 

@@ -3,9 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moesaic.workers.exchange.protocol.native import native
 from moesaic.workers.experts.call_merger import CallMerger
 from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MergePolicy, WaitingCall
 from tests.support.clusters import wait_for
@@ -13,9 +14,9 @@ from tests.support.clusters import wait_for
 LAYERS, PASS_S = 24, 0.005
 
 
-def simulate(layers, away_s, passes=600, pairs=8, leaves_at=None):
+def simulate(layers, away_s, passes=600, pairs=8, leaves_at=None, kind=MergePolicy):
     """Callers that begin at `layers`. Returns each pass's number of calls, each call's wait, and the idle time."""
-    policy, now_s, sizes, waits_s, idle_s = MergePolicy(LAYERS, large_call_pairs=100), 0.0, [], [], 0.0
+    policy, now_s, sizes, waits_s, idle_s = kind(LAYERS, large_call_pairs=100), 0.0, [], [], 0.0
     coming, waiting = {caller: WaitingCall(layer, pairs, 0.0) for caller, layer in enumerate(layers)}, {}
     while len(sizes) < passes:
         if len(sizes) == leaves_at:
@@ -53,6 +54,37 @@ def test_nobody_is_held_where_it_gains_nothing(away_s, pairs):
 
 def test_a_caller_that_leaves_is_waited_for_once():
     assert simulate([3] * 4, 0.002, leaves_at=100)[2] <= simulate([3] * 4, 0.002)[2] + 3 * PASS_S
+
+
+class BothPolicies:
+    """The policy in Python, which checks that the one in C++ makes each of its decisions too."""
+
+    def __init__(self, layers, large_call_pairs):
+        self._python, self._native = MergePolicy(layers, large_call_pairs), native.MergePolicy(layers, large_call_pairs)
+
+    def arrived(self, caller, call):
+        self._python.arrived(caller, call)
+        self._native.arrived((caller, *call))
+
+    def served(self, calls, *times_s):
+        self._python.served(calls, *times_s)
+        self._native.served([(caller, *call) for caller, call in calls.items()], *times_s)
+
+    def choose(self, waiting, now_s):
+        decision = self._python.choose(waiting, now_s)
+        assert self._native.choose([(caller, *call) for caller, call in waiting.items()], now_s) == decision
+        return decision
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.integers(0, LAYERS - 1), min_size=2, max_size=6),
+    st.sampled_from([0.0005, 0.002, 0.01, 0.3]),
+    st.sampled_from([8, 100]),
+    st.integers(0, 200),
+)
+def test_the_policy_in_native_code_decides_the_same(layers, away_s, pairs, leaves_at):
+    assert len(simulate(layers, away_s, 200, pairs, leaves_at, BothPolicies)[0]) == 200
 
 
 def test_calls_for_one_layer_share_a_pass_and_a_bad_one_fails_alone():

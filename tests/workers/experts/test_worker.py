@@ -35,7 +35,9 @@ def test_a_shard_cut_short_after_it_was_checked_is_named(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"experts.workers": 2}, {"experts.workers": 2, "exchange.link": "gloo"}], ids=str
+    "settings",
+    [{}, {"experts.workers": 2}, *({"experts.workers": 2, "exchange.link": link} for link in ("tcp", "gloo"))],
+    ids=str,
 )
 def test_a_client_is_told_which_shard_broke_while_it_served(tiny, tmp_path, cache_home, settings):
     folder = shutil.copytree(tiny, tmp_path / "model")

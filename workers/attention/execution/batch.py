@@ -16,6 +16,11 @@ from moesaic.workers.models.decoder import Batch
 Indices: TypeAlias = NDArray[np.int32]
 
 
+def part_bounds(tokens: int, count: int) -> list[tuple[int, int]]:
+    """Where each of `count` micro-batches of equal size begins and ends."""
+    return list(pairwise(tokens * index // count for index in range(count + 1)))
+
+
 @dataclass(frozen=True)
 class HostBatch:
     """A `Batch` before it goes to the device. `Batch` and `Paging` document the fields."""
@@ -58,8 +63,7 @@ class HostBatch:
         one wrote.
         """
         count = min(count, self.size)
-        bounds = pairwise(self.size * index // count for index in range(count + 1))
-        return [self] if count == 1 else [self._part(*own) for own in bounds]
+        return [self] if count == 1 else [self._part(*bounds) for bounds in part_bounds(self.size, count)]
 
     def padded(self, size: int) -> "HostBatch":
         """A larger decode batch. Padding repeats the last row, so it uses no other expert, and writes the same bits."""

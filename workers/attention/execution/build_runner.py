@@ -1,5 +1,7 @@
 """Putting a runner together for its device, with a KV cache that fits."""
 
+from collections.abc import Callable
+
 import torch
 
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, AttentionSettings
@@ -11,7 +13,11 @@ from moesaic.workers.attention.execution.cuda_graphs import CudaCapture, DecodeG
 from moesaic.workers.attention.execution.forward import ForwardRunner
 from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy
-from moesaic.workers.attention.execution.recorded_decode import CPU_RECORDED_ROWS, RecordedDecode
+from moesaic.workers.attention.execution.recorded_decode import (
+    COLOCATED_RECORDED_ROWS,
+    SPLIT_RECORDED_ROWS,
+    RecordedDecode,
+)
 from moesaic.workers.attention.execution.runner import LOGIT_ROWS, ModelRunner
 from moesaic.workers.attention.sampling.cpu import sample_on_host
 from moesaic.workers.attention.sampling.gpu import sample_on_device
@@ -28,7 +34,11 @@ _GRAPHED_MICRO_BATCHES = 2
 
 
 def build_runner(
-    decoder: Decoder, experts: Experts, settings: AttentionSettings, timeline: Timeline | None = None
+    decoder: Decoder,
+    experts: Experts,
+    settings: AttentionSettings,
+    timeline: Timeline | None = None,
+    on_launch: Callable[[], None] = lambda: None,
 ) -> ModelRunner:
     """Build the runner. Open the links first, since on a GPU the KV cache takes the memory that they leave."""
     on_gpu = decoder.kernels.device.type == "cuda"
@@ -48,9 +58,10 @@ def build_runner(
         for index in range(1 if micro_batches == 1 else _GRAPHED_MICRO_BATCHES):
             recorded.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))
     elif isinstance(decoder.kernels, Capture):
-        recorded.append(RecordedDecode(decoder, cache, experts, CPU_RECORDED_ROWS, decoder.kernels))
+        most_rows = COLOCATED_RECORDED_ROWS if isinstance(experts, LocalExperts) else SPLIT_RECORDED_ROWS
+        recorded.append(RecordedDecode(decoder, cache, experts, most_rows, decoder.kernels))
     unrecorded = experts.counting() if isinstance(experts, LocalExperts) else experts
-    forward = ForwardRunner(decoder, cache, unrecorded, recorded, micro_batches, timeline)
+    forward = ForwardRunner(decoder, cache, unrecorded, recorded, micro_batches, timeline, on_launch)
     return ModelRunner(forward, sample_on_device if on_gpu else sample_on_host)
 
 

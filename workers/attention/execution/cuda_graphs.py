@@ -76,7 +76,7 @@ class DecodeGraphs(RecordedDecode):
 class _BufferedExperts:
     """Makes any experts fit between two graphs, by passing their inputs and their result through fixed buffers."""
 
-    is_local = False
+    is_local = is_recordable = False
     can_record = True
     generation = 0
 

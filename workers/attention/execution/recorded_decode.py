@@ -1,17 +1,32 @@
 """Decode steps as replays of recordings, one for each size of batch."""
 
-import torch
+from collections.abc import Callable
+from typing import NamedTuple
 
-from moesaic.workers.attention.execution.batch import HostBatch
+import torch
+from torch import Tensor
+
+from moesaic.workers.attention.execution.batch import HostBatch, part_bounds
 from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.recorder import Recording, record
+from moesaic.workers.attention.execution.turns import take_turns
+from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.kernels.interface import Capture
 from moesaic.workers.kernels.memory import allocate, upload
 from moesaic.workers.models.decoder import Batch, Decoder
 from moesaic.workers.models.layers.experts_interface import Experts
 from moesaic.workers.models.layers.pauses import Pass
 
-CPU_RECORDED_ROWS = 32  # beyond that, the Python between kernels is a negligible part of a step
+# Beyond this, the Python between a colocated step's kernels is negligible, and such steps count the experts' load.
+COLOCATED_RECORDED_ROWS = 32
+SPLIT_RECORDED_ROWS = 512
+
+
+class Interleaved(NamedTuple):
+    """A recording of all micro-batches of a step, and where it leaves each one's final rows."""
+
+    replay: Callable[[], object]
+    results: list[Tensor]
 
 
 class RecordedDecode:
@@ -28,6 +43,7 @@ class RecordedDecode:
         self._most_rows = most_rows
         self._capture = capture
         self._recordings: dict[int, Recording] = {}
+        self._interleaved: dict[tuple[int, int], Interleaved] = {}  # by size and count
         self._generation = experts.generation
         # A recording reads fixed addresses, so all sizes share one set of inputs.
         device = decoder.kernels.device
@@ -42,6 +58,22 @@ class RecordedDecode:
 
     def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""
+        self._load(batch)
+        if batch.size not in self._recordings:
+            self._record(batch.size)
+        return self._recordings[batch.size].replay()
+
+    def interleave(self, batch: HostBatch, count: int) -> Interleaved:
+        """Prepare `count` micro-batches that take turns within one replay. The experts' calls must be recordable."""
+        self._load(batch)
+        if (batch.size, count) not in self._interleaved:
+            self._capture.begin()
+            rows = take_turns([self._layers(end, begin) for begin, end in part_bounds(batch.size, count)], Timeline(""))
+            self._interleaved[batch.size, count] = Interleaved(self._capture.end(), rows)
+        return self._interleaved[batch.size, count]
+
+    def _load(self, batch: HostBatch) -> None:
+        """Copy the batch into the fixed inputs, and forget any recordings that are out of date."""
         size = batch.size
         self._tokens[:, :size].copy_(upload(batch.tokens, self._tokens.device))
         self._sequence_ids[:size].copy_(upload(batch.sequence_ids, self._tokens.device))
@@ -50,19 +82,16 @@ class RecordedDecode:
         if self._generation != self._experts.generation:
             self._generation = self._experts.generation
             self._recordings.clear()
-        if size not in self._recordings:
-            self._record(size)
-        return self._recordings[size].replay()
+            self._interleaved.clear()
 
     def _record(self, size: int) -> None:
         self._recordings[size] = record(self._layers(size), self._capture)
 
-    def _layers(self, size: int) -> Pass:
-        """A pass over the first `size` rows of the fixed inputs."""
-        counting = self._counting
-        batch = Batch.of(
-            self._tokens[:, :size], counting[: size + 1], self._sequence_ids[:size], counting[:size], self._cache.tables
-        )
+    def _layers(self, end: int, begin: int = 0) -> Pass:
+        """A pass over some rows of the fixed inputs."""
+        rows = slice(begin, end)
+        starts = self._counting[: end - begin + 1]
+        batch = Batch.of(self._tokens[:, rows], starts, self._sequence_ids[rows], starts[:-1], self._cache.tables)
         return self._decoder.run_layers(
-            self._embedded[:size], self._residual[:size], batch, self._cache.layers, self._experts
+            self._embedded[rows], self._residual[rows], batch, self._cache.layers, self._experts
         )

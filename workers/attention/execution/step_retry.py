@@ -10,7 +10,7 @@ import socket
 from moesaic.protos.errors import StrandedError, UnavailableError
 from moesaic.protos.process.network import Address
 from moesaic.workers.attention.scheduling.step import ExpertsDiedError, Runner, StepOutput, StepPlan
-from moesaic.workers.exchange.caller import LinkLostError
+from moesaic.workers.exchange.protocol.link import LinkLostError
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 
 _PROBE_TIMEOUT_S = 0.1

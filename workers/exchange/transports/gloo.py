@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch._C._distributed_c10d import ProcessGroupGloo
 
+from moesaic.workers.exchange.protocol.wire import Wire
 from moesaic.workers.exchange.transports.interface import Transfer
 from moesaic.workers.exchange.transports.rendezvous import WireStore
-from moesaic.workers.exchange.transports.wire import Wire
 
 _PAYLOAD_TAG = 0
 _UNUSED_TAG = 1

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from moesaic.protos.process.silence import heartbeat_interval_s
+from moesaic.workers.exchange.protocol.wire import LinkError, Wire
 from moesaic.workers.exchange.transports.interface import CALLER, Transfer
 from moesaic.workers.exchange.transports.nccl_environment import SETUP_TIMEOUT_S, describe_route, read_log
 from moesaic.workers.exchange.transports.rendezvous import WireStore
-from moesaic.workers.exchange.transports.wire import LinkError, Wire
 from moesaic.workers.kernels.streams import SideStream
 
 _IGNORED_TAG = 0

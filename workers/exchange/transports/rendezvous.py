@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import Store
 
-from moesaic.workers.exchange.transports.wire import Wire
+from moesaic.workers.exchange.protocol.wire import Wire
 
 
 class WireStore(Store):

@@ -58,6 +58,10 @@ class ResidentExperts:
         return len(np.unique(ids[ids >= 0]))
 
     @property
+    def tables(self) -> list[ExpertTable]:
+        return [layer.table for layer in self._layers]
+
+    @property
     def taken_bytes(self) -> int:
         """What it has allocated of the memory that kernels compute in, empty slots included."""
         return sum(layer.table.blobs.nbytes for layer in self._layers)

@@ -133,34 +133,33 @@ void Kernels::reserve(Staging& staging, int rows, int width) const {
   staging.memory.resize(std::max<size_t>(staging.memory.size(), rows * staging.stride));
 }
 
-void Kernels::stage(const void* rows, int tokens, int width) {
-  reserve(staged_, tokens, width);
+void Kernels::stage(const void* rows, int first, int tokens, int width) {
   for_tokens(tokens, [&](ptrdiff_t token) {
-    isa_.stage(dtype_, bytes(rows) + token * width * element_bytes_, width, staged_.row(token));
+    isa_.stage(dtype_, bytes(rows) + token * width * element_bytes_, width, staged_.row(first + token));
   });
 }
 
-void Kernels::restage(Staging& staging, int rows, RowFormat format) {
-  if (format.bits) for_tokens(rows, [&](ptrdiff_t row) { isa_.restage(dtype_, format, staging.row(row)); });
+void Kernels::restage(Staging& staging, int first, int rows, RowFormat format) {
+  if (format.bits) for_tokens(rows, [&](ptrdiff_t row) { isa_.restage(dtype_, format, staging.row(first + row)); });
 }
 
-void Kernels::add_groups(const void* matrix, const void* bias, int first, int count, int inputs) {
+void Kernels::add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert) {
   const int staged_bytes = inputs * (isa_.stages_bfloat16 ? element_bytes_ : sizeof(float));
   for (int left = divide_up(count, std::max(kMinGroupRows, kGroupBytes / staged_bytes)); left > 0; --left) {
     const int rows = std::min(count, divide_up(count, 6 * left) * 6);  // whole tiles
-    if (rows > 0) groups_.push_back({bytes(matrix), static_cast<const float*>(bias), first, rows});
+    if (rows > 0) groups_.push_back({bytes(matrix), static_cast<const float*>(bias), first, rows, expert});
     first += rows;
     count -= rows;
   }
 }
 
-// Multiplies each of `groups_`, reading `rows_` and writing `outputs_`.
-void Kernels::multiply(Epilogue epilogue, int outputs, RowFormat format, Clamp clamp) {
+// Multiplies each group, reading `rows_` and writing `outputs_`.
+void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format, Clamp clamp) {
   const auto leaf = format.bits ? isa_.multiply_quantized : isa_.multiply;
   const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
   const int group_tasks = divide_up(panel_count, task_panels), word_count = divide_up(row_bytes(format), sizeof(Word));
-  pool_.run(groups_.size() * group_tasks, [&](int task) {
-    const Group& group = groups_[task / group_tasks];
+  pool_.run(count * group_tasks, [&](int task) {
+    const Group& group = groups[task / group_tasks];
     const int first_panel = task % group_tasks * task_panels;
     leaf({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
           reinterpret_cast<const Word*>(group.matrix), format, word_count, first_panel,
@@ -171,8 +170,9 @@ void Kernels::multiply(Epilogue epilogue, int outputs, RowFormat format, Clamp c
 
 void Kernels::linear(const void* rows, int tokens, const void* packed, int heads, int outputs, RowFormat format,
                      const float* bias, int rounded, void* out) {
-  stage(rows, tokens * heads, format.inputs);
-  restage(staged_, tokens * heads, format);
+  reserve(staged_, tokens * heads, format.inputs);
+  stage(rows, 0, tokens * heads, format.inputs);
+  restage(staged_, 0, tokens * heads, format);
   rows_.resize(tokens * heads);
   outputs_.resize(tokens * heads);
   groups_.clear();
@@ -184,7 +184,7 @@ void Kernels::linear(const void* rows, int tokens, const void* packed, int heads
     }
     add_groups(bytes(packed) + head * matrix_bytes(outputs, format), bias, head * tokens, tokens, format.inputs);
   }
-  multiply(rounded ? Epilogue::kRounded : Epilogue::kFloat, outputs, format);
+  multiply(groups_.data(), groups_.size(), rounded ? Epilogue::kRounded : Epilogue::kFloat, outputs, format);
 }
 
 void Kernels::route(Routing routing, float* logits, int tokens, int experts, const float* bias, int32_t* ids,
@@ -198,57 +198,96 @@ void Kernels::route(Routing routing, float* logits, int tokens, int experts, con
 
 int Kernels::experts(ExpertFormat format, const void* rows, int tokens, const int32_t* ids, int top_k,
                      const void* blobs, const int32_t* slots, int expert_count, void* out, int out_rows) {
-  const int width = format.gated.inputs, inner = format.down.inputs;
-  // The ids may come from the network, so they are checked before they index anything.
+  return experts_in_parts(format, {{rows, tokens, ids, out, out_rows}}, top_k, blobs, slots, expert_count, 1, {});
+}
+
+// Leaves each expert's number of pairs in `cursors_[expert + 1]`, and returns the number of tokens.
+int Kernels::count_pairs(const std::vector<ExpertRows>& batches, int top_k, const int32_t* slots, int expert_count) {
   cursors_.assign(expert_count + 1, 0);
-  int all_pairs = 0;
-  for (int i = 0; i < tokens * top_k; ++i) {
-    if (ids[i] < 0) continue;
-    if (ids[i] >= expert_count || (slots[ids[i]] < 0 && slots[ids[i]] != kLater))
-      throw std::invalid_argument("expert " + std::to_string(ids[i]) + " is not held here");
-    cursors_[ids[i] + 1] += slots[ids[i]] != kLater;
-    ++all_pairs;
+  int tokens = 0;
+  for (const ExpertRows& batch : batches) {
+    int pairs = 0;
+    for (const int32_t* id = batch.ids; id < batch.ids + batch.tokens * top_k; ++id) {
+      if (*id < 0) continue;
+      // The ids may come from the network, so they are checked before they index anything.
+      if (*id >= expert_count || (slots[*id] < 0 && slots[*id] != kLater))
+        throw std::invalid_argument("expert " + std::to_string(*id) + " is not held here");
+      if (slots[*id] != kLater) ++cursors_[*id + 1];
+      ++pairs;
+    }
+    if (pairs != batch.out_rows)
+      throw std::invalid_argument(std::to_string(pairs) + " pairs came for " + std::to_string(batch.out_rows) + " outputs");
+    tokens += batch.tokens;
   }
-  if (all_pairs != out_rows)
-    throw std::invalid_argument(std::to_string(all_pairs) + " pairs came for " + std::to_string(out_rows) + " outputs");
-  const int64_t down_at = matrix_bytes(2 * inner, format.gated);
+  return tokens;
+}
+
+int Kernels::experts_in_parts(ExpertFormat format, const std::vector<ExpertRows>& batches, int top_k, const void* blobs,
+                              const int32_t* slots, int expert_count, int parts, const std::function<void(int)>& on_part) {
+  const int width = format.gated.inputs, inner = format.down.inputs;
+  const int tokens = count_pairs(batches, top_k, slots, expert_count);
   const int used = cursors_.size() - std::count(cursors_.begin(), cursors_.end(), 0);
   groups_.clear();
   for (int expert = 0; expert < expert_count; ++expert) {
     if (const int count = cursors_[expert + 1]) {
       const char* blob = bytes(blobs) + slots[expert] * expert_bytes(format);
-      const char* biases = blob + down_at + matrix_bytes(width, format.down);
-      add_groups(blob, format.biased ? biases : nullptr, cursors_[expert], count, width);
+      const char* biases = blob + matrix_bytes(2 * inner, format.gated) + matrix_bytes(width, format.down);
+      add_groups(blob, format.biased ? biases : nullptr, cursors_[expert], count, width, expert);
     }
     cursors_[expert + 1] += cursors_[expert];
   }
   const int pair_count = cursors_[expert_count];
 
   // Sort the (row, expert) pairs by expert, remembering each one's place in the output.
-  stage(rows, tokens, width);
-  restage(staged_, tokens, format.gated);
+  reserve(staged_, tokens, width);
   reserve(hidden_, pair_count, inner);
   rows_.resize(pair_count);
   outputs_.resize(pair_count);
-  pairs_.resize(pair_count);
-  for (int i = 0, pair = -1; i < tokens * top_k; ++i) {
-    pair += ids[i] >= 0;
-    if (ids[i] < 0 || slots[ids[i]] == kLater) continue;
-    const int sorted = cursors_[ids[i]]++;
-    rows_[sorted] = staged_.row(i / top_k);
-    outputs_[sorted] = hidden_.row(sorted);
-    pairs_[sorted] = pair;
+  targets_.resize(pair_count);
+  int first_token = 0;
+  for (const ExpertRows& batch : batches) {
+    stage(batch.rows, first_token, batch.tokens, width);
+    for (ptrdiff_t i = 0, pair = -1; i < batch.tokens * top_k; ++i) {
+      if (batch.ids[i] < 0) continue;
+      ++pair;
+      if (slots[batch.ids[i]] == kLater) continue;
+      const int sorted = cursors_[batch.ids[i]]++;
+      rows_[sorted] = staged_.row(first_token + i / top_k);
+      outputs_[sorted] = hidden_.row(sorted);
+      targets_[sorted] = bytes(batch.out) + pair * element_bytes_ * width;
+    }
+    first_token += batch.tokens;
   }
-  multiply(Epilogue::kGated, 2 * inner, format.gated, format.clamp);
+  restage(staged_, 0, tokens, format.gated);
 
-  restage(hidden_, pair_count, format.down);
-  for (int sorted = 0; sorted < pair_count; ++sorted) {
-    rows_[sorted] = hidden_.row(sorted);
-    outputs_[sorted] = bytes(out) + pairs_[sorted] * element_bytes_ * width;
+  // A part has its share of the pairs, and enough tasks for all threads.
+  const int part_pairs = divide_up(pair_count, parts);
+  const int least_groups = divide_up(4 * threads_, divide_up(std::min(2 * inner, width), kTaskColumns));
+  Group* const end = groups_.data() + groups_.size();
+  for (Group *first = groups_.data(), *last = first; first < end; first = last) {
+    const auto is_full = [&] { return last - first >= least_groups && last->first - first->first >= part_pairs; };
+    for (++last; last < end && (last->expert == last[-1].expert || !is_full());) ++last;
+    run_experts(format, first, last - first);
+    if (last < end) on_part(last->expert);
   }
-  for (Group& group : groups_) group.matrix += down_at, group.bias += format.biased ? 2 * inner : 0;
-  multiply(Epilogue::kRounded, width, format.down);
   return used;
+}
+
+// Both matrix multiplications of some neighbouring groups.
+void Kernels::run_experts(ExpertFormat format, Group* groups, int count) {
+  const int width = format.gated.inputs, inner = format.down.inputs;
+  const int first = groups[0].first, end = groups[count - 1].first + groups[count - 1].count;
+  multiply(groups, count, Epilogue::kGated, 2 * inner, format.gated, format.clamp);
+  restage(hidden_, first, end - first, format.down);
+  for (int sorted = first; sorted < end; ++sorted) {
+    rows_[sorted] = hidden_.row(sorted);
+    outputs_[sorted] = targets_[sorted];
+  }
+  for (Group* group = groups; group < groups + count; ++group) {
+    group->matrix += matrix_bytes(2 * inner, format.gated);
+    if (format.biased) group->bias += 2 * inner;
+  }
+  multiply(groups, count, Epilogue::kRounded, width, format.down);
 }
 
 void Kernels::split(const void* rows, int tokens, int width, const int32_t* ids, int top_k, const int32_t* peer_of,
@@ -258,19 +297,19 @@ void Kernels::split(const void* rows, int tokens, int width, const int32_t* ids,
     const auto serves = [&](int32_t id) { return peer_of[id] == peer; };
     const int first_output = next_output;
     int32_t* const own_ids = reinterpret_cast<int32_t*>(targets[peer]);
-    pairs_.clear();  // here, the peer's tokens
+    tokens_.clear();
     for (int token = 0; token < tokens; ++token) {
       const int32_t* chosen = ids + token * top_k;
       if (std::none_of(chosen, chosen + top_k, serves)) continue;
       for (int k = 0; k < top_k; ++k) {
-        own_ids[pairs_.size() * top_k + k] = serves(chosen[k]) ? chosen[k] : -1;
+        own_ids[tokens_.size() * top_k + k] = serves(chosen[k]) ? chosen[k] : -1;
         if (serves(chosen[k])) order[token * top_k + k] = next_output++;
       }
-      pairs_.push_back(token);
+      tokens_.push_back(token);
     }
-    char* own_rows = targets[peer] + divide_up(pairs_.size() * top_k * sizeof(int32_t), alignment) * alignment;
-    for (const int token : pairs_) own_rows = std::copy_n(bytes(rows) + token * size, size, own_rows);
-    counts[2 * peer] = pairs_.size();
+    char* own_rows = targets[peer] + divide_up(tokens_.size() * top_k * sizeof(int32_t), alignment) * alignment;
+    for (const int token : tokens_) own_rows = std::copy_n(bytes(rows) + token * size, size, own_rows);
+    counts[2 * peer] = tokens_.size();
     counts[2 * peer + 1] = next_output - first_output;
   }
 }

@@ -2,6 +2,7 @@
 // interface.py says what they compute. One thread at a time may use a `Kernels`.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "isa.h"
@@ -14,6 +15,15 @@ struct ExpertFormat {
   RowFormat gated, down;
   Clamp clamp;
   bool biased;
+};
+
+// One caller's part of a pass over the experts.
+struct ExpertRows {
+  const void* rows;
+  int tokens;
+  const int32_t* ids;
+  void* out;
+  int out_rows;
 };
 
 class Kernels {
@@ -36,6 +46,10 @@ class Kernels {
   void route(Routing routing, float* logits, int tokens, int experts, const float* bias, int32_t* ids, float* weights);
   int experts(ExpertFormat format, const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
               const int32_t* slots, int expert_count, void* out, int out_rows);
+  // As `experts`, for several callers at once. It goes through the experts in up to `parts` runs. After each but the last,
+  // it tells `on_part` the expert below which all outputs are written.
+  int experts_in_parts(ExpertFormat format, const std::vector<ExpertRows>& batches, int top_k, const void* blobs,
+                       const int32_t* slots, int expert_count, int parts, const std::function<void(int)>& on_part);
   void combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k, int width,
                float* out);
   // `counts` gets each peer's rows and pairs.
@@ -66,6 +80,7 @@ class Kernels {
     const char* matrix;
     const float* bias;
     int first, count;
+    int expert;
   };
 
   // Scratch rows in the form that products read.
@@ -97,10 +112,12 @@ class Kernels {
     });
   }
   void reserve(Staging& staging, int rows, int width) const;
-  void stage(const void* rows, int tokens, int width);
-  void restage(Staging& staging, int rows, RowFormat format);
-  void add_groups(const void* matrix, const void* bias, int first, int count, int inputs);
-  void multiply(Epilogue epilogue, int outputs, RowFormat format, Clamp clamp = {});
+  void stage(const void* rows, int first, int tokens, int width);
+  void restage(Staging& staging, int first, int rows, RowFormat format);
+  void add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert = 0);
+  void multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format, Clamp clamp = {});
+  int count_pairs(const std::vector<ExpertRows>& batches, int top_k, const int32_t* slots, int expert_count);
+  void run_experts(ExpertFormat format, Group* groups, int count);
 
   const Isa& isa_;
   const Dtype dtype_;
@@ -112,8 +129,8 @@ class Kernels {
   Staging staged_, hidden_;
   std::vector<Group> groups_;
   std::vector<const void*> rows_;
-  std::vector<void*> outputs_;
-  std::vector<int> pairs_, cursors_;
+  std::vector<void*> outputs_, targets_;
+  std::vector<int> tokens_, cursors_;
   std::vector<Attention> attentions_;
   std::vector<LatentAttention> latents_;
 };

@@ -1,54 +1,17 @@
 // The Python binding. Tensors arrive as plain addresses, which cost nothing to convert and keep this module
 // independent of torch; cpu.py owns them and checks their dtypes and layouts.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/vector.h>
+#include "binding.h"
 
-#include <functional>
-#include <type_traits>
-#include <vector>
-
-#include "kernels.h"
-
-namespace nb = nanobind;
 using namespace moesaic;
 
 namespace {
-
-// A struct comes as a tuple of its fields, in order.
-using Numbers = std::vector<double>;
-
-template <class T>
-using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t, std::conditional_t<std::is_class_v<T>, Numbers, T>>;
-
-RowFormat row_format(const Numbers& n, int at) { return {int(n.at(at)), int(n[at + 1]), int(n[at + 2]), int(n[at + 3])}; }
-
-template <class T>
-T from_python(const FromPython<T>& n) {
-  if constexpr (std::is_same_v<T, RowFormat>) return row_format(n, 0);
-  else if constexpr (std::is_same_v<T, ExpertFormat>)
-    return {row_format(n, 0), row_format(n, 4), {float(n[8]), float(n[9])}, bool(n.at(10))};
-  else if constexpr (std::is_same_v<T, Routing>)
-    return {int(n[0]), int(n[1]), int(n[2]), bool(n[3]), bool(n[4]), float(n.at(5))};
-  else if constexpr (std::is_same_v<T, Latent>) return {int(n[0]), int(n[1]), int(n.at(2))};
-  else return (T)n;
-}
-
-// Calls, with their arguments, to be made later and any number of times.
-struct Recording {
-  std::vector<std::function<void()>> calls;
-};
-
-struct RecordingKernels : Kernels {
-  using Kernels::Kernels;
-  Recording* recording = nullptr;  // while it is set, calls go there and do not run
-};
 
 // Wraps a method so that it takes integers for its pointers, and runs without the GIL.
 template <bool kRecordable = true, class Result, class... Arguments>
 auto by_address(Result (Kernels::*method)(Arguments...)) {
   return [method](RecordingKernels& kernels, FromPython<Arguments>... arguments) {
     const auto call = [=, &kernels] { return (kernels.*method)(from_python<Arguments>(arguments)...); };
-    if (kRecordable && kernels.recording) return kernels.recording->calls.push_back(call), Result();
+    if (kRecordable) return kernels.run(call);
     nb::gil_scoped_release release;
     return call();
   };
@@ -109,4 +72,5 @@ NB_MODULE(_native, module) {
       .def("rope_latent", by_address(&Kernels::rope_latent))
       .def("attend_latent", by_address(&Kernels::attend_latent))
       .def("rest", by_address(&Kernels::rest));
+  bind_mailboxes(module);
 }

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-@dataclass
-class Waits:
+class Waits(NamedTuple):
     """The time spent waiting for experts, as running totals over all calls."""
 
     waited_ns: int = 0
@@ -35,9 +33,18 @@ class Experts(Protocol):
     """A model's routed experts, in this process or in expert workers."""
 
     is_local: bool  # whether a whole call is nothing but kernels on the decoder's device
-    can_record: bool  # whether at least `dispatch` and `combine` are
-    generation: int  # a call can be repeated for as long as this stays the same
-    waits: Waits
+    can_record: bool  # whether at least `dispatch` and `combine` can be recorded
+
+    @property
+    def is_recordable(self) -> bool:
+        """Whether `start` and `wait` can be too, so that a recorded step need not pause for them."""
+
+    @property
+    def generation(self) -> Hashable:
+        """A recorded call can be repeated for as long as this stays the same."""
+
+    @property
+    def waits(self) -> Waits: ...
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
         """Prepare a call on [T, W] rows, with [T, K] ids and weights. `layer` counts only MoE layers."""

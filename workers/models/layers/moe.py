@@ -113,5 +113,5 @@ class _LoadedMoe:
 
         expert_ids, weights = self._kernels.gate(rows, self._gate, self._routing, self._merit_bias)
         call = experts.dispatch(moe_index, rows, expert_ids, weights)
-        yield Pause(moe_index, call.start, call.wait, run_shared if self._shared else None, experts.is_local)
+        yield Pause(moe_index, call.start, call.wait, run_shared if self._shared else None, experts.is_recordable)
         return [*results, call.combine()]

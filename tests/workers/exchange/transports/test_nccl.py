@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from moesaic.protos.contracts.settings import RoceSettings
+from moesaic.workers.exchange.protocol.wire import LinkError, Wire
 from moesaic.workers.exchange.transports import nccl
 from moesaic.workers.exchange.transports.nccl_environment import describe_route, nccl_environment
-from moesaic.workers.exchange.transports.wire import LinkError, Wire
 from moesaic.workers.kernels.memory import CPU
 from tests.support.clusters import LOOPBACK
 

@@ -15,19 +15,14 @@ import weakref
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from moesaic.workers.exchange.transports.wire import LinkError, Wire
+from moesaic.workers.exchange.protocol.wire import LinkError, Wire
 
 
 @functools.cache
 def host_identity() -> str:
     """Equal in two processes if one can reach the other's Unix sockets: the same boot, and the same network."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/net").readlink())
-
-
-def _map(descriptor: int) -> Tensor:
-    return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
 
 
 class Segment:
@@ -38,19 +33,11 @@ class Segment:
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size_bytes)
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # shrinking would crash those who map it
-        self.memory = _map(self.descriptor)
-
-
-def receive_segment(wire: Wire) -> Tensor:
-    descriptor = wire.receive_memory()
-    try:
-        return _map(descriptor)
-    finally:
-        os.close(descriptor)
+        self.memory = torch.frombuffer(mmap.mmap(self.descriptor, 0), dtype=torch.uint8)
 
 
 def offer_unix_socket(wire: Wire, timeout_s: float) -> None:
-    """Move the wire to a socket that can carry segments, and is quicker too."""
+    """Move the wire to a socket that can carry descriptors."""
     name = f"\0moesaic-{secrets.token_hex()}"
     token = secrets.token_hex().encode()
     with socket.socket(socket.AF_UNIX) as listener:

@@ -5,8 +5,8 @@ import queue
 import threading
 
 from moesaic.protos.process.logs import log_warning
+from moesaic.workers.exchange.protocol.wire import Header, Kind, Wire
 from moesaic.workers.exchange.transports.interface import Transfer
-from moesaic.workers.exchange.transports.wire import Header, Kind, Wire
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,15 @@
 import contextlib
 import enum
 import json
+import os
 import select
 import socket
 import struct
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+from moesaic.protos.errors import CheckpointError
 
 _HEADER = struct.Struct("<6I5Q")
 _MAX_NOTE_BYTES = 1 << 16
@@ -24,7 +28,7 @@ class CallError(LinkError):
 
 
 class Kind(enum.IntEnum):
-    """The kinds of header. The docstring of the `exchange` package says when each is sent."""
+    """The kinds of header. The docstrings of `mailboxes` and `transports` say when each is sent."""
 
     NOTE = 0x4D4F45  # far from zero, so that another protocol's client is refused at its first bytes
     CALL = enum.auto()
@@ -33,6 +37,7 @@ class Kind(enum.IntEnum):
     ALIVE = enum.auto()
     MEMORY = enum.auto()
     SENT = enum.auto()
+    PART = enum.auto()
 
 
 class Header(NamedTuple):
@@ -42,13 +47,35 @@ class Header(NamedTuple):
     call: int = 0
     layer: int = 0
     rows: int = 0
-    size: int = 0  # a CALL's number of (row, expert) pairs; a NOTE's length in bytes
-    slot: int = 0  # the micro-batch whose buffers a CALL uses
+    size: int = 0  # a CALL's (row, expert) pairs; the rows that follow a DONE or a PART on tcp; a NOTE's bytes
+    slot: int = 0  # the micro-batch whose buffers a CALL uses; in a MEMORY, the peer's place among the mailboxes
     request_at: int = 0  # where in shared memory its payloads lie
     reply_at: int = 0
     started_ns: int = 0  # a DONE's pass over the experts, on the callee's wall clock
     ended_ns: int = 0
     held_ns: int = 0  # the time of that pass, plus the call's wait for it
+
+
+def error_note(error: Exception) -> str:
+    """The note that tells a caller why its link ends."""
+    return json.dumps({"error": f"{error!s:.4000}", "in_call": isinstance(error, CallError | CheckpointError)})
+
+
+def raise_failure(failure: tuple[bytes, bool] | None) -> None:
+    """Raise the failure of a native channel or inbox, if it has one. That is a reason, or else a whole note."""
+    if failure:
+        reason, is_note = failure
+        raise LinkError(f"it sent the unexpected note {_decode_note(reason)}" if is_note else reason.decode())
+
+
+def _decode_note(encoded: bytes) -> dict[str, Any]:
+    try:
+        note = dict(json.loads(encoded))
+    except (ValueError, TypeError, RecursionError):
+        raise LinkError("the peer does not speak the link protocol") from None
+    if "error" in note:
+        raise (CallError if note.get("in_call") else LinkError)(str(note["error"]).encode(errors="replace").decode())
+    return note
 
 
 class Wire:
@@ -62,6 +89,7 @@ class Wire:
         self.local_host: str = connection.getsockname()[0]
         self._socket = connection
         self._sending = threading.Lock()
+        self._closing = threading.Lock()  # or `hang_up` could hit another socket that has got the same number
 
     def move_to(self, connection: socket.socket) -> None:
         """Continue over another socket. This is allowed only during the handshake."""
@@ -89,48 +117,58 @@ class Wire:
             start += self._read(_HEADER.size - len(start))
         return Header._make(_HEADER.unpack(start))
 
-    def send_memory(self, descriptor: int) -> None:
+    def send_descriptors(self, descriptors: Sequence[int], place: int = 0) -> None:
         with self._sending:
-            self._socket.sendall(_HEADER.pack(*Header(Kind.MEMORY)))
-            socket.send_fds(self._socket, [b"."], [descriptor])
+            self._socket.sendall(_HEADER.pack(*Header(Kind.MEMORY, slot=place)))
+            socket.send_fds(self._socket, [b"."], descriptors)
 
-    def receive_memory(self) -> int:
-        """The descriptor that follows a MEMORY header."""
-        [descriptor] = socket.recv_fds(self._socket, 1, 1)[1]
-        return descriptor
+    def receive_descriptors(self, count: int) -> list[int]:
+        """Those that follow a MEMORY header. The caller must close them."""
+        descriptors = socket.recv_fds(self._socket, 1, count)[1]
+        if len(descriptors) < count:
+            for descriptor in descriptors:
+                os.close(descriptor)
+            raise LinkError("its shared memory did not arrive")
+        return descriptors
 
     def send_note(self, **fields: Any) -> None:
-        note = json.dumps(fields).encode()
-        self.send(Header(Kind.NOTE, size=len(note)), note)
+        self.send_encoded_note(json.dumps(fields))
+
+    def send_encoded_note(self, note: str) -> None:
+        self.send(Header(Kind.NOTE, size=len(note)), note.encode("ascii"))
 
     def receive_note(self, header: Header | None = None) -> dict[str, Any]:
         """The next note, or the one that `header` began. A note that reports an error is raised."""
         header = header or self.receive()
         if header.kind != Kind.NOTE or header.size > _MAX_NOTE_BYTES:
             raise LinkError("the peer does not speak the link protocol")
-        note = dict(json.loads(self._read(header.size)))
-        if "error" in note:
-            raise (CallError if note.get("in_call") else LinkError)(note["error"])
-        return note
+        return _decode_note(self._read(header.size))
 
-    def wait_for_hang_up(self, timeout_s: float) -> bool:
-        """Whether either end has closed the socket. Does not disturb a thread that is receiving."""
-        return self._poll(_HUNG_UP, timeout_s)
+    def wait_for_hang_up(self, timeout_s: float, *bells: int) -> bool:
+        """Whether either end has closed the socket, or a bell has rung. Does not disturb a thread that is receiving."""
+        return self._poll(_HUNG_UP, timeout_s, bells)
 
-    def can_receive(self) -> bool:
-        return self._poll(select.POLLIN, 0)
+    def can_receive(self, timeout_s: float = 0, *bells: int) -> bool:
+        """Whether a header has begun to arrive, or a bell has rung."""
+        return self._poll(select.POLLIN, timeout_s, bells)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def hang_up(self) -> None:
-        with contextlib.suppress(OSError):
+        with self._closing, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Call this only when no other thread uses the wire."""
-        self._socket.close()
+        """Call this only when no other thread receives on the wire."""
+        with self._sending, self._closing:
+            self._socket.close()
 
-    def _poll(self, events: int, timeout_s: float) -> bool:
+    def _poll(self, events: int, timeout_s: float, bells: Sequence[int]) -> bool:
         poll = select.poll()
         poll.register(self._socket, events)
+        for bell in bells:
+            poll.register(bell, select.POLLIN)
         return bool(poll.poll(timeout_s * 1000))
 
     def _read(self, size: int) -> bytes:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from moesaic.workers.exchange.payloads import SCALE_GROUP
+from moesaic.workers.exchange.protocol.payloads import SCALE_GROUP
 
 _INT8_MAX = 127
 

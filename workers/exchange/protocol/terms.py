@@ -1,6 +1,6 @@
 """The settings of one end of a link, and the part of them that both ends must have in common."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,10 +8,13 @@ import torch
 
 from moesaic.protos.contracts.settings import WorkerSettings
 from moesaic.protos.version import __version__
-from moesaic.workers.exchange.payloads import Payloads
-from moesaic.workers.exchange.transports.wire import LinkError
+from moesaic.workers.exchange.protocol.native import IS_BUILT, native
+from moesaic.workers.exchange.protocol.payloads import Payloads
+from moesaic.workers.exchange.protocol.wire import LinkError
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.model import Model
+
+MAILBOXES = ("shm", "tcp")  # the kinds of link that need the native module
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class LinkTerms:
     fingerprint: str
     dtype: str
     layers: int
+    experts: int
     width: int
     top_k: int
     format: str = "exact"
@@ -29,6 +33,11 @@ class LinkTerms:
     @cached_property
     def payloads(self) -> Payloads:
         return Payloads(self.width, self.top_k, self.dtype, self.format)
+
+    def to_native(self) -> "native.Terms":
+        field_bytes = [own.size_bytes(1) for own in self.payloads.request_fields]
+        sizes = self.layers, self.experts, self.top_k, self.payloads.row_bytes
+        return native.Terms(*sizes, field_bytes, self.format == "exact")
 
     def check(self, offered: dict[str, Any]) -> None:
         for name, own in asdict(self).items():
@@ -48,16 +57,22 @@ class LinkEnd:
     device: torch.device = CPU
     host: str = ""  # a caller prefers the copies of an expert that are on this host
     turn: int = 0  # the caller's number, which decides which copy of a popular expert it uses
+    secret: str = field(default="", repr=False)
 
     @classmethod
     def of(cls, model: Model, settings: WorkerSettings, device: torch.device) -> Self:
         spec = model.spec
-        terms = LinkTerms(
-            model.fingerprint, settings.dtype, spec.moe_layer_count, spec.width, spec.top_k, settings.link_format
-        )
-        usable = ("nccl", "gloo") if device.type == "cuda" else ("shm", "gloo")
+        shape = spec.moe_layer_count, spec.experts, spec.width, spec.top_k
+        terms = LinkTerms(model.fingerprint, settings.dtype, *shape, settings.link_format)
+        usable = ("nccl", "gloo") if device.type == "cuda" else (*MAILBOXES, "gloo")
         transports = tuple(name for name in usable if settings.link in ("auto", name))
-        return cls(terms, transports, settings.peer_timeout_s, device, settings.host, settings.number)
+        if device.type != "cuda" and not IS_BUILT:
+            transports = ("gloo",)
+        return cls(terms, transports, settings.peer_timeout_s, device, settings.host, settings.number, settings.secret)
+
+    @property
+    def has_mailboxes(self) -> bool:
+        return any(name in MAILBOXES for name in self.transports)
 
     @property
     def handshake_s(self) -> float:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, uint8
 
-from moesaic.workers.exchange.payloads import aligned
-from moesaic.workers.exchange.terms import LinkEnd, LinkTerms
-from moesaic.workers.exchange.transports import shm
+from moesaic.workers.exchange.protocol import shm
+from moesaic.workers.exchange.protocol.native import native
+from moesaic.workers.exchange.protocol.payloads import aligned
+from moesaic.workers.exchange.protocol.terms import LinkEnd, LinkTerms
 from moesaic.workers.kernels.memory import allocate
 
 
@@ -56,31 +57,30 @@ class Slot:
     requests: list[RequestBuffer]
     outputs: Tensor
     outputs_offset: int
-    row_bytes: int
 
 
 class BufferPool:
-    """One allocation with the buffers of every micro-batch. If it is `shared`, peers on the same host can map it."""
+    """One allocation with the buffers of every micro-batch. If it is `shared`, it begins with the mailboxes."""
 
     def __init__(self, end: LinkEnd, peers: int, max_rows: int, shared: bool = False) -> None:
         terms = end.terms
-        total_bytes = terms.payloads.pool_bytes(peers, max_rows)
+        start = native.mailboxes_bytes(peers) if shared else 0
+        total_bytes = start + terms.payloads.pool_bytes(peers, max_rows)
         self.segment = shm.Segment(total_bytes) if shared else None
-        memory = self.segment.memory if self.segment else allocate((total_bytes,), uint8, end.device)
+        self.memory = memory = self.segment.memory if self.segment else allocate((total_bytes,), uint8, end.device)
 
         self._end = end
         self.slots = []
-        start = 0
         for index, (rows, request_bytes, replies_bytes) in enumerate(terms.payloads.buffer_sizes(max_rows)):
             offsets = range(start, start + peers * request_bytes, request_bytes)
             requests = [RequestBuffer(terms, memory[offset:], offset) for offset in offsets]
             start += peers * request_bytes
             replies = reply_view(terms, memory[start:], rows * terms.top_k)
-            self.slots.append(Slot(index, rows, requests, replies, start, terms.payloads.row_bytes))
+            self.slots.append(Slot(index, rows, requests, replies, start))
             start += replies_bytes
 
     def slots_for(self, peers: int) -> list[Slot]:
-        """The same memory, with a request for each of that many peers. Only a pool that is not shared can grow."""
+        """The same memory, with a request for each of that many peers. Only a GPU's pool is ever asked to grow."""
         terms = self._end.terms
         for slot in self.slots:
             while len(slot.requests) < peers:

@@ -1,0 +1,27 @@
+"""Interleaving a step's micro-batches: one computes while the others' rows are with the experts."""
+
+from torch import Tensor
+
+from moesaic.workers.exchange.timeline import Timeline
+from moesaic.workers.models.layers.pauses import Pass, Pause
+
+
+def take_turns(passes: list[Pass], timeline: Timeline) -> list[Tensor]:
+    """Run each pass up to its next pause, round after round. Returns their results."""
+    rows: dict[int, Tensor] = {}
+    pauses: dict[int, Pause] = {}
+    while len(rows) < len(passes):
+        for index, forward in enumerate(passes):
+            if index in rows:
+                continue
+            timeline.begin(index)
+            if index in pauses:
+                pauses[index].wait()
+            try:
+                pauses[index] = next(forward)
+            except StopIteration as end:
+                rows[index] = end.value
+                continue
+            pauses[index].begin()
+            timeline.end("attention", pauses[index].layer)
+    return [rows[index] for index in range(len(passes))]

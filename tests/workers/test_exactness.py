@@ -23,21 +23,25 @@ def alone(folder):
     return one_by_one(folder, REQUESTS)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        *({"experts.workers": workers} for workers in (0, 2, 3, 5, 9)),
-        {"attention.workers": 3, "experts.workers": 2},
-        {"attention.workers": 2, "experts.workers": 2, "exchange.link": "gloo"},
-        {"experts.workers": 2, "exchange.link": "gloo", "exchange.micro_batches": 4, "experts.threads": 3},
-        {"experts.workers": 1, "exchange.link": "gloo", "exchange.micro_batches": 2},
-        {"attention.workers": 2, "experts.workers": 2, "exchange.micro_batches": 3, "experts.threads": 1},
-        {"attention.max_batch_tokens": 7, "attention.threads": 3, "experts.workers": 2},
-        {"experts.dram": "200KiB"},
-        {"experts.dram": "150KiB", "attention.workers": 2, "experts.workers": 2, "exchange.micro_batches": 2},
-    ],
-    ids=str,
-)
+SPLIT = [
+    *({"experts.workers": workers} for workers in (2, 3, 5, 9)),
+    {"attention.workers": 3, "experts.workers": 2},
+    {"experts.workers": 2, "exchange.micro_batches": 4, "experts.threads": 3},
+    {"experts.workers": 1, "exchange.micro_batches": 2},
+    {"attention.workers": 2, "experts.workers": 2, "exchange.micro_batches": 3, "experts.threads": 1},
+    {"attention.max_batch_tokens": 7, "attention.threads": 3, "experts.workers": 2},
+    {"experts.dram": "150KiB", "attention.workers": 2, "experts.workers": 2, "exchange.micro_batches": 2},
+]
+LINKS = ["shm", "tcp", "gloo"]
+# Every layout runs on every kind of link. The quick suite takes one kind for each, in turns.
+LINKED = [
+    pytest.param(settings | {"exchange.link": link}, marks=[] if link == LINKS[index % 3] else pytest.mark.slow)
+    for index, settings in enumerate(SPLIT)
+    for link in LINKS
+]
+
+
+@pytest.mark.parametrize("settings", [{"experts.workers": 0}, {"experts.dram": "200KiB"}, *LINKED], ids=str)
 def test_a_batch_with_a_cold_and_a_warm_cache(folder, alone, settings, cache_home):
     with start_cluster(folder, settings) as cluster:
         cold, warm = cluster.generate_all(REQUESTS), cluster.generate_all(REQUESTS)
@@ -62,17 +66,18 @@ def test_across_preemptions(folder, alone, prefix_cache, monkeypatch):
         cluster.wait_until_idle()
 
 
-def test_the_reference_kernels_are_exact_too(folder):
+@pytest.mark.parametrize("link", LINKS)
+def test_the_reference_kernels_are_exact_too(folder, link):
     requests, reference = (
         [(prompt[:30], options | {"max_tokens": 8}) for prompt, options in REQUESTS[:4]],
-        {"kernels": "reference"},
+        {"kernels": "reference", "exchange.link": link},
     )
     expected = one_by_one(folder, requests, reference)
     with start_cluster(folder, reference | {"experts.workers": 3, "attention.max_batch_tokens": 11}) as cluster:
         assert list(map(bits, cluster.generate_all(requests))) == expected
 
 
-@pytest.mark.parametrize("link", ["shm", "gloo"])
+@pytest.mark.parametrize("link", LINKS)
 def test_the_compact_format_is_close_but_not_exact(tiny, link):
     def scores(settings):
         with start_cluster(tiny, {"experts.workers": 3, "exchange.link": link} | settings) as cluster:
@@ -80,6 +85,12 @@ def test_the_compact_format_is_close_but_not_exact(tiny, link):
         return torch.tensor([entry.logprob for entry in reply.prompt_logprobs])
 
     assert 0 < (scores({"exchange.format": "compact", "exchange.micro_batches": 2}) - scores({})).abs().median() < 0.01
+
+
+def test_planning_ahead_changes_no_bit(folder, alone, monkeypatch):
+    monkeypatch.setattr(Engine, "on_launch", lambda engine: None)
+    with start_cluster(folder) as cluster:
+        assert list(map(bits, cluster.generate_all(REQUESTS))) == alone
 
 
 def test_seeds_and_choices_give_different_answers_and_no_seed_a_fresh_one(tiny):

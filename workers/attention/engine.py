@@ -15,6 +15,7 @@ from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
 from moesaic.workers.attention.grammars.compiler import Grammars, unenforceable
 from moesaic.workers.attention.grammars.masks import Masks, allows
+from moesaic.workers.attention.meanwhile import Meanwhile
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
@@ -38,7 +39,8 @@ class _Origin:
 class Engine:
     """Runs the jobs of all routers, one step after another, on a thread of its own.
 
-    All state belongs to that thread. Other threads only post to the inbox and call `heartbeat`.
+    All state belongs to that thread, which lends it to `Meanwhile` during a step. Other threads only post to the inbox
+    and call `heartbeat`.
     """
 
     def __init__(self, timeline: Timeline | None = None, max_jobs: int = sys.maxsize) -> None:
@@ -52,6 +54,7 @@ class Engine:
         self._step_started_s: float | None = None
         self._is_idle = False  # whether the last plan was empty, as the next will be until something is posted
         self._masks = Masks(self._inbox.put, self._fail_grammar)
+        self._meanwhile = Meanwhile()
         self._ended = threading.Event()
 
     @property
@@ -80,6 +83,10 @@ class Engine:
 
     def wake(self) -> None:
         self._inbox.put(lambda: None)
+
+    def on_launch(self) -> None:
+        """For the runner to call once a step is under way."""
+        self._meanwhile.launch()
 
     def open(self) -> Session:
         session = Session()
@@ -145,12 +152,14 @@ class Engine:
         except Exception as error:
             logger.exception("The engine has failed")
             self._last_report = Report(failure=f"{type(error).__name__}: {error}")
+        self._meanwhile.close()
         for session in self._sessions:
             session.reports.put(self._last_report)
         self._ended.set()
 
     def _hand_back(self, reason: str, dead_experts: list[str]) -> None:
         """Drop every job, and tell the routers to run them elsewhere."""
+        self._meanwhile.send_reports()
         for session in self._sessions:
             self._drop(session, list(session.sequences), "handed back")
         if self._step_started_s:
@@ -163,15 +172,19 @@ class Engine:
 
     def _take_commands(self) -> None:
         if not self._origins or self._is_idle:
-            self._inbox.get()()
+            self._await_command()
         with contextlib.suppress(queue.Empty):
             while wait_s := self._masks.worth_waiting_s():
-                self._inbox.get(timeout=wait_s)()
+                self._await_command(wait_s)
         self._masks.stop_waiting()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
         while any(session.is_behind for session in self._sessions):
-            self._inbox.get()()
+            self._await_command()
+
+    def _await_command(self, timeout_s: float | None = None) -> None:
+        self._meanwhile.send_reports()
+        self._inbox.get(timeout=timeout_s)()
 
     def _start(self, sequence: Sequence, origin: _Origin) -> None:
         session = origin.session
@@ -214,7 +227,12 @@ class Engine:
         self._is_idle = not plan.chunks
         running = self._scheduler.running
         awaiting = [sequence for sequence in running.values() if sequence.awaits_mask]
-        self._announce([running[chunk.sequence_id] for chunk in plan.chunks] + awaiting)
+        at_work = [running[chunk.sequence_id] for chunk in plan.chunks] + awaiting
+        # If this worker dies, what a router thinks of a resumed job depends on the order of tokens and announcements.
+        keeps_order = any(sequence.is_resumed for sequence in at_work)
+        if keeps_order:
+            self._meanwhile.send_reports()
+        self._announce(at_work)
         for sequence in awaiting:
             origin = self._origins[sequence]
             assert origin.session.grammars
@@ -222,14 +240,18 @@ class Engine:
         if plan.chunks:
             self._run(plan, reports)
         self.load = self._measure_load()
-        for session, report in reports.items():
+        for report in reports.values():
             report.load.CopyFrom(self.load)
-            session.reports.put(report)
+        self._meanwhile.report(reports, may_wait=bool(plan.chunks) and not keeps_order)
 
     def _run(self, plan: StepPlan, reports: dict[Session, Report]) -> None:
         self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
         self._step_started_s = started_s = time.monotonic()
-        outputs = self._runner.run(plan)
+        self._meanwhile.begin_step(lambda: self._scheduler.plan_ahead(plan))
+        try:
+            outputs = self._runner.run(plan)
+        finally:
+            self._meanwhile.end_step()
         self._step_started_s = None
         for chunk, output in zip(plan.chunks, outputs, strict=True):
             self._commit(chunk, output, started_s, reports)

@@ -16,8 +16,8 @@ from moesaic.workers.attention.execution.step_retry import FailoverRunner
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
+from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.remote_experts import RemoteExperts
-from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.experts.store.interface import budgets_on
@@ -54,7 +54,7 @@ class AttentionWorker:
         else:
             budgets = budgets_on(kernels.device, settings, attention_room(model.spec, attention))
             self._experts = LocalExperts(model, kernels, max_rows, budgets)
-        runner = build_runner(decoder, self._experts, attention, timeline)
+        runner = build_runner(decoder, self._experts, attention, timeline, engine.on_launch)
         cache = runner.forward.cache
         manager = CacheManager(cache.blocks, model.spec.cache)
         scheduler = Scheduler(manager, max_rows, cache.max_running, attention.prefix_cache)

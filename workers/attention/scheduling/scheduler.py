@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.attention.cache.manager import CacheManager, Hit
 from moesaic.workers.attention.scheduling.sequence import NOT_RUNNING, Sequence
-from moesaic.workers.attention.scheduling.step import Chunk, StepPlan
+from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Chunk, StepPlan
 from moesaic.workers.attention.scheduling.waiting_queue import WaitingQueue
 
 # A scored token of a prompt also goes through the head and a softmax, while the streams in its step wait.
@@ -36,6 +36,7 @@ class Scheduler:
         self._prefix_cache = prefix_cache
         self._freed_ids: list[int] = []  # a heap: low ids keep the runner's tables compact
         self._plan = StepPlan()  # the next one, which collects changes until it has chunks
+        self._ahead: dict[Sequence, Chunk] = {}  # its chunks that were planned while the last step ran
         self._filling: set[bytes] = set()  # the keys of the blocks that it completes
         self._is_suspects_turn = False
 
@@ -62,10 +63,14 @@ class Scheduler:
             self._fill(self._suspects())
         self._is_suspects_turn = not plan.chunks
         if not plan.chunks:
+            ahead = [sequence for sequence, chunk in self._ahead.items() if chunk.end == sequence.length]
+            plan.chunks += map(self._ahead.pop, ahead)
+            plan.token_ids.extend([sequence.output[-1] for sequence in ahead])
             postponed: list[Sequence] = []
-            self._fill(self._candidates(postponed))
+            self._fill(self._candidates(set(ahead), postponed))
             for sequence in reversed(postponed):
                 self.waiting.put_back(sequence)
+        self._ahead.clear()
         if not plan.chunks:
             self._fill(self._suspects())
         if not plan.chunks:
@@ -73,6 +78,24 @@ class Scheduler:
         plan.table_updates = self.cache.take_updates()
         self._plan = StepPlan()
         return plan
+
+    def plan_ahead(self, running_plan: StepPlan) -> None:
+        """While a step runs, plan the next token of each sequence for which it chooses one.
+
+        `plan` then fills in those tokens, leaves out the sequences that have ended, and adds all other work. So a new
+        request still joins the very next step. Calling this is optional.
+        """
+        if len(self.running) > self.max_batch_tokens or self._suspects():
+            return  # not every sequence gets into the next step
+        for sequence_id, _, end, _, next_token in running_plan.chunks:
+            sequence = self.running[sequence_id]
+            if next_token != TO_CHOOSE or sequence.prompt.grammar or end + 1 >= sequence.max_length:
+                continue
+            if end >= sequence.room:
+                sequence.room = self.cache.allocate(sequence_id, end + 1, end + 1)
+            if end < sequence.room:
+                self._ahead[sequence] = Chunk(sequence_id, end, end + 1, end, TO_CHOOSE)
+                self.waiting.charge(sequence, 1)
 
     def commit(self, chunk: Chunk) -> Sequence:
         """Record that a chunk was computed. Returns its sequence, to which the caller appends any new tokens."""
@@ -87,7 +110,9 @@ class Scheduler:
 
     def _fill(self, sequences: Iterable[Sequence]) -> None:
         """Share out a step's budget of tokens, in order."""
-        budget = self.max_batch_tokens
+        budget = self.max_batch_tokens - len(self._plan.token_ids)
+        if budget <= 0:
+            return
         has_streams = any(sequence.output for sequence in self.running.values())
         has_waiting = bool(self.waiting)
         for sequence in sequences:
@@ -121,13 +146,13 @@ class Scheduler:
                 self.waiting.put_back(youngest)
                 self._plan.preemptions += 1
 
-    def _candidates(self, postponed: list[Sequence]) -> Iterator[Sequence]:
-        """The running sequences that are not suspected, then as many new ones as are asked for and can be admitted.
+    def _candidates(self, planned: set[Sequence], postponed: list[Sequence]) -> Iterator[Sequence]:
+        """The running sequences that are neither planned nor suspected, then as many new ones as can be admitted.
 
         A waiting sequence whose next block this step computes for another, as among the answers to one prompt, goes to
         `postponed`. One step later it finds that block in the cache.
         """
-        yield from [sequence for sequence in self.running.values() if not sequence.is_suspect]
+        yield from [own for own in self.running.values() if not own.is_suspect and own not in planned]
         searched_blocks = 0
         while searched_blocks < _MAX_ADMITTED_BLOCKS and len(self.running) + len(postponed) < self._max_running:
             sequence = self.waiting.first()
@@ -159,6 +184,7 @@ class Scheduler:
         sequence.room = self.cache.allocate(sequence.id, sequence.length, sequence.computed)
 
     def _stop_running(self, sequence: Sequence) -> None:
+        self._ahead.pop(sequence, None)
         self.cache.release(sequence.id)
         self._plan.sequences[sequence.id] = None
         del self.running[sequence.id]

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,7 +17,8 @@ from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec
 
 
 class Simulation:
-    def __init__(self, blocks=100, budget=64, max_running=8, prefix_cache=True, window=0):
+    def __init__(self, blocks=100, budget=64, max_running=8, prefix_cache=True, window=0, plans_ahead=False):
+        self.plans_ahead = plans_ahead
         self.groups = (CacheSpec(), CacheSpec(window=window)) if window else (CacheSpec(),)
         self.scheduler = Scheduler(CacheManager(blocks, CacheLayout(self.groups)), budget, max_running, prefix_cache)
         self.max_running = max_running
@@ -37,9 +39,12 @@ class Simulation:
     def step(self):
         plan = self.scheduler.plan()
         self.preemptions += plan.preemptions
-        assert [chunk.sequence_id for chunk in plan.chunks] == list(self.scheduler.running), "all must advance"
+        in_order = sorted if self.plans_ahead else list
+        assert in_order(own.sequence_id for own in plan.chunks) == in_order(self.scheduler.running), "all must advance"
         assert 0 <= max(self.scheduler.running) < self.max_running
         assert len(plan.token_ids) <= self.scheduler.max_batch_tokens
+        if self.plans_ahead:
+            self.scheduler.plan_ahead(plan)
         self.run(plan)
         sequences = [self.scheduler.commit(chunk) for chunk in plan.chunks]
         for chunk, sequence in zip(plan.chunks, sequences, strict=True):
@@ -82,10 +87,13 @@ prompts = pieces.map(lambda chosen: [token for piece in chosen for token in piec
 events = st.one_of(st.tuples(prompts, st.integers(1, 40), st.booleans()), st.integers(0, 20), st.just("cancel"))
 
 
+@pytest.mark.parametrize("ahead", [False, True], ids=["planned between steps", "planned ahead"])
 @settings(max_examples=150)
 @given(st.integers(7, 16), st.integers(1, 70), st.integers(1, 6), st.booleans(), st.lists(events, max_size=16))
-def test_every_sequence_reads_its_own_prefix_and_gets_each_logit_once(blocks, budget, running, prefix_cache, script):
-    simulation, expected = Simulation(blocks, budget, running, prefix_cache), {}
+def test_every_sequence_reads_its_own_prefix_and_gets_each_logit_once(
+    ahead, blocks, budget, running, prefix_cache, script
+):
+    simulation, expected = Simulation(blocks, budget, running, prefix_cache, plans_ahead=ahead), {}
     for event in script:
         if isinstance(event, tuple):
             prompt, max_tokens, scored = event
@@ -152,6 +160,17 @@ def test_a_decode_step_carries_only_what_has_changed():
     assert (len(plan.token_ids), plan.sequences, list(plan.table_updates)) == (1, {}, [0, 0, 100, 100])
 
 
+def test_a_plan_made_ahead_loses_those_that_ended_and_takes_a_new_request_at_once():
+    simulation = Simulation(plans_ahead=True)
+    stays, cancelled = (simulation.add([token] * 4, max_tokens=9) for token in (1, 2))
+    simulation.add([3] * 4, max_tokens=9, stop_token_ids=[0, 1, 2])
+    simulation.step()
+    assert list(simulation.scheduler._ahead) == [stays, cancelled]
+    simulation.remove(cancelled)
+    simulation.add([4] * 6)
+    assert simulation.step() == [(4, 5), (0, 6)]
+
+
 def test_a_long_prompt_gets_what_decoding_leaves():
     simulation = Simulation(budget=20)
     simulation.add([1] * 4, max_tokens=10)
@@ -173,10 +192,13 @@ def test_a_cached_prefix_loses_its_tail_first_and_only_when_needed():
     st.sampled_from([1, 5, 16, 17, 40]),
     st.integers(0, 8),
     st.sampled_from([3, 20, 200]),
+    st.booleans(),
 )
-def test_windows_share_the_pool_and_never_lose_a_slot_that_is_still_seen(requests, window, spare, budget):
+def test_windows_share_the_pool_and_never_lose_a_slot_that_is_still_seen(requests, window, spare, budget, ahead):
     longest = max(blocks_for(len(prompt) + max_tokens) for prompt, max_tokens, _ in requests)
-    simulation = Simulation(longest + CacheSpec(window=window).window_blocks + spare, budget, window=window)
+    simulation = Simulation(
+        longest + CacheSpec(window=window).window_blocks + spare, budget, window=window, plans_ahead=ahead
+    )
     for prompt, max_tokens, pause in requests:
         assert simulation.scheduler.can_ever_fit(simulation.add(prompt, max_tokens))
         for _ in range(pause):

@@ -1,6 +1,6 @@
-"""How much of the transfer time micro-batches hide in prefill, between two test hosts on a slow link. It needs root.
+"""How much of the transfer time is hidden, in a prefill and in a decode, between two test hosts on a slow link.
 
-With --shm, it compares `auto` with each fixed number of micro-batches on one host instead.
+It needs root. With --shm, it compares `auto` with each fixed number of micro-batches on one host instead.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from matplotlib import colormaps
@@ -35,28 +35,32 @@ from moesaic.protos.worker_pb2 import Span
 from moesaic.workers.attention.execution.build_runner import build_runner
 from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy
 from moesaic.workers.device import open_model_and_kernels
+from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.remote_experts import RemoteExperts
-from moesaic.workers.exchange.terms import LinkEnd
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.models.decoder import Decoder
 
-TOKENS, REPEATS, LEAST_HIDDEN = 512, 3, 0.7
+TOKENS, STREAMS, STREAM_PROMPT_TOKENS = 512, 32, 16
+REPEATS = {"prefill": 5, "decode": 21}
+LEAST_HIDDEN = {"prefill": 0.9, "decode": 0.7}
 PAIRS, MOST_LOSS = 10, 0.05
 
 Setting = int | MicroBatchPolicy
+Step = Callable[[Setting], float]  # runs one step, and returns its seconds
 
 
 class Driver:
     """An attention worker's runner, linked to one expert worker."""
 
     def __init__(self, folder: Path, peer: ExpertProcess) -> None:
+        self.peer = peer
         settings = worker_settings(folder, "cpu")
         model, kernels = open_model_and_kernels(settings)
         self.spec, self.timeline, self._prompts = model.spec, Timeline(settings.id), Prompts(folder, TOKENS, seed=0)
         peers, end = {EXPERT_ID: peer.address}, LinkEnd.of(model, settings, kernels.device)
         self.experts = RemoteExperts(peers, sole_holder(folder), end, kernels, TOKENS, timeline=self.timeline)
         decoder = Decoder(model, kernels, 2 * TOKENS)
-        self._runner = build_runner(decoder, self.experts, attention_settings(), self.timeline)
+        self._runner = build_runner(decoder, self.experts, attention_settings(kv_cache_bytes=512 << 20), self.timeline)
 
     def seconds(
         self, setting: Setting, sequences: int = 1, prompt_tokens: int = TOKENS, output_tokens: int = 1
@@ -66,6 +70,20 @@ class Driver:
         start_s = time.perf_counter()
         list(run_steps(self._runner, jobs))
         return time.perf_counter() - start_s
+
+    def start_decoding(self) -> Step:
+        """Prefill the streams, and return a function that times their next step."""
+        prompts = [prompt[:STREAM_PROMPT_TOKENS] for prompt in self._prompts.take(STREAMS)]
+        steps = run_steps(self._runner, [new_job(prompt, max_tokens=TOKENS) for prompt in prompts])
+        next(steps)
+
+        def step_s(setting: Setting) -> float:
+            self._runner.forward.micro_batches = setting
+            start_s = time.perf_counter()
+            next(steps)
+            return time.perf_counter() - start_s
+
+        return step_s
 
     def spans(self, setting: Setting) -> list[Span]:
         self.timeline.is_on = True
@@ -87,25 +105,41 @@ def driving(host: Host | None) -> Iterator[Driver]:
 
 def across_hosts(own: Host, other: Host, picture: Path) -> bool:
     with driving(other) as driver:
-        spec, auto = driver.spec, MicroBatchPolicy(MAX_MICRO_BATCHES, shares_cores=False)
-        moved_bytes = spec.moe_layer_count * TOKENS * (1 + spec.top_k) * spec.width * 2
-        rate = moved_bytes / driver.seconds(1)  # so that transfer takes as long as compute
+        spec = driver.spec
+        moved_bytes = TOKENS * spec.moe_layer_count * (1 + spec.top_k) * spec.width * 2
+        rate = moved_bytes / driver.seconds(1)
+        print(f"The limit is {rate / 1e6:.0f} MB/s, at which a prefill's transfers take as long as its computation.")
 
-        def seconds(setting: Setting, bytes_per_s: float | None) -> float:
+        def timed(step: Step, setting: Setting, bytes_per_s: float | None, whole: bool = False) -> float:
             for host in (own, other):
                 host.limit(bytes_per_s)
-            return driver.seconds(setting)
+            driver.peer.send_replies_whole(whole)
+            return step(setting)
 
-        print(f"auto's first steps at {rate / 1e6:.0f} MB/s:", *(f"{seconds(auto, rate):.2f} s" for _ in range(4)))
-        rounds = [[seconds(1, None), seconds(1, rate), seconds(auto, rate)] for _ in range(REPEATS)]
-        unlimited_s, serial_s, overlapped_s = map(statistics.median, zip(*rounds, strict=True))
-        hidden, count = (serial_s - overlapped_s) / (serial_s - unlimited_s), auto.choose(TOKENS)
-        print(
-            f"unlimited {unlimited_s:.2f} s, serial {serial_s:.2f} s, auto ({count} micro-batches) {overlapped_s:.2f} s"
-        )
-        print(f"{hidden:.0%} of the transfer time is hidden")
-        draw({"one batch": driver.spans(1), f"{count} micro-batches": driver.spans(count)}, picture)
-        return bool(hidden >= LEAST_HIDDEN)
+        def measure(name: str, step: Step, tokens: int) -> tuple[bool, int]:
+            """Whether the target is met, and the number of micro-batches that `auto` chose."""
+            auto = MicroBatchPolicy(MAX_MICRO_BATCHES, shares_cores=False)
+            for _ in range(MAX_MICRO_BATCHES):
+                timed(step, auto, rate)
+            rounds = [
+                (timed(step, 1, rate, whole=True), timed(step, 1, None), timed(step, auto, rate))
+                for _ in range(REPEATS[name])
+            ]
+            shares = sorted((serial - overlapped) / (serial - free) for serial, free, overlapped in rounds)
+            serial_s, free_s, overlapped_s = map(statistics.median, zip(*rounds, strict=True))
+            print(
+                f"{name}: unlimited {free_s:.3f} s, with no overlap {serial_s:.3f} s, with overlap {overlapped_s:.3f} s"
+                f" ({auto.choose(tokens)} micro-batches). {statistics.median(shares):.0%} of the transfer time is"
+                f" hidden ({shares[0]:.0%} to {shares[-1]:.0%}).",
+                flush=True,
+            )
+            return statistics.median(shares) >= LEAST_HIDDEN[name], auto.choose(tokens)
+
+        is_met, count = measure("prefill", driver.seconds, TOKENS)
+        overlapped = driver.spans(count)
+        driver.peer.send_replies_whole(True)
+        draw({"no overlap": driver.spans(1), f"{count} micro-batches, and replies in parts": overlapped}, picture)
+        return measure("decode", driver.start_decoding(), STREAMS)[0] and is_met
 
 
 def draw(steps: dict[str, list[Span]], path: Path, layers: range = range(8, 11)) -> None:

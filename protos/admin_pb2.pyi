@@ -10,7 +10,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers")
+    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers", "groups")
     class LostRoutersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class StatusReply(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_WITHOUT_HOLDER_FIELD_NUMBER: _ClassVar[int]
     LOST_ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
@@ -50,7 +51,26 @@ class StatusReply(_message.Message):
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     experts_without_holder: int
     lost_routers: _containers.ScalarMap[str, str]
-    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    groups: Groups
+    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ...) -> None: ...
+
+class Groups(_message.Message):
+    __slots__ = ("count", "members")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    count: PoolStatus
+    members: _containers.RepeatedCompositeFieldContainer[GroupStatus]
+    def __init__(self, count: _Optional[_Union[PoolStatus, _Mapping]] = ..., members: _Optional[_Iterable[_Union[GroupStatus, _Mapping]]] = ...) -> None: ...
+
+class GroupStatus(_message.Message):
+    __slots__ = ("number", "state", "experts_without_holder")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_WITHOUT_HOLDER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    state: str
+    experts_without_holder: int
+    def __init__(self, number: _Optional[int] = ..., state: _Optional[str] = ..., experts_without_holder: _Optional[int] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("address", "cpus", "gpus", "memory_bytes")
@@ -148,7 +168,7 @@ class Decision(_message.Message):
     def __init__(self, time_s: _Optional[float] = ..., role: _Optional[str] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +202,7 @@ class WorkerStatus(_message.Message):
     PLACEMENT_VERSION_FIELD_NUMBER: _ClassVar[int]
     BUSY_S_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -201,7 +222,8 @@ class WorkerStatus(_message.Message):
     placement_version: int
     busy_s: float
     activity: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ...) -> None: ...
+    group: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("budget_bytes", "resident_bytes", "hits", "misses", "read_bytes", "stall_s", "prefetches", "prefetch_hits")
@@ -234,32 +256,38 @@ class GpuStatus(_message.Message):
     def __init__(self, memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., utilization: _Optional[float] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("attention", "experts")
+    __slots__ = ("attention", "experts", "groups")
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
     attention: int
     experts: int
-    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ...) -> None: ...
+    groups: int
+    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ..., groups: _Optional[int] = ...) -> None: ...
 
 class ScaleReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class AutoscaleRequest(_message.Message):
-    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max")
+    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max", "groups_min", "groups_max")
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MIN_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MAX_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_STANDBY_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_MIN_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_MAX_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_MIN_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_MAX_FIELD_NUMBER: _ClassVar[int]
     paused: bool
     attention_min: int
     attention_max: int
     attention_standby: int
     experts_min: int
     experts_max: int
-    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ...) -> None: ...
+    groups_min: int
+    groups_max: int
+    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ..., groups_min: _Optional[int] = ..., groups_max: _Optional[int] = ...) -> None: ...
 
 class AutoscaleReply(_message.Message):
     __slots__ = ()

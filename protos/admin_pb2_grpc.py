@@ -73,7 +73,8 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Sets the size of either pool, and returns once the controller has taken the order. Status shows the progress.
+        """Sets the size of either pool or the number of groups, and returns once the controller has taken the order.
+        Status shows the progress.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

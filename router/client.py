@@ -88,6 +88,8 @@ class AutoscaleOptions(TypedDict, total=False):
     attention_standby: int | None
     experts_min: int | None
     experts_max: int | None
+    groups_min: int | None
+    groups_max: int | None
 
 
 class _Connection:
@@ -152,9 +154,9 @@ class Client(_Connection):
         """The next steps of every worker, as JSON that Perfetto opens."""
         return str(self._call(self._admin.Trace, admin_pb2.TraceRequest(steps=steps, wait_s=wait_s), wait_s).json)
 
-    def scale(self, *, attention: int | None = None, experts: int | None = None) -> None:
-        """Set the size of either pool. It returns before the workers have started or drained."""
-        self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts))
+    def scale(self, *, attention: int | None = None, experts: int | None = None, groups: int | None = None) -> None:
+        """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
+        self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups))
 
     def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
         """Pause or resume the autoscaler, or change its bounds."""
@@ -228,9 +230,11 @@ class AsyncClient(_Connection):
         request = admin_pb2.TraceRequest(steps=steps, wait_s=wait_s)
         return str((await self._call(self._admin.Trace, request, wait_s)).json)
 
-    async def scale(self, *, attention: int | None = None, experts: int | None = None) -> None:
-        """Set the size of either pool. It returns before the workers have started or drained."""
-        await self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts))
+    async def scale(
+        self, *, attention: int | None = None, experts: int | None = None, groups: int | None = None
+    ) -> None:
+        """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
+        await self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups))
 
     async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
         """Pause or resume the autoscaler, or change its bounds."""

@@ -46,12 +46,17 @@ class RouterServer:
     def vocabulary(self) -> Vocabulary:
         return self._deployment.preparer.vocabulary
 
-    def set_workers(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
-        """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""
+    def set_workers(
+        self, addresses: Mapping[str, Address], in_service: Collection[str], groups: Mapping[str, int] | None = None
+    ) -> None:
+        """Keep a stream to each of these attention workers, and send requests to those that are `in_service`.
+
+        `groups` gives each worker's group.
+        """
 
         async def update() -> None:
             self._in_service = frozenset(in_service)
-            self._deployment.set_workers(addresses, in_service)
+            self._deployment.set_workers(addresses, in_service, groups or {})
 
         self._call(update())
 

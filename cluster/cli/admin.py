@@ -15,14 +15,15 @@ from moesaic.cluster.cli.status_text import describe_scaling, describe_status, d
 from moesaic.cluster.user_io.terminal import say
 from moesaic.cluster.user_io.text_files import write_text
 from moesaic.protos.admin_pb2 import StatusReply
-from moesaic.protos.contracts.settings import MAX_WORKERS
+from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_WORKERS
 from moesaic.protos.errors import DeadlineExceededError, MoesaicError, UnavailableError
 from moesaic.router.client import Client
 
 _STOP_TIMEOUT_S = 60
 _WATCH_S = 1
 
-Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_WORKERS, help="A number of workers.")]
+Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_WORKERS, help="A number of workers in a group.")]
+GroupCount = Annotated[int | None, typer.Option(metavar="N", min=1, max=MAX_GROUPS, help="A number of groups.")]
 
 
 @with_client
@@ -68,10 +69,11 @@ def scale(
     client: Client,
     attention: Size = None,
     experts: Size = None,
-    wait: Annotated[bool, typer.Option(help="Return only once the pools have those sizes.")] = True,
+    groups: GroupCount = None,
+    wait: Annotated[bool, typer.Option(help="Return only once the cluster has that size.")] = True,
 ) -> None:
-    """Resize either pool while it serves."""
-    client.scale(attention=attention, experts=experts)
+    """Resize either pool, or change the number of groups, while the cluster serves."""
+    client.scale(attention=attention, experts=experts, groups=groups)
     if not wait:
         say("The controller has the order.")
         return
@@ -93,6 +95,8 @@ def autoscale(
     attention_standby: Size = None,
     experts_min: Size = None,
     experts_max: Size = None,
+    groups_min: GroupCount = None,
+    groups_max: GroupCount = None,
 ) -> None:
     """Change the autoscaler's bounds or pause it, and show its decisions."""
     client.autoscale(
@@ -102,8 +106,10 @@ def autoscale(
         attention_standby=attention_standby,
         experts_min=experts_min,
         experts_max=experts_max,
+        groups_min=groups_min,
+        groups_max=groups_max,
     )
-    say(describe_scaling(client.status().scaling))
+    say(describe_scaling(client.status()))
 
 
 @with_client

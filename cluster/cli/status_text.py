@@ -2,18 +2,21 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from moesaic.cluster.user_io.byte_sizes import format_size
-from moesaic.protos.admin_pb2 import Scaling, StatusReply, WorkerStatus
+from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
 
 _SHOWN_DECISIONS = 5
 _CONTROLLER_SILENT_S = 5
 
 
-def describe_workers(workers: Iterable[WorkerStatus]) -> str:
+def describe_workers(workers: Sequence[WorkerStatus]) -> str:
     fields = ("id", "state", "node", "pid", "device", "kernels", "threads", "experts")
     rows = [["worker", *fields[1:]], *([str(getattr(worker, field) or "-") for field in fields] for worker in workers)]
+    if any(worker.HasField("group") for worker in workers):
+        for row, group in zip(rows, ["group", *(str(worker.group) for worker in workers)], strict=True):
+            row.insert(1, group)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -37,13 +40,28 @@ def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
             yield f"{worker.id}'s experts: {', '.join(parts)}, the rest on SSD"
 
 
-def describe_scaling(scaling: Scaling) -> str:
+def describe_groups(status: StatusReply) -> Iterator[str]:
+    """Yield a line for each state that some groups are in."""
+    numbers = defaultdict[str, list[str]](list)
+    for group in status.groups.members:
+        numbers[group.state].append(str(group.number))
+    for state, own in sorted(numbers.items()):
+        yield f"Groups {', '.join(own)} are {state}." if len(own) > 1 else f"Group {own[0]} is {state}."
+
+
+def describe_scaling(status: StatusReply) -> str:
+    scaling = status.scaling
+    subject = "Each group's" if status.HasField("groups") else "The"
     lines = [f"The autoscaler is {scaling.autoscaler}."]
     for role, pool in sorted(scaling.pools.items()) if scaling.autoscaler != "off" else ():
         if pool.wanted:
             standby = f", {pool.standby} on standby" if pool.standby else ""
             reason = f": {pool.reason}" if pool.reason else ""
-            lines.append(f"The {role} pool should have {pool.wanted} ({pool.min} to {pool.max}{standby}){reason}")
+            lines.append(f"{subject} {role} pool should have {pool.wanted} ({pool.min} to {pool.max}{standby}){reason}")
+    if status.HasField("groups") and scaling.autoscaler != "off":
+        count = status.groups.count
+        reason = f": {count.reason}" if count.reason else ""
+        lines.append(f"The number of groups should be {count.wanted} ({count.min} to {count.max}){reason}")
     for change in scaling.decisions[-_SHOWN_DECISIONS:]:
         when = time.strftime("%H:%M:%S", time.localtime(change.time_s))
         lines.append(f"{when}  {change.role} {change.before} to {change.after}: {change.reason}")
@@ -70,13 +88,17 @@ def describe_troubles(status: StatusReply) -> Iterator[str]:
 
 
 def describe_unsettled(status: StatusReply) -> str:
-    """Return what keeps the pools from the sizes that are wanted, or "" if they have them."""
+    """Return what keeps the pools and groups from the sizes that are wanted, or "" if they have them."""
     lines = []
+    groups = status.groups.count.wanted or 1
+    if status.HasField("groups") and [group.state for group in status.groups.members] != ["ready"] * groups:
+        lines += [f"The number of groups should be {groups}.", *describe_groups(status)]
     for role, pool in sorted(status.scaling.pools.items()):
         states = Counter(worker.state for worker in status.workers if worker.role == role)
-        if states["ready"] != pool.wanted or states["draining"]:
+        if states["ready"] != pool.wanted * groups or states["draining"]:
             counts = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
-            lines.append(f"The {role} pool should have {pool.wanted}: {counts or 'none yet'}")
+            pools = f"The {role} pool" if groups == 1 else f"Together, the {groups} {role} pools"
+            lines.append(f"{pools} should have {pool.wanted * groups}: {counts or 'none yet'}")
     return "\n".join([*lines, *describe_troubles(status)] if lines else [])
 
 
@@ -88,10 +110,11 @@ def describe_status(status: StatusReply) -> str:
         f"{status.requests_running} requests running, {status.requests_waiting} waiting,"
         f" {status.kv_cache_usage:.0%} of the KV cache in use\n",
         describe_workers(status.workers),
+        *describe_groups(status),
         *describe_tiers(status.workers),
         *describe_troubles(status),
         *(routers if len(routers) > 1 else ()),
     ]
     if status.scaling.decisions or status.scaling.autoscaler in ("on", "paused"):
-        lines += ["", describe_scaling(status.scaling)]
+        lines += ["", describe_scaling(status)]
     return "\n".join(lines)

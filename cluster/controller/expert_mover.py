@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
+import math
 from typing import NoReturn
 
 import numpy as np
@@ -11,7 +13,7 @@ from moesaic.cluster.controller.health import may_shrink
 from moesaic.cluster.controller.processes.interfaces import ExpertWorkerApi, WorkerApi
 from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Worker
+from moesaic.cluster.controller.state.deployment import Group, Worker
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.expert_placement import imbalance, place_experts
@@ -29,15 +31,21 @@ _COUNT_INTERVAL_S = 5.0
 _COUNT_TIMEOUT_S = 2
 
 
-async def keep_counting_rows(state: ClusterState) -> NoReturn:
-    """Count the rows that each expert has had lately, for the placement and for the router's page."""
+async def keep_counting_rows(state: ClusterState) -> None:
+    """Count the rows that each expert has had lately in all groups, for the placements and for the router's page.
+
+    Each answer has a count for every expert of the model, so groups take turns. A worker counts on until it is asked.
+    """
     deployment = state.deployment
-    pool = deployment.attention if deployment.is_colocated else deployment.experts
     half_life_s = state.config.experts.rebalance_s
     interval_s = min(_COUNT_INTERVAL_S, half_life_s)
-    while True:
+    for turn in itertools.count():
         await asyncio.sleep(interval_s)
-        processes = [worker.process for worker in pool.in_state(State.READY, State.DRAINING) if worker.process]
+        turns = max(min(len(deployment.groups), int(half_life_s / interval_s)), 1)
+        groups = list(deployment.groups.values())[turn % turns :: turns]
+        pools = [group.attention if deployment.is_colocated else group.experts for group in groups]
+        workers = [worker for pool in pools for worker in pool.in_state(State.READY, State.DRAINING)]
+        processes = [worker.process for worker in workers if worker.process]
         calls = [asyncio.wait_for(process.call(WorkerApi.take_load), _COUNT_TIMEOUT_S) for process in processes]
         answers = await asyncio.gather(*calls, return_exceptions=True)
         new_rows = np.sum([rows for rows in answers if isinstance(rows, list)], axis=0)
@@ -48,33 +56,35 @@ async def keep_counting_rows(state: ClusterState) -> NoReturn:
 
 
 class ExpertMover:
-    """The task that changes the placement when the expert pool has changed, or its load has become uneven."""
+    """The task that changes one group's placement when its expert pool has changed, or its load has become uneven."""
 
-    def __init__(self, state: ClusterState, store: StateStore, supervisor: WorkerSupervisor) -> None:
+    def __init__(self, state: ClusterState, group: Group, store: StateStore, supervisor: WorkerSupervisor) -> None:
         self._state = state
-        self._deployment = state.deployment
+        self._group = group
         self._store = store
         self._supervisor = supervisor
         self._has_extra_copies = False  # from a move that a loss has cut short
 
     async def run(self) -> NoReturn:
         state = self._state
-        deployment = self._deployment
+        group = self._group
         await state.changes.until(lambda: state.has_started and not state.is_taking_over)
-        if deployment.is_moving:
-            await self._finish_move(deployment.experts.in_state(State.READY))
+        if group.is_moving:
+            await self._finish_move(group.experts.in_state(State.READY))
         while True:
             await self._await_reason()
-            holders = deployment.experts.in_state(State.READY)
+            holders = group.experts.in_state(State.READY)
             is_outdated = self._is_outdated()
-            loads = deployment.expert_rows
+            loads = state.deployment.expert_rows
             if not loads or np.mean(loads) < _LEAST_ROWS:
-                loads = [[0.0] * len(layer) for layer in deployment.placement.holders]
+                loads = [[0.0] * len(layer) for layer in group.placement.holders]
             nodes = {worker.id: worker.layout.node.id for worker in holders}
             copies = state.config.experts.copies
-            new = await asyncio.to_thread(place_experts, nodes, loads, copies, deployment.placement)
+            before = math.inf if is_outdated else imbalance(group.placement, loads)
+            if _WORTH_A_MOVE * before <= 1:  # no placement has an imbalance below 1
+                continue
+            new = await asyncio.to_thread(place_experts, nodes, loads, copies, group.placement)
             if not is_outdated:
-                before = imbalance(deployment.placement, loads)
                 after = imbalance(new, loads)
                 if after >= _WORTH_A_MOVE * before:
                     continue
@@ -82,30 +92,37 @@ class ExpertMover:
             await self._move(holders, new)
 
     def _is_outdated(self) -> bool:
-        return self._has_extra_copies or not self._deployment.is_placement_current
+        return self._has_extra_copies or not self._group.is_placement_current
+
+    def _has_enough_holders(self) -> bool:
+        """While other groups serve, one without experts waits for its whole pool, so that it loads them only once."""
+        group = self._group
+        if not group.experts.in_state(State.READY):
+            return False
+        return group.has_experts or group.experts.is_complete or group in self._state.deployment.serving_groups
 
     async def _await_reason(self) -> None:
         """Wait until the placement is outdated, or it is time to look at the balance."""
         due_s = now_s() + self._state.config.experts.rebalance_s
 
         def has_reason() -> bool:
-            is_wanted = self._is_outdated() or (now_s() >= due_s and may_shrink(self._state))
-            return is_wanted and bool(self._deployment.experts.in_state(State.READY))
+            is_wanted = self._is_outdated() or (now_s() >= due_s and may_shrink(self._state, [self._group]))
+            return is_wanted and self._has_enough_holders()
 
         self._state.changes.notify_at(due_s)
         await self._state.changes.until(has_reason)
 
     async def _move(self, holders: list[Worker], placement: Placement) -> None:
-        deployment = self._deployment
-        deployment.is_moving = True
+        group = self._group
+        group.is_moving = True
         await self._hold_shares(holders, placement, keep_old=True)
         if not any(worker.is_stopping for worker in holders):
-            deployment.placement = placement
-            for worker in deployment.experts.workers:
+            group.placement = placement
+            for worker in group.experts.workers:
                 worker.has_share = worker in holders
-            deployment.is_placement_saved = False
+            group.is_placement_saved = False
             await self._store.save()
-            deployment.is_placement_saved = True
+            group.is_placement_saved = True
             self._state.changes.notify()
         await self._finish_move(holders)
 
@@ -113,18 +130,18 @@ class ExpertMover:
         """Drop the old copies once they are unused. After a loss, all copies are kept for the next move."""
         with contextlib.suppress(TimeoutError):  # a call under the old placement is still answered, from the checkpoint
             async with asyncio.timeout(self._state.config.drain_timeout_s):
-                await asyncio.gather(*map(self._await_switch, self._deployment.attention.active))
+                await asyncio.gather(*map(self._await_switch, self._group.attention.active))
         if not any(worker.is_stopping for worker in holders):
-            await self._hold_shares(holders, self._deployment.placement, keep_old=False)
+            await self._hold_shares(holders, self._group.placement, keep_old=False)
         self._has_extra_copies = any(worker.is_stopping for worker in holders)
-        self._deployment.is_moving = False
+        self._group.is_moving = False
         self._state.changes.notify()
 
     async def _hold_shares(self, holders: list[Worker], placement: Placement, keep_old: bool) -> None:
         async def hold(worker: Worker) -> None:
             assert worker.process
             share = placement.held_by(worker.id)
-            share_bytes = self._deployment.layout.weights.bytes_of(share)
+            share_bytes = self._state.deployment.layout.weights.bytes_of(share)
             budget_bytes = self._state.free_capacity().dram_budget(worker.layout, share_bytes)
             stall = watch_progress(worker.process, "moving experts", self._state.config.stall_timeout_s)
             await first_of(worker.process.call(ExpertWorkerApi.hold, share, budget_bytes, keep_old), stall)
@@ -138,7 +155,7 @@ class ExpertMover:
         async def measure_until_switched() -> None:
             """A worker switches between two of its steps, and has no call that waits for that."""
             back_off = BackOff(first_s=0.01, longest_s=0.1)
-            while worker.measured.placement_version < self._deployment.placement.version:
+            while worker.measured.placement_version < self._group.placement.version:
                 await asyncio.sleep(back_off.next_pause_s())
                 with contextlib.suppress(MoesaicError):  # its supervisor finds out whether it is dead
                     await self._supervisor.measure(worker)

@@ -1,40 +1,59 @@
 """Which workers are suspect, and what `status` shows."""
 
 import os
+from collections.abc import Iterable, Iterator
 
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Deployment, Pool, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Group, PoolTarget, Target, Worker
 from moesaic.cluster.policies.worker_states import State
-from moesaic.protos.admin_pb2 import ControllerStatus, NodeStatus, PoolStatus, Scaling, StatusReply, WorkerStatus
+from moesaic.protos.admin_pb2 import (
+    ControllerStatus,
+    Groups,
+    GroupStatus,
+    NodeStatus,
+    PoolStatus,
+    Scaling,
+    StatusReply,
+    WorkerStatus,
+)
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import MoesaicError
 
 
-def suspicion(state: ClusterState, worker: Worker) -> str:
-    """Return why the worker is suspect, or "" if it is not."""
-    if worker.is_silent:
-        return "it does not answer the controller"
+def suspects(state: ClusterState, groups: Iterable[Group]) -> dict[str, str]:
+    """Return why each of these groups' suspect workers is suspect, by its id. The first reason found counts."""
+    troubles: dict[str, str] = {}
     for router in state.routers:
-        if router.report and worker.id in router.report.troubles:
-            return f"{router.status.id} says: {router.report.troubles[worker.id]}"
-    if worker.has_share and worker.address:
-        for caller in state.deployment.attention.in_state(State.READY):
-            has_switched = caller.measured.placement_version == state.deployment.placement.version
-            if has_switched and worker.id not in caller.measured.links:
-                return f"{caller.id} has no link to it"
-    return ""
+        for name, trouble in router.report.troubles.items() if router.report else ():
+            troubles.setdefault(name, f"{router.status.id} says: {trouble}")
+    reasons: dict[str, str] = {}
+    for group in groups:
+        for worker in group.active_workers:
+            if worker.is_silent:
+                reasons[worker.id] = "it does not answer the controller"
+            elif worker.id in troubles:
+                reasons[worker.id] = troubles[worker.id]
+        holders = {worker.id for worker in group.experts.active if worker.has_share and worker.address}
+        for caller in group.attention.in_state(State.READY):
+            if caller.measured.placement_version == group.placement.version:
+                for name in holders.difference(caller.measured.links):
+                    reasons.setdefault(name, f"{caller.id} has no link to it")
+    return reasons
 
 
-def may_shrink(state: ClusterState) -> bool:
-    return not any(suspicion(state, worker) for worker in state.deployment.active_workers)
+def may_shrink(state: ClusterState, groups: Iterable[Group]) -> bool:
+    return not suspects(state, groups)
 
 
-def activity(deployment: Deployment, worker: Worker) -> str:
+def activity(worker: Worker, is_group_waiting: bool = False) -> str:
     """Return what a worker does or waits for, as long as `status` shows it as starting."""
     if worker.state is State.STARTING:
         return worker.activity
-    if worker.state is State.READY and not worker.has_share and deployment.pool_of(worker) is deployment.experts:
-        return "loading a share of the experts"
-    return ""
+    if worker.state is not State.READY:
+        return ""
+    if worker.layout.need.role == Role.EXPERT:
+        return "" if worker.has_share else "loading a share of the experts"
+    return "waiting for its group's experts" if is_group_waiting else ""
 
 
 def describe_loss(name: str, error: MoesaicError) -> str:
@@ -46,11 +65,14 @@ def describe_loss(name: str, error: MoesaicError) -> str:
 
 
 def cluster_status(state: ClusterState) -> StatusReply:
+    deployment = state.deployment
+    groups = [_group_status(group) for group in deployment.groups.values()]
+    serving = {group.number for group in deployment.serving_groups}
     return StatusReply(
-        workers=[_worker_status(state, worker) for worker in state.deployment.active_workers],
+        workers=list(_worker_statuses(state)),
         scaling=Scaling(
             autoscaler=state.autoscaler,
-            pools={pool.role: _pool_status(pool) for pool in state.deployment.pools},
+            pools={own.name: _pool_status(deployment, own) for own in (deployment.attention, deployment.experts)},
             offered_qps=state.offered_qps,
             target_qps=state.target_qps,
             decisions=state.decisions,
@@ -59,34 +81,55 @@ def cluster_status(state: ClusterState) -> StatusReply:
         lost_routers={slot.name: slot.last_loss for slot in state.router_slots if slot.last_loss},
         controller=ControllerStatus(pid=os.getpid(), epoch=state.epoch),
         nodes=[NodeStatus(address=n.host, cpus=n.cpus, gpus=n.gpus, memory_bytes=n.memory_bytes) for n in state.nodes],
-        experts_without_holder=_experts_without_holder(state.deployment),
+        experts_without_holder=sum(group.experts_without_holder for group in groups if group.number in serving),
+        groups=Groups(count=_target_status(deployment.group_count), members=groups) if deployment.has_groups else None,
     )
 
 
-def _pool_status(pool: Pool) -> PoolStatus:
-    return PoolStatus(**{name: getattr(pool, name) for name in PoolStatus.DESCRIPTOR.fields_by_name})
+def _target_status(target: Target) -> PoolStatus:
+    return PoolStatus(**{name: getattr(target, name) for name in ("wanted", "min", "max", "grown", "shrunk", "reason")})
 
 
-def _worker_status(state: ClusterState, worker: Worker) -> WorkerStatus:
-    settings = worker.layout.settings
-    doing = activity(state.deployment, worker)
-    status = WorkerStatus(
-        id=worker.id,
-        role=worker.layout.need.role,
-        state=State.STARTING if doing else worker.state,
-        activity=doing,
-        node=settings.host,
-        pid=worker.pid,
-        device=settings.device,
-        threads=settings.threads,
-        suspect=suspicion(state, worker),
-    )
-    status.MergeFrom(worker.measured)
+def _pool_status(deployment: Deployment, target: PoolTarget) -> PoolStatus:
+    pools = [pool for pool in deployment.pools if pool.target is target]
+    status = _target_status(target)
+    status.standby = target.standby
+    status.lost = target.lost
+    status.without_node = sum(pool.without_node for pool in pools)
+    status.last_loss = next((pool.last_loss for pool in pools if pool.last_loss), "")
     return status
 
 
-def _experts_without_holder(deployment: Deployment) -> int:
-    answering = {worker.id for worker in deployment.experts.active if worker.address and not worker.is_silent}
-    if answering >= deployment.placement.worker_ids:
-        return 0
-    return len([own for layer in deployment.placement.holders for own in layer if answering.isdisjoint(own)])
+def _group_status(group: Group) -> GroupStatus:
+    answering = {worker.id for worker in group.experts.active if worker.address and not worker.is_silent}
+    state = State.READY if group.can_serve else State.STARTING
+    return GroupStatus(
+        number=group.number,
+        state=State.DRAINING if group.is_draining else state,
+        experts_without_holder=group.placement.count_without_holder(answering),
+    )
+
+
+def _worker_statuses(state: ClusterState) -> Iterator[WorkerStatus]:
+    deployment = state.deployment
+    reasons = suspects(state, deployment.groups.values())
+    serving = set(deployment.serving_groups)
+    shows_group = deployment.has_groups
+    for group in deployment.groups.values():
+        for worker in group.active_workers:
+            settings = worker.layout.settings
+            doing = activity(worker, is_group_waiting=group not in serving)
+            status = WorkerStatus(
+                id=worker.id,
+                role=worker.layout.need.role,
+                group=group.number if shows_group else None,
+                state=State.STARTING if doing else worker.state,
+                activity=doing,
+                node=settings.host,
+                pid=worker.pid,
+                device=settings.device,
+                threads=settings.threads,
+                suspect=reasons.get(worker.id, ""),
+            )
+            status.MergeFrom(worker.measured)
+            yield status

@@ -5,7 +5,8 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from moesaic.cluster.controller.expert_mover import ExpertMover, keep_counting_rows
+from moesaic.cluster.controller.expert_mover import keep_counting_rows
+from moesaic.cluster.controller.group_supervisor import GroupSupervisor
 from moesaic.cluster.controller.health import cluster_status
 from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.node_watcher import watch_nodes
@@ -77,6 +78,7 @@ class Controller:
         tasks = asyncio.TaskGroup()
         routers = RouterSupervisor(state, self._launcher)
         workers = WorkerSupervisor(WorkerStartup(state, self._launcher, routers.vocabulary), tasks)
+        groups = GroupSupervisor(state, self._launcher.store, workers, tasks)
         try:
             async with tasks:
                 for pool in deployment.pools:
@@ -84,12 +86,12 @@ class Controller:
                         tasks.create_task(workers.supervise(worker))
                 for slot in state.router_slots:
                     tasks.create_task(routers.supervise(slot))
-                tasks.create_task(keep_reconciling(state, workers))
+                tasks.create_task(keep_reconciling(state, groups, workers))
                 tasks.create_task(self._launcher.store.keep_saving())
                 tasks.create_task(watch_nodes(state, self._launcher, workers))
                 tasks.create_task(keep_counting_rows(state))
-                if not deployment.is_colocated:
-                    tasks.create_task(ExpertMover(state, self._launcher.store, workers).run())
+                for group in deployment.groups.values():
+                    tasks.create_task(groups.supervise(group))
                 if state.config.autoscale.enabled:
                     tasks.create_task(keep_autoscaling(state))
                 tasks.create_task(self._announce_start())
@@ -100,7 +102,8 @@ class Controller:
         """Mark what an earlier controller has left for adoption. A worker that had not loaded yet is replaced."""
         deployment = self._state.deployment
         log_event(logger, "controller replaced", epoch=self._state.epoch)
-        deployment.is_moving = not deployment.is_colocated  # the last controller may have died during a move
+        for group in deployment.groups.values():
+            group.is_moving = not deployment.is_colocated  # the last controller may have died during a move
         for worker in deployment.active_workers:
             worker.is_inherited = worker.has_loaded
             if worker.state is State.STARTING:
@@ -122,9 +125,12 @@ class Controller:
         state = self._state
         if state.inherited or len(state.routers) < len(state.router_slots):
             return False
-        if any(len(pool.in_state(State.READY)) < pool.wanted for pool in state.deployment.pools):
+        groups = state.deployment.serving_groups
+        if not all(pool.is_complete for group in groups for pool in group.pools):
             return False
-        attention = {worker.id for worker in state.deployment.attention.in_state(State.READY)}
+        if not state.has_started and len(groups) < len(state.deployment.groups):
+            return False
+        attention = {worker.id for group in groups for worker in group.attention.in_state(State.READY)}
         return all(
             router.updates.are_delivered and router.report and attention <= router.report.open_jobs.keys()
             for router in state.routers

@@ -1,50 +1,88 @@
-"""The reconcile loop, which resizes the pools after every change, and tells routers and workers what should be."""
+"""The reconcile loop, which resizes groups and pools after every change, and tells processes what should be."""
 
+from collections.abc import Collection
 from typing import NoReturn
 
-from moesaic.cluster.controller.health import activity, cluster_status, may_shrink, suspicion
+from moesaic.cluster.controller.group_supervisor import GroupSupervisor
+from moesaic.cluster.controller.health import activity, cluster_status, suspects
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, RouterApi
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Pool, Worker
+from moesaic.cluster.controller.state.deployment import Group, Pool, Worker
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
+from moesaic.cluster.policies.groups import best_first
 from moesaic.cluster.policies.worker_states import Event, State, resize
 
 
-async def keep_reconciling(state: ClusterState, supervisor: WorkerSupervisor) -> NoReturn:
-    """Bring the pools towards their wanted sizes after each change. Anything that can block is left to other tasks."""
+async def keep_reconciling(state: ClusterState, groups: GroupSupervisor, workers: WorkerSupervisor) -> NoReturn:
+    """Bring the cluster towards its wanted size after each change. Anything that can block is left to other tasks."""
     while True:
         if not state.is_taking_over:
-            is_healthy = may_shrink(state)
-            for pool in state.deployment.pools:
-                supervisor.start_missing(pool, _resize(state, pool, is_healthy))
+            groups.resize()
+            _resize_pools(state, workers)
             _tell_processes(state)
             state.changes.notify()
         await state.changes.next()
 
 
-def _resize(state: ClusterState, pool: Pool, is_healthy: bool) -> int:
+def _resize_pools(state: ClusterState, supervisor: WorkerSupervisor) -> None:
+    """Groups that serve get the free room first. While one pauses before a replacement, its room is kept for it."""
+    deployment = state.deployment
+    all_suspects = suspects(state, deployment.groups.values())
+    capacity = state.free_capacity()
+    serving = [worker for group in deployment.serving_groups if group.can_serve for worker in group.active_workers]
+    are_others_healthy = not any(worker.id in all_suspects for worker in serving)
+    is_room_kept = False
+    for group in best_first(list(deployment.groups.values())):
+        if group.is_draining:
+            _drain(state, group, are_others_healthy)
+            continue
+        own_suspects = {worker.id for worker in group.active_workers if worker.id in all_suspects}
+        for pool in group.pools:
+            missing = _resize(state, group, pool, own_suspects)
+            if group.can_serve or not is_room_kept:
+                supervisor.start_missing(group, pool, missing, capacity)
+            if missing and group.can_serve and now_s() < pool.next_start_s:
+                is_room_kept = True
+
+
+def _resize(state: ClusterState, group: Group, pool: Pool, own_suspects: Collection[str]) -> int:
     """Change the states of the pool's workers, and return how many new ones it needs."""
+    is_healthy = not own_suspects
     for worker in pool.in_state(State.DRAINING):
-        if _has_drained(state, pool, worker) and is_healthy:
+        if _has_drained(state, group, worker) and is_healthy:
             worker.apply(Event.DRAINED)
     states = {worker.id: worker.state for worker in pool.active}
-    suspects = {worker.id for worker in state.deployment.attention.active if suspicion(state, worker)}
-    standby = pool.standby if state.has_started else 0
+    target = pool.target
+    standby = target.standby if state.has_started else 0
     if state.autoscaler != "off":
-        standby = min(standby, max(pool.max - pool.wanted, 0))  # its maximum counts standby workers too
-    events, missing = resize(states, pool.wanted, standby, is_healthy, suspects)
+        standby = min(standby, max(target.max - target.wanted, 0))  # its maximum counts standby workers too
+    replaceable = own_suspects if pool is group.attention else ()
+    events, missing = resize(states, target.wanted, standby, is_healthy, replaceable)
     for worker in pool.active:
         if worker.id in events:
             worker.apply(events[worker.id])
-    if not missing and not any(activity(state.deployment, worker) for worker in pool.active):
+    if not missing and pool.last_loss and not any(map(activity, pool.active)):
         pool.last_loss = ""
     return missing
 
 
-def _has_drained(state: ClusterState, pool: Pool, worker: Worker) -> bool:
-    if pool is state.deployment.experts:
-        return not worker.has_share and not state.deployment.is_moving
+def _drain(state: ClusterState, group: Group, are_others_healthy: bool) -> None:
+    """Stop the attention workers of a group that is being removed, each once it is empty. Nothing is replaced."""
+    for pool in group.pools:
+        pool.without_node = 0
+    for worker in group.attention.in_state(State.READY):
+        worker.apply(Event.NOT_NEEDED)
+    for worker in group.attention.in_state(State.DRAINING):
+        if _has_drained(state, group, worker) and are_others_healthy:
+            worker.apply(Event.DRAINED)
+    for worker in group.attention.in_state(State.STARTING, State.STANDBY):
+        worker.apply(Event.NOT_NEEDED)
+
+
+def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
+    if worker in group.experts.workers:
+        return not worker.has_share and not group.is_moving
     if worker.draining_since_s is None:
         worker.draining_since_s = now_s()
     if now_s() > worker.draining_since_s + state.config.drain_timeout_s:  # its streams are resumed on other workers
@@ -57,14 +95,17 @@ def _has_drained(state: ClusterState, pool: Pool, worker: Worker) -> bool:
 def _tell_processes(state: ClusterState) -> None:
     """Each message has the whole of what should be, and never a change, so it can be repeated or skipped."""
     deployment = state.deployment
-    addresses = {worker.id: worker.address for worker in deployment.attention.active if worker.address}
-    in_service = [worker.id for worker in deployment.attention.in_state(State.READY)]
+    attention = [worker for group in deployment.groups.values() for worker in group.attention.active]
+    addresses = {worker.id: worker.address for worker in attention if worker.address}
+    group_of = {worker.id: worker.layout.need.group for worker in attention if worker.address}
+    in_service = [own.id for group in deployment.serving_groups for own in group.attention.in_state(State.READY)]
     status = cluster_status(state)
     for router in state.routers:
-        router.updates.set(RouterApi.set_workers, addresses, in_service)
+        router.updates.set(RouterApi.set_workers, addresses, in_service, group_of)
         router.updates.set(RouterApi.show, status, router.saved_answers)
         router.updates.set(RouterApi.show_load, deployment.expert_rows)
-    if deployment.is_placement_saved and not deployment.is_colocated:
-        experts = deployment.expert_addresses()
-        for worker in deployment.attention.active:
-            worker.updates.set(AttentionWorkerApi.place, experts, deployment.placement)
+    for group in deployment.groups.values():
+        if group.is_placement_saved and not deployment.is_colocated:
+            experts = group.expert_addresses()
+            for worker in group.attention.active:
+                worker.updates.set(AttentionWorkerApi.place, experts, group.placement)

@@ -1,16 +1,18 @@
-"""Setting the sizes that the pools should have, from operators' orders and from the autoscaler."""
+"""Setting the sizes of the pools and the number of groups, from operators' orders and from the autoscaler."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 
 from moesaic.cluster.config.schema import or_auto
-from moesaic.cluster.controller.health import may_shrink, suspicion
+from moesaic.cluster.controller.health import suspects
 from moesaic.cluster.controller.processes.interfaces import RouterApi
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Pool
+from moesaic.cluster.controller.state.deployment import Group, Target
 from moesaic.cluster.policies.autoscaler import AttentionScaler, Decision, ExpertScaler, Traffic
+from moesaic.cluster.policies.groups import Need, size_groups, total_bounds
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos import admin_pb2
 from moesaic.protos.contracts.kv_blocks import kv_usage
@@ -41,16 +43,20 @@ def answer_order(state: ClusterState, order: AdminRequest) -> str:
     return ""
 
 
+def _targets(state: ClusterState) -> list[Target]:
+    return [state.deployment.attention, state.deployment.experts, state.deployment.group_count]
+
+
 def _scale(state: ClusterState, given: dict[str, int]) -> None:
-    pools = [pool for pool in state.deployment.pools if pool.role.key in given]
-    if not pools:
-        raise InvalidRequestError("give a size for the attention pool, the expert pool or both")
+    targets = [target for target in _targets(state) if target.key in given]
+    if not targets:
+        raise InvalidRequestError("give a size for the attention pool or the expert pool, or a number of groups")
     if state.autoscaler == "on":
         raise InvalidRequestError("the autoscaler sets the sizes: change its bounds, or pause it first")
-    for pool in pools:
-        _check_size(pool, pool.role.key, given[pool.role.key])
-    for pool in pools:
-        _set_size(state, pool, Decision(given[pool.role.key], "an operator asked for it"))
+    for target in targets:
+        _check_size(target, target.key, given[target.key])
+    for target in targets:
+        _set_size(state, target, Decision(given[target.key], "an operator asked for it"))
 
 
 def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
@@ -59,64 +65,70 @@ def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
     if not 0 <= given.get("attention_standby", 0) <= MAX_WORKERS:
         raise InvalidRequestError(f"attention_standby must be from 0 to {MAX_WORKERS}")
     bounds = {}
-    for pool in state.deployment.pools:
-        fields = [field for field in (f"{pool.role.key}_min", f"{pool.role.key}_max") if field in given]
+    for target in _targets(state):
+        fields = [field for field in (f"{target.key}_min", f"{target.key}_max") if field in given]
         for field in fields:
-            _check_size(pool, field, given[field])
-        least = given.get(f"{pool.role.key}_min", pool.min)
-        most = given.get(f"{pool.role.key}_max", pool.max)
+            _check_size(target, field, given[field])
+        least = given.get(f"{target.key}_min", target.min)
+        most = given.get(f"{target.key}_max", target.max)
         if fields and least > most:
-            raise InvalidRequestError(f"{pool.role.key}_min would be {least}, which is above its max of {most}")
-        bounds[pool] = least, most
-    for pool in state.deployment.pools:
-        pool.min, pool.max = bounds[pool]
-        pool.standby = given.get(f"{pool.role.key}_standby", pool.standby)
+            raise InvalidRequestError(f"{target.key}_min would be {least}, which is above its max of {most}")
+        bounds[target] = least, most
+    for target in _targets(state):
+        target.min, target.max = bounds[target]
+    state.deployment.attention.standby = given.get("attention_standby", state.deployment.attention.standby)
     if "paused" in given:
         state.autoscaler = "paused" if given["paused"] else "on"
 
 
-def _check_size(pool: Pool, field: str, size: int) -> None:
-    if not pool.wanted:
+def _check_size(target: Target, field: str, size: int) -> None:
+    if not target.wanted:
         raise InvalidRequestError("the experts are colocated (experts.workers is 0), so they have no pool to resize")
-    if not pool.fewest <= size <= MAX_WORKERS:
-        why = f" ({pool.role.key}.copies)" if pool.fewest > 1 else ""
-        raise InvalidRequestError(f"{field} must be from {pool.fewest}{why} to {MAX_WORKERS}, not {size}")
+    if not target.fewest <= size <= target.most:
+        why = f" ({target.key}.copies)" if target.fewest > 1 else ""
+        raise InvalidRequestError(f"{field} must be from {target.fewest}{why} to {target.most}, not {size}")
 
 
-def _set_size(state: ClusterState, pool: Pool, decision: Decision) -> None:
-    pool.reason = decision.reason
-    if decision.workers == pool.wanted:
+def _set_size(state: ClusterState, target: Target, decision: Decision) -> None:
+    target.reason = decision.reason
+    if decision.workers == target.wanted:
         return
-    if decision.workers > pool.wanted:
-        pool.grown += 1
+    if decision.workers > target.wanted:
+        target.grown += 1
     else:
-        pool.shrunk += 1
+        target.shrunk += 1
     change = admin_pb2.Decision(
-        time_s=time.time(), role=pool.role, before=pool.wanted, after=decision.workers, reason=decision.reason
+        time_s=time.time(), role=target.name, before=target.wanted, after=decision.workers, reason=decision.reason
     )
-    pool.wanted = decision.workers
+    target.wanted = decision.workers
     state.decisions = [*state.decisions, change][-_KEPT_DECISIONS:]
-    log_event(logger, "pool resized", role=pool.role, before=change.before, after=change.after, reason=change.reason)
+    log_event(logger, "pool resized", role=target.name, before=change.before, after=change.after, reason=change.reason)
 
 
 async def keep_autoscaling(state: ClusterState) -> None:
-    """Measure the load, and size the pools for it. While paused, it measures but changes no size."""
-    attention, experts = state.deployment.pools
+    """Measure the load, and size the pools and groups for it. While paused, it measures but changes no size."""
+    deployment = state.deployment
+    attention, experts, groups = _targets(state)
     config = state.config.autoscale
     by_traffic = AttentionScaler(or_auto(config.attention.target_qps, None), config.max_queue_s, config.down_after_s)
     by_busy_time = ExpertScaler(config.down_after_s)
     await state.changes.until(lambda: state.has_started and not state.is_taking_over)
     while not state.is_stopping:
         traffic = await _measure_traffic(state)
-        is_healthy = may_shrink(state)
-        decisions = {attention: by_traffic.decide(now_s(), traffic, attention, is_healthy)}
+        serving = deployment.serving_groups
+        own_suspects = suspects(state, serving)
+        is_healthy = not own_suspects
+        totals = {attention: by_traffic.decide(now_s(), traffic, total_bounds(attention, groups), is_healthy)}
         if experts.wanted:
-            decisions[experts] = by_busy_time.decide(now_s(), _busy_s(state, experts), experts, is_healthy)
+            is_measured = all(_are_experts_steady(group, own_suspects) for group in serving)
+            busy_s = deployment.experts.busy_s if is_measured else None
+            totals[experts] = by_busy_time.decide(now_s(), busy_s, total_bounds(experts, groups), is_healthy)
         state.offered_qps = by_traffic.offered_qps
         state.target_qps = by_traffic.target_qps or 0
         if state.autoscaler == "on":
-            for pool, decision in decisions.items():
-                _set_size(state, pool, decision)
+            count, sizes = size_groups([Need(pool, total) for pool, total in totals.items()], groups, len(serving))
+            for target, decision in zip([*totals, groups], [*sizes, count], strict=True):
+                _set_size(state, target, decision)
         state.changes.notify()
         await asyncio.sleep(_ROUND_S)
 
@@ -135,13 +147,14 @@ async def _measure_traffic(state: ClusterState) -> Traffic | None:
             loads.append(report.load)
     if not loads or len(loads) < len(state.routers):
         return None
-    serving = len(state.deployment.attention.in_state(State.READY))
+    serving = sum(len(group.attention.in_state(State.READY)) for group in state.deployment.serving_groups)
     queued_s = max(load.queued_s for load in loads)
     return Traffic(state.offered, state.finished, queued_s, max(map(kv_usage, loads)), serving)
 
 
-def _busy_s(state: ClusterState, pool: Pool) -> float | None:
-    """Return None unless exactly the wanted workers serve and report, and no experts are moving."""
-    is_steady = state.deployment.is_placement_current and not state.deployment.is_moving
-    are_well = all(worker.has_share and not suspicion(state, worker) for worker in pool.active)
-    return pool.busy_s if is_steady and are_well and len(pool.active) == pool.wanted else None
+def _are_experts_steady(group: Group, own_suspects: Collection[str]) -> bool:
+    """Whether exactly the wanted expert workers serve and report, and no experts are moving."""
+    workers = group.experts.active
+    are_well = all(worker.has_share and worker.id not in own_suspects for worker in workers)
+    is_settled = group.is_placement_current and not group.is_moving
+    return is_settled and are_well and len(workers) == group.experts.target.wanted

@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 from moesaic.cluster.controller.health import describe_loss
 from moesaic.cluster.controller.processes.interfaces import HostApi, WorkerApi
 from moesaic.cluster.controller.processes.waits import SilenceError, answer_within, first_of, now_s
-from moesaic.cluster.controller.state.deployment import Pool, Worker
+from moesaic.cluster.controller.state.deployment import Group, Pool, Worker
 from moesaic.cluster.controller.worker_startup import WorkerStartup
+from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.policies.worker_states import Event
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import log_warning
@@ -29,17 +30,17 @@ class WorkerSupervisor:
         self._tasks = tasks
         self._avoid_until_s: dict[str, float] = {}  # by node
 
-    def start_missing(self, pool: Pool, count: int) -> None:
+    def start_missing(self, group: Group, pool: Pool, count: int, capacity: FreeCapacity) -> None:
         """Add that many workers to the pool, as far as the nodes have room and the pause after a loss has passed."""
         if now_s() < pool.next_start_s:
             return
         avoided = {node for node, until_s in self._avoid_until_s.items() if now_s() < until_s}
         pool.without_node = count
         for _ in range(count):
-            if not (layout := self._state.free_capacity().assign_node(pool.role, pool.next_number, avoided)):
+            if not (layout := capacity.assign_node(pool.role, pool.target.next_number, avoided, group.number)):
                 return
             pool.without_node -= 1
-            pool.next_number += 1
+            pool.target.next_number += 1
             pool.workers.append(Worker(layout))
             self._tasks.create_task(self.supervise(pool.workers[-1]))
 
@@ -54,7 +55,7 @@ class WorkerSupervisor:
         if isinstance(error, SilenceError) or not worker.has_loaded:
             self._avoid_until_s[worker.layout.node.id] = now_s() + _AVOID_NODE_S
         pool = self._state.deployment.pool_of(worker)
-        pool.lost += 1
+        pool.target.lost += 1
         pool.last_loss = describe_loss(worker.id, error)
         served_s = now_s() - worker.loaded_s if worker.has_loaded else 0.0
         pool.next_start_s = now_s() + pool.pause.after(served_s)
@@ -68,15 +69,15 @@ class WorkerSupervisor:
         has_relinked = status.links != before.links or status.placement_version != before.placement_version
         if worker.is_silent or has_relinked:  # other figures change all the time, and are shown when a router reports
             self._state.changes.notify()
-        self._state.deployment.pool_of(worker).busy_s += max(status.busy_s - before.busy_s, 0)
+        self._state.deployment.experts.busy_s += max(status.busy_s - before.busy_s, 0)
         worker.measured = status
         worker.is_silent = False
 
-    async def attempt(self, worker: Worker, work: Callable[[Worker], Coroutine[Any, Any, None]]) -> None:
+    async def attempt(self, worker: Worker, work: Callable[[Worker], Coroutine[Any, Any, object]]) -> None:
         """Give the worker up if `work` fails. Return once it is stopping: Ray may take a minute to fail a call."""
         try:
             if not worker.is_stopping:
-                await first_of(work(worker), self._state.changes.until(lambda: worker.is_stopping))
+                await first_of(work(worker), worker.began_stopping.wait())
         except MoesaicError as error:
             self.give_up(worker, error)
 

@@ -9,9 +9,10 @@ from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, HostApi, Process
 from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Worker
+from moesaic.cluster.controller.state.deployment import Group, Worker
 from moesaic.cluster.policies.worker_states import Event, State
 from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import WorkerInfo, WorkerSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.process.logs import log_event
@@ -41,8 +42,8 @@ class WorkerStartup:
         folder = await self.launcher.fetch_checkpoint(process, worker.layout.settings)
         self._show(worker, "waiting for the cluster's secret")
         settings = replace(worker.layout.settings, folder=folder, secret=await self.launcher.keyring.secret())
-        if worker in state.deployment.experts.workers:
-            share = state.deployment.placement.held_by(worker.id)  # which is empty if it joins a running cluster
+        if worker.layout.need.role == Role.EXPERT:
+            share = state.deployment.group_of(worker).placement.held_by(worker.id)  # empty once the cluster runs
             creation = process.create(state.config.log, ExpertWorkerApi, settings, share)
             info = await self._await_creation(worker, process, creation)
         else:
@@ -57,44 +58,46 @@ class WorkerStartup:
     async def _create_attention_worker(self, worker: Worker, process: Process, settings: WorkerSettings) -> WorkerInfo:
         state = self.state
         deployment = state.deployment
+        group = deployment.group_of(worker)
         vocabulary = None
         if deployment.layout.router.deployment.vocab_size > LARGE_VOCABULARY:
             self._show(worker, "waiting for a router's vocabulary")
             vocabulary = await self.fetch_vocabulary()
         self._show(worker, "waiting for an expert worker")
-        await state.changes.until(lambda: deployment.is_placement_saved and self._are_experts_up())
-        placement = deployment.placement
-        experts = deployment.expert_addresses()
+        await state.changes.until(lambda: group.is_placement_saved and self._are_experts_up(group))
+        placement = group.placement
+        experts = group.expert_addresses()
         creation = process.create(
             state.config.log, AttentionWorkerApi, settings, deployment.layout.attention, experts, placement, vocabulary
         )
         info = await self._await_creation(worker, process, creation)
-        while placement is not deployment.placement:  # a move does not wait for a worker that is loading
-            await state.changes.until(lambda: deployment.is_placement_saved)
-            placement = deployment.placement
-            await process.call(AttentionWorkerApi.place, deployment.expert_addresses(), placement)
+        while placement is not group.placement:  # a move does not wait for a worker that is loading
+            await state.changes.until(lambda: group.is_placement_saved)
+            placement = group.placement
+            await process.call(AttentionWorkerApi.place, group.expert_addresses(), placement)
         return info
 
     async def _await_creation(self, worker: Worker, process: Process, call: Coroutine[Any, Any, None]) -> WorkerInfo:
         self._show(worker, "loading the weights")
         await first_of(call, watch_progress(process, worker.activity, self.state.config.stall_timeout_s))
         info: WorkerInfo = await process.call(HostApi.info)
-        pool = self.state.deployment.pool_of(worker)
-        pool.kernels = pool.kernels or info.status.kernels
-        if (kernels := info.status.kernels) != pool.kernels:
+        target = self.state.deployment.pool_of(worker).target
+        target.kernels = target.kernels or info.status.kernels
+        if (kernels := info.status.kernels) != target.kernels:
             raise ConfigError(
                 f"a pool needs one kernel set to give the same bits, but {worker.id} has {kernels} and others have"
-                f" {pool.kernels}: use one kind of GPU, or set 'kernels' to a set that all the processors run"
+                f" {target.kernels}: use one kind of GPU, or set 'kernels' to a set that all the processors run"
             )
         worker.has_loaded = True
         worker.loaded_s = now_s()
         await self.launcher.store.save()  # before it gets work, or a successor would kill it as unfinished
         return info
 
-    def _are_experts_up(self) -> bool:
-        deployment = self.state.deployment
-        are_awaited = not self.state.has_started and deployment.experts.in_state(State.STARTING)
-        return deployment.is_colocated or (bool(deployment.expert_addresses()) and not are_awaited)
+    def _are_experts_up(self, group: Group) -> bool:
+        if self.state.deployment.is_colocated:
+            return True
+        are_awaited = not self.state.has_started and group.experts.in_state(State.STARTING)
+        return bool(group.placement.worker_ids and not are_awaited and group.expert_addresses())
 
     def _show(self, worker: Worker, activity: str) -> None:
         worker.activity = activity

@@ -1,5 +1,6 @@
 """Finding room in a running cluster: for a worker that joins it, and for a worker that is given more experts."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -14,39 +15,57 @@ _MAX_HALVINGS = 5  # of a new worker's automatic budget, in the search for a nod
 
 
 class FreeCapacity:
-    """What the nodes have left, once the expert pool has `pool_size` workers with equal shares."""
+    """What the nodes have left, once each of the `groups` has `pool_size` expert workers with equal shares."""
 
     def __init__(
-        self, config: Config, layout: Layout, nodes: Sequence[Node], workers: Sequence[WorkerLayout], pool_size: int
+        self,
+        config: Config,
+        layout: Layout,
+        nodes: Sequence[Node],
+        workers: Sequence[WorkerLayout],
+        pool_size: int,
+        groups: int = 1,
     ) -> None:
         self._config = config
         self._layout = layout
         self._nodes = nodes
         self._workers = workers
+        self._groups = groups
+        self._roles_without_room: set[Role] = set()
         share_bytes = layout.weights.all_experts_bytes * min(config.experts.copies, pool_size) // max(pool_size, 1)
         self._dram_bytes = min(share_bytes, or_auto(config.experts.dram, share_bytes))  # that an expert worker wants
 
-    def assign_node(self, role: Role, number: int, avoided: Collection[str] = ()) -> WorkerLayout | None:
-        """Lay out a new worker, or return None if no node has room. The `avoided` nodes are a last resort."""
-        packer = NodePacker(self._nodes, [(self._with_full_share(own.need), own.node) for own in self._workers])
+    def assign_node(
+        self, role: Role, number: int, avoided: Collection[str] = (), group: int = 0
+    ) -> WorkerLayout | None:
+        """Lay out a new worker and take its room, or return None. The `avoided` nodes are a last resort."""
+        if role in self._roles_without_room:
+            return None
+        packer = self._packer
         first = self._layout.first(role)
-        for resources in self._acceptable_resources(first.need):
+        for resources in self._acceptable_resources(replace(first.need, group=group)):
             if node := packer.choose_node(resources, avoided):
-                workers_on_node = packer.count(node, role) + 1
-                return lay_out_worker(self._config, first.settings, number, resources, node, workers_on_node)
+                packer.add(self._with_full_share(resources), node)
+                return lay_out_worker(self._config, first.settings, number, resources, node, packer.count(node, role))
+        self._roles_without_room.add(role)
         return None
 
     def dram_budget(self, worker: WorkerLayout, share_bytes: int) -> int | None:
         """The budget of an expert worker that is to serve experts of this size. None means that it holds them all."""
         if self._config.experts.dram != "auto":
             return self._config.experts.dram
-        packer = NodePacker(self._nodes, [(other.need, other.node) for other in self._workers])
+        packer = NodePacker(self._nodes, [(own.need, own.node) for own in self._workers if own.node == worker.node])
         free_bytes = max(packer.free_bytes(worker.node), 0) // max(packer.count(worker.node, Role.EXPERT), 1)
         own_bytes = worker.need.dram_bytes
         budget_bytes = own_bytes + dram_budget(max(share_bytes - own_bytes, 0), free_bytes)
         if budget_bytes >= share_bytes:
             return None
         return max(budget_bytes, _MIN_DRAM_EXPERTS * max(self._layout.weights.expert_bytes))
+
+    @functools.cached_property
+    def _packer(self) -> NodePacker:
+        workers = [(self._with_full_share(own.need), own.node) for own in self._workers]
+        return NodePacker(self._nodes, workers, self._groups)
 
     def _acceptable_resources(self, first: Resources) -> list[Resources]:
         """What a new worker can start with, best first. With an automatic budget it can take less, and use tiers."""

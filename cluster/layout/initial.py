@@ -1,6 +1,8 @@
 """The layout that a cluster starts with. A config that can never fit the given nodes is refused here."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,11 +10,12 @@ from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout import config_to_settings
 from moesaic.cluster.layout.memory_budgets import check_expert_budgets, fit_workers
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources
-from moesaic.cluster.layout.pool_sizes import size_pools
+from moesaic.cluster.layout.pool_sizes import PoolSize, count_groups, size_pools
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import AttentionSettings, RouterSettings, WorkerSettings
+from moesaic.workers.footprint import FootprintSettings
 from moesaic.workers.models.model import Model
 from moesaic.workers.weight_sizes import WeightSizes
 
@@ -34,10 +37,15 @@ class Layout:
     """Everything that the controller needs to start a cluster: its first workers, their experts, and all settings."""
 
     workers: list[WorkerLayout]
-    placement: Placement
+    placements: list[Placement]  # of each group
     attention: AttentionSettings
     router: RouterSettings
     weights: WeightSizes
+
+    @property
+    def placement(self) -> Placement:
+        """The first group's."""
+        return self.placements[0]
 
     def first(self, role: Role) -> WorkerLayout:
         return next(worker for worker in self.workers if worker.need.role == role)
@@ -50,35 +58,48 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     weights = WeightSizes.exact(spec, model.weights, dtype)
     pools = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
     check_expert_budgets(config, weights)
+    groups = range(count_groups(config))
 
-    # The placement depends on the nodes, and those depend on the shares' sizes. So a placement without nodes is first.
-    loads = even_loads(spec.moe_layer_count, spec.experts)
-    placement = place_experts(dict.fromkeys(pools.experts.worker_ids, ""), loads, config.experts.copies)
+    @functools.cache
+    def place(node_numbers: tuple[int, ...]) -> Placement:
+        """For the first group's workers. Groups that are spread over their nodes in the same way share the result."""
+        node_ids = dict(zip(pools.experts.worker_ids(0), map(str, node_numbers), strict=True))
+        return place_experts(node_ids, even_loads(spec.moe_layer_count, spec.experts), config.experts.copies)
 
-    def share_bytes(placement: Placement, name: str) -> int:
-        return weights.bytes_of(placement.held_by(name)) if pools.experts.workers else weights.all_experts_bytes
+    @functools.cache
+    def share_bytes(node_numbers: tuple[int, ...], pool: PoolSize, index: int) -> int:
+        held = place(node_numbers).held_by(pool.role.worker_id(index))
+        return weights.bytes_of(held) if pools.experts.workers else weights.all_experts_bytes
 
-    wanted = {
-        name: config_to_settings.footprint_settings(config, spec, weights, pools, pool, share_bytes(placement, name))
-        for pool in pools
-        for name in pool.worker_ids
-    }
+    def footprint(pool: PoolSize, index: int) -> FootprintSettings:
+        """The placement depends on the nodes, and those depend on the shares' sizes. So this assumes one node."""
+        own_bytes = share_bytes((0,) * pools.experts.workers, pool, index)
+        return config_to_settings.footprint_settings(config, spec, weights, pools, pool, own_bytes)
+
+    wanted = [
+        {name: footprint(pool, index) for pool in pools for index, name in enumerate(pool.worker_ids(group))}
+        for group in groups
+    ]
     assigned, kv_cache_bytes = fit_workers(config, spec, wanted, nodes)
-    node_ids = {name: node.id for name, (resources, node) in assigned.items() if resources.role == Role.EXPERT}
-    placement = place_experts(node_ids, loads, config.experts.copies)
 
     common = config_to_settings.common_worker_settings(config, model, dtype)
     packer = NodePacker(nodes, assigned.values())
     workers = []
-    for pool in pools:
-        for number, name in enumerate(pool.worker_ids):
-            resources, node = assigned[name]
-            tier_bytes = resources.dram_bytes if 0 < resources.dram_bytes < share_bytes(placement, name) else None
-            settings = replace(common, device=pool.device, dram_bytes=or_auto(config.experts.dram, tier_bytes))
-            workers.append(lay_out_worker(config, settings, number, resources, node, packer.count(node, pool.role)))
+    placements = []
+    for group in groups:
+        holders = pools.experts.worker_ids(group)
+        holder_nodes = [assigned[name][1] for name in holders]
+        node_numbers = tuple(map(holder_nodes.index, holder_nodes))
+        placements.append(place(node_numbers).renamed(dict(zip(pools.experts.worker_ids(0), holders, strict=True))))
+        for pool in pools:
+            for index, number in enumerate(pool.numbers(group)):
+                need, node = assigned[pool.role.worker_id(number)]
+                tier_bytes = need.dram_bytes if 0 < need.dram_bytes < share_bytes(node_numbers, pool, index) else None
+                settings = replace(common, device=pool.device, dram_bytes=or_auto(config.experts.dram, tier_bytes))
+                workers.append(lay_out_worker(config, settings, number, need, node, packer.count(node, pool.role)))
     attention = config_to_settings.attention_settings(config, spec, pools, kv_cache_bytes, _compete_for_cores(workers))
     router = config_to_settings.router_settings(config, model, common.secret)
-    return Layout(workers, placement, attention, router, weights)
+    return Layout(workers, placements, attention, router, weights)
 
 
 def lay_out_worker(
@@ -93,8 +114,11 @@ def lay_out_worker(
 
 
 def _compete_for_cores(workers: Sequence[WorkerLayout]) -> bool:
-    """Whether all workers run on the CPUs of one node, and have more threads than it has cores."""
-    node = workers[0].node
-    if any(worker.need.gpus or worker.node != node for worker in workers):
+    """Whether each group's workers all run on the CPUs of one node, which has more threads than cores."""
+    node_of = {worker.need.group: worker.node for worker in workers}
+    if any(worker.need.gpus or worker.node != node_of[worker.need.group] for worker in workers):
         return False
-    return sum(worker.settings.threads for worker in workers) > node.cpus
+    threads = Counter[Node]()
+    for worker in workers:
+        threads[worker.node] += worker.settings.threads
+    return all(count > node.cpus for node, count in threads.items())

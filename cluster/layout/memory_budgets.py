@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, assign_nodes
+from moesaic.cluster.layout.pool_sizes import count_groups, most_groups
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
@@ -26,24 +27,28 @@ def check_expert_budgets(config: Config, weights: WeightSizes) -> None:
 
 
 def fit_workers(
-    config: Config, spec: ModelSpec, workers: Mapping[str, FootprintSettings], nodes: Sequence[Node]
+    config: Config, spec: ModelSpec, groups: Sequence[Mapping[str, FootprintSettings]], nodes: Sequence[Node]
 ) -> tuple[dict[str, tuple[Resources, Node]], int]:
     """Each worker's resources and node, and the size of a KV cache. Experts get their memory before the caches do."""
-    assigned = _fit_experts(config, {name: _resources(config, spec, own) for name, own in workers.items()}, nodes)
+    workers = {name: own for group in groups for name, own in group.items()}
+    group_of = {name: number for number, group in enumerate(groups) for name in group}
+    wanted = {name: _resources(config, spec, own, group_of[name]) for name, own in workers.items()}
+    assigned = _fit_experts(config, wanted, nodes)
     packer = NodePacker(nodes, assigned.values())
     attention = {name: node for name, (resources, node) in assigned.items() if resources.role == Role.ATTENTION}
     spare_bytes = min(packer.free_bytes(node) // packer.count(node, Role.ATTENTION) for node in attention.values())
     kv_bytes = _kv_cache_bytes(config, spec, workers[next(iter(attention))], spare_bytes)
     for name, node in attention.items():
         worker = replace(workers[name], kv_cache_bytes=kv_bytes, dram_bytes=assigned[name][0].dram_bytes)
-        assigned[name] = _resources(config, spec, worker), node
+        assigned[name] = _resources(config, spec, worker, group_of[name]), node
     return assigned, kv_bytes
 
 
-def _resources(config: Config, spec: ModelSpec, worker: FootprintSettings) -> Resources:
+def _resources(config: Config, spec: ModelSpec, worker: FootprintSettings, group: int) -> Resources:
     memory = footprint.footprint(spec, worker)
     max_per_node = or_auto(config.cpu_workers_per_node, None) if worker.device == "cpu" else None
-    return Resources(worker.role, worker.device, memory.reserved_bytes, memory.host.get("experts", 0), max_per_node)
+    dram_bytes = memory.host.get("experts", 0)
+    return Resources(worker.role, worker.device, memory.reserved_bytes, dram_bytes, max_per_node, group)
 
 
 def _fit_experts(
@@ -53,11 +58,12 @@ def _fit_experts(
     budgets = {"attention.kv_cache": config.attention.kv_cache, "experts.dram": config.experts.dram}
     given_budgets = "".join(f" ({key} is {format_size(size)})" for key, size in budgets.items() if size != "auto")
     try:
-        node_of = assign_nodes(wanted, nodes, given_budgets)
+        node_of = assign_nodes(wanted, nodes, given_budgets, most_groups(config))
     except ConfigError:
         if config.experts.dram != "auto":
             raise
-        node_of = assign_nodes({name: replace(own, dram_bytes=0) for name, own in wanted.items()}, nodes, given_budgets)
+        without_experts = {name: replace(own, dram_bytes=0) for name, own in wanted.items()}
+        node_of = assign_nodes(without_experts, nodes, given_budgets, most_groups(config))
     assigned = {}
     for name, own in wanted.items():
         node = node_of[name]
@@ -75,7 +81,8 @@ def _kv_cache_bytes(config: Config, spec: ModelSpec, worker: FootprintSettings, 
     if worker.device == "cpu":
         bounds = config.autoscale.attention
         max_workers = (bounds.max if config.autoscale.enabled else worker.pool_workers) + bounds.standby
-        auto_bytes = min(auto_bytes, footprint.cpu_kv_budget(spare_bytes, worker.pool_workers, max_workers))
+        workers = worker.pool_workers * count_groups(config)
+        auto_bytes = min(auto_bytes, footprint.cpu_kv_budget(spare_bytes, workers, max_workers * most_groups(config)))
     kv_bytes = or_auto(config.attention.kv_cache, auto_bytes)
     block_bytes = footprint.kv_block_bytes(spec, worker.weights.dtype)
     if kv_bytes < block_bytes:

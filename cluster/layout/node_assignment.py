@@ -1,6 +1,6 @@
 """Choosing a node for each worker. The first workers and those that join later are assigned by the same rule."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -29,6 +29,7 @@ class Resources:
     reserved_bytes: int = 0  # host memory for everything but its experts
     dram_bytes: int = 0  # host memory for its experts
     max_per_node: int | None = None  # the most workers of its pool that one node may have
+    group: int = 0  # whose workers it should be near
 
     @property
     def gpus(self) -> int:
@@ -40,25 +41,40 @@ class Resources:
 
 
 class NodePacker:
-    """A record of the workers on each node, which chooses the node for one more."""
+    """A record of the workers on each node, which chooses the node for one more.
 
-    def __init__(self, nodes: Sequence[Node], workers: Iterable[tuple[Resources, Node]] = ()) -> None:
+    With several `groups`, each keeps to nodes of its own as far as it can, so that a node's loss hits few groups.
+    """
+
+    def __init__(self, nodes: Sequence[Node], workers: Iterable[tuple[Resources, Node]] = (), groups: int = 1) -> None:
         self.nodes = [node for node in nodes if node.cpus]  # a node without CPUs, such as a head, is not for workers
-        self._workers: defaultdict[str, list[Resources]] = defaultdict(list)
+        self._groups = groups
+        self._workers: defaultdict[str, list[Resources]] = defaultdict(list)  # by node, as are the next three
+        self._used_bytes = Counter[str]()
+        self._used_gpus = Counter[str]()
+        self._groups_on: defaultdict[str, set[int]] = defaultdict(set)
         for resources, node in workers:
             self.add(resources, node)
 
     def add(self, resources: Resources, node: Node) -> None:
         self._workers[node.id].append(resources)
+        self._used_bytes[node.id] += resources.memory_bytes
+        self._used_gpus[node.id] += resources.gpus
+        self._groups_on[node.id].add(resources.group)
 
     def choose_node(self, resources: Resources, avoided: Collection[str] = ()) -> Node | None:
-        """Among the nodes with room, the one with the most cores per worker, and then with the most free memory.
+        """Among the nodes with room, the best for its group, then by cores per worker, and then by free memory.
 
         A node whose id is in `avoided` is chosen only if no other has room. Returns None if none has.
         """
+        stays_near = self._has_its_nodes(resources)
 
-        def preference(node: Node) -> tuple[bool, float, int]:
-            return node.id not in avoided, node.cpus / (len(self._workers[node.id]) + 1), self.free_bytes(node)
+        def preference(node: Node) -> tuple[bool, bool, int, float, int]:
+            groups = self._groups_on[node.id]
+            is_near = stays_near and resources.group in groups
+            other_groups = len(groups - {resources.group}) if self._groups > 1 else 0
+            cores = node.cpus / (len(self._workers[node.id]) + 1)
+            return node.id not in avoided, is_near, -other_groups, cores, self.free_bytes(node)
 
         with_room = [node for node in self.allowed_nodes(resources) if self.free_bytes(node) >= resources.memory_bytes]
         return max(with_room, key=preference, default=None)
@@ -69,7 +85,7 @@ class NodePacker:
         return [
             node
             for node in self.nodes
-            if node.gpus - sum(worker.gpus for worker in self._workers[node.id]) >= resources.gpus
+            if node.gpus - self._used_gpus[node.id] >= resources.gpus
             and (limit is None or self.count(node, resources.role) < limit)
         ]
 
@@ -77,18 +93,33 @@ class NodePacker:
         return len([worker for worker in self._workers[node.id] if worker.role == role])
 
     def free_bytes(self, node: Node) -> int:
-        return node.memory_bytes - sum(worker.memory_bytes for worker in self._workers[node.id])
+        return node.memory_bytes - self._used_bytes[node.id]
+
+    def _has_its_nodes(self, resources: Resources) -> bool:
+        """Whether the worker's group should take no further node while its own have room.
+
+        CPU workers share their node's cores, so they first spread over the group's share of the nodes.
+        """
+        if self._groups == 1:
+            return False
+        own_nodes = [node for node in self.nodes if resources.group in self._groups_on[node.id]]
+        return bool(resources.gpus) or len(own_nodes) >= len(self.nodes) // self._groups
 
 
-def assign_nodes(workers: Mapping[str, Resources], nodes: Sequence[Node], given_budgets: str) -> dict[str, Node]:
-    """Add workers to empty nodes: those on GPUs first, and then the largest. An error may quote `given_budgets`."""
-    packer = NodePacker(nodes)
+def assign_nodes(
+    workers: Mapping[str, Resources], nodes: Sequence[Node], given_budgets: str, groups: int = 1
+) -> dict[str, Node]:
+    """Add workers to empty nodes: those on GPUs first, group by group, and the largest first.
+
+    An error may quote `given_budgets`.
+    """
+    packer = NodePacker(nodes, groups=groups)
     if not packer.nodes:
         raise ConfigError(
             "no node of the Ray cluster offers any CPU: where a quota is below one core, `ray start` needs --num-cpus=1"
         )
     node_of = {}
-    for name, own in sorted(workers.items(), key=lambda item: (item[1].gpus, item[1].memory_bytes), reverse=True):
+    for name, own in sorted(workers.items(), key=lambda item: (-item[1].gpus, item[1].group, -item[1].memory_bytes)):
         allowed = packer.allowed_nodes(own)
         if not allowed:
             raise ConfigError(

@@ -21,9 +21,12 @@ class PoolSize(NamedTuple):
     def gpus(self) -> int:
         return self.workers if self.device == "cuda" else 0
 
-    @property
-    def worker_ids(self) -> list[str]:
-        return [self.role.worker_id(number) for number in range(self.workers)]
+    def numbers(self, group: int) -> range:
+        """The numbers in the ids of one group's first workers. They count on from group to group."""
+        return range(group * self.workers, (group + 1) * self.workers)
+
+    def worker_ids(self, group: int) -> list[str]:
+        return list(map(self.role.worker_id, self.numbers(group)))
 
 
 class Pools(NamedTuple):
@@ -55,6 +58,11 @@ def count_groups(config: Config) -> int:
     if least > most:
         raise ConfigError(f"autoscale.groups.min is {least}, which is above its max of {most}")
     return max(config.groups, least)
+
+
+def most_groups(config: Config) -> int:
+    """The number of groups that the first workers leave room for."""
+    return group_bounds(config)[1] if config.autoscale.enabled else config.groups
 
 
 def size_pools(config: Config, all_gpus: int) -> Pools:

@@ -23,7 +23,7 @@ class Event(Enum):
     NEEDED = auto()
     NOT_NEEDED = auto()
     DRAINED = auto()
-    LOST = auto()  # it has died, failed or stayed silent
+    LOST = auto()  # it has died, failed or stayed silent, or its group has been removed
 
 
 TRANSITIONS = {

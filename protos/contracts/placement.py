@@ -1,8 +1,9 @@
 """Which expert worker holds which expert, and which one a caller should ask."""
 
 import functools
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,20 @@ class Placement:
     @functools.cached_property
     def worker_ids(self) -> frozenset[str]:
         """The workers that hold any expert."""
-        return frozenset(name for layer in self.holders for holders in layer for name in holders)
+        return frozenset(name for holders in self._experts_by_holders for name in holders)
+
+    @functools.cached_property
+    def _experts_by_holders(self) -> Counter[tuple[str, ...]]:
+        return Counter(holders for layer in self.holders for holders in layer)
+
+    def count_without_holder(self, workers: set[str]) -> int:
+        """Count the experts, over all layers, that none of these workers holds."""
+        return sum(count for holders, count in self._experts_by_holders.items() if workers.isdisjoint(holders))
+
+    def renamed(self, new_ids: Mapping[str, str]) -> "Placement":
+        """Return the same placement for other workers."""
+        new = {holders: tuple(new_ids[name] for name in holders) for holders in self._experts_by_holders}
+        return replace(self, holders=tuple(tuple(map(new.__getitem__, layer)) for layer in self.holders))
 
     def held_by(self, worker_id: str) -> list[tuple[int, int]]:
         """Return the (layer, expert) pairs that one worker must load."""

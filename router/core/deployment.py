@@ -48,9 +48,11 @@ class Deployment:
         """Call this before any worker is added."""
         await self.preparer.load()
 
-    def set_workers(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
+    def set_workers(
+        self, addresses: Mapping[str, Address], in_service: Collection[str], groups: Mapping[str, int]
+    ) -> None:
         """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""
-        self.workers.update(addresses, set(in_service))
+        self.workers.update(addresses, set(in_service), groups)
         self.assigner.assign_waiting()
 
     async def close(self) -> None:

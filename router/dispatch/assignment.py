@@ -52,10 +52,10 @@ class Assigner:
             raise UnavailableError(self._last_loss.reason)
         return self._cache_tokens
 
-    def assign(self, answers: Iterable[Answer]) -> None:
+    def assign(self, answers: Iterable[Answer], avoided_group: int | None = None) -> None:
         """Start each answer on a worker. One that no worker can take waits, for up to the recovery timeout."""
         for siblings in _by_prompt(answers):
-            if not self._try_to_assign(siblings):
+            if not self._try_to_assign(siblings, avoided_group):
                 for answer in siblings:
                     left_s = self._recovery_timeout_s - answer.interrupted_for_s
                     self.waiting[answer] = asyncio.get_running_loop().call_later(left_s, self._give_up, answer)
@@ -80,7 +80,7 @@ class Assigner:
             answer.fail(UnavailableError("the cluster is stopping"))
         await self.pool.close()
 
-    def _try_to_assign(self, siblings: list[Answer]) -> bool:
+    def _try_to_assign(self, siblings: list[Answer], avoided_group: int | None = None) -> bool:
         """Start the answers to one prompt, if some worker's KV cache is large enough for them."""
         prompt = siblings[0].prompt
         serving = self.pool.serving
@@ -91,6 +91,8 @@ class Assigner:
         }
         if not loads:
             return False
+        if avoided_group is not None:
+            loads = {name: load for name, load in loads.items() if self.pool.groups.get(name) != avoided_group} or loads
         self._chooser.keep_workers(
             {name: stream.load.total_blocks if self._has_prefix_cache else 0 for name, stream in serving.items()}
         )
@@ -121,7 +123,8 @@ class Assigner:
                 answer.fail(MoesaicError(f"this request ends the workers that run it, even alone: {loss.reason}"))
             elif answer.interrupted_for_s > self._recovery_timeout_s:
                 self._give_up(answer)
-        self.assign(answer for answer in answers if not answer.has_ended)
+        # A group's workers tend to fail together, and each of their deaths would count against these answers.
+        self.assign((answer for answer in answers if not answer.has_ended), avoided_group=loss.group)
 
     def _give_up(self, answer: Answer) -> None:
         message = f"no worker could take the request within {self._recovery_timeout_s:g} s: {self._last_loss.reason}"

@@ -30,6 +30,7 @@ class WorkerPool:
         """`on_loss` gets the answers that a worker will not finish. `on_change` is told when `serving` may change."""
         self.streams: dict[str, WorkerStream] = {}  # those that have answered
         self.losses: dict[str, Loss] = {}  # for each listed worker that cannot serve, the reason
+        self.groups: Mapping[str, int] = {}  # of the workers, by id
         self._settings = settings
         self._on_report = on_report
         self._on_loss = on_loss
@@ -48,11 +49,12 @@ class WorkerPool:
         sums["queued_s"] = max((load.queued_s for load in loads), default=0)
         return Load(**sums)
 
-    def update(self, addresses: Mapping[str, Address], in_service: Collection[str]) -> None:
+    def update(self, addresses: Mapping[str, Address], in_service: Collection[str], groups: Mapping[str, int]) -> None:
         """Set the list of workers. Those that are not `in_service` are on standby or draining, and get no new jobs."""
         if addresses.keys() != self._connection_tasks.keys() or in_service != self._in_service:
             self._on_change()
         self._in_service = in_service
+        self.groups = groups
         for name in self._connection_tasks.keys() - addresses.keys():
             self._connection_tasks.pop(name).cancel()
         for name in addresses.keys() - self._connection_tasks.keys():
@@ -60,16 +62,17 @@ class WorkerPool:
 
     async def close(self) -> None:
         tasks = list(self._connection_tasks.values())
-        self.update({}, ())
+        self.update({}, (), {})
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _stay_connected(self, name: str, address: Address) -> None:
         back_off = BackOff(first_s=0.1, longest_s=2.0)
+        group = self.groups.get(name)
 
         def on_report(report: Report) -> None:
             if report.stranded:
                 reason = f"attention worker {name} cannot serve: {report.stranded}"
-                self._lose(stream, Loss(reason, dead=tuple(report.dead_experts)))
+                self._lose(stream, Loss(reason, dead=tuple(report.dead_experts), group=group))
             elif self.losses.pop(name, None) or name not in self.streams:
                 self._on_change()
             self.streams[name] = stream
@@ -87,7 +90,7 @@ class WorkerPool:
                     loss = Loss(f"the stream to attention worker {name} failed: {bug}")
                 finally:
                     self.streams.pop(name, None)
-                    self._lose(stream, loss)
+                    self._lose(stream, loss._replace(group=group))
                 await asyncio.sleep(back_off.next_pause_s())
         finally:
             self.losses.pop(name, None)

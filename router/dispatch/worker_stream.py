@@ -26,6 +26,7 @@ class Loss(NamedTuple):
     reason: str
     is_permanent: bool = False  # whether a replacement would fail too
     dead: tuple[str, ...] = ()  # the workers known to have died of something that a job may have caused
+    group: int | None = None  # of the attention worker
 
 
 class WorkerStream:

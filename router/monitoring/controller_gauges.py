@@ -1,12 +1,13 @@
 """The metrics about workers and pools, which come from the controller's reports."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
 from moesaic.protos.contracts.roles import Role
 
 _GPU_GAUGES = {
@@ -33,6 +34,11 @@ _POOL_METRICS = {
     "grown": (CounterMetricFamily, "Decisions to grow."),
     "shrunk": (CounterMetricFamily, "Decisions to shrink."),
 }
+_GROUP_COUNT_METRICS = {
+    "wanted": (GaugeMetricFamily, "Groups that should serve."),
+    **{field: _POOL_METRICS[field] for field in ("min", "max", "grown", "shrunk")},
+}
+_WORKER_STATES = ("starting", "standby", "ready", "draining")
 
 
 class ControllerGauges(Collector):
@@ -45,11 +51,30 @@ class ControllerGauges(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._of_workers()
         yield from self._of_pools()
+        if self.status.HasField("groups"):
+            yield from self._of_groups()
+
+    def _of_groups(self) -> Iterator[Metric]:
+        members = self.status.groups.members
+        groups = GaugeMetricFamily("moesaic_groups", "Groups in each state.", labels=["state"])
+        for state in ("starting", "ready", "draining"):
+            groups.add_metric([state], len([group for group in members if group.state == state]))
+        yield groups
+        for field, (kind, about) in _GROUP_COUNT_METRICS.items():
+            yield kind(f"moesaic_groups_{field}", about, getattr(self.status.groups.count, field))
+        counts = Counter((worker.group, worker.role, worker.state) for worker in self.status.workers)
+        ready = GaugeMetricFamily("moesaic_group_ready", "1 while a group gets requests.", labels=["group"])
+        workers = GaugeMetricFamily("moesaic_group_workers", "A group's workers.", labels=["group", "role", "state"])
+        for group in members:
+            ready.add_metric([str(group.number)], group.state == "ready")
+            for role, state in itertools.product(self.status.scaling.pools, _WORKER_STATES):
+                workers.add_metric([str(group.number), role, state], counts[group.number, role, state])
+        yield from (ready, workers)
 
     def _of_pools(self) -> Iterator[Metric]:
         scaling = self.status.scaling
         workers = GaugeMetricFamily("moesaic_workers", "Workers in each state.", labels=["role", "state"])
-        for role, state in itertools.product(scaling.pools, ("starting", "standby", "ready", "draining")):
+        for role, state in itertools.product(scaling.pools, _WORKER_STATES):
             count = sum(1 for worker in self.status.workers if worker.role == role and worker.state == state)
             workers.add_metric([role, state], count)
         yield workers
@@ -69,20 +94,25 @@ class ControllerGauges(Collector):
             yield GaugeMetricFamily(f"moesaic_{name}", about, value)
 
     def _of_workers(self) -> Iterator[Metric]:
-        busy = CounterMetricFamily("moesaic_expert_busy_seconds", "Time spent computing.", labels=["worker"])
+        labels = ["worker", "group"] if self.status.HasField("groups") else ["worker"]
+
+        def values(worker: WorkerStatus) -> list[str]:
+            return [worker.id, str(worker.group)][: len(labels)]
+
+        busy = CounterMetricFamily("moesaic_expert_busy_seconds", "Time spent computing.", labels=labels)
         for worker in self.status.workers:
             if worker.role == Role.EXPERT:
-                busy.add_metric([worker.id], worker.busy_s)
+                busy.add_metric(values(worker), worker.busy_s)
         yield busy
         for field, (kind, about) in _TIER_METRICS.items():
-            metric = kind(f"moesaic_tier_{field.replace('stall_s', 'stall_seconds')}", about, labels=["worker", "tier"])
+            metric = kind(f"moesaic_tier_{field.replace('stall_s', 'stall_seconds')}", about, labels=[*labels, "tier"])
             for worker in self.status.workers:
                 for name, tier in worker.tiers.items():
-                    metric.add_metric([worker.id, name], getattr(tier, field))
+                    metric.add_metric([*values(worker), name], getattr(tier, field))
             yield metric
         for field, about in _GPU_GAUGES.items():
-            family = GaugeMetricFamily(f"moesaic_gpu_{field}", about, labels=["worker"])
+            family = GaugeMetricFamily(f"moesaic_gpu_{field}", about, labels=labels)
             for worker in self.status.workers:
                 if worker.HasField("gpu") and (field != "utilization" or worker.gpu.HasField("utilization")):
-                    family.add_metric([worker.id], getattr(worker.gpu, field))
+                    family.add_metric(values(worker), getattr(worker.gpu, field))
             yield family

@@ -102,5 +102,7 @@ class ClusterState(Record):
         return not all(record.is_silent for record in self.inherited)
 
     def free_capacity(self) -> FreeCapacity:
-        workers = [worker.layout for worker in self.deployment.active_workers]
-        return FreeCapacity(self.config, self.deployment.layout, self.nodes, workers, self.deployment.experts.wanted)
+        deployment = self.deployment
+        workers = [worker.layout for worker in deployment.active_workers]
+        groups = max(deployment.group_count.wanted, deployment.group_count.max, len(deployment.groups))
+        return FreeCapacity(self.config, deployment.layout, self.nodes, workers, deployment.experts.wanted, groups)

@@ -1,5 +1,6 @@
-"""A deployment: one checkpoint, the pools of workers that serve it, and the placement of its experts."""
+"""A deployment: one checkpoint, and the groups that serve it, each with its pools and its placement."""
 
+import asyncio
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
@@ -7,10 +8,12 @@ from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.controller.processes.interfaces import Process
 from moesaic.cluster.controller.processes.updates import Updates
 from moesaic.cluster.layout.initial import Layout, WorkerLayout
+from moesaic.cluster.layout.pool_sizes import group_bounds
 from moesaic.cluster.policies.worker_states import TRANSITIONS, Event, ReplacementPause, State
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.roles import Role
+from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_WORKERS
 from moesaic.protos.process.network import Address
 
 
@@ -32,7 +35,7 @@ class Worker(Record):
     layout: WorkerLayout
     state: State = State.STARTING
     has_loaded: bool = False  # which is saved before it leaves the state of starting
-    has_share: bool = False  # whether the deployment's placement was made for this worker, among others
+    has_share: bool = False  # whether its group's placement was made for this worker, among others
 
     process: Process | None = field(init=False, default=None)
     pid: int = field(init=False, default=0)
@@ -44,6 +47,7 @@ class Worker(Record):
     updates: Updates = field(init=False, default_factory=Updates)
     is_inherited: bool = field(init=False, default=False)  # from an earlier controller, and not heard from yet
     is_silent: bool = field(init=False, default=False)
+    began_stopping: asyncio.Event = field(init=False, default_factory=asyncio.Event)
 
     @property
     def id(self) -> str:
@@ -58,29 +62,52 @@ class Worker(Record):
         if not self.is_stopping:
             self.state = TRANSITIONS[self.state][event]
             self.draining_since_s = None
+        if self.is_stopping:
+            self.began_stopping.set()
+
+
+@dataclass(eq=False)
+class Target(Record):
+    """How many there should be of something: groups, or the workers in each group's pool.
+
+    `PoolStatus` in admin.proto explains most fields.
+    """
+
+    name: str  # in `status` and in the log
+    key: str  # in the config and in orders
+    wanted: int
+    min: int
+    max: int
+    next_number: int  # of a group or in a worker's id, since neither is ever used again
+    fewest: int = 1  # the smallest size that an operator may ask for
+    most: int = MAX_WORKERS  # the largest
+    grown: int = 0
+    shrunk: int = 0
+
+    reason: str = field(init=False, default="")
+
+
+@dataclass(eq=False)
+class PoolTarget(Target):
+    """What the pools of one role have in common, in all groups."""
+
+    standby: int = 0
+    kernels: str = ""  # the kernel set that all their workers must have, which the first one decides
+    lost: int = 0
+
+    busy_s: float = field(init=False, default=0.0)  # the time that their workers have reported computing
 
 
 @dataclass(eq=False)
 class Pool(Record):
-    """The workers of one role, and how many there should be. `PoolStatus` in admin.proto explains most fields."""
+    """The workers of one role in one group."""
 
     role: Role
+    target: PoolTarget
     workers: list[Worker]  # oldest first, with those that are stopping
-    wanted: int
-    min: int
-    max: int
-    next_number: int  # of a worker's id, since an id is never used again
-    fewest: int = 1  # the smallest size that an operator may ask for
-    standby: int = 0
-    kernels: str = ""  # the kernel set that all its workers must have, which the first one decides
-    lost: int = 0
-    grown: int = 0
-    shrunk: int = 0
     last_loss: str = ""
 
-    reason: str = field(init=False, default="")
     without_node: int = field(init=False, default=0)
-    busy_s: float = field(init=False, default=0.0)  # the time that its workers have reported computing
     pause: ReplacementPause = field(init=False, default_factory=ReplacementPause)
     next_start_s: float = field(init=False, default=0.0)
 
@@ -88,40 +115,28 @@ class Pool(Record):
     def active(self) -> list[Worker]:
         return [worker for worker in self.workers if not worker.is_stopping]
 
+    @property
+    def is_complete(self) -> bool:
+        return len(self.in_state(State.READY)) >= self.target.wanted
+
     def in_state(self, *states: State) -> list[Worker]:
         return [worker for worker in self.workers if worker.state in states]
 
 
 @dataclass(eq=False)
-class Deployment(Record):
-    """One checkpoint, with its pools and the placement of its experts."""
+class Group(Record):
+    """An attention pool and an expert pool that are linked to each other, and the placement of their experts."""
 
-    layout: Layout  # as at the start, and without secrets
+    number: int
     attention: Pool
     experts: Pool  # which is empty if the experts are colocated
     placement: Placement
+    has_experts: bool = True  # from when a complete expert pool has loaded them, until all their holders are lost
+    is_draining: bool = False  # it is forgotten once its workers are gone
 
     # Attention workers are not told a placement before it is saved, or a successor could drop copies that they use.
     is_placement_saved: bool = field(init=False, default=True)
     is_moving: bool = field(init=False, default=False)  # whether experts are moving between workers
-    expert_rows: list[list[float]] = field(init=False, default_factory=list)  # the recent load, by layer and expert
-
-    @classmethod
-    def first(cls, config: Config, layout: Layout) -> Self:
-        workers = [replace(worker, settings=replace(worker.settings, secret="")) for worker in layout.workers]
-        layout = replace(layout, workers=workers, router=replace(layout.router, secret="", tenants=(), fallback=None))
-
-        def new_pool(role: Role, fewest: int) -> Pool:
-            workers = [Worker(own, has_share=role is Role.EXPERT) for own in layout.workers if own.need.role == role]
-            size = len(workers)
-            bounds = getattr(config.autoscale, role.key)
-            least = max(or_auto(bounds.min, size), fewest)
-            return Pool(role, workers, wanted=size, min=least, max=bounds.max, next_number=size, fewest=fewest)
-
-        attention = new_pool(Role.ATTENTION, fewest=1)
-        attention.standby = config.autoscale.attention.standby
-        experts = new_pool(Role.EXPERT, fewest=config.experts.copies)
-        return cls(layout, attention, experts, layout.placement)
 
     @property
     def pools(self) -> tuple[Pool, ...]:
@@ -129,11 +144,11 @@ class Deployment(Record):
 
     @property
     def active_workers(self) -> list[Worker]:
-        return [worker for pool in self.pools for worker in pool.active]
+        return self.attention.active + self.experts.active
 
     @property
-    def is_colocated(self) -> bool:
-        return not self.placement.holders
+    def can_serve(self) -> bool:
+        return self.has_experts and bool(self.attention.in_state(State.READY, State.DRAINING))
 
     @property
     def is_placement_current(self) -> bool:
@@ -142,10 +157,89 @@ class Deployment(Record):
         sharing = {worker.id for worker in self.experts.active if worker.has_share}
         return sharing == ready and self.placement.worker_ids <= ready
 
-    def pool_of(self, worker: Worker) -> Pool:
-        return next(pool for pool in self.pools if pool.role == worker.layout.need.role)
-
     def expert_addresses(self) -> dict[str, Address]:
         """Return the expert workers that attention workers should have links to."""
         used = [worker for worker in self.experts.active if worker.state is State.READY or worker.has_share]
         return {worker.id: worker.address for worker in used if worker.address}
+
+
+@dataclass(eq=False)
+class Deployment(Record):
+    """One checkpoint, and the groups of workers that serve it."""
+
+    layout: Layout  # as at the start, and without secrets
+    attention: PoolTarget
+    experts: PoolTarget
+    group_count: Target
+    groups: dict[int, Group]  # by number, oldest first
+
+    expert_rows: list[list[float]] = field(init=False, default_factory=list)  # the recent load, by layer and expert
+
+    @classmethod
+    def first(cls, config: Config, layout: Layout) -> Self:
+        workers = [replace(worker, settings=replace(worker.settings, secret="")) for worker in layout.workers]
+        layout = replace(layout, workers=workers, router=replace(layout.router, secret="", tenants=(), fallback=None))
+        count = len(layout.placements)
+
+        def new_target(role: Role, fewest: int) -> PoolTarget:
+            total = len([worker for worker in workers if worker.need.role == role])
+            bounds = getattr(config.autoscale, role.key)
+            least = max(or_auto(bounds.min, total // count), fewest)
+            return PoolTarget(role, role.key, total // count, least, bounds.max, next_number=total, fewest=fewest)
+
+        attention = new_target(Role.ATTENTION, fewest=1)
+        attention.standby = config.autoscale.attention.standby
+        experts = new_target(Role.EXPERT, fewest=config.experts.copies)
+        least, most = group_bounds(config) if config.autoscale.enabled else (count, count)
+        group_count = Target("groups", "groups", count, least, most, next_number=0, most=MAX_GROUPS)
+        deployment = cls(layout, attention, experts, group_count, {})
+        for placement in layout.placements:
+            deployment.add_group(placement)
+        for own in workers:
+            worker = Worker(own, has_share=own.need.role is Role.EXPERT)
+            deployment.pool_of(worker).workers.append(worker)
+        return deployment
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [pool for group in self.groups.values() for pool in group.pools]
+
+    @property
+    def active_workers(self) -> list[Worker]:
+        return [worker for pool in self.pools for worker in pool.active]
+
+    @property
+    def is_colocated(self) -> bool:
+        return not self.layout.placement.holders
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether it has had several groups, or may get them. Until then, nothing that it shows mentions groups."""
+        return max(self.group_count.next_number, self.group_count.wanted, self.group_count.max) > 1
+
+    @property
+    def serving_groups(self) -> list[Group]:
+        """The groups that get requests. While none can serve, all do what they can, as a lone group always does."""
+        staying = [group for group in self.groups.values() if not group.is_draining]
+        return [group for group in staying if group.can_serve] or staying
+
+    def add_group(self, placement: Placement | None = None) -> Group:
+        """Add a group without workers. Without a placement, it gets one once its expert workers have started."""
+        without_holders = tuple(((),) * len(layer) for layer in self.layout.placement.holders)
+        group = Group(
+            number=self.group_count.next_number,
+            attention=Pool(Role.ATTENTION, self.attention, []),
+            experts=Pool(Role.EXPERT, self.experts, []),
+            placement=placement or Placement(0, without_holders),
+            has_experts=self.is_colocated or placement is not None,
+        )
+        self.groups[group.number] = group
+        self.group_count.next_number += 1
+        return group
+
+    def group_of(self, worker: Worker) -> Group:
+        return self.groups[worker.layout.need.group]
+
+    def pool_of(self, worker: Worker) -> Pool:
+        group = self.group_of(worker)
+        return group.experts if worker.layout.need.role == Role.EXPERT else group.attention

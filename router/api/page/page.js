@@ -71,22 +71,34 @@ function showLoad(layers) {
   }));
 }
 
-function showScaling({ autoscaler, pools, decisions, offered_qps }) {
+function showScaling({ autoscaler, pools, decisions, offered_qps }, groups) {
   const seen = autoscaler === "off" ? "" : `, and sees ${offered_qps.toFixed(1)} requests a second at all routers`;
   byId("autoscaler").textContent = `The autoscaler is ${autoscaler}${seen}.`;
   const bounds = (pool) => (autoscaler === "off" ? "-" : `${pool.min} to ${pool.max}`);
   const used = Object.entries(pools).filter(([, pool]) => pool.wanted).sort();
+  if (groups) used.push(["groups", groups.count]);
   fill("pools", ["pool", "wanted", "bounds", "why"],
     used.map(([role, pool]) => [role, pool.wanted, bounds(pool), pool.reason || "-"]));
   fill("decisions", ["time", "pool", "change", "why"], decisions.slice(-8).reverse().map((own) =>
     [new Date(own.time_s * 1000).toLocaleTimeString(), own.role, `${own.before} to ${own.after}`, own.reason]));
 }
 
-function showWorkers({ workers, nodes }) {
-  fill("workers", ["worker", "state", "node", "pid", "device", "kernels", "experts", "KV cache", "GPU memory"],
+function showGroups({ groups, workers }) {
+  byId("groups").parentElement.hidden = !groups;
+  fill("groups", ["group", "state", "attention workers ready", "expert workers ready", "nodes"],
+    (groups?.members ?? []).map(({ number, state }) => {
+      const members = workers.filter((own) => own.group === number);
+      const ready = (role) => members.filter((own) => own.role === role && own.state === "ready").length;
+      return [number, state, ready("attention"), ready("expert"), [...new Set(members.map((own) => own.node))].join(", ")];
+    }));
+}
+
+function showWorkers({ workers, nodes, groups }) {
+  const ifGroups = (cell) => (groups ? [cell] : []);
+  fill("workers", ["worker", ...ifGroups("group"), "state", "node", "pid", "device", "kernels", "experts", "KV cache", "GPU memory"],
     workers.map((own) => [
-      own.id, own.suspect ? `${own.state}, suspect` : own.state, own.node, own.pid || "-", own.device,
-      own.kernels || "-", own.experts || "-", Number(own.kv_cache_bytes) ? size(own.kv_cache_bytes) : "-",
+      own.id, ...ifGroups(own.group), own.suspect ? `${own.state}, suspect` : own.state, own.node, own.pid || "-",
+      own.device, own.kernels || "-", own.experts || "-", Number(own.kv_cache_bytes) ? size(own.kv_cache_bytes) : "-",
       own.gpu ? percent(own.gpu.memory_used_bytes, own.gpu.memory_total_bytes) : "-",
     ]));
   const hitRate = (tier) => percent(tier.hits, Number(tier.hits) + Number(tier.misses));
@@ -117,8 +129,9 @@ function show(status) {
   showTrouble(troubles(status));
   showRates(status);
   showLoad(status.expert_load);
+  showGroups(status);
   showWorkers(status);
-  if (status.scaling) showScaling(status.scaling);
+  if (status.scaling) showScaling(status.scaling, status.groups);
 }
 
 async function refresh() {

@@ -47,15 +47,15 @@ class Fault(Enum):
         return self is not Fault.HANGS
 
 
-def first_state(model, folder, **settings):
+def first_state(model, folder, nodes=tuple(NODES), **settings):
     """Returns it pickled, so that each run can take a copy. Attention workers need a router's vocabulary."""
     (folder / "keys.yaml").write_text(f"tenants: {{only: {{key: {API_KEY}}}}}")
     usual = {"router.keys_file": folder / "keys.yaml", "router.grpc_port": 0, "attention.kv_cache": "64MiB"}
     config = load_config(None, [f"{key}={value}" for key, value in (usual | settings).items()])
-    layout = lay_out(config, model, NODES)
+    layout = lay_out(config, model, nodes)
     deployment = replace(layout.router.deployment, vocab_size=LARGE_VOCABULARY + 1)
     layout = replace(layout, router=replace(layout.router, deployment=deployment))
-    return pickle.dumps(ClusterState.first(config, layout, NODES))
+    return pickle.dumps(ClusterState.first(config, layout, list(nodes)))
 
 
 @functools.lru_cache
@@ -69,7 +69,7 @@ class FakeCluster:
     """Everything outside the controller: processes, nodes, the store, and Ray's restarts of a dead controller."""
 
     def __init__(self, pickled_state, is_detached=True):
-        self.nodes = list(NODES)
+        self.nodes = pickle.loads(pickled_state).nodes
         self.node_request = ["another job's"]
         self.store = {}
         self.store_works = asyncio.Event()
@@ -80,6 +80,7 @@ class FakeCluster:
         self.load_s = {}  # by process, where it is not the usual
         self.stream_s = 0.4  # how long a worker's streams go on once it is out of service
         self.qps = 0
+        self.busy_workers = 0  # how many expert workers the load would keep busy
         self.expert_rows = [[0]]
         self.violations = []
         self.steps = None  # (target, call), while they are recorded
@@ -91,6 +92,7 @@ class FakeCluster:
         self._controller = None
         self._faults_end_s = 0
         self._ever_saved = set()
+        self._groups_that_served = set()
 
     # What a test does
 
@@ -186,7 +188,11 @@ class FakeCluster:
             return "the status is from an earlier controller"
         wanted = [(role, "ready") for role, pool in status.scaling.pools.items() for _ in range(pool.wanted)]
         wanted += [("attention", "standby")] * status.scaling.pools["attention"].standby
-        if sorted((own.role, own.state) for own in status.workers if not own.suspect) != sorted(wanted):
+        if [own.state for own in status.groups.members] != ["ready"] * status.groups.count.wanted:
+            return "the groups are not those that are wanted"
+        groups = [own.number for own in status.groups.members] or [0]
+        wanted = [(group, *own) for group in groups for own in wanted]
+        if sorted((own.group, own.role, own.state) for own in status.workers if not own.suspect) != sorted(wanted):
             return "the workers are not those that are wanted"
         shown = {own.pid for own in (*status.workers, *status.routers)}
         if shown != {host.pid for host in self.alive.values()} or any(own.is_frozen for own in self.alive.values()):
@@ -194,21 +200,24 @@ class FakeCluster:
         ready = {own.id for own in status.workers if (own.role, own.state) == ("attention", "ready")}
         if any(own.in_service != ready or [t.key for t in own.settings.tenants] != [API_KEY] for own in routers):
             return "a router has the wrong workers or keys"
-        names = {own.settings.id for own in experts}
-        if any(set(own.links) != names or own.placement != self.placement for own in attention):
-            return "an attention worker has the wrong links or placement"
-        if self.placement.worker_ids != names:
-            return "the placement is for other workers"
-        if any(own.loaded != set(self.placement.held_by(own.settings.id)) for own in experts):
-            return "an expert worker does not hold exactly its share"
+        for group in groups:
+            callers, holders = ([own for own in pool if own.host.group == group] for pool in (attention, experts))
+            names = {own.settings.id for own in holders}
+            placement = callers[0].placement
+            if any(set(own.links) != names or own.placement != placement for own in callers):
+                return "an attention worker has the wrong links or placement"
+            if placement.worker_ids != names:
+                return "the placement is for other workers"
+            if any(own.loaded != set(placement.held_by(own.settings.id)) for own in holders):
+                return "an expert worker does not hold exactly its share"
         return ""
 
     # What the fakes call
 
-    def start_process(self, name, node, epoch):
+    def start_process(self, name, node, epoch, group):
         if name in self.hosts:
             self.violations.append(f"the name {name} is used again")
-        self.hosts[name] = Host(self, name, node)
+        self.hosts[name] = Host(self, name, node, group)
         if epoch == int(self.store.get("epoch", 0)) and name not in self._saved_names():
             self.violations.append(f"{name} is started before it is saved")
         return self.hosts[name]
@@ -220,6 +229,7 @@ class FakeCluster:
             if isinstance(host.object, FakeExpertWorker):
                 host.object.loaded = set()
                 self.check_copies_in_use()
+                self._check_streams_keep_experts(host)
             has_streams = any(router.open_jobs(name) for router in self.running(FakeRouter) if not router.host.was_hurt)
             if has_streams and self.stream_s < self._first.config.drain_timeout_s:
                 self.violations.append(f"{name} is killed before it has drained")
@@ -248,6 +258,28 @@ class FakeCluster:
             holder = self.hosts[name]
             if holder.is_alive and not caller.was_hurt and not holder.object.loaded >= set(placement.held_by(name)):
                 self.violations.append(f"{caller.name} is to use copies that {name} has not loaded")
+
+    def check_links(self, caller, peers):
+        if others := [name for name in peers if self.hosts[name].group != caller.group]:
+            self.violations.append(f"{caller.name} is to have links to {others}, of another group")
+
+    def check_groups_can_serve(self, entering):
+        """A group that has never had requests gets none before its experts are on a whole pool, unless one was lost."""
+        groups = {self.hosts[name].group for name in entering}
+        for group in groups - self._groups_that_served:
+            callers = [self.hosts[name].object for name in entering if self.hosts[name].group == group]
+            holders = self._first.deployment.experts.wanted
+            is_loaded = all(len(caller.placement.worker_ids) >= holders for caller in callers)
+            if not is_loaded and not any(own.was_hurt or not own.is_alive for own in self.hosts.values()):
+                self.violations.append(f"group {group} gets requests before it has loaded its experts")
+        self._groups_that_served |= groups
+
+    def _check_streams_keep_experts(self, holder):
+        routers = [router for router in self.running(FakeRouter) if not router.host.was_hurt]
+        for caller in self.running(FakeAttentionWorker):
+            has_streams = any(router.open_jobs(caller.settings.id) for router in routers)
+            if has_streams and not caller.host.was_hurt and caller.placement.held_by(holder.name):
+                self.violations.append(f"{holder.name} is killed while {caller.settings.id} has streams that use it")
 
     def check_copies_in_use(self):
         in_service = {name for router in self.running(FakeRouter) for name in router.in_service}

@@ -54,7 +54,8 @@ class FakeRouter:
         assert self.has_tokenizer
         return Vocabulary(size=1)
 
-    async def set_workers(self, addresses, in_service):
+    async def set_workers(self, addresses, in_service, groups):
+        self.world.check_groups_can_serve(set(in_service) - self.in_service)
         self.busy_until_s |= dict.fromkeys(self.in_service - set(in_service), now_s() + self.world.stream_s)
         self.workers, self.in_service = addresses, frozenset(in_service)
         self._changes.notify()
@@ -118,6 +119,7 @@ class FakeAttentionWorker(_FakeWorker):
     def __init__(self, host, settings, attention, expert_workers, placement, vocabulary):
         super().__init__(host, settings)
         self.peers, self.placement = expert_workers, placement
+        self.world.check_links(host, expert_workers)
         if expert_workers and not self.links:
             raise UnavailableError(f"{settings.id}: it reaches no expert worker")
 
@@ -130,6 +132,7 @@ class FakeAttentionWorker(_FakeWorker):
             await self.host.work(STEP_S)
             self.peers, self.placement = expert_workers, placement
 
+        self.world.check_links(self.host, expert_workers)
         self.world.check_loaded(self.host, expert_workers, placement)
         self.host.spawn(follow())
 
@@ -143,6 +146,7 @@ class FakeExpertWorker(_FakeWorker):
         super().__init__(host, settings)
         self.loaded = set(held)
         self._changing = asyncio.Lock()
+        self._busy_s, self._counted_s = 0, now_s()
 
     async def hold(self, held, dram_bytes, keep_old):
         async with self._changing:
@@ -151,7 +155,11 @@ class FakeExpertWorker(_FakeWorker):
         self.world.check_copies_in_use()
 
     def _status(self):
-        return WorkerStatus(kernels=self.kernels, experts=len(self.loaded))
+        if self.world.busy_workers and self.loaded:
+            sharing = [own for own in self.world.running(FakeExpertWorker) if own.loaded]
+            self._busy_s += (now_s() - self._counted_s) * min(self.world.busy_workers / max(len(sharing), 1), 1)
+        self._counted_s = now_s()
+        return WorkerStatus(kernels=self.kernels, experts=len(self.loaded), busy_s=self._busy_s)
 
 
 FAKES = {RouterApi: FakeRouter, AttentionWorkerApi: FakeAttentionWorker, ExpertWorkerApi: FakeExpertWorker}

@@ -24,8 +24,9 @@ HOST_METHODS = {
 class Host:
     """A simulated process."""
 
-    def __init__(self, world, name, node):
+    def __init__(self, world, name, node, group):
         self.world, self.name, self.node = world, name, node
+        self.group = group  # None for a router
         self.pid = next(world.ports)
         self.object = None
         self.epoch = self.progress = 0
@@ -151,9 +152,8 @@ class FakeRuntime:
         await self.connected.wait()
 
     def start(self, name, epoch, node, need):
-        return FakeProcess(
-            self, name, self._run(f"start {name}", lambda: self.world.start_process(name, node, epoch)), epoch
-        )
+        started = self._run(f"start {name}", lambda: self.world.start_process(name, node, epoch, need and need.group))
+        return FakeProcess(self, name, started, epoch)
 
     async def find(self, name, epoch):
         found = self._run(f"find {name}", lambda: self.world.alive.get(name))

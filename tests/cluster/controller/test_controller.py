@@ -1,7 +1,6 @@
 """The controller's decisions, on a simulated cluster and in virtual time."""
 
 import asyncio
-import functools
 import itertools
 import pickle
 
@@ -12,20 +11,7 @@ from moesaic.cluster.layout.node_assignment import Node
 from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StopRequest
 from tests.cluster.controller.fake_cluster import NODES, FakeCluster
 from tests.cluster.controller.fake_processes import FakeRouter
-from tests.cluster.controller.virtual_time import run_in_virtual_time
-
-
-def in_virtual_time(test):
-    @functools.wraps(test)
-    def run(**arguments):
-        run_in_virtual_time(test(**arguments))
-
-    return run
-
-
-@pytest.fixture
-def start(state_with):
-    return lambda settings=None, **options: FakeCluster(state_with(**settings or {}), **options).start()
+from tests.cluster.controller.virtual_time import in_virtual_time
 
 
 def states(cluster):
@@ -223,6 +209,10 @@ async def test_the_autoscaler_follows_the_sum_of_the_routers_until_it_is_paused(
         ({}, ScaleRequest(attention=2, experts=0), "experts must be from 1 to 1024, not 0"),
         ({"experts.copies": 2}, ScaleRequest(experts=1), "experts must be from 2 (experts.copies)"),
         ({"experts.workers": 0}, ScaleRequest(experts=1), "the experts are colocated"),
+        ({}, ScaleRequest(attention=2, groups=0), "groups must be from 1 to 256, not 0"),
+        ({}, ScaleRequest(groups=257), "groups must be from 1 to 256, not 257"),
+        ({"autoscale.enabled": True}, ScaleRequest(groups=2), "pause it first"),
+        ({"autoscale.enabled": True}, AutoscaleRequest(groups_min=2), "groups_min would be 2, which is above its max"),
         ({}, AutoscaleRequest(attention_min=2), "this cluster has no autoscaler"),
         ({"autoscale.enabled": True}, ScaleRequest(attention=2), "pause it first"),
         ({"autoscale.enabled": True}, AutoscaleRequest(attention_min=2, experts_min=9), "above its max of 4"),

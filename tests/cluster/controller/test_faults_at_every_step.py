@@ -1,8 +1,9 @@
 """Each operation runs once undisturbed, and then again for every call that it makes and every kind of fault.
 
 `FakeCluster` checks all along that no attention worker uses an expert copy that is not loaded, that no healthy worker
-is killed before it has drained, and that a successor would know of every process. At the end it checks that no process
-is left, and that no secret was ever saved.
+is killed before it has drained, that links stay inside a group, that a new group gets no requests before it can serve,
+and that a successor would know of every process. At the end it checks that no process is left, and that no secret was
+ever saved.
 
 The slow suite tries every fault at every step. The quick one gives each fault every eighth step, in turn.
 """
@@ -25,7 +26,7 @@ UNEVEN_ROWS = [[4000, 3000] + [10] * 6] * 3
 class Operation(NamedTuple):
     settings: dict
     act: Callable | None  # what is done to a cluster that has started, or None for the start itself
-    sizes: tuple[int, int]  # of the attention and the expert pool afterwards
+    sizes: tuple[int, int]  # the attention and the expert workers afterwards, in all groups
 
 
 async def move(cluster):
@@ -44,6 +45,13 @@ async def replace_expert_worker(cluster):
     await cluster.settle()
 
 
+async def replace_group(cluster):
+    for host in cluster.alive.values():
+        if host.group == 1:
+            host.die()
+    await cluster.settle()
+
+
 async def replace_controller(cluster):
     cluster.kill_controller()
     await cluster.settle()
@@ -57,6 +65,9 @@ OPERATIONS = {
     "experts up": Operation({}, scale(experts=3), (1, 3)),
     "experts down": Operation({"experts.workers": 3}, scale(experts=2), (1, 2)),
     "replacement": Operation({}, replace_expert_worker, (1, 2)),
+    "group added": Operation({}, scale(groups=2), (2, 4)),
+    "group removed": Operation({"groups": 2}, scale(groups=1), (1, 2)),
+    "group lost": Operation({"groups": 2}, replace_group, (2, 4)),
     "takeover": Operation({}, replace_controller, (1, 2)),
     "stop": Operation({}, FakeCluster.stop, (0, 0)),
 }

@@ -1,6 +1,7 @@
 """An event loop whose clock jumps to the next timer, so that minutes pass in milliseconds, and always in one order."""
 
 import asyncio
+import functools
 
 
 class _VirtualTimeLoop(asyncio.BaseEventLoop):
@@ -38,3 +39,11 @@ def run_in_virtual_time(coroutine):
         result = runner.run(coroutine)
     assert not unhandled
     return result
+
+
+def in_virtual_time(test):
+    @functools.wraps(test)
+    def run(**arguments):
+        run_in_virtual_time(test(**arguments))
+
+    return run

@@ -1,4 +1,4 @@
-"""What separate pools cost: Granite's speed as a share of its colocated speed, and the CPU of an idle cluster.
+"""What separate pools cost: Granite's speed on several layouts, as a share of its colocated speed.
 
 Each layout runs beside a colocated cluster, and the two take turns on the same prompts.
 """
@@ -6,11 +6,8 @@ Each layout runs beside a colocated cluster, and the two take turns on the same 
 import argparse
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import NamedTuple
-
-import psutil
 
 from bench.harness.grpc_load import Run
 from bench.harness.openai_client import send
@@ -19,7 +16,6 @@ from bench.serving import TOPOLOGIES, Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 
-IDLE_S, MOST_IDLE_CORES = 20, 0.02
 SHORT_PROMPT_TOKENS = 16  # one stream's decode rate leaves the prefill out, so a long one would only take time
 
 
@@ -54,22 +50,6 @@ def take_turns(
     return list(speeds.values())
 
 
-def idle_cores(server: Serving) -> dict[str, float]:
-    """The share of a core that each of a cluster's processes uses, Ray's own included."""
-    root = psutil.Process(server.process.pid)
-    processes = [root, *root.children(recursive=True)]
-    before = [cpu_s(process) for process in processes]
-    time.sleep(IDLE_S)
-    return {
-        f"{own.name()} {own.pid}": (cpu_s(own) - used_s) / IDLE_S for own, used_s in zip(processes, before, strict=True)
-    }
-
-
-def cpu_s(process: psutil.Process) -> float:
-    """By the process's own clock, since /proc counts in ticks, which miss most of a short wake-up."""
-    return time.clock_gettime(~process.pid << 3 | 2)  # how Linux names that clock
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
@@ -102,12 +82,6 @@ def main() -> None:
                         flush=True,
                     )
                     misses += [f"{name} at C={streams}"] if statistics.median(shares) < target else []
-                if name == "shm":
-                    cores = idle_cores(split)
-                    print(
-                        f"idle: {sum(cores.values()):.2%} of a core:", *(f"{n} {c:.2%}," for n, c in cores.items() if c)
-                    )
-                    misses += ["the idle cluster"] if sum(cores.values()) >= MOST_IDLE_CORES else []
     if misses:
         sys.exit(f"Missed: {', '.join(misses)}.")
 

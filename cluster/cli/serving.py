@@ -30,7 +30,7 @@ from moesaic.protos.process.logs import check_log_file, drain_printing, queue_pr
 from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 
-_CHECK_RAY_S = 0.1
+_CHECK_RAY_S = 0.25
 _CLEAR_TIMEOUT_S = 3
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 

@@ -21,6 +21,14 @@ from moesaic.protos.errors import ConfigError, UnavailableError
 
 _OBJECT_STORE_BYTES = 80 << 20  # about the least that Ray accepts; nothing large goes through it
 _MAX_TEMP_PREFIX = 20  # Ray's sockets lie deep in its folder, and a socket's path is short
+# What a private Ray would do while the cluster is idle, to no purpose. The user's own environment wins.
+_QUIET_RAY = {
+    "RAY_num_workers_soft_limit": "0",  # keep no spare process for tasks
+    "RAY_task_events_report_interval_ms": "0",  # for the dashboard, which is off
+    "RAY_object_manager_timer_freq_ms": "2000",  # for objects on other nodes
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+}
 
 Check: TypeAlias = Callable[[], None]  # raises if Ray has lost a process on this node that it cannot do without
 
@@ -69,7 +77,7 @@ def embedded_ray() -> Iterator[Check]:
     folder = Path(tempfile.mkdtemp(prefix="moesaic-", dir=parent))
     home = str(Path.home())
     with clean_up_afterwards(folder) as note_processes, contextlib.ExitStack() as stack:
-        os.environ.update(isolate(folder))
+        os.environ.update(_QUIET_RAY | dict(os.environ) | isolate(folder))
         try:
             _init(
                 stack,

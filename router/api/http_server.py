@@ -90,7 +90,7 @@ class HttpApi:
     async def start(self) -> None:
         config = self._server.config
         state = self._server.server_state
-        self._task = asyncio.create_task(self._server.main_loop())  # it only keeps the Date header current
+        self._task = asyncio.create_task(self._keep_date_current())
         new_connection = functools.partial(Connection, config, state, self._table, Pacer())
         self._acceptor = Acceptor(self._socket, config.ssl, self._table, new_connection)
 
@@ -107,3 +107,9 @@ class HttpApi:
                 await asyncio.gather(*state.tasks, return_exceptions=True)
         for task in state.tasks:
             task.cancel()
+
+    async def _keep_date_current(self) -> None:
+        """Renew the Date header each second. uvicorn's own loop does only that, but wakes ten times as often."""
+        while True:
+            await self._server.on_tick(0)
+            await asyncio.sleep(1)

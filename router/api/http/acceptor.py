@@ -16,6 +16,7 @@ from moesaic.router.api.http.connection_table import ConnectionTable, Phase
 logger = logging.getLogger(__name__)
 
 _TICK_S = 0.05
+_IDLE_TICK_S = 5.0  # with no connection, there is no timeout to watch
 _MAX_ACCEPTS_PER_TURN = 16
 
 
@@ -43,11 +44,16 @@ class Acceptor:
         self._listener.close()
 
     def _tick(self) -> None:
-        self._timer: asyncio.TimerHandle = self._loop.call_later(_TICK_S, self._tick)
+        self._is_idle = self._table.is_empty
+        self._timer: asyncio.TimerHandle = self._loop.call_later(_IDLE_TICK_S if self._is_idle else _TICK_S, self._tick)
         self._table.advance(_TICK_S)
         self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
+        if self._is_idle:
+            self._is_idle = False
+            self._timer.cancel()
+            self._timer = self._loop.call_later(_TICK_S, self._tick)
         for _ in range(_MAX_ACCEPTS_PER_TURN):
             if not self._table.can_take_another():
                 self._pause_until_next_tick()

@@ -75,6 +75,10 @@ class ConnectionTable:
             self._dropped.labels(reason.value)
 
     @property
+    def is_empty(self) -> bool:
+        return not self._phases
+
+    @property
     def is_crowded(self) -> bool:
         return len(self._phases) > self._limit * _ANSWERING_SHARE
 

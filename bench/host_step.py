@@ -25,7 +25,8 @@ MOST_BATCH_S, MOST_GROWTH = 1e-3, 1.25
 
 
 class Times(NamedTuple):
-    batch_s: float  # to plan the step, update the tables and build the arrays
+    ahead_s: float  # to plan the next step, which a worker does while this one runs
+    batch_s: float  # to finish the plan, update the tables and build the arrays
     sampling_s: float  # to count the new tokens, apply the penalties and choose
     commit_s: float
 
@@ -52,11 +53,15 @@ def steps(context: int) -> Iterator[Times]:
         queries = [Query(own, scheduler.running[own].prompt, 0, end - 1) for own, _, end, *_ in plan.chunks]
         chosen = sample_on_host(logits[: len(queries)], queries, penalties)
         sampled_s = time.perf_counter()
+        scheduler.plan_ahead(plan)
+        planned_s = time.perf_counter()
         for chunk, token in zip(plan.chunks, chosen, strict=True):
             assert token
             scheduler.commit(chunk).append(token.token_id)
         if batch.is_decode:  # of all sequences, since any that waited would have been admitted
-            yield Times(built_s - started_s, sampled_s - built_s, time.perf_counter() - sampled_s)
+            yield Times(
+                planned_s - sampled_s, built_s - started_s, sampled_s - built_s, time.perf_counter() - planned_s
+            )
 
 
 def main() -> None:
@@ -67,11 +72,12 @@ def main() -> None:
     print(f"{SEQUENCES} sequences and a vocabulary of {VOCAB_SIZE:,}; medians of {STEPS} steps")
     for context, times in zip(CONTEXTS, (short, long), strict=True):
         print(
-            f"{context:>6,} tokens: {times.batch_s * 1e3:.2f} ms to build the batch; for each sequence,"
+            f"{context:>6,} tokens: {(times.ahead_s + times.batch_s) * 1e3:.2f} ms to build the batch,"
+            f" {times.ahead_s * 1e3:.2f} of that ahead; for each sequence,"
             f" {times.sampling_s / SEQUENCES * 1e3:.3f} ms to sample"
             f" and {times.commit_s / SEQUENCES * 1e3:.3f} to commit"
         )
-    if long.batch_s > MOST_BATCH_S or sum(long) > MOST_GROWTH * sum(short):
+    if long.ahead_s + long.batch_s > MOST_BATCH_S or sum(long) > MOST_GROWTH * sum(short):
         sys.exit(
             f"Missed: a batch in {MOST_BATCH_S * 1e3:g} ms, and at most {MOST_GROWTH} times the short context's time"
         )

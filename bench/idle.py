@@ -63,9 +63,7 @@ def main() -> None:
             time.sleep(WINDOW_S)
             windows.append([(cpu_s(pid) - used_s) / WINDOW_S for pid, used_s in before.items()])
     whole, rays = map(statistics.median, zip(*windows, strict=True))
-    print(
-        f"Of a core: the cluster {whole:.1%}, Ray with {ACTORS} empty actors {rays:.1%}, the difference {whole - rays:.1%}."
-    )
+    print(f"The cluster uses {whole:.1%} of a core, and Ray with {ACTORS} empty actors {rays:.1%}.")
     if whole >= MOST_CORES:
         sys.exit(f"Missed: under {MOST_CORES:.0%} for the whole cluster.")
 

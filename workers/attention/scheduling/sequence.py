@@ -26,6 +26,7 @@ class Sequence:
         self.is_suspect = job.resumption.is_suspect
         self.output = array("i", job.resumption.output)  # only `append` adds to it
         self.prompt_length = len(prompt.tokens)
+        self.max_length = self.prompt_length + self.sampling.max_tokens
         self.length = self.prompt_length + len(self.output)
         self.mask: bytes | None = None  # a bit for each token, lowest first: whether its grammar lets it come next
         self.awaits_mask = bool(prompt.grammar)
@@ -37,10 +38,6 @@ class Sequence:
         self.computed = 0  # how many of its tokens are in the KV cache
         self.room = 0  # how many are known to have a place there
         self._block_keys: list[bytes] = []
-
-    @property
-    def max_length(self) -> int:
-        return self.prompt_length + self.sampling.max_tokens
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -30,18 +30,22 @@ def compare(workers: int, count: int, repeats: int, prompts: Prompts) -> bool:
     """Plans and runs take turns, since a shared machine drifts. Returns whether they agree."""
     with tempfile.TemporaryDirectory() as folder:
         config = str(Path(folder, "plan.yaml"))
-        plans, rates = [plan(workers, count, "--output", config)], []
+        plans, runs = [plan(workers, count, "--output", config)], []
         with Serving("--config", config) as serving:
             address, root = serving.wait_until_ready().address, psutil.Process(serving.process.pid)
             for _ in range(repeats):
-                rates.append(send(address, prompts.take(count), OUTPUT_TOKENS).tokens_per_s)
-                if len(rates) == 1:  # before the prefix cache holds several runs
+                runs.append(send(address, prompts.take(count), OUTPUT_TOKENS))
+                if len(runs) == 1:  # before the prefix cache holds several runs
                     memory_bytes = sum(own.memory_full_info().pss for own in (root, *root.children(recursive=True)))
                 plans.append(plan(workers, count))
-    expected, rate = statistics.median(own["tokens_per_s"] for own in plans), statistics.median(rates)
+    expected = statistics.median(own["tokens_per_s"] for own in plans)
+    rate = statistics.median(run.tokens_per_s for run in runs)
+    expected_first_s = statistics.median(own["first_token_s"] for own in plans)
+    first_s = statistics.median(statistics.fmean(trace.token_times_s[0] for trace in run.traces) for run in runs)
     speed_error, memory_error = expected / rate - 1, plans[0]["host_memory_bytes"] / memory_bytes - 1
     print(
         f"{workers} expert workers, C={count}: {expected:.1f} tokens/s for {rate:.1f} ({speed_error:+.0%});"
+        f" first token in {expected_first_s:.2f} s for {first_s:.2f} ({expected_first_s / first_s - 1:+.0%});"
         f" {plans[0]['host_memory_bytes'] >> 20:,} MiB for {memory_bytes >> 20:,} ({memory_error:+.0%})",
         flush=True,
     )

@@ -61,7 +61,18 @@ def plan(
         int | None, typer.Option(min=1, max=64, help="The number of GPUs in each machine.", show_default="1")
     ] = None,
     price: Annotated[float | None, typer.Option(min=0, help="The price of one machine, in dollars an hour.")] = None,
-    concurrency: Annotated[int, typer.Option(min=1, max=1_000_000, help="How many requests run at once.")] = 32,
+    concurrency: Annotated[
+        int | None, typer.Option(min=1, max=1_000_000, help="How many requests arrive at once.", show_default="32")
+    ] = None,
+    qps: Annotated[
+        float | None, typer.Option(help="Instead of --concurrency: how many requests arrive in a second, at random.")
+    ] = None,
+    first_token_ms: Annotated[
+        float | None, typer.Option(help="A target: 95% of requests get their first token within this time.")
+    ] = None,
+    between_tokens_ms: Annotated[
+        float | None, typer.Option(help="A target: the mean time between a request's tokens is at most this.")
+    ] = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of each prompt.")] = 128,
     output_tokens: Annotated[int, typer.Option(min=1, help="The length of each answer.")] = 64,
     config: ConfigFile = None,
@@ -71,29 +82,45 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Estimate memory, speed and cost from a model's config.json, and choose how many workers to run."""
+    """Estimate memory, speed and cost from a model's config.json, and choose the groups, workers and nodes."""
     from moesaic.cluster.config.loader import load_config
     from moesaic.cluster.config.schema import or_auto
     from moesaic.cluster.download.model_folder import fetch_config
-    from moesaic.cluster.planning import report, search
+    from moesaic.cluster.planning import report
     from moesaic.cluster.planning.config_writer import as_config
-    from moesaic.cluster.planning.hardware_file import load_hardware
+    from moesaic.cluster.planning.goals import BurstGoal, TrafficGoal, read_traffic
+    from moesaic.cluster.planning.hardware.hardware_file import load_hardware
     from moesaic.cluster.planning.model_sizes import ModelSizes
     from moesaic.cluster.planning.scenario import Workload
+    from moesaic.cluster.planning.search import Search, check_workload
 
     if output and output.exists():
         raise ConfigError(f"{output} exists, and plan overwrites nothing")
+    traffic = read_traffic(qps, first_token_ms, between_tokens_ms)
+    if traffic and concurrency:
+        raise ConfigError(
+            "--concurrency is for requests that arrive at once, and --qps and the latency targets are for those that"
+            " arrive at random: give only one kind"
+        )
     loaded = load_config(config, [*(settings or ()), f"model={model}"])
     sizes = ModelSizes.of(fetch_config(model, or_auto(loaded.revision, None)), loaded)
-    workload = Workload(concurrency, prompt_tokens, output_tokens)
-    search.check_workload(loaded, sizes, workload)
+    workload = Workload(concurrency or 32, prompt_tokens, output_tokens)
+    check_workload(loaded, sizes, workload)
     machines = load_hardware(hardware, sizes.weights.dtype, loaded.kernels, nodes, gpus, price)
-    chosen = search.choose(loaded, sizes, machines, workload)
-    say(json.dumps(report.figures(chosen), indent=2) if as_json else report.describe(chosen))
+    search = Search(loaded, sizes, machines, workload, TrafficGoal(traffic) if traffic else BurstGoal())
+    sizing = report.Sizing(traffic, search.smallest(traffic)) if traffic else None
+    try:
+        chosen = search.choose(machines.nodes)
+    except ConfigError as error:
+        if sizing and sizing.smallest:
+            raise ConfigError(f"{error}. The target needs {report.describe_smallest(sizing.smallest)}") from None
+        raise
+    say(json.dumps(report.figures(chosen, sizing), indent=2) if as_json else report.describe(chosen, sizing))
     if output:
         write_text(output, as_config(chosen))
         if not as_json:
-            ray_flags = f" --ray-address auto --min-nodes {machines.nodes}" if machines.nodes > 1 else ""
+            used_nodes = chosen.scenario.nodes
+            ray_flags = f" --ray-address auto --min-nodes {used_nodes}" if used_nodes > 1 else ""
             say(f"\nServe it with: {invocation()} serve --config {shlex.quote(str(output))}{ray_flags}")
 
 

@@ -13,6 +13,7 @@ from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_MICRO_BATCHES, MAX
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
+MAX_ROUTERS = 16
 MAX_INT32 = 2**31 - 1  # the largest number that the gRPC messages hold
 
 
@@ -82,7 +83,7 @@ class FallbackConfig(Section):
 class RouterConfig(Section):
     """The routers' ports, queue limits and access rules."""
 
-    replicas: Annotated[Integer, Field(ge=1, le=16)] = 1
+    replicas: Annotated[Integer, Field(ge=1, le=MAX_ROUTERS)] = 1
     host: Name = "127.0.0.1"
     grpc_port: Port = 50051
     http_port: Port = 8000

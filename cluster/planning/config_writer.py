@@ -10,7 +10,7 @@ import yaml
 from moesaic.cluster.config.loader import config_keys
 from moesaic.cluster.config.schema import CONFIG_VERSION, Config
 from moesaic.cluster.config.yaml_files import merge, nest
-from moesaic.cluster.planning.search import Plan
+from moesaic.cluster.planning.goals import Plan
 from moesaic.cluster.policies.autoscaler import TARGET_SHARE
 from moesaic.cluster.user_io.text_files import typed_path
 
@@ -19,10 +19,12 @@ def as_config(plan: Plan) -> str:
     """Return YAML with the user's own settings and those that the plan has chosen."""
     scenario = plan.scenario
     pool_sizes = {"attention.workers": scenario.attention.workers, "experts.workers": scenario.experts.workers}
+    if scenario.groups > 1:
+        pool_sizes["groups"] = scenario.groups
     settings: dict[str, Any] = {}
     for key, value in (_planned_settings(plan) | _own_settings(scenario.config) | pool_sizes).items():
         settings = merge(settings, nest(key, str(value) if isinstance(value, Path) else value), overwrite=False)
-    title = f"# From `moesaic plan`, for {scenario.hardware.nodes} x ({scenario.hardware.name})\n"
+    title = f"# From `moesaic plan`, for {scenario.nodes} x ({scenario.hardware.name})\n"
     return title + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
@@ -40,13 +42,14 @@ def _own_settings(config: Config) -> dict[str, Any]:
 def _planned_settings(plan: Plan) -> dict[str, Any]:
     scenario = plan.scenario
     defaults = Config()
-    qps = TARGET_SHARE * plan.speed.tokens_per_s / scenario.workload.output_tokens / scenario.attention.workers
+    qps = TARGET_SHARE * plan.max_qps / scenario.attention_workers
     planned = {
         "version": CONFIG_VERSION,
         "model": scenario.config.model,
         "attention.device": scenario.attention.device,
-        "autoscale.attention.target_qps": float(f"{qps:.3g}"),
     }
+    if qps:
+        planned["autoscale.attention.target_qps"] = float(f"{qps:.3g}")
     if plan.memory.kv_budget_bytes:
         planned["attention.kv_cache"] = f"{math.ceil(plan.memory.kv_budget_bytes / 2**20)}MiB"
     if scenario.sequences > defaults.attention.max_running:

@@ -1,6 +1,5 @@
 """Whether a scenario's workers fit its hardware, and which tiers their experts need."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from moesaic.cluster.config.schema import or_auto
@@ -33,6 +32,7 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
             f"every node needs the whole checkpoint of {format_size(stored_bytes)} on its disk of"
             f" {format_size(scenario.hardware.disk_bytes)}"
         )
+    _check_spread(scenario)
     settings = {pool: _settings_without_experts(scenario, pool) for pool in scenario.pools if pool.workers}
     footprints = {pool: footprint.footprint(sizes.spec, own) for pool, own in settings.items()}
     holders = scenario.pools.with_experts
@@ -48,7 +48,7 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
 
     below_hbm_bytes = share_bytes - hbm_bytes
     per_node = scenario.workers_per_node(holders)
-    free_bytes = _free_on_node(scenario, footprints, needs_dram=below_hbm_bytes > 0)
+    free_bytes = _free_on_node(scenario, footprints, holders, needs_dram=below_hbm_bytes > 0)
     dram_bytes = _expert_budget(scenario, "dram", free_bytes // per_node) if below_hbm_bytes else 0
     with_experts = replace(settings[holders], share_bytes=share_bytes, hbm_bytes=hbm_bytes, dram_bytes=dram_bytes)
     footprints[holders] = footprint.footprint(sizes.spec, with_experts)
@@ -56,8 +56,21 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
     # DRAM may hold the same experts as HBM, so reads from the SSD stop only once DRAM holds the whole share.
     from_dram_bytes = below_hbm_bytes * dram_bytes // share_bytes
     tiers = {"hbm": hbm_bytes, "dram": from_dram_bytes, "ssd": below_hbm_bytes - from_dram_bytes}
-    kv_budget_bytes = _kv_budget(scenario, settings[scenario.attention], free_bytes - per_node * dram_bytes)
+    if holders == scenario.attention or not _has_own_nodes(scenario):
+        spare_bytes = free_bytes - per_node * dram_bytes
+    else:
+        spare_bytes = _free_on_node(scenario, footprints, scenario.attention, needs_dram=False)
+    kv_budget_bytes = _kv_budget(scenario, settings[scenario.attention], spare_bytes)
     return MemoryPlan(footprints, {name: size for name, size in tiers.items() if size}, kv_budget_bytes)
+
+
+def _check_spread(scenario: Scenario) -> None:
+    if scenario.experts.workers and scenario.link == "shm" and scenario.spans_nodes:
+        raise ConfigError("exchange.link is shm, which needs each group on one node")
+    limit = scenario.config.cpu_workers_per_node
+    for pool in scenario.pools:
+        if limit != "auto" and pool.device == "cpu" and scenario.workers_per_node(pool) > limit:
+            raise ConfigError(f"a node would have more {pool.role} workers than the cpu_workers_per_node of {limit}")
 
 
 def _settings_without_experts(scenario: Scenario, pool: PoolSize) -> FootprintSettings:
@@ -110,15 +123,17 @@ def _expert_budget(scenario: Scenario, tier: str, free_bytes: int) -> int:
     return budget_bytes
 
 
-def _free_on_node(scenario: Scenario, footprints: dict[PoolSize, Footprint], needs_dram: bool) -> int:
-    """The host memory that the fullest node has left for experts. Raises `ConfigError` if that is too little."""
-    pool_parts = [
-        Counter({name: size_bytes * scenario.workers_per_node(pool) for name, size_bytes in memory.host.items()})
-        for pool, memory in footprints.items()
-    ]
-    if scenario.attention.device == scenario.experts.device == "cpu" and not scenario.shares_cores:
-        pool_parts = [max(pool_parts, key=Counter.total)]  # each worker has a node to itself
-    parts = dict(sum(pool_parts, Counter[str]())) | {"router and Ray": HEAD_BYTES}
+def _has_own_nodes(scenario: Scenario) -> bool:
+    """Whether each worker has a node to itself."""
+    return scenario.is_on_cpus and not scenario.shares_cores
+
+
+def _free_on_node(scenario: Scenario, footprints: dict[PoolSize, Footprint], of: PoolSize, needs_dram: bool) -> int:
+    """The host memory that a pool's fullest node has left for experts. Raises `ConfigError` if that is too little."""
+    parts = {"router and Ray": HEAD_BYTES}
+    for pool in [of] if _has_own_nodes(scenario) else footprints:
+        for name, size_bytes in footprints[pool].host.items():
+            parts[name] = parts.get(name, 0) + size_bytes * scenario.workers_per_node(pool)
     free_bytes = scenario.hardware.host.memory_bytes - sum(parts.values())
     if needs_dram:
         workers = scenario.workers_per_node(scenario.pools.with_experts)

@@ -1,7 +1,8 @@
 """The sizes of a model that the estimates need, as far as its config.json tells them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
@@ -44,8 +45,12 @@ class ModelSizes:
         """The memory of `layer_elements`."""
         return (self.weights.dense_bytes - embedding_bytes(self.spec, self.weights.dtype)) / self.spec.moe_layer_count
 
-    def attention_costs(self, context: float) -> tuple[float, float]:
+    @cached_property
+    def attention_costs(self) -> Callable[[float], tuple[float, float]]:
         """The bytes of KV cache that a layer reads, and its arithmetic, for one token to attend to this many."""
+        return cache(self._attention_costs)
+
+    def _attention_costs(self, context: float) -> tuple[float, float]:
         seen = [(layer.mixer, layer.mixer.cache.tokens_seen(context)) for layer in self.spec.layers]
         read_bytes = sum(tokens * mixer.cache.elements for mixer, tokens in seen) * ELEMENT_BYTES[self.weights.dtype]
         flops = sum(tokens * mixer.pair_flops for mixer, tokens in seen)

@@ -2,38 +2,65 @@
 
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
+from moesaic.cluster.config.schema import MAX_ROUTERS
 from moesaic.cluster.layout.pool_sizes import PoolSize
+from moesaic.cluster.planning.goals import Plan, Traffic
+from moesaic.cluster.planning.hardware.devices import MAX_NODES
 from moesaic.cluster.planning.memory import HEAD_BYTES
 from moesaic.cluster.planning.scenario import Scenario
-from moesaic.cluster.planning.search import Plan
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.workers.footprint import Footprint
 
 _ROUTER_TOKENS_PER_S = 12_000
-_MAX_GROUP = 8  # up to this many workers in each pool, a link for each pair is cheap
 
 
-def figures(plan: Plan) -> dict[str, Any]:
+class Sizing(NamedTuple):
+    """Some traffic, and the plan for the fewest nodes that serve it. There is none if `MAX_NODES` are too few."""
+
+    traffic: Traffic
+    smallest: Plan | None
+
+
+def figures(plan: Plan, sizing: Sizing | None = None) -> dict[str, Any]:
     """What `--json` prints. Sizes are in bytes."""
+    scenario = plan.scenario
     return {
-        "estimated_from": plan.scenario.hardware.origin,
-        "attention": _pool_figures(plan, plan.scenario.attention),
-        "experts": _pool_figures(plan, plan.scenario.experts),
+        "estimated_from": scenario.hardware.origin,
+        "groups": scenario.groups,
+        "attention": _pool_figures(plan, scenario.attention),
+        "experts": _pool_figures(plan, scenario.experts),
+        "link": scenario.link if scenario.experts.workers else None,
+        "nodes_used": scenario.nodes,
+        "idle_nodes": scenario.hardware.nodes - scenario.nodes,
+        "idle_gpus": scenario.hardware.nodes * scenario.hardware.gpus - scenario.gpus,
         "tiers": plan.memory.tiers,
         "host_memory_bytes": _host_memory_bytes(plan),
         **asdict(plan.speed),
-        "dollars_per_million_tokens": _dollars_per_million_tokens(plan),
+        **_cost_figures(plan),
+        **(_sizing_figures(plan, sizing) if sizing else {}),
     }
 
 
-def describe(plan: Plan) -> str:
+def describe(plan: Plan, sizing: Sizing | None = None) -> str:
     """What the command prints without `--json`."""
-    rows = _scenario_rows(plan.scenario) | _memory_rows(plan) | _speed_rows(plan)
+    rows = _scenario_rows(plan.scenario, sizing) | _memory_rows(plan) | _speed_rows(plan)
+    if sizing:
+        rows |= _sizing_rows(plan, sizing)
     width = max(map(len, rows))
     lines = [f"Estimates for {plan.scenario.config.model}, from {plan.scenario.hardware.origin}", ""]
     return "\n".join([*lines, *(f"{title:<{width}}  {text}" for title, text in rows.items()), *_notes(plan)])
+
+
+def describe_smallest(smallest: Plan | None) -> str:
+    if not smallest:
+        return f"no number of nodes up to {MAX_NODES:,} meets the target"
+    hardware = smallest.scenario.hardware
+    return (
+        f"{hardware.nodes:,} x ({hardware.name}) for up to {_qps(smallest.max_qps)}, with"
+        f" {_describe_pools(smallest.scenario)}; {_describe_cost(smallest)}"
+    )
 
 
 def _pool_figures(plan: Plan, pool: PoolSize) -> dict[str, Any]:
@@ -42,27 +69,57 @@ def _pool_figures(plan: Plan, pool: PoolSize) -> dict[str, Any]:
 
 
 def _host_memory_bytes(plan: Plan) -> int:
-    return HEAD_BYTES + sum(pool.workers * sum(own.host.values()) for pool, own in plan.memory.footprints.items())
+    group_bytes = sum(pool.workers * sum(own.host.values()) for pool, own in plan.memory.footprints.items())
+    return HEAD_BYTES + plan.scenario.groups * group_bytes
 
 
-def _dollars_per_million_tokens(plan: Plan) -> float:
-    hardware = plan.scenario.hardware
-    return hardware.nodes * hardware.price * 1e6 / 3600 / plan.speed.tokens_per_s
+def _cost_figures(plan: Plan) -> dict[str, Any]:
+    """Idle nodes are paid for too."""
+    per_hour = plan.scenario.hardware.nodes * plan.scenario.hardware.price
+    per_million = per_hour * 1e6 / 3600 / plan.speed.tokens_per_s if plan.speed.tokens_per_s else None
+    return {"dollars_per_hour": per_hour, "dollars_per_million_tokens": per_million}
 
 
-def _scenario_rows(scenario: Scenario) -> dict[str, str]:
+def _sizing_figures(plan: Plan, sizing: Sizing) -> dict[str, Any]:
+    traffic, smallest = sizing
+    limits = {name: limit_s if limit_s < math.inf else None for name, limit_s in traffic.target._asdict().items()}
+    return {
+        "target": {"qps": traffic.qps, **limits},
+        "meets_target": traffic.is_met_by(plan.max_qps),
+        "max_qps": plan.max_qps,
+        "fewest": smallest and {"nodes": smallest.scenario.nodes, "max_qps": smallest.max_qps, **figures(smallest)},
+    }
+
+
+def _scenario_rows(scenario: Scenario, sizing: Sizing | None) -> dict[str, str]:
     hardware = scenario.hardware
     weights = scenario.sizes.weights
-    attention, experts = scenario.pools
     concurrency, prompt, output = scenario.workload
-    expert_pool = f"{experts.workers} expert on {experts.device}" if experts.workers else "experts colocated"
+    arrivals = "requests that arrive at random" if sizing else f"{concurrency:,} requests at once"
     experts_size = format_size(weights.all_experts_bytes)
     return {
         "model": f"{weights.dtype}, {format_size(weights.dense_bytes)} dense, {experts_size} of experts",
         "hardware": f"{hardware.nodes} x ({hardware.name}, {format_size(hardware.host.memory_bytes)} of memory)",
-        "workload": f"{concurrency:,} requests at once, each {prompt:,} tokens in and {output:,} out",
-        "pools": f"{attention.workers} attention on {attention.device}, {expert_pool}",
+        "workload": f"{arrivals}, each {prompt:,} tokens in and {output:,} out",
+        "pools": _describe_pools(scenario),
     }
+
+
+def _describe_pools(scenario: Scenario) -> str:
+    attention, experts = scenario.pools
+    expert_pool = f"{experts.workers} expert on {experts.device}" if experts.workers else "experts colocated"
+    pools = f"{attention.workers} attention on {attention.device}, {expert_pool}"
+    return f"{scenario.groups} groups of {pools}" if scenario.groups > 1 else pools
+
+
+def _describe_cost(plan: Plan) -> str:
+    per_hour, per_million = _cost_figures(plan).values()
+    price = f"${per_hour:,.2f} an hour"
+    return price if per_million is None else f"${per_million:,.3f} for a million output tokens, at {price}"
+
+
+def _qps(rate: float) -> str:
+    return f"{rate:,.0f} QPS" if rate >= 100 else f"{rate:.3g} QPS"
 
 
 def _memory_rows(plan: Plan) -> dict[str, str]:
@@ -78,44 +135,71 @@ def _memory_rows(plan: Plan) -> dict[str, str]:
 
 def _speed_rows(plan: Plan) -> dict[str, str]:
     speed = plan.speed
-    hardware = plan.scenario.hardware
     rows = {}
     if plan.scenario.experts.workers:
         rows["micro-batches"] = ", ".join(f"{count} in {phase}" for phase, count in speed.micro_batches.items())
         rows["network"] = f"{format_size(speed.network_bytes_per_token)} for a token"
-        rows["a message"] = f"{speed.message_s * 1e3:.2f} ms there and back, in decode"
+        rows["a message"] = f"{speed.message_s * 1e3:.2f} ms there and back on {plan.scenario.link}, in decode"
     rows["throughput"] = f"{speed.tokens_per_s:,.1f} output tokens/s; {speed.decode_tokens_per_s:,.1f} in decode alone"
     rows["latency"] = (
-        f"{speed.first_token_s * 1e3:,.0f} ms to a first token, {speed.between_tokens_s * 1e3:,.1f} ms between tokens"
+        f"{speed.first_token_s * 1e3:,.0f} ms to a first token ({speed.first_token_p95_s * 1e3:,.0f} ms at the 95th"
+        f" percentile), {speed.between_tokens_s * 1e3:,.1f} ms between tokens"
     )
-    price = f"${hardware.nodes * hardware.price:,.2f} an hour (--price sets a node's)"
-    rows["cost"] = f"${_dollars_per_million_tokens(plan):,.3f} for a million output tokens, at {price}"
+    rows["cost"] = f"{_describe_cost(plan)} (--price sets a node's)"
     return rows
+
+
+def _sizing_rows(plan: Plan, sizing: Sizing) -> dict[str, str]:
+    qps, (first_token_s, between_tokens_s) = sizing.traffic
+    wanted = [_qps(qps)] if qps else []
+    if first_token_s < math.inf:
+        wanted.append(f"{first_token_s * 1e3:,g} ms to a first token at the 95th percentile")
+    if between_tokens_s < math.inf:
+        wanted.append(f"{between_tokens_s * 1e3:,g} ms between tokens")
+    if not plan.max_qps:
+        verdict = "no, not even for a request that comes alone, whose latency is given above"
+    elif sizing.traffic.is_met_by(plan.max_qps):
+        verdict = f"yes, up to {_qps(plan.max_qps)}; the figures above are for {_qps(qps or plan.max_qps)}"
+    else:
+        verdict = f"no, only up to {_qps(plan.max_qps)}; the figures above are for that rate"
+    return {"target": ", ".join(wanted), "is it met": verdict, "fewest nodes": describe_smallest(sizing.smallest)}
 
 
 def _notes(plan: Plan) -> list[str]:
     scenario = plan.scenario
-    attention, experts = scenario.pools
-    notes = []
+    notes = _idle_notes(scenario)
     if len(plan.memory.tiers) > 1:
         notes.append(
             "The experts do not fit their first tier. Real routing is skewed, so expect more hits than this assumes."
         )
-    bounds = scenario.config.autoscale
-    all_gpus = scenario.hardware.nodes * scenario.hardware.gpus
-    idle_gpus = all_gpus - attention.gpus - experts.gpus
-    is_bounded = attention.workers == bounds.attention.max or experts.workers == bounds.experts.max
-    if bounds.enabled and is_bounded and idle_gpus:
-        notes.append(
-            f"{idle_gpus} of the {all_gpus} GPUs stay idle, and count in the cost: autoscale.attention.max is"
-            f" {bounds.attention.max} and autoscale.experts.max is {bounds.experts.max}."
-        )
     routers = math.ceil(plan.speed.tokens_per_s / _ROUTER_TOKENS_PER_S)
-    if routers > scenario.config.router.replicas:
-        notes.append(f"That rate takes about {routers} routers: set router.replicas, and put a load balancer in front.")
-    if experts.workers and max(attention.workers, experts.workers) > _MAX_GROUP:
+    if routers > MAX_ROUTERS:
         notes.append(
-            f"Each pair of workers has a link, which gets costly beyond {_MAX_GROUP} x {_MAX_GROUP} workers."
-            " Try a plan for fewer nodes too."
+            f"That rate takes about {routers} routers, and a cluster has at most {MAX_ROUTERS}: divide the nodes among"
+            f" {math.ceil(routers / MAX_ROUTERS)} clusters, and put a load balancer in front."
         )
+    elif routers > scenario.config.router.replicas:
+        notes.append(f"That rate takes about {routers} routers: set router.replicas, and put a load balancer in front.")
     return ["", *notes] if notes else []
+
+
+def _idle_notes(scenario: Scenario) -> list[str]:
+    nodes = scenario.hardware.nodes
+    all_gpus = nodes * scenario.hardware.gpus
+    notes = []
+    if scenario.gpus < all_gpus:
+        notes.append(f"{all_gpus - scenario.gpus:,} of the {all_gpus:,} GPUs stay idle, and count in the cost.")
+    if scenario.nodes < nodes:
+        names = f"Nodes {scenario.nodes + 1} to {nodes} stay" if nodes - scenario.nodes > 1 else f"Node {nodes} stays"
+        notes.append(
+            f"{names} idle, since no plan that the config allows is faster with more than {scenario.nodes}. Keep idle"
+            " nodes out of the Ray cluster, or `serve` spreads the workers over them."
+        )
+    bounds = scenario.config.autoscale
+    is_bounded = scenario.attention.workers == bounds.attention.max or scenario.experts.workers == bounds.experts.max
+    if notes and bounds.enabled and is_bounded:
+        notes.append(
+            f"autoscale.attention.max is {bounds.attention.max}, autoscale.experts.max is {bounds.experts.max} and"
+            f" autoscale.groups.max is {bounds.groups.max}."
+        )
+    return notes

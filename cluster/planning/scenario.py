@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.config_to_settings import AUTO_BATCH_TOKENS
 from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
-from moesaic.cluster.planning.hardware import Hardware
+from moesaic.cluster.planning.hardware.devices import Hardware
 from moesaic.cluster.planning.model_sizes import ModelSizes
 
 
 class Workload(NamedTuple):
-    """A number of equal requests that arrive at once."""
+    """A number of equal requests that are open at once."""
 
     concurrency: int
     prompt_tokens: int
@@ -21,13 +23,18 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class Scenario:
-    """A model, some hardware and a workload, with one choice of the pools' sizes."""
+    """A model, a kind of node and a workload, with one choice of the groups and of how they lie on the nodes.
+
+    No estimate reads how many nodes or GPUs the hardware has, so a scenario stays as fast when more are added.
+    """
 
     config: Config
     sizes: ModelSizes
     hardware: Hardware
     workload: Workload
-    pools: Pools
+    pools: Pools  # of one group
+    groups: int
+    groups_per_node: Fraction  # below 1, a group spans nodes
 
     @property
     def attention(self) -> PoolSize:
@@ -38,12 +45,36 @@ class Scenario:
         return self.pools.experts
 
     @property
+    def attention_workers(self) -> int:
+        """Of all groups."""
+        return self.groups * self.attention.workers
+
+    @property
+    def nodes(self) -> int:
+        """Those that have a worker."""
+        return math.ceil(self.groups / self.groups_per_node)
+
+    @property
+    def gpus(self) -> int:
+        return self.groups * (self.attention.gpus + self.experts.gpus)
+
+    @property
+    def offered(self) -> int:
+        """The requests that the busiest attention worker gets."""
+        return math.ceil(self.workload.concurrency / self.attention_workers)
+
+    @cached_property
     def sequences(self) -> int:
-        """How many the busiest attention worker runs at once. The plan raises any limit that the user has not set."""
+        """How many of those it runs at once. The plan raises any limit that the user has not set."""
         limits = self.config.attention
-        offered = math.ceil(self.workload.concurrency / self.attention.workers)
+        offered = self.offered
         max_running = limits.max_running if "max_running" in limits.model_fields_set else offered
         return min(offered, max_running, or_auto(limits.max_batch_tokens, offered))
+
+    @property
+    def running(self) -> int:
+        """The requests that all attention workers run at once. The others wait."""
+        return min(self.workload.concurrency, self.sequences * self.attention_workers)
 
     @property
     def batch_tokens(self) -> int:
@@ -57,14 +88,34 @@ class Scenario:
         return math.ceil(with_copies_bytes / max(self.experts.workers, 1))
 
     @property
+    def is_on_cpus(self) -> bool:
+        return self.attention.device == self.experts.device == "cpu"
+
+    @property
     def shares_cores(self) -> bool:
         """Whether the pools take turns on the same processors."""
-        on_cpus = self.attention.device == self.experts.device == "cpu"
-        return on_cpus and self.attention.workers + self.experts.workers > self.hardware.nodes
+        return self.is_on_cpus and self.per_node(self.attention.workers + self.experts.workers) > 1
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether some group has workers on more than one node."""
+        return self.groups_per_node.denominator > 1
+
+    @property
+    def link(self) -> str:
+        """The slowest kind of link in a group."""
+        if self.is_on_cpus:
+            auto_link = "tcp" if self.spans_nodes else "shm"
+        else:
+            auto_link = "nccl" if self.attention.device == self.experts.device else "gloo"
+        return or_auto(self.config.exchange.link, auto_link)
+
+    def per_node(self, per_group: int) -> int:
+        """The fullest node's part of something that each group has this many of, if it is spread evenly."""
+        return math.ceil(per_group * self.groups_per_node.numerator / self.groups_per_node.denominator)
 
     def workers_per_node(self, pool: PoolSize) -> int:
-        """How many of a pool's workers the fullest node has, if they are spread evenly."""
-        return math.ceil(pool.workers / self.hardware.nodes)
+        return self.per_node(pool.workers)
 
     def workers_per_device(self, pool: PoolSize) -> int:
         return 1 if pool.device == "cuda" else self.workers_per_node(pool)

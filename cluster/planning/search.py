@@ -1,30 +1,22 @@
-"""Trying each size of the pools that the config allows, and keeping the fastest plan that fits."""
+"""Finding the best groups for some hardware, and the fewest nodes that serve some traffic."""
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import bisect
+import contextlib
+import math
+from dataclasses import replace
+from fractions import Fraction
 
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.config_to_settings import max_model_len
 from moesaic.cluster.layout.pool_sizes import size_pools
-from moesaic.cluster.planning.hardware import Hardware
-from moesaic.cluster.planning.memory import MemoryPlan, plan_memory
+from moesaic.cluster.planning.goals import Goal, Plan, Traffic
+from moesaic.cluster.planning.hardware.devices import MAX_NODES, Hardware
 from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.cluster.planning.scenario import Scenario, Workload
-from moesaic.cluster.planning.speed import Speed, SpeedEstimator
-from moesaic.protos.contracts.settings import MAX_WORKERS
+from moesaic.cluster.planning.shapes import Shape, list_shapes
 from moesaic.protos.errors import ConfigError
 
-_SHORT_STEP_TOKENS = 1024  # a shorter step needs smaller link buffers, which can let the experts fit in HBM
-
-
-@dataclass(frozen=True)
-class Plan:
-    """A scenario that fits its hardware, with its estimated memory and speed."""
-
-    scenario: Scenario
-    memory: MemoryPlan
-    speed: Speed
+_NO_FIT = -math.inf
 
 
 def check_workload(config: Config, sizes: ModelSizes, workload: Workload) -> None:
@@ -34,59 +26,110 @@ def check_workload(config: Config, sizes: ModelSizes, workload: Workload) -> Non
         raise ConfigError(f"a request of {tokens} tokens does not fit the context of {context}")
 
 
-def choose(config: Config, sizes: ModelSizes, hardware: Hardware, workload: Workload) -> Plan:
-    """The plan with the highest throughput. Raises `ConfigError` if none fits."""
-    plans = []
-    refusals = []
-    step_sizes = [config.attention.max_batch_tokens]
-    if hardware.gpus and step_sizes == ["auto"]:
-        step_sizes.append(_SHORT_STEP_TOKENS)
-    pool_sizes = dict.fromkeys(
-        (_allowed(config, "attention", attention), _allowed(config, "experts", experts))
-        for attention, experts in _pool_sizes(config, hardware)
-    )
-    for (attention, experts), tokens in itertools.product(pool_sizes, step_sizes):
-        sections = {
-            "attention": config.attention.model_copy(update={"workers": attention, "max_batch_tokens": tokens}),
-            "experts": config.experts.model_copy(update={"workers": experts}),
-        }
-        candidate = config.model_copy(update=sections)
+class Search:
+    """Plans for any number of nodes of one kind."""
+
+    def __init__(self, config: Config, sizes: ModelSizes, hardware: Hardware, workload: Workload, goal: Goal) -> None:
+        self._sizes = sizes
+        self._hardware = hardware
+        self._workload = workload
+        self._goal = goal
+        self._shapes = list_shapes(config, sizes, hardware.gpus > 0)
+
+    def choose(self, nodes: int) -> Plan:
+        """The plan with the best score, and among equals the smallest. Raises `ConfigError` if none fits."""
+        score, winners = self._best(nodes)
+        if not winners:
+            raise ConfigError(f"nothing fits {nodes} x ({self._hardware.name}). {self._refusal(nodes)}")
+        shape, scenario = min(
+            ((shape, self._fewest_groups(shape, scenario, score)) for shape, scenario in winners),
+            key=lambda own: _size(own[1]),
+        )
+        scenario = replace(scenario, hardware=replace(self._hardware, nodes=nodes))
+        return self._goal.plan(_as_one_pool(scenario) if shape.is_one_pool else scenario)
+
+    def smallest(self, traffic: Traffic) -> Plan | None:
+        """The plan for the fewest nodes that serve the traffic, or None if `MAX_NODES` do not."""
+
+        def is_enough(nodes: int) -> bool:
+            return traffic.is_met_by(self._best(nodes)[0])
+
+        enough = 1
+        while not is_enough(enough):
+            if enough == MAX_NODES:
+                return None
+            enough = min(2 * enough, MAX_NODES)
+        return self.choose(bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=is_enough))
+
+    def _best(self, nodes: int) -> tuple[float, list[tuple[Shape, Scenario]]]:
+        """The best score, and all that have it. Most shapes are passed over because of their bound."""
+        placed = [(shape, shape.placements(nodes, self._hardware.gpus)) for shape in self._shapes]
+        bounded = [(self._bound(shape, placements), shape, placements) for shape, placements in placed if placements]
+        best = _NO_FIT
+        winners: list[tuple[Shape, Scenario]] = []
+        for bound, shape, placements in sorted(bounded, key=lambda own: -own[0]):
+            if bound < best or bound == _NO_FIT:
+                break
+            for groups_per_node, groups in placements.items():
+                scenario = self._scenario(shape, groups_per_node, groups)
+                score = self._score(scenario)
+                if score > best:
+                    best = score
+                    winners = []
+                if score == best != _NO_FIT:
+                    winners.append((shape, scenario))
+        return best, winners
+
+    def _bound(self, shape: Shape, placements: dict[Fraction, int]) -> float:
+        """No placement beats the most groups with a node for each worker, or with a node for each group."""
+        densities = {Fraction(1, sum(pool.workers for pool in shape.pools))}
+        if any(density.denominator == 1 for density in placements):
+            densities.add(Fraction(1))
+        return max(self._score(self._scenario(shape, density, max(placements.values()))) for density in densities)
+
+    def _scenario(self, shape: Shape, groups_per_node: Fraction, groups: int) -> Scenario:
+        return Scenario(shape.config, self._sizes, self._hardware, self._workload, shape.pools, groups, groups_per_node)
+
+    def _score(self, scenario: Scenario) -> float:
+        with contextlib.suppress(ConfigError):
+            return self._goal.score(scenario)
+        return _NO_FIT
+
+    def _fewest_groups(self, shape: Shape, scenario: Scenario, score: float) -> Scenario:
+        def is_enough(groups: int) -> bool:
+            return self._score(replace(scenario, groups=groups)) >= score
+
+        groups = bisect.bisect_left(range(scenario.groups), True, lo=shape.groups.start, key=is_enough)
+        return replace(scenario, groups=groups)
+
+    def _refusal(self, nodes: int) -> str:
+        """Why the scenario with the most attention workers does not fit, since it has the best chance."""
+        scenarios = [
+            self._scenario(shape, *placement)
+            for shape in self._shapes
+            for placement in shape.placements(nodes, self._hardware.gpus).items()
+        ]
+        first = self._shapes[0]
+        unplaced = self._scenario(first, Fraction(1), first.groups.start)
+        scenario = max(scenarios, key=lambda own: (own.attention_workers, own.nodes), default=unplaced)
+        reason = "they cannot be spread evenly over the nodes"
         try:
-            pools = size_pools(candidate, hardware.nodes * hardware.gpus)
-            scenario = Scenario(candidate, sizes, hardware, workload, pools)
-            memory = plan_memory(scenario)
-            plans.append(Plan(scenario, memory, SpeedEstimator(scenario, memory.tiers).estimate()))
+            if scenarios:
+                self._goal.score(scenario)
+            else:
+                size_pools(first.config, nodes * self._hardware.gpus)
         except ConfigError as error:
-            refusals.append(f"With {attention} attention and {experts} expert workers, {error}")
-    if not plans:
-        raise ConfigError(f"nothing fits {hardware.nodes} x ({hardware.name}). {refusals[0]}")
-    return max(plans, key=lambda plan: plan.speed.tokens_per_s)
+            reason = str(error)
+        attention, experts = (scenario.groups * pool.workers for pool in scenario.pools)
+        return f"With {attention} attention and {experts} expert workers, {reason}"
 
 
-def _allowed(config: Config, section: str, workers: int) -> int:
-    """Lower an automatic number of workers to what `serve` accepts."""
-    if config.autoscale.enabled and getattr(config, section).workers == "auto":
-        workers = min(workers, getattr(config.autoscale, section).max)
-    return min(workers, MAX_WORKERS)
+def _size(scenario: Scenario) -> tuple[int, ...]:
+    workers = scenario.groups * (scenario.attention.workers + scenario.experts.workers)
+    return scenario.nodes, scenario.gpus, workers, -scenario.batch_tokens
 
 
-def _pool_sizes(config: Config, hardware: Hardware) -> Iterator[tuple[int, int]]:
-    """The sizes that use every device. The first has the most attention workers, and so the best chance to fit."""
-    attention = config.attention
-    experts = config.experts
-    devices = hardware.nodes * (hardware.gpus if hardware.gpus and attention.device != "cpu" else 1)
-    if attention.workers != "auto":
-        counts = [attention.workers]
-    elif experts.device == "cpu" and hardware.gpus:
-        counts = [devices]
-    else:
-        counts = list(range(devices, 0, -1)) if experts.workers == "auto" else [max(devices - experts.workers, 1)]
-    for count in counts:
-        if experts.workers != "auto":
-            yield count, experts.workers
-        elif experts.device == "cpu" and hardware.gpus:
-            yield count, max(hardware.nodes, experts.copies)
-        elif attention.device == "cpu" and hardware.gpus:
-            yield count, hardware.nodes * hardware.gpus
-        else:
-            yield count, max(devices - count, experts.copies if experts.copies > 1 else 0)
+def _as_one_pool(scenario: Scenario) -> Scenario:
+    """Colocated workers have no links, so one group can hold them all."""
+    pools = scenario.pools._replace(attention=scenario.attention._replace(workers=scenario.groups))
+    return replace(scenario, pools=pools, groups=1, groups_per_node=scenario.groups_per_node / scenario.groups)

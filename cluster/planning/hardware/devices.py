@@ -1,7 +1,10 @@
 """The hardware that a plan is for."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+MAX_NODES = 1024
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,6 @@ class Device:
     flops_per_s: float
     attention_flops_per_s: float
     layer_s: float  # the fixed cost of a layer's calls
-    message_s: float  # the time of one call on a link and its reply, without their payloads
     report_s: float = 0.0  # the time that its cores spend on passing a step's tokens through the router
 
     def matmul_s(self, read_bytes: float, flops: float) -> float:
@@ -36,6 +38,8 @@ class Hardware:
     disk_bytes_per_s: float  # for a node
     gpu_link_bytes_per_s: float  # one way, between GPUs of one node
     network_bytes_per_s: float  # one way, for a node
+    card_bytes_per_s: float  # the most of that which one GPU can use
+    message_s: Mapping[str, float]  # by the kind of link, the time of one call and its reply without their payloads
     upload_bytes_per_s: float = 25e9  # from host memory to each GPU
     process_bytes: int | None = None  # the memory of a CPU worker without tensors, if it was measured
 

@@ -1,5 +1,6 @@
 """Describing the hardware for a plan, from a GPU's name, from a YAML file, or by measuring this machine."""
 
+import math
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import Field, ValidationError
 from moesaic.cluster.config.schema import Count
 from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, explain, from_text
 from moesaic.cluster.config.yaml_files import read_yaml
-from moesaic.cluster.planning.hardware import Device, Hardware
+from moesaic.cluster.planning.hardware.devices import MAX_NODES, Device, Hardware
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.errors import ConfigError
 
@@ -19,7 +20,8 @@ _BANDWIDTH_EFFICIENCY = 0.75
 _MATMUL_EFFICIENCY = 0.55
 _ATTENTION_EFFICIENCY = 0.3
 _GPU_LAYER_S = 50e-6  # the fixed cost of running one layer
-_GPU_MESSAGE_S = 100e-6  # the fixed cost of sending one message
+# The fixed cost of one call. On `shm` and `tcp` it is part of a recorded step, and on the others Python drives it.
+_MESSAGE_S = {"shm": 10e-6, "tcp": 60e-6, "gloo": 300e-6, "nccl": 100e-6}
 _CORE_PRICE = 0.04  # in dollars an hour
 
 
@@ -70,7 +72,7 @@ class HardwareFile(Section):
     """The contents of a hardware file, which describes one kind of machine. docs/planning.md explains each key."""
 
     version: Version = 1
-    nodes: Annotated[Integer, Field(ge=1, le=1024)] = 1
+    nodes: Annotated[Integer, Field(ge=1, le=MAX_NODES)] = 1
     price: Price | None = None
     cores: Count | None = None
     memory: Size | None = None
@@ -137,12 +139,12 @@ def _fill_in(file: HardwareFile, dtype: str) -> Hardware:
     cores = file.cores or 12 * max(gpus, 1)
     flops_per_s = file.cpu_rate or cores * 60e9
     bytes_per_s = file.memory_rate or min(cores * 8e9, 250e9)
-    host = Device(file.memory or cores * (8 << 30), bytes_per_s, flops_per_s, flops_per_s / 2, 60e-6, 300e-6)
+    host = Device(file.memory or cores * (8 << 30), bytes_per_s, flops_per_s, flops_per_s / 2, 60e-6)
     name, sheet = _find_data_sheet(file) if gpus else ("", _UNLISTED)
     peak = (file.gpu_rate or sheet.flops_per_s) / (1 if dtype == "bfloat16" else 8)
     gpu_bytes = file.gpu_memory or int(sheet.memory_gb * 2**30 * 0.95)  # the driver reports about 95%
     rate = _BANDWIDTH_EFFICIENCY * (file.gpu_memory_rate or sheet.bytes_per_s)
-    gpu = Device(gpu_bytes, rate, _MATMUL_EFFICIENCY * peak, _ATTENTION_EFFICIENCY * peak, _GPU_LAYER_S, _GPU_MESSAGE_S)
+    gpu = Device(gpu_bytes, rate, _MATMUL_EFFICIENCY * peak, _ATTENTION_EFFICIENCY * peak, _GPU_LAYER_S)
     typical_price = gpus * sheet.price if gpus else cores * _CORE_PRICE
     return Hardware(
         name=f"{gpus} x {name}" if gpus else f"{cores} cores",
@@ -156,16 +158,18 @@ def _fill_in(file: HardwareFile, dtype: str) -> Hardware:
         disk_bytes_per_s=file.disk_rate or 3e9,
         gpu_link_bytes_per_s=file.gpu_link_rate or sheet.link_bytes_per_s,
         network_bytes_per_s=file.network_rate or max(gpus, 1) * sheet.network_bytes_per_s,
+        card_bytes_per_s=math.inf if file.network_rate else sheet.network_bytes_per_s,
+        message_s=_MESSAGE_S,
     )
 
 
 def _this_machine(dtype: str, kernels: str, flags: dict[str, Any]) -> Hardware:
-    from moesaic.cluster.planning.microbenchmarks import describe_machine, measure_host  # imports torch
+    from moesaic.cluster.planning.hardware.microbenchmarks import describe_machine, measure_host  # imports torch
 
-    host, process_bytes = measure_host(dtype, kernels)
+    host, message_s, process_bytes = measure_host(dtype, kernels)
     found = describe_machine()
     if "gpus" in flags and "gpu" not in found:
         raise ConfigError("--gpus needs --hardware to name a GPU, since this machine has none")
     hardware = _fill_in(HardwareFile().model_copy(update=found | flags), dtype)
     origin = hardware.origin if hardware.gpus else "microbenchmarks on this machine"
-    return replace(hardware, origin=origin, host=host, process_bytes=process_bytes)
+    return replace(hardware, origin=origin, host=host, message_s=message_s, process_bytes=process_bytes)

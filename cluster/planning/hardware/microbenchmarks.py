@@ -21,17 +21,17 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from torch import int32
 
 from moesaic.cluster.machine.limits import usable_bytes, usable_cores
-from moesaic.cluster.planning.hardware import Device
+from moesaic.cluster.planning.hardware.devices import Device
 from moesaic.cluster.runtime.actor_classes import WORKERS
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.placement import Placement
 from moesaic.workers.exchange.idle_peer import start_idle_peer
 from moesaic.workers.exchange.protocol.native import IS_BUILT
-from moesaic.workers.exchange.protocol.terms import LinkEnd, LinkTerms
+from moesaic.workers.exchange.protocol.terms import MAILBOXES, LinkEnd, LinkTerms
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Heads
-from moesaic.workers.kernels.interface import ExpertTable, Kernels, Paging
+from moesaic.workers.kernels.interface import Capture, ExpertTable, Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.layers.experts_interface import run_call
 
@@ -45,15 +45,16 @@ _READ_BYTES = 4 << 20
 _TIME_S = 1.0  # for each measurement
 
 
-def measure_host(dtype: str, kernel_set: str) -> tuple[Device, int]:
-    """This machine's cores as a device, and the memory of a worker's process before it has any tensor."""
+def measure_host(dtype: str, kernel_set: str) -> tuple[Device, dict[str, float], int]:
+    """This machine's cores as a device, a call's time on each kind of link, and a worker's memory without tensors."""
     memory_bytes = usable_bytes()
     for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker imports
         importlib.import_module(module)
     process_bytes = psutil.Process().memory_info().rss
     kernels = load_kernels(kernel_set, getattr(torch, dtype), usable_cores())
     rates = *_matmul_rates(kernels, memory_bytes), _attention_rate(kernels)
-    return Device(memory_bytes, *rates, _layer_s(kernels), _message_s(kernels, dtype), _report_s()), process_bytes
+    host = Device(memory_bytes, *rates, _layer_s(kernels), _report_s())
+    return host, _message_costs(kernels, dtype), process_bytes
 
 
 def describe_machine() -> dict[str, Any]:
@@ -113,16 +114,28 @@ def _layer_s(kernels: Kernels) -> float:
     return _CALLS_IN_A_LAYER * _mean_s(lambda turn: kernels.linear(rows, matrix))
 
 
-def _message_s(kernels: Kernels, dtype: str) -> float:
-    end = LinkEnd(LinkTerms("", dtype, 1, 1, _FORM.width, 1), ("shm" if IS_BUILT else "gloo",), timeout_s=30)
-    rows = torch.ones(1, _FORM.width, dtype=kernels.dtype)
-    ids = torch.zeros(1, 1, dtype=int32)
+def _message_costs(kernels: Kernels, dtype: str) -> dict[str, float]:
+    """By the kind of link. Python drives `nccl` with the protocol of `gloo`, so both get the time measured on that."""
+    host_driven_s = _message_s(kernels, dtype, "gloo")
+    mailboxes = {link: _message_s(kernels, dtype, link) if IS_BUILT else host_driven_s for link in MAILBOXES}
+    return mailboxes | {"gloo": host_driven_s, "nccl": host_driven_s}
+
+
+def _message_s(kernels: Kernels, dtype: str, link: str) -> float:
+    """One row's call to a peer that computes nothing. It is recorded if a decode step would record it."""
+    end = LinkEnd(LinkTerms("", dtype, 1, 1, _FORM.width, 1), (link,), timeout_s=30)
+    inputs = torch.ones(1, _FORM.width, dtype=kernels.dtype), torch.zeros(1, 1, dtype=int32), torch.ones(1, 1)
     placement = Placement(1, ((("e",),),))
     with (
         contextlib.closing(start_idle_peer("127.0.0.1", end)) as server,
         contextlib.closing(RemoteExperts({"e": server.address}, placement, end, kernels, 1)) as experts,
     ):
-        return _mean_s(lambda turn: run_call(experts.dispatch(0, rows, ids, torch.ones(1, 1))))
+        if not (experts.is_recordable and isinstance(kernels, Capture)):
+            return _mean_s(lambda turn: run_call(experts.dispatch(0, *inputs)))
+        kernels.begin()
+        run_call(experts.dispatch(0, *inputs))
+        replay = kernels.end()
+        return _mean_s(lambda turn: replay())
 
 
 def _report_s() -> float:

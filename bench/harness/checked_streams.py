@@ -48,15 +48,19 @@ def ready_workers(client: Client, role: str) -> list[WorkerStatus]:
 
 
 def await_settled(client: Client, without: int = 0) -> None:
-    """Until both pools have their sizes, nothing is suspect, and the process `without` has been replaced."""
+    """Until all pools have their sizes, nothing is suspect, and the process `without` has been replaced."""
 
     def is_settled(status: StatusReply) -> bool:
         pools, workers = status.scaling.pools, status.workers
         states = sorted((worker.role, worker.state) for worker in workers)
         wanted = [(role, "ready") for role in pools for _ in range(pools[role].wanted)]
         wanted += [("attention", "standby")] * pools["attention"].standby
-        experts = {worker.id for worker in workers if worker.role == "expert"}
-        are_linked = all(worker.links.keys() == experts for worker in workers if worker.role == "attention")
+        wanted *= status.groups.count.wanted or 1
+        are_linked = all(
+            worker.links.keys() == {own.id for own in workers if (own.role, own.group) == ("expert", worker.group)}
+            for worker in workers
+            if worker.role == "attention"
+        )
         return states == sorted(wanted) and are_linked and not any(w.suspect or w.pid == without for w in workers)
 
     await_true(lambda: is_settled(client.status()))

@@ -13,7 +13,7 @@ from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_MICRO_BATCHES, MAX
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
-MAX_ROUTERS = 16
+MAX_ROUTERS = 256
 MAX_INT32 = 2**31 - 1  # the largest number that the gRPC messages hold
 
 

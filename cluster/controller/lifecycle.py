@@ -12,7 +12,7 @@ from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.node_watcher import watch_nodes
 from moesaic.cluster.controller.processes.interfaces import RouterApi, Runtime, SupersededError
 from moesaic.cluster.controller.processes.waits import first_of
-from moesaic.cluster.controller.reconciler import keep_reconciling
+from moesaic.cluster.controller.reconciler import Reconciler
 from moesaic.cluster.controller.router_supervisor import RouterSupervisor
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.target_sizes import keep_autoscaling
@@ -86,7 +86,7 @@ class Controller:
                         tasks.create_task(workers.supervise(worker))
                 for slot in state.router_slots:
                     tasks.create_task(routers.supervise(slot))
-                tasks.create_task(keep_reconciling(state, groups, workers))
+                tasks.create_task(Reconciler(state, groups, workers).run())
                 tasks.create_task(self._launcher.store.keep_saving())
                 tasks.create_task(watch_nodes(state, self._launcher, workers))
                 tasks.create_task(keep_counting_rows(state))
@@ -121,7 +121,7 @@ class Controller:
         self._on_started(status)
 
     def _is_up(self) -> bool:
-        """Whether the pools have their sizes, and every router knows that and reaches every attention worker."""
+        """Whether the pools have their sizes, and every router knows that and reaches its attention workers."""
         state = self._state
         if state.inherited or len(state.routers) < len(state.router_slots):
             return False
@@ -130,11 +130,11 @@ class Controller:
             return False
         if not state.has_started and len(groups) < len(state.deployment.groups):
             return False
-        attention = {worker.id for group in groups for worker in group.attention.in_state(State.READY)}
-        return all(
-            router.updates.are_delivered and router.report and attention <= router.report.open_jobs.keys()
-            for router in state.routers
-        )
+        for router, share in state.router_shares().items():
+            attention = {worker.id for group in share for worker in group.attention.in_state(State.READY)}
+            if not (router.updates.are_delivered and router.report and attention <= router.report.open_jobs.keys()):
+                return False
+        return True
 
     async def _drain_when_stopped(self) -> None:
         state = self._state

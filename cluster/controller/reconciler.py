@@ -12,17 +12,43 @@ from moesaic.cluster.controller.state.deployment import Group, Pool, Worker
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.groups import best_first
 from moesaic.cluster.policies.worker_states import Event, State, resize
+from moesaic.protos.admin_pb2 import StatusReply
+
+_STATUS_RESTS = 5  # a large cluster's status is renewed only after this many times its `rest_s`
 
 
-async def keep_reconciling(state: ClusterState, groups: GroupSupervisor, workers: WorkerSupervisor) -> NoReturn:
-    """Bring the cluster towards its wanted size after each change. Anything that can block is left to other tasks."""
-    while True:
-        if not state.is_taking_over:
-            groups.resize()
-            _resize_pools(state, workers)
-            _tell_processes(state)
-            state.changes.notify()
-        await state.changes.next()
+class Reconciler:
+    """The task that brings the cluster towards its wanted size after each change. It leaves all waiting to others."""
+
+    def __init__(self, state: ClusterState, groups: GroupSupervisor, workers: WorkerSupervisor) -> None:
+        self._state = state
+        self._groups = groups
+        self._workers = workers
+        self._status = StatusReply()
+        self._status_due_s = 0.0
+        self._answers: list[dict[int, str]] = []  # to the routers' orders, when that status was made
+
+    async def run(self) -> NoReturn:
+        state = self._state
+        while True:
+            if not state.is_taking_over:
+                self.run_round()
+            await state.changes.next(after_s=state.deployment.rest_s)
+
+    def run_round(self) -> None:
+        self._groups.resize()
+        _resize_pools(self._state, self._workers)
+        _tell_processes(self._state, self._recent_status())
+        self._state.changes.notify()
+
+    def _recent_status(self) -> StatusReply:
+        """An order's answer always comes with a status that shows its effect."""
+        answers = [router.saved_answers for router in self._state.routers]
+        if now_s() >= self._status_due_s or answers != self._answers:
+            self._status = cluster_status(self._state)
+            self._status_due_s = now_s() + _STATUS_RESTS * self._state.deployment.rest_s
+            self._answers = answers
+        return self._status
 
 
 def _resize_pools(state: ClusterState, supervisor: WorkerSupervisor) -> None:
@@ -92,15 +118,21 @@ def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
     return all(router.report and not router.report.uses(worker.id) for router in state.routers)
 
 
-def _tell_processes(state: ClusterState) -> None:
+def _tell_processes(state: ClusterState, status: StatusReply) -> None:
     """Each message has the whole of what should be, and never a change, so it can be repeated or skipped."""
     deployment = state.deployment
     attention = [worker for group in deployment.groups.values() for worker in group.attention.active]
-    addresses = {worker.id: worker.address for worker in attention if worker.address}
+    all_addresses = {worker.id: worker.address for worker in attention if worker.address}
     group_of = {worker.id: worker.layout.need.group for worker in attention if worker.address}
-    in_service = [own.id for group in deployment.serving_groups for own in group.attention.in_state(State.READY)]
-    status = cluster_status(state)
-    for router in state.routers:
+    serving = deployment.serving_groups
+    ready = {group: [worker.id for worker in group.attention.in_state(State.READY)] for group in serving}
+    for router, share in state.router_shares().items():
+        addresses = all_addresses
+        if len(share) < len(serving) and router.report:  # it keeps other groups' workers until it has no jobs there
+            own = {group.number for group in share}
+            used = router.report.in_service.union(name for name, jobs in router.report.open_jobs.items() if jobs)
+            addresses = {name: address for name, address in addresses.items() if group_of[name] in own or name in used}
+        in_service = [name for group in share for name in ready[group]]
         router.updates.set(RouterApi.set_workers, addresses, in_service, group_of)
         router.updates.set(RouterApi.show, status, router.saved_answers)
         router.updates.set(RouterApi.show_load, deployment.expert_rows)

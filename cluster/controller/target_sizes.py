@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _KEPT_DECISIONS = 20
 _ROUND_S = 0.2
+_ROUND_RESTS = 5  # times `rest_s`, where that is longer
 _REPORT_TIMEOUT_S = 1.0
 
 
@@ -126,11 +127,12 @@ async def keep_autoscaling(state: ClusterState) -> None:
         state.offered_qps = by_traffic.offered_qps
         state.target_qps = by_traffic.target_qps or 0
         if state.autoscaler == "on":
-            count, sizes = size_groups([Need(pool, total) for pool, total in totals.items()], groups, len(serving))
+            needs = [Need(target, total, _fewest_ready(serving, target)) for target, total in totals.items()]
+            count, sizes = size_groups(needs, groups, len(serving))
             for target, decision in zip([*totals, groups], [*sizes, count], strict=True):
                 _set_size(state, target, decision)
         state.changes.notify()
-        await asyncio.sleep(_ROUND_S)
+        await asyncio.sleep(max(_ROUND_S, _ROUND_RESTS * deployment.rest_s))
 
 
 async def _measure_traffic(state: ClusterState) -> Traffic | None:
@@ -150,6 +152,10 @@ async def _measure_traffic(state: ClusterState) -> Traffic | None:
     serving = sum(len(group.attention.in_state(State.READY)) for group in state.deployment.serving_groups)
     queued_s = max(load.queued_s for load in loads)
     return Traffic(state.offered, state.finished, queued_s, max(map(kv_usage, loads)), serving)
+
+
+def _fewest_ready(groups: list[Group], target: Target) -> int:
+    return min(len(pool.in_state(State.READY)) for group in groups for pool in group.pools if pool.target is target)
 
 
 def _are_experts_steady(group: Group, own_suspects: Collection[str]) -> bool:

@@ -18,6 +18,9 @@ from moesaic.protos.process.logs import log_warning
 logger = logging.getLogger(__name__)
 
 _AVOID_NODE_S = 90  # Ray takes up to 65 s to give up a node that is cut off
+_MEASURE_RESTS = 10  # times `rest_s` between two measurements, which limits them to about 500 a second in all
+_PHASES = 16
+_LEAST_PAUSE_S = 0.01
 
 
 class WorkerSupervisor:
@@ -108,10 +111,15 @@ class WorkerSupervisor:
         self._state.changes.notify()
 
     async def _keep_measuring(self, worker: Worker) -> NoReturn:
-        interval_s = 0.5 if self._state.config.autoscale.enabled else 2.0  # each call takes some time from the worker
+        usual_s = 0.5 if self._state.config.autoscale.enabled else 2.0  # each call takes some time from the worker
+        phase = worker.layout.settings.number % _PHASES / _PHASES
         while True:
             await self._await_answer(worker, self.measure(worker))
-            await asyncio.sleep(interval_s)
+            interval_s = _MEASURE_RESTS * self._state.deployment.rest_s
+            if interval_s <= usual_s:
+                await asyncio.sleep(usual_s)
+            else:  # the calls are spread over the interval, or the sum of the busy times would rise in jumps
+                await asyncio.sleep(interval_s - (now_s() - phase * interval_s) % interval_s + _LEAST_PAUSE_S)
 
     async def _await_answer(self, worker: Worker, call: Coroutine[Any, Any, None]) -> None:
         """The worker is suspect after `peer_timeout_s` without an answer, and lost after `replace_after_s`."""

@@ -1,4 +1,4 @@
-"""How many groups there should be, how large their pools are, and which groups stay.
+"""How many groups there should be, how large their pools are, which groups stay, and which each router uses.
 
 The autoscaler decides how many workers of each kind all groups need together. Those totals change only for good reason,
 so what is derived from them here does not flap either.
@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from moesaic.cluster.policies.autoscaler import Bounds, Decision
+
+_WORKERS_PER_ROUTER = 64  # attention workers that a router hears from at little cost
+_ROUTERS_PER_GROUP = 8  # at least, so that one router more or less changes a group's load little
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Need(NamedTuple):
 
     pool: Bounds
     total: Decision
+    ready: int  # the fewest workers that such a pool has in service, in the groups that serve
 
 
 class _Group(Protocol):
@@ -46,11 +50,11 @@ def size_groups(needs: Sequence[Need], groups: Bounds, serving: int) -> tuple[De
     """Return the number of groups, and the size of each pool in one group. `serving` counts those that serve now.
 
     Pools grow first, and a group is added when one of them would pass its maximum. On the way down, groups go first:
-    one is removed when the others can carry the load with their pools as they are.
+    one is removed when the others can carry the load with the workers that they have in service.
     """
     present = _within(groups.wanted, groups)
     at_maximum = _most_groups(needs, [need.pool.max for need in needs])
-    as_they_are = _most_groups(needs, [_within(need.pool.wanted, need.pool) for need in needs])
+    as_they_are = _most_groups(needs, [max(min(need.pool.wanted, need.pool.max, need.ready), 1) for need in needs])
     if at_maximum.workers > present:
         decision = at_maximum
     else:
@@ -59,9 +63,11 @@ def size_groups(needs: Sequence[Need], groups: Bounds, serving: int) -> tuple[De
     # A pool stays large enough for one group fewer. Otherwise, many small groups could stay where one would do.
     fewer = min(_within(count - 1, groups), max(serving, 1))
     sizes = []
-    for pool, total in needs:
-        if total.workers > present * pool.wanted:
-            size = math.ceil(total.workers / present)
+    for pool, total, _ in needs:
+        if count > present and total.workers > (count - 1) * pool.max:
+            size = pool.max
+        elif total.workers > count * pool.wanted:
+            size = math.ceil(total.workers / count)
         else:
             size = min(math.ceil(total.workers / fewer), pool.wanted)
         sizes.append(Decision(_within(size, pool), total.reason))
@@ -71,6 +77,19 @@ def size_groups(needs: Sequence[Need], groups: Bounds, serving: int) -> tuple[De
 def best_first(groups: Sequence[Group]) -> list[Group]:
     """Sort groups, given oldest first, by which should stay: those that can serve, and then those with work."""
     return sorted(groups, key=lambda group: (not group.can_serve, group.is_draining))
+
+
+def router_share(router: int, routers: int, groups: int, group_workers: int) -> list[int]:
+    """Return the indices of the groups that one router sends requests to. In all but large clusters, those are all.
+
+    An attention worker reports each step to each of its routers. If every router used every worker, those reports alone
+    would fill all routers at some size, however many there were. A share has at least two groups, in case one fails.
+    """
+    count = max(_WORKERS_PER_ROUTER // group_workers, math.ceil(_ROUTERS_PER_GROUP * groups / routers), 2)
+    if count >= groups:
+        return list(range(groups))
+    first = router * groups // routers
+    return sorted((first + offset) % groups for offset in range(count))
 
 
 def _most_groups(needs: Sequence[Need], sizes: Sequence[int]) -> Decision:

@@ -172,7 +172,7 @@ async def result_of(title: str, call: Awaitable[Result]) -> Result:
             raise error.cause from None
         if isinstance(error.cause, MoesaicError):
             raise type(error.cause)(f"{title}: {error.cause}") from None
-        raise MoesaicError(f"{title} failed:\n{error.traceback_str}") from None
+        raise MoesaicError(f"{title} failed:\n{error}") from None
     except RayError as error:
         cause = str(error).strip().splitlines()[-1]
         detail = "" if "unexpectedly exits with a connection error" in cause else f": {cause:.300}"  # Ray only guesses

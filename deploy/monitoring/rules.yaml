@@ -35,9 +35,11 @@ groups:
         expr: sum by (job) (rate(moesaic_prompt_tokens_total[5m]) + rate(moesaic_generation_tokens_total[5m]))
       - record: job:moesaic_tokens:of_peak
         expr: job:moesaic_tokens:rate5m / max_over_time(job:moesaic_tokens:rate5m[6h])
+      - record: job:moesaic_groups:of_max  # 1 for a cluster without groups
+        expr: max by (job) (moesaic_groups_wanted / moesaic_groups_max) or group by (job) (moesaic_pool_max)
       - record: job:moesaic_pool:of_max  # recorded only while the autoscaler is active
         expr: |
-          max by (job, role) (moesaic_pool_wanted / moesaic_pool_max)
+          max by (job, role) (moesaic_pool_wanted / moesaic_pool_max) * on (job) group_left job:moesaic_groups:of_max
             and on (job) max by (job) (moesaic_autoscaler_active) == 1
 
   - name: moesaic-alerts

@@ -84,6 +84,11 @@ tests:
       - {series: 'moesaic_pool_max{job="bad", role="attention"}', values: 4x20}
       - {series: 'moesaic_pool_wanted{job="bad", role="expert"}', values: 3x20}
       - {series: 'moesaic_pool_max{job="bad", role="expert"}', values: 4x20}
+      - {series: 'moesaic_autoscaler_active{job="grouped"}', values: 1x20}
+      - {series: 'moesaic_pool_wanted{job="grouped", role="attention"}', values: 4x20}
+      - {series: 'moesaic_pool_max{job="grouped", role="attention"}', values: 4x20}
+      - {series: 'moesaic_groups_wanted{job="grouped"}', values: 2x20}
+      - {series: 'moesaic_groups_max{job="grouped"}', values: 3x20}
       - {series: 'moesaic_autoscaler_active{job="fixed"}', values: 0x20}
       - {series: 'moesaic_pool_wanted{job="fixed", role="attention"}', values: 4x20}
       - {series: 'moesaic_pool_max{job="fixed", role="attention"}', values: 4x20}

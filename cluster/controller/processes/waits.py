@@ -35,8 +35,12 @@ class Changes:
     def notify_at(self, time_s: float) -> None:
         asyncio.get_running_loop().call_at(time_s, self.notify)
 
-    async def next(self) -> None:
+    async def next(self, after_s: float = 0) -> None:
+        """Wait for the next change, but for at least `after_s`."""
+        earliest_s = now_s() + after_s
         await self._event.wait()
+        if now_s() < earliest_s:
+            await asyncio.sleep(earliest_s - now_s())
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

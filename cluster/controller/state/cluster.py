@@ -7,10 +7,11 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.processes.interfaces import NodeRequest, Process
 from moesaic.cluster.controller.processes.updates import Updates
 from moesaic.cluster.controller.processes.waits import Changes
-from moesaic.cluster.controller.state.deployment import Deployment, Record, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Group, Record, Worker
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.layout.node_assignment import Node
+from moesaic.cluster.policies.groups import router_share
 from moesaic.protos.admin_pb2 import Decision, RouterStatus
 from moesaic.protos.contracts.router_report import RouterReport
 from moesaic.protos.process.network import Address
@@ -100,6 +101,16 @@ class ClusterState(Record):
     def is_taking_over(self) -> bool:
         """Whether a new controller still waits for first answers. Until then it knows too little to change anything."""
         return not all(record.is_silent for record in self.inherited)
+
+    def router_shares(self) -> dict[ServingRouter, list[Group]]:
+        """Return the groups that each router should send requests to."""
+        groups = self.deployment.serving_groups
+        sizes = len(self.router_slots), len(groups), self.deployment.attention.wanted
+        return {
+            slot.router: [groups[index] for index in router_share(number, *sizes)]
+            for number, slot in enumerate(self.router_slots)
+            if slot.router
+        }
 
     def free_capacity(self) -> FreeCapacity:
         deployment = self.deployment

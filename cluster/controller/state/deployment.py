@@ -16,6 +16,8 @@ from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_WORKERS
 from moesaic.protos.process.network import Address
 
+_REST_PER_100_WORKERS_S = 0.02
+
 
 @dataclass(eq=False)
 class Record:
@@ -211,6 +213,15 @@ class Deployment(Record):
     @property
     def is_colocated(self) -> bool:
         return not self.layout.placement.holders
+
+    @property
+    def rest_s(self) -> float:
+        """The least time between two passes over all workers, which keeps their share of the controller's time level.
+
+        It is 0 below a hundred workers, and 0.2 s for a thousand.
+        """
+        workers = self.group_count.wanted * (self.attention.wanted + self.experts.wanted)
+        return workers // 100 * _REST_PER_100_WORKERS_S
 
     @property
     def has_groups(self) -> bool:

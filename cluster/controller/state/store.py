@@ -6,12 +6,17 @@ controller that made it learns that it has been superseded before it acts on it.
 """
 
 import asyncio
+import copyreg
+import io
 import logging
 import pickle
+import zlib
+from typing import Any
 
 from moesaic.cluster.controller.processes.interfaces import Runtime, SupersededError
 from moesaic.cluster.controller.processes.waits import START_TIMEOUT_S, answer_within
 from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.back_off import BackOff
 from moesaic.protos.process.logs import log_warning
@@ -19,6 +24,7 @@ from moesaic.protos.process.logs import log_warning
 logger = logging.getLogger(__name__)
 
 _EPOCH_KEY = "epoch"
+_CHECK_RESTS = 5  # times `rest_s` between two checks for a change that nobody has asked to save
 
 
 def _state_key(epoch: int) -> str:
@@ -66,11 +72,14 @@ class StateStore:
         self._saves_begun = 0
         self._last_save_done = 0
         self._one_at_a_time = asyncio.Lock()
+        self._packed: dict[int, tuple[Placement, bytes]] = {}  # by `id`, for those in the state at the last check
 
     async def keep_saving(self) -> None:
         while self._runtime.is_detached:
-            await self._state.changes.until(lambda: pickle.dumps(self._state) != self._saved)
+            while self._pickle() == self._saved:
+                await self._state.changes.next(after_s=_CHECK_RESTS * self._state.deployment.rest_s)
             await self.save()
+            await asyncio.sleep(_CHECK_RESTS * self._state.deployment.rest_s)
 
     async def save(self) -> None:
         """Return once the present state is saved, or raise `SupersededError`. After the cluster's start, it retries."""
@@ -96,14 +105,32 @@ class StateStore:
             for key in (*map(_state_key, range(self._state.epoch + 1)), _EPOCH_KEY):
                 await self._runtime.save(key, None)
 
+    def _pickle(self) -> bytes:
+        """Placements are most of the state and rarely change, so each is pickled and compressed only once."""
+        known, self._packed = self._packed, {}
+
+        def reduce(placement: Placement) -> Any:
+            _, packed = known.get(id(placement)) or (placement, zlib.compress(pickle.dumps(placement), 1))
+            self._packed[id(placement)] = placement, packed
+            return _unpack, (packed,)
+
+        pickler = pickle.Pickler(pickled := io.BytesIO())
+        pickler.dispatch_table = copyreg.dispatch_table | {Placement: reduce}
+        pickler.dump(self._state)
+        return pickled.getvalue()
+
     async def _write(self) -> None:
         epoch = self._state.epoch
-        pickled = pickle.dumps(self._state)
+        pickled = self._pickle()
         if pickled != self._saved:
             self._saved = b""  # a save that fails or is cancelled may still take effect
             await self._runtime.save(_state_key(epoch), pickled)
             self._saved = pickled
         await _check_epoch(self._runtime, epoch)
+
+
+def _unpack(packed: bytes) -> Any:
+    return pickle.loads(zlib.decompress(packed))
 
 
 async def _check_epoch(runtime: Runtime, epoch: int) -> None:

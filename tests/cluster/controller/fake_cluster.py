@@ -198,8 +198,11 @@ class FakeCluster:
         if shown != {host.pid for host in self.alive.values()} or any(own.is_frozen for own in self.alive.values()):
             return "a process is frozen, or the status shows other processes than there are"
         ready = {own.id for own in status.workers if (own.role, own.state) == ("attention", "ready")}
-        if any(own.in_service != ready or [t.key for t in own.settings.tenants] != [API_KEY] for own in routers):
-            return "a router has the wrong workers or keys"
+        used = [own.in_service for own in routers]
+        if set().union(*used) != ready or (len(ready) <= 64 and any(own != ready for own in used)):
+            return "a router has the wrong workers"
+        if any([tenant.key for tenant in own.settings.tenants] != [API_KEY] for own in routers):
+            return "a router has the wrong keys"
         for group in groups:
             callers, holders = ([own for own in pool if own.host.group == group] for pool in (attention, experts))
             names = {own.settings.id for own in holders}
@@ -258,6 +261,10 @@ class FakeCluster:
             holder = self.hosts[name]
             if holder.is_alive and not caller.was_hurt and not holder.object.loaded >= set(placement.held_by(name)):
                 self.violations.append(f"{caller.name} is to use copies that {name} has not loaded")
+
+    def busy_share(self):
+        sharing = [own for own in self.running(FakeExpertWorker) if own.loaded]
+        return min(self.busy_workers / max(len(sharing), 1), 1)
 
     def check_links(self, caller, peers):
         if others := [name for name in peers if self.hosts[name].group != caller.group]:

@@ -156,8 +156,7 @@ class FakeExpertWorker(_FakeWorker):
 
     def _status(self):
         if self.world.busy_workers and self.loaded:
-            sharing = [own for own in self.world.running(FakeExpertWorker) if own.loaded]
-            self._busy_s += (now_s() - self._counted_s) * min(self.world.busy_workers / max(len(sharing), 1), 1)
+            self._busy_s += (now_s() - self._counted_s) * self.world.busy_share()
         self._counted_s = now_s()
         return WorkerStatus(kernels=self.kernels, experts=len(self.loaded), busy_s=self._busy_s)
 

@@ -5,7 +5,8 @@ is killed before it has drained, that links stay inside a group, that a new grou
 and that a successor would know of every process. At the end it checks that no process is left, and that no secret was
 ever saved.
 
-The slow suite tries every fault at every step. The quick one gives each fault every eighth step, in turn.
+The slow suite tries every fault at every step. The quick one gives each fault every eighth step, in turn, or fewer
+in the longest operations.
 """
 
 import functools
@@ -27,6 +28,7 @@ class Operation(NamedTuple):
     settings: dict
     act: Callable | None  # what is done to a cluster that has started, or None for the start itself
     sizes: tuple[int, int]  # the attention and the expert workers afterwards, in all groups
+    thinning: int = 1  # the quick suite tries this many times fewer steps
 
 
 async def move(cluster):
@@ -65,9 +67,9 @@ OPERATIONS = {
     "experts up": Operation({}, scale(experts=3), (1, 3)),
     "experts down": Operation({"experts.workers": 3}, scale(experts=2), (1, 2)),
     "replacement": Operation({}, replace_expert_worker, (1, 2)),
-    "group added": Operation({}, scale(groups=2), (2, 4)),
+    "group added": Operation({}, scale(groups=2), (2, 4), thinning=3),
     "group removed": Operation({"groups": 2}, scale(groups=1), (1, 2)),
-    "group lost": Operation({"groups": 2}, replace_group, (2, 4)),
+    "group lost": Operation({"groups": 2}, replace_group, (2, 4), thinning=3),
     "takeover": Operation({}, replace_controller, (1, 2)),
     "stop": Operation({}, FakeCluster.stop, (0, 0)),
 }
@@ -120,8 +122,9 @@ def test_the_cluster_becomes_as_wanted_or_its_start_fails_with_the_cause(state_w
     operation = OPERATIONS[name]
     state = state_with(**operation.settings)
     steps = undisturbed_steps(state, name)
-    first = list(Fault).index(fault) % stride
-    chosen = [index for index in range(first, len(steps), stride) if fault.applies_to(steps, index)]
+    thinning = operation.thinning if stride > 1 else 1
+    first = list(Fault).index(fault) % stride * thinning
+    chosen = [index for index in range(first, len(steps), stride * thinning) if fault.applies_to(steps, index)]
     print(f"{len(chosen)} scenarios, of {len(steps)} steps")
     for index in chosen:
         try:

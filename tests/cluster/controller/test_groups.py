@@ -194,3 +194,27 @@ async def test_the_autoscaler_gives_up_a_group_that_found_no_node_once_the_load_
     cluster.qps = 10
     await asyncio.sleep(30)
     assert (groups(cluster), cluster.node_request) == ({0: "ready"}, ["another job's"])
+
+
+@pytest.mark.slow
+@in_virtual_time
+async def test_the_routers_of_a_large_cluster_share_out_the_groups_and_keep_a_worker_until_it_is_empty(start):
+    settings = {"groups": 6, "attention.workers": 20, "experts.workers": 0, "router.replicas": 16}
+    cluster = await start(settings | {"nodes": (Node("large", "large", 8, 1 << 40),)})
+
+    def shares():
+        return [{cluster.hosts[name].group for name in own.workers} for own in cluster.running(FakeRouter)]
+
+    await asyncio.sleep(2)
+    assert {len(share) for share in shares()} == {3}
+    cluster.stream_s = 5
+    await cluster.order(ScaleRequest(groups=5))
+    cluster.kill_controller()
+    for _ in range(8):
+        await asyncio.sleep(0.5)
+        for router in cluster.running(FakeRouter):
+            assert all(name in router.workers for name in router.busy_until_s if router.open_jobs(name))
+    await cluster.settle()
+    await asyncio.sleep(10)
+    assert ({len(share) for share in shares()}, set().union(*shares())) == ({3}, set(range(5)))
+    await cluster.stop()

@@ -163,3 +163,46 @@ def test_no_node_gives_more_gpus_than_it_has(lay):
 def test_what_the_gpus_can_never_give_is_named(lay, gpus, overrides, cause):
     with pytest.raises(ConfigError, match=cause):
         lay(gpu_nodes(gpus), *overrides)
+
+
+def nodes_by_group(layout):
+    groups = range(len(layout.placements))
+    return [sorted({own.node.id for own in layout.workers if own.need.group == group}) for group in groups]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "overrides", "expected"),
+    [
+        (gpu_nodes(8, 8), ["groups=2"], [["n0"], ["n1"]]),
+        (gpu_nodes(8, 8), ["groups=4"], [["n0"], ["n1"], ["n0"], ["n1"]]),
+        (gpu_nodes(8, 8, 8), ["groups=2"], [["n0", "n1"], ["n1", "n2"]]),
+        (gpu_nodes(8, 8, 8, 8), ["groups=2", "attention.workers=2", "experts.workers=6"], [["n0"], ["n1"]]),
+        (gpu_nodes(0, 0, 0, 0), ["groups=2"], [["n0", "n1"], ["n2", "n3"]]),
+        (gpu_nodes(0, 0), ["groups=3"], [["n0"], ["n1"], ["n0"]]),
+    ],
+)
+def test_a_group_keeps_to_nodes_of_its_own_as_far_as_it_can(lay, nodes, overrides, expected):
+    assert nodes_by_group(lay(nodes, *overrides)) == expected
+
+
+def test_each_group_has_its_share_of_the_gpus_and_a_placement_on_its_own_workers(lay):
+    layout = lay(gpu_nodes(8, 8, 1), "groups=2", "experts.copies=2")
+    assert len({worker.settings.id for worker in layout.workers}) == 16
+    for group, placement in enumerate(layout.placements):
+        own = [worker for worker in layout.workers if worker.need.group == group]
+        assert Counter(worker.need.role for worker in own) == {"attention": 2, "expert": 6}
+        assert placement.worker_ids == {worker.settings.id for worker in own if worker.need.role == "expert"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["groups=3"], "1 attention and 0 expert workers in each of 3 groups need one each, and the Ray cluster has 2"),
+        (["groups=2", "autoscale={enabled: true, groups.max: 1}"], "groups is 2, which is above the autoscale.groups"),
+        (["autoscale={enabled: true, groups: {min: 3, max: 2}}"], "autoscale.groups.min is 3, which is above its max"),
+        (["groups=0"], "groups must be a whole number from 1 to 256"),
+    ],
+)
+def test_groups_that_can_never_run_are_named(lay, overrides, cause):
+    with pytest.raises(ConfigError, match=cause):
+        lay(gpu_nodes(2), *overrides)

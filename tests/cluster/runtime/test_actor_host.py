@@ -1,7 +1,11 @@
+import asyncio
+
 import pytest
+from ray.exceptions import RayTaskError
 
 from moesaic.cluster.controller.processes.interfaces import SupersededError
 from moesaic.cluster.runtime import actor_host
+from moesaic.protos.errors import MoesaicError
 
 
 def test_a_host_refuses_an_older_controller(monkeypatch):
@@ -11,3 +15,11 @@ def test_a_host_refuses_an_older_controller(monkeypatch):
     host.call(2, "pid")
     with pytest.raises(SupersededError, match="follows controller 2, not 1"):
         host.call(1, "clear")
+
+
+def test_a_bug_in_an_actor_is_reported_with_its_traceback():
+    async def call():
+        raise RayTaskError("call", "Traceback:\nKeyError: 'x'", KeyError("x")).as_instanceof_cause()
+
+    with pytest.raises(MoesaicError, match=r"(?s)^expert-0 failed:.*KeyError: 'x'"):
+        asyncio.run(actor_host.result_of("expert-0", call()))

@@ -43,6 +43,20 @@ def test_a_lost_workers_streams_go_on_elsewhere_past_a_full_queue(scripted):
     wait_for(lambda: not cluster.engines[0].load.used_blocks)  # it drops a lost router's jobs
 
 
+def test_a_lost_workers_streams_go_to_another_group_though_it_is_busier(scripted):
+    cluster = scripted(workers=0)
+    cluster.groups = {"attention-0": 0, "attention-1": 1, "attention-2": 0}
+    streams = []
+    for number in range(3):
+        cluster.add_worker()
+        if number < 2:
+            streams.append(started_stream(cluster, cluster.scripts[number], [5 + number]))
+    cluster.services[0].close()
+    wait_for(lambda: cluster.router.poll().open_jobs == {"attention-1": 2, "attention-2": 0})
+    cluster.scripts[1].release()
+    assert [len(list(stream)) for stream in streams] == [19, 19]
+
+
 def test_without_a_sibling_old_and_new_requests_wait_and_health_is_red(scripted):
     cluster = scripted()
     old = started_stream(cluster, cluster.script)

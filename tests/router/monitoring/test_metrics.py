@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from moesaic.protos.admin_pb2 import GpuStatus, StatusReply, TierStatus, WorkerStatus
+from moesaic.protos.admin_pb2 import GpuStatus, Groups, StatusReply, TierStatus, WorkerStatus
 from tests.support.clusters import wait_for
 from tests.support.tokenizers import EOS
 
@@ -62,7 +62,25 @@ def test_each_tier_has_its_metrics(scripted):
     assert cluster.metric("tier_stall_seconds_total", worker="a", tier="ssd") == 0.5
 
 
+def test_groups_appear_in_the_metrics_only_if_the_status_has_them(scripted):
+    cluster = scripted()
+    status = StatusReply(workers=[WorkerStatus(id="a", role="expert", state="ready", busy_s=2)])
+    status.scaling.pools["expert"].wanted = 1
+    cluster.router.show(status)
+    assert "group" not in cluster.get("/metrics")[1]
+    status.workers[0].group = 3
+    status.groups.members.add(number=3, state="draining")
+    status.groups.count.wanted = 1
+    cluster.router.show(status)
+    assert cluster.metric("expert_busy_seconds_total", worker="a", group="3") == 2
+    assert cluster.metric("group_workers", group="3", role="expert", state="ready") == 1
+    assert cluster.metric("group_ready", group="3") == 0
+    assert cluster.metric("groups", state="draining") == cluster.metric("groups_wanted") == 1
+
+
 def test_every_metric_is_documented(scripted):
-    exported = set(re.findall(r"# TYPE (\w+)", scripted().get("/metrics")[1]))
+    cluster = scripted()
+    cluster.router.show(StatusReply(groups=Groups()))
+    exported = set(re.findall(r"# TYPE (\w+)", cluster.get("/metrics")[1]))
     documented = re.findall(r"`(moesaic_\w+)", (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text())
     assert {name for name in exported if not name.endswith("_created")} == set(documented)

@@ -192,7 +192,7 @@ def _idle_notes(scenario: Scenario) -> list[str]:
     if scenario.nodes < nodes:
         names = f"Nodes {scenario.nodes + 1} to {nodes} stay" if nodes - scenario.nodes > 1 else f"Node {nodes} stays"
         notes.append(
-            f"{names} idle, since no plan that the config allows is faster with more than {scenario.nodes}. Keep idle"
+            f"{names} idle, since no plan that was tried is faster with more than {scenario.nodes}. Keep idle"
             " nodes out of the Ray cluster, or `serve` spreads the workers over them."
         )
     bounds = scenario.config.autoscale

@@ -89,7 +89,7 @@ class Scheduler:
             return  # not every sequence gets into the next step
         for sequence_id, _, end, _, next_token in running_plan.chunks:
             sequence = self.running[sequence_id]
-            if next_token != TO_CHOOSE or sequence.prompt.grammar or end + 1 >= sequence.max_length:
+            if next_token != TO_CHOOSE or sequence_id in running_plan.masks or end + 1 >= sequence.max_length:
                 continue
             if end >= sequence.room:
                 sequence.room = self.cache.allocate(sequence_id, end + 1, end + 1)

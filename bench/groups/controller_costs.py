@@ -46,7 +46,7 @@ class ControllerCosts:
     recovery_s: float  # for replacing a whole group, likewise
 
 
-class _UncheckedCluster(FakeCluster):
+class _UncheckedCluster(FakeCluster):  # type: ignore[misc]
     """Without the tests' checks, which take far longer than the controller does."""
 
     def check_loaded(self, *arguments: object) -> None:

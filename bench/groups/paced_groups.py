@@ -12,7 +12,7 @@ from moesaic.router.client import Client
 
 GROUPS = (1, 2, 3, 4)
 LEAST_SHARE = 0.9  # of linear
-_TOKENS = 64
+_TOKENS = 48
 _REPEATS = 3
 _SETTINGS = {"experts.workers": 2, "experts.threads": 1, "attention.kv_cache": "64MiB"}
 
@@ -43,7 +43,7 @@ def _measure_throughput(client: Client, address: str) -> list[str]:
 
 def _kill_a_group(client: Client) -> list[str]:
     prompts = [[5 + index] * 20 for index in range(3 * len(GROUPS))]
-    with Streams(client, varied_requests(prompts, max_tokens=32)) as streams:
+    with Streams(client, varied_requests(prompts, max_tokens=20)) as streams:
         await_true(lambda: min(streams.tokens) >= 4)
         pids = [worker.pid for worker in client.status().workers if worker.group == 0]
         for pid in pids:

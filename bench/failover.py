@@ -12,7 +12,7 @@ from bench.serving import Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.router.client import Client
 
-WITH_COPY_S, WITHOUT_COPY_S, SILENT_S, RESUMED_S = 0.5, 2.0, 3.0, 1.0
+WITH_COPY_S, WITHOUT_COPY_S, SILENT_S, RESUMED_S = 0.2, 2.0, 3.0, 1.0
 _FROZEN_S = 5
 _FAULT_AT = 4  # tokens into every stream
 _TEXTS = ["The history of the bicycle begins", "To bake a loaf of bread, first", "Rain falls when", "A good map shows"]

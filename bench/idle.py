@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from typing import Any
 
 import psutil
 
@@ -28,7 +29,8 @@ def run_bare_ray() -> None:
     with embedded_ray():
         import ray
 
-        actors = [ray.remote(num_cpus=0)(Nothing).remote() for _ in range(ACTORS)]  # type: ignore[attr-defined]
+        actor_class: Any = ray.remote(num_cpus=0)(Nothing)
+        actors = [actor_class.remote() for _ in range(ACTORS)]
         ray.get([actor.answer.remote() for actor in actors])
         print(flush=True)
         sys.stdin.read()

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moesaic.cluster.config.loader import config_keys
-from moesaic.cluster.planning.hardware_file import load_hardware
+from moesaic.cluster.planning.hardware.hardware_file import load_hardware
 from moesaic.protos.suggestions import did_you_mean
 from moesaic.router.client import Client, MoesaicError
 

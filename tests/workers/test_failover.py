@@ -17,6 +17,7 @@ from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
 from tests.support.exactness import REQUESTS
 from tests.workers.doomed import LINKS, simulate
 
+CPU_LINKS = ["shm", "tcp", pytest.param("gloo", marks=pytest.mark.slow)]
 LOADS = even_loads(3, 8)
 EVERY_EXPERT = [(layer, expert) for layer in range(3) for expert in range(8)]
 
@@ -29,7 +30,9 @@ def place(cluster, peers, placement):
     )
 
 
-@pytest.mark.parametrize("kind", LINKS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[] if kind == "shm" else pytest.mark.slow) for kind in LINKS]
+)
 def test_death_in_mid_payload_changes_nothing(tiny, monkeypatch, kind):
     simulate(kind, monkeypatch.setattr)
     command = [sys.executable, "-m", "tests.workers.doomed", tiny, kind]
@@ -47,7 +50,7 @@ def test_death_in_mid_payload_changes_nothing(tiny, monkeypatch, kind):
         assert not cluster.metric("interruptions_total")
 
 
-@pytest.mark.parametrize("link", ["shm", "tcp", "gloo"])
+@pytest.mark.parametrize("link", CPU_LINKS)
 @pytest.mark.parametrize("settings", [{}, {"experts.dram": "400KiB"}], ids=["resident", "on a budget"])
 def test_a_survivor_reads_the_orphans_and_with_none_streams_wait(tiny, cache_home, settings, link):
     with (
@@ -67,7 +70,7 @@ def test_a_survivor_reads_the_orphans_and_with_none_streams_wait(tiny, cache_hom
     assert not streams.faults
 
 
-@pytest.mark.parametrize("link", ["shm", "tcp", "gloo"])
+@pytest.mark.parametrize("link", CPU_LINKS)
 def test_a_share_grows_into_tiers_and_back_while_it_serves(tiny, cache_home, link):
     settings = {"experts.workers": 2, "exchange.link": link}
     with start_cluster(tiny, settings) as cluster, Streams(cluster.client, REQUESTS[:3]) as streams:

@@ -203,6 +203,7 @@ class Engine:
 
     def _report_error(self, origin: _Origin, progress: Progress) -> None:
         progress.job_id = origin.job_id
+        self._meanwhile.send_reports()  # which may have the job's last token
         origin.session.reports.put(Report(progress=[progress], load=self.load, stranded=self._stranded))
 
     def _fail_grammar(self, sequence: Sequence, error: InvalidRequestError) -> None:

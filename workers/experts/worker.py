@@ -83,8 +83,10 @@ class ExpertWorker:
         with self._changing, explain_gpu_oom():
             if self._mailboxes:  # the store frees its memory layer by layer, so calls go through Python meanwhile
                 self._mailboxes.use_experts(None, [])
-            self._experts.hold(held, budgets, keep_old)
-            self._follow_store()
+            try:
+                self._experts.hold(held, budgets, keep_old)
+            finally:
+                self._follow_store()
 
     def take_load(self) -> list[list[int]]:
         """Each expert's rows since the last call."""

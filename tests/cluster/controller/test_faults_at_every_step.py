@@ -5,7 +5,7 @@ is killed before it has drained, that links stay inside a group, that a new grou
 and that a successor would know of every process. At the end it checks that no process is left, and that no secret was
 ever saved.
 
-The slow suite tries every fault at every step. The quick one gives each fault every eighth step, in turn, or fewer
+The slow suite tries every fault at every step. The quick one gives each fault every 16th step, in turn, or fewer
 in the longest operations.
 """
 
@@ -116,7 +116,7 @@ def without_logging():
 @pytest.mark.parametrize("fault", Fault, ids=lambda fault: fault.name.lower())
 @pytest.mark.parametrize("name", OPERATIONS)
 @pytest.mark.parametrize(
-    "stride", [len(Fault), pytest.param(1, marks=pytest.mark.slow)], ids=["some steps", "all steps"]
+    "stride", [2 * len(Fault), pytest.param(1, marks=pytest.mark.slow)], ids=["some steps", "all steps"]
 )
 def test_the_cluster_becomes_as_wanted_or_its_start_fails_with_the_cause(state_with, stride, name, fault):
     operation = OPERATIONS[name]

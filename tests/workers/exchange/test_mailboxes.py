@@ -3,6 +3,8 @@
 import contextlib
 import socket
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from bench.harness.bare_workers import (
     worker_settings,
 )
 from moesaic.protos.errors import UnavailableError
+from moesaic.workers.attention.execution import recorded_decode
 from moesaic.workers.attention.execution.build_runner import build_runner
 from moesaic.workers.device import open_model_and_kernels
 from moesaic.workers.exchange import handshake
@@ -29,6 +32,8 @@ from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.layers.experts_interface import run_call
 from tests.support.clusters import bits, start_cluster, wait_for
 from tests.support.exactness import REQUESTS, one_by_one
+from tests.workers.exchange.linked_experts import Peers, dispatch
+from tests.workers.exchange.peer import multiply
 
 MAX_ROWS = 512
 
@@ -155,6 +160,50 @@ def test_a_bad_header_on_tcp_is_refused_with_its_reason(tiny, header):
         wire.send(header)
         with pytest.raises(LinkError, match=r"is not a valid call|does not speak the link protocol"):
             wire.receive_note(next(own for own in iter(wire.receive, None) if own.kind != Kind.ALIVE))
+
+
+def test_a_call_in_a_socket_does_not_wait_behind_a_neighbour_that_always_has_a_call_ready():
+    passes, release = [], threading.Event()
+
+    def compute(layer, rows, *rest):
+        passes.append(len(rows))
+        release.wait()
+        return multiply(layer, rows, *rest)
+
+    with Peers() as peers:
+        peers.transports = ("shm", "tcp")
+        busy = peers.experts(address := peers.thread(compute))
+        peers.transports = ("tcp",)
+        quiet = peers.experts(address)
+        checks = [dispatch(busy, [[0, 1]]) for _ in range(4)]
+        wait_for(lambda: passes)
+        checks.append(dispatch(quiet, [[0, 1]] * 10))
+        release.set()
+        for check in checks:
+            check()
+    assert passes == [1, 11, 1, 1]
+
+
+def test_a_peer_that_stopped_between_its_reply_and_counting_it_leaves_nobody_waiting():
+    with Peers("shm") as peers:
+        experts = peers.experts(peers.thread(), peers.thread(lambda *call: time.sleep(0.1) or multiply(*call)))
+        dispatch(experts, [[0, 1]])()
+        experts._pool.memory[:4].view(torch.int32).add_(1)  # the board's count of unanswered peers
+        experts.links[0].close()
+        with pytest.raises(UnavailableError, match="expert-0 was lost"):
+            dispatch(experts, [[1, 3]])()  # for the other peer alone
+        experts.apply_changes()
+        dispatch(experts, [[1, 3]])()
+
+
+def test_recordings_of_many_sizes_take_bounded_memory(pair, monkeypatch):
+    monkeypatch.setattr(recorded_decode, "_MOST_KEPT_ROWS", 20)
+    experts = pair.caller()
+    runner = build_runner(Decoder(pair.model, experts.kernels, 64), experts, attention_settings(micro_batches=1))
+    jobs = [new_job([token], max_tokens=token + 1) for token in range(12)]
+    kept = [sum(runner.forward._recorded[0]._recordings) for _ in run_steps(runner, jobs)]
+    assert len(kept) == 12
+    assert 12 <= max(kept) <= 20 + 12
 
 
 def test_without_the_native_module_cpu_workers_use_gloo(tiny, monkeypatch):

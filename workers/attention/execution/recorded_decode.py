@@ -20,6 +20,7 @@ from moesaic.workers.models.layers.pauses import Pass
 # Beyond this, the Python between a colocated step's kernels is negligible, and such steps count the experts' load.
 COLOCATED_RECORDED_ROWS = 32
 SPLIT_RECORDED_ROWS = 512
+_MOST_KEPT_ROWS = 4096  # of all recordings together, since each keeps its own result
 
 
 class Interleaved(NamedTuple):
@@ -73,13 +74,14 @@ class RecordedDecode:
         return self._interleaved[batch.size, count]
 
     def _load(self, batch: HostBatch) -> None:
-        """Copy the batch into the fixed inputs, and forget any recordings that are out of date."""
+        """Copy the batch into the fixed inputs, and forget the recordings if they are out of date or too many."""
         size = batch.size
         self._tokens[:, :size].copy_(upload(batch.tokens, self._tokens.device))
         self._sequence_ids[:size].copy_(upload(batch.sequence_ids, self._tokens.device))
         self._embedded[:size].copy_(self._decoder.embed(self._tokens[0, :size]))
         self._residual[:size].zero_()
-        if self._generation != self._experts.generation:
+        kept_rows = sum(self._recordings) + sum(rows for rows, _ in self._interleaved)
+        if self._generation != self._experts.generation or kept_rows > _MOST_KEPT_ROWS:
             self._generation = self._experts.generation
             self._recordings.clear()
             self._interleaved.clear()

@@ -110,6 +110,7 @@ Caller::Caller(Terms terms, char* memory, std::vector<Slot> slots, std::vector<s
 void Caller::put(int slot, int layer, const int32_t* counts) {
   std::vector<int>& called = called_[slot];
   called.clear();
+  if (const Channel* lost = lost_channel(slot)) throw LinkLost(lost->reason_);
   int sharing = 0;
   for (size_t peer = 0; peer < channels_.size(); ++peer) {
     if (!channels_[peer] || !counts[2 * peer + 1]) continue;
@@ -168,7 +169,11 @@ void Caller::await(int slot, int peer, bool is_draining) {
       });
 }
 
+// A peer in shared memory counts even if it has no call. It may have stopped between its last reply and counting that on
+// the board, and then no other peer would ever be the last to answer.
 const Channel* Caller::lost_channel(int slot) const {
+  for (const auto& channel : channels_)
+    if (channel && channel->is_lost_ && !channel->stream()) return channel.get();
   for (const int peer : called_[slot])
     if (channels_[peer]->is_lost_) return channels_[peer].get();
   return nullptr;

@@ -27,7 +27,7 @@ std::vector<std::shared_ptr<Inbox>> Server::serve() {
 void Server::choose_pass() {
   for (int64_t deadline_ns = kNever; pass_.empty();) {
     bool has_news = !waiting_.empty() && deadline_ns == kNever;  // calls that are left over from the last choice
-    if (has_news) waiter_.look(streams_);
+    waiter_.look(streams_);  // or calls that need no looking for would keep those in sockets waiting
     waiter_.wait(
         streams_, deadline_ns, [&] { return has_news = collect() || has_news || has_changes_; },
         [&](bool sleeps) {

@@ -115,7 +115,11 @@ def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
         return True
     if not state.routers or any(slot.is_inherited for slot in state.router_slots):
         return False
-    return all(router.report and not router.report.uses(worker.id) for router in state.routers)
+    # An older report may not show jobs that the worker got while it was briefly in service.
+    return all(
+        router.report and router.report_current_at_s > worker.draining_since_s and not router.report.uses(worker.id)
+        for router in state.routers
+    )
 
 
 def _tell_processes(state: ClusterState, status: StatusReply) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from dataclasses import replace
 from typing import NoReturn
 
@@ -138,8 +139,10 @@ class RouterSupervisor:
                 self._state.changes.notify()
 
         while True:
+            asked_s = now_s() if router.updates.is_delivered(RouterApi.set_workers) else -math.inf
             poll = router.process.call(RouterApi.poll, _POLL_S if router.report else 0, router.report)
             router.report = await answer_within(name, poll, self._silence_limit_s, on_silence)
+            router.report_current_at_s = asked_s
             router.answers = {
                 number: router.answers[number] if number in router.answers else answer_order(self._state, order)
                 for number, order in router.report.orders.items()

@@ -22,6 +22,9 @@ class Updates:
     def are_delivered(self) -> bool:
         return bool(self._latest) and self._latest == self._sent
 
+    def is_delivered(self, method: Callable[..., None]) -> bool:
+        return method in self._sent and self._sent[method] == self._latest[method]
+
     def set(self, method: Method[Args, None], /, *args: Args.args, **_: Args.kwargs) -> None:
         if self._latest.get(method) != args:
             self._latest[method] = args

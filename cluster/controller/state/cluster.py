@@ -24,6 +24,7 @@ class ServingRouter:
     process: Process
     status: RouterStatus
     report: RouterReport | None = None  # None before the first one, and while the router is silent
+    report_current_at_s: float = float("-inf")  # when it was asked for, if the router had its latest workers by then
     counted: RouterReport | None = None  # the report that the autoscaler last counted
     answers: dict[int, str] = field(default_factory=dict)  # to its open orders: a refusal, or "" for none
     saved_answers: dict[int, str] = field(default_factory=dict)  # to those whose effects a successor would find

@@ -85,8 +85,9 @@ def measure(arguments: argparse.Namespace, copies: int) -> Trials:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
+    parser.add_argument("--copies", type=int, nargs="+", choices=(1, 2), default=(2, 1), help="and attention workers")
     arguments = parser.parse_args()
-    for trials in [measure(arguments, copies) for copies in (2, 1)]:
+    for trials in [measure(arguments, copies) for copies in arguments.copies]:
         trials.finish()
 
 

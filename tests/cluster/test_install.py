@@ -60,22 +60,24 @@ def pip(environment, *arguments, **options):
 def serve_once(environment, tiny):
     where = run(environment / "bin" / "python", "-c", "import moesaic.workers as w; print(w.__file__)", cwd=tiny)
     assert where.startswith(str(environment))
-    serving = Serving(str(tiny), command=[environment / "bin" / "moesaic"], settings={"experts.workers": 0})
+    serving = Serving(str(tiny), command=[environment / "bin" / "moesaic"], settings={"experts.workers": 1})
     with serving, Client(serving.wait_until_ready().address) as client:
         assert len(client.generate("hello", max_tokens=3, ignore_eos=True).token_ids) == 3
-        return client.status().workers[0].kernels, serving.output
+        attention = client.status().workers[0]
+        return attention.kernels, attention.links["expert-0"], serving.output
 
 
 def test_from_a_git_url(source, environment, tiny):
     pip(environment, "install", "--ignore-installed", f"git+file://{source}", "-C", "cmake.build-type=Debug")
-    kernels, output = serve_once(environment, tiny)
+    kernels, link, output = serve_once(environment, tiny)
     assert kernels != "reference"
+    assert link == "shm"
     assert "warning" not in output
 
 
 def test_from_a_wheel_built_without_a_compiler(source, environment, tiny, tmp_path):
     pip(environment, "wheel", source, "--wheel-dir", tmp_path / "dist", env=os.environ | {"CXX": "/absent/c++"})
     pip(environment, "install", "--ignore-installed", *(tmp_path / "dist").glob("*.whl"))
-    kernels, output = serve_once(environment, tiny)
-    assert kernels == "reference"
+    kernels, link, output = serve_once(environment, tiny)
+    assert (kernels, link) == ("reference", "gloo")
     assert "without a C++ compiler" in output

@@ -178,7 +178,7 @@ class PoissonQueue:
 
 
 class _Wait(NamedTuple):
-    """A wait that befalls a request with some chance, and is then exponentially distributed."""
+    """A wait that befalls a request with some chance."""
 
     chance: float
     length_s: float  # the mean, for those that wait
@@ -189,4 +189,6 @@ class _Wait(NamedTuple):
 
     @property
     def p95_s(self) -> float:
-        return self.length_s * math.log(max(self.chance / _SLOWEST_SHARE, 1))
+        """A rare wait is mostly for what is left of one request, so it is spread evenly and not exponentially."""
+        ratio = max(self.chance / _SLOWEST_SHARE, 1)
+        return self.length_s * max(math.log(ratio), 2 * (1 - 1 / ratio))

@@ -44,10 +44,15 @@ class Trials:
             self._misses.append(name)
         await_settled(self._client, without=ended or 0)
 
-    def finish(self) -> None:
+    def report(self) -> list[str]:
+        """Print what became of the streams, and return the faults and missed targets."""
         print(f"{self._streams.whole} streams ended whole; {len(self._streams.faults)} failed or changed.")
-        if problems := [*self._streams.faults, *self._misses]:
-            sys.exit(f"Missed: {'; '.join(problems)}.")
+        return [*self._streams.faults, *self._misses]
+
+
+def exit_if_any(problems: list[str]) -> None:
+    if problems:
+        sys.exit(f"Missed: {'; '.join(problems)}.")
 
 
 def freeze(client: Client, role: str, seconds: float = _FROZEN_S) -> None:
@@ -87,8 +92,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--copies", type=int, nargs="+", choices=(1, 2), default=(2, 1), help="and attention workers")
     arguments = parser.parse_args()
-    for trials in [measure(arguments, copies) for copies in arguments.copies]:
-        trials.finish()
+    exit_if_any([problem for copies in arguments.copies for problem in measure(arguments, copies).report()])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from bench.harness.misses import exit_if_missed
+
 PEERS, ROWS = (2, 4, 8, 16), (1, 32)
 LINKS = {"now": ("shm", "tcp", "gloo"), "0.1.0": ("shm", "gloo")}
 REPLACES = {"shm": "shm", "tcp": "gloo"}
@@ -60,8 +62,7 @@ def main() -> None:
             share = times_s["now", link, 1, peers] / times_s["0.1.0", old, 1, peers]
             print(line := f"{link} with {peers} peers and one row takes {share:.2f} of the time of 0.1.0's {old}")
             misses += [line] if share > MOST_SHARE else []
-    if misses:
-        sys.exit(f"Missed: {'; '.join(misses)}.")
+    exit_if_missed(misses)
 
 
 if __name__ == "__main__":

@@ -3,11 +3,11 @@
 import argparse
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable
 
 from bench.harness.checked_streams import Streams, await_settled, await_true, kill, ready_workers, varied_requests
+from bench.harness.misses import exit_if_missed
 from bench.serving import Serving
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.router.client import Client
@@ -50,11 +50,6 @@ class Trials:
         return [*self._streams.faults, *self._misses]
 
 
-def exit_if_any(problems: list[str]) -> None:
-    if problems:
-        sys.exit(f"Missed: {'; '.join(problems)}.")
-
-
 def freeze(client: Client, role: str, seconds: float = _FROZEN_S) -> None:
     os.kill(pid := ready_workers(client, role)[0].pid, signal.SIGSTOP)
     time.sleep(seconds)
@@ -92,7 +87,7 @@ def main() -> None:
     add_arguments(parser)
     parser.add_argument("--copies", type=int, nargs="+", choices=(1, 2), default=(2, 1), help="and attention workers")
     arguments = parser.parse_args()
-    exit_if_any([problem for copies in arguments.copies for problem in measure(arguments, copies).report()])
+    exit_if_missed([problem for copies in arguments.copies for problem in measure(arguments, copies).report()])
 
 
 if __name__ == "__main__":

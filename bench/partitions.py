@@ -15,8 +15,9 @@ from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
 
-from bench.failover import SILENT_S, Trials, add_arguments, exit_if_any
+from bench.failover import SILENT_S, Trials, add_arguments
 from bench.harness.checked_streams import await_true, ready_workers
+from bench.harness.misses import exit_if_missed
 from bench.harness.network_namespaces import Host, make_hosts
 from bench.serving import Serving
 from moesaic.cluster.runtime.ray_session import isolate
@@ -62,7 +63,7 @@ def run_on_head(hosts: list[Host], arguments: argparse.Namespace) -> None:
         trials.run("an expert worker is cut off", cut(host_of("expert").cut_off()), SILENT_S)
         trials.run("an attention worker is cut off", cut(host_of("attention").cut_off()), SILENT_S)
         trials.run("one link is cut", cut(host_of("attention").cut_from(host_of("expert"))), SILENT_S)
-    exit_if_any(trials.report())
+    exit_if_missed(trials.report())
 
 
 def main() -> None:

@@ -3,8 +3,8 @@
 import argparse
 import contextlib
 import statistics
-import sys
 
+from bench.harness.misses import exit_if_missed
 from bench.harness.openai_client import send
 from bench.harness.workload import OUTPUT_TOKENS, Prompts
 from bench.serving import TOPOLOGIES, Serving
@@ -41,8 +41,7 @@ def main() -> None:
             misses += [f"{name} at C={count}" for name in arguments.copies if rates[name] <= rates[arguments.model]]
             if rates[arguments.copies[-1]] < PEER_TARGET * rates.get("peer", 0):
                 misses.append(f"{PEER_TARGET} times the peer")
-    if misses:
-        sys.exit(f"Missed: {'; '.join(misses)}.")
+    exit_if_missed(misses)
 
 
 if __name__ == "__main__":

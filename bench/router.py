@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from bench.harness import grpc_load, openai_client
+from bench.harness.misses import exit_if_missed
 from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
@@ -156,8 +157,7 @@ def main() -> None:
     print(f"Behind 400 requests, the first token took {in_turn_s:.2f} s in turn and {urgent_s:.2f} s with priority")
     if urgent_s > MOST_QUEUE_RATIO * in_turn_s:
         misses.append("priority saves too little")
-    if misses:
-        sys.exit(f"Missed: {'; '.join(misses)}.")
+    exit_if_missed(misses)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
 import argparse
 import signal
-import sys
 import tempfile
 from pathlib import Path
+
+from bench.harness.misses import exit_if_missed
 
 
 def main() -> None:
@@ -25,8 +26,7 @@ def main() -> None:
     if arguments.only != "paced":
         with tempfile.TemporaryDirectory() as folder:
             misses += thousand_gpus.run(controller_costs.write_model(Path(folder)), arguments.gpus)
-    if misses:
-        sys.exit(f"Missed: {'; '.join(misses)}.")
+    exit_if_missed(misses)
 
 
 if __name__ == "__main__":

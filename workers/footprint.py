@@ -16,7 +16,7 @@ from moesaic.workers.weight_sizes import WeightSizes
 _PROCESS_BYTES = {"cpu": 300 << 20, "cuda": 2 << 30}  # the host memory of Python and torch, without tensors
 _GPU_HEADROOM_BYTES = 2 << 30  # for CUDA graphs and for fragmentation
 _GPU_RESERVE_BYTES = _GPU_HEADROOM_BYTES + (512 << 20)  # with the CUDA context
-_NCCL_LINK_BYTES = 400 << 20  # assumed, for each communicator
+_NCCL_LINK_BYTES = 400 << 20  # assumed, for a link's two communicators together
 # A CPU's buffers take memory only once touched, so reserving their full size would refuse clusters that run well.
 _CPU_BUFFER_BYTES = 100 << 20
 GPU_WORKING_BYTES = _GPU_HEADROOM_BYTES + (1 << 30)  # experts leave this much free, for buffers and links too

@@ -1,18 +1,32 @@
 """Running transfers on a GPU while it computes."""
 
+import ctypes
+import weakref
+from collections import defaultdict, deque
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
+_HIGH_PRIORITY = -1
+_NON_BLOCKING = 1  # CUDA's flag for a stream that does not take turns with the default one, which computes
+
+# By device. They are never destroyed, since torch's allocator may still record events on them.
+_spare_streams: defaultdict[torch.device, deque[Any]] = defaultdict(deque)
+
 
 class SideStream:
     """A CUDA stream beside the one that computes. On a CPU it does nothing."""
 
-    def __init__(self, device: torch.device, only_waits: bool = False) -> None:
-        """torch has only a few high-priority streams, so one that `only_waits` takes a normal one."""
-        self._module: Any = torch.get_device_module(device)
-        self._stream = self._module.Stream(priority=0 if only_waits else -1)
+    def __init__(self, device: torch.device, exclusive: bool = False) -> None:
+        """torch hands out the same 32 streams in turn. Work that can get stuck must take an `exclusive` one."""
+        self._is_cuda = device.type == "cuda"
+        self._module: Any = torch.cuda if self._is_cuda else torch.cpu
+        if self._is_cuda and exclusive:
+            self._stream = _take_stream(device)
+            weakref.finalize(self, _spare_streams[device].append, self._stream)
+        else:
+            self._stream = self._module.Stream(priority=_HIGH_PRIORITY)
 
     def follow_compute(self) -> None:
         """Have later work here wait for all that the calling thread has queued. The host does not wait."""
@@ -25,6 +39,40 @@ class SideStream:
 
     def finish(self) -> None:
         """Wait on the host for this stream alone."""
-        event = self._module.Event()
-        event.record(self._stream)
-        event.synchronize()
+        if self._is_cuda:
+            record_event(self._stream).synchronize()
+
+
+def record_event(stream: Any) -> Any:
+    """An event after the work now in a CUDA stream. A thread that waits for it sleeps, where by default it spins."""
+    cuda: Any = torch.cuda
+    event = cuda.Event(blocking=True)
+    event.record(stream)
+    return event
+
+
+def _take_stream(device: torch.device) -> Any:
+    try:
+        return _spare_streams[device].pop()
+    except IndexError:
+        cuda: Any = torch.cuda
+        index = cuda.current_device() if device.index is None else device.index
+        return cuda.ExternalStream(_create_stream(index), device)
+
+
+def _create_stream(device_index: int) -> int | None:
+    """The address of a new stream. torch has no call that creates one outside its pool with these flags."""
+    driver = ctypes.CDLL("libcuda.so.1")
+
+    def call(name: str, *arguments: object) -> None:
+        if code := getattr(driver, name)(*arguments):
+            raise RuntimeError(f"cannot create a CUDA stream: {name} failed with error {code}")
+
+    device = ctypes.c_int()
+    context = ctypes.c_void_p()
+    stream = ctypes.c_void_p()
+    call("cuDeviceGet", ctypes.pointer(device), device_index)
+    call("cuDevicePrimaryCtxRetain", ctypes.pointer(context), device)
+    call("cuCtxSetCurrent", context)  # it is torch's context, but this thread may not have used it yet
+    call("cuStreamCreateWithPriority", ctypes.pointer(stream), _NON_BLOCKING, _HIGH_PRIORITY)
+    return stream.value

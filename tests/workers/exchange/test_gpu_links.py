@@ -37,17 +37,28 @@ class Communicator:
             store.set("link", str(len(network.queues) - 1).encode())
         self._queues, self._rank, self._network = network.queues[int(store.get("link"))], rank, network
         self._aborted = threading.Event()
+        self._is_sender = None
 
     def send(self, payloads, peer, tag):
+        self._keep_direction(is_sender=True)
         if self._network.stuck_rank == self._rank:
             self._queues[peer].put(None)
             return SimpleNamespace(wait=self._aborted.wait)
-        self._queues[peer].put(payloads[0].clone())
-        return SimpleNamespace(wait=lambda: None)
+        sent = payloads[0].clone()
+
+        def wait():
+            self._network.in_flight(self._rank)
+            self._queues[peer].put(sent)
+
+        return SimpleNamespace(wait=wait)
 
     def recv(self, payloads, peer, tag):
+        self._keep_direction(is_sender=False)
+
         def wait():
             sent = self._queues[self._rank].get()
+            if self._aborted.is_set():
+                self._queues[self._rank].put(None)  # for the next receive
             self._network.before_write(self._rank)
             payloads[0].view(torch.int32).fill_(RUBBISH) if sent is None else payloads[0].copy_(sent)
 
@@ -57,11 +68,17 @@ class Communicator:
         self._aborted.set()
         self._queues[self._rank].put(None)
 
+    def _keep_direction(self, is_sender):
+        """NCCL runs a communicator's transfers in turn, so one that served both directions could not overlap them."""
+        assert self._is_sender in (None, is_sender)
+        self._is_sender = is_sender
+
 
 class Gpus(Peers):
     def __init__(self, monkeypatch):
         super().__init__("nccl")
         self.queues, self.stuck_rank, self.before_write = [], None, lambda rank: None
+        self.in_flight = lambda sender: None
         monkeypatch.setattr(nccl, "_new_group", lambda store, rank: Communicator(store, rank, self))
         monkeypatch.setattr(nccl, "_FIRST_PAYLOAD_BYTES", 4)
         monkeypatch.setattr(LinkEnd, "staged", True)
@@ -137,6 +154,54 @@ def test_a_reply_is_confirmed_while_the_next_call_is_computed(gpus):
     first()
     first_is_back.set()
     second()
+
+
+@pytest.mark.parametrize("earlier", [CALLER, CALLEE], ids=["the request starts first", "the reply starts first"])
+def test_a_request_and_a_reply_are_in_flight_together(gpus, earlier):
+    is_computing, may_reply, reply_has_left = threading.Event(), threading.Event(), threading.Event()
+    both, met = threading.Barrier(2), []
+
+    def compute(*arguments):
+        is_computing.set()
+        assert may_reply.wait(30)
+        return multiply(*arguments)
+
+    def meet(sender):
+        """Neither payload arrives until the other is on its way."""
+        if len(met) < 2:
+            reply_has_left.set()
+            both.wait(5)
+            met.append(sender)
+
+    experts = gpus.link([gpus.server(compute)])
+    first = dispatch(experts, [[0, 1]])
+    assert is_computing.wait(30)
+    gpus.in_flight = meet
+    if earlier == CALLEE:
+        may_reply.set()
+        assert reply_has_left.wait(30)
+    second = dispatch(experts, [[2, 3], [0, 2]])
+    may_reply.set()
+    first()
+    second()
+    assert sorted(met[:2]) == [CALLER, CALLEE]
+
+
+def test_buffers_are_not_released_while_an_unconfirmed_reply_may_still_write_to_them(gpus):
+    server = gpus.server()
+    experts = gpus.link([server])
+    link, is_writing, release = experts.links[0], threading.Event(), threading.Event()
+    gpus.callback(release.set)
+    gpus.stuck_rank = CALLEE
+    gpus.before_write = lambda rank: rank == CALLER and (is_writing.set(), release.wait())
+    dispatch(experts, [[0, 1]])
+    wait_for(lambda: link._replies)
+    server.close()
+    assert is_writing.wait(30)
+    link._silence.limit_s = 0.05
+    assert not link.await_release()
+    release.set()
+    wait_for(link.await_release)
 
 
 @pytest.mark.parametrize(("transport", "kinds"), [("shm", ""), ("tcp", ""), ("gloo", "CALL READY DONE")])

@@ -1,6 +1,7 @@
 """The expert worker's end of a `gloo` or `nccl` link."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections import deque
@@ -9,6 +10,7 @@ from typing import NoReturn
 from torch import Tensor
 
 from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES
+from moesaic.protos.process.logs import log_warning
 from moesaic.protos.process.silence import heartbeat_interval_s
 from moesaic.workers.exchange.protocol.buffers import BufferPool, reply_rows
 from moesaic.workers.exchange.protocol.received import Compute, pack_reply, unpack_request
@@ -16,6 +18,8 @@ from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.protocol.wire import Header, Kind, LinkError, Wire
 from moesaic.workers.exchange.transports.confirmer import Confirmer
 from moesaic.workers.exchange.transports.interface import Transfer, Transport
+
+logger = logging.getLogger(__name__)
 
 
 class TransportCallee:
@@ -25,7 +29,7 @@ class TransportCallee:
         self._wire = wire
         self._transport = transport
         self._end = end
-        self._confirmer = Confirmer(wire) if transport.needs_confirmation else None
+        self._confirmer = Confirmer(wire, self._give_up) if transport.needs_confirmation else None
         self._heartbeat = threading.Thread(target=self._send_heartbeats, name="heartbeat", daemon=True)
         self._heartbeat.start()
 
@@ -74,13 +78,13 @@ class TransportCallee:
             slot = slots[call.slot]
             reply = slot.outputs[: reply_rows(self._end.terms, call.rows, call.size)]
             done = _answer(compute, call, slot.requests[0].views(call.rows), reply)
-            while wire.can_receive():  # requests are small, so they go ahead of the reply
+            while wire.can_receive():  # requests are small, so they do not queue behind the reply
                 take_header()
             transport.follow_compute()
             sending = transport.send(reply)
             wire.send(done)
             if confirmer:  # the caller does not reuse these buffers until it has the SENT
-                confirmer.confirm(call.call, sending)
+                confirmer.confirm(call.call, sending.wait)
             else:
                 leaving[call.slot] = sending
 
@@ -89,6 +93,11 @@ class TransportCallee:
         fits = 0 < call.rows <= max_rows and 0 < call.size <= call.rows * terms.top_k and call.slot < MAX_MICRO_BATCHES
         if call.kind != Kind.CALL or call.layer >= terms.layers or not fits:
             raise LinkError(f"{call} is not a valid call")
+
+    def _give_up(self, error: Exception) -> None:
+        if not self._wire.wait_for_hang_up(0):
+            log_warning(logger, "link closed", reason=str(error))
+        self._wire.hang_up()
 
     def _send_heartbeats(self) -> None:
         with contextlib.suppress(OSError):

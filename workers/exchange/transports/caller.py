@@ -5,7 +5,8 @@ import itertools
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,7 +14,8 @@ from moesaic.workers.exchange.protocol.buffers import Slot, reply_rows
 from moesaic.workers.exchange.protocol.link import CallTimes, Link, LinkLostError
 from moesaic.workers.exchange.protocol.terms import LinkTerms
 from moesaic.workers.exchange.protocol.wire import Header, Kind, LinkError, Wire
-from moesaic.workers.exchange.transports.interface import Transport
+from moesaic.workers.exchange.transports.confirmer import Confirmer
+from moesaic.workers.exchange.transports.interface import Transfer, Transport
 from moesaic.workers.models.layers.experts_interface import Waits
 
 
@@ -24,14 +26,21 @@ class Call:
     request: Tensor
     outputs: Tensor
     done: Header | None = None  # once the reply is there
-    transfers_ns: tuple[int, ...] = ()  # when each payload began and ended
+    transfers_ns: list[int] = field(default_factory=list)  # when each payload began and ended
+
+
+class _Reply(NamedTuple):
+    done: Header
+    transfer: Transfer
+    started_ns: int
 
 
 class TransportLink(Link):
     """A link whose payloads go over gloo or NCCL.
 
-    A second thread reads the callee's headers and moves the payloads. It can get stuck in a transfer to a dead peer,
-    so nothing may depend on its returning.
+    A second thread reads the callee's headers and posts the transfers. It can get stuck in a transfer to a dead peer,
+    so nothing may depend on its returning. On gloo it waits for each transfer in turn. On NCCL it leaves a request to
+    the confirmer, and waits for a reply only once that is confirmed, so requests and replies travel at the same time.
     """
 
     def __init__(self, peer_id: str, wire: Wire, timeout_s: float, transport: Transport) -> None:
@@ -39,8 +48,9 @@ class TransportLink(Link):
         self._transport = transport
         self._call_ids = itertools.count()
         self._calls: dict[int, Call] = {}
-        self._unconfirmed: dict[int, Header] = {}  # the DONE of each reply that has arrived without its SENT
+        self._replies: dict[int, _Reply] = {}  # by call, those that may still be written to
         super().__init__(peer_id, wire, timeout_s)
+        self._confirmer = Confirmer(wire, self._lose) if transport.needs_confirmation else None
         self._follower = threading.Thread(target=self._follow, name=f"link {peer_id}", daemon=True)
         self._follower.start()
 
@@ -83,30 +93,47 @@ class TransportLink(Link):
         except Exception as error:
             self._lose(error)
         self._watcher.join()
+        if self._confirmer:
+            self._confirmer.close()
+        while self._replies:
+            with contextlib.suppress(Exception):
+                self._replies.popitem()[1].transfer.wait()
         self._wire.close()
 
     def _handle(self, header: Header) -> None:
-        started_ns = time.time_ns()
         if header.kind == Kind.READY:
-            call = self._calls[header.call]
-            self._transport.send(call.request).wait()
-            call.transfers_ns += started_ns, time.time_ns()
-            if self._transport.needs_confirmation:
-                self._wire.send(Header(Kind.SENT, header.call))
+            self._send_request(header.call)
         elif header.kind == Kind.DONE:
-            call = self._calls[header.call]
-            self._transport.receive(call.outputs).wait()
-            call.transfers_ns += started_ns, time.time_ns()
-            if self._transport.needs_confirmation:
-                self._unconfirmed[header.call] = header
-            else:
-                self._finish(header)
+            started_ns = time.time_ns()
+            transfer = self._transport.receive(self._calls[header.call].outputs)
+            self._replies[header.call] = _Reply(header, transfer, started_ns)
+            if not self._confirmer:
+                self._finish(header.call)
         elif header.kind == Kind.SENT:
-            self._finish(self._unconfirmed.pop(header.call))
+            self._finish(header.call)
 
-    def _finish(self, done: Header) -> None:
+    def _send_request(self, call_id: int) -> None:
+        started_ns = time.time_ns()
+        call = self._calls[call_id]
+        transfer = self._transport.send(call.request)
+        times_ns = call.transfers_ns  # the confirmer keeps its last send, and must not keep the call's buffers too
+
+        def await_send() -> None:
+            transfer.wait()
+            times_ns.extend((started_ns, time.time_ns()))
+
+        if self._confirmer:
+            self._confirmer.confirm(call_id, await_send)
+        else:
+            await_send()
+
+    def _finish(self, call_id: int) -> None:
+        reply = self._replies.pop(call_id)
+        reply.transfer.wait()
         with self._changed:
-            self._calls.pop(done.call).done = done
+            call = self._calls.pop(call_id)
+            call.transfers_ns.extend((reply.started_ns, time.time_ns()))
+            call.done = reply.done
             self._changed.notify_all()
 
 

@@ -18,7 +18,8 @@ class Transport(Protocol):
     """The part of a link that moves payloads. Both ends must post transfers in the same order, with equal sizes."""
 
     description: str
-    # Whether a receive can succeed although its send has failed. If so, a second thread may wait for the sends.
+    # Whether a receive can succeed although its send has failed. If so, a second thread may wait for the sends, and a
+    # send and a receive may be in flight together.
     needs_confirmation: bool
 
     def follow_compute(self) -> None:

@@ -1,33 +1,29 @@
-"""NCCL's settings, which it and torch take from the environment, and what its log says of a link's route."""
+"""NCCL's settings, which it takes from the environment, and its log."""
 
+import logging
 import os
 import re
 import socket
+import threading
 
 import psutil
 
 from moesaic.protos.contracts.settings import RoceSettings
+from moesaic.protos.process.logs import log_warning
 
-SETUP_TIMEOUT_S = 60
+logger = logging.getLogger(__name__)
 
-_REQUIRED = {
-    # Otherwise torch kills a healthy process when its peer fails. Links keep their own deadlines, and abort.
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
-    "TORCH_NCCL_BLOCKING_WAIT": "0",
-    "TORCH_NCCL_ENABLE_MONITORING": "0",
-    # These two poll the store, which here is the link's own socket.
-    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-    "TORCH_NCCL_PROPAGATE_ERROR": "0",
-    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",  # otherwise, after an error, torch holds the group for a minute
-}
+_REQUIRED = {"NCCL_COMM_BLOCKING": "0"}  # it overrides a communicator's own setting
 _DEFAULTS = {
-    "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(SETUP_TIMEOUT_S),
     "NCCL_RAS_ENABLE": "0",  # one more listening port, for a service that we do not use
     "CUDA_DEVICE_MAX_CONNECTIONS": "32",  # links whose streams share a hardware queue can block each other
 }
 _ROUTE = re.compile(rb" via (P2P\S*|SHM\S*|NET/\S+)")
+_WARNING = re.compile(rb"NCCL WARN (.*)")
 
 _log: int | None = None
+_reported_bytes = 0
+_reporting = threading.Lock()
 
 
 def nccl_environment(host: str, roce: RoceSettings) -> dict[str, str]:
@@ -55,9 +51,24 @@ def prepare_nccl(host: str, roce: RoceSettings) -> None:
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=f"/proc/{os.getpid()}/fd/{_log}")
 
 
-def read_log() -> bytes:
-    """What NCCL has logged since the last call."""
-    return b"" if _log is None else os.read(_log, 1 << 24)
+def log_size() -> int:
+    return 0 if _log is None else os.fstat(_log).st_size
+
+
+def read_log(start: int) -> bytes:
+    """What NCCL has logged since its log had that size."""
+    return b"" if _log is None else os.pread(_log, log_size() - start, start)
+
+
+def report_warnings() -> None:
+    """Copy NCCL's new warnings to the worker's log, since nobody else reads NCCL's."""
+    global _reported_bytes
+    with _reporting:
+        unread = read_log(_reported_bytes)
+        whole_lines = unread[: unread.rfind(b"\n") + 1]
+        _reported_bytes += len(whole_lines)
+    for warning in dict.fromkeys(_WARNING.findall(whole_lines)):
+        log_warning(logger, "NCCL warning", text=warning.decode(errors="replace"))
 
 
 def describe_route(log: bytes) -> str:

@@ -44,8 +44,8 @@ class Loader:
 
     def submit(self, weights: ExpertWeights | None, blobs: Sequence[Tensor]) -> Future[None]:
         """Load an expert into a slot of each tier, fastest first. With no `weights`, the last slot has it already."""
-        if len(blobs) > 1:
-            self._stream.follow_compute()  # a GPU may still be reading the expert that was in the slot before
+        if blobs[0].is_cuda:
+            self._stream.follow_compute()  # the GPU may still be zeroing the slot, or reading the expert that was in it
         return self._threads.submit(self._load, weights, blobs)
 
     def close(self) -> None:
@@ -57,7 +57,9 @@ class Loader:
             if not hasattr(self._per_thread, "buffer"):
                 self._per_thread.buffer = new_read_buffer(self._buffer_bytes)
             parts = read_expert(weights, self._kernels.dtype, self._per_thread.buffer, self._direct)
-            self._kernels.pack_expert(weights.format, parts, blobs[-1])
+            with self._stream.current():  # the slot may be on a GPU, whose calls must not queue behind the copy
+                self._kernels.pack_expert(weights.format, parts, blobs[-1])
+            self._stream.finish()
         for source, target in itertools.pairwise(reversed(blobs)):
             with self._stream.current():
                 target.copy_(source, non_blocking=True)

@@ -16,6 +16,7 @@ from moesaic.workers.experts.store.loader import MAX_READERS, Loader, reader_byt
 from moesaic.workers.experts.store.tier import Budget, LayerMemory
 from moesaic.workers.kernels.interface import LATER, ExpertTable, Kernels
 from moesaic.workers.kernels.memory import allocate, upload
+from moesaic.workers.kernels.streams import SideStream
 from moesaic.workers.models.model import Model
 
 
@@ -40,6 +41,7 @@ class ResidentExperts:
         self.reader_bytes = reader_bytes(model)
         self._weights = model.weights.moe_layers
         self.expert_sizes = [kernels.expert_bytes(layer.expert_format) for layer in self._weights]
+        self._stream = SideStream(kernels.device)  # for copies, so that calls do not queue behind them
         self._spare_slots: tuple[Loader, Tensor] | None = None  # for experts that it does not hold
         memories = memories or [self._new_memory(layer, [], 0) for layer in range(len(self._weights))]
         self._layers = [self._layer_in(layer, memory) for layer, memory in enumerate(memories)]
@@ -119,9 +121,12 @@ class ResidentExperts:
         """New memory of `count` slots for these experts, filled with those that the layer has."""
         old = self._layers[layer]
         new = self._new_memory(layer, experts, count)
-        for expert in new.slots.keys() & old.slots.keys():
-            new.blobs[new.slots[expert]].copy_(old.table.blobs[old.slots[expert]])
-            note_progress()
+        self._stream.follow_compute()  # which zeroes the new memory
+        with self._stream.current():
+            for expert in new.slots.keys() & old.slots.keys():
+                new.blobs[new.slots[expert]].copy_(old.table.blobs[old.slots[expert]])
+                note_progress()
+        self._stream.finish()
         return new
 
     def _new_memory(self, layer: int, experts: list[int], count: int) -> LayerMemory:

@@ -6,13 +6,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from moesaic.protos.process.silence import note_progress
 from moesaic.workers.experts.store.eviction import ExpertKey
 from moesaic.workers.experts.store.interface import ExpertStore, into_tiers, open_store, resolve_budget
+from moesaic.workers.experts.store.prefetch import ExpertPredictor
 from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.tier import Budget
 from moesaic.workers.experts.store.tiered import TieredExperts
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.model import Model
+
+
+def _compile_predictor(model: Model, kernels: Kernels) -> None:
+    """Run the gates that tiers prefetch by. A GPU compiles a kernel at its first call, and no link should wait."""
+    predictor = ExpertPredictor(model, kernels)
+    rows = torch.zeros(1, model.spec.width, dtype=kernels.dtype, device=kernels.device)
+    for layer in range(model.spec.moe_layer_count):
+        predictor.guess(layer, rows)
+        note_progress()
+    kernels.rest()
 
 
 class ResizableStore:
@@ -22,6 +34,8 @@ class ResizableStore:
     """
 
     def __init__(self, model: Model, kernels: Kernels, held: Sequence[ExpertKey], budgets: Sequence[Budget]) -> None:
+        if budgets and budgets[0].device.type == "cuda":  # even if its experts fit, since they may outgrow it later
+            _compile_predictor(model, kernels)
         self.held = frozenset(held)
         self.store: ExpertStore = open_store(model, kernels, held, budgets)
         self._model = model

@@ -48,7 +48,7 @@ bench: $(INSTALLED)
 
 # With the environment's Python if there is one. Otherwise it installs nothing, and runs from the source.
 gpu-check:
-	PYTHONPATH=.src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu $(ARGS)
+	PYTHONPATH=.src$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m bench.gpu $(ARGS)
 
 install: $(INSTALLED)
 

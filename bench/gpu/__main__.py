@@ -1,59 +1,56 @@
-"""Run every part in a process of its own, so that one that fails or hangs does not stop the rest."""
+"""Check the correctness and the speed of the GPU code.
+
+The exit status is 1 if a part failed, or else 11 if one timed out, or else 10 if one missed a speed target.
+"""
 
 import argparse
-import contextlib
-import os
+import json
 import signal
 import subprocess
 import sys
-import time
+from pathlib import Path
 
-import torch
-
-_PYTEST = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-_KERNEL_TESTS = [f"tests/workers/kernels/test_{name}.py" for name in ("accuracy", "invariance")]
-_MODEL_TESTS = ["tests/workers/test_triton_model.py", "tests/workers/attention/execution/test_graphs.py"]
-_TIER_TESTS = "tests/workers/experts/store/test_tiers.py"
-
-# Each part's module and arguments, and its most seconds. They add up to less than eight minutes.
-PARTS = {
-    "kernels": ([*_PYTEST, "-n", "12", "-k", "triton", *_KERNEL_TESTS], 70),
-    "exactness": ([*_PYTEST, "-n", "8", *_MODEL_TESTS, _TIER_TESTS], 60),
-    "nccl": ([*_PYTEST, "tests/workers/test_worker_processes.py"], 75),
-    "links": (["bench.gpu.links"], 40),
-    "experts": (["bench.gpu.experts"], 35),
-    "tiers": (["bench.gpu.tiers"], 35),
-    "decode-granite": (["bench.gpu.decode", "granite"], 45),
-    "decode-qwen3": (["bench.gpu.decode", "qwen3-30b-a3b"], 110),
-}
+from bench.gpu.parts import PARTS, Part
+from bench.gpu.runner import Runner
 
 
-def run(arguments: list[str], limit_s: float) -> str:
-    process = subprocess.Popen([sys.executable, "-u", "-m", *arguments], start_new_session=True)
-    try:
-        return "FAILED" if process.wait(limit_s) else "passed"
-    except subprocess.TimeoutExpired:
-        return f"FAILED: stopped after {limit_s} s"
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def positive(text: str) -> float:
+    if not float(text) > 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive number")
+    return float(text)
+
+
+def limit(text: str) -> tuple[str, float]:
+    name, _, seconds = text.partition("=")
+    if name not in PARTS or not seconds:
+        raise argparse.ArgumentTypeError(f"'{text}' is not PART=SECONDS, with one of {', '.join(PARTS)}")
+    return name, positive(seconds)
+
+
+def choose_parts(names: list[str], factor: float, limits_s: dict[str, float]) -> dict[str, Part]:
+    return {name: PARTS[name]._replace(limit_s=limits_s.get(name, factor * PARTS[name].limit_s)) for name in names}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    names = parser.parse_args().parts
-    if not torch.cuda.is_available():
-        sys.exit(f"error: torch {torch.__version__} finds no GPU")
-    print(f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
-    verdicts = []
-    for name in names:
-        print(f"\n== {name}", flush=True)
-        start_s, verdict = time.monotonic(), run(*PARTS[name])
-        verdicts.append(f"{name:<16}{time.monotonic() - start_s:5.0f} s  {verdict}")
-    print("", *verdicts, sep="\n")
-    sys.exit(any("FAILED" in verdict for verdict in verdicts))
+    defaults = [name for name, part in PARTS.items() if part.is_default]
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=defaults, metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--out", type=Path, default=Path("build/gpu-check"), help="the folder for the log and report")
+    parser.add_argument("--limit-factor", type=positive, default=1, help="multiplies every part's time limit")
+    parser.add_argument("--limits", nargs="+", type=limit, default=[], metavar="PART=SECONDS")
+    parser.add_argument("--allow-cpu", action="store_true", help="without a GPU, run the parts at toy sizes")
+    options = parser.parse_args()
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make the folder {options.out}: {error.strerror}")
+    machine = json.loads(subprocess.check_output([sys.executable, "-m", "bench.gpu.machine"]))
+    if not machine["gpus"] and not options.allow_cpu:
+        parser.exit(2, f"error: torch {machine['versions']['torch']} finds no GPU\n")
+    for ending in (signal.SIGINT, signal.SIGTERM):  # exiting runs the runner's clean-up, which writes the summary
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    parts = choose_parts(options.parts, options.limit_factor, dict(options.limits))
+    sys.exit(Runner(parts, machine, options.out).run())
 
 
 if __name__ == "__main__":

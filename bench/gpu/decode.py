@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, bfloat16
 
+from bench.gpu.findings import record_figure
 from bench.gpu.shapes import SHAPES, config_of, random_model, write_checkpoint
 from bench.harness.bare_workers import attention_settings, new_job, run_steps
 from bench.harness.device import DEVICE, ON_GPU, Targets, bytes_per_s, device_kernels, seconds
@@ -27,7 +28,7 @@ from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import Model, open_model
 
 PROMPT_TOKENS, STEPS = 128, 16
-BANDWIDTH_TARGETS = {1: 0.4, 32: 0.6}  # by concurrency, at the largest shape
+BANDWIDTH_TARGETS = {1: 0.5, 32: 0.7}  # by concurrency, at the largest shape
 BATCH_TOKENS = PROMPT_TOKENS * max(BANDWIDTH_TARGETS)
 STORED_LAYERS = 2
 
@@ -90,6 +91,8 @@ def main(arguments: list[str] | None = None) -> None:
         layer_bytes = config.num_local_experts * 3 * config.hidden_size * config.intermediate_size * bfloat16.itemsize
         config.num_hidden_layers = min(config.num_hidden_layers, torch.cuda.mem_get_info()[1] * 3 // 4 // layer_bytes)
     print(f"{shape}'s widths, {config.num_hidden_layers} layers, at {bandwidth / 1e9:.0f} GB/s")
+    record_figure("bandwidth", bandwidth / 1e9, "GB/s")
+    record_figure("depth", config.num_hidden_layers, "layers")
 
     with tempfile.TemporaryDirectory() as folder:
         stored = open_model(write_checkpoint(Path(folder), config_of(shape, num_hidden_layers=STORED_LAYERS)))
@@ -98,11 +101,15 @@ def main(arguments: list[str] | None = None) -> None:
     for concurrency, (step_s, read_bytes) in ours.items():
         share = read_bytes / bandwidth / step_s
         print(f"C={concurrency:<3} Moesaic      {step_s * 1e3:7.2f} ms a step, {share:.0%} of the bandwidth limit")
+        record_figure(f"a step at C={concurrency}", step_s * 1e3, "ms")
         if shape == SHAPES[-1]:
             targets.expect(f"the share of the limit at C={concurrency}", share, BANDWIDTH_TARGETS[concurrency])
+        else:
+            record_figure(f"the share of the limit at C={concurrency}", share, "share")
     release_memory()
     for concurrency, step_s in measure_transformers(config).items():
         print(f"C={concurrency:<3} transformers {step_s * 1e3:7.2f} ms a step")
+        record_figure(f"transformers' step at C={concurrency}", step_s * 1e3, "ms")
         targets.expect(f"the speed beside transformers at C={concurrency}", step_s / ours[concurrency][0], 1)
     targets.finish()
 

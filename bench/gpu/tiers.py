@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import bfloat16, int32, uint8
 
+from bench.gpu.findings import record_figure
 from bench.gpu.shapes import SHAPES, config_of, write_checkpoint
 from bench.harness.device import DEVICE, ON_GPU, device_kernels, seconds
 from bench.harness.random_weights import random_expert
@@ -46,6 +47,8 @@ def measure_streaming(model: Model) -> None:
     source = torch.empty(expert_bytes * spec.experts, dtype=uint8, pin_memory=ON_GPU)
     copy_s = seconds(partial(torch.empty_like(source, device=DEVICE).copy_, source, non_blocking=True))
     print(f"with a quarter in HBM, a prefill streams {rate / 1e9:.1f} GB/s; a copy {source.nbytes / copy_s / 1e9:.1f}")
+    record_figure("a prefill from DRAM", rate / 1e9, "GB/s")
+    record_figure("a copy from DRAM", source.nbytes / copy_s / 1e9, "GB/s")
 
 
 def measure_format(model: Model, name: str) -> None:
@@ -58,6 +61,7 @@ def measure_format(model: Model, name: str) -> None:
         rows, ids, out = routed(model, tokens)
         layer_s = seconds(partial(kernels.experts, rows, ids, table, out), as_graph=True)
         print(f"{name} {tokens:5} tokens {layer_s * 1e6:8.1f} us a layer")
+        record_figure(f"{name} with {tokens} tokens", layer_s * 1e6, "us")
 
 
 def main() -> None:

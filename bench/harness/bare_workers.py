@@ -1,10 +1,12 @@
-"""Workers without Ray or a router. Run as a module, it is one expert worker."""
+"""Workers without Ray or a router. Run as a module, it is one worker."""
 
+import json
 import os
 import secrets
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +25,7 @@ from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.step import ChunkOutput
+from moesaic.workers.attention.worker import AttentionWorker
 from moesaic.workers.experts.worker import ExpertWorker
 from moesaic.workers.models.model import open_model
 
@@ -95,37 +98,25 @@ def run_steps(runner: ModelRunner, jobs: list[Job], batch_tokens: int = 512) -> 
         yield outputs
 
 
-class ExpertProcess:
-    """A worker with all the experts. It takes the second GPU if there is one."""
+class WorkerProcess:
+    """A worker in a child process, which ends when this one does. They talk in lines of JSON."""
 
-    def __init__(self, folder: Path, device: str, host: Host | None = None) -> None:
-        own = {}
-        if torch.cuda.device_count() > 1:
-            own["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]
-        else:  # NCCL refuses two ranks on one GPU, unless they seem to be on two hosts
-            os.environ["NCCL_NET"] = "Socket"
-            own["NCCL_HOSTID"] = EXPERT_ID
-        env = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_DEBUG")} | own
-        command = [
-            sys.executable,
-            "-m",
-            "bench.harness.bare_workers",
-            str(folder),
-            device,
-            host.address if host else LOOPBACK,
-        ]
+    def __init__(self, order: dict[str, Any], env: dict[str, str], host: Host | None = None) -> None:
+        """It returns while the worker still loads, so that several can start at once. `address` waits for it."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_DEBUG")}
+        command = [sys.executable, "-m", "bench.harness.bare_workers", json.dumps(order)]
         command = host.command(*command) if host else command
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
-        assert self.process.stdout
-        self.address = Address(command[-1], int(self.process.stdout.readline()))
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=inherited | env)
+        self._address: Address | None = None
 
-    def send_replies_whole(self, whole: bool) -> None:
-        """If so, no part of a reply leaves before all of it is computed, as on links that Python drives."""
-        assert self.process.stdin
-        assert self.process.stdout
-        self.process.stdin.write(b"whole\n" if whole else b"in parts\n")
-        self.process.stdin.flush()
-        self.process.stdout.readline()
+    @property
+    def address(self) -> Address:
+        return self.await_start()
+
+    def await_start(self) -> Address:
+        if self._address is None:
+            self._address = Address(*self._read())
+        return self._address
 
     def __enter__(self) -> Self:
         return self
@@ -134,13 +125,131 @@ class ExpertProcess:
         self.process.kill()
         self.process.communicate()
 
+    def _call(self, name: str, *arguments: object) -> Any:
+        self.await_start()
+        assert self.process.stdin
+        self.process.stdin.write(json.dumps([name, *arguments]).encode() + b"\n")
+        self.process.stdin.flush()
+        return self._read()
+
+    def _read(self) -> Any:
+        assert self.process.stdout
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"the worker's process has ended with status {self.process.wait()}")
+        return json.loads(line)
+
+
+class ExpertProcess(WorkerProcess):
+    """An expert worker. It takes the second GPU if there is one."""
+
+    def __init__(
+        self,
+        folder: Path,
+        device: str,
+        host: Host | None = None,
+        *,
+        worker_id: str = EXPERT_ID,
+        held: list[tuple[int, int]] | None = None,
+        changes: Mapping[str, Any] | None = None,
+    ) -> None:
+        """It holds all the experts unless `held` names some. `changes` to its settings travel as JSON."""
+        if torch.cuda.device_count() > 1:
+            env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]}
+        else:  # NCCL refuses two ranks on one GPU, unless they seem to be on two hosts
+            os.environ["NCCL_NET"] = "Socket"
+            env = {"NCCL_HOSTID": worker_id}
+        own = {"id": worker_id, "host": host.address if host else LOOPBACK, **(changes or {})}
+        super().__init__({"folder": str(folder), "device": device, "changes": own, "held": held}, env, host)
+
+    def hold(self, held: list[tuple[int, int]], keep_old: bool = False) -> None:
+        self._call("hold", held, keep_old)
+
+    def count_experts(self) -> int:
+        return int(self._call("count_experts"))
+
+    def take_load(self) -> list[list[int]]:
+        return list(self._call("take_load"))
+
+    def send_replies_whole(self, whole: bool) -> None:
+        """If so, no part of a reply leaves before all of it is computed, as on links that Python drives."""
+        self._call("send_replies_whole", whole)
+
+    def slow_down(self, pass_s: float) -> None:
+        """Make every pass this much longer. The experts are then the bottleneck, and calls are worth merging."""
+        self._call("slow_down", pass_s)
+
+    def pass_rows(self) -> list[int]:
+        """The number of rows in each pass since `slow_down`."""
+        return list(self._call("pass_rows"))
+
+
+class AttentionProcess(WorkerProcess):
+    """An attention worker that is linked to one expert worker with all the experts."""
+
+    def __init__(
+        self, folder: Path, device: str, peer: Address, changes: Mapping[str, Any], attention: Mapping[str, Any]
+    ) -> None:
+        order = {"folder": str(folder), "device": device, "changes": changes, "attention": attention, "peer": peer}
+        super().__init__(order, {})
+
+
+class _ExpertCalls:
+    """The child's side of `ExpertProcess`."""
+
+    def __init__(self, settings: WorkerSettings, held: list[list[int]] | None) -> None:
+        own = sole_holder(settings.folder).held_by(EXPERT_ID) if held is None else _pairs(held)
+        self.worker = ExpertWorker(settings, own)
+        self.take_load = self.worker.take_load
+        self._pass_rows: list[int] = []
+
+    def hold(self, held: list[list[int]], keep_old: bool) -> None:
+        self.worker.hold(_pairs(held), None, keep_old)
+
+    def count_experts(self) -> int:
+        return self.worker.measure().experts
+
+    def send_replies_whole(self, whole: bool) -> None:
+        self.worker._follow_store()
+        if self.worker._mailboxes and whole:
+            self.worker._mailboxes.use_experts(None, [])
+
+    def slow_down(self, pass_s: float) -> None:
+        store: Any = self.worker._experts
+        run = store.run
+
+        def run_slowly(layer: int, rows: torch.Tensor, *others: Any) -> Any:
+            self._pass_rows.append(len(rows))
+            time.sleep(pass_s)
+            return run(layer, rows, *others)
+
+        store.run = run_slowly
+        self.send_replies_whole(True)  # or native code would run the passes
+
+    def pass_rows(self) -> list[int]:
+        return self._pass_rows
+
+
+def _pairs(held: list[list[int]]) -> list[tuple[int, int]]:
+    return [(layer, expert) for layer, expert in held]
+
+
+def _serve(order: dict[str, Any]) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # what a library prints must not pass for a reply
+    settings = worker_settings(Path(order["folder"]), order["device"], **order["changes"])
+    worker: AttentionWorker | ExpertWorker
+    calls = None
+    if "peer" in order:
+        peers = {EXPERT_ID: Address(*order["peer"])}
+        attention = attention_settings(**order["attention"])
+        worker = AttentionWorker(settings, attention, peers, sole_holder(settings.folder))
+    else:
+        calls = _ExpertCalls(settings, order["held"])
+        worker = calls.worker
+    print(json.dumps(worker.info.address), file=replies)
+    for name, *arguments in map(json.loads, sys.stdin):
+        print(json.dumps(getattr(calls, name)(*arguments)), file=replies)
+
 
 if __name__ == "__main__":
-    folder, device, address = Path(sys.argv[1]), *sys.argv[2:]
-    worker = ExpertWorker(worker_settings(folder, device, host=address), sole_holder(folder).held_by(EXPERT_ID))
-    print(worker.info.address.port, flush=True)
-    for line in sys.stdin:
-        worker._follow_store()
-        if worker._mailboxes and line == "whole\n":
-            worker._mailboxes.use_experts(None, [])
-        print(flush=True)
+    _serve(json.loads(sys.argv[1]))

@@ -57,7 +57,7 @@ class Driver:
         settings = worker_settings(folder, "cpu")
         model, kernels = open_model_and_kernels(settings)
         self.spec, self.timeline, self._prompts = model.spec, Timeline(settings.id), Prompts(folder, TOKENS, seed=0)
-        peers, end = {EXPERT_ID: peer.address}, LinkEnd.of(model, settings, kernels.device)
+        peers, end = {EXPERT_ID: peer.address}, LinkEnd.of(model, settings, kernels)
         self.experts = RemoteExperts(peers, sole_holder(folder), end, kernels, TOKENS, timeline=self.timeline)
         decoder = Decoder(model, kernels, 2 * TOKENS)
         self._runner = build_runner(decoder, self.experts, attention_settings(kv_cache_bytes=512 << 20), self.timeline)

@@ -25,10 +25,11 @@ def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
             f" (fingerprint {model.fingerprint}, not {settings.fingerprint})"
         )
     dtype = getattr(torch, settings.dtype)
+    activations = settings.activations if model.is_fp8 else "model"
     if settings.device == "cuda":
         prepare_nccl(settings.host, settings.roce)
-        return model, load_gpu_kernels(dtype)
-    return model, load_kernels(settings.kernels, dtype, settings.threads)
+        return model, load_gpu_kernels(dtype, activations)
+    return model, load_kernels(settings.kernels, dtype, settings.threads, activations)
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def call(experts: RemoteExperts, *inputs: torch.Tensor) -> None:
 def measure(folder: Path, name: str, link: str, peer: Address) -> None:
     settings = worker_settings(folder, DEVICE.type, link=link)
     model, kernels = open_model_and_kernels(settings)
-    end, spec = LinkEnd.of(model, settings, DEVICE), model.spec
+    end, spec = LinkEnd.of(model, settings, kernels), model.spec
     before = free_bytes()
     with contextlib.closing(RemoteExperts({EXPERT_ID: peer}, sole_holder(folder), end, kernels, max(ROWS))) as experts:
         taken_mib = (before - free_bytes()) >> 20

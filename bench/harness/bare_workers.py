@@ -21,6 +21,7 @@ from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Job
 from moesaic.workers.attention.cache.manager import CacheManager
+from moesaic.workers.attention.execution.run_ahead import RunAheadRunner
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.scheduling.sequence import Sequence
@@ -85,6 +86,9 @@ def run_steps(runner: ModelRunner, jobs: list[Job], batch_tokens: int = 512) -> 
     for sequence in indices:
         scheduler.add(sequence)
     while (plan := scheduler.plan()).chunks:
+        if isinstance(runner, RunAheadRunner):
+            scheduler.plan_ahead(plan)
+            runner.promise_next = scheduler.promise_next
         outputs = {}
         for chunk, output in zip(plan.chunks, runner.run(plan), strict=True):
             if output.error:

@@ -21,7 +21,9 @@ def random_expert(form: ExpertFormat, dtype: torch.dtype) -> list[Tensor]:
         if quantization.floats:
             fp8 = (torch.randn(outputs, inputs) * 100).clamp_(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
             codes, usual = (fp8, 100) if quantization.bits == 8 else (fp8 % 16, 3)
-            return join(pack_levels(codes, quantization.bits), torch.rand(groups) / usual * inputs**-0.5, None)
+            scales = torch.rand(groups) / usual * inputs**-0.5
+            scales = scales if quantization.bits == 8 else scales.log2().round().exp2()  # MXFP4 has only exponents
+            return join(pack_levels(codes, quantization.bits), scales, None)
         scales = (torch.randn(groups) * 2 / levels * inputs**-0.5).bfloat16()
         words = pack_levels(torch.randint(levels, (outputs, inputs)), quantization.bits)
         return join(words, scales, torch.randint(levels, groups, dtype=torch.int32))

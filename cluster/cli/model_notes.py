@@ -1,5 +1,8 @@
 """Notes to print at the start when a checkpoint is served differently from what its user may expect."""
 
+from collections.abc import Iterable
+
+from moesaic.protos.contracts.settings import WorkerSettings
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes, read_extents
 from moesaic.workers.models.model import Model
@@ -12,8 +15,8 @@ def notes_on(model: Model, dtype: str) -> list[str]:
     notes = []
     if model.weights.embedding.dtype == "F16" and dtype == "auto":
         notes.append(
-            "the checkpoint is float16, which runs as float32: that is exact, but slower and takes twice the memory."
-            " Set dtype=bfloat16 to round it instead"
+            "the checkpoint is float16, which runs as float32 unless all workers have GPUs: that is exact, but slower and"
+            " takes twice the memory. Set dtype=bfloat16 to round it instead"
         )
     if model.spec.tied_embeddings and _has_another_head(model):
         notes.append(
@@ -21,6 +24,14 @@ def notes_on(model: Model, dtype: str) -> list[str]:
             " its own, lm_head.weight, which is used"
         )
     return notes
+
+
+def notes_on_workers(workers: Iterable[WorkerSettings]) -> list[str]:
+    for worker in workers:
+        if worker.device == "cpu" and (worker.dtype == "float16" or worker.activations == "fp8"):
+            asked = "dtype=float16" if worker.dtype == "float16" else "activations=fp8"
+            return [f"{asked} has no fast kernels on a CPU, so CPU workers use the reference ones, which are slow"]
+    return []
 
 
 def _has_another_head(model: Model) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 from moesaic.cluster.cli.checkpoint_progress import watch_opening
 from moesaic.cluster.cli.detach import is_detached, signal_ready
-from moesaic.cluster.cli.model_notes import notes_on
+from moesaic.cluster.cli.model_notes import notes_on, notes_on_workers
 from moesaic.cluster.cli.status_text import describe_links, describe_tiers, describe_workers
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
@@ -63,7 +63,10 @@ def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
         _on_stop_signals(_interrupt)
         await_nodes(min_nodes)
         nodes = asyncio.run(find_nodes())
-        state = ClusterState.first(config, lay_out(config, model, nodes), nodes)
+        layout = lay_out(config, model, nodes)
+        for note in notes_on_workers(worker.settings for worker in layout.workers):
+            warn(note)
+        state = ClusterState.first(config, layout, nodes)
         signals: list[int] = []
         _on_stop_signals(signals.append)  # Ray has set its own handlers
         home = None if ray_address else str(Path.home())

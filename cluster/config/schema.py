@@ -164,7 +164,7 @@ class RoceConfig(Section):
 class ExchangeConfig(Section):
     """The links between attention workers and expert workers."""
 
-    link: Annotated[Literal["auto", "nccl", "gloo", "shm", "tcp"], ANY_CASE] = "auto"
+    link: Annotated[Literal["auto", "nccl", "ipc", "gloo", "shm", "tcp"], ANY_CASE] = "auto"
     format: Annotated[Literal["exact", "compact"], ANY_CASE] = "exact"
     roce: RoceConfig = RoceConfig()
     micro_batches: Auto | Annotated[Integer, Field(ge=1, le=MAX_MICRO_BATCHES)] = "auto"
@@ -210,7 +210,8 @@ class Config(Section):
     version: Version = CONFIG_VERSION
     model: Name = DEFAULT_MODEL
     revision: Auto | Name = "auto"
-    dtype: Annotated[Literal["auto", "bfloat16", "float32"], ANY_CASE] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], ANY_CASE] = "auto"
+    activations: Annotated[Literal["auto", "model", "fp8"], ANY_CASE] = "auto"
     max_model_len: Auto | Annotated[Integer, Field(ge=2, le=MAX_INT32)] = "auto"
     kernels: Annotated[Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"], ANY_CASE] = "auto"
     groups: Groups = 1

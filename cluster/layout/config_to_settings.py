@@ -31,6 +31,12 @@ def max_model_len(config: Config, spec: ModelSpec) -> int:
     return tokens
 
 
+def choose_dtype(config: Config, stored_dtype: str, on_gpus: bool) -> str:
+    """ "auto" keeps a checkpoint's 16-bit dtype where the fast kernels have it. float32 holds any other exactly."""
+    is_fast = stored_dtype == "bfloat16" or (stored_dtype == "float16" and on_gpus)
+    return or_auto(config.dtype, stored_dtype if is_fast else "float32")
+
+
 def footprint_settings(
     config: Config, spec: ModelSpec, weights: WeightSizes, pools: Pools, pool: PoolSize, share_bytes: int = 0
 ) -> FootprintSettings:
@@ -54,8 +60,10 @@ def footprint_settings(
     )
 
 
-def common_worker_settings(config: Config, model: Model, dtype: str) -> WorkerSettings:
+def common_worker_settings(config: Config, model: Model, dtype: str, pools: Pools) -> WorkerSettings:
     """The settings that all workers have in common, with a new secret. A worker's own fields are left empty."""
+    if config.activations == "fp8" and not model.is_fp8:
+        raise ConfigError("activations is fp8, which needs a checkpoint with FP8 weights")
     return WorkerSettings(
         id="",
         host="",
@@ -71,6 +79,8 @@ def common_worker_settings(config: Config, model: Model, dtype: str) -> WorkerSe
         roce=RoceSettings(**{name: value for name, value in config.exchange.roce if value != "auto"}),
         secret=secrets.token_hex(),
         link_format=config.exchange.format,
+        activations=config.activations,
+        pools_share_device=pools.attention.device == pools.experts.device,
         merge_calls=config.experts.merge_calls,
         hbm_bytes=or_auto(config.experts.hbm, None),
     )

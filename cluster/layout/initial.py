@@ -21,6 +21,7 @@ from moesaic.workers.weight_sizes import WeightSizes
 
 # An expert worker gets twice its part of the cores, so that it can use those of another that finishes first.
 _THREADS_PER_CORE = {Role.ATTENTION: 1, Role.EXPERT: 2}
+_STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16"}
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ class Layout:
 def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     """Raises `ConfigError` if the nodes cannot hold what the config asks for."""
     spec = model.spec
-    dtype = or_auto(config.dtype, "bfloat16" if model.weights.embedding.dtype == "BF16" else "float32")
-    weights = WeightSizes.exact(spec, model.weights, dtype)
     pools = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
+    stored_dtype = _STORED_DTYPES.get(model.weights.embedding.dtype, "float32")
+    dtype = config_to_settings.choose_dtype(config, stored_dtype, pools.are_on_gpus)
+    weights = WeightSizes.exact(spec, model.weights, dtype)
     check_expert_budgets(config, weights)
     groups = range(count_groups(config))
 
@@ -82,7 +84,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     ]
     assigned, kv_cache_bytes = fit_workers(config, spec, wanted, nodes)
 
-    common = config_to_settings.common_worker_settings(config, model, dtype)
+    common = config_to_settings.common_worker_settings(config, model, dtype, pools)
     packer = NodePacker(nodes, assigned.values())
     workers = []
     placements = []

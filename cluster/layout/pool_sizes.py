@@ -40,6 +40,10 @@ class Pools(NamedTuple):
         """The pool whose workers hold the experts."""
         return self.experts if self.experts.workers else self.attention
 
+    @property
+    def are_on_gpus(self) -> bool:
+        return self.attention.device == self.experts.device == "cuda"
+
 
 def group_bounds(config: Config) -> tuple[int, int]:
     """The fewest and the most groups that the autoscaler may have."""
@@ -126,7 +130,9 @@ def _check(pools: Pools, config: Config, gpus: int) -> None:
             f"experts.device is {experts.device}, but colocated experts are on the attention's {attention.device}"
         )
     devices = {attention.device, experts.device} if experts.workers else set()
-    if config.exchange.link == "nccl" and "cpu" in devices:
-        raise ConfigError("exchange.link is nccl, which needs both pools on GPUs")
+    if config.exchange.link in ("nccl", "ipc") and "cpu" in devices:
+        raise ConfigError(f"exchange.link is {config.exchange.link}, which needs both pools on GPUs")
+    if config.exchange.link == "ipc" and config.exchange.format != "exact":
+        raise ConfigError("exchange.link is ipc, which has only exchange.format=exact")
     if config.exchange.link in ("shm", "tcp") and "cuda" in devices:
         raise ConfigError(f"exchange.link is {config.exchange.link}, which needs both pools on CPUs")

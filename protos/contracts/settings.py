@@ -16,6 +16,7 @@ MAX_UNREAD_STEPS = 64
 # A pass over one layer's experts that takes this long is stuck, though its worker's heartbeats go on.
 STUCK_AFTER_S = 300.0
 MAX_MICRO_BATCHES = 4
+MAX_HOLD_S = 0.25  # a call that has waited this long for others to merge with runs next
 ELEMENT_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}  # by torch's name for a dtype
 MAX_WORKERS = 1024  # in a pool
 MAX_GROUPS = 256
@@ -47,6 +48,8 @@ class WorkerSettings:
     roce: RoceSettings
     secret: str = field(repr=False)  # with which routers prove to workers that they belong to the cluster
     link_format: str = "exact"
+    activations: str = "auto"  # what rows are rounded to before they meet quantized weights
+    pools_share_device: bool = True  # whether the workers that it links to have the same kind of device
     merge_calls: bool = True
     dram_bytes: int | None = None  # its budget for experts in host memory; None holds them all
     hbm_bytes: int | None = None  # its budget for experts on a GPU; None goes by the GPU's free memory

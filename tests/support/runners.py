@@ -15,12 +15,10 @@ from moesaic.workers.models.model import open_model
 BLOCKS, MAX_RUNNING = 200, 32
 
 
-def assemble(model, kernels, graphs=lambda decoder, cache, experts: (), max_rows=512, micro_batches=1):
+def assemble(model, kernels, max_rows=512):
     decoder, experts = Decoder(model, kernels, model.spec.max_positions), LocalExperts(model, kernels, max_rows)
     cache = KvCache(decoder, BLOCKS, MAX_RUNNING)
-    return ModelRunner(
-        ForwardRunner(decoder, cache, experts, graphs(decoder, cache, experts), micro_batches), sample_on_device
-    )
+    return ModelRunner(ForwardRunner(decoder, cache, experts), sample_on_device)
 
 
 def scored_tokens(runner, jobs, batch_tokens=512):

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import numpy as np
 import torch
 
 from bench.harness.device import DEVICE, ON_GPU
@@ -10,23 +9,19 @@ from moesaic.workers.kernel_choice import load_gpu_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization, Routing
 from moesaic.workers.kernels.interface import Quantized
 
-HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter miscomputes bfloat16
+HALF = torch.bfloat16
 
 
-def triton_kernels(dtype):
+def triton_kernels(dtype, activations="model"):
     if ON_GPU:
-        return load_gpu_kernels(dtype)
-    from triton.runtime import interpreter
-
+        return load_gpu_kernels(dtype, activations)
     from moesaic.workers.kernels.gpu.kernels import TritonKernels
+    from moesaic.workers.kernels.gpu.tiles import Gpu, TileTable
+    from tests.support.interpreter import teach_interpreter
 
-    def dot(builder, a, b, total, *precision):
-        """A tensor core sums every row of a tile alike. The interpreter's BLAS does not, on some processors."""
-        left, right = (operand.data.astype(total.data.dtype) for operand in (a, b))
-        return interpreter.TensorHandle(np.einsum("ik,kj->ij", left, right) + total.data, total.dtype.scalar)
-
-    interpreter.InterpreterBuilder.create_dot = dot
-    return TritonKernels("triton_interpreted", dtype, DEVICE, shared_bytes=99 << 10)
+    teach_interpreter()
+    tiles = TileTable(Gpu(227 << 10, processors=2))
+    return TritonKernels("triton_interpreted", dtype, DEVICE, tiles, rounds_to_fp8=activations == "fp8")
 
 
 class FromHost:
@@ -35,6 +30,7 @@ class FromHost:
     def __init__(self, kernels):
         self._kernels = kernels
         self.dtype = kernels.dtype
+        self.rounds_to_fp8 = kernels.rounds_to_fp8
 
     def __getattr__(self, name):
         def call(*arguments):

@@ -88,6 +88,11 @@ class Engine:
         """For the runner to call once a step is under way."""
         self._meanwhile.launch()
 
+    def promise_next(self) -> StepPlan | None:
+        """For the runner to call after `on_launch`, if it could start on the next step. See `Scheduler.promise_next`."""
+        self._meanwhile.await_work()
+        return self._scheduler.promise_next()
+
     def open(self) -> Session:
         session = Session()
         self._inbox.put(lambda: self._sessions.add(session))

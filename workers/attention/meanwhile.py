@@ -10,7 +10,8 @@ from moesaic.workers.attention.session import Session
 class Meanwhile:
     """A second thread that sends the last step's reports and plans the next step, while the engine's is in the runner.
 
-    The two never touch the engine's state at the same time: the runner has no use for it, and `end_step` waits.
+    The two never touch the engine's state at the same time: the runner uses it only after `await_work`,
+    and `end_step` waits too.
     """
 
     def __init__(self) -> None:
@@ -27,6 +28,11 @@ class Meanwhile:
         """Start the work. A step that is run again calls this again, which does nothing."""
         if self._plan_ahead and not self._work:
             self._work = self._thread.submit(self._run, self._plan_ahead)
+
+    def await_work(self) -> None:
+        """Once it returns, the engine's thread may use the state again."""
+        if self._work:
+            self._work.result()
 
     def end_step(self) -> None:
         work = self._work

@@ -12,6 +12,7 @@ from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.engine import Engine
 from moesaic.workers.attention.execution.build_runner import build_runner
+from moesaic.workers.attention.execution.run_ahead import RunAheadRunner
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
@@ -47,7 +48,7 @@ class AttentionWorker:
         self._engine = engine = Engine(timeline, attention.max_jobs)
 
         max_rows = attention.max_batch_tokens
-        end = LinkEnd.of(model, settings, kernels.device)
+        end = LinkEnd.of(model, settings, kernels)
         self._experts: LocalExperts | RemoteExperts
         if expert_workers:
             self._experts = RemoteExperts(expert_workers, placement, end, kernels, max_rows, engine.wake, timeline)
@@ -55,6 +56,8 @@ class AttentionWorker:
             budgets = budgets_on(kernels.device, settings, attention_room(model.spec, attention))
             self._experts = LocalExperts(model, kernels, max_rows, budgets)
         runner = build_runner(decoder, self._experts, attention, timeline, engine.on_launch)
+        if isinstance(runner, RunAheadRunner):
+            runner.promise_next = engine.promise_next
         cache = runner.forward.cache
         manager = CacheManager(cache.blocks, model.spec.cache)
         scheduler = Scheduler(manager, max_rows, cache.max_running, attention.prefix_cache)

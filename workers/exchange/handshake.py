@@ -10,10 +10,11 @@ from dataclasses import asdict
 
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.network import Address
+from moesaic.workers.exchange.device.link import IpcLink
 from moesaic.workers.exchange.mailboxes.links import SharedLink, TcpLink
 from moesaic.workers.exchange.protocol.link import Link
 from moesaic.workers.exchange.protocol.shm import host_identity, join_unix_socket, offer_unix_socket
-from moesaic.workers.exchange.protocol.terms import LinkEnd
+from moesaic.workers.exchange.protocol.terms import WITHIN_HOST, LinkEnd
 from moesaic.workers.exchange.protocol.wire import LinkError, Wire
 from moesaic.workers.exchange.transports.caller import TransportLink
 from moesaic.workers.exchange.transports.gloo import GlooTransport
@@ -31,6 +32,8 @@ def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int) -> Link
         kind = offer(wire, end, max_rows)
         if kind == "shm":
             return SharedLink(peer_id, wire, end.timeout_s)
+        if kind == "ipc":
+            return IpcLink(peer_id, wire, end, max_rows)
         if kind == "tcp":
             return TcpLink(peer_id, wire, end.timeout_s, end.terms)
         return TransportLink(peer_id, wire, end.timeout_s, open_transport(kind, wire, CALLER, end))
@@ -54,7 +57,7 @@ def offer(wire: Wire, end: LinkEnd, max_rows: int) -> str:
     )
     answer = wire.receive_note()
     _check_proof(answer.get("proof"), end, CALLEE, challenges)
-    if answer["transport"] == "shm":
+    if answer["transport"] in WITHIN_HOST:
         offer_unix_socket(wire, end.handshake_s)
     return str(answer["transport"])
 
@@ -71,11 +74,11 @@ def accept(wire: Wire, end: LinkEnd) -> tuple[str, int]:
     common = [name for name in offered["transports"] if name in end.transports]
     if not common:
         raise LinkError(f"no transport suits both ends: {offered['transports']} and {list(end.transports)}")
-    usable = [name for name in common if name != "shm" or offered["host"] == host_identity()]
+    usable = [name for name in common if name not in WITHIN_HOST or offered["host"] == host_identity()]
     if not usable:
         raise LinkError("exchange.link is shm, and the two workers are on different hosts")
     wire.send_note(proof=_proof(end, CALLEE, challenges), transport=usable[0])
-    if usable[0] == "shm":
+    if usable[0] in WITHIN_HOST:
         join_unix_socket(wire)
     return usable[0], int(offered["max_rows"])
 

@@ -1,11 +1,14 @@
 """Accepting an expert worker's links, and giving each a thread that keeps it."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import socket
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from moesaic.protos.process.logs import log_warning
 from moesaic.protos.process.network import Address, listen
@@ -17,14 +20,19 @@ from moesaic.workers.exchange.protocol.wire import Wire, error_note
 from moesaic.workers.exchange.transports.callee import TransportCallee
 from moesaic.workers.exchange.transports.interface import CALLEE
 
+if TYPE_CHECKING:
+    from moesaic.workers.exchange.device.server import IpcServer
+
 logger = logging.getLogger(__name__)
 
 
 class LinkServer:
     """A server that accepts links, whose calls are answered in order. A link's failure affects no other link."""
 
-    def __init__(self, host: str, end: LinkEnd, compute: Compute, mailboxes: MailboxServer | None = None) -> None:
-        """`compute` answers the calls on transports. `mailboxes` is needed if `end` offers `shm` or `tcp`."""
+    def __init__(
+        self, host: str, end: LinkEnd, compute: Compute, mailboxes: MailboxServer | IpcServer | None = None
+    ) -> None:
+        """`compute` answers the calls on transports. `mailboxes` is needed if `end` offers `shm`, `tcp` or `ipc`."""
         self.has_linked = False
         self._end = end
         self._compute = compute
@@ -57,7 +65,7 @@ class LinkServer:
             stack.callback(self._wires.discard, wire)
             with self._reporting_errors(wire, wire.send_encoded_note):
                 kind, max_rows = accept(wire, self._end)
-                transport = None if kind in MAILBOXES else open_transport(kind, wire, CALLEE, self._end)
+                transport = None if kind in (*MAILBOXES, "ipc") else open_transport(kind, wire, CALLEE, self._end)
                 wire.established()
                 self.has_linked = True
                 self._wires.add(wire)
@@ -67,10 +75,14 @@ class LinkServer:
                     callee = stack.enter_context(contextlib.closing(TransportCallee(wire, transport, self._end)))
                     callee.answer_calls(self._compute, max_rows)
                 assert self._mailboxes
-                if kind == "shm":
+                if isinstance(self._mailboxes, MailboxServer) and kind == "tcp":
+                    with (
+                        self._mailboxes.tcp_inbox(wire, max_rows) as inbox,
+                        self._reporting_errors(wire, inbox.send_note),
+                    ):
+                        self._mailboxes.keep_tcp_link(wire, inbox)
+                else:
                     self._mailboxes.keep_shared_link(wire, max_rows)
-                with self._mailboxes.tcp_inbox(wire, max_rows) as inbox, self._reporting_errors(wire, inbox.send_note):
-                    self._mailboxes.keep_tcp_link(wire, inbox)
             wire.hang_up()
 
     @contextlib.contextmanager

@@ -1,7 +1,10 @@
 """Experts that live in expert workers."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,16 +12,20 @@ from torch import Tensor
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.errors import StrandedError
 from moesaic.protos.process.network import Address
+from moesaic.workers.exchange.device.link import IpcLink
 from moesaic.workers.exchange.link_set import LinkSet
 from moesaic.workers.exchange.mailboxes.links import MailboxCarrier, MailboxLink
-from moesaic.workers.exchange.protocol.buffers import BufferPool, Slot
+from moesaic.workers.exchange.protocol.buffers import BufferPool, Slot, Split
 from moesaic.workers.exchange.protocol.link import Carrier, Link
 from moesaic.workers.exchange.protocol.terms import LinkEnd
-from moesaic.workers.exchange.splitting import Split, Splitter, choose_splitter
+from moesaic.workers.exchange.splitting import HostSplitter, choose_splitter
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.exchange.transports.caller import TransportCarrier, TransportLink
 from moesaic.workers.kernels.interface import Kernels, NativeKernels
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
+
+if TYPE_CHECKING:
+    from moesaic.workers.exchange.device.carrier import IpcCarrier
 
 
 class RemoteExperts:
@@ -41,21 +48,28 @@ class RemoteExperts:
     ) -> None:
         """Opens a link to each peer, and fails if none opens. `on_change` asks for a call of `apply_changes`."""
         self.links: list[Link] = []
-        self.can_record = end.terms.format == "exact" and isinstance(kernels, NativeKernels)
+        self._splitter = choose_splitter(end.terms, kernels)
+        self.splits_on_device = not isinstance(self._splitter, HostSplitter)
+        self.can_record = self.splits_on_device or (end.terms.format == "exact" and isinstance(kernels, NativeKernels))
+        self.changes = 0
         self.placement_version = 0
         self.kernels = kernels
         self._end = end
         self._max_rows = max_rows
         self._on_change = on_change
         self._timeline = timeline or Timeline("")
-        self._changes = 0
+        self._pools_made = 0
         self._busy_slots: set[int] = set()
         self._carriers: list[Carrier] = []
         self._mailboxes: MailboxCarrier | None = None
+        self._ipc: IpcCarrier | None = None
+        if "ipc" in end.transports:
+            from moesaic.workers.exchange.device import carrier  # it needs Triton
+
+            self._ipc = carrier.IpcCarrier(end.device)
         self._pool: BufferPool | None = None
         self._slots: list[Slot] = []
         self._is_stale = True
-        self._split: Splitter
         self._timeline.also_moved_s = lambda: self._mailboxes.moved_s if self._mailboxes else 0.0
         self._link_set = LinkSet(end, max_rows, self._note_change)
         self.place(peers, placement)
@@ -69,11 +83,16 @@ class RemoteExperts:
     @property
     def is_recordable(self) -> bool:
         """A traced step comes back to Python at each call, so that the timeline can note it."""
-        return self.can_record and self._carriers == [self._mailboxes] and not self._timeline.is_on
+        return self.can_record and self._carriers in ([self._mailboxes], [self._ipc]) and not self._timeline.is_on
+
+    @property
+    def waits_on_device(self) -> bool:
+        return self._ipc in self._carriers
 
     @property
     def generation(self) -> Hashable:
-        return self._changes, self._timeline.is_on
+        """A device finds the peers and the routes in its tables, so only new buffers outdate its recordings."""
+        return self._pools_made if self.splits_on_device else (self.changes, self._timeline.is_on)
 
     @property
     def waits(self) -> Waits:
@@ -104,29 +123,40 @@ class RemoteExperts:
             raise StrandedError(f"it reaches no expert worker: {self._link_set.trouble}")
         indices = {link.peer_id: index for index, link in enumerate(links)}
         near = {name for name, address in self.addresses.items() if address.host == self._end.host}
-        self._peer_of = [
-            torch.tensor([indices[name] for name in layer], dtype=torch.int32)
-            for layer in placement.routes(list(indices), near, self._end.turn)
-        ]
-        self._changes += 1
+        routes = placement.routes(list(indices), near, self._end.turn)
+        peer_of = torch.tensor([[indices[name] for name in layer] for layer in routes], dtype=torch.int32)
+        self._splitter.use(self._slots, peer_of)
+        self.changes += 1
         self.placement_version = placement.version
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
+        index = next(slot.index for slot in self._slots if slot.index not in self._busy_slots)
+        return self.dispatch_in(index, None, layer, rows, expert_ids, weights)
+
+    def dispatch_in(
+        self, index: int, real_rows: Tensor | None, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor
+    ) -> ExpertCall:
+        """As `dispatch`, in that slot. If it `splits_on_device`, rows past `real_rows` repeat the one before them."""
         self.kernels.rest()
-        slot = next(slot for slot in self._slots if slot.index not in self._busy_slots)
+        slot = self._slots[index]
         if rows.shape[0] > slot.most_rows:
             raise ValueError(f"{len(rows)} rows came for buffers of {slot.most_rows}")
-        split = self._split(slot, self._peer_of[layer], rows, expert_ids, weights)
-        return ExpertCall(
-            start=lambda: self.send(slot, layer, split),
-            wait=lambda: self.receive(slot, layer),
-            combine=lambda: self.kernels.combine(slot.outputs, split.order, split.weights),
+        split = self._splitter.split(slot, layer, rows, expert_ids, weights, real_rows)
+        return ExpertCall(  # a recording may repeat these after the links have changed
+            start=lambda: self.send(self._slots[index], layer, split),
+            wait=lambda: self.receive(self._slots[index], layer),
+            combine=lambda: self.kernels.combine(self._slots[index].outputs, split.order, split.weights),
         )
+
+    def confirm(self) -> None:
+        """Call this once the device has finished a step. A GPU that loses a link goes on, and only this raises."""
+        if self._ipc:
+            self._ipc.confirm()
 
     def send(self, slot: Slot, layer: int, split: Split) -> None:
         self._busy_slots.add(slot.index)
         for carrier in self._carriers:
-            carrier.put(slot, layer, split.counts)
+            carrier.put(slot, layer, split.counts[: len(self.links)])
 
     def receive(self, slot: Slot, layer: int) -> None:
         for carrier in self._carriers:
@@ -147,17 +177,21 @@ class RemoteExperts:
         a second set. Only this worker's own transports write to it, so its buffers are kept once those have stopped.
         """
         lost = [link for link in self.links if link not in links]
-        if not (self._end.staged and all(link.await_release() for link in lost)):
+        if not ((self._end.staged or self._ipc) and all(link.await_release() for link in lost)):
             self._pool = None
         self.links = links
         self._slots = []
         self._carriers = []
+        if self._ipc:
+            self._ipc.use(links)
         if links:
             if not self._pool:  # peers that answer later get room now, before the KV cache takes the memory
-                peers = max(len(links), len(self.addresses))
+                peers = 0 if self._ipc else max(len(links), len(self.addresses))
+                self._pools_made += 1
                 self._pool = BufferPool(self._end, peers, self._max_rows, shared="shm" in self._end.transports)
-            self._slots = self._pool.slots_for(len(links))
-            self._split = choose_splitter(self._end.terms.format, self.kernels, self._slots)
+            self._slots = self._pool.slots_for([link.requests for link in links])
+            if self._ipc and any(isinstance(link, IpcLink) for link in links):
+                self._carriers.append(self._ipc)
             if any(isinstance(link, MailboxLink) for link in links):
                 self._mailboxes = MailboxCarrier(links, self._pool, self._end.terms, self.kernels)
                 self._carriers.append(self._mailboxes)

@@ -1,41 +1,59 @@
 """Splitting a layer's rows into one request for each peer. A peer gets only the rows that it has an expert for."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moesaic.workers.exchange.protocol import compact
-from moesaic.workers.exchange.protocol.buffers import Slot
+from moesaic.workers.exchange.protocol.buffers import Slot, Split
 from moesaic.workers.exchange.protocol.payloads import ALIGNMENT
-from moesaic.workers.kernels.interface import Kernels, NativeKernels
+from moesaic.workers.exchange.protocol.terms import LinkTerms
+from moesaic.workers.kernels.interface import DeviceKernels, Kernels, NativeKernels
 from moesaic.workers.kernels.memory import upload
+from moesaic.workers.kernels.quantized import to_fp8
 
 
-class Split(NamedTuple):
-    """How a layer's rows were divided among the peers, and how to combine their replies."""
+class Splitter(Protocol):
+    """Writes each peer's request into a slot."""
 
-    counts: Tensor  # [peers, 2] on the host, each one's numbers of rows and pairs
-    order: Tensor  # [T, K], where each pair's output will lie
-    weights: Tensor
+    def use(self, slots: list[Slot], peer_of: Tensor) -> None:
+        """Take the buffers of later calls, and each layer's and expert's peer. No call may be open."""
+
+    def split(
+        self, slot: Slot, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor, real_rows: Tensor | None = None
+    ) -> Split:
+        """Only a split on the device takes `real_rows`, the number of rows that are not padding."""
 
 
-# Writes each peer's request into a slot, given each expert's peer (on the host), the rows, their ids and their weights.
-Splitter: TypeAlias = Callable[[Slot, Tensor, Tensor, Tensor, Tensor], Split]
+def choose_splitter(terms: LinkTerms, kernels: Kernels) -> Splitter:
+    if terms.format == "exact" and isinstance(kernels, DeviceKernels):
+        from moesaic.workers.exchange.device.splitter import DeviceSplitter  # it needs Triton
+
+        return DeviceSplitter(terms, kernels)
+    return HostSplitter(terms, kernels)
 
 
-def choose_splitter(link_format: str, kernels: Kernels, slots: list[Slot]) -> Splitter:
-    if link_format == "compact" or not isinstance(kernels, NativeKernels):
-        return split_in_python
-    targets = [torch.tensor([request.memory.data_ptr() for request in slot.requests]) for slot in slots]
+class HostSplitter:
+    """A `Splitter` in C++ where the kernels have one, and otherwise in Python."""
 
-    def split_natively(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:
-        counts, order = kernels.split(rows, expert_ids, peer_of, targets[slot.index], ALIGNMENT)
-        return Split(counts, order, weights)
+    def __init__(self, terms: LinkTerms, kernels: Kernels) -> None:
+        self._fp8_rows = terms.fp8_rows
+        self._native = kernels if terms.format == "exact" and isinstance(kernels, NativeKernels) else None
 
-    return split_natively
+    def use(self, slots: list[Slot], peer_of: Tensor) -> None:
+        self._targets = [torch.tensor([request.memory.data_ptr() for request in slot.requests]) for slot in slots]
+        self._peer_of = list(peer_of)
+
+    def split(
+        self, slot: Slot, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor, real_rows: Tensor | None = None
+    ) -> Split:
+        peer_of = self._peer_of[layer]
+        if self._native:
+            return Split(*self._native.split(rows, expert_ids, peer_of, self._targets[slot.index], ALIGNMENT), weights)
+        rows = to_fp8(rows, self._fp8_rows) if self._fp8_rows else rows
+        return split_in_python(slot, peer_of, rows, expert_ids, weights)
 
 
 def split_in_python(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:

@@ -20,7 +20,8 @@ class LocalExperts:
     """All of a model's routed experts, run by the attention worker itself."""
 
     can_record = True
-    generation = 0
+    waits_on_device = False
+    generation = changes = 0
 
     def __init__(self, model: Model, kernels: Kernels, max_rows: int, budgets: Sequence[Budget] = ()) -> None:
         spec = model.spec

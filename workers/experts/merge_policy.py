@@ -8,7 +8,8 @@ furthest behind, until all are at the same layer and share every pass.
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-MAX_HOLD_S = 0.25  # a call that has waited this long runs next, even if others are behind it
+from moesaic.protos.contracts.settings import MAX_HOLD_S
+
 _SMOOTHING = 0.1
 
 

@@ -1,10 +1,14 @@
 """An expert worker, put together from its store, its queue of calls and its links."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import mode
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,15 +21,20 @@ from moesaic.protos.errors import CheckpointError, UnavailableError
 from moesaic.protos.process.silence import note_progress
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
 from moesaic.workers.exchange.link_server import LinkServer
-from moesaic.workers.exchange.mailboxes.server import MailboxServer, PassTotals
+from moesaic.workers.exchange.mailboxes.server import MailboxServer
+from moesaic.workers.exchange.protocol.received import ComputeTogether, PassTotals
 from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.experts.call_merger import CallMerger
 from moesaic.workers.experts.merge_policy import MergePolicy
 from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.resizable import ResizableStore
-from moesaic.workers.kernels.interface import NativeKernels
+from moesaic.workers.kernels.interface import DeviceKernels
+from moesaic.workers.kernels.streams import Mark
 from moesaic.workers.models.model import Model
+
+if TYPE_CHECKING:
+    from moesaic.workers.exchange.device.server import IpcServer
 
 # With this many rows for each expert, a pass is limited by arithmetic and not by reading the weights.
 _LARGE_CALL_ROWS = {"cpu": 16, "cuda": 128}
@@ -67,11 +76,9 @@ class ExpertWorker:
             self._warm_up(model, held)
         self._policy = MergePolicy(spec.moe_layer_count, self._large_call_pairs())
         merger = CallMerger(self._run_pass, self._policy if settings.merge_calls else None)
-        end = LinkEnd.of(model, settings, self._kernels.device)
+        end = LinkEnd.of(model, settings, self._kernels)
         self._changing = threading.Lock()
-        self._mailboxes = (
-            MailboxServer(end, merger.compute_together, settings.merge_calls) if end.has_mailboxes else None
-        )
+        self._mailboxes = self._open_mailboxes(model, end, merger.compute_together)
         self._follow_store()
         self._server = LinkServer(settings.host, end, merger.compute, self._mailboxes)
         self.info = WorkerInfo(self._server.address, self.measure())
@@ -93,7 +100,7 @@ class ExpertWorker:
         rows = self._rows
         self._rows = np.zeros_like(rows)
         if self._mailboxes:
-            rows[:, 1:] += np.reshape(self._mailboxes.native.take_rows(), (len(rows), -1))
+            rows[:, 1:] += np.reshape(self._mailboxes.take_rows(), (len(rows), -1))
         return list(rows[:, 1:].tolist())
 
     def measure(self) -> WorkerStatus:
@@ -121,12 +128,21 @@ class ExpertWorker:
         self._server.close()
         self._experts.store.close()
 
+    def _open_mailboxes(self, model: Model, end: LinkEnd, compute: ComputeTogether) -> MailboxServer | IpcServer | None:
+        """What answers calls without Python, on the links that allow that."""
+        if "ipc" in end.transports and isinstance(self._kernels, DeviceKernels):
+            from moesaic.workers.exchange.device.server import IpcServer  # it needs Triton
+
+            form = mode(layer.expert_format for layer in model.weights.moe_layers)
+            return IpcServer(end, self._kernels, form, compute, self._settings.merge_calls)
+        return MailboxServer(end, compute, self._settings.merge_calls) if end.has_mailboxes else None
+
     def _follow_store(self) -> None:
         """Tell those who pick and run calls what the store now holds."""
         self._policy.large_call_pairs = self._large_call_pairs()
         if self._mailboxes:
-            self._mailboxes.native.set_large_call_pairs(self._large_call_pairs())
-            if isinstance(self._experts.store, ResidentExperts) and isinstance(self._kernels, NativeKernels):
+            self._mailboxes.set_large_call_pairs(self._large_call_pairs())
+            if isinstance(self._experts.store, ResidentExperts):
                 self._mailboxes.use_experts(self._kernels, self._experts.store.tables)
 
     def _large_call_pairs(self) -> int:
@@ -150,8 +166,7 @@ class ExpertWorker:
             with self._mailboxes.holding_kernels() if self._mailboxes else contextlib.nullcontext():
                 used_experts = self._experts.run(layer, rows, expert_ids, out)
                 self._kernels.rest()
-            if rows.is_cuda:  # otherwise only the time to launch the kernels would count as busy
-                torch.cuda.current_stream().synchronize()
+            Mark(rows.device).wait()  # otherwise only the time to launch the kernels would count as busy
         except CheckpointError as error:
             self._checkpoint_error = str(error)
             raise

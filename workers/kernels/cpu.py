@@ -44,6 +44,7 @@ class CpuKernels:
     """The C++ kernels for one instruction set. It also implements `NativeKernels` and `Capture`."""
 
     device = CPU
+    rounds_to_fp8 = False
 
     def __init__(self, name: str, leaves: int, dtype: torch.dtype, threads: int) -> None:
         """`name` and `leaves` are an entry of `_native.instruction_sets()`."""

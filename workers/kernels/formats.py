@@ -1,10 +1,14 @@
 """The forms that weights can take, and the rules of routing. A quantized form changes only the kernel."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 GROUP_MULTIPLE = 32
+FP8_MOST = 448.0  # the largest e4m3 number
+FP8_LEAST_SCALE = 2.0**-100  # of a group of zeros
+_FP8_ROW_GROUP = 128
 
 
 class Quantization(NamedTuple):
@@ -24,6 +28,15 @@ class Quantization(NamedTuple):
     def row_words(self, inputs: int) -> int:
         words = self.level_words(inputs) + inputs // self.group
         return words + -words % 4
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.floats and self.bits == 8
+
+    @property
+    def of_fp8_rows(self) -> "Quantization":
+        """The form of "FP8 rows" for an FP8 matrix in this form. They are laid out as a quantized matrix is."""
+        return Quantization(8, math.gcd(self.group, _FP8_ROW_GROUP), floats=True)
 
 
 PLAIN = Quantization(0, 0)  # how kernels are told that there is none

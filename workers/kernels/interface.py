@@ -11,7 +11,7 @@ Every kernel set keeps one rule: a token's result has the same bits whatever els
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -58,6 +58,15 @@ class ExpertTable:
 
 
 @dataclass(frozen=True)
+class DeviceCall:
+    """A call on experts whose size and layer only the device knows. Its tensors are as large as any call's."""
+
+    words: Tensor  # int64: the numbers of tokens and of pairs, and the addresses of an `ExpertTable`'s two tensors
+    experts: int
+    format: ExpertFormat
+
+
+@dataclass(frozen=True)
 class Paging:
     """Where a step's tokens stand in their sequences and in the KV cache."""
 
@@ -66,6 +75,7 @@ class Paging:
     starts: Tensor  # [S + 1], each sequence's first token in the step
     sequence_ids: Tensor  # [S], each sequence's row in `tables`
     tables: Tensor  # [any, most blocks], with a sequence's blocks in order in each row. It may be a view.
+    derived: dict[object, Any] = field(default_factory=dict)  # what kernels work out once, for all of a pass's layers
 
 
 class Kernels(Protocol):
@@ -74,6 +84,7 @@ class Kernels(Protocol):
     name: str
     dtype: torch.dtype
     device: torch.device
+    rounds_to_fp8: bool  # whether rows become FP8 rows, as `quantized.to_fp8` has them, before they meet an FP8 matrix
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
@@ -153,6 +164,8 @@ class Kernels(Protocol):
         `out` has a row for each, in the order of `ids`. A token names no expert twice. The rows of an expert whose
         slot is LATER are left as they are. An ABSENT one raises ValueError. Returns the number of experts that it
         read. A GPU's kernels never make the host wait, so they give NaNs for an ABSENT one, and return 0.
+
+        If it `rounds_to_fp8` and the experts are FP8, `rows` may be FP8 rows already.
         """
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
@@ -174,6 +187,16 @@ class NativeKernels(Protocol):
         """A faster `exchange.splitting.split_in_python`, which defines the result. Each peer's request goes to its
         address in `targets`. Returns their counts, and the order.
         """
+
+
+@runtime_checkable
+class DeviceKernels(Kernels, Protocol):
+    """A kernel set in Triton. The exchange's own Triton kernels can run between its calls, with no wait on the host."""
+
+    def to_fp8(self, rows: Tensor, quantization: Quantization) -> Tensor:
+        """As `quantized.to_fp8`."""
+
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable | DeviceCall, out: Tensor) -> int: ...
 
 
 @runtime_checkable

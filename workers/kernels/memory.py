@@ -49,6 +49,12 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def host_word(device: torch.device) -> Tensor:
+    """An int32 that a running kernel can read, and that the host can set without any call to the GPU."""
+    with torch.inference_mode(False):
+        return torch.zeros(1, dtype=torch.int32, pin_memory=device.type == "cuda")
+
+
 class RecycledMemory:
     """Tensors whose addresses stay valid for as long as this object lives, as recorded calls need. The memory of one
     that is dropped goes to a later one, so that a replay works in a few warm buffers.

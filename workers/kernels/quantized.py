@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, float32, int32
 
-from moesaic.workers.kernels.formats import Quantization
+from moesaic.workers.kernels.formats import FP8_LEAST_SCALE, FP8_MOST, Quantization
 
 _ZERO_MASK = 0xFF
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -16,7 +16,7 @@ def pack_levels(levels: Tensor, bits: int) -> Tensor:
 
 
 def unpack_levels(words: Tensor, bits: int) -> Tensor:
-    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), 4 * words.shape[1])
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
 
 
@@ -32,8 +32,15 @@ def dequantize(matrix: Tensor, quantization: Quantization, inputs: int) -> Tenso
     """As float32."""
     words = quantization.level_words(inputs)
     groups = matrix[:, words : words + inputs // quantization.group, None]
-    levels = unpack_levels(matrix[:, :words], quantization.bits).view(len(matrix), -1, quantization.group)
+    levels = unpack_levels(matrix[:, :words], quantization.bits).unflatten(1, (-1, quantization.group))
     if quantization.floats:
         values = _FP4[levels.int()] if quantization.bits == 4 else levels.view(torch.float8_e4m3fn).float()
         return (values * groups.view(float32)).flatten(1)
     return ((levels - (groups & _ZERO_MASK)) * (groups & ~_ZERO_MASK).view(float32)).flatten(1)
+
+
+def to_fp8(rows: Tensor, quantization: Quantization) -> Tensor:
+    """Rows as FP8 rows. Each group of each row has its own scale, so no token affects another."""
+    groups = rows.float().view(len(rows), rows.shape[1] // quantization.group, quantization.group)
+    scales = (groups.abs().amax(2, keepdim=True) * (1 / FP8_MOST)).clamp_(min=FP8_LEAST_SCALE)
+    return join((groups / scales).to(torch.float8_e4m3fn).flatten(1).view(int32), scales[:, :, 0], None)

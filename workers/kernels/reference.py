@@ -13,10 +13,12 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Heads, Routing
+from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.kernels.quantized import dequantize
+from moesaic.workers.kernels.quantized import dequantize, to_fp8
+
+NAME = "reference"
 
 
 @contextmanager
@@ -71,11 +73,12 @@ def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
 class ReferenceKernels:
     """The kernel set in plain torch."""
 
-    name = "reference"
     device = CPU
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, rounds_to_fp8: bool = False) -> None:
+        self.name = f"{NAME} (FP8 activations)" if rounds_to_fp8 else NAME
         self.dtype = dtype
+        self.rounds_to_fp8 = rounds_to_fp8
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
@@ -99,6 +102,7 @@ class ReferenceKernels:
 
     def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
         weight = dequantize(matrix.data, matrix.quantization, matrix.inputs) if matrix.quantization else matrix.data
+        rows = self._as_input(rows, matrix.quantization, matrix.inputs)
         product = torch.cat(list(map(_product, rows.chunk(matrix.heads, dim=1), weight.chunk(matrix.heads))), dim=1)
         return (product if matrix.bias is None else product + matrix.bias).to(self.dtype if rounded else torch.float32)
 
@@ -176,17 +180,18 @@ class ReferenceKernels:
         wanted = ids[tokens, ranks]
         if len(wanted) != len(out):
             raise ValueError(f"{len(wanted)} pairs came for {len(out)} outputs")
+        form = table.format
+        rows = self._as_input(rows, form.gated, form.width)
         used = 0
         for expert in sorted(set(wanted.tolist())):
             if expert >= len(table.slots) or table.slots[expert] == ABSENT:
                 raise ValueError(f"expert {expert} is not held here")
             if table.slots[expert] == LATER:
                 continue
-            form = table.format
             pairs = torch.nonzero(wanted == expert)[:, 0]
             gated, down, biases = self._unpack_expert(form, table.blobs[int(table.slots[expert])])
             gate, up = (_product(rows[tokens[pairs]], gated) + biases[: 2 * form.inner]).chunk(2, dim=1)
-            hidden = _activate(gate, up, form.clamp).to(self.dtype)
+            hidden = self._as_input(_activate(gate, up, form.clamp).to(self.dtype), form.down, form.inner)
             out[pairs] = (_product(hidden, down) + biases[2 * form.inner :]).to(self.dtype)
             used += 1
         return used
@@ -199,6 +204,13 @@ class ReferenceKernels:
 
     def rest(self) -> None:
         pass
+
+    def _as_input(self, rows: Tensor, quantization: Quantization | None, inputs: int) -> Tensor:
+        """The values that a matrix in this form is multiplied with."""
+        if not (self.rounds_to_fp8 and quantization and quantization.is_fp8):
+            return rows
+        own = quantization.of_fp8_rows
+        return dequantize(rows if rows.dtype is torch.int32 else to_fp8(rows, own), own, inputs)
 
     def _unpack_expert(self, form: ExpertFormat, blob: Tensor) -> tuple[Tensor, ...]:
         gated, down, biases = (part.clone() for part in torch.split(blob, list(form.part_bytes(self.dtype.itemsize))))

@@ -1,8 +1,11 @@
-"""Running transfers on a GPU while it computes."""
+"""A GPU's streams: running transfers while it computes, waiting for its work, timing it, and recording it."""
 
 import ctypes
+import gc
+import time
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -41,6 +44,48 @@ class SideStream:
         """Wait on the host for this stream alone."""
         if self._is_cuda:
             record_event(self._stream).synchronize()
+
+
+class CudaCapture:
+    """Records the work on a GPU as CUDA graphs, which share one pool of memory. The default stream cannot be recorded."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        self._collecting = gc.isenabled()
+        gc.disable()  # freeing an old graph would spoil the capture
+        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # links' threads use CUDA too
+
+    def end(self) -> Callable[[], object]:
+        self._graph.capture_end()
+        if self._collecting:
+            gc.enable()
+        return self._graph.replay
+
+
+class Mark:
+    """The point that the calling thread's stream has reached when this is made. A CPU is there at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host_s = time.perf_counter()
+        cuda: Any = torch.cuda
+        self._event = cuda.Event(enable_timing=True, blocking=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    @property
+    def is_reached(self) -> bool:
+        return not self._event or self._event.query()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def seconds_since(self, earlier: "Mark") -> float:
+        """Once it is reached."""
+        return earlier._event.elapsed_time(self._event) / 1e3 if earlier._event else self._host_s - earlier._host_s
 
 
 def record_event(stream: Any) -> Any:

@@ -29,6 +29,7 @@ class Model:
     popularity_names: tuple[str, ...]
     small_digests: Digests = field(default_factory=dict)  # of the configs, the tokenizer and the chat templates
     weight_digests: Digests = field(default_factory=dict)  # of the shards and their index
+    is_fp8: bool = False  # whether it is quantized to FP8, even if some matrices were left out
 
     @property
     def digests(self) -> Digests:
@@ -70,7 +71,9 @@ def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) ->
     small_files = digest_small_files(folder)
     checkpoint = Checkpoint(folder, remote)
     config = ModelConfig.read(folder)
-    weights = spec.locate(Matrices(checkpoint, config.values.get("quantization_config")))
+    quantization = config.values.get("quantization_config")
+    weights = spec.locate(Matrices(checkpoint, quantization))
+    is_fp8 = bool(quantization) and check_quantization(quantization).is_fp8
     refuse_unused(spec, checkpoint)
     names = checkpoint.sampled_digest[:16], old_popularity_name(config, spec, checkpoint.sampled_digest)
-    return Model(folder, spec, weights, tuple(filter(None, names)), small_files, checkpoint.digests())
+    return Model(folder, spec, weights, tuple(filter(None, names)), small_files, checkpoint.digests(), is_fp8)

@@ -48,7 +48,7 @@ class Pair(contextlib.ExitStack):
         self.worker = ExpertWorker(self.settings, sole_holder(folder).held_by(EXPERT_ID))
         self.callback(self.worker.close)
         self.model, self.kernels = open_model_and_kernels(self.settings)
-        self.end = LinkEnd.of(self.model, self.settings, self.kernels.device)
+        self.end = LinkEnd.of(self.model, self.settings, self.kernels)
         self.local = LocalExperts(self.model, self.kernels, MAX_ROWS)
 
     def caller(self):
@@ -201,7 +201,7 @@ def test_recordings_of_many_sizes_take_bounded_memory(pair, monkeypatch):
     experts = pair.caller()
     runner = build_runner(Decoder(pair.model, experts.kernels, 64), experts, attention_settings(micro_batches=1))
     jobs = [new_job([token], max_tokens=token + 1) for token in range(12)]
-    kept = [sum(runner.forward._recorded[0]._recordings) for _ in run_steps(runner, jobs)]
+    kept = [sum(runner.forward._recorded._recordings) for _ in run_steps(runner, jobs)]
     assert len(kept) == 12
     assert 12 <= max(kept) <= 20 + 12
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
-from tests.support.triton import HALF, FromHost, triton_kernels
+from tests.support.triton import FromHost, triton_kernels
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "workers" / "kernels" / "native"
@@ -36,10 +36,20 @@ def kernel_set(request):
     return request.param
 
 
-@pytest.fixture(params=[32, 16], ids="{} bits".format)
+@pytest.fixture(params=["float32", "bfloat16", "float16"])
 def dtype(request, kernel_set):
     torch.manual_seed(0)
-    return torch.float32 if request.param == 32 else HALF if kernel_set == "triton" else torch.bfloat16
+    return getattr(torch, request.param)
+
+
+def pytest_collection_modifyitems(items):
+    """The C++ kernels have no float16."""
+
+    def exists(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return given.get("dtype") != "float16" or given.get("kernel_set") in (None, "reference", "triton")
+
+    items[:] = filter(exists, items)
 
 
 @pytest.fixture

@@ -45,6 +45,15 @@ def weights_of(matrix, quantization, inputs):
     return (levels - zeros) * (words - zeros).view(torch.float32).double()
 
 
+def through_fp8(rows, weights_group):
+    """Each run of a row as the nearest e4m3 numbers, on a scale that makes its largest element 448."""
+    runs = rows.float().unflatten(1, (-1, math.gcd(weights_group, 128)))
+    scales = (runs.abs().amax(2, keepdim=True) * (1 / 448)).clamp(min=2.0**-100)
+    levels = (runs / scales).double()
+    steps = 2.0 ** (levels.abs().log2().floor().clamp(min=-6) - 3)
+    return ((levels / steps).round() * steps * scales).flatten(1)
+
+
 def norm_heads(qkv, heads, weights, eps, clip):
     out, start = qkv.double(), 0
     for count, weight in zip((heads.query_heads, heads.kv_heads), weights, strict=False):
@@ -74,20 +83,30 @@ def route(rows, weight, routing, bias=None):
     return torch.tensor(all_ids, dtype=torch.int32), torch.tensor(all_weights, dtype=torch.float64)
 
 
-def experts(form, all_parts, rows, ids, rounds_weights=False):
-    """A row for each id that is not negative."""
+def experts(form, all_parts, rows, ids, rounded_bits=(), fp8_rows=False):
+    """A row for each id that is not negative. Weights that are stored in `rounded_bits` are rounded to the dtype."""
+
+    def values(matrix, quantization, inputs):
+        is_rounded = quantization and quantization.bits in rounded_bits
+        return rounded(weights_of(matrix, quantization, inputs), rows.dtype if is_rounded else torch.float64)
+
+    def inputs(values, quantization):
+        return through_fp8(values, quantization.group) if fp8_rows else values
+
     outputs = []
     for gate, up, down, *biases in all_parts:
         shapes = (gate, form.gated, form.width), (up, form.gated, form.width), (down, form.down, form.inner)
-        gate, up, down = (rounded(weights_of(*own), rows.dtype if rounds_weights else torch.float64) for own in shapes)
+        gate, up, down = (values(*own) for own in shapes)
         gate_bias, up_bias, down_bias = biases[0].split([form.inner, form.inner, form.width]) if biases else (0, 0, 0)
-        gated, upped = product(rows, gate) + gate_bias, product(rows, up) + up_bias
+        gated, upped = (
+            product(inputs(rows, form.gated), own) + bias for own, bias in ((gate, gate_bias), (up, up_bias))
+        )
         if form.clamp:
             gated, upped = gated.clamp(max=form.clamp.limit), upped.clamp(-form.clamp.limit, form.clamp.limit)
             hidden = gated / (1 + (-form.clamp.alpha * gated).exp()) * (upped + 1)
         else:
             hidden = gated / (1 + (-gated).exp()) * upped
-        outputs.append(product(rounded(hidden, rows.dtype), down) + down_bias)
+        outputs.append(product(inputs(rounded(hidden, rows.dtype), form.down), down) + down_bias)
     return torch.stack([outputs[e][token] for token, own in enumerate(ids.tolist()) for e in own if e >= 0])
 
 

@@ -43,7 +43,8 @@ def test_a_kernel_set_that_cannot_run_is_refused_by_name():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "outputs", "inputs"), [(1, 1, 1), (1, 211, 77), (2, 97, 130), (5, 33, 9), (13, 130, 65), (150, 19, 1031)]
+    ("tokens", "outputs", "inputs"),
+    [(1, 1, 1), (1, 211, 77), (2, 97, 130), (5, 33, 9), (13, 130, 65), (150, 19, 1031), (3, 19, 1031)],
 )
 def test_linear(kernels, dtype, tokens, outputs, inputs):
     rows, bias = torch.randn(tokens, inputs).to(dtype), torch.randn(outputs)
@@ -168,7 +169,8 @@ def test_experts(kernels, kernel_set, dtype, tokens, form):
     experts = random_experts(5, form, dtype)
     rows, ids = torch.randn(tokens, form.width).to(dtype), random_ids(tokens, 5, 3)
     actual = run_experts(kernels, expert_table(kernels, form, experts), rows, ids)
-    assert_close(actual, oracle.experts(form, experts, rows, ids, kernel_set.startswith("avx512_bf16")), dtype)
+    rounded_bits = (4, 8) if kernel_set.startswith("avx512_bf16") else (4,) if kernel_set == "triton" else ()
+    assert_close(actual, oracle.experts(form, experts, rows, ids, rounded_bits), dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,10 +1,11 @@
-"""The names of all Triton kernels."""
+"""The names of all the kernel set's Triton kernels."""
 
-from moesaic.workers.kernels.gpu import attention, products, rowwise
+from moesaic.workers.kernels.gpu import attention, products, rowwise, spans
 
+MODULES = attention, products, rowwise, spans
 KERNELS = [
     name
-    for module in (attention, products, rowwise)
+    for module in MODULES
     for name, value in vars(module).items()
-    if hasattr(value, "run") and not name.startswith("_")
+    if hasattr(value, "run") and value.fn.__module__ == module.__name__ and not name.startswith("_")
 ]

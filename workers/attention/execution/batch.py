@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.attention.scheduling.step import Chunk, StepPlan
 from moesaic.workers.kernels.memory import upload
 from moesaic.workers.models.decoder import Batch
@@ -44,6 +44,12 @@ class HostBatch:
         wanted = (positions >= first_logits.repeat(lengths)).nonzero()[0].astype(np.int32)
         return cls(np.array([np.asarray(plan.token_ids), positions, *slots]), starts, sequence_ids, wanted)
 
+    @classmethod
+    def blank(cls, size: int, groups: int) -> Self:
+        """A decode batch of zeros, which uses only the cache's first block."""
+        counting = np.arange(size + 1, dtype=np.int32)
+        return cls(np.zeros((2 + groups, size), np.int32), counting, np.zeros(size, np.int32), counting[:-1])
+
     @property
     def size(self) -> int:
         """In tokens."""
@@ -65,19 +71,23 @@ class HostBatch:
         count = min(count, self.size)
         return [self] if count == 1 else [self._part(*bounds) for bounds in part_bounds(self.size, count)]
 
-    def padded(self, size: int) -> "HostBatch":
-        """A larger decode batch. Padding repeats the last row, so it uses no other expert, and writes the same bits."""
-        rows = np.minimum(np.arange(size), self.sequences - 1)
-        counting = np.arange(size + 1, dtype=np.int32)
-        return HostBatch(self.tokens.take(rows, axis=1), counting, self.sequence_ids[rows], counting[:-1])
+    def padded(self, size: int) -> Indices:
+        """A batch of `size` tokens and as many sequences, as one array: tokens, starts, sequence ids, and its own size.
+
+        A further token is a sequence that repeats the last token. So it uses no other expert, and writes the same bits.
+        Any further sequences are empty.
+        """
+        tokens = self.tokens.take(np.minimum(np.arange(size), self.size - 1), axis=1)
+        starts = np.minimum(np.arange(size - self.sequences) + self.size + 1, size)
+        sequence_ids = self.sequence_ids.take(np.minimum(np.arange(size), self.sequences - 1))
+        return np.concatenate([tokens.ravel(), self.starts, starts, sequence_ids, [self.size]], dtype=np.int32)
 
     def to_device(self, tables: Tensor) -> Batch:
         """`tables` are the KV cache's, on the device."""
         arrays = self.tokens, self.starts, self.sequence_ids, self.wanted
         joined = upload(np.concatenate([array.ravel() for array in arrays]), tables.device)
         tokens, starts, sequence_ids, wanted = joined.split_with_sizes([array.size for array in arrays])
-        width = blocks_for(int(self.tokens[1].max()) + 1)  # a GPU plans its attention for the tables' width
-        return Batch.of(tokens.view(self.tokens.shape), starts, sequence_ids, wanted, tables[:, :, :width])
+        return Batch.of(tokens.view(self.tokens.shape), starts, sequence_ids, wanted, tables)
 
     def _part(self, begin: int, end: int) -> "HostBatch":
         first = self.starts.searchsorted(begin, side="right") - 1

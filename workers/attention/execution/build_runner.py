@@ -1,6 +1,7 @@
 """Putting a runner together for its device, with a KV cache that fits."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -9,7 +10,7 @@ from moesaic.protos.errors import ConfigError
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.process.silence import note_progress
 from moesaic.protos.worker_pb2 import Job
-from moesaic.workers.attention.execution.cuda_graphs import CudaCapture, DecodeGraphs
+from moesaic.workers.attention.execution.cuda_graphs import StepGraphs
 from moesaic.workers.attention.execution.forward import ForwardRunner
 from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy
@@ -18,19 +19,18 @@ from moesaic.workers.attention.execution.recorded_decode import (
     SPLIT_RECORDED_ROWS,
     RecordedDecode,
 )
+from moesaic.workers.attention.execution.run_ahead import RunAheadRunner
 from moesaic.workers.attention.execution.runner import LOGIT_ROWS, ModelRunner
 from moesaic.workers.attention.sampling.cpu import sample_on_host
-from moesaic.workers.attention.sampling.gpu import sample_on_device
 from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.footprint import gpu_kv_budget, table_rows
-from moesaic.workers.kernels.interface import Capture
+from moesaic.workers.kernels.interface import Capture, DeviceKernels
+from moesaic.workers.kernels.streams import CudaCapture
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.layers.experts_interface import Experts
-
-_GRAPHED_MICRO_BATCHES = 2
 
 
 def build_runner(
@@ -52,26 +52,28 @@ def build_runner(
     micro_batches: int | MicroBatchPolicy = 1
     if not isinstance(experts, LocalExperts):
         micro_batches = settings.micro_batches or MicroBatchPolicy(MAX_MICRO_BATCHES, settings.shares_cores)
-    recorded: list[RecordedDecode] = []
-    if on_gpu and settings.cuda_graphs:
-        most_rows = min(max_running, settings.max_batch_tokens)
-        for index in range(1 if micro_batches == 1 else _GRAPHED_MICRO_BATCHES):
-            recorded.append(DecodeGraphs(decoder, cache, experts, -(-most_rows // (index + 1)), CudaCapture()))
+    recorded: RecordedDecode | StepGraphs | None = None
+    on_device = isinstance(decoder.kernels, DeviceKernels)
+    if on_device and settings.cuda_graphs:
+        most_parts = micro_batches if isinstance(micro_batches, int) else MAX_MICRO_BATCHES
+        recorded = StepGraphs(decoder, cache, experts, settings.max_batch_tokens, most_parts, CudaCapture)
     elif isinstance(decoder.kernels, Capture):
         most_rows = COLOCATED_RECORDED_ROWS if isinstance(experts, LocalExperts) else SPLIT_RECORDED_ROWS
-        recorded.append(RecordedDecode(decoder, cache, experts, most_rows, decoder.kernels))
+        recorded = RecordedDecode(decoder, cache, experts, most_rows, decoder.kernels)
     unrecorded = experts.counting() if isinstance(experts, LocalExperts) else experts
     forward = ForwardRunner(decoder, cache, unrecorded, recorded, micro_batches, timeline, on_launch)
-    return ModelRunner(forward, sample_on_device if on_gpu else sample_on_host)
+    return RunAheadRunner(forward) if on_device else ModelRunner(forward, sample_on_host)
 
 
 def _gpu_kv_budget(decoder: Decoder, experts: Experts, settings: AttentionSettings, max_running: int) -> int:
-    """Runs the largest step first. That compiles the kernels, and leaves torch's allocator holding what a step and a
-    runner's tables can need, so that the memory which is then free is really free.
+    """Runs the largest step and the smallest first. That compiles the kernels, and leaves torch's allocator holding what
+    a step and a runner's tables can need, so that the memory which is then free is really free.
     """
     forward = ForwardRunner(decoder, KvCache(decoder, 1, max_running), experts)
-    ModelRunner(forward, sample_on_device).run(largest_plan(settings, max_running, decoder.spec.vocab_size))
-    note_progress()
+    runner = RunAheadRunner(forward)
+    for own in (settings, replace(settings, max_batch_tokens=1)):
+        runner.run(largest_plan(own, max_running, decoder.spec.vocab_size))
+        note_progress()
     return gpu_kv_budget(settings, torch.cuda.mem_get_info()[0], decoder.block_bytes)
 
 

@@ -1,12 +1,15 @@
-"""Decode steps as CUDA graphs, which spare the host some ten kernel launches a layer.
+"""Steps as CUDA graphs, which spare the host some ten kernel launches a layer.
 
-A colocated step is one graph. With expert workers it is one for each stretch between exchanges: a transfer's size
-depends on the routing, and a captured one could not be aborted.
+A step is one graph, with all its micro-batches, if its experts are colocated or behind `ipc` links. Otherwise there is
+one for each stretch between two exchanges: an NCCL transfer's size depends on the routing, and a captured one could not
+be aborted. A graph serves any mix of prefill and decode, since all that differs between steps is read from the device.
 """
 
 import bisect
-import gc
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, float32, int32
@@ -14,76 +17,176 @@ from torch import Tensor, float32, int32
 from moesaic.protos.process.silence import note_progress
 from moesaic.workers.attention.execution.batch import HostBatch
 from moesaic.workers.attention.execution.kv_cache import KvCache
-from moesaic.workers.attention.execution.recorded_decode import RecordedDecode
+from moesaic.workers.attention.execution.recorded_decode import COLOCATED_RECORDED_ROWS, Interleaved
+from moesaic.workers.attention.execution.recorder import Recording, record
+from moesaic.workers.attention.execution.turns import take_turns
+from moesaic.workers.exchange.remote_experts import RemoteExperts
+from moesaic.workers.exchange.timeline import Timeline
+from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.kernels.interface import Capture
-from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.kernels.memory import allocate, upload
 from moesaic.workers.kernels.streams import SideStream
-from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.decoder import Batch, Decoder
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
 from moesaic.workers.models.layers.pauses import Pass, finish
 
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+# Tokens in a micro-batch. Beyond the last, a GPU takes longer to run the kernels than the host takes to launch them.
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 
 
-class CudaCapture:
-    """Records the work on a GPU as CUDA graphs, which share one pool of memory."""
+class StepGraphs:
+    """Runs steps from graphs. Capturing is slow, so a few sizes are recorded ahead, and micro-batches are padded."""
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def begin(self) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        self._collecting = gc.isenabled()
-        gc.disable()  # freeing an old graph would spoil the capture
-        self._graph.capture_begin(self._pool, capture_error_mode="thread_local")  # links' threads use CUDA too
-
-    def end(self) -> Callable[[], object]:
-        self._graph.capture_end()
-        if self._collecting:
-            gc.enable()
-        return self._graph.replay
-
-
-class DecodeGraphs(RecordedDecode):
-    """Recorded decode steps on a GPU. Capturing is slow, so a few sizes are recorded ahead, and batches are padded."""
-
-    def __init__(self, decoder: Decoder, cache: KvCache, experts: Experts, most_rows: int, capture: Capture) -> None:
-        most_rows = min(most_rows, _SIZES[-1])
-        self._sizes = (*(size for size in _SIZES if size < most_rows), most_rows)
-        self._buffered = None if experts.is_local else _BufferedExperts(decoder, experts, most_rows)
-        super().__init__(decoder, cache, self._buffered or experts, most_rows, capture)
-        stream = SideStream(decoder.kernels.device)  # the default stream cannot be captured
-        for size in reversed(self._sizes):  # the smaller then fit in the memory of the larger
-            self._expect_rows(size)
-            finish(self._layers(size))  # no kernel may be compiled or loaded during a capture
-            stream.follow_compute()
-            stream.finish()
-            with stream.current():
-                self._record(size)
+    def __init__(
+        self,
+        decoder: Decoder,
+        cache: KvCache,
+        experts: Experts,
+        max_tokens: int,
+        most_parts: int,
+        new_capture: Callable[[], Capture],
+    ) -> None:
+        self._experts = experts
+        self._new_capture = new_capture
+        self._stream = SideStream(decoder.kernels.device)
+        self._sizes = {count: _sizes_up_to(-(-max_tokens // count)) for count in range(1, most_parts + 1)}
+        self._parts = [_Part(decoder, cache, experts, count - 1, sizes[-1]) for count, sizes in self._sizes.items()]
+        self._forget()
+        for size in self._sizes[1]:  # no kernel may be compiled or loaded during a capture
+            self._parts[0].load(HostBatch.blank(size, len(decoder.spec.cache.groups)), size)
+            finish(self._parts[0].start(size))
             note_progress()
+        if isinstance(experts, LocalExperts):
+            experts.take_load()
+        for count, sizes in self._sizes.items():
+            for size in reversed(sizes):  # the smaller then fit in the memory of the larger
+                if experts.is_recordable:
+                    self._whole_step(size, count)
+                else:
+                    self._stretches(size, count)
+                note_progress()
 
-    def forward(self, batch: HostBatch) -> Pass:
-        self._expect_rows(batch.sequences)
-        size = self._sizes[bisect.bisect_left(self._sizes, batch.sequences)]
-        rows = yield from super().forward(batch.padded(size))
-        return rows[: batch.sequences]
+    def can_run(self, tokens: int, count: int) -> bool:
+        return tokens <= count * self._sizes[count][-1]
 
-    def _expect_rows(self, count: int) -> None:
+    def run(
+        self,
+        batch: HostBatch,
+        count: int,
+        timeline: Timeline,
+        on_launch: Callable[[], None],
+        token_ids: Tensor | None = None,
+    ) -> Tensor:
+        """The final rows of the batch's wanted tokens. `token_ids`, on the device, take the place of the batch's."""
+        if self._generation != self._experts.generation:
+            self._forget()
+        pieces = batch.cut(count)
+        lengths = [piece.size for piece in pieces]
+        size = self._sizes[count][bisect.bisect_left(self._sizes[count], max(lengths))]
+        own_ids = [None] * count if token_ids is None else token_ids.split_with_sizes(lengths)
+        for part, piece, ids in zip(self._parts, pieces, own_ids, strict=False):
+            part.load(piece, size, ids)
+        if self._experts.is_recordable:
+            replay, results = self._whole_step(size, count)
+            on_launch()
+            timeline.begin()
+            replay()
+            timeline.end("layers")
+        else:
+            passes = [recording.replay() for recording in self._stretches(size, count)]
+            on_launch()
+            results = take_turns(passes, timeline)
+        rows = torch.cat([own[:length] for own, length in zip(results, lengths, strict=True)])
+        return rows if batch.is_decode else rows.index_select(0, upload(batch.wanted, rows.device))
+
+    def _forget(self) -> None:
+        self._generation = self._experts.generation
+        self._whole_steps: dict[tuple[int, int], Interleaved] = {}  # by size and count
+        self._recordings: dict[tuple[int, int], Recording] = {}  # by size and part
+        # The parts' stretches take turns, so each part has memory of its own.
+        self._captures = [self._new_capture() for _ in self._parts]
+
+    def _whole_step(self, size: int, count: int) -> Interleaved:
+        if (size, count) not in self._whole_steps:
+            with self._capturing():
+                self._captures[0].begin()
+                rows = take_turns([part.start(size) for part in self._parts[:count]], Timeline(""))
+                self._whole_steps[size, count] = Interleaved(self._captures[0].end(), rows)
+        return self._whole_steps[size, count]
+
+    def _stretches(self, size: int, count: int) -> list[Recording]:
+        for index in range(count):
+            if (size, index) not in self._recordings:
+                with self._capturing():
+                    self._recordings[size, index] = record(self._parts[index].start(size), self._captures[index])
+        return [self._recordings[size, index] for index in range(count)]
+
+    def _capturing(self) -> AbstractContextManager[None]:
+        self._stream.follow_compute()
+        self._stream.finish()
+        return self._stream.current()
+
+
+def _sizes_up_to(tokens: int) -> list[int]:
+    return [*(size for size in _SIZES[:-1] if size < tokens), min(tokens, _SIZES[-1])]
+
+
+class _Part:
+    """The fixed inputs of one micro-batch, which all its sizes share. They are laid out as `HostBatch.padded` has it."""
+
+    def __init__(self, decoder: Decoder, cache: KvCache, experts: Experts, index: int, most_rows: int) -> None:
+        self._decoder = decoder
+        self._cache = cache
+        self._experts = experts
+        self._index = index
+        device = decoder.kernels.device
+        self._token_fields = 2 + len(decoder.spec.cache.groups)
+        self._inputs = allocate(((self._token_fields + 2) * most_rows + 2,), int32, device)
+        self._counting = torch.arange(most_rows, dtype=int32, device=device)
+        splits_on_device = isinstance(experts, RemoteExperts) and experts.splits_on_device
+        self._buffered = None if experts.is_local or splits_on_device else _Buffered(decoder, experts, most_rows)
+
+    def load(self, batch: HostBatch, size: int, token_ids: Tensor | None = None) -> None:
+        padded = batch.padded(size)
+        self._inputs[: len(padded)].copy_(upload(padded, self._inputs.device))
+        if token_ids is not None:
+            self._inputs[: batch.size] = token_ids
+            self._inputs[batch.size : size] = token_ids[-1]
         if self._buffered:
-            self._buffered.real_rows = count
+            self._buffered.real_rows = batch.size
+
+    def start(self, size: int) -> Pass:
+        lengths = [self._token_fields * size, size + 1, size, 1]
+        tokens, starts, sequence_ids, real_rows = self._inputs[: sum(lengths)].split_with_sizes(lengths)
+        batch = Batch.of(tokens.view(-1, size), starts, sequence_ids, self._counting[:size], self._cache.tables)
+        experts = self._experts
+        if self._buffered:
+            experts = cast(Experts, _Routed(self._buffered.dispatch, is_recordable=False))
+        elif isinstance(experts, RemoteExperts):
+            experts = cast(
+                Experts, _Routed(partial(experts.dispatch_in, self._index, real_rows), experts.is_recordable)
+            )
+        elif isinstance(experts, LocalExperts) and size > COLOCATED_RECORDED_ROWS:
+            experts = experts.counting()
+        return self._decoder.forward(batch, self._cache.layers, experts)
 
 
-class _BufferedExperts:
-    """Makes any experts fit between two graphs, by passing their inputs and their result through fixed buffers."""
+class _Routed:
+    """As much of `Experts` as a layer uses."""
 
-    is_local = is_recordable = False
-    can_record = True
-    generation = 0
+    is_local = False
+
+    def __init__(self, dispatch: Callable[[int, Tensor, Tensor, Tensor], ExpertCall], is_recordable: bool) -> None:
+        self.dispatch = dispatch
+        self.is_recordable = is_recordable
+
+
+class _Buffered:
+    """Makes experts that the host drives fit between two graphs, by passing all their tensors through fixed buffers."""
 
     def __init__(self, decoder: Decoder, experts: Experts, most_rows: int) -> None:
         spec = decoder.spec
         device = decoder.kernels.device
-        self.waits = experts.waits
         self.real_rows = 0  # the rest are padding, which crosses no link
         self._experts = experts
         self._inputs = (

@@ -1,18 +1,21 @@
 """A step's forward pass: choosing its micro-batches, and whether it is replayed or run through Python."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from moesaic.workers.attention.execution.batch import HostBatch
+from moesaic.workers.attention.execution.cuda_graphs import StepGraphs
 from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.micro_batches import MicroBatchPolicy, Timing
 from moesaic.workers.attention.execution.recorded_decode import RecordedDecode
 from moesaic.workers.attention.execution.turns import take_turns
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.exchange.timeline import Timeline
+from moesaic.workers.kernels.streams import Mark
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.layers.experts_interface import Experts
 from moesaic.workers.models.layers.pauses import Pass, finish
@@ -26,35 +29,41 @@ class ForwardRunner:
         decoder: Decoder,
         cache: KvCache,
         experts: Experts,
-        recorded: Sequence[RecordedDecode] = (),
+        recorded: RecordedDecode | StepGraphs | None = None,
         micro_batches: int | MicroBatchPolicy = 1,
         timeline: Timeline | None = None,
         on_launch: Callable[[], None] = lambda: None,
     ) -> None:
-        """`recorded` has an entry for each of the first micro-batches.
-
-        `on_launch` is called just before the layers run. From then on this thread has little use for the GIL.
-        """
+        """`on_launch` is called just before the layers run. From then on this thread has little use for the GIL."""
         self.decoder = decoder
         self.cache = cache
+        self.experts = experts
         self.micro_batches = micro_batches
         self.timeline = timeline or Timeline("")
-        self._experts = experts
-        self._recorded = recorded
+        self._recorded = recorded if isinstance(recorded, RecordedDecode) else None
+        self._graphs = recorded if isinstance(recorded, StepGraphs) else None
         self._on_launch = on_launch
+        self._untimed: deque[tuple[int, int, Mark, Mark]] = deque()  # each step's tokens, parts, start and end
 
-    def run(self, plan: StepPlan) -> Tensor:
-        """The final rows of the positions whose logits the plan wants."""
+    def can_run_ahead(self, tokens: int) -> bool:
+        """Whether a step of that size is one graph, so that `run` returns at once, and can take `token_ids`."""
+        fits = self._graphs is not None and self._graphs.can_run(tokens, 1)
+        return fits and self.experts.is_recordable and not self.timeline.is_on
+
+    def run(self, plan: StepPlan, token_ids: Tensor | None = None) -> Tensor:
+        """The final rows of the positions whose logits the plan wants. `token_ids`, on the device, replace its own."""
         self.cache.update(plan)
         batch = HostBatch.of(plan, self.cache.host_tables)
         policy = self.micro_batches
         if isinstance(policy, int):
-            return self._run_in_parts(batch, min(policy, batch.size))
-        before = self._experts.waits
+            return self._run_in_parts(batch, min(policy, batch.size), token_ids)
+        if self.experts.waits_on_device:
+            return self._run_timed_on_device(batch, policy, token_ids)
+        before = self.experts.waits
         started_s = time.perf_counter()
         count = policy.choose(batch.size)
-        rows = self._run_in_parts(batch, count)
-        after = self._experts.waits
+        rows = self._run_in_parts(batch, count, token_ids)
+        after = self.experts.waits
         timing = Timing(
             total_s=time.perf_counter() - started_s,
             waited_s=(after.waited_ns - before.waited_ns) / 1e9,
@@ -63,25 +72,43 @@ class ForwardRunner:
         policy.record(batch.size, count, timing)
         return rows
 
-    def _run_in_parts(self, batch: HostBatch, count: int) -> Tensor:
+    def skip(self, plan: StepPlan) -> None:
+        """In place of `run`, for a plan whose layers were launched ahead."""
+        self.cache.update(plan)
+        self._on_launch()
+
+    def _run_timed_on_device(self, batch: HostBatch, policy: MicroBatchPolicy, token_ids: Tensor | None) -> Tensor:
+        """The policy hears of a step once the device has finished it."""
+        while self._untimed and self._untimed[0][-1].is_reached:
+            tokens, count, start, end = self._untimed.popleft()
+            policy.record(tokens, count, Timing(end.seconds_since(start), waited_s=None))
+        count = policy.choose(batch.size)
+        start = Mark(self.decoder.kernels.device)
+        rows = self._run_in_parts(batch, count, token_ids)
+        self._untimed.append((batch.size, count, start, Mark(self.decoder.kernels.device)))
+        return rows
+
+    def _run_in_parts(self, batch: HostBatch, count: int, token_ids: Tensor | None) -> Tensor:
+        if self._graphs and self._graphs.can_run(batch.size, count):
+            return self._graphs.run(batch, count, self.timeline, self._on_launch, token_ids)
         recorded = self._recorded
-        if count > 1 and self._experts.is_recordable and not self._experts.is_local:
-            if recorded and recorded[0].can_run(batch):
-                replay, results = recorded[0].interleave(batch, count)
+        if count > 1 and self.experts.is_recordable and not self.experts.is_local:
+            if recorded and recorded.can_run(batch):
+                replay, results = recorded.interleave(batch, count)
                 self._on_launch()
                 replay()
                 return torch.cat(results)
-            recorded = []  # the replay of one part would not pause to let the others in
-        passes = [self._start(part, recorded[index : index + 1]) for index, part in enumerate(batch.cut(count))]
+            recorded = None  # the replay of one part would not pause to let the others in
+        passes = [self._start(part, None if index else recorded) for index, part in enumerate(batch.cut(count))]
         self._on_launch()
-        if count > 1 or (self.timeline.is_on and not self._experts.is_local):
+        if count > 1 or (self.timeline.is_on and not self.experts.is_local):
             return torch.cat(take_turns(passes, self.timeline))
         self.timeline.begin()
         rows = finish(passes[0], self.timeline.note_progress)
         self.timeline.end("layers")
         return rows
 
-    def _start(self, batch: HostBatch, recorded: Sequence[RecordedDecode]) -> Pass:
-        if recorded and recorded[0].can_run(batch):
-            return recorded[0].forward(batch)
-        return self.decoder.forward(batch.to_device(self.cache.tables), self.cache.layers, self._experts)
+    def _start(self, batch: HostBatch, recorded: RecordedDecode | None) -> Pass:
+        if recorded and recorded.can_run(batch):
+            return recorded.forward(batch)
+        return self.decoder.forward(batch.to_device(self.cache.tables), self.cache.layers, self.experts)

@@ -14,8 +14,8 @@ class Timing(NamedTuple):
     """Where one step's time went."""
 
     total_s: float
-    waited_s: float  # for replies
-    experts_s: float  # of the wait, if the step was not cut
+    waited_s: float | None  # for replies, if that is known
+    experts_s: float = 0.0  # of the wait, if the step was not cut
 
 
 @dataclass
@@ -57,7 +57,9 @@ class MicroBatchPolicy:
         size = self._size(tokens)
         size.steps += 1
         token_s = timing.total_s / tokens
-        if count == 1:
+        if timing.waited_s is None:  # then only a try can tell
+            size.hideable = 1
+        elif count == 1:
             own_s = timing.total_s - timing.waited_s
             transfer_s = max(timing.waited_s - timing.experts_s, 0)
             stages = (own_s + timing.experts_s,) if self._shares_cores else (own_s, timing.experts_s)

@@ -61,7 +61,7 @@ class RecordedDecode:
         """As `Decoder.forward`. The result lasts until the next call."""
         self._load(batch)
         if batch.size not in self._recordings:
-            self._record(batch.size)
+            self._recordings[batch.size] = record(self._layers(batch.size), self._capture)
         return self._recordings[batch.size].replay()
 
     def interleave(self, batch: HostBatch, count: int) -> Interleaved:
@@ -85,9 +85,6 @@ class RecordedDecode:
             self._generation = self._experts.generation
             self._recordings.clear()
             self._interleaved.clear()
-
-    def _record(self, size: int) -> None:
-        self._recordings[size] = record(self._layers(size), self._capture)
 
     def _layers(self, end: int, begin: int = 0) -> Pass:
         """A pass over some rows of the fixed inputs."""

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
+from moesaic.protos.inference_pb2 import TokenLogprob
 from moesaic.workers.attention.execution.forward import ForwardRunner
 from moesaic.workers.attention.sampling.penalties import Penalties
 from moesaic.workers.attention.sampling.rules import Query, Sampler
@@ -30,25 +32,34 @@ class ModelRunner:
             else:
                 self._sequences.pop(sequence_id, None)
         self._penalties.update(plan)
-        rows = self.forward.run(plan)
+        rows = self._final_rows(plan)
 
         self.forward.timeline.begin()
         outputs = {chunk.sequence_id: ChunkOutput([], []) for chunk in plan.chunks}
         queries = list(self._queries(plan))
-        for start in range(0, len(queries), LOGIT_ROWS):
-            part = slice(start, start + LOGIT_ROWS)
-            entries = self._sampler(self.forward.decoder.logits(rows[part]), queries[part], self._penalties)
-            for query, entry in zip(queries[part], entries, strict=True):
-                output = outputs[query.sequence_id]
-                if entry is None:
-                    error = f"the model's logits at position {query.position} are not finite: check its weights"
-                    outputs[query.sequence_id] = output._replace(error=error)
-                elif query.chooses:
-                    output.tokens.append(entry)
-                else:
-                    output.prompt_scores.append(entry)
+        for query, entry in zip(queries, self._sample(rows, queries), strict=True):
+            output = outputs[query.sequence_id]
+            if entry is None:
+                error = f"the model's logits at position {query.position} are not finite: check its weights"
+                outputs[query.sequence_id] = output._replace(error=error)
+            elif query.chooses:
+                output.tokens.append(entry)
+            else:
+                output.prompt_scores.append(entry)
         self.forward.timeline.end("head and sampling")
         return list(outputs.values())
+
+    def _final_rows(self, plan: StepPlan) -> Tensor:
+        return self.forward.run(plan)
+
+    def _sample(self, rows: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
+        parts = self._logits(rows, queries)
+        return [entry for logits, part in parts for entry in self._sampler(logits, part, self._penalties)]
+
+    def _logits(self, rows: Tensor, queries: list[Query]) -> Iterator[tuple[Tensor, list[Query]]]:
+        for start in range(0, len(queries), LOGIT_ROWS):
+            part = slice(start, start + LOGIT_ROWS)
+            yield self.forward.decoder.logits(rows[part]), queries[part]
 
     def _queries(self, plan: StepPlan) -> Iterator[Query]:
         """One for each of the forward pass's rows."""

@@ -38,7 +38,9 @@ class FailoverRunner:
         unable: set[str] = set()
         while True:
             try:
-                return self._runner.run(plan)
+                output = self._runner.run(plan)
+                self._experts.confirm()
+                return output
             except LinkLostError as error:
                 links = self._experts.links
                 tries_left -= 1

@@ -17,11 +17,14 @@ _UNIT = 2.0**40  # the likeliest token's weight; millions of them fit in 63 bits
 
 
 def sample_on_device(logits: Tensor, queries: list[Query], penalties: Penalties) -> list[TokenLogprob | None]:
-    results = _results(logits, queries, penalties).tolist()
-    return [_entry(query, *result) for query, result in zip(queries, results, strict=True)]
+    return list(map(entry_of, queries, score(logits, queries, penalties).tolist()))
 
 
-def _results(logits: Tensor, queries: list[Query], penalties: Penalties) -> Tensor:
+def tokens_of(results: Tensor) -> Tensor:
+    return results[:, 1].int()
+
+
+def score(logits: Tensor, queries: list[Query], penalties: Penalties) -> Tensor:
     """For each row: whether it is finite, its token, and if any row is scored, the columns of `_scores`."""
     tokens = _choose(_masked(_penalized(logits, queries, penalties), queries), queries)
     if not all(query.chooses for query in queries):
@@ -34,11 +37,14 @@ def _results(logits: Tensor, queries: list[Query], penalties: Penalties) -> Tens
     return torch.cat([column.double() for column in columns], dim=1)
 
 
-def _entry(query: Query, finite: float, token: float, logprob: float = 0, *top: float) -> TokenLogprob | None:
+def entry_of(query: Query, result: list[float]) -> TokenLogprob | None:
+    """From one row of `score`."""
+    finite, token, *scores = result
     if not finite:
         return None
     if query.alternatives is None:
         return TokenLogprob(token_id=int(token))
+    logprob, *top = scores
     pairs = list(zip(top, top[len(top) // 2 :], strict=False))[: query.alternatives]
     others = [Alternative(token_id=int(other), logprob=score) for score, other in pairs]
     return TokenLogprob(token_id=int(token), logprob=logprob, top=others)

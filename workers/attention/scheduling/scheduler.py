@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from array import array
 from collections.abc import Iterable, Iterator
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
@@ -37,6 +38,8 @@ class Scheduler:
         self._freed_ids: list[int] = []  # a heap: low ids keep the runner's tables compact
         self._plan = StepPlan()  # the next one, which collects changes until it has chunks
         self._ahead: dict[Sequence, Chunk] = {}  # its chunks that were planned while the last step ran
+        self._ending = 0  # sequences that got no such chunk since the last step made their last token
+        self._promised: StepPlan | None = None  # if those chunks are to be all that it has
         self._filling: set[bytes] = set()  # the keys of the blocks that it completes
         self._is_suspects_turn = False
 
@@ -66,11 +69,14 @@ class Scheduler:
             ahead = [sequence for sequence, chunk in self._ahead.items() if chunk.end == sequence.length]
             plan.chunks += map(self._ahead.pop, ahead)
             plan.token_ids.extend([sequence.output[-1] for sequence in ahead])
+            plan.was_promised = bool(self._promised and ahead)
             postponed: list[Sequence] = []
-            self._fill(self._candidates(set(ahead), postponed))
+            self._fill(() if plan.was_promised else self._candidates(set(ahead), postponed))
             for sequence in reversed(postponed):
                 self.waiting.put_back(sequence)
         self._ahead.clear()
+        self._ending = 0
+        self._promised = None
         if not plan.chunks:
             self._fill(self._suspects())
         if not plan.chunks:
@@ -89,13 +95,28 @@ class Scheduler:
             return  # not every sequence gets into the next step
         for sequence_id, _, end, _, next_token in running_plan.chunks:
             sequence = self.running[sequence_id]
-            if next_token != TO_CHOOSE or sequence_id in running_plan.masks or end + 1 >= sequence.max_length:
+            if next_token != TO_CHOOSE or sequence_id in running_plan.masks:
+                continue
+            if end + 1 >= sequence.max_length:
+                self._ending += 1
                 continue
             if end >= sequence.room:
                 sequence.room = self.cache.allocate(sequence_id, end + 1, end + 1)
             if end < sequence.room:
                 self._ahead[sequence] = Chunk(sequence_id, end, end + 1, end, TO_CHOOSE)
                 self.waiting.charge(sequence, 1)
+
+    def promise_next(self) -> StepPlan | None:
+        """After `plan_ahead`, promise that the next step has no other chunks, so that a runner can start on them.
+
+        It promises nothing if other work is ready. A request that arrives later waits one step longer. The result's
+        tokens are not known yet, and its table updates are in no other plan.
+        """
+        is_all = len(self._ahead) + self._ending == len(self.running)
+        if not self._promised and self._ahead and is_all and not self._can_admit_next():
+            unknown = array("i", [0]) * len(self._ahead)
+            self._promised = StepPlan(list(self._ahead.values()), unknown, table_updates=self.cache.take_updates())
+        return self._promised
 
     def commit(self, chunk: Chunk) -> Sequence:
         """Record that a chunk was computed. Returns its sequence, to which the caller appends any new tokens."""
@@ -104,6 +125,12 @@ class Scheduler:
         sequence.next_logits = max(sequence.next_logits, chunk.end)
         self.cache.commit(sequence.id, chunk.start, chunk.end, self._keys(sequence))
         return sequence
+
+    def _can_admit_next(self) -> bool:
+        sequence = self.waiting.first()
+        if not sequence or len(self.running) >= self._max_running:
+            return False
+        return self.cache.can_admit(self.cache.longest_hit(self._reusable_keys(sequence)), sequence.length)
 
     def _suspects(self) -> list[Sequence]:
         return [sequence for sequence in self.running.values() if sequence.is_suspect]
@@ -158,7 +185,7 @@ class Scheduler:
             sequence = self.waiting.first()
             if not sequence or (sequence.is_suspect and self._suspects()):
                 return
-            keys = self._keys(sequence)[: sequence.next_logits // BLOCK_TOKENS]
+            keys = self._reusable_keys(sequence)
             hit = self.cache.longest_hit(keys)
             searched_blocks += blocks_for(sequence.length)
             if hit.length < len(keys) and keys[hit.length] in self._filling:
@@ -173,6 +200,9 @@ class Scheduler:
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         return sequence.block_keys() if self._prefix_cache else []
+
+    def _reusable_keys(self, sequence: Sequence) -> list[bytes]:
+        return self._keys(sequence)[: sequence.next_logits // BLOCK_TOKENS]
 
     def _start_running(self, sequence: Sequence, hit: Hit) -> None:
         self.waiting.take(sequence)

@@ -46,6 +46,7 @@ class StepPlan:
     sequences: dict[int, NewSequence | None] = field(default_factory=dict)  # the ids that were taken, or given up
     table_updates: "array[int]" = field(default_factory=lambda: array("i"))  # as `CacheManager.take_updates` has them
     preemptions: int = 0
+    was_promised: bool = False  # whether its chunks are among those that `Scheduler.promise_next` gave a step ago
 
 
 class ChunkOutput(NamedTuple):

@@ -53,12 +53,6 @@ class SharedLink(MailboxLink):
         except OSError:
             self._lose("its connection closed")
 
-    def _listen(self, timeout_s: float) -> bool:
-        if not self._wire.can_receive(timeout_s):
-            return True
-        self._receive()
-        return False
-
 
 class TcpLink(MailboxLink):
     """A link over its own socket, which only the channel reads and writes after the handshake."""

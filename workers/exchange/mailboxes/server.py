@@ -6,26 +6,16 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
 from moesaic.protos.process.silence import heartbeat_interval_s
 from moesaic.workers.exchange.protocol.buffers import reply_rows, reply_view, request_views
 from moesaic.workers.exchange.protocol.native import native
-from moesaic.workers.exchange.protocol.received import ComputeTogether, pack_reply, unpack_request
+from moesaic.workers.exchange.protocol.received import ComputeTogether, PassTotals, pack_reply, unpack_request
 from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.protocol.wire import Header, Kind, LinkError, Wire, error_note, raise_failure
 from moesaic.workers.kernels.interface import ExpertTable, NativeKernels
-
-
-class PassTotals(NamedTuple):
-    """What the passes that ran in native code have done so far."""
-
-    pairs: int = 0
-    expert_passes: int = 0
-    busy_ns: int = 0
-    pass_started_ns: int = 0  # by the monotonic clock, or 0 between passes
 
 
 class MailboxServer:
@@ -44,8 +34,10 @@ class MailboxServer:
         self._experts: object = None
         threading.Thread(target=self._answer_calls, name="answer calls", daemon=True).start()
 
-    def use_experts(self, kernels: NativeKernels | None, tables: Sequence[ExpertTable]) -> None:
+    def use_experts(self, kernels: object, tables: Sequence[ExpertTable]) -> None:
         """Answer calls natively from these tables, one for each layer. Once it returns, the old ones are not in use."""
+        if not isinstance(kernels, NativeKernels):
+            kernels, tables = None, []
         addresses = [(table.format.numbers, table.blobs.data_ptr(), table.slots.data_ptr()) for table in tables]
         self.native.use_experts(kernels.native if kernels else None, addresses)
         self._experts = kernels, tables  # the server has only addresses
@@ -58,6 +50,13 @@ class MailboxServer:
             yield
         finally:
             self.native.unlock()
+
+    def set_large_call_pairs(self, pairs: int) -> None:
+        self.native.set_large_call_pairs(pairs)
+
+    def take_rows(self) -> list[int]:
+        """For each layer and expert, the rows of native passes since the last call."""
+        return self.native.take_rows()
 
     def totals(self) -> PassTotals:
         return PassTotals(*self.native.totals())

@@ -1,6 +1,8 @@
 """The buffers that hold a link's requests and replies, and typed views of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, uint8
@@ -59,6 +61,14 @@ class Slot:
     outputs_offset: int
 
 
+class Split(NamedTuple):
+    """How a layer's rows were divided among the peers, and how to combine their replies."""
+
+    counts: Tensor  # [peers or more, 2], each one's numbers of rows and pairs
+    order: Tensor  # [T, K], where each pair's output will lie
+    weights: Tensor
+
+
 class BufferPool:
     """One allocation with the buffers of every micro-batch. If it is `shared`, it begins with the mailboxes."""
 
@@ -79,12 +89,18 @@ class BufferPool:
             self.slots.append(Slot(index, rows, requests, replies, start))
             start += replies_bytes
 
-    def slots_for(self, peers: int) -> list[Slot]:
-        """The same memory, with a request for each of that many peers. Only a GPU's pool is ever asked to grow."""
+    def slots_for(self, brought: Sequence[Sequence[RequestBuffer]]) -> list[Slot]:
+        """The same memory, with a request for each peer. Only a GPU's pool is ever asked to grow.
+
+        `brought` has each peer's own requests, one for each slot, or none if it needs the pool's.
+        """
         terms = self._end.terms
+        slots = []
         for slot in self.slots:
-            while len(slot.requests) < peers:
+            while len(slot.requests) < sum(not own for own in brought):
                 assert not self.segment
                 memory = allocate((terms.payloads.request_bytes(slot.most_rows),), uint8, self._end.device)
                 slot.requests.append(RequestBuffer(terms, memory, 0))
-        return [replace(slot, requests=slot.requests[:peers]) for slot in self.slots]
+            spare = iter(slot.requests)
+            slots.append(replace(slot, requests=[own[slot.index] if own else next(spare) for own in brought]))
+        return slots

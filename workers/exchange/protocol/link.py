@@ -2,13 +2,14 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.silence import SilenceTimer
-from moesaic.workers.exchange.protocol.buffers import Slot
+from moesaic.workers.exchange.protocol.buffers import RequestBuffer, Slot
 from moesaic.workers.exchange.protocol.wire import CallError, Header, Kind, LinkError, Wire
 from moesaic.workers.models.layers.experts_interface import Waits
 
@@ -21,6 +22,7 @@ class Link(ABC):
     """A connection to one expert worker. Its watcher thread ends every wait if the peer dies or falls silent."""
 
     description: str
+    requests: Sequence[RequestBuffer] = ()  # for each slot, if it does not use the pool's
 
     def __init__(self, peer_id: str, wire: Wire, timeout_s: float) -> None:
         self.peer_id = peer_id
@@ -45,9 +47,12 @@ class Link(ABC):
         self._lose("the link was closed")
         self._watcher.join()
 
-    @abstractmethod
     def _listen(self, timeout_s: float) -> bool:
         """Wait for a sign of life. Returns whether the time ran out, and raises if the link has ended."""
+        if not self._wire.can_receive(timeout_s):
+            return True
+        self._receive()
+        return False
 
     @abstractmethod
     def _shut_down(self, failure: str) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES
+from moesaic.workers.kernels.formats import Quantization
 
 ALIGNMENT = 64  # of every field, since a GPU kernel is compiled for its operands' alignment
 SCALE_GROUP = 64  # the number of elements in a compact row that have one scale
@@ -41,6 +42,7 @@ class Payloads:
     top_k: int
     dtype: str
     format: str
+    fp8_rows: Quantization | None = None  # the form in which exact requests carry their rows, if not in `dtype`
 
     @property
     def row_bytes(self) -> int:
@@ -50,6 +52,8 @@ class Payloads:
     def request_fields(self) -> list[Field]:
         """The first field has the expert ids, with -1 for each expert that another worker serves."""
         expert_ids = Field((self.top_k,), "int32")
+        if self.fp8_rows:
+            return [expert_ids, Field((self.fp8_rows.row_words(self.width),), "int32")]
         if self.format == "exact":
             return [expert_ids, Field((self.width,), self.dtype)]
         groups = -(-self.width // SCALE_GROUP)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -17,6 +17,15 @@ class ExpertRows:
     expert_ids: Tensor
     out: Tensor
     result: tuple[int, int] | Exception | None = None  # as `Compute` returns or raises
+
+
+class PassTotals(NamedTuple):
+    """What the passes that ran without Python have done so far."""
+
+    pairs: int = 0
+    expert_passes: int = 0
+    busy_ns: int = 0
+    pass_started_ns: int = 0  # by the monotonic clock, or 0 between passes
 
 
 # A function of (layer, rows, expert ids, out), like `Kernels.experts`. It may wait for other calls to merge with, and

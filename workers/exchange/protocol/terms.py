@@ -11,10 +11,13 @@ from moesaic.protos.version import __version__
 from moesaic.workers.exchange.protocol.native import IS_BUILT, native
 from moesaic.workers.exchange.protocol.payloads import Payloads
 from moesaic.workers.exchange.protocol.wire import LinkError
+from moesaic.workers.kernels.formats import Quantization
+from moesaic.workers.kernels.interface import DeviceKernels, Kernels
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.model import Model
 
 MAILBOXES = ("shm", "tcp")  # the kinds of link that need the native module
+WITHIN_HOST = ("shm", "ipc")  # the kinds whose ends share memory
 
 
 @dataclass(frozen=True)
@@ -28,11 +31,16 @@ class LinkTerms:
     width: int
     top_k: int
     format: str = "exact"
+    fp8_group: int = 0  # if not 0, requests carry FP8 rows with a scale for this many elements
     version: str = __version__
+
+    @property
+    def fp8_rows(self) -> Quantization | None:
+        return Quantization(8, self.fp8_group, floats=True) if self.fp8_group else None
 
     @cached_property
     def payloads(self) -> Payloads:
-        return Payloads(self.width, self.top_k, self.dtype, self.format)
+        return Payloads(self.width, self.top_k, self.dtype, self.format, self.fp8_rows)
 
     def to_native(self) -> "native.Terms":
         field_bytes = [own.size_bytes(1) for own in self.payloads.request_fields]
@@ -60,13 +68,17 @@ class LinkEnd:
     secret: str = field(default="", repr=False)
 
     @classmethod
-    def of(cls, model: Model, settings: WorkerSettings, device: torch.device) -> Self:
+    def of(cls, model: Model, settings: WorkerSettings, kernels: Kernels) -> Self:
         spec = model.spec
+        device = kernels.device
         shape = spec.moe_layer_count, spec.experts, spec.width, spec.top_k
-        terms = LinkTerms(model.fingerprint, settings.dtype, *shape, settings.link_format)
+        fp8_group = _fp8_group(model, settings) if kernels.rounds_to_fp8 else 0
+        terms = LinkTerms(model.fingerprint, settings.dtype, *shape, settings.link_format, fp8_group)
         usable = ("nccl", "gloo") if device.type == "cuda" else (*MAILBOXES, "gloo")
         transports = tuple(name for name in usable if settings.link in ("auto", name))
-        if device.type != "cuda" and not IS_BUILT:
+        if settings.link == "ipc" and isinstance(kernels, DeviceKernels):
+            transports = ("ipc", "nccl")  # the second is for peers on other hosts
+        elif device.type != "cuda" and not IS_BUILT:
             transports = ("gloo",)
         return cls(terms, transports, settings.peer_timeout_s, device, settings.host, settings.number, settings.secret)
 
@@ -83,3 +95,10 @@ class LinkEnd:
     def staged(self) -> bool:
         """Whether payloads are in GPU memory. Every transport but NCCL must then copy them through the host."""
         return self.device != CPU
+
+
+def _fp8_group(model: Model, settings: WorkerSettings) -> int:
+    """Rows are rounded to FP8 before they are sent if the experts of every layer would round them in the same way."""
+    forms = {layer.expert_format.gated for layer in model.weights.moe_layers}
+    groups = {form.of_fp8_rows.group if form and form.is_fp8 else 0 for form in forms}
+    return groups.pop() if len(groups) == 1 and settings.pools_share_device and settings.link_format == "exact" else 0

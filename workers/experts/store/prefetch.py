@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.kernels.quantized import dequantize
 from moesaic.workers.models.checkpoint.read_tensors import read_tensor
 from moesaic.workers.models.layers.loader import Loader
 from moesaic.workers.models.model import Model
@@ -19,6 +20,7 @@ class ExpertPredictor:
         self._routing = model.spec.moe.routing
         self._gates = []
         layers = model.weights.moe_layers
+        self._forms = [layer.expert_format.gated for layer in layers]
         stored_norms = [model.weights.layers[index].feed_forward_norm for index in model.spec.routed_layers]
         norms = [read_tensor(norm, torch.float32) for norm in stored_norms]
         for layer, before, norm in zip(layers[1:], norms, norms[1:], strict=False):
@@ -34,4 +36,6 @@ class ExpertPredictor:
         if layer == len(self._gates):
             return None
         gate, merit_bias = self._gates[layer]
+        if (form := self._forms[layer]) and rows.dtype is torch.int32:  # FP8 rows
+            rows = dequantize(rows, form.of_fp8_rows, gate.inputs).to(self._kernels.dtype)
         return self._kernels.gate(rows, gate, self._routing, merit_bias)[0]

@@ -1,77 +1,13 @@
-"""Dense and grouped products. One program takes each sum from its first term to its last."""
+"""Dense and grouped matrix multiplications, and the rounding of rows to FP8."""
 
 import triton
 import triton.language as tl
 
+from moesaic.workers.kernels import formats
+from moesaic.workers.kernels.gpu.dots import dot_tile
 
-@triton.jit
-def _dot_tile(
-    rows: tl.tensor,
-    row_ids: tl.tensor,
-    present: tl.tensor,
-    matrix: tl.tensor,
-    columns: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """rows[row_ids] @ matrix[columns].T. Columns past the matrix's end wrap around, which spares a mask."""
-    terms = tl.arange(0, DEPTH)
-    left = rows + row_ids.to(tl.int64)[:, None] * INPUTS + terms[None, :]
-    right = matrix + (columns % OUTPUTS).to(tl.int64)[None, :] * INPUTS + terms[:, None]
-    sums = tl.zeros((row_ids.shape[0], columns.shape[0]), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        if INPUTS % DEPTH == 0:
-            inputs = tl.load(left, present[:, None], 0.0)
-            weights = tl.load(right)
-        else:
-            inputs = tl.load(left, present[:, None] & (terms[None, :] < INPUTS - start), 0.0)
-            weights = tl.load(right, terms[:, None] < INPUTS - start, 0.0)
-        sums = tl.dot(inputs, weights, sums, input_precision="ieee")
-        left += DEPTH
-        right += DEPTH
-    return sums
-
-
-@triton.jit
-def _quantized_dot_tile(
-    rows: tl.tensor,
-    row_ids: tl.tensor,
-    present: tl.tensor,
-    matrix: tl.tensor,
-    columns: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    FLOATS: tl.constexpr,
-) -> tl.tensor:
-    """As `_dot_tile`. DEPTH divides GROUP, so each dot is over exact levels, and its result takes one scale."""
-    FIELDS: tl.constexpr = 32 // BITS
-    ROW_WORDS: tl.constexpr = (INPUTS // FIELDS + INPUTS // GROUP + 3) // 4 * 4
-    left = rows + row_ids.to(tl.int64)[:, None] * INPUTS + tl.arange(0, DEPTH)[None, :]
-    starts = matrix + (columns % OUTPUTS).to(tl.int64) * ROW_WORDS
-    right = starts[:, None] + tl.arange(0, DEPTH // FIELDS)[None, :]
-    sums = tl.zeros((row_ids.shape[0], columns.shape[0]), tl.float32)
-    for start in range(0, INPUTS, DEPTH):
-        inputs = tl.load(left, present[:, None], 0.0)
-        groups = tl.load(starts + INPUTS // FIELDS + start // GROUP)
-        levels = (tl.load(right)[:, :, None] >> (tl.arange(0, FIELDS) * BITS)[None, None, :]) & ((1 << BITS) - 1)
-        levels = tl.reshape(levels, (columns.shape[0], DEPTH))
-        if FLOATS:  # in a float16's bits, where it is too small by a power of two; this needs no FP8 hardware
-            sign, rest = levels >> (BITS - 1), levels & ((1 << (BITS - 1)) - 1)
-            small = ((sign << 15) | (rest << (7 if BITS == 8 else 9))).to(tl.int16).to(tl.float16, bitcast=True)
-            weights = small * (256.0 if BITS == 8 else 16384.0)
-            scales = groups
-        else:
-            weights = levels - (groups & 255)[:, None]
-            scales = groups & -256
-        block = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), input_precision="ieee")
-        sums = tl.fma(block, tl.broadcast_to(scales.to(tl.float32, bitcast=True)[None, :], block.shape), sums)
-        left += DEPTH
-        right += DEPTH // FIELDS
-    return sums
+_FP8_STEP = tl.constexpr(1 / formats.FP8_MOST)
+_FP8_LEAST_SCALE = tl.constexpr(formats.FP8_LEAST_SCALE)
 
 
 @triton.jit
@@ -82,14 +18,43 @@ def _store_tile(
     tl.store(addresses, values.to(out.dtype.element_ty), present[:, None] & (columns[None, :] < WIDTH))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["device_count"])
+def to_fp8(
+    rows: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    device_count: tl.tensor,
+    WIDTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+) -> None:
+    """As `quantized.to_fp8`, for the first `count` rows, or as many as `device_count` says."""
+    GROUPS: tl.constexpr = WIDTH // GROUP
+    WORDS: tl.constexpr = (WIDTH // 4 + GROUPS + 3) // 4 * 4
+    groups = tl.arange(0, PADDED_GROUPS)
+    columns, inside = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], groups[:, None] < GROUPS
+    if device_count is not None:
+        count = tl.load(device_count).to(tl.int32)
+    for row in range(tl.program_id(0), count, tl.num_programs(0)):
+        values = tl.load(rows + tl.cast(row, tl.int64) * WIDTH + columns, inside, 0.0).to(tl.float32)
+        scales = tl.maximum(tl.max(tl.abs(values), 1) * _FP8_STEP, _FP8_LEAST_SCALE)
+        levels = tl.div_rn(values, tl.broadcast_to(scales[:, None], values.shape)).to(tl.float8e4nv)
+        words = out + tl.cast(row, tl.int64) * WORDS
+        tl.store(words.to(tl.pointer_type(tl.float8e4nv)) + columns, levels, inside)
+        tl.store(words + WIDTH // 4 + groups, scales.to(tl.int32, bitcast=True), groups < GROUPS)
+
+
+@triton.jit(do_not_specialize=["tokens", "shares"])
 def linear(
     rows: tl.tensor,
     matrix: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     tokens: tl.tensor,
+    shares: tl.tensor,
     HEADS: tl.constexpr,
+    PART: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     FLOATS: tl.constexpr,
@@ -98,34 +63,75 @@ def linear(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """The grid's last axis goes over the heads. Only a plain matrix has several."""
-    token_ids, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(2)
-    row_ids, present = token_ids * HEADS + head, token_ids < tokens
+    """The grid is (rows, columns, heads or shares). Only a plain matrix has several heads.
+
+    A sum is cut every PART inputs, and its parts are added first to last. With one share, a program does that itself.
+    With a share for each part, they go to `parts`, [shares, T, OUTPUTS], for `add_parts`: the arithmetic is the same.
+    """
+    token_ids = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    present = token_ids < tokens
+    head = tl.program_id(2) if HEADS > 1 else 0
+    row_ids = tl.minimum(token_ids, tokens - 1) * HEADS + head
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    if BITS:
-        sums = _quantized_dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS)
+    own = head * OUTPUTS + columns % OUTPUTS
+    if PART >= INPUTS:
+        sums = dot_tile(rows, row_ids, matrix, own, 0, INPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS, STAGES)
     else:
-        own = matrix + head.to(tl.int64) * (OUTPUTS * INPUTS)
-        sums = _dot_tile(rows, row_ids, present, own, columns, OUTPUTS, INPUTS, DEPTH)
+        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for part in range(tl.program_id(2), tl.cdiv(INPUTS, PART), shares):
+            end = tl.minimum(part * PART + PART, INPUTS)
+            sums += dot_tile(rows, row_ids, matrix, own, part * PART, end, INPUTS, DEPTH, BITS, GROUP, FLOATS, STAGES)
+        if shares > 1:
+            _store_tile(parts, tl.program_id(2) * tokens + row_ids, present, columns, sums, OUTPUTS)
+            return
     if bias is not None:
         sums += tl.load(bias + columns % OUTPUTS)[None, :]
     _store_tile(out, row_ids, present, columns, sums, OUTPUTS)
 
 
-@triton.jit(do_not_specialize=["tokens", "out_rows"])
+@triton.jit
+def add_parts(
+    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, PARTS: tl.constexpr, OUTPUTS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    """The grid is (token, columns)."""
+    token, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros((COLUMNS,), tl.float32)
+    for part in tl.static_range(PARTS):
+        sums += tl.load(parts + (part * tl.num_programs(0) + token) * OUTPUTS + columns, columns < OUTPUTS, 0.0)
+    if bias is not None:
+        sums += tl.load(bias + columns, columns < OUTPUTS, 0.0)
+    tl.store(out + token * OUTPUTS + columns, sums.to(out.dtype.element_ty), columns < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["room", "out_rows"], do_not_specialize_on_alignment=["slots"])
 def group_pairs(
     ids: tl.tensor,
+    blobs: tl.tensor,
+    slots: tl.tensor,
+    call: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
-    tokens: tl.tensor,
+    addresses: tl.tensor,
+    room: tl.tensor,
     out_rows: tl.tensor,
+    BLOB_BYTES: tl.constexpr,
     TOP_K: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Program e lists expert e's pairs in members[e], each as (its token, its row of the output), and counts them."""
+    """Program e lists expert e's pairs in members[e], each as (its token, its row of the output), and counts them.
+
+    It also writes the address of the expert's weights, negated if it is ABSENT. `ids` has `room` rows. If there is a
+    `call`, as `DeviceCall` describes it, that gives the number of tokens and the table.
+    """
     expert = tl.program_id(0)
-    members += expert * tokens * 2
+    if call is None:
+        tokens, start_of_blobs, slot = room, blobs.to(tl.int64), tl.load(slots + expert)
+    else:
+        tokens, start_of_blobs = tl.load(call).to(tl.int32), tl.load(call + 2)
+        slot = tl.load(tl.load(call + 3).to(tl.pointer_type(tl.int32)) + expert, tokens > 0, 0)
+    members += expert * room * 2
     count = 0
     placed = 0
     for start in range(0, tokens * TOP_K, CHUNK):
@@ -141,24 +147,23 @@ def group_pairs(
         tl.store(members + 2 * ranks + 1, places, own)
         count += tl.sum(own.to(tl.int32), 0)
         placed += tl.sum(served, 0)
-    tl.store(counts + expert, count)
+    tl.store(counts + expert, tl.where(slot < -1, 0, count))  # LATER
+    tl.store(addresses + expert, tl.where(slot < 0, -start_of_blobs, start_of_blobs + slot.to(tl.int64) * BLOB_BYTES))
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots"])
+@triton.jit(do_not_specialize=["room"])
 def grouped(
     rows: tl.tensor,
-    matrices: tl.tensor,
-    biases: tl.tensor,
-    slots: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
+    addresses: tl.tensor,
     out: tl.tensor,
-    tokens: tl.tensor,
+    room: tl.tensor,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
+    MATRIX_AT: tl.constexpr,
+    BIASES_AT: tl.constexpr,
     GATED: tl.constexpr,
-    BIAS_STRIDE: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     BITS: tl.constexpr,
@@ -169,45 +174,47 @@ def grouped(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    """Each expert's pairs times its matrix. The host launches for the most tiles that the pairs could fill.
+    """Each expert's pairs times its matrix. Any number of programs share out the tiles that the pairs fill.
 
-    A GATED product reads tokens' rows, and its matrix alternates gate and up. Any other reads pairs' rows.
+    A GATED product reads tokens' rows, and its matrix alternates gate and up. Any other reads pairs' rows. MATRIX_AT
+    and BIASES_AT are offsets into an expert's bytes, and the latter is 0 without biases.
     """
+    ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    ELEMENT: tl.constexpr = tl.int32 if BITS else out.dtype.element_ty
     experts = tl.arange(0, PADDED_EXPERTS)
-    tiles = (tl.load(counts + experts, experts < EXPERTS, 0) + ROWS - 1) // ROWS
-    earlier = tl.cumsum(tiles, 0) <= tl.program_id(1)
-    expert = tl.sum(earlier.to(tl.int32), 0)
-    if expert >= EXPERTS:
-        return
-    ranks = (tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
-    present = ranks < tl.load(counts + expert)
-    members += (expert * tokens + ranks) * 2
-    places = tl.load(members + 1, present, 0)
+    tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
+    ends = tl.cumsum(tiles, 0)
+    for tile in range(tl.program_id(0), tl.sum(tiles, 0) * ACROSS, tl.num_programs(0)):
+        earlier = ends <= tile // ACROSS
+        expert = tl.sum(earlier.to(tl.int32), 0)
+        ranks = (tile // ACROSS - tl.max(tl.where(earlier, ends, 0), 0)) * ROWS + tl.arange(0, ROWS)
+        count = tl.load(counts + expert)
+        pairs = members + (expert * room + tl.minimum(ranks, count - 1)) * 2  # a tile's spare rows repeat the last
+        address = tl.load(addresses + expert)
+        blob = tl.multiple_of(tl.abs(address).to(tl.pointer_type(tl.int8)), 16)
+        matrix = (blob + MATRIX_AT).to(tl.pointer_type(ELEMENT))
+        columns = tile % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
+        row_ids = tl.load(pairs if GATED else pairs + 1)
+        sums = dot_tile(rows, row_ids, matrix, columns % OUTPUTS, 0, INPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS, STAGES)
+        if BIASES_AT:
+            own = columns % OUTPUTS // 2 + columns % 2 * (OUTPUTS // 2) if GATED else columns % OUTPUTS
+            sums += tl.load((blob + BIASES_AT).to(tl.pointer_type(tl.float32)) + own)[None, :]
+        places = tl.load(pairs + 1)
+        if GATED:
+            halves = tile % ACROSS * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+            _store_tile(out, places, ranks < count, halves, _activate(sums, LIMIT, ALPHA), OUTPUTS // 2)
+        else:
+            _store_tile(out, places, ranks < count, columns, tl.where(address < 0, float("nan"), sums), OUTPUTS)
 
-    slot = tl.load(slots + expert)
-    if slot < -1:  # LATER
-        return
-    matrix = matrices + tl.maximum(slot, 0).to(tl.int64) * SLOT_STRIDE
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    row_ids = tl.load(members, present, 0) if GATED else places
-    if BITS:
-        sums = _quantized_dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS)
-    else:
-        sums = _dot_tile(rows, row_ids, present, matrix, columns, OUTPUTS, INPUTS, DEPTH)
-    if biases is not None:
-        places_of_biases = columns % OUTPUTS // 2 + columns % 2 * (OUTPUTS // 2) if GATED else columns % OUTPUTS
-        sums += tl.load(biases + tl.maximum(slot, 0).to(tl.int64) * BIAS_STRIDE + places_of_biases)[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
-        halves = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-        steep = gate
-        if LIMIT > 0:
-            gate, up = (
-                tl.where(gate > LIMIT, LIMIT, gate),
-                tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1,
-            )
-            steep = gate * ALPHA
-        _store_tile(out, places, present, halves, gate / (1 + tl.exp(tl.minimum(-steep, 88.0))) * up, OUTPUTS // 2)
-    else:
-        _store_tile(out, places, present, columns, tl.where(slot < 0, float("nan"), sums), OUTPUTS)
+
+@triton.jit
+def _activate(sums: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
+    gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+    steep = gate
+    if LIMIT > 0:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        steep = gate * ALPHA
+    return gate / (1 + tl.exp(tl.minimum(-steep, 88.0))) * up

@@ -1,54 +1,156 @@
-"""The tiles of matrix multiplication and attention. They depend on the model and the dtype, never on the batch."""
+"""The tiles of matrix multiplication and attention. They depend on the model and the GPU, never on the batch.
 
+A tile decides which program computes what, and changes no bit. What does decide the order of a sum is fixed here too,
+but depends on the model alone.
+"""
+
+import json
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
 
-import torch
+from moesaic.protos.errors import ConfigError
+from moesaic.workers.kernels.formats import PLAIN, Quantization
 
 SPAN_TOKENS = 512  # attention's softmax is cut at multiples of this position
+TILES_VERSION = 1
+SIDES, WARPS, STAGES = (16, 32, 64, 128, 256), (2, 4, 8), range(1, 9)  # that a tile can have
+_FULL_WIDTH = 8192  # a matrix with this many outputs fills a GPU even with one row
+_PART_MULTIPLE = 256
+_MOST_PARTS = 8
+_BIG_SHARED_BYTES = 200 << 10  # Hopper's and Blackwell's
+
+
+class Gpu(NamedTuple):
+    """What launches must know of a GPU."""
+
+    shared_bytes: int  # the shared memory that it allows one program
+    processors: int
 
 
 class Tile(NamedTuple):
-    """The part of a result that one GPU program computes, and how that program is launched."""
+    """The part of a result that one program computes, and how that program is launched."""
 
     rows: int
     columns: int
-    depth: int  # how many terms of the sum one step takes
     warps: int
-    most_stages: int  # of loads in flight, which changes no bit
-
-    def stages(self, dtype: torch.dtype, shared_bytes: int) -> int:
-        return min(self.most_stages, shared_bytes // ((self.rows + self.columns) * self.depth * dtype.itemsize))
+    stages: int  # of loads in flight
 
 
-_FLOAT32 = Tile(64, 64, 32, warps=8, most_stages=2)  # it runs without tensor cores
+class Product(NamedTuple):
+    """A shape of matrix multiplication."""
+
+    outputs: int  # of each matrix
+    inputs: int
+    matrices: int  # heads or experts
+    is_grouped: bool  # whether each matrix has rows of its own, as an expert does
+    element_bytes: int  # of the rows, so 1 for FP8 rows
+    quantization: Quantization = PLAIN
+
+    @property
+    def name(self) -> str:
+        bits, group, floats = self.quantization
+        weights = f"{'fp' if floats else 'int'}{bits}/{group}" if bits else "plain"
+        kind = "grouped" if self.is_grouped else "dense"
+        return f"{kind} {self.matrices}x{self.outputs}x{self.inputs} {weights} on {8 * self.element_bytes}-bit rows"
+
+    @property
+    def depth(self) -> int:
+        """How many terms of a sum one step takes."""
+        bits, group, _ = self.quantization
+        if self.element_bytes == 4:  # it runs without tensor cores
+            return 32
+        if bits:
+            return math.gcd(group if bits == 8 else self.inputs, 128)
+        return 64 if self.is_grouped or self.outputs >= _FULL_WIDTH else 128
+
+    @property
+    def part(self) -> int:
+        """After how many terms a sum is cut, so that several programs can share a narrow product with few rows."""
+        parts = 1 if self.is_grouped or self.matrices > 1 else min(max(_FULL_WIDTH // self.outputs, 1), _MOST_PARTS)
+        return math.ceil(self.inputs / parts / _PART_MULTIPLE) * _PART_MULTIPLE
+
+    def stage_bytes(self, tile: Tile) -> int:
+        weight_bits = self.quantization.bits or 8 * self.element_bytes
+        return (tile.rows * 8 * self.element_bytes + tile.columns * weight_bits) * self.depth // 8
+
+    def default_tile(self) -> Tile:
+        """It is tall enough for prefill. In a decode step its spare rows cost arithmetic, but no memory traffic."""
+        if self.element_bytes == 4:
+            return Tile(64, 64, warps=8, stages=2)
+        is_unpacked = self.quantization.bits and self.element_bytes > 1
+        if self.is_grouped and self.matrices > 1:
+            return Tile(64, 128, warps=8, stages=4) if is_unpacked else Tile(128, 128, warps=8, stages=4)
+        if is_unpacked:  # its columns are a tensor core's rows, of which there are 64
+            return Tile(32, 64, warps=4, stages=4)
+        if self.outputs < 1024:
+            return Tile(64, 16 if self.matrices == 1 else 64, warps=4, stages=6)
+        return Tile(64, 64, warps=4, stages=5) if self.outputs < _FULL_WIDTH else Tile(128, 128, warps=8, stages=4)
 
 
-def dense_tile(outputs: int, dtype: torch.dtype, group: int) -> Tile:
-    """A decode step has few rows and may not split a sum, so a narrow matrix needs narrow tiles to fill the GPU."""
-    if dtype is torch.float32:
-        return _FLOAT32
-    if group:
-        return Tile(64, 32 if outputs < 4096 else 64, math.gcd(group, 128), warps=4, most_stages=4)
-    if outputs < 1024:
-        return Tile(64, 16, 128, warps=4, most_stages=6)
-    return Tile(64, 64, 128, warps=4, most_stages=5) if outputs < 8192 else Tile(64, 128, 64, warps=4, most_stages=4)
+class Attention(NamedTuple):
+    """A shape of attention. Its tile's rows are (token, query head) pairs, and its columns are keys."""
+
+    padded_dim: int
+    padded_rotary: int  # of latent attention, or 0
+    element_bytes: int
+
+    @property
+    def name(self) -> str:
+        return f"attention {self.padded_dim}+{self.padded_rotary} on {8 * self.element_bytes}-bit rows"
+
+    def default_tile(self, gpu: Gpu) -> Tile:
+        """Only its stages may be tuned, since the rest decides the order of a softmax's sums."""
+        if not self.padded_rotary:
+            keys = min(64, (16 << 10) // (self.padded_dim * self.element_bytes))
+            return Tile(16 if self.element_bytes == 4 else 64, keys, 4 if self.padded_dim <= 128 else 8, stages=3)
+        if self.element_bytes == 2 and gpu.shared_bytes >= _BIG_SHARED_BYTES:
+            return Tile(64, 64, warps=8, stages=3)
+        return Tile(16, 64 // self.element_bytes, warps=8, stages=2)
 
 
-def expert_tile(dtype: torch.dtype, group: int) -> Tile:
-    """The tile is tall enough for prefill. In a decode step its empty rows cost arithmetic, but no memory traffic."""
-    if group and dtype is not torch.float32:  # a quantized product holds two tiles of sums
-        return Tile(64, 128, math.gcd(group, 128), warps=8, most_stages=3)
-    return _FLOAT32 if dtype is torch.float32 else Tile(128, 128, 64, warps=8, most_stages=3)
+class TileTable:
+    """The tiles for one GPU: those that were tuned on it, and calculated ones for all other shapes."""
 
+    def __init__(self, gpu: Gpu, tuned: Mapping[str, Tile] | None = None) -> None:
+        self.gpu = gpu
+        self.tuned = dict(tuned or {})  # by the name of a shape
+        self.used: dict[Product | Attention, Tile] = {}
 
-def attention_tile(padded_dim: int, dtype: torch.dtype) -> Tile:
-    """Rows are (token, query head) pairs, and columns are keys."""
-    keys = min(64, (16 << 10) // (padded_dim * dtype.itemsize))
-    rows = 16 if dtype is torch.float32 else 64
-    return Tile(rows, keys, padded_dim, warps=4 if padded_dim <= 128 else 8, most_stages=2)
+    @classmethod
+    def read(cls, gpu: Gpu, path: Path) -> Self:
+        try:
+            stored = json.loads(path.read_bytes())
+            if stored["version"] != TILES_VERSION:
+                raise ValueError(f"its version is {stored['version']}, not {TILES_VERSION}")
+            tuned = {name: Tile(**tile) for name, tile in stored["tiles"].items()}
+            for name, tile in tuned.items():
+                if not ({tile.rows, tile.columns} <= set(SIDES) and tile.warps in WARPS and tile.stages in STAGES):
+                    raise ValueError(f"'{name}' has the impossible {tile}")
+            return cls(gpu, tuned)
+        except FileNotFoundError:
+            return cls(gpu)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ConfigError(f"{path} is not a table of tiles ({error!r}): delete it, or tune again") from None
 
+    def write(self, path: Path) -> None:
+        tiles = {name: tile._asdict() for name, tile in sorted(self.tuned.items())}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".partial")
+        unfinished.write_text(json.dumps({"version": TILES_VERSION, "tiles": tiles}, indent=1) + "\n")
+        unfinished.replace(path)
 
-def latent_tile(dtype: torch.dtype) -> Tile:
-    """A row's sums are as wide as a latent, so few rows fill the registers."""
-    return Tile(16, 16 if dtype is torch.float32 else 32, 0, warps=8, most_stages=2)
+    def tile(self, shape: Product | Attention) -> Tile:
+        if shape not in self.used:
+            self.used[shape] = self._choose(shape)
+        return self.used[shape]
+
+    def _choose(self, shape: Product | Attention) -> Tile:
+        tuned = self.tuned.get(shape.name)
+        if isinstance(shape, Attention):
+            tile = shape.default_tile(self.gpu)
+            return tile._replace(stages=tuned.stages) if tuned else tile
+        tile = tuned or shape.default_tile()
+        most_stages = self.gpu.shared_bytes * 7 // 8 // shape.stage_bytes(tile)  # the rest is for scales
+        return tile._replace(stages=max(min(tile.stages, most_stages), 1))

@@ -34,10 +34,15 @@ class Experts(Protocol):
 
     is_local: bool  # whether a whole call is nothing but kernels on the decoder's device
     can_record: bool  # whether at least `dispatch` and `combine` can be recorded
+    changes: int  # of links or routes so far. Work that was launched before one may be void.
 
     @property
     def is_recordable(self) -> bool:
         """Whether `start` and `wait` can be too, so that a recorded step need not pause for them."""
+
+    @property
+    def waits_on_device(self) -> bool:
+        """Whether `wait` leaves the waiting to a GPU, and so returns at once and is not counted in `waits`."""
 
     @property
     def generation(self) -> Hashable:

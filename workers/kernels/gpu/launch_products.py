@@ -1,0 +1,136 @@
+"""Launching dense and grouped matrix multiplications."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, float32, int32, int64
+
+from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Quantization
+from moesaic.workers.kernels.gpu import products
+from moesaic.workers.kernels.gpu.launching import UNFUSED, divide_up, padded
+from moesaic.workers.kernels.gpu.tiles import Product, TileTable
+from moesaic.workers.kernels.interface import DeviceCall, ExpertTable, Matrix
+
+_BLOB_ALIGNMENT = 256
+_GROUPING_CHUNK = 1024
+_ADDED_COLUMNS = 256
+_PROGRAMS_PER_PROCESSOR = 4  # where the host does not know how much work there is
+
+
+class _Groups(NamedTuple):
+    """Each expert's pairs, as `products.group_pairs` lists them."""
+
+    members: Tensor
+    counts: Tensor
+    addresses: Tensor
+
+
+class Multiplier:
+    """The matrix multiplications of a kernel set."""
+
+    def __init__(self, tiles: TileTable, dtype: torch.dtype, rounds_to_fp8: bool) -> None:
+        self._tiles = tiles
+        self._dtype = dtype
+        self._rounds_to_fp8 = rounds_to_fp8
+        self._few_programs = _PROGRAMS_PER_PROCESSOR * tiles.gpu.processors
+
+    def expert_bytes(self, form: ExpertFormat) -> int:
+        return divide_up(sum(form.part_bytes(self._dtype.itemsize)), _BLOB_ALIGNMENT) * _BLOB_ALIGNMENT
+
+    def to_fp8(self, rows: Tensor, quantization: Quantization, device_count: Tensor | None = None) -> Tensor:
+        count, width = rows.shape
+        out = rows.new_empty((count, quantization.row_words(width)), dtype=int32)
+        groups = padded(width // quantization.group)
+        products.to_fp8[(min(count, 4 * self._few_programs),)](
+            *(rows, out, count, device_count, width, quantization.group, groups),
+            num_warps=min(max(groups * quantization.group // 1024, 1), 16),
+            **UNFUSED,
+        )
+        return out
+
+    def linear(self, rows: Tensor, matrix: Matrix, rounded: bool) -> Tensor:
+        tokens = len(rows)
+        rows = self._as_input(rows, matrix.quantization)
+        product = self._product(rows, matrix.outputs, matrix.inputs, matrix.heads, False, matrix.quantization)
+        options = self._options(product)
+        grid = divide_up(tokens, options["ROWS"]), divide_up(matrix.outputs, options["COLUMNS"])
+        shares = divide_up(matrix.inputs, product.part) if grid[0] * grid[1] < self._tiles.gpu.processors else 1
+        out = rows.new_empty((tokens, matrix.heads * matrix.outputs), dtype=self._dtype if rounded else float32)
+        parts = rows.new_empty((shares, *out.shape) if shares > 1 else (1,), dtype=float32)
+        products.linear[*grid, matrix.heads * shares](
+            rows, matrix.data, matrix.bias, out, parts, tokens, shares, matrix.heads, product.part, **options
+        )
+        if shares > 1:
+            products.add_parts[tokens, divide_up(matrix.outputs, _ADDED_COLUMNS)](
+                parts, matrix.bias, out, shares, matrix.outputs, _ADDED_COLUMNS, **UNFUSED
+            )
+        return out
+
+    def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable | DeviceCall, out: Tensor) -> None:
+        form = table.format
+        if isinstance(table, ExpertTable):
+            experts, source = len(table.slots), (table.blobs, table.slots, None)
+            blob_bytes, tokens_at, pairs_at = table.blobs.stride(0), None, None
+        else:
+            experts, source = table.experts, (None, None, table.words)
+            blob_bytes, tokens_at, pairs_at = self.expert_bytes(form), table.words, table.words[1:]
+        groups = _Groups(
+            ids.new_empty(experts, len(rows), 2), ids.new_empty(experts), ids.new_empty(experts, dtype=int64)
+        )
+        products.group_pairs[(experts,)](
+            ids, *source, *groups, len(rows), len(out), blob_bytes, ids.shape[1], _GROUPING_CHUNK, **UNFUSED
+        )
+        hidden = out.new_empty(len(out), form.inner)
+        is_counted = tokens_at is None
+        self._grouped(self._as_input(rows, form.gated, tokens_at), groups, form, hidden, True, is_counted)
+        self._grouped(self._as_input(hidden, form.down, pairs_at), groups, form, out, False, is_counted)
+
+    def _grouped(
+        self, rows: Tensor, groups: _Groups, form: ExpertFormat, out: Tensor, is_gated: bool, is_counted: bool
+    ) -> None:
+        """`is_counted` says whether all of `out` is used, or only as much as the device knows."""
+        experts, room, _ = groups.members.shape
+        outputs, inputs = (2 * form.inner, form.width) if is_gated else (form.width, form.inner)
+        quantization = form.gated if is_gated else form.down
+        options = self._options(self._product(rows, outputs, inputs, experts, True, quantization))
+        tiles = min(len(out), len(out) // options["ROWS"] + experts) * divide_up(outputs, options["COLUMNS"])
+        biases_at = self.expert_bytes(form) - 4 * (form.biases if is_gated else form.width)
+        products.grouped[(tiles if is_counted else min(tiles, self._few_programs),)](
+            *(rows, *groups, out, room),
+            EXPERTS=experts,
+            PADDED_EXPERTS=padded(experts),
+            MATRIX_AT=0 if is_gated else form.part_bytes(self._dtype.itemsize)[0],
+            BIASES_AT=biases_at if form.biased else 0,
+            GATED=is_gated,
+            LIMIT=form.clamp.limit if form.clamp else 0,
+            ALPHA=form.clamp.alpha if form.clamp else 0,
+            **options,
+        )
+
+    def _as_input(self, rows: Tensor, quantization: Quantization | None, device_count: Tensor | None = None) -> Tensor:
+        if self._rounds_to_fp8 and quantization and quantization.is_fp8 and rows.dtype is not int32:
+            return self.to_fp8(rows, quantization.of_fp8_rows, device_count)
+        return rows
+
+    def _product(
+        self, rows: Tensor, outputs: int, inputs: int, matrices: int, grouped: bool, quantization: Quantization | None
+    ) -> Product:
+        element_bytes = 1 if rows.dtype is int32 else self._dtype.itemsize
+        return Product(outputs, inputs, matrices, grouped, element_bytes, quantization or PLAIN)
+
+    def _options(self, product: Product) -> dict[str, Any]:
+        tile = self._tiles.tile(product)
+        return {
+            "BITS": product.quantization.bits,
+            "GROUP": product.quantization.group,
+            "FLOATS": product.quantization.floats,
+            "OUTPUTS": product.outputs,
+            "INPUTS": product.inputs,
+            "ROWS": tile.rows,
+            "COLUMNS": tile.columns,
+            "DEPTH": product.depth,
+            "STAGES": tile.stages,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+            **UNFUSED,
+        }

@@ -10,13 +10,14 @@ from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, AttentionSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.exchange.protocol.payloads import Payloads
+from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.weight_sizes import WeightSizes
 
-_PROCESS_BYTES = {"cpu": 300 << 20, "cuda": 2 << 30}  # the host memory of Python and torch, without tensors
+PROCESS_BYTES = {"cpu": 300 << 20, "cuda": 2 << 30}  # the host memory of Python and torch, without tensors
 _GPU_HEADROOM_BYTES = 2 << 30  # for CUDA graphs and for fragmentation
-_GPU_RESERVE_BYTES = _GPU_HEADROOM_BYTES + (512 << 20)  # with the CUDA context
-_NCCL_LINK_BYTES = 400 << 20  # assumed, for a link's two communicators together
+GPU_RESERVE_BYTES = _GPU_HEADROOM_BYTES + (512 << 20)  # with the CUDA context
+NCCL_LINK_BYTES = 400 << 20  # assumed, for a link's two communicators together
 # A CPU's buffers take memory only once touched, so reserving their full size would refuse clusters that run well.
 _CPU_BUFFER_BYTES = 100 << 20
 GPU_WORKING_BYTES = _GPU_HEADROOM_BYTES + (1 << 30)  # experts leave this much free, for buffers and links too
@@ -46,6 +47,8 @@ class FootprintSettings:
     peers: int = 0  # the workers that it has a link to
     link_format: str = "exact"
     uses_nccl: bool = False
+    uses_ipc: bool = False  # for all its links, which then have no communicators
+    fp8_rows: Quantization | None = None  # the form of a request's rows, if they are known to be FP8
     kv_cache_bytes: int = 0
     share_bytes: int = 0  # the size of the experts that it serves
     hbm_bytes: int = 0  # its budget for them on a GPU, or 0 while that is not known
@@ -68,15 +71,15 @@ class Footprint:
 def footprint(spec: ModelSpec, worker: FootprintSettings) -> Footprint:
     parts = _attention_parts(spec, worker) if worker.role == Role.ATTENTION else _expert_parts(spec, worker)
     if worker.uses_nccl:
-        parts["links"] += worker.peers * _NCCL_LINK_BYTES
-    process_bytes = worker.process_bytes or _PROCESS_BYTES[worker.device]
+        parts["links"] += worker.peers * NCCL_LINK_BYTES
+    process_bytes = worker.process_bytes or PROCESS_BYTES[worker.device]
     dram_bytes = worker.share_bytes if worker.dram_bytes is None else min(worker.share_bytes, worker.dram_bytes)
     if worker.device == "cpu":
         reserved_bytes = process_bytes + parts.get("dense weights", 0) + parts.get("KV cache", 0) + _CPU_BUFFER_BYTES
         return Footprint(_without_zeros({"process": process_bytes, **parts, "experts": dram_bytes}), {}, reserved_bytes)
     # Any expert may be evicted from HBM, so DRAM has use for the whole share unless HBM holds it all.
     host = {"process": process_bytes, "experts": dram_bytes if worker.hbm_bytes < worker.share_bytes else 0}
-    gpu = {"reserve": _GPU_RESERVE_BYTES, **parts, "experts": min(worker.share_bytes, worker.hbm_bytes)}
+    gpu = {"reserve": GPU_RESERVE_BYTES, **parts, "experts": min(worker.share_bytes, worker.hbm_bytes)}
     return Footprint(_without_zeros(host), _without_zeros(gpu), process_bytes)
 
 
@@ -159,17 +162,26 @@ def _attention_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, in
     used_rows = worker.max_running if worker.device == "cuda" else running
     tables_bytes = rotations_bytes + used_rows * _table_row_bytes(spec, worker.max_model_len)
     step_bytes = 4 * (_LIVE_ROW_TENSORS * rows * spec.width + running * spec.vocab_size)
+    # An `ipc` link has its requests in its outbox instead of the pool, and they take the same room there.
+    link_bytes = _payloads(spec, worker).pool_bytes(worker.peers, worker.max_batch_tokens)
     return {
         "dense weights": worker.weights.dense_bytes,
         "KV cache": worker.kv_cache_bytes,
         "buffers": tables_bytes + step_bytes + (0 if worker.peers else _expert_pass_bytes(spec, worker, rows)),
-        "links": _link_bytes(spec, worker, worker.peers) if worker.peers else 0,
+        "links": link_bytes if worker.peers else 0,
     }
 
 
 def _expert_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, int]:
-    pool_bytes = _expert_pass_bytes(spec, worker, worker.peers * worker.max_batch_tokens)
-    return {"buffers": pool_bytes // worker.pool_workers, "links": worker.peers * _link_bytes(spec, worker, 1)}
+    payloads = _payloads(spec, worker)
+    rows = worker.max_batch_tokens
+    if worker.uses_ipc:  # an outbox holds only replies, and all links' calls are merged in one set of buffers
+        outbox_bytes = sum(sizes.replies_bytes for sizes in payloads.buffer_sizes(rows))
+        inside_bytes = rows * spec.top_k * spec.expert_width * ELEMENT_BYTES[worker.weights.dtype]
+        merged_bytes = payloads.request_bytes(rows) + rows * spec.top_k * payloads.row_bytes
+        return {"buffers": merged_bytes + inside_bytes, "links": worker.peers * outbox_bytes}
+    pool_bytes = _expert_pass_bytes(spec, worker, worker.peers * rows)
+    return {"buffers": pool_bytes // worker.pool_workers, "links": worker.peers * payloads.pool_bytes(1, rows)}
 
 
 def _table_row_bytes(spec: ModelSpec, max_model_len: int) -> int:
@@ -177,9 +189,8 @@ def _table_row_bytes(spec: ModelSpec, max_model_len: int) -> int:
     return 4 * len(spec.cache.groups) * blocks_for(max_model_len) + 5 * spec.vocab_size
 
 
-def _link_bytes(spec: ModelSpec, worker: FootprintSettings, peers: int) -> int:
-    payloads = Payloads(spec.width, spec.top_k, worker.weights.dtype, worker.link_format)
-    return payloads.pool_bytes(peers, worker.max_batch_tokens)
+def _payloads(spec: ModelSpec, worker: FootprintSettings) -> Payloads:
+    return Payloads(spec.width, spec.top_k, worker.weights.dtype, worker.link_format, worker.fp8_rows)
 
 
 def _expert_pass_bytes(spec: ModelSpec, worker: FootprintSettings, rows: int) -> int:

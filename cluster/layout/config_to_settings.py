@@ -40,7 +40,10 @@ def choose_dtype(config: Config, stored_dtype: str, on_gpus: bool) -> str:
 def footprint_settings(
     config: Config, spec: ModelSpec, weights: WeightSizes, pools: Pools, pool: PoolSize, share_bytes: int = 0
 ) -> FootprintSettings:
-    """What the config says about the memory of a worker in `pool`. Automatic budgets have no size yet."""
+    """What the config says about the memory of a worker in `pool`. Automatic budgets have no size yet.
+
+    No worker has a node yet either, so `ipc` links are counted as if none had to fall back to `nccl`.
+    """
     peers = pools.experts if pool.role == Role.ATTENTION else pools.attention
     return FootprintSettings(
         role=pool.role,
@@ -52,7 +55,8 @@ def footprint_settings(
         pool_workers=pool.workers,
         peers=peers.workers,
         link_format=config.exchange.format,
-        uses_nccl=pool.device == peers.device == "cuda",
+        uses_nccl=pools.are_on_gpus and config.exchange.link in ("auto", "nccl"),
+        uses_ipc=pools.are_on_gpus and config.exchange.link == "ipc",
         kv_cache_bytes=or_auto(config.attention.kv_cache, 0),
         share_bytes=share_bytes,
         hbm_bytes=or_auto(config.experts.hbm, 0),

@@ -11,8 +11,6 @@ from moesaic.protos.errors import ConfigError
 from moesaic.workers import footprint
 from moesaic.workers.footprint import Footprint, FootprintSettings
 
-HEAD_BYTES = 600 << 20  # the router with its child processes, the controller and Ray
-
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -38,7 +36,7 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
     holders = scenario.pools.with_experts
     share_bytes = scenario.share_bytes
 
-    gpu_bytes = scenario.hardware.device("cuda").memory_bytes
+    gpu_bytes = int(scenario.hardware.constants["gpu_memory"]) if scenario.gpus else 0
     for pool, memory in footprints.items():
         if memory.gpu:
             least = {"one expert": footprint.min_expert_budget("hbm", sizes.weights)} if pool == holders else {}
@@ -83,7 +81,10 @@ def _settings_without_experts(scenario: Scenario, pool: PoolSize) -> FootprintSe
         kv_cache_bytes=_kv_cache_bytes(scenario),
         running=scenario.sequences,
         step_tokens=min(scenario.batch_tokens, scenario.sequences * scenario.workload.prompt_tokens),
-        process_bytes=scenario.hardware.process_bytes if pool.device == "cpu" else None,
+        process_bytes=int(scenario.hardware.constants[f"{pool.device}_process"]),
+        uses_nccl=scenario.link == "nccl",
+        uses_ipc=scenario.link == "ipc",
+        fp8_rows=scenario.fp8_rows,
     )
 
 
@@ -91,7 +92,7 @@ def _kv_cache_bytes(scenario: Scenario) -> int:
     """The memory that an attention worker's KV cache takes under the workload."""
     sizes = scenario.sizes
     tokens = scenario.workload.prompt_tokens + scenario.workload.output_tokens
-    used_bytes = scenario.sequences * footprint.sequence_kv_bytes(sizes.spec, sizes.weights.dtype, tokens)
+    used_bytes = scenario.sequences * footprint.sequence_kv_bytes(sizes.spec, sizes.cache_dtype, tokens)
     budget_bytes = or_auto(scenario.config.attention.kv_cache, used_bytes)
     if used_bytes > budget_bytes:
         raise ConfigError(
@@ -130,15 +131,15 @@ def _has_own_nodes(scenario: Scenario) -> bool:
 
 def _free_on_node(scenario: Scenario, footprints: dict[PoolSize, Footprint], of: PoolSize, needs_dram: bool) -> int:
     """The host memory that a pool's fullest node has left for experts. Raises `ConfigError` if that is too little."""
-    parts = {"router and Ray": HEAD_BYTES}
+    parts = {"router and Ray": int(scenario.hardware.constants["head_memory"])}
     for pool in [of] if _has_own_nodes(scenario) else footprints:
         for name, size_bytes in footprints[pool].host.items():
             parts[name] = parts.get(name, 0) + size_bytes * scenario.workers_per_node(pool)
-    free_bytes = scenario.hardware.host.memory_bytes - sum(parts.values())
+    free_bytes = scenario.hardware.host_memory_bytes - sum(parts.values())
     if needs_dram:
         workers = scenario.workers_per_node(scenario.pools.with_experts)
         parts["two experts each"] = workers * footprint.min_expert_budget("dram", scenario.sizes.weights)
-    _check_fits("a node", parts, "it", scenario.hardware.host.memory_bytes)
+    _check_fits("a node", parts, "it", scenario.hardware.host_memory_bytes)
     return free_bytes
 
 

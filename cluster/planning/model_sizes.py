@@ -1,15 +1,19 @@
 """The sizes of a model that the estimates need, as far as its config.json tells them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
 
-from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.config.schema import Config
+from moesaic.cluster.layout.config_to_settings import choose_dtype
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
+from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.checkpoint.find_matrix import check_quantization
 from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.layers.grouped_attention import GroupedAttention
+from moesaic.workers.models.layers.latent_attention import LatentAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import describe_model
 from moesaic.workers.weight_sizes import WeightSizes, embedding_bytes
@@ -25,15 +29,48 @@ class ModelSizes:
 
     spec: ModelSpec
     weights: WeightSizes
+    stored_dtype: str
+    quantization: Quantization | None
+    kv_dtype: str | None = None  # for asking what a smaller KV cache would gain; workers keep it in the model's dtype
 
     @classmethod
     def of(cls, folder: Path, config: Config) -> Self:
+        """In the dtype that it has unless both pools are on GPUs."""
         spec = describe_model(folder)
         values = ModelConfig.read(folder).values
         stored_dtype = values.get("dtype", values.get("torch_dtype", "bfloat16"))
-        dtype = or_auto(config.dtype, "bfloat16" if stored_dtype == "bfloat16" else "float32")
         described = values.get("quantization_config")
-        return cls(spec, WeightSizes.estimate(spec, dtype, check_quantization(described) if described else None))
+        quantization = check_quantization(described) if described else None
+        weights = WeightSizes.estimate(spec, choose_dtype(config, stored_dtype, on_gpus=False), quantization)
+        return cls(spec, weights, stored_dtype, quantization)
+
+    def on_gpus(self, config: Config) -> Self:
+        """In the dtype that it has if both pools are on GPUs."""
+        dtype = choose_dtype(config, self.stored_dtype, on_gpus=True)
+        return replace(self, weights=WeightSizes.estimate(self.spec, dtype, self.quantization))
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.kv_dtype or self.weights.dtype
+
+    @property
+    def fp8(self) -> Quantization | None:
+        """The form of its weights, if they are FP8."""
+        form = self.quantization
+        return form._replace(group=form.group or self.spec.width) if form and form.is_fp8 else None
+
+    @property
+    def has_latent_attention(self) -> bool:
+        return isinstance(self.spec.layers[0].mixer, LatentAttention)
+
+    @property
+    def heads_sharing_keys(self) -> int:
+        """The query heads that read the same keys. Of a token that decodes, only those can share a tile."""
+        mixer = self.spec.layers[0].mixer
+        if isinstance(mixer, GroupedAttention):
+            return mixer.query_heads // mixer.kv_heads
+        assert isinstance(mixer, LatentAttention)
+        return mixer.query_heads
 
     @cached_property
     def layer_elements(self) -> float:
@@ -52,6 +89,6 @@ class ModelSizes:
 
     def _attention_costs(self, context: float) -> tuple[float, float]:
         seen = [(layer.mixer, layer.mixer.cache.tokens_seen(context)) for layer in self.spec.layers]
-        read_bytes = sum(tokens * mixer.cache.elements for mixer, tokens in seen) * ELEMENT_BYTES[self.weights.dtype]
+        read_bytes = sum(tokens * mixer.cache.elements for mixer, tokens in seen) * ELEMENT_BYTES[self.cache_dtype]
         flops = sum(tokens * mixer.pair_flops for mixer, tokens in seen)
         return read_bytes / self.spec.moe_layer_count, flops / self.spec.moe_layer_count

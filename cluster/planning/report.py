@@ -1,19 +1,21 @@
 """Showing a plan, as JSON or as text."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from moesaic.cluster.config.schema import MAX_ROUTERS
 from moesaic.cluster.layout.pool_sizes import PoolSize
 from moesaic.cluster.planning.goals import Plan, Traffic
+from moesaic.cluster.planning.hardware.constants import Constant
 from moesaic.cluster.planning.hardware.devices import MAX_NODES
-from moesaic.cluster.planning.memory import HEAD_BYTES
+from moesaic.cluster.planning.memory import plan_memory
 from moesaic.cluster.planning.scenario import Scenario
+from moesaic.cluster.planning.speed import SpeedEstimator
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.workers.footprint import Footprint
 
-_ROUTER_TOKENS_PER_S = 12_000
+_SHOWN_UNITS = {"s": (1e-6, "us"), "B/s": (1e9, "GB/s"), "FLOP/s": (1e12, "TFLOP/s")}
 
 
 class Sizing(NamedTuple):
@@ -32,6 +34,7 @@ def figures(plan: Plan, sizing: Sizing | None = None) -> dict[str, Any]:
         "attention": _pool_figures(plan, scenario.attention),
         "experts": _pool_figures(plan, scenario.experts),
         "link": scenario.link if scenario.experts.workers else None,
+        "fp8_rows": bool(scenario.experts.workers and scenario.fp8_rows),
         "nodes_used": scenario.nodes,
         "idle_nodes": scenario.hardware.nodes - scenario.nodes,
         "idle_gpus": scenario.hardware.nodes * scenario.hardware.gpus - scenario.gpus,
@@ -40,6 +43,7 @@ def figures(plan: Plan, sizing: Sizing | None = None) -> dict[str, Any]:
         **asdict(plan.speed),
         **_cost_figures(plan),
         **(_sizing_figures(plan, sizing) if sizing else {}),
+        "constants": {name: constant._asdict() for name, constant in constants_of(scenario).items()},
     }
 
 
@@ -50,7 +54,28 @@ def describe(plan: Plan, sizing: Sizing | None = None) -> str:
         rows |= _sizing_rows(plan, sizing)
     width = max(map(len, rows))
     lines = [f"Estimates for {plan.scenario.config.model}, from {plan.scenario.hardware.origin}", ""]
-    return "\n".join([*lines, *(f"{title:<{width}}  {text}" for title, text in rows.items()), *_notes(plan)])
+    lines += [f"{title:<{width}}  {text}" for title, text in rows.items()]
+    constants = describe_constants(constants_of(plan.scenario))
+    return "\n".join([*lines, "", "The estimates rest on these constants:", constants, *_notes(plan)])
+
+
+def constants_of(scenario: Scenario) -> dict[str, Constant]:
+    """Those that the scenario's estimates use. It estimates the scenario again, to see which are read."""
+    constants = scenario.hardware.constants.changed({})
+    scenario = replace(scenario, hardware=replace(scenario.hardware, constants=constants))
+    SpeedEstimator(scenario, plan_memory(scenario).tiers)
+    read_elsewhere = ["price", "router_rate"]
+    if scenario.gpus:
+        read_elsewhere.append("gpu_reserve")
+    if scenario.experts.workers and scenario.link == "nccl":
+        read_elsewhere.append("nccl_link")
+    return constants.those_read(also=read_elsewhere)
+
+
+def describe_constants(constants: dict[str, Constant]) -> str:
+    values = {name: _with_unit(constant.value, constant.unit) for name, constant in constants.items()}
+    width = max(map(len, values.values()))
+    return "\n".join(f"  {own.basis:<9}  {values[name]:<{width}}  {own.meaning}" for name, own in constants.items())
 
 
 def describe_smallest(smallest: Plan | None) -> str:
@@ -63,6 +88,15 @@ def describe_smallest(smallest: Plan | None) -> str:
     )
 
 
+def _with_unit(value: float, unit: str) -> str:
+    if unit == "B":
+        return format_size(int(value))
+    if unit.startswith("of "):
+        return f"{value:.0%} {unit}"
+    scale, shown_unit = _SHOWN_UNITS.get(unit, (1, unit))
+    return f"{round(value / scale, 2):,g} {shown_unit}"
+
+
 def _pool_figures(plan: Plan, pool: PoolSize) -> dict[str, Any]:
     memory = plan.memory.footprints.get(pool, Footprint({}, {}, 0))
     return {"workers": pool.workers, "device": pool.device, "host": memory.host, "gpu": memory.gpu}
@@ -70,7 +104,7 @@ def _pool_figures(plan: Plan, pool: PoolSize) -> dict[str, Any]:
 
 def _host_memory_bytes(plan: Plan) -> int:
     group_bytes = sum(pool.workers * sum(own.host.values()) for pool, own in plan.memory.footprints.items())
-    return HEAD_BYTES + plan.scenario.groups * group_bytes
+    return int(plan.scenario.hardware.constants["head_memory"]) + plan.scenario.groups * group_bytes
 
 
 def _cost_figures(plan: Plan) -> dict[str, Any]:
@@ -99,7 +133,7 @@ def _scenario_rows(scenario: Scenario, sizing: Sizing | None) -> dict[str, str]:
     experts_size = format_size(weights.all_experts_bytes)
     return {
         "model": f"{weights.dtype}, {format_size(weights.dense_bytes)} dense, {experts_size} of experts",
-        "hardware": f"{hardware.nodes} x ({hardware.name}, {format_size(hardware.host.memory_bytes)} of memory)",
+        "hardware": f"{hardware.nodes} x ({hardware.name}, {format_size(hardware.host_memory_bytes)} of memory)",
         "workload": f"{arrivals}, each {prompt:,} tokens in and {output:,} out",
         "pools": _describe_pools(scenario),
     }
@@ -138,7 +172,8 @@ def _speed_rows(plan: Plan) -> dict[str, str]:
     rows = {}
     if plan.scenario.experts.workers:
         rows["micro-batches"] = ", ".join(f"{count} in {phase}" for phase, count in speed.micro_batches.items())
-        rows["network"] = f"{format_size(speed.network_bytes_per_token)} for a token"
+        in_fp8 = ", with FP8 rows in the requests" if plan.scenario.fp8_rows else ""
+        rows["network"] = f"{format_size(speed.network_bytes_per_token)} for a token{in_fp8}"
         rows["a message"] = f"{speed.message_s * 1e3:.2f} ms there and back on {plan.scenario.link}, in decode"
     rows["throughput"] = f"{speed.tokens_per_s:,.1f} output tokens/s; {speed.decode_tokens_per_s:,.1f} in decode alone"
     rows["latency"] = (
@@ -168,11 +203,13 @@ def _sizing_rows(plan: Plan, sizing: Sizing) -> dict[str, str]:
 def _notes(plan: Plan) -> list[str]:
     scenario = plan.scenario
     notes = _idle_notes(scenario)
+    if scenario.experts.workers and scenario.config.exchange.link == "ipc" != scenario.link:
+        notes.append("A group spans nodes, and between nodes ipc falls back to nccl. All links are estimated as nccl.")
     if len(plan.memory.tiers) > 1:
         notes.append(
             "The experts do not fit their first tier. Real routing is skewed, so expect more hits than this assumes."
         )
-    routers = math.ceil(plan.speed.tokens_per_s / _ROUTER_TOKENS_PER_S)
+    routers = math.ceil(plan.speed.tokens_per_s / scenario.hardware.constants["router_rate"])
     if routers > MAX_ROUTERS:
         notes.append(
             f"That rate takes about {routers} routers, and a cluster has at most {MAX_ROUTERS}: divide the nodes among"

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.config_to_settings import AUTO_BATCH_TOKENS
 from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
-from moesaic.cluster.planning.hardware.devices import Hardware
+from moesaic.cluster.planning.hardware.devices import FP8_CAPABILITY, Hardware
+from moesaic.cluster.planning.kernel_times import DeviceKernels
 from moesaic.cluster.planning.model_sizes import ModelSizes
+from moesaic.workers.kernels.formats import Quantization
 
 
 class Workload(NamedTuple):
@@ -108,7 +110,18 @@ class Scenario:
             auto_link = "tcp" if self.spans_nodes else "shm"
         else:
             auto_link = "nccl" if self.attention.device == self.experts.device else "gloo"
-        return or_auto(self.config.exchange.link, auto_link)
+        link = or_auto(self.config.exchange.link, auto_link)
+        return "nccl" if link == "ipc" and self.spans_nodes else link
+
+    @property
+    def fp8_rows(self) -> Quantization | None:
+        """The form in which requests carry their rows, if that is FP8."""
+        fp8 = self.sizes.fp8
+        is_allowed = self.attention.device == self.experts.device and self.config.exchange.format == "exact"
+        return fp8.of_fp8_rows if fp8 and is_allowed and self._rounds_to_fp8(self.attention) else None
+
+    def kernels(self, pool: PoolSize) -> DeviceKernels:
+        return DeviceKernels(self.hardware, pool.device, self.sizes, self._rounds_to_fp8(pool))
 
     def per_node(self, per_group: int) -> int:
         """The fullest node's part of something that each group has this many of, if it is spread evenly."""
@@ -119,3 +132,10 @@ class Scenario:
 
     def workers_per_device(self, pool: PoolSize) -> int:
         return 1 if pool.device == "cuda" else self.workers_per_node(pool)
+
+    def _rounds_to_fp8(self, pool: PoolSize) -> bool:
+        """Whether the pool's workers round rows to FP8 before they meet FP8 weights."""
+        if self.config.activations != "auto":
+            return self.config.activations == "fp8"
+        has_fp8 = pool.device == "cuda" and (self.hardware.gpu_capability or (0, 0)) >= FP8_CAPABILITY
+        return has_fp8 and self.sizes.weights.dtype != "float32"

@@ -10,7 +10,7 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.config_to_settings import max_model_len
 from moesaic.cluster.layout.pool_sizes import size_pools
 from moesaic.cluster.planning.goals import Goal, Plan, Traffic
-from moesaic.cluster.planning.hardware.devices import MAX_NODES, Hardware
+from moesaic.cluster.planning.hardware.devices import FP8_CAPABILITY, MAX_NODES, Hardware
 from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.cluster.planning.scenario import Scenario, Workload
 from moesaic.cluster.planning.shapes import Shape, list_shapes
@@ -30,7 +30,9 @@ class Search:
     """Plans for any number of nodes of one kind."""
 
     def __init__(self, config: Config, sizes: ModelSizes, hardware: Hardware, workload: Workload, goal: Goal) -> None:
+        _check_activations(config, sizes, hardware)
         self._sizes = sizes
+        self._sizes_on_gpus = sizes.on_gpus(config)
         self._hardware = hardware
         self._workload = workload
         self._goal = goal
@@ -88,7 +90,8 @@ class Search:
         return max(self._score(self._scenario(shape, density, max(placements.values()))) for density in densities)
 
     def _scenario(self, shape: Shape, groups_per_node: Fraction, groups: int) -> Scenario:
-        return Scenario(shape.config, self._sizes, self._hardware, self._workload, shape.pools, groups, groups_per_node)
+        sizes = self._sizes_on_gpus if shape.pools.are_on_gpus else self._sizes
+        return Scenario(shape.config, sizes, self._hardware, self._workload, shape.pools, groups, groups_per_node)
 
     def _score(self, scenario: Scenario) -> float:
         with contextlib.suppress(ConfigError):
@@ -122,6 +125,17 @@ class Search:
             reason = str(error)
         attention, experts = (scenario.groups * pool.workers for pool in scenario.pools)
         return f"With {attention} attention and {experts} expert workers, {reason}"
+
+
+def _check_activations(config: Config, sizes: ModelSizes, hardware: Hardware) -> None:
+    """Refuse what `serve` would."""
+    if config.activations != "fp8":
+        return
+    if not sizes.fp8:
+        raise ConfigError("activations is fp8, which needs a checkpoint with FP8 weights")
+    uses_gpus = config.attention.device != "cpu" or config.experts.device == "cuda"
+    if uses_gpus and hardware.gpu_capability and hardware.gpu_capability < FP8_CAPABILITY:
+        raise ConfigError(f"activations is fp8, which needs compute capability 8.9, and {hardware.name} has less")
 
 
 def _size(scenario: Scenario) -> tuple[int, ...]:

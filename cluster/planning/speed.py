@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moesaic.cluster.config.schema import or_auto
+from moesaic.cluster.planning.link_times import LinkTimes
 from moesaic.cluster.planning.queueing import Latency, Worker
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES
-from moesaic.workers.exchange.protocol.payloads import Payloads
 
-_PYTHON_PER_STEP_S = 300e-6  # to schedule, sample and report
-_PYTHON_PER_SEQUENCE_S = 20e-6
+MOST_RUN_AHEAD_TOKENS = 1024  # the largest CUDA graph
 
 
 @dataclass(frozen=True)
@@ -35,16 +34,28 @@ class SpeedEstimator:
         self._scenario = scenario
         self._sizes = sizes = scenario.sizes
         self._spec = spec = sizes.spec
-        self._attention_device = scenario.hardware.device(scenario.attention.device)
+        constants = scenario.hardware.constants
+        kernels = scenario.kernels(scenario.attention)
+        self._attention = kernels.attention()
+        self._dense = kernels.dense()
+        self._head = kernels.head()
+        is_on_gpu = scenario.attention.device == "cuda"
+        self._fixed_layer_s = constants["gpu_layer_s" if is_on_gpu else "cpu_layer_s"]
+        self._host_step_s = constants["python_step_s"] + (0 if is_on_gpu else constants["cpu_report_s"])
+        self._host_sequence_s = constants["python_sequence_s"]
+        is_one_graph = scenario.link == "ipc" if scenario.experts.workers else list(tiers) == ["hbm"]
+        self._can_run_ahead = is_on_gpu and is_one_graph and scenario.config.attention.cuda_graphs
         self._attention_per_device = scenario.workers_per_device(scenario.attention)
         self._expert_workers = scenario.experts.workers
         self._shares_cores = scenario.shares_cores
         self._callers = min(scenario.attention.workers, math.ceil(scenario.workload.concurrency / scenario.groups))
         _, prompt, output = scenario.workload
         self._prompt_costs = sizes.attention_costs(prompt / 2)
-        self._decode_costs = sizes.attention_costs(prompt + output / 2)
+        read_bytes, flops = sizes.attention_costs(prompt + output / 2)
+        heads = sizes.heads_sharing_keys
+        self._decode_costs = read_bytes, flops * (self._attention.computed_rows(heads) / heads)
         self._experts = _ExpertTimes(scenario, tiers)
-        self._links = _LinkTimes(scenario, self._callers) if self._expert_workers else None
+        self._links = LinkTimes(scenario, self._callers) if self._expert_workers else None
         self._head_elements = spec.vocab_size * spec.width
 
     def worker(self) -> Worker:
@@ -84,12 +95,11 @@ class SpeedEstimator:
 
     def _step(self, prompt_rows: float, decoding: float) -> tuple[float, int]:
         """The seconds that a step takes, and the number of micro-batches that makes it shortest."""
-        device = self._attention_device
         rows = prompt_rows + decoding
         prompts = prompt_rows / self._scenario.workload.prompt_tokens
         read_bytes = decoding * self._decode_costs[0] + (max(prompts, 1) * self._prompt_costs[0] if prompts else 0)
         flops = decoding * self._decode_costs[1] + prompt_rows * self._prompt_costs[1]
-        attending_s = math.hypot(read_bytes / device.bytes_per_s, flops / device.attention_flops_per_s)
+        attending_s = self._attention.time_s(read_bytes, flops)
 
         given = self._scenario.config.exchange.micro_batches
         most = max(min(or_auto(given, MAX_MICRO_BATCHES), int(rows)), 1) if self._links else 1
@@ -97,43 +107,46 @@ class SpeedEstimator:
         layer_s, micro_batches = min((self._layer_s(rows / own, attending_s / own, own), own) for own in counts)
         sequences = prompts + decoding
         head_bytes = self._head_elements * ELEMENT_BYTES[self._sizes.weights.dtype]
-        head_s = device.matmul_s(head_bytes, 2 * self._head_elements * sequences) * self._attention_per_device
-        overhead_s = _PYTHON_PER_STEP_S + device.report_s + sequences * _PYTHON_PER_SEQUENCE_S
-        return self._spec.moe_layer_count * layer_s + head_s + overhead_s, micro_batches
+        head_flops = 2 * self._head_elements * self._head.computed_rows(sequences)
+        head_s = self._head.time_s(head_bytes, head_flops) * self._attention_per_device
+        layers_s = self._spec.moe_layer_count * layer_s
+        host_s = self._host_step_s + sequences * self._host_sequence_s
+        runs_ahead = self._can_run_ahead and not prompt_rows and decoding <= MOST_RUN_AHEAD_TOKENS
+        return head_s + (max(layers_s, host_s) if runs_ahead else layers_s + host_s), micro_batches
 
     def _layer_s(self, rows: float, attending_s: float, micro_batches: int) -> float:
         """The time of a layer for all micro-batches of a step. The arguments and the times in between are for one."""
-        device = self._attention_device
-        dense_s = device.matmul_s(self._sizes.layer_bytes, 2 * self._sizes.layer_elements * rows)
-        attention_s = (dense_s + attending_s) * self._attention_per_device + device.layer_s
+        dense_flops = 2 * self._sizes.layer_elements * self._dense.computed_rows(rows)
+        dense_s = self._dense.time_s(self._sizes.layer_bytes, dense_flops)
+        attention_s = (dense_s + attending_s) * self._attention_per_device + self._fixed_layer_s
         links = self._links
         if not links:
             return attention_s + self._experts.layer_s(rows)
-        attention_s += links.peers_called(rows) * links.message_s
-        experts_s = self._experts.layer_s(rows * self._callers) + (self._callers - 1) * links.message_s
+        attention_s += links.attention_s(rows)
+        passes = links.passes(rows)
+        experts_s = passes * self._experts.layer_s(rows * self._callers / passes) + links.experts_s(rows)
         computing_s = attention_s + experts_s if self._shares_cores else max(attention_s, experts_s)
-        transfer_s = rows * links.token_s
-        hidden_s = min(transfer_s * links.streamed_share, experts_s)
-        in_turn_s = attention_s + experts_s + transfer_s - hidden_s
-        return max(in_turn_s, micro_batches * computing_s, micro_batches * transfer_s)
+        in_turn_s = attention_s + experts_s + links.waited_s(rows, experts_s)
+        return max(in_turn_s, micro_batches * computing_s, micro_batches * links.busy_s(rows))
 
 
 class _ExpertTimes:
     """The time of a layer's experts in one group. It waits for the device that happens to get the most work."""
 
     def __init__(self, scenario: Scenario, tiers: Mapping[str, int]) -> None:
-        hardware = scenario.hardware
+        constants = scenario.hardware.constants
         pool = scenario.pools.with_experts
         per_device = scenario.workers_per_device(pool)
         self._spec = scenario.sizes.spec
-        self._device = hardware.device(pool.device)
+        self._kernel = scenario.kernels(pool).experts()
         self._devices = max(max(scenario.experts.workers, 1) / per_device, 1)
         self._expert_bytes = max(scenario.sizes.weights.expert_bytes)
         # Each colocated worker on a device runs its own experts, and so does each group.
         self._passes = math.ceil(per_device / max(scenario.experts.workers, 1))
         shares = {tier: size / scenario.share_bytes for tier, size in tiers.items()}
-        disk_s = shares.get("ssd", 0) * scenario.workers_per_node(pool) / per_device / hardware.disk_bytes_per_s
-        upload_s = (1 - shares["hbm"]) / hardware.upload_bytes_per_s if "hbm" in shares else 0
+        disk_readers = scenario.workers_per_node(pool) / per_device
+        disk_s = shares["ssd"] * disk_readers / constants["disk_rate"] if "ssd" in shares else 0
+        upload_s = (1 - shares["hbm"]) / constants["upload_rate"] if shares.get("hbm", 1) < 1 else 0
         self._fetch_byte_s = max(disk_s, upload_s)
 
     def layer_s(self, rows: float) -> float:
@@ -142,51 +155,9 @@ class _ExpertTimes:
         used_experts = self._on_busiest_device(held, 1 - (1 - spec.top_k / spec.experts) ** rows)
         pairs = self._on_busiest_device(rows * spec.top_k, 1 / self._devices)
         read_bytes = self._passes * used_experts * self._expert_bytes
-        flops = self._passes * 2 * pairs * 3 * spec.width * spec.expert_width
-        return max(self._device.matmul_s(read_bytes, flops), read_bytes * self._fetch_byte_s)
+        flops = self._passes * 2 * self._kernel.computed_pairs(pairs, used_experts) * 3 * spec.width * spec.expert_width
+        return max(self._kernel.time_s(read_bytes, flops), read_bytes * self._fetch_byte_s)
 
     def _on_busiest_device(self, trials: float, chance: float) -> float:
         spread = math.sqrt(2 * math.log(self._devices) * trials * chance * (1 - chance))
         return min(trials * chance + spread, trials)
-
-
-class _LinkTimes:
-    """The costs of an attention worker's links in one layer, when `callers` of its group have work."""
-
-    def __init__(self, scenario: Scenario, callers: int) -> None:
-        spec = scenario.sizes.spec
-        self._workers = scenario.experts.workers
-        held = spec.experts / self._workers
-        self._chance_to_skip = math.prod(max(1 - held / (spec.experts - chosen), 0) for chosen in range(spec.top_k))
-
-        payloads = Payloads(spec.width, spec.top_k, scenario.sizes.weights.dtype, scenario.config.exchange.format)
-        is_exact = payloads.format == "exact"
-        peers = self.peers_called(1)
-        reply_bytes = (spec.top_k if is_exact else peers) * payloads.row_bytes
-        self.token_bytes = peers * sum(field.size_bytes(1) for field in payloads.request_fields) + reply_bytes
-        # One token's transfer, at whichever end of the links has more to move.
-        self.token_s = self.token_bytes * max(callers / self._workers, 1) / _bytes_per_s(scenario)
-        # The part of a transfer that travels while the experts compute.
-        self.streamed_share = reply_bytes / self.token_bytes if scenario.link == "tcp" and is_exact else 0
-        is_unrecorded = scenario.link in ("shm", "tcp") and not is_exact  # Python then handles each call, as on gloo
-        self.message_s = scenario.hardware.message_s["gloo" if is_unrecorded else scenario.link]
-
-    def peers_called(self, rows: float) -> float:
-        """The expected number of expert workers that get at least one of these rows."""
-        return float(self._workers * (1 - self._chance_to_skip**rows))
-
-    def round_trip_s(self, rows: float) -> float:
-        return self.message_s + rows * self.token_s / self.peers_called(rows)
-
-
-def _bytes_per_s(scenario: Scenario) -> float:
-    """The rate at which one worker's payloads travel."""
-    hardware = scenario.hardware
-    attention, experts = scenario.pools
-    if scenario.is_on_cpus:
-        sharers = scenario.per_node(attention.workers + experts.workers)
-        return hardware.network_bytes_per_s / sharers if scenario.spans_nodes else math.inf
-    if scenario.spans_nodes:
-        sharers = scenario.per_node(attention.gpus + experts.gpus)
-        return min(hardware.network_bytes_per_s / sharers, hardware.card_bytes_per_s)
-    return hardware.gpu_link_bytes_per_s if attention.device == experts.device else hardware.upload_bytes_per_s

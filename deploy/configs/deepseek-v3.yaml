@@ -11,11 +11,10 @@ router:
 
 attention:
   device: cuda
-  workers: 13
-  max_batch_tokens: 1024  # an expert worker keeps buffers for this many tokens for each attention worker
+  workers: 12
 
 experts:
-  workers: 11  # each holds 57 GiB of FP8 experts
+  workers: 12  # each holds 52 GiB of FP8 experts
 
 # For RoCE v2 between nodes; InfiniBand and NVLink need no setting.
 # exchange:

@@ -10,6 +10,8 @@ from moesaic.protos.contracts.settings import AttentionSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.sampling.penalties import Penalties
+from moesaic.workers.exchange.device.outbox import Outbox
+from moesaic.workers.exchange.protocol.payloads import Payloads
 from moesaic.workers.footprint import (
     FootprintSettings,
     attention_room,
@@ -40,6 +42,7 @@ WORKERS = st.builds(
     peers=st.integers(0, 8),
     link_format=st.sampled_from(["exact", "compact"]),
     uses_nccl=st.booleans(),
+    uses_ipc=st.booleans(),
     kv_cache_bytes=SIZES,
     share_bytes=SIZES,
     hbm_bytes=SIZES,
@@ -88,6 +91,16 @@ def test_each_sequence_adds_its_rows_of_the_real_tables(model):
     assert total_bytes(spec, replace(worker, max_running=11)) - total_bytes(spec, worker) == 10 * row_bytes
     assert attention_room(spec, replace(ATTENTION, max_running=10)) == GIB + 10 * row_bytes
     assert kv_block_bytes(spec, "float32") == decoder.block_bytes
+
+
+def test_an_expert_worker_has_an_outbox_for_each_ipc_link_and_one_set_of_buffers(model):
+    spec = model.spec
+    worker = FootprintSettings(Role.EXPERT, "cuda", WEIGHTS, 1000, 1, 4096, peers=1, uses_ipc=True)
+    one, three = (footprint(spec, replace(worker, peers=peers)).gpu for peers in (1, 3))
+    sizes = Payloads(spec.width, spec.top_k, "float32", "exact").buffer_sizes(4096)
+    outbox = Outbox([own.replies_bytes for own in sizes], torch.device("cpu"))
+    assert three["links"] == pytest.approx(3 * outbox.size_bytes, rel=0.001)
+    assert three["buffers"] == one["buffers"] > sizes[0].request_bytes + sizes[0].replies_bytes
 
 
 @given(SIZES, SIZES, SIZES, st.booleans())

@@ -11,17 +11,12 @@ from pydantic import Field, ValidationError
 from moesaic.cluster.config.schema import Count
 from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, explain, from_text
 from moesaic.cluster.config.yaml_files import read_yaml
-from moesaic.cluster.planning.hardware.devices import MAX_NODES, Device, Hardware
+from moesaic.cluster.planning.hardware.constants import KERNEL_SHARES, Constants
+from moesaic.cluster.planning.hardware.devices import HOPPER, MAX_NODES, Hardware
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.errors import ConfigError
 
-# These are assumptions, since no GPU has been measured. An efficiency is the share of the peak that kernels reach.
-_BANDWIDTH_EFFICIENCY = 0.75
-_MATMUL_EFFICIENCY = 0.55
-_ATTENTION_EFFICIENCY = 0.3
-_GPU_LAYER_S = 50e-6  # the fixed cost of running one layer
-# The fixed cost of one call. On `shm` and `tcp` it is part of a recorded step, and on the others Python drives it.
-_MESSAGE_S = {"shm": 10e-6, "tcp": 60e-6, "gloo": 300e-6, "nccl": 100e-6}
+_GPU_ORIGIN = "data sheets, counted instructions and assumed costs; no GPU has been measured"
 _CORE_PRICE = 0.04  # in dollars an hour
 
 
@@ -34,18 +29,19 @@ class DataSheet(NamedTuple):
     link_bytes_per_s: float  # between two GPUs, in one direction
     network_bytes_per_s: float  # what a machine usually has for each of its GPUs
     price: float  # in dollars an hour
+    capability: tuple[int, int] | None = None
 
 
 GPUS = {
-    "A10G": DataSheet(24, 0.6e12, 70e12, 25e9, 3e9, 1.0),
-    "A100": DataSheet(80, 2.0e12, 312e12, 300e9, 25e9, 2.0),
-    "A100-40GB": DataSheet(40, 1.55e12, 312e12, 300e9, 12e9, 1.5),
-    "H100": DataSheet(80, 3.35e12, 989e12, 450e9, 50e9, 3.0),
-    "H200": DataSheet(141, 4.8e12, 989e12, 450e9, 50e9, 4.0),
-    "H800": DataSheet(80, 3.35e12, 989e12, 200e9, 50e9, 2.0),
-    "L4": DataSheet(24, 0.3e12, 121e12, 25e9, 3e9, 0.8),
-    "L40S": DataSheet(48, 0.864e12, 362e12, 25e9, 3e9, 1.5),
-    "RTX4090": DataSheet(24, 1.0e12, 165e12, 25e9, 1e9, 0.5),
+    "A10G": DataSheet(24, 0.6e12, 70e12, 25e9, 3e9, 1.0, (8, 6)),
+    "A100": DataSheet(80, 2.0e12, 312e12, 300e9, 25e9, 2.0, (8, 0)),
+    "A100-40GB": DataSheet(40, 1.55e12, 312e12, 300e9, 12e9, 1.5, (8, 0)),
+    "H100": DataSheet(80, 3.35e12, 989e12, 450e9, 50e9, 3.0, (9, 0)),
+    "H200": DataSheet(141, 4.8e12, 989e12, 450e9, 50e9, 4.0, (9, 0)),
+    "H800": DataSheet(80, 3.35e12, 989e12, 200e9, 50e9, 2.0, (9, 0)),
+    "L4": DataSheet(24, 0.3e12, 121e12, 25e9, 3e9, 0.8, (8, 9)),
+    "L40S": DataSheet(48, 0.864e12, 362e12, 25e9, 3e9, 1.5, (8, 9)),
+    "RTX4090": DataSheet(24, 1.0e12, 165e12, 25e9, 1e9, 0.5, (8, 9)),
 }
 _UNLISTED = DataSheet(0, 0, 0, 25e9, 3e9, 2.0)
 
@@ -99,7 +95,7 @@ def load_hardware(
         return _this_machine(dtype, kernels, flags)
     is_file = typed_path(name).exists() or "/" in name or name.lower().endswith((".yaml", ".yml"))
     described = _read(typed_path(name)) if is_file else HardwareFile(gpu=name)
-    return _fill_in(described.model_copy(update=flags), dtype)
+    return _fill_in(described.model_copy(update=flags))
 
 
 def _read(path: Path) -> HardwareFile:
@@ -131,45 +127,58 @@ def _find_data_sheet(file: HardwareFile) -> tuple[str, DataSheet]:
     return file.gpu or "GPU", _UNLISTED
 
 
-def _fill_in(file: HardwareFile, dtype: str) -> Hardware:
+def _fill_in(file: HardwareFile) -> Hardware:
     """Use typical figures for whatever the file leaves out."""
     gpus = file.gpus
     if gpus is None:
         gpus = 1 if file.gpu or file.gpu_memory else 0
     cores = file.cores or 12 * max(gpus, 1)
-    flops_per_s = file.cpu_rate or cores * 60e9
-    bytes_per_s = file.memory_rate or min(cores * 8e9, 250e9)
-    host = Device(file.memory or cores * (8 << 30), bytes_per_s, flops_per_s, flops_per_s / 2, 60e-6)
     name, sheet = _find_data_sheet(file) if gpus else ("", _UNLISTED)
-    peak = (file.gpu_rate or sheet.flops_per_s) / (1 if dtype == "bfloat16" else 8)
-    gpu_bytes = file.gpu_memory or int(sheet.memory_gb * 2**30 * 0.95)  # the driver reports about 95%
-    rate = _BANDWIDTH_EFFICIENCY * (file.gpu_memory_rate or sheet.bytes_per_s)
-    gpu = Device(gpu_bytes, rate, _MATMUL_EFFICIENCY * peak, _ATTENTION_EFFICIENCY * peak, _GPU_LAYER_S)
-    typical_price = gpus * sheet.price if gpus else cores * _CORE_PRICE
     return Hardware(
         name=f"{gpus} x {name}" if gpus else f"{cores} cores",
-        origin="data sheets and assumed efficiencies; no GPU has been measured" if gpus else "given or typical figures",
-        host=host,
-        gpu=gpu if gpus else None,
+        origin=_GPU_ORIGIN if gpus else "given or typical figures",
         nodes=file.nodes,
         gpus=gpus,
-        price=typical_price if file.price is None else file.price,
+        gpu_capability=sheet.capability,
+        host_memory_bytes=file.memory or cores * (8 << 30),
         disk_bytes=file.disk or 2 << 40,
-        disk_bytes_per_s=file.disk_rate or 3e9,
-        gpu_link_bytes_per_s=file.gpu_link_rate or sheet.link_bytes_per_s,
-        network_bytes_per_s=file.network_rate or max(gpus, 1) * sheet.network_bytes_per_s,
         card_bytes_per_s=math.inf if file.network_rate else sheet.network_bytes_per_s,
-        message_s=_MESSAGE_S,
+        constants=_constants(file, sheet, cores, gpus),
     )
+
+
+def _constants(file: HardwareFile, sheet: DataSheet, cores: int, gpus: int) -> Constants:
+    """A file's figures are marked as assumed, since nothing says where they come from."""
+    typical = {
+        "gpu_rate": sheet.flops_per_s,
+        "gpu_memory_rate": sheet.bytes_per_s,
+        "gpu_memory": int(sheet.memory_gb * 2**30 * 0.95),  # the driver reports about 95%
+        "gpu_link_rate": sheet.link_bytes_per_s,
+        "network_rate": max(gpus, 1) * sheet.network_bytes_per_s,
+        "cpu_rate": cores * 60e9,
+        "memory_rate": min(cores * 8e9, 250e9),
+        "disk_rate": 3e9,
+        "price": gpus * sheet.price if gpus else cores * _CORE_PRICE,
+    }
+    assumed = {name: getattr(file, name) for name in typical if getattr(file, name) is not None}
+    assumed["cpu_attention_rate"] = (typical | assumed)["cpu_rate"] / 2
+    if sheet is _UNLISTED:
+        assumed = typical | assumed
+    if sheet.capability != HOPPER:
+        assumed |= {name: share.value for name, share in KERNEL_SHARES.items()}
+    return Constants().changed(typical).changed(assumed, "assumed")
 
 
 def _this_machine(dtype: str, kernels: str, flags: dict[str, Any]) -> Hardware:
     from moesaic.cluster.planning.hardware.microbenchmarks import describe_machine, measure_host  # imports torch
 
-    host, message_s, process_bytes = measure_host(dtype, kernels)
+    memory_bytes, measured = measure_host(dtype, kernels)
     found = describe_machine()
     if "gpus" in flags and "gpu" not in found:
         raise ConfigError("--gpus needs --hardware to name a GPU, since this machine has none")
-    hardware = _fill_in(HardwareFile().model_copy(update=found | flags), dtype)
+    hardware = _fill_in(HardwareFile().model_copy(update=found | flags))
     origin = hardware.origin if hardware.gpus else "microbenchmarks on this machine"
-    return replace(hardware, origin=origin, host=host, message_s=message_s, process_bytes=process_bytes)
+    measured |= {name: found[name] for name in ("disk_rate", "gpu_memory") if found.get(name)}
+    # Python drives `nccl` with the protocol of `gloo`.
+    constants = hardware.constants.changed(measured, "measured").changed({"nccl_call_s": measured["gloo_call_s"]})
+    return replace(hardware, origin=origin, host_memory_bytes=memory_bytes, constants=constants)

@@ -21,7 +21,6 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from torch import int32
 
 from moesaic.cluster.machine.limits import usable_bytes, usable_cores
-from moesaic.cluster.planning.hardware.devices import Device
 from moesaic.cluster.runtime.actor_classes import WORKERS
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.placement import Placement
@@ -45,16 +44,23 @@ _READ_BYTES = 4 << 20
 _TIME_S = 1.0  # for each measurement
 
 
-def measure_host(dtype: str, kernel_set: str) -> tuple[Device, dict[str, float], int]:
-    """This machine's cores as a device, a call's time on each kind of link, and a worker's memory without tensors."""
+def measure_host(dtype: str, kernel_set: str) -> tuple[int, dict[str, float]]:
+    """This machine's memory in bytes, and the constants that can be measured on its cores, by their names."""
     memory_bytes = usable_bytes()
     for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker imports
         importlib.import_module(module)
     process_bytes = psutil.Process().memory_info().rss
     kernels = load_kernels(kernel_set, getattr(torch, dtype), usable_cores())
-    rates = *_matmul_rates(kernels, memory_bytes), _attention_rate(kernels)
-    host = Device(memory_bytes, *rates, _layer_s(kernels), _report_s())
-    return host, _message_costs(kernels, dtype), process_bytes
+    bytes_per_s, flops_per_s = _matmul_rates(kernels, memory_bytes)
+    return memory_bytes, {
+        "cpu_process": process_bytes,
+        "memory_rate": bytes_per_s,
+        "cpu_rate": flops_per_s,
+        "cpu_attention_rate": _attention_rate(kernels),
+        "cpu_layer_s": _layer_s(kernels),
+        "cpu_report_s": _report_s(),
+        **{f"{link}_call_s": call_s for link, call_s in _message_costs(kernels, dtype).items()},
+    }
 
 
 def describe_machine() -> dict[str, Any]:
@@ -115,10 +121,10 @@ def _layer_s(kernels: Kernels) -> float:
 
 
 def _message_costs(kernels: Kernels, dtype: str) -> dict[str, float]:
-    """By the kind of link. Python drives `nccl` with the protocol of `gloo`, so both get the time measured on that."""
+    """By the kind of link."""
     host_driven_s = _message_s(kernels, dtype, "gloo")
     mailboxes = {link: _message_s(kernels, dtype, link) if IS_BUILT else host_driven_s for link in MAILBOXES}
-    return mailboxes | {"gloo": host_driven_s, "nccl": host_driven_s}
+    return mailboxes | {"gloo": host_driven_s}
 
 
 def _message_s(kernels: Kernels, dtype: str, link: str) -> float:

@@ -117,7 +117,7 @@ def test_a_hardware_file_takes_units_and_the_flags_win(tmp_path):
         "gpu: NVIDIA A100-SXM4-40GB\ngpus: 4\nnodes: 3\nnetwork_rate: 400Gbps\n"
     )
     hardware = load_hardware(str(path), "bfloat16", "auto", 5, None, None)
-    assert (hardware.name, hardware.nodes, hardware.network_bytes_per_s) == ("4 x A100-40GB", 5, 50e9)
+    assert (hardware.name, hardware.nodes, hardware.constants["network_rate"]) == ("4 x A100-40GB", 5, 50e9)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ INSTALLED := .venv/.installed
 # Generated code refuses a grpcio or protobuf older than its generator, so the generator is the oldest that
 # the package accepts. It lives apart from the environment, whose protobuf is newer.
 GENERATOR := .venv/grpcio-tools-1.71.2
+# What CUDA builds of torch 2.11 bring. The tests compile the kernels with it too.
+OLD_TRITON := .venv/triton-3.6.0
 PROTOC := PYTHONPATH=$(GENERATOR) $(BIN)/python -m grpc_tools.protoc -I .src .src/moesaic/protos/*.proto
 
 .PHONY: serve test test-all test-slow test-cluster lint format protos bench gpu-check install clean
@@ -17,7 +19,7 @@ test: lint
 test-all: test test-slow
 	@if [ "$$(id -u)" = 0 ]; then $(MAKE) test-cluster; else echo "Skipped 'make test-cluster': it needs root."; fi
 
-test-slow: $(INSTALLED)
+test-slow: $(INSTALLED) $(OLD_TRITON)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m slow $(ARGS)
 
 # In a network namespace of its own, which reaches only the test hosts.
@@ -64,3 +66,6 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard workers/*/native/*) | $(B
 
 $(GENERATOR): | $(BIN)/python
 	$(BIN)/pip install --quiet --no-deps --target $@ $(subst tools-,tools==,$(notdir $@))
+
+$(OLD_TRITON): | $(BIN)/python
+	$(BIN)/pip install --quiet --no-deps --target $@ $(subst -,==,$(notdir $@))

@@ -105,10 +105,12 @@ def run_steps(runner: ModelRunner, jobs: list[Job], batch_tokens: int = 512) -> 
 class WorkerProcess:
     """A worker in a child process, which ends when this one does. They talk in lines of JSON."""
 
+    module = "bench.harness.bare_workers"  # whose `__main__` calls `serve`
+
     def __init__(self, order: dict[str, Any], env: dict[str, str], host: Host | None = None) -> None:
         """It returns while the worker still loads, so that several can start at once. `address` waits for it."""
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_DEBUG")}
-        command = [sys.executable, "-m", "bench.harness.bare_workers", json.dumps(order)]
+        command = [sys.executable, "-m", self.module, json.dumps(order)]
         command = host.command(*command) if host else command
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=inherited | env)
         self._address: Address | None = None
@@ -183,7 +185,7 @@ class ExpertProcess(WorkerProcess):
         self._call("slow_down", pass_s)
 
     def pass_rows(self) -> list[int]:
-        """The number of rows in each pass since `slow_down`."""
+        """The number of rows in each pass that Python has run, since the start or since `slow_down`."""
         return list(self._call("pass_rows"))
 
 
@@ -205,6 +207,10 @@ class _ExpertCalls:
         self.worker = ExpertWorker(settings, own)
         self.take_load = self.worker.take_load
         self._pass_rows: list[int] = []
+        self._pass_s = 0.0
+        store: Any = self.worker._experts
+        self._run = store.run
+        store.run = self._run_watched
 
     def hold(self, held: list[list[int]], keep_old: bool) -> None:
         self.worker.hold(_pairs(held), None, keep_old)
@@ -218,26 +224,25 @@ class _ExpertCalls:
             self.worker._mailboxes.use_experts(None, [])
 
     def slow_down(self, pass_s: float) -> None:
-        store: Any = self.worker._experts
-        run = store.run
-
-        def run_slowly(layer: int, rows: torch.Tensor, *others: Any) -> Any:
-            self._pass_rows.append(len(rows))
-            time.sleep(pass_s)
-            return run(layer, rows, *others)
-
-        store.run = run_slowly
+        self._pass_s = pass_s
+        self._pass_rows.clear()
         self.send_replies_whole(True)  # or native code would run the passes
 
     def pass_rows(self) -> list[int]:
         return self._pass_rows
+
+    def _run_watched(self, layer: int, rows: torch.Tensor, *others: Any) -> Any:
+        self._pass_rows.append(len(rows))
+        if self._pass_s:
+            time.sleep(self._pass_s)
+        return self._run(layer, rows, *others)
 
 
 def _pairs(held: list[list[int]]) -> list[tuple[int, int]]:
     return [(layer, expert) for layer, expert in held]
 
 
-def _serve(order: dict[str, Any]) -> None:
+def serve(order: dict[str, Any]) -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what a library prints must not pass for a reply
     settings = worker_settings(Path(order["folder"]), order["device"], **order["changes"])
@@ -256,4 +261,4 @@ def _serve(order: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    _serve(json.loads(sys.argv[1]))
+    serve(json.loads(sys.argv[1]))

@@ -76,7 +76,7 @@ def _reading_nothing() -> Iterator[None]:
         yield
 
 
-def run_steps(folder: Path, kernels: Kernels) -> None:
+def run_steps(folder: Path, kernels: Kernels) -> Model:
     """Steps of many shapes, each with the head and the sampler. The kernels' device must be META."""
     spec = describe_model(folder)
     described = ModelConfig.read(folder).values.get("quantization_config", {})
@@ -88,7 +88,8 @@ def run_steps(folder: Path, kernels: Kernels) -> None:
     cache = KvCache(decoder, 4, _MOST_SEQUENCES)
     penalties = Penalties(_MOST_SEQUENCES, spec.vocab_size, META)
     for step in _STEPS:
-        plan, queries = StepPlan(), []
+        plan = StepPlan()
+        queries: list[Query] = []
         for start, end in step:
             sequence = Sequence(new_job([0] * end, temperature=1, top_k=5, top_p=0.5, presence_penalty=1, logprobs=2))
             sequence.id = len(queries)
@@ -99,3 +100,4 @@ def run_steps(folder: Path, kernels: Kernels) -> None:
         plan.table_updates.extend((0, 0, 0, 1))
         penalties.update(plan)
         device_sampler.score(decoder.logits(ForwardRunner(decoder, cache, experts).run(plan)), queries, penalties)
+    return model

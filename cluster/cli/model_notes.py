@@ -15,8 +15,8 @@ def notes_on(model: Model, dtype: str) -> list[str]:
     notes = []
     if model.weights.embedding.dtype == "F16" and dtype == "auto":
         notes.append(
-            "the checkpoint is float16, which runs as float32 unless all workers have GPUs: that is exact, but slower and"
-            " takes twice the memory. Set dtype=bfloat16 to round it instead"
+            "the checkpoint is float16, which runs as float32 unless all workers have GPUs: that is exact, but slower"
+            " and takes twice the memory. Set dtype=bfloat16 to round it instead"
         )
     if model.spec.tied_embeddings and _has_another_head(model):
         notes.append(

@@ -16,7 +16,6 @@ MAX_UNREAD_STEPS = 64
 # A pass over one layer's experts that takes this long is stuck, though its worker's heartbeats go on.
 STUCK_AFTER_S = 300.0
 MAX_MICRO_BATCHES = 4
-MAX_HOLD_S = 0.25  # a call that has waited this long for others to merge with runs next
 ELEMENT_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}  # by torch's name for a dtype
 MAX_WORKERS = 1024  # in a pool
 MAX_GROUPS = 256

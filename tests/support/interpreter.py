@@ -36,10 +36,11 @@ def teach_interpreter():
         return _rounded(_values(source), target.scalar)
 
     def binary(builder, left, right, operation):
-        if not left.dtype.scalar.is_bf16():
-            return binary_op(builder, left, right, operation)
-        result = operation(_values(left), _values(right))
-        return TensorHandle(result, tl.int1) if result.dtype == bool else _rounded(result, tl.bfloat16)
+        if left.dtype.scalar.is_bf16():
+            result = operation(_values(left), _values(right))
+            return TensorHandle(result, tl.int1) if result.dtype == bool else _rounded(result, tl.bfloat16)
+        result = binary_op(builder, left, right, operation)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result  # not its operands' type
 
     def dot(builder, left, right, total, *precision):
         """A tensor core sums every row of a tile alike. The interpreter's BLAS does not, on some processors."""

@@ -143,8 +143,7 @@ def test_calls_of_two_attention_workers_are_merged_and_change_no_bit(tiny, chang
         with ThreadPoolExecutor() as pool:
             results = list(pool.map(lambda address, prompt: answers(address, [prompt], 16), callers, PROMPTS[1:]))
         assert results == [[own[:16]] for own in colocated[1:]]
-        if changes["link"] != "ipc":  # whose passes are picked on the device, where the host sees none of them
-            assert 2 in peer.pass_rows()  # each caller decodes one row at a time
+        assert 2 in peer.pass_rows()  # each caller decodes one row at a time
 
 
 @pytest.mark.slow

@@ -89,7 +89,7 @@ class Engine:
         self._meanwhile.launch()
 
     def promise_next(self) -> StepPlan | None:
-        """For the runner to call after `on_launch`, if it could start on the next step. See `Scheduler.promise_next`."""
+        """For the runner to call after `on_launch`, if it could start the next step. See `Scheduler.promise_next`."""
         self._meanwhile.await_work()
         return self._scheduler.promise_next()
 

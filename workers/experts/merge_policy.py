@@ -8,8 +8,7 @@ furthest behind, until all are at the same layer and share every pass.
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
-from moesaic.protos.contracts.settings import MAX_HOLD_S
-
+MAX_HOLD_S = 0.25  # a call that has waited this long runs next, even if others are behind it
 _SMOOTHING = 0.1
 
 

@@ -25,7 +25,7 @@ from moesaic.workers.exchange.mailboxes.server import MailboxServer
 from moesaic.workers.exchange.protocol.received import ComputeTogether, PassTotals
 from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.experts.call_merger import CallMerger
-from moesaic.workers.experts.merge_policy import MergePolicy
+from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MergePolicy
 from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.experts.store.resident import ResidentExperts
 from moesaic.workers.experts.store.resizable import ResizableStore
@@ -134,7 +134,7 @@ class ExpertWorker:
             from moesaic.workers.exchange.device.server import IpcServer  # it needs Triton
 
             form = mode(layer.expert_format for layer in model.weights.moe_layers)
-            return IpcServer(end, self._kernels, form, compute, self._settings.merge_calls)
+            return IpcServer(end, self._kernels, form, compute, MAX_HOLD_S if self._settings.merge_calls else 0)
         return MailboxServer(end, compute, self._settings.merge_calls) if end.has_mailboxes else None
 
     def _follow_store(self) -> None:

@@ -32,7 +32,7 @@ def dequantize(matrix: Tensor, quantization: Quantization, inputs: int) -> Tenso
     """As float32."""
     words = quantization.level_words(inputs)
     groups = matrix[:, words : words + inputs // quantization.group, None]
-    levels = unpack_levels(matrix[:, :words], quantization.bits).unflatten(1, (-1, quantization.group))
+    levels = torch.unflatten(unpack_levels(matrix[:, :words], quantization.bits), 1, (-1, quantization.group))
     if quantization.floats:
         values = _FP4[levels.int()] if quantization.bits == 4 else levels.view(torch.float8_e4m3fn).float()
         return (values * groups.view(float32)).flatten(1)

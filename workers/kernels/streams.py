@@ -47,7 +47,7 @@ class SideStream:
 
 
 class CudaCapture:
-    """Records the work on a GPU as CUDA graphs, which share one pool of memory. The default stream cannot be recorded."""
+    """Records the work on a GPU as CUDA graphs, which share one pool of memory. It cannot use the default stream."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()

@@ -87,7 +87,8 @@ class _Calibration:
 
     is_local = is_recordable = False
     can_record = False
-    generation = 0
+    waits_on_device = False
+    generation = changes = 0
 
     def __init__(self, job: Job) -> None:
         self.waits = Waits()

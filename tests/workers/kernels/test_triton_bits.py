@@ -69,8 +69,13 @@ def test_the_kernels_read_this_gpus_tuned_tiles_and_only_what_changes_no_bit(gpu
 
 @pytest.mark.parametrize(
     "text",
-    ["", "[]", '{"version": 2, "tiles": {}}', '{"version": 1, "tiles": {"a": {"rows": 1}}}']
-    + ['{"version": 1, "tiles": {"a": {"rows": 48, "columns": 64, "warps": 4, "stages": 2}}}'],
+    [
+        "",
+        "[]",
+        '{"version": 2, "tiles": {}}',
+        '{"version": 1, "tiles": {"a": {"rows": 1}}}',
+        '{"version": 1, "tiles": {"a": {"rows": 48, "columns": 64, "warps": 4, "stages": 2}}}',
+    ],
 )
 def test_a_damaged_table_of_tiles_is_refused_by_name(gpu, cache_home, text):
     tiles_path().parent.mkdir(parents=True)

@@ -1,10 +1,11 @@
-"""Every Triton kernel compiles ahead of time, in bfloat16, at the widths of Qwen3-30B-A3B, DeepSeek-V3 and gpt-oss."""
+"""Every Triton kernel compiles ahead of time, at the widths of Qwen3-30B-A3B, DeepSeek-V3 and gpt-oss."""
 
 import json
 import os
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -30,39 +31,68 @@ DEEPSEEK = json.loads(DEEPSEEK_V3_CONFIG.read_text()) | {"num_hidden_layers": 1,
 GPT_OSS = QWEN | {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 2}
 GPT_OSS |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_experts_per_tok": 4}
 GPT_OSS |= {"max_position_embeddings": 131072, "quantization_config": {"quant_method": "mxfp4"}}
-ONCE = dict.fromkeys(["add_norm", "attend", "fold_spans", "route", "group_pairs", "combine"], 1)
+OLD_TRITON = Path(sys.prefix, "triton-3.6.0")  # where `make test-slow` puts it
+EXCHANGE = ["place_pairs", "write_requests", "put", "wait", "collect", "pick", "gather", "check", "scatter", "publish"]
+ONCE = ["add_norm", "measure_tiles", "share_spans", "attend", "fold_spans", "route", "combine", *EXCHANGE]
+ONCE = dict.fromkeys(ONCE, 1)
 # A kernel has a variant for each shape of matrix, kind of layer and format. No batch may add one.
 MODELS = {
-    "qwen": (QWEN, ONCE | {"rope": 1, "norm_runs": 2, "linear": 4, "grouped": 6}),
+    "qwen": (QWEN, ONCE | {"rope": 1, "norm_runs": 2, "linear": 4, "add_parts": 2, "grouped": 6, "group_pairs": 4}),
     "deepseek": (
         DEEPSEEK,
-        ONCE | {"add_norm": 2, "rope_latent": 1, "linear": 9, "grouped": 4, "group_pairs": 2, "combine": 2},
+        ONCE
+        | {"add_norm": 2, "rope_latent": 1, "linear": 9, "add_parts": 3, "grouped": 4, "group_pairs": 3, "combine": 2},
     ),
-    "gpt-oss": (GPT_OSS, ONCE | {"rope": 1, "attend": 2, "linear": 4, "grouped": 2}),
+    "gpt-oss": (
+        GPT_OSS,
+        ONCE
+        | {"rope": 1, "attend": 2, "measure_tiles": 2, "linear": 4, "add_parts": 2, "grouped": 2, "group_pairs": 2},
+    ),
 }
+FP8_VARIANTS = {"to_fp8": 6}
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
+# Only the two ends' signals cross from GPU to GPU, and a peer's memory is only ever read.
+ATOMICS = dict.fromkeys(["put", "publish"], "release") | dict.fromkeys(["wait", "gather"], "acquire")
 
 
 def test_triton_has_no_kernel_that_these_models_leave_out():
-    assert set(KERNELS) == {name for _, variants in MODELS.values() for name in variants}
+    assert {*KERNELS, *EXCHANGE} == {*FP8_VARIANTS, *(name for _, variants in MODELS.values() for name in variants)}
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(("capability", "shared_bytes", "product"), [(80, 163 << 10, "mma"), (90, 227 << 10, "wgmma")])
-def test_triton_compiles_one_kernel_for_all_batches(tmp_path, model, capability, shared_bytes, product):
+@pytest.mark.parametrize(
+    ("model", "capability", "dtype", "triton"),
+    [
+        *((model, 90, "bfloat16", triton) for model in MODELS for triton in ("3.6", "current")),
+        *((model, 80, "bfloat16", "current") for model in MODELS),
+        ("deepseek", 89, "bfloat16", "3.6"),
+        ("qwen", 90, "float16", "3.6"),
+    ],
+)
+def test_triton_compiles_one_kernel_for_all_batches(tmp_path, model, capability, dtype, triton):
     config, variants = MODELS[model]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    command = [sys.executable, "-m", "tests.workers.kernels.compile_ahead", tmp_path, capability, shared_bytes]
+    arguments = tmp_path, capability, SHARED_BYTES[capability], dtype
+    command = [sys.executable, "-m", "tests.workers.kernels.compile_ahead", *map(str, arguments)]
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    result = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
+    if triton == "3.6":
+        assert OLD_TRITON.exists(), f"run 'make .venv/{OLD_TRITON.name}' first"
+        env["PYTHONPATH"] = str(OLD_TRITON)
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     print(result.stdout)
     compiled = list(map(json.loads, result.stdout.splitlines()))
+    assert compiled[0]["triton"].startswith("3.6.") == (triton == "3.6")
 
-    assert Counter(kernel["name"] for kernel in compiled) == variants
+    has_fp8 = model == "deepseek" and capability >= 89
+    assert Counter(kernel["name"] for kernel in compiled) == variants | (FP8_VARIANTS if has_fp8 else {})
     for kernel in compiled:
-        assert kernel["shared_bytes"] <= shared_bytes, kernel
+        assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         if kernel["name"] in ("linear", "grouped", "attend"):
-            is_latent = (model, kernel["name"]) == ("deepseek", "attend")  # whose tile is too short for wgmma
-            assert (kernel["products"], kernel["pipelined"]) == (["mma" if is_latent else product], True), kernel
-        if kernel["name"] != "attend":
+            assert kernel["products"] == ["wgmma" if capability == 90 else "mma"], kernel
+            assert kernel["pipelined"] or kernel["name"] == "linear", kernel  # whose sum may be a single step
+        if kernel["name"] == "grouped":
+            assert kernel["has_fp8_products"] == has_fp8, kernel
+        if capability == 90 or kernel["name"] != "attend":
             assert not kernel["spilled_bytes"], kernel
+        kinds = {"acquire": ["ld.global.sys.acquire.b64"], "release": ["atom.global.sys.release.exch.b64"], None: []}
+        assert kernel["atomics"] == kinds[ATOMICS.get(kernel["name"])], kernel

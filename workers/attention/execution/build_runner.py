@@ -66,8 +66,8 @@ def build_runner(
 
 
 def _gpu_kv_budget(decoder: Decoder, experts: Experts, settings: AttentionSettings, max_running: int) -> int:
-    """Runs the largest step and the smallest first. That compiles the kernels, and leaves torch's allocator holding what
-    a step and a runner's tables can need, so that the memory which is then free is really free.
+    """Runs the largest step and the smallest first. That compiles the kernels, and leaves torch's allocator holding
+    what a step and a runner's tables can need, so that the memory which is then free is really free.
     """
     forward = ForwardRunner(decoder, KvCache(decoder, 1, max_running), experts)
     runner = RunAheadRunner(forward)

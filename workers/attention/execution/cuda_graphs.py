@@ -132,7 +132,7 @@ def _sizes_up_to(tokens: int) -> list[int]:
 
 
 class _Part:
-    """The fixed inputs of one micro-batch, which all its sizes share. They are laid out as `HostBatch.padded` has it."""
+    """The fixed inputs of one micro-batch, which all its sizes share. `HostBatch.padded` gives their layout."""
 
     def __init__(self, decoder: Decoder, cache: KvCache, experts: Experts, index: int, most_rows: int) -> None:
         self._decoder = decoder
@@ -168,7 +168,7 @@ class _Part:
             )
         elif isinstance(experts, LocalExperts) and size > COLOCATED_RECORDED_ROWS:
             experts = experts.counting()
-        return self._decoder.forward(batch, self._cache.layers, experts)
+        return (yield from self._decoder.forward(batch, self._cache.layers, experts))  # so that it embeds when captured
 
 
 class _Routed:

@@ -33,14 +33,14 @@ def gather(
         return
     for link in range(link_count):
         own = links + link * picking.LINK_COLUMNS
-        count, start = words.rows_of(tl.load(own + picking.WORD)), tl.load(own + picking.FIRST_ROW).to(tl.int32)
+        word, start = tl.load(own + picking.WORD), tl.load(own + picking.FIRST_ROW).to(tl.int32)
+        count, inbox = words.rows_of(word), _inbox(inboxes, links, link)
         if words.first_own_row(start) < count:
-            inbox = _inbox(inboxes, links, link)
-            words.acquire(words.letter_at(tl.load(inbox + picking.CALLERS_LETTER)))
-            tl.debug_barrier()
+            # The word differs only if its caller has given this worker up.
+            is_current = words.acquire(words.letter_at(tl.load(inbox + picking.CALLERS_LETTER))) == word
             request = tl.load(inbox + picking.REQUEST)
             source = request_rows(request, count, TOP_K, rows.dtype.element_ty)
-            for index in range(words.first_own_row(start), count, tl.num_programs(0)):
+            for index in range(words.first_own_row(start), tl.where(is_current, count, 0), tl.num_programs(0)):
                 row = tl.cast(index, tl.int64)
                 copy_row(request.to(ids.dtype) + row * TOP_K, ids + (start + row) * TOP_K, TOP_K, PADDED_K)
                 copy_row(source + row * WIDTH, rows + (start + row) * WIDTH, WIDTH, PADDED_WIDTH)
@@ -130,5 +130,3 @@ def publish(inboxes: tl.tensor, links: tl.tensor, state: tl.tensor, LAYERS: tl.c
     tl.store(state + picking.ENDED_AT, now)
     if tl.load(state + picking.TOKENS) > 0:  # the host counts its own passes
         tl.store(state + picking.BUSY_NS, tl.load(state + picking.BUSY_NS) + pass_ns)
-        tl.store(state + picking.PASSES, tl.load(state + picking.PASSES) + 1)
-        tl.store(state + picking.CALLS, tl.load(state + picking.CALLS) + tl.sum((word != 0).to(tl.int64), 0))

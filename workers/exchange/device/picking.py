@@ -13,7 +13,6 @@ from moesaic.workers.exchange.device import words
 
 MOST_LINKS = tl.constexpr(32)
 SLOTS = tl.constexpr(settings.MAX_MICRO_BATCHES)
-_MAX_HOLD_NS = tl.constexpr(round(settings.MAX_HOLD_S * 1e9))
 _NONE = tl.constexpr(1 << 30)
 
 # `inboxes` has these for each link and slot. All are 0 where there is no link.
@@ -27,8 +26,9 @@ IS_BAD = tl.constexpr(7)  # whether it has sent a word that is not a valid call
 LINK_COLUMNS = tl.constexpr(8)
 # `state` begins with the pass's `DeviceCall`.
 TOKENS, PAIRS, BLOBS, SLOT_TABLE, LAYER, STOP = map(tl.constexpr, range(6))
-PATIENCE_NS, LARGE_CALL_PAIRS, MERGES = map(tl.constexpr, range(6, 9))  # which the host sets
-STARTED_AT, ENDED_AT, USUAL_PASS_NS, BUSY_NS, PASSES, CALLS, STATE_WORDS = map(tl.constexpr, range(9, 16))
+# The host sets these: how long to wait for any call, and `MergePolicy`'s limits. With no hold, calls are not merged.
+PATIENCE_NS, LARGE_CALL_PAIRS, MAX_HOLD_NS = map(tl.constexpr, range(6, 9))
+STARTED_AT, ENDED_AT, USUAL_PASS_NS, BUSY_NS, STATE_WORDS = map(tl.constexpr, range(9, 14))
 # Why passes have stopped. Until the host sets STOP back to RUNNING, all kernels do nothing.
 RUNNING, IDLE, INTERRUPTED, NEEDS_HOST = map(tl.constexpr, range(4))
 
@@ -76,7 +76,7 @@ def pick(
 
         now = words.now_ns()
         since = tl.where(waits, tl.where(since == 0, now, since), 0)
-        served_at = tl.where(waits | (now - served_at > _MAX_HOLD_NS), 0, served_at)
+        served_at = tl.where(waits | (now - served_at > tl.load(state + MAX_HOLD_NS)), 0, served_at)
         if tl.load(interrupt, volatile=True) != 0 or tl.max(is_bad.to(tl.int32), 0) > 0:
             stop = INTERRUPTED
         elif tl.max(waits.to(tl.int32), 0) > 0:
@@ -86,7 +86,7 @@ def pick(
             stop = IDLE
 
     taken = (since != 0) & (words.layer_of(word) == layer)
-    if tl.load(state + MERGES) == 0:
+    if tl.load(state + MAX_HOLD_NS) == 0:
         taken &= since == _earliest(since, taken)
         taken &= tl.cumsum(taken.to(tl.int32), 0) == 1
     taken &= tl.cumsum(tl.where(taken, words.rows_of(word), 0), 0) <= room
@@ -129,7 +129,7 @@ def _choose(
     # If merging saves less time than a caller's own work takes, the experts are not the bottleneck.
     saving_ns = (tl.sum((waits | is_expected).to(tl.int32), 0) - 1) * tl.load(state + USUAL_PASS_NS)
     is_small = tl.max(words.pairs_of(word), 0) < tl.load(state + LARGE_CALL_PAIRS)
-    if (tl.load(state + MERGES) != 0) & is_small & (saving_ns > away_ns) & (now - first_since < _MAX_HOLD_NS):
+    if is_small & (saving_ns > away_ns) & (now - first_since < tl.load(state + MAX_HOLD_NS)):
         # Layers repeat in a cycle. A caller is behind if it reaches the oldest call's layer within half of one.
         layers = tl.where(waits, words.layer_of(word), next_layer)
         lags = (layer - layers + LAYERS) % LAYERS

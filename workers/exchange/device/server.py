@@ -34,12 +34,13 @@ class IpcServer:
     """
 
     def __init__(
-        self, end: LinkEnd, kernels: DeviceKernels, form: ExpertFormat, compute: ComputeTogether, merges: bool = True
+        self, end: LinkEnd, kernels: DeviceKernels, form: ExpertFormat, compute: ComputeTogether, max_hold_s: float
     ) -> None:
+        """A call waits at most `max_hold_s` for others to merge with. If that is 0, none are merged."""
         self._end = end
         self._compute = compute
         self._passes = Passes(end.terms, kernels, form)
-        self._passes.state[picking.MERGES.value] = merges
+        self._passes.state[picking.MAX_HOLD_NS.value] = round(max_hold_s * 1e9)
         self._passes.run()  # which compiles the kernels, so that no link waits for that
         self._state: list[int] = self._passes.state.tolist()  # as the last launch left it
         self._launched_ns = 0
@@ -81,11 +82,6 @@ class IpcServer:
         if self._ended.done():
             self._ended.result()
         return PassTotals(busy_ns=self._state[picking.BUSY_NS.value], pass_started_ns=self._launched_ns)
-
-    @property
-    def merged_calls(self) -> int:
-        """How many calls have joined another's pass on the device."""
-        return self._state[picking.CALLS.value] - self._state[picking.PASSES.value]
 
     def close(self) -> None:
         self._changes.put(None)
@@ -178,7 +174,7 @@ class IpcServer:
             launch()
         self._stream.finish()
         self._state = self._passes.state.tolist()
-        return self._state[picking.STOP.value]
+        return int(self._state[picking.STOP.value])
 
     def _compute_on_host(self) -> None:
         calls = self._passes.fetched_calls()

@@ -191,7 +191,7 @@ def _fold_into(
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Fold one slot into another, or into `out`. It takes a few rows at a time, since two whole ones fit no registers."""
+    """Fold one slot into another, or into `out`. It takes a few rows at a time, to stay within the registers."""
     rows_left = tl.load(item + spans.END_ROW) - tl.load(item + spans.FIRST_ROW)
     for first in range(0, tl.minimum(rows_left, ROWS), 16):
         rows = first + tl.arange(0, 16)

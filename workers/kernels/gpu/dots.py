@@ -152,7 +152,7 @@ def _four_bits(
 
 @triton.jit
 def _unpack(octets: tl.tensor, groups: tl.tensor, DTYPE: tl.constexpr, FLOATS: tl.constexpr) -> tl.tensor:
-    """Each byte's two weights, along a new last axis. They are built as the halves of a register, without converting."""
+    """Each byte's two weights, along a new last axis. They are put together as the halves of a register."""
     IS_BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
     HALF: tl.constexpr = tl.bfloat16 if IS_BFLOAT else tl.float16
     pairs = (octets.to(tl.uint32) * 0x1001) & 0x000F000F

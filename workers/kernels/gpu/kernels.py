@@ -1,4 +1,4 @@
-"""The kernel set that launches the Triton kernels. Nothing here reads a device tensor's values, or waits for the GPU."""
+"""The kernel set that launches the Triton kernels. Nothing here reads a tensor's values, or waits for the GPU."""
 
 import math
 from collections.abc import Sequence

@@ -68,6 +68,7 @@ class Multiplier:
 
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable | DeviceCall, out: Tensor) -> None:
         form = table.format
+        source: tuple[Tensor | None, ...]
         if isinstance(table, ExpertTable):
             experts, source = len(table.slots), (table.blobs, table.slots, None)
             blob_bytes, tokens_at, pairs_at = table.blobs.stride(0), None, None

@@ -1,9 +1,9 @@
 """Listing attention's work on the device, so that no launch depends on how long the sequences are.
 
-A tile is up to ROWS (token, query head) pairs of one sequence. A span is the keys from one multiple of SPAN to the next.
-An item of work is a tile and some of its spans. Item t is the first spans of tile t, or all of them. If a tile has more
-than its fair share, each further span is an item of its own, and the tile's items leave their results in neighbouring
-slots, to be folded afterwards.
+A tile is up to ROWS (token, query head) pairs of one sequence. A span is the keys from one multiple of SPAN to the
+next. An item of work is a tile and some of its spans. Item t is the first spans of tile t, or all of them. If a tile
+has more than its fair share, each further span is an item of its own, and the tile's items leave their results in
+neighbouring slots, to be folded afterwards.
 """
 
 import triton

@@ -56,6 +56,11 @@ class Product(NamedTuple):
         return f"{kind} {self.matrices}x{self.outputs}x{self.inputs} {weights} on {8 * self.element_bytes}-bit rows"
 
     @property
+    def is_unpacked(self) -> bool:
+        """Whether its weights are unpacked in registers. A tile's columns are then the tensor cores' rows."""
+        return bool(self.quantization.bits) and self.element_bytes > 1
+
+    @property
     def depth(self) -> int:
         """How many terms of a sum one step takes."""
         bits, group, _ = self.quantization
@@ -79,10 +84,9 @@ class Product(NamedTuple):
         """It is tall enough for prefill. In a decode step its spare rows cost arithmetic, but no memory traffic."""
         if self.element_bytes == 4:
             return Tile(64, 64, warps=8, stages=2)
-        is_unpacked = self.quantization.bits and self.element_bytes > 1
         if self.is_grouped and self.matrices > 1:
-            return Tile(64, 128, warps=8, stages=4) if is_unpacked else Tile(128, 128, warps=8, stages=4)
-        if is_unpacked:  # its columns are a tensor core's rows, of which there are 64
+            return Tile(64, 128, warps=8, stages=4) if self.is_unpacked else Tile(128, 128, warps=8, stages=4)
+        if self.is_unpacked:
             return Tile(32, 64, warps=4, stages=4)
         if self.outputs < 1024:
             return Tile(64, 16 if self.matrices == 1 else 64, warps=4, stages=6)

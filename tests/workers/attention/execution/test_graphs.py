@@ -1,104 +1,107 @@
-"""Decode through graphs gives the bits of decode without. With no GPU, the capture is simulated."""
+"""Steps through graphs give the bits of steps without. With no GPU, the capture is simulated."""
 
 import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from bench.harness.bare_workers import new_job
 from bench.harness.device import ON_GPU, device_kernels
-from moesaic.workers.attention.execution.cuda_graphs import CudaCapture, DecodeGraphs
+from moesaic.workers.attention.execution.cuda_graphs import StepGraphs
+from moesaic.workers.attention.execution.forward import ForwardRunner
+from moesaic.workers.attention.execution.kv_cache import KvCache
+from moesaic.workers.attention.execution.run_ahead import RunAheadRunner
+from moesaic.workers.experts.local_experts import LocalExperts
+from moesaic.workers.kernels.streams import CudaCapture
+from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import open_model
+from tests.support.capture import CapturedKernels, SimulatedCapture
 from tests.support.checkpoints import write_granite
-from tests.support.runners import assemble, scored_tokens
+from tests.support.runners import BLOCKS, MAX_RUNNING, assemble, scored_tokens
+
+BATCH_TOKENS = 45
 
 
-class SimulatedCapture(TorchDispatchMode):
-    """Like a CUDA graph, a replay repeats torch's and the kernels' operations on the very same tensors, with the same
-    scalars, and runs none of the Python around them. It is also the kernel set, so that it sees those calls.
-    """
+class HostDriven:
+    """Experts that a graph must stop for, as those in tiers or behind compact links."""
 
-    def __init__(self, kernels):
-        super().__init__()
-        self._kernels, self._calls = kernels, None
-
-    def begin(self):
-        self._calls = []
-        self.__enter__()
-
-    def end(self):
-        self.__exit__(None, None, None)
-        calls, self._calls = self._calls, None
-
-        def replay():
-            for function, arguments, options, results in calls:
-                for old, new in zip(tree_leaves(results), tree_leaves(function(*arguments, **options)), strict=True):
-                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
-
-        return replay
-
-    def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        return self._record(function, arguments, options or {})
-
-    def __getattr__(self, name):
-        value = getattr(self._kernels, name)
-        return (lambda *arguments: self._record(value, arguments, {})) if callable(value) else value
-
-    def _record(self, function, arguments, options):
-        with _disable_current_modes():
-            results = function(*arguments, **options)
-        if self._calls is not None:
-            self._calls.append((function, arguments, options, results))
-        return results
-
-
-class AsIfRemote:
-    is_local = False
+    is_local = is_recordable = waits_on_device = False
+    generation = changes = 0
 
     def __init__(self, experts):
-        self._experts, self.waits, self.rows = experts, experts.waits, set()
+        self._experts, self.rows = experts, []
 
     def dispatch(self, layer, rows, expert_ids, weights):
-        self.rows.add(len(rows))
+        self.rows += [len(rows)] * (layer == 0)
         return self._experts.dispatch(layer, rows, expert_ids, weights)
 
 
-@pytest.mark.parametrize(
-    ("colocated", "shared", "parts"),
-    [(True, 0, 1), (False, 0, 1), (False, 24, 2)],
-    ids=["whole step", "stretches", "micro-batches and a shared expert"],
-)
-def test_graphs_change_no_bit_as_the_batch_shrinks(tmp_path, colocated, shared, parts):
-    model = open_model(write_granite(tmp_path, shared_intermediate_size=shared))
-    rng, kernels = random.Random(0), device_kernels(torch.bfloat16)
-    jobs = [
-        new_job(rng.choices(range(271), k=rng.choice([1, 15, 40, 510])), max_tokens=3 + 2 * i, logprobs=2)
-        for i in range(7)
+class CountedGraphs(StepGraphs):
+    def run(self, batch, count, timeline, on_launch, token_ids=None):
+        self.steps.append((batch, count, token_ids is not None))
+        return super().run(batch, count, timeline, on_launch, token_ids)
+
+
+def graphed_runner(model, parts=0):
+    """With `parts`, the host drives its experts."""
+    kernels = device_kernels(torch.bfloat16)
+    kernels = kernels if ON_GPU else CapturedKernels(kernels)
+    decoder, experts = Decoder(model, kernels, model.spec.max_positions), LocalExperts(model, kernels, BATCH_TOKENS)
+    cache, experts = KvCache(decoder, BLOCKS, MAX_RUNNING), HostDriven(experts) if parts else experts
+    capture = CudaCapture if ON_GPU else SimulatedCapture
+    graphs = CountedGraphs(decoder, cache, experts, BATCH_TOKENS, parts or 1, capture)
+    graphs.steps = []
+    for layer in cache.layers:  # a simulated capture runs a CPU's kernels, on whatever their inputs hold
+        layer.zero_()
+    return RunAheadRunner(ForwardRunner(decoder, cache, experts, graphs, parts or 1)), graphs.steps
+
+
+def varied_jobs(**options):
+    rng = random.Random(0)
+    lengths = [1, 15, 40, 510, 3, 40, 15]
+    return [
+        new_job(rng.choices(range(271), k=k), max_tokens=3 + 4 * i, logprobs=2, **options)
+        for i, k in enumerate(lengths)
     ]
-    simulated = SimulatedCapture(kernels)
-    replayed, remotes = [], []
 
-    class CountedGraphs(DecodeGraphs):
-        def __init__(self, decoder, cache, experts):
-            remotes.append(AsIfRemote(experts))
-            super().__init__(
-                decoder, cache, experts if colocated else remotes[-1], 6, CudaCapture() if ON_GPU else simulated
-            )
-            remotes[-1].rows.clear()
 
-        def forward(self, batch):
-            replayed.append(batch.sequences)
-            return super().forward(batch)
+def expected_of(model, jobs):
+    return scored_tokens(assemble(model, device_kernels(torch.bfloat16)), jobs)
 
-    def graphs(*arguments):
-        return [CountedGraphs(*arguments) for _ in range(parts)]
 
-    with_graphs = scored_tokens(assemble(model, kernels if ON_GPU else simulated, graphs, micro_batches=parts), jobs)
-    assert with_graphs == scored_tokens(assemble(model, kernels), jobs)
-    assert set(replayed) >= {1, 2, 3}
-    assert set().union(*(remote.rows for remote in remotes)) == (
-        set() if colocated else set(replayed)
-    )  # no padding crosses a link
+@pytest.mark.parametrize(
+    ("shared", "parts"), [(0, 0), (0, 1), (24, 4)], ids=["whole step", "stretches", "micro-batches and a shared expert"]
+)
+def test_graphs_change_no_bit_of_prefill_decode_or_a_mix(tmp_path, shared, parts):
+    model, jobs = open_model(write_granite(tmp_path, shared_intermediate_size=shared)), varied_jobs()
+    jobs[2].sampling.prompt_logprobs = 1
+    runner, steps = graphed_runner(model, parts)
+    if parts:
+        runner.forward.experts.rows.clear()
+    assert scored_tokens(runner, jobs, BATCH_TOKENS) == expected_of(model, jobs)
+
+    tokens = sum(len(job.prompt) + job.sampling.max_tokens - 1 for job in jobs)
+    assert sum(batch.size for batch, _, _ in steps) == tokens  # so every step came from a graph
+    lengths = [set((batch.starts[1:] - batch.starts[:-1]).tolist()) for batch, _, _ in steps]
+    assert any(1 in own and len(own) > 1 for own in lengths)
+    assert max(count for _, count, _ in steps) == (parts or 1)
+    if parts:
+        assert sum(runner.forward.experts.rows) == tokens  # no padding is sent
+        assert not any(is_ahead for _, _, is_ahead in steps)
+
+
+def test_running_ahead_changes_no_bit_whatever_is_sampled_and_whenever_an_answer_stops(tmp_path):
+    model = open_model(write_granite(tmp_path))
+    jobs = varied_jobs(temperature=1.5, top_p=0.9, seed=3, repetition_penalty=1.3, frequency_penalty=0.5)
+    unstopped = expected_of(model, jobs)
+    for index in (4, 6):
+        jobs[index].sampling.stop_token_ids.append(unstopped[index][-5].token_id)
+    runner, steps = graphed_runner(model)
+    answers = scored_tokens(runner, jobs, BATCH_TOKENS)
+    assert answers == expected_of(model, jobs) != unstopped
+
+    decodes = [is_ahead for batch, _, is_ahead in steps if batch.is_decode]
+    assert len(decodes) > 10
+    assert all(decodes)
+    tokens = sum(len(job.prompt) + len(answer) - 1 for job, answer in zip(jobs, answers, strict=True))
+    assert 0 < sum(batch.size for batch, _, _ in steps) - tokens <= 2  # one row in vain for each that stopped

@@ -2,7 +2,9 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+import torch
 
+from moesaic.cluster.cli.model_notes import notes_on_workers
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import lay_out
@@ -12,6 +14,7 @@ from moesaic.protos.contracts.settings import RoceSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 from moesaic.workers.models.model import open_model
+from tests.support.checkpoints import write_granite
 
 GIB = 1 << 30
 SMALL = [Node("a", "host-a", 2, 8 * GIB)]
@@ -157,12 +160,27 @@ def test_no_node_gives_more_gpus_than_it_has(lay):
         (8, ["experts.workers=8"], "1 attention and 8 expert workers need one each, and the Ray cluster has 8"),
         (1, ["experts.workers=0", "experts.device=cpu"], "colocated experts are on the attention's cuda"),
         (0, ["exchange.link=nccl"], "needs both pools on GPUs"),
+        (0, ["exchange.link=ipc"], "exchange.link is ipc, which needs both pools on GPUs"),
+        (2, ["exchange.link=ipc", "exchange.format=compact"], "ipc, which has only exchange.format=exact"),
+        (1, ["activations=fp8"], "activations is fp8, which needs a checkpoint with FP8 weights"),
         (1, ["experts.hbm=1KiB"], "experts.hbm is 1.0 KiB"),
     ],
 )
 def test_what_the_gpus_can_never_give_is_named(lay, gpus, overrides, cause):
     with pytest.raises(ConfigError, match=cause):
         lay(gpu_nodes(gpus), *overrides)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "dtype"),
+    [(2, [], "float16"), (0, [], "float32"), (1, ["experts.device=cpu"], "float32"), (0, ["dtype=float16"], "float16")],
+)
+def test_a_float16_checkpoint_keeps_its_dtype_where_all_workers_have_gpus(tmp_path, gpus, overrides, dtype):
+    model = open_model(write_granite(tmp_path, torch.float16))
+    workers = [own.settings for own in lay_out(load_config(None, overrides), model, gpu_nodes(gpus)).workers]
+    assert {worker.dtype for worker in workers} == {dtype}
+    assert {worker.pools_share_device for worker in workers} == {gpus != 1}
+    assert bool(notes_on_workers(workers)) == (overrides == ["dtype=float16"])
 
 
 def nodes_by_group(layout):

@@ -10,7 +10,7 @@ import triton.language as tl
 from moesaic.workers.exchange.protocol import payloads
 
 _ALIGNMENT = tl.constexpr(payloads.ALIGNMENT)
-_CHUNK = tl.constexpr(256)
+_CHUNK = tl.constexpr(128)
 
 
 @triton.jit

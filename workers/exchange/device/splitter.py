@@ -7,7 +7,7 @@ from moesaic.protos.contracts.settings import MAX_MICRO_BATCHES, MAX_WORKERS
 from moesaic.workers.exchange.device import split_kernels
 from moesaic.workers.exchange.protocol.buffers import Slot, Split
 from moesaic.workers.exchange.protocol.terms import LinkTerms
-from moesaic.workers.kernels.gpu.launching import UNFUSED, copying_warps, padded
+from moesaic.workers.kernels.gpu.launching import ALL_REGISTERS, UNFUSED, copying_warps, padded
 from moesaic.workers.kernels.interface import DeviceKernels
 from moesaic.workers.kernels.memory import allocate
 
@@ -44,7 +44,17 @@ class DeviceSplitter:
         order, places = torch.empty_like(expert_ids), torch.empty_like(expert_ids)
         routes = expert_ids, self._peer_of[layer], self._requests[slot.index]
         split_kernels.place_pairs[(_PROGRAMS,)](
-            *routes, self._peers, real_rows, counts, order, places, tokens, top_k, padded(top_k), **UNFUSED
+            *routes,
+            self._peers,
+            real_rows,
+            counts,
+            order,
+            places,
+            tokens,
+            top_k,
+            padded(top_k),
+            **UNFUSED,
+            **ALL_REGISTERS,
         )
         split_kernels.write_requests[tokens, top_k](
             *(rows, *routes, real_rows, counts, order, places, top_k, rows.shape[1], padded(rows.shape[1])),

@@ -7,7 +7,7 @@ from torch import Tensor, float32, int32, int64
 
 from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu import products
-from moesaic.workers.kernels.gpu.launching import UNFUSED, divide_up, padded
+from moesaic.workers.kernels.gpu.launching import ALL_REGISTERS, UNFUSED, divide_up, padded
 from moesaic.workers.kernels.gpu.tiles import Product, TileTable
 from moesaic.workers.kernels.interface import DeviceCall, ExpertTable, Matrix
 
@@ -133,5 +133,6 @@ class Multiplier:
             "STAGES": tile.stages,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
+            **(ALL_REGISTERS if product.is_unpacked else {}),
             **UNFUSED,
         }

@@ -5,6 +5,8 @@ from torch import Tensor
 # Left to itself the compiler fuses a multiply and an add in one kernel and not in another that must agree with it.
 # Every launch takes this: the default follows Triton's version and the environment.
 UNFUSED = {"enable_fp_fusion": False}
+# Without this, the assembler may spill a few registers so that more programs fit on a processor.
+ALL_REGISTERS = {"maxnreg": 255}
 
 
 def divide_up(count: int, size: int) -> int:

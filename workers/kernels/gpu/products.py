@@ -186,7 +186,7 @@ def grouped(
     experts = tl.arange(0, PADDED_EXPERTS)
     tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
     ends = tl.cumsum(tiles, 0)
-    for tile in range(tl.program_id(0), tl.sum(tiles, 0) * ACROSS, tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), tl.sum(tiles, 0) * ACROSS, tl.num_programs(0), disable_licm=True):
         earlier = ends <= tile // ACROSS
         expert = tl.sum(earlier.to(tl.int32), 0)
         ranks = (tile // ACROSS - tl.max(tl.where(earlier, ends, 0), 0)) * ROWS + tl.arange(0, ROWS)

@@ -84,8 +84,8 @@ class Product(NamedTuple):
         """It is tall enough for prefill. In a decode step its spare rows cost arithmetic, but no memory traffic."""
         if self.element_bytes == 4:
             return Tile(64, 64, warps=8, stages=2)
-        if self.is_grouped and self.matrices > 1:
-            return Tile(64, 128, warps=8, stages=4) if self.is_unpacked else Tile(128, 128, warps=8, stages=4)
+        if self.is_grouped and self.matrices > 1:  # with three stages of plain weights, two programs fit a processor
+            return Tile(64 if self.is_unpacked else 128, 128, warps=8, stages=4 if self.quantization.bits else 3)
         if self.is_unpacked:
             return Tile(32, 64, warps=4, stages=4)
         if self.outputs < 1024:

@@ -1,6 +1,7 @@
 """The scheduler and the cache manager, against a pretend runner that notices any stale or shared slot."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -18,7 +19,7 @@ from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec
 
 class Simulation:
     def __init__(self, blocks=100, budget=64, max_running=8, prefix_cache=True, window=0, plans_ahead=False):
-        self.plans_ahead = plans_ahead
+        self.plans_ahead, self.launched = plans_ahead, []
         self.groups = (CacheSpec(), CacheSpec(window=window)) if window else (CacheSpec(),)
         self.scheduler = Scheduler(CacheManager(blocks, CacheLayout(self.groups)), budget, max_running, prefix_cache)
         self.max_running = max_running
@@ -45,18 +46,28 @@ class Simulation:
         assert len(plan.token_ids) <= self.scheduler.max_batch_tokens
         if self.plans_ahead:
             self.scheduler.plan_ahead(plan)
-        self.run(plan)
+        if plan.was_promised:
+            assert set(plan.chunks) <= set(self.launched)
+        self.run(plan, computes=not plan.was_promised)
+        promised = self.scheduler.promise_next() if self.plans_ahead == "and runs" else None
+        self.launched = promised.chunks if promised else []
+        if promised:
+            assert self.scheduler.promise_next() is promised  # as a step that runs again asks
+            self.run(replace(promised, token_ids=[self.choose(own, start) for own, start, *_ in promised.chunks]))
         sequences = [self.scheduler.commit(chunk) for chunk in plan.chunks]
         for chunk, sequence in zip(plan.chunks, sequences, strict=True):
             assert self.tokens[chunk.sequence_id][: chunk.end] == list(sequence.tokens(0, chunk.end))
             self.logits_at[sequence] += range(chunk.first_logits, chunk.end)
             if chunk.next_token == TO_CHOOSE:
-                sequence.append(sum(self.tokens[chunk.sequence_id]) % 3)
+                sequence.append(self.choose(chunk.sequence_id, chunk.end))
             if sequence.finish_reason:
                 self.remove(sequence)
         return [(chunk.start, chunk.end) for chunk in plan.chunks]
 
-    def run(self, plan):
+    def choose(self, sequence_id, position):
+        return sum(self.tokens[sequence_id][:position]) % 3
+
+    def run(self, plan, computes=True):
         """Each slot gets its group and all tokens up to its own, and must still have them whenever it is read."""
         for sequence_id, new in plan.sequences.items():
             self.tokens[sequence_id] = new and [*new.prompt.tokens, *new.output]
@@ -67,7 +78,7 @@ class Simulation:
             return self.tables[group, sequence_id, position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
         token_ids = iter(plan.token_ids)
-        for own, start, end, *_ in plan.chunks:
+        for own, start, end, *_ in plan.chunks if computes else ():
             assert start < end
             self.tokens[own][start:end] = itertools.islice(token_ids, end - start)
             for group, position in itertools.product(range(len(self.groups)), range(start, end)):
@@ -87,7 +98,9 @@ prompts = pieces.map(lambda chosen: [token for piece in chosen for token in piec
 events = st.one_of(st.tuples(prompts, st.integers(1, 40), st.booleans()), st.integers(0, 20), st.just("cancel"))
 
 
-@pytest.mark.parametrize("ahead", [False, True], ids=["planned between steps", "planned ahead"])
+@pytest.mark.parametrize(
+    "ahead", [False, True, "and runs"], ids=["planned between steps", "planned ahead", "run ahead"]
+)
 @settings(max_examples=150)
 @given(st.integers(7, 16), st.integers(1, 70), st.integers(1, 6), st.booleans(), st.lists(events, max_size=16))
 def test_every_sequence_reads_its_own_prefix_and_gets_each_logit_once(
@@ -169,6 +182,17 @@ def test_a_plan_made_ahead_loses_those_that_ended_and_takes_a_new_request_at_onc
     simulation.remove(cancelled)
     simulation.add([4] * 6)
     assert simulation.step() == [(4, 5), (0, 6)]
+
+
+def test_a_promised_step_takes_no_new_request_and_none_is_promised_while_one_could_join():
+    simulation = Simulation(max_running=2, plans_ahead="and runs")
+    simulation.add([1] * 4, max_tokens=9)
+    simulation.step()
+    for token in (2, 3):
+        simulation.add([token] * 6, max_tokens=3)
+    assert (simulation.step(), simulation.launched) == ([(4, 5)], [])
+    assert simulation.step() == [(5, 6), (0, 6)]
+    assert len(simulation.launched) == 2  # the third request has no room yet
 
 
 def test_a_long_prompt_gets_what_decoding_leaves():

@@ -155,7 +155,7 @@ def test_a_list_may_be_emptied_or_allow_all(load):
         ("attention: {workers: true}", "not 'true'"),
         ("attention:\n  kv_cache: 1,5 GB", "attention.kv_cache must be auto or a size such as"),
         ("router: {grpc_port: 70000}", "from 0 to 65535"),
-        ("dtype: float16", "auto or bfloat16 or float32"),
+        ("dtype: float64", "auto or bfloat16 or float16 or float32"),
         ("peer_timeout_s: nan", "a number above 0"),
         ("version: 2", "needs a later Moesaic"),
         ("experts: {copies: 0}", "experts.copies must be a whole number from 1"),

@@ -33,7 +33,7 @@ class Cancel(_message.Message):
     def __init__(self, job_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption", "siblings", "has_last_grammar", "skips_prompt_logprobs")
+    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption", "siblings", "has_last_grammar", "skips_prompt_logprobs", "cache_salt", "rules", "wants_routed_experts")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,9 @@ class Job(_message.Message):
     SIBLINGS_FIELD_NUMBER: _ClassVar[int]
     HAS_LAST_GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     SKIPS_PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    WANTS_ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _inference_pb2.Sampling
@@ -60,17 +63,34 @@ class Job(_message.Message):
     siblings: _containers.RepeatedCompositeFieldContainer[Job]
     has_last_grammar: bool
     skips_prompt_logprobs: bool
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ...) -> None: ...
+    cache_salt: str
+    rules: TokenRules
+    wants_routed_experts: bool
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ..., cache_salt: _Optional[str] = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., wants_routed_experts: bool = ...) -> None: ...
+
+class TokenRules(_message.Message):
+    __slots__ = ("vocab_size", "bad_words", "thoughts_start", "thoughts_end")
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
+    THOUGHTS_START_FIELD_NUMBER: _ClassVar[int]
+    THOUGHTS_END_FIELD_NUMBER: _ClassVar[int]
+    vocab_size: int
+    bad_words: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Tokens]
+    thoughts_start: _containers.RepeatedScalarFieldContainer[int]
+    thoughts_end: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, vocab_size: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[_inference_pb2.Tokens, _Mapping]]] = ..., thoughts_start: _Optional[_Iterable[int]] = ..., thoughts_end: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Resumption(_message.Message):
-    __slots__ = ("output", "scored", "is_suspect")
+    __slots__ = ("output", "scored", "is_suspect", "routed")
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
     IS_SUSPECT_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_FIELD_NUMBER: _ClassVar[int]
     output: _containers.RepeatedScalarFieldContainer[int]
     scored: int
     is_suspect: bool
-    def __init__(self, output: _Optional[_Iterable[int]] = ..., scored: _Optional[int] = ..., is_suspect: bool = ...) -> None: ...
+    routed: int
+    def __init__(self, output: _Optional[_Iterable[int]] = ..., scored: _Optional[int] = ..., is_suspect: bool = ..., routed: _Optional[int] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "size", "eos_ids")
@@ -131,7 +151,7 @@ class Span(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., track: _Optional[str] = ..., name: _Optional[str] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., layer: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error", "is_overloaded", "is_invalid")
+    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error", "is_overloaded", "is_invalid", "routed_experts")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +162,7 @@ class Progress(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     IS_OVERLOADED_FIELD_NUMBER: _ClassVar[int]
     IS_INVALID_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     admission: Admission
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprob]
@@ -152,15 +173,18 @@ class Progress(_message.Message):
     error: str
     is_overloaded: bool
     is_invalid: bool
-    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., is_overloaded: bool = ..., is_invalid: bool = ...) -> None: ...
+    routed_experts: _inference_pb2.RoutedExperts
+    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., is_overloaded: bool = ..., is_invalid: bool = ..., routed_experts: _Optional[_Union[_inference_pb2.RoutedExperts, _Mapping]] = ...) -> None: ...
 
 class Admission(_message.Message):
-    __slots__ = ("queued_s", "cached_tokens")
+    __slots__ = ("queued_s", "cached_tokens", "system_fingerprint")
     QUEUED_S_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     queued_s: float
     cached_tokens: int
-    def __init__(self, queued_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    system_fingerprint: str
+    def __init__(self, queued_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ..., system_fingerprint: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "used_blocks", "total_blocks", "queued_s")

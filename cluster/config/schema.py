@@ -46,6 +46,11 @@ Address = Annotated[
     Field(description="a gRPC address, as HOST:PORT"),
     from_text(lambda text: text or None),
 ]
+Url = Annotated[
+    Annotated[str, Field(pattern=r"^https?://[^\s/]+(/\S*)?$")] | None,
+    Field(description="a URL such as http://collector:4318"),
+    from_text(lambda text: text or None),
+]
 _Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/*?#@]+)$"), from_text(_as_browsers_spell)]
 Origins = Annotated[
     tuple[_Origin, ...],
@@ -94,6 +99,8 @@ class RouterConfig(Section):
     keys_file: File = None
     allowed_origins: Origins = ()
     keep_alive_s: Positive = 120.0
+    stored_responses: Size = 256 << 20
+    otlp_endpoint: Url = None
     tls: TlsConfig = TlsConfig()
     fallback: FallbackConfig = FallbackConfig()
 
@@ -118,6 +125,7 @@ class ChatConfig(Section):
     special_tokens: Annotated[Literal["text", "control"], ANY_CASE] = "text"
     stop_strings: Annotated[Literal["answer", "plain_text"], ANY_CASE] = "answer"
     date: Auto | Date = "auto"
+    template: File = None
 
 
 class LogConfig(Section):
@@ -138,6 +146,7 @@ class AttentionConfig(Section):
     max_batch_tokens: Auto | Annotated[Integer, Field(ge=1, le=65536)] = "auto"
     max_running: Count = 256
     cuda_graphs: bool = True
+    routed_experts: bool = False
 
 
 class ExpertsConfig(Section):

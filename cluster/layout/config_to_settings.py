@@ -104,6 +104,7 @@ def attention_settings(
         micro_batches=or_auto(config.exchange.micro_batches, None),
         shares_cores=shares_cores,
         max_jobs=config.router.max_requests,
+        routed_experts=config.attention.routed_experts,
     )
 
 
@@ -116,6 +117,7 @@ def router_settings(config: Config, model: Model, secret: str) -> RouterSettings
         vocab_size=model.spec.vocab_size,
         max_model_len=max_model_len(config, model.spec),
         prefix_cache=config.attention.prefix_cache,
+        routed_experts=config.attention.routed_experts,
         sampling=SamplingDefaults(
             from_checkpoint=config.sampling.defaults == "checkpoint",
             values={name: value for name, value in config.sampling if name != "defaults" and value is not None},
@@ -135,6 +137,8 @@ def router_settings(config: Config, model: Model, secret: str) -> RouterSettings
         fallback=load_fallback(config.router.fallback),
         allowed_origins=config.router.allowed_origins,
         keep_alive_s=config.router.keep_alive_s,
+        stored_responses_bytes=config.router.stored_responses,
+        otlp_endpoint=config.router.otlp_endpoint,
     )
 
 

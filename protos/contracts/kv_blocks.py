@@ -14,6 +14,11 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+def cache_owner(tenant: str, salt: str) -> str:
+    """What keys take as their tenant. A salt narrows that to the tenant's requests with the same salt."""
+    return f"\0{len(tenant)} {tenant}{salt}" if salt else tenant
+
+
 def next_block_key(earlier: Sequence[bytes], block: Sequence[int], tenant: str) -> bytes:
     """The key of a full block of tokens, given the keys of the blocks before it.
 

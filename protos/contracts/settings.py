@@ -70,6 +70,7 @@ class AttentionSettings:
     micro_batches: int | None = None  # None lets the worker choose for each step
     shares_cores: bool = False  # whether it competes for cores with all of the expert workers
     max_jobs: int = 2048  # running or waiting, from all routers
+    routed_experts: bool = False  # whether it keeps each cached token's experts, for requests that ask for them
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,7 @@ class ChatSettings:
     special_tokens: str = "text"
     stop_strings: str = "answer"
     date: datetime.date | None = None  # None is today
+    template: str | None = None  # the text of a chat template, in place of the checkpoint's
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,7 @@ class DeploymentSettings:
     prefix_cache: bool = True  # whether the workers have one
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     chat: ChatSettings = field(default_factory=ChatSettings)
+    routed_experts: bool = False  # whether the workers can report them
     digests: Digests | None = None  # what the small files in `folder` must hash to
 
 
@@ -137,6 +140,8 @@ class RouterSettings:
     allowed_origins: tuple[str, ...] = ()  # of the web pages that may call it
     max_prompt_tokens: int = 1 << 23  # of all requests that run or wait
     keep_alive_s: float = 120.0  # of an idle HTTP connection
+    stored_responses_bytes: int = 256 << 20  # for `previous_response_id`, of all tenants together
+    otlp_endpoint: str | None = None  # where spans go
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from starlette.routing import Route
 
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.process.network import Address, listen
+from moesaic.router.api.anthropic.routes import anthropic_routes
 from moesaic.router.api.http.acceptor import Acceptor
 from moesaic.router.api.http.call import Endpoint
 from moesaic.router.api.http.connection import Connection
@@ -25,6 +26,7 @@ from moesaic.router.api.http.origins import OriginCheck, Origins
 from moesaic.router.api.http.pacing import Pacer
 from moesaic.router.api.openai.routes import OpenAiRoutes
 from moesaic.router.api.page import Page
+from moesaic.router.api.responses.routes import responses_routes
 from moesaic.router.core.request_path import Router
 
 _SPARE_CONNECTIONS = 2048  # beyond those of a full queue. Each lengthens the garbage collector's pauses.
@@ -50,6 +52,8 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
         Route("/page.json", Endpoint(page.data), methods=["GET"]),
         Route("/v1/chat/completions", Endpoint(openai.chat), methods=["POST"]),
         Route("/v1/completions", Endpoint(openai.complete), methods=["POST"]),
+        *responses_routes(router),
+        *anthropic_routes(router),
         Route("/v1/models", Endpoint(openai.models), methods=["GET"]),
         Route("/v1/models/{name:path}", Endpoint(openai.models), methods=["GET"]),
         Route("/tokenize", Endpoint(openai.tokenize), methods=["POST"]),

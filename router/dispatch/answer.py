@@ -23,6 +23,8 @@ class _Request(Protocol):
 
     metrics: Metrics
     arrived_s: float
+    admitted_s: float | None
+    first_token_s: float | None
     usage: Usage
 
     def emit(self, reply: GenerateReply) -> None: ...
@@ -67,7 +69,7 @@ class Answer:
         job = Job(id=job_id)
         job.MergeFrom(self._job)
         self._cancel_job = cancel_job
-        self._idle_since_s = time.monotonic()
+        self._idle_since_s = self._assigned_s = time.monotonic()
         if self._is_resumed:
             is_suspect = self._fatal_steps >= _FATAL_STEPS_TO_SUSPECT
             job.resumption.CopyFrom(
@@ -130,6 +132,7 @@ class Answer:
         metrics = self._request.metrics
         prompt = self.prompt.tokens
         self._is_admitted = True
+        self._request.admitted_s = self._request.admitted_s or self._assigned_s + admission.queued_s
         metrics.queue_time.observe(admission.queued_s)
         metrics.prefix_queries.inc(len(prompt))
         metrics.prefix_hits.inc(admission.cached_tokens)
@@ -157,6 +160,7 @@ class Answer:
         now_s = time.monotonic()
         metrics.generation_tokens.inc()
         if self._last_token_s is None:
+            self._request.first_token_s = self._request.first_token_s or now_s
             metrics.first_token.observe(now_s - self._request.arrived_s)
         else:
             metrics.inter_token.observe(now_s - self._last_token_s)

@@ -36,6 +36,9 @@ class Generation:
         self.model = model
         self.metrics = metrics
         self.arrived_s = arrived_s
+        self.admitted_s: float | None = None  # when a worker began on the first of its answers
+        self.first_token_s: float | None = None
+        self.ended_s: float | None = None  # when no worker had any answer left
         self.usage = Usage()
         self.outcome = "stop"  # or "length", if any answer ends so
         self._assigner = assigner
@@ -89,6 +92,7 @@ class Generation:
     def fail(self, error: MoesaicError) -> None:
         self._error = self._error or error
         self._cancel_answers()
+        self.ended_s = self.ended_s or time.monotonic()
         self._on_end()
         self._changed.set()
 
@@ -103,6 +107,7 @@ class Generation:
             if finish_reason == FINISH_REASON_LENGTH:
                 self.outcome = "length"
             if not self._unfinished:
+                self.ended_s = time.monotonic()
                 self._on_end()
                 reply.usage.CopyFrom(self.usage)
                 self.metrics.finished += 1

@@ -32,6 +32,11 @@ class SamplingOptions(TypedDict, total=False):
     prompt_logprobs: int | None
     n: int | None
     min_tokens: int | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
+    bad_words: Sequence[str] | None
+    allowed_token_ids: Sequence[int] | None
+    thinking_token_budget: int | None
 
 
 class RequestOptions(SamplingOptions, total=False):
@@ -46,6 +51,15 @@ class RequestOptions(SamplingOptions, total=False):
     parallel_tool_calls: bool | None
     template_options: Mapping[str, Any] | None
     priority: int | None
+    structured_outputs: Mapping[str, Any] | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
+    cache_salt: str | None
+    return_token_ids: bool | None
+    return_routed_experts: bool | None
+    reasoning_effort: str | None
 
 
 def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:

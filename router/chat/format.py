@@ -28,7 +28,7 @@ class AnswerStyle:
 
     opening: Opening
     tool_names: tuple[str, ...]
-    text_is_json: bool
+    text_is_json: bool  # or is held to any other grammar, so that a marker inside it is only text
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,19 @@ class ChatFormat(abc.ABC):
     def opening(self, prompt: str) -> Opening:
         """How the answer to this rendered prompt begins."""
         return Opening.TEXT
+
+    def style(self, request: GenerateRequest, opening: Opening) -> AnswerStyle:
+        """What the parser must know about the request. It is plain data, which leaves the sandbox by pickling."""
+        tool_names = () if request.tool_choice.mode == "none" else tuple(tool.name for tool in request.tools)
+        is_constrained = bool(request.json_schema or request.structured_outputs.ListFields())
+        return AnswerStyle(opening, tool_names, text_is_json=is_constrained)
+
+    def thought_markers(self, opening: Opening) -> tuple[str, str] | None:
+        """The text that begins thoughts, and the text that ends them and leads into the answer.
+
+        The first is empty if the prompt has begun the thoughts. The result is None if the answer cannot have any.
+        """
+        return None
 
     def needs_grammar(self, request: GenerateRequest) -> bool:
         """Whether the answer must be constrained even though the request has neither a schema nor tools."""

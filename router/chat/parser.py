@@ -22,6 +22,10 @@ class Parser(Protocol):
         """Whether a call has begun whose arguments are not complete. No stop string ends the answer there."""
 
     @property
+    def is_thinking(self) -> bool:
+        """Whether the last piece that was pushed belonged to thoughts or to their markers."""
+
+    @property
     def held_space(self) -> str:
         """The white space at the end of the text, which is held back in case a marker follows."""
 

@@ -36,11 +36,11 @@ class SectionedFormat(ChatFormat):
     A subclass that has tools defines how calls are written, in `call_rules` and `new_call_reader`.
     """
 
-    thought_markers: ClassVar[tuple[str, str]] = (THINK, END_THINK)
+    thought_tags: ClassVar[tuple[str, str]] = (THINK, END_THINK)
 
     def __init__(self, template: str, added_ids: Mapping[str, int]) -> None:
         super().__init__(template, added_ids)
-        self._has_thoughts = any(marker in template for marker in self.thought_markers)
+        self._has_thoughts = any(marker in template for marker in self.thought_tags)
 
     def call_rules(self, builder: GrammarBuilder, allowed: AllowedAnswer) -> list[str]:
         """The ways to write what follows the thoughts, in an answer that ends with calls."""
@@ -50,11 +50,17 @@ class SectionedFormat(ChatFormat):
         return CallReader()
 
     def opening(self, prompt: str) -> Opening:
-        start_marker, end_marker = self.thought_markers
+        start_marker, end_marker = self.thought_tags
         ending = prompt[-64:].rstrip()
         if not self._has_thoughts or ending.endswith(end_marker):
             return Opening.TEXT
         return Opening.THINKING if ending.endswith(start_marker) else Opening.MAY_THINK
+
+    def thought_markers(self, opening: Opening) -> tuple[str, str] | None:
+        if opening is Opening.TEXT:
+            return None
+        start_marker, end_marker = self.thought_tags
+        return "" if opening is Opening.THINKING else start_marker, end_marker
 
     def answer_rule(self, builder: GrammarBuilder, allowed: AllowedAnswer) -> str:
         bodies = [allowed.text_rule] if allowed.text_rule else []
@@ -66,12 +72,12 @@ class SectionedFormat(ChatFormat):
         if style.opening is Opening.TEXT and not style.tool_names:
             return None
         calls = self.new_call_reader(style) if style.tool_names else CallReader()
-        return _Parser(self.markers, self.thought_markers, calls, style)
+        return _Parser(self.markers, self.thought_tags, calls, style)
 
     def _thoughts_rule(self, builder: GrammarBuilder, opening: Opening) -> str:
         if opening is Opening.TEXT:
             return ""
-        start_marker, end_marker = self.thought_markers
+        start_marker, end_marker = self.thought_tags
         rest = f"{builder.text_until(end_marker)} /\\n{{0,2}}/"
         return rest if opening is Opening.THINKING else f'("\\n"? {builder.pieces([start_marker])} {rest})?'
 
@@ -79,11 +85,9 @@ class SectionedFormat(ChatFormat):
 class _Parser:
     """The `Parser` of a `SectionedFormat`. It drops the white space on both sides of a marker."""
 
-    def __init__(
-        self, markers: Markers, thought_markers: tuple[str, str], calls: CallReader, style: AnswerStyle
-    ) -> None:
+    def __init__(self, markers: Markers, thought_tags: tuple[str, str], calls: CallReader, style: AnswerStyle) -> None:
         self._markers = markers
-        self._thoughts_start, self._thoughts_end = map(markers.in_text, thought_markers)
+        self._thoughts_start, self._thoughts_end = map(markers.in_text, thought_tags)
         self._calls = calls
         self._openers = list(map(markers.in_text, calls.openers))
         self._text_is_json = style.text_is_json
@@ -95,6 +99,7 @@ class _Parser:
         # A state is a method that reads what it can of `_held`, and returns whether it has moved on to another state.
         self._state: Callable[[GenerateReply, bool], bool] = first_states[style.opening]
         self._held = ""
+        self.is_thinking = False
         self._is_after_marker = style.opening is Opening.THINKING
 
     @property
@@ -115,6 +120,7 @@ class _Parser:
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
         self._held += piece
+        self.is_thinking = False
         while self._state(reply, last):
             pass
 
@@ -133,6 +139,7 @@ class _Parser:
     def _in_thoughts(self, reply: GenerateReply, last: bool) -> bool:
         text, has_ended = self._read_until([self._thoughts_end], last)
         reply.reasoning += text
+        self.is_thinking = True
         if has_ended:
             self._state = self._before_text
         return has_ended

@@ -12,7 +12,7 @@ from typing import Any
 
 from moesaic.protos.inference_pb2 import GenerateReply, GenerateRequest, Message
 from moesaic.router.chat.conversation import INSTRUCTION_ROLES
-from moesaic.router.chat.format import AllowedAnswer, AnswerStyle, ChatFormat, TemplateMessage
+from moesaic.router.chat.format import AllowedAnswer, AnswerStyle, ChatFormat, Opening, TemplateMessage
 from moesaic.router.chat.grammar_builder import GrammarBuilder
 from moesaic.router.chat.markers import Markers
 from moesaic.router.chat.parser import Parser, extend_call, start_call
@@ -70,6 +70,9 @@ class HarmonyFormat(ChatFormat):
             if is_choice and not isinstance(schema.get("default", ""), str):
                 schema["default"] = json.dumps(schema["default"])
 
+    def thought_markers(self, opening: Opening) -> tuple[str, str]:
+        return f"{_CHANNEL}analysis{_MESSAGE}", f"{_END}{_START}assistant{_CHANNEL}final{_MESSAGE}"
+
     def needs_grammar(self, request: GenerateRequest) -> bool:
         """When gpt-oss sees earlier calls, it may call again though it has no tools, which would leave no answer."""
         return any(message.tool_calls for message in request.messages)
@@ -126,7 +129,14 @@ class _Parser:
         self._message_end = markers.in_text(_END)
         self._boundaries = re.compile(f"({self._header_end}|{self._message_end})")
         self._header: str | None = ""  # None while the body of a message is read
-        self._is_thinking = False
+        self._is_in_thoughts = False  # the last body that began
+
+    @property
+    def is_thinking(self) -> bool:
+        """The header of thoughts counts once it names their channel. The header after them does not count."""
+        if self._header:
+            return self._header.endswith("analysis")
+        return self._is_in_thoughts and not self.is_in_call
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
         spell_out = self._markers.spell_out
@@ -148,7 +158,7 @@ class _Parser:
         self._header = None
         self.is_in_call = bool(recipient)
         self.may_stop = not recipient
-        self._is_thinking = f"{_CHANNEL}analysis" in header or "to=" in header
+        self._is_in_thoughts = f"{_CHANNEL}analysis" in header or "to=" in header
         if recipient:
             start_call(reply, self.call_count, recipient[1])
             self.call_count += 1
@@ -156,7 +166,7 @@ class _Parser:
     def _write(self, text: str, reply: GenerateReply) -> None:
         if self.is_in_call:
             extend_call(reply, self.call_count - 1, text)
-        elif self._is_thinking:
+        elif self._is_in_thoughts:
             reply.reasoning += text
         else:
             reply.text += text

@@ -11,6 +11,7 @@ from moesaic.protos.errors import AuthenticationError, PermissionDeniedError
 
 REQUEST_ID_KEY = "x-request-id"
 FORWARDED_KEY = "x-moesaic-forwarded"
+TRACEPARENT_KEY = "traceparent"
 ANYONE = Tenant("")
 
 _SAFE_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -23,13 +24,18 @@ class Caller:
     request_id: str
     authorization: str = field(repr=False)  # the header, or ""
     is_forwarded: bool = False  # by a cluster whose fallback this is
+    traceparent: str = ""  # the span that the caller is in, as W3C Trace Context writes it
 
     @classmethod
-    def of(cls, request_id: str | None, authorization: str | None, is_forwarded: bool = False) -> "Caller":
+    def of(
+        cls, request_id: str | None, authorization: str | None, is_forwarded: bool = False, traceparent: str = ""
+    ) -> "Caller":
         """A caller with the client's own request id if that is safe in a header and a log, or else with a new one."""
         if not (request_id and _SAFE_REQUEST_ID.fullmatch(request_id)):
             request_id = secrets.token_hex(12)
-        return cls(request_id, authorization or "", is_forwarded)
+        if not _SAFE_REQUEST_ID.fullmatch(traceparent):  # it too is passed on in a header
+            traceparent = ""
+        return cls(request_id, authorization or "", is_forwarded, traceparent)
 
 
 def _digest(key: str) -> bytes:

@@ -11,7 +11,7 @@ from moesaic.protos.errors import OverloadedError, UnavailableError
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, GenerateRequest, Usage
 from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.process.network import CLIENT_OPTIONS
-from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, Caller
+from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, TRACEPARENT_KEY, Caller
 from moesaic.router.messages.grpc_status import from_status
 
 _ADMISSION_TIMEOUT_S = 10
@@ -67,7 +67,7 @@ class Fallback:
     async def generate(
         self, request: GenerateRequest, caller: Caller, charge: Callable[[int], object]
     ) -> AsyncIterator[Forwarded]:
-        metadata = (*self._metadata, (REQUEST_ID_KEY, caller.request_id))
+        metadata = (*self._metadata, (REQUEST_ID_KEY, caller.request_id), (TRACEPARENT_KEY, caller.traceparent))
         call = InferenceStub(self._channel).Generate(request, metadata=metadata)
 
         try:

@@ -11,7 +11,7 @@ from moesaic.protos import admin_pb2, admin_pb2_grpc
 from moesaic.protos.contracts.router_report import AdminRequest
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
-from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, Caller
+from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, TRACEPARENT_KEY, Caller
 from moesaic.router.api.grpc.admin_queue import AdminQueue
 from moesaic.router.api.grpc.message_limits import release_message
 from moesaic.router.api.grpc.tracing import trace
@@ -120,7 +120,12 @@ class GrpcApi:
 async def _call(context: Context) -> AsyncIterator[Caller]:
     """Identify the caller, and end the call with the matching status if the block raises a MoesaicError."""
     metadata: dict[str, Any] = dict(iter(context.invocation_metadata() or ()))
-    caller = Caller.of(metadata.get(REQUEST_ID_KEY), metadata.get("authorization"), FORWARDED_KEY in metadata)
+    caller = Caller.of(
+        metadata.get(REQUEST_ID_KEY),
+        metadata.get("authorization"),
+        FORWARDED_KEY in metadata,
+        traceparent=metadata.get(TRACEPARENT_KEY, ""),
+    )
     try:
         yield caller
     except MoesaicError as error:

@@ -11,7 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from moesaic.protos.errors import MoesaicError, OverloadedError
-from moesaic.router.admission.auth import REQUEST_ID_KEY, Caller
+from moesaic.router.admission.auth import REQUEST_ID_KEY, TRACEPARENT_KEY, Caller
 from moesaic.router.admission.byte_budget import free_locals
 from moesaic.router.api.http.connection import Connection
 from moesaic.router.api.http.connection_table import DropReason
@@ -29,7 +29,11 @@ class Call:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers = Headers(scope=scope)
-        self.caller = Caller.of(self.headers.get(REQUEST_ID_KEY), self.headers.get("authorization"))
+        self.caller = Caller.of(
+            self.headers.get(REQUEST_ID_KEY),
+            self.headers.get("authorization"),
+            traceparent=self.headers.get(TRACEPARENT_KEY, ""),
+        )
         self.path_params: dict[str, str] = scope["path_params"]
         self.has_client_left = False
         self._receive = receive

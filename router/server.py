@@ -82,6 +82,8 @@ class RouterServer:
         for part in (self._router, self._http, self._grpc):
             self._call(part.close())
         self._loop.call_soon_threadsafe(self._loop.stop)
+        if self._router.spans:  # last, so that the requests that were just ended have theirs
+            self._router.spans.close()
 
     def _call(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

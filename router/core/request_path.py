@@ -7,10 +7,12 @@ import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
+from moesaic.protos.inference_pb2 import Usage
 from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Job, Load
 from moesaic.router.admission.admitter import Admitter
@@ -21,8 +23,12 @@ from moesaic.router.dispatch.fallback import Fallback, Forwarded
 from moesaic.router.dispatch.generation import Generation
 from moesaic.router.messages.checked import CheckedRequests, Reader, Result
 from moesaic.router.messages.served_models import find_model
+from moesaic.router.monitoring.ended_request import EndedRequest
 from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import PreparedPrompt
+
+if TYPE_CHECKING:
+    from moesaic.router.monitoring.spans import SpanSender
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +60,7 @@ class Router:
         self.settings = settings
         self.access = Access(settings.tenants, on_loopback)
         self.metrics = Metrics(self.total_load, lambda: self.ready)
+        self.spans = _span_sender(settings.otlp_endpoint) if settings.otlp_endpoint else None
         self.ready_may_have_changed = asyncio.Event()  # the gRPC health service clears it
         self.is_draining = False
         # It answers the requests that name no model, and the cluster's health and status are about it.
@@ -216,6 +223,31 @@ class Router:
             completion_tokens=request.generation.usage.completion_tokens if request.generation else 0,
             duration_s=round(time.monotonic() - request.arrived_s, 4),
         )
+        if self.spans:
+            self.spans.record(_as_ended(request, outcome))
+
+
+def _span_sender(endpoint: str) -> "SpanSender":
+    from moesaic.router.monitoring.spans import SpanSender  # so that OpenTelemetry is loaded only if it is used
+
+    return SpanSender(endpoint)
+
+
+def _as_ended(request: OpenRequest, outcome: str) -> EndedRequest:
+    generation = request.generation
+    local = generation if isinstance(generation, Generation) else None
+    return EndedRequest(
+        traceparent=request.caller.traceparent,
+        request_id=request.caller.request_id,
+        tenant=request.tenant.name,
+        outcome=outcome,
+        arrived_s=request.arrived_s,
+        model=generation.model if generation else None,
+        usage=generation.usage if generation else Usage(),
+        is_forwarded=isinstance(generation, Forwarded),
+        phase_starts_s=(local.arrived_s, local.admitted_s, local.first_token_s) if local else (),
+        generated_s=local.ended_s if local else None,
+    )
 
 
 def _size_in_tokens(prompts: list[PreparedPrompt]) -> int:

@@ -1,0 +1,136 @@
+"""The asyncio client."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Self, Unpack, cast
+
+import grpc
+
+from moesaic.protos import admin_pb2
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, TokenLogprob, Tokens
+from moesaic.router.clients.answers import AnswerJoiner, in_one_list
+from moesaic.router.clients.connection import UNARY_TIMEOUT_S, Connection, request_id_in, typed_errors
+from moesaic.router.clients.options import (
+    DEFAULT_CONCURRENCY,
+    AutoscaleOptions,
+    GenerateCall,
+    GenerateOptions,
+    build_call,
+    build_calls,
+    build_scoring_call,
+    build_single_answer_call,
+)
+from moesaic.router.messages.build_request import Prompt, RequestOptions, build_request
+
+
+class AsyncClient(Connection):
+    """An asyncio client for a cluster's gRPC API, with the same arguments and methods as `Client`.
+
+    Create it inside the event loop that will use it.
+    """
+
+    _grpc = grpc.aio
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGenerator[GenerateReply, None]:
+        """Yield the replies as they come. Closing the generator, or cancelling its task, cancels the request."""
+        return self._stream(build_call(prompt, options))
+
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateReply:
+        """Wait for the whole answer, and return it as one reply. `timeout_s` limits the whole request."""
+        return (await self._answers(build_single_answer_call(prompt, options)))[0]
+
+    async def generate_many(
+        self, prompts: Sequence[Prompt], *, concurrency: int = DEFAULT_CONCURRENCY, **options: Unpack[GenerateOptions]
+    ) -> list[GenerateReply]:
+        """The `n` whole answers to each prompt, in order. If one prompt fails, the others are cancelled.
+
+        Each prompt is a request of its own, and at most `concurrency` are open at once.
+        """
+        calls = build_calls(prompts, concurrency, options)
+        started_s = time.monotonic()
+        waiting = enumerate(calls)
+        answers: list[list[GenerateReply]] = [[] for _ in calls]
+
+        async def answer_those_waiting() -> None:
+            for number, call in waiting:
+                answers[number] = await self._answers(call, started_s)
+
+        tasks = [asyncio.create_task(answer_those_waiting()) for _ in calls[:concurrency]]
+        try:
+            await asyncio.gather(*tasks)  # a TaskGroup would wrap the error in a group
+        finally:
+            for task in tasks:
+                task.cancel()
+        return in_one_list(answers)
+
+    async def score(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[TokenLogprob]:
+        """The log-probability of each of the prompt's tokens, with `prompt_logprobs` alternatives."""
+        return list((await self._answers(build_scoring_call(prompt, options)))[0].prompt_logprobs)
+
+    async def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+        """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
+        return list((await self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, with special tokens spelt out."""
+        return str((await self._call(self._inference.Detokenize, Tokens(token_ids=token_ids))).text)
+
+    async def describe(self) -> ModelInfo:
+        """The served model's name and context length, and whether it has a chat template."""
+        return cast(ModelInfo, await self._call(self._inference.Describe, DescribeRequest()))
+
+    async def status(self) -> StatusReply:
+        """The cluster's load, and the state of its workers."""
+        return cast(StatusReply, await self._call(self._admin.Status, admin_pb2.StatusRequest()))
+
+    async def trace(self, steps: int = 3, wait_s: float = 10) -> str:
+        """The next steps of every worker, as JSON that Perfetto opens."""
+        request = admin_pb2.TraceRequest(steps=steps, wait_s=wait_s)
+        return str((await self._call(self._admin.Trace, request, wait_s)).json)
+
+    async def scale(
+        self, *, attention: int | None = None, experts: int | None = None, groups: int | None = None
+    ) -> None:
+        """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
+        await self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups))
+
+    async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
+        """Pause or resume the autoscaler, or change its bounds."""
+        await self._call(self._admin.Autoscale, admin_pb2.AutoscaleRequest(**cast(Any, changes)))
+
+    async def stop(self) -> None:
+        """Ask the cluster to drain and shut down."""
+        await self._call(self._admin.Stop, admin_pb2.StopRequest())
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _call(self, method: Any, request: object, wait_s: float = 0) -> Any:
+        with typed_errors(self._address):
+            return await method(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+
+    async def _answers(self, call: GenerateCall, started_s: float | None = None) -> list[GenerateReply]:
+        joiner = AnswerJoiner()
+        async for reply in self._stream(call, started_s):
+            joiner.add(reply)
+        return joiner.answers()
+
+    async def _stream(self, call: GenerateCall, started_s: float | None = None) -> AsyncGenerator[GenerateReply, None]:
+        metadata = (*self._metadata, *call.metadata)
+        rpc = self._inference.Generate(call.request, timeout=call.time_left_s(started_s), metadata=metadata)
+        try:
+            if call.on_request_id and (request_id := request_id_in(await rpc.initial_metadata())):
+                call.on_request_id(request_id)
+            with typed_errors(self._address):
+                async for reply in rpc:
+                    yield reply
+        finally:
+            rpc.cancel()

@@ -1,0 +1,143 @@
+"""The blocking client."""
+
+import itertools
+import time
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, Self, Unpack, cast
+
+import grpc
+
+from moesaic.protos import admin_pb2
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, TokenLogprob, Tokens
+from moesaic.router.clients.answers import AnswerJoiner, in_one_list
+from moesaic.router.clients.connection import UNARY_TIMEOUT_S, Connection, request_id_in, typed_errors
+from moesaic.router.clients.options import (
+    DEFAULT_CONCURRENCY,
+    AutoscaleOptions,
+    GenerateCall,
+    GenerateOptions,
+    build_call,
+    build_calls,
+    build_scoring_call,
+    build_single_answer_call,
+)
+from moesaic.router.messages.build_request import Prompt, RequestOptions, build_request
+
+
+class Client(Connection):
+    """A blocking client for a cluster's gRPC API. Threads may share one.
+
+    It connects on first use. Use it as a context manager, or call `close`.
+    """
+
+    _grpc = grpc
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generator[GenerateReply, None, None]:
+        """Yield the replies as they come. Closing the generator, or dropping it, cancels the request."""
+        return self._stream(build_call(prompt, options))
+
+    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> GenerateReply:
+        """Wait for the whole answer, and return it as one reply. `timeout_s` limits the whole request."""
+        return _answers(self._stream(build_single_answer_call(prompt, options)))[0]
+
+    def generate_many(
+        self, prompts: Sequence[Prompt], *, concurrency: int = DEFAULT_CONCURRENCY, **options: Unpack[GenerateOptions]
+    ) -> list[GenerateReply]:
+        """The `n` whole answers to each prompt, in order. If one prompt fails, the others are cancelled.
+
+        Each prompt is a request of its own, and at most `concurrency` are open at once.
+        """
+        calls = iter(build_calls(prompts, concurrency, options))
+        started_s = time.monotonic()
+        results: list[Future[list[GenerateReply]]] = []
+        running: dict[Future[list[GenerateReply]], Any] = {}  # each with its gRPC call
+        with ThreadPoolExecutor(concurrency) as threads:
+            try:
+                while True:
+                    for call in itertools.islice(calls, concurrency - len(running)):
+                        rpc = self._start(call, started_s)
+                        results.append(threads.submit(_answers, self._replies(call, rpc)))
+                        running[results[-1]] = rpc
+                    if not running:
+                        return in_one_list(result.result() for result in results)
+                    for ended in wait(running, return_when=FIRST_COMPLETED).done:
+                        del running[ended]
+                        ended.result()  # which raises its error
+            finally:
+                for rpc in running.values():
+                    rpc.cancel()
+
+    def score(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[TokenLogprob]:
+        """The log-probability of each of the prompt's tokens, with `prompt_logprobs` alternatives."""
+        return list(_answers(self._stream(build_scoring_call(prompt, options)))[0].prompt_logprobs)
+
+    def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
+        """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
+        return list(self._call(self._inference.Tokenize, build_request(prompt, options)).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these tokens, with special tokens spelt out."""
+        return str(self._call(self._inference.Detokenize, Tokens(token_ids=token_ids)).text)
+
+    def describe(self) -> ModelInfo:
+        """The served model's name and context length, and whether it has a chat template."""
+        return cast(ModelInfo, self._call(self._inference.Describe, DescribeRequest()))
+
+    def status(self) -> StatusReply:
+        """The cluster's load, and the state of its workers."""
+        return cast(StatusReply, self._call(self._admin.Status, admin_pb2.StatusRequest()))
+
+    def trace(self, steps: int = 3, wait_s: float = 10) -> str:
+        """The next steps of every worker, as JSON that Perfetto opens."""
+        return str(self._call(self._admin.Trace, admin_pb2.TraceRequest(steps=steps, wait_s=wait_s), wait_s).json)
+
+    def scale(self, *, attention: int | None = None, experts: int | None = None, groups: int | None = None) -> None:
+        """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
+        self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups))
+
+    def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
+        """Pause or resume the autoscaler, or change its bounds."""
+        self._call(self._admin.Autoscale, admin_pb2.AutoscaleRequest(**cast(Any, changes)))
+
+    def stop(self) -> None:
+        """Ask the cluster to drain and shut down."""
+        self._call(self._admin.Stop, admin_pb2.StopRequest())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _call(self, method: Any, request: object, wait_s: float = 0) -> Any:
+        with typed_errors(self._address):
+            return method(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+
+    def _start(self, call: GenerateCall, started_s: float | None = None) -> Any:
+        metadata = (*self._metadata, *call.metadata)
+        return self._inference.Generate(call.request, timeout=call.time_left_s(started_s), metadata=metadata)
+
+    def _stream(self, call: GenerateCall) -> Generator[GenerateReply, None, None]:
+        """Like `_replies`, but the request is not sent until the first reply is asked for."""
+        yield from self._replies(call, self._start(call))
+
+    def _replies(self, call: GenerateCall, rpc: Any) -> Generator[GenerateReply, None, None]:
+        try:
+            if call.on_request_id and (request_id := request_id_in(rpc.initial_metadata())):
+                call.on_request_id(request_id)
+            with typed_errors(self._address):
+                yield from rpc
+        finally:
+            rpc.cancel()
+
+
+def _answers(replies: Iterable[GenerateReply]) -> list[GenerateReply]:
+    joiner = AnswerJoiner()
+    for reply in replies:
+        joiner.add(reply)
+    return joiner.answers()

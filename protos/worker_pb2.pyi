@@ -69,16 +69,18 @@ class Job(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ..., cache_salt: _Optional[str] = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., wants_routed_experts: bool = ...) -> None: ...
 
 class TokenRules(_message.Message):
-    __slots__ = ("vocab_size", "bad_words", "thoughts_start", "thoughts_end")
+    __slots__ = ("vocab_size", "bad_words", "thoughts_start", "thoughts_end", "thoughts_end_marker")
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     BAD_WORDS_FIELD_NUMBER: _ClassVar[int]
     THOUGHTS_START_FIELD_NUMBER: _ClassVar[int]
     THOUGHTS_END_FIELD_NUMBER: _ClassVar[int]
+    THOUGHTS_END_MARKER_FIELD_NUMBER: _ClassVar[int]
     vocab_size: int
     bad_words: _containers.RepeatedCompositeFieldContainer[_inference_pb2.Tokens]
     thoughts_start: _containers.RepeatedScalarFieldContainer[int]
     thoughts_end: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, vocab_size: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[_inference_pb2.Tokens, _Mapping]]] = ..., thoughts_start: _Optional[_Iterable[int]] = ..., thoughts_end: _Optional[_Iterable[int]] = ...) -> None: ...
+    thoughts_end_marker: int
+    def __init__(self, vocab_size: _Optional[int] = ..., bad_words: _Optional[_Iterable[_Union[_inference_pb2.Tokens, _Mapping]]] = ..., thoughts_start: _Optional[_Iterable[int]] = ..., thoughts_end: _Optional[_Iterable[int]] = ..., thoughts_end_marker: _Optional[int] = ...) -> None: ...
 
 class Resumption(_message.Message):
     __slots__ = ("output", "scored", "is_suspect", "routed")

@@ -73,14 +73,14 @@ def load_gpu_kernels(dtype: torch.dtype, activations: str = "auto") -> Kernels:
     rounds_to_fp8 = activations == "fp8" or (activations == "auto" and has_fp8 and dtype is not torch.float32)
     # The name has all that decides the order of a sum. torch's version does so in sampling.
     details = f"Triton {triton.__version__}, torch {torch.__version__}{', FP8 activations' if rounds_to_fp8 else ''}"
-    tiles = TileTable.read(Gpu(gpu.shared_memory_per_block_optin, gpu.multi_processor_count), tiles_path())
+    tiles = TileTable.read(Gpu(gpu.shared_memory_per_block_optin, gpu.multi_processor_count), tiles_path(dtype))
     name = f"triton_sm{gpu.major}{gpu.minor} ({details})"
     return TritonKernels(name, dtype, torch.device("cuda", 0), tiles, rounds_to_fp8)
 
 
-def tiles_path() -> Path:
-    """Where the tuned tiles of this GPU are. They were checked to change no bit only with this version of Triton."""
+def tiles_path(dtype: torch.dtype) -> Path:
+    """Where the tuned tiles of this GPU are. They were checked to change no bit only with this Triton and dtype."""
     import triton
 
-    name = f"{torch.cuda.get_device_properties(0).name} triton {triton.__version__}"
+    name = f"{torch.cuda.get_device_properties(0).name} triton {triton.__version__} {str(dtype).removeprefix('torch.')}"
     return cache_folder() / "tiles" / f"{re.sub(r'[^a-z0-9.]+', '-', name.lower())}.json"

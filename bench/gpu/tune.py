@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, bfloat16, int32
+from torch import Tensor, int32
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import KernelInterface
 
@@ -91,23 +91,26 @@ def steps_of(shape: Shape, kernels: TritonKernels) -> list[Step]:
 
         return [partial(multiply, _rows(tokens, shape.matrices * shape.inputs, kernels.dtype)) for tokens in TOKENS]
 
-    # The product is timed as an expert's first. The expert's second product is the same for all candidates.
-    other = quantization._replace(group=math.gcd(quantization.group, shape.outputs // 2)) if quantization else None
-    form = ExpertFormat(shape.inputs, shape.outputs // 2, quantization, other)
+    # The expert's other product is the same for all candidates.
+    width, inner = (shape.inputs, shape.outputs // 2) if shape.is_gated else (shape.outputs, shape.inputs)
+    gated, down = (
+        quantization and quantization._replace(group=math.gcd(quantization.group, inputs)) for inputs in (width, inner)
+    )
+    form = ExpertFormat(width, inner, gated, down)
     blob = torch.empty(kernels.expert_bytes(form), dtype=torch.uint8, device=DEVICE)
     kernels.pack_expert(form, random_expert(form, kernels.dtype), blob)
     slots = torch.arange(shape.matrices, dtype=int32, device=DEVICE)
     table = ExpertTable(blob.repeat(shape.matrices, 1), slots, form)
 
     def run_experts(rows: Tensor, ids: Tensor, own: TritonKernels) -> Tensor:
-        out = rows.new_empty(ids.numel(), shape.inputs)
+        out = rows.new_empty(ids.numel(), width)
         own.experts(rows, ids, table, out)
         return out
 
     def routing(tokens: int) -> Tensor:
         return torch.rand(tokens, shape.matrices, device=DEVICE).topk(min(_TOP_K, shape.matrices)).indices.int()
 
-    return [partial(run_experts, _rows(tokens, shape.inputs, kernels.dtype), routing(tokens)) for tokens in TOKENS]
+    return [partial(run_experts, _rows(tokens, width, kernels.dtype), routing(tokens)) for tokens in TOKENS]
 
 
 def _rows(tokens: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -158,14 +161,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", type=Path, help="folders with a config.json; by default two large models")
     parser.add_argument("--seconds", type=float, default=340, help="after which it tries no further tile")
+    parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     given = parser.parse_args(arguments)
     until_s = time.monotonic() + given.seconds
-    kernels = device_kernels(bfloat16)
+    kernels = device_kernels(getattr(torch, given.dtype))
     assert isinstance(kernels, TritonKernels)
     defaults = [json.loads(DEEPSEEK_V3_CONFIG.read_text()), config_of(SHAPES[-1]).to_dict()]
     configs = [dict(ModelConfig.read(folder).values) for folder in given.models] or defaults
     shapes = dict.fromkeys(shape for config in configs for shape in shapes_of(config, kernels))
-    paths = [tiles_path()]
+    paths = [tiles_path(kernels.dtype)]
     paths += [Path(folder, paths[0].name) for folder in [os.environ.get("MOESAIC_CHECK_OUT")] if folder]
     for shape in sorted(shapes, key=_importance, reverse=True):
         if time.monotonic() > until_s:

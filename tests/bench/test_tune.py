@@ -18,14 +18,20 @@ pytestmark = pytest.mark.slow
 def test_it_finds_a_models_shapes_from_its_config_alone():
     shapes = tune.shapes_of(json.loads(DEEPSEEK_V3_CONFIG.read_text()), triton_kernels(HALF, "fp8"))
     fp8 = Quantization(8, 128, floats=True)
-    assert {Attention(512, 64, 2), Product(4096, 7168, 256, True, 1, fp8), Product(7168, 16384, 1, False, 1, fp8)} < {
-        *shapes
-    }
+    assert {
+        Attention(512, 64, 2),
+        Product(4096, 7168, 256, True, 1, fp8, True),
+        Product(7168, 16384, 1, False, 1, fp8),
+    } < {*shapes}
 
 
 @pytest.mark.parametrize(
     "shape",
-    [Product(64, 64, 3, True, 1, Quantization(8, 32, True)), Product(40, 64, 1, False, 2), Attention(16, 16, 2)],
+    [
+        *(Product(64, 64, 3, True, 1, Quantization(8, 32, True), is_gated) for is_gated in (False, True)),
+        Product(40, 64, 1, False, 2),
+        Attention(16, 16, 2),
+    ],
     ids=lambda shape: shape.name,
 )
 def test_it_writes_the_fastest_tile_that_changes_no_bit(monkeypatch, tmp_path, capsys, shape):
@@ -49,7 +55,7 @@ def test_it_writes_the_fastest_tile_that_changes_no_bit(monkeypatch, tmp_path, c
     monkeypatch.setattr(tune, "seconds", lambda work, *_, **__: math.exp(-stages_of(*work.args)))
     monkeypatch.setattr(tune, "device_kernels", lambda dtype: kernels)
     monkeypatch.setattr(tune, "shapes_of", lambda config, kernels: [shape])
-    monkeypatch.setattr(tune, "tiles_path", lambda: tmp_path / "cache" / "gpu.json")
+    monkeypatch.setattr(tune, "tiles_path", lambda dtype: tmp_path / "cache" / "gpu.json")
     monkeypatch.setenv("MOESAIC_CHECK_OUT", str(tmp_path))
     tune.main([])
     assert "changes bits, and is dropped" in capsys.readouterr().out

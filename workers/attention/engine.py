@@ -25,6 +25,8 @@ from moesaic.workers.exchange.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
+_NO_TOKEN_LEFT = "allowed_token_ids, bad_words and the form of the answer together leave no token that may come next"
+
 
 @dataclass
 class _Origin:
@@ -44,6 +46,7 @@ class Engine:
     """
 
     def __init__(self, timeline: Timeline | None = None, max_jobs: int = sys.maxsize) -> None:
+        self.system_fingerprint = ""
         self._max_jobs = max_jobs
         self._timeline = timeline or Timeline("")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -260,7 +263,7 @@ class Engine:
             self._meanwhile.end_step()
         self._step_started_s = None
         for chunk, output in zip(plan.chunks, outputs, strict=True):
-            self._commit(chunk, output, started_s, reports)
+            self._commit(chunk, output, plan.masks.get(chunk.sequence_id), started_s, reports)
         budget = self._scheduler.max_batch_tokens
         step = Step(tokens=len(plan.token_ids), token_budget=budget, preemptions=plan.preemptions)
         spans = self._timeline.take()
@@ -275,7 +278,9 @@ class Engine:
         for session, own in job_ids.items():
             session.announce(own, self.load)
 
-    def _commit(self, chunk: Chunk, output: ChunkOutput, started_s: float, reports: dict[Session, Report]) -> None:
+    def _commit(
+        self, chunk: Chunk, output: ChunkOutput, mask: bytes | None, started_s: float, reports: dict[Session, Report]
+    ) -> None:
         """Apply a chunk's output to its sequence, and report it as one entry of progress for each new token."""
         sequence = self._scheduler.commit(chunk)
         origin = self._origins[sequence]
@@ -284,9 +289,14 @@ class Engine:
         if origin.arrived_s is not None:
             progress.admission.queued_s = started_s - origin.arrived_s
             progress.admission.cached_tokens = chunk.start
+            progress.admission.system_fingerprint = self.system_fingerprint
             origin.arrived_s = None
-        if sequence.mask and output.tokens and not allows(sequence.mask, output.tokens[0].token_id):
-            progress.error = str(unenforceable("it does not allow the next token"))
+        if output.routed_experts:
+            progress.routed_experts.CopyFrom(output.routed_experts)
+        if mask and output.tokens and not allows(mask, output.tokens[0].token_id):
+            progress.error = (
+                _NO_TOKEN_LEFT if sequence.rules else str(unenforceable("it does not allow the next token"))
+            )
             progress.is_invalid = True
         elif output.error:
             progress.error = output.error

@@ -1,5 +1,6 @@
 """An attention worker, put together from its parts."""
 
+import hashlib
 from collections.abc import Mapping
 
 from moesaic.protos.admin_pb2 import WorkerStatus
@@ -8,6 +9,7 @@ from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.settings import STUCK_AFTER_S, AttentionSettings, WorkerInfo, WorkerSettings
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.network import Address
+from moesaic.protos.version import __version__
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.engine import Engine
@@ -24,6 +26,12 @@ from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.footprint import attention_room
 from moesaic.workers.models.decoder import Decoder
+
+
+def _system_fingerprint(settings: WorkerSettings, kernel_sets: set[str]) -> str:
+    """A hash of all that decides a token's bits, and of nothing else, such as the number of workers."""
+    parts = __version__, settings.fingerprint, settings.dtype, settings.link_format, sorted(kernel_sets)
+    return f"fp_{hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
 
 
 class AttentionWorker:
@@ -58,6 +66,8 @@ class AttentionWorker:
         runner = build_runner(decoder, self._experts, attention, timeline, engine.on_launch)
         if isinstance(runner, RunAheadRunner):
             runner.promise_next = engine.promise_next
+        linked = self._experts.links if isinstance(self._experts, RemoteExperts) else []
+        engine.system_fingerprint = _system_fingerprint(settings, {kernels.name, *(link.kernels for link in linked)})
         cache = runner.forward.cache
         manager = CacheManager(cache.blocks, model.spec.cache)
         scheduler = Scheduler(manager, max_rows, cache.max_running, attention.prefix_cache)

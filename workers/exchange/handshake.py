@@ -29,22 +29,28 @@ def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int) -> Link
     wire = None
     try:
         wire = Wire(socket.create_connection(address, end.timeout_s), end.handshake_s)
-        kind = offer(wire, end, max_rows)
-        if kind == "shm":
-            return SharedLink(peer_id, wire, end.timeout_s)
-        if kind == "ipc":
-            return IpcLink(peer_id, wire, end, max_rows)
-        if kind == "tcp":
-            return TcpLink(peer_id, wire, end.timeout_s, end.terms)
-        return TransportLink(peer_id, wire, end.timeout_s, open_transport(kind, wire, CALLER, end))
+        kind, kernels = offer(wire, end, max_rows)
+        link = _new_link(kind, peer_id, wire, end, max_rows)
+        link.kernels = kernels
+        return link
     except (LinkError, OSError, RuntimeError) as error:
         if wire:
             wire.close()
         raise UnavailableError(f"cannot link to expert worker {peer_id} at {address}: {error}") from None
 
 
-def offer(wire: Wire, end: LinkEnd, max_rows: int) -> str:
-    """The caller's side. Returns the kind of link."""
+def _new_link(kind: str, peer_id: str, wire: Wire, end: LinkEnd, max_rows: int) -> Link:
+    if kind == "shm":
+        return SharedLink(peer_id, wire, end.timeout_s)
+    if kind == "ipc":
+        return IpcLink(peer_id, wire, end, max_rows)
+    if kind == "tcp":
+        return TcpLink(peer_id, wire, end.timeout_s, end.terms)
+    return TransportLink(peer_id, wire, end.timeout_s, open_transport(kind, wire, CALLER, end))
+
+
+def offer(wire: Wire, end: LinkEnd, max_rows: int) -> tuple[str, str]:
+    """The caller's side. Returns the kind of link, and the name of the callee's kernel set."""
     own = secrets.token_hex()
     wire.send_note(challenge=own)
     challenges = own, wire.receive_note().get("challenge")
@@ -59,7 +65,7 @@ def offer(wire: Wire, end: LinkEnd, max_rows: int) -> str:
     _check_proof(answer.get("proof"), end, CALLEE, challenges)
     if answer["transport"] in WITHIN_HOST:
         offer_unix_socket(wire, end.handshake_s)
-    return str(answer["transport"])
+    return str(answer["transport"]), str(answer["kernels"])
 
 
 def accept(wire: Wire, end: LinkEnd) -> tuple[str, int]:
@@ -77,7 +83,7 @@ def accept(wire: Wire, end: LinkEnd) -> tuple[str, int]:
     usable = [name for name in common if name not in WITHIN_HOST or offered["host"] == host_identity()]
     if not usable:
         raise LinkError("exchange.link is shm, and the two workers are on different hosts")
-    wire.send_note(proof=_proof(end, CALLEE, challenges), transport=usable[0])
+    wire.send_note(proof=_proof(end, CALLEE, challenges), transport=usable[0], kernels=end.kernels)
     if usable[0] in WITHIN_HOST:
         join_unix_socket(wire)
     return usable[0], int(offered["max_rows"])

@@ -235,6 +235,16 @@ class CpuKernels:
         )
         return ids, weights
 
+    def store_ids(self, table: Tensor, slots: Tensor, ids: Tensor) -> None:
+        tokens, top_k = ids.shape
+        self.native.store_ids(
+            _address(table, int32, len(table), top_k),
+            _address(slots, int32, tokens),
+            _address(ids, int32),
+            tokens,
+            top_k,
+        )
+
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         tokens, top_k = ids.shape
         width = table.format.width

@@ -158,6 +158,9 @@ class Kernels(Protocol):
     def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each row's experts, best first, and their weights: two [T, K] tensors."""
 
+    def store_ids(self, table: Tensor, slots: Tensor, ids: Tensor) -> None:
+        """table[slots] = ids, for [T, K] ids. Tokens with one slot have the same ids."""
+
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         """Write the expert's output to `out` for each of the [T, K] `ids` that is not negative.
 

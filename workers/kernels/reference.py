@@ -175,6 +175,9 @@ class ReferenceKernels:
             weights = _each_row(weights, routing.top_k, lambda row: row / (row.sum() + 1e-20))
         return ids.int().contiguous(), weights * routing.scale
 
+    def store_ids(self, table: Tensor, slots: Tensor, ids: Tensor) -> None:
+        table[slots] = ids
+
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable, out: Tensor) -> int:
         tokens, ranks = torch.nonzero(ids >= 0, as_tuple=True)
         wanted = ids[tokens, ranks]

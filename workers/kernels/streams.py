@@ -5,8 +5,8 @@ import gc
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +39,15 @@ class SideStream:
         """Within it, the calling thread's work goes to this stream."""
         context: AbstractContextManager[None] = self._module.stream(self._stream)
         return context
+
+    @contextmanager
+    def stepping_aside(self) -> Iterator[None]:
+        """For a thread whose work goes to this stream: within it, that goes to the default one, and in order."""
+        self.finish()
+        with self._module.stream(torch.cuda.default_stream() if self._is_cuda else None):
+            yield
+            if self._is_cuda:
+                record_event(self._module.current_stream()).synchronize()
 
     def finish(self) -> None:
         """Wait on the host for this stream alone."""

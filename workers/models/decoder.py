@@ -4,7 +4,7 @@ import bisect
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -12,11 +12,18 @@ from torch import Tensor
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.workers.kernels.interface import Kernels, Paging
 from moesaic.workers.models.checkpoint.weight_map import Projection
-from moesaic.workers.models.layers.experts_interface import Experts
+from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
 from moesaic.workers.models.layers.layer import Layer, ResidualStream
 from moesaic.workers.models.layers.loader import Loader
 from moesaic.workers.models.layers.pauses import Pass
 from moesaic.workers.models.model import Model
+
+
+class Stores(NamedTuple):
+    """What a pass needs beside the layers' caches, on the decoder's device."""
+
+    tables: Tensor  # for each of the cache's groups, as `Paging` has them
+    routes: Tensor | None = None  # [MoE layers, slots of the first group, K], where each token's experts are noted
 
 
 @dataclass(frozen=True)
@@ -26,15 +33,32 @@ class Batch:
     token_ids: Tensor  # [T]
     pagings: list[Paging]  # for each of the cache's groups
     wanted: Tensor  # the tokens, by their place in the batch, whose logits will be needed
+    routes: Tensor | None = None  # as `Stores` has it
 
     @classmethod
-    def of(cls, tokens: Tensor, starts: Tensor, sequence_ids: Tensor, wanted: Tensor, tables: Tensor) -> Self:
-        """`tokens` has rows of token ids, of positions, and of slots for each group in `tables`."""
+    def of(cls, tokens: Tensor, starts: Tensor, sequence_ids: Tensor, wanted: Tensor, stores: Stores) -> Self:
+        """`tokens` has rows of token ids, of positions, and of slots for each group of the cache."""
         token_ids, positions, *slots = tokens
         pagings = [
-            Paging(positions, own, starts, sequence_ids, table) for own, table in zip(slots, tables, strict=True)
+            Paging(positions, own, starts, sequence_ids, table) for own, table in zip(slots, stores.tables, strict=True)
         ]
-        return cls(token_ids, pagings, wanted)
+        return cls(token_ids, pagings, wanted, stores.routes)
+
+
+class _NotingRoutes:
+    """As much of `Experts` as a layer uses. It notes each token's experts on the way."""
+
+    def __init__(self, experts: Experts, kernels: Kernels, routes: Tensor, slots: Tensor) -> None:
+        self.is_local = experts.is_local
+        self.is_recordable = experts.is_recordable
+        self._experts = experts
+        self._kernels = kernels
+        self._routes = routes
+        self._slots = slots
+
+    def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
+        self._kernels.store_ids(self._routes[layer], self._slots, expert_ids)
+        return self._experts.dispatch(layer, rows, expert_ids, weights)
 
 
 class Decoder:
@@ -72,12 +96,16 @@ class Decoder:
         """`zeros` becomes the residual stream. For a decode step, this calls nothing but kernels."""
         spec = self.spec
         stream = ResidualStream(self.kernels, zeros, embedded, spec.embedding_scale)
+        wanted = batch.wanted if len(batch.wanted) < len(embedded) else None
+        if batch.routes is not None:
+            experts = cast(Experts, _NotingRoutes(experts, self.kernels, batch.routes, batch.pagings[0].slots))
         for index, layer in enumerate(self._layers):
-            # After the last mixer the cache is complete, so only the wanted tokens matter.
-            kept = batch.wanted if index == spec.depth - 1 and len(batch.wanted) < len(embedded) else None
+            # After the last mixer the cache is complete, so only the wanted tokens matter, unless routes are noted.
+            kept = wanted if index == spec.depth - 1 and batch.routes is None else None
             paging = batch.pagings[spec.cache.group_of_layer[index]]
             yield from layer.forward(stream, paging, cache[index], experts, kept)
-        return stream.normalized(self._final_norm, spec.layers[-1].residual.eps)
+        rows = stream.normalized(self._final_norm, spec.layers[-1].residual.eps)
+        return rows if wanted is None or batch.routes is None else rows[wanted]
 
     def logits(self, rows: Tensor) -> Tensor:
         return self.kernels.linear(rows, self._head).div_(self.spec.logit_divisor)

@@ -156,7 +156,7 @@ def test_a_call_with_bad_ids_ends_its_own_link_and_no_other(pair, ids, reason):
 def test_a_bad_header_on_tcp_is_refused_with_its_reason(tiny, header):
     with Pair(tiny, "tcp") as pair, socket.create_connection(pair.worker.info.address) as connection:
         wire = Wire(connection, 30)
-        assert handshake.offer(wire, pair.end, MAX_ROWS) == "tcp"
+        assert handshake.offer(wire, pair.end, MAX_ROWS)[0] == "tcp"
         wire.send(header)
         with pytest.raises(LinkError, match=r"is not a valid call|does not speak the link protocol"):
             wire.receive_note(next(own for own in iter(wire.receive, None) if own.kind != Kind.ALIVE))

@@ -60,7 +60,7 @@ def test_the_kernels_read_this_gpus_tuned_tiles_and_only_what_changes_no_bit(gpu
     product, attention = Product(512, 512, 1, False, 2), Attention(128, 0, 2)
     usual = load_gpu_kernels(torch.bfloat16).tiles
     tuned = Tile(32, 32, 2, 2)
-    TileTable(usual.gpu, {product.name: tuned, attention.name: tuned}).write(tiles_path())
+    TileTable(usual.gpu, {product.name: tuned, attention.name: tuned}).write(tiles_path(torch.bfloat16))
     tiles = load_gpu_kernels(torch.bfloat16).tiles
     assert (tiles.tile(product), tiles.tile(attention)) == (tuned, usual.tile(attention)._replace(stages=2))
     gpu.name = "Another GPU"
@@ -78,8 +78,8 @@ def test_the_kernels_read_this_gpus_tuned_tiles_and_only_what_changes_no_bit(gpu
     ],
 )
 def test_a_damaged_table_of_tiles_is_refused_by_name(gpu, cache_home, text):
-    tiles_path().parent.mkdir(parents=True)
-    tiles_path().write_text(text)
+    tiles_path(torch.bfloat16).parent.mkdir(parents=True)
+    tiles_path(torch.bfloat16).write_text(text)
     with pytest.raises(ConfigError, match=r"some-gpu-triton-.*json is not a table of tiles"):
         load_gpu_kernels(torch.bfloat16)
 

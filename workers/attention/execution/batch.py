@@ -6,12 +6,11 @@ from typing import Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.attention.scheduling.step import Chunk, StepPlan
 from moesaic.workers.kernels.memory import upload
-from moesaic.workers.models.decoder import Batch
+from moesaic.workers.models.decoder import Batch, Stores
 
 Indices: TypeAlias = NDArray[np.int32]
 
@@ -82,12 +81,11 @@ class HostBatch:
         sequence_ids = self.sequence_ids.take(np.minimum(np.arange(size), self.sequences - 1))
         return np.concatenate([tokens.ravel(), self.starts, starts, sequence_ids, [self.size]], dtype=np.int32)
 
-    def to_device(self, tables: Tensor) -> Batch:
-        """`tables` are the KV cache's, on the device."""
+    def to_device(self, stores: Stores) -> Batch:
         arrays = self.tokens, self.starts, self.sequence_ids, self.wanted
-        joined = upload(np.concatenate([array.ravel() for array in arrays]), tables.device)
+        joined = upload(np.concatenate([array.ravel() for array in arrays]), stores.tables.device)
         tokens, starts, sequence_ids, wanted = joined.split_with_sizes([array.size for array in arrays])
-        return Batch.of(tokens.view(self.tokens.shape), starts, sequence_ids, wanted, tables)
+        return Batch.of(tokens.view(self.tokens.shape), starts, sequence_ids, wanted, stores)
 
     def _part(self, begin: int, end: int) -> "HostBatch":
         first = self.starts.searchsorted(begin, side="right") - 1

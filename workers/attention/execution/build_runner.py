@@ -43,19 +43,22 @@ def build_runner(
     """Build the runner. Open the links first, since on a GPU the KV cache takes the memory that they leave."""
     on_gpu = decoder.kernels.device.type == "cuda"
     max_running = table_rows(settings.max_running, settings.max_jobs, settings.max_batch_tokens)
-    budget_bytes = _gpu_kv_budget(decoder, experts, settings, max_running) if on_gpu else settings.kv_cache_bytes
-    blocks = budget_bytes // decoder.block_bytes
-    if blocks <= decoder.spec.cache.reserved_blocks:
-        raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens")
-    cache = KvCache(decoder, blocks, max_running)
-
     micro_batches: int | MicroBatchPolicy = 1
+    most_parts = 1
     if not isinstance(experts, LocalExperts):
         micro_batches = settings.micro_batches or MicroBatchPolicy(MAX_MICRO_BATCHES, settings.shares_cores)
+        most_parts = settings.micro_batches or MAX_MICRO_BATCHES
+    budget_bytes = settings.kv_cache_bytes
+    if on_gpu:
+        budget_bytes = _gpu_kv_budget(decoder, experts, settings, max_running, most_parts)
+    blocks = budget_bytes // KvCache.block_bytes(decoder, settings.routed_experts)
+    if blocks <= decoder.spec.cache.reserved_blocks:
+        raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens")
+    cache = KvCache(decoder, blocks, max_running, settings.routed_experts)
+
     recorded: RecordedDecode | StepGraphs | None = None
     on_device = isinstance(decoder.kernels, DeviceKernels)
     if on_device and settings.cuda_graphs:
-        most_parts = micro_batches if isinstance(micro_batches, int) else MAX_MICRO_BATCHES
         recorded = StepGraphs(decoder, cache, experts, settings.max_batch_tokens, most_parts, CudaCapture)
     elif isinstance(decoder.kernels, Capture):
         most_rows = COLOCATED_RECORDED_ROWS if isinstance(experts, LocalExperts) else SPLIT_RECORDED_ROWS
@@ -65,16 +68,29 @@ def build_runner(
     return RunAheadRunner(forward) if on_device else ModelRunner(forward, sample_on_host)
 
 
-def _gpu_kv_budget(decoder: Decoder, experts: Experts, settings: AttentionSettings, max_running: int) -> int:
-    """Runs the largest step and the smallest first. That compiles the kernels, and leaves torch's allocator holding
-    what a step and a runner's tables can need, so that the memory which is then free is really free.
+def _gpu_kv_budget(
+    decoder: Decoder, experts: Experts, settings: AttentionSettings, max_running: int, most_parts: int
+) -> int:
+    """Runs the largest step and the smallest, which compiles the kernels, and records the largest graphs. The memory
+    that is free while torch holds all that they took is really free.
     """
-    forward = ForwardRunner(decoder, KvCache(decoder, 1, max_running), experts)
-    runner = RunAheadRunner(forward)
-    for own in (settings, replace(settings, max_batch_tokens=1)):
-        runner.run(largest_plan(own, max_running, decoder.spec.vocab_size))
-        note_progress()
-    return gpu_kv_budget(settings, torch.cuda.mem_get_info()[0], decoder.block_bytes)
+    cache = KvCache(decoder, 1, max_running, settings.routed_experts)
+    runner = RunAheadRunner(ForwardRunner(decoder, cache, experts))
+    plans = [
+        largest_plan(own, max_running, decoder.spec.vocab_size)
+        for own in (replace(settings, max_batch_tokens=1), settings)
+    ]
+    runner.run(plans[0])
+    note_progress()
+    graphs = None
+    if settings.cuda_graphs:
+        graphs = StepGraphs(decoder, cache, experts, settings.max_batch_tokens, most_parts, CudaCapture, True)
+    runner.run(plans[1])
+    free_bytes = torch.cuda.mem_get_info()[0]
+    del graphs, runner
+    torch.cuda.empty_cache()
+    note_progress()
+    return gpu_kv_budget(settings, free_bytes, decoder.block_bytes)
 
 
 def largest_plan(settings: AttentionSettings, max_running: int, vocab_size: int) -> StepPlan:

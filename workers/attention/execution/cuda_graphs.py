@@ -30,7 +30,7 @@ from moesaic.workers.models.decoder import Batch, Decoder
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
 from moesaic.workers.models.layers.pauses import Pass, finish
 
-# Tokens in a micro-batch. Beyond the last, a GPU takes longer to run the kernels than the host takes to launch them.
+# Tokens in a micro-batch. In a step with more than the last, running the kernels takes longer than launching them.
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024)
 
 
@@ -45,12 +45,20 @@ class StepGraphs:
         max_tokens: int,
         most_parts: int,
         new_capture: Callable[[], Capture],
+        only_largest: bool = False,
     ) -> None:
+        """With `only_largest`, it records just enough to take the memory that all the graphs will."""
+        self.is_whole = experts.is_recordable  # the form is chosen once, since there is memory for only one
         self._experts = experts
         self._new_capture = new_capture
         self._stream = SideStream(decoder.kernels.device)
-        self._sizes = {count: _sizes_up_to(-(-max_tokens // count)) for count in range(1, most_parts + 1)}
-        self._parts = [_Part(decoder, cache, experts, count - 1, sizes[-1]) for count, sizes in self._sizes.items()]
+        most_tokens = min(max_tokens, _SIZES[-1])
+        self._sizes = {count: _sizes_up_to(-(-most_tokens // count)) for count in range(1, most_parts + 1)}
+        if only_largest:
+            self._sizes = {count: sizes[-1:] for count, sizes in self._sizes.items()}
+        self._parts = [
+            _Part(decoder, cache, experts, count - 1, sizes[-1], self.is_whole) for count, sizes in self._sizes.items()
+        ]
         self._forget()
         for size in self._sizes[1]:  # no kernel may be compiled or loaded during a capture
             self._parts[0].load(HostBatch.blank(size, len(decoder.spec.cache.groups)), size)
@@ -60,14 +68,15 @@ class StepGraphs:
             experts.take_load()
         for count, sizes in self._sizes.items():
             for size in reversed(sizes):  # the smaller then fit in the memory of the larger
-                if experts.is_recordable:
+                if self.is_whole:
                     self._whole_step(size, count)
                 else:
                     self._stretches(size, count)
                 note_progress()
 
-    def can_run(self, tokens: int, count: int) -> bool:
-        return tokens <= count * self._sizes[count][-1]
+    def can_run(self, tokens: int) -> bool:
+        """A whole step cannot while the host must drive or trace a link."""
+        return tokens <= self._sizes[1][-1] and (self._experts.is_recordable or not self.is_whole)
 
     def run(
         self,
@@ -78,7 +87,7 @@ class StepGraphs:
         token_ids: Tensor | None = None,
     ) -> Tensor:
         """The final rows of the batch's wanted tokens. `token_ids`, on the device, take the place of the batch's."""
-        if self._generation != self._experts.generation:
+        if self._generation != self._experts.generation and not self._parts[0].is_buffered:
             self._forget()
         pieces = batch.cut(count)
         lengths = [piece.size for piece in pieces]
@@ -86,7 +95,7 @@ class StepGraphs:
         own_ids = [None] * count if token_ids is None else token_ids.split_with_sizes(lengths)
         for part, piece, ids in zip(self._parts, pieces, own_ids, strict=False):
             part.load(piece, size, ids)
-        if self._experts.is_recordable:
+        if self.is_whole:
             replay, results = self._whole_step(size, count)
             on_launch()
             timeline.begin()
@@ -103,6 +112,7 @@ class StepGraphs:
         self._generation = self._experts.generation
         self._whole_steps: dict[tuple[int, int], Interleaved] = {}  # by size and count
         self._recordings: dict[tuple[int, int], Recording] = {}  # by size and part
+        torch.cuda.empty_cache()  # a capture cannot take memory that torch has cached
         # The parts' stretches take turns, so each part has memory of its own.
         self._captures = [self._new_capture() for _ in self._parts]
 
@@ -128,23 +138,27 @@ class StepGraphs:
 
 
 def _sizes_up_to(tokens: int) -> list[int]:
-    return [*(size for size in _SIZES[:-1] if size < tokens), min(tokens, _SIZES[-1])]
+    return [*(size for size in _SIZES if size < tokens), tokens]
 
 
 class _Part:
     """The fixed inputs of one micro-batch, which all its sizes share. `HostBatch.padded` gives their layout."""
 
-    def __init__(self, decoder: Decoder, cache: KvCache, experts: Experts, index: int, most_rows: int) -> None:
+    def __init__(
+        self, decoder: Decoder, cache: KvCache, experts: Experts, index: int, most_rows: int, is_whole: bool
+    ) -> None:
         self._decoder = decoder
         self._cache = cache
         self._experts = experts
         self._index = index
+        self._is_whole = is_whole
         device = decoder.kernels.device
         self._token_fields = 2 + len(decoder.spec.cache.groups)
         self._inputs = allocate(((self._token_fields + 2) * most_rows + 2,), int32, device)
         self._counting = torch.arange(most_rows, dtype=int32, device=device)
         splits_on_device = isinstance(experts, RemoteExperts) and experts.splits_on_device
         self._buffered = None if experts.is_local or splits_on_device else _Buffered(decoder, experts, most_rows)
+        self.is_buffered = self._buffered is not None  # if so, its graphs hold no address of the experts
 
     def load(self, batch: HostBatch, size: int, token_ids: Tensor | None = None) -> None:
         padded = batch.padded(size)
@@ -158,14 +172,12 @@ class _Part:
     def start(self, size: int) -> Pass:
         lengths = [self._token_fields * size, size + 1, size, 1]
         tokens, starts, sequence_ids, real_rows = self._inputs[: sum(lengths)].split_with_sizes(lengths)
-        batch = Batch.of(tokens.view(-1, size), starts, sequence_ids, self._counting[:size], self._cache.tables)
+        batch = Batch.of(tokens.view(-1, size), starts, sequence_ids, self._counting[:size], self._cache.stores)
         experts = self._experts
         if self._buffered:
             experts = cast(Experts, _Routed(self._buffered.dispatch, is_recordable=False))
         elif isinstance(experts, RemoteExperts):
-            experts = cast(
-                Experts, _Routed(partial(experts.dispatch_in, self._index, real_rows), experts.is_recordable)
-            )
+            experts = cast(Experts, _Routed(partial(experts.dispatch_in, self._index, real_rows), self._is_whole))
         elif isinstance(experts, LocalExperts) and size > COLOCATED_RECORDED_ROWS:
             experts = experts.counting()
         return (yield from self._decoder.forward(batch, self._cache.layers, experts))  # so that it embeds when captured

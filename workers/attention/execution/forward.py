@@ -47,8 +47,8 @@ class ForwardRunner:
 
     def can_run_ahead(self, tokens: int) -> bool:
         """Whether a step of that size is one graph, so that `run` returns at once, and can take `token_ids`."""
-        fits = self._graphs is not None and self._graphs.can_run(tokens, 1)
-        return fits and self.experts.is_recordable and not self.timeline.is_on
+        fits = self._graphs is not None and self._graphs.is_whole and self._graphs.can_run(tokens)
+        return fits and not self.timeline.is_on
 
     def run(self, plan: StepPlan, token_ids: Tensor | None = None) -> Tensor:
         """The final rows of the positions whose logits the plan wants. `token_ids`, on the device, replace its own."""
@@ -89,7 +89,7 @@ class ForwardRunner:
         return rows
 
     def _run_in_parts(self, batch: HostBatch, count: int, token_ids: Tensor | None) -> Tensor:
-        if self._graphs and self._graphs.can_run(batch.size, count):
+        if self._graphs and self._graphs.can_run(batch.size):
             return self._graphs.run(batch, count, self.timeline, self._on_launch, token_ids)
         recorded = self._recorded
         if count > 1 and self.experts.is_recordable and not self.experts.is_local:
@@ -111,4 +111,4 @@ class ForwardRunner:
     def _start(self, batch: HostBatch, recorded: RecordedDecode | None) -> Pass:
         if recorded and recorded.can_run(batch):
             return recorded.forward(batch)
-        return self.decoder.forward(batch.to_device(self.cache.tables), self.cache.layers, self.experts)
+        return self.decoder.forward(batch.to_device(self.cache.stores), self.cache.layers, self.experts)

@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+from moesaic.protos.inference_pb2 import RoutedExperts
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.kernels.memory import CPU, allocate, upload
-from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.decoder import Decoder, Stores
 
 
 class KvCache:
@@ -15,7 +17,7 @@ class KvCache:
     depend on how long its sequences are.
     """
 
-    def __init__(self, decoder: Decoder, blocks: int, max_running: int) -> None:
+    def __init__(self, decoder: Decoder, blocks: int, max_running: int, keeps_routes: bool = False) -> None:
         layout = decoder.spec.cache
         kernels = decoder.kernels
         self.blocks = blocks
@@ -26,6 +28,23 @@ class KvCache:
         on_host = allocate((len(layout.groups), max_running, decoder.most_blocks), torch.int32)
         self.host_tables = on_host.numpy()  # [groups, sequence ids, most blocks]
         self.tables = on_host.to(kernels.device)  # on a CPU, the same memory
+        spec = decoder.spec
+        routes_shape = spec.moe_layer_count, blocks * BLOCK_TOKENS, spec.top_k
+        self.stores = Stores(self.tables, allocate(routes_shape, torch.int32, kernels.device) if keeps_routes else None)
+
+    @staticmethod
+    def block_bytes(decoder: Decoder, keeps_routes: bool) -> int:
+        routes_bytes = decoder.spec.moe_layer_count * BLOCK_TOKENS * decoder.spec.top_k * torch.int32.itemsize
+        return decoder.block_bytes + (routes_bytes if keeps_routes else 0)
+
+    def routed_experts(self, sequence_id: int, start: int, end: int) -> RoutedExperts:
+        """Of these positions, whether they were computed for this sequence or found in the cache."""
+        routes = self.stores.routes
+        assert routes is not None
+        places, offsets = np.divmod(np.arange(start, end), BLOCK_TOKENS)
+        slots = self.host_tables[0, sequence_id, places] * BLOCK_TOKENS + offsets
+        ids = routes.index_select(1, upload(slots, routes.device)).transpose(0, 1).cpu().numpy()
+        return RoutedExperts(layers=len(routes), top_k=routes.shape[2], ids=ids.astype("<u2").tobytes())
 
     def update(self, plan: StepPlan) -> None:
         if not plan.table_updates:

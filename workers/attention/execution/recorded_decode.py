@@ -90,7 +90,7 @@ class RecordedDecode:
         """A pass over some rows of the fixed inputs."""
         rows = slice(begin, end)
         starts = self._counting[: end - begin + 1]
-        batch = Batch.of(self._tokens[:, rows], starts, self._sequence_ids[rows], starts[:-1], self._cache.tables)
+        batch = Batch.of(self._tokens[:, rows], starts, self._sequence_ids[rows], starts[:-1], self._cache.stores)
         return self._decoder.run_layers(
             self._embedded[rows], self._residual[rows], batch, self._cache.layers, self._experts
         )

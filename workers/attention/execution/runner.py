@@ -46,6 +46,10 @@ class ModelRunner:
                 output.tokens.append(entry)
             else:
                 output.prompt_scores.append(entry)
+        for sequence_id, _, end, *_ in plan.chunks if plan.routes_from else ():
+            if sequence_id in plan.routes_from:
+                routed = self.forward.cache.routed_experts(sequence_id, plan.routes_from[sequence_id], end)
+                outputs[sequence_id] = outputs[sequence_id]._replace(routed_experts=routed)
         self.forward.timeline.end("head and sampling")
         return list(outputs.values())
 

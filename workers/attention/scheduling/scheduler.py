@@ -95,7 +95,7 @@ class Scheduler:
             return  # not every sequence gets into the next step
         for sequence_id, _, end, _, next_token in running_plan.chunks:
             sequence = self.running[sequence_id]
-            if next_token != TO_CHOOSE or sequence_id in running_plan.masks:
+            if next_token != TO_CHOOSE or sequence_id in running_plan.masks or sequence.next_routes is not None:
                 continue
             if end + 1 >= sequence.max_length:
                 self._ending += 1
@@ -123,6 +123,8 @@ class Scheduler:
         sequence = self.running[chunk.sequence_id]
         sequence.computed = chunk.end
         sequence.next_logits = max(sequence.next_logits, chunk.end)
+        if sequence.next_routes is not None:
+            sequence.next_routes = max(sequence.next_routes, chunk.end)
         self.cache.commit(sequence.id, chunk.start, chunk.end, self._keys(sequence))
         return sequence
 

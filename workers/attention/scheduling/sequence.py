@@ -7,6 +7,7 @@ from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STO
 from moesaic.protos.worker_pb2 import Job
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
 from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Chunk, NewSequence, StepPlan
+from moesaic.workers.attention.scheduling.token_rules import AnswerRules
 
 NOT_RUNNING = -1
 
@@ -30,6 +31,9 @@ class Sequence:
         self.length = self.prompt_length + len(self.output)
         self.mask: bytes | None = None  # a bit for each token, lowest first: whether its grammar lets it come next
         self.awaits_mask = bool(prompt.grammar)
+        self.rules = AnswerRules(prompt.rules) if prompt.rules else None
+        # The first position whose routed experts have not been reported, if they are wanted.
+        self.next_routes = job.resumption.routed if job.wants_routed_experts else None
 
         # The first position whose logits are still needed. No cached prefix may cover it.
         scores_prompt = self.sampling.HasField("prompt_logprobs") and not job.skips_prompt_logprobs and not self.output
@@ -61,7 +65,7 @@ class Sequence:
         """The key of each of its full blocks."""
         keys = self._block_keys = self._block_keys or list(self.prompt.block_keys)
         for start in range(len(keys) * BLOCK_TOKENS, self.length - BLOCK_TOKENS + 1, BLOCK_TOKENS):
-            keys.append(next_block_key(keys, self.tokens(start, start + BLOCK_TOKENS), self.tenant))
+            keys.append(next_block_key(keys, self.tokens(start, start + BLOCK_TOKENS), self.prompt.cache_owner))
         return keys
 
     def introduce(self, plan: StepPlan) -> None:
@@ -78,5 +82,9 @@ class Sequence:
             next_token = TO_CHOOSE if end == self.length else self.tokens(end, end + 1)[0]
             plan.chunks.append(Chunk(self.id, start, end, min(max(start, self.next_logits), end), next_token))
             plan.token_ids += self.tokens(start, end)
-        if self.mask:
+        if self.rules and end == self.length:
+            plan.masks[self.id] = self.rules.mask(self.output, self.mask)
+        elif self.mask:
             plan.masks[self.id] = self.mask
+        if self.next_routes is not None and self.next_routes < end:
+            plan.routes_from[self.id] = self.next_routes

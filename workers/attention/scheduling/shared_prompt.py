@@ -4,9 +4,10 @@ import bisect
 from array import array
 from functools import cached_property
 
-from moesaic.protos.contracts.kv_blocks import extend_block_keys
+from moesaic.protos.contracts.kv_blocks import cache_owner, extend_block_keys
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.worker_pb2 import Job
+from moesaic.workers.attention.scheduling.token_rules import TokenRules
 
 
 class SharedPrompt:
@@ -16,6 +17,8 @@ class SharedPrompt:
         self.tokens = array("i", job.prompt)
         self.grammar = grammar
         self.tenant = job.tenant
+        self.cache_owner = cache_owner(job.tenant, job.cache_salt)
+        self.rules = TokenRules(job) if job.HasField("rules") else None
         self.sampling = Sampling()
         self.sampling.CopyFrom(job.sampling)  # a part of the job would keep all of it in memory
         self.stop_ids = array("i", sorted(job.sampling.stop_token_ids))
@@ -26,7 +29,7 @@ class SharedPrompt:
 
     @cached_property
     def block_keys(self) -> list[bytes]:
-        return extend_block_keys([], self.tokens, self.tenant)
+        return extend_block_keys([], self.tokens, self.cache_owner)
 
     @cached_property
     def logit_bias(self) -> tuple["array[int]", "array[float]"]:

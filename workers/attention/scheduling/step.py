@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
 from moesaic.protos.errors import StrandedError
-from moesaic.protos.inference_pb2 import TokenLogprob
+from moesaic.protos.inference_pb2 import RoutedExperts, TokenLogprob
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
 
 TO_CHOOSE = -1  # in place of a token that is not known yet
@@ -43,6 +43,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # of all chunks, in order
     masks: dict[int, bytes] = field(default_factory=dict)  # by sequence id: a bit for each token that may come next
+    routes_from: dict[int, int] = field(default_factory=dict)  # by sequence id: report routed experts from here on
     sequences: dict[int, NewSequence | None] = field(default_factory=dict)  # the ids that were taken, or given up
     table_updates: "array[int]" = field(default_factory=lambda: array("i"))  # as `CacheManager.take_updates` has them
     preemptions: int = 0
@@ -55,6 +56,7 @@ class ChunkOutput(NamedTuple):
     tokens: list[TokenLogprob]  # that follow the chunk, in order; none while its sequence's next token is known
     prompt_scores: list[TokenLogprob]
     error: str = ""
+    routed_experts: RoutedExperts | None = None
 
 
 StepOutput: TypeAlias = list[ChunkOutput]  # for each chunk of the plan

@@ -18,7 +18,7 @@ from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.protocol.wire import Header, Kind, LinkError, Wire
 from moesaic.workers.kernels.formats import ExpertFormat
 from moesaic.workers.kernels.interface import DeviceKernels, ExpertTable
-from moesaic.workers.kernels.streams import CudaCapture, SideStream
+from moesaic.workers.kernels.streams import CudaCapture, Mark, SideStream
 
 _PASSES_IN_GRAPH = 8
 _PATIENCE_S = 0.05  # for which the GPU polls for a further call
@@ -46,6 +46,7 @@ class IpcServer:
         self._launched_ns = 0
         self._stream = SideStream(end.device, exclusive=True)
         self._replay: Callable[[], object] = self._passes.run
+        self._capture = CudaCapture() if end.device.type == "cuda" else None  # one, so that its memory is used again
         self._has_experts = False
         self._links: dict[int, tuple[Inbox, Future[NoReturn]]] = {}  # by their place, with what ends them
         self._changes: queue.SimpleQueue[tuple[Callable[[], object], Future[object]] | None] = queue.SimpleQueue()
@@ -61,6 +62,7 @@ class IpcServer:
             self._passes.use_experts(tables)
             self._has_experts = bool(tables)
 
+        Mark(self._end.device).wait()  # the tables may still be on their way to the device
         self._ask(use)
 
     def holding_kernels(self) -> contextlib.AbstractContextManager[None]:
@@ -178,7 +180,8 @@ class IpcServer:
 
     def _compute_on_host(self) -> None:
         calls = self._passes.fetched_calls()
-        self._compute(self._state[picking.LAYER.value], list(calls.values()))
+        with self._stream.stepping_aside():  # the store frees and fills its memory in the order of the default stream
+            self._compute(self._state[picking.LAYER.value], list(calls.values()))
         for link, call in calls.items():
             if isinstance(call.result, Exception):
                 self._drop([link], call.result)
@@ -190,13 +193,12 @@ class IpcServer:
             failure.set_exception(LinkError(f"an expert worker takes at most {len(self._links)} ipc links"))
             return
         self._links[free[0]] = inbox, failure
-        if self._passes.set_link(free[0], inbox) and self._end.device.type == "cuda":
+        if self._passes.set_link(free[0], inbox) and self._capture:
             self._stream.finish()
-            capture = CudaCapture()
-            capture.begin()
+            self._capture.begin()
             for _ in range(_PASSES_IN_GRAPH):
                 self._passes.run()
-            self._replay = capture.end()
+            self._replay = self._capture.end()
 
     def _drop(self, links: list[int], error: Exception | None = None, on_device: bool = True) -> None:
         for link in links:

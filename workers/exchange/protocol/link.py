@@ -22,6 +22,7 @@ class Link(ABC):
     """A connection to one expert worker. Its watcher thread ends every wait if the peer dies or falls silent."""
 
     description: str
+    kernels = ""  # the name of the peer's kernel set
     requests: Sequence[RequestBuffer] = ()  # for each slot, if it does not use the pool's
 
     def __init__(self, peer_id: str, wire: Wire, timeout_s: float) -> None:

@@ -66,6 +66,7 @@ class LinkEnd:
     host: str = ""  # a caller prefers the copies of an expert that are on this host
     turn: int = 0  # the caller's number, which decides which copy of a popular expert it uses
     secret: str = field(default="", repr=False)
+    kernels: str = ""  # the name of the worker's kernel set
 
     @classmethod
     def of(cls, model: Model, settings: WorkerSettings, kernels: Kernels) -> Self:
@@ -80,7 +81,16 @@ class LinkEnd:
             transports = ("ipc", "nccl")  # the second is for peers on other hosts
         elif device.type != "cuda" and not IS_BUILT:
             transports = ("gloo",)
-        return cls(terms, transports, settings.peer_timeout_s, device, settings.host, settings.number, settings.secret)
+        return cls(
+            terms,
+            transports,
+            settings.peer_timeout_s,
+            device,
+            settings.host,
+            settings.number,
+            settings.secret,
+            kernels.name,
+        )
 
     @property
     def has_mailboxes(self) -> bool:

@@ -154,6 +154,9 @@ class TritonKernels:
         rowwise.route[(tokens,)](logits, bias, ids, weights, experts, padded(experts), *routing, num_warps=1, **UNFUSED)
         return ids, weights
 
+    def store_ids(self, table: Tensor, slots: Tensor, ids: Tensor) -> None:
+        table.index_copy_(0, slots.long(), ids)
+
     def experts(self, rows: Tensor, ids: Tensor, table: ExpertTable | DeviceCall, out: Tensor) -> int:
         self._multiplier.experts(rows, ids, table, out)
         return 0

@@ -93,7 +93,9 @@ class Multiplier:
         experts, room, _ = groups.members.shape
         outputs, inputs = (2 * form.inner, form.width) if is_gated else (form.width, form.inner)
         quantization = form.gated if is_gated else form.down
-        options = self._options(self._product(rows, outputs, inputs, experts, True, quantization))
+        options = self._options(
+            self._product(rows, outputs, inputs, experts, True, quantization)._replace(is_gated=is_gated)
+        )
         tiles = min(len(out), len(out) // options["ROWS"] + experts) * divide_up(outputs, options["COLUMNS"])
         biases_at = self.expert_bytes(form) - 4 * (form.biases if is_gated else form.width)
         products.grouped[(tiles if is_counted else min(tiles, self._few_programs),)](

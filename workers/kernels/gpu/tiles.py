@@ -47,12 +47,13 @@ class Product(NamedTuple):
     is_grouped: bool  # whether each matrix has rows of its own, as an expert does
     element_bytes: int  # of the rows, so 1 for FP8 rows
     quantization: Quantization = PLAIN
+    is_gated: bool = False  # whether it is an expert's first, which ends in the activation function
 
     @property
     def name(self) -> str:
         bits, group, floats = self.quantization
         weights = f"{'fp' if floats else 'int'}{bits}/{group}" if bits else "plain"
-        kind = "grouped" if self.is_grouped else "dense"
+        kind = "gated" if self.is_gated else "grouped" if self.is_grouped else "dense"
         return f"{kind} {self.matrices}x{self.outputs}x{self.inputs} {weights} on {8 * self.element_bytes}-bit rows"
 
     @property

@@ -27,6 +27,10 @@ void Kernels::clip(float* values, int tokens, int width, float limit) {
   });
 }
 
+void Kernels::store_ids(int32_t* table, const int32_t* slots, const int32_t* ids, int tokens, int top_k) {
+  for (ptrdiff_t token = 0; token < tokens; ++token) std::copy_n(ids + token * top_k, top_k, table + ptrdiff_t(slots[token]) * top_k);
+}
+
 void Kernels::rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations,
                    int rotary, const int32_t* positions, const int32_t* slots, void* cache, void* queries) {
   const Heads shape = heads(query_heads, kv_heads, dim);

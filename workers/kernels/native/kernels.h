@@ -50,6 +50,7 @@ class Kernels {
   // it tells `on_part` the expert below which all outputs are written.
   int experts_in_parts(ExpertFormat format, const std::vector<ExpertRows>& batches, int top_k, const void* blobs,
                        const int32_t* slots, int expert_count, int parts, const std::function<void(int)>& on_part);
+  void store_ids(int32_t* table, const int32_t* slots, const int32_t* ids, int tokens, int top_k);
   void combine(const void* outputs, const int32_t* order, const float* weights, int tokens, int top_k, int width,
                float* out);
   // `counts` gets each peer's rows and pairs.

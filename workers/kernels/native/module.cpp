@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
       .def("pack_expert", by_address<false>(&Kernels::pack_expert))
       .def("linear", by_address(&Kernels::linear))
       .def("route", by_address(&Kernels::route))
+      .def("store_ids", by_address(&Kernels::store_ids))
       .def("experts", by_address(&Kernels::experts))
       .def("combine", by_address(&Kernels::combine))
       .def("split", by_address(&Kernels::split))

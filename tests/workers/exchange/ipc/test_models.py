@@ -121,7 +121,7 @@ def test_a_survivor_without_copies_has_its_host_load_the_lost_experts_and_the_la
         assert all(own == whole[: len(own)] for own, whole in zip(streams.entries, expected, strict=True))
 
 
-def test_beside_a_link_that_the_host_drives_graphs_hold_the_split_and_become_one_when_it_is_lost(granite, monkeypatch):
+def test_beside_a_link_that_the_host_drives_graphs_hold_the_split_and_outlast_that_link(granite, monkeypatch):
     (folder, expected), other = granite, "nccl" if ON_GPU else "gloo"
     end_of = LinkEnd.of
     monkeypatch.setattr(LinkEnd, "of", lambda *given: replace(end_of(*given), transports=("ipc", other)))
@@ -130,9 +130,10 @@ def test_beside_a_link_that_the_host_drives_graphs_hold_the_split_and_become_one
             streams.begin()
             assert peers[SECOND].pass_rows()
             assert not worker._experts.is_recordable
+            captures = SimulatedCapture.captures
             peers[SECOND].process.kill()
             assert streams.finish() == expected
-        assert worker._experts.is_recordable
+        assert SimulatedCapture.captures == captures
 
 
 @pytest.mark.skipif(lacks_fp8(), reason="this GPU has no FP8")

@@ -43,7 +43,8 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         message = f"{request.method} {request.url.path}: {error.detail}"
-        return JSONResponse(error_body(message, error.status_code), error.status_code, error.headers)
+        body = error_body(message, error.status_code, path=request.url.path)
+        return JSONResponse(body, error.status_code, error.headers)
 
     openai = OpenAiRoutes(router)
     page = Page(router, status, origins)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pydantic_core
@@ -15,7 +15,7 @@ from moesaic.router.admission.auth import REQUEST_ID_KEY, TRACEPARENT_KEY, Calle
 from moesaic.router.admission.byte_budget import free_locals
 from moesaic.router.api.http.connection import Connection
 from moesaic.router.api.http.connection_table import DropReason
-from moesaic.router.api.http.errors import error_body, http_status
+from moesaic.router.api.http.errors import error_body, http_status, is_anthropic
 from moesaic.router.api.http.uploads import Upload
 
 logger = logging.getLogger(__name__)
@@ -31,11 +31,12 @@ class Call:
         self.headers = Headers(scope=scope)
         self.caller = Caller.of(
             self.headers.get(REQUEST_ID_KEY),
-            self.headers.get("authorization"),
+            _authorization(self.headers),
             traceparent=self.headers.get(TRACEPARENT_KEY, ""),
         )
         self.path_params: dict[str, str] = scope["path_params"]
         self.has_client_left = False
+        self._path: str = scope["path"]
         self._receive = receive
         self._send = send
         self._connection: Connection = scope["state"]["connection"]
@@ -101,11 +102,19 @@ class Call:
     async def end_events(self) -> None:
         await self._end(b"data: [DONE]\n\n")
 
+    async def named_events(self, events: Iterable[Mapping[str, Any]], is_last: bool = False) -> None:
+        """Send events that are named after their `type`. A stream of these ends without `[DONE]`."""
+        encoded = b"".join(map(_named_event, events))
+        if is_last:
+            await self._end(encoded)
+        elif encoded:
+            await self._write(encoded)
+
     async def fail(self, error: MoesaicError) -> None:
         status = http_status(error)
-        body = error_body(str(error), status, error)
+        body = error_body(str(error), status, error, self._path)
         if self._streaming:  # a client would take a stream that merely closes to be complete
-            await self._end(_event(body))
+            await self._end(_named_event(body) if is_anthropic(self._path) else _event(body))
         elif isinstance(error, OverloadedError):
             seconds, milliseconds = (str(math.ceil(error.retry_after_s * unit)) for unit in (1, 1000))
             await self.reply(body, status, retry_after=seconds, retry_after_ms=milliseconds)
@@ -135,6 +144,8 @@ class Call:
     async def _start(self, status: int, **headers: str) -> None:
         fields = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
         fields.append((REQUEST_ID_KEY.encode(), self.caller.request_id.encode()))
+        if is_anthropic(self._path):
+            fields.append((b"request-id", self.caller.request_id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": fields})
 
     async def _write(self, body: bytes) -> None:
@@ -154,6 +165,17 @@ class Call:
 
 def _event(value: object) -> bytes:
     return b"data: %b\n\n" % (value if isinstance(value, bytes) else pydantic_core.to_json(value))
+
+
+def _named_event(value: Mapping[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (value["type"].encode(), _event(value))
+
+
+def _authorization(headers: Headers) -> str:
+    """The Authorization header, or its equivalent for Anthropic's `x-api-key`. A bearer token takes precedence."""
+    authorization = headers.get("authorization", "")
+    has_token = authorization.lower().startswith("bearer ")
+    return f"Bearer {headers['x-api-key']}" if "x-api-key" in headers and not has_token else authorization
 
 
 class Endpoint:

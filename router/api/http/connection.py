@@ -127,7 +127,8 @@ class Connection(H11Protocol):
             self.cycle.disconnected = True
         is_owed = phase not in (Phase.IDLE, Phase.UNREAD) and self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE)
         if is_owed and not self.transport.is_closing():
-            self.transport.write(_refusal(*_DROP_REPLIES[reason]))
+            path = self.scope["path"] if self.scope and phase is Phase.BODY else ""
+            self.transport.write(_refusal(*_DROP_REPLIES[reason], path))
         self.transport.close()
         self.loop.call_soon(self.transport.abort)  # `close` alone would wait for the client
 
@@ -183,8 +184,8 @@ class Connection(H11Protocol):
             self.table.enter(self, phase)
 
 
-def _refusal(status: int, message: str) -> bytes:
-    body = pydantic_core.to_json(error_body(message, status))
+def _refusal(status: int, message: str, path: str) -> bytes:
+    body = pydantic_core.to_json(error_body(message, status, path=path))
     lines = [
         f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}",
         "content-type: application/json",

@@ -31,6 +31,7 @@ _CODES: dict[type, str] = {
     errors.AuthenticationError: "invalid_api_key",
     errors.ContextLengthError: "context_length_exceeded",
 }
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 408: "timeout_error", 500: "api_error", 503: "overloaded_error"}
 _MAX_MESSAGE_LENGTH = 1000
 
 
@@ -38,8 +39,16 @@ def http_status(error: errors.MoesaicError) -> int:
     return _STATUSES.get(type(error), 500)
 
 
-def error_body(message: str, status: int, error: Exception | None = None) -> dict[str, Any]:
-    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
+def error_body(message: str, status: int, error: Exception | None = None, path: str = "") -> dict[str, Any]:
+    """An error in the shape that clients of the path expect: Anthropic's, or else OpenAI's."""
     printable = message[:_MAX_MESSAGE_LENGTH].encode(errors="replace").decode()
+    if is_anthropic(path):
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": printable}}
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     param = getattr(error, "param", None)
     return {"error": {"message": printable, "type": kind, "param": param, "code": _CODES.get(type(error))}}

@@ -59,7 +59,7 @@ class OriginCheck:
             allow_origins=origins.allowed,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
-            expose_headers=(REQUEST_ID_KEY, "retry-after", "retry-after-ms"),
+            expose_headers=(REQUEST_ID_KEY, "request-id", "retry-after", "retry-after-ms"),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -70,7 +70,7 @@ class OriginCheck:
             await self._with_cors(scope, receive, send)
         else:
             message = f"pages from {origin} may not call this cluster: router.allowed_origins does not list it"
-            await JSONResponse(error_body(message, 403), 403)(scope, receive, send)
+            await JSONResponse(error_body(message, 403, path=scope["path"]), 403)(scope, receive, send)
 
 
 def _name(host: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -29,9 +29,10 @@ class SpanSender:
     def __init__(self, endpoint: str) -> None:
         name = os.environ.get("OTEL_SERVICE_NAME") or "moesaic"
         resource = Resource.create({SERVICE_NAME: name, SERVICE_VERSION: __version__})
-        exporter = OTLPSpanExporter(endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH)
+        url = endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
+        self._exporter: SpanExporter = OTLPSpanExporter(url)
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)  # that would wait for the collector
-        self._provider.add_span_processor(BatchSpanProcessor(exporter, _MAX_QUEUED_SPANS, _SEND_EVERY_MS))
+        self._provider.add_span_processor(BatchSpanProcessor(self._exporter, _MAX_QUEUED_SPANS, _SEND_EVERY_MS))
         self._tracer = self._provider.get_tracer("moesaic", __version__)
         self._propagator = TraceContextTextMapPropagator()
 
@@ -66,6 +67,8 @@ class SpanSender:
         closing = threading.Thread(target=self._provider.shutdown, name="last spans", daemon=True)
         closing.start()
         closing.join(_CLOSE_TIMEOUT_S)
+        if closing.is_alive():
+            self._exporter.shutdown()  # which ends its retries
 
 
 def _phases(starts_s: Sequence[float | None], last_end_s: float) -> list[tuple[str, float, float]]:

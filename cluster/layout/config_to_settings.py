@@ -1,10 +1,12 @@
 """Turning the user's config into the settings of workers and routers, with a value in place of each "auto"."""
 
 import secrets
+from pathlib import Path
 
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
+from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import (
     AttentionSettings,
@@ -16,6 +18,7 @@ from moesaic.protos.contracts.settings import (
     WorkerSettings,
 )
 from moesaic.protos.errors import ConfigError
+from moesaic.router.text.tokenizer import template_fault
 from moesaic.workers.footprint import FootprintSettings
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import Model
@@ -122,7 +125,12 @@ def router_settings(config: Config, model: Model, secret: str) -> RouterSettings
             from_checkpoint=config.sampling.defaults == "checkpoint",
             values={name: value for name, value in config.sampling if name != "defaults" and value is not None},
         ),
-        chat=ChatSettings(config.chat.special_tokens, config.chat.stop_strings, or_auto(config.chat.date, None)),
+        chat=ChatSettings(
+            config.chat.special_tokens,
+            config.chat.stop_strings,
+            or_auto(config.chat.date, None),
+            _chat_template(config.chat.template),
+        ),
     )
     return RouterSettings(
         deployment=deployment,
@@ -140,6 +148,15 @@ def router_settings(config: Config, model: Model, secret: str) -> RouterSettings
         stored_responses_bytes=config.router.stored_responses,
         otlp_endpoint=config.router.otlp_endpoint,
     )
+
+
+def _chat_template(path: Path | None) -> str | None:
+    if not path:
+        return None
+    template = read_text(path, "chat template")
+    if fault := template_fault(template):
+        raise ConfigError(f"chat.template: {path} is not a chat template: {fault}")
+    return template
 
 
 def _max_batch_tokens(config: Config, pools: Pools) -> int:

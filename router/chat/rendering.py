@@ -1,6 +1,7 @@
 """Rendering a request's conversation as the text of a prompt."""
 
 import re
+import secrets
 from typing import Any
 
 from moesaic.protos.contracts.settings import ChatSettings
@@ -16,17 +17,38 @@ _PROBE = "probe-{}-of-a-message"
 
 def render_chat(request: GenerateRequest, tokenizer: Tokenizer, chat_format: ChatFormat, settings: ChatSettings) -> str:
     """The prompt's text. Pass it to `Tokenizer.encode_chat`, since special tokens may be hidden in it."""
+    if not request.continue_final_message:
+        starts_answer = request.add_generation_prompt or not request.HasField("add_generation_prompt")
+        return _render(request, tokenizer, chat_format, settings, starts_answer)
+    # Digits mark where the last message ends. They pass through a template's filters, and no client can guess them.
+    mark = str(10**18 + secrets.randbelow(9 * 10**18))
+    marked = GenerateRequest()
+    marked.CopyFrom(request)
+    marked.messages[-1].content += f"{mark} "
+    text, found, rest = _render(marked, tokenizer, chat_format, settings, starts_answer=False).partition(mark)
+    if not found or mark in rest:
+        raise InvalidRequestError(
+            "the model's chat template does not show the last message exactly once, so it cannot be continued",
+            "continue_final_message",
+        )
+    trims_messages = not rest.startswith(" ")
+    return text.rstrip() if trims_messages and request.messages[-1].content.strip() else text
+
+
+def _render(
+    request: GenerateRequest, tokenizer: Tokenizer, chat_format: ChatFormat, settings: ChatSettings, starts_answer: bool
+) -> str:
     hide = tokenizer.special.hider() if settings.special_tokens == "text" else lambda value, kept: value
     try:
         messages, tools, options = template_inputs(request, chat_format, hide)
     except RecursionError:
         raise InvalidRequestError("the arguments of an earlier call are nested too deeply", "messages") from None
     date = fixed_date(tokenizer.template, options, settings.date)
-    text = tokenizer.render(messages, tools, options, date)
+    text = tokenizer.render(messages, tools, options, date, starts_answer)
     dropped = _dropped_roles(messages, tools, options, tokenizer)
     if "developer" in dropped:  # a template may name that role and still not show it
         messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
-        text = tokenizer.render(messages, tools, options, date)
+        text = tokenizer.render(messages, tools, options, date, starts_answer)
         dropped = _dropped_roles(messages, tools, options, tokenizer)
     if dropped:
         role = tokenizer.special.reveal(dropped[0])

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection
 from typing import Protocol
 
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, OverloadedError
-from moesaic.protos.inference_pb2 import GenerateReply, TokenLogprob, Usage
+from moesaic.protos.inference_pb2 import GenerateReply, RoutedExperts, TokenLogprob, Usage
 from moesaic.protos.worker_pb2 import Admission, Job, Progress, Resumption
 from moesaic.router.dispatch.answer_text import AnswerText
+from moesaic.router.messages.routed_experts import bytes_per_token, in_pieces, routed_tokens
 from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import PreparedPrompt
 
@@ -25,7 +26,10 @@ class _Request(Protocol):
     arrived_s: float
     admitted_s: float | None
     first_token_s: float | None
+    system_fingerprint: str
     usage: Usage
+
+    def make_room_for_experts(self, bytes_per_token: int) -> None: ...
 
     def emit(self, reply: GenerateReply) -> None: ...
 
@@ -46,6 +50,8 @@ class Answer:
         self._cancel_job: Callable[[], None] | None = None  # while it has a worker
         self._is_admitted = False
         self._prompt_tokens_scored = 0
+        self._tokens_routed = 0  # whose experts have come
+        self._owes_prompt_ids = prompt.returns_token_ids
         self._fatal_steps = 0
         self._dead_workers: set[str] = set()  # that died in those steps
         self._is_resumed = False
@@ -73,7 +79,12 @@ class Answer:
         if self._is_resumed:
             is_suspect = self._fatal_steps >= _FATAL_STEPS_TO_SUSPECT
             job.resumption.CopyFrom(
-                Resumption(output=self._tokens, scored=self._prompt_tokens_scored, is_suspect=is_suspect)
+                Resumption(
+                    output=self._tokens,
+                    scored=self._prompt_tokens_scored,
+                    routed=self._tokens_routed,
+                    is_suspect=is_suspect,
+                )
             )
             job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
         return job
@@ -119,13 +130,35 @@ class Answer:
         if self._scores_prompt:
             reply.prompt_logprobs.extend(progress.prompt_logprobs)
             self._prompt_tokens_scored += len(progress.prompt_logprobs)
+        if self.prompt.returns_routed_experts and progress.HasField("routed_experts"):
+            self._add_experts(progress.routed_experts, reply)
+            if self.has_ended:
+                return
         if progress.HasField("token_id"):
             if progress.position != len(self.prompt.tokens) + len(self._tokens):
                 self.fail(MoesaicError(f"a worker sent the token for position {progress.position} out of turn"))
                 return
             self._add_token(progress, reply)
-        elif not reply.prompt_logprobs:
+        elif not reply.prompt_logprobs and not reply.HasField("routed_experts"):
             return
+        self._emit(reply)
+
+    def _add_experts(self, experts: RoutedExperts, reply: GenerateReply) -> None:
+        """Put the last piece in `reply`, and send any others ahead of it."""
+        if not self._tokens_routed:
+            self._request.make_room_for_experts(bytes_per_token(experts))
+        self._tokens_routed += routed_tokens(experts)
+        for piece in in_pieces(experts):
+            if self.has_ended:  # its request has failed
+                return
+            if reply.HasField("routed_experts"):
+                self._emit(GenerateReply(index=self._index, routed_experts=reply.routed_experts))
+            reply.routed_experts.CopyFrom(piece)
+
+    def _emit(self, reply: GenerateReply) -> None:
+        if self._owes_prompt_ids:
+            self._owes_prompt_ids = False
+            reply.prompt_token_ids.extend(self.prompt.tokens)
         self._request.emit(reply)
 
     def _note_admission(self, admission: Admission, reply: GenerateReply) -> None:
@@ -133,6 +166,7 @@ class Answer:
         prompt = self.prompt.tokens
         self._is_admitted = True
         self._request.admitted_s = self._request.admitted_s or self._assigned_s + admission.queued_s
+        self._request.system_fingerprint = self._request.system_fingerprint or admission.system_fingerprint
         metrics.queue_time.observe(admission.queued_s)
         metrics.prefix_queries.inc(len(prompt))
         metrics.prefix_hits.inc(admission.cached_tokens)
@@ -151,7 +185,8 @@ class Answer:
         reply.token_ids.append(token)
         if progress.HasField("logprob"):
             reply.logprobs.append(progress.logprob)
-        self._text.add(token, progress.finish_reason, reply)
+        if self._text.add(token, progress.finish_reason, reply):
+            self._request.usage.reasoning_tokens += 1
         if self._text.stopped:
             self.cancel()
 

@@ -3,6 +3,7 @@
 from moesaic.protos.inference_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, FinishReason, GenerateReply
 from moesaic.router.chat.parser import Parser
 from moesaic.router.prompts.builder import PreparedPrompt, PromptBuilder
+from moesaic.router.prompts.stop_scopes import spells_special_tokens
 from moesaic.router.text.detokenizer import Detokenizer
 from moesaic.router.text.stop_strings import StopMatcher
 
@@ -13,8 +14,12 @@ class AnswerText:
     def __init__(self, prompt: PreparedPrompt, builder: PromptBuilder) -> None:
         self._stops = stops = prompt.stops
         self._parser = builder.new_parser(prompt)
-        self._detokenizer = Detokenizer(builder.tokenizer, prompt.tokens, stops.in_output, stops.placeholders)
-        self._answer_matcher = StopMatcher(stops.in_answer)
+        self._keeps_stop = keeps_stop = prompt.sampling.include_stop_str_in_output
+        spells_special = spells_special_tokens(prompt.sampling)
+        self._detokenizer = Detokenizer(
+            builder.tokenizer, prompt.tokens, stops.in_output, stops.placeholders, keeps_stop, spells_special
+        )
+        self._answer_matcher = StopMatcher(stops.in_answer, keeps_stop)
         self._min_tokens = prompt.sampling.min_tokens
         self._count = 0
 
@@ -23,27 +28,35 @@ class AnswerText:
         """Whether a stop string has ended the answer, which its worker does not know."""
         return self._detokenizer.stopped or self._answer_matcher.stopped
 
-    def add(self, token: int, finish_reason: FinishReason, reply: GenerateReply) -> None:
-        """Write to `reply` what is now certain, and why the answer ends if it does."""
+    def add(self, token: int, finish_reason: FinishReason, reply: GenerateReply) -> bool:
+        """Write to `reply` what is now certain, and why the answer ends if it does. Return whether it is a thought."""
         self._count += 1
         parser = self._parser
         text = ""
         is_long_enough = self._count > self._min_tokens
-        if finish_reason != FINISH_REASON_STOP:  # a stop token is not part of the text
+        if finish_reason != FINISH_REASON_STOP or self._shows_stop_token(token):
             text = self._detokenizer.push(token, is_long_enough and (not parser or self._may_stop(parser)))
         if finish_reason:
             text += self._detokenizer.flush()
-        if self._stops.unprinted:
-            text = text.translate(self._stops.unprinted)
+        if self._stops.printed_as:
+            text = text.translate(self._stops.printed_as)
         if parser:
             self._parse(parser, text, reply, bool(finish_reason) or self.stopped, is_long_enough)
         else:
             reply.text = text
         if self.stopped:
             finish_reason = FINISH_REASON_STOP
+            found = self._answer_matcher.found or self._detokenizer.stop_found
+            reply.stop_string = self._stops.as_given.get(found, found)
         if finish_reason == FINISH_REASON_STOP and parser and parser.call_count and not self._answer_matcher.stopped:
             finish_reason = FINISH_REASON_TOOL_CALLS
         reply.finish_reason = finish_reason
+        return parser.is_thinking if parser else False
+
+    def _shows_stop_token(self, token: int) -> bool:
+        """Whether the token that ends the answer is part of its text. It never is as a marker, or after a call."""
+        parser = self._parser
+        return self._keeps_stop and (not parser or (parser.may_stop and token not in self._stops.placeholders))
 
     def _may_stop(self, parser: Parser) -> bool:
         """Whether a stop string of the output may end the answer here.

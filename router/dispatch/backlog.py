@@ -25,6 +25,7 @@ class Backlog:
     def __init__(self, backlogs: Backlogs, on_overflow: Callable[[OverloadedError], None]) -> None:
         """`on_overflow` is called when its replies have been thrown away."""
         self.size_bytes = 0
+        self.burst_bytes = 0  # that may come faster than any client can read, and do not count as falling behind
         self._backlogs = backlogs
         self._on_overflow = on_overflow
         self._replies: deque[bytes] = deque()
@@ -37,7 +38,7 @@ class Backlog:
         """Add a reply. If the router then holds too much, the request that is furthest behind is cut off."""
         self._replies.append(reply.SerializeToString())
         self._add_size(len(self._replies[-1]) + _REPLY_OVERHEAD_BYTES)
-        if self.size_bytes > MAX_BACKLOG_BYTES:
+        if self.size_bytes > MAX_BACKLOG_BYTES + self.burst_bytes:
             self._cut_off(f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MiB behind its stream")
         while self._backlogs.size_bytes > MAX_TOTAL_BYTES:
             largest = max(self._backlogs.open, key=lambda backlog: backlog.size_bytes)

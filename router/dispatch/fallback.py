@@ -29,6 +29,7 @@ class Forwarded:
         self, first: GenerateReply, rest: AsyncIterator[GenerateReply], charge: Callable[[int], object]
     ) -> None:
         self.model = first.model
+        self.system_fingerprint = first.system_fingerprint
         self.usage = Usage()
         self.outcome = "stop"
         self._first = first

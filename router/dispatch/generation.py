@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 
-from moesaic.protos.errors import MoesaicError
+from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
 from moesaic.protos.worker_pb2 import Job
 from moesaic.router.dispatch.answer import Answer
@@ -13,6 +13,8 @@ from moesaic.router.dispatch.assignment import Assigner
 from moesaic.router.dispatch.backlog import Backlog, Backlogs
 from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import PreparedPrompt, PromptBuilder
+
+MAX_PROMPT_EXPERTS_BYTES = 48 << 20  # of all answers together. After a cache hit, they come at once.
 
 
 class Generation:
@@ -39,6 +41,7 @@ class Generation:
         self.admitted_s: float | None = None  # when a worker began on the first of its answers
         self.first_token_s: float | None = None
         self.ended_s: float | None = None  # when no worker had any answer left
+        self.system_fingerprint = ""  # known from the first reply on
         self.usage = Usage()
         self.outcome = "stop"  # or "length", if any answer ends so
         self._assigner = assigner
@@ -46,6 +49,7 @@ class Generation:
         self._charge = charge
         self._on_end = on_end
         self._answers: list[Answer] = []
+        self._answered_prompt_tokens = 0  # a prompt counts once for each of its answers
         self._unfinished = 0
         self._error: MoesaicError | None = None
         self._backlog = Backlog(backlogs, self.fail)
@@ -61,8 +65,10 @@ class Generation:
         self.usage.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._charge(self.usage.prompt_tokens)
         for prompt in prompts:
+            self._answered_prompt_tokens += len(prompt.tokens) * prompt.sampling.n
             for choice in range(prompt.sampling.n):
                 job = Job(choice=choice, skips_prompt_logprobs=choice > 0 and not score_each_answer)
+                job.wants_routed_experts = prompt.returns_routed_experts
                 job.MergeFrom(common)
                 self._answers.append(Answer(self, len(self._answers), prompt, job, AnswerText(prompt, builder)))
         self._unfinished = len(self._answers)
@@ -96,9 +102,22 @@ class Generation:
         self._on_end()
         self._changed.set()
 
+    def make_room_for_experts(self, bytes_per_token: int) -> None:
+        """Allow for the prompts' routed experts, or fail if they are too large. Only workers know a token's size."""
+        size_bytes = self._answered_prompt_tokens * bytes_per_token
+        if size_bytes <= MAX_PROMPT_EXPERTS_BYTES:
+            self._backlog.burst_bytes = size_bytes
+            return
+        message = (
+            f"the routed experts of the prompt, counted once for each answer, have {size_bytes:,} bytes,"
+            f" and the limit is {MAX_PROMPT_EXPERTS_BYTES:,}"
+        )
+        self.fail(InvalidRequestError(message, "return_routed_experts"))
+
     def emit(self, reply: GenerateReply) -> None:
         if not self._has_sent_model_name:
             reply.model = self.model
+            reply.system_fingerprint = self.system_fingerprint
             self._has_sent_model_name = True
         self.usage.completion_tokens += len(reply.token_ids)
         self._charge(len(reply.token_ids))

@@ -27,7 +27,7 @@ class Outbox:
         self._has_commands.set()
 
     def start(self, prompt: PreparedPrompt, job: Job) -> None:
-        """Queue a job. Its tokens, sampling options and grammar are filled in from `prompt` when it is written."""
+        """Queue a job. What it shares with its siblings is filled in from `prompt` when it is written."""
         self._jobs[job.id] = prompt, job
         self._has_commands.set()
 
@@ -53,6 +53,9 @@ class Outbox:
         command = Command(start=first)
         command.start.prompt.extend(prompt.tokens)
         command.start.sampling.CopyFrom(prompt.sampling)
+        command.start.cache_salt = prompt.cache_salt
+        if prompt.rules:
+            command.start.rules.CopyFrom(prompt.rules)
         if prompt.grammar and prompt.grammar == self._last_grammar:
             command.start.has_last_grammar = True
         elif prompt.grammar:

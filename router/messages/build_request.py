@@ -34,7 +34,7 @@ class SamplingOptions(TypedDict, total=False):
     min_tokens: int | None
     skip_special_tokens: bool | None
     include_stop_str_in_output: bool | None
-    bad_words: Sequence[str] | None
+    bad_words: str | Sequence[str] | None
     allowed_token_ids: Sequence[int] | None
     thinking_token_budget: int | None
 
@@ -42,7 +42,7 @@ class SamplingOptions(TypedDict, total=False):
 class RequestOptions(SamplingOptions, total=False):
     """The keyword arguments of a request: the sampling options, and the other fields of `GenerateRequest`.
 
-    `tools` and `tool_choice` are written as for OpenAI's API. None means unset.
+    `tools` and `tool_choice` are written as for OpenAI's API, and `structured_outputs` as for vLLM's. None means unset.
     """
 
     json_schema: Mapping[str, Any] | None
@@ -71,6 +71,10 @@ def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
             continue
         try:
             field: dict[str, Any] = {name: _CONVERSIONS[name](value) if name in _CONVERSIONS else value}
+            if name == "structured_outputs":
+                field = _structure_fields(value)
+                if field and options.get("json_schema") is not None:
+                    raise InvalidRequestError("structured_outputs cannot go with another JSON schema", name)
             if name in SamplingOptions.__annotations__:
                 request.sampling.MergeFrom(Sampling(**field))
             else:
@@ -116,8 +120,44 @@ def _tool_choice(choice: Any) -> ToolChoice:
     return ToolChoice(name=_function(choice, "tool_choice")["name"])
 
 
+def _structure_fields(structure: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a request that stand for vLLM's `structured_outputs`."""
+    param = "structured_outputs"
+    given = {key: value for key, value in structure.items() if value is not None and value is not False}
+    given.pop("disable_any_whitespace", None)  # JSON is always written on one line
+    given.pop("disable_fallback", None)  # there is only one backend
+    for key in given:
+        if key not in _STRUCTURE_KINDS:
+            suggestion = did_you_mean(str(key), _STRUCTURE_KINDS)
+            raise InvalidRequestError(f"'{key!s:.80}' is not supported in {param}{suggestion}", param)
+    if len(given) > 1:
+        raise InvalidRequestError(f"{param} takes only one of {' and '.join(given)}", param)
+    match given:
+        case {"json": schema}:
+            return {"json_schema": schema if schema and isinstance(schema, str) else json.dumps(schema)}
+        case {"json_object": _}:
+            return {"json_schema": '{"type": "object"}'}
+        case {"choice": str() | Mapping()}:
+            raise TypeError("choice must be a list of strings")
+    return {param: given} if given else {}
+
+
+def _as_list(texts: str | Sequence[str]) -> Sequence[str]:
+    return [texts] if isinstance(texts, str) else texts
+
+
+def _not_empty(token_ids: Sequence[int]) -> Sequence[int]:
+    """An empty list would travel as an unset field, which allows every token."""
+    if not len(token_ids):
+        raise ValueError("it would allow no token")
+    return token_ids
+
+
+_STRUCTURE_KINDS = ("choice", "regex", "grammar", "json", "json_object")
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
-    "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
+    "stop": _as_list,
+    "bad_words": _as_list,
+    "allowed_token_ids": _not_empty,
     "json_schema": json.dumps,
     "template_options": json.dumps,
     "tools": lambda tools: list(map(_tool, tools)),

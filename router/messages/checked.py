@@ -14,7 +14,15 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Tokens
 from moesaic.router.messages.served_models import ServedModel
 from moesaic.router.messages.text_limits import tokenize_limit
-from moesaic.router.messages.validation import MAX_REQUEST_BYTES, check_count, check_requests, check_size, check_tokens
+from moesaic.router.messages.validation import (
+    MAX_REQUEST_BYTES,
+    check_count,
+    check_prompt_options,
+    check_requests,
+    check_size,
+    check_tokens,
+    constrains_text,
+)
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
 Result = TypeVar("Result")
@@ -49,19 +57,21 @@ def checked_for_generating(requests: Sequence[GenerateRequest], model: ServedMod
     check_requests(requests, model.vocab_size)
     first = requests[0]
     sampling = first.sampling
-    names_tokens = first.token_ids or sampling.logit_bias or sampling.stop_token_ids
+    names_tokens = first.token_ids or sampling.logit_bias or sampling.stop_token_ids or sampling.allowed_token_ids
+    asks_for_tokens = first.return_token_ids or first.return_routed_experts or first.truncate_prompt_tokens
     scores_tokens = sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs")
     return CheckedRequests(
         serialized=[request.SerializeToString() for request in requests],
         answers=len(requests) * (sampling.n or 1),
         priority=first.priority,
-        has_schemas=bool(first.json_schema or first.tools),
-        is_portable=len(requests) == 1 and not (names_tokens or scores_tokens),
+        has_schemas=constrains_text(first) or bool(first.tools),
+        is_portable=len(requests) == 1 and not (names_tokens or asks_for_tokens or scores_tokens),
     )
 
 
 def checked_for_tokenizing(request: GenerateRequest) -> bytes:
     check_size(request)
+    check_prompt_options(request)
     return request.SerializeToString()
 
 

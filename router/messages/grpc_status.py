@@ -6,7 +6,7 @@ from typing import TypeAlias
 import grpc
 
 from moesaic.protos import errors
-from moesaic.router.messages.validation import MAX_REQUEST_BYTES
+from moesaic.router.messages.request_size import MAX_REQUEST_BYTES
 
 _CODES: dict[type[errors.MoesaicError], grpc.StatusCode] = {
     errors.ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 from moesaic.protos.errors import ContextLengthError, InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
+from moesaic.router.messages.request_size import MAX_REQUEST_BYTES as MAX_REQUEST_BYTES
 
-MAX_REQUEST_BYTES = 8 << 20
 MAX_CHOICES = 128
 MAX_ALTERNATIVES = 20
 MAX_STOPS = 64
@@ -18,7 +18,14 @@ MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 << 20  # of the response's and all tools' together
 MAX_OPTIONS_BYTES = 2 << 20  # counted once for each prompt
 MAX_PRIORITY = 100
-MAX_TOKEN_ENTRIES = 1 << 15  # of logit_bias, and of stop_token_ids
+MAX_TOKEN_ENTRIES = 1 << 15  # of each of logit_bias, stop_token_ids and allowed_token_ids
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
+MAX_SALT_LENGTH = 1024
+MAX_EFFORT_LENGTH = 64
+MAX_TEXT_CHOICES = 8192  # of structured_outputs
+MAX_REGEX_LENGTH = 4096
+MAX_GRAMMAR_LENGTH = 1 << 18
 
 TOOL_NAME = r"[\w.:/-]{1,128}"
 _TOOL_NAME = re.compile(TOOL_NAME, re.ASCII)
@@ -37,6 +44,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "logprobs": (0, MAX_ALTERNATIVES),
     "prompt_logprobs": (0, MAX_ALTERNATIVES),
     "n": (1, MAX_CHOICES),
+    "thinking_token_budget": (-1, math.inf),  # vLLM's -1 means no budget
 }
 
 
@@ -44,15 +52,44 @@ def check_requests(requests: Sequence[GenerateRequest], vocab_size: int) -> None
     """Check all that can be checked before tokenizing. The requests differ only in their prompts."""
     for request in requests:
         check_size(request)
+        check_prompt_options(request)
         given = [name for name in ("prompt", "messages", "token_ids") if getattr(request, name)]
         if not given:
             raise InvalidRequestError("the prompt is empty: give some text, messages or token ids")
         if len(given) > 1:
             raise InvalidRequestError(f"set only one of {' and '.join(given)}")
     _check_range("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
+    check_count("cache_salt", len(request.cache_salt), "characters", MAX_SALT_LENGTH)
+    _check_structure(request)
     _check_tools(request)
     _check_sampling(request.sampling, vocab_size)
-    check_options_size(len(requests) * request.sampling.ByteSize())
+    check_options_size(len(requests) * (request.sampling.ByteSize() + len(request.cache_salt)))
+
+
+def constrains_text(request: GenerateRequest) -> bool:
+    """Whether the answer's text must follow a schema, a list of choices, a regular expression or a grammar."""
+    return bool(request.json_schema) or request.HasField("structured_outputs")
+
+
+def check_prompt_options(request: GenerateRequest) -> None:
+    """Check the fields that say how the prompt is rendered and tokenized."""
+    check_count("reasoning_effort", len(request.reasoning_effort), "characters", MAX_EFFORT_LENGTH)
+    kept = request.truncate_prompt_tokens
+    if request.HasField("truncate_prompt_tokens") and kept < 1 and kept != -1:
+        raise InvalidRequestError(
+            f"truncate_prompt_tokens must be -1 or at least 1, not {kept}", "truncate_prompt_tokens"
+        )
+    if not request.continue_final_message:
+        return
+    if not request.messages:
+        problem = "needs messages, not a plain prompt"
+    elif request.add_generation_prompt:
+        problem = "cannot go with add_generation_prompt, which starts a new message"
+    elif request.messages[-1].role.strip().lower() not in ("assistant", "user") or request.messages[-1].tool_calls:
+        problem = "needs a last message from the assistant or the user, without tool calls"
+    else:
+        return
+    raise InvalidRequestError(f"continue_final_message {problem}", "continue_final_message")
 
 
 def check_options_size(size_bytes: int) -> None:
@@ -68,6 +105,21 @@ def check_size(request: GenerateRequest) -> None:
     check_count("the schema", sum(map(len, schemas)), "bytes", MAX_SCHEMA_BYTES)
 
 
+def _check_structure(request: GenerateRequest) -> None:
+    if not request.HasField("structured_outputs"):
+        return
+    structure = request.structured_outputs
+    if len(structure.ListFields()) != 1 or request.json_schema:
+        raise InvalidRequestError(
+            "structured_outputs needs a choice, a regex or a grammar that is not empty, and no other of them or schema",
+            "structured_outputs",
+        )
+    check_count("structured_outputs", len(structure.choice), "choices", MAX_TEXT_CHOICES)
+    check_count("structured_outputs", len(structure.regex), "characters in its regex", MAX_REGEX_LENGTH)
+    check_count("structured_outputs", len(structure.grammar), "characters in its grammar", MAX_GRAMMAR_LENGTH)
+    check_count("structured_outputs", structure.ByteSize(), "bytes", MAX_SCHEMA_BYTES)
+
+
 def _check_tools(request: GenerateRequest) -> None:
     names = [tool.name for tool in request.tools]
     choice = request.tool_choice
@@ -81,8 +133,10 @@ def _check_tools(request: GenerateRequest) -> None:
         raise InvalidRequestError("tools need messages, not a plain prompt", "tools")
     if len(set(names)) < len(names) or not all(map(_TOOL_NAME.fullmatch, names)):
         raise InvalidRequestError("tools need different names of 1 to 128 letters, digits and '_.:/-'", "tools")
-    if request.sampling.ignore_eos and (request.json_schema or (names and choice.mode != "none")):
-        raise InvalidRequestError("ignore_eos cannot go with a schema or tools, which decide where an answer ends")
+    if request.sampling.ignore_eos and (constrains_text(request) or (names and choice.mode != "none")):
+        raise InvalidRequestError(
+            "ignore_eos cannot go with a schema or tools, or with structured_outputs, which decide where an answer ends"
+        )
 
 
 def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
@@ -94,7 +148,10 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
     check_count("stop", len(sampling.stop), "strings", MAX_STOPS)
     for stop in sampling.stop:
         _check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
-    for name in ("stop_token_ids", "logit_bias"):
+    check_count("bad_words", len(sampling.bad_words), "entries", MAX_BAD_WORDS)
+    for word in sampling.bad_words:
+        _check_range("the length of an entry of bad_words", len(word), 1, MAX_BAD_WORD_LENGTH)
+    for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
         token_ids = getattr(sampling, name)
         check_count(name, len(token_ids), "entries", MAX_TOKEN_ENTRIES)
         check_tokens(name, token_ids, vocab_size)

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer
-from moesaic.protos.contracts.kv_blocks import extend_block_keys
+from moesaic.protos.contracts.kv_blocks import cache_owner, extend_block_keys
 from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
-from moesaic.protos.worker_pb2 import Vocabulary
+from moesaic.protos.worker_pb2 import TokenRules, Vocabulary
 from moesaic.router.chat.answer_grammar import build_grammar, is_call_forced
 from moesaic.router.chat.conversation import offered_tools
 from moesaic.router.chat.format import AnswerStyle, ChatFormat, Opening
@@ -18,11 +18,22 @@ from moesaic.router.chat.parser import Parser
 from moesaic.router.chat.rendering import render_chat
 from moesaic.router.chat_formats import detect_format
 from moesaic.router.messages.text_limits import check_prompt_text, check_text_to_tokenize, tokenize_limit, total_limit
-from moesaic.router.messages.validation import MAX_REQUEST_BYTES, check_count, check_length, check_tokens
+from moesaic.router.messages.validation import (
+    MAX_REQUEST_BYTES,
+    check_count,
+    check_length,
+    check_options_size,
+    check_tokens,
+    constrains_text,
+)
+from moesaic.router.prompts.continuation import answer_opening, continues_under_header
 from moesaic.router.prompts.sampling_defaults import default_values, with_defaults
 from moesaic.router.prompts.schema_limits import check_schemas
 from moesaic.router.prompts.stop_scopes import StopStrings, scope_stops
+from moesaic.router.prompts.token_rules import build_rules
 from moesaic.router.text.tokenizer import Tokenizer
+
+MAX_RETURNED_PROMPT_TOKENS = 1 << 21  # every answer repeats its prompt's, so they count once for each
 
 
 @dataclass(frozen=True)
@@ -33,16 +44,20 @@ class PreparedPrompt:
     block_keys: list[bytes]
     sampling: Sampling  # with its defaults
     grammar: str
-    is_chat: bool
+    has_chat_format: bool  # whether the answer is read in the model's chat format, and not as plain text
     style: AnswerStyle
     stops: StopStrings
+    rules: TokenRules | None = None
+    cache_salt: str = ""
+    returns_token_ids: bool = False
+    returns_routed_experts: bool = False
 
 
 class PromptBuilder:
     """Prepares prompts for one checkpoint. Its methods block, and they return plain data."""
 
     def __init__(self, settings: DeploymentSettings) -> None:
-        self.tokenizer = Tokenizer(settings.folder)
+        self.tokenizer = Tokenizer(settings.folder, settings.chat.template)
         self._settings = settings
         self._chat_format = detect_format(self.tokenizer.template, self.tokenizer.added_ids)
         self._completion_format = detect_format("", {})  # a prompt that is not a chat goes through no template
@@ -57,16 +72,25 @@ class PromptBuilder:
         """Prepare requests that differ only in their prompts. `kv_tokens` is the size of the largest KV cache."""
         requests = list(map(GenerateRequest.FromString, serialized))
         check_schemas(requests[0])
-        grammar = functools.cache(functools.partial(self._grammar, requests[0]))
+        if requests[0].return_routed_experts and not self._settings.routed_experts:
+            raise InvalidRequestError(
+                "return_routed_experts needs a cluster that was started with attention.routed_experts: true",
+                "return_routed_experts",
+            )
+        constraints = functools.cache(functools.partial(self._constraints, requests[0], len(requests)))
         prompts = []
         tokens = 0
         for request in requests:
-            prompts.append(self._prepare(request, tenant, kv_tokens, grammar))
+            prompts.append(self._prepare(request, tenant, kv_tokens, constraints))
             tokens += len(prompts[-1].tokens)
             check_count("prompt", tokens, "tokens or more in all", total_limit(self._settings.max_model_len))
+        if requests[0].return_token_ids:
+            limit = max(MAX_RETURNED_PROMPT_TOKENS, self._settings.max_model_len)
+            check_count("return_token_ids", tokens * prompts[0].sampling.n, "prompt tokens for all answers", limit)
         return prompts
 
-    def tokenize(self, serialized: bytes, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, serialized: bytes, add_special_tokens: bool = True) -> list[int]:
+        """`add_special_tokens` applies to a plain prompt whose request leaves that field unset."""
         request = GenerateRequest.FromString(serialized)
         check_schemas(request)
         tokens, _ = self._encode(request, check_text_to_tokenize, add_special_tokens)
@@ -80,15 +104,30 @@ class PromptBuilder:
     def echoes(self, serialized: list[bytes]) -> list[str]:
         """The text of each request's prompt."""
         requests = list(map(GenerateRequest.FromString, serialized))
-        self._check_text_size(token for request in requests for token in request.token_ids)
-        return [request.prompt or self.tokenizer.decode(request.token_ids) for request in requests]
+        prompts = list(map(self._kept_prompt, requests))
+        self._check_text_size(token for prompt in prompts if not isinstance(prompt, str) for token in prompt)
+        return [prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt) for prompt in prompts]
 
     def new_parser(self, prompt: PreparedPrompt) -> Parser | None:
         """A parser for one answer to the prompt, or None if all of the answer is text. It does not block."""
-        return self._format(prompt.is_chat).new_parser(prompt.style)
+        return self._format(prompt.has_chat_format).new_parser(prompt.style)
 
-    def _format(self, is_chat: bool) -> ChatFormat:
-        return self._chat_format if is_chat else self._completion_format
+    def _format(self, has_chat_format: bool) -> ChatFormat:
+        return self._chat_format if has_chat_format else self._completion_format
+
+    def _kept_prompt(self, request: GenerateRequest) -> str | Sequence[int]:
+        """The prompt as it was given, or the tokens that are left of it if it is truncated."""
+        if request.truncate_prompt_tokens:
+            tokens, _ = self._encode(request, check_text_to_tokenize)
+            if len(tokens) == self._kept_tokens(request):
+                return tokens
+        return request.prompt or request.token_ids
+
+    def _kept_tokens(self, request: GenerateRequest) -> int:
+        if request.truncate_prompt_tokens > 0:
+            return request.truncate_prompt_tokens
+        answer_tokens = request.sampling.max_tokens or request.sampling.min_tokens or 1
+        return max(self._settings.max_model_len - answer_tokens, 1)
 
     def _check_text_size(self, token_ids: Iterable[int]) -> None:
         size_bytes = sum(len(self.tokenizer.token_label(token)) * count for token, count in Counter(token_ids).items())
@@ -98,48 +137,81 @@ class PromptBuilder:
         self, request: GenerateRequest, check: Callable[[str, Tokenizer, int], None], add_special_tokens: bool = True
     ) -> tuple[Sequence[int], Opening]:
         """The prompt's tokens, and how its answer begins. `check` refuses a text that is too long to tokenize."""
+        context_tokens = self._settings.max_model_len
+        if request.truncate_prompt_tokens:
+            check = check_text_to_tokenize  # only what is kept must fit the context
+        if request.HasField("add_special_tokens"):
+            add_special_tokens = request.add_special_tokens
+        opening = Opening.TEXT
+        tokens: Sequence[int] = request.token_ids
         if request.messages:
             text = render_chat(request, self.tokenizer, self._chat_format, self._settings.chat)
-            check(self.tokenizer.special.reveal(text), self.tokenizer, self._settings.max_model_len)
-            return self.tokenizer.encode_chat(text), self._chat_format.opening(text)
-        if request.token_ids:
-            return request.token_ids, Opening.TEXT
-        check(request.prompt, self.tokenizer, self._settings.max_model_len)
-        return self.tokenizer.encode(request.prompt, add_special_tokens).ids, Opening.TEXT
+            check(self.tokenizer.special.reveal(text), self.tokenizer, context_tokens)
+            tokens = self.tokenizer.encode_chat(text)
+            if request.add_special_tokens:
+                tokens = self.tokenizer.with_special_tokens(tokens)
+            opening = answer_opening(request, text, self._chat_format)
+        elif not tokens:
+            check(request.prompt, self.tokenizer, context_tokens)
+            tokens = self.tokenizer.encode(request.prompt, add_special_tokens).ids
+        if request.truncate_prompt_tokens:
+            tokens = tokens[max(len(tokens) - self._kept_tokens(request), 0) :]
+        return tokens, opening
 
     def _prepare(
-        self, request: GenerateRequest, tenant: str, kv_tokens: int, grammar: Callable[[Opening], str]
+        self,
+        request: GenerateRequest,
+        tenant: str,
+        kv_tokens: int,
+        constraints: Callable[[bool, Opening], tuple[str, TokenRules | None]],
     ) -> PreparedPrompt:
         settings = self._settings
-        is_chat = bool(request.messages)
-        chat_format = self._format(is_chat)
         tokens, opening = self._encode(request, check_prompt_text)
         check_length(len(tokens), request.sampling, settings.max_model_len, "the context")
         check_length(len(tokens), request.sampling, kv_tokens, "a worker's KV cache")
         tokens = list(tokens)
         check_tokens("the prompt", tokens, settings.vocab_size)
 
+        has_chat_format = bool(request.messages)
+        if continues_under_header(request, self._chat_format):
+            has_chat_format = False
+            opening = Opening.TEXT
+            request.ClearField("tools")  # the prompt shows them, but no call can follow in that message
+        chat_format = self._format(has_chat_format)
         room = min(settings.max_model_len, kv_tokens) - len(tokens)
         sampling = with_defaults(request.sampling, room, self._eos_ids, self._defaults)
         if request.json_schema or is_call_forced(request):  # a stop string or stop token would cut the JSON short
             del sampling.stop[:]
             sampling.stop_token_ids[:] = self._eos_ids
-        tool_names = tuple(tool.name for tool in offered_tools(request))
-        style = AnswerStyle(opening, tool_names, text_is_json=bool(request.json_schema))
-        needs_grammar = request.json_schema or tool_names or chat_format.needs_grammar(request)
+        style = chat_format.style(request, opening)
+        grammar, rules = constraints(has_chat_format, opening)
         return PreparedPrompt(
             tokens=tokens,
-            block_keys=extend_block_keys([], tokens, tenant),
+            block_keys=extend_block_keys([], tokens, cache_owner(tenant, request.cache_salt)),
             sampling=sampling,
-            grammar=grammar(opening) if needs_grammar else "",
-            is_chat=is_chat,
+            grammar=grammar,
+            has_chat_format=has_chat_format,
             style=style,
-            stops=scope_stops(sampling.stop, self.tokenizer, chat_format, style, settings.chat),
+            stops=scope_stops(sampling, self.tokenizer, chat_format, style, settings.chat),
+            rules=rules,
+            cache_salt=request.cache_salt,
+            returns_token_ids=request.return_token_ids,
+            returns_routed_experts=request.return_routed_experts,
         )
 
-    def _grammar(self, request: GenerateRequest, opening: Opening) -> str:
+    def _constraints(
+        self, request: GenerateRequest, prompts: int, has_chat_format: bool, opening: Opening
+    ) -> tuple[str, TokenRules | None]:
+        """The grammar and the token rules, which all of a request's prompts share."""
+        chat_format = self._format(has_chat_format)
+        markers = chat_format.thought_markers(opening)
+        rules = build_rules(request.sampling, markers, self.tokenizer, self._settings.vocab_size)
+        if rules:
+            check_options_size(prompts * (request.sampling.ByteSize() + rules.ByteSize()))
+        if not (constrains_text(request) or offered_tools(request) or chat_format.needs_grammar(request)):
+            return "", rules
         try:
             tokenizer = grammar_tokenizer(self.vocabulary)
         except ValueError as error:
             raise InvalidRequestError(f"schemas and tools do not work with this model's tokenizer: {error}") from None
-        return build_grammar(request, self._format(bool(request.messages)), opening, tokenizer)
+        return build_grammar(request, chat_format, opening, tokenizer), rules

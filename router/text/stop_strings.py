@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 
 class StopMatcher:
-    """Searches streamed text for stop strings. The text ends before the first to be complete, however it is cut."""
+    """Searches streamed text for stop strings. The text ends at the first to be complete, however it is cut."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keeps_stop: bool = False) -> None:
+        """With `keeps_stop`, the text ends after the stop string, and otherwise before it."""
         self._stops = stops
+        self._keeps_stop = keeps_stop
         self._held = ""
         self.stopped = False
+        self.found = ""  # the stop string, once it has stopped
 
     def push(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
@@ -20,7 +23,9 @@ class StopMatcher:
         if matches:
             self.stopped = True
             self._held = ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found = text[start:end]
+            return text[: end if self._keeps_stop else start]
         safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]

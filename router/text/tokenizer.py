@@ -2,6 +2,7 @@
 
 import datetime
 import inspect
+import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -32,7 +33,8 @@ _BYTE_OF = _byte_level_alphabet()
 class Tokenizer:
     """A checkpoint's tokenizer and chat template. Threads may share one, and encoding releases the GIL."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, own_template: str | None = None) -> None:
+        """`own_template` is the text of a chat template, to use in place of the checkpoint's."""
         from transformers import AutoTokenizer  # takes seconds, and the router's ports should open first
 
         try:
@@ -51,6 +53,8 @@ class Tokenizer:
         self._decoder_steps = _step_names(json.loads(self._decoder.__getstate__())) if self._decoder else set()
         added = self._backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" if token.special else token.content.encode() for token_id, token in added.items()}
+        if own_template:
+            self._wrapper.chat_template = own_template
         template = self._wrapper.chat_template or ""  # or several, by name
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.added_spelling = re.compile(any_word(self.added_ids))
@@ -66,12 +70,33 @@ class Tokenizer:
             return self.special.encode(rendered)
         return list(self.encode(rendered, add_special_tokens=False).ids)
 
+    def encode_inside(self, text: str) -> list[int]:
+        """The tokens of a piece from the middle of a text. Some tokenizers would put a space before it."""
+        tokens = self.encode(text, add_special_tokens=False).ids
+        if b"".join(map(self.token_label, tokens)) == text.encode():
+            return tokens
+        lead = self.encode("\n", add_special_tokens=False).ids
+        after_lead = self.encode("\n" + text, add_special_tokens=False).ids
+        return after_lead[len(lead) :] if after_lead[: len(lead)] == lead else tokens
+
+    def with_special_tokens(self, token_ids: Sequence[int]) -> list[int]:
+        """The tokens between those that the tokenizer puts around every text."""
+        sample = self._backend.encode("a")
+        before = sum(1 for _ in itertools.takewhile(bool, sample.special_tokens_mask))
+        after = sum(1 for _ in itertools.takewhile(bool, reversed(sample.special_tokens_mask)))
+        return [*sample.ids[:before], *token_ids, *sample.ids[len(sample) - after :]]
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of the tokens, with special tokens spelt out."""
         return str(self._backend.decode_batch([list(token_ids)], skip_special_tokens=False)[0])
 
     def render(
-        self, messages: list[Any], tools: list[Any], options: dict[str, Any], date: datetime.date | None = None
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        options: dict[str, Any],
+        date: datetime.date | None = None,
+        starts_answer: bool = True,
     ) -> str:
         """The conversation as text, with all the special tokens that it should have."""
         if not self.template:
@@ -82,7 +107,9 @@ class Tokenizer:
         try:
             if date:
                 options = options | dated(self._wrapper.get_chat_template(tools=tools or None), date)
-            text: str = render(messages, tools=tools or None, tokenize=False, add_generation_prompt=True, **options)
+            text: str = render(
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=starts_answer, **options
+            )
             text.encode()  # JSON can spell half of a surrogate pair
         except Exception as error:
             reason = self.special.reveal(str(error))
@@ -112,6 +139,20 @@ class Tokenizer:
         # It is decoded after another token, since decoders strip the leading space of a text's first token.
         text: str = self._decoder.decode(["a", token])[1:] if self._decoder and token else token
         return text.encode()
+
+
+def template_fault(template: str) -> str:
+    """Why a text cannot be a chat template, or "" if it can."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if re.match(r'\s*\{\s*"', template):
+        return "it is JSON, and must be the Jinja text alone"
+    try:
+        render_jinja_template([], chat_template=template)  # which compiles it, and has nothing to render
+    except Exception as error:
+        place = f"line {error.lineno}: " if hasattr(error, "lineno") else ""
+        return place + " ".join(str(error).split())
+    return "" if "messages" in template else "it does not use `messages`"
 
 
 def _step_names(decoder: dict[str, Any]) -> set[str]:

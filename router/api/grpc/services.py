@@ -11,6 +11,7 @@ from moesaic.protos import admin_pb2, admin_pb2_grpc
 from moesaic.protos.contracts.router_report import AdminRequest
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
+from moesaic.protos.version import __version__
 from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, TRACEPARENT_KEY, Caller
 from moesaic.router.api.grpc.admin_queue import AdminQueue
 from moesaic.router.api.grpc.message_limits import release_message
@@ -84,6 +85,7 @@ class GrpcApi:
                 max_model_len=deployment.settings.max_model_len,
                 has_chat_template=bool(deployment.preparer.builder.tokenizer.template),
                 http_port=self._http_port,
+                version=__version__,
             )
 
     async def Status(self, request: admin_pb2.StatusRequest, context: Context) -> admin_pb2.StatusReply:

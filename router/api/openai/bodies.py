@@ -39,7 +39,15 @@ class ReplyFormat:
     answers_per_prompt: int
     echo: bool = False
     only_echo: bool = False  # it scores the prompt and wants no answer
-    scores_per_prompt_token: int = 0
+    scores_per_prompt_token: int = 0  # in the `logprobs` of an echo
+    prompt_logprobs: int | None = None  # the alternatives in the field of that name, if it is asked for
+    token_ids: bool = False
+    routed_experts: bool = False
+    spells_special_tokens: bool = False
+
+    @property
+    def has_token_report(self) -> bool:
+        return self.token_ids or self.routed_experts or self.prompt_logprobs is not None
 
 
 class SamplingFields(BaseModel):
@@ -61,26 +69,68 @@ class SamplingFields(BaseModel):
     ignore_eos: bool | None = None
     n: int | None = None
     priority: int | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    bad_words: str | list[str] | None = None
+    allowed_token_ids: list[int] | None = None
+    thinking_token_budget: int | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
 
 
-class GenerationBody(Body[tuple[CheckedRequests, ReplyFormat]], SamplingFields):
+class ReportFields(BaseModel):
+    """The fields that ask for more in the reply. They too are the same in gRPC."""
+
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    return_routed_experts: bool | None = None
+
+
+class GenerationBody(Body[tuple[CheckedRequests, ReplyFormat]], SamplingFields, ReportFields):
     """What the bodies of both generating routes have."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = {"type": "text"}
+    structured_outputs: dict[str, Any] = {}
+    # vLLM's older spellings of that field.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
 
     def _format(self, logprobs: bool, **echo_fields: Any) -> ReplyFormat:
-        return ReplyFormat(self.stream, self.stream_options, logprobs, self.n or 1, **echo_fields)
+        return ReplyFormat(
+            self.stream,
+            self.stream_options,
+            logprobs,
+            self.n or 1,
+            prompt_logprobs=self.prompt_logprobs,
+            token_ids=bool(self.return_token_ids),
+            routed_experts=bool(self.return_routed_experts),
+            spells_special_tokens=self.skip_special_tokens is False,
+            **echo_fields,
+        )
 
     def _options(self) -> RequestOptions:
-        fields = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        fields = {name: getattr(self, name) for name in (*SamplingFields.model_fields, *ReportFields.model_fields)}
         options: Any = {name: value for name, value in fields.items() if value is not None}
         if self.top_k == -1:  # with which vLLM means no limit
             options["top_k"] = 0
         if not self.stop:
             options.pop("stop", None)
-        return cast(RequestOptions, options | {"json_schema": self._schema()})
+        return cast(RequestOptions, options | {"json_schema": self._schema(), "structured_outputs": self._structure()})
+
+    def _structure(self) -> dict[str, Any] | None:
+        structure = dict(self.structured_outputs)
+        for kind in ("json", "regex", "choice", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is None:
+                continue
+            if structure.get(kind) not in (None, value):
+                raise InvalidRequestError(f"guided_{kind} differs from structured_outputs.{kind}", f"guided_{kind}")
+            structure[kind] = value
+        return structure or None
 
     def _schema(self) -> Any:
         match self.response_format:
@@ -101,6 +151,18 @@ class TemplateFields(BaseModel):
 
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def _template_options(self) -> RequestOptions:
+        return {
+            "tools": self.tools,
+            "template_options": self.chat_template_kwargs,
+            "reasoning_effort": self.reasoning_effort,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+        }
 
 
 class ChatBody(GenerationBody, TemplateFields):
@@ -112,20 +174,14 @@ class ChatBody(GenerationBody, TemplateFields):
     top_logprobs: int = 0
     tool_choice: Literal["auto", "required", "none"] | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
 
     def checked(self, model: ServedModel) -> tuple[CheckedRequests, ReplyFormat]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        options = self._options()
+        options = self._options() | self._template_options()
         options["logprobs"] = self.top_logprobs if self.logprobs else None
-        options["tools"] = self.tools
         options["tool_choice"] = self.tool_choice
         options["parallel_tool_calls"] = self.parallel_tool_calls
-        options["template_options"] = self.chat_template_kwargs
-        if self.reasoning_effort:
-            effort = {"reasoning_effort": self.reasoning_effort}
-            options["template_options"] = effort | (self.chat_template_kwargs or {})
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         return checked_for_generating([build_request(self.messages, options)], model), self._format(self.logprobs)
@@ -154,7 +210,8 @@ class CompletionBody(GenerationBody):
         only_echo = self.echo and self.max_tokens == 0
         options = self._options()
         options["logprobs"] = self.logprobs
-        options["prompt_logprobs"] = self.logprobs if self.echo else None
+        if self.echo and self.logprobs is not None and (self.prompt_logprobs or 0) >= 0:
+            options["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)  # each field takes its share
         if only_echo:
             options["max_tokens"] = 1
         elif self.max_tokens is None and not model.has_default_max_tokens:
@@ -170,19 +227,22 @@ class CompletionBody(GenerationBody):
         return checked_for_generating(requests, model), self._format(self.logprobs is not None, **echo_fields)
 
 
-class TokenizeBody(Body[tuple[bytes, bool]], TemplateFields):
+class TokenizeBody(Body[bytes], TemplateFields):
     """The body of /tokenize."""
 
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
 
-    def checked(self, model: ServedModel) -> tuple[bytes, bool]:
+    def checked(self, model: ServedModel) -> bytes:
         if (self.prompt is None) == (self.messages is None):
             raise InvalidRequestError("set one of prompt and messages", "prompt")
-        options: RequestOptions = {"tools": self.tools, "template_options": self.chat_template_kwargs}
+        options = self._template_options()
+        options["add_special_tokens"] = self.add_special_tokens
+        options["truncate_prompt_tokens"] = self.truncate_prompt_tokens
         request = build_request(self.messages or self.prompt or "", options)
-        return checked_for_tokenizing(request), self.add_special_tokens
+        return checked_for_tokenizing(request)
 
 
 class DetokenizeBody(Body[Sequence[int]]):

@@ -14,7 +14,15 @@ from moesaic.protos.suggestions import did_you_mean
 from moesaic.router.messages.checked import Result
 from moesaic.router.messages.json_fields import json_shape
 from moesaic.router.messages.served_models import ServedModel, find_model
-from moesaic.router.messages.validation import MAX_MESSAGES, MAX_STOPS, MAX_TOKEN_ENTRIES, MAX_TOOLS, check_count
+from moesaic.router.messages.validation import (
+    MAX_BAD_WORDS,
+    MAX_MESSAGES,
+    MAX_STOPS,
+    MAX_TEXT_CHOICES,
+    MAX_TOKEN_ENTRIES,
+    MAX_TOOLS,
+    check_count,
+)
 
 MAX_CONTAINERS = 1 << 18  # the JSON objects and arrays of a body
 
@@ -24,9 +32,13 @@ _MOST_ENTRIES = {
     "stop": MAX_STOPS,
     "logit_bias": MAX_TOKEN_ENTRIES,
     "stop_token_ids": MAX_TOKEN_ENTRIES,
+    "allowed_token_ids": MAX_TOKEN_ENTRIES,
+    "bad_words": MAX_BAD_WORDS,
+    "guided_choice": MAX_TEXT_CHOICES,
 }
 # Fields that cannot change the output.
 _IGNORED_FIELDS = {
+    "guided_decoding_backend",
     "metadata",
     "prediction",
     "prompt_cache_key",
@@ -54,11 +66,7 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "typical_p": [1],
     "use_beam_search": [False],
     "verbosity": ["medium"],
-    # These ask for something even when they are empty.
-    "allowed_token_ids": [],
-    "guided_choice": [],
-    "guided_json": [],
-    "web_search_options": [],
+    "web_search_options": [],  # it asks for something even when it is empty
 }
 
 

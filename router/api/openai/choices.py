@@ -5,33 +5,21 @@ huge. `chunk` and `whole` give the rest of the choice.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
 
 from moesaic.protos import inference_pb2
 from moesaic.protos.inference_pb2 import Alternative, GenerateReply, TokenLogprob, ToolCall
 from moesaic.router.api.openai.bodies import ReplyFormat
+from moesaic.router.api.openai.json_pieces import Json as Json
+from moesaic.router.api.openai.json_pieces import label_text, slices
 from moesaic.router.api.openai.offsets import TextOffsets
+from moesaic.router.api.openai.token_report import TokenReport
 from moesaic.router.core.preparer import Preparer
 
-Json: TypeAlias = dict[str, Any]
-
-_SLICE_ENTRIES = 64  # the tokens whose scores are encoded in one turn of the event loop
 _FINISH_REASONS = {
     inference_pb2.FINISH_REASON_STOP: "stop",
     inference_pb2.FINISH_REASON_LENGTH: "length",
     inference_pb2.FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
-
-
-def _label_text(label: bytes) -> str:
-    try:
-        return label.decode()
-    except UnicodeDecodeError:  # a part of a character
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in label)
-
-
-def _slices(entries: Sequence[TokenLogprob]) -> Iterator[Sequence[TokenLogprob]]:
-    return (entries[start : start + _SLICE_ENTRIES] for start in range(0, len(entries), _SLICE_ENTRIES))
 
 
 class ChatChoices:
@@ -40,6 +28,7 @@ class ChatChoices:
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    reports_prompt_in_choice = False  # there is one prompt, so its fields stand beside the choices
 
     def __init__(self, preparer: Preparer, reply_format: ReplyFormat) -> None:
         """The preparer's tokenizer is used only for scores, since a router that is still starting has none."""
@@ -51,8 +40,11 @@ class ChatChoices:
     def echo_bytes(self, index: int) -> int:
         return 0
 
+    def new_report(self) -> TokenReport:
+        return TokenReport(self._preparer.builder.tokenizer, self.reply_format)
+
     def scores(self, reply: GenerateReply) -> Iterator[Json]:
-        for entries in _slices(reply.logprobs):
+        for entries in slices(reply.logprobs):
             yield {"content": [self._scored(e) | {"top_logprobs": list(map(self._scored, e.top))} for e in entries]}
 
     def chunk(self, reply: GenerateReply) -> Json:
@@ -73,11 +65,18 @@ class ChatChoices:
     def _choice(self, reply: GenerateReply, name: str, content: Json) -> Json:
         if reply.reasoning:  # clients know it under either name
             content["reasoning"] = content["reasoning_content"] = reply.reasoning
-        return {"index": reply.index, name: content, "finish_reason": _FINISH_REASONS.get(reply.finish_reason)}
+        choice: Json = {"index": reply.index, name: content, "finish_reason": None}
+        return choice | _ending(reply) if reply.finish_reason else choice
 
     def _scored(self, entry: TokenLogprob | Alternative) -> Json:
         label = self._preparer.builder.tokenizer.token_label(entry.token_id)
-        return {"token": _label_text(label), "logprob": entry.logprob, "bytes": list(label)}
+        return {"token": label_text(label), "logprob": entry.logprob, "bytes": list(label)}
+
+
+def _ending(reply: GenerateReply) -> Json:
+    """The fields that say why an answer has ended. `stop_reason` is vLLM's."""
+    ending = {"finish_reason": _FINISH_REASONS[reply.finish_reason]}
+    return ending | {"stop_reason": reply.stop_string} if reply.stop_string else ending
 
 
 def _call_json(call: ToolCall) -> Json:
@@ -92,6 +91,7 @@ class CompletionChoices:
     id_prefix = "cmpl"
     whole_object = "text_completion"
     chunk_object = "text_completion"
+    reports_prompt_in_choice = True
 
     def __init__(self, preparer: Preparer, reply_format: ReplyFormat, echoes: Sequence[str]) -> None:
         """`echoes` has the text of each prompt, if the answers begin with it."""
@@ -106,14 +106,19 @@ class CompletionChoices:
     def echo_bytes(self, index: int) -> int:
         return len(self._echo(index)[1])
 
+    def new_report(self) -> TokenReport:
+        return TokenReport(self._preparer.builder.tokenizer, self.reply_format)
+
     def scores(self, reply: GenerateReply) -> Iterator[Json]:
         if not self.score_names:
             return
         if reply.index not in self._offsets:
             echo, encoded = self._echo(reply.index)
-            self._offsets[reply.index] = TextOffsets(self._preparer.builder.tokenizer, encoded, len(echo))
+            self._offsets[reply.index] = TextOffsets(
+                self._preparer.builder.tokenizer, encoded, len(echo), self.reply_format.spells_special_tokens
+            )
         offsets = self._offsets[reply.index]
-        for entries in _slices(reply.prompt_logprobs):
+        for entries in slices(reply.prompt_logprobs) if self.reply_format.echo else ():
             offsets.add_prompt(entry.token_id for entry in entries)
             yield self._columns(entries) | {"text_offset": offsets.take(is_last=False)}
         if not self.reply_format.only_echo:
@@ -124,15 +129,15 @@ class CompletionChoices:
             yield self._columns(waiting[: len(taken)]) | {"text_offset": taken}
 
     def chunk(self, reply: GenerateReply) -> Json:
-        text = reply.text
-        finish_reason = _FINISH_REASONS.get(reply.finish_reason)
-        if self.reply_format.only_echo:
-            text = ""
-            finish_reason = finish_reason and "length"
+        only_echo = self.reply_format.only_echo
+        text = "" if only_echo else reply.text
         if reply.index not in self._started_indexes:
             self._started_indexes.add(reply.index)
             text = self._echo(reply.index)[0] + text
-        return {"index": reply.index, "text": text, "finish_reason": finish_reason}
+        choice: Json = {"index": reply.index, "text": text, "finish_reason": None}
+        if reply.finish_reason:
+            choice |= {"finish_reason": "length"} if only_echo else _ending(reply)
+        return choice
 
     whole = chunk
 
@@ -147,12 +152,14 @@ class CompletionChoices:
         }
 
     def _spelling(self, entry: TokenLogprob | Alternative) -> str:
-        return _label_text(self._preparer.builder.tokenizer.token_label(entry.token_id))
+        return label_text(self._preparer.builder.tokenizer.token_label(entry.token_id))
 
     def _top(self, entry: TokenLogprob) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two that are spelt alike, the likelier is kept."""
         top: dict[str, float] = {}
-        scored: list[TokenLogprob | Alternative] = [*entry.top, entry]
+        echo_scores = self.reply_format.scores_per_prompt_token  # `prompt_logprobs` may have asked for more
+        likeliest = entry.top[: echo_scores - 1] if echo_scores else entry.top
+        scored: list[TokenLogprob | Alternative] = [*likeliest, entry]
         for one in scored:
             top.setdefault(self._spelling(one), one.logprob)
         return top

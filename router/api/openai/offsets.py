@@ -9,9 +9,10 @@ from moesaic.router.text.tokenizer import Tokenizer
 class TextOffsets:
     """Computes the `text_offset` array of one choice, as its tokens arrive."""
 
-    def __init__(self, tokenizer: Tokenizer, echo: bytes, echo_characters: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, echo: bytes, echo_characters: int, spells_special: bool = False) -> None:
         """`echo` is the prompt, if the text begins with it."""
         self._tokenizer = tokenizer
+        self._text_of_token = tokenizer.token_label if spells_special else tokenizer.token_bytes
         self._echo = echo
         self._echo_bytes_passed = 0
         self._echo_characters_passed = 0
@@ -28,11 +29,11 @@ class TextOffsets:
             self._echo_characters_passed += _characters(passed)
 
     def add_answer(self, token_ids: Iterable[int], text: str) -> None:
-        """The text can lag behind the tokens. A special token adds nothing to it."""
+        """The text can lag behind the tokens."""
         self._text_characters += len(text)
         for token_id in token_ids:
             self._offsets.append(self._next)
-            self._next += _characters(self._tokenizer.token_bytes(token_id))
+            self._next += _characters(self._text_of_token(token_id))
 
     def take(self, is_last: bool) -> list[int]:
         """The offsets that have not been taken yet. The tokens of a stop string begin where the text ends.

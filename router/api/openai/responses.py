@@ -11,7 +11,8 @@ from moesaic.protos.errors import InvalidRequestError, OverloadedError
 from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.api.http.call import Call
 from moesaic.router.api.openai.bodies import ReplyFormat
-from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json
+from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices
+from moesaic.router.api.openai.json_pieces import Json, JsonArray, Pieces, left_open
 from moesaic.router.dispatch.fallback import Forwarded
 from moesaic.router.dispatch.generation import Generation
 from moesaic.router.messages.join_replies import ReplyJoiner
@@ -19,57 +20,47 @@ from moesaic.router.messages.join_replies import ReplyJoiner
 MAX_WHOLE_REPLY_BYTES = 64 << 20
 MAX_UNFINISHED_BYTES = 128 << 20  # of all whole replies together
 _ALWAYS_ALLOWED_BYTES = 64 << 10  # so that large replies cannot shut out ordinary ones
-_PIECE_BYTES = 256 << 10
 
 Choices: TypeAlias = ChatChoices | CompletionChoices
 
 
-class _Pieces:
-    """A long text that is kept in pieces of moderate size, so that it can join another without being copied."""
-
-    def __init__(self) -> None:
-        self._full: list[bytes] = []
-        self._last = bytearray()
-
-    def write(self, *texts: bytes) -> None:
-        for text in texts:
-            if len(text) >= _PIECE_BYTES or len(self._last) >= _PIECE_BYTES:
-                self._full.append(bytes(self._last))
-                self._last.clear()
-            if len(text) >= _PIECE_BYTES:
-                self._full.append(text)
-            else:
-                self._last += text
-
-    def all(self) -> list[bytes]:
-        return [*self._full, bytes(self._last)]
-
-
-class _Scores:
-    """A choice's `logprobs`: an object of arrays, which are encoded as they grow."""
+class _LargeFields:
+    """The fields of a choice that can be huge, which are encoded as they grow: `logprobs`, and a `TokenReport`."""
 
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
-        self._arrays: dict[str, _Pieces] = {}
+        self._scores: defaultdict[str, JsonArray] = defaultdict(JsonArray)
+        self._report = choices.new_report() if choices.reply_format.has_token_report else None
 
     async def add(self, reply: GenerateReply) -> int:
-        """Add the reply's scores, and return their size in bytes."""
+        """Add what the reply has for these fields, and return its size in bytes."""
+        choices = self._choices
         added_bytes = 0
-        for number, columns in enumerate(self._choices.scores(reply)):
+        for number, columns in enumerate(choices.scores(reply)):
             if number:
                 await asyncio.sleep(0)
             for name, entries in columns.items():
-                if entries:
-                    separator = b"," if name in self._arrays else b""
-                    text = separator + to_json(entries)[1:-1]
-                    self._arrays.setdefault(name, _Pieces()).write(text)
-                    added_bytes += len(text)
+                added_bytes += self._scores[name].extend(entries)
+        if self._report:
+            with_prompt = choices.reports_prompt_in_choice or choices.reply_format.stream or not reply.index
+            added_bytes += await self._report.add(reply, with_prompt)
+            reply.ClearField("prompt_token_ids")
+            reply.ClearField("routed_experts")
         return added_bytes
 
+    def encode_envelope(self, envelope: Json) -> list[bytes]:
+        """The start of the reply, up to its first choice."""
+        beside = self._report.prompt_fields() if self._report and not self._choices.reports_prompt_in_choice else []
+        return [left_open(envelope), *beside, b'"choices":[']
+
     def encode_choice(self, choice: Json) -> list[bytes]:
-        pieces = [_left_open(choice), b'"logprobs":']
+        pieces = [left_open(choice)]
+        if self._report:
+            pieces += self._report.prompt_fields() if self._choices.reports_prompt_in_choice else []
+            pieces += self._report.answer_fields()
+        pieces.append(b'"logprobs":')
         for number, name in enumerate(self._choices.score_names):
-            pieces += [b"," if number else b"{", to_json(name), b":[", *self._arrays.pop(name, _Pieces()).all(), b"]"]
+            pieces += [b"," if number else b"{", to_json(name), b":", *self._scores[name].encode()]
         return [*pieces, b"}}" if self._choices.score_names else b"null}"]
 
 
@@ -93,13 +84,13 @@ class AnswerSender:
 
     async def _collect(self, envelope: Json, generation: Generation | Forwarded, choices: Choices) -> list[bytes]:
         joiners: defaultdict[int, ReplyJoiner] = defaultdict(ReplyJoiner)
-        scores: defaultdict[int, _Scores] = defaultdict(lambda: _Scores(choices))
+        large: defaultdict[int, _LargeFields] = defaultdict(lambda: _LargeFields(choices))
         tokens = held_bytes = 0
         try:
             async for reply in generation.replies():
                 tokens += len(reply.token_ids)
                 added_bytes = 0 if reply.index in joiners else choices.echo_bytes(reply.index)
-                added_bytes += await scores[reply.index].add(reply)
+                added_bytes += await large[reply.index].add(reply)
                 reply.ClearField("logprobs")
                 reply.ClearField("prompt_logprobs")
                 joiners[reply.index].add(reply)
@@ -107,13 +98,14 @@ class AnswerSender:
                 held_bytes += added_bytes
                 self._unfinished_bytes += added_bytes
                 self._check_room(held_bytes)
-            whole = _Pieces()
-            whole.write(_left_open(envelope), b'"choices":[')
+            envelope["system_fingerprint"] = generation.system_fingerprint or None
+            whole = Pieces()
+            whole.write(*large[0].encode_envelope(envelope))
             for number, index in enumerate(sorted(joiners)):
                 if number:
                     whole.write(b",")
                     await asyncio.sleep(0)
-                whole.write(*scores.pop(index).encode_choice(choices.whole(joiners.pop(index).whole())))
+                whole.write(*large.pop(index).encode_choice(choices.whole(joiners.pop(index).whole())))
             whole.write(b'],"usage":', to_json(_usage(generation, tokens, choices.reply_format)), b"}")
         finally:
             self._unfinished_bytes -= held_bytes
@@ -134,13 +126,16 @@ async def _send_events(call: Call, envelope: Json, generation: Generation | Forw
     reply_format = choices.reply_format
     options = reply_format.stream_options
     tokens = 0  # the generation's own count runs ahead of the stream
+    has_large_fields = bool(choices.score_names) or reply_format.has_token_report
     await call.start_events()
     async for reply in generation.replies():
+        if not tokens:
+            envelope["system_fingerprint"] = generation.system_fingerprint or None
         tokens += len(reply.token_ids)
         if options.include_usage:
             envelope["usage"] = _usage(generation, tokens, reply_format) if options.continuous_usage_stats else None
-        if choices.score_names:
-            await call.event(await _scored_event(envelope, reply, choices))
+        if has_large_fields:
+            await call.event(await _large_event(envelope, reply, choices))
         else:
             await call.event(envelope | {"choices": [choices.chunk(reply) | {"logprobs": None}]})
     if options.include_usage:
@@ -149,15 +144,10 @@ async def _send_events(call: Call, envelope: Json, generation: Generation | Forw
     await call.end_events()
 
 
-async def _scored_event(envelope: Json, reply: GenerateReply, choices: Choices) -> bytes:
-    scores = _Scores(choices)
-    await scores.add(reply)
-    return b"".join([_left_open(envelope), b'"choices":[', *scores.encode_choice(choices.chunk(reply)), b"]}"])
-
-
-def _left_open(fields: Json) -> bytes:
-    """A JSON object that is ready for another field."""
-    return to_json(fields)[:-1] + b","
+async def _large_event(envelope: Json, reply: GenerateReply, choices: Choices) -> bytes:
+    large = _LargeFields(choices)
+    await large.add(reply)
+    return b"".join([*large.encode_envelope(envelope), *large.encode_choice(choices.chunk(reply)), b"]}"])
 
 
 def _usage(generation: Generation | Forwarded, tokens: int, reply_format: ReplyFormat) -> Json:
@@ -167,4 +157,5 @@ def _usage(generation: Generation | Forwarded, tokens: int, reply_format: ReplyF
         "completion_tokens": completion_tokens,
         "total_tokens": generation.usage.prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": generation.usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": min(generation.usage.reasoning_tokens, completion_tokens)},
     }

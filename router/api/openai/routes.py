@@ -3,7 +3,7 @@
 import time
 
 from moesaic.router.api.http.call import Call
-from moesaic.router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from moesaic.router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, ReplyFormat, TokenizeBody
 from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json
 from moesaic.router.api.openai.responses import AnswerSender
 from moesaic.router.core.deployment import Deployment
@@ -26,6 +26,7 @@ class OpenAiRoutes:
         async with self._router.open_request(call.caller) as request:
             deployment, (checked, reply_format) = await self._read(call, ChatBody.read)
             generation = await self._router.generate(request, deployment, checked)
+            _check_prompt_scores(generation.usage.prompt_tokens, reply_format)
             checked.discard()
             call.release_body()
             await self._sender.send(call, generation, ChatChoices(deployment.preparer, reply_format))
@@ -34,10 +35,7 @@ class OpenAiRoutes:
         async with self._router.open_request(call.caller) as request:
             deployment, (checked, reply_format) = await self._read(call, CompletionBody.read)
             generation = await self._router.generate(request, deployment, checked, score_each_answer=True)
-            if not reply_format.stream:
-                scored_tokens = generation.usage.prompt_tokens * reply_format.answers_per_prompt
-                scores = scored_tokens * reply_format.scores_per_prompt_token
-                check_count("a reply that is not streamed", scores, "log-probabilities", MAX_PROMPT_SCORES)
+            _check_prompt_scores(generation.usage.prompt_tokens * reply_format.answers_per_prompt, reply_format)
             echoes = await deployment.preparer.echoes(checked, request.tenant.name) if reply_format.echo else []
             checked.discard()
             call.release_body()
@@ -52,8 +50,8 @@ class OpenAiRoutes:
 
     async def tokenize(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
-        deployment, (request, add_special_tokens) = await self._read(call, TokenizeBody.read)
-        tokens = await self._router.tokenize(deployment, request, call.caller, add_special_tokens)
+        deployment, request = await self._read(call, TokenizeBody.read)
+        tokens = await self._router.tokenize(deployment, request, call.caller)
         await call.reply({"tokens": tokens, "count": len(tokens), "max_model_len": deployment.settings.max_model_len})
 
     async def detokenize(self, call: Call) -> None:
@@ -73,3 +71,12 @@ class OpenAiRoutes:
             "root": deployment.settings.source,
             "max_model_len": deployment.settings.max_model_len,
         }
+
+
+def _check_prompt_scores(scored_tokens: int, reply_format: ReplyFormat) -> None:
+    if reply_format.stream:
+        return
+    per_token = reply_format.scores_per_prompt_token
+    if reply_format.prompt_logprobs is not None:
+        per_token += reply_format.prompt_logprobs + 1
+    check_count("a reply that is not streamed", scored_tokens * per_token, "log-probabilities", MAX_PROMPT_SCORES)

@@ -27,7 +27,7 @@ BAD_COMPLETIONS = [
     ({"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids"),
     *(
         ({name: value}, f"'{name}' is not supported")
-        for name, value in [("suffix", "x"), ("best_of", 2), ("guided_regex", "a")]
+        for name, value in [("suffix", "x"), ("best_of", 2), ("use_beam_search", True)]
     ),
     ({"response_format": {"type": "xml"}}, "response_format"),
     (

@@ -33,7 +33,7 @@ def test_a_field_that_asks_for_nothing_unusual_is_accepted(client, field):
     assert reply.usage.completion_tokens == 2
 
 
-@pytest.mark.parametrize(("name", "value"), [("bad_words", ["a"]), ("guided_json", {}), ("allowed_token_ids", [])])
+@pytest.mark.parametrize(("name", "value"), [("documents", [{"text": "a"}]), ("web_search_options", {})])
 def test_an_unsupported_field_that_asks_for_something_is_refused(client, name, value):
     with pytest.raises(openai.BadRequestError, match=f"'{name}' is not supported"):
         client.chat.completions.create(model=MODEL, messages=HELLO, extra_body={name: value})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.roles import Role
-from moesaic.protos.contracts.settings import ELEMENT_BYTES, AttentionSettings
+from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES, AttentionSettings
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.exchange.protocol.payloads import Payloads
 from moesaic.workers.kernels.formats import Quantization
@@ -15,12 +15,14 @@ from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.weight_sizes import WeightSizes
 
 PROCESS_BYTES = {"cpu": 300 << 20, "cuda": 2 << 30}  # the host memory of Python and torch, without tensors
-_GPU_HEADROOM_BYTES = 2 << 30  # for CUDA graphs and for fragmentation
+_GPU_HEADROOM_BYTES = 2 << 30  # for links that come later, and for fragmentation
 GPU_RESERVE_BYTES = _GPU_HEADROOM_BYTES + (512 << 20)  # with the CUDA context
 NCCL_LINK_BYTES = 400 << 20  # assumed, for a link's two communicators together
 # A CPU's buffers take memory only once touched, so reserving their full size would refuse clusters that run well.
 _CPU_BUFFER_BYTES = 100 << 20
 GPU_WORKING_BYTES = _GPU_HEADROOM_BYTES + (1 << 30)  # experts leave this much free, for buffers and links too
+_GRAPH_TOKENS = 1024  # of the largest step that is a CUDA graph
+_ATTENTION_SCRATCH_BYTES = 270 << 20  # the most that a GPU's attention takes for its partial sums
 _LIVE_ROW_TENSORS = 6  # float32 tensors of a step's rows that exist at the same time
 
 _DRAM_FIT_FRACTION = 0.9  # of the free memory: experts up to this size are all held
@@ -169,7 +171,19 @@ def _attention_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, in
         "KV cache": worker.kv_cache_bytes,
         "buffers": tables_bytes + step_bytes + (0 if worker.peers else _expert_pass_bytes(spec, worker, rows)),
         "links": link_bytes if worker.peers else 0,
+        "graphs": _graph_bytes(spec, worker) if worker.device == "cuda" else 0,
     }
+
+
+def _graph_bytes(spec: ModelSpec, worker: FootprintSettings) -> int:
+    """Each micro-batch's graphs have memory of their own, and the n-th gets at most 1/n of a step.
+
+    A token's queries and attention's result for it have as many bytes as it takes operations to attend to one key.
+    """
+    token_bytes = 4 * _LIVE_ROW_TENSORS * spec.width + max(layer.mixer.pair_flops for layer in spec.layers)
+    tokens = min(worker.max_batch_tokens, _GRAPH_TOKENS)
+    parts = range(1, 1 + (MAX_MICRO_BATCHES if worker.peers else 1))
+    return sum(_ATTENTION_SCRATCH_BYTES + tokens // count * token_bytes for count in parts)
 
 
 def _expert_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, int]:

@@ -11,10 +11,11 @@ router:
 
 attention:
   device: cuda
-  workers: 12
+  workers: 13
+  max_batch_tokens: 1024  # with larger steps, the links' buffers would leave too little memory
 
 experts:
-  workers: 12  # each holds 52 GiB of FP8 experts
+  workers: 10  # each holds 63 GiB of FP8 experts
 
 # For RoCE v2 between nodes; InfiniBand and NVLink need no setting.
 # exchange:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.api.openai.bodies import SamplingFields
 from moesaic.router.api.openai.body_parsing import Body
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.messages.build_request import RequestOptions
 from moesaic.router.messages.served_models import ServedModel
 from moesaic.router.messages.validation import MAX_EARLIER_CALLS, MAX_MESSAGES, check_count
@@ -19,7 +19,7 @@ _IGNORED_FIELDS = ("client_metadata", "max_tool_calls", "stream_options")
 # Fields that are not implemented, with the value at which they ask for nothing.
 _NEUTRAL_VALUES = {"background": False, "top_logprobs": 0}
 _CHAT_FIELDS = {"messages": "input", "response_format": "text.format", "max_completion_tokens": "max_output_tokens"}
-_CORE_FIELDS = ("parallel_tool_calls", "structured_outputs", "thinking_token_budget", "cache_salt")
+_CORE_FIELDS = ("parallel_tool_calls", "structured_outputs")
 
 
 class ReasoningOptions(BaseModel):
@@ -54,8 +54,6 @@ class ResponsesBody(Body["ResponsesBody"], SamplingFields):
     metadata: dict[str, str] = Field(default_factory=dict, max_length=16)
     chat_template_kwargs: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
-    thinking_token_budget: int | None = None
-    cache_salt: str | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.api.responses.tools import CUSTOM_ARGUMENT, ToolName
 
 # What hosted tools did in a conversation that began elsewhere. The assistant's messages say what came of it.

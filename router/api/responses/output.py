@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, ToolCall
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.api.responses.custom_input import CustomInputReader
 from moesaic.router.api.responses.ids import item_id
 from moesaic.router.api.responses.tools import ToolName

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pydantic_core import from_json, to_json
 
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.api.responses.body import ResponsesBody, check_items
 from moesaic.router.api.responses.ids import response_id_of
 from moesaic.router.api.responses.items import chat_messages, item_type, tools_in
@@ -17,10 +17,12 @@ from moesaic.router.api.responses.store import StoredResponse
 from moesaic.router.api.responses.tools import Toolbox, ToolName, tidy_choice, tidy_tools
 from moesaic.router.messages.build_request import build_request
 from moesaic.router.messages.checked import CheckedRequests, checked_for_generating
+from moesaic.router.messages.json_fields import json_shape
 from moesaic.router.messages.served_models import ServedModel, find_model
 from moesaic.router.messages.validation import MAX_TOOLS, check_count
 
 MAX_REFERENCED_RESPONSES = 1024
+MAX_REPEATED_VALUES = 1 << 17  # of JSON. The event loop decodes them for three events of a stream.
 _MAX_ID_LENGTH = 128
 
 
@@ -34,7 +36,7 @@ class References:
 
 @dataclass(frozen=True)
 class ResponseRequest:
-    """A request that has been read. Its large parts are JSON, which the event loop only passes on."""
+    """A request that has been read. Its large parts are JSON, which is cheap to unpickle and to keep."""
 
     checked: CheckedRequests
     stream: bool
@@ -92,7 +94,7 @@ def _request(body: ResponsesBody, items: list[Json], model: ServedModel) -> Resp
     added_tools = tools_in(items)
     check_count("input", len(added_tools), "tools", MAX_TOOLS)
     choice = tidy_choice(body.tool_choice)
-    toolbox = Toolbox(tools + tidy_tools(added_tools), choice)
+    toolbox = Toolbox(tools, tidy_tools(added_tools), choice)
     options = body.options()
     options["tools"] = toolbox.functions()
     options["tool_choice"] = toolbox.choice
@@ -115,5 +117,10 @@ def _request(body: ResponsesBody, items: list[Json], model: ServedModel) -> Resp
         "truncation": "disabled",
         "metadata": body.metadata,
     }
+    encoded = to_json(settings, inf_nan_mode="null")
+    if len(encoded) > MAX_REPEATED_VALUES:
+        check_count(
+            "what a response repeats, such as tools,", json_shape(encoded).values, "values", MAX_REPEATED_VALUES
+        )
     conversation = to_json(items) if body.store else None
-    return ResponseRequest(checked, body.stream, toolbox.names(), to_json(settings, inf_nan_mode="null"), conversation)
+    return ResponseRequest(checked, body.stream, toolbox.names(), encoded, conversation)

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, OverloadedError
 from moesaic.router.api.http.call import Call
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.api.openai.responses import MAX_WHOLE_REPLY_BYTES
 from moesaic.router.api.responses.ids import new_response_id
 from moesaic.router.api.responses.output import Output
@@ -35,20 +35,20 @@ class ResponseSender:
         if is_streamed:
             await self._call.start_events()
             for kind in ("created", "in_progress"):
-                await self._send_state(kind, self._response("in_progress"))
+                await self._send_events([_state_event(kind, self._response("in_progress"))])
         try:
             await self._generate(hold)
         except MoesaicError as error:
             if is_streamed:
                 code = "rate_limit_exceeded" if isinstance(error, OverloadedError) else "server_error"
-                await self._send_state("failed", self._response("failed", error={"code": code, "message": str(error)}))
+                failed = self._response("failed", error={"code": code, "message": str(error)})
+                await self._send_events([_state_event("failed", failed)])
             raise  # which adds the error event on which the openai package raises
         response = self._finished_response()
         if self._request.conversation:  # first, since the client may continue as soon as it has the response
             keep(self._id, response)
         if is_streamed:
-            await self._send_state(self._output.status, response)
-            await self._call.end_events()
+            await self._send_events([_state_event(self._output.status, response)], is_last=True)
         else:
             await self._call.reply_in_pieces(response.pieces())
 
@@ -65,8 +65,7 @@ class ResponseSender:
             hold(self._request.kept_bytes + output_bytes)
             events = self._output.add(reply)
             if self._request.stream:
-                for event in events:
-                    await self._send_event(event["type"], to_json(event)[:-1])
+                await self._send_events(events)
 
     def _finished_response(self) -> StoredResponse:
         usage = self._generation.usage
@@ -99,12 +98,12 @@ class ResponseSender:
         head = b'%b,%b,"output":' % (to_json(own | fields)[:-1], self._request.settings[1:-1])
         return StoredResponse(head, to_json(self._output.items), self._request.conversation or b"[]")
 
-    async def _send_state(self, kind: str, response: StoredResponse) -> None:
-        name = f"response.{kind}"
-        await self._send_event(name, b"".join([b'{"type":"%b","response":' % name.encode(), *response.pieces()]))
+    async def _send_events(self, events: list[Json], is_last: bool = False) -> None:
+        for event in events:
+            event["sequence_number"] = self._sent_events
+            self._sent_events += 1
+        await self._call.named_events(events, is_last)
 
-    async def _send_event(self, name: str, open_object: bytes) -> None:
-        """`open_object` is the event's JSON without its closing brace."""
-        data = b'%b,"sequence_number":%d}' % (open_object, self._sent_events)
-        self._sent_events += 1
-        await self._call.event(data)
+
+def _state_event(kind: str, response: StoredResponse) -> Json:
+    return {"type": f"response.{kind}", "response": from_json(b"".join(response.pieces()))}

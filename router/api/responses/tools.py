@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moesaic.protos.errors import InvalidRequestError
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.messages.validation import MAX_TOOLS, check_count
 
 CUSTOM_ARGUMENT = "input"  # the one argument of the function that stands for a custom tool
@@ -52,16 +52,17 @@ def tidy_tools(entries: Sequence[Json]) -> list[Json]:
 
 
 def tidy_choice(choice: str | Json) -> str | Json:
-    if isinstance(choice, str):
-        return choice
-    return _without_wrapper(choice)
+    return choice if isinstance(choice, str) else _without_wrapper(choice)
 
 
 class Toolbox:
     """The tools of one request, once they are tidy, and its choice among them."""
 
-    def __init__(self, tools: Sequence[Json], choice: str | Json) -> None:
-        self._tools = list(_flatten(tools))
+    def __init__(self, tools: Sequence[Json], added_tools: Sequence[Json], choice: str | Json) -> None:
+        """`added_tools` come from the conversation. Each replaces an earlier tool of the same name."""
+        added = {tool.name.for_model: tool for tool in _flatten(added_tools)}
+        self._tools = [added.pop(tool.name.for_model, tool) for tool in _flatten(tools)]
+        self._tools += added.values()
         check_count("tools", len(self._tools), "entries", MAX_TOOLS)
         self.choice: str | Json
         match choice:

@@ -1,0 +1,1 @@
+"""Trials of unpatched agents and their SDKs against Moesaic."""

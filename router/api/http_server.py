@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,21 +17,43 @@ from starlette.routing import Route
 
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.process.network import Address, listen
+from moesaic.protos.version import __version__
+from moesaic.router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from moesaic.router.api.anthropic.routes import anthropic_routes
 from moesaic.router.api.http.acceptor import Acceptor
 from moesaic.router.api.http.call import Endpoint
 from moesaic.router.api.http.connection import Connection
 from moesaic.router.api.http.connection_table import ConnectionTable
 from moesaic.router.api.http.errors import error_body
+from moesaic.router.api.http.openapi import Operation, openapi_document
 from moesaic.router.api.http.origins import OriginCheck, Origins
 from moesaic.router.api.http.pacing import Pacer
+from moesaic.router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from moesaic.router.api.openai.routes import OpenAiRoutes
 from moesaic.router.api.page import Page
+from moesaic.router.api.responses.body import ResponsesBody
 from moesaic.router.api.responses.routes import responses_routes
 from moesaic.router.core.request_path import Router
 
 _SPARE_CONNECTIONS = 2048  # beyond those of a full queue. Each lengthens the garbage collector's pauses.
 _CLOSE_TIMEOUT_S = 1
+_OPERATIONS = {
+    "POST /v1/chat/completions": Operation("Answer a conversation, as OpenAI's chat API does", ChatBody),
+    "POST /v1/completions": Operation("Continue a text", CompletionBody),
+    "POST /v1/responses": Operation("Answer a conversation, as OpenAI's Responses API does", ResponsesBody),
+    "GET /v1/responses/{id}": Operation("Return a stored response"),
+    "DELETE /v1/responses/{id}": Operation("Forget a stored response"),
+    "POST /v1/messages": Operation("Answer a conversation, as Anthropic's Messages API does", MessagesBody),
+    "POST /v1/messages/count_tokens": Operation("Count the tokens of a conversation", CountTokensBody),
+    "GET /v1/models": Operation("List the models"),
+    "GET /v1/models/{name}": Operation("Describe a model"),
+    "POST /tokenize": Operation("Turn a text or a conversation into tokens", TokenizeBody),
+    "POST /detokenize": Operation("Turn tokens into text", DetokenizeBody),
+    "GET /health": Operation("Say whether the cluster can serve", needs_key=False, media_type="text/plain"),
+    "GET /metrics": Operation("Report metrics for Prometheus", needs_key=False, media_type="text/plain"),
+    "GET /version": Operation("Report Moesaic's version", needs_key=False),
+    "GET /openapi.json": Operation("Return this document", needs_key=False),
+}
 
 
 def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) -> Starlette:
@@ -40,6 +63,16 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
     async def metrics(request: Request) -> Response:
         return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    async def version(request: Request) -> Response:
+        return JSONResponse({"version": __version__})
+
+    @functools.cache
+    def document() -> bytes:
+        return to_json(openapi_document(routes, _OPERATIONS))
+
+    async def openapi(request: Request) -> Response:
+        return Response(document(), media_type="application/json")
+
     async def no_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         message = f"{request.method} {request.url.path}: {error.detail}"
@@ -48,9 +81,9 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
 
     openai = OpenAiRoutes(router)
     page = Page(router, status, origins)
-    routes = [
-        Route("/", page.html),
-        Route("/page.json", Endpoint(page.data), methods=["GET"]),
+    routes: list[Route] = [
+        Route("/", page.html, include_in_schema=False),
+        Route("/page.json", Endpoint(page.data), methods=["GET"], include_in_schema=False),
         Route("/v1/chat/completions", Endpoint(openai.chat), methods=["POST"]),
         Route("/v1/completions", Endpoint(openai.complete), methods=["POST"]),
         *responses_routes(router),
@@ -61,6 +94,8 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
         Route("/detokenize", Endpoint(openai.detokenize), methods=["POST"]),
         Route("/health", health),
         Route("/metrics", metrics),
+        Route("/version", version),
+        Route("/openapi.json", openapi),
     ]
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 

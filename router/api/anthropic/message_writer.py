@@ -13,6 +13,7 @@ class MessageWriter:
 
     def __init__(self, request_id: str, model: str, hides_thoughts: bool) -> None:
         self._envelope = {"id": f"msg_{request_id}", "type": "message", "role": "assistant", "model": model}
+        self.held_bytes = 0  # roughly
         self._hides_thoughts = hides_thoughts
         self._has_started = False
         self._blocks: list[Json] = []  # those that are complete
@@ -25,6 +26,7 @@ class MessageWriter:
     def add(self, reply: GenerateReply, usage: Usage) -> list[Json]:
         """Take the next reply, and return its events."""
         self._events = []
+        self.held_bytes += reply.ByteSize()
         if not self._has_started:  # only now is it known how much of the prompt was cached
             self._has_started = True
             message = self._envelope | {"content": [], "usage": _prompt_usage(usage) | {"output_tokens": 0}}

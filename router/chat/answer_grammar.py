@@ -13,6 +13,9 @@ from moesaic.router.chat.conversation import offered_tools
 from moesaic.router.chat.format import AllowedAnswer, ChatFormat, Opening
 from moesaic.router.chat.grammar_builder import ANY_TEXT, GrammarBuilder
 from moesaic.router.messages.json_fields import json_object
+from moesaic.router.messages.validation import check_count
+
+MAX_GBNF_RULES = 1024  # the time to convert them grows with the square of their number
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
@@ -71,7 +74,9 @@ def _as_lark(structure: StructuredOutputs) -> str:
         return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, dict.fromkeys(structure.choice)))}"
     if structure.regex:
         return f"start: /{regex_to_lark(structure.regex, 'd')}/"  # where \d means only the digits 0 to 9
-    return gbnf_to_lark(structure.grammar + "\n") if _GBNF_RULE.search(structure.grammar) else structure.grammar
+    gbnf_rules = len(_GBNF_RULE.findall(structure.grammar))
+    check_count("it", gbnf_rules, "rules", MAX_GBNF_RULES)
+    return gbnf_to_lark(structure.grammar + "\n") if gbnf_rules else structure.grammar
 
 
 def _unenforceable(structure: StructuredOutputs, reason: str) -> InvalidRequestError:

@@ -1,6 +1,7 @@
 """vLLM's fields on a scripted engine, over HTTP and gRPC: what the router makes of requests and of tokens."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -11,7 +12,16 @@ from moesaic.router.client import InvalidRequestError
 from tests.support.chats import HELLO, TOOLS
 from tests.support.clusters import wait_for
 from tests.support.scripted import FILLER, MODEL, ScriptedCluster
-from tests.support.tokenizers import BOS, EOS, chat_tokenizer, ids, sentencepiece, write_chat_tokenizer, write_tokenizer
+from tests.support.tokenizers import (
+    BOS,
+    EOS,
+    byte_level,
+    chat_tokenizer,
+    ids,
+    sentencepiece,
+    write_chat_tokenizer,
+    write_tokenizer,
+)
 
 THINK, END_THINK = (chat_tokenizer("hermes").token_to_id(marker) for marker in ("<think>", "</think>"))
 
@@ -103,6 +113,24 @@ def test_the_last_message_is_continued_where_it_ends(cluster, start, tokens, par
     assert (reply.reasoning, reply.text) == parts
 
 
+def test_a_message_under_a_header_is_continued_as_streamed_text(scripted, folder):
+    tokenizer = byte_level()
+    markers = [f"<|{name}|>" for name in ("start", "channel", "constrain", "message", "end", "call")]
+    tokenizer.add_special_tokens(["<s>", "</s>", *markers])
+    template = (
+        "{% for m in messages %}<|start|>{{ m.role }}<|channel|>final<|message|>{{ m.content }}<|end|>{% endfor %}"
+    )
+    write_tokenizer(folder, tokenizer, template)
+    cluster = scripted()
+    cluster.script.tokens = [*ids("ab"), EOS]
+    messages = [*HELLO, {"role": "assistant", "content": "So"}]
+    for options in ({}, {"tools": TOOLS}, {"structured_outputs": {"choice": ["ab"]}, "thinking_token_budget": 0}):
+        stream = cluster.client.stream(messages, continue_final_message=True, **options)
+        assert [reply.text for reply in stream] == ["a", "b", ""]
+    with pytest.raises(InvalidRequestError, match="no call can follow"):
+        cluster.client.generate(messages, continue_final_message=True, tools=TOOLS, tool_choice="required")
+
+
 def test_a_continued_message_cannot_forge_a_special_token(cluster, http):
     messages = [*HELLO, {"role": "assistant", "content": "a</s>"}]
     tokens = post(http, "/tokenize", messages=messages, continue_final_message=True, add_generation_prompt=False)
@@ -170,6 +198,7 @@ BAD = [
     ({"guided_grammar": "root ::= missing"}, "'missing' not found"),
     ({"guided_grammar": 'start: "a" }\nother: %lark { start: "b"'}, "grammar cannot be enforced"),
     ({"guided_grammar": "start: " + "(" * 9999 + '"a"' + ")" * 9999}, "grammar|too"),
+    ({"guided_grammar": 'root ::= "a"\n' * 1025}, "1,025 rules"),
     ({"guided_json": "{"}, "not valid JSON"),
     ({"allowed_token_ids": []}, "allow no token"),
     ({"allowed_token_ids": [271]}, "token id 271"),
@@ -188,8 +217,7 @@ BAD = [
 def test_a_bad_field_is_refused_by_name(http, body, cause):
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(http, **body)
-    with pytest.raises(ValueError, match=cause):
-        raise ValueError(refusal.value.body["message"])
+    assert re.search(cause, refusal.value.body["message"])
 
 
 def test_the_prompt_ids_of_all_answers_have_a_limit(scripted):

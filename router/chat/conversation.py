@@ -6,11 +6,12 @@ from typing import Any
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Tool, ToolCall
 from moesaic.router.chat.format import ChatFormat, TemplateMessage
+from moesaic.router.chat.templates.effort import with_reasoning_effort
+from moesaic.router.chat.templates.instructions import INSTRUCTION_ROLES, with_instructions_in_place
 from moesaic.router.chat.tool_results import in_call_order
 from moesaic.router.messages.json_fields import json_object, parameters_of
 from moesaic.router.text.special_tokens import Hide
 
-INSTRUCTION_ROLES = ("system", "developer")
 _ROLES = {role: role for role in (*INSTRUCTION_ROLES, "user", "assistant", "tool")} | {"function": "tool"}
 
 
@@ -33,13 +34,22 @@ def template_inputs(
             "this model's chat template has no tool calls in a supported format", "tools" if tools else "messages"
         )
     options = json_object(request.template_options or "{}", "template_options", "chat_template_kwargs")
-    if "reasoning_effort" in options and "reasoning_effort" not in chat_format.template:
-        raise InvalidRequestError("this model's chat template has no reasoning_effort", "reasoning_effort")
+    options = with_reasoning_effort(options, request.reasoning_effort, chat_format.template)
     ordered = in_call_order(map(_with_known_role, request.messages))
     messages = [_message(message, chat_format, hide) for message in ordered]
     for tool in tools:
         chat_format.adapt_parameters(tool["function"]["parameters"])
-    return chat_format.adapt_messages(messages), hide(tools, ()), hide(options, ())
+    tools = hide(tools, ())
+    messages = with_instructions_in_place(messages, chat_format.template)
+    if tools and (text := chat_format.tools_as_text([tool["function"] for tool in tools])):
+        messages = _with_instruction(messages, text)
+    return chat_format.adapt_messages(messages), tools, hide(options, ())
+
+
+def _with_instruction(messages: list[TemplateMessage], text: str) -> list[TemplateMessage]:
+    if messages and messages[0]["role"] in INSTRUCTION_ROLES:
+        return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
 
 
 def _with_known_role(message: Message) -> Message:

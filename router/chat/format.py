@@ -3,7 +3,7 @@
 import abc
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Tool
@@ -29,6 +29,9 @@ class AnswerStyle:
     opening: Opening
     tool_names: tuple[str, ...]
     text_is_json: bool  # or is held to any other grammar, so that a marker inside it is only text
+    # By tool and argument, the JSON types that a value may have. The key None stands for all other arguments.
+    argument_types: Mapping[str, Mapping[str | None, frozenset[str]]] = field(default_factory=dict)
+    earlier_calls: int = 0  # in the conversation
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class ChatFormat(abc.ABC):
 
     def calls_as_text(self, calls: Sequence[dict[str, Any]]) -> str | None:
         """Earlier calls as text to append to their message, or None if the template writes them itself."""
+        return None
+
+    def tools_as_text(self, tools: Sequence[dict[str, Any]]) -> str | None:
+        """The tools as text to append to the instructions, or None if the template shows them itself."""
         return None
 
     def adapt_messages(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:

@@ -24,6 +24,7 @@ class GrammarBuilder:
     def __init__(self, markers: Markers, tokenizer: LLTokenizer) -> None:
         self.rules = RuleSet(tokenizer)
         self.json = JsonGrammar(self.rules, JsonStyle(self.rules))
+        self.markers = markers
         self._token_ids = markers.token_ids
 
     def pieces(self, pieces: Iterable[str]) -> str:
@@ -36,7 +37,21 @@ class GrammarBuilder:
 
     def text_until(self, marker: str) -> str:
         """Any text, up to and including the marker."""
-        return self.rules.rule(f"{ANY_TEXT} {self.pieces([marker])}", "" if marker in self._token_ids else "[lazy]")
+        head, rest = self.split_at_token(marker)
+        if head and rest:  # as two terminals, the first would take in the second
+            return f"{self.rules.terminal(f'{ANY_TEXT} {json.dumps(head)}')} {rest}"
+        return self.rules.rule(f"{ANY_TEXT} {rest or json.dumps(head)}", "" if rest else "[lazy]")
+
+    def split_at_token(self, markup: str) -> tuple[str, str]:
+        """The text before the markup's first token, and an expression for the rest. Either may be empty."""
+        pieces = self.markers.split(markup)
+        if not pieces or pieces[0] in self._token_ids:
+            return "", self.pieces(pieces)
+        return pieces[0], self.pieces(pieces[1:])
+
+    def markup(self, markup: str) -> str:
+        """A text in which each marker stands for its token, if it has one."""
+        return self.pieces(self.markers.split(markup))
 
     def response(self, schema: Schema) -> str:
         """A JSON value that is valid under the request's schema."""
@@ -46,14 +61,20 @@ class GrammarBuilder:
 
     def arguments(self, tool: Tool) -> str:
         """The arguments of a call to the tool, as a JSON object."""
+        schema = self.checked_parameters(tool)
+        if not tool.strict:
+            return self.json.object_rule(schema)
+        return self.json.exact_rule(schema) or self.rules.rule(builtin_json(schema))
+
+    def checked_parameters(self, tool: Tool) -> Schema:
+        """The schema of the tool's arguments. That of a strict tool has only rules that llguidance knows."""
         what = f"the parameters of the tool '{tool.name}'"
         schema = {"type": "object"} | parameters_of(tool)
         if schema["type"] != "object":
             raise InvalidRequestError(f"{what} must be of type object", "tools")
-        if not tool.strict:
-            return self.json.object_rule(schema)
-        self._check_enforceable(schema, what, "tools")
-        return self.json.exact_rule(schema) or self.rules.rule(builtin_json(schema))
+        if tool.strict:
+            self._check_enforceable(schema, what, "tools")
+        return schema
 
     def _check_enforceable(self, schema: Schema, what: str, param: str) -> None:
         error = self.rules.scratch().compile_error(builtin_json(schema))

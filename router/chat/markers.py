@@ -1,5 +1,6 @@
 """Markers are the strings, such as `<think>`, with which a model sets its thoughts and tool calls apart from text."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 THINK = "<think>"
@@ -21,10 +22,15 @@ class Markers:
         self._placeholders = {marker: chr(_FIRST_PLACEHOLDER + index) for index, marker in enumerate(self.token_ids)}
         self.placeholders_by_token = {self.token_ids[marker]: char for marker, char in self._placeholders.items()}
         self._spellings = {ord(char): marker for marker, char in self._placeholders.items()}
+        self._token = re.compile(f"({'|'.join(map(re.escape, self.token_ids)) or '(?!)'})")
 
-    def in_text(self, marker: str) -> str:
-        """How the marker appears in detokenized text."""
-        return self._placeholders.get(marker, marker)
+    def split(self, markup: str) -> list[str]:
+        """The pieces of a format's own markup. Each is a marker that has a token, or the text between two such."""
+        return list(filter(None, self._token.split(markup)))
+
+    def in_text(self, markup: str) -> str:
+        """How a marker, or markup with several, appears in detokenized text."""
+        return self._placeholders.get(markup) or self._token.sub(lambda match: self._placeholders[match[0]], markup)
 
     def spell_out(self, text: str) -> str:
         """`text` with each placeholder replaced by its marker."""

@@ -33,8 +33,8 @@ class Parser(Protocol):
         """Read the next piece of the answer, and add to `reply` whatever has become certain."""
 
 
-def start_call(reply: GenerateReply, index: int, name: str) -> None:
-    reply.tool_calls.add(index=index, id=f"call_{secrets.token_hex(12)}", name=name)
+def start_call(reply: GenerateReply, index: int, name: str, call_id: str = "") -> None:
+    reply.tool_calls.add(index=index, id=call_id or f"call_{secrets.token_hex(12)}", name=name)
 
 
 def extend_call(reply: GenerateReply, index: int, arguments: str) -> None:

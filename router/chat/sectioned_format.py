@@ -1,5 +1,6 @@
 """The base of most chat formats, and its parser."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
@@ -10,6 +11,8 @@ from moesaic.router.chat.markers import END_THINK, THINK, Markers
 from moesaic.router.chat.parser import Parser
 from moesaic.router.grammar.rules import either
 from moesaic.router.text.stop_strings import start_of_partial
+
+_LONG_SPACE = 256
 
 
 class CallReader:
@@ -79,7 +82,7 @@ class SectionedFormat(ChatFormat):
             return ""
         start_marker, end_marker = self.thought_tags
         rest = f"{builder.text_until(end_marker)} /\\n{{0,2}}/"
-        return rest if opening is Opening.THINKING else f'("\\n"? {builder.pieces([start_marker])} {rest})?'
+        return rest if opening is Opening.THINKING else f'("\\n"? {builder.markup(start_marker)} {rest})?'
 
 
 class _Parser:
@@ -90,6 +93,8 @@ class _Parser:
         self._thoughts_start, self._thoughts_end = map(markers.in_text, thought_tags)
         self._calls = calls
         self._openers = list(map(markers.in_text, calls.openers))
+        first_characters = "".join(marker[0] for marker in (self._thoughts_end, *self._openers))
+        self._marker_start = re.compile(f"[{re.escape(first_characters)}\ud800-\udfff]")  # or any placeholder
         self._text_is_json = style.text_is_json
         first_states = {
             Opening.TEXT: self._before_text,
@@ -99,6 +104,7 @@ class _Parser:
         # A state is a method that reads what it can of `_held`, and returns whether it has moved on to another state.
         self._state: Callable[[GenerateReply, bool], bool] = first_states[style.opening]
         self._held = ""
+        self._more_space: list[str] = []  # after a long run of it in `_held`, which is not copied for every piece
         self.is_thinking = False
         self._is_after_marker = style.opening is Opening.THINKING
 
@@ -116,9 +122,17 @@ class _Parser:
 
     @property
     def held_space(self) -> str:
-        return self._held.removesuffix(self._held.lstrip()) if self._state == self._in_text else ""
+        if self._state != self._in_text:
+            return ""
+        return self._held.removesuffix(self._held.lstrip()) + "".join(self._more_space)
 
     def push(self, piece: str, reply: GenerateReply, last: bool) -> None:
+        if len(self._held) > _LONG_SPACE and self._held[-_LONG_SPACE:].isspace():
+            self._more_space.append(piece)
+            if not last and not piece.strip():
+                return
+            piece = "".join(self._more_space)
+            self._more_space.clear()
         self._held += piece
         self.is_thinking = False
         while self._state(reply, last):
@@ -170,6 +184,11 @@ class _Parser:
     def _read_until(self, markers: Sequence[str], last: bool) -> tuple[str, bool]:
         """Take the text that is known to come before any of the markers, and say whether one of them has come."""
         text = self._held.lstrip() if self._is_after_marker else self._held
+        if text and not self._marker_start.search(text):  # as for most tokens
+            certain = text.rstrip() if markers and not last else text
+            self._held = text[len(certain) :]
+            self._is_after_marker = self._is_after_marker and not certain
+            return certain, False
         if found := [(text.index(marker), marker) for marker in markers if marker in text]:
             start, marker = min(found)
             self._held = text[start + len(marker) :]

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from moesaic.protos.inference_pb2 import GenerateReply, GenerateRequest, Message
-from moesaic.router.chat.conversation import INSTRUCTION_ROLES
 from moesaic.router.chat.format import AllowedAnswer, AnswerStyle, ChatFormat, Opening, TemplateMessage
 from moesaic.router.chat.grammar_builder import GrammarBuilder
 from moesaic.router.chat.markers import Markers
 from moesaic.router.chat.parser import Parser, extend_call, start_call
+from moesaic.router.chat.templates.instructions import INSTRUCTION_ROLES
 from moesaic.router.grammar.rules import either
 from moesaic.router.messages.validation import TOOL_NAME
 
@@ -46,14 +46,16 @@ class HarmonyFormat(ChatFormat):
         return {"thinking": message.reasoning}
 
     def adapt_messages(self, messages: list[TemplateMessage]) -> list[TemplateMessage]:
-        """Put all instructions first, and give each call a message of its own, followed by its result.
+        """Join the opening instructions, and give each call a message of its own, followed by its result.
 
         The template drops instructions that are not in the first message, and all but the first call of a message. It
         also takes every result to belong to the last call.
         """
-        instructions = [message["content"] for message in messages if message["role"] in INSTRUCTION_ROLES]
+        remaining = deque(messages)
+        instructions = []
+        while remaining and remaining[0]["role"] in INSTRUCTION_ROLES:
+            instructions.append(remaining.popleft()["content"])
         adapted = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
-        remaining = deque(message for message in messages if message["role"] not in INSTRUCTION_ROLES)
         while remaining:
             message = remaining.popleft()
             results = []

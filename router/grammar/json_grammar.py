@@ -6,10 +6,11 @@ write. Here a `JsonStyle` decides order and spacing. What cannot be enforced is 
 
 import json
 import math
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from moesaic.router.grammar.json_scalars import ScalarRules, exact_number
-from moesaic.router.grammar.json_strings import StringRules, UntranslatableError, any_string
+from moesaic.router.grammar.json_strings import UntranslatableError
 from moesaic.router.grammar.json_style import TRACKED_KEYS, JsonProperty, JsonStyle
 from moesaic.router.grammar.rules import RuleSet, either
 from moesaic.router.grammar.schemas import (
@@ -19,6 +20,7 @@ from moesaic.router.grammar.schemas import (
     item_schemas,
     listed_values,
     lists_values,
+    property_schema,
     resolve,
     schema_of,
     type_of,
@@ -38,28 +40,29 @@ _KEYWORDS_WITH_ENUM |= {"examples", "$anchor", "$comment", "deprecated"}
 class JsonGrammar:
     """Writes the rules for any number of schemas into one grammar."""
 
-    def __init__(self, rules: RuleSet, style: JsonStyle) -> None:
+    def __init__(self, rules: RuleSet, style: JsonStyle, trusts_formats: bool = False) -> None:
         self.rules = rules
         self.style = style
-        self.scalars = ScalarRules(style.strings)
+        self.scalars = ScalarRules(style.strings, trusts_formats)
         self.any_value = rules.new_name()
-        self.any_object = style.mapping([JsonProperty(any_string(rules), self.any_value)], 0, None)
-        kinds = ['"null"', '"true"', '"false"', self.scalars.number([], is_integer=False), any_string(rules)]
+        self.any_object = style.mapping([JsonProperty(style.any_key(), self.any_value)], 0, None)
+        any_string = style.string(style.strings.of_length())
+        kinds = [style.null, '"true"', '"false"', self.scalars.number([], is_integer=False), any_string]
         rules.define(self.any_value, either([*kinds, self.style.array([], self.any_value, 0, None), self.any_object]))
 
     def object_rule(self, schema: Schema) -> str:
         """A rule for a schema of type object. If no object fits the schema, the rule takes any object."""
-        return _Translation(self, schema).value([schema]) or self.any_object
+        return Translation(self, schema).value([schema]) or self.any_object
 
     def exact_rule(self, schema: Schema) -> str | None:
         """A rule for a schema that llguidance can enforce, or None if it would allow more than the schema does."""
         self.scalars.is_exact = True
-        translation = _Translation(self, schema)
+        translation = Translation(self, schema)
         rule = translation.value([schema])
         return rule if translation.is_exact and self.scalars.is_exact else None
 
 
-class _Translation:
+class Translation:
     """The translation of one schema into rules.
 
     Its methods take schemas that all apply to one value, and return None if no value fits them all.
@@ -138,11 +141,12 @@ class _Translation:
     def _typed(self, name: str, parts: list[Schema]) -> str | None:
         match name:
             case "null":
-                return '"null"'
+                return self._style.null
             case "boolean":
                 return '"true" | "false"'
             case "string":
-                return self._scalars.string(parts)
+                terminal = self._scalars.string(parts)
+                return terminal and self._style.string(terminal)
             case "array":
                 return self._array(parts)
             case "object":
@@ -161,28 +165,32 @@ class _Translation:
 
     def _literals(self, values: list[Any]) -> list[str | None]:
         rules: list[str | None] = []
-        terminals: list[str | None] = []
+        terminals: list[str] = []
+        strings: list[str | None] = []
         for value in values:
             if isinstance(value, list | dict):
                 self._generated_schemas.append(schema_of(value))
                 rules.append(self.value([self._generated_schemas[-1]]))
             elif isinstance(value, str) and len(values) > _LONG_ENUM and value.isprintable():
-                spellings = (json.dumps(value, ensure_ascii=is_escaped) for is_escaped in (False, True))
-                terminals += dict.fromkeys(json.dumps(spelling, ensure_ascii=False) for spelling in spellings)
+                strings += self._style.strings.usual_spellings(value)
             elif isinstance(value, str):
-                terminals.append(self._text(value))
-            elif value is None or isinstance(value, bool):
+                strings.append(self._text(value, self._style.strings.exact))
+            elif value is None:
+                terminals.append(self._style.null)
+            elif isinstance(value, bool):
                 terminals.append(f'"{json.dumps(value)}"')
             elif isinstance(value, int) or math.isfinite(value):
                 terminals.append(exact_number(value))
-        if any(terminals):
-            rules.append(self._rules.terminal(either(filter(None, terminals))))
+        if any(strings):
+            rules.append(self._style.string(self._rules.terminal(either(filter(None, strings)))))
+        if terminals:
+            rules.append(self._rules.terminal(either(terminals)))
         return rules
 
-    def _text(self, text: str) -> str | None:
+    def _text(self, text: str, spell: Callable[[str], str]) -> str | None:
         self._steps_left -= len(text) // 8
         try:
-            return self._style.strings.exact(text)
+            return spell(text)
         except UntranslatableError:
             return None
 
@@ -210,9 +218,9 @@ class _Translation:
         for name in names:
             if self._steps_left < 0:
                 return self.value([{"type": "object"}])
-            key = self._text(name)
-            value = self.value([_property_schema(part, name) for part in parts])
-            keys += [StringRules(self._rules).exact(name)] if key else []  # no spelling of it is another key
+            key = self._text(name, self._style.key)
+            value = self.value([property_schema(part, name) for part in parts])
+            keys += [self._style.key_spellings(name)] if key else []  # no spelling of it is another key
             if key and value:
                 named.append(JsonProperty(key, value, name in required))
             elif name in required:
@@ -241,17 +249,10 @@ class _Translation:
                     continue
                 matched.append(key)
                 if value := self.value([schema]):
-                    members.append(JsonProperty(self._except(key, taken), value))
+                    members.append(JsonProperty(self._except(self._style.any_key(key), taken), value))
         if value := self.value(rest):
-            members.append(JsonProperty(self._except(any_string(self._rules), [*taken, *matched]), value))
+            members.append(JsonProperty(self._except(self._style.any_key(), [*taken, *matched]), value))
         return members
 
     def _except(self, key: str, taken: list[str]) -> str:
         return self._rules.terminal(f"{key} & ~{either(taken)}") if taken else key
-
-
-def _property_schema(part: Schema, name: str) -> Any:
-    properties = part.get("properties")
-    if isinstance(properties, dict) and name in properties:
-        return properties[name]
-    return True if part.get("patternProperties") else part.get("additionalProperties", True)

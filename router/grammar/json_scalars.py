@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from moesaic.router.grammar.json_strings import StringRules, UntranslatableError, any_string
+from moesaic.router.grammar.json_strings import StringRules, UntranslatableError
 from moesaic.router.grammar.rules import digits_between, either
 from moesaic.router.grammar.schemas import Schema, count_range, values_of
 
@@ -49,8 +49,11 @@ def builtin_json(schema: Schema) -> str:
 class ScalarRules:
     """Writes the rules for strings and numbers. Each method takes schemas that all apply to one value."""
 
-    def __init__(self, strings: StringRules) -> None:
+    def __init__(self, strings: StringRules, trusts_formats: bool = False) -> None:
+        """With `trusts_formats`, a `format` counts as enforced if it has a pattern here."""
         self.is_exact = True  # whether all that the schemas ask for has been enforced
+        self._strings = strings
+        self._trusted_formats = _FORMATS.keys() if trusts_formats else set()
         self._rules = strings.rules
         self._string = functools.cache(functools.partial(_string, strings))
         self._is_usable = functools.cache(functools.partial(_is_usable, strings))
@@ -65,19 +68,20 @@ class ScalarRules:
         formats = values_of(parts, "format", str)
         wanted = [*given, *(f"^({_FORMATS[name]})$" for name in formats if name in _FORMATS)]
         patterns = tuple(pattern for pattern in wanted if self._is_usable((pattern,)))
-        if formats or len(patterns) < len(wanted):
+        if set(formats) - self._trusted_formats or len(patterns) < len(wanted):
             self.is_exact = False
         if patterns and self._is_usable(patterns, least, most):
             return self._string(patterns, least, most)
         if patterns:
             self.is_exact = False
             return self._string(patterns[:1])
-        for pattern in given:  # llguidance knows more of their syntax, such as \p{L}, but fewer escapes
+        # llguidance knows more of their syntax, such as \p{L}, but fewer escapes.
+        for pattern in given if self._strings.is_json else ():
             lengths = {"minLength": least} | ({} if most is None else {"maxLength": most})
             body = builtin_json({"type": "string", "pattern": pattern} | lengths)
             if not self._rules.scratch().trial_error(body):
                 return self._rules.rule(body)
-        return any_string(self._rules, least, most)
+        return self._strings.of_length(least, most)
 
     def key(self, pattern: str) -> str | None:
         """A terminal for the keys that match, or None if the pattern cannot be enforced."""
@@ -109,7 +113,7 @@ def exact_number(value: float) -> str:
 def _string(strings: StringRules, patterns: tuple[str, ...], least: int = 0, most: int | None = None) -> str:
     terminals = [strings.matching(pattern) for pattern in patterns]
     if least or most is not None:
-        terminals.append(any_string(strings.rules, least, most))
+        terminals.append(strings.of_length(least, most))
     return strings.rules.terminal(" & ".join(terminals))
 
 

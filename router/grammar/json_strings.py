@@ -1,6 +1,7 @@
-"""Terminals for JSON strings. Each character may be written as itself or as any of its escapes."""
+"""Terminals for strings. In JSON, each character may be written as itself or as any of its escapes."""
 
 import functools
+import json
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -44,13 +45,24 @@ def any_string(rules: RuleSet, least: int = 0, most: int | None = None) -> str:
 class StringRules:
     """Writes the terminals for the strings that a key, an enum or a pattern allows."""
 
+    is_json = True
+    _quote = _QUOTE
+
     def __init__(self, rules: RuleSet, escapable: Ranges = _EVERY) -> None:
         """Only the characters in `escapable` may be written as escapes."""
         self.rules = rules
         self._escapable = escapable
 
     def scratch(self) -> "StringRules":
-        return StringRules(self.rules.scratch(), self._escapable)
+        return type(self)(self.rules.scratch(), self._escapable)
+
+    def of_length(self, least: int = 0, most: int | None = None) -> str:
+        return any_string(self.rules, least, most)
+
+    def usual_spellings(self, text: str) -> list[str]:
+        """Literals for a printable text, which compile far sooner than `exact` does."""
+        spellings = (json.dumps(text, ensure_ascii=is_escaped) for is_escaped in (False, True))
+        return [json.dumps(spelling, ensure_ascii=False) for spelling in spellings]
 
     def exact(self, text: str) -> str:
         letters = (self._character(((ord(letter), ord(letter)),)) for letter in text)
@@ -63,7 +75,7 @@ class StringRules:
                 parsed = _parser.parse(pattern)
             if parsed.state.flags != re.UNICODE:
                 raise UntranslatableError
-            return self.rules.terminal(f"{_QUOTE} {self._sequence(list(parsed), True, True)} {_QUOTE}")
+            return self.rules.terminal(f"{self._quote} {self._sequence(list(parsed), True, True)} {self._quote}")
         except (re.error, Warning, ValueError, OverflowError, RecursionError):
             raise UntranslatableError from None
 
@@ -96,6 +108,31 @@ class StringRules:
 
     def _character(self, ranges: Ranges) -> str:
         return self.rules.terminal(_spellings(ranges, self._escapable))
+
+
+class RawStringRules(StringRules):
+    """Writes the terminals for strings that have neither quotes nor escapes."""
+
+    is_json = False
+    _quote = ""
+
+    def of_length(self, least: int = 0, most: int | None = None) -> str:
+        return self.rules.terminal(repeated(self._character(_EVERY), least, most))
+
+    def usual_spellings(self, text: str) -> list[str]:
+        return [json.dumps(text, ensure_ascii=False)]
+
+    def exact(self, text: str) -> str:
+        if re.search("[\ud800-\udfff]", text):
+            raise UntranslatableError
+        return self.rules.terminal(json.dumps(text))
+
+    def _character(self, ranges: Ranges) -> str:
+        characters = _overlap(ranges, _ONE_ESCAPE + _TWO_ESCAPES)
+        if not characters:
+            raise UntranslatableError
+        members = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in characters)
+        return self.rules.terminal(f"/[{members}]/")
 
 
 def _ranges(node: Any) -> Ranges:

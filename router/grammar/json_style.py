@@ -1,13 +1,21 @@
 """Rules for JSON's arrays and objects, given the rules for what they hold."""
 
+import re
 from dataclasses import dataclass
 
-from moesaic.router.grammar.json_strings import USUALLY_ESCAPED, StringRules
+from moesaic.router.grammar.json_strings import (
+    USUALLY_ESCAPED,
+    RawStringRules,
+    StringRules,
+    UntranslatableError,
+    any_string,
+)
 from moesaic.router.grammar.rules import RuleSet, either, repeated
 
 # The most white space in a row. Without a bound, a model that is stuck writes nothing else until its limit.
 MAX_WHITE_SPACE = 64
 TRACKED_KEYS = 64  # the bits in the parameter of one of llguidance's rules
+_BARE_KEY = r"[^\s:,{}\[\]][^:\n]{0,255}"
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class JsonStyle:
     """
 
     counts_keys = True  # whether `record` can bound the number of keys, if all of them are named
+    null = '"null"'
 
     def __init__(self, rules: RuleSet) -> None:
         self._rules = rules
@@ -42,6 +51,21 @@ class JsonStyle:
         """The white space that may stand anywhere, and that after a comma or a colon."""
         gap = self._rules.terminal(rf"/[ \t\r\n]{{1,{MAX_WHITE_SPACE}}}/") + "?"
         return gap, gap
+
+    def string(self, terminal: str) -> str:
+        """A value, given one of the terminals that `strings` writes."""
+        return terminal
+
+    def key(self, name: str) -> str:
+        return self.strings.exact(name)
+
+    def key_spellings(self, name: str) -> str:
+        """All ways to write the key, also those that `key` does not allow."""
+        return StringRules(self._rules).exact(name)
+
+    def any_key(self, matching: str = "") -> str:
+        """Any key, or any that matches one of the terminals that `strings` writes."""
+        return matching or any_string(self._rules)
 
     def array(self, first: list[str], other: str | None, least: int, most: int | None) -> str:
         """`first` are the rules of the first items, and `other` that of any further ones."""
@@ -142,3 +166,31 @@ class OneLineStyle(JsonStyle):
                 from_the_start = rules.rule(f"{written} | {from_the_start}")
                 after_a_member = rules.rule(f"{self.comma} {written} | {after_a_member}")
         return rules.rule(f"{self.open} {from_the_start} {self.close}")
+
+
+class BareKeyStyle(JsonStyle):
+    """Like JSON, but without white space, with no quotes around keys, and with strings between two special tokens."""
+
+    null = '("null" | "None")'
+
+    def __init__(self, rules: RuleSet, quote_token: str) -> None:
+        super().__init__(rules)
+        self.strings = RawStringRules(rules)
+        self._quote_token = quote_token
+
+    def _gaps(self) -> tuple[str, str]:
+        return "", ""
+
+    def string(self, terminal: str) -> str:
+        return self._rules.rule(f"{self._quote_token} {terminal} {self._quote_token}")
+
+    def key(self, name: str) -> str:
+        if not re.fullmatch(_BARE_KEY, name):
+            raise UntranslatableError
+        return self.strings.exact(name)
+
+    def key_spellings(self, name: str) -> str:
+        return self.key(name)
+
+    def any_key(self, matching: str = "") -> str:
+        return self._rules.terminal(f"/{_BARE_KEY}/ & {matching}" if matching else f"/{_BARE_KEY}/")

@@ -111,3 +111,10 @@ def resolve(root: Schema, reference: str) -> Any:
             target = {str(index): item for index, item in enumerate(target)}
         target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target
+
+
+def property_schema(part: Schema, name: str | None) -> Any:
+    properties = part.get("properties")
+    if isinstance(properties, dict) and name in properties:
+        return properties[name]
+    return True if part.get("patternProperties") else part.get("additionalProperties", True)

@@ -77,9 +77,8 @@ def test_a_role_is_understood_or_refused(preparing):
     prepare = preparing(SELECTIVE)
     assert prepare.text([{"role": "User", "content": "hi"}]) == "[user]hi</s>"
     assert prepare.text([{"role": "function", "name": "f", "content": "7"}]) == "[tool]7</s>"
-    for role in ("narrator", "system"):
-        with pytest.raises(InvalidRequestError, match=f"leave out a message with the role '{role}'"):
-            prepare([*HELLO, {"role": role, "content": "hi"}])
+    with pytest.raises(InvalidRequestError, match="leave out a message with the role 'narrator'"):
+        prepare([*HELLO, {"role": "narrator", "content": "hi"}])
     names_developer = preparing(SELECTIVE + "{# 'developer' #}")
     assert names_developer.text([{"role": "developer", "content": "hi"}]) == "[system]hi</s>"
     assert "[narrator]hi" in preparing().text([{"role": "narrator", "content": "hi"}])

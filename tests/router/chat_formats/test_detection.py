@@ -19,6 +19,7 @@ HARMONY_IDS = {marker: token for token, marker in enumerate(HarmonyFormat.marker
         ("<tool_call>", {}, HermesFormat),
         ("<tool_call><function=", {}, PlainFormat),
         ("<tool_call><arg_key>", {}, PlainFormat),
+        ('<|tool_call> <|"|>', {}, PlainFormat),
         ("<|tool_call|> <tool_call>", {}, GraniteFormat),
         ("<|channel|> <tool_call>", HARMONY_IDS, HarmonyFormat),
         ("<|channel|>", {"<|channel|>": 5}, PlainFormat),

@@ -1,0 +1,1 @@
+"""Tool calls whose syntax is described as data, and the grammar and the parser that follow from a description."""

@@ -120,7 +120,7 @@ def _tool_choice(choice: Any) -> ToolChoice:
     return ToolChoice(name=_function(choice, "tool_choice")["name"])
 
 
-def _structure_fields(structure: Mapping[str, Any]) -> dict[str, Any]:
+def _structure_fields(structure: Any) -> dict[str, Any]:
     """The fields of a request that stand for vLLM's `structured_outputs`."""
     param = "structured_outputs"
     given = {key: value for key, value in structure.items() if value is not None and value is not False}

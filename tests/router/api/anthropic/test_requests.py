@@ -6,6 +6,8 @@ import anthropic
 import pytest
 
 from moesaic.protos.contracts.tenants import Tenant
+from moesaic.router.api.anthropic.bodies import MessagesBody
+from moesaic.router.messages.served_models import ServedModel
 from tests.support.anthropic_calls import anthropic_client, error_of
 from tests.support.chats import HELLO
 from tests.support.raw_calls import send
@@ -74,6 +76,21 @@ def test_results_and_documents_become_text_that_stays_text(cluster, prompt_of):
     prompt = prompt_of(tools=[PING], messages=[*HELLO, turn("assistant", call), turn("user", document, result)])
     assert prompt.endswith("[assistant]ping{}</s>[tool]Error: no\n</s></s>[user]T\nD</s>[assistant]")
     assert cluster.script.prompts[-1].count(EOS) == 4
+
+
+@pytest.mark.parametrize(
+    ("thinking", "effort", "expected"),
+    [
+        (None, None, ("", 0)),
+        ({"type": "disabled"}, "high", ("none", 0)),
+        ({"type": "adaptive"}, "low", ("low", 0)),
+        ({"type": "enabled", "budget_tokens": 1024}, None, ("medium", 1024)),
+    ],
+)
+def test_thinking_becomes_an_effort_and_a_budget(thinking, effort, expected):
+    body = json.dumps(BODY | {"thinking": thinking, "output_config": {"effort": effort}}).encode()
+    _, (checked, _) = MessagesBody.read(body, [ServedModel(MODEL, 271, 4096, 1, False)])
+    assert (checked.first().reasoning_effort, checked.first().sampling.thinking_token_budget) == expected
 
 
 def test_a_large_body_is_read_like_a_small_one(prompt_of):

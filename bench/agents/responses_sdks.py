@@ -53,7 +53,7 @@ async def pydantic_ai(model: str, stream: bool) -> list[str]:
         f"openai:{model}", tools=[get_weather], model_settings=SETTINGS
     )
     answers = []
-    history = []
+    history: list[object] = []
     for question in (QUESTION, FOLLOW_UP):
         if stream:
             async with agent.run_stream(question, message_history=history) as result:
@@ -62,7 +62,7 @@ async def pydantic_ai(model: str, stream: bool) -> list[str]:
             result = await agent.run(question, message_history=history)
             answers.append(result.output)
         history = result.all_messages()
-        assert history[-1].provider_response_id.startswith("resp_")
+        assert result.all_messages()[-1].provider_response_id.startswith("resp_")
     return answers
 
 

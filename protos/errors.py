@@ -4,6 +4,8 @@
 class MoesaicError(Exception):
     """The base of every error that Moesaic raises on purpose."""
 
+    request_id: str | None = None  # of the call, if a client got one back
+
 
 class ConfigError(MoesaicError):
     """A setting is wrong, or asks for something that the machines cannot give."""

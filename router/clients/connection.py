@@ -75,7 +75,7 @@ def typed_errors(address: str) -> Iterator[None]:
         trailers = tuple(status.trailing_metadata() or ())
         typed = from_status(status.code(), details, trailers)
         # A passed deadline or a lost router leaves no trailers, but the id has come if the request was admitted.
-        vars(typed)["request_id"] = request_id_in(trailers) or request_id_in(status.initial_metadata())
+        typed.request_id = request_id_in(trailers) or request_id_in(status.initial_metadata())
         raise typed from error
 
 

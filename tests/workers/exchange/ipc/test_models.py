@@ -18,7 +18,7 @@ from tests.support.families import write_family, write_fp8
 from tests.workers.exchange.ipc.interpreted import use_triton
 from tests.workers.streams import answers, open_streams
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]  # three interpreters poll on the same cores
 
 PROMPTS = [[5, 99, 7, 200, 31], [17], [3, 1]]
 TOKENS = 80 if ON_GPU else 4  # more than a worker can make before a test has acted on the first

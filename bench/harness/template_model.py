@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import tokenizers
 from llguidance import LLMatcher
@@ -12,7 +12,7 @@ from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer, parse
 from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat_formats import FORMATS, detect_format
-from moesaic.router.messages.build_request import build_request
+from moesaic.router.messages.build_request import RequestOptions, build_request
 from moesaic.router.messages.join_replies import join_replies
 from moesaic.router.prompts.builder import PreparedPrompt, PromptBuilder
 from moesaic.router.text.detokenizer import Detokenizer
@@ -47,10 +47,10 @@ class TemplateModel:
         self.tokenizer = self.builder.tokenizer
         self.format = detect_format(template, self.tokenizer.added_ids)
 
-    def prepare(self, messages: list[Any], **options: Any) -> PreparedPrompt:
+    def prepare(self, messages: list[Any], **options: Unpack[RequestOptions]) -> PreparedPrompt:
         return self.builder.prepare([build_request(messages, options).SerializeToString()], "", _CONTEXT_TOKENS)[0]
 
-    def tokens(self, messages: list[Any], **options: Any) -> list[int]:
+    def tokens(self, messages: list[Any], **options: Unpack[RequestOptions]) -> list[int]:
         return self.builder.tokenize(build_request(messages, options).SerializeToString())
 
     def text(self, messages: list[Any], **options: Any) -> str:

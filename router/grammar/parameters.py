@@ -16,6 +16,7 @@ from moesaic.router.grammar.schemas import (
 )
 
 _MAX_DEPTH = 32  # of choices within choices
+_MAX_OBJECTS = 64  # among which the arguments as a whole may choose
 # Combining schemas can take exponential work. Past this much for each character of the schema, any value is allowed.
 _STEPS_PER_CHARACTER = 2
 _UNENFORCED = ("patternProperties", "minProperties", "maxProperties", "enum", "const")  # of the arguments as a whole
@@ -41,6 +42,9 @@ class Parameters:
         objects = [parts for parts in self._options([root]) if "object" in allowed_types(parts)] or [[]]
         if len(objects) > 1 or any(keyword in part for part in objects[0] for keyword in _UNENFORCED):
             self.is_exact = False
+        if len(objects) > _MAX_OBJECTS:
+            objects = [[{key: root[key] for key in ("properties", "required") if key in root}]]
+        self._parts_count = sum(map(len, objects))
         required = list(map(_required, objects))
         always_required = set.intersection(*map(set, required))
         groups = [*(group for parts in objects for group in values_of(parts, "properties", dict)), *required]
@@ -54,6 +58,7 @@ class Parameters:
         options: list[list[Schema]] = []
         # An object that does not name the argument would allow it any type, and so hide the type that another gives it.
         naming = [] if self._steps_left < 0 else [parts for parts in objects if _names(parts, name)]
+        self._steps_left -= self._parts_count // 8
         for parts in naming or objects:
             if self._steps_left < 0:
                 self.is_exact = False

@@ -1,6 +1,8 @@
 """Rules for the value of an argument that stands between tags: a string as it is, and any other value as JSON."""
 
+import enum
 import json
+from typing import NamedTuple
 
 from moesaic.router.grammar.json_grammar import JsonGrammar, Translation
 from moesaic.router.grammar.json_scalars import ScalarRules
@@ -13,6 +15,19 @@ _NOT_STRING: Schema = {"type": ["null", "boolean", "number", "array", "object"]}
 _STRING_KEYWORDS = {"enum", "const", "minLength", "maxLength", "pattern", "format"}
 # Templates print a value that is neither a string nor a container as JSON or as Python does.
 _WORDS = {None: ('"null"', '"None"'), True: ('"true"', '"True"'), False: ('"false"', '"False"')}
+
+
+class ValueKind(enum.Enum):
+    JSON = enum.auto()
+    TEXT = enum.auto()
+    COUNTED_TEXT = enum.auto()  # with a longest length or a pattern, which llguidance cannot afford to intersect
+
+
+class Value(NamedTuple):
+    """One way to write an argument's value."""
+
+    rule: str  # a terminal, unless it is JSON
+    kind: ValueKind
 
 
 class UnquotedValues:
@@ -34,8 +49,8 @@ class UnquotedValues:
         """Whether the rules so far allow no more than the schema does."""
         return self._translation.is_exact and self._json_scalars.is_exact and self._scalars.is_exact
 
-    def rules(self, parameter: Parameter, marks_strings: bool) -> tuple[str, str]:
-        """A terminal for the values that are text, and a rule for those that are JSON. Either may be empty.
+    def rules(self, parameter: Parameter, marks_strings: bool) -> list[Value]:
+        """The ways to write the value: as text, as JSON, or both.
 
         Unless the format marks strings as such, the two start at one place, where the lexer takes the longer. So text
         then includes the constants, and there is no rule for JSON if any text will do.
@@ -47,14 +62,16 @@ class UnquotedValues:
             texts += option_texts
             words += option_words
         if self._any_text in texts and not marks_strings:
-            return self._any_text, ""
+            return [Value(self._any_text, ValueKind.TEXT)]
         values = []
         if parameter.types - {"string"}:
             values = [rule for parts in parameter.options if (rule := self._translation.value([*parts, _NOT_STRING]))]
         if words and not marks_strings:
             (texts if texts else values).append(self._rules.terminal(either(words)))
-        text = self._rules.terminal(either(texts)) if texts else ""
-        return text, self._rules.choice(values) if values else ""
+        is_counted = any("maxLength" in part or "pattern" in part for parts in parameter.options for part in parts)
+        kind = ValueKind.COUNTED_TEXT if is_counted else ValueKind.TEXT
+        ways = [Value(self._rules.terminal(either(texts)), kind)] if texts else []
+        return [*ways, Value(self._rules.choice(values), ValueKind.JSON)] if values else ways
 
     def _texts_and_words(self, parts: list[Schema]) -> tuple[list[str], list[str]]:
         """The terminals for the strings that fit all the schemas, and those for the constants that do."""

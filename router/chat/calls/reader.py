@@ -28,6 +28,7 @@ class DescribedCallReader(CallReader):
         self._syntax = syntax
         self._markers = markers
         self._style = style
+        self._has_opened = False
         self._held = ""
         self._before_name = markers.in_text(syntax.before_first_name.lstrip())  # empty once it has come
         self._name = ""  # until the call has begun
@@ -35,9 +36,10 @@ class DescribedCallReader(CallReader):
 
     @property
     def is_in_call(self) -> bool:
-        return not self._before_name
+        return self._has_opened and not self._before_name
 
     def push(self, piece: str, reply: GenerateReply) -> None:
+        self._has_opened = True
         while piece:
             arguments = self._arguments
             piece = self._read_arguments(arguments, piece, reply) if arguments else self._read_name(piece)

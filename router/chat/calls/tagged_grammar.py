@@ -1,7 +1,8 @@
 """The grammar of `TaggedArguments`."""
 
+import functools
 import json
-from collections.abc import Sequence
+from typing import NamedTuple
 
 from moesaic.router.chat.calls.syntax import TaggedArguments
 from moesaic.router.chat.grammar_builder import ANY_TEXT, GrammarBuilder
@@ -10,10 +11,15 @@ from moesaic.router.grammar.json_style import TRACKED_KEYS
 from moesaic.router.grammar.parameters import Parameter, Parameters
 from moesaic.router.grammar.rules import either
 from moesaic.router.grammar.schemas import Schema
-from moesaic.router.grammar.unquoted_values import UnquotedValues
+from moesaic.router.grammar.unquoted_values import UnquotedValues, Value, ValueKind
 
 _OTHER_KEY = r'/[^<>"\n]{1,256}/'
-_SOME_TEXT = r"/(.|\n)+/"
+
+
+class _Key(NamedTuple):
+    terminal: str
+    values: list[Value]
+    is_required: bool
 
 
 class TaggedGrammar:
@@ -32,105 +38,89 @@ class TaggedGrammar:
         self._json = JsonGrammar(builder.rules, builder.json.style, trusts_formats=True)
         # The parser ends a string at these, so no string may go on past one. No text can spell those with a token.
         self._ends_in_text = [end for end in (self._to_next, self._to_end) if not builder.split_at_token(end)[1]]
+        # A model that tries to end the call while a required argument is missing is stopped at the first character that
+        # shows it. Otherwise its tags would become part of the string, and it would write on until its limit.
+        starts = (self._to_end[: length + 1] for length in range(len(self._to_end)))
+        too_early = next(start for start in starts if not self._to_next.startswith(start))
+        self._too_early = too_early if builder.split_at_token(self._to_end)[0].startswith(too_early) else ""
 
     def rule(self, schema: Schema) -> tuple[str, bool]:
         """A rule for the arguments and the end of the call, and whether it allows no more than the schema does."""
         parameters = Parameters(schema)
         values = UnquotedValues(self._json, schema)
-        named = [(json.dumps(name), parameter) for name, parameter in parameters.named.items() if name]
-        other_key = f"{_OTHER_KEY} & ~{either(key for key, _ in named)}" if named else _OTHER_KEY
-        named.sort(key=lambda pair: not pair[1].is_required)
-        keys = []
-        required = 0
-        for key, parameter in [*named, (self._rules.terminal(other_key), parameters.other)]:
-            if forms := self._forms(parameter, values):
-                keys.append((key, forms))
-                required += 1 if parameter.is_required else 0
-            elif parameter.is_required:
-                parameters.is_exact = False
-        named_count = len(keys) - 1 if keys and not keys[-1][0].startswith('"') else len(keys)
-        is_exact = parameters.is_exact and values.is_exact and named_count <= TRACKED_KEYS
-        tracked = min(named_count, TRACKED_KEYS)
-        bodies = [] if required else [self._builder.markup(self._call_end)]
-        if keys:
-            first = self._arguments(keys, tracked, min(required, tracked))
+
+        def key(terminal: str, parameter: Parameter) -> _Key:
+            ways = values.rules(parameter, marks_strings=bool(self._tags.after_key_of_string))
+            return _Key(terminal, ways, parameter.is_required)
+
+        named = [key(json.dumps(name), parameter) for name, parameter in parameters.named.items()]
+        other_key = f"{_OTHER_KEY} & ~{either(one.terminal for one in named)}" if named else _OTHER_KEY
+        other = key(self._rules.terminal(other_key), parameters.other)
+        usable = sorted((one for one in named if one.values), key=lambda one: not one.is_required)
+        has_all_required = all(one.values for one in named if one.is_required)
+        is_exact = parameters.is_exact and values.is_exact and has_all_required and len(usable) <= TRACKED_KEYS
+        bodies = [] if any(one.is_required for one in usable) else [self._builder.markup(self._call_end)]
+        if usable or other.values:
+            untracked = [*usable[TRACKED_KEYS:], other] if other.values else usable[TRACKED_KEYS:]
+            first = self._arguments(usable[:TRACKED_KEYS], untracked)
             bodies.append(f"{self._builder.markup(self._tags.before_key)} {first}::0")
         return self._rules.rule(" | ".join(bodies)), is_exact
 
-    def _forms(self, parameter: Parameter, values: UnquotedValues) -> list[tuple[str, str, bool]]:
-        """The ways to go on after a key: the markup, the value, and whether that is a terminal for text."""
-        tags = self._tags
-        text, as_json = values.rules(parameter, marks_strings=bool(tags.after_key_of_string))
-        forms = [((tags.after_key_of_string or tags.after_key) + tags.padding, text, True)] if text else []
-        return [*forms, (tags.after_key + tags.padding, as_json, False)] if as_json else forms
-
-    def _arguments(self, keys: Sequence[tuple[str, list[tuple[str, str, bool]]]], tracked: int, required: int) -> str:
-        """The name of the rule that starts at a key. The first `tracked` keys have bits, the required ones first."""
+    def _arguments(self, tracked: list[_Key], untracked: list[_Key]) -> str:
+        """The name of the rule that starts at a key. Among the keys that have bits, the required ones come first."""
         rules = self._rules
+        required = sum(1 for key in tracked if key.is_required)
         may_end = f"is_ones([0:{required}])" if required else "true"
-        may_go_on = f"not(is_ones([0:{tracked}]))" if tracked == len(keys) else "true"
+        may_go_on = "true" if untracked else f"not(is_ones([0:{len(tracked)}]))"
         at_key = rules.new_name()
-        value_rules: dict[tuple[str, bool], str] = {}
 
-        def at_value(value: str, is_text: bool) -> str:
-            if (value, is_text) not in value_rules:
-                value_rules[value, is_text] = name = rules.new_name()
-                to_end, to_next, to_required = self._text_ends(value) if is_text else self._json_ends(value)
-                bodies = [f"{to_end} %if {may_end}", f"{to_next} {at_key}::_ %if and({may_end}, {may_go_on})"]
-                if required:
-                    bodies.append(f"{to_required} {at_key}::_ %if not({may_end})")
-                rules.define(f"{name}::_", "\n | ".join(bodies))
-            return value_rules[value, is_text]
+        @functools.cache
+        def at_value(value: Value) -> str:
+            bodies = [
+                f"{self._value(value, self._to_end)} %if {may_end}",
+                f"{self._value(value, self._to_next)} {at_key}::_ %if and({may_end}, {may_go_on})",
+            ]
+            if required:
+                bodies.append(f"{self._value(value, self._to_next, self._too_early)} {at_key}::_ %if not({may_end})")
+            name = rules.new_name()
+            rules.define(f"{name}::_", "\n | ".join(bodies))
+            return name
 
         bodies = [
-            f"{self._key([key], after)} {at_value(value, is_text)}::set_bit({bit}) %if bit_clear({bit})"
-            for bit, (key, forms) in enumerate(keys[:tracked])
-            for after, value, is_text in forms
+            f"{self._keys([key.terminal], value)} {at_value(value)}::set_bit({bit}) %if bit_clear({bit})"
+            for bit, key in enumerate(tracked)
+            for value in key.values
         ]
         # Keys with the same value share a terminal, since the parser takes only so many choices at one position.
-        untracked: dict[tuple[str, str, bool], list[str]] = {}
-        for key, forms in keys[tracked:]:
-            for form in forms:
-                untracked.setdefault(form, []).append(key)
-        for (after, value, is_text), group in untracked.items():
-            bodies.append(f"{self._key(group, after)} {at_value(value, is_text)}::_")
+        groups: dict[Value, list[str]] = {}
+        for key in untracked:
+            for value in key.values:
+                groups.setdefault(value, []).append(key.terminal)
+        bodies += (f"{self._keys(group, value)} {at_value(value)}::_" for value, group in groups.items())
         rules.define(f"{at_key}::_", "\n | ".join(bodies))
         return at_key
 
-    def _key(self, keys: list[str], after: str) -> str:
-        head, rest = self._builder.split_at_token(after)
-        return f"{self._rules.terminal(f'{either(keys)} {json.dumps(head)}')} {rest}"
+    def _keys(self, terminals: list[str], value: Value) -> str:
+        """Any of the keys, and all that stands between it and the value."""
+        tags = self._tags
+        after_key = tags.after_key if value.kind is ValueKind.JSON else tags.after_key_of_string or tags.after_key
+        head, rest = self._builder.split_at_token(after_key + tags.padding)
+        return f"{self._rules.terminal(f'{either(terminals)} {json.dumps(head)}')} {rest}"
 
-    def _json_ends(self, value: str) -> tuple[str, str, str]:
-        """The value with what follows it: at the end, before any argument, and before a required one."""
-        to_end, to_next = (self._builder.markup(self._tags.padding + end) for end in (self._to_end, self._to_next))
-        return f"{value} {to_end}", f"{value} {to_next}", f"{value} {to_next}"
-
-    def _text_ends(self, text: str) -> tuple[str, str, str]:
-        """As `_json_ends`, for text.
-
-        A model that tries to end the call while a required argument is missing is stopped at the first character that
-        shows it. Otherwise its tags would become part of the string, and it would write on until its limit.
-        """
-        starts = (self._to_end[: length + 1] for length in range(len(self._to_end)))
-        too_early = next(start for start in starts if not self._to_next.startswith(start))
-        is_in_text = self._builder.split_at_token(self._to_end)[0].startswith(too_early)
-        return (
-            self._text_until(text, self._to_end),
-            self._text_until(text, self._to_next),
-            self._text_until(text, self._to_next, too_early if is_in_text else ""),
-        )
-
-    def _text_until(self, text: str, end: str, forbidden: str = "") -> str:
-        head, rest = self._builder.split_at_token(end)
+    def _value(self, value: Value, end: str, forbidden: str = "") -> str:
+        """The value and its end. Text may not contain what is `forbidden`."""
+        if value.kind is ValueKind.JSON:
+            return f"{value.rule} {self._builder.markup(self._tags.padding + end)}"
+        text = value.rule
         padding = json.dumps(self._tags.padding)
-        before_end = f"({ANY_TEXT} {padding})?" if self._tags.padding else ANY_TEXT
-        body = f"{text} {padding} {json.dumps(head)}"
         if self._tags.padding:  # an empty string may have only the padding before it
-            body = f'({body} | ({text} & "") {json.dumps(head)})'
-        # Before a token, the text may not even end with one of those.
-        after_end = ANY_TEXT if rest else _SOME_TEXT
-        excluded = [f"{before_end} {json.dumps(one)} {after_end}" for one in self._ends_in_text]
-        if forbidden:
-            excluded.append(f"{before_end} {json.dumps(forbidden)} {ANY_TEXT}")
-        return f"{self._rules.terminal(f'({body}) & ~{either(excluded)}' if excluded else body)} {rest}"
+            text = f'({text} {padding} | {text} & "")'
+        excluded = [f"{json.dumps(one)} {ANY_TEXT}" for one in (*self._ends_in_text, forbidden) if one]
+        if forbidden:  # it would begin in the text, and go on in the end
+            excluded.append(json.dumps(self._tags.after_value))
+        if excluded and value.kind is ValueKind.TEXT:
+            before = f"({ANY_TEXT} {padding})?" if self._tags.padding else ANY_TEXT
+            text = self._rules.terminal(f"{text} & ~({before} {either(excluded)})")
+        head, rest = self._builder.split_at_token(end)
+        with_head = self._rules.terminal(f"{text} {json.dumps(head)}")
+        return f"{with_head} {rest}" if rest else self._rules.rule(with_head, "[lazy]")

@@ -22,7 +22,7 @@ def with_instructions_in_place(messages: list[_Message], template: str) -> list[
     """
     runs = [list(run) for _, run in itertools.groupby(_with_shown_roles(messages, template), _is_misplaced)]
     placed: list[_Message] = []
-    for run, next_run in itertools.zip_longest(runs, runs[1:], fillvalue=[]):
+    for run, next_run in itertools.pairwise([*runs, []]):
         if not _is_misplaced(run[0]):
             placed += run
             continue

@@ -74,7 +74,8 @@ def _rendered(template: str, messages: list[dict[str, Any]], **variables: Any) -
 
     variables |= {"add_generation_prompt": True, "bos_token": "", "eos_token": ""}
     try:
-        prompts, _ = render_jinja_template([messages], chat_template=template, **variables)
+        result: Any = render_jinja_template([messages], chat_template=template, **variables)
     except Exception:  # a template can raise anything
         return ""
+    prompts, _ = result
     return str(prompts[0])

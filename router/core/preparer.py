@@ -60,8 +60,8 @@ class Preparer:
         kind = _kind(requests.size_bytes, TaskKind.GRAMMAR if requests.has_schemas else TaskKind.PLAIN)
         return await self._run(kind, tenant, PromptBuilder.prepare, requests.serialized, tenant, kv_tokens)
 
-    async def tokenize(self, request: bytes, add_special_tokens: bool, tenant: str) -> list[int]:
-        return await self._run(_kind(len(request)), tenant, PromptBuilder.tokenize, request, add_special_tokens)
+    async def tokenize(self, request: bytes, tenant: str) -> list[int]:
+        return await self._run(_kind(len(request)), tenant, PromptBuilder.tokenize, request)
 
     async def detokenize(self, token_ids: Sequence[int], tenant: str) -> str:
         return await self._run(_kind(4 * len(token_ids)), tenant, PromptBuilder.detokenize, token_ids)

@@ -130,12 +130,10 @@ class Router:
             request.generation = await self._forward(request, deployment, checked)
         return request.generation or await self._start(request, deployment, checked, score_each_answer)
 
-    async def tokenize(
-        self, deployment: Deployment, request: bytes, caller: Caller, add_special_tokens: bool = True
-    ) -> list[int]:
+    async def tokenize(self, deployment: Deployment, request: bytes, caller: Caller) -> list[int]:
         tenant = self.access.tenant(caller)
         with self._admitter.admit(tenant, 1):
-            return await deployment.preparer.tokenize(request, add_special_tokens, tenant.name)
+            return await deployment.preparer.tokenize(request, tenant.name)
 
     async def detokenize(self, deployment: Deployment, token_ids: Sequence[int], caller: Caller) -> str:
         tenant = self.access.tenant(caller)
@@ -252,5 +250,7 @@ def _as_ended(request: OpenRequest, outcome: str) -> EndedRequest:
 
 def _size_in_tokens(prompts: list[PreparedPrompt]) -> int:
     """The room that prompts take in the queue. Four bytes of their grammar and options count as one token."""
-    other_bytes = len(prompts[0].grammar) + len(prompts) * prompts[0].sampling.ByteSize()
+    first = prompts[0]
+    options_bytes = first.sampling.ByteSize() + (first.rules.ByteSize() if first.rules else 0)
+    other_bytes = len(first.grammar) + len(prompts) * options_bytes
     return sum(len(prompt.tokens) for prompt in prompts) + other_bytes // 4

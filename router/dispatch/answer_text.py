@@ -21,6 +21,7 @@ class AnswerText:
         )
         self._answer_matcher = StopMatcher(stops.in_answer, keeps_stop)
         self._min_tokens = prompt.sampling.min_tokens
+        self._eos_ids = builder.eos_ids
         self._count = 0
 
     @property
@@ -49,7 +50,8 @@ class AnswerText:
             found = self._answer_matcher.found or self._detokenizer.stop_found
             reply.stop_string = self._stops.as_given.get(found, found)
         if finish_reason == FINISH_REASON_STOP and parser and parser.call_count and not self._answer_matcher.stopped:
-            finish_reason = FINISH_REASON_TOOL_CALLS
+            is_cut_off = parser.is_in_call and token not in self._eos_ids  # by one of the request's own stop tokens
+            finish_reason = FINISH_REASON_STOP if is_cut_off else FINISH_REASON_TOOL_CALLS
         reply.finish_reason = finish_reason
         return parser.is_thinking if parser else False
 

@@ -61,12 +61,12 @@ class PromptBuilder:
         self._settings = settings
         self._chat_format = detect_format(self.tokenizer.template, self.tokenizer.added_ids)
         self._completion_format = detect_format("", {})  # a prompt that is not a chat goes through no template
-        self._eos_ids = frozenset([*self.tokenizer.eos_ids, *self._chat_format.stop_token_ids])
+        self.eos_ids = frozenset([*self.tokenizer.eos_ids, *self._chat_format.stop_token_ids])
         self._defaults = default_values(settings.folder, settings.sampling)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        return self.tokenizer.vocabulary(self._settings.vocab_size, self._eos_ids)
+        return self.tokenizer.vocabulary(self._settings.vocab_size, self.eos_ids)
 
     def prepare(self, serialized: list[bytes], tenant: str, kv_tokens: int) -> list[PreparedPrompt]:
         """Prepare requests that differ only in their prompts. `kv_tokens` is the size of the largest KV cache."""
@@ -89,11 +89,10 @@ class PromptBuilder:
             check_count("return_token_ids", tokens * prompts[0].sampling.n, "prompt tokens for all answers", limit)
         return prompts
 
-    def tokenize(self, serialized: bytes, add_special_tokens: bool = True) -> list[int]:
-        """`add_special_tokens` applies to a plain prompt whose request leaves that field unset."""
+    def tokenize(self, serialized: bytes) -> list[int]:
         request = GenerateRequest.FromString(serialized)
         check_schemas(request)
-        tokens, _ = self._encode(request, check_text_to_tokenize, add_special_tokens)
+        tokens, _ = self._encode(request, check_text_to_tokenize)
         check_count("the text", len(tokens), "tokens", tokenize_limit(self._settings.max_model_len))
         return list(tokens)
 
@@ -134,14 +133,12 @@ class PromptBuilder:
         check_count("the text of the tokens", size_bytes, "bytes", MAX_REQUEST_BYTES)
 
     def _encode(
-        self, request: GenerateRequest, check: Callable[[str, Tokenizer, int], None], add_special_tokens: bool = True
+        self, request: GenerateRequest, check: Callable[[str, Tokenizer, int], None]
     ) -> tuple[Sequence[int], Opening]:
         """The prompt's tokens, and how its answer begins. `check` refuses a text that is too long to tokenize."""
         context_tokens = self._settings.max_model_len
         if request.truncate_prompt_tokens:
             check = check_text_to_tokenize  # only what is kept must fit the context
-        if request.HasField("add_special_tokens"):
-            add_special_tokens = request.add_special_tokens
         opening = Opening.TEXT
         tokens: Sequence[int] = request.token_ids
         if request.messages:
@@ -153,6 +150,7 @@ class PromptBuilder:
             opening = answer_opening(request, text, self._chat_format)
         elif not tokens:
             check(request.prompt, self.tokenizer, context_tokens)
+            add_special_tokens = request.add_special_tokens or not request.HasField("add_special_tokens")
             tokens = self.tokenizer.encode(request.prompt, add_special_tokens).ids
         if request.truncate_prompt_tokens:
             tokens = tokens[max(len(tokens) - self._kept_tokens(request), 0) :]
@@ -179,10 +177,10 @@ class PromptBuilder:
             request.ClearField("tools")  # the prompt shows them, but no call can follow in that message
         chat_format = self._format(has_chat_format)
         room = min(settings.max_model_len, kv_tokens) - len(tokens)
-        sampling = with_defaults(request.sampling, room, self._eos_ids, self._defaults)
+        sampling = with_defaults(request.sampling, room, self.eos_ids, self._defaults)
         if request.json_schema or is_call_forced(request):  # a stop string or stop token would cut the JSON short
             del sampling.stop[:]
-            sampling.stop_token_ids[:] = self._eos_ids
+            sampling.stop_token_ids[:] = self.eos_ids
         style = chat_format.style(request, opening)
         grammar, rules = constraints(has_chat_format, opening)
         return PreparedPrompt(

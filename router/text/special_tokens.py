@@ -19,6 +19,7 @@ from moesaic.protos.errors import InvalidRequestError
 MAX_SPELLINGS = 1 << 16  # in one request
 
 Hide = Callable[[Any, Collection[str]], Any]
+_MARKER_STARTS = "<", "[", "\N{FULLWIDTH VERTICAL LINE}"  # the last begins a marker of DeepSeek's tool calls
 
 
 class SpecialTokens:
@@ -33,7 +34,7 @@ class SpecialTokens:
         self.ids = {
             token.content: token_id
             for token_id, token in backend.get_added_tokens_decoder().items()
-            if token.special or (token.content.startswith(("<", "[")) and token.content in template)
+            if token.special or (token.content.startswith(_MARKER_STARTS) and token.content in template)
         }
         # Digits, which pass unchanged through a template's filters. No client can guess them, and no result shows them.
         self._hiding_code, self._alias_code = (str(10**18 + secrets.randbelow(9 * 10**18)) for _ in range(2))

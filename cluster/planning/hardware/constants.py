@@ -72,7 +72,9 @@ _MEMORY = {
     "head_memory": Constant(600 << 20, "B", "assumed", "the router, the controller and Ray"),
     "cpu_process": Constant(footprint.PROCESS_BYTES["cpu"], "B", "assumed", "a CPU worker without tensors"),
     "cuda_process": Constant(footprint.PROCESS_BYTES["cuda"], "B", "assumed", "a GPU worker's host memory"),
-    "gpu_reserve": Constant(footprint.GPU_RESERVE_BYTES, "B", "assumed", "CUDA's context, later links and fragmentation"),
+    "gpu_reserve": Constant(
+        footprint.GPU_RESERVE_BYTES, "B", "assumed", "CUDA's context, later links and fragmentation"
+    ),
     "nccl_link": Constant(footprint.NCCL_LINK_BYTES, "B", "assumed", "a link's two communicators, at each end"),
 }
 _ALL = _HARDWARE | KERNEL_SHARES | _SPEED | _MEMORY

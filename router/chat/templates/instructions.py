@@ -6,7 +6,7 @@ Many templates drop one that is not first, refuse it, or move it to the top, whi
 import itertools
 from typing import Any, TypeAlias
 
-from moesaic.router.chat.templates.probes import needs_user_last, shows_in_place
+from moesaic.router.chat.templates.probes import needs_turns, needs_user_last, shows_in_place
 
 INSTRUCTION_ROLES = ("system", "developer")
 _HOST_ROLES = ("user", "tool")
@@ -36,7 +36,16 @@ def with_instructions_in_place(messages: list[_Message], template: str) -> list[
             next_run[0] = _joined(next_run[0], note, next_run[0]["content"])
         else:
             placed.append({"role": "user", "content": note})
-    return _with_first_shown(placed, template)
+    return _with_first_shown(_in_turns(placed) if needs_turns(template) else placed, template)
+
+
+def _in_turns(messages: list[_Message]) -> list[_Message]:
+    """Agents send several of the user's messages in a row. Here those are joined into one."""
+    joined: list[_Message] = []
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        joined += [_joined(run[0], *(message["content"] for message in run))] if role == "user" else run
+    return joined
 
 
 def _with_shown_roles(messages: list[_Message], template: str) -> list[_Message]:

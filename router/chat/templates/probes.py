@@ -28,6 +28,13 @@ def needs_user_last(template: str) -> bool:
 
 
 @functools.cache
+def needs_turns(template: str) -> bool:
+    """Whether it refuses two messages from the user in a row."""
+    messages = [_message(index, "user") for index in range(2)]
+    return bool(_rendered(template, messages[:1])) and not _rendered(template, messages)
+
+
+@functools.cache
 def shows_tools(template: str) -> bool:
     return "probe_tool" in _rendered(template, [_message(0, "user")], tools=[_TOOL])
 

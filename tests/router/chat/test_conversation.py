@@ -100,7 +100,7 @@ def test_a_special_token_that_a_client_spells_stays_text_wherever_it_stands(prep
     tokens = prepare.tokens(messages, **options)
     assert (tokens.count(BOS), tokens.count(EOS)) == (0, len(messages))
     assert prepare.text(messages, **options).count(odd) == 8
-    assert prepare.builder.tokenize(build_request(messages, options).SerializeToString(), True) == tokens
+    assert prepare.builder.tokenize(build_request(messages, options).SerializeToString()) == tokens
     assert prepare.tokens(odd)[1:3] == [EOS, BOS]
 
 

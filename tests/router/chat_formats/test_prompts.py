@@ -90,6 +90,15 @@ def test_a_later_instruction_joins_its_neighbour_if_the_template_would_misplace_
     assert text("user", "assistant", "system") == "[user]0[assistant]1[user]<system>2</system>"
 
 
+def test_a_users_messages_in_a_row_are_joined_only_for_a_template_that_refuses_them(model_of):
+    refusing = REFUSES.replace(
+        "m.role == 'system' and not loop.first", "not loop.first and m.role == loop.previtem.role"
+    )
+    messages = conversation("system", "user", "user", "assistant", "user")
+    assert model_of(refusing).text(messages) == "[system]0[user]1\n\n2[assistant]3[user]4"
+    assert model_of(REFUSES).text(messages) == "[system]0[user]1[user]2[assistant]3[user]4"
+
+
 def test_a_later_instruction_stays_as_it_is_where_the_template_allows(model_of):
     assert model_of("Glm").text(conversation("user", "developer")) == "[user]0</s>[system]1</s>[assistant]"
 

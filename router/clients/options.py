@@ -8,8 +8,13 @@ from typing import Any, TypedDict, cast
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
-from moesaic.protos.suggestions import did_you_mean
-from moesaic.router.messages.build_request import Prompt, RequestOptions, SamplingOptions, build_request
+from moesaic.router.messages.build_request import (
+    Prompt,
+    RequestOptions,
+    SamplingOptions,
+    build_request,
+    check_option_names,
+)
 from moesaic.router.messages.grpc_status import Metadata
 
 REQUEST_ID_KEY = "x-request-id"
@@ -68,9 +73,7 @@ class GenerateCall:
 
 
 def build_call(prompt: Prompt, options: GenerateOptions) -> GenerateCall:
-    known = GenerateOptions.__annotations__
-    if unknown := options.keys() - known.keys():
-        raise InvalidRequestError(f"'{min(unknown)}' is not an option{did_you_mean(min(unknown), known)}")
+    check_option_names(options, GenerateOptions.__annotations__)
     on_request_id = options.get("on_request_id")
     if on_request_id is not None and not callable(on_request_id):
         raise InvalidRequestError(f"on_request_id must be a function, not {on_request_id!r:.80}", "on_request_id")

@@ -75,7 +75,8 @@ def _trial_error(grammar: str, tokenizer: LLTokenizer) -> str:
         if matcher.is_stopped() or not len(allowed):
             break
         matcher.consume_token(int(allowed[chooser.randrange(len(allowed))]))
-    return matcher.get_error().partition("\n")[0].rpartition("): ")[2]
+    reason = matcher.get_error().partition("\n")[0].rpartition("): ")[2]
+    return "it leaves no way to go on, so no text matches it" if "NoExtension" in reason else reason
 
 
 def either(options: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """Building a `GenerateRequest` from plain Python values."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypedDict
 
 from moesaic.protos.errors import InvalidRequestError
@@ -62,11 +62,26 @@ class RequestOptions(SamplingOptions, total=False):
     reasoning_effort: str | None
 
 
+# The fields of the HTTP API that have other names here.
+_HTTP_NAMES = {
+    "chat_template_kwargs": "template_options",
+    "response_format": "json_schema",
+    "guided_json": "json_schema",
+    **{f"guided_{kind}": f"structured_outputs={{'{kind}': ...}}" for kind in ("choice", "regex", "grammar")},
+}
+
+
+def check_option_names(options: Iterable[str], known: Collection[str]) -> None:
+    for name in options:
+        if name not in known:
+            hint = f": use {_HTTP_NAMES[name]}" if name in _HTTP_NAMES else did_you_mean(name, known)
+            raise InvalidRequestError(f"'{name}' is not an option{hint}")
+
+
 def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
+    check_option_names(options, RequestOptions.__annotations__)
     request = GenerateRequest()
     for name, value in options.items():
-        if name not in RequestOptions.__annotations__:
-            raise InvalidRequestError(f"'{name}' is not an option{did_you_mean(name, RequestOptions.__annotations__)}")
         if value is None:
             continue
         try:

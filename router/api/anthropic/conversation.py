@@ -25,6 +25,8 @@ class Conversation:
             {"system": self._add_system, "user": self._add_user, "assistant": self._add_assistant}[role](blocks)
         if not self.messages:
             raise InvalidRequestError("messages has no content", "messages")
+        if self.messages[-1].get("tool_calls"):
+            raise InvalidRequestError("the last message has a tool_use, which a tool_result must follow", "messages")
 
     @property
     def has_prefill(self) -> bool:

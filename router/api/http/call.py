@@ -35,6 +35,7 @@ class Call:
             traceparent=self.headers.get(TRACEPARENT_KEY, ""),
         )
         self.path_params: dict[str, str] = scope["path_params"]
+        self.query: bytes = scope["query_string"]
         self.has_client_left = False
         self._path: str = scope["path"]
         self._receive = receive

@@ -2,6 +2,7 @@
 
 import functools
 
+from starlette.datastructures import QueryParams
 from starlette.routing import Route
 
 from moesaic.protos.errors import InvalidRequestError
@@ -44,6 +45,8 @@ class ResponsesRoutes:
 
     async def retrieve(self, call: Call) -> None:
         """Return a stored response."""
+        if QueryParams(call.query).get("stream", "").lower() == "true":
+            raise InvalidRequestError("a stored response cannot be streamed: fetch it whole", "stream")
         if response := self._store.get(self._router.access.tenant(call.caller).name, call.path_params["id"]):
             await call.reply_in_pieces(response.pieces())
         else:

@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from moesaic.protos.contracts.settings import ChatSettings
+from moesaic.protos.inference_pb2 import FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from moesaic.protos.version import __version__
 from moesaic.router.client import InvalidRequestError
 from tests.support.chats import HELLO, TOOLS
@@ -249,3 +250,20 @@ def test_a_configured_template_replaces_the_checkpoints_and_decides_the_format(s
     assert cluster.client.detokenize(cluster.client.tokenize(HELLO, tools=TOOLS)) == "(hi)<tool_call>"
     cluster.client.generate([{"role": "assistant", "content": "so "}], continue_final_message=True, max_tokens=1)
     assert prompt_text(cluster) == "(so"
+
+
+def test_an_option_under_its_http_name_is_refused_with_the_right_one(cluster):
+    with pytest.raises(InvalidRequestError, match=r"'guided_regex' is not an option: use structured_outputs=\{'regex'"):
+        cluster.client.generate("a", guided_regex="a+")
+
+
+def test_a_grammar_that_matches_nothing_says_so(http):
+    with pytest.raises(openai.BadRequestError, match="no text matches it"):
+        complete(http, guided_grammar="start: start")
+
+
+def test_a_call_that_a_stop_token_cuts_off_does_not_end_as_a_call(cluster):
+    call = '<tool_call>\n{"name": "find", "arguments": {"q": "a!b"}}\n</tool_call>'
+    cluster.script.tokens = [*chat_tokenizer("hermes").encode(call, add_special_tokens=False).ids, EOS]
+    whole, cut = (cluster.client.generate(HELLO, tools=TOOLS, stop_token_ids=stops) for stops in ([], ids("!")))
+    assert (whole.finish_reason, cut.finish_reason) == (FINISH_REASON_TOOL_CALLS, FINISH_REASON_STOP)

@@ -25,6 +25,8 @@ def assert_unknown(client, response_id):
 def test_a_response_can_be_fetched_until_it_is_deleted(client, stream):
     response = respond(client, stream, input="hi", metadata={"a": "b"})
     assert client.responses.retrieve(response.id).to_dict() == response.to_dict()
+    with pytest.raises(openai.BadRequestError, match="cannot be streamed"):
+        client.responses.retrieve(response.id, stream=True)
     client.responses.delete(response.id)
     assert_unknown(client, response.id)
 

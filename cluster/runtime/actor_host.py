@@ -29,13 +29,14 @@ from moesaic.protos.version import __version__
 _PIECE_BYTES = 90_000
 
 
-def exit_with_raylet() -> None:
+def exit_with_raylet(after_s: float = 0) -> None:
     """End this process when its raylet has died. Ray would let it live on, with all its memory."""
     raylet = os.getppid()
 
     def watch() -> None:
         while os.getppid() == raylet:
             time.sleep(1)
+        time.sleep(after_s)
         os._exit(1)
 
     threading.Thread(target=watch, name="watch raylet", daemon=True).start()

@@ -24,6 +24,8 @@ from moesaic.protos.process.logs import log_warning, queue_printing, start_loggi
 logger = logging.getLogger(__name__)
 
 _LINGER_S = 5  # for `serve` to learn how a detached cluster has ended
+# Without a raylet, Ray ends `serve` as soon as a call to the controller fails. `serve` must first end the workers.
+_OUTLIVE_RAYLET_S = 4
 
 
 class ThreadController:
@@ -76,7 +78,7 @@ class _ControllerHost:
     """
 
     def __init__(self, home: str | None, namespace: str) -> None:
-        exit_with_raylet()
+        exit_with_raylet(_OUTLIVE_RAYLET_S)
         queue_printing("controller")
         runtime = RayRuntime(namespace, home)
         try:

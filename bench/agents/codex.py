@@ -6,20 +6,23 @@ Both run in a network namespace that has only loopback, so this needs root.
 import argparse
 import json
 import os
-import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from bench.agents.trial import (
+    FINAL_ANSWER,
+    LEAST_HIT_RATE,
+    NOTE,
+    TIMEOUT_S,
+    isolate,
+    report_shared_prefix,
+    scripted_turn,
+)
 from bench.harness.misses import exit_if_missed
 
-LEAST_HIT_RATE = 0.9
-FINAL_ANSWER = "The note has been read."
-NOTE = "The kettle is in the attic."
 CALLS = [{"name": "exec_command", "arguments": {"cmd": "cat note.txt"}}]
-TIMEOUT_S = 120
 
 # Only the provider is needed to use Moesaic. The rest switches off Codex's own calls to OpenAI.
 CONFIG = """\
@@ -54,63 +57,31 @@ def run_codex(codex: Path, home: Path, model: str, url: str) -> list[dict[str, A
     return [json.loads(line) for line in finished.stdout.splitlines()]
 
 
-def run_trial(codex: Path, template: str, folder: Path) -> list[str]:
+def run_trial(codex: Path, folder: Path) -> list[str]:
     """Returns what was missed."""
-    from tests.support.scripted import MODEL, ScriptedCluster
-    from tests.support.tokenizers import EOS, chat_tokenizer, write_tokenizer
-
-    tokenizer = chat_tokenizer("granite")
-    with ScriptedCluster(write_tokenizer(folder, tokenizer, template), batch_tokens=8192) as cluster:
-        script = cluster.script
-        script.tokens = [*tokenizer.encode(f"<|tool_call|>{json.dumps(CALLS)}").ids, EOS]
-        run_step = script.run
-
-        def answer_by_turn(plan: object) -> object:
-            """Once the call has been made, the next answer is text."""
-            outputs = run_step(plan)
-            if any(token.token_id == EOS for output in outputs for token in output.tokens):
-                script.tokens = [*tokenizer.encode(FINAL_ANSWER).ids, EOS]
-            return outputs
-
-        script.run = answer_by_turn
-        events = run_codex(codex, folder, MODEL, cluster.url)
-    if len(script.prompts) != 2 or events[-1]["type"] != "turn.completed":
-        return [f"Codex made {len(script.prompts)} requests, and did not complete a turn of two"]
-    first, second = script.prompts
-    shared = next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
+    with scripted_turn(folder, CALLS) as turn:
+        events = run_codex(codex, folder, turn.model, turn.url)
+    if len(turn.prompts) != 2 or events[-1]["type"] != "turn.completed":
+        return [f"Codex made {len(turn.prompts)} requests, and did not complete a turn of two"]
+    first, second = turn.prompts
+    report_shared_prefix(first, second)
     cached = events[-1]["usage"]["cached_input_tokens"]
-    print(f"Prompts of {len(first):,} and {len(second):,} one-byte tokens share their first {shared:,}.")
     print(f"Of the second, {cached:,} came from the cache, which also holds the first answer.")
     checks = {
-        "the command's output did not reach the model": NOTE in tokenizer.decode(second),
+        "the command's output did not reach the model": NOTE in turn.tokenizer.decode(second),
         "Codex did not show the answer": any(event.get("item", {}).get("text") == FINAL_ANSWER for event in events),
         f"under {LEAST_HIT_RATE:.0%} of the first prompt was cached": cached >= LEAST_HIT_RATE * len(first),
     }
     return [miss for miss, has_passed in checks.items() if not has_passed]
 
 
-def granite_template() -> str:
-    from huggingface_hub import hf_hub_download
-
-    from moesaic.cluster.config.schema import DEFAULT_MODEL
-
-    config = Path(hf_hub_download(DEFAULT_MODEL, "tokenizer_config.json", local_files_only=True))
-    return str(json.loads(config.read_text())["chat_template"])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("codex", type=Path, help="the program, from `npm install @openai/codex`")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if not arguments.isolated:
-        os.execvp("unshare", ["unshare", "--net", sys.executable, "-m", __spec__.name, "--isolated", *sys.argv[1:]])
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("This network namespace has more than loopback.")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    arguments = isolate(__spec__.name, parser)
     Path("build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="build") as folder:  # Codex does not want its home under /tmp
-        misses = run_trial(arguments.codex.absolute(), granite_template(), Path(folder).absolute())
+        misses = run_trial(arguments.codex.absolute(), Path(folder).absolute())
     exit_if_missed(misses)
 
 

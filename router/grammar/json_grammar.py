@@ -17,11 +17,11 @@ from moesaic.router.grammar.schemas import (
     Schema,
     allowed_types,
     count_range,
+    flatten,
     item_schemas,
     listed_values,
     lists_values,
     property_schema,
-    resolve,
     schema_of,
     type_of,
     values_of,
@@ -89,7 +89,9 @@ class Translation:
             self.is_exact = False
             is_object = any(isinstance(schema, dict) and schema.get("type") == "object" for schema in schemas)
             return self._any_object if is_object else self._any_value
-        parts = self._flatten(schemas)
+        parts, steps, is_exact = flatten(self._root, schemas)
+        self._steps_left -= steps
+        self.is_exact = self.is_exact and is_exact
         if not parts:
             return None if parts is None else self._any_value
         key = frozenset(map(id, parts)), decided
@@ -106,28 +108,6 @@ class Translation:
                 self._rules.define(name, rule or self._any_value)
                 self.is_exact = self.is_exact and bool(rule)
         return self._known[key]
-
-    def _flatten(self, schemas: list[Any]) -> list[Schema] | None:
-        """The schemas, with all that their `$ref` and `allOf` add. None if one of them allows nothing."""
-        parts: dict[int, Schema] = {}
-        left = schemas[::-1]
-        while left:
-            self._steps_left -= 1
-            schema = left.pop()
-            if schema is False:
-                return None
-            if not isinstance(schema, dict) or not schema or id(schema) in parts:
-                continue
-            parts[id(schema)] = schema
-            for others in values_of([schema], "allOf", list):
-                left += others
-            for reference in values_of([schema], "$ref", str):
-                target = resolve(self._root, reference)
-                left.append(target)
-                self.is_exact = self.is_exact and target is not None
-            if "$id" in schema and schema is not self._root:  # it changes what references mean
-                self.is_exact = False
-        return list(parts.values())
 
     def _options(self, parts: list[Schema], decided: Ids) -> list[str | None]:
         for options in [*values_of(parts, "anyOf", list), *values_of(parts, "oneOf", list)]:

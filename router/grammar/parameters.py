@@ -7,10 +7,10 @@ from typing import Any
 from moesaic.router.grammar.schemas import (
     Schema,
     allowed_types,
+    flatten,
     listed_values,
     lists_values,
     property_schema,
-    resolve,
     type_of,
     values_of,
 )
@@ -84,18 +84,10 @@ class Parameters:
 
     def _options(self, schemas: list[Any], decided: frozenset[int] = frozenset()) -> list[list[Schema]]:
         """The schemas with all that `$ref` and `allOf` add, once for each way to choose from `anyOf` and `oneOf`."""
-        parts: dict[int, Schema] = {}
-        left = schemas[::-1]
-        while left:
-            self._steps_left -= 1
-            schema = left.pop()
-            if schema is False:
-                return []
-            if isinstance(schema, dict) and schema and id(schema) not in parts:
-                parts[id(schema)] = schema
-                left += (other for others in values_of([schema], "allOf", list) for other in others)
-                left += (resolve(self._root, reference) for reference in values_of([schema], "$ref", str))
-        found = list(parts.values())
+        found, steps, _ = flatten(self._root, schemas)
+        self._steps_left -= steps
+        if found is None:
+            return []
         for choices in [*values_of(found, "anyOf", list), *values_of(found, "oneOf", list)]:
             if choices and id(choices) not in decided:
                 options = []

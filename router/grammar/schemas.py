@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
 
 Schema: TypeAlias = dict[str, Any]
@@ -95,6 +95,36 @@ def patterns_in(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for inner in value:
             yield from patterns_in(inner)
+
+
+class Flattened(NamedTuple):
+    parts: list[Schema] | None  # None if one of the schemas allows nothing
+    steps: int  # how much work it was
+    is_exact: bool  # whether every reference was followed to what it means
+
+
+def flatten(root: Schema, schemas: list[Any]) -> Flattened:
+    """The schemas, with all that their `$ref` and `allOf` add."""
+    parts: dict[int, Schema] = {}
+    left = schemas[::-1]
+    steps, is_exact = 0, True
+    while left:
+        steps += 1
+        schema = left.pop()
+        if schema is False:
+            return Flattened(None, steps, is_exact)
+        if not isinstance(schema, dict) or not schema or id(schema) in parts:
+            continue
+        parts[id(schema)] = schema
+        for others in values_of([schema], "allOf", list):
+            left += others
+        for reference in values_of([schema], "$ref", str):
+            target = resolve(root, reference)
+            left.append(target)
+            is_exact = is_exact and target is not None
+        if "$id" in schema and schema is not root:  # it changes what references mean
+            is_exact = False
+    return Flattened(list(parts.values()), steps, is_exact)
 
 
 def resolve(root: Schema, reference: str) -> Any:

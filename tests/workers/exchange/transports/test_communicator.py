@@ -28,7 +28,7 @@ class Nccl:
     def __init__(self):
         self.events, self.made, self.polls_left, self.result, self.launch = [], [], 0, 0, None
         self.was_polled = threading.Event()
-        self.library = SimpleNamespace(
+        self.functions = SimpleNamespace(
             ncclGetUniqueId=lambda unique_id: ctypes.memmove(ctypes.byref(unique_id), UNIQUE_ID, 128) and 0,
             ncclCommInitRankConfig=self._init,
             ncclSend=lambda *arguments: self._post("send", *arguments),
@@ -70,7 +70,7 @@ def nccl(monkeypatch):
             synchronize=lambda: nccl.events.append("sleep" if blocking else "spin"),
         )
 
-    monkeypatch.setattr(communicator, "_library", lambda: nccl.library)
+    monkeypatch.setattr(communicator, "_library", lambda: nccl.functions)
     monkeypatch.setattr(torch.cuda, "Event", new_event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=77))
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: nccl.events.append("keep memory"))

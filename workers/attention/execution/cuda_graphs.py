@@ -19,7 +19,7 @@ from moesaic.workers.attention.execution.batch import HostBatch
 from moesaic.workers.attention.execution.kv_cache import KvCache
 from moesaic.workers.attention.execution.recorded_decode import COLOCATED_RECORDED_ROWS, Interleaved
 from moesaic.workers.attention.execution.recorder import Recording, record
-from moesaic.workers.attention.execution.turns import take_turns
+from moesaic.workers.attention.execution.turns import run_to_first_pause, take_turns
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.experts.local_experts import LocalExperts
@@ -78,15 +78,19 @@ class StepGraphs:
         """A whole step cannot while the host must drive or trace a link."""
         return tokens <= self._sizes[1][-1] and (self._experts.is_recordable or not self.is_whole)
 
-    def run(
+    def launch(
         self,
         batch: HostBatch,
         count: int,
         timeline: Timeline,
         on_launch: Callable[[], None],
         token_ids: Tensor | None = None,
-    ) -> Tensor:
-        """The final rows of the batch's wanted tokens. `token_ids`, on the device, take the place of the batch's."""
+    ) -> Callable[[], Tensor]:
+        """Start a step. Returns a function that finishes it, and gives the final rows of the batch's wanted tokens.
+
+        A step is launched ahead with `token_ids` on the device, which take the place of the batch's. The device then
+        gets all the work that needs no host. No exchange begins, so such a step need never be finished.
+        """
         if self._generation != self._experts.generation and not self._parts[0].is_buffered:
             self._forget()
         pieces = batch.cut(count)
@@ -95,18 +99,23 @@ class StepGraphs:
         own_ids = [None] * count if token_ids is None else token_ids.split_with_sizes(lengths)
         for part, piece, ids in zip(self._parts, pieces, own_ids, strict=False):
             part.load(piece, size, ids)
+
+        def wanted_rows(results: list[Tensor]) -> Tensor:
+            rows = torch.cat([own[:length] for own, length in zip(results, lengths, strict=True)])
+            return rows if batch.is_decode else rows.index_select(0, upload(batch.wanted, rows.device))
+
         if self.is_whole:
             replay, results = self._whole_step(size, count)
             on_launch()
             timeline.begin()
             replay()
             timeline.end("layers")
-        else:
-            passes = [recording.replay() for recording in self._stretches(size, count)]
-            on_launch()
-            results = take_turns(passes, timeline)
-        rows = torch.cat([own[:length] for own, length in zip(results, lengths, strict=True)])
-        return rows if batch.is_decode else rows.index_select(0, upload(batch.wanted, rows.device))
+            return lambda: wanted_rows(results)
+        passes = [recording.replay() for recording in self._stretches(size, count)]
+        on_launch()
+        if token_ids is not None:
+            passes = list(map(run_to_first_pause, passes))
+        return lambda: wanted_rows(take_turns(passes, timeline))
 
     def _forget(self) -> None:
         self._generation = self._experts.generation

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,51 +47,69 @@ class ForwardRunner:
         self._untimed: deque[tuple[int, int, Mark, Mark]] = deque()  # each step's tokens, parts, start and end
 
     def can_run_ahead(self, tokens: int) -> bool:
-        """Whether a step of that size is one graph, so that `run` returns at once, and can take `token_ids`."""
-        fits = self._graphs is not None and self._graphs.is_whole and self._graphs.can_run(tokens)
-        return fits and not self.timeline.is_on
+        """Whether a step of that size runs from graphs, so that `launch` returns at once, and can take `token_ids`."""
+        return self._graphs is not None and self._graphs.can_run(tokens) and not self.timeline.is_on
 
-    def run(self, plan: StepPlan, token_ids: Tensor | None = None) -> Tensor:
-        """The final rows of the positions whose logits the plan wants. `token_ids`, on the device, replace its own."""
+    def run(self, plan: StepPlan) -> Tensor:
+        """The final rows of the positions whose logits the plan wants."""
+        return self.launch(plan)()
+
+    def launch(self, plan: StepPlan, token_ids: Tensor | None = None) -> Callable[[], Tensor]:
+        """Begin `run`, and return the rest of it. `token_ids`, on the device, replace the plan's own."""
         self.cache.update(plan)
         batch = HostBatch.of(plan, self.cache.host_tables)
         policy = self.micro_batches
         if isinstance(policy, int):
-            return self._run_in_parts(batch, min(policy, batch.size), token_ids)
+            return self._launch_parts(batch, min(policy, batch.size), token_ids)
         if self.experts.waits_on_device:
-            return self._run_timed_on_device(batch, policy, token_ids)
+            return self._launch_timed_on_device(batch, policy, token_ids)
+        count = policy.choose(batch.size)
+        return partial(self._finish_timed, self._launch_parts(batch, count, token_ids), policy, batch.size, count)
+
+    def resume(self, plan: StepPlan, rest: Callable[[], Tensor]) -> Tensor:
+        """In place of `run`, for a plan whose promise was launched ahead. It gives the promise's rows."""
+        self._on_launch()
+        rows = rest()
+        self.cache.update(plan)  # only now, since the promise still has the sequences that have ended
+        return rows
+
+    def _finish_timed(self, rest: Callable[[], Tensor], policy: MicroBatchPolicy, tokens: int, count: int) -> Tensor:
         before = self.experts.waits
         started_s = time.perf_counter()
-        count = policy.choose(batch.size)
-        rows = self._run_in_parts(batch, count, token_ids)
+        rows = rest()
         after = self.experts.waits
         timing = Timing(
             total_s=time.perf_counter() - started_s,
             waited_s=(after.waited_ns - before.waited_ns) / 1e9,
             experts_s=(after.experts_ns - before.experts_ns) / 1e9,
         )
-        policy.record(batch.size, count, timing)
+        policy.record(tokens, count, timing)
         return rows
 
-    def skip(self, plan: StepPlan) -> None:
-        """In place of `run`, for a plan whose layers were launched ahead."""
-        self.cache.update(plan)
-        self._on_launch()
-
-    def _run_timed_on_device(self, batch: HostBatch, policy: MicroBatchPolicy, token_ids: Tensor | None) -> Tensor:
+    def _launch_timed_on_device(
+        self, batch: HostBatch, policy: MicroBatchPolicy, token_ids: Tensor | None
+    ) -> Callable[[], Tensor]:
         """The policy hears of a step once the device has finished it."""
         while self._untimed and self._untimed[0][-1].is_reached:
             tokens, count, start, end = self._untimed.popleft()
             policy.record(tokens, count, Timing(end.seconds_since(start), waited_s=None))
         count = policy.choose(batch.size)
         start = Mark(self.decoder.kernels.device)
-        rows = self._run_in_parts(batch, count, token_ids)
-        self._untimed.append((batch.size, count, start, Mark(self.decoder.kernels.device)))
-        return rows
+        rest = self._launch_parts(batch, count, token_ids)
 
-    def _run_in_parts(self, batch: HostBatch, count: int, token_ids: Tensor | None) -> Tensor:
+        def finish_marked() -> Tensor:
+            rows = rest()
+            self._untimed.append((batch.size, count, start, Mark(self.decoder.kernels.device)))
+            return rows
+
+        return finish_marked
+
+    def _launch_parts(self, batch: HostBatch, count: int, token_ids: Tensor | None) -> Callable[[], Tensor]:
         if self._graphs and self._graphs.can_run(batch.size):
-            return self._graphs.run(batch, count, self.timeline, self._on_launch, token_ids)
+            return self._graphs.launch(batch, count, self.timeline, self._on_launch, token_ids)
+        return partial(self._run_in_parts, batch, count)
+
+    def _run_in_parts(self, batch: HostBatch, count: int) -> Tensor:
         recorded = self._recorded
         if count > 1 and self.experts.is_recordable and not self.experts.is_local:
             if recorded and recorded.can_run(batch):

@@ -21,7 +21,7 @@ class _Launched(NamedTuple):
     """The forward pass of a step that was promised."""
 
     row_of: dict[int, int]  # by sequence id
-    rows: Tensor
+    rest: Callable[[], Tensor]
     changes: int  # of the experts, when it was launched
 
 
@@ -30,6 +30,7 @@ class RunAheadRunner(ModelRunner):
 
     While that step's layers run, the host reads the tokens, reports them and makes the real plan. Sampling waits for
     that plan, so penalties and stop tokens need no guess. A sequence that has ended has had one row computed in vain.
+    Where the host drives the exchanges, what runs meanwhile is each micro-batch's work up to its first exchange.
     """
 
     def __init__(self, forward: ForwardRunner) -> None:
@@ -41,9 +42,9 @@ class RunAheadRunner(ModelRunner):
         launched, self._launched = self._launched, None
         if not (launched and plan.was_promised and launched.changes == self.forward.experts.changes):
             return self.forward.run(plan)
-        self.forward.skip(plan)
-        rows = np.array([launched.row_of[chunk.sequence_id] for chunk in plan.chunks])
-        return launched.rows.index_select(0, upload(rows, launched.rows.device))
+        rows = self.forward.resume(plan, launched.rest)
+        wanted = np.array([launched.row_of[chunk.sequence_id] for chunk in plan.chunks])
+        return rows.index_select(0, upload(wanted, rows.device))
 
     def _sample(self, rows: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
         results = [gpu.score(logits, part, self._penalties) for logits, part in self._logits(rows, queries)]
@@ -55,6 +56,6 @@ class RunAheadRunner(ModelRunner):
             chosen = upload(np.array([choices[own] for own in sequence_ids]), rows.device)
             token_ids = torch.cat([gpu.tokens_of(result) for result in results]).index_select(0, chosen)
             row_of = {own: row for row, own in enumerate(sequence_ids)}
-            self._launched = _Launched(row_of, self.forward.run(plan, token_ids), self.forward.experts.changes)
+            self._launched = _Launched(row_of, self.forward.launch(plan, token_ids), self.forward.experts.changes)
         step_ended.wait()
         return list(map(gpu.entry_of, queries, [row for copy in copies for row in copy.tolist()]))

@@ -25,3 +25,14 @@ def take_turns(passes: list[Pass], timeline: Timeline) -> list[Tensor]:
             pauses[index].begin()
             timeline.end("attention", pauses[index].layer)
     return [rows[index] for index in range(len(passes))]
+
+
+def run_to_first_pause(forward: Pass) -> Pass:
+    """Run a pass up to its first pause now. Returns the rest of it, which begins with that pause."""
+    first = next(forward)
+
+    def rest() -> Pass:
+        yield first
+        return (yield from forward)
+
+    return rest()

@@ -37,9 +37,9 @@ class HostDriven:
 
 
 class CountedGraphs(StepGraphs):
-    def run(self, batch, count, timeline, on_launch, token_ids=None):
+    def launch(self, batch, count, timeline, on_launch, token_ids=None):
         self.steps.append((batch, count, token_ids is not None))
-        return super().run(batch, count, timeline, on_launch, token_ids)
+        return super().launch(batch, count, timeline, on_launch, token_ids)
 
 
 def graphed_runner(model, parts=0):
@@ -87,16 +87,16 @@ def test_graphs_change_no_bit_of_prefill_decode_or_a_mix(tmp_path, shared, parts
     assert max(count for _, count, _ in steps) == (parts or 1)
     if parts:
         assert sum(runner.forward.experts.rows) == tokens  # no padding is sent
-        assert not any(is_ahead for _, _, is_ahead in steps)
 
 
-def test_running_ahead_changes_no_bit_whatever_is_sampled_and_whenever_an_answer_stops(tmp_path):
+@pytest.mark.parametrize("parts", [0, 3], ids=["whole step", "stretches"])
+def test_running_ahead_changes_no_bit_whatever_is_sampled_and_whenever_an_answer_stops(tmp_path, parts):
     model = open_model(write_granite(tmp_path))
     jobs = varied_jobs(temperature=1.5, top_p=0.9, seed=3, repetition_penalty=1.3, frequency_penalty=0.5)
     unstopped = expected_of(model, jobs)
     for index in (4, 6):
         jobs[index].sampling.stop_token_ids.append(unstopped[index][-5].token_id)
-    runner, steps = graphed_runner(model)
+    runner, steps = graphed_runner(model, parts)
     answers = scored_tokens(runner, jobs, BATCH_TOKENS)
     assert answers == expected_of(model, jobs) != unstopped
 
@@ -105,3 +105,22 @@ def test_running_ahead_changes_no_bit_whatever_is_sampled_and_whenever_an_answer
     assert all(decodes)
     tokens = sum(len(job.prompt) + len(answer) - 1 for job, answer in zip(jobs, answers, strict=True))
     assert 0 < sum(batch.size for batch, _, _ in steps) - tokens <= 2  # one row in vain for each that stopped
+
+
+def test_a_step_that_is_launched_ahead_runs_its_first_layer_but_begins_no_exchange(tmp_path):
+    model = open_model(write_granite(tmp_path))
+    runner, _ = graphed_runner(model, parts=2)
+    forward, seen = runner.forward, []
+    launch = forward.launch
+
+    def watched_launch(plan, token_ids=None):
+        before = [layer.clone() for layer in forward.cache.layers], len(forward.experts.rows)
+        rest = launch(plan, token_ids)
+        if token_ids is not None:
+            written = [not torch.equal(*pair) for pair in zip(before[0], forward.cache.layers, strict=True)]
+            seen.append((written[0], any(written[1:]), len(forward.experts.rows) - before[1]))
+        return rest
+
+    forward.launch = watched_launch
+    scored_tokens(runner, varied_jobs()[:3], BATCH_TOKENS)
+    assert set(seen) == {(True, False, 0)}

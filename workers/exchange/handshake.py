@@ -3,9 +3,11 @@
 The secret itself is never sent. A proof is an HMAC of a random challenge from each end, so it cannot be replayed.
 """
 
+import contextlib
 import hmac
 import secrets
 import socket
+from collections.abc import Iterator
 from dataclasses import asdict
 
 from moesaic.protos.errors import UnavailableError
@@ -26,13 +28,28 @@ _MOST_ROWS = 1 << 24  # in one call, which keeps every size far from overflowing
 
 
 def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int) -> Link:
-    wire = None
-    try:
-        wire = Wire(socket.create_connection(address, end.timeout_s), end.handshake_s)
+    with _dial(peer_id, address, end) as wire:
         kind, kernels = offer(wire, end, max_rows)
         link = _new_link(kind, peer_id, wire, end, max_rows)
         link.kernels = kernels
         return link
+
+
+def await_answer(peer_id: str, address: Address, end: LinkEnd) -> None:
+    """Begin a handshake and drop it, to learn whether the peer answers at all. Raises as `connect` does."""
+    with _dial(peer_id, address, end) as wire:
+        wire.send_note(challenge="")
+        wire.receive_note()
+        wire.close()
+
+
+@contextlib.contextmanager
+def _dial(peer_id: str, address: Address, end: LinkEnd) -> Iterator[Wire]:
+    """A new wire, which is closed only if the block fails."""
+    wire = None
+    try:
+        wire = Wire(socket.create_connection(address, end.timeout_s), end.handshake_s)
+        yield wire
     except (LinkError, OSError, RuntimeError) as error:
         if wire:
             wire.close()

@@ -1,6 +1,5 @@
 """An attention worker's links: one to each expert worker that it should know, opened again whenever it is lost."""
 
-import contextlib
 import logging
 import threading
 import time
@@ -10,7 +9,7 @@ from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.back_off import PROVEN_AFTER_S, BackOff
 from moesaic.protos.process.logs import log_warning
 from moesaic.protos.process.network import Address
-from moesaic.workers.exchange.handshake import connect
+from moesaic.workers.exchange.handshake import await_answer, connect
 from moesaic.workers.exchange.protocol.link import Link
 from moesaic.workers.exchange.protocol.terms import LinkEnd
 
@@ -30,8 +29,7 @@ class LinkSet:
         self._failures: dict[str, str] = {}  # why each peer's last link ended or did not open
         self._has_thread: set[str] = set()
         self._changed = threading.Condition()
-        # Communicators that are made at the same time on one GPU can deadlock.
-        self._connecting = threading.Lock() if "nccl" in end.transports else contextlib.nullcontext()
+        self._connecting = threading.Lock()
 
     @property
     def trouble(self) -> str:
@@ -89,8 +87,7 @@ class LinkSet:
     def _hold_link(self, name: str, address: Address) -> str:
         """Open a link and wait until it ends. Returns why it ended, or why it did not open."""
         try:
-            with self._connecting:
-                link = connect(name, address, self._end, self._max_rows)
+            link = self._connect(name, address)
         except UnavailableError as error:
             return str(error)
         with self._changed:
@@ -102,3 +99,11 @@ class LinkSet:
         self._on_change()
         link.await_end()
         return str(link.failure)
+
+    def _connect(self, name: str, address: Address) -> Link:
+        """NCCL links open in turn, since communicators that are made at the same time on one GPU can deadlock."""
+        if "nccl" not in self._end.transports:
+            return connect(name, address, self._end, self._max_rows)
+        await_answer(name, address, self._end)  # so that a frozen peer does not take a turn
+        with self._connecting:
+            return connect(name, address, self._end, self._max_rows)

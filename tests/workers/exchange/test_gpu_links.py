@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import queue
+import socket
 import threading
 import weakref
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch
 
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.errors import UnavailableError
+from moesaic.protos.process.network import Address
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
 from moesaic.workers.exchange.link_server import LinkServer
 from moesaic.workers.exchange.protocol import buffers
@@ -120,6 +122,17 @@ def gpus(monkeypatch):
             yield gpus
     finally:
         gc.enable()
+
+
+def test_a_frozen_peer_does_not_keep_other_links_from_opening(gpus):
+    first, second = gpus.server(), gpus.server()
+    experts = gpus.link([first], timeout_s=600)
+    with socket.create_server((LOOPBACK, 0)) as listener:
+        frozen = SimpleNamespace(address=Address(*listener.getsockname()))
+        experts.place(*placed([first, frozen]))
+        with listener.accept()[0]:
+            experts.place(*placed([first, frozen, second]))
+            wait_for(lambda: experts.apply_changes() or len(experts.links) == 2)
 
 
 def test_a_reply_whose_send_is_aborted_is_never_used(gpus):

@@ -2,13 +2,15 @@
 
 import contextlib
 import enum
+import fcntl
 import json
 import os
 import select
 import socket
 import struct
+import termios
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from moesaic.protos.errors import CheckpointError
@@ -88,6 +90,7 @@ class Wire:
         connection.settimeout(timeout_s)
         self.local_host: str = connection.getsockname()[0]
         self._socket = connection
+        self._signs_skipped = 0
         self._sending = threading.Lock()
         self._closing = threading.Lock()  # or `hang_up` could hit another socket that has got the same number
 
@@ -140,9 +143,16 @@ class Wire:
     def receive_note(self, header: Header | None = None) -> dict[str, Any]:
         """The next note, or the one that `header` began. A note that reports an error is raised."""
         header = header or self.receive()
+        while header.kind == Kind.ALIVE:
+            self._signs_skipped += 1
+            header = self.receive()
         if header.kind != Kind.NOTE or header.size > _MAX_NOTE_BYTES:
             raise LinkError("the peer does not speak the link protocol")
         return _decode_note(self._read(header.size))
+
+    def signs_of_life(self) -> Hashable:
+        """A value that changes with each ALIVE during set-up, whether or not a thread is waiting for a note."""
+        return self._signs_skipped, fcntl.ioctl(self._socket, termios.FIONREAD, bytes(4))
 
     def wait_for_hang_up(self, timeout_s: float, *bells: int) -> bool:
         """Whether either end has closed the socket, or a bell has rung. Does not disturb a thread that is receiving."""

@@ -52,6 +52,8 @@ class TransportCallee:
 
         def take_header() -> None:
             call = wire.receive()
+            if call.kind == Kind.ALIVE:  # from the end of set-up
+                return
             if call.kind == Kind.SENT and call.call in unconfirmed:
                 unconfirmed.remove(call.call)
                 return

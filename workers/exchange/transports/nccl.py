@@ -12,7 +12,7 @@ from moesaic.workers.exchange.protocol.wire import LinkError, Wire
 from moesaic.workers.exchange.transports.communicator import Communicator
 from moesaic.workers.exchange.transports.interface import CALLEE, CALLER, Transfer
 from moesaic.workers.exchange.transports.nccl_environment import describe_route, log_size, read_log, report_warnings
-from moesaic.workers.exchange.transports.rendezvous import WireStore
+from moesaic.workers.exchange.transports.rendezvous import PeerWatch, WireStore
 from moesaic.workers.exchange.transports.watchdog import Watchdog
 from moesaic.workers.kernels.streams import SideStream
 
@@ -44,14 +44,18 @@ class NcclTransport:
         self._timeout_s = max(timeout_s, _SETUP_TIMEOUT_S)
         wire.set_timeout(self._timeout_s)
         log_start = log_size()
-        self._watchdog = Watchdog(heartbeat_interval_s(timeout_s), report_warnings, self.abort)
+        tick_s = heartbeat_interval_s(timeout_s)
+        self._watchdog = Watchdog(tick_s, report_warnings, self.abort)
+        # NCCL would wait for a dead or frozen peer until the timeout, and no other link can open meanwhile.
+        peer = PeerWatch(wire, timeout_s, tick_s)
         try:
-            # NCCL would wait for a dead peer until the timeout, and no other link can open meanwhile.
-            with self._watchdog.watching(lambda: wire.wait_for_hang_up(0)):
+            with self._watchdog.watching(peer.is_lost):
                 for sender in (CALLER, CALLEE):  # in turn: communicators that connect at the same time can deadlock
                     self._connect(sender, WireStore(wire), device)
         except BaseException:
             self.abort()
+            if peer.silence.has_expired:
+                raise LinkError(f"it was silent for {timeout_s:g} s while the link was set up") from None
             raise
         self._timeout_s = timeout_s
         self.description = describe_route(read_log(log_start))

@@ -1,12 +1,14 @@
 """The rendezvous of a two-rank group. It uses the link's own socket, so it needs no server and no further port."""
 
 import base64
+import contextlib
 from datetime import timedelta
 from typing import Any
 
 from torch._C._distributed_c10d import Store
 
-from moesaic.workers.exchange.protocol.wire import Wire
+from moesaic.protos.process.silence import SilenceTimer
+from moesaic.workers.exchange.protocol.wire import Header, Kind, Wire
 
 
 class WireStore(Store):
@@ -36,3 +38,21 @@ class WireStore(Store):
         """Leave nothing of the rendezvous unread on the wire."""
         self._wire.send_note(key="finished", value="")
         self.get("finished")
+
+
+class PeerWatch:
+    """Exchanges signs of life with the other end of a wire, while a slow set-up keeps both ends' own threads busy."""
+
+    def __init__(self, wire: Wire, limit_s: float, tick_s: float) -> None:
+        self.silence = SilenceTimer(limit_s, tick_s)
+        self._wire = wire
+
+    def is_lost(self) -> bool:
+        """Call it at every tick. It hangs up on a silent peer, which ends any wait for that peer's notes."""
+        with contextlib.suppress(OSError):
+            self._wire.send(Header(Kind.ALIVE))
+        self.silence.tick()
+        self.silence.note_progress(self._wire.signs_of_life())
+        if self.silence.has_expired:
+            self._wire.hang_up()
+        return self._wire.wait_for_hang_up(0)

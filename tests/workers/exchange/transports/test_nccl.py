@@ -120,6 +120,20 @@ def test_a_peer_that_dies_during_set_up_is_noticed_without_the_timeout(ends):
     assert time.monotonic() - started_s < 10
 
 
+@pytest.mark.parametrize("waits_in", ["NCCL", "the rendezvous"])
+def test_a_peer_that_freezes_during_set_up_is_noticed_by_its_silence(ends, waits_in):
+    ends.takes_s = None if waits_in == "NCCL" else 0
+    with pytest.raises(LinkError, match=r"silent for 0\.2 s while the link was set up"):
+        ends.open(0)
+    assert ends.communicators[0][0].aborted.is_set()
+
+
+def test_a_set_up_may_take_longer_than_the_timeout_while_both_ends_are_alive(ends):
+    ends.takes_s = 0.6
+    ends.link()
+    assert not any(own.aborted.is_set() for communicators in ends.communicators for own in communicators)
+
+
 def test_nccls_warnings_reach_the_log_once_and_do_not_hide_the_route(ends, monkeypatch, tmp_path, caplog):
     with (tmp_path / "log").open("w+b") as log:
         monkeypatch.setattr(environment_module, "_log", log.fileno())

@@ -84,7 +84,8 @@ class Parameters:
 
     def _options(self, schemas: list[Any], decided: frozenset[int] = frozenset()) -> list[list[Schema]]:
         """The schemas with all that `$ref` and `allOf` add, once for each way to choose from `anyOf` and `oneOf`."""
-        found, steps, _ = flatten(self._root, schemas)
+        found, steps, is_exact = flatten(self._root, schemas)
+        self.is_exact = self.is_exact and is_exact
         self._steps_left -= steps
         if found is None:
             return []

@@ -130,6 +130,13 @@ def test_only_a_format_that_marks_strings_tells_them_from_what_they_spell(model_
     assert through(model_of("DsmlV4"), tools, arguments) == arguments
 
 
+def test_a_reference_that_may_mean_something_else_cannot_be_strict(model_of):
+    inner = {"$id": "inner", "$defs": {"kind": {"type": "integer"}}, "$ref": "#/$defs/kind"}
+    tools = tools_with({"a": inner}, strict=True, **{"$defs": {"kind": {"type": "string"}}})
+    with pytest.raises(InvalidRequestError, match="set strict to false"):
+        model_of("Glm").prepare([QUESTION], tools=tools)
+
+
 def test_a_choice_of_objects_gives_the_types_but_cannot_be_strict(model_of):
     choice = {"anyOf": [{"properties": {"a": TEXT}, "required": ["a"]}, {"properties": {"b": {"type": "integer"}}}]}
     assert through(model_of("Glm"), tools_with({}, **choice), {"a": "1", "b": 1}) == {"a": "1", "b": 1}

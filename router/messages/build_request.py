@@ -52,6 +52,11 @@ class RequestOptions(SamplingOptions, total=False):
     template_options: Mapping[str, Any] | None
     priority: int | None
     structured_outputs: Mapping[str, Any] | None
+    # vLLM's older spellings of the keys of structured_outputs.
+    guided_json: Mapping[str, Any] | str | None
+    guided_regex: str | None
+    guided_choice: Sequence[str] | None
+    guided_grammar: str | None
     continue_final_message: bool | None
     add_generation_prompt: bool | None
     add_special_tokens: bool | None
@@ -63,12 +68,7 @@ class RequestOptions(SamplingOptions, total=False):
 
 
 # The fields of the HTTP API that have other names here.
-_HTTP_NAMES = {
-    "chat_template_kwargs": "template_options",
-    "response_format": "json_schema",
-    "guided_json": "json_schema",
-    **{f"guided_{kind}": f"structured_outputs={{'{kind}': ...}}" for kind in ("choice", "regex", "grammar")},
-}
+_HTTP_NAMES = {"chat_template_kwargs": "template_options", "response_format": "json_schema"}
 
 
 def check_option_names(options: Iterable[str], known: Collection[str]) -> None:
@@ -81,7 +81,7 @@ def check_option_names(options: Iterable[str], known: Collection[str]) -> None:
 def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
     check_option_names(options, RequestOptions.__annotations__)
     request = GenerateRequest()
-    for name, value in options.items():
+    for name, value in _without_guided(options).items():
         if value is None:
             continue
         try:
@@ -106,6 +106,21 @@ def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
     except (LookupError, TypeError, ValueError) as error:
         raise InvalidRequestError(f"the prompt is not a text, messages or 32-bit token ids: {error}") from None
     return request
+
+
+def _without_guided(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The same options, with each `guided_` one as a key of `structured_outputs`."""
+    others = dict(options)
+    for kind in ("json", "regex", "choice", "grammar"):
+        name = f"guided_{kind}"
+        value = others.pop(name, None)
+        structure = others.get("structured_outputs") or {}
+        if value is None or not isinstance(structure, Mapping):  # the latter is refused later
+            continue
+        if structure.get(kind) not in (None, value):
+            raise InvalidRequestError(f"{name} differs from structured_outputs.{kind}", name)
+        others["structured_outputs"] = {**structure, kind: value}
+    return others
 
 
 def _function(entry: Any, param: str) -> Mapping[str, Any]:

@@ -20,6 +20,7 @@ from moesaic.router.messages.served_models import ServedModel
 from moesaic.router.messages.validation import check_options_size
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
+_STRUCTURE_FIELDS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 
 
 class StreamOptions(BaseModel):
@@ -120,17 +121,8 @@ class GenerationBody(Body[tuple[CheckedRequests, ReplyFormat]], SamplingFields, 
             options["top_k"] = 0
         if not self.stop:
             options.pop("stop", None)
-        return cast(RequestOptions, options | {"json_schema": self._schema(), "structured_outputs": self._structure()})
-
-    def _structure(self) -> dict[str, Any] | None:
-        structure = dict(self.structured_outputs)
-        for kind in ("json", "regex", "choice", "grammar"):
-            if (value := getattr(self, f"guided_{kind}")) is None:
-                continue
-            if structure.get(kind) not in (None, value):
-                raise InvalidRequestError(f"guided_{kind} differs from structured_outputs.{kind}", f"guided_{kind}")
-            structure[kind] = value
-        return structure or None
+        structure = {name: getattr(self, name) for name in _STRUCTURE_FIELDS}
+        return cast(RequestOptions, options | structure | {"json_schema": self._schema()})
 
     def _schema(self) -> Any:
         match self.response_format:

@@ -253,8 +253,13 @@ def test_a_configured_template_replaces_the_checkpoints_and_decides_the_format(s
 
 
 def test_an_option_under_its_http_name_is_refused_with_the_right_one(cluster):
-    with pytest.raises(InvalidRequestError, match=r"'guided_regex' is not an option: use structured_outputs=\{'regex'"):
-        cluster.client.generate("a", guided_regex="a+")
+    with pytest.raises(InvalidRequestError, match="'response_format' is not an option: use json_schema"):
+        cluster.client.generate("a", response_format={"type": "json_object"})
+
+
+def test_two_spellings_of_a_structure_must_agree(cluster):
+    with pytest.raises(InvalidRequestError, match=r"guided_regex differs from structured_outputs\.regex"):
+        cluster.client.generate("a", guided_regex="a+", structured_outputs={"regex": "b+"})
 
 
 def test_a_grammar_that_matches_nothing_says_so(http):

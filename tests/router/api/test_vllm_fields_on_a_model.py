@@ -76,6 +76,7 @@ def test_every_spelling_of_a_structure_gives_the_same_valid_text(cluster, http, 
     padded = {"json_object": None, "disable_any_whitespace": False, kind: value}
     for field in ({"structured_outputs": padded}, {f"guided_{kind}": value}):
         assert complete(http, "a", **field, **options).choices[0].text == text
+        assert cluster.client.generate("a", **field, **options).text == text
 
 
 def test_a_structure_applies_after_thoughts_that_a_budget_has_ended(cluster, http):

@@ -20,7 +20,8 @@ find_package(Threads REQUIRED)
 
 set(native workers/kernels/native)
 file(GLOB mailboxes workers/exchange/native/*.cpp)
-nanobind_add_module(_native NOMINSIZE ${mailboxes}
+file(GLOB extensions CONFIGURE_DEPENDS ${native}/*/*.cpp)
+nanobind_add_module(_native NOMINSIZE ${mailboxes} ${extensions}
   ${native}/module.cpp ${native}/kernels.cpp ${native}/attending.cpp ${native}/pool.cpp ${native}/portable.cpp)
 # The compiler may not fuse a multiply and an add by itself: it would do so in some tile shapes and not in
 # others, and a row's bits would depend on its batch.

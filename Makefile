@@ -60,7 +60,7 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard workers/*/native/*) | $(BIN)/python
+$(INSTALLED): pyproject.toml CMakeLists.txt $(wildcard workers/*/native/* workers/*/native/*/*) | $(BIN)/python
 	$(BIN)/pip install torch==2.13.0 --editable '.[dev]'
 	@touch $@
 

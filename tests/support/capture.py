@@ -54,6 +54,9 @@ class CapturedKernels:
     def __init__(self, kernels):
         self._kernels = kernels
 
+    def extension(self, definition):
+        return CapturedKernels(self._kernels.extension(definition))
+
     def __getattr__(self, name):
         value = getattr(self._kernels, name)
         return (lambda *arguments: _record(value, arguments, {})) if callable(value) else value

@@ -6,8 +6,7 @@ import torch
 
 from bench.harness.device import DEVICE, ON_GPU
 from moesaic.workers.kernel_choice import load_gpu_kernels
-from moesaic.workers.kernels.formats import ExpertFormat, Quantization, Routing
-from moesaic.workers.kernels.interface import Quantized
+from moesaic.workers.kernels.formats import ExpertFormat
 
 HALF = torch.bfloat16
 
@@ -27,15 +26,19 @@ def triton_kernels(dtype, activations="model"):
 class FromHost:
     """Lets a test written on host tensors call kernels on any device."""
 
-    def __init__(self, kernels):
+    def __init__(self, kernels, operations=None):
         self._kernels = kernels
+        self._operations = operations or kernels
         self.dtype = kernels.dtype
         self.rounds_to_fp8 = kernels.rounds_to_fp8
+
+    def extension(self, definition):
+        return FromHost(self._kernels, self._kernels.extension(definition))
 
     def __getattr__(self, name):
         def call(*arguments):
             moved = []
-            result = getattr(self._kernels, name)(*(_move(value, self._kernels.device, moved) for value in arguments))
+            result = getattr(self._operations, name)(*(_move(own, self._kernels.device, moved) for own in arguments))
             for original, copy in moved:  # some operations work in place
                 original.copy_(copy)
             return _move(result, "cpu", [])
@@ -47,8 +50,10 @@ def _move(value, device, moved):
     if isinstance(value, torch.Tensor):
         moved.append((value, value.to(device, copy=True)))
         return moved[-1][1]
-    if isinstance(value, ExpertFormat | Routing | Quantized | Quantization):
+    if isinstance(value, ExpertFormat):
         return value
     if dataclasses.is_dataclass(value):
         return type(value)(**{name: _move(field, device, moved) for name, field in vars(value).items()})
+    if hasattr(value, "_make"):
+        return value._make(_move(item, device, moved) for item in value)
     return tuple(_move(item, device, moved) for item in value) if isinstance(value, tuple) else value

@@ -1,5 +1,12 @@
 # Tensors are passed as addresses. native/kernels.h names the parameters.
 
+from typing import Any
+
+# The extensions' modules. Each function takes a `Kernels` first.
+elementwise: Any
+recurrent: Any
+sparse: Any
+
 def instruction_sets() -> dict[str, int]: ...
 
 class Recording:

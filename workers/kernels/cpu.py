@@ -8,32 +8,11 @@ from torch import Tensor, float32, int32, uint8
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
+from moesaic.workers.kernels.addresses import address_of, optional_address, paging_arguments
+from moesaic.workers.kernels.extensions import SomeExtension, load_extension
 from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Heads, Routing
 from moesaic.workers.kernels.interface import ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate
-
-
-def _address(tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
-    """The tensor's address, once it is known to have the layout that the C++ side will assume."""
-    if tensor.dtype is not dtype or not tensor.is_contiguous() or (shape and tensor.shape != shape):
-        raise ValueError(f"expected a contiguous {dtype} {shape}, got {tensor.dtype} {tuple(tensor.shape)}")
-    return tensor.data_ptr()
-
-
-def _optional(tensor: Tensor | None, length: int) -> int:
-    return 0 if tensor is None else _address(tensor, float32, length)
-
-
-def _pages(paging: Paging, tokens: int) -> tuple[int, ...]:
-    sequences = paging.sequence_ids.shape[0]
-    return (
-        sequences,
-        _address(paging.starts, int32, sequences + 1),
-        _address(paging.positions, int32, tokens),
-        _address(paging.sequence_ids, int32),
-        _address(paging.tables[0], int32),
-        paging.tables.stride(0),
-    )
 
 
 def _row_format(matrix: Matrix) -> tuple[int, ...]:
@@ -51,17 +30,17 @@ class CpuKernels:
         self.name = name
         self.dtype = dtype
         self.native = _native.Kernels(leaves, dtype is torch.bfloat16, threads)
-        self._empty: Callable[..., Tensor] = torch.empty
+        self.empty: Callable[..., Tensor] = torch.empty  # for results, which a recording must be able to keep
         self._recorded_memory = RecycledMemory()
 
     def begin(self) -> None:
         self._recording = _native.Recording()
-        self._empty = self._recorded_memory.empty
+        self.empty = self._recorded_memory.empty
         self.native.record_into(self._recording)
 
     def end(self) -> Callable[[], object]:
         self.native.record_into(None)
-        self._empty = torch.empty
+        self.empty = torch.empty
         return self._recording.replay
 
     def pack(
@@ -70,7 +49,7 @@ class CpuKernels:
         shape = Matrix.of(weight, weight, bias, heads, quantized)
         data = allocate((heads, self.native.matrix_bytes(shape.outputs, _row_format(shape))), uint8)
         for own, room in zip(weight.chunk(heads), data, strict=True):
-            source = _address(own, int32 if quantized else self.dtype)
+            source = address_of(own, int32 if quantized else self.dtype)
             self.native.pack(source, shape.outputs, _row_format(shape), room.data_ptr())
         return replace(shape, data=data)
 
@@ -86,10 +65,10 @@ class CpuKernels:
         down_row = form.down.row_words(form.inner) if form.down else form.inner
         self.native.pack_expert(
             form.numbers,
-            _address(gate, dtype, form.inner, gated_row),
-            _address(up, dtype, form.inner, gated_row),
-            _address(down, dtype, form.width, down_row),
-            _address(blob, uint8, self.expert_bytes(form)),
+            address_of(gate, dtype, form.inner, gated_row),
+            address_of(up, dtype, form.inner, gated_row),
+            address_of(down, dtype, form.width, down_row),
+            address_of(blob, uint8, self.expert_bytes(form)),
         )
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
@@ -102,19 +81,19 @@ class CpuKernels:
         return words.view(self.dtype)[:, : matrix.inputs].float().contiguous()
 
     def new_rows(self, count: int, width: int) -> Tensor:
-        return self._empty(count, width, dtype=self.dtype)
+        return self.empty(count, width, dtype=self.dtype)
 
     def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
         tokens = rows.shape[0]
-        out = self._empty(tokens, matrix.heads * matrix.outputs, dtype=self.dtype if rounded else float32)
+        out = self.empty(tokens, matrix.heads * matrix.outputs, dtype=self.dtype if rounded else float32)
         self.native.linear(
-            _address(rows, self.dtype, tokens, matrix.heads * matrix.inputs),
+            address_of(rows, self.dtype, tokens, matrix.heads * matrix.inputs),
             tokens,
             matrix.data.data_ptr(),
             matrix.heads,
             matrix.outputs,
             _row_format(matrix),
-            _optional(matrix.bias, matrix.outputs),
+            optional_address(matrix.bias, matrix.outputs),
             int(rounded),
             out.data_ptr(),
         )
@@ -122,12 +101,12 @@ class CpuKernels:
 
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
         tokens, width = residual.shape
-        out = self._empty(tokens, width, dtype=self.dtype)
+        out = self.empty(tokens, width, dtype=self.dtype)
         self.native.add_norm(
-            _address(residual, float32),
-            _address(delta, float32, tokens, width),
+            address_of(residual, float32),
+            address_of(delta, float32, tokens, width),
             scale,
-            _address(weight, float32, width),
+            address_of(weight, float32, width),
             eps,
             tokens,
             width,
@@ -138,28 +117,28 @@ class CpuKernels:
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
         tokens, width = qkv.shape
         first = 0
-        address = _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim)
-        for count, weight in zip((heads.query_heads, heads.kv_heads), weights, strict=False):
+        address = address_of(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim)
+        for count, weight in zip((heads.query_heads, heads.kv_heads, heads.kv_heads), weights, strict=False):
             runs = count * heads.dim // len(weight), len(weight)
-            self.native.norm_runs(address, tokens, width, first, *runs, _address(weight, float32), eps)
+            self.native.norm_runs(address, tokens, width, first, *runs, address_of(weight, float32), eps)
             first += count * heads.dim
         if clip:
             self.native.clip(address, tokens, width, clip)
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
         tokens = qkv.shape[0]
-        queries = self._empty(tokens, heads.query_heads * heads.dim, dtype=self.dtype)
+        queries = self.empty(tokens, heads.query_heads * heads.dim, dtype=self.dtype)
         self.native.rope(
-            _address(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim),
+            address_of(qkv, float32, tokens, (heads.query_heads + 2 * heads.kv_heads) * heads.dim),
             tokens,
             heads.query_heads,
             heads.kv_heads,
             heads.dim,
-            _address(rotations, float32),
+            address_of(rotations, float32),
             rotations.shape[1],
-            _address(paging.positions, int32, tokens),
-            _address(paging.slots, int32, tokens),
-            _address(cache, self.dtype),
+            address_of(paging.positions, int32, tokens),
+            address_of(paging.slots, int32, tokens),
+            address_of(cache, self.dtype),
             queries.data_ptr(),
         )
         return queries
@@ -168,17 +147,17 @@ class CpuKernels:
         self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
         tokens = queries.shape[0]
-        out = self._empty(*queries.shape, dtype=self.dtype)
+        out = self.empty(*queries.shape, dtype=self.dtype)
         self.native.attend(
-            _address(queries, self.dtype, tokens, heads.query_heads * heads.dim),
+            address_of(queries, self.dtype, tokens, heads.query_heads * heads.dim),
             heads.query_heads,
             heads.kv_heads,
             heads.dim,
-            _address(cache, self.dtype),
-            *_pages(paging, tokens),
+            address_of(cache, self.dtype),
+            *paging_arguments(paging, tokens),
             scale,
             heads.window,
-            _optional(sinks, heads.query_heads),
+            optional_address(sinks, heads.query_heads),
             out.data_ptr(),
         )
         return out
@@ -195,18 +174,18 @@ class CpuKernels:
     ) -> Tensor:
         tokens, width = queries.shape
         rank, rotary = len(norm), rotations.shape[1]
-        rotated = self._empty(tokens, width, dtype=self.dtype)
+        rotated = self.empty(tokens, width, dtype=self.dtype)
         self.native.rope_latent(
             (width // rotary, rank, rotary),
-            _address(queries, float32),
-            _address(latents, float32, tokens, rank + rotary),
+            address_of(queries, float32),
+            address_of(latents, float32, tokens, rank + rotary),
             tokens,
-            _address(norm, float32),
+            address_of(norm, float32),
             eps,
-            _address(rotations, float32),
-            _address(paging.positions, int32, tokens),
-            _address(paging.slots, int32, tokens),
-            _address(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
+            address_of(rotations, float32),
+            address_of(paging.positions, int32, tokens),
+            address_of(paging.slots, int32, tokens),
+            address_of(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
             rotated.data_ptr(),
         )
         return rotated
@@ -214,13 +193,13 @@ class CpuKernels:
     def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
         tokens, heads, rank = absorbed.shape
         rotary = rotated.shape[2]
-        out = self._empty(tokens, heads * rank, dtype=self.dtype)
+        out = self.empty(tokens, heads * rank, dtype=self.dtype)
         self.native.attend_latent(
             (heads, rank, rotary),
-            _address(absorbed, self.dtype),
-            _address(rotated, self.dtype, tokens, heads, rotary),
-            _address(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
-            *_pages(paging, tokens),
+            address_of(absorbed, self.dtype),
+            address_of(rotated, self.dtype, tokens, heads, rotary),
+            address_of(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
+            *paging_arguments(paging, tokens),
             scale,
             out.data_ptr(),
         )
@@ -229,18 +208,24 @@ class CpuKernels:
     def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         logits = self.linear(rows, matrix)
         tokens, experts = logits.shape
-        ids, weights = (self._empty(tokens, routing.top_k, dtype=dtype) for dtype in (int32, float32))
+        ids, weights = (self.empty(tokens, routing.top_k, dtype=dtype) for dtype in (int32, float32))
         self.native.route(
-            routing, logits.data_ptr(), tokens, experts, _optional(bias, experts), ids.data_ptr(), weights.data_ptr()
+            routing,
+            logits.data_ptr(),
+            tokens,
+            experts,
+            optional_address(bias, experts),
+            ids.data_ptr(),
+            weights.data_ptr(),
         )
         return ids, weights
 
     def store_ids(self, table: Tensor, slots: Tensor, ids: Tensor) -> None:
         tokens, top_k = ids.shape
         self.native.store_ids(
-            _address(table, int32, len(table), top_k),
-            _address(slots, int32, tokens),
-            _address(ids, int32),
+            address_of(table, int32, len(table), top_k),
+            address_of(slots, int32, tokens),
+            address_of(ids, int32),
             tokens,
             top_k,
         )
@@ -250,25 +235,25 @@ class CpuKernels:
         width = table.format.width
         return self.native.experts(
             table.format.numbers,
-            _address(rows, self.dtype, tokens, width),
+            address_of(rows, self.dtype, tokens, width),
             tokens,
-            _address(ids, int32),
+            address_of(ids, int32),
             top_k,
-            _address(table.blobs, uint8),
-            _address(table.slots, int32),
+            address_of(table.blobs, uint8),
+            address_of(table.slots, int32),
             table.slots.shape[0],
-            _address(out, self.dtype, out.shape[0], width),
+            address_of(out, self.dtype, out.shape[0], width),
             out.shape[0],
         )
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
         tokens, top_k = order.shape
         width = outputs.shape[1]
-        out = self._empty(tokens, width, dtype=float32)
+        out = self.empty(tokens, width, dtype=float32)
         self.native.combine(
-            _address(outputs, self.dtype),
-            _address(order, int32),
-            _address(weights, float32, tokens, top_k),
+            address_of(outputs, self.dtype),
+            address_of(order, int32),
+            address_of(weights, float32, tokens, top_k),
             tokens,
             top_k,
             width,
@@ -280,21 +265,24 @@ class CpuKernels:
         self, rows: Tensor, ids: Tensor, peer_of: Tensor, targets: Tensor, alignment: int
     ) -> tuple[Tensor, Tensor]:
         tokens, top_k = ids.shape
-        order = self._empty(tokens, top_k, dtype=int32)
-        counts = self._empty(len(targets), 2, dtype=int32)
+        order = self.empty(tokens, top_k, dtype=int32)
+        counts = self.empty(len(targets), 2, dtype=int32)
         self.native.split(
-            _address(rows, self.dtype),
+            address_of(rows, self.dtype),
             *rows.shape,
-            _address(ids, int32, len(rows), top_k),
+            address_of(ids, int32, len(rows), top_k),
             top_k,
-            _address(peer_of, int32),
+            address_of(peer_of, int32),
             len(targets),
-            _address(targets, torch.int64),
+            address_of(targets, torch.int64),
             alignment,
             order.data_ptr(),
             counts.data_ptr(),
         )
         return counts, order
+
+    def extension(self, definition: type[SomeExtension]) -> SomeExtension:
+        return load_extension(definition, "cpu", self)
 
     def rest(self) -> None:
         self.native.rest()

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from moesaic.workers.kernels.extensions import SomeExtension
 from moesaic.workers.kernels.formats import ExpertFormat, Heads, Quantization, Routing
 
 ABSENT = -1  # in place of the slot of an expert that may not be asked for
@@ -66,6 +67,19 @@ class DeviceCall:
     format: ExpertFormat
 
 
+class StateSlots(NamedTuple):
+    """For each token, the slots of a layer's recurrent states that hold its sequence's state before and after it.
+
+    A kernel must store the state after a sequence's last token in the call, and after any token whose successor has
+    another `after`. It may write to any `after` on the way, and never writes to another slot.
+    """
+
+    before: Tensor  # [T], or negative at a sequence's first position
+    after: Tensor  # [T]
+    # [T]: each token's own place in the call. Padding has the last real token's, gets its result, and changes no state.
+    sources: Tensor
+
+
 @dataclass(frozen=True)
 class Paging:
     """Where a step's tokens stand in their sequences and in the KV cache."""
@@ -75,6 +89,7 @@ class Paging:
     starts: Tensor  # [S + 1], each sequence's first token in the step
     sequence_ids: Tensor  # [S], each sequence's row in `tables`
     tables: Tensor  # [any, most blocks], with a sequence's blocks in order in each row. It may be a view.
+    states: StateSlots | None = None  # if the model has recurrent layers
     derived: dict[object, Any] = field(default_factory=dict)  # what kernels work out once, for all of a pass's layers
 
 
@@ -119,8 +134,8 @@ class Kernels(Protocol):
         """Add delta * scale to `residual` in place, and return its RMS norm as rows."""
 
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
-        """Apply RMS norms in place to the queries and the keys, if there are `weights`. Each norm covers as many
-        elements as its weight has. Then clamp all of `qkv` to ±`clip`, unless that is 0.
+        """Apply RMS norms in place to the queries, the keys and the values, as far as there are `weights`. Each norm
+        covers as many elements as its weight has. Then clamp all of `qkv` to ±`clip`, unless that is 0.
         """
 
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
@@ -173,6 +188,9 @@ class Kernels(Protocol):
 
     def combine(self, outputs: Tensor, order: Tensor, weights: Tensor) -> Tensor:
         """For each token, the sum over k, first to last, of outputs[order[t, k]] * weights[t, k]."""
+
+    def extension(self, definition: type[SomeExtension]) -> SomeExtension:
+        """This kernel set's version of some further operations."""
 
     def rest(self) -> None:
         """Give the cores up at once: the caller is about to wait for another process."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
+from moesaic.workers.kernels.extensions import SomeExtension
 from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU
@@ -22,7 +23,7 @@ NAME = "reference"
 
 
 @contextmanager
-def _on_one_thread() -> Iterator[None]:
+def on_one_thread() -> Iterator[None]:
     """Setting this once for the process is not enough: BLAS keeps a count for each calling thread."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -32,8 +33,8 @@ def _on_one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-@_on_one_thread()
-def _each_row(rows: Tensor, width: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+@on_one_thread()
+def each_row(rows: Tensor, width: int, function: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply `function` to a float32 copy of each row. The copy gives every row the same alignment."""
     results = torch.empty(len(rows), width)
     for row, result in zip(rows, results, strict=True):
@@ -42,21 +43,21 @@ def _each_row(rows: Tensor, width: int, function: Callable[[Tensor], Tensor]) ->
 
 
 def _product(rows: Tensor, weight: Tensor) -> Tensor:
-    return _each_row(rows, len(weight), weight.to(torch.float32, copy=True).mv)
+    return each_row(rows, len(weight), weight.to(torch.float32, copy=True).mv)
 
 
-def _norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _each_row(rows, len(weight), lambda row: row * torch.rsqrt(row.square().mean() + eps)) * weight
+def rms_norm(rows: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return each_row(rows, len(weight), lambda row: row * torch.rsqrt(row.square().mean() + eps)) * weight
 
 
-def _rotate(heads: Tensor, rotations: Tensor) -> Tensor:
+def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
     """[T, heads, D] by [T, R]."""
     cos, sin = rotations[:, None].chunk(2, dim=-1)
     low, high, rest = heads.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
-def _seen(paging: Paging, cache: Tensor, window: int = 0) -> Iterator[Tensor]:
+def seen_entries(paging: Paging, cache: Tensor, window: int = 0) -> Iterator[Tensor]:
     """For each token, the cache's entries that it attends to."""
     for blocks, (start, end) in zip(paging.tables[paging.sequence_ids], pairwise(paging.starts.tolist()), strict=True):
         for length in (paging.positions[start:end] + 1).tolist():
@@ -65,9 +66,9 @@ def _seen(paging: Paging, cache: Tensor, window: int = 0) -> Iterator[Tensor]:
 
 def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
     if not clamp:
-        return _each_row(gate, gate.shape[1], silu) * up
+        return each_row(gate, gate.shape[1], silu) * up
     gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
-    return gate * _each_row(gate * clamp.alpha, gate.shape[1], torch.sigmoid) * (up + 1)
+    return gate * each_row(gate * clamp.alpha, gate.shape[1], torch.sigmoid) * (up + 1)
 
 
 class ReferenceKernels:
@@ -108,12 +109,12 @@ class ReferenceKernels:
 
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
         residual += delta * scale
-        return _norm(residual, weight, eps).to(self.dtype)
+        return rms_norm(residual, weight, eps).to(self.dtype)
 
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
         widths = [count * heads.dim for count in (heads.query_heads, heads.kv_heads, heads.kv_heads)]
         for part, weight in zip(torch.split(qkv, widths, dim=1), weights, strict=False):
-            part.copy_(_norm(part.reshape(-1, len(weight)), weight, eps).view(part.shape))
+            part.copy_(rms_norm(part.reshape(-1, len(weight)), weight, eps).view(part.shape))
         if clip:
             qkv.clamp_(-clip, clip)
 
@@ -121,15 +122,15 @@ class ReferenceKernels:
         counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
         rotations = rotations[paging.positions]
         queries, keys, values = torch.split(qkv.view(len(qkv), -1, heads.dim), counts, dim=1)
-        cache.flatten(0, 1)[paging.slots] = torch.stack([_rotate(keys, rotations), values], dim=1).to(self.dtype)
-        return _rotate(queries, rotations).flatten(1).to(self.dtype)
+        cache.flatten(0, 1)[paging.slots] = torch.stack([rotate(keys, rotations), values], dim=1).to(self.dtype)
+        return rotate(queries, rotations).flatten(1).to(self.dtype)
 
-    @_on_one_thread()
+    @on_one_thread()
     def attend(
         self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
         out = torch.empty_like(queries)
-        for token, entries in enumerate(_seen(paging, cache, heads.window)):
+        for token, entries in enumerate(seen_entries(paging, cache, heads.window)):
             query = queries[token].to(torch.float32, copy=True).view(heads.kv_heads, -1, heads.dim)
             scores = torch.einsum("ghd,tgd->ght", query, entries[:, 0]) * scale
             if sinks is not None:
@@ -149,21 +150,21 @@ class ReferenceKernels:
     ) -> Tensor:
         rotations = rotations[paging.positions]
         latent, key = latents.tensor_split([len(norm)], dim=1)
-        entries = torch.cat([_norm(latent, norm, eps), _rotate(key[:, None], rotations)[:, 0]], dim=1)
+        entries = torch.cat([rms_norm(latent, norm, eps), rotate(key[:, None], rotations)[:, 0]], dim=1)
         cache.flatten(0, 1)[paging.slots] = entries.to(self.dtype)
-        return _rotate(queries.view(len(queries), -1, key.shape[1]), rotations).flatten(1).to(self.dtype)
+        return rotate(queries.view(len(queries), -1, key.shape[1]), rotations).flatten(1).to(self.dtype)
 
-    @_on_one_thread()
+    @on_one_thread()
     def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
         out = torch.empty_like(absorbed)
-        for token, entries in enumerate(_seen(paging, cache)):
+        for token, entries in enumerate(seen_entries(paging, cache)):
             scores = torch.cat([absorbed[token], rotated[token]], dim=1).float() @ entries.T * scale
             out[token] = scores.softmax(-1) @ entries[:, : absorbed.shape[2]]
         return out.flatten(1)
 
     def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         logits = self.linear(rows, matrix)
-        scores = _each_row(logits, matrix.outputs, torch.sigmoid if routing.sigmoid else lambda row: row.softmax(0))
+        scores = each_row(logits, matrix.outputs, torch.sigmoid if routing.sigmoid else lambda row: row.softmax(0))
         merits = (scores if routing.sigmoid else logits) + (0 if bias is None else bias)
         grouped = torch.unflatten(merits, 1, (routing.groups, -1))
         totals = grouped.sort(descending=True).values[..., : 1 + routing.sigmoid].sum(2)
@@ -172,7 +173,7 @@ class ReferenceKernels:
         ids = merits.sort(descending=True, stable=True).indices[:, : routing.top_k]
         weights = scores.gather(1, ids)
         if routing.normalizes:
-            weights = _each_row(weights, routing.top_k, lambda row: row / (row.sum() + 1e-20))
+            weights = each_row(weights, routing.top_k, lambda row: row / (row.sum() + 1e-20))
         return ids.int().contiguous(), weights * routing.scale
 
     def store_ids(self, table: Tensor, slots: Tensor, ids: Tensor) -> None:
@@ -204,6 +205,9 @@ class ReferenceKernels:
         for k in range(order.shape[1]):
             total += outputs[order[:, k]].float() * weights[:, k, None]
         return total
+
+    def extension(self, definition: type[SomeExtension]) -> SomeExtension:
+        return definition(self)
 
     def rest(self) -> None:
         pass

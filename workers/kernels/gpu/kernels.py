@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, float32, int32
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+from moesaic.workers.kernels.extensions import SomeExtension, load_extension
 from moesaic.workers.kernels.formats import ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.gpu import rowwise
 from moesaic.workers.kernels.gpu.launch_attention import attend, cache_layout
@@ -79,7 +80,7 @@ class TritonKernels:
     def norm_heads(self, qkv: Tensor, heads: Heads, weights: Sequence[Tensor], eps: float, clip: float) -> None:
         first = 0
         limit = clip or math.inf
-        counts = [heads.query_heads, heads.kv_heads] + ([heads.kv_heads] if clip else [])  # values are only clipped
+        counts = [heads.query_heads, heads.kv_heads] + ([heads.kv_heads] if clip or len(weights) > 2 else [])
         for count, weight in zip(counts, [*weights, None, None, None], strict=False):
             length = count * heads.dim if weight is None else len(weight)
             rowwise.norm_runs[len(qkv), count * heads.dim // length](
@@ -169,6 +170,9 @@ class TritonKernels:
             outputs, order, weights, out, top_k, width, _COMBINE_COLUMNS, **UNFUSED
         )
         return out
+
+    def extension(self, definition: type[SomeExtension]) -> SomeExtension:
+        return load_extension(definition, "gpu", self)
 
     def rest(self) -> None:
         pass

@@ -51,6 +51,17 @@ struct RecordingKernels : Kernels {
   }
 };
 
+// Wraps an extension's operation so that it takes integers for its pointers, can be recorded, and runs without the GIL.
+template <class... Arguments>
+auto operation(void (*function)(Kernels&, Arguments...)) {
+  return [function](RecordingKernels& kernels, FromPython<Arguments>... arguments) {
+    kernels.run([=, &kernels] { function(kernels, from_python<Arguments>(arguments)...); });
+  };
+}
+
+namespace elementwise { void bind(nb::module_ module); }
+namespace recurrent { void bind(nb::module_ module); }
+namespace sparse { void bind(nb::module_ module); }
 void bind_mailboxes(nb::module_& module);  // in workers/exchange/native
 
 }  // namespace moesaic

@@ -19,7 +19,7 @@ constexpr int kLineBytes = 64;  // in a cache line
 
 constexpr int kBlockTokens = 16;
 constexpr int kHeadAlignment = 32;  // the cache pads a head to a multiple of this many elements
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
 constexpr int kAttentionRows = 24;  // (token, query head) pairs in one attention task
 
 enum class Epilogue {
@@ -101,6 +101,11 @@ struct LatentAttention {
   Word* scratch;  // for the queries, their sums, and a span's weights and rows
 };
 
+// Each extension has a folder. Its tasks.h is to its leaves.h and its operations.cpp what this file is to the others.
+namespace elementwise { struct Leaves; }
+namespace recurrent { struct Leaves; }
+namespace sparse { struct Leaves; }
+
 struct Isa {
   int lanes, panel_columns;
   bool stages_bfloat16;  // whether products read bfloat16 rows as they are, or widened to floats
@@ -123,6 +128,10 @@ struct Isa {
                       const float* rotation, void* cached, void* rotated);
   void (*combine)(Dtype, const void* outputs, const int32_t* order, const float* weights, int top_k, int width,
                   float* sum);
+
+  const elementwise::Leaves* elementwise;
+  const recurrent::Leaves* recurrent;
+  const sparse::Leaves* sparse;
 };
 
 }  // namespace moesaic

@@ -75,6 +75,25 @@ class Kernels {
 
   void rest() { pool_.rest(); }
 
+  // What an extension's operations work with.
+  const Isa& isa() const { return isa_; }
+  Dtype dtype() const { return dtype_; }
+  ptrdiff_t element_bytes() const { return element_bytes_; }
+  int threads() const { return threads_; }
+  Pool& pool() { return pool_; }
+  template <class Body>
+  void for_tokens(int tokens, const Body& body) {
+    constexpr int kTaskTokens = 8;
+    pool_.run(divide_up(tokens, kTaskTokens), [&](int task) {
+      const int end = std::min(tokens, (task + 1) * kTaskTokens);
+      for (ptrdiff_t token = task * kTaskTokens; token < end; ++token) body(token);
+    });
+  }
+  static int divide_up(int a, int b) { return (a + b - 1) / b; }
+  static const char* bytes(const void* address) { return static_cast<const char*>(address); }
+  static char* bytes(void* address) { return static_cast<char*>(address); }
+  static Word* scratch(size_t words);  // the calling thread's own, on a cache line
+
  private:
   // Rows that go through one matrix: `count` entries of the row and output lists, from `first` on.
   struct Group {
@@ -91,11 +110,6 @@ class Kernels {
     void* row(int index) { return memory.data() + index * stride; }
   };
 
-  static int divide_up(int a, int b) { return (a + b - 1) / b; }
-  static const char* bytes(const void* address) { return static_cast<const char*>(address); }
-  static char* bytes(void* address) { return static_cast<char*>(address); }
-  static Word* scratch(size_t words);  // the calling thread's own, on a cache line
-
   int words(int inputs) const;
   int panels(int outputs) const;
   int64_t row_bytes(RowFormat format) const;
@@ -104,14 +118,6 @@ class Kernels {
   template <class Source>
   void pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* packed, const Source& source) const;
   void pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const;
-  template <class Body>
-  void for_tokens(int tokens, const Body& body) {
-    constexpr int kTaskTokens = 8;
-    pool_.run(divide_up(tokens, kTaskTokens), [&](int task) {
-      const int end = std::min(tokens, (task + 1) * kTaskTokens);
-      for (ptrdiff_t token = task * kTaskTokens; token < end; ++token) body(token);
-    });
-  }
   void reserve(Staging& staging, int rows, int width) const;
   void stage(const void* rows, int first, int tokens, int width);
   void restage(Staging& staging, int first, int rows, RowFormat format);

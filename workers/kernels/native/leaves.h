@@ -6,25 +6,16 @@
 
 #include "attention.h"
 #include "dequantized.h"
+#include "elementwise/leaves.h"
 #include "latent.h"
 #include "product.h"
 #include "quantized.h"
+#include "recurrent/leaves.h"
 #include "rowwise.h"
+#include "sparse/leaves.h"
 
 namespace moesaic {
 namespace {
-
-// A leaf whose first parameter is the dtype, from a template over the element type.
-template <auto kForFloat, auto kForBfloat16, class... Arguments>
-void by_dtype(Dtype dtype, Arguments... arguments) {
-  (dtype == Dtype::kFloat32 ? kForFloat : kForBfloat16)(arguments...);
-}
-
-// A leaf that takes a task.
-template <auto kForFloat, auto kForBfloat16, class Task>
-void by_task(const Task& task) {
-  (task.dtype == Dtype::kFloat32 ? kForFloat : kForBfloat16)(task);
-}
 
 constexpr Isa kLeaves = {
     kLanes,
@@ -41,6 +32,9 @@ constexpr Isa kLeaves = {
     by_dtype<rope<float>, rope<Bfloat16>>,
     by_dtype<rope_latent<float>, rope_latent<Bfloat16>>,
     by_dtype<combine<float>, combine<Bfloat16>>,
+    &elementwise::kLeaves,
+    &recurrent::kLeaves,
+    &sparse::kLeaves,
 };
 
 }  // namespace

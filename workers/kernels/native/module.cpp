@@ -73,5 +73,8 @@ NB_MODULE(_native, module) {
       .def("rope_latent", by_address(&Kernels::rope_latent))
       .def("attend_latent", by_address(&Kernels::attend_latent))
       .def("rest", by_address(&Kernels::rest));
+  elementwise::bind(module.def_submodule("elementwise"));
+  recurrent::bind(module.def_submodule("recurrent"));
+  sparse::bind(module.def_submodule("sparse"));
   bind_mailboxes(module);
 }

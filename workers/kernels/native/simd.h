@@ -90,5 +90,17 @@ inline Floats exponential(Floats x) {
   return x < -60.f ? Floats{} : series * power;
 }
 
+// A leaf whose first parameter is the dtype, from a template over the element type.
+template <auto kForFloat, auto kForBfloat16, class... Arguments>
+void by_dtype(Dtype dtype, Arguments... arguments) {
+  (dtype == Dtype::kFloat32 ? kForFloat : kForBfloat16)(arguments...);
+}
+
+// A leaf that takes a task.
+template <auto kForFloat, auto kForBfloat16, class Task>
+void by_task(const Task& task) {
+  (task.dtype == Dtype::kFloat32 ? kForFloat : kForBfloat16)(task);
+}
+
 }  // namespace
 }  // namespace moesaic

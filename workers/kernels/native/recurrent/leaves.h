@@ -1,0 +1,12 @@
+#pragma once
+
+#include "../simd.h"
+#include "tasks.h"
+
+namespace moesaic::recurrent {
+namespace {
+
+constexpr Leaves kLeaves = {};
+
+}  // namespace
+}  // namespace moesaic::recurrent

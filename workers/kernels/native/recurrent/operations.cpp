@@ -1,0 +1,8 @@
+#include "../binding.h"
+#include "tasks.h"
+
+namespace moesaic::recurrent {
+
+void bind(nb::module_ module) {}
+
+}  // namespace moesaic::recurrent

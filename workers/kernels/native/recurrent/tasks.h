@@ -1,0 +1,9 @@
+#pragma once
+
+#include "../isa.h"
+
+namespace moesaic::recurrent {
+
+struct Leaves {};
+
+}  // namespace moesaic::recurrent

@@ -19,7 +19,7 @@ from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.router.client import Client
 from moesaic.workers.models.layers.dense_mlp import DenseMlp
-from moesaic.workers.models.layers.latent_attention import LatentAttention
+from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
 from moesaic.workers.models.model import describe_model, open_model
 from moesaic.workers.quantization.writer import ShardWriter
 

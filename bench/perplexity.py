@@ -33,7 +33,7 @@ def log_probabilities(model: Model, passages: list[list[int]]) -> Tensor:
     """[scored tokens, vocabulary]."""
     kernels = load_kernels("auto", torch.bfloat16, os.cpu_count() or 1)
     decoder = Decoder(model, kernels, LENGTH)
-    cache = KvCache(decoder, model.spec.cache.sequence_blocks(LENGTH) + blocks_for(LENGTH), max_running=1)
+    cache = KvCache(decoder, max(model.spec.cache.sequence_blocks(LENGTH)) + blocks_for(LENGTH), max_running=1)
     forward = ForwardRunner(decoder, cache, LocalExperts(model, kernels, LENGTH))
     scored = []
     for passage in passages:

@@ -21,8 +21,8 @@ CASES = {
 def work(model: Model, concurrency: int, prompt_tokens: int) -> tuple[float, int]:
     """The multiplications in the layers, and the tokens in the KV cache."""
     spec, length = model.spec, prompt_tokens + OUTPUT_TOKENS
-    per_token = spec.layers[0].mixer.matrix_elements(spec.width) + 3 * spec.top_k * spec.width * spec.expert_width
-    per_token += spec.layers[0].mixer.pair_flops * length // 4
+    per_token = spec.mixers[0].matrix_elements(spec.width) + 3 * spec.top_k * spec.width * spec.expert_width
+    per_token += int(spec.mixers[0].costs(length / 4, 2).flops)
     return concurrency * length * per_token, concurrency * length
 
 

@@ -11,6 +11,7 @@ from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES, 
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.exchange.protocol.payloads import Payloads
 from moesaic.workers.kernels.formats import Quantization
+from moesaic.workers.models.layers.cache_spec import total_bytes
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.weight_sizes import WeightSizes
 
@@ -90,19 +91,15 @@ def table_rows(max_running: int, max_jobs: int, max_batch_tokens: int) -> int:
     return min(max_running, max(max_jobs, max_batch_tokens))
 
 
-def kv_block_bytes(spec: ModelSpec, dtype: str) -> int:
-    return spec.cache.block_elements * ELEMENT_BYTES[dtype]
-
-
 def sequence_kv_bytes(spec: ModelSpec, dtype: str, tokens: int) -> int:
-    """The KV cache that one sequence of this length needs."""
-    return spec.cache.sequence_blocks(tokens) * kv_block_bytes(spec, dtype)
+    """The cache that one sequence of this length needs, with any recurrent states."""
+    return total_bytes(spec.cache.sequence_blocks(tokens), spec.cache.block_bytes(ELEMENT_BYTES[dtype]))
 
 
 def largest_kv_budget(spec: ModelSpec, worker: FootprintSettings) -> int:
     """The most that "auto" gives a KV cache: enough for every running sequence to fill the context."""
-    sequence_bytes = sequence_kv_bytes(spec, worker.weights.dtype, worker.max_model_len)
-    return max(worker.max_running * sequence_bytes, _MIN_KV_BYTES)
+    blocks = spec.cache.roomy_blocks(worker.max_running, worker.max_model_len, worker.max_batch_tokens)
+    return max(total_bytes(blocks, spec.cache.block_bytes(ELEMENT_BYTES[worker.weights.dtype])), _MIN_KV_BYTES)
 
 
 def cpu_kv_budget(spare_bytes: int, workers: int = 1, max_workers: int = 1) -> int:
@@ -111,12 +108,12 @@ def cpu_kv_budget(spare_bytes: int, workers: int = 1, max_workers: int = 1) -> i
     return int(spare_bytes * fraction)
 
 
-def gpu_kv_budget(settings: AttentionSettings, free_bytes: int, block_bytes: int) -> int:
+def gpu_kv_budget(settings: AttentionSettings, free_bytes: int, least_bytes: int) -> int:
     """The size of a GPU's KV cache. `free_bytes` is measured once the weights, links and buffers have their memory."""
     left_bytes = max(free_bytes - _GPU_HEADROOM_BYTES, 0)
     if settings.kv_cache_bytes <= left_bytes:
         return settings.kv_cache_bytes
-    if settings.kv_cache_may_shrink and left_bytes >= block_bytes:
+    if settings.kv_cache_may_shrink and left_bytes >= least_bytes:
         return left_bytes
     raise ConfigError(
         f"the GPU has {left_bytes >> 20:,} MiB left, too little for the KV cache: lower attention.kv_cache,"
@@ -159,7 +156,7 @@ def min_expert_budget(tier: str, weights: WeightSizes) -> int:
 def _attention_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, int]:
     running = worker.running or worker.max_running
     rows = worker.step_tokens or worker.max_batch_tokens
-    rotations_bytes = 4 * worker.max_model_len * sum(rope.dim for rope in {layer.mixer.rope for layer in spec.layers})
+    rotations_bytes = 4 * worker.max_model_len * sum(rope.dim for rope in spec.ropes)
     # On a CPU, a table's row takes memory only once a sequence uses it.
     used_rows = worker.max_running if worker.device == "cuda" else running
     tables_bytes = rotations_bytes + used_rows * _table_row_bytes(spec, worker.max_model_len)
@@ -176,11 +173,8 @@ def _attention_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, in
 
 
 def _graph_bytes(spec: ModelSpec, worker: FootprintSettings) -> int:
-    """Each micro-batch's graphs have memory of their own, and the n-th gets at most 1/n of a step.
-
-    A token's queries and attention's result for it have as many bytes as it takes operations to attend to one key.
-    """
-    token_bytes = 4 * _LIVE_ROW_TENSORS * spec.width + max(layer.mixer.pair_flops for layer in spec.layers)
+    """Each micro-batch's graphs have memory of their own, and the n-th gets at most 1/n of a step."""
+    token_bytes = 4 * _LIVE_ROW_TENSORS * spec.width + max(mixer.token_bytes for mixer in spec.mixers)
     tokens = min(worker.max_batch_tokens, _GRAPH_TOKENS)
     parts = range(1, 1 + (MAX_MICRO_BATCHES if worker.peers else 1))
     return sum(_ATTENTION_SCRATCH_BYTES + tokens // count * token_bytes for count in parts)
@@ -204,12 +198,12 @@ def _table_row_bytes(spec: ModelSpec, max_model_len: int) -> int:
 
 
 def _payloads(spec: ModelSpec, worker: FootprintSettings) -> Payloads:
-    return Payloads(spec.width, spec.top_k, worker.weights.dtype, worker.link_format, worker.fp8_rows)
+    return Payloads(spec.expert_row_width, spec.top_k, worker.weights.dtype, worker.link_format, worker.fp8_rows)
 
 
 def _expert_pass_bytes(spec: ModelSpec, worker: FootprintSettings, rows: int) -> int:
     """A pass over the experts holds each (row, expert) pair three times: as input, inside the expert, and as output."""
-    return rows * spec.top_k * (2 * spec.width + spec.expert_width) * ELEMENT_BYTES[worker.weights.dtype]
+    return rows * spec.top_k * (2 * spec.expert_row_width + spec.expert_width) * ELEMENT_BYTES[worker.weights.dtype]
 
 
 def _without_zeros(parts: dict[str, int]) -> dict[str, int]:

@@ -37,7 +37,7 @@ class WeightSizes:
         elements = sum(layer.matrix_elements(spec.width) for layer in spec.layers)
         layers_bytes = elements * element_bytes
         if gated and gated.floats and gated.bits == 8:  # only FP8 checkpoints keep their dense matrices quantized
-            unquantized = sum(layer.mixer.unquantized_elements for layer in spec.layers)
+            unquantized = sum(mixer.unquantized_elements for mixer in spec.mixers)
             scales_bytes = round(4 * elements / gated.group)
             layers_bytes = elements - unquantized + scales_bytes + unquantized * element_bytes
         expert_bytes = (sum(form.part_bytes(element_bytes)),) * spec.moe_layer_count

@@ -48,7 +48,7 @@ def measure_ours(model: Model) -> dict[int, tuple[float, float]]:
     """By concurrency: a step's seconds, and the bytes that it must read."""
     spec, kernels = model.spec, device_kernels(bfloat16)
     decoder, experts = Decoder(model, kernels, spec.max_positions), LocalExperts(model, kernels, BATCH_TOKENS)
-    kv_bytes = 2 * BATCH_TOKENS // BLOCK_TOKENS * decoder.block_bytes
+    kv_bytes = 2 * BATCH_TOKENS // BLOCK_TOKENS * decoder.block_bytes[0]
     settings = attention_settings(kv_cache_bytes=kv_bytes, max_batch_tokens=BATCH_TOKENS)
     fast = build_runner(decoder, experts, settings)
     # Random gates do not route uniformly, so the limit counts the experts that the same steps read when not recorded.
@@ -60,7 +60,7 @@ def measure_ours(model: Model) -> dict[int, tuple[float, float]]:
         used = [int(np.count_nonzero(experts.take_load())) for _ in run_steps(counting, jobs, BATCH_TOKENS)]
         weight_elements = model.weights.dense_bytes(1) - model.weights.embedding.elements
         weight_elements += sum(used[1:]) // STEPS * 3 * spec.width * spec.expert_width  # the first is the prefill
-        cache_bytes = concurrency * (PROMPT_TOKENS + STEPS / 2) / BLOCK_TOKENS * decoder.block_bytes
+        cache_bytes = concurrency * (PROMPT_TOKENS + STEPS / 2) / BLOCK_TOKENS * decoder.block_bytes[0]
         step_s = statistics.median(end - start for start, end in itertools.pairwise(ends_s))
         results[concurrency] = step_s, weight_elements * bfloat16.itemsize + cache_bytes
     return results

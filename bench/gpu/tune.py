@@ -34,7 +34,7 @@ from moesaic.workers.kernels.formats import ExpertFormat, Heads
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.gpu.tiles import Attention, Product, Tile, TileTable
 from moesaic.workers.kernels.interface import ExpertTable, Paging, Quantized
-from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.config.model_config import ModelConfig
 
 TOKENS = (1, 32, 2048) if ON_GPU else (1, 5)  # of the steps that a tile is timed on, which count alike
 _LEAST_GAIN = 1.03  # below this, a difference may be noise

@@ -25,8 +25,8 @@ from moesaic.workers.experts.store import loader, resident
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.checkpoint.find_matrix import Matrices
 from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.layers import loader as layer_loader
 from moesaic.workers.models.model import Model, describe_model
 

@@ -84,7 +84,7 @@ def _kv_cache_bytes(config: Config, spec: ModelSpec, worker: FootprintSettings, 
         workers = worker.pool_workers * count_groups(config)
         auto_bytes = min(auto_bytes, footprint.cpu_kv_budget(spare_bytes, workers, max_workers * most_groups(config)))
     kv_bytes = or_auto(config.attention.kv_cache, auto_bytes)
-    block_bytes = footprint.kv_block_bytes(spec, worker.weights.dtype)
+    block_bytes = footprint.sequence_kv_bytes(spec, worker.weights.dtype, 1)
     if kv_bytes < block_bytes:
         raise ConfigError(
             f"attention.kv_cache is {format_size(kv_bytes)}, less than one block ({format_size(block_bytes)})"

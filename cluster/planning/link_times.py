@@ -23,7 +23,9 @@ class LinkTimes:
         self._chance_to_skip = math.prod(max(1 - held / (spec.experts - chosen), 0) for chosen in range(spec.top_k))
 
         dtype = scenario.sizes.weights.dtype
-        payloads = Payloads(spec.width, spec.top_k, dtype, scenario.config.exchange.format, scenario.fp8_rows)
+        payloads = Payloads(
+            spec.expert_row_width, spec.top_k, dtype, scenario.config.exchange.format, scenario.fp8_rows
+        )
         self._is_exact = payloads.format == "exact"
         peers = self._peers_called(1)
         request_bytes = peers * sum(field.size_bytes(1) for field in payloads.request_fields)

@@ -11,9 +11,8 @@ from moesaic.cluster.layout.config_to_settings import choose_dtype
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.checkpoint.find_matrix import check_quantization
-from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.layers.grouped_attention import GroupedAttention
-from moesaic.workers.models.layers.latent_attention import LatentAttention
+from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import describe_model
 from moesaic.workers.weight_sizes import WeightSizes, embedding_bytes
@@ -61,26 +60,26 @@ class ModelSizes:
 
     @property
     def has_latent_attention(self) -> bool:
-        return isinstance(self.spec.layers[0].mixer, LatentAttention)
+        return any(isinstance(mixer, LatentAttention) for mixer in self.spec.mixers)
 
     @property
     def heads_sharing_keys(self) -> int:
-        """The query heads that read the same keys. Of a token that decodes, only those can share a tile."""
-        mixer = self.spec.layers[0].mixer
-        if isinstance(mixer, GroupedAttention):
-            return mixer.query_heads // mixer.kv_heads
-        assert isinstance(mixer, LatentAttention)
-        return mixer.query_heads
+        return max(mixer.heads_sharing_keys for mixer in self.spec.mixers)
+
+    @property
+    def timed_layers(self) -> int:
+        """The number of equal layers as which a step is timed."""
+        return self.spec.moe_layer_count or self.spec.depth
 
     @cached_property
     def layer_elements(self) -> float:
         """The weights in a layer that every token is multiplied with."""
-        return sum(layer.matrix_elements(self.spec.width) for layer in self.spec.layers) / self.spec.moe_layer_count
+        return sum(layer.matrix_elements(self.spec.width) for layer in self.spec.layers) / self.timed_layers
 
     @property
     def layer_bytes(self) -> float:
         """The memory of `layer_elements`."""
-        return (self.weights.dense_bytes - embedding_bytes(self.spec, self.weights.dtype)) / self.spec.moe_layer_count
+        return (self.weights.dense_bytes - embedding_bytes(self.spec, self.weights.dtype)) / self.timed_layers
 
     @cached_property
     def attention_costs(self) -> Callable[[float], tuple[float, float]]:
@@ -88,7 +87,6 @@ class ModelSizes:
         return cache(self._attention_costs)
 
     def _attention_costs(self, context: float) -> tuple[float, float]:
-        seen = [(layer.mixer, layer.mixer.cache.tokens_seen(context)) for layer in self.spec.layers]
-        read_bytes = sum(tokens * mixer.cache.elements for mixer, tokens in seen) * ELEMENT_BYTES[self.cache_dtype]
-        flops = sum(tokens * mixer.pair_flops for mixer, tokens in seen)
-        return read_bytes / self.spec.moe_layer_count, flops / self.spec.moe_layer_count
+        costs = [mixer.costs(context, ELEMENT_BYTES[self.cache_dtype]) for mixer in self.spec.mixers]
+        read_bytes = sum(own.cache_bytes for own in costs)
+        return read_bytes / self.timed_layers, sum(own.flops for own in costs) / self.timed_layers

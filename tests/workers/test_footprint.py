@@ -19,7 +19,6 @@ from moesaic.workers.footprint import (
     footprint,
     gpu_kv_budget,
     hbm_budget,
-    kv_block_bytes,
 )
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.decoder import Decoder
@@ -90,7 +89,7 @@ def test_each_sequence_adds_its_rows_of_the_real_tables(model):
     worker = FootprintSettings(Role.ATTENTION, "cuda", WEIGHTS, ATTENTION.max_model_len, 1, 64, running=1)
     assert total_bytes(spec, replace(worker, max_running=11)) - total_bytes(spec, worker) == 10 * row_bytes
     assert attention_room(spec, replace(ATTENTION, max_running=10)) == GIB + 10 * row_bytes
-    assert kv_block_bytes(spec, "float32") == decoder.block_bytes
+    assert spec.cache.block_bytes(4) == decoder.block_bytes
 
 
 def test_an_expert_worker_has_an_outbox_for_each_ipc_link_and_one_set_of_buffers(model):

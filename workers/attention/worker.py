@@ -81,7 +81,7 @@ class AttentionWorker:
         self._status = WorkerStatus(
             kernels=kernels.name,
             experts=0 if expert_workers else model.spec.moe_layer_count * model.spec.experts,
-            kv_cache_bytes=cache.blocks * decoder.block_bytes,
+            kv_cache_bytes=cache.size_bytes,
         )
         self.info = WorkerInfo(self._service.address, self.measure())
 

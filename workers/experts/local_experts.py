@@ -31,7 +31,7 @@ class LocalExperts:
         self.is_recordable = self.is_local
         self.waits = Waits()
         self._kernels = kernels
-        self._outputs = allocate((max_rows * spec.top_k, spec.width), kernels.dtype, kernels.device)
+        self._outputs = allocate((max_rows * spec.top_k, spec.expert_row_width), kernels.dtype, kernels.device)
         self._order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
         self._load = torch.zeros(spec.moe_layer_count, spec.experts, dtype=torch.int64, device=kernels.device)
         self._counts_load = False

@@ -152,7 +152,7 @@ class ExpertWorker:
         """Run one expert of each format. A GPU's kernels are compiled at their first call, and no link should wait."""
         spec = model.spec
         keys = [*((layer, 0) for layer in range(spec.moe_layer_count)), *held]
-        rows = torch.zeros(1, spec.width, dtype=self._kernels.dtype, device=self._kernels.device)
+        rows = torch.zeros(1, spec.expert_row_width, dtype=self._kernels.dtype, device=self._kernels.device)
         for layer, expert in {model.weights.moe_layers[key[0]].expert_format: key for key in keys}.values():
             expert_ids = torch.tensor([[expert] + [-1] * (spec.top_k - 1)], dtype=torch.int32, device=rows.device)
             self._experts.run(layer, rows, expert_ids, torch.empty_like(rows))

@@ -76,8 +76,8 @@ class StateSlots(NamedTuple):
 
     before: Tensor  # [T], or negative at a sequence's first position
     after: Tensor  # [T]
-    # [T]: each token's own place in the call. Padding has the last real token's, gets its result, and changes no state.
-    sources: Tensor
+    # [T]: 0 for a real token. Padding changes no state, and gets the result of the token so many places before it.
+    padding: Tensor
 
 
 @dataclass(frozen=True)

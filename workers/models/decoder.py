@@ -2,21 +2,24 @@
 
 import bisect
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self, TypeAlias, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 
 from moesaic.protos.contracts.kv_blocks import blocks_for
-from moesaic.workers.kernels.interface import Kernels, Paging
+from moesaic.workers.kernels.interface import Kernels, Paging, StateSlots
+from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
-from moesaic.workers.models.layers.layer import Layer, ResidualStream
+from moesaic.workers.models.layers.layer import Cache, Layer
 from moesaic.workers.models.layers.loader import Loader
 from moesaic.workers.models.layers.pauses import Pass
 from moesaic.workers.models.model import Model
+
+Caches: TypeAlias = list[list[Tensor]]  # for each layer, the memory of each of its caches
 
 
 class Stores(NamedTuple):
@@ -37,10 +40,12 @@ class Batch:
 
     @classmethod
     def of(cls, tokens: Tensor, starts: Tensor, sequence_ids: Tensor, wanted: Tensor, stores: Stores) -> Self:
-        """`tokens` has rows of token ids, of positions, and of slots for each group of the cache."""
+        """`tokens` has these rows: token ids, positions, slots for each group of the cache, and any `StateSlots`."""
         token_ids, positions, *slots = tokens
+        states = StateSlots(*slots[-3:]) if len(slots) > len(stores.tables) else None
         pagings = [
-            Paging(positions, own, starts, sequence_ids, table) for own, table in zip(slots, stores.tables, strict=True)
+            Paging(positions, own, starts, sequence_ids, table, states)
+            for own, table in zip(slots, stores.tables, strict=False)
         ]
         return cls(token_ids, pagings, wanted, stores.routes)
 
@@ -61,6 +66,11 @@ class _NotingRoutes:
         return self._experts.dispatch(layer, rows, expert_ids, weights)
 
 
+class _Block(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 class Decoder:
     """A loaded model without its routed experts."""
 
@@ -68,8 +78,17 @@ class Decoder:
         """A `streaming` decoder holds one layer at a time, and can run only once."""
         self.spec = spec = model.spec
         self.kernels = kernels
-        [self.block_shape] = {layer.mixer.block_shape(kernels) for layer in spec.layers}  # in one layer
-        self.block_bytes = spec.cache.layers_per_block * math.prod(self.block_shape) * kernels.dtype.itemsize
+        self._blocks: dict[tuple[int, int], _Block] = {}  # by pool and tensor
+        for layer, places in zip(spec.layers, spec.cache.places, strict=True):
+            if layer.mixer:
+                for place, own, shape in zip(
+                    places, layer.mixer.caches, layer.mixer.block_shapes(kernels), strict=True
+                ):
+                    self._blocks[place.pool, place.tensor] = _Block(shape, float32 if own.is_float32 else kernels.dtype)
+        self.block_bytes = [0] * len(spec.cache.pools)
+        for (pool, _), block in self._blocks.items():
+            self.block_bytes[pool] += math.prod(block.shape) * block.dtype.itemsize
+        self._last_mixer = max(index for index, layer in enumerate(spec.layers) if layer.mixer)
         self.most_blocks = blocks_for(max_positions)  # in one sequence's table
 
         weights = model.weights
@@ -80,11 +99,25 @@ class Decoder:
             for index, own in enumerate(weights.layers)
         )
         self._layers: Iterable[Layer] = layers if streaming else list(layers)
-        self._final_norm = loader.vector(weights.final_norm)
+        self._ends = weights.ends.load(loader)
         is_tied = weights.head == weights.embedding
         self._head = self._embedding if is_tied else loader.matrix(Projection((weights.head,)))
 
-    def forward(self, batch: Batch, cache: list[Tensor], experts: Experts) -> Pass:
+    def new_caches(self, blocks: Sequence[int]) -> Caches:
+        """With so many blocks in each pool. Layers of different groups may share a tensor, but never a block."""
+        device = self.kernels.device
+        # Tensors that are alike are allocated together, since small ones would not get huge pages.
+        alike: dict[tuple[int, _Block], list[int]] = {}
+        for (pool, tensor), block in self._blocks.items():
+            alike.setdefault((pool, block), []).append(tensor)
+        memory = {
+            (pool, tensor): own
+            for (pool, (shape, dtype)), tensors in alike.items()
+            for tensor, own in zip(tensors, allocate((len(tensors), blocks[pool], *shape), dtype, device), strict=True)
+        }
+        return [[memory[place.pool, place.tensor] for place in places] for places in self.spec.cache.places]
+
+    def forward(self, batch: Batch, cache: Caches, experts: Experts) -> Pass:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""
         embedded = self.embed(batch.token_ids)
         return self.run_layers(embedded, torch.zeros_like(embedded), batch, cache, experts)
@@ -92,19 +125,22 @@ class Decoder:
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.kernels.lookup(self._embedding, token_ids)
 
-    def run_layers(self, embedded: Tensor, zeros: Tensor, batch: Batch, cache: list[Tensor], experts: Experts) -> Pass:
+    def run_layers(self, embedded: Tensor, zeros: Tensor, batch: Batch, cache: Caches, experts: Experts) -> Pass:
         """`zeros` becomes the residual stream. For a decode step, this calls nothing but kernels."""
         spec = self.spec
-        stream = ResidualStream(self.kernels, zeros, embedded, spec.embedding_scale)
+        stream = self._ends.open(zeros, embedded, spec.embedding_scale)
         wanted = batch.wanted if len(batch.wanted) < len(embedded) else None
         if batch.routes is not None:
             experts = cast(Experts, _NotingRoutes(experts, self.kernels, batch.routes, batch.pagings[0].slots))
+        token_ids = batch.token_ids
         for index, layer in enumerate(self._layers):
             # After the last mixer the cache is complete, so only the wanted tokens matter, unless routes are noted.
-            kept = wanted if index == spec.depth - 1 and batch.routes is None else None
-            paging = batch.pagings[spec.cache.group_of_layer[index]]
-            yield from layer.forward(stream, paging, cache[index], experts, kept)
-        rows = stream.normalized(self._final_norm, spec.layers[-1].residual.eps)
+            kept = wanted if index == self._last_mixer and batch.routes is None else None
+            own = zip(spec.cache.places[index], cache[index], strict=True)
+            layer.mix(stream, [Cache(batch.pagings[place.group], memory) for place, memory in own], kept)
+            token_ids = token_ids if kept is None else token_ids[kept]
+            yield from layer.feed_forward(stream, token_ids, experts)
+        rows = self._ends.close(stream)
         return rows if wanted is None or batch.routes is None else rows[wanted]
 
     def logits(self, rows: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from moesaic.protos.contracts.checkpoint_files import Digests, digest_small_file
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.checkpoint.find_matrix import Matrices, check_quantization
 from moesaic.workers.models.checkpoint.index import Checkpoint, RemoteShard
+from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.families import FAMILIES
-from moesaic.workers.models.families.hf_config import ModelConfig
 from moesaic.workers.models.layers.model_spec import ModelSpec, ModelWeights
 from moesaic.workers.models.old_popularity_name import old_popularity_name
 from moesaic.workers.models.unused_tensors import refuse_unused
@@ -55,7 +55,7 @@ def describe_model(folder: Path) -> ModelSpec:
     quantization: Any = config.values.get("quantization_config")
     form = check_quantization(quantization) if quantization else None
     spec = FAMILIES[model_type](config)
-    if form and not spec.moe.storage.accepts(form):
+    if form and spec.routed_layers and not spec.moe.storage.accepts(form):
         raise CheckpointError(
             f"quantization '{quantization['quant_method']}' is not supported for {model_type};"
             " gpt_oss takes only mxfp4, and no other family takes that"

@@ -6,10 +6,12 @@ that it hashes must never change, and later families have no place in it.
 
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
-from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.layers.cache_spec import CacheSpec
 from moesaic.workers.models.layers.dense_mlp import mlp_modules
-from moesaic.workers.models.layers.latent_attention import LatentAttention
+from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
 
 _STACKED = ("experts.gate_up_proj", "experts.down_proj")
@@ -41,13 +43,14 @@ _LATENT_FIELDS = "query_heads query_rank rank plain_dim rotary_dim value_dim sca
 def old_popularity_name(config: ModelConfig, spec: ModelSpec, sampled_digest: str) -> str | None:
     """None for a family that the release did not serve."""
     family = str(config.values.get("model_type"))
-    if family not in _NAMES:
+    if family not in _NAMES or not spec.routed_layers:
         return None
-    first = spec.layers[0]
+    first: Any = spec.layers[0]
+    windows = [own.window for mixer in spec.mixers for own in mixer.caches if isinstance(own, CacheSpec)]
     moe = spec.moe
     dense_layers = tuple(index for index in range(spec.depth) if index not in spec.routed_layers)
     has_dense_width = dense_layers or _NAMES[family] is _DEEPSEEK_NAMES
-    window = max(layer.mixer.cache.window for layer in spec.layers)
+    window = max(windows)
     if family == "gpt_oss" or (family == "qwen2_moe" and config.flag("use_sliding_window", False)):
         window = config.count("sliding_window", 128 if family == "gpt_oss" else 0, least=0)
     kind, fields = (
@@ -70,12 +73,12 @@ def old_popularity_name(config: ModelConfig, spec: ModelSpec, sampled_digest: st
         expert_width=moe.expert_width,
         routing=moe.routing,
         names=_spelt("Names", **{**_USUAL_NAMES, **_OTHER_NAMES, **_NAMES[family]}),
-        gate_bias=moe.gate_bias,
+        gate_bias=moe.gate.biased,
         clamp=moe.clamp,
         shared_width=moe.shared.inner if moe.shared else 0,
         dense_layers=dense_layers,
         dense_width=config.count("intermediate_size") if has_dense_width else 0,
-        windowed_layers=tuple(index for index, layer in enumerate(spec.layers) if layer.mixer.cache.window),
+        windowed_layers=tuple(index for index, own in enumerate(windows) if own),
         window=window,
         embedding_scale=spec.embedding_scale,
         residual_scale=first.residual.scale,

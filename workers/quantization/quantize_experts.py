@@ -12,7 +12,6 @@ from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.interface import Kernels, Paging
-from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.read_tensors import DTYPES, read_tensor
 from moesaic.workers.models.decoder import Batch, Decoder
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Waits
@@ -77,9 +76,11 @@ def quantize_calibrated(job: Job, kernels: Kernels, texts: list[list[int]]) -> N
     tokens = torch.arange(count * length + 1, dtype=int32)
     slots = blocks[:, :1] * BLOCK_TOKENS + positions
     paging = Paging(positions.repeat(count), slots.flatten(), tokens[::length].contiguous(), tokens[:count], blocks)
-    cache = allocate((blocks.numel(), *decoder.block_shape), kernels.dtype)  # no layer reads it again
+    sizes = spec.cache.pool_sizes(blocks.numel())
+    # No layer reads its cache again, so the layers that are alike share one.
+    alike = {layer.mixer: own for layer, own in zip(spec.layers, decoder.new_caches(sizes), strict=True)}
     batch = Batch(torch.tensor(texts, dtype=int32).flatten(), [paging] * len(spec.cache.groups), tokens[:-1])
-    finish(decoder.forward(batch, [cache] * spec.depth, _Calibration(job)))
+    finish(decoder.forward(batch, [alike[layer.mixer] for layer in spec.layers], _Calibration(job)))
 
 
 class _Calibration:

@@ -158,13 +158,12 @@ def test_every_spelling_of_yarn_means_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen3_next"}, "mixture-of-experts model whose model_type 'qwen3_next' is not supported"),
+        ({"model_type": "llama4"}, "mixture-of-experts model whose model_type 'llama4' is not supported"),
         ({"quantization_config": {"quant_method": "fp8"}}, "without a weight_block_size .* supported: fp8 in blocks"),
         ({"quantization_config": {"quant_method": "gptq"}}, "'gptq' is not supported; supported: fp8 in blocks, mxfp4"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported for deepseek_v3"),
         ({"scoring_func": "tanh"}, "scoring_func .* is 'tanh'"),
         ({"n_group": 3}, "2 of 3 groups, from 8 experts"),
-        ({"first_k_dense_replace": 3}, "a dense model"),
     ],
 )
 def test_what_is_not_supported_is_named_from_the_config_alone(checkpoints, tmp_path, changes, cause):
@@ -175,8 +174,8 @@ def test_what_is_not_supported_is_named_from_the_config_alone(checkpoints, tmp_p
 
 
 def test_a_dense_model_is_called_so(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(CheckpointError, match=r"a dense model, .* 'llama' is not supported; supported: deepseek_v2"):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(CheckpointError, match=r"a dense model, .* 'gpt2' is not supported; supported: deepseek_v2"):
         describe_model(tmp_path)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.model import describe_model
 from moesaic.workers.models.old_popularity_name import old_popularity_name
 

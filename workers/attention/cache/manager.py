@@ -1,12 +1,13 @@
 """Which blocks of the KV cache each running sequence has. This is all that the scheduler knows of the cache."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.attention.cache.block_pool import BlockPool
+from moesaic.workers.attention.cache.states import NO_STATE, SnapshotLengths, StateRoute, States
 from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec
 
 
@@ -15,6 +16,8 @@ class Hit(NamedTuple):
 
     length: int  # in blocks
     blocks: list[list[int]]  # for each group, the last blocks of the prefix, as far back as the group reads
+    snapshot: int  # the slot of the recurrent states after it, or NO_STATE
+    shared: int  # how many blocks the first group has. The rest lack their windows or their states.
 
 
 @dataclass
@@ -22,6 +25,7 @@ class _Table:
     """One sequence's blocks in one group, by their place in the sequence."""
 
     spec: CacheSpec
+    pool: BlockPool
     blocks: list[int]
     first: int  # those before it have been left behind by a window, and are no longer the sequence's
 
@@ -33,25 +37,28 @@ class CacheManager:
     false behind.
     """
 
-    def __init__(self, blocks: int, layout: CacheLayout | None = None) -> None:
-        layout = layout or CacheLayout()
-        self.capacity = blocks - layout.reserved_blocks  # for one sequence's tokens, in blocks
-        self._groups = layout.groups
-        self._pool = BlockPool(blocks)
+    def __init__(self, blocks: int | Sequence[int], layout: CacheLayout | None = None) -> None:
+        """`blocks` is the size of each of the layout's pools."""
+        self._layout = layout = layout or CacheLayout()
+        self._pools = [BlockPool(size) for size in layout.pool_sizes(blocks)]
+        self._groups = [(spec, self._pools[layout.pool_of(group)]) for group, spec in enumerate(layout.groups)]
+        self._states = States(self._pools[-1]) if layout.has_states else None
+        self.capacity = self._pools[0].total - layout.sequence_blocks(0)[0]  # for one sequence's tokens, in blocks
         self._tables: dict[int, list[_Table]] = {}  # by sequence id
         self._updates = array("i")
 
     @property
     def used_blocks(self) -> int:
-        return self._pool.total - self._pool.free
+        """Of the first pool. If another pool is fuller, it counts as if the first were as full."""
+        return max(-((pool.free - pool.total) * self._pools[0].total // pool.total) for pool in self._pools)
 
     def longest_hit(self, keys: Sequence[bytes]) -> Hit:
-        """The longest prefix of `keys` from which every group can go on."""
-        prefix = self._pool.find_prefix(keys)  # in the first group, which keeps every token
+        """The longest prefix of `keys` from which every group, and the recurrent states, can go on."""
+        prefix = self._pools[0].find_prefix(keys)  # in the first group, which keeps every token
         found = [prefix]
         usable = set(range(len(prefix) + 1))
-        for group, spec in enumerate(self._groups[1:], 1):
-            blocks = [self._pool.find(_key_in(group, key)) for key in keys[: len(prefix)]]
+        for group, (spec, pool) in enumerate(self._groups[1:], 1):
+            blocks = [pool.find(_key_in(group, key)) for key in keys[: len(prefix)]]
             gap = -1  # the last block so far that is not cached
             for length, block in enumerate(blocks, 1):
                 if block < 0:
@@ -59,25 +66,39 @@ class CacheManager:
                 if gap >= spec.first_block_needed(length * BLOCK_TOKENS):
                     usable.discard(length)
             found.append(blocks)
+        if self._states:
+            usable = {length for length in usable if not length or self._pools[-1].find(keys[length - 1]) >= 0}
         length = max(usable)
-        firsts = [spec.first_block_needed(length * BLOCK_TOKENS) for spec in self._groups]
-        return Hit(length, [blocks[first:length] for blocks, first in zip(found, firsts, strict=True)])
+        snapshot = self._pools[-1].find(keys[length - 1]) if self._states and length else NO_STATE
+        firsts = [spec.first_block_needed(length * BLOCK_TOKENS) for spec, _ in self._groups]
+        needed = [blocks[first:length] for blocks, first in zip(found, firsts, strict=True)]
+        return Hit(length, needed, snapshot, len(prefix))
 
     def can_admit(self, hit: Hit, length: int) -> bool:
         """Whether a new sequence fits with a spare block for every table, or its prefill would soon be thrown away."""
-        wanted = sum(spec.window_blocks or blocks_for(length) for spec in self._groups)
-        found = [block for blocks in hit.blocks for block in blocks]
-        spare = len(self._tables) * len(self._groups)
-        return wanted - len(found) + spare <= self._pool.free_after(found)
+        wanted = self._layout.sequence_blocks(length)
+        found: list[list[int]] = [[] for _ in wanted]
+        for group, blocks in enumerate(hit.blocks):
+            wanted[self._layout.pool_of(group)] += len(self._tables) - len(blocks)
+            found[self._layout.pool_of(group)] += blocks
+        if hit.snapshot != NO_STATE:
+            found[-1].append(hit.snapshot)
+        return all(count <= pool.free_after(own) for count, pool, own in zip(wanted, self._pools, found, strict=True))
 
-    def admit(self, sequence_id: int, hit: Hit) -> None:
+    def admit(self, sequence_id: int, hit: Hit, snapshots: SnapshotLengths = None) -> None:
         """Start a sequence's tables with the blocks of its hit."""
         self._tables[sequence_id] = []
-        for group, (spec, blocks) in enumerate(zip(self._groups, hit.blocks, strict=True)):
+        for group, ((spec, pool), blocks) in enumerate(zip(self._groups, hit.blocks, strict=True)):
             first = hit.length - len(blocks)
-            self._tables[sequence_id].append(_Table(spec, [0] * first, first))
-            self._pool.hold(blocks)
+            self._tables[sequence_id].append(_Table(spec, pool, [0] * first, first))
+            pool.hold(blocks)
             self._extend(sequence_id, group, blocks)
+        if self._states:
+            self._states.admit(sequence_id, hit.snapshot, snapshots)
+
+    def route_states(self, chunks: Iterable[tuple[int, ...]]) -> dict[int, StateRoute]:
+        """By sequence id, if the model has recurrent layers. A chunk begins with that id, its start and its end."""
+        return {chunk[0]: self._states.route(*chunk[:3]) for chunk in chunks} if self._states else {}
 
     def allocate(self, sequence_id: int, length: int, end: int) -> int:
         """Make room to compute a sequence of `length` tokens up to `end`, or as far as the free blocks allow.
@@ -88,24 +109,28 @@ class CacheManager:
         tables = self._tables[sequence_id]
         for group, table in enumerate(tables):
             missing = blocks_for(end if table.spec.window else length) - len(table.blocks)
-            self._extend(sequence_id, group, self._pool.allocate(min(missing, self._pool.free)))
+            self._extend(sequence_id, group, table.pool.allocate(min(missing, table.pool.free)))
         return BLOCK_TOKENS * min([len(table.blocks) for table in tables])
 
     def commit(self, sequence_id: int, start: int, end: int, keys: Sequence[bytes]) -> None:
         """Record that positions `start` to `end` are computed. Full blocks are published, as far as `keys` go."""
         for group, table in enumerate(self._tables[sequence_id]):
             for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(keys))):
-                self._pool.publish(table.blocks[index], _key_in(group, keys[index]))
+                table.pool.publish(table.blocks[index], _key_in(group, keys[index]))
             first = table.spec.first_block_needed(end)
             if first > table.first:
                 # The oldest is reused first, since a later request is likelier to go on from the newest.
-                self._pool.release(table.blocks[table.first : first])
+                table.pool.release(table.blocks[table.first : first])
                 table.first = first
+        if self._states:
+            self._states.commit(sequence_id, keys)
 
     def release(self, sequence_id: int) -> None:
         for table in reversed(self._tables.pop(sequence_id)):
             # The last is reused first, so that a cached prefix loses its tail before its head.
-            self._pool.release(table.blocks[table.first :][::-1])
+            table.pool.release(table.blocks[table.first :][::-1])
+        if self._states:
+            self._states.release(sequence_id)
 
     def take_updates(self) -> "array[int]":
         """The entries written to tables since the last call. Each is a group, a sequence id, a place and a block."""
@@ -121,5 +146,5 @@ class CacheManager:
 
 
 def _key_in(group: int, key: bytes) -> bytes:
-    """All groups' blocks are in one pool, so their keys must differ."""
+    """All groups' blocks may be in one pool, so their keys must differ."""
     return key + bytes(group)

@@ -11,6 +11,7 @@ from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.attention.scheduling.step import Chunk, StepPlan
 from moesaic.workers.kernels.memory import upload
 from moesaic.workers.models.decoder import Batch, Stores
+from moesaic.workers.models.layers.cache_spec import CacheLayout
 
 Indices: TypeAlias = NDArray[np.int32]
 
@@ -24,13 +25,14 @@ def part_bounds(tokens: int, count: int) -> list[tuple[int, int]]:
 class HostBatch:
     """A `Batch` before it goes to the device. `Batch` and `Paging` document the fields."""
 
-    tokens: Indices  # [2 + groups, T]: token ids, positions, and slots for each of the cache's groups
+    tokens: Indices  # [CacheLayout.token_fields, T], as `Batch.of` takes them
     starts: Indices
     sequence_ids: Indices
     wanted: Indices
+    has_states: bool = False
 
     @classmethod
-    def of(cls, plan: StepPlan, tables: Indices) -> Self:
+    def of(cls, plan: StepPlan, tables: Indices, has_states: bool = False) -> Self:
         """`tables` must already have the plan's updates."""
         fields = np.fromiter(chain.from_iterable(plan.chunks), np.int32, len(Chunk._fields) * len(plan.chunks))
         sequence_ids, first_positions, ends, first_logits, _ = fields.reshape(len(plan.chunks), -1).T.copy()
@@ -41,13 +43,16 @@ class HostBatch:
         places, offsets = np.divmod(positions, BLOCK_TOKENS)
         slots = tables[:, sequence_ids.repeat(lengths), places] * BLOCK_TOKENS + offsets
         wanted = (positions >= first_logits.repeat(lengths)).nonzero()[0].astype(np.int32)
-        return cls(np.array([np.asarray(plan.token_ids), positions, *slots]), starts, sequence_ids, wanted)
+        states = _state_slots(plan, starts) if has_states else ()
+        tokens = np.array([np.asarray(plan.token_ids), positions, *slots, *states])
+        return cls(tokens, starts, sequence_ids, wanted, has_states)
 
     @classmethod
-    def blank(cls, size: int, groups: int) -> Self:
-        """A decode batch of zeros, which uses only the cache's first block."""
+    def blank(cls, size: int, layout: CacheLayout) -> Self:
+        """A decode batch of zeros, which uses only the first block of each pool."""
         counting = np.arange(size + 1, dtype=np.int32)
-        return cls(np.zeros((2 + groups, size), np.int32), counting, np.zeros(size, np.int32), counting[:-1])
+        tokens = np.zeros((layout.token_fields, size), np.int32)
+        return cls(tokens, counting, np.zeros(size, np.int32), counting[:-1], layout.has_states)
 
     @property
     def size(self) -> int:
@@ -77,6 +82,8 @@ class HostBatch:
         Any further sequences are empty.
         """
         tokens = self.tokens.take(np.minimum(np.arange(size), self.size - 1), axis=1)
+        if self.has_states:
+            tokens[-1, self.size :] = np.arange(1, size - self.size + 1)
         starts = np.minimum(np.arange(size - self.sequences) + self.size + 1, size)
         sequence_ids = self.sequence_ids.take(np.minimum(np.arange(size), self.sequences - 1))
         return np.concatenate([tokens.ravel(), self.starts, starts, sequence_ids, [self.size]], dtype=np.int32)
@@ -95,4 +102,19 @@ class HostBatch:
             starts=self.starts[first : last + 1].clip(begin, end) - begin,
             sequence_ids=self.sequence_ids[first:last],
             wanted=self.wanted[(begin <= self.wanted) & (self.wanted < end)] - begin,
+            has_states=self.has_states,
         )
+
+
+def _state_slots(plan: StepPlan, starts: Indices) -> Indices:
+    """The three rows of `StateSlots`. A chunk without a route uses the first slot."""
+    slots = np.zeros((3, starts[-1]), np.int32)
+    before, after, _ = slots
+    for chunk, (first, end) in zip(plan.chunks, pairwise(starts.tolist()), strict=True):
+        if route := plan.states.get(chunk.sequence_id):
+            after[first:end] = route.target
+            for length, slot in route.snapshots.items():
+                after[first + length - chunk.start - 1] = slot
+            before[first] = route.source
+            before[first + 1 : end] = after[first : end - 1]
+    return slots

@@ -30,6 +30,7 @@ from moesaic.workers.footprint import gpu_kv_budget, table_rows
 from moesaic.workers.kernels.interface import Capture, DeviceKernels
 from moesaic.workers.kernels.streams import CudaCapture
 from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.layers.cache_spec import total_bytes
 from moesaic.workers.models.layers.experts_interface import Experts
 
 
@@ -51,8 +52,10 @@ def build_runner(
     budget_bytes = settings.kv_cache_bytes
     if on_gpu:
         budget_bytes = _gpu_kv_budget(decoder, experts, settings, max_running, most_parts)
-    blocks = budget_bytes // KvCache.block_bytes(decoder, settings.routed_experts)
-    if blocks <= decoder.spec.cache.reserved_blocks:
+    layout = decoder.spec.cache
+    roomy = layout.roomy_blocks(max_running, settings.max_model_len, settings.max_batch_tokens)
+    blocks = layout.divide(budget_bytes, KvCache.block_bytes(decoder, settings.routed_experts), roomy)
+    if not blocks:
         raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens")
     cache = KvCache(decoder, blocks, max_running, settings.routed_experts)
 
@@ -90,7 +93,7 @@ def _gpu_kv_budget(
     del graphs, runner
     torch.cuda.empty_cache()
     note_progress()
-    return gpu_kv_budget(settings, free_bytes, decoder.block_bytes)
+    return gpu_kv_budget(settings, free_bytes, total_bytes(decoder.spec.cache.sequence_blocks(1), decoder.block_bytes))
 
 
 def largest_plan(settings: AttentionSettings, max_running: int, vocab_size: int) -> StepPlan:

@@ -61,7 +61,7 @@ class StepGraphs:
         ]
         self._forget()
         for size in self._sizes[1]:  # no kernel may be compiled or loaded during a capture
-            self._parts[0].load(HostBatch.blank(size, len(decoder.spec.cache.groups)), size)
+            self._parts[0].load(HostBatch.blank(size, decoder.spec.cache), size)
             finish(self._parts[0].start(size))
             note_progress()
         if isinstance(experts, LocalExperts):
@@ -162,7 +162,7 @@ class _Part:
         self._index = index
         self._is_whole = is_whole
         device = decoder.kernels.device
-        self._token_fields = 2 + len(decoder.spec.cache.groups)
+        self._token_fields = decoder.spec.cache.token_fields
         self._inputs = allocate(((self._token_fields + 2) * most_rows + 2,), int32, device)
         self._counting = torch.arange(most_rows, dtype=int32, device=device)
         splits_on_device = isinstance(experts, RemoteExperts) and experts.splits_on_device
@@ -211,11 +211,11 @@ class _Buffered:
         self.real_rows = 0  # the rest are padding, which crosses no link
         self._experts = experts
         self._inputs = (
-            allocate((most_rows, spec.width), decoder.kernels.dtype, device),
+            allocate((most_rows, spec.expert_row_width), decoder.kernels.dtype, device),
             allocate((most_rows, spec.top_k), int32, device),
             allocate((most_rows, spec.top_k), float32, device),
         )
-        self._result = allocate((most_rows, spec.width), float32, device)
+        self._result = allocate((most_rows, spec.expert_row_width), float32, device)
 
     def dispatch(self, layer: int, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> ExpertCall:
         for buffer, tensor in zip(self._inputs, (rows, expert_ids, weights), strict=True):

@@ -48,6 +48,8 @@ class ForwardRunner:
 
     def can_run_ahead(self, tokens: int) -> bool:
         """Whether a step of that size runs from graphs, so that `launch` returns at once, and can take `token_ids`."""
+        if self.decoder.spec.cache.has_states and self.experts.waits_on_device:
+            return False  # the last step may yet prove void, and the next would overwrite the states that it needs
         return self._graphs is not None and self._graphs.can_run(tokens) and not self.timeline.is_on
 
     def run(self, plan: StepPlan) -> Tensor:
@@ -57,7 +59,7 @@ class ForwardRunner:
     def launch(self, plan: StepPlan, token_ids: Tensor | None = None) -> Callable[[], Tensor]:
         """Begin `run`, and return the rest of it. `token_ids`, on the device, replace the plan's own."""
         self.cache.update(plan)
-        batch = HostBatch.of(plan, self.cache.host_tables)
+        batch = HostBatch.of(plan, self.cache.host_tables, self.decoder.spec.cache.has_states)
         policy = self.micro_batches
         if isinstance(policy, int):
             return self._launch_parts(batch, min(policy, batch.size), token_ids)

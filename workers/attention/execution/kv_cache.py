@@ -1,5 +1,7 @@
 """The KV cache's memory, and the block tables through which kernels read it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -8,6 +10,7 @@ from moesaic.protos.inference_pb2 import RoutedExperts
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.kernels.memory import CPU, allocate, upload
 from moesaic.workers.models.decoder import Decoder, Stores
+from moesaic.workers.models.layers.cache_spec import total_bytes
 
 
 class KvCache:
@@ -17,25 +20,28 @@ class KvCache:
     depend on how long its sequences are.
     """
 
-    def __init__(self, decoder: Decoder, blocks: int, max_running: int, keeps_routes: bool = False) -> None:
+    def __init__(
+        self, decoder: Decoder, blocks: int | Sequence[int], max_running: int, keeps_routes: bool = False
+    ) -> None:
+        """`blocks` is the size of each of the cache's pools."""
         layout = decoder.spec.cache
         kernels = decoder.kernels
-        self.blocks = blocks
+        self.blocks = layout.pool_sizes(blocks)
+        self.size_bytes = total_bytes(self.blocks, decoder.block_bytes)
         self.max_running = max_running
-        # Layers of different groups share memory, but never a block.
-        memory = allocate((layout.layers_per_block, blocks, *decoder.block_shape), kernels.dtype, kernels.device)
-        self.layers = [memory[layout.place_in_block(layer)] for layer in range(decoder.spec.depth)]
+        self.layers = decoder.new_caches(self.blocks)
         on_host = allocate((len(layout.groups), max_running, decoder.most_blocks), torch.int32)
         self.host_tables = on_host.numpy()  # [groups, sequence ids, most blocks]
         self.tables = on_host.to(kernels.device)  # on a CPU, the same memory
         spec = decoder.spec
-        routes_shape = spec.moe_layer_count, blocks * BLOCK_TOKENS, spec.top_k
+        routes_shape = spec.moe_layer_count, self.blocks[0] * BLOCK_TOKENS, spec.top_k
         self.stores = Stores(self.tables, allocate(routes_shape, torch.int32, kernels.device) if keeps_routes else None)
 
     @staticmethod
-    def block_bytes(decoder: Decoder, keeps_routes: bool) -> int:
+    def block_bytes(decoder: Decoder, keeps_routes: bool) -> list[int]:
+        """For each pool."""
         routes_bytes = decoder.spec.moe_layer_count * BLOCK_TOKENS * decoder.spec.top_k * torch.int32.itemsize
-        return decoder.block_bytes + (routes_bytes if keeps_routes else 0)
+        return [decoder.block_bytes[0] + (routes_bytes if keeps_routes else 0), *decoder.block_bytes[1:]]
 
     def routed_experts(self, sequence_id: int, start: int, end: int) -> RoutedExperts:
         """Of these positions, whether they were computed for this sequence or found in the cache."""

@@ -48,8 +48,7 @@ class RecordedDecode:
         self._generation = experts.generation
         # A recording reads fixed addresses, so all sizes share one set of inputs.
         device = decoder.kernels.device
-        groups = len(decoder.spec.cache.groups)
-        self._tokens = allocate((2 + groups, most_rows), torch.int32, device)
+        self._tokens = allocate((decoder.spec.cache.token_fields, most_rows), torch.int32, device)
         self._sequence_ids = allocate((most_rows,), torch.int32, device)
         self._counting = torch.arange(most_rows + 1, dtype=torch.int32, device=device)
         self._embedded, self._residual = allocate((2, most_rows, decoder.spec.width), torch.float32, device)

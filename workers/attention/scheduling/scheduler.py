@@ -15,6 +15,8 @@ from moesaic.workers.attention.scheduling.waiting_queue import WaitingQueue
 _SCORED_TOKEN_COST = 3
 # In one step. A cached prompt takes almost none of the step's tokens, but finding its blocks takes time.
 _MAX_ADMITTED_BLOCKS = 1 << 15
+# The last tokens of a chat's prompt open the answer, and many templates write them differently in the next turn.
+_UNSETTLED_TOKENS = 8
 
 
 class Scheduler:
@@ -82,6 +84,7 @@ class Scheduler:
         if not plan.chunks:
             return StepPlan()
         plan.table_updates = self.cache.take_updates()
+        plan.states = self.cache.route_states(plan.chunks)
         self._plan = StepPlan()
         return plan
 
@@ -116,6 +119,7 @@ class Scheduler:
         if not self._promised and self._ahead and is_all and not self._can_admit_next():
             unknown = array("i", [0]) * len(self._ahead)
             self._promised = StepPlan(list(self._ahead.values()), unknown, table_updates=self.cache.take_updates())
+            self._promised.states = self.cache.route_states(self._promised.chunks)
         return self._promised
 
     def commit(self, chunk: Chunk) -> Sequence:
@@ -190,7 +194,7 @@ class Scheduler:
             keys = self._reusable_keys(sequence)
             hit = self.cache.longest_hit(keys)
             searched_blocks += blocks_for(sequence.length)
-            if hit.length < len(keys) and keys[hit.length] in self._filling:
+            if hit.shared < len(keys) and keys[hit.shared] in self._filling:
                 self.waiting.take(sequence)
                 postponed.append(sequence)
             elif self.cache.can_admit(hit, sequence.length):
@@ -211,7 +215,10 @@ class Scheduler:
         sequence.id = heapq.heappop(self._freed_ids) if self._freed_ids else len(self.running)
         self.running[sequence.id] = sequence
         sequence.introduce(self._plan)
-        self.cache.admit(sequence.id, hit)
+        # Recurrent states are worth a snapshot where another prompt has branched off, and where the next turn will.
+        prompt_end = (sequence.prompt_length - _UNSETTLED_TOKENS) // BLOCK_TOKENS
+        snapshots = {hit.shared * BLOCK_TOKENS, prompt_end * BLOCK_TOKENS}
+        self.cache.admit(sequence.id, hit, snapshots if self._prefix_cache else None)
         sequence.computed = hit.length * BLOCK_TOKENS
         sequence.room = self.cache.allocate(sequence.id, sequence.length, sequence.computed)
 

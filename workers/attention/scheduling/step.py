@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 from moesaic.protos.errors import StrandedError
 from moesaic.protos.inference_pb2 import RoutedExperts, TokenLogprob
+from moesaic.workers.attention.cache.states import StateRoute
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
 
 TO_CHOOSE = -1  # in place of a token that is not known yet
@@ -46,6 +47,7 @@ class StepPlan:
     routes_from: dict[int, int] = field(default_factory=dict)  # by sequence id: report routed experts from here on
     sequences: dict[int, NewSequence | None] = field(default_factory=dict)  # the ids that were taken, or given up
     table_updates: "array[int]" = field(default_factory=lambda: array("i"))  # as `CacheManager.take_updates` has them
+    states: dict[int, StateRoute] = field(default_factory=dict)  # by sequence id, if the model has recurrent layers
     preemptions: int = 0
     was_promised: bool = False  # whether its chunks are among those that `Scheduler.promise_next` gave a step ago
 

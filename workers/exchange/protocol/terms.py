@@ -72,7 +72,7 @@ class LinkEnd:
     def of(cls, model: Model, settings: WorkerSettings, kernels: Kernels) -> Self:
         spec = model.spec
         device = kernels.device
-        shape = spec.moe_layer_count, spec.experts, spec.width, spec.top_k
+        shape = spec.moe_layer_count, spec.experts, spec.expert_row_width, spec.top_k
         fp8_group = _fp8_group(model, settings) if kernels.rounds_to_fp8 else 0
         terms = LinkTerms(model.fingerprint, settings.dtype, *shape, settings.link_format, fp8_group)
         usable = ("nccl", "gloo") if device.type == "cuda" else (*MAILBOXES, "gloo")

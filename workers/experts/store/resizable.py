@@ -20,7 +20,7 @@ from moesaic.workers.models.model import Model
 def _compile_predictor(model: Model, kernels: Kernels) -> None:
     """Run the gates that tiers prefetch by. A GPU compiles a kernel at its first call, and no link should wait."""
     predictor = ExpertPredictor(model, kernels)
-    rows = torch.zeros(1, model.spec.width, dtype=kernels.dtype, device=kernels.device)
+    rows = torch.zeros(1, model.spec.expert_row_width, dtype=kernels.dtype, device=kernels.device)
     for layer in range(model.spec.moe_layer_count):
         predictor.guess(layer, rows)
         note_progress()

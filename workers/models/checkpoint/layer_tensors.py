@@ -11,10 +11,10 @@ from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projecti
 class LayerTensors:
     """Looks tensors up by their names within one layer, and refuses any that is missing or has another shape."""
 
-    def __init__(self, matrices: Matrices, layer: int, width: int) -> None:
+    def __init__(self, matrices: Matrices, prefix: str, width: int) -> None:
         self.width = width  # the model's
         self._matrices = matrices
-        self._prefix = f"model.layers.{layer}."
+        self._prefix = prefix
 
     def has_tensor(self, name: str) -> bool:
         return self._prefix + name in self._matrices.checkpoint

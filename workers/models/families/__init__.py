@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from moesaic.workers.models.families import deepseek, glm, gpt_oss, granite, mixtral, olmoe, qwen
-from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.families import glm, gpt_oss, granite, mixtral, olmoe, qwen
+from moesaic.workers.models.families.deepseek import v3
 from moesaic.workers.models.layers.model_spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
-    "deepseek_v2": deepseek.describe_v2,
-    "deepseek_v3": deepseek.describe_v3,
+    "deepseek_v2": v3.describe_v2,
+    "deepseek_v3": v3.describe_v3,
     "glm4_moe": glm.describe,
     "gpt_oss": gpt_oss.describe,
     "granitemoe": granite.describe,

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from moesaic.workers.models.families.deepseek import PREDICTION_MODULE, feed_forward_parts, sigmoid_routing
-from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.layers.layer import LayerSpec, PreNorm
+from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.families.deepseek.v3 import PREDICTION_MODULE, feed_forward_parts, sigmoid_routing
+from moesaic.workers.models.layers.layer import LayerSpec
 from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 
 def describe(config: ModelConfig) -> ModelSpec:

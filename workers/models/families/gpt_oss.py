@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Clamp, Routing
 from moesaic.workers.models.checkpoint.expert_storage import InterleavedExperts
-from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.layers.layer import LayerSpec, PreNorm
+from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.layers.gate import GateSpec
+from moesaic.workers.models.layers.layer import LayerSpec
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.layers.moe import Moe
+from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 _YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
@@ -24,7 +26,7 @@ def describe(config: ModelConfig) -> ModelSpec:
         experts=config.experts(),
         expert_width=config.count("intermediate_size"),
         routing=Routing(config.count("num_experts_per_tok", 4)),
-        gate_bias=True,
+        gate=GateSpec(biased=True),
         clamp=Clamp(config.number("swiglu_limit", 7), config.number("swiglu_alpha", 1.702)),
         gate_modules=("router",),
         storage=InterleavedExperts(),

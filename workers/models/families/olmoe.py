@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Routing
-from moesaic.workers.models.families.hf_config import ModelConfig
-from moesaic.workers.models.layers.layer import LayerSpec, PreNorm
+from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.layers.layer import LayerSpec
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.layers.moe import Moe
+from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 
 def describe(config: ModelConfig) -> ModelSpec:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Routing
-from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, mlp_modules
-from moesaic.workers.models.layers.grouped_attention import GroupedAttention
-from moesaic.workers.models.layers.layer import LayerSpec, PreNorm
+from moesaic.workers.models.layers.layer import LayerSpec
+from moesaic.workers.models.layers.mixers.grouped_attention import GroupedAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.layers.moe import Moe
+from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 _UNUSED = (r".*\.shared_expert_gate\.weight",)  # transformers saves it even if the shared expert has no width
 

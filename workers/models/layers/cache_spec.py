@@ -1,23 +1,35 @@
-"""What layers keep in the KV cache, and how the cache's blocks are shared out among them."""
+"""What layers keep between steps, and how the cache's memory is shared out among them."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self, TypeAlias
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
+
+OWN_STATE_SLOTS = 2  # a step reads one and writes the other, so that it can be run again
+_ROOM_FOR_REUSE = 1.5  # times what the running sequences need of a bounded pool. The rest serves the prefix cache.
 
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What one layer caches for each token, and for how long it needs it."""
+    """One tensor's worth of what a layer caches for each token, and for how long it needs it."""
 
-    shape: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()  # of an entry
     window: int = 0  # how many tokens one attends to, itself included; 0 for all
+    tokens_per_entry: int = 1  # an entry for several tokens lies in the block of the last of them
+    is_float32: bool = False  # or else it has the model's dtype
 
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def block_entries(self) -> int:
+        return -(-BLOCK_TOKENS // self.tokens_per_entry)
+
+    def block_bytes(self, element_bytes: int) -> int:
+        return self.block_entries * self.elements * (4 if self.is_float32 else element_bytes)
 
     def tokens_seen(self, context: float) -> float:
         """How many tokens of a context the next one attends to."""
@@ -34,43 +46,122 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
-class CacheLayout:
-    """A model's layers in groups with equal cache specs. A sequence has one table of blocks for each group.
+class StateSpec:
+    """One tensor's worth of what a recurrent layer keeps for a whole sequence. A block of its pool is called a slot."""
 
-    All groups take blocks from one pool. A block holds `BLOCK_TOKENS` tokens for every layer of one group.
+    shape: tuple[int, ...]
+    is_float32 = True
+
+    def block_bytes(self, element_bytes: int) -> int:
+        return 4 * math.prod(self.shape)
+
+
+AnyCache: TypeAlias = CacheSpec | StateSpec
+
+
+class Place(NamedTuple):
+    """Where one of a layer's caches lies."""
+
+    pool: int
+    tensor: int  # among the pool's
+    group: int  # whose tables say which blocks a sequence has. A state has no table, and gives 0.
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """A model's caches in groups with equal windows. A sequence has one table of blocks for each group.
+
+    A block holds `BLOCK_TOKENS` tokens in every cache of one group. Groups whose blocks are alike take them from one
+    pool. Otherwise each has a pool of its own. Recurrent states have the last pool.
     """
 
-    groups: tuple[CacheSpec, ...] = (CacheSpec(),)  # the first keeps every token
-    group_of_layer: tuple[int, ...] = (0,)
+    groups: tuple[CacheSpec, ...] = (CacheSpec(),)  # only their windows matter. The first keeps every token.
+    pools: tuple[tuple[AnyCache, ...], ...] = ((),)  # each one's tensors
+    places: tuple[tuple[Place, ...], ...] = ()  # for each layer
+    shares_pool: bool = True
+    has_states: bool = False
 
     @classmethod
-    def of(cls, layers: Sequence[CacheSpec]) -> Self:
-        """A block has room for the largest group, so groups of unlike sizes would waste memory. In that case, and if
-        every layer has a window, all layers form one group that keeps every token.
+    def of(cls, layers: Sequence[Sequence[AnyCache]]) -> Self:
+        paged = [own for layer in layers for own in layer if isinstance(own, CacheSpec)]
+        windows = sorted({own.window for own in paged})
+        sizes = [sum(own.window == window for own in paged) for window in windows]
+        shares_pool = len({replace(own, window=0) for own in paged}) == 1
+        # A shared block has room for the largest group, so groups of unlike sizes would waste memory.
+        if windows[0] or (shares_pool and max(sizes) - min(sizes) > 1):
+            windows = [0]
+        has_states = len(paged) < sum(map(len, layers))
+        pools: list[list[AnyCache]] = [[] for _ in range((1 if shares_pool else len(windows)) + int(has_states))]
+        counts = [0] * len(windows)
+
+        def place(own: AnyCache) -> Place:
+            if isinstance(own, StateSpec):
+                pools[-1].append(own)
+                return Place(len(pools) - 1, len(pools[-1]) - 1, 0)
+            group = windows.index(own.window) if own.window in windows else 0
+            found = Place(0 if shares_pool else group, counts[group], group)
+            counts[group] += 1
+            if found.tensor == len(pools[found.pool]):
+                pools[found.pool].append(own)
+            return found
+
+        places = tuple(tuple(map(place, layer)) for layer in layers)
+        groups = tuple(CacheSpec(window=window) for window in windows)
+        return cls(groups, tuple(map(tuple, pools)), places, shares_pool, has_states)
+
+    def pool_of(self, group: int) -> int:
+        return 0 if self.shares_pool else group
+
+    def pool_sizes(self, blocks: int | Sequence[int]) -> list[int]:
+        """One number stands for every pool."""
+        return [blocks] * len(self.pools) if isinstance(blocks, int) else list(blocks)
+
+    @property
+    def token_fields(self) -> int:
+        """The numbers that a batch has for each token: its id, its position, its slots, and three for any states."""
+        return 2 + len(self.groups) + (3 if self.has_states else 0)
+
+    def block_bytes(self, element_bytes: int) -> list[int]:
+        """For each pool, without the padding that a kernel set may add."""
+        return [sum(own.block_bytes(element_bytes) for own in pool) for pool in self.pools]
+
+    def sequence_blocks(self, tokens: int) -> list[int]:
+        """The blocks of each pool that a sequence of this length needs to go on."""
+        counts = [0] * len(self.pools)
+        for index, group in enumerate(self.groups):
+            counts[self.pool_of(index)] += group.window_blocks or blocks_for(tokens)
+        if self.has_states:
+            counts[-1] = OWN_STATE_SLOTS
+        return counts
+
+    def roomy_blocks(self, sequences: int, length: int, step_tokens: int) -> list[int]:
+        """The size of each pool with which so many sequences of that length never wait for memory."""
+        first, *bounded = (sequences * count for count in self.sequence_blocks(length))
+        counts = [first, *(math.ceil(_ROOM_FOR_REUSE * count) for count in bounded)]
+        for group in range(1, 1 if self.shares_pool else len(self.groups)):
+            counts[group] += blocks_for(step_tokens)
+        return counts
+
+    def divide(self, budget_bytes: int, block_bytes: Sequence[int], roomy: Sequence[int]) -> list[int] | None:
+        """The size of each pool under a budget, or None if a sequence of one block would not fit.
+
+        The pools whose use is bounded for a sequence get half of it, or their share of `roomy` if that is more, but
+        never more than `roomy`. The first pool gets the rest.
         """
-        groups = sorted(set(layers), key=lambda spec: spec.window)
-        sizes = [layers.count(group) for group in groups]
-        if groups[0].window or max(sizes) - min(sizes) > 1:
-            return cls((replace(groups[0], window=0),), (0,) * len(layers))
-        return cls(tuple(groups), tuple(map(groups.index, layers)))
+        least = self.sequence_blocks(1)
+        spare_bytes = budget_bytes - total_bytes(least, block_bytes)
+        if spare_bytes < 0:
+            return None
+        wanted = [max(most - count, 0) for most, count in zip(roomy, least, strict=True)]
+        bounded_bytes = total_bytes(wanted[1:], block_bytes[1:])
+        if not bounded_bytes:
+            return [least[0] + spare_bytes // block_bytes[0], *least[1:]]
+        share = max(0.5, bounded_bytes / total_bytes(wanted, block_bytes))
+        granted = min(share * spare_bytes / bounded_bytes, 1)
+        bounded = [count + int(granted * more) for count, more in zip(least[1:], wanted[1:], strict=True)]
+        return [(budget_bytes - total_bytes(bounded, block_bytes[1:])) // block_bytes[0], *bounded]
 
-    @property
-    def layers_per_block(self) -> int:
-        return max(map(self.group_of_layer.count, range(len(self.groups))))
 
-    @property
-    def block_elements(self) -> int:
-        return self.layers_per_block * BLOCK_TOKENS * self.groups[0].elements
-
-    @property
-    def reserved_blocks(self) -> int:
-        """The blocks that a sequence needs beside those of the first group, however long it is."""
-        return sum(group.window_blocks for group in self.groups)
-
-    def sequence_blocks(self, tokens: int) -> int:
-        """The blocks that a sequence of this length needs to go on."""
-        return blocks_for(tokens) + self.reserved_blocks
-
-    def place_in_block(self, layer: int) -> int:
-        """The layer's number within its group."""
-        return self.group_of_layer[:layer].count(self.group_of_layer[layer])
+def total_bytes(counts: Sequence[int], block_bytes: Sequence[int]) -> int:
+    """The memory of so many blocks of each pool."""
+    return sum(count * size for count, size in zip(counts, block_bytes, strict=True))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from moesaic.workers.kernels.formats import Routing
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
-from moesaic.workers.models.layers.layer import FeedForwardPass
+from moesaic.workers.models.layers.layer import FeedForwardPass, FeedForwardRows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,6 +71,6 @@ class LoadedMlp:
             _, weights = kernels.gate(rows, self._weight, _SIGMOID)
         return kernels.combine(outputs, order, weights)
 
-    def forward(self, rows: Tensor, experts: Experts, moe_index: int) -> FeedForwardPass:
+    def forward(self, rows: FeedForwardRows, token_ids: Tensor, experts: Experts, moe_index: int) -> FeedForwardPass:
         yield from ()  # it needs no pause
-        return [self.run(rows)]
+        return [self.run(rows.dense)]

@@ -1,14 +1,14 @@
-"""One layer, and what it asks of each kind of mixer and feed-forward part."""
+"""One layer, and what it asks of each kind of mixer, feed-forward part and residual rule."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
-from moesaic.workers.models.layers.cache_spec import CacheSpec
+from moesaic.workers.models.layers.cache_spec import AnyCache
+from moesaic.workers.models.layers.norm import Norm
 from moesaic.workers.models.layers.pauses import Pause
 from moesaic.workers.models.layers.rope import Rope
 
@@ -19,32 +19,43 @@ if TYPE_CHECKING:
     from moesaic.workers.models.layers.experts_interface import Experts
     from moesaic.workers.models.layers.loader import Loader
 
-# It returns the results to add to the residual stream, in order.
+# It returns the results to add to the residual stream, in order: any shared expert's, and then the routed experts'.
 FeedForwardPass: TypeAlias = Generator[Pause, None, list["Tensor"]]
 _Part_co = TypeVar("_Part_co", covariant=True)
 
 
 class PartWeights(Protocol[_Part_co]):
-    """Where the weights of a mixer or of a feed-forward part lie in a checkpoint."""
+    """Where the weights of one part of a model lie in a checkpoint."""
 
     def memory_bytes(self, element_bytes: int) -> int:
-        """Without routed experts."""
+        """Of its matrices, without routed experts."""
 
     def load(self, loader: Loader) -> _Part_co: ...
+
+
+class Costs(NamedTuple):
+    """What a mixer does for one token, apart from multiplying by its matrices."""
+
+    cache_bytes: float  # read or written. The tokens of one prompt share these.
+    flops: float
 
 
 class MixerSpec(Protocol):
     """The part of a layer that mixes information between tokens, such as a kind of attention."""
 
     @property
-    def rope(self) -> Rope: ...
+    def ropes(self) -> tuple[Rope, ...]: ...
 
     @property
-    def cache(self) -> CacheSpec: ...
+    def caches(self) -> tuple[AnyCache, ...]: ...
 
     @property
-    def pair_flops(self) -> int:
-        """The arithmetic for one token to attend to one other."""
+    def heads_sharing_keys(self) -> int:
+        """The query heads that read the same keys. Of a token that decodes, only those can share a tile."""
+
+    @property
+    def token_bytes(self) -> int:
+        """Roughly the memory of the results that exist at once for each token of a step."""
 
     @property
     def unquantized_elements(self) -> int:
@@ -53,10 +64,20 @@ class MixerSpec(Protocol):
     def matrix_elements(self, width: int) -> int:
         """The weights that every token is multiplied with."""
 
-    def block_shape(self, kernels: Kernels) -> tuple[int, ...]:
-        """The shape of one block of this layer's cache, as the kernel set lays it out."""
+    def costs(self, context: float, element_bytes: int) -> Costs:
+        """For a token that follows so many others."""
+
+    def block_shapes(self, kernels: Kernels) -> Sequence[tuple[int, ...]]:
+        """The shape of one block of each of its caches, as the kernel set lays it out."""
 
     def locate(self, tensors: LayerTensors) -> PartWeights[Mixer]: ...
+
+
+class Cache(NamedTuple):
+    """One of a mixer's caches, as a pass sees it."""
+
+    paging: Paging
+    memory: Tensor  # [blocks, ...]
 
 
 class Mixer(Protocol):
@@ -64,8 +85,8 @@ class Mixer(Protocol):
 
     output: Matrix  # from the result of `mix` back to the model's width
 
-    def mix(self, rows: Tensor, paging: Paging, cache: Tensor) -> Tensor:
-        """Add the rows to this layer's `cache`, and attend to it."""
+    def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
+        """Add the rows to this layer's caches, and give each token what it takes from the earlier ones."""
 
 
 class FeedForwardSpec(Protocol):
@@ -77,39 +98,83 @@ class FeedForwardSpec(Protocol):
     def locate(self, tensors: LayerTensors) -> PartWeights[FeedForward]: ...
 
 
+class FeedForwardRows(NamedTuple):
+    """The inputs of a feed-forward part's pieces. Under most residual rules, all are one tensor."""
+
+    dense: Tensor
+    gate: Tensor
+    experts: Tensor
+
+
 class FeedForward(Protocol):
     """A loaded feed-forward part."""
 
-    def forward(self, rows: Tensor, experts: Experts, moe_index: int) -> FeedForwardPass:
+    def forward(self, rows: FeedForwardRows, token_ids: Tensor, experts: Experts, moe_index: int) -> FeedForwardPass:
         """`moe_index` is the number of MoE layers before this layer."""
 
 
-@dataclass(frozen=True)
-class PreNorm:
-    """The residual rule `x += scale * part(rms_norm(x))`, for the mixer and then for the feed-forward part."""
+class Stream(Protocol):
+    """A pass's residual stream. Each kind of rule knows the rest of its own."""
 
-    eps: float
-    scale: float = 1.0
+    def keep(self, tokens: Tensor) -> None:
+        """Drop all other tokens. It is called between `before_mixer` and `after_mixer`."""
+
+
+class Residual(Protocol):
+    """One layer's loaded residual rule."""
+
+    def before_mixer(self, stream: Any) -> Tensor: ...
+
+    def after_mixer(self, stream: Any, result: Tensor) -> None: ...
+
+    def before_feed_forward(self, stream: Any) -> FeedForwardRows: ...
+
+    def after_feed_forward(self, stream: Any, results: list[Tensor]) -> None: ...
+
+
+class StreamEnds(Protocol):
+    """What a residual rule does before a model's first layer and after its last."""
+
+    def open(self, zeros: Tensor, embedded: Tensor, scale: float) -> Stream:
+        """`zeros` has the shape of `embedded`, and may be written to."""
+
+    def close(self, stream: Any) -> Tensor:
+        """The final rows."""
+
+
+class ResidualWeights(PartWeights[Residual], Protocol):
+    """Where the weights of one layer's residual rule lie."""
+
+    @property
+    def gate_and_expert_norms(self) -> tuple[Norm, Norm]:
+        """The norms that `FeedForwardRows.gate` and `FeedForwardRows.experts` have gone through."""
+
+
+class ResidualRule(Protocol):
+    """How a layer's parts read the residual stream, and how their results join it. A model has one kind."""
+
+    def locate(self, tensors: LayerTensors) -> ResidualWeights: ...
+
+    def locate_ends(self, tensors: LayerTensors) -> PartWeights[StreamEnds]:
+        """`tensors` are those beside the layers."""
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """One layer, as config.json describes it."""
+    """One layer, as config.json describes it. It may lack one of its two parts."""
 
-    mixer: MixerSpec
-    feed_forward: FeedForwardSpec
-    residual: PreNorm
+    mixer: MixerSpec | None
+    feed_forward: FeedForwardSpec | None
+    residual: ResidualRule
 
     def matrix_elements(self, width: int) -> int:
-        return self.mixer.matrix_elements(width) + self.feed_forward.matrix_elements(width)
+        return sum(part.matrix_elements(width) for part in (self.mixer, self.feed_forward) if part)
 
     def locate(self, tensors: LayerTensors) -> LayerWeights:
         return LayerWeights(
-            residual=self.residual,
-            mixer_norm=tensors.tensor("input_layernorm.weight", tensors.width),
-            feed_forward_norm=tensors.tensor("post_attention_layernorm.weight", tensors.width),
-            mixer=self.mixer.locate(tensors),
-            feed_forward=self.feed_forward.locate(tensors),
+            residual=self.residual.locate(tensors),
+            mixer=self.mixer.locate(tensors) if self.mixer else None,
+            feed_forward=self.feed_forward.locate(tensors) if self.feed_forward else None,
         )
 
 
@@ -117,30 +182,12 @@ class LayerSpec:
 class LayerWeights:
     """Where one layer's weights lie in a checkpoint."""
 
-    residual: PreNorm
-    mixer_norm: Extent
-    mixer: PartWeights[Mixer]
-    feed_forward_norm: Extent
-    feed_forward: PartWeights[FeedForward]
+    residual: ResidualWeights
+    mixer: PartWeights[Mixer] | None
+    feed_forward: PartWeights[FeedForward] | None
 
-
-class ResidualStream:
-    """A pass's residual stream. A result is added lazily, since one kernel both adds it and takes the next norm."""
-
-    def __init__(self, kernels: Kernels, zeros: Tensor, embedded: Tensor, scale: float) -> None:
-        self._kernels = kernels
-        self._residual = zeros
-        self.add(embedded, scale)
-
-    def add(self, result: Tensor, scale: float) -> None:
-        """Exactly one `normalized` must follow."""
-        self._pending = result, scale
-
-    def normalized(self, weight: Tensor, eps: float) -> Tensor:
-        return self._kernels.add_norm(self._residual, *self._pending, weight, eps)
-
-    def keep(self, tokens: Tensor) -> None:
-        self._residual = self._residual[tokens]
+    def memory_bytes(self, element_bytes: int) -> int:
+        return sum(part.memory_bytes(element_bytes) for part in (self.residual, self.mixer, self.feed_forward) if part)
 
 
 class Layer:
@@ -148,27 +195,24 @@ class Layer:
 
     def __init__(self, weights: LayerWeights, loader: Loader, moe_index: int) -> None:
         self._kernels = loader.kernels
-        self._rule = weights.residual
         self._moe_index = moe_index
-        self._mixer_norm = loader.vector(weights.mixer_norm)
-        self._mixer = weights.mixer.load(loader)
-        self._feed_forward_norm = loader.vector(weights.feed_forward_norm)
-        self._feed_forward = weights.feed_forward.load(loader)
+        self._residual = weights.residual.load(loader)
+        self._mixer = weights.mixer.load(loader) if weights.mixer else None
+        self._feed_forward = weights.feed_forward.load(loader) if weights.feed_forward else None
 
-    def forward(
-        self, stream: ResidualStream, paging: Paging, cache: Tensor, experts: Experts, kept: Tensor | None
-    ) -> Generator[Pause, None, None]:
+    def mix(self, stream: Stream, caches: Sequence[Cache], kept: Tensor | None) -> None:
         """With `kept`, only those tokens go on after the mixer."""
-        rule = self._rule
-        rows = self._mixer.mix(stream.normalized(self._mixer_norm, rule.eps), paging, cache)
+        if not self._mixer:
+            return
+        rows = self._mixer.mix(self._residual.before_mixer(stream), caches)
         if kept is not None:
             rows = rows[kept]
             stream.keep(kept)
-        stream.add(self._kernels.linear(rows, self._mixer.output), rule.scale)
+        self._residual.after_mixer(stream, self._kernels.linear(rows, self._mixer.output))
 
-        rows = stream.normalized(self._feed_forward_norm, rule.eps)
-        *earlier, last = yield from self._feed_forward.forward(rows, experts, self._moe_index)
-        for result in earlier:
-            stream.add(result, rule.scale)
-            stream.normalized(self._feed_forward_norm, rule.eps)  # only for its addition
-        stream.add(last, rule.scale)
+    def feed_forward(self, stream: Stream, token_ids: Tensor, experts: Experts) -> Generator[Pause, None, None]:
+        if not self._feed_forward:
+            return
+        rows = self._residual.before_feed_forward(stream)
+        results = yield from self._feed_forward.forward(rows, token_ids, experts, self._moe_index)
+        self._residual.after_feed_forward(stream, results)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.checkpoint.expert_storage import PlainExperts
@@ -10,9 +11,18 @@ from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.stored_formats import Weight
 from moesaic.workers.models.checkpoint.weight_map import Projection
-from moesaic.workers.models.layers.cache_spec import CacheLayout
-from moesaic.workers.models.layers.layer import LayerSpec, LayerWeights
+from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec
+from moesaic.workers.models.layers.layer import LayerSpec, LayerWeights, MixerSpec, PartWeights, StreamEnds
 from moesaic.workers.models.layers.moe import Moe, MoeWeights
+from moesaic.workers.models.layers.rope import Rope
+
+
+class TensorNames(NamedTuple):
+    """What a checkpoint calls the parts around its layers."""
+
+    root: str = "model."  # of the layers, the embedding and the final norm
+    embedding: str = "embed_tokens"
+    head: str = "lm_head"
 
 
 @dataclass(frozen=True)
@@ -21,8 +31,9 @@ class ModelWeights:
 
     embedding: Extent
     layers: tuple[LayerWeights, ...]
-    final_norm: Extent
+    ends: PartWeights[StreamEnds]
     head: Weight  # equal to `embedding` when they are tied
+    names: TensorNames
 
     @cached_property
     def moe_layers(self) -> list[MoeWeights]:
@@ -31,8 +42,9 @@ class ModelWeights:
     def dense_bytes(self, element_bytes: int) -> int:
         """The memory of the matrices that are not routed experts."""
         tables = sum(Projection((table,)).memory_bytes(element_bytes) for table in {self.embedding, self.head})
-        parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
-        return tables + sum(part.memory_bytes(element_bytes) for part in parts)
+        return (
+            tables + self.ends.memory_bytes(element_bytes) + sum(own.memory_bytes(element_bytes) for own in self.layers)
+        )
 
 
 @dataclass(frozen=True)
@@ -48,10 +60,19 @@ class ModelSpec:
     logit_divisor: float = 1.0
     unused_tensors: tuple[str, ...] = ()  # regular expressions for names that a checkpoint may hold to no effect
     prediction_module: str = ""  # marks a layer past the last, which predicts further tokens and is not read
+    names: tuple[TensorNames, ...] = (TensorNames(),)  # the first is the published form
 
     def __post_init__(self) -> None:
-        if not self.routed_layers:
-            raise CheckpointError("config.json describes a dense model: no layer has routed experts")
+        if not any(isinstance(own, CacheSpec) for mixer in self.mixers for own in mixer.caches):
+            raise CheckpointError("config.json describes a model without any attention layer, which is not supported")
+
+    @cached_property
+    def mixers(self) -> list[MixerSpec]:
+        return [layer.mixer for layer in self.layers if layer.mixer]
+
+    @cached_property
+    def ropes(self) -> set[Rope]:
+        return {rope for mixer in self.mixers for rope in mixer.ropes}
 
     @property
     def depth(self) -> int:
@@ -59,7 +80,7 @@ class ModelSpec:
 
     @cached_property
     def cache(self) -> CacheLayout:
-        return CacheLayout.of([layer.mixer.cache for layer in self.layers])
+        return CacheLayout.of([layer.mixer.caches if layer.mixer else () for layer in self.layers])
 
     @cached_property
     def routed_layers(self) -> list[int]:
@@ -72,21 +93,26 @@ class ModelSpec:
 
     @cached_property
     def moe(self) -> Moe:
-        """The feed-forward part of the MoE layers, which is the same in all of them."""
-        [moe] = {layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Moe)}
-        return moe
+        """The feed-forward part of the first MoE layer. Those of the others differ at most in their gates."""
+        return next(layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, Moe))
 
     @property
     def experts(self) -> int:
-        return self.moe.experts
+        """In each MoE layer. This and the next two are 0 for a dense model."""
+        return self.moe.experts if self.routed_layers else 0
 
     @property
     def expert_width(self) -> int:
-        return self.moe.expert_width
+        return self.moe.expert_width if self.routed_layers else 0
 
     @property
     def top_k(self) -> int:
-        return self.moe.routing.top_k
+        return self.moe.routing.top_k if self.routed_layers else 0
+
+    @property
+    def expert_row_width(self) -> int:
+        """Of the rows that go to the routed experts, and of their outputs."""
+        return self.moe.latent_width if self.routed_layers and self.moe.latent_width else self.width
 
     def expert_modules(self, layer: int, expert: int) -> tuple[str, ...]:
         """The names of an expert's three matrices, where each is stored by itself. `layer` counts all layers."""
@@ -96,16 +122,20 @@ class ModelSpec:
     def locate(self, matrices: Matrices) -> ModelWeights:
         """Find every weight in the checkpoint, and check its shape."""
         checkpoint = matrices.checkpoint
-        embedding = checkpoint.tensor("model.embed_tokens.weight", self.vocab_size, self.width)
-        if "lm_head" in matrices:
-            head = matrices.find("lm_head", self.vocab_size, self.width)
+        present = (own for own in self.names if f"{own.root}{own.embedding}.weight" in checkpoint)
+        names = next(present, self.names[0])
+        embedding = checkpoint.tensor(f"{names.root}{names.embedding}.weight", self.vocab_size, self.width)
+        if names.head in matrices:
+            head = matrices.find(names.head, self.vocab_size, self.width)
         elif self.tied_embeddings:
             head = embedding
         else:
             raise CheckpointError(
-                "the checkpoint has no lm_head.weight, and config.json does not tie it to the embeddings"
+                f"the checkpoint has no {names.head}.weight, and config.json does not tie it to the embeddings"
             )
         layers = tuple(
-            layer.locate(LayerTensors(matrices, index, self.width)) for index, layer in enumerate(self.layers)
+            layer.locate(LayerTensors(matrices, f"{names.root}layers.{index}.", self.width))
+            for index, layer in enumerate(self.layers)
         )
-        return ModelWeights(embedding, layers, checkpoint.tensor("model.norm.weight", self.width), head)
+        ends = self.layers[-1].residual.locate_ends(LayerTensors(matrices, names.root, self.width))
+        return ModelWeights(embedding, layers, ends, head, names)

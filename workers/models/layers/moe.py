@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
 from moesaic.workers.models.checkpoint.expert_storage import ExpertStorage, PlainExperts
-from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
-from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
+from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, DenseWeights
-from moesaic.workers.models.layers.layer import FeedForwardPass
+from moesaic.workers.models.layers.gate import GateSpec, GateWeights
+from moesaic.workers.models.layers.layer import FeedForwardPass, FeedForwardRows
 from moesaic.workers.models.layers.pauses import Pause
 
 if TYPE_CHECKING:
@@ -33,11 +33,12 @@ class Moe:
     expert_width: int
     routing: Routing
     shared: DenseMlp | None = None
-    gate_bias: bool = False
+    gate: GateSpec = GateSpec()  # noqa: RUF009 (it is frozen)
     clamp: Clamp | None = None
     modules: tuple[str, ...] = ("mlp",)  # within the layer
     gate_modules: tuple[str, ...] = ("gate",)  # within one of those
-    storage: ExpertStorage = PlainExperts()  # noqa: RUF009 (it is frozen)
+    storage: ExpertStorage = PlainExperts()  # noqa: RUF009 (likewise)
+    latent_width: int = 0  # if given, rows are projected to this width for the routed experts, and their sum back
 
     def __post_init__(self) -> None:
         routing = self.routing
@@ -54,13 +55,10 @@ class Moe:
 
     def locate(self, tensors: LayerTensors) -> MoeWeights:
         shared = self.shared.locate(tensors) if self.shared else None
-        places = [(module, f"{module}.{gate}") for module in self.modules for gate in self.gate_modules]
+        places = [(module, f"{module}.{gate}".lstrip(".")) for module in self.modules for gate in self.gate_modules]
         module, gate = next((place for place in places if tensors.has_matrix(place[1])), places[0])
-        merit_bias = tensors.tensor(f"{gate}.e_score_correction_bias", self.experts) if self.routing.sigmoid else None
         return MoeWeights(
-            routing=self.routing,
-            gate=tensors.projection({gate: self.experts}, tensors.width, self.gate_bias),
-            merit_bias=merit_bias,
+            gate=self.gate.locate(tensors, module, gate, self.experts, self.routing),
             experts=self.storage.locate(tensors, module, self.experts, self.expert_width, self.clamp),
             shared=shared,
         )
@@ -70,9 +68,7 @@ class Moe:
 class MoeWeights:
     """Where an MoE layer's gate and experts lie."""
 
-    routing: Routing
-    gate: Projection
-    merit_bias: Extent | None
+    gate: GateWeights
     experts: tuple[ExpertWeights, ...]
     shared: DenseWeights | None
 
@@ -97,21 +93,19 @@ class _LoadedMoe:
 
     def __init__(self, weights: MoeWeights, loader: Loader) -> None:
         self._kernels = loader.kernels
-        self._routing = weights.routing
-        self._gate = loader.matrix(weights.gate)
-        self._merit_bias = loader.vector(weights.merit_bias) if weights.merit_bias else None
+        self._gate = weights.gate.load(loader)
         self._shared = weights.shared.load(loader) if weights.shared else None
 
-    def forward(self, rows: Tensor, experts: Experts, moe_index: int) -> FeedForwardPass:
+    def forward(self, rows: FeedForwardRows, token_ids: Tensor, experts: Experts, moe_index: int) -> FeedForwardPass:
         results: list[Tensor] = []
 
         def run_shared() -> None:
             assert self._shared
-            results.append(self._shared.run(rows))
+            results.append(self._shared.run(rows.dense))
             if not experts.is_local:
                 self._kernels.rest()
 
-        expert_ids, weights = self._kernels.gate(rows, self._gate, self._routing, self._merit_bias)
-        call = experts.dispatch(moe_index, rows, expert_ids, weights)
+        expert_ids, weights = self._gate.choose(rows.gate, token_ids)
+        call = experts.dispatch(moe_index, rows.experts, expert_ids, weights)
         yield Pause(moe_index, call.start, call.wait, run_shared if self._shared else None, experts.is_recordable)
         return [*results, call.combine()]

@@ -1,7 +1,7 @@
 """Rotary position embeddings (RoPE)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from moesaic.protos.errors import CheckpointError
@@ -24,12 +24,24 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class Slowing:
+    """What each of RoPE's frequencies is divided by. The RoPE types other than YaRN differ only in that."""
+
+    divisors: tuple[float, ...]
+    amplitude: float = 1.0  # of the cosines and sines
+    # A server whose whole context is at most `short_positions` uses these instead.
+    short_divisors: tuple[float, ...] = ()
+    short_positions: int = 0
+
+
+@dataclass(frozen=True)
 class Rope:
     """How queries and keys are rotated by their position."""
 
     dim: int  # the part of a head that rotates
     theta: float
     yarn: Yarn | None = None
+    slowing: Slowing | None = field(default=None, repr=False)  # `old_popularity_name` hashes the repr
 
     def check_fits(self, head_dim: int) -> None:
         if self.dim % 2 or not 0 < self.dim <= head_dim:
@@ -47,6 +59,10 @@ class Rope:
             kept = 1 - ((torch.arange(self.dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
             frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
             amplitude = yarn.amplitude
+        if slowing := self.slowing:
+            is_short = positions <= slowing.short_positions
+            frequencies = frequencies / torch.tensor(slowing.short_divisors if is_short else slowing.divisors)
+            amplitude = slowing.amplitude
         angles = (torch.arange(positions).float()[:, None] * frequencies).double()  # float32, as they were in training
         return torch.cat([(angles.cos() * amplitude).float(), (angles.sin() * amplitude).float()], dim=1)
 

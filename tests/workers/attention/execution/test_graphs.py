@@ -51,7 +51,7 @@ def graphed_runner(model, parts=0):
     capture = CudaCapture if ON_GPU else SimulatedCapture
     graphs = CountedGraphs(decoder, cache, experts, BATCH_TOKENS, parts or 1, capture)
     graphs.steps = []
-    for layer in cache.layers:  # a simulated capture runs a CPU's kernels, on whatever their inputs hold
+    for [layer] in cache.layers:  # a simulated capture runs a CPU's kernels, on whatever their inputs hold
         layer.zero_()
     return RunAheadRunner(ForwardRunner(decoder, cache, experts, graphs, parts or 1)), graphs.steps
 
@@ -114,10 +114,10 @@ def test_a_step_that_is_launched_ahead_runs_its_first_layer_but_begins_no_exchan
     launch = forward.launch
 
     def watched_launch(plan, token_ids=None):
-        before = [layer.clone() for layer in forward.cache.layers], len(forward.experts.rows)
+        before = [layer.clone() for [layer] in forward.cache.layers], len(forward.experts.rows)
         rest = launch(plan, token_ids)
         if token_ids is not None:
-            written = [not torch.equal(*pair) for pair in zip(before[0], forward.cache.layers, strict=True)]
+            written = [not torch.equal(old, new) for old, [new] in zip(before[0], forward.cache.layers, strict=True)]
             seen.append((written[0], any(written[1:]), len(forward.experts.rows) - before[1]))
         return rest
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -11,12 +12,13 @@ from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
+from moesaic.workers.models.layers.layer import Cache, Costs
 from moesaic.workers.models.layers.rope import Rope
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from moesaic.workers.kernels.interface import Kernels, Paging
+    from moesaic.workers.kernels.interface import Kernels
     from moesaic.workers.models.layers.loader import Loader
 
 
@@ -55,14 +57,36 @@ class GroupedAttention:
         return CacheSpec((2, self.kv_heads, self.head_dim), self.window)
 
     @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,)
+
+    @property
+    def heads_sharing_keys(self) -> int:
+        return self.query_heads // self.kv_heads
+
+    @property
+    def token_bytes(self) -> int:
+        """A token's queries and its result have as many bytes as it takes operations to attend to one key."""
+        return self.pair_flops
+
+    @property
     def pair_flops(self) -> int:
+        """The arithmetic for one token to attend to one other."""
         return 4 * self.query_heads * self.head_dim
 
     def matrix_elements(self, width: int) -> int:
         return 2 * (self.query_heads + self.kv_heads) * self.head_dim * width
 
-    def block_shape(self, kernels: Kernels) -> tuple[int, ...]:
-        return kernels.block_shape(self.heads)
+    def costs(self, context: float, element_bytes: int) -> Costs:
+        tokens = self.cache.tokens_seen(context)
+        return Costs(tokens * self.cache.elements * element_bytes, tokens * self.pair_flops)
+
+    def block_shapes(self, kernels: Kernels) -> list[tuple[int, ...]]:
+        return [kernels.block_shape(self.heads)]
 
     def locate(self, tensors: LayerTensors) -> GroupedWeights:
         queries = self.query_heads * self.head_dim
@@ -109,7 +133,8 @@ class _GroupedMixer:
         self._sinks = loader.vector(weights.sinks) if weights.sinks else None
         self.output = loader.matrix(weights.output)
 
-    def mix(self, rows: Tensor, paging: Paging, cache: Tensor) -> Tensor:
+    def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
+        [(paging, cache)] = caches
         kernels = self._kernels
         spec = self._spec
         qkv = kernels.linear(rows, self._qkv)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,12 +13,13 @@ from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
+from moesaic.workers.models.layers.layer import Cache, Costs
 from moesaic.workers.models.layers.rope import Rope
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from moesaic.workers.kernels.interface import Kernels, Paging
+    from moesaic.workers.kernels.interface import Kernels
     from moesaic.workers.models.layers.loader import Loader
 
 _NORM_EPS = 1e-6  # whatever the model's other norms have
@@ -51,7 +53,25 @@ class LatentAttention:
         return CacheSpec((self.rank + self.rope.dim,))
 
     @property
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.cache,)
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,)
+
+    @property
+    def heads_sharing_keys(self) -> int:
+        return self.query_heads
+
+    @property
+    def token_bytes(self) -> int:
+        """A token's queries and its result have as many bytes as it takes operations to attend to one key."""
+        return self.pair_flops
+
+    @property
     def pair_flops(self) -> int:
+        """The arithmetic for one token to attend to one other."""
         return 2 * self.query_heads * (2 * self.rank + self.rope.dim)
 
     @property
@@ -65,8 +85,12 @@ class LatentAttention:
         output = self.query_heads * self.value_dim * width
         return narrowing + queries + self.unquantized_elements + output
 
-    def block_shape(self, kernels: Kernels) -> tuple[int, ...]:
-        return BLOCK_TOKENS, self.cache.elements
+    def costs(self, context: float, element_bytes: int) -> Costs:
+        tokens = self.cache.tokens_seen(context)
+        return Costs(tokens * self.cache.elements * element_bytes, tokens * self.pair_flops)
+
+    def block_shapes(self, kernels: Kernels) -> list[tuple[int, ...]]:
+        return [(BLOCK_TOKENS, self.cache.elements)]
 
     def locate(self, tensors: LayerTensors) -> LatentWeights:
         """Matrix rows are reordered so that an element rotates with the one half a rotary part further on."""
@@ -145,7 +169,8 @@ class _LatentMixer:
         )
         self.output = loader.matrix(weights.output)
 
-    def mix(self, rows: Tensor, paging: Paging, cache: Tensor) -> Tensor:
+    def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
+        [(paging, cache)] = caches
         kernels = self._kernels
         source = rows
         if self._query_down:

@@ -1,12 +1,13 @@
 """DeepSeek-V2, V3 and R1: latent attention, grouped routing, shared experts and leading dense layers."""
 
 from moesaic.workers.kernels.formats import Routing
-from moesaic.workers.models.families.hf_config import ModelConfig
+from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, mlp_modules
-from moesaic.workers.models.layers.latent_attention import LatentAttention
-from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec, PreNorm
+from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec
+from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.layers.moe import Moe
+from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 PREDICTION_MODULE = "eh_proj"
 

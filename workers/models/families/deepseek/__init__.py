@@ -1,0 +1,1 @@
+"""DeepSeek's models, and those of other makers that have their architecture."""

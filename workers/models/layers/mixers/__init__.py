@@ -1,0 +1,1 @@
+"""The kinds of mixer: the part of a layer that passes information between tokens."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from moesaic.cluster.download.supervisor import DownloadRequest, download
 from moesaic.cluster.user_io.text_files import typed_path
-from moesaic.protos.contracts.checkpoint_files import read_json
+from moesaic.protos.contracts.checkpoint_files import TIKTOKEN_FILE, read_json
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.models.checkpoint.digests import cache_folder
 from moesaic.workers.models.checkpoint.index import RemoteShard, shard_names
@@ -15,7 +15,7 @@ from moesaic.workers.models.model import Model, describe_model, open_model
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 STALL_TIMEOUT_S = 300.0
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", TIKTOKEN_FILE, "vocab.json")
 _OPTIONAL_TIMEOUT_S = 10.0  # for a download that the model may not need
 _HEADERS_VERSION = 1
 

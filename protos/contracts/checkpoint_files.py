@@ -12,6 +12,8 @@ from moesaic.protos.errors import CheckpointError
 # The SHA-256 of each file that decides the model's answers, by its name in the model's folder.
 Digests = Mapping[str, str]
 
+TIKTOKEN_FILE = "tiktoken.model"
+
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _SETTINGS = (
     "config.json",
@@ -35,6 +37,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
     return content
+
+
+def config_sections(folder: Path) -> list[dict[str, Any]]:
+    """The parts of config.json that describe the language model: its top level, and any `text_config` in it."""
+    path = folder / "config.json"
+    config = read_json(path) if path.exists() else {}
+    return [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

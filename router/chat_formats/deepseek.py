@@ -54,6 +54,7 @@ def _dsml(block: str) -> CallSyntax:
             after_key='" string="false">',
             after_key_of_string='" string="true">',
             after_value=f"</{_DSML}parameter>\n",
+            no_arguments="\n",
         ),
         call_end=f"</{_DSML}invoke>",
         between_calls="\n",

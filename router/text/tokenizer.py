@@ -11,9 +11,10 @@ from typing import Any
 
 import tokenizers
 
-from moesaic.protos.contracts.checkpoint_files import read_json
+from moesaic.protos.contracts.checkpoint_files import TIKTOKEN_FILE, config_sections, read_json
 from moesaic.protos.errors import CheckpointError, InvalidRequestError
 from moesaic.protos.worker_pb2 import Vocabulary
+from moesaic.router.text.chat_templates import fallback_template, taking_text
 from moesaic.router.text.special_tokens import SpecialTokens, any_word
 from moesaic.router.text.template_date import dated
 
@@ -35,10 +36,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path, own_template: str | None = None) -> None:
         """`own_template` is the text of a chat template, to use in place of the checkpoint's."""
-        from transformers import AutoTokenizer  # takes seconds, and the router's ports should open first
-
         try:
-            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._wrapper: Any = _load(folder)
             self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
         except Exception as error:
             reason = " ".join(str(error).split())
@@ -46,16 +45,16 @@ class Tokenizer:
         if self._backend.get_vocab_size(with_added_tokens=False) <= len(self._wrapper.all_special_ids):
             raise CheckpointError(f"{folder} has no tokenizer files")  # transformers makes up an empty one
         if _asks_for_bos(folder) and self._wrapper.bos_token_id not in (None, *self.encode("").ids):
-            self._wrapper.add_bos_token = True  # type: ignore[misc]
+            self._wrapper.add_bos_token = True
         self._backend.no_truncation()
         self._backend.no_padding()
         self._decoder = self._backend.decoder
         self._decoder_steps = _step_names(json.loads(self._decoder.__getstate__())) if self._decoder else set()
         added = self._backend.get_added_tokens_decoder()
         self._bytes = {token_id: b"" if token.special else token.content.encode() for token_id, token in added.items()}
-        if own_template:
-            self._wrapper.chat_template = own_template
-        template = self._wrapper.chat_template or ""  # or several, by name
+        template = own_template or self._wrapper.chat_template or fallback_template(folder) or ""  # or several, by name
+        if template and isinstance(template, str):
+            self._wrapper.chat_template = template = taking_text(template)
         self.added_ids = {token.content: token_id for token_id, token in added.items()}
         self.added_spelling = re.compile(any_word(self.added_ids))
         self.template: str = "".join(template.values()) if isinstance(template, dict) else template
@@ -155,6 +154,20 @@ def template_fault(template: str) -> str:
     return "" if "messages" in template else "it does not use `messages`"
 
 
+def _load(folder: Path) -> Any:
+    """The checkpoint's tokenizer. Importing transformers takes seconds, and the router's ports should open first."""
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+
+    from moesaic.router.text.tiktoken_file import load_tiktoken
+
+    if (folder / TIKTOKEN_FILE).exists() and not (folder / "tokenizer.json").exists():
+        return load_tiktoken(folder)
+    # transformers fails on some configs of families that it does not know, and would learn nothing from them.
+    sections = config_sections(folder)
+    config = PreTrainedConfig() if sections and sections[0].get("model_type") not in CONFIG_MAPPING else None
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+
+
 def _step_names(decoder: dict[str, Any]) -> set[str]:
     return {decoder["type"]}.union(*map(_step_names, decoder.get("decoders", ())))
 
@@ -166,7 +179,9 @@ def _asks_for_bos(folder: Path) -> bool:
 
 
 def _eos_ids(folder: Path, tokenizer_eos: int | None) -> Iterable[int]:
-    """Models name their end tokens in three places, each as one id or a list, and the places disagree."""
-    files = filter(Path.exists, (folder / "config.json", folder / "generation_config.json"))
-    for entry in [tokenizer_eos, *(read_json(path).get("eos_token_id") for path in files)]:
+    """Models name their end tokens in several places, each as one id or a list, and the places disagree."""
+    places = config_sections(folder)
+    if (path := folder / "generation_config.json").exists():
+        places.append(read_json(path))
+    for entry in [tokenizer_eos, *(place.get("eos_token_id") for place in places)]:
         yield from (token for token in (entry if isinstance(entry, list) else [entry]) if isinstance(token, int))

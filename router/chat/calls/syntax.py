@@ -43,6 +43,7 @@ class TaggedArguments:
     after_value: str
     padding: str = ""  # an empty string may have only one
     after_key_of_string: str = ""  # in place of `after_key`. Without it, only the schema tells what is a string.
+    no_arguments: str = ""  # which may stand in a call that has none
 
     def value_ends(self, call_end: str) -> tuple[str, str]:
         """What follows a value and its padding if another argument comes, and what follows the last.

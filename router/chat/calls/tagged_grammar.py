@@ -59,7 +59,8 @@ class TaggedGrammar:
         usable = sorted((one for one in named if one.values), key=lambda one: not one.is_required)
         has_all_required = all(one.values for one in named if one.is_required)
         is_exact = parameters.is_exact and values.is_exact and has_all_required and len(usable) <= TRACKED_KEYS
-        bodies = [] if any(one.is_required for one in usable) else [self._builder.markup(self._call_end)]
+        empty_ends = dict.fromkeys([self._call_end, self._tags.no_arguments + self._call_end])
+        bodies = [] if any(one.is_required for one in usable) else list(map(self._builder.markup, empty_ends))
         if usable or other.values:
             untracked = [*usable[TRACKED_KEYS:], other] if other.values else usable[TRACKED_KEYS:]
             first = self._arguments(usable[:TRACKED_KEYS], untracked)

@@ -13,6 +13,7 @@ from moesaic.workers.models.checkpoint.index import INDEX
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import edit_json
 from tests.support.hubs import COMMIT, MODEL
+from tests.support.tiktoken_files import write_tiktoken
 
 
 def test_a_model_is_downloaded_once_and_mended_if_its_weights_go(hub):
@@ -79,3 +80,11 @@ def test_a_wrong_path_is_not_taken_for_an_id(tiny):
 def test_a_folder_has_no_revisions(tiny):
     with pytest.raises(ConfigError, match=r"revision is 'v1', but .* is a folder"):
         fetch_model(str(tiny), "v1")
+
+
+def test_kimis_tokenizer_and_a_processors_template_are_fetched_and_digested_but_no_code(hub):
+    (hub.folder / "tokenizer.json").unlink()
+    (write_tiktoken(hub.folder) / "chat_template.json").write_text('{"chat_template": ""}')
+    model = fetch_model(MODEL)
+    assert {"tiktoken.model", "chat_template.jinja", "chat_template.json"} <= model.digests.keys()
+    assert not list(model.folder.glob("*.py"))

@@ -8,14 +8,19 @@ from bench.harness.misses import exit_if_missed
 from bench.harness.round_trip import ambiguous_texts, check_model
 from bench.harness.template_model import TemplateModel, usual_tokens
 from moesaic.protos.errors import InvalidRequestError
+from moesaic.router.chat.templates.probes import shows_tools
 from moesaic.router.chat_formats import detect_format
 
 
 def check_template(path: Path, cuts: int, seed: int) -> bool:
     """Print how the template does with tokens for its markers, and without them if its format allows that."""
     template = path.read_text()
+    tokens = usual_tokens(template)
+    if not detect_format(template, dict.fromkeys(tokens, 0)).has_tools and not shows_tools(template):
+        print(f"{path.stem}: it has no tools, so requests with tools are refused")
+        return True
     is_good = True
-    for vocabulary, markers in (("markers as tokens", usual_tokens(template)), ("markers as text", [])):
+    for vocabulary, markers in (("markers as tokens", tokens), ("markers as text", [])):
         if not markers and not detect_format(template, {}).has_tools:
             continue
         with tempfile.TemporaryDirectory() as folder:

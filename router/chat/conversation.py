@@ -37,8 +37,8 @@ def template_inputs(
     options = with_reasoning_effort(options, request.reasoning_effort, chat_format.template)
     ordered = in_call_order(map(_with_known_role, request.messages))
     messages = [_message(message, chat_format, hide) for message in ordered]
-    for tool in tools:
-        chat_format.adapt_parameters(tool["function"]["parameters"])
+    tools = list(map(chat_format.adapt_tool, tools))
+    options = chat_format.tool_variables([tool["function"] for tool in tools]) | options
     tools = hide(tools, ())
     messages = with_instructions_in_place(messages, chat_format.template)
     if tools and (text := chat_format.tools_as_text([tool["function"] for tool in tools])):

@@ -89,8 +89,13 @@ class ChatFormat(abc.ABC):
         """The messages in an order and a grouping that the template renders in full."""
         return messages
 
-    def adapt_parameters(self, parameters: dict[str, Any]) -> None:  # noqa: B027
-        """Change a tool's schema in place, so that the template can render it. The grammar keeps the original."""
+    def adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """A tool in the form that the template should get. The grammar keeps the original schema."""
+        return tool
+
+    def tool_variables(self, tools: Sequence[dict[str, Any]]) -> dict[str, str]:
+        """The variables that the template needs to show these tools, in addition to `tools`."""
+        return {}
 
     # Constraining and reading an answer
 

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from moesaic.protos.inference_pb2 import GenerateReply
@@ -13,8 +14,8 @@ from moesaic.router.chat.parser import extend_call, start_call
 from moesaic.router.chat.sectioned_format import CallReader, SectionedFormat
 from moesaic.router.grammar.rules import either
 
-# The grammar allows a call no other form.
-_CALL_HEADER = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')
+# The grammar allows a call no other form. Llama has another word for the arguments.
+_CALL_HEADER = re.compile(r'"name"\s*:\s*"([^"]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _XML_ARGUMENTS = ("<arg_key>", "<function=")  # a template that has one of these puts no JSON after its opener
 
 
@@ -114,3 +115,38 @@ class JsonCallReader(CallReader):
             self._depth += 1 if letter == "{" else -1
             return not self._depth
         return False
+
+
+@dataclass(frozen=True)
+class UnmarkedCall:
+    """The start of a call that has no opener, by which it is told from text at the start of an answer."""
+
+    arguments_key: str = "arguments"
+    optional_bracket: str = ""
+
+    def pattern(self, names: Iterable[str]) -> str:
+        """A regular expression for a call of one of these tools. Python and llguidance can both read it."""
+        name = "|".join(re.escape(name).replace("/", r"\/") for name in names)
+        bracket = [f"{re.escape(self.optional_bracket)}?"] if self.optional_bracket else []
+        pieces = ["", *bracket, r"\{", '"name"', ":", f'"({name})"', ",", f'"{self.arguments_key}"', ":"]
+        return r"[ \t\r\n]*".join(pieces)
+
+    def rule(self, builder: GrammarBuilder, name: str) -> str:
+        """A rule for all that comes before the arguments. It is lazy, so once it matches, it wins over free text."""
+        return builder.rules.rule(f"/{self.pattern([name])}/", "[lazy]")
+
+
+class UnmarkedCallReader(JsonCallReader):
+    """Also recognizes calls that have no opener, at the start of an answer."""
+
+    def __init__(self, markers: Markers, openers: Iterable[str], style: AnswerStyle, start: UnmarkedCall) -> None:
+        super().__init__(markers, openers)
+        self._tool_names = () if style.text_is_json else style.tool_names
+        self._start = start
+
+    def starts_with_call(self, text: str) -> bool | None:
+        start = "".join(text.split()).removeprefix(self._start.optional_bracket)
+        headers = {f'{{"name":"{name}","{self._start.arguments_key}":': name for name in self._tool_names}
+        if named := [name for header, name in headers.items() if start.startswith(header)]:
+            return bool(re.match(self._start.pattern(named), text))
+        return None if any(header.startswith(start) for header in headers) else False

@@ -11,6 +11,7 @@ from moesaic.router.chat_formats import (
     harmony,
     hermes,
     kimi,
+    llama,
     minimax,
     mistral,
     plain,
@@ -35,6 +36,7 @@ FORMATS: tuple[type[ChatFormat], ...] = (
     mistral.MistralFormat,
     mistral.MistralListFormat,
     gemma.GemmaFormat,
+    llama.LlamaFormat,
     plain.PlainFormat,
 )
 

@@ -64,13 +64,14 @@ class HarmonyFormat(ChatFormat):
             adapted += _one_call_each(message, results)
         return adapted
 
-    def adapt_parameters(self, parameters: dict[str, Any]) -> None:
+    def adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         """The template appends the default of a choice to a string, which fails unless the default is a string too."""
-        properties = parameters.get("properties")
+        properties = tool["function"]["parameters"].get("properties")
         for schema in properties.values() if isinstance(properties, dict) else ():
             is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
             if is_choice and not isinstance(schema.get("default", ""), str):
                 schema["default"] = json.dumps(schema["default"])
+        return tool
 
     def thought_markers(self, opening: Opening) -> tuple[str, str]:
         return f"{_CHANNEL}analysis{_MESSAGE}", f"{_END}{_START}assistant{_CHANNEL}final{_MESSAGE}"

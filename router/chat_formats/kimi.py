@@ -5,17 +5,21 @@
 <|tool_calls_section_end|>
 """
 
-from typing import ClassVar
+import json
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from moesaic.router.chat.calls.described_format import DescribedFormat
 from moesaic.router.chat.calls.syntax import NUMBER, CallIds, CallSyntax
 from moesaic.router.chat.markers import END_THINK, THINK
+from moesaic.router.chat.templates.typescript_tools import as_typescript
 
 _CALLS_BEGIN = "<|tool_calls_section_begin|>"
 _CALLS_END = "<|tool_calls_section_end|>"
 _CALL_BEGIN = "<|tool_call_begin|>"
 _ARGUMENTS_BEGIN = "<|tool_call_argument_begin|>"
 _CALL_END = "<|tool_call_end|>"
+_TYPESCRIPT_VARIABLE = "tools_ts_str"
 
 
 class KimiFormat(DescribedFormat):
@@ -33,3 +37,13 @@ class KimiFormat(DescribedFormat):
         after_calls=_CALLS_END,
         ids=CallIds.NUMBERED,
     )
+
+    # The tokenizer class that comes with K2.5 does these two things before it runs the template.
+
+    def adapt_tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        with_sorted_keys: dict[str, Any] = json.loads(json.dumps(tool, sort_keys=True))
+        return with_sorted_keys if _TYPESCRIPT_VARIABLE in self.template else tool
+
+    def tool_variables(self, tools: Sequence[dict[str, Any]]) -> dict[str, str]:
+        text = as_typescript(tools) if tools and _TYPESCRIPT_VARIABLE in self.template else None
+        return {_TYPESCRIPT_VARIABLE: text} if text else {}

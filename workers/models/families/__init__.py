@@ -4,16 +4,19 @@ from collections.abc import Callable
 
 from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.families import glm, gpt_oss, granite, mixtral, olmoe, qwen
-from moesaic.workers.models.families.deepseek import v3
+from moesaic.workers.models.families.deepseek import relatives, v3
 from moesaic.workers.models.layers.model_spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "deepseek_v2": v3.describe_v2,
     "deepseek_v3": v3.describe_v3,
     "glm4_moe": glm.describe,
+    "glm4_moe_lite": relatives.describe_glm_lite,
     "gpt_oss": gpt_oss.describe,
     "granitemoe": granite.describe,
     "granitemoeshared": granite.describe,
+    "kimi_k2": v3.describe_v3,
+    "kimi_k25": relatives.describe_kimi_k25,
     "mixtral": mixtral.describe,
     "olmoe": olmoe.describe,
     "qwen2_moe": qwen.describe_v2,

@@ -23,6 +23,8 @@ class TensorNames(NamedTuple):
     root: str = "model."  # of the layers, the embedding and the final norm
     embedding: str = "embed_tokens"
     head: str = "lm_head"
+    layers: str = "layers"
+    marker: str = ""  # a tensor that shows this form, if its embedding's name is also another's
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class ModelSpec:
     def locate(self, matrices: Matrices) -> ModelWeights:
         """Find every weight in the checkpoint, and check its shape."""
         checkpoint = matrices.checkpoint
-        present = (own for own in self.names if f"{own.root}{own.embedding}.weight" in checkpoint)
+        present = (own for own in self.names if (own.marker or f"{own.root}{own.embedding}.weight") in checkpoint)
         names = next(present, self.names[0])
         embedding = checkpoint.tensor(f"{names.root}{names.embedding}.weight", self.vocab_size, self.width)
         if names.head in matrices:
@@ -134,7 +136,7 @@ class ModelSpec:
                 f"the checkpoint has no {names.head}.weight, and config.json does not tie it to the embeddings"
             )
         layers = tuple(
-            layer.locate(LayerTensors(matrices, f"{names.root}layers.{index}.", self.width))
+            layer.locate(LayerTensors(matrices, f"{names.root}{names.layers}.{index}.", self.width))
             for index, layer in enumerate(self.layers)
         )
         ends = self.layers[-1].residual.locate_ends(LayerTensors(matrices, names.root, self.width))

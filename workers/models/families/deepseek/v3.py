@@ -1,9 +1,12 @@
 """DeepSeek-V2, V3 and R1: latent attention, grouped routing, shared experts and leading dense layers."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from moesaic.workers.kernels.formats import Routing
 from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, mlp_modules
-from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec
+from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec, MixerSpec
 from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.layers.moe import Moe
@@ -21,11 +24,11 @@ def describe_v2(config: ModelConfig) -> ModelSpec:
     )
     if config.require("topk_method", "greedy", "group_limited_greedy") != "greedy":
         routing = routing._replace(groups=config.count("n_group"), top_groups=config.count("topk_group"))
-    return _describe(config, routing)
+    return stack(config, [latent_attention(config)] * config.depth, routing)
 
 
-def describe_v3(config: ModelConfig) -> ModelSpec:
-    return _describe(config, sigmoid_routing(config))
+def describe_v3(config: ModelConfig, **fields: Any) -> ModelSpec:
+    return stack(config, [latent_attention(config)] * config.depth, sigmoid_routing(config), **fields)
 
 
 def sigmoid_routing(config: ModelConfig) -> Routing:
@@ -49,14 +52,16 @@ def feed_forward_parts(config: ModelConfig, routing: Routing) -> list[FeedForwar
     shared = DenseMlp(shared_width, mlp_modules("mlp.shared_experts")) if shared_width else None
     moe = Moe(config.experts(), inner, routing, shared)
     dense = DenseMlp(config.count("intermediate_size"))
+    if kinds := config.layer_kinds("mlp_layer_types", ("dense", "sparse")):
+        return [dense if kind == "dense" else moe for kind in kinds]
     dense_layers = config.count("first_k_dense_replace", least=0)
     return [dense if layer < dense_layers else moe for layer in range(config.depth)]
 
 
-def _describe(config: ModelConfig, routing: Routing) -> ModelSpec:
+def latent_attention(config: ModelConfig) -> LatentAttention:
     plain_dim = config.count("qk_nope_head_dim")
     rope = config.rope(config.count("qk_rope_head_dim"), theta=10_000)
-    attention = LatentAttention(
+    return LatentAttention(
         query_heads=config.count("num_attention_heads"),
         query_rank=config.count("q_lora_rank", 0, least=0),
         rank=config.count("kv_lora_rank"),
@@ -67,6 +72,16 @@ def _describe(config: ModelConfig, routing: Routing) -> ModelSpec:
         bias=config.flag("attention_bias", False),
         interleaved=config.flag("rope_interleave", True),
     )
+
+
+def stack(config: ModelConfig, mixers: Sequence[MixerSpec], routing: Routing, **fields: Any) -> ModelSpec:
+    """DeepSeek-V3's model around a mixer for each layer. `fields` go to its `ModelSpec`."""
     residual = PreNorm(config.number("rms_norm_eps", 1e-6))
-    layers = [LayerSpec(attention, part, residual) for part in feed_forward_parts(config, routing)]
-    return config.model(layers, positions=4096, prediction_module=PREDICTION_MODULE)
+    parts = zip(mixers, feed_forward_parts(config, routing), strict=True)
+    layers = [LayerSpec(mixer, feed_forward, residual) for mixer, feed_forward in parts]
+    return config.model(layers, positions=4096, prediction_module=PREDICTION_MODULE, **fields)
+
+
+def with_defaults(config: ModelConfig, **defaults: object) -> ModelConfig:
+    """For a family whose defaults are not DeepSeek-V3's."""
+    return ModelConfig(config.path, defaults | config.values)

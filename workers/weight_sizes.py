@@ -32,7 +32,9 @@ class WeightSizes:
         if quantization:  # a group of 0 means a whole row
             gated = quantization._replace(group=quantization.group or spec.width)
             down = quantization._replace(group=quantization.group or spec.expert_width)
-        form = ExpertFormat(spec.width, spec.expert_width, gated, down, spec.moe.clamp, spec.moe.storage.has_biases)
+        form = ExpertFormat(
+            spec.width, spec.expert_width, gated, down, spec.moe.activation, spec.moe.storage.has_biases
+        )
 
         elements = sum(layer.matrix_elements(spec.width) for layer in spec.layers)
         layers_bytes = elements * element_bytes

@@ -30,4 +30,5 @@ def random_expert(form: ExpertFormat, dtype: torch.dtype) -> list[Tensor]:
 
     gated = form.inner, form.width, form.gated
     biases = [torch.randn(form.biases) / 4] if form.biased else []
-    return [matrix(*gated), matrix(*gated), matrix(form.width, form.inner, form.down), *biases]
+    firsts = [matrix(*gated) for _ in range(form.activation.matrices - 1)]
+    return [*firsts, matrix(form.width, form.inner, form.down), *biases]

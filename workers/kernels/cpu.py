@@ -57,16 +57,16 @@ class CpuKernels:
         return self.native.expert_bytes(form.numbers)
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
-        gate, up, down, *biases = parts
-        for bias in biases:  # padded to a cache line
+        *firsts, down = parts[: form.activation.matrices]
+        for bias in parts[form.activation.matrices :]:  # padded to a cache line
             blob[-4 * (form.biases + -form.biases % 16) :].view(float32)[: form.biases] = bias
         dtype = int32 if form.gated else self.dtype
         gated_row = form.gated.row_words(form.width) if form.gated else form.width
         down_row = form.down.row_words(form.inner) if form.down else form.inner
         self.native.pack_expert(
             form.numbers,
-            address_of(gate, dtype, form.inner, gated_row),
-            address_of(up, dtype, form.inner, gated_row),
+            address_of(firsts[0], dtype, form.inner, gated_row),
+            address_of(firsts[-1], dtype, form.inner, gated_row),
             address_of(down, dtype, form.width, down_row),
             address_of(blob, uint8, self.expert_bytes(form)),
         )

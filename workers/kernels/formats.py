@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+ActivationKind: TypeAlias = Literal["silu", "gpt_oss", "gelu_tanh", "relu2"]
 
 GROUP_MULTIPLE = 32
 FP8_MOST = 448.0  # the largest e4m3 number
@@ -46,11 +48,37 @@ def row_bytes(inputs: int, quantization: Quantization | None, element_bytes: int
     return 4 * quantization.row_words(inputs) if quantization else inputs * element_bytes
 
 
-class Clamp(NamedTuple):
-    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), with gate at most `limit` and up within it."""
+@dataclass(frozen=True)
+class Activation:
+    """What an expert computes between its matrices.
 
-    limit: float
-    alpha: float
+    - `silu`: silu(gate) * up
+    - `gpt_oss`: gate * sigmoid(alpha * gate) * (up + 1)
+    - `gelu_tanh`: gelu(gate) * up, with the tanh approximation of GELU
+    - `relu2`: relu(up)², with no gate matrix
+
+    With a `limit`, gate is first clamped to at most that, and up to within it.
+    """
+
+    kind: ActivationKind = "silu"
+    limit: float = 0.0
+    alpha: float = 1.0
+
+    @property
+    def is_gated(self) -> bool:
+        return self.kind != "relu2"
+
+    @property
+    def matrices(self) -> int:
+        """How many an expert has."""
+        return 3 if self.is_gated else 2
+
+    @property
+    def numbers(self) -> tuple[float, ...]:
+        return self.limit, self.alpha, get_args(ActivationKind).index(self.kind)
+
+
+SILU = Activation()
 
 
 @dataclass(frozen=True)
@@ -61,25 +89,31 @@ class ExpertFormat:
     inner: int
     gated: Quantization | None = None  # of the gate and up matrices
     down: Quantization | None = None  # None if and only if `gated` is
-    clamp: Clamp | None = None  # without one, the activation is silu(gate) * up
+    activation: Activation = SILU
     biased: bool = False
+
+    @property
+    def first_outputs(self) -> int:
+        """The rows of the gate matrix, if there is one, and of the up matrix together."""
+        return (self.activation.matrices - 1) * self.inner
 
     @property
     def biases(self) -> int:
         """The number of float32 biases that follow the matrices: those of gate, up and down, in that order."""
-        return 2 * self.inner + self.width if self.biased else 0
+        return self.first_outputs + self.width if self.biased else 0
 
     def part_bytes(self, element_bytes: int) -> tuple[int, int, int]:
         """The unpadded sizes of the gate and up matrices together, of the down matrix, and of the biases."""
-        gated_bytes = 2 * self.inner * row_bytes(self.width, self.gated, element_bytes)
+        gated_bytes = self.first_outputs * row_bytes(self.width, self.gated, element_bytes)
         down_bytes = self.width * row_bytes(self.inner, self.down, element_bytes)
         return gated_bytes, down_bytes, 4 * self.biases
 
     @cached_property
     def numbers(self) -> tuple[float, ...]:
-        """The fields in the order of the C++ struct."""
+        """The fields as the C++ binding takes them."""
         products = self.width, *(self.gated or PLAIN), self.inner, *(self.down or PLAIN)
-        return *products, *(self.clamp or (0, 0)), self.biased
+        limit, alpha, kind = self.activation.numbers
+        return *products, limit, alpha, self.biased, kind
 
 
 @dataclass(frozen=True)

@@ -113,7 +113,7 @@ class Kernels(Protocol):
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
         """Lay out an expert in `blob`, which may be on the host. Its parts are [I, W], [I, W] and [W, I], or their
-        quantized forms, and then any biases as one tensor.
+        quantized forms, and then any biases as one tensor. An expert without a gate lacks the first.
 
         Any thread may call this at any time.
         """

@@ -6,15 +6,16 @@ summation by the shape of the whole tensor and by the thread count.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernels.extensions import SomeExtension
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Heads, Quantization, Routing
+from moesaic.workers.kernels.formats import Activation, ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.kernels.quantized import dequantize, to_fp8
@@ -64,11 +65,16 @@ def seen_entries(paging: Paging, cache: Tensor, window: int = 0) -> Iterator[Ten
             yield cache[blocks[: blocks_for(length)]].flatten(0, 1)[:length][-window:].to(torch.float32, copy=True)
 
 
-def _activate(gate: Tensor, up: Tensor, clamp: Clamp | None) -> Tensor:
-    if not clamp:
-        return each_row(gate, gate.shape[1], silu) * up
-    gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
-    return gate * each_row(gate * clamp.alpha, gate.shape[1], torch.sigmoid) * (up + 1)
+def _activate(sums: Tensor, activation: Activation) -> Tensor:
+    """`sums` are the results of the gate matrix, if there is one, and then of the up matrix."""
+    if not activation.is_gated:
+        return sums.relu().square()
+    gate, up = sums.chunk(2, dim=1)
+    if limit := activation.limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation.kind == "gpt_oss":
+        return gate * each_row(gate * activation.alpha, gate.shape[1], torch.sigmoid) * (up + 1)
+    return each_row(gate, gate.shape[1], silu if activation.kind == "silu" else partial(gelu, approximate="tanh")) * up
 
 
 class ReferenceKernels:
@@ -194,9 +200,9 @@ class ReferenceKernels:
                 continue
             pairs = torch.nonzero(wanted == expert)[:, 0]
             gated, down, biases = self._unpack_expert(form, table.blobs[int(table.slots[expert])])
-            gate, up = (_product(rows[tokens[pairs]], gated) + biases[: 2 * form.inner]).chunk(2, dim=1)
-            hidden = self._as_input(_activate(gate, up, form.clamp).to(self.dtype), form.down, form.inner)
-            out[pairs] = (_product(hidden, down) + biases[2 * form.inner :]).to(self.dtype)
+            sums = _product(rows[tokens[pairs]], gated) + biases[: form.first_outputs]
+            hidden = self._as_input(_activate(sums, form.activation).to(self.dtype), form.down, form.inner)
+            out[pairs] = (_product(hidden, down) + biases[form.first_outputs :]).to(self.dtype)
             used += 1
         return used
 
@@ -222,7 +228,7 @@ class ReferenceKernels:
     def _unpack_expert(self, form: ExpertFormat, blob: Tensor) -> tuple[Tensor, ...]:
         gated, down, biases = (part.clone() for part in torch.split(blob, list(form.part_bytes(self.dtype.itemsize))))
         dtype = torch.int32 if form.gated else self.dtype
-        gated, down = gated.view(dtype).view(2 * form.inner, -1), down.view(dtype).view(form.width, -1)
+        gated, down = gated.view(dtype).view(form.first_outputs, -1), down.view(dtype).view(form.width, -1)
         if form.gated and form.down:
             gated, down = dequantize(gated, form.gated, form.width), dequantize(down, form.down, form.inner)
-        return gated, down, biases.view(torch.float32) if form.biased else torch.zeros(2 * form.inner + form.width)
+        return gated, down, biases.view(torch.float32) if form.biased else torch.zeros(form.first_outputs + form.width)

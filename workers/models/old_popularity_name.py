@@ -74,7 +74,7 @@ def old_popularity_name(config: ModelConfig, spec: ModelSpec, sampled_digest: st
         routing=moe.routing,
         names=_spelt("Names", **{**_USUAL_NAMES, **_OTHER_NAMES, **_NAMES[family]}),
         gate_bias=moe.gate.biased,
-        clamp=moe.clamp,
+        clamp=_spelt("Clamp", limit=moe.activation.limit, alpha=moe.activation.alpha) if family == "gpt_oss" else None,
         shared_width=moe.shared.inner if moe.shared else 0,
         dense_layers=dense_layers,
         dense_width=config.count("intermediate_size") if has_dense_width else 0,

@@ -8,7 +8,7 @@ import torch
 
 from bench.harness.random_weights import random_expert
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization
+from moesaic.workers.kernels.formats import Activation, ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Paging
 
 # Groups of one block, of several and of a whole row; and one expert with both widths of level.
@@ -16,7 +16,10 @@ INT4 = ExpertFormat(160, 96, Quantization(4, 32), Quantization(4, 96))
 INT8 = ExpertFormat(128, 192, Quantization(8, 128), Quantization(8, 32))
 MIXED = ExpertFormat(64, 32, Quantization(4, 64), Quantization(8, 32))
 FP8 = ExpertFormat(128, 96, Quantization(8, 128, True), Quantization(8, 32, True))
-MXFP4 = ExpertFormat(96, 32, Quantization(4, 32, True), Quantization(4, 32, True), Clamp(0.7, 1.702), biased=True)
+MXFP4 = ExpertFormat(
+    96, 32, Quantization(4, 32, True), Quantization(4, 32, True), Activation("gpt_oss", 0.7, 1.702), biased=True
+)
+UNGATED = ExpertFormat(96, 160, Quantization(4, 32), Quantization(8, 32), Activation("relu2"))
 LATENT_EPS = 0.1
 
 

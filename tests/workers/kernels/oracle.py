@@ -83,6 +83,19 @@ def route(rows, weight, routing, bias=None):
     return torch.tensor(all_ids, dtype=torch.int32), torch.tensor(all_weights, dtype=torch.float64)
 
 
+def activate(sums, activation):
+    if activation.kind == "relu2":
+        return sums.clamp(min=0) ** 2
+    gate, up = sums.chunk(2, dim=1)
+    limit = activation.limit or math.inf
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation.kind == "gelu_tanh":
+        return gate / 2 * (1 + (math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3)).tanh()) * up
+    if activation.kind == "gpt_oss":
+        return gate / (1 + (-activation.alpha * gate).exp()) * (up + 1)
+    return gate / (1 + (-gate).exp()) * up
+
+
 def experts(form, all_parts, rows, ids, rounded_bits=(), fp8_rows=False):
     """A row for each id that is not negative. Weights that are stored in `rounded_bits` are rounded to the dtype."""
 
@@ -94,18 +107,12 @@ def experts(form, all_parts, rows, ids, rounded_bits=(), fp8_rows=False):
         return through_fp8(values, quantization.group) if fp8_rows else values
 
     outputs = []
-    for gate, up, down, *biases in all_parts:
-        shapes = (gate, form.gated, form.width), (up, form.gated, form.width), (down, form.down, form.inner)
-        gate, up, down = (values(*own) for own in shapes)
-        gate_bias, up_bias, down_bias = biases[0].split([form.inner, form.inner, form.width]) if biases else (0, 0, 0)
-        gated, upped = (
-            product(inputs(rows, form.gated), own) + bias for own, bias in ((gate, gate_bias), (up, up_bias))
-        )
-        if form.clamp:
-            gated, upped = gated.clamp(max=form.clamp.limit), upped.clamp(-form.clamp.limit, form.clamp.limit)
-            hidden = gated / (1 + (-form.clamp.alpha * gated).exp()) * (upped + 1)
-        else:
-            hidden = gated / (1 + (-gated).exp()) * upped
+    for parts in all_parts:
+        *firsts, down = parts[: form.activation.matrices]
+        first_bias, down_bias = parts[-1].split([len(firsts) * form.inner, form.width]) if form.biased else (0, 0)
+        first = torch.cat([values(own, form.gated, form.width) for own in firsts])
+        hidden = activate(product(inputs(rows, form.gated), first) + first_bias, form.activation)
+        down = values(down, form.down, form.inner)
         outputs.append(product(inputs(rounded(hidden, rows.dtype), form.down), down) + down_bias)
     return torch.stack([outputs[e][token] for token, own in enumerate(ids.tolist()) for e in own if e >= 0])
 

@@ -5,7 +5,7 @@ import torch
 
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Heads, Quantization, Routing
+from moesaic.workers.kernels.formats import Activation, ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, Quantized
 from moesaic.workers.kernels.quantized import join
 from tests.workers.kernels import oracle
@@ -15,6 +15,7 @@ from tests.workers.kernels.operations import (
     INT8,
     MIXED,
     MXFP4,
+    UNGATED,
     Latent,
     expert_table,
     random_experts,
@@ -162,7 +163,12 @@ def test_gate(kernels, dtype, experts, top_k):
         (30, FP8),
         (2, MXFP4),
         (30, MXFP4),
-        (9, ExpertFormat(37, 21, clamp=Clamp(0.5, 2), biased=True)),
+        (9, ExpertFormat(37, 21, activation=Activation("gpt_oss", 0.5, 2), biased=True)),
+        (9, ExpertFormat(37, 21, activation=Activation(limit=0.5))),
+        (9, ExpertFormat(37, 21, activation=Activation("gelu_tanh"))),
+        (9, ExpertFormat(37, 75, activation=Activation("relu2"), biased=True)),
+        (2, UNGATED),
+        (30, UNGATED),
     ],
 )
 def test_experts(kernels, kernel_set, dtype, tokens, form):
@@ -195,12 +201,13 @@ def test_experts_left_for_later_keep_their_rows_and_change_no_others(kernels, dt
     assert torch.equal(out, whole.masked_fill(ids[ids >= 0, None] == 1, 7))
 
 
-def test_the_activation_survives_huge_inputs(kernels, dtype):
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh", "relu2"])
+def test_the_activation_survives_huge_inputs(kernels, dtype, kind):
     one = torch.ones(1, 1, dtype=dtype)
     rows = torch.tensor([[-1e4], [-95], [0], [95], [torch.finfo(dtype).max ** 0.25]]).to(dtype)
-    out = run_experts(
-        kernels, expert_table(kernels, ExpertFormat(1, 1), [[one] * 3]), rows, torch.zeros(5, 1, dtype=torch.int32)
-    )
+    form = ExpertFormat(1, 1, activation=Activation(kind))
+    table = expert_table(kernels, form, [[one] * form.activation.matrices])
+    out = run_experts(kernels, table, rows, torch.zeros(5, 1, dtype=torch.int32))
     assert_close(out, rows.relu() * rows, dtype)
 
 

@@ -11,6 +11,7 @@ from moesaic.workers.kernels.interface import Heads
 from tests.workers.kernels.operations import (
     MIXED,
     MXFP4,
+    UNGATED,
     Latent,
     expert_table,
     random_experts,
@@ -45,7 +46,9 @@ def test_the_reference_has_the_same_bits_on_a_new_thread():
         assert torch.equal(thread.submit(kernels.linear, rows, matrix).result(), kernels.linear(rows, matrix))
 
 
-@pytest.mark.parametrize("form", [ExpertFormat(150, 75), MIXED, MXFP4], ids=["plain", "quantized", "mxfp4"])
+@pytest.mark.parametrize(
+    "form", [ExpertFormat(150, 75), MIXED, MXFP4, UNGATED], ids=["plain", "quantized", "mxfp4", "ungated"]
+)
 def test_experts(with_threads, dtype, form):
     kernels = with_threads(3)
     table = expert_table(kernels, form, random_experts(4, form, dtype))

@@ -43,14 +43,13 @@ class TritonKernels:
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
         """Gate and up rows alternate, so that one tile holds both factors of a hidden element. Biases come last."""
-        gate, up, down, *biases = parts
-        for bias in biases:
+        *firsts, down = parts[: form.activation.matrices]
+        for bias in parts[form.activation.matrices :]:
             blob.view(float32)[-form.biases :].copy_(bias)
-        elements = blob.view(gate.dtype)
-        end = 2 * gate.numel()
-        gated = elements[:end].view(form.inner, 2, -1)
-        gated[:, 0].copy_(gate)
-        gated[:, 1].copy_(up)
+        elements = blob.view(down.dtype)
+        end = sum(first.numel() for first in firsts)
+        for index, first in enumerate(firsts):
+            elements[:end].view(form.inner, len(firsts), -1)[:, index].copy_(first)
         elements[end : end + down.numel()].copy_(down.flatten())
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:

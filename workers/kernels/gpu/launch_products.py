@@ -87,26 +87,26 @@ class Multiplier:
         self._grouped(self._as_input(hidden, form.down, pairs_at), groups, form, out, False, is_counted)
 
     def _grouped(
-        self, rows: Tensor, groups: _Groups, form: ExpertFormat, out: Tensor, is_gated: bool, is_counted: bool
+        self, rows: Tensor, groups: _Groups, form: ExpertFormat, out: Tensor, is_first: bool, is_counted: bool
     ) -> None:
         """`is_counted` says whether all of `out` is used, or only as much as the device knows."""
         experts, room, _ = groups.members.shape
-        outputs, inputs = (2 * form.inner, form.width) if is_gated else (form.width, form.inner)
-        quantization = form.gated if is_gated else form.down
+        outputs, inputs = (form.first_outputs, form.width) if is_first else (form.width, form.inner)
+        quantization = form.gated if is_first else form.down
         options = self._options(
-            self._product(rows, outputs, inputs, experts, True, quantization)._replace(is_gated=is_gated)
+            self._product(rows, outputs, inputs, experts, True, quantization)._replace(is_gated=is_first)
         )
         tiles = min(len(out), len(out) // options["ROWS"] + experts) * divide_up(outputs, options["COLUMNS"])
-        biases_at = self.expert_bytes(form) - 4 * (form.biases if is_gated else form.width)
+        biases_at = self.expert_bytes(form) - 4 * (form.biases if is_first else form.width)
         products.grouped[(tiles if is_counted else min(tiles, self._few_programs),)](
             *(rows, *groups, out, room),
             EXPERTS=experts,
             PADDED_EXPERTS=padded(experts),
-            MATRIX_AT=0 if is_gated else form.part_bytes(self._dtype.itemsize)[0],
+            MATRIX_AT=0 if is_first else form.part_bytes(self._dtype.itemsize)[0],
             BIASES_AT=biases_at if form.biased else 0,
-            GATED=is_gated,
-            LIMIT=form.clamp.limit if form.clamp else 0,
-            ALPHA=form.clamp.alpha if form.clamp else 0,
+            ACTIVATION=form.activation.kind if is_first else "",
+            LIMIT=form.activation.limit,
+            ALPHA=form.activation.alpha,
             **options,
         )
 

@@ -163,7 +163,7 @@ def grouped(
     PADDED_EXPERTS: tl.constexpr,
     MATRIX_AT: tl.constexpr,
     BIASES_AT: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     BITS: tl.constexpr,
@@ -178,9 +178,10 @@ def grouped(
 ) -> None:
     """Each expert's pairs times its matrix. Any number of programs share out the tiles that the pairs fill.
 
-    A GATED product reads tokens' rows, and its matrix alternates gate and up. Any other reads pairs' rows. MATRIX_AT
-    and BIASES_AT are offsets into an expert's bytes, and the latter is 0 without biases.
+    A product with an ACTIVATION reads tokens' rows, and if there is a gate, its matrix alternates gate and up. Any
+    other reads pairs' rows. MATRIX_AT and BIASES_AT are offsets into an expert's bytes. The latter is 0 without biases.
     """
+    GATED: tl.constexpr = ACTIVATION != "" and ACTIVATION != "relu2"
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     ELEMENT: tl.constexpr = tl.int32 if BITS else out.dtype.element_ty
     experts = tl.arange(0, PADDED_EXPERTS)
@@ -196,7 +197,7 @@ def grouped(
         blob = tl.multiple_of(tl.abs(address).to(tl.pointer_type(tl.int8)), 16)
         matrix = (blob + MATRIX_AT).to(tl.pointer_type(ELEMENT))
         columns = tile % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
-        row_ids = tl.load(pairs if GATED else pairs + 1)
+        row_ids = tl.load(pairs + 1 if ACTIVATION == "" else pairs)
         sums = dot_tile(rows, row_ids, matrix, columns % OUTPUTS, 0, INPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS, STAGES)
         if BIASES_AT:
             own = columns % OUTPUTS // 2 + columns % 2 * (OUTPUTS // 2) if GATED else columns % OUTPUTS
@@ -204,17 +205,23 @@ def grouped(
         places = tl.load(pairs + 1)
         if GATED:
             halves = tile % ACROSS * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-            _store_tile(out, places, ranks < count, halves, _activate(sums, LIMIT, ALPHA), OUTPUTS // 2)
+            _store_tile(out, places, ranks < count, halves, _activate(sums, ACTIVATION, LIMIT, ALPHA), OUTPUTS // 2)
+        elif ACTIVATION == "relu2":
+            _store_tile(out, places, ranks < count, columns, tl.where(sums < 0, 0.0, sums * sums), OUTPUTS)
         else:
             _store_tile(out, places, ranks < count, columns, tl.where(address < 0, float("nan"), sums), OUTPUTS)
 
 
 @triton.jit
-def _activate(sums: tl.tensor, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
+def _activate(sums: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, ALPHA: tl.constexpr) -> tl.tensor:
     gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-    steep = gate
     if LIMIT > 0:
         gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    steep = gate
+    if ACTIVATION == "gpt_oss":
         steep = gate * ALPHA
+        up += 1
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2x), and the first factor is 2 * sqrt(2 / pi)
+        steep = 1.5957691216 * gate * (1 + 0.044715 * gate * gate)
     return gate / (1 + tl.exp(tl.minimum(-steep, 88.0))) * up

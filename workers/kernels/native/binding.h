@@ -26,7 +26,7 @@ template <class T>
 T from_python(const FromPython<T>& n) {
   if constexpr (std::is_same_v<T, RowFormat>) return row_format(n, 0);
   else if constexpr (std::is_same_v<T, ExpertFormat>)
-    return {row_format(n, 0), row_format(n, 4), {float(n[8]), float(n[9])}, bool(n.at(10))};
+    return {row_format(n, 0), row_format(n, 4), {Activation::Kind(n.at(11)), float(n[8]), float(n[9])}, bool(n[10])};
   else if constexpr (std::is_same_v<T, Routing>)
     return {int(n[0]), int(n[1]), int(n[2]), bool(n[3]), bool(n[4]), float(n.at(5))};
   else if constexpr (std::is_same_v<T, Latent>) return {int(n[0]), int(n[1]), int(n.at(2))};

@@ -26,6 +26,7 @@ enum class Epilogue {
   kFloat,    // each adds the bias, if any; this one writes floats
   kRounded,  // write the model's dtype
   kGated,    // a panel is half gate and half up columns: write their activation as a staged row
+  kUngated,  // write the activation of each column as a staged row
 };
 
 // The rows of a matrix: `inputs` elements in the model's dtype if `bits` is 0, or else quantized as formats.py says.
@@ -33,8 +34,9 @@ struct RowFormat {
   int inputs, bits, group, floats;
 };
 
-// With a limit of 0 the activation is silu(gate) * up. `formats.Clamp` has the other.
-struct Clamp {
+// As `formats.Activation`.
+struct Activation {
+  enum Kind { kSilu, kGptOss, kGeluTanh, kRelu2 } kind;
   float limit, alpha;
 };
 
@@ -51,7 +53,7 @@ struct Product {
   int first_panel, end_panel;
   int columns;
   const float* bias;  // for a gated product, the gate's and then up's
-  Clamp clamp;
+  Activation activation;
   Word* scratch;  // for a quantized matrix: room for one panel in bfloat16
 };
 

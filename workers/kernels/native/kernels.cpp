@@ -62,9 +62,9 @@ int64_t Kernels::matrix_bytes(int outputs, RowFormat format) const {
 
 // An expert is its gate and up matrices, sharing each panel half and half, its down matrix, and any biases.
 int64_t Kernels::expert_bytes(ExpertFormat format) const {
-  const int width = format.gated.inputs, inner = format.down.inputs;
-  return matrix_bytes(2 * inner, format.gated) + matrix_bytes(width, format.down) +
-         (format.biased ? divide_up(2 * inner + width, 16) * 16 * sizeof(float) : 0);
+  const int width = format.gated.inputs;
+  return matrix_bytes(format.first_outputs(), format.gated) + matrix_bytes(width, format.down) +
+         (format.biased ? divide_up(format.first_outputs() + width, 16) * 16 * sizeof(float) : 0);
 }
 
 // `source(column)` gives that column's weights, or null for padding. The next panel's are `ahead_rows` further on.
@@ -114,13 +114,15 @@ void Kernels::pack(const void* weight, int outputs, RowFormat format, void* pack
 void Kernels::pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob) {
   const int half = isa_.panel_columns / 2, width = format.gated.inputs, inner = format.down.inputs;
   const int64_t size = row_bytes(format.gated);
-  for (int panel = 0; panel < panels(2 * inner); ++panel)
+  for (int panel = 0; !format.is_gated() && panel < panels(inner); ++panel)
+    pack_plain_panel(panel, up, inner, format.gated, blob);
+  for (int panel = 0; format.is_gated() && panel < panels(format.first_outputs()); ++panel)
     pack_panel(panel, size, half, blob, [&](int column) {
       const int output = panel * half + column % half;
       return output < inner ? bytes(column < half ? gate : up) + output * size : nullptr;
     });
   for (int panel = 0; panel < panels(width); ++panel)
-    pack_plain_panel(panel, down, width, format.down, bytes(blob) + matrix_bytes(2 * inner, format.gated));
+    pack_plain_panel(panel, down, width, format.down, bytes(blob) + matrix_bytes(format.first_outputs(), format.gated));
 }
 
 // Products
@@ -154,7 +156,8 @@ void Kernels::add_groups(const void* matrix, const void* bias, int first, int co
 }
 
 // Multiplies each group, reading `rows_` and writing `outputs_`.
-void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format, Clamp clamp) {
+void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format,
+                       Activation activation) {
   const auto leaf = format.bits ? isa_.multiply_quantized : isa_.multiply;
   const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
   const int group_tasks = divide_up(panel_count, task_panels), word_count = divide_up(row_bytes(format), sizeof(Word));
@@ -163,7 +166,7 @@ void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int ou
     const int first_panel = task % group_tasks * task_panels;
     leaf({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
           reinterpret_cast<const Word*>(group.matrix), format, word_count, first_panel,
-          std::min(first_panel + task_panels, panel_count), outputs, group.bias, clamp,
+          std::min(first_panel + task_panels, panel_count), outputs, group.bias, activation,
           format.bits && isa_.stages_bfloat16 ? scratch(size_t(format.inputs) / 2 * isa_.panel_columns) : nullptr});
   });
 }
@@ -231,7 +234,7 @@ int Kernels::experts_in_parts(ExpertFormat format, const std::vector<ExpertRows>
   for (int expert = 0; expert < expert_count; ++expert) {
     if (const int count = cursors_[expert + 1]) {
       const char* blob = bytes(blobs) + slots[expert] * expert_bytes(format);
-      const char* biases = blob + matrix_bytes(2 * inner, format.gated) + matrix_bytes(width, format.down);
+      const char* biases = blob + matrix_bytes(format.first_outputs(), format.gated) + matrix_bytes(width, format.down);
       add_groups(blob, format.biased ? biases : nullptr, cursors_[expert], count, width, expert);
     }
     cursors_[expert + 1] += cursors_[expert];
@@ -262,7 +265,7 @@ int Kernels::experts_in_parts(ExpertFormat format, const std::vector<ExpertRows>
 
   // A part has its share of the pairs, and enough tasks for all threads.
   const int part_pairs = divide_up(pair_count, parts);
-  const int least_groups = divide_up(4 * threads_, divide_up(std::min(2 * inner, width), kTaskColumns));
+  const int least_groups = divide_up(4 * threads_, divide_up(std::min(format.first_outputs(), width), kTaskColumns));
   Group* const end = groups_.data() + groups_.size();
   for (Group *first = groups_.data(), *last = first; first < end; first = last) {
     const auto is_full = [&] { return last - first >= least_groups && last->first - first->first >= part_pairs; };
@@ -275,17 +278,18 @@ int Kernels::experts_in_parts(ExpertFormat format, const std::vector<ExpertRows>
 
 // Both matrix multiplications of some neighbouring groups.
 void Kernels::run_experts(ExpertFormat format, Group* groups, int count) {
-  const int width = format.gated.inputs, inner = format.down.inputs;
+  const int width = format.gated.inputs;
   const int first = groups[0].first, end = groups[count - 1].first + groups[count - 1].count;
-  multiply(groups, count, Epilogue::kGated, 2 * inner, format.gated, format.clamp);
+  multiply(groups, count, format.is_gated() ? Epilogue::kGated : Epilogue::kUngated, format.first_outputs(), format.gated,
+           format.activation);
   restage(hidden_, first, end - first, format.down);
   for (int sorted = first; sorted < end; ++sorted) {
     rows_[sorted] = hidden_.row(sorted);
     outputs_[sorted] = targets_[sorted];
   }
   for (Group* group = groups; group < groups + count; ++group) {
-    group->matrix += matrix_bytes(2 * inner, format.gated);
-    if (format.biased) group->bias += 2 * inner;
+    group->matrix += matrix_bytes(format.first_outputs(), format.gated);
+    if (format.biased) group->bias += format.first_outputs();
   }
   multiply(groups, count, Epilogue::kRounded, width, format.down);
 }

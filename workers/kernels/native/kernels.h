@@ -13,8 +13,11 @@ namespace moesaic {
 
 struct ExpertFormat {
   RowFormat gated, down;
-  Clamp clamp;
+  Activation activation;
   bool biased;
+
+  bool is_gated() const { return activation.kind != Activation::kRelu2; }
+  int first_outputs() const { return (is_gated() ? 2 : 1) * down.inputs; }
 };
 
 // One caller's part of a pass over the experts.
@@ -36,7 +39,7 @@ class Kernels {
   int64_t expert_bytes(ExpertFormat format) const;
 
   void pack(const void* weight, int outputs, RowFormat format, void* packed);
-  // Any thread may call this one, at any time.
+  // Any thread may call this one, at any time. Without a gate, `gate` is not read.
   void pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob);
 
   // Each of `heads` has a matrix, and a part of each row and each result, of its own.
@@ -122,7 +125,8 @@ class Kernels {
   void stage(const void* rows, int first, int tokens, int width);
   void restage(Staging& staging, int first, int rows, RowFormat format);
   void add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert = 0);
-  void multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format, Clamp clamp = {});
+  void multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format,
+                Activation activation = {});
   int count_pairs(const std::vector<ExpertRows>& batches, int top_k, const int32_t* slots, int expert_count);
   void run_experts(ExpertFormat format, Group* groups, int count);
 

@@ -19,11 +19,15 @@ inline void fetch_word_row(const char* address) {
   for (int line = 0; line < kWordRowBytes; line += kLineBytes) __builtin_prefetch(address + line, 0, 4 - kCacheLevel);
 }
 
-inline Floats activate(Floats gate, Floats up, Clamp clamp) {
-  if (!clamp.limit) return gate / (1.f + exponential(-gate)) * up;
-  gate = gate > clamp.limit ? splat(clamp.limit) : gate;
-  up = up > clamp.limit ? splat(clamp.limit) : up < -clamp.limit ? splat(-clamp.limit) : up;
-  return gate / (1.f + exponential(gate * -clamp.alpha)) * (up + 1.f);
+inline Floats activate(Floats gate, Floats up, Activation activation) {
+  if (const float limit = activation.limit) {
+    gate = gate > limit ? splat(limit) : gate;
+    up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
+  }
+  if (activation.kind == Activation::kGptOss) return gate / (1.f + exponential(gate * -activation.alpha)) * (up + 1.f);
+  // (1 + tanh(x)) / 2 is sigmoid(2x), and the first factor is 2 * sqrt(2 / pi).
+  const Floats steep = activation.kind == Activation::kSilu ? gate : 1.5957691216f * gate * (1.f + 0.044715f * gate * gate);
+  return gate / (1.f + exponential(-steep)) * up;
 }
 
 template <class T>
@@ -35,7 +39,7 @@ void finish_panel(const Product& product, int row, int panel, float* sums) {
       for (int i = 0; i < smaller(kHalf, inner - panel * kHalf); ++i) sums[i] += bias[i], sums[kHalf + i] += bias[inner + i];
     }
     for (int i = 0; i < kHalf; i += kLanes)
-      store(sums + i, activate(load<Floats>(sums + i), load<Floats>(sums + kHalf + i), product.clamp));
+      store(sums + i, activate(load<Floats>(sums + i), load<Floats>(sums + kHalf + i), product.activation));
     Staged<T>* out = static_cast<Staged<T>*>(product.outputs[row]) + panel * kHalf;
     for (int i = 0; i < kHalf; ++i) out[i] = narrow_staged<T>(sums[i]);
     return;
@@ -43,6 +47,11 @@ void finish_panel(const Product& product, int row, int panel, float* sums) {
   const int first = panel * kPanelColumns, count = smaller(kPanelColumns, product.columns - first);
   if (product.bias)
     for (int i = 0; i < count; ++i) sums[i] += product.bias[first + i];
+  if (product.epilogue == Epilogue::kUngated) {
+    Staged<T>* out = static_cast<Staged<T>*>(product.outputs[row]) + first;
+    for (int i = 0; i < kPanelColumns; ++i) out[i] = narrow_staged<T>(sums[i] < 0 ? 0.f : sums[i] * sums[i]);
+    return;
+  }
   if (product.epilogue == Epilogue::kRounded) {
     T* out = static_cast<T*>(product.outputs[row]) + first;
     for (int i = 0; i < count; ++i) out[i] = narrow<T>(sums[i]);

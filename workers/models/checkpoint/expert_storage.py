@@ -3,42 +3,73 @@
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-from moesaic.workers.kernels.formats import Clamp, Quantization
+from moesaic.workers.kernels.formats import Activation, ExpertFormat, Quantization
 from moesaic.workers.models.checkpoint.find_matrix import MXFP4
+from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 
 STACKED = ("experts.gate_up_proj", "experts.down_proj")  # as transformers saves them
+_STACKED_UNGATED = ("experts.up_proj", "experts.down_proj")
 
 
 @dataclass(frozen=True)
 class PlainExperts:
-    """Experts without biases. Each has three modules of its own, or all are stacked in two tensors."""
+    """Experts without biases. Each has a module for each of its matrices, or all are stacked in two tensors.
+
+    `parent` is the module within the layer that holds the experts, or "" for the layer itself.
+    """
 
     has_biases: ClassVar[bool] = False
-    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    stacks: tuple[tuple[str, str], ...] = (STACKED,)  # the names under which the two tensors may be found
+    matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # experts without a gate have the last two
+    stacks: tuple[tuple[str, str], ...] = (STACKED, _STACKED_UNGATED)  # the names that the two tensors may have
+    # Whether the family publishes stacks of [inputs, outputs]. Then both ways load, and the shapes tell them apart.
+    transposed: bool = False
+    other_parents: tuple[str, ...] = ()  # under which some quantized checkpoints put the experts' modules
 
     def accepts(self, quantization: Quantization) -> bool:
         return quantization != MXFP4
 
     def modules(self, parent: str, expert: int) -> tuple[str, ...]:
-        return tuple(f"{parent}.experts.{expert}.{name}" for name in self.matrices)
+        return tuple(_within(parent, f"experts.{expert}.{name}") for name in self.matrices)
 
     def locate(
-        self, tensors: LayerTensors, parent: str, count: int, inner: int, clamp: Clamp | None
+        self, tensors: LayerTensors, parent: str, count: int, width: int, inner: int, activation: Activation
     ) -> tuple[ExpertWeights, ...]:
-        """`parent` is the module within the layer that holds the experts."""
-        for gate_up_name, down_name in self.stacks:
-            if tensors.has_tensor(f"{parent}.{gate_up_name}"):
-                gate_up = tensors.tensor(f"{parent}.{gate_up_name}", count, 2 * inner, tensors.width)
-                down = tensors.tensor(f"{parent}.{down_name}", count, tensors.width, inner)
-                return tuple(
-                    ExpertWeights(gate_up.row(e).rows(0, inner), gate_up.row(e).rows(inner, 2 * inner), down.row(e))
-                    for e in range(count)
+        """`width` is that of the rows that the experts take and give."""
+        for stack in self.stacks:
+            first, down = (_within(parent, name) for name in stack)
+            if tensors.has_tensor(first):
+                return self._locate_stacked(
+                    tensors, first, down, count, ExpertFormat(width, inner, activation=activation)
                 )
-        return tuple(tensors.mlp(self.modules(parent, expert), inner) for expert in range(count))
+        parent = next((own for own in self.other_parents if tensors.has_matrix(self.modules(own, 0)[-1])), parent)
+        return tuple(tensors.mlp(self.modules(parent, expert), width, inner, activation) for expert in range(count))
+
+    def _locate_stacked(
+        self, tensors: LayerTensors, first_name: str, down_name: str, count: int, form: ExpertFormat
+    ) -> tuple[ExpertWeights, ...]:
+        width, inner = form.width, form.inner
+        shapes = {first_name: (form.first_outputs, width), down_name: (width, inner)}
+        # At least one of a gated expert's two shapes is not square, and that one speaks for both.
+        transposed = self.transposed and any(tensors.is_transposed(name, *shape) for name, shape in shapes.items())
+        firsts, downs = (
+            tensors.tensor(name, count, *(shape[::-1] if transposed else shape)) for name, shape in shapes.items()
+        )
+
+        def rows(matrix: Extent, start: int, stop: int) -> Weight:
+            return pick(matrix, range(start, stop), transposed=True) if transposed else matrix.rows(start, stop)
+
+        return tuple(
+            ExpertWeights(
+                rows(firsts.row(expert), 0, inner) if form.activation.is_gated else None,
+                rows(firsts.row(expert), form.first_outputs - inner, form.first_outputs),
+                rows(downs.row(expert), 0, width),
+                activation=form.activation,
+            )
+            for expert in range(count)
+        )
 
 
 @dataclass(frozen=True)
@@ -51,17 +82,21 @@ class InterleavedExperts:
         return quantization == MXFP4
 
     def locate(
-        self, tensors: LayerTensors, parent: str, count: int, inner: int, clamp: Clamp | None
+        self, tensors: LayerTensors, parent: str, count: int, width: int, inner: int, activation: Activation
     ) -> tuple[ExpertWeights, ...]:
-        gates_and_ups = _unstack(tensors, f"{parent}.{STACKED[0]}", count, 2 * inner, tensors.width, parts=2)
-        downs = _unstack(tensors, f"{parent}.{STACKED[1]}", count, tensors.width, inner, parts=1)
+        gates_and_ups = _unstack(tensors, f"{parent}.{STACKED[0]}", count, 2 * inner, width, parts=2)
+        downs = _unstack(tensors, f"{parent}.{STACKED[1]}", count, width, inner, parts=1)
         return tuple(
-            ExpertWeights(gate, up, down, (*first_biases, *down_biases), clamp)
+            ExpertWeights(gate, up, down, (*first_biases, *down_biases), activation)
             for ((gate, up), first_biases), ([down], down_biases) in zip(gates_and_ups, downs, strict=True)
         )
 
 
 ExpertStorage: TypeAlias = PlainExperts | InterleavedExperts
+
+
+def _within(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name
 
 
 def _unstack(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from moesaic.workers.kernels.formats import SILU, Activation
 from moesaic.workers.models.checkpoint.find_matrix import Matrices
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
@@ -25,6 +26,14 @@ class LayerTensors:
     def tensor(self, name: str, *shape: int) -> Extent:
         return self._matrices.checkpoint.tensor(self._prefix + name, *shape)
 
+    def integers(self, name: str, *shape: int) -> Extent:
+        """A tensor of indices. `Loader.integers` reads it."""
+        return self._matrices.checkpoint.tensor(self._prefix + name, *shape, dtypes=("I64", "I32"))
+
+    def is_transposed(self, name: str, outputs: int, inputs: int) -> bool:
+        """Whether a stack's matrices are [inputs, outputs], which a square one's shape cannot show."""
+        return outputs != inputs and self._matrices.checkpoint[self._prefix + name].shape[1:] == (inputs, outputs)
+
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         return self._matrices.find(self._prefix + module, outputs, inputs)
 
@@ -38,11 +47,16 @@ class LayerTensors:
             return Projection(weights)
         return Projection(weights, tuple(self.tensor(f"{module}.bias", count) for module, count in outputs.items()))
 
-    def mlp(self, modules: Sequence[str], inner: int) -> ExpertWeights:
-        """`modules` are the gate, up and down matrices. The first two may be one module."""
-        down = self.matrix(modules[-1], self.width, inner)
+    def mlp(self, modules: Sequence[str], width: int, inner: int, activation: Activation = SILU) -> ExpertWeights:
+        """`modules` are the gate, up and down matrices, for rows of `width`. The first two may be one module. If the
+        activation has no gate, only the last two count.
+        """
+        down = self.matrix(modules[-1], width, inner)
+        if not activation.is_gated:
+            return ExpertWeights(None, self.matrix(modules[-2], inner, width), down, activation=activation)
         if len(modules) == 3:
-            gate, up = (self.matrix(module, inner, self.width) for module in modules[:2])
-            return ExpertWeights(gate, up, down)
-        both = self.matrix(modules[0], 2 * inner, self.width)
-        return ExpertWeights(pick(both, range(inner)), pick(both, range(inner, 2 * inner)), down)
+            gate, up = (self.matrix(module, inner, width) for module in modules[:2])
+        else:
+            both = self.matrix(modules[0], 2 * inner, width)
+            gate, up = pick(both, range(inner)), pick(both, range(inner, 2 * inner))
+        return ExpertWeights(gate, up, down, activation=activation)

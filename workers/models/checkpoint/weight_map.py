@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Quantization, row_bytes
+from moesaic.workers.kernels.formats import SILU, Activation, ExpertFormat, Quantization, row_bytes
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.stored_formats import Weight
 
@@ -26,17 +26,17 @@ class Projection:
 
 @dataclass(frozen=True)
 class ExpertWeights:
-    """The three matrices of an expert, or of a dense MLP."""
+    """The matrices of an expert, or of a dense MLP."""
 
-    gate: Weight
+    gate: Weight | None  # None if the activation has no gate
     up: Weight
     down: Weight
-    biases: tuple[Weight, ...] = ()  # of those three
-    clamp: Clamp | None = None
+    biases: tuple[Weight, ...] = ()  # of those matrices
+    activation: Activation = SILU
 
     @property
-    def matrices(self) -> tuple[Weight, Weight, Weight]:
-        return self.gate, self.up, self.down
+    def matrices(self) -> tuple[Weight, ...]:
+        return (self.gate, self.up, self.down) if self.gate else (self.up, self.down)
 
     @property
     def extents(self) -> list[Extent]:
@@ -44,7 +44,7 @@ class ExpertWeights:
 
     @property
     def format(self) -> ExpertFormat:
-        """Plain, unless all three matrices are in a form that kernels take."""
-        gate, up, down = (weight.quantization for weight in self.matrices)
+        """Plain, unless all the matrices are in a form that kernels take."""
+        gate, up, down = (weight.quantization for weight in (self.gate or self.up, self.up, self.down))
         gated, down = (gate, down) if gate and gate == up and down else (None, None)
-        return ExpertFormat(self.down.shape[0], self.down.shape[1], gated, down, self.clamp, bool(self.biases))
+        return ExpertFormat(self.down.shape[0], self.down.shape[1], gated, down, self.activation, bool(self.biases))

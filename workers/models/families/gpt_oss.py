@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moesaic.workers.kernels.formats import Clamp, Routing
+from moesaic.workers.kernels.formats import Activation, Routing
 from moesaic.workers.models.checkpoint.expert_storage import InterleavedExperts
 from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.layers.gate import GateSpec
@@ -27,7 +27,7 @@ def describe(config: ModelConfig) -> ModelSpec:
         expert_width=config.count("intermediate_size"),
         routing=Routing(config.count("num_experts_per_tok", 4)),
         gate=GateSpec(biased=True),
-        clamp=Clamp(config.number("swiglu_limit", 7), config.number("swiglu_alpha", 1.702)),
+        activation=Activation("gpt_oss", config.number("swiglu_limit", 7), config.number("swiglu_alpha", 1.702)),
         gate_modules=("router",),
         storage=InterleavedExperts(),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from moesaic.workers.kernels.formats import Routing
+from moesaic.workers.kernels.formats import SILU, Activation, Routing
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
 from moesaic.workers.models.layers.layer import FeedForwardPass, FeedForwardRows
@@ -31,13 +31,14 @@ class DenseMlp:
     inner: int
     modules: tuple[str, ...] = mlp_modules("mlp")  # gate, up and down, or the first two as one matrix
     weight_module: str = ""  # if given, the sigmoid of its one output scales the result
+    activation: Activation = SILU
 
     def matrix_elements(self, width: int) -> int:
-        return 3 * width * self.inner
+        return self.activation.matrices * width * self.inner
 
     def locate(self, tensors: LayerTensors) -> DenseWeights:
         weight = tensors.projection({self.weight_module: 1}, tensors.width) if self.weight_module else None
-        return DenseWeights(tensors.mlp(self.modules, self.inner), weight)
+        return DenseWeights(tensors.mlp(self.modules, tensors.width, self.inner, self.activation), weight)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ class Loader:
     def vector(self, extent: Extent) -> Tensor:
         return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)
 
+    def integers(self, extent: Extent) -> Tensor:
+        """As int32, on the device."""
+        return read_tensor(extent, torch.int32).to(self.kernels.device, copy=True)
+
     def values(self, weight: Weight) -> Tensor:
         """On the host, in the model's dtype."""
         return read_tensor(weight, self.kernels.dtype)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.kernels.formats import Clamp, ExpertFormat, Routing
+from moesaic.workers.kernels.formats import SILU, Activation, ExpertFormat, Routing
 from moesaic.workers.models.checkpoint.expert_storage import ExpertStorage, PlainExperts
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
@@ -34,7 +34,7 @@ class Moe:
     routing: Routing
     shared: DenseMlp | None = None
     gate: GateSpec = GateSpec()  # noqa: RUF009 (it is frozen)
-    clamp: Clamp | None = None
+    activation: Activation = SILU
     modules: tuple[str, ...] = ("mlp",)  # within the layer
     gate_modules: tuple[str, ...] = ("gate",)  # within one of those
     storage: ExpertStorage = PlainExperts()  # noqa: RUF009 (likewise)
@@ -59,7 +59,9 @@ class Moe:
         module, gate = next((place for place in places if tensors.has_matrix(place[1])), places[0])
         return MoeWeights(
             gate=self.gate.locate(tensors, module, gate, self.experts, self.routing),
-            experts=self.storage.locate(tensors, module, self.experts, self.expert_width, self.clamp),
+            experts=self.storage.locate(
+                tensors, module, self.experts, self.latent_width or tensors.width, self.expert_width, self.activation
+            ),
             shared=shared,
         )
 

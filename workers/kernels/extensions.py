@@ -1,7 +1,8 @@
 """Operations that only some families need. Each group of them has a package of its own beside this file.
 
 A package's `reference` module has a subclass of `Extension` in plain torch, which defines the operations. Its `cpu` and
-`gpu` modules each have a class named `Operations`, which inherits from that one and replaces every method.
+`gpu` modules each have a class named `Operations`, which inherits from that one. It replaces every method
+that its kernel set could not record, or whose bits would depend on the batch.
 """
 
 import importlib

@@ -1,9 +1,50 @@
+// The tasks of recurrent layers. workers/kernels/recurrent/reference.py says what they compute.
 #pragma once
 
 #include "../isa.h"
 
 namespace moesaic::recurrent {
 
-struct Leaves {};
+constexpr int kTaps = 4;
+constexpr int kConvolvedChannels = 512;  // the most in one task
+
+// One sequence's tokens in a call, and its slots as `interface.StateSlots` has them.
+struct Tokens {
+  ptrdiff_t start, end;
+  const int32_t *before, *after;
+};
+
+// Some channels of one sequence.
+struct Convolution {
+  Tokens tokens;
+  const float *inputs, *weights;  // these, `states` and `outputs` begin at the first of those channels
+  float *states, *outputs;
+  ptrdiff_t stride;  // all the channels
+  int count;
+};
+
+// One panel of one head's state, for one sequence. A panel is [key_dim][panel_columns].
+struct Scan {
+  Tokens tokens;
+  const float *queries, *keys, *values;  // of token 0; the values from the panel's first on
+  ptrdiff_t input_stride;
+  const float* factors;  // of token 0: the head's decay, and how strongly it writes
+  ptrdiff_t factor_stride;
+  float* outputs;
+  ptrdiff_t output_stride;
+  float* states;  // the panel in slot 0
+  ptrdiff_t slot_stride;
+  int key_dim, columns;
+  bool is_delta_rule;
+  float skip;
+};
+
+struct Leaves {
+  void (*convolve)(const Convolution&);
+  void (*scan)(const Scan&);
+  // One run of one token. `scratch` has room for the run.
+  void (*norm_gated)(Dtype, const float* values, const float* gates, const float* weight, int length, float eps,
+                     bool gates_first, float* scratch, void* out);
+};
 
 }  // namespace moesaic::recurrent

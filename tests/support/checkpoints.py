@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GraniteMoeConfig, GraniteMoeSharedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GraniteMoeConfig, GraniteMoeSharedConfig
 
+from bench.harness.transformers_models import model_class
+from bench.harness.transformers_models import randomize as randomize
 from tests.support.tokenizers import BOS, EOS, byte_level, write_tokenizer
 
 # No scale is its default, and no width fills a tile, or wrong arithmetic could pass.
@@ -34,14 +36,6 @@ TINY = {
 }
 
 
-@torch.no_grad()
-def randomize(model):
-    for name, tensor in [*model.named_parameters(), *((n, b) for n, b in model.named_buffers() if "bias" in n)]:
-        mean = 1 if "norm" in name else -1 if "e_score" in name else 0
-        tensor.normal_(mean, 0.3 if tensor.ndim == 1 else tensor.shape[-1] ** -0.5)
-    return model
-
-
 def write_granite(folder, dtype=torch.float32, save_options=None, **changes):
     torch.manual_seed(0)
     kind = GraniteMoeSharedConfig if changes.get("shared_intermediate_size") else GraniteMoeConfig
@@ -58,7 +52,9 @@ def reference_logprobs(folder, sequences, dtype=torch.float32):
     """For each sequence, transformers' [length, vocabulary] log-probabilities."""
     # Threads beyond this worker's share of the cores would spin against the other workers.
     torch.set_num_threads(max(os.cpu_count() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)), 1))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager"
+    )
     with torch.inference_mode():
         return [model(torch.tensor([tokens])).logits[0].float().log_softmax(-1) for tokens in sequences]
 

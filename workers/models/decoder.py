@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, float32
 
 from moesaic.protos.contracts.kv_blocks import blocks_for
+from moesaic.workers.kernels.elementwise.reference import Elementwise
 from moesaic.workers.kernels.interface import Kernels, Paging, StateSlots
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.weight_map import Projection
@@ -78,6 +79,7 @@ class Decoder:
         """A `streaming` decoder holds one layer at a time, and can run only once."""
         self.spec = spec = model.spec
         self.kernels = kernels
+        self._elementwise = kernels.extension(Elementwise)
         self._blocks: dict[tuple[int, int], _Block] = {}  # by pool and tensor
         for layer, places in zip(spec.layers, spec.cache.places, strict=True):
             if layer.mixer:
@@ -144,4 +146,7 @@ class Decoder:
         return rows if wanted is None or batch.routes is None else rows[wanted]
 
     def logits(self, rows: Tensor) -> Tensor:
-        return self.kernels.linear(rows, self._head).div_(self.spec.logit_divisor)
+        logits = self.kernels.linear(rows, self._head).div_(self.spec.logit_divisor)
+        if self.spec.logit_cap:
+            self._elementwise.soft_cap(logits, self.spec.logit_cap)
+        return logits

@@ -31,9 +31,9 @@ class ModelConfig(Values):
     def depth(self) -> int:
         return self.count("num_hidden_layers")
 
-    def model(self, layers: Sequence[LayerSpec], positions: int, **fields: Any) -> ModelSpec:
-        """The model around these layers. `positions` is the family's default context."""
-        self.require("hidden_act", "silu")
+    def model(self, layers: Sequence[LayerSpec], positions: int, activation: str = "silu", **fields: Any) -> ModelSpec:
+        """The model around these layers. `positions` is the family's default context, and `activation` its only one."""
+        self.require("hidden_act", activation)
         positions = self.count("max_position_embeddings", positions)
         # Qwen's users add YaRN without raising max_position_embeddings.
         for yarn in filter(None, {rope.yarn for layer in layers if layer.mixer for rope in layer.mixer.ropes}):
@@ -51,7 +51,11 @@ class ModelConfig(Values):
         return self.count(next((key for key in EXPERT_COUNT_KEYS if key in self.values), EXPERT_COUNT_KEYS[0]))
 
     def grouped_attention(
-        self, theta: float, head_dim: int = 0, rotary_share: float = 1, default_rope: Mapping[str, Any] | None = None
+        self,
+        theta: float,
+        head_dim: int = 0,
+        rotary_share: float | None = None,
+        default_rope: Mapping[str, Any] | None = None,
     ) -> GroupedAttention:
         """The arguments are the family's defaults."""
         queries = self.count("num_attention_heads")
@@ -73,12 +77,14 @@ class ModelConfig(Values):
             return [window if layer in default_layers else 0 for layer in range(self.depth)]
         return [window if kind == "sliding_attention" else 0 for kind in kinds]
 
-    def rope(self, head_dim: int, theta: float, share: float = 1, default: Mapping[str, Any] | None = None) -> Rope:
+    def rope(
+        self, head_dim: int, theta: float, share: float | None = None, default: Mapping[str, Any] | None = None
+    ) -> Rope:
         """RoPE under any of its spellings. `share` is the part of a head that rotates, if the family has such a key."""
         nested = self.values.get("rope_scaling") or self.values.get("rope_parameters") or default or {}
         return self.rope_from(nested, head_dim, theta, share)
 
-    def rope_from(self, nested: object, head_dim: int, theta: float, share: float = 1) -> Rope:
+    def rope_from(self, nested: object, head_dim: int, theta: float, share: float | None = None) -> Rope:
         """As `rope`, with these settings in place of the whole model's."""
         if not isinstance(nested, Mapping):
             raise self.wrong("the RoPE setting", nested, "an object")

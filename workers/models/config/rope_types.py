@@ -8,13 +8,13 @@ from moesaic.workers.models.config.values import Values
 from moesaic.workers.models.layers.rope import Rope, Slowing, Yarn
 
 
-def read_rope(own: Values, kind: object, head_dim: int, theta: float, share: float) -> Rope:
+def read_rope(own: Values, kind: object, head_dim: int, theta: float, share: float | None) -> Rope:
     """`own` has RoPE's settings over the model's. `theta` and `share` are the family's defaults."""
     if not isinstance(kind, str) or kind not in _TYPES:
         raise own.wrong("the RoPE type", kind, f"one of {', '.join(_TYPES)}")
-    if share == 1 and kind != "proportional":
+    if share is None and kind != "proportional":
         own.require("partial_rotary_factor", 1)
-    dim = head_dim if kind == "proportional" else int(head_dim * own.number("partial_rotary_factor", share))
+    dim = head_dim if kind == "proportional" else int(head_dim * own.number("partial_rotary_factor", share or 1))
     return _TYPES[kind](own, Rope(dim, own.number("rope_theta", theta)))
 
 

@@ -3,13 +3,26 @@
 from collections.abc import Callable
 
 from moesaic.workers.models.config.model_config import ModelConfig
-from moesaic.workers.models.families import glm, gpt_oss, granite, mixtral, olmoe, qwen
+from moesaic.workers.models.families import (
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    minimax,
+    mixtral,
+    nemotron,
+    olmoe,
+    qwen,
+    qwen_next,
+)
 from moesaic.workers.models.families.deepseek import relatives, v3
 from moesaic.workers.models.layers.model_spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "deepseek_v2": v3.describe_v2,
     "deepseek_v3": v3.describe_v3,
+    "gemma4": gemma.describe,
+    "gemma4_text": gemma.describe,
     "glm4_moe": glm.describe,
     "glm4_moe_lite": relatives.describe_glm_lite,
     "gpt_oss": gpt_oss.describe,
@@ -17,8 +30,14 @@ FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "granitemoeshared": granite.describe,
     "kimi_k2": v3.describe_v3,
     "kimi_k25": relatives.describe_kimi_k25,
+    "minimax_m2": minimax.describe,
     "mixtral": mixtral.describe,
+    "nemotron_h": nemotron.describe,
     "olmoe": olmoe.describe,
     "qwen2_moe": qwen.describe_v2,
+    "qwen3_5_moe": qwen_next.describe_v3_5,
+    "qwen3_5_moe_text": qwen_next.describe_v3_5,
     "qwen3_moe": qwen.describe_v3,
+    "qwen3_next": qwen_next.describe_next,
+    "qwen3_vl_moe": qwen.describe_v3_vision,
 }

@@ -3,32 +3,69 @@
 from dataclasses import replace
 
 from moesaic.workers.kernels.formats import Routing
+from moesaic.workers.models.checkpoint.expert_storage import PlainExperts
 from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, mlp_modules
-from moesaic.workers.models.layers.layer import LayerSpec
+from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec
 from moesaic.workers.models.layers.mixers.grouped_attention import GroupedAttention
-from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec, TensorNames
 from moesaic.workers.models.layers.moe import Moe
 from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 _UNUSED = (r".*\.shared_expert_gate\.weight",)  # transformers saves it even if the shared expert has no width
+VISION_TENSORS = r"(model\.)?visual\..*"
+NAMES_BESIDE_VISION = TensorNames("model.language_model."), TensorNames()
 
 
 def describe_v2(config: ModelConfig) -> ModelSpec:
     attention = replace(config.grouped_attention(theta=10_000), qkv_bias=config.flag("qkv_bias", True))
-    shared_width = config.count("shared_expert_intermediate_size", least=0)
-    shared = DenseMlp(shared_width, mlp_modules("mlp.shared_expert"), "mlp.shared_expert_gate")
     every_other = range(0, config.count("max_window_layers", 28, least=0), 2)
     window = _window(config)
     windows = config.windows(window, every_other) if window else [0] * config.depth
-    layers = _layers(config, attention, windows, shared if shared_width else None)
-    return config.model(layers, positions=32_768, unused_tensors=_UNUSED)
+    parts = feed_forward_parts(config, gated_shared(config), config.flag("norm_topk_prob", False))
+    return config.model(_layers(config, attention, windows, parts), positions=32_768, unused_tensors=_UNUSED)
 
 
 def describe_v3(config: ModelConfig) -> ModelSpec:
+    parts = feed_forward_parts(config, None, config.flag("norm_topk_prob", False))
+    layers = _layers(config, _attention_v3(config, theta=10_000), [_window(config)] * config.depth, parts)
+    return config.model(layers, positions=32_768)
+
+
+def describe_v3_vision(config: ModelConfig) -> ModelSpec:
+    """The text part of Qwen3-VL. Its RoPE has three axes, but a token of text has one position on all of them."""
+    parts = feed_forward_parts(config, None, normalizes=True, transposed=True)
+    layers = _layers(config, _attention_v3(config, theta=500_000), [0] * config.depth, parts)
+    return config.model(layers, positions=128_000, unused_tensors=(VISION_TENSORS,), names=NAMES_BESIDE_VISION)
+
+
+def gated_shared(config: ModelConfig) -> DenseMlp | None:
+    width = config.count("shared_expert_intermediate_size", least=0)
+    return DenseMlp(width, mlp_modules("mlp.shared_expert"), "mlp.shared_expert_gate") if width else None
+
+
+def feed_forward_parts(
+    config: ModelConfig, shared: DenseMlp | None, normalizes: bool, transposed: bool = False
+) -> list[FeedForwardSpec]:
+    routing = Routing(config.count("num_experts_per_tok"), normalizes=normalizes)
+    moe = Moe(
+        config.experts(),
+        config.count("moe_intermediate_size"),
+        routing,
+        shared,
+        storage=PlainExperts(transposed=transposed),
+    )
+    moe_every = config.count("decoder_sparse_step", 1)
+    listed_as_dense = config.items("mlp_only_layers")
+    return [
+        DenseMlp(config.count("intermediate_size")) if index in listed_as_dense or (index + 1) % moe_every else moe
+        for index in range(config.depth)
+    ]
+
+
+def _attention_v3(config: ModelConfig, theta: float) -> GroupedAttention:
     biased = config.flag("attention_bias", False)
-    attention = replace(config.grouped_attention(theta=10_000), qkv_bias=biased, output_bias=biased, norms="head")
-    return config.model(_layers(config, attention, [_window(config)] * config.depth, None), positions=32_768)
+    return replace(config.grouped_attention(theta), qkv_bias=biased, output_bias=biased, norms="head")
 
 
 def _window(config: ModelConfig) -> int:
@@ -36,16 +73,10 @@ def _window(config: ModelConfig) -> int:
 
 
 def _layers(
-    config: ModelConfig, attention: GroupedAttention, windows: list[int], shared: DenseMlp | None
+    config: ModelConfig, attention: GroupedAttention, windows: list[int], parts: list[FeedForwardSpec]
 ) -> list[LayerSpec]:
     residual = PreNorm(config.number("rms_norm_eps", 1e-6))
-    routing = Routing(config.count("num_experts_per_tok"), normalizes=config.flag("norm_topk_prob", False))
-    moe = Moe(config.experts(), config.count("moe_intermediate_size"), routing, shared)
-    moe_every = config.count("decoder_sparse_step", 1)
-    listed_as_dense = config.items("mlp_only_layers")
-    layers = []
-    for index, window in enumerate(windows):
-        is_dense = index in listed_as_dense or (index + 1) % moe_every != 0
-        mixer = replace(attention, window=window, norm_eps=residual.eps)
-        layers.append(LayerSpec(mixer, DenseMlp(config.count("intermediate_size")) if is_dense else moe, residual))
-    return layers
+    return [
+        LayerSpec(replace(attention, window=window, norm_eps=residual.eps), part, residual)
+        for window, part in zip(windows, parts, strict=True)
+    ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from moesaic.workers.kernels.formats import Routing
@@ -29,11 +29,14 @@ class GateSpec:
 
     biased: bool = False
     merit_bias: str = "{gate}.e_score_correction_bias"  # its name, in terms of the MoE `module` and its `gate`
+    expert_scales: str = ""  # the name of a factor for each expert's weight, if there are any
 
     def locate(self, tensors: LayerTensors, module: str, gate: str, experts: int, routing: Routing) -> GateWeights:
         bias_name = self.merit_bias.format(module=module, gate=gate)
         merit_bias = tensors.tensor(bias_name, experts) if routing.sigmoid else None
-        return GateWeights(routing, tensors.projection({gate: experts}, tensors.width, self.biased), merit_bias)
+        matrix = tensors.projection({gate: experts}, tensors.width, self.biased)
+        scales = tensors.tensor(self.expert_scales, experts) if self.expert_scales else None
+        return GateWeights(routing, matrix, merit_bias, expert_scales=scales)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class GateWeights:
     routing: Routing
     matrix: Projection
     merit_bias: Extent | None
+    expert_scales: Extent | None = field(default=None, kw_only=True)
 
     @property
     def follows_rows(self) -> bool:
@@ -61,7 +65,11 @@ class LoadedGate:
     """The `Gate` of a `GateSpec`."""
 
     def __init__(self, weights: GateWeights, loader: Loader, rescale: Tensor | None) -> None:
+        from moesaic.workers.kernels.elementwise.reference import Elementwise
+
         self.kernels = kernels = loader.kernels
+        self._elementwise = kernels.extension(Elementwise)
+        self._expert_scales = loader.vector(weights.expert_scales) if weights.expert_scales else None
         self.routing = weights.routing
         self.merit_bias = loader.vector(weights.merit_bias) if weights.merit_bias else None
         if rescale is None:
@@ -72,4 +80,7 @@ class LoadedGate:
             self.matrix = kernels.pack((loader.values(weight) * rescale.cpu()).to(kernels.dtype), bias)
 
     def choose(self, rows: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:
-        return self.kernels.gate(rows, self.matrix, self.routing, self.merit_bias)
+        ids, weights = self.kernels.gate(rows, self.matrix, self.routing, self.merit_bias)
+        if self._expert_scales is not None:
+            self._elementwise.scale_by_id(weights, ids, self._expert_scales)
+        return ids, weights

@@ -60,6 +60,7 @@ class ModelSpec:
     layers: tuple[LayerSpec, ...]
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
+    logit_cap: float = 0.0  # if given, logits become cap * tanh(logits / cap)
     unused_tensors: tuple[str, ...] = ()  # regular expressions for names that a checkpoint may hold to no effect
     prediction_module: str = ""  # marks a layer past the last, which predicts further tokens and is not read
     names: tuple[TensorNames, ...] = (TensorNames(),)  # the first is the published form

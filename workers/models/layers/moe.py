@@ -10,7 +10,7 @@ from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernels.formats import SILU, Activation, ExpertFormat, Routing
 from moesaic.workers.models.checkpoint.expert_storage import ExpertStorage, PlainExperts
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
-from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
+from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, DenseWeights
 from moesaic.workers.models.layers.gate import GateSpec, GateWeights
 from moesaic.workers.models.layers.layer import FeedForwardPass, FeedForwardRows
@@ -51,7 +51,8 @@ class Moe:
             raise CheckpointError(f"config.json routes each token to {routing.top_k} of {eligible} experts")
 
     def matrix_elements(self, width: int) -> int:
-        return self.experts * width + (self.shared.matrix_elements(width) if self.shared else 0)
+        shared = self.shared.matrix_elements(width) if self.shared else 0
+        return (self.experts + 2 * self.latent_width) * width + shared
 
     def locate(self, tensors: LayerTensors) -> MoeWeights:
         shared = self.shared.locate(tensors) if self.shared else None
@@ -63,7 +64,12 @@ class Moe:
                 tensors, module, self.experts, self.latent_width or tensors.width, self.expert_width, self.activation
             ),
             shared=shared,
+            latent=self._locate_latent(tensors, module) if self.latent_width else (),
         )
+
+    def _locate_latent(self, tensors: LayerTensors, module: str) -> tuple[Projection, Projection]:
+        narrowing = tensors.projection({f"{module}.fc1_latent_proj": self.latent_width}, tensors.width)
+        return narrowing, tensors.projection({f"{module}.fc2_latent_proj": tensors.width}, self.latent_width)
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,7 @@ class MoeWeights:
     gate: GateWeights
     experts: tuple[ExpertWeights, ...]
     shared: DenseWeights | None
+    latent: tuple[Projection, ...] = ()  # to the experts' width and back, if that is not the model's
 
     def __post_init__(self) -> None:
         for expert in self.experts:
@@ -84,7 +91,7 @@ class MoeWeights:
         return self.experts[0].format
 
     def memory_bytes(self, element_bytes: int) -> int:
-        return self.gate.memory_bytes(element_bytes) + (self.shared.memory_bytes(element_bytes) if self.shared else 0)
+        return sum(part.memory_bytes(element_bytes) for part in (self.gate, self.shared, *self.latent) if part)
 
     def load(self, loader: Loader) -> _LoadedMoe:
         return _LoadedMoe(self, loader)
@@ -94,7 +101,11 @@ class _LoadedMoe:
     """Holds the gate and the shared expert. The routed experts are behind `Experts`."""
 
     def __init__(self, weights: MoeWeights, loader: Loader) -> None:
+        from moesaic.workers.kernels.elementwise.reference import Elementwise
+
         self._kernels = loader.kernels
+        self._elementwise = loader.kernels.extension(Elementwise)
+        self._latent = list(map(loader.matrix, weights.latent))
         self._gate = weights.gate.load(loader)
         self._shared = weights.shared.load(loader) if weights.shared else None
 
@@ -108,6 +119,10 @@ class _LoadedMoe:
                 self._kernels.rest()
 
         expert_ids, weights = self._gate.choose(rows.gate, token_ids)
-        call = experts.dispatch(moe_index, rows.experts, expert_ids, weights)
+        sent = self._kernels.linear(rows.experts, self._latent[0], True) if self._latent else rows.experts
+        call = experts.dispatch(moe_index, sent, expert_ids, weights)
         yield Pause(moe_index, call.start, call.wait, run_shared if self._shared else None, experts.is_recordable)
-        return [*results, call.combine()]
+        total = call.combine()
+        if self._latent:
+            total = self._kernels.linear(self._elementwise.to_rows(total), self._latent[1])
+        return [*results, total]

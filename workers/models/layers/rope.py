@@ -75,3 +75,6 @@ class Rope:
         if yarn.truncates:
             low, high = math.floor(low), math.ceil(high)
         return max(low, 0), min(high, self.dim - 1)
+
+
+NO_ROPE = Rope(2, 1.0, slowing=Slowing((math.inf,)))  # every angle is 0

@@ -10,9 +10,11 @@ from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernels.formats import Heads
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
+from moesaic.workers.models.checkpoint.stored_formats import pick
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
 from moesaic.workers.models.layers.layer import Cache, Costs
+from moesaic.workers.models.layers.norm import Norm
 from moesaic.workers.models.layers.rope import Rope
 
 if TYPE_CHECKING:
@@ -38,14 +40,19 @@ class GroupedAttention:
     norm_eps: float = 0.0
     clip: float = 0.0  # the limit on queries, keys and values, if not 0
     sinks: bool = False
+    norm_offset: float = 0.0  # 1 if the norms' weights are stored around 0
+    norms_values: bool = False  # each head's too, without weights
+    values_from_keys: bool = False  # whether the keys' matrix gives the values too
+    gated: bool = False  # whether each head's queries are followed by gates, whose sigmoid scales its result
+    module: str = "self_attn"
 
     unquantized_elements = 0
 
     def __post_init__(self) -> None:
         if self.query_heads % self.kv_heads:
             raise CheckpointError(f"config.json's {self.query_heads} heads cannot share {self.kv_heads} KV heads")
-        if self.head_dim % 2 or self.head_dim > 256:
-            raise CheckpointError(f"heads of width {self.head_dim} are not supported: only even widths up to 256")
+        if self.head_dim % 2 or self.head_dim > 512:
+            raise CheckpointError(f"heads of width {self.head_dim} are not supported: only even widths up to 512")
         self.rope.check_fits(self.head_dim)
 
     @property
@@ -79,7 +86,7 @@ class GroupedAttention:
         return 4 * self.query_heads * self.head_dim
 
     def matrix_elements(self, width: int) -> int:
-        return 2 * (self.query_heads + self.kv_heads) * self.head_dim * width
+        return ((3 if self.gated else 2) * self.query_heads + 2 * self.kv_heads) * self.head_dim * width
 
     def costs(self, context: float, element_bytes: int) -> Costs:
         tokens = self.cache.tokens_seen(context)
@@ -91,18 +98,39 @@ class GroupedAttention:
     def locate(self, tensors: LayerTensors) -> GroupedWeights:
         queries = self.query_heads * self.head_dim
         keys = self.kv_heads * self.head_dim
-        outputs = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        query_projection, gates = self._queries_and_gates(tensors)
+        names = "k_proj", "k_proj" if self.values_from_keys else "v_proj"
+        parts = [query_projection, *(self._projection(tensors, name, keys) for name in names)]
         norm_lengths = {"none": {}, "head": dict.fromkeys("qk", self.head_dim), "whole": {"q": queries, "k": keys}}
         return GroupedWeights(
             spec=self,
-            qkv=tensors.projection(outputs, tensors.width, self.qkv_bias),
-            output=tensors.projection({"self_attn.o_proj": tensors.width}, queries, self.output_bias),
+            qkv=Projection(
+                tuple(weight for part in parts for weight in part.weights),
+                tuple(bias for part in parts for bias in part.biases),
+            ),
+            gates=gates,
+            output=tensors.projection({f"{self.module}.o_proj": tensors.width}, queries, self.output_bias),
             norms=tuple(
-                tensors.tensor(f"self_attn.{part}_norm.weight", length)
+                Norm(tensors.tensor(f"{self.module}.{part}_norm.weight", length), self.norm_offset)
                 for part, length in norm_lengths[self.norms].items()
             ),
-            sinks=tensors.tensor("self_attn.sinks", self.query_heads) if self.sinks else None,
+            sinks=tensors.tensor(f"{self.module}.sinks", self.query_heads) if self.sinks else None,
         )
+
+    def _projection(self, tensors: LayerTensors, name: str, outputs: int) -> Projection:
+        return tensors.projection({f"{self.module}.{name}": outputs}, tensors.width, self.qkv_bias)
+
+    def _queries_and_gates(self, tensors: LayerTensors) -> tuple[Projection, Projection | None]:
+        dim = self.head_dim
+        stored = self._projection(tensors, "q_proj", self.query_heads * dim * (2 if self.gated else 1))
+        if not self.gated:
+            return stored, None
+
+        def half(first: int) -> Projection:
+            rows = tuple(2 * head * dim + first + row for head in range(self.query_heads) for row in range(dim))
+            return Projection(*(tuple(pick(own, rows) for own in part) for part in (stored.weights, stored.biases)))
+
+        return half(0), half(dim)
 
 
 @dataclass(frozen=True)
@@ -111,12 +139,13 @@ class GroupedWeights:
 
     spec: GroupedAttention
     qkv: Projection
+    gates: Projection | None
     output: Projection
-    norms: tuple[Extent, ...]  # of queries and keys, if any
+    norms: tuple[Norm, ...]  # of queries and keys, if any
     sinks: Extent | None
 
     def memory_bytes(self, element_bytes: int) -> int:
-        return self.qkv.memory_bytes(element_bytes) + self.output.memory_bytes(element_bytes)
+        return sum(own.memory_bytes(element_bytes) for own in (self.qkv, self.gates, self.output) if own)
 
     def load(self, loader: Loader) -> _GroupedMixer:
         return _GroupedMixer(self, loader)
@@ -124,12 +153,18 @@ class GroupedWeights:
 
 class _GroupedMixer:
     def __init__(self, weights: GroupedWeights, loader: Loader) -> None:
+        from moesaic.workers.kernels.elementwise.reference import Elementwise
+
         self._kernels = loader.kernels
+        self._elementwise = loader.kernels.extension(Elementwise)
         self._spec = spec = weights.spec
         self._heads = spec.heads
         self._rotations = loader.rotations(spec.rope)
         self._qkv = loader.matrix(weights.qkv)
-        self._norms = [loader.vector(norm) for norm in weights.norms]
+        self._gates = loader.matrix(weights.gates) if weights.gates else None
+        self._norms = [norm.load(loader) for norm in weights.norms]
+        if spec.norms_values:
+            self._norms.append(self._norms[0].new_ones(spec.head_dim))
         self._sinks = loader.vector(weights.sinks) if weights.sinks else None
         self.output = loader.matrix(weights.output)
 
@@ -141,4 +176,5 @@ class _GroupedMixer:
         if self._norms or spec.clip:
             kernels.norm_heads(qkv, self._heads, self._norms, spec.norm_eps, spec.clip)
         queries = kernels.rope(qkv, self._heads, self._rotations, paging, cache)
-        return kernels.attend(queries, self._heads, spec.scale, paging, cache, self._sinks)
+        attended = kernels.attend(queries, self._heads, spec.scale, paging, cache, self._sinks)
+        return self._elementwise.gate_rows(attended, kernels.linear(rows, self._gates)) if self._gates else attended

@@ -74,14 +74,16 @@ class ResidualStream:
     def __init__(self, kernels: Kernels, zeros: Tensor, embedded: Tensor, scale: float) -> None:
         self.residual = zeros
         self._kernels = kernels
-        self.add(embedded, scale)
+        self._pending: tuple[Tensor, float] | None = embedded, scale
 
     def add(self, result: Tensor, scale: float) -> None:
-        """Exactly one `normalized` must follow."""
+        """A `normalized` must follow before the next."""
         self._pending = result, scale
 
     def normalized(self, weight: Tensor, eps: float) -> Tensor:
-        return self._kernels.add_norm(self.residual, *self._pending, weight, eps)
+        result, scale = self._pending or (self.residual, 0.0)
+        self._pending = None
+        return self._kernels.add_norm(self.residual, result, scale, weight, eps)
 
     def keep(self, tokens: Tensor) -> None:
         self.residual = self.residual[tokens]

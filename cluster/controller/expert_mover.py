@@ -37,6 +37,8 @@ async def keep_counting_rows(state: ClusterState) -> None:
     Each answer has a count for every expert of the model, so groups take turns. A worker counts on until it is asked.
     """
     deployment = state.deployment
+    if not deployment.layout.router.deployment.has_experts:
+        return
     half_life_s = state.config.experts.rebalance_s
     interval_s = min(_COUNT_INTERVAL_S, half_life_s)
     for turn in itertools.count():

@@ -55,7 +55,7 @@ def _scale(state: ClusterState, given: dict[str, int]) -> None:
     if state.autoscaler == "on":
         raise InvalidRequestError("the autoscaler sets the sizes: change its bounds, or pause it first")
     for target in targets:
-        _check_size(target, target.key, given[target.key])
+        _check_size(state, target, target.key, given[target.key])
     for target in targets:
         _set_size(state, target, Decision(given[target.key], "an operator asked for it"))
 
@@ -69,7 +69,7 @@ def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
     for target in _targets(state):
         fields = [field for field in (f"{target.key}_min", f"{target.key}_max") if field in given]
         for field in fields:
-            _check_size(target, field, given[field])
+            _check_size(state, target, field, given[field])
         least = given.get(f"{target.key}_min", target.min)
         most = given.get(f"{target.key}_max", target.max)
         if fields and least > most:
@@ -82,7 +82,9 @@ def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
         state.autoscaler = "paused" if given["paused"] else "on"
 
 
-def _check_size(target: Target, field: str, size: int) -> None:
+def _check_size(state: ClusterState, target: Target, field: str, size: int) -> None:
+    if not target.wanted and not state.deployment.layout.router.deployment.has_experts:
+        raise InvalidRequestError("this is a dense model, which has no experts, so there is no expert pool to resize")
     if not target.wanted:
         raise InvalidRequestError("the experts are colocated (experts.workers is 0), so they have no pool to resize")
     if not target.fewest <= size <= target.most:

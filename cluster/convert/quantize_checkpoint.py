@@ -52,6 +52,8 @@ def convert(name: str, target: Path, options: Options) -> None:
         config = read_json(model.folder / "config.json")
         if config.get("quantization_config"):
             raise ConfigError(f"{name} is already quantized: convert the original")
+        if not model.spec.routed_layers:
+            raise ConfigError(f"{name} is a dense model, and convert quantizes only routed experts")
         if model.spec.moe.storage.has_biases:
             raise ConfigError(f"{name}'s experts have biases, which convert does not take: serve its MXFP4 checkpoint")
         quantization = _choose_quantization(options, model.spec)

@@ -121,6 +121,7 @@ def router_settings(config: Config, model: Model, secret: str) -> RouterSettings
         max_model_len=max_model_len(config, model.spec),
         prefix_cache=config.attention.prefix_cache,
         routed_experts=config.attention.routed_experts,
+        has_experts=bool(model.spec.routed_layers),
         sampling=SamplingDefaults(
             from_checkpoint=config.sampling.defaults == "checkpoint",
             values={name: value for name, value in config.sampling if name != "defaults" and value is not None},

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout import config_to_settings
+from moesaic.cluster.layout.dense_models import config_for
 from moesaic.cluster.layout.memory_budgets import check_expert_budgets, fit_workers
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources
 from moesaic.cluster.layout.pool_sizes import PoolSize, count_groups, size_pools
@@ -55,11 +56,13 @@ class Layout:
 def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
     """Raises `ConfigError` if the nodes cannot hold what the config asks for."""
     spec = model.spec
+    config = config_for(config, spec)
     pools = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
     stored_dtype = _STORED_DTYPES.get(model.weights.embedding.dtype, "float32")
     dtype = config_to_settings.choose_dtype(config, stored_dtype, pools.are_on_gpus)
     weights = WeightSizes.exact(spec, model.weights, dtype)
-    check_expert_budgets(config, weights)
+    if spec.routed_layers:
+        check_expert_budgets(config, weights)
     groups = range(count_groups(config))
 
     @functools.cache

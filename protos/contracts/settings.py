@@ -122,6 +122,7 @@ class DeploymentSettings:
     chat: ChatSettings = field(default_factory=ChatSettings)
     routed_experts: bool = False  # whether the workers can report them
     digests: Digests | None = None  # what the small files in `folder` must hash to
+    has_experts: bool = True  # false for a dense model
 
 
 @dataclass(frozen=True)

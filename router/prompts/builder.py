@@ -73,10 +73,10 @@ class PromptBuilder:
         requests = list(map(GenerateRequest.FromString, serialized))
         check_schemas(requests[0])
         if requests[0].return_routed_experts and not self._settings.routed_experts:
-            raise InvalidRequestError(
-                "return_routed_experts needs a cluster that was started with attention.routed_experts: true",
-                "return_routed_experts",
-            )
+            need = "a cluster that was started with attention.routed_experts: true"
+            if not self._settings.has_experts:
+                need = "a model with experts, and this is a dense one"
+            raise InvalidRequestError(f"return_routed_experts needs {need}", "return_routed_experts")
         constraints = functools.cache(functools.partial(self._constraints, requests[0], len(requests)))
         prompts = []
         tokens = 0

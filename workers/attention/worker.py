@@ -103,7 +103,7 @@ class AttentionWorker:
         status = measure_device(self._device)
         status.MergeFrom(self._status)
         if isinstance(self._experts, LocalExperts):
-            status.MergeFrom(WorkerStatus(tiers=self._experts.store.measure()))
+            status.MergeFrom(WorkerStatus(tiers=self._experts.store.measure() if status.experts else {}))
         else:
             status.links.update({link.peer_id: link.description for link in self._experts.links if not link.failure})
             status.placement_version = self._experts.placement_version

@@ -17,7 +17,7 @@ from moesaic.workers.models.model import Model
 
 
 class LocalExperts:
-    """All of a model's routed experts, run by the attention worker itself."""
+    """All of a model's routed experts, run by the attention worker itself. A dense model has none."""
 
     can_record = True
     waits_on_device = False
@@ -32,7 +32,8 @@ class LocalExperts:
         self.waits = Waits()
         self._kernels = kernels
         self._outputs = allocate((max_rows * spec.top_k, spec.expert_row_width), kernels.dtype, kernels.device)
-        self._order = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device).view(max_rows, -1)
+        pairs = torch.arange(max_rows * spec.top_k, dtype=torch.int32, device=kernels.device)
+        self._order = pairs.view(max_rows, spec.top_k)
         self._load = torch.zeros(spec.moe_layer_count, spec.experts, dtype=torch.int64, device=kernels.device)
         self._counts_load = False
 

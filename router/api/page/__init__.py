@@ -54,6 +54,7 @@ class Page:
             self._status(), always_print_fields_with_no_presence=True, preserving_proto_field_name=True
         )
         data["expert_load"] = [list(map(round, layer)) for layer in metrics.measured.expert_rows]
+        data["has_experts"] = self._router.default_deployment.settings.has_experts
         data["offered"] = metrics.offered
         data["generated"] = metrics.generated
         await call.reply(data, cache_control="no-store")

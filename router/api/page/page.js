@@ -128,6 +128,7 @@ function show(status) {
   showState(status.ready ? "ready" : status.draining ? "draining" : "not ready");
   showTrouble(troubles(status));
   showRates(status);
+  byId("heat").closest("section").hidden = !status.has_experts;
   showLoad(status.expert_load);
   showGroups(status);
   showWorkers(status);

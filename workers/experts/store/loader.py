@@ -22,7 +22,8 @@ MAX_READERS = 4  # enough to keep a disk busy while some of them repack what the
 
 def reader_bytes(model: Model) -> int:
     """The size of one reader's buffer."""
-    return max(buffer_bytes(expert.extents) for layer in model.weights.moe_layers for expert in layer.experts)
+    sizes = (buffer_bytes(expert.extents) for layer in model.weights.moe_layers for expert in layer.experts)
+    return max(sizes, default=0)
 
 
 def count_readers(host_bytes: int | None, buffer_bytes: int) -> int:

@@ -72,7 +72,7 @@ def test_a_file_of_another_kind_is_named(folder, content, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "llama"}, "'llama' is not supported; supported: .*granitemoe"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported; supported: .*granitemoe"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
         ({"hidden_act": "gelu"}, "hidden_act .* is 'gelu'"),
         ({"rope_scaling": {"type": "mystery"}}, "RoPE type .* is 'mystery'"),

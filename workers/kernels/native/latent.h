@@ -70,8 +70,21 @@ __attribute__((noinline)) void add_latents(LatentState<kVectors>& state, const f
   }
 }
 
-template <class T, int kVectors>
-void attend_lanes(const LatentAttention& task) {
+// All of a sequence's entries so far.
+template <class T>
+struct PagedKeys {
+  const LatentAttention& task;
+
+  int length(ptrdiff_t row) const { return task.first_position + row / task.latent.heads + 1; }
+  const T* entry(int index) const {
+    const ptrdiff_t slot = ptrdiff_t(task.blocks[index / kBlockTokens]) * kBlockTokens + index % kBlockTokens;
+    return static_cast<const T*>(task.cache) + slot * (task.latent.rank + task.latent.rotary);
+  }
+  const float* sinks() const { return nullptr; }  // for each head
+};
+
+template <class T, int kVectors, class Keys>
+void attend_lanes(const LatentAttention& task, const Keys& source) {
   constexpr int kColumns = kVectors * kLanes;
   const int rank = task.latent.rank, width = rank + task.latent.rotary, words = width / kPerWord<T>;
   const ptrdiff_t stride = latent_stride(task.latent);
@@ -86,7 +99,9 @@ void attend_lanes(const LatentAttention& task) {
   int longest = 0;
   for (int lane = 0; lane < kColumns; ++lane) {  // spare lanes repeat the last row
     const ptrdiff_t row = task.first_row + smaller(lane, task.row_count - 1);
-    state.lengths[lane / kLanes][lane % kLanes] = longest = task.first_position + row / task.latent.heads + 1;
+    state.lengths[lane / kLanes][lane % kLanes] = longest = source.length(row);
+    if (const float* sinks = source.sinks())
+      state.most[lane / kLanes][lane % kLanes] = sinks[row % task.latent.heads], state.total[lane / kLanes][lane % kLanes] = 1;
     const T* absorbed = static_cast<const T*>(task.absorbed) + row * rank;
     const T* rotated = static_cast<const T*>(task.rotated) + row * task.latent.rotary;
     for (int i = 0; i < width; i += kPerWord<T>)
@@ -98,8 +113,7 @@ void attend_lanes(const LatentAttention& task) {
     const int count = smaller(kLatentSpanTokens, longest - start);
     const void* keys[kLatentSpanTokens];
     for (int i = 0; i < count; ++i) {
-      const ptrdiff_t slot = ptrdiff_t(task.blocks[(start + i) / kBlockTokens]) * kBlockTokens + i % kBlockTokens;
-      const T* latent = static_cast<const T*>(task.cache) + slot * width;
+      const T* latent = source.entry(start + i);
       for (int dim = 0; dim < width; ++dim) widened[i * stride + dim] = widen(latent[dim]);
       keys[i] = kHasPairDot ? static_cast<const void*>(latent) : widened + i * stride;
     }
@@ -110,7 +124,12 @@ void attend_lanes(const LatentAttention& task) {
       });
     weigh_lanes(state, start, count, task.scale);
     int dim = 0;
-    for (; dim + kTileRows <= rank; dim += kTileRows) add_latents<kTileRows>(state, widened, stride, count, dim);
+    for (int ahead = start + count; dim + kTileRows <= rank; dim += kTileRows, ++ahead) {
+      // The next span's entries may lie anywhere, so one is fetched beside each tile.
+      if (ahead < smaller(longest, start + 2 * kLatentSpanTokens))
+        for (int at = 0; at < width; at += kLineBytes / sizeof(T)) __builtin_prefetch(source.entry(ahead) + at, 0, 2);
+      add_latents<kTileRows>(state, widened, stride, count, dim);
+    }
     for (; dim < rank; dim += 2) add_latents<2>(state, widened, stride, count, dim);
   }
 
@@ -123,7 +142,8 @@ void attend_lanes(const LatentAttention& task) {
 
 template <class T>
 void attend_latent(const LatentAttention& task) {
-  (task.row_count <= kLanes ? attend_lanes<T, 1> : attend_lanes<T, kPanelVectors>)(task);
+  if (task.row_count <= kLanes) attend_lanes<T, 1>(task, PagedKeys<T>{task});
+  else attend_lanes<T, kPanelVectors>(task, PagedKeys<T>{task});
 }
 
 }  // namespace

@@ -16,16 +16,19 @@ from moesaic.workers.models.families import (
     qwen,
     qwen_next,
 )
-from moesaic.workers.models.families.deepseek import relatives, v3
+from moesaic.workers.models.families.deepseek import relatives, v3, v4, v32
 from moesaic.workers.models.layers.model_spec import ModelSpec
 
 FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "deepseek_v2": v3.describe_v2,
     "deepseek_v3": v3.describe_v3,
+    "deepseek_v32": v32.describe,
+    "deepseek_v4": v4.describe,
     "gemma4": gemma.describe,
     "gemma4_text": gemma.describe,
     "glm4_moe": glm.describe,
     "glm4_moe_lite": relatives.describe_glm_lite,
+    "glm_moe_dsa": v32.describe_glm,
     "gpt_oss": gpt_oss.describe,
     "granitemoe": granite.describe,
     "granitemoeshared": granite.describe,

@@ -22,5 +22,5 @@ def describe_kimi_k25(config: ModelConfig) -> ModelSpec:
 
 
 def describe_glm_lite(config: ModelConfig) -> ModelSpec:
-    config = with_defaults(config, rms_norm_eps=1e-5, first_k_dense_replace=1, max_position_embeddings=202_752)
-    return describe_v3(config)
+    config = with_defaults(config, rms_norm_eps=1e-5, first_k_dense_replace=1, n_shared_experts=1)
+    return describe_v3(with_defaults(config, max_position_embeddings=202_752))

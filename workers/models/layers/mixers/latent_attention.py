@@ -143,11 +143,11 @@ class LatentWeights:
             projections.append(self.query_down[0])
         return self.expansion.elements * element_bytes + sum(own.memory_bytes(element_bytes) for own in projections)
 
-    def load(self, loader: Loader) -> _LatentMixer:
-        return _LatentMixer(self, loader)
+    def load(self, loader: Loader) -> LatentMixer:
+        return LatentMixer(self, loader)
 
 
-class _LatentMixer:
+class LatentMixer:
     """The absorbed form, for prefill too: a head's key matrix is applied to its query, and its value matrix after the
     attention, so no key or value is ever expanded.
     """
@@ -170,7 +170,7 @@ class _LatentMixer:
         self.output = loader.matrix(weights.output)
 
     def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
-        [(paging, cache)] = caches
+        paging, cache = caches[0]
         kernels = self._kernels
         source = rows
         if self._query_down:
@@ -181,5 +181,10 @@ class _LatentMixer:
         latents = kernels.linear(rows, self._latent)
         rotated = kernels.rope_latent(queries, latents, self._norm, _NORM_EPS, self._rotations, paging, cache)
         absorbed, rotated = (own.view(len(rows), self._spec.query_heads, -1) for own in (absorbed, rotated))
-        attended = kernels.attend_latent(absorbed, rotated, self._spec.scale, paging, cache)
-        return kernels.linear(attended, self._values, True)
+        return kernels.linear(self._attend(absorbed, rotated, rows, source, caches), self._values, True)
+
+    def _attend(
+        self, absorbed: Tensor, rotated: Tensor, rows: Tensor, query_source: Tensor, caches: Sequence[Cache]
+    ) -> Tensor:
+        """A sparse attention needs the further arguments."""
+        return self._kernels.attend_latent(absorbed, rotated, self._spec.scale, *caches[0])

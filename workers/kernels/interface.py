@@ -70,8 +70,8 @@ class DeviceCall:
 class StateSlots(NamedTuple):
     """For each token, the slots of a layer's recurrent states that hold its sequence's state before and after it.
 
-    A kernel must store the state after a sequence's last token in the call, and after any token whose successor has
-    another `after`. It may write to any `after` on the way, and never writes to another slot.
+    A kernel must store the state after a sequence's last token in the call, and after any token whose `after` no
+    other token names. It may leave anything in the other `after` slots, and never writes elsewhere.
     """
 
     before: Tensor  # [T], or negative at a sequence's first position

@@ -12,7 +12,7 @@ from moesaic.workers.kernels.recurrent.reference import Recurrent
 from moesaic.workers.kernels.recurrent.shapes import TAPS, Recurrence
 
 SHAPES = [Recurrence(4, 2, 12, 70, is_delta_rule=True), Recurrence(3, 1, 17, 9, is_delta_rule=False)]
-LENGTH, SLOTS, EPS = 9, 6, 1e-2
+LENGTH, SLOTS, EPS = 11, 6, 1e-2
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, for padding and huge inputs
 
 
@@ -96,7 +96,7 @@ def test_cuts_snapshots_padding_and_a_second_run_change_no_bit(layer):
     for _ in range(2):  # as micro-batches, of which the second goes on in place
         parts = layer.run((0, 3, [2, 4])), layer.run((0, 4, [4, 4, 5, 4]), (1, 2, [1, 0]))[:3]
         assert torch.equal(torch.cat(parts), whole[3:7])
-    assert torch.equal(layer.run((0, 7, [4, 2, 2])), whole[7:])
+    assert torch.equal(layer.run((0, 7, [4, 2, 2, 2, 2])), whole[7:])
     assert torch.equal(layer.run((0, 2, [3, 0, 0]), (0, 6, [5, 1])), whole[[2, 3, 6]])
 
 

@@ -145,6 +145,10 @@ def test_the_published_form_and_the_one_that_transformers_saves_give_equal_score
     assert torch.equal(prompt_scores(published, PROMPT[:40]), prompt_scores(saved, PROMPT[:40]))
 
 
+def test_gemma_without_experts_matches_too(tmp_path):
+    assert_matches_transformers(write_hybrid(tmp_path, "gemma4", enable_moe_block=False, attention_k_eq_v=False))
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [

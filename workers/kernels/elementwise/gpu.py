@@ -43,6 +43,15 @@ def norm_floats(
 
 
 @triton.jit
+def scale_by_id(
+    weights: tl.tensor, ids: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr
+) -> None:
+    offsets, inside = _own_columns(WIDTH, PADDED_WIDTH)
+    own_scales = tl.load(scales + tl.load(ids + offsets, inside, 0))
+    tl.store(weights + offsets, tl.load(weights + offsets, inside) * own_scales, inside)
+
+
+@triton.jit
 def soft_cap(values: tl.tensor, cap: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
     offsets, inside = _own_columns(WIDTH, COLUMNS)
     grown = tl.exp(tl.load(values + offsets, inside, 0.0) * (2.0 / cap))
@@ -65,7 +74,8 @@ class Operations(Elementwise):
         return out
 
     def scale_by_id(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
-        weights.mul_(scales.index_select(0, ids.flatten()).view_as(weights))
+        tokens, width = weights.shape
+        scale_by_id[tokens, 1](weights, ids, scales, width, padded(width), num_warps=1, **UNFUSED)
 
     def soft_cap(self, values: Tensor, cap: float) -> None:
         tokens, width = values.shape

@@ -16,7 +16,7 @@ from moesaic.workers.kernels.gpu.launching import UNFUSED, divide_up, padded
 from moesaic.workers.kernels.gpu.tiles import TileTable
 from moesaic.workers.kernels.interface import DeviceCall, ExpertTable, Matrix, Paging, Quantized
 
-_ROPE_HEADS = 64
+_ROPE_HEADS, _ROPE_ELEMENTS = 64, 64 * 256  # the most for one program
 _COMBINE_COLUMNS = 512
 
 
@@ -99,7 +99,7 @@ class TritonKernels:
     def rope(self, qkv: Tensor, heads: Heads, rotations: Tensor, paging: Paging, cache: Tensor) -> Tensor:
         queries = self._empty(self.dtype, len(qkv), heads.query_heads * heads.dim)
         group = padded(heads.query_heads // heads.kv_heads)
-        tokens = max(_ROPE_HEADS // group, 1)
+        tokens = max(min(_ROPE_HEADS, _ROPE_ELEMENTS // padded(heads.dim)) // group, 1)
         rowwise.rope[divide_up(len(qkv), tokens), heads.kv_heads](
             qkv,
             rotations,

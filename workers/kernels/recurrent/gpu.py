@@ -9,7 +9,7 @@ from moesaic.workers.kernels.recurrent import triton_kernels
 from moesaic.workers.kernels.recurrent.reference import UNIT_EPS, Recurrent
 from moesaic.workers.kernels.recurrent.shapes import Recurrence
 
-_CHANNELS = 128  # that one warp convolves
+_TOKENS, _CHANNELS = 8, 64  # that one warp convolves at a time
 # Of a head's state, in the registers of one warp. Few enough that a single prompt keeps every multiprocessor busy.
 _STATE_ELEMENTS = 1024
 
@@ -22,7 +22,9 @@ class Operations(Recurrent):
         out = torch.empty_like(inputs)
         channels = inputs.shape[1]
         triton_kernels.convolve[len(paging.starts) - 1, divide_up(channels, _CHANNELS)](
-            inputs, weights, paging.starts, *paging.states, states, out, channels, _CHANNELS, num_warps=1, **UNFUSED
+            *(inputs, weights, paging.starts, *paging.states, states, out, channels, _TOKENS, _CHANNELS),
+            num_warps=1,
+            **UNFUSED,
         )
         return out
 

@@ -22,10 +22,11 @@ def _real_tokens(starts: tl.tensor, before: tl.tensor, padding: tl.tensor) -> tu
 
 
 @triton.jit
-def _slot_to_store(after: tl.tensor, token: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Where the state after this token must be stored, or -1."""
-    slot = tl.load(after + token)
-    return tl.where(slot == tl.load(after + token + 1, token + 1 < end, -1), -1, slot).to(tl.int64)
+def _slots_to_store(after: tl.tensor, tokens: tl.tensor, end: tl.tensor, last_slot: tl.tensor) -> tl.tensor:
+    """Where the state after each token must be stored, or -1. Only the last token stores to its own slot."""
+    slots = tl.load(after + tokens, tokens < end, -1)
+    is_passed = (slots == last_slot) | (slots == tl.load(after + tokens + 1, tokens + 1 < end, -1))
+    return tl.where(is_passed & (tokens + 1 < end), -1, slots).to(tl.int64)
 
 
 @triton.jit(do_not_specialize_on_alignment=_SEQUENCES)
@@ -39,32 +40,31 @@ def convolve(
     states: tl.tensor,
     out: tl.tensor,
     CHANNELS: tl.constexpr,
+    TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     start, end, source = _real_tokens(starts, before, padding)
-    own = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    last_slot = tl.load(after + end - 1, start < end, -1)
+    own = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     inside = own < CHANNELS
     stored = states + source * (3 * CHANNELS) + own
-    third = tl.load(stored, inside & (source >= 0), 0.0)  # the input three tokens ago
+    third = tl.load(stored, inside & (source >= 0), 0.0)  # the input three tokens before the first
     second = tl.load(stored + CHANNELS, inside & (source >= 0), 0.0)
     first = tl.load(stored + 2 * CHANNELS, inside & (source >= 0), 0.0)
-    third_tap = tl.load(weights + own, inside, 0.0)
-    second_tap = tl.load(weights + CHANNELS + own, inside, 0.0)
-    first_tap = tl.load(weights + 2 * CHANNELS + own, inside, 0.0)
-    newest_tap = tl.load(weights + 3 * CHANNELS + own, inside, 0.0)
-    bias = tl.load(weights + 4 * CHANNELS + own, inside, 0.0)
-    for token in tl.range(start, end, num_stages=_STAGES):
-        newest = tl.load(inputs + token * CHANNELS + own, inside, 0.0)
-        total = bias + third * third_tap + second * second_tap + first * first_tap + newest * newest_tap
-        tl.store(out + token * CHANNELS + own, _silu(total), inside)
-        third = second
-        second = first
-        first = newest
-        slot = _slot_to_store(after, token, end)
-        target = states + slot * (3 * CHANNELS) + own
-        tl.store(target, third, inside & (slot >= 0))
-        tl.store(target + CHANNELS, second, inside & (slot >= 0))
-        tl.store(target + 2 * CHANNELS, first, inside & (slot >= 0))
+    for tile in range(start, end, TOKENS):
+        tokens = (tile + tl.arange(0, TOKENS))[:, None]
+        present = inside & (tokens < end)
+        slots = _slots_to_store(after, tokens, end, last_slot)
+        total = tl.zeros((TOKENS, BLOCK), tl.float32) + tl.load(weights + 4 * CHANNELS + own, inside, 0.0)
+        for tap in tl.static_range(4):
+            sources = tokens - (3 - tap)
+            earlier = tl.where(sources == start - 1, first, tl.where(sources == start - 2, second, third))
+            values = tl.load(inputs + sources * CHANNELS + own, present & (sources >= start), 0.0)
+            values = tl.where(sources >= start, values, earlier)
+            total += values * tl.load(weights + tap * CHANNELS + own, inside, 0.0)
+            if tap:
+                tl.store(states + (slots * 3 + (tap - 1)) * CHANNELS + own, values, inside & (slots >= 0))
+        tl.store(out + tokens * CHANNELS + own, _silu(total), present)
 
 
 @triton.jit
@@ -131,6 +131,7 @@ def recur(
 ) -> None:
     """Each row of a state belongs to one element of the value, and depends on no other row."""
     start, end, source = _real_tokens(starts, before, padding)
+    last_slot = tl.load(after + end - 1, start < end, -1)
     head = tl.program_id(1)
     dims = tl.arange(0, PADDED_KEYS)
     rows = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
@@ -149,7 +150,7 @@ def recur(
         state += (written * tl.load(factors + (token * HEADS + head) * 2 + 1))[:, None] * key[None, :]
         result = tl.sum(state * query[None, :], 1) + value * skip
         tl.store(out + (token * HEADS + head) * VALUE_DIM + rows, result, rows < VALUE_DIM)
-        slot = _slot_to_store(after, token, end)
+        slot = _slots_to_store(after, token, end, last_slot)
         tl.store(in_slot + slot * (HEADS * VALUE_DIM * KEY_DIM), state, inside & (slot >= 0))
 
 

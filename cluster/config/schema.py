@@ -222,7 +222,9 @@ class Config(Section):
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], ANY_CASE] = "auto"
     activations: Annotated[Literal["auto", "model", "fp8"], ANY_CASE] = "auto"
     max_model_len: Auto | Annotated[Integer, Field(ge=2, le=MAX_INT32)] = "auto"
-    kernels: Annotated[Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"], ANY_CASE] = "auto"
+    kernels: Annotated[Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable", "reference"], ANY_CASE] = (
+        "auto"
+    )
     groups: Groups = 1
     cpu_workers_per_node: Auto | Count = "auto"
     peer_timeout_s: Positive = 1.5

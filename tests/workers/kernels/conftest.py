@@ -12,9 +12,9 @@ from tests.support.triton import FromHost, triton_kernels
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "workers" / "kernels" / "native"
-EMULATED = "avx512_bf16_emulated"
-KERNEL_SETS = ["avx512_bf16", "avx512", "avx2", "portable", "reference"]
-KERNEL_SETS += [pytest.param(name, marks=pytest.mark.slow) for name in (EMULATED, "triton")]
+EMULATED = ["avx512_bf16_emulated", "amx_emulated"]
+KERNEL_SETS = ["amx", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
+KERNEL_SETS += [pytest.param(name, marks=pytest.mark.slow) for name in (*EMULATED, "triton")]
 
 
 @pytest.fixture(scope="session")
@@ -23,12 +23,15 @@ def emulated_leaves(tmp_path_factory, worker_id):
     own = tmp_path_factory.getbasetemp()
     library = (own if worker_id == "master" else own.parent) / "avx512_bf16.so"
     flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", "-shared", "-fPIC"]
-    command = ["c++", *flags, "-I", HERE / "emulation", NATIVE / "avx512_bf16.cpp", "-o", library]
+    command = ["c++", *flags, "-I", HERE / "emulation", NATIVE / "avx512_bf16.cpp", NATIVE / "amx.cpp", "-o", library]
     with library.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
             subprocess.run(command, check=True)
-    return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(str(library)), "moesaic_avx512_bf16"))
+    loaded = ctypes.CDLL(str(library))
+    loaded.moesaic_amx.restype = ctypes.c_void_p
+    addresses = ctypes.addressof(ctypes.c_char.in_dll(loaded, "moesaic_avx512_bf16")), loaded.moesaic_amx()
+    return dict(zip(EMULATED, addresses, strict=True))
 
 
 @pytest.fixture(params=KERNEL_SETS)
@@ -43,10 +46,12 @@ def dtype(request, kernel_set):
 
 
 def pytest_collection_modifyitems(items):
-    """The C++ kernels have no float16."""
+    """The C++ kernels have no float16, and in float32 `amx` is `avx512_bf16`."""
 
     def exists(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
+        if str(given.get("kernel_set")).startswith("amx"):
+            return given.get("dtype") in (None, "bfloat16")
         return given.get("dtype") != "float16" or given.get("kernel_set") in (None, "reference", "triton")
 
     items[:] = filter(exists, items)
@@ -57,10 +62,10 @@ def with_threads(request, kernel_set, dtype):
     """A function from a thread count to each kernel set in turn."""
     if kernel_set == "triton":
         return lambda threads: FromHost(triton_kernels(dtype))
-    if kernel_set == EMULATED and "portable" in available_kernels():
+    if kernel_set in EMULATED and "portable" in available_kernels():
         from moesaic.workers.kernels.cpu import CpuKernels
 
-        return functools.partial(CpuKernels, EMULATED, request.getfixturevalue("emulated_leaves"), dtype)
+        return functools.partial(CpuKernels, kernel_set, request.getfixturevalue("emulated_leaves")[kernel_set], dtype)
     if kernel_set not in available_kernels():
         pytest.skip(f"{kernel_set} does not run on this machine")
     return functools.partial(load_kernels, kernel_set, dtype)

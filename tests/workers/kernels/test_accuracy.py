@@ -62,7 +62,7 @@ def test_linear_by_head_and_on_fp8(kernels, kernel_set, dtype, tokens):
     assert_close(kernels.linear(rows, kernels.pack(stack, None, 3), True), expected.flatten(1), dtype)
     rows, [[words, *_]] = torch.randn(tokens, FP8.width).to(dtype), random_experts(1, FP8, dtype)
     values = oracle.weights_of(words, FP8.gated, FP8.width)
-    values = values.to(dtype) if kernel_set.startswith("avx512_bf16") else values
+    values = values.to(dtype) if kernel_set.startswith(("amx", "avx512_bf16")) else values
     actual = kernels.linear(rows, kernels.pack(words, None, 1, Quantized(FP8.width, FP8.gated)))
     assert_close(actual, (rows.double() @ values.double().T).float())
 
@@ -175,7 +175,7 @@ def test_experts(kernels, kernel_set, dtype, tokens, form):
     experts = random_experts(5, form, dtype)
     rows, ids = torch.randn(tokens, form.width).to(dtype), random_ids(tokens, 5, 3)
     actual = run_experts(kernels, expert_table(kernels, form, experts), rows, ids)
-    rounded_bits = (4, 8) if kernel_set.startswith("avx512_bf16") else (4,) if kernel_set == "triton" else ()
+    rounded_bits = (4, 8) if kernel_set.startswith(("amx", "avx512_bf16")) else (4,) if kernel_set == "triton" else ()
     assert_close(actual, oracle.experts(form, experts, rows, ids, rounded_bits), dtype)
 
 

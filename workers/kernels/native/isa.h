@@ -55,6 +55,7 @@ struct Product {
   const float* bias;  // for a gated product, the gate's and then up's
   Activation activation;
   Word* scratch;  // for a quantized matrix: room for one panel in bfloat16
+  const Word* arranged = nullptr;  // the rows again, if the instruction set has `arrange`
 };
 
 // One layer's cache is [block][kv head][keys, values]. Keys are [word][token], which makes a block a small
@@ -108,6 +109,8 @@ namespace elementwise { struct Leaves; }
 namespace recurrent { struct Leaves; }
 namespace sparse { struct Leaves; }
 
+constexpr int kMatrixTileSide = 16;  // a matrix unit's tile has so many rows of so many words
+
 struct Isa {
   int lanes, panel_columns;
   bool stages_bfloat16;  // whether products read bfloat16 rows as they are, or widened to floats
@@ -134,8 +137,13 @@ struct Isa {
   const elementwise::Leaves* elementwise;
   const recurrent::Leaves* recurrent;
   const sparse::Leaves* sparse;
+
+  // Only for a matrix unit: copies bfloat16 rows into the layout that it loads, padded to whole tiles.
+  void (*arrange)(const void* const* staged_rows, int count, int words, Word* arranged) = nullptr;
 };
 
 }  // namespace moesaic
 
 extern "C" const moesaic::Isa moesaic_avx512_bf16, moesaic_avx512, moesaic_avx2, moesaic_portable;
+// It shares most leaves with `moesaic_avx512_bf16`.
+extern "C" const moesaic::Isa* moesaic_amx();

@@ -11,8 +11,15 @@ namespace {
 constexpr int kTaskColumns = 64;        // a multiple of every panel width
 constexpr int kGroupBytes = 256 << 10;  // a group's staged rows stay in the L2 cache while its panels go by
 constexpr int kMinGroupRows = 48;       // however wide the rows, a panel's trip from memory must pay
+constexpr int kMatrixUnitGroups = 3;    // times as large, since a matrix unit would otherwise wait for memory
 constexpr int32_t kLater = -2;          // interface.LATER
 constexpr int kLineWords = kLineBytes / sizeof(Word);
+
+struct alignas(kLineBytes) Line {
+  Word words[kLineWords];
+};
+
+std::atomic<uint64_t> products_begun{0};  // by all kernel sets, which may share a thread
 
 // Turns four words of each of four rows, from `word` on, into four columns.
 void transpose_4x4(const char* const* rows, int word, Word* to, ptrdiff_t stride) {
@@ -35,9 +42,6 @@ Kernels::Kernels(const Isa* isa, bool bfloat16, int threads)
       pool_(threads_) {}
 
 Word* Kernels::scratch(size_t words) {
-  struct alignas(64) Line {
-    Word words[16];
-  };
   thread_local std::vector<Line> lines;
   lines.resize(std::max(lines.size(), words / 16 + 1));
   return lines.data()->words;
@@ -147,12 +151,27 @@ void Kernels::restage(Staging& staging, int first, int rows, RowFormat format) {
 
 void Kernels::add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert) {
   const int staged_bytes = inputs * (isa_.stages_bfloat16 ? element_bytes_ : sizeof(float));
-  for (int left = divide_up(count, std::max(kMinGroupRows, kGroupBytes / staged_bytes)); left > 0; --left) {
-    const int rows = std::min(count, divide_up(count, 6 * left) * 6);  // whole tiles
+  const int most_rows = std::max(kMinGroupRows, kGroupBytes / staged_bytes) * (has_matrix_unit() ? kMatrixUnitGroups : 1);
+  const int tile_rows = has_matrix_unit() ? 2 * kMatrixTileSide : 6;
+  for (int left = divide_up(count, most_rows); left > 0; --left) {
+    const int rows = std::min(count, divide_up(count, tile_rows * left) * tile_rows);
     if (rows > 0) groups_.push_back({bytes(matrix), static_cast<const float*>(bias), first, rows, expert});
     first += rows;
     count -= rows;
   }
+}
+
+// A thread goes through one group's panels in turn, so it keeps that group's rows until it comes to another.
+const Word* Kernels::arranged(const Group& group, uint64_t call, int words) {
+  thread_local std::vector<Line> lines;
+  thread_local std::pair<uint64_t, const Group*> kept;
+  if (kept != std::pair(call, &group)) {
+    kept = {call, &group};
+    const size_t tiles = size_t(divide_up(group.count, kMatrixTileSide)) * divide_up(words, kMatrixTileSide);
+    lines.resize(std::max(lines.size(), tiles * kMatrixTileSide));
+    isa_.arrange(&rows_[group.first], group.count, words, lines.data()->words);
+  }
+  return lines.data()->words;
 }
 
 // Multiplies each group, reading `rows_` and writing `outputs_`.
@@ -161,13 +180,15 @@ void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int ou
   const auto leaf = format.bits ? isa_.multiply_quantized : isa_.multiply;
   const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
   const int group_tasks = divide_up(panel_count, task_panels), word_count = divide_up(row_bytes(format), sizeof(Word));
+  const uint64_t call = ++products_begun;
   pool_.run(count * group_tasks, [&](int task) {
     const Group& group = groups[task / group_tasks];
     const int first_panel = task % group_tasks * task_panels;
     leaf({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
           reinterpret_cast<const Word*>(group.matrix), format, word_count, first_panel,
           std::min(first_panel + task_panels, panel_count), outputs, group.bias, activation,
-          format.bits && isa_.stages_bfloat16 ? scratch(size_t(format.inputs) / 2 * isa_.panel_columns) : nullptr});
+          format.bits && isa_.stages_bfloat16 ? scratch(size_t(format.inputs) / 2 * isa_.panel_columns) : nullptr,
+          has_matrix_unit() ? arranged(group, call, words(format.inputs)) : nullptr});
   });
 }
 

@@ -124,6 +124,8 @@ class Kernels {
   void reserve(Staging& staging, int rows, int width) const;
   void stage(const void* rows, int first, int tokens, int width);
   void restage(Staging& staging, int first, int rows, RowFormat format);
+  bool has_matrix_unit() const { return isa_.arrange && dtype_ == Dtype::kBfloat16; }
+  const Word* arranged(const Group& group, uint64_t call, int words);
   void add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert = 0);
   void multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format,
                 Activation activation = {});

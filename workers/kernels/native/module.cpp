@@ -2,6 +2,12 @@
 // independent of torch; cpu.py owns them and checks their dtypes and layouts.
 #include "binding.h"
 
+#ifdef MOESAIC_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 using namespace moesaic;
 
 namespace {
@@ -17,12 +23,25 @@ auto by_address(Result (Kernels::*method)(Arguments...)) {
   };
 }
 
+#ifdef MOESAIC_AMX
+// Linux lets a process use the tile registers only once it has asked, since they make every context switch larger.
+bool enable_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18, kAmxBf16 = 1 << 22;
+  unsigned unused, features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  return features & kAmxBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
 // The instruction sets that this processor runs, fastest first, each with the address of its leaves.
 nb::dict instruction_sets() {
   nb::dict sets;
 #ifdef MOESAIC_X86
   const bool avx512 =
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#ifdef MOESAIC_AMX
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && enable_amx()) sets["amx"] = uintptr_t(moesaic_amx());
+#endif
 #ifdef MOESAIC_AVX512_BF16
   if (avx512 && __builtin_cpu_supports("avx512bf16")) sets["avx512_bf16"] = uintptr_t(&moesaic_avx512_bf16);
 #endif

@@ -1,5 +1,5 @@
-// Stands in for the compiler's header, so that avx512_bf16.cpp builds and runs on any processor.
-// It follows the instructions' definitions; the rest of that kernel set is the real source.
+// Stands in for the compiler's header, so that avx512_bf16.cpp and amx.cpp build and run on any processor.
+// It follows the instructions' definitions; the rest of those kernel sets is the real source.
 #pragma once
 
 #include <cmath>
@@ -48,4 +48,46 @@ static __attribute__((noinline)) __m512i _mm512_permutexvar_epi16(__m512i order,
   __m512i result;
   for (int i = 0; i < 32; ++i) result[i] = values[order[i] % 32];
   return result;
+}
+
+// The matrix unit. Every tile here has rows of 64 bytes.
+static thread_local struct {
+  uint8_t heights[8];
+  uint32_t words[8][16][16];
+} tiles;
+
+static inline void _tile_release() { tiles = {}; }
+
+static inline void _tile_loadconfig(const void* config) {
+  _tile_release();
+  std::memcpy(tiles.heights, static_cast<const char*>(config) + 48, sizeof tiles.heights);
+}
+
+static inline void _tile_zero(int tile) { std::memset(tiles.words[tile], 0, sizeof tiles.words[tile]); }
+
+static inline void _tile_loadd(int tile, const void* from, long stride) {
+  for (int row = 0; row < tiles.heights[tile]; ++row)
+    std::memcpy(tiles.words[tile][row], static_cast<const char*>(from) + row * stride, 64);
+}
+
+static inline void _tile_stored(int tile, void* to, long stride) {
+  for (int row = 0; row < tiles.heights[tile]; ++row)
+    std::memcpy(static_cast<char*>(to) + row * stride, tiles.words[tile][row], 64);
+}
+
+// The even and the odd elements have a sum each, and the two are added to the result last.
+static __attribute__((noinline, unused)) void _tile_dpbf16ps(int sums, int rows, int weights) {
+  for (int row = 0; row < tiles.heights[sums]; ++row) {
+    for (int column = 0; column < 16; ++column) {
+      float halves[2] = {}, total;
+      for (int i = 0; i < 32; ++i) {
+        const auto element = [&](uint32_t word) { return from_bfloat16(word >> i % 2 * 16); };
+        const float a = element(tiles.words[rows][row][i / 2]), b = element(tiles.words[weights][i / 2][column]);
+        halves[i % 2] = without_denormal(std::fma(a, b, halves[i % 2]));
+      }
+      std::memcpy(&total, &tiles.words[sums][row][column], sizeof total);
+      total = without_denormal(total + (halves[0] + halves[1]));
+      std::memcpy(&tiles.words[sums][row][column], &total, sizeof total);
+    }
+  }
 }

@@ -1,0 +1,167 @@
+// Intel's matrix unit, for the products of bfloat16 rows. All else is as in avx512_bf16.cpp.
+//
+// One instruction adds 32 terms to each of 16 x 16 sums, and every sum takes those runs of terms first to last. A single
+// row goes through the unit too, so it has the bits that it would have among many.
+#include "avx512_bf16.h"
+#include "product.h"
+
+namespace moesaic {
+namespace {
+
+constexpr int kSide = kMatrixTileSide, kTileWords = kSide * kSide;
+constexpr int kStepWords = kSide * kPanelColumns;  // of a panel, for one run of terms
+
+// Rows go to [tile of rows][step][row][word], so that a tile is one piece of memory.
+void arrange(const void* const* rows, int count, int words, Word* arranged) {
+  const ptrdiff_t steps = divide_up(words, kSide);
+  for (int row = 0; row < count; ++row) {
+    const Word* from = static_cast<const Word*>(rows[row]);
+    Word* to = arranged + row / kSide * steps * kTileWords + row % kSide * kSide;
+    int word = 0;
+    for (; word + kSide <= words; word += kSide, to += kTileWords) __builtin_memcpy(to, from + word, kLineBytes);
+    for (int i = 0; word < words && i < kSide; ++i) to[i] = word + i < words ? from[word + i] : 0;
+  }
+}
+
+// The compiler does not know which memory the unit's instructions read and write.
+inline void fence() { asm volatile("" ::: "memory"); }
+
+// The unit, while one task uses it. Tiles 0 to 3 are sums, 4 and 5 are rows, and 6 and 7 are weights.
+struct Unit {
+  explicit Unit(int rows) {
+    struct alignas(64) {
+      uint8_t palette = 1, reserved[15] = {};
+      uint16_t row_bytes[16] = {};
+      uint8_t rows[16] = {};
+    } config;
+    for (int tile = 0; tile < 8; ++tile) config.row_bytes[tile] = kLineBytes, config.rows[tile] = tile < 6 ? rows : kSide;
+    asm volatile("" : : "r"(&config) : "memory");
+    _tile_loadconfig(&config);
+  }
+  ~Unit() { _tile_release(); }
+};
+
+// A plain panel, step by step. The last step may be short, and is then read from a padded copy.
+class Steps {
+ public:
+  Steps(const Word* panel, int words) : count(divide_up(words, kSide)), panel_(panel), whole_(words / kSide) {
+    if (whole_ == count) return;
+    __builtin_memset(last_, 0, sizeof last_);
+    __builtin_memcpy(last_, panel + ptrdiff_t(whole_) * kStepWords, words % kSide * kWordRowBytes);
+  }
+  const Word* operator[](ptrdiff_t step) const { return step < whole_ ? panel_ + step * kStepWords : last_; }
+
+  const int count;
+
+ private:
+  const Word* const panel_;
+  const int whole_;
+  alignas(kLineBytes) Word last_[kStepWords];
+};
+
+// Asks for the next lines of the weights to come, at an even pace.
+struct Prefetcher {
+  const char* next;
+  int lines;  // each time
+
+  void operator()() {
+    for (int line = 0; line < lines; ++line, next += kLineBytes) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+inline void clear_sums() {
+  _tile_zero(0);
+  _tile_zero(1);
+  _tile_zero(2);
+  _tile_zero(3);
+}
+
+// One tile of rows times all four tiles of a panel's columns.
+void multiply_short(const Word* rows, const Steps& steps, Prefetcher& prefetch, float* sums) {
+  fence();
+  clear_sums();
+  for (ptrdiff_t step = 0; step < steps.count; ++step) {
+    const Word* weights = steps[step];
+    _tile_loadd(4, rows + step * kTileWords, kLineBytes);
+    _tile_loadd(6, weights, kWordRowBytes);
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_loadd(7, weights + kSide, kWordRowBytes);
+    _tile_dpbf16ps(1, 4, 7);
+    prefetch();
+    _tile_loadd(6, weights + 2 * kSide, kWordRowBytes);
+    _tile_dpbf16ps(2, 4, 6);
+    _tile_loadd(7, weights + 3 * kSide, kWordRowBytes);
+    _tile_dpbf16ps(3, 4, 7);
+    prefetch();
+  }
+  _tile_stored(0, sums, kWordRowBytes);
+  _tile_stored(1, sums + kSide, kWordRowBytes);
+  _tile_stored(2, sums + 2 * kSide, kWordRowBytes);
+  _tile_stored(3, sums + 3 * kSide, kWordRowBytes);
+  fence();
+}
+
+// Two tiles of rows times each half of a panel, which loads a fifth less for each instruction.
+void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, float* sums) {
+  const Word* lower_rows = rows + ptrdiff_t(steps.count) * kTileWords;
+  fence();
+  for (int column = 0; column < kPanelColumns; column += 2 * kSide) {
+    clear_sums();
+    for (ptrdiff_t step = 0; step < steps.count; ++step) {
+      const Word* weights = steps[step] + column;
+      _tile_loadd(4, rows + step * kTileWords, kLineBytes);
+      _tile_loadd(6, weights, kWordRowBytes);
+      _tile_dpbf16ps(0, 4, 6);
+      _tile_loadd(7, weights + kSide, kWordRowBytes);
+      _tile_dpbf16ps(1, 4, 7);
+      _tile_loadd(5, lower_rows + step * kTileWords, kLineBytes);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+      prefetch();
+    }
+    _tile_stored(0, sums + column, kWordRowBytes);
+    _tile_stored(1, sums + column + kSide, kWordRowBytes);
+    _tile_stored(2, sums + kStepWords + column, kWordRowBytes);
+    _tile_stored(3, sums + kStepWords + column + kSide, kWordRowBytes);
+  }
+  fence();
+}
+
+// All rows times one panel. Meanwhile it prefetches as many bytes as the panel has, from `ahead` on.
+void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead) {
+  constexpr int kStepLines = kStepWords * sizeof(Word) / kLineBytes;
+  Prefetcher prefetch = {static_cast<const char*>(ahead), divide_up(kStepLines / 2, divide_up(product.row_count, 2 * kSide))};
+  alignas(kLineBytes) float sums[2 * kStepWords];
+  for (int first = 0; first < product.row_count; first += 2 * kSide) {
+    const int count = smaller(2 * kSide, product.row_count - first);
+    const Word* rows = product.arranged + ptrdiff_t(first) * steps.count * kSide;
+    (count > kSide ? multiply_tall : multiply_short)(rows, steps, prefetch, sums);
+    for (int row = 0; row < count; ++row) finish_panel<Bfloat16>(product, first + row, panel, sums + row * kPanelColumns);
+  }
+}
+
+void multiply_on_unit(const Product& product) {
+  if (!product.arranged) return moesaic_avx512_bf16.multiply(product);
+  const Unit unit(smaller(product.row_count, kSide));
+  const ptrdiff_t panel_words = ptrdiff_t(product.words) * kPanelColumns;
+  for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
+    const Word* weights = product.panels + panel * panel_words;
+    // A lone pass fetches just ahead of itself. Several share the fetching of the next panel.
+    const Word* ahead = weights + (product.row_count <= kSide ? 2 * kStepWords : panel_words);
+    multiply_panel(product, panel, Steps(weights, product.words), ahead);
+  }
+}
+
+Isa with_unit(Isa isa) {
+  isa.arrange = arrange;
+  isa.multiply = multiply_on_unit;
+  return isa;
+}
+
+}  // namespace
+}  // namespace moesaic
+
+const moesaic::Isa* moesaic_amx() {
+  static const moesaic::Isa isa = moesaic::with_unit(moesaic_avx512_bf16);
+  return &isa;
+}

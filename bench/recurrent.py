@@ -114,10 +114,8 @@ def main() -> None:
     prefill_share = rate / max(torch_rate, own_rate)
     print(f"With {kernels.name} on {threads} threads:")
     print(f"Decode: {decode_s * 1e3:.1f} ms a step, {decode_share:.0%} of the limit at {bandwidth / 1e9:.1f} GB/s.")
-    print(
-        f"Prefill: {PROMPT_TOKENS / prefill_s:,.0f} tokens/s, {rate / 1e9:,.0f} GFLOP/s, {prefill_share:.0%} of the limit."
-        f" Large products run at {torch_rate / 1e9:,.0f} GFLOP/s in torch, and at {own_rate / 1e9:,.0f} in these kernels."
-    )
+    print(f"Prefill: {prefill_s:.2f} s, {rate / 1e9:,.0f} GFLOP/s, {prefill_share:.0%} of the limit.")
+    print(f"That is the better of {torch_rate / 1e9:,.0f} GFLOP/s in torch and {own_rate / 1e9:,.0f} in these kernels.")
     shares = {"decode": (decode_share, DECODE_TARGET), "prefill": (prefill_share, PREFILL_TARGET)}
     exit_if_missed([f"{name} is under {target:.0%}" for name, (share, target) in shares.items() if share < target])
 

@@ -53,6 +53,7 @@ CONFIGS = {
     ),
     "minimax_m2": (_USUAL | {"num_local_experts": 8, "num_experts_per_tok": 3, "rotary_dim": 12}, None),
 }
+NEW_PARTS = ["qwen3_5_moe", "nemotron_h latent", "gemma4"]  # between them, they have every kind of part
 RECURRENT = ["qwen3_5_moe", "qwen3_next", "nemotron_h", "nemotron_h latent"]
 
 

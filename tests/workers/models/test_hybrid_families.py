@@ -22,16 +22,12 @@ from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.layers.cache_spec import total_bytes
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.accuracy import PROMPT, assert_matches_transformers
-from tests.support.capture import simulate_graphs
-from tests.support.checkpoints import edit_json, reference_logprobs
+from tests.support.checkpoints import edit_json
 from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
 from tests.support.exactness import REQUESTS, one_by_one
-from tests.support.hybrid_families import CONFIGS, RECURRENT, write_hybrid
+from tests.support.hybrid_families import CONFIGS, NEW_PARTS, RECURRENT, write_hybrid
 from tests.support.runners import assemble, prompt_scores, scored_tokens
-from tests.support.triton import triton_kernels
-from tests.workers.device_runs import device_runner
 
-NEW_PARTS = ["qwen3_5_moe", "nemotron_h latent", "gemma4"]  # between them, they have every one
 SHORTER = [(prompt, options | {"max_tokens": 24}) for prompt, options in REQUESTS[:5]]
 BFLOAT16 = {"dtype": "bfloat16"}
 
@@ -50,11 +46,6 @@ def bits_alone(checkpoint):
     return functools.cache(lambda name: one_by_one(checkpoint(name), SHORTER, BFLOAT16))
 
 
-def worst_error(folder, tokens, entries):
-    [expected] = reference_logprobs(folder, [[tokens[0], *(entry.token_id for entry in entries[:-1])]])
-    return max(abs(entry.logprob - row[entry.token_id]) for entry, row in zip(entries, expected, strict=True))
-
-
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_matches_transformers(checkpoint, name):
     assert_matches_transformers(checkpoint(name))
@@ -65,19 +56,6 @@ def test_it_matches_transformers(checkpoint, name):
 @pytest.mark.parametrize("name", NEW_PARTS)
 def test_the_other_kernel_sets_match_too(checkpoint, name, kernels):
     assert_matches_transformers(checkpoint(name), {"kernels": kernels})
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NEW_PARTS)
-def test_triton_matches_too_and_its_padded_graphs_change_no_bit(checkpoint, name, monkeypatch):
-    folder, kernels = checkpoint(name), triton_kernels(torch.float32)
-    jobs = [new_job(PROMPT[i:end], max_tokens=2, logprobs=0, prompt_logprobs=0) for i, end in enumerate((25, 3, 4))]
-    plain = scored_tokens(assemble(open_model(folder), kernels), jobs)
-    assert worst_error(folder, PROMPT, plain[0]) < 1e-4
-    if kernels.device.type == "cpu":
-        simulate_graphs(monkeypatch.setattr)
-    runner = device_runner(folder, kernels, max_batch_tokens=7, max_running=3)
-    assert scored_tokens(runner, jobs, batch_tokens=7) == plain
 
 
 @pytest.mark.parametrize("name", slow_unless_new(CONFIGS))

@@ -12,7 +12,7 @@ from moesaic.workers.kernels.addresses import address_of, optional_address, pagi
 from moesaic.workers.kernels.extensions import SomeExtension, load_extension
 from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Heads, Routing
 from moesaic.workers.kernels.interface import ExpertTable, Matrix, Paging, Quantized
-from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate
+from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate, new_result
 
 
 def _row_format(matrix: Matrix) -> tuple[int, ...]:
@@ -30,7 +30,7 @@ class CpuKernels:
         self.name = name
         self.dtype = dtype
         self.native = _native.Kernels(leaves, dtype is torch.bfloat16, threads)
-        self.empty: Callable[..., Tensor] = torch.empty  # for results, which a recording must be able to keep
+        self.empty: Callable[..., Tensor] = new_result  # for results, which a recording must be able to keep
         self._recorded_memory = RecycledMemory()
 
     def begin(self) -> None:
@@ -40,7 +40,7 @@ class CpuKernels:
 
     def end(self) -> Callable[[], object]:
         self.native.record_into(None)
-        self.empty = torch.empty
+        self.empty = new_result
         return self._recording.replay
 
     def pack(

@@ -15,6 +15,7 @@ from moesaic.protos.errors import ConfigError
 
 CPU = torch.device("cpu")
 HUGE_PAGE_BYTES = 2 << 20
+_LARGE_RESULT_BYTES = 4 * HUGE_PAGE_BYTES
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
@@ -29,6 +30,14 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = 
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % HUGE_PAGE_BYTES
     return raw[start : start + size].view(dtype).view(shape)
+
+
+def new_result(*shape: int, dtype: torch.dtype) -> Tensor:
+    """Room on the host that a kernel will fill. malloc gets a large one from the system anew each time, in small pages
+    whose faults can take as long as the kernel.
+    """
+    is_large = math.prod(shape) * dtype.itemsize >= _LARGE_RESULT_BYTES
+    return allocate(shape, dtype) if is_large else torch.empty(shape, dtype=dtype)
 
 
 def pin(tensor: Tensor) -> Tensor:

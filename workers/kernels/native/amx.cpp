@@ -59,14 +59,27 @@ class Steps {
   alignas(kLineBytes) Word last_[kStepWords];
 };
 
-// Asks for the next lines of the weights to come, at an even pace.
-struct Prefetcher {
-  const char* next;
-  int lines;  // each time
+// Asks for the weights to come. Many requests at once would stall the unit's own loads, so they are spread out.
+//
+// The processor's own prefetcher follows each page by itself. So this takes lines from several pages in turn, which
+// keeps more of them in flight.
+class Prefetcher {
+ public:
+  static constexpr uintptr_t kPages = 4, kPageBytes = 4096, kRunBytes = kPages * kPageBytes;
+
+  Prefetcher(const void* start, int lines) : line_(uintptr_t(start) / kLineBytes), lines_(lines) {}
 
   void operator()() {
-    for (int line = 0; line < lines; ++line, next += kLineBytes) __builtin_prefetch(next, 0, 2);
+    constexpr uintptr_t kRunLines = kRunBytes / kLineBytes;
+    for (const uintptr_t end = line_ + lines_; line_ < end; ++line_) {
+      const uintptr_t in_run = line_ % kPages * kPageBytes + line_ % kRunLines / kPages * kLineBytes;
+      __builtin_prefetch(reinterpret_cast<const char*>(line_ / kRunLines * kRunBytes + in_run), 0, 2);
+    }
   }
+
+ private:
+  uintptr_t line_;
+  const int lines_;  // each time
 };
 
 inline void clear_sums() {
@@ -76,23 +89,25 @@ inline void clear_sums() {
   _tile_zero(3);
 }
 
-// One tile of rows times all four tiles of a panel's columns.
+// One tile of rows times all four tiles of a panel's columns. It prefetches four times in each step.
 void multiply_short(const Word* rows, const Steps& steps, Prefetcher& prefetch, float* sums) {
   fence();
   clear_sums();
   for (ptrdiff_t step = 0; step < steps.count; ++step) {
     const Word* weights = steps[step];
     _tile_loadd(4, rows + step * kTileWords, kLineBytes);
+    prefetch();
     _tile_loadd(6, weights, kWordRowBytes);
     _tile_dpbf16ps(0, 4, 6);
+    prefetch();
     _tile_loadd(7, weights + kSide, kWordRowBytes);
     _tile_dpbf16ps(1, 4, 7);
     prefetch();
     _tile_loadd(6, weights + 2 * kSide, kWordRowBytes);
     _tile_dpbf16ps(2, 4, 6);
+    prefetch();
     _tile_loadd(7, weights + 3 * kSide, kWordRowBytes);
     _tile_dpbf16ps(3, 4, 7);
-    prefetch();
   }
   _tile_stored(0, sums, kWordRowBytes);
   _tile_stored(1, sums + kSide, kWordRowBytes);
@@ -101,7 +116,7 @@ void multiply_short(const Word* rows, const Steps& steps, Prefetcher& prefetch, 
   fence();
 }
 
-// Two tiles of rows times each half of a panel, which loads a fifth less for each instruction.
+// Two tiles of rows times each half of a panel, which loads a fifth less for each instruction. It prefetches as often.
 void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, float* sums) {
   const Word* lower_rows = rows + ptrdiff_t(steps.count) * kTileWords;
   fence();
@@ -112,6 +127,7 @@ void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, f
       _tile_loadd(4, rows + step * kTileWords, kLineBytes);
       _tile_loadd(6, weights, kWordRowBytes);
       _tile_dpbf16ps(0, 4, 6);
+      prefetch();
       _tile_loadd(7, weights + kSide, kWordRowBytes);
       _tile_dpbf16ps(1, 4, 7);
       _tile_loadd(5, lower_rows + step * kTileWords, kLineBytes);
@@ -130,7 +146,7 @@ void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, f
 // All rows times one panel. Meanwhile it prefetches as many bytes as the panel has, from `ahead` on.
 void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead) {
   constexpr int kStepLines = kStepWords * sizeof(Word) / kLineBytes;
-  Prefetcher prefetch = {static_cast<const char*>(ahead), divide_up(kStepLines / 2, divide_up(product.row_count, 2 * kSide))};
+  Prefetcher prefetch(ahead, divide_up(kStepLines / 4, divide_up(product.row_count, 2 * kSide)));
   alignas(kLineBytes) float sums[2 * kStepWords];
   for (int first = 0; first < product.row_count; first += 2 * kSide) {
     const int count = smaller(2 * kSide, product.row_count - first);
@@ -147,7 +163,8 @@ void multiply_on_unit(const Product& product) {
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
     const Word* weights = product.panels + panel * panel_words;
     // A lone pass fetches just ahead of itself. Several share the fetching of the next panel.
-    const Word* ahead = weights + (product.row_count <= kSide ? 2 * kStepWords : panel_words);
+    constexpr ptrdiff_t kAheadWords = Prefetcher::kRunBytes / sizeof(Word) + kStepWords;
+    const Word* ahead = weights + (product.row_count <= kSide ? kAheadWords : panel_words + kAheadWords);
     multiply_panel(product, panel, Steps(weights, product.words), ahead);
   }
 }

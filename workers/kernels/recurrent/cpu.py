@@ -44,7 +44,7 @@ class Operations(Recurrent):
     ) -> Tensor:
         tokens = len(channels)
         out = self._kernels.empty(tokens, shape.values, dtype=float32)
-        factors = self._kernels.empty(tokens, shape.heads, 2, dtype=float32)
+        factors = self._kernels.empty(shape.heads, tokens, 3, dtype=float32)
         _native.recurrent.recur(
             self._kernels.native,
             *map(int, shape),

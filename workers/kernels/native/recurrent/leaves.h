@@ -40,48 +40,88 @@ void convolve(const Convolution& task) {
   }
 }
 
-// Each token reads the state from one slot and writes it to another, or to the same.
-void scan(const Scan& task) {
-  const Tokens& tokens = task.tokens;
-  const int key_dim = task.key_dim;
-  for (ptrdiff_t token = tokens.start; token < tokens.end; ++token) {
-    float* const to = task.states + tokens.after[token] * task.slot_stride;
-    const float* from = to;
-    if (tokens.before[token] >= 0) from = task.states + tokens.before[token] * task.slot_stride;
-    else __builtin_memset(to, 0, key_dim * kPanelColumns * sizeof(float));
-    const float *query = task.queries + token * task.input_stride, *key = task.keys + token * task.input_stride;
-    const float* value = task.values + token * task.input_stride;
-    const float decay = task.factors[token * task.factor_stride], strength = task.factors[token * task.factor_stride + 1];
-    for (int i = 0; i < key_dim; i += kLineBytes / sizeof(float))
-      __builtin_prefetch(query + task.input_stride + i), __builtin_prefetch(key + task.input_stride + i);
-    for (int i = 0; i < kPanelColumns; i += kLineBytes / sizeof(float)) __builtin_prefetch(value + task.input_stride + i);
+// What one token adds to a panel: state = state * decay + key * written.
+struct Update {
+  const float* key;
+  float decay;
+  Floats written[kPanelVectors];
+};
 
-    Floats known[kPanelVectors] = {}, values[kPanelVectors], written[kPanelVectors], results[kPanelVectors];
-    for (int row = 0; task.is_delta_rule && row < key_dim; ++row) {
-      MOESAIC_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v)
-        known[v] = multiply_add(splat(key[row]), load<Floats>(from + row * kPanelColumns + v * kLanes), known[v]);
-    }
+// What one token reads from a panel, before its own update.
+struct Reading {
+  const float *query, *key;
+  Floats by_query[kPanelVectors] = {}, by_key[kPanelVectors] = {};
+};
+
+// One walk over a panel. It can apply a token's update and take the next token's reading at once, with the same bits as
+// in two walks.
+template <bool kUpdates, bool kReads, bool kIsDeltaRule>
+__attribute__((always_inline)) inline void walk(const float* from, float* to, int key_dim, const Update& update,
+                                                Reading& reading) {
+  for (int row = 0; row < key_dim; ++row) {
+    const Floats old_key = kUpdates ? splat(update.key[row]) : Floats{};
+    const Floats query = kReads ? splat(reading.query[row]) : Floats{}, key = kReads ? splat(reading.key[row]) : Floats{};
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      values[v] = load_some(value + v * kLanes, task.columns - v * kLanes);
-      written[v] = (values[v] - known[v] * decay) * strength;
-      results[v] = values[v] * task.skip;
+      const int at = row * kPanelColumns + v * kLanes;
+      Floats state = load<Floats>(from + at);
+      if constexpr (kUpdates) store(to + at, state = multiply_add(old_key, update.written[v], state * update.decay));
+      else __builtin_prefetch(to + at, 1);
+      if constexpr (kReads) reading.by_query[v] = multiply_add(query, state, reading.by_query[v]);
+      if constexpr (kReads && kIsDeltaRule) reading.by_key[v] = multiply_add(key, state, reading.by_key[v]);
     }
-    for (int row = 0; row < key_dim; ++row) {
-      const Floats row_key = splat(key[row]), row_query = splat(query[row]);
-      MOESAIC_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        const int at = row * kPanelColumns + v * kLanes;
-        const Floats state = multiply_add(row_key, written[v], load<Floats>(from + at) * decay);
-        store(to + at, state);
-        results[v] = multiply_add(row_query, state, results[v]);
-      }
-    }
-    MOESAIC_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v)
-      store_some(task.outputs + token * task.output_stride + v * kLanes, results[v], task.columns - v * kLanes);
   }
+}
+
+template <bool kIsDeltaRule>
+void scan_by_rule(const Scan& task) {
+  constexpr int kLineFloats = kLineBytes / sizeof(float);
+  const Tokens& tokens = task.tokens;
+  const int key_dim = task.key_dim;
+  const auto slot = [&](int32_t index) { return task.states + index * task.slot_stride; };
+  float* to = slot(tokens.after[tokens.start]);
+  const float* from = tokens.before[tokens.start] < 0 ? to : slot(tokens.before[tokens.start]);
+  if (tokens.before[tokens.start] < 0) __builtin_memset(to, 0, key_dim * kPanelColumns * sizeof(float));
+  Update update = {};
+  for (ptrdiff_t token = tokens.start; token < tokens.end; ++token) {
+    const ptrdiff_t input = token * task.input_stride, ahead = input + 2 * task.input_stride;
+    for (int i = 0; i < key_dim; i += kLineFloats)
+      __builtin_prefetch(task.queries + ahead + i), __builtin_prefetch(task.keys + ahead + i);
+    for (int i = 0; i < kPanelColumns; i += kLineFloats)
+      __builtin_prefetch(task.values + ahead + i), __builtin_prefetch(task.outputs + (token + 2) * task.output_stride + i, 1);
+    __builtin_prefetch(task.factors + token + 2);
+
+    Reading reading = {task.queries + input, task.keys + input};
+    if (token == tokens.start) {
+      walk<false, true, kIsDeltaRule>(from, to, key_dim, update, reading);
+    } else {
+      walk<true, true, kIsDeltaRule>(from, to, key_dim, update, reading);
+      from = to;
+      to = slot(tokens.after[token]);
+    }
+    const Factors factors = task.factors[token];
+    update.key = reading.key;
+    update.decay = factors.decay;
+    MOESAIC_UNROLL
+    for (int v = 0; v < kPanelVectors; ++v) {
+      const int left = task.columns - v * kLanes;
+      const Floats values = load_some(task.values + input + v * kLanes, left);
+      update.written[v] = (values - reading.by_key[v] * factors.decay) * factors.strength;
+      const Floats results = reading.by_query[v] * factors.decay + update.written[v] * factors.overlap + values * task.skip;
+      store_some(task.outputs + token * task.output_stride + v * kLanes, results, left);
+    }
+  }
+  Reading none = {};
+  walk<true, false, kIsDeltaRule>(from, to, key_dim, update, none);
+}
+
+void scan(const Scan& task) { (task.is_delta_rule ? scan_by_rule<true> : scan_by_rule<false>)(task); }
+
+float dot(const float* first, const float* second, int length) {
+  Floats sums{};
+  for (int i = 0; i < length; i += kLanes)
+    sums = multiply_add(load_some(first + i, length - i), load_some(second + i, length - i), sums);
+  return lane_sum(sums);
 }
 
 template <class T>
@@ -96,7 +136,7 @@ void norm_gated(const float* values, const float* gates, const float* weight, in
   else elementwise::to_row<T>(scratch, length, out);
 }
 
-constexpr Leaves kLeaves = {convolve, scan, by_dtype<norm_gated<float>, norm_gated<Bfloat16>>};
+constexpr Leaves kLeaves = {convolve, scan, dot, by_dtype<norm_gated<float>, norm_gated<Bfloat16>>};
 
 }  // namespace
 }  // namespace moesaic::recurrent

@@ -43,33 +43,36 @@ void scale_to_unit(const Isa& isa, float* vectors, int count, int queries, int d
 }
 
 void recur(Kernels& kernels, int heads, int groups, int key_dim, int value_dim, int is_delta_rule, float* channels,
-           const float* rates, const float* constants, float eps, float* factors, int sequences, const int32_t* starts,
+           const float* rates, const float* constants, float eps, Factors* factors, int sequences, const int32_t* starts,
            const int32_t* before, const int32_t* after, const int32_t* padding, float* states, float* out) {
   const Isa& isa = kernels.isa();
   const ptrdiff_t keys = groups * key_dim, values = heads * value_dim, width = 2 * keys + values;
-  kernels.for_tokens(starts[sequences], [&](ptrdiff_t token) {
+  const ptrdiff_t tokens = starts[sequences], group_heads = heads / groups;
+  kernels.for_tokens(tokens, [&](ptrdiff_t token) {
     if (padding[token]) return;
-    const float* own = rates + token * heads * (is_delta_rule ? 2 : 1);
-    for (int head = 0; head < heads; ++head) {
-      const float x = own[head] + constants[heads + head];
-      const float time_step = std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x)));
-      const float log_decay = -constants[head] * time_step;
-      float* factor = factors + (token * heads + head) * 2;
-      factor[0] = log_decay < kLeastLogDecay ? 0 : std::exp(log_decay);
-      factor[1] = is_delta_rule ? 1 / (1 + std::exp(-own[heads + head])) : time_step;
-    }
+    float* queries = channels + token * width;
     if (is_delta_rule)
-      scale_to_unit(isa, channels + token * width, 2 * groups, groups, key_dim, eps,
-                    reinterpret_cast<float*>(Kernels::scratch(2 * key_dim)));
+      scale_to_unit(isa, queries, 2 * groups, groups, key_dim, eps, reinterpret_cast<float*>(Kernels::scratch(2 * key_dim)));
+    const float* own = rates + token * heads * (is_delta_rule ? 2 : 1);
+    for (int head = 0; head < heads; queries += key_dim) {
+      const float overlap = isa.recurrent->dot(queries, queries + keys, key_dim);
+      for (const int end = head + group_heads; head < end; ++head) {
+        const float x = own[head] + constants[heads + head];
+        const float time_step = std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x)));
+        const float log_decay = -constants[head] * time_step;
+        factors[head * tokens + token] = {log_decay < kLeastLogDecay ? 0 : std::exp(log_decay),
+                                          is_delta_rule ? 1 / (1 + std::exp(-own[heads + head])) : time_step, overlap};
+      }
+    }
   });
 
   const int panels = Kernels::divide_up(value_dim, isa.panel_columns);
   const ptrdiff_t panel_floats = key_dim * isa.panel_columns;
-  for_sequences(kernels, sequences, starts, before, after, padding, heads * panels, [&](const Tokens& tokens, int part) {
+  for_sequences(kernels, sequences, starts, before, after, padding, heads * panels, [&](const Tokens& own, int part) {
     const int head = part / panels, first = part % panels * isa.panel_columns, column = head * value_dim + first;
-    const float* queries = channels + head / (heads / groups) * key_dim;
-    isa.recurrent->scan({tokens, queries, queries + keys, channels + 2 * keys + column, width, factors + 2 * head,
-                         2 * heads, out + column, values, states + part * panel_floats, heads * panels * panel_floats,
+    const float* queries = channels + head / group_heads * key_dim;
+    isa.recurrent->scan({own, queries, queries + keys, channels + 2 * keys + column, width, factors + head * tokens,
+                         out + column, values, states + part * panel_floats, heads * panels * panel_floats,
                          key_dim, std::min(isa.panel_columns, value_dim - first), bool(is_delta_rule),
                          constants[2 * heads + head]});
   });

@@ -23,13 +23,18 @@ struct Convolution {
   int count;
 };
 
+// Of one head for one token.
+struct Factors {
+  float decay, strength;
+  float overlap;  // the query times the key, with which the token reads what it has just written
+};
+
 // One panel of one head's state, for one sequence. A panel is [key_dim][panel_columns].
 struct Scan {
   Tokens tokens;
   const float *queries, *keys, *values;  // of token 0; the values from the panel's first on
   ptrdiff_t input_stride;
-  const float* factors;  // of token 0: the head's decay, and how strongly it writes
-  ptrdiff_t factor_stride;
+  const Factors* factors;  // for each token
   float* outputs;
   ptrdiff_t output_stride;
   float* states;  // the panel in slot 0
@@ -42,6 +47,7 @@ struct Scan {
 struct Leaves {
   void (*convolve)(const Convolution&);
   void (*scan)(const Scan&);
+  float (*dot)(const float* first, const float* second, int length);
   // One run of one token. `scratch` has room for the run.
   void (*norm_gated)(Dtype, const float* values, const float* gates, const float* weight, int length, float eps,
                      bool gates_first, float* scratch, void* out);

@@ -4,6 +4,7 @@
 // row goes through the unit too, so it has the bits that it would have among many.
 #include "avx512_bf16.h"
 #include "product.h"
+#include "sparse/amx.h"
 
 namespace moesaic {
 namespace {
@@ -170,6 +171,7 @@ void multiply_on_unit(const Product& product) {
 }
 
 Isa with_unit(Isa isa) {
+  isa.sparse = sparse::leaves_on_unit<Unit>();
   isa.arrange = arrange;
   isa.multiply = multiply_on_unit;
   return isa;

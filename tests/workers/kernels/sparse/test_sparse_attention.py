@@ -86,13 +86,16 @@ def select_each_way(sparse, sequences, chunks, queries, weights, keys, covered, 
     return together
 
 
-@pytest.mark.parametrize(("heads", "covered", "top_k"), [(3, 1, 37), (70, 4, 5), (20, 1, 300)])
-def test_the_best_entries_are_selected_and_the_earliest_among_equals(sparse, dtype, heads, covered, top_k):
+@pytest.mark.parametrize(("heads", "dim", "covered", "top_k"), [(3, 16, 1, 37), (70, 32, 4, 5), (20, 64, 1, 300)])
+def test_the_best_entries_are_selected_and_the_earliest_among_equals(sparse, dtype, heads, dim, covered, top_k):
     """Small integers make every score exact, and many equal."""
-    sequences = Sequences(1700, 310)
-    chunks = [(1, 1, 4), (0, 1698, 1700), (1, top_k * covered - 1, top_k * covered + covered)]
-    keys = [torch.randint(-1, 2, (40, 16))[torch.randint(40, (own // covered,))].to(dtype) for own in sequences.lengths]
-    queries = torch.randint(-1, 2, (len(tokens_of(chunks)), heads, 16)).to(dtype)
+    length = 3200 if top_k > 100 else 700  # the first takes a CPU several tasks
+    sequences = Sequences(length, 310)
+    chunks = [(1, 1, 4), (0, length - 2, length), (1, top_k * covered - 1, top_k * covered + covered)]
+    keys = [
+        torch.randint(-1, 2, (40, dim))[torch.randint(40, (own // covered,))].to(dtype) for own in sequences.lengths
+    ]
+    queries = torch.randint(-1, 2, (len(tokens_of(chunks)), heads, dim)).to(dtype)
     weights = torch.randint(-2, 3, queries.shape[:2]).float()
     weights[4] = -weights[4].abs() * (torch.arange(heads) == 0)  # so that the best scores are zeros of either sign
     selection = select_each_way(sparse, sequences, chunks, queries, weights, keys, covered, top_k)
@@ -105,8 +108,8 @@ def test_the_best_entries_are_selected_and_the_earliest_among_equals(sparse, dty
 
 def test_equal_keys_tie_exactly_and_rounding_costs_only_near_ties(sparse, dtype):
     sequences, chunks, top_k = Sequences(700), [(0, 696, 700)], 50
-    kinds, distinct = torch.randint(100, (700,)), torch.randn(100, 48).to(dtype)
-    queries, weights = torch.randn(4, 33, 48).to(dtype), torch.randn(4, 33)
+    kinds, distinct = torch.randint(100, (700,)), torch.randn(100, 96).to(dtype)
+    queries, weights = torch.randn(4, 33, 96).to(dtype), torch.randn(4, 33)
     selection = select_each_way(sparse, sequences, chunks, queries, weights, [distinct[kinds]], 1, top_k)
     for token, rows in enumerate(selection):
         seen = kinds[: 697 + token]
@@ -127,16 +130,25 @@ def test_even_nans_select_entries_that_exist(sparse, dtype):
 
 
 @pytest.mark.parametrize(
-    ("heads", "rotary", "window", "covered", "top_k"),
-    [(70, 8, 0, 1, 530), (5, 0, 21, 0, 0), (20, 0, 21, 4, 9), (33, 0, 9, 2, 0), (6, 0, 21, 128, 0)],
+    ("heads", "rank", "rotary", "window", "covered", "top_k"),
+    [
+        (70, 64, 32, 0, 1, 530),
+        (5, 48, 8, 21, 0, 0),
+        (20, 48, 0, 21, 4, 9),
+        (33, 96, 0, 9, 2, 0),
+        (6, 32, 0, 21, 128, 0),
+    ],
     ids=["selected tokens", "window", "window and selected entries", "window and many entries", "and few entries"],
 )
-def test_attention_sees_its_window_and_its_entries(sparse, dtype, heads, rotary, window, covered, top_k):
+def test_attention_sees_its_window_and_its_entries(sparse, dtype, heads, rank, rotary, window, covered, top_k):
     lengths, chunks = (1100, 30), [(1, 0, 4), (0, 1098, 1100), (1, 28, 30)]
     near_blocks, far_blocks, tokens = Sequences(*lengths), Sequences(*lengths), tokens_of(chunks)
-    near = [torch.randn(own, 48).to(dtype) for own in lengths]
-    far = [torch.randn(own // (covered or 1), 48 + rotary).to(dtype) for own in lengths]
-    queries, sinks = torch.randn(len(tokens), heads, 48 + rotary).to(dtype), torch.randn(heads) + 2 if window else None
+    near = [torch.randn(own, rank + rotary).to(dtype) for own in lengths]
+    far = [torch.randn(own // (covered or 1), rank + rotary).to(dtype) for own in lengths]
+    queries, sinks = (
+        torch.randn(len(tokens), heads, rank + rotary).to(dtype),
+        torch.randn(heads) + 2 if window else None,
+    )
     counts = [(position + 1) // covered if covered else 0 for _, position in tokens]
     chosen = [torch.randperm(count)[: top_k or None].sort().values for count in counts]
     selection = torch.full((len(tokens), top_k), -1, dtype=torch.int32)
@@ -146,8 +158,8 @@ def test_attention_sees_its_window_and_its_entries(sparse, dtype, heads, rotary,
 
     def attend(chunks, part):
         return sparse.attend(
-            queries[part, :, :48].contiguous(),
-            queries[part, :, 48:].contiguous() if rotary else None,
+            queries[part, :, :rank].contiguous(),
+            queries[part, :, rank:].contiguous() if rotary else None,
             0.2,
             Entries(near_blocks.paging(chunks), near_blocks.filled(near), window=window) if window else None,
             Entries(far_blocks.paging(chunks), far_blocks.filled(far, covered), covered) if covered else None,
@@ -161,6 +173,6 @@ def test_attention_sees_its_window_and_its_entries(sparse, dtype, heads, rotary,
         entries = torch.cat([near[own][: position + 1][-window:].double(), entries]) if window else entries
         weights = (queries[token].double() @ entries.T * 0.2).exp()
         totals = weights.sum(1) + (sinks.exp() if window else 0)
-        assert_close(out[token], (weights @ entries[:, :48] / totals[:, None]).flatten(), dtype)
+        assert_close(out[token], (weights @ entries[:, :rank] / totals[:, None]).flatten(), dtype)
         if token % 2:
             assert torch.equal(attend([(own, position, position + 1)], slice(token, token + 1))[0], out[token])

@@ -34,14 +34,14 @@ def write_tensors(folder, tensors):
 
 
 # So many heads are seldom all negative for a key. That would give a score of 0, and transformers has no rule for ties.
-_INDEXER = {"index_n_heads": 20, "index_head_dim": 48, "index_topk": 24}
+_INDEXER = {"index_n_heads": 20, "index_head_dim": 32, "index_topk": 24}
 _V32 = LATENT | _INDEXER | {"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2}
 _V32 |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707}}
 _GLM = LATENT | _INDEXER | {"first_k_dense_replace": 1, "num_hidden_layers": 4}
 _GLM |= {"indexer_types": ["full", "shared", "full", "shared"]}
 # The keys of the published config.json, few of which transformers saves.
 _V4 = COMMON | _INDEXER | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0], "num_hash_layers": 2}
-_V4 |= {"head_dim": 48, "qk_rope_head_dim": 12, "q_lora_rank": 32, "o_groups": 3, "o_lora_rank": 32, "index_topk": 9}
+_V4 |= {"head_dim": 96, "qk_rope_head_dim": 12, "q_lora_rank": 32, "o_groups": 3, "o_lora_rank": 32, "index_topk": 9}
 _V4 |= {"sliding_window": 21, "swiglu_limit": 1.2, "hc_eps": 1e-3, "hc_sinkhorn_iters": 5, "num_key_value_heads": 1}
 _V4 |= {"rope_theta": 300, "compress_rope_theta": 900, "scoring_func": "sqrtsoftplus", "topk_method": "noaux_tc"}
 _V4 |= {"rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 32}}

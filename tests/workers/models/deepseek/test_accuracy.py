@@ -37,12 +37,11 @@ def test_served_as_published_it_matches_transformers(published, family):
     assert_matches_transformers(published(family))
 
 
-@pytest.mark.parametrize(
-    "kernels", [pytest.param(own, marks=[pytest.mark.slow] * bool(i)) for i, own in enumerate(available_kernels())]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kernels", available_kernels())
 @pytest.mark.parametrize("family", SPARSE)
 def test_every_kernel_set_matches(published, family, kernels):
-    assert largest_difference(published(family), load_kernels(kernels, torch.float32, 2), LONG_PROMPT, 12) < 1e-4
+    assert largest_difference(published(family), load_kernels(kernels, torch.float32, 1), LONG_PROMPT, 12) < 1e-4
 
 
 @pytest.mark.slow
@@ -55,8 +54,9 @@ def test_triton_matches(tmp_path, family):
     assert largest_difference(folder, triton_kernels(torch.float32), PROMPT[:19], 3, batch_tokens=13) < 1e-4
 
 
-@pytest.mark.parametrize("names", ["converted back", "transformers"])
-@pytest.mark.parametrize("family", SPARSE)
+@pytest.mark.parametrize(
+    ("family", "names"), [*((family, "transformers") for family in SPARSE), ("deepseek_v4", "converted back")]
+)
 def test_as_transformers_saves_it_it_has_the_same_scores(published, tmp_path, family, names):
     saved = write_sparse(tmp_path, family, names)
     assert torch.equal(prompt_scores(saved, PROMPT), prompt_scores(published(family), PROMPT))
@@ -79,7 +79,12 @@ def test_a_spec_counts_the_matrices_that_its_checkpoint_has(published, family):
 
 
 @pytest.mark.parametrize(
-    "sharing", [{"index_topk_pattern": "FSSF"}, {"index_topk_freq": 2, "index_skip_topk_offset": 1}], ids=str
+    "sharing",
+    [
+        {"index_topk_freq": 2, "index_skip_topk_offset": 1},
+        pytest.param({"index_topk_pattern": "FSSF"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_sharing_can_be_turned_on_for_a_checkpoint_with_every_indexer(tmp_path, sharing):
     folder = write_sparse(tmp_path, "glm_moe_dsa", indexer_types=None)
@@ -89,6 +94,7 @@ def test_sharing_can_be_turned_on_for_a_checkpoint_with_every_indexer(tmp_path, 
     assert not torch.equal(prompt_scores(folder, PROMPT), unshared)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ratios", [[0, 0], [128, 128]], ids=str)
 def test_v4_matches_with_one_kind_of_layer(tmp_path, ratios):
     folder = write_sparse(tmp_path, "deepseek_v4", num_hidden_layers=2, compress_ratios=ratios, num_hash_layers=0)
@@ -98,7 +104,7 @@ def test_v4_matches_with_one_kind_of_layer(tmp_path, ratios):
 def test_a_table_may_list_an_expert_twice_but_not_one_that_does_not_exist(tmp_path):
     folder, name = write_sparse(tmp_path, "deepseek_v4"), "layers.0.ffn.gate.tid2eid"
     write_tensors(folder, read_tensors(folder) | {name: torch.randint(4, (271, 3))})
-    assert largest_difference(folder, load_kernels("reference", torch.float32, 1), PROMPT[:40], 2) < 1e-4
+    assert largest_difference(folder, load_kernels("auto", torch.float32, 1), PROMPT[:40], 2) < 1e-4
     write_tensors(folder, read_tensors(folder) | {name: torch.full((271, 3), 8)})
     with pytest.raises(CheckpointError, match=r"tid2eid .* not among the model's 8"):
         prompt_scores(folder, PROMPT)

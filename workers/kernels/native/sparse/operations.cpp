@@ -67,7 +67,9 @@ void attend(Kernels& kernels, Latent latent, const char* queries, const char* ro
   int columns = isa.panel_columns;  // the heads of one task: fewer if a thread would otherwise have none
   while (columns > isa.lanes && tokens * Kernels::divide_up(latent.heads, columns) < kernels.threads()) columns /= 2;
   const int token_tasks = Kernels::divide_up(latent.heads, columns);
-  const int lane_words = 2 * latent.rank + latent.rotary + kLatentSpanTokens;
+  // For the queries, their sums, and a span's weights and entries.
+  const int span = isa.arrange ? kUnitSpanEntries : kLatentSpanTokens;
+  const size_t scratch_words = (2 * latent.rank + latent.rotary + span) * isa.panel_columns + span * latent_stride(latent);
   kernels.pool().run(tokens * token_tasks, [&](int task) {
     const int token = task / token_tasks, head = task % token_tasks * columns;
     thread_local std::vector<const void*> listed;
@@ -80,7 +82,7 @@ void attend(Kernels& kernels, Latent latent, const char* queries, const char* ro
       far.list(token, 0, far.end(token), listed);
     }
     const ptrdiff_t offset = token * kernels.element_bytes() * latent.heads;
-    Word* const scratch = Kernels::scratch(lane_words * isa.panel_columns + kLatentSpanTokens * latent_stride(latent));
+    Word* const scratch = Kernels::scratch(scratch_words);
     isa.sparse->attend({{kernels.dtype(), latent, queries + offset * latent.rank, rotated + offset * latent.rotary,
                          out + offset * latent.rank, 0, head, std::min(columns, latent.heads - head), nullptr, nullptr,
                          scale, scratch},

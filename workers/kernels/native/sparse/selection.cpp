@@ -8,7 +8,7 @@
 namespace moesaic::sparse {
 namespace {
 
-constexpr int kTaskKeys = 1536;        // enough to pay for laying out the token's queries
+constexpr int kTaskKeys = 3072;        // enough to pay for laying out the token's queries
 constexpr int kRoundScores = 1 << 18;  // tokens are scored together until they have so many scores
 constexpr int kBinBits = 12;
 
@@ -61,7 +61,7 @@ void select_entries(Kernels& kernels, const char* queries, const float* weights,
   auto& scores = kept_scores;
   auto& stretches = kept_stretches;
   auto& places = kept_places;
-  const size_t scratch_words = (heads + isa.panel_columns + 8) * (dim + 1);
+  const size_t scratch_words = (heads + isa.panel_columns + 16) * (dim + 1);
 
   for (int first = 0, end = 0; first < tokens; first = end) {
     stretches.clear();

@@ -6,6 +6,7 @@
 namespace moesaic::sparse {
 
 constexpr int kStreams = 4;
+constexpr int kUnitSpanEntries = 256;  // of attention's softmax on a matrix unit
 
 // As arguments.HeadRule.
 struct HeadRule {
@@ -32,7 +33,7 @@ struct Scoring {
   const void* const* keys;
   int count;
   float* scores;
-  Word* scratch;  // (dim + 1) words for each head, rounded up to whole panels, and then a tile's keys as floats
+  Word* scratch;  // (dim + 1) words for each head, rounded up to whole panels, and then up to 16 * dim for keys
 };
 
 // One token of those that make an entry. Each points at the first element that takes part.

@@ -12,13 +12,20 @@ from torch import bfloat16, int32
 from bench.harness.random_weights import random_expert
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernel_choice import load_kernels
-from moesaic.workers.kernels.formats import ExpertFormat, Heads, Quantization
+from moesaic.workers.kernels.formats import MXFP4, NVFP4, ExpertFormat, Heads, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Kernels, Paging
 from moesaic.workers.kernels.memory import allocate
 
 WIDTH, INNER, TOP_K, LAYERS = 1024, 512, 8, 24
 HEADS = Heads(16, 8, 64)
-FORMATS = {"bf16": None, "int8": Quantization(8, 128), "int4": Quantization(4, 32)}
+FORMATS = {
+    "bf16": None,
+    "int8": Quantization(8, 128, scales="bfloat16"),
+    "int4": Quantization(4, 32, scales="bfloat16", zeros=True),
+    "fp8": Quantization(8, 128, floats=True, shared=True),
+    "mxfp4": MXFP4,
+    "nvfp4": NVFP4,
+}
 
 
 def seconds_per_layer(run_layer: Callable[[int], object]) -> float:

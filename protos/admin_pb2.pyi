@@ -10,7 +10,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers", "groups")
+    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers", "groups", "quantization")
     class LostRoutersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +35,7 @@ class StatusReply(_message.Message):
     EXPERTS_WITHOUT_HOLDER_FIELD_NUMBER: _ClassVar[int]
     LOST_ROUTERS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
@@ -52,7 +53,8 @@ class StatusReply(_message.Message):
     experts_without_holder: int
     lost_routers: _containers.ScalarMap[str, str]
     groups: Groups
-    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ...) -> None: ...
+    quantization: str
+    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., quantization: _Optional[str] = ...) -> None: ...
 
 class Groups(_message.Message):
     __slots__ = ("count", "members")

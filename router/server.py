@@ -129,6 +129,7 @@ class RouterServer:
             ready=router.ready,
             draining=router.is_draining,
             model=self._deployment.settings.name,
+            quantization=self._deployment.settings.quantization,
             version=__version__,
             max_model_len=self._deployment.settings.max_model_len,
             requests_running=load.running,

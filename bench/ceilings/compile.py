@@ -11,7 +11,7 @@ from torch import bfloat16, int32
 
 from bench.ceilings.inner_loops import count_step
 from bench.harness.compiling import META, compile_launches
-from moesaic.workers.kernels.formats import ExpertFormat, Quantization
+from moesaic.workers.kernels.formats import MXFP4, NVFP4, ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu import tiles
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Paging  # type: ignore[attr-defined]
@@ -58,10 +58,11 @@ CASES: dict[str, Callable[[Any], None]] = {
     "latent attention": _latent,
     "grouped-query attention": _grouped_query,
     "bfloat16 experts": partial(_experts, None),
-    "FP8 experts": partial(_experts, Quantization(8, 128, floats=True)),
-    "int8 experts": partial(_experts, Quantization(8, 128)),
-    "int4 experts": partial(_experts, Quantization(4, 32)),
-    "MXFP4 experts": partial(_experts, Quantization(4, 32, floats=True)),
+    "FP8 experts": partial(_experts, Quantization(8, 128, floats=True, shared=True)),
+    "int8 experts": partial(_experts, Quantization(8, 128, scales="bfloat16")),
+    "int4 experts": partial(_experts, Quantization(4, 32, scales="bfloat16", zeros=True)),
+    "MXFP4 experts": partial(_experts, MXFP4),
+    "NVFP4 experts": partial(_experts, NVFP4),
 }
 
 

@@ -24,7 +24,7 @@ from bench.harness.device import (
 )
 from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable
-from moesaic.workers.kernels.quantized import dequantize, join, pack_levels
+from moesaic.workers.kernels.quantized import Pieces, dequantize, join, pack_levels
 
 LAYERS = 8  # together they outgrow any cache
 DECODE_TOKENS, PREFILL_TOKENS = (1, 8, 32), (4096 if ON_GPU else 64,)
@@ -40,7 +40,7 @@ def random_matrices(count: int, outputs: int, inputs: int, quantization: Quantiz
     if quantization:
         codes = (values * 64).clamp_(-448, 448).to(torch.float8_e4m3fn).view(uint8)
         scales = (0.5 + torch.rand(len(codes), inputs // quantization.group, device=DEVICE)) / 64 * inputs**-0.5
-        stored = join(pack_levels(codes, quantization.bits), scales, None)
+        stored = join(quantization, Pieces(pack_levels(codes, quantization.bits), scales))
         values = dequantize(stored, quantization, inputs).bfloat16()
     else:
         stored = values.mul_(inputs**-0.5)

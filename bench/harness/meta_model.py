@@ -22,13 +22,11 @@ from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.experts.store import loader, resident
+from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.interface import Kernels
-from moesaic.workers.models.checkpoint.find_matrix import Matrices
-from moesaic.workers.models.checkpoint.index import Extent
-from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.layers import loader as layer_loader
-from moesaic.workers.models.model import Model, describe_model
+from moesaic.workers.models.model import Model, describe_model, foretell_weights
 
 _MOST_TOKENS, _MOST_SEQUENCES = 4096, 200
 # Each step's chunks, from start to end.
@@ -42,30 +40,16 @@ _STEPS = [
 ]
 
 
-class _AnyCheckpoint:
-    """Has every tensor that a checkpoint with this method of quantization would."""
-
-    def __init__(self, method: str | None) -> None:
-        self._method = method
-
-    def __contains__(self, name: str) -> bool:
-        if name.endswith("_scale_inv"):
-            return self._method == "fp8" and "_proj" in name
-        return not name.endswith(("_packed", "_scale", "experts.gate_up_proj"))
-
-    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = ("BF16",)) -> Extent:
-        return Extent(Path(name), 0, dtypes[0], shape)
-
-
-def _no_values(weight: Any, dtype: torch.dtype, quantized: object = False) -> torch.Tensor:
-    shape = (weight.shape[0], weight.quantization.row_words(weight.shape[1])) if quantized else weight.shape
-    return torch.empty(shape, dtype=torch.int32 if quantized else dtype, device=META)
+def _no_values(weight: Any, dtype: torch.dtype, quantization: Quantization | None = None) -> torch.Tensor:
+    shape = (weight.shape[0], quantization.row_words(weight.shape[1])) if quantization else weight.shape
+    return torch.empty(shape, dtype=torch.int32 if quantization else dtype, device=META)
 
 
 @contextlib.contextmanager
 def _reading_nothing() -> Iterator[None]:
     def no_expert(own: Any, dtype: torch.dtype) -> list[torch.Tensor]:
-        return [_no_values(matrix, dtype, own.format.gated) for matrix in own.matrices]
+        firsts = [_no_values(matrix, dtype, own.format.gated) for matrix in own.matrices[:-1]]
+        return [*firsts, _no_values(own.down, dtype, own.format.down)]
 
     with (
         patch.multiple(layer_loader, read_tensor=_no_values, read_expert=no_expert),
@@ -79,9 +63,7 @@ def _reading_nothing() -> Iterator[None]:
 def run_steps(folder: Path, kernels: Kernels) -> Model:
     """Steps of many shapes, each with the head and the sampler. The kernels' device must be META."""
     spec = describe_model(folder)
-    described = ModelConfig.read(folder).values.get("quantization_config", {})
-    checkpoint: Any = _AnyCheckpoint(described.get("quant_method"))
-    model = Model(folder, spec, spec.locate(Matrices(checkpoint, described)), ())
+    model = Model(folder, spec, foretell_weights(folder, spec).weights, ())
     with _reading_nothing():
         decoder = Decoder(model, kernels, 8192)
         experts = LocalExperts(model, kernels, _MOST_TOKENS)

@@ -106,7 +106,7 @@ def describe_status(status: StatusReply) -> str:
     state = "ready" if status.ready else "draining" if status.draining else "not ready"
     routers = [f"{own.id} on {own.node}: {own.grpc_address}, {own.http_address}" for own in status.routers]
     lines = [
-        f"{status.model}: {state}",
+        f"{status.model} ({status.quantization}): {state}" if status.quantization else f"{status.model}: {state}",
         f"{status.requests_running} requests running, {status.requests_waiting} waiting,"
         f" {status.kv_cache_usage:.0%} of the KV cache in use\n",
         describe_workers(status.workers),

@@ -50,7 +50,7 @@ def convert(name: str, target: Path, options: Options) -> None:
     with draft_of(typed_path(target).resolve()) as draft:
         model = fetch_model(name, options.revision)
         config = read_json(model.folder / "config.json")
-        if config.get("quantization_config"):
+        if config.get("quantization_config") or model.format_name:
             raise ConfigError(f"{name} is already quantized: convert the original")
         if not model.spec.routed_layers:
             raise ConfigError(f"{name} is a dense model, and convert quantizes only routed experts")
@@ -69,7 +69,7 @@ def convert(name: str, target: Path, options: Options) -> None:
         kept = [extent for extent in checkpoint if extent.name not in replaced]
         _check_disk_space(draft, kept, len(experts) * 3 * model.spec.width * model.spec.expert_width, quantization)
 
-        _copy_small_files(model.folder, draft)
+        copy_small_files(model.folder, draft)
         writer = ShardWriter(draft)
         _write_experts(model, quantization, layers, options, writer)
         modules = model.spec.moe.modules  # some families have two names for the MoE module; the copy uses the first
@@ -82,7 +82,7 @@ def convert(name: str, target: Path, options: Options) -> None:
         (draft / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def _copy_small_files(source: Path, target: Path) -> None:
+def copy_small_files(source: Path, target: Path) -> None:
     patterns = (*SMALL_FILES, "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*")
     for path in {path for pattern in patterns for path in source.glob(pattern)}:
         if path.is_file() and path.name != "config.json" and not path.name.endswith(".index.json"):

@@ -64,12 +64,15 @@ def local_copy(
 
 
 def fetch_config(name: str, revision: str | None = None) -> Path:
-    """Return a folder with the model's config.json. `name` may also be the path of that file."""
+    """Return a folder with the model's config.json, and any hf_quant_config.json. `name` may be the former's path."""
     path = typed_path(name)
     if path.is_file() and path.name == "config.json":
         return path.parent
     folder = _local_folder(name, revision) or _cached_snapshot(name, revision)
-    return folder or download(DownloadRequest(name, revision, ["config.json"]), STALL_TIMEOUT_S).snapshot
+    return (
+        folder
+        or download(DownloadRequest(name, revision, ["config.json", "hf_quant_config.json"]), STALL_TIMEOUT_S).snapshot
+    )
 
 
 def _local_folder(name: str, revision: str | None) -> Path | None:

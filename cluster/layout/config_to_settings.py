@@ -117,6 +117,7 @@ def router_settings(config: Config, model: Model, secret: str) -> RouterSettings
         source=config.model,
         folder=model.folder,
         digests=model.small_digests,
+        quantization=model.format_name,
         vocab_size=model.spec.vocab_size,
         max_model_len=max_model_len(config, model.spec),
         prefix_cache=config.attention.prefix_cache,

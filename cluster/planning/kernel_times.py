@@ -56,8 +56,7 @@ class DeviceKernels:
         return self._product(self._sizes.spec.expert_width, self._sizes.quantization or PLAIN, is_grouped=True)
 
     def dense(self) -> Kernel:
-        """Only FP8 checkpoints keep their dense matrices quantized."""
-        kernel = self._product(self._sizes.spec.width, self._sizes.fp8 or PLAIN)
+        kernel = self._product(self._sizes.spec.width, self._sizes.foretold.dense_quantization or PLAIN)
         share = self._constants["dense_tiles"] if self._is_gpu else 1
         return kernel._replace(flops_per_s=share * kernel.flops_per_s)
 
@@ -88,5 +87,5 @@ class DeviceKernels:
 def _unpacking_share(quantization: Quantization) -> str:
     """The name of the constant for multiplying 16-bit rows by weights of this form."""
     if quantization.floats:
-        return "unpacked_fp8_weights" if quantization.is_fp8 else "mxfp4_weights"
+        return "unpacked_fp8_weights" if quantization.bits == 8 else "mxfp4_weights"
     return f"int{quantization.bits}_weights" if quantization.bits else "16_bit_weights"

@@ -1,7 +1,8 @@
-"""The sizes of a model that the estimates need, as far as its config.json tells them."""
+"""The sizes of a model that the estimates need, as far as its configs tell them."""
 
+import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Self
@@ -10,12 +11,11 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.config_to_settings import choose_dtype
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.workers.kernels.formats import Quantization
-from moesaic.workers.models.checkpoint.find_matrix import check_quantization
 from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
-from moesaic.workers.models.model import describe_model
-from moesaic.workers.weight_sizes import WeightSizes, embedding_bytes
+from moesaic.workers.models.model import Foretold, describe_model, foretell_weights
+from moesaic.workers.weight_sizes import WeightSizes
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ModelSizes:
     spec: ModelSpec
     weights: WeightSizes
     stored_dtype: str
-    quantization: Quantization | None
+    foretold: Foretold = field(compare=False, repr=False)
     kv_dtype: str | None = None  # for asking what a smaller KV cache would gain; workers keep it in the model's dtype
 
     @classmethod
@@ -38,15 +38,22 @@ class ModelSizes:
         spec = describe_model(folder)
         values = ModelConfig.read(folder).values
         stored_dtype = values.get("dtype", values.get("torch_dtype", "bfloat16"))
-        described = values.get("quantization_config")
-        quantization = check_quantization(described) if described else None
-        weights = WeightSizes.estimate(spec, choose_dtype(config, stored_dtype, on_gpus=False), quantization)
-        return cls(spec, weights, stored_dtype, quantization)
+        foretold = foretell_weights(folder, spec)
+        weights = WeightSizes.exact(spec, foretold.weights, choose_dtype(config, stored_dtype, on_gpus=False))
+        return cls(spec, weights, stored_dtype, foretold)
 
     def on_gpus(self, config: Config) -> Self:
         """In the dtype that it has if both pools are on GPUs."""
         dtype = choose_dtype(config, self.stored_dtype, on_gpus=True)
-        return replace(self, weights=WeightSizes.estimate(self.spec, dtype, self.quantization))
+        if dtype == self.weights.dtype:
+            return self
+        return replace(self, weights=WeightSizes.exact(self.spec, self.foretold.weights, dtype))
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        """That of the routed experts in most layers."""
+        forms = [layer.expert_format.gated for layer in self.foretold.weights.moe_layers]
+        return statistics.mode(forms) if forms else None
 
     @property
     def cache_dtype(self) -> str:
@@ -54,9 +61,9 @@ class ModelSizes:
 
     @property
     def fp8(self) -> Quantization | None:
-        """The form of its weights, if they are FP8."""
+        """The form of its routed experts, if they are FP8."""
         form = self.quantization
-        return form._replace(group=form.group or self.spec.width) if form and form.is_fp8 else None
+        return form if form and form.is_fp8 else None
 
     @property
     def has_latent_attention(self) -> bool:
@@ -76,10 +83,11 @@ class ModelSizes:
         """The weights in a layer that every token is multiplied with."""
         return sum(layer.matrix_elements(self.spec.width) for layer in self.spec.layers) / self.timed_layers
 
-    @property
+    @cached_property
     def layer_bytes(self) -> float:
         """The memory of `layer_elements`."""
-        return (self.weights.dense_bytes - embedding_bytes(self.spec, self.weights.dtype)) / self.timed_layers
+        element_bytes = ELEMENT_BYTES[self.weights.dtype]
+        return sum(layer.memory_bytes(element_bytes) for layer in self.foretold.weights.layers) / self.timed_layers
 
     @cached_property
     def attention_costs(self) -> Callable[[float], tuple[float, float]]:

@@ -30,6 +30,11 @@ def figures(plan: Plan, sizing: Sizing | None = None) -> dict[str, Any]:
     scenario = plan.scenario
     return {
         "estimated_from": scenario.hardware.origin,
+        "weights": {
+            "format": scenario.sizes.foretold.format_name or scenario.sizes.weights.dtype,
+            "dense_bytes": scenario.sizes.weights.dense_bytes,
+            "expert_bytes": scenario.sizes.weights.all_experts_bytes,
+        },
         "groups": scenario.groups,
         "attention": _pool_figures(plan, scenario.attention),
         "experts": _pool_figures(plan, scenario.experts),
@@ -130,9 +135,11 @@ def _scenario_rows(scenario: Scenario, sizing: Sizing | None) -> dict[str, str]:
     weights = scenario.sizes.weights
     concurrency, prompt, output = scenario.workload
     arrivals = "requests that arrive at random" if sizing else f"{concurrency:,} requests at once"
+    format_name = scenario.sizes.foretold.format_name
+    numbers = f"{format_name} weights in a {weights.dtype} model" if format_name else weights.dtype
     experts_size = format_size(weights.all_experts_bytes)
     return {
-        "model": f"{weights.dtype}, {format_size(weights.dense_bytes)} dense, {experts_size} of experts",
+        "model": f"{numbers}, {format_size(weights.dense_bytes)} dense, {experts_size} of experts",
         "hardware": f"{hardware.nodes} x ({hardware.name}, {format_size(hardware.host_memory_bytes)} of memory)",
         "workload": f"{arrivals}, each {prompt:,} tokens in and {output:,} out",
         "pools": _describe_pools(scenario),

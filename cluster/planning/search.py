@@ -131,7 +131,7 @@ def _check_activations(config: Config, sizes: ModelSizes, hardware: Hardware) ->
     """Refuse what `serve` would."""
     if config.activations != "fp8":
         return
-    if not sizes.fp8:
+    if not sizes.foretold.is_fp8:
         raise ConfigError("activations is fp8, which needs a checkpoint with FP8 weights")
     uses_gpus = config.attention.device != "cpu" or config.experts.device == "cuda"
     if uses_gpus and hardware.gpu_capability and hardware.gpu_capability < FP8_CAPABILITY:

@@ -18,6 +18,7 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _SETTINGS = (
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",

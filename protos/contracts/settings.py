@@ -123,6 +123,7 @@ class DeploymentSettings:
     routed_experts: bool = False  # whether the workers can report them
     digests: Digests | None = None  # what the small files in `folder` must hash to
     has_experts: bool = True  # false for a dense model
+    quantization: str = ""  # the name of its weights' format, if they are quantized
 
 
 @dataclass(frozen=True)

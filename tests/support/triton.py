@@ -29,6 +29,7 @@ class FromHost:
     def __init__(self, kernels, operations=None):
         self._kernels = kernels
         self._operations = operations or kernels
+        self.name = kernels.name
         self.dtype = kernels.dtype
         self.rounds_to_fp8 = kernels.rounds_to_fp8
 

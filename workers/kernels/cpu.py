@@ -10,13 +10,13 @@ from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
 from moesaic.workers.kernels.addresses import address_of, optional_address, paging_arguments
 from moesaic.workers.kernels.extensions import SomeExtension, load_extension
-from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Heads, Routing
+from moesaic.workers.kernels.formats import ExpertFormat, Heads, Routing, row_numbers
 from moesaic.workers.kernels.interface import ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate, new_result
 
 
 def _row_format(matrix: Matrix) -> tuple[int, ...]:
-    return matrix.inputs, *(matrix.quantization or PLAIN)
+    return row_numbers(matrix.inputs, matrix.quantization)
 
 
 class CpuKernels:
@@ -67,7 +67,7 @@ class CpuKernels:
             form.numbers,
             address_of(firsts[0], dtype, form.inner, gated_row),
             address_of(firsts[-1], dtype, form.inner, gated_row),
-            address_of(down, dtype, form.width, down_row),
+            address_of(down, int32 if form.down else self.dtype, form.width, down_row),
             address_of(blob, uint8, self.expert_bytes(form)),
         )
 
@@ -86,17 +86,22 @@ class CpuKernels:
     def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
         tokens = rows.shape[0]
         out = self.empty(tokens, matrix.heads * matrix.outputs, dtype=self.dtype if rounded else float32)
-        self.native.linear(
-            address_of(rows, self.dtype, tokens, matrix.heads * matrix.inputs),
-            tokens,
-            matrix.data.data_ptr(),
-            matrix.heads,
-            matrix.outputs,
-            _row_format(matrix),
-            optional_address(matrix.bias, matrix.outputs),
-            int(rounded),
-            out.data_ptr(),
-        )
+        source = address_of(rows, self.dtype, tokens, matrix.heads * matrix.inputs)
+        target = out.data_ptr()
+        for part in matrix.parts or (matrix,):
+            self.native.linear(
+                source,
+                tokens,
+                part.data.data_ptr(),
+                part.heads,
+                part.outputs,
+                _row_format(part),
+                optional_address(part.bias, part.outputs),
+                int(rounded),
+                target,
+                matrix.outputs,
+            )
+            target += part.outputs * out.element_size()
         return out
 
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:

@@ -41,6 +41,14 @@ class Matrix:
     bias: Tensor | None
     heads: int = 1
     quantization: Quantization | None = None
+    parts: tuple["Matrix", ...] = ()  # if it is made of matrices in different forms; only `linear` takes such a one
+
+    @classmethod
+    def stack(cls, parts: Sequence["Matrix"]) -> "Matrix":
+        """The matrix whose outputs are those of the parts, one after the other. Each has one head."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(parts[0].data, sum(part.outputs for part in parts), parts[0].inputs, None, parts=tuple(parts))
 
     @classmethod
     def of(cls, data: Tensor, weight: Tensor, bias: Tensor | None, heads: int, quantized: Quantized | None) -> "Matrix":
@@ -104,8 +112,8 @@ class Kernels(Protocol):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
     ) -> Matrix:
-        """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`. Only `linear` takes a quantized
-        matrix, or a stack with a matrix for each head.
+        """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`. `lookup` takes no quantized matrix,
+        and only `linear` takes a stack with a plain matrix for each head.
         """
 
     def expert_bytes(self, form: ExpertFormat) -> int:

@@ -18,7 +18,7 @@ from moesaic.workers.kernels.extensions import SomeExtension
 from moesaic.workers.kernels.formats import Activation, ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.kernels.quantized import dequantize, to_fp8
+from moesaic.workers.kernels.quantized import compact, dequantize, expand, to_fp8
 
 NAME = "reference"
 
@@ -96,7 +96,11 @@ class ReferenceKernels:
         return sum(form.part_bytes(self.dtype.itemsize))
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
-        torch.cat([part.contiguous().view(torch.uint8).flatten() for part in parts], out=blob)
+        *firsts, down = parts[: form.activation.matrices]
+        first = compact(torch.cat(firsts), form.gated, form.width) if form.gated else torch.cat(firsts)
+        down = compact(down, form.down, form.inner) if form.down else down
+        packed = first, down, *parts[form.activation.matrices :]
+        torch.cat([part.contiguous().view(torch.uint8).flatten() for part in packed], out=blob)
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2, heads.kv_heads, heads.dim)
@@ -108,7 +112,9 @@ class ReferenceKernels:
         return torch.empty(count, width, dtype=self.dtype)
 
     def linear(self, rows: Tensor, matrix: Matrix, rounded: bool = False) -> Tensor:
-        weight = dequantize(matrix.data, matrix.quantization, matrix.inputs) if matrix.quantization else matrix.data
+        if matrix.parts:
+            return torch.cat([self.linear(rows, part, rounded) for part in matrix.parts], dim=1)
+        weight = self._values(matrix.data, matrix.quantization, matrix.inputs)
         rows = self._as_input(rows, matrix.quantization, matrix.inputs)
         product = torch.cat(list(map(_product, rows.chunk(matrix.heads, dim=1), weight.chunk(matrix.heads))), dim=1)
         return (product if matrix.bias is None else product + matrix.bias).to(self.dtype if rounded else torch.float32)
@@ -225,10 +231,18 @@ class ReferenceKernels:
         own = quantization.of_fp8_rows
         return dequantize(rows if rows.dtype is torch.int32 else to_fp8(rows, own), own, inputs)
 
+    def _values(self, matrix: Tensor, quantization: Quantization | None, inputs: int) -> Tensor:
+        if not quantization:
+            return matrix
+        return dequantize(matrix, quantization, inputs).to(self.dtype if quantization.rounded else torch.float32)
+
+    def _unpack_matrix(self, octets: Tensor, quantization: Quantization | None, outputs: int, inputs: int) -> Tensor:
+        if not quantization:
+            return octets.view(self.dtype).view(outputs, inputs)
+        return self._values(expand(octets.view(torch.int32), quantization, outputs, inputs), quantization, inputs)
+
     def _unpack_expert(self, form: ExpertFormat, blob: Tensor) -> tuple[Tensor, ...]:
         gated, down, biases = (part.clone() for part in torch.split(blob, list(form.part_bytes(self.dtype.itemsize))))
-        dtype = torch.int32 if form.gated else self.dtype
-        gated, down = gated.view(dtype).view(form.first_outputs, -1), down.view(dtype).view(form.width, -1)
-        if form.gated and form.down:
-            gated, down = dequantize(gated, form.gated, form.width), dequantize(down, form.down, form.inner)
+        gated = self._unpack_matrix(gated, form.gated, form.first_outputs, form.width)
+        down = self._unpack_matrix(down, form.down, form.width, form.inner)
         return gated, down, biases.view(torch.float32) if form.biased else torch.zeros(form.first_outputs + form.width)

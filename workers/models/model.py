@@ -4,12 +4,15 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from moesaic.protos.contracts.checkpoint_files import Digests, digest_small_files
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.checkpoint.find_matrix import Matrices, check_quantization
+from moesaic.workers.kernels.formats import Quantization
+from moesaic.workers.models.checkpoint.described import DescribedMatrices
+from moesaic.workers.models.checkpoint.find_matrix import Matrices
 from moesaic.workers.models.checkpoint.index import Checkpoint, RemoteShard
+from moesaic.workers.models.checkpoint.schemes.read_scheme import read_scheme
 from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.families import FAMILIES
 from moesaic.workers.models.layers.model_spec import ModelSpec, ModelWeights
@@ -30,6 +33,7 @@ class Model:
     small_digests: Digests = field(default_factory=dict)  # of the configs, the tokenizer and the chat templates
     weight_digests: Digests = field(default_factory=dict)  # of the shards and their index
     is_fp8: bool = False  # whether it is quantized to FP8, even if some matrices were left out
+    format_name: str = ""  # of its quantized matrices, if it has any
 
     @property
     def digests(self) -> Digests:
@@ -41,8 +45,17 @@ class Model:
         return hashlib.sha256(str(sorted(self.digests.items())).encode()).hexdigest()[:16]
 
 
+class Foretold(NamedTuple):
+    """A model's weights as its configs describe them. They have shapes and forms, but cannot be read."""
+
+    weights: ModelWeights
+    is_fp8: bool  # these two are as in `Model`
+    format_name: str
+    dense_quantization: Quantization | None  # of most weights in the layers, outside the routed experts
+
+
 def describe_model(folder: Path) -> ModelSpec:
-    """Reads config.json alone, so that a model can be refused before its weights are downloaded."""
+    """Reads the configs alone, so that a model can be refused before its weights are downloaded."""
     config = ModelConfig.read(folder)
     if (model_type := str(config.values.get("model_type"))) not in FAMILIES:
         has_experts = "expert" in str(config.values) or "moe" in model_type
@@ -50,17 +63,23 @@ def describe_model(folder: Path) -> ModelSpec:
         raise CheckpointError(
             f"this is a {kind} whose model_type '{model_type}' is not supported; supported: {', '.join(FAMILIES)}"
         )
-    if (other := folder / "hf_quant_config.json").exists():  # config.json may not mention it, or say something else
-        check_quantization({"quant_method": f"modelopt, in {other.name}"})
-    quantization: Any = config.values.get("quantization_config")
-    form = check_quantization(quantization) if quantization else None
+    methods = read_scheme(folder, config.values).methods
     spec = FAMILIES[model_type](config)
-    if form and spec.routed_layers and not spec.moe.storage.accepts(form):
-        raise CheckpointError(
-            f"quantization '{quantization['quant_method']}' is not supported for {model_type};"
-            " gpt_oss takes only mxfp4, and no other family takes that"
-        )
+    for method in methods:
+        if spec.routed_layers and not spec.moe.storage.accepts(method):
+            raise CheckpointError(
+                f"quantization '{method}' is not supported for {model_type};"
+                " gpt_oss takes only mxfp4, and no other family takes that"
+            )
     return spec
+
+
+def foretell_weights(folder: Path, spec: ModelSpec) -> Foretold:
+    """Reads the configs alone."""
+    scheme = read_scheme(folder, ModelConfig.read(folder).values)
+    matrices = DescribedMatrices(scheme, spec.tied_embeddings)
+    weights = spec.locate(matrices)
+    return Foretold(weights, scheme.is_fp8, matrices.format_name, matrices.dense_quantization)
 
 
 def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) -> Model:
@@ -71,9 +90,10 @@ def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) ->
     small_files = digest_small_files(folder)
     checkpoint = Checkpoint(folder, remote)
     config = ModelConfig.read(folder)
-    quantization = config.values.get("quantization_config")
-    weights = spec.locate(Matrices(checkpoint, quantization))
-    is_fp8 = bool(quantization) and check_quantization(quantization).is_fp8
+    scheme = read_scheme(folder, config.values)
+    matrices = Matrices(checkpoint, scheme)
+    weights = spec.locate(matrices)
     refuse_unused(spec, checkpoint)
     names = checkpoint.sampled_digest[:16], old_popularity_name(config, spec, checkpoint.sampled_digest)
-    return Model(folder, spec, weights, tuple(filter(None, names)), small_files, checkpoint.digests(), is_fp8)
+    digests = small_files, checkpoint.digests()
+    return Model(folder, spec, weights, tuple(filter(None, names)), *digests, scheme.is_fp8, matrices.format_name)

@@ -3,6 +3,7 @@
 import re
 
 from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint.find_matrix import MATRIX_PARTS
 from moesaic.workers.models.checkpoint.index import Checkpoint
 from moesaic.workers.models.layers.model_spec import ModelSpec
 
@@ -12,8 +13,9 @@ _HARMLESS = (
     r".*\.weight_shape",  # of a packed matrix, likewise
     r".*\.weight_zero_point",  # of an FP8 matrix, which is symmetric; a packed matrix reads its own
     r".*\.(input|output|q|k|v|kv|prob)_(scale|zero_point)",  # for rounding rows and the KV cache, which are not rounded
+    r".*\.(input_global_scale|activation_scale|k_bias|v_bias)",  # likewise
 )
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_LAYER = re.compile(r".*?\blayers\.(\d+)\.")
 
 
 def refuse_unused(spec: ModelSpec, checkpoint: Checkpoint) -> None:
@@ -22,7 +24,10 @@ def refuse_unused(spec: ModelSpec, checkpoint: Checkpoint) -> None:
     unused = [
         extent
         for extent in checkpoint.unclaimed()
-        if extent.elements and not harmless.fullmatch(extent.name) and not _is_prediction(spec, checkpoint, extent.name)
+        if extent.elements
+        and not harmless.fullmatch(extent.name)
+        and not _is_prediction(spec, checkpoint, extent.name)
+        and not _is_spare_bias(checkpoint, extent.name)
     ]
     if unused:
         first = min(unused, key=lambda extent: extent.name)
@@ -39,4 +44,9 @@ def _is_prediction(spec: ModelSpec, checkpoint: Checkpoint, name: str) -> bool:
     marker = spec.prediction_module
     if not layer or not marker or int(layer[1]) < spec.depth:
         return False
-    return any(f"{layer[0]}{marker}.{part}" in checkpoint for part in ("weight", "weight_packed"))
+    return any(f"{layer[0]}{marker}.{part}" in checkpoint for part in MATRIX_PARTS)
+
+
+def _is_spare_bias(checkpoint: Checkpoint, name: str) -> bool:
+    """AutoGPTQ gives every module a bias, and fills it with zeros where the model has none."""
+    return name.endswith(".bias") and f"{name.removesuffix('bias')}g_idx" in checkpoint

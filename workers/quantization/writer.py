@@ -13,8 +13,8 @@ from torch import Tensor
 
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.quantized import pack_levels
-from moesaic.workers.models.checkpoint import compressed_tensors
 from moesaic.workers.models.checkpoint.index import INDEX
+from moesaic.workers.models.checkpoint.schemes import compressed_tensors
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.quantization.rounding import Rounded
 

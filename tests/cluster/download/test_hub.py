@@ -32,7 +32,7 @@ def test_a_model_is_downloaded_once_and_mended_if_its_weights_go(hub):
         (lambda folder: edit_json(folder / "config.json", model_type="gpt2"), "'gpt2' is not supported"),
         (
             lambda folder: (folder / "hf_quant_config.json").write_text("{}"),
-            "'modelopt, in hf_quant_config.json' is not",
+            "quant_algo in hf_quant_config.json is None",
         ),
         (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
     ],

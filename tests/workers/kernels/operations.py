@@ -8,17 +8,18 @@ import torch
 
 from bench.harness.random_weights import random_expert
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
+from moesaic.workers.kernels import formats
 from moesaic.workers.kernels.formats import Activation, ExpertFormat, Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Paging
 
 # Groups of one block, of several and of a whole row; and one expert with both widths of level.
-INT4 = ExpertFormat(160, 96, Quantization(4, 32), Quantization(4, 96))
-INT8 = ExpertFormat(128, 192, Quantization(8, 128), Quantization(8, 32))
-MIXED = ExpertFormat(64, 32, Quantization(4, 64), Quantization(8, 32))
+INT4 = ExpertFormat(160, 96, Quantization(4, 32, False, "bfloat16", True), Quantization(4, 96, zeros=True))
+INT8 = ExpertFormat(128, 192, Quantization(8, 128, zeros=True), Quantization(8, 32, False, "bfloat16", True))
+MIXED = ExpertFormat(64, 32, Quantization(4, 64, False, "float16"), Quantization(8, 32, False, "float16", True))
 FP8 = ExpertFormat(128, 96, Quantization(8, 128, True), Quantization(8, 32, True))
-MXFP4 = ExpertFormat(
-    96, 32, Quantization(4, 32, True), Quantization(4, 32, True), Activation("gpt_oss", 0.7, 1.702), biased=True
-)
+FP8_BLOCKS = ExpertFormat(608, 96, Quantization(8, 32, True, shared=True), Quantization(8, 96, True, shared=True))
+MXFP4 = ExpertFormat(96, 32, formats.MXFP4, formats.MXFP4, Activation("gpt_oss", 0.7, 1.702), biased=True)
+NVFP4 = ExpertFormat(160, 96, formats.NVFP4, formats.NVFP4)
 UNGATED = ExpertFormat(96, 160, Quantization(4, 32), Quantization(8, 32), Activation("relu2"))
 LATENT_EPS = 0.1
 

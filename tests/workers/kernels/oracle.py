@@ -23,6 +23,16 @@ def rms_norm(values, weight, eps):
     return values / ((values * values).sum(-1, keepdim=True) / values.shape[-1] + eps).sqrt() * weight.double()
 
 
+# Each one's bits, and how many of them are the exponent and the mantissa.
+SCALE_TYPES = {
+    "float32": (32, (8, 23)),
+    "bfloat16": (16, (8, 7)),
+    "float16": (16, (5, 10)),
+    "e4m3": (8, (4, 3)),
+    "e8m0": (8, (8, 0)),
+}
+
+
 def small_float(codes, exponent_bits, mantissa_bits):
     sign = 1 - 2 * (codes >> (exponent_bits + mantissa_bits))
     exponent = (codes >> mantissa_bits) % 2**exponent_bits
@@ -35,14 +45,24 @@ def weights_of(matrix, quantization, inputs):
     """A matrix's values, read by the layout that `Quantization` documents."""
     if not quantization:
         return matrix.double()
-    bits, group, floats = quantization
-    columns = torch.arange(inputs)
-    levels = (matrix[:, columns * bits // 32].long() >> (columns * bits % 32)) % 2**bits
-    words = matrix[:, inputs * bits // 32 + columns // group]
-    if floats:
-        return small_float(levels, *{4: (2, 1), 8: (4, 3)}[bits]) * words.view(torch.float32).double()
-    zeros = words % 256
-    return (levels - zeros) * (words - zeros).view(torch.float32).double()
+    bits, groups = quantization.bits, inputs // quantization.group
+    scale_bits, scale_shape = SCALE_TYPES[quantization.scales]
+
+    def fields(first_word, count, size):
+        starts = torch.arange(count) * size
+        return (matrix[:, first_word + starts // 32].long() >> starts % 32) % 2**size
+
+    levels = fields(0, inputs, bits)
+    codes = fields(inputs * bits // 32, groups, scale_bits)
+    scales = small_float(codes, *scale_shape)
+    after_scales = inputs * bits // 32 + math.ceil(groups * scale_bits / 32)
+    if quantization.scales == "e4m3":
+        scales *= small_float(fields(after_scales, 1, 32), 8, 23)
+    own = torch.arange(inputs) // quantization.group
+    if quantization.floats:
+        return small_float(levels, *{4: (2, 1), 8: (4, 3)}[bits]) * scales[:, own]
+    zeros = fields(after_scales, groups, bits)[:, own] if quantization.zeros else 2 ** (bits - 1)
+    return (levels - zeros) * scales[:, own]
 
 
 def through_fp8(rows, weights_group):
@@ -100,7 +120,7 @@ def experts(form, all_parts, rows, ids, rounded_bits=(), fp8_rows=False):
     """A row for each id that is not negative. Weights that are stored in `rounded_bits` are rounded to the dtype."""
 
     def values(matrix, quantization, inputs):
-        is_rounded = quantization and quantization.bits in rounded_bits
+        is_rounded = quantization and quantization.bits in rounded_bits and quantization.name != "nvfp4"
         return rounded(weights_of(matrix, quantization, inputs), rows.dtype if is_rounded else torch.float64)
 
     def inputs(values, quantization):

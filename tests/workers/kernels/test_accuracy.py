@@ -7,14 +7,16 @@ from moesaic.protos.errors import ConfigError
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from moesaic.workers.kernels.formats import Activation, ExpertFormat, Heads, Quantization, Routing
 from moesaic.workers.kernels.interface import ABSENT, LATER, Quantized
-from moesaic.workers.kernels.quantized import join
+from moesaic.workers.kernels.quantized import Pieces, join
 from tests.workers.kernels import oracle
 from tests.workers.kernels.operations import (
     FP8,
+    FP8_BLOCKS,
     INT4,
     INT8,
     MIXED,
     MXFP4,
+    NVFP4,
     UNGATED,
     Latent,
     expert_table,
@@ -71,7 +73,9 @@ def test_linear_by_head_and_on_fp8(kernels, kernel_set, dtype, tokens):
 def test_every_fp8_number_is_exact_in_every_field(kernels, dtype, tokens):
     numbers = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)  # all but NaN
     levels = torch.stack([numbers.roll(7 * column) for column in range(32)], dim=1)
-    words = join(levels.view(torch.int32), torch.full((len(levels), 1), 2**-3), None)
+    words = join(
+        Quantization(8, 32, floats=True), Pieces(levels.view(torch.int32), torch.full((len(levels), 1), 2**-3))
+    )
     matrix = kernels.pack(words, None, 1, Quantized(32, Quantization(8, 32, floats=True)))
     for size in (1.0,) if dtype is torch.float16 else (2.0**-80, 1.0, 2.0**47):
         actual = torch.cat([kernels.linear(rows, matrix) for rows in (torch.eye(32) * size).to(dtype).split(tokens)])
@@ -169,6 +173,10 @@ def test_gate(kernels, dtype, experts, top_k):
         (9, ExpertFormat(37, 75, activation=Activation("relu2"), biased=True)),
         (2, UNGATED),
         (30, UNGATED),
+        (3, NVFP4),
+        (130, NVFP4),
+        (3, FP8_BLOCKS),
+        (30, FP8_BLOCKS),
     ],
 )
 def test_experts(kernels, kernel_set, dtype, tokens, form):

@@ -14,7 +14,7 @@ from tests.workers.kernels import oracle
 from tests.workers.kernels.operations import FP8, INT8, expert_table, random_experts, random_ids, run_experts
 
 # Blocks of 128, with a sum long enough to be cut; and one scale for each whole row.
-BLOCKS = ExpertFormat(640, 128, Quantization(8, 128, True), Quantization(8, 128, True))
+BLOCKS = ExpertFormat(640, 128, Quantization(8, 128, True, shared=True), Quantization(8, 128, True, shared=True))
 WHOLE_ROWS = ExpertFormat(384, 64, Quantization(8, 384, True), Quantization(8, 64, True))
 FORMS = pytest.mark.parametrize("form", [FP8, BLOCKS, WHOLE_ROWS], ids=["short groups", "blocks", "whole rows"])
 DTYPE = torch.bfloat16

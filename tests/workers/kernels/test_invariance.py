@@ -11,6 +11,7 @@ from moesaic.workers.kernels.interface import Heads
 from tests.workers.kernels.operations import (
     MIXED,
     MXFP4,
+    NVFP4,
     UNGATED,
     Latent,
     expert_table,
@@ -47,7 +48,9 @@ def test_the_reference_has_the_same_bits_on_a_new_thread():
 
 
 @pytest.mark.parametrize(
-    "form", [ExpertFormat(150, 75), MIXED, MXFP4, UNGATED], ids=["plain", "quantized", "mxfp4", "ungated"]
+    "form",
+    [ExpertFormat(150, 75), MIXED, MXFP4, UNGATED, NVFP4],
+    ids=["plain", "quantized", "mxfp4", "ungated", "nvfp4"],
 )
 def test_experts(with_threads, dtype, form):
     kernels = with_threads(3)

@@ -127,10 +127,13 @@ def test_quantized_weights_stay_so_in_memory(checkpoints):
     assert (
         deepseek.moe_layers[0].expert_format.gated
         == deepseek.layers[0].feed_forward.matrices.format.down
-        == Quantization(8, 32, True)
+        == Quantization(8, 32, True, shared=True)
     )
-    assert [layer.mixer.output.quantization for layer in deepseek.layers[:2]] == [Quantization(8, 64, True), None]
-    assert oss.moe_layers[0].expert_format.gated == Quantization(4, 32, True)
+    assert [layer.mixer.output.parts[0][1] for layer in deepseek.layers[:2]] == [
+        Quantization(8, 64, True, shared=True),
+        None,
+    ]
+    assert oss.moe_layers[0].expert_format.gated == Quantization(4, 32, True, "e8m0")
 
 
 def test_a_window_frees_its_old_blocks(checkpoints):
@@ -159,8 +162,8 @@ def test_every_spelling_of_yarn_means_the_same(tmp_path):
     ("changes", "cause"),
     [
         ({"model_type": "llama4"}, "mixture-of-experts model whose model_type 'llama4' is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "without a weight_block_size .* supported: fp8 in blocks"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "'gptq' is not supported; supported: fp8 in blocks, mxfp4"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt .* is 'e5m2'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq' is not supported; supported: fp8, mxfp4"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4' is not supported for deepseek_v3"),
         ({"scoring_func": "tanh"}, "scoring_func .* is 'tanh'"),
         ({"n_group": 3}, "2 of 3 groups, from 8 experts"),

@@ -1,7 +1,7 @@
 """The inner loops of matrix multiplications, one for each form of weights.
 
 Each returns rows[row_ids] @ matrix[columns].T over the inputs from `first` to `end`, taking DEPTH of them in a step.
-`formats.Quantization` gives the layout of a quantized matrix.
+`quantized.compact` gives the layout of a quantized matrix.
 
 A tensor core can read its left operand from registers, but its right one only from shared memory. So the loops that
 unpack their weights compute the transposed product, and the unpacked weights never leave the registers.
@@ -9,6 +9,8 @@ unpack their weights compute the transposed product, and the unpacked weights ne
 
 import triton
 import triton.language as tl
+
+from moesaic.workers.kernels.gpu.levels import eight_bit_values, four_bit_values, load_scales, load_zeros
 
 
 @triton.jit
@@ -19,27 +21,33 @@ def dot_tile(
     columns: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
+    OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    FLOATS: tl.constexpr,
+    FORM: tl.constexpr,
+    TURNS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """The loop that suits the operands. Rows of int32 are FP8 rows. Every row id and column must exist."""
+    """The loop that suits the operands. Rows of int32 are FP8 rows. Every row id and column must exist.
+
+    FORM is a `tiles.Layout`. The matrix is made of TURNS matrices, whose rows take turns, as do their sides.
+    """
     row_ids, columns = row_ids.to(tl.int64), columns.to(tl.int64)
-    if BITS == 0:
+    if FORM.bits == 0:
         sums = _plain(rows + row_ids * INPUTS, matrix + columns * INPUTS, first, end, INPUTS, DEPTH)
     else:
-        LEVEL_WORDS: tl.constexpr = INPUTS * BITS // 32
-        words = matrix + columns * ((LEVEL_WORDS + INPUTS // GROUP + 3) // 4 * 4)
+        words = matrix + columns * FORM.level_words
+        side_ids = columns // (TURNS * FORM.sharing_rows) * TURNS + columns % TURNS
+        sides = matrix + OUTPUTS * FORM.level_words + side_ids * FORM.side_words
         if rows.dtype.element_ty == tl.int32:
-            row_words = rows + row_ids * ((LEVEL_WORDS + INPUTS // DEPTH + 3) // 4 * 4)
-            sums = _fp8(row_words, words, first, end, LEVEL_WORDS, DEPTH, GROUP, STAGES)
-        elif BITS == 8:
-            sums = _eight_bits(rows + row_ids * INPUTS, words, first, end, LEVEL_WORDS, DEPTH, GROUP, FLOATS)
+            row_words = rows + row_ids * ((FORM.level_words + INPUTS // DEPTH + 3) // 4 * 4)
+            sums = _fp8(row_words, words, sides, first, end, DEPTH, FORM, STAGES)
+        elif FORM.rounded:
+            sums = _rounded(rows + row_ids * INPUTS, words, sides, first, end, INPUTS, DEPTH, FORM)
+        elif FORM.bits == 8:
+            sums = _eight_bits(rows + row_ids * INPUTS, words, sides, first, end, DEPTH, FORM)
         else:
-            sums = _four_bits(rows + row_ids * INPUTS, words, first, end, LEVEL_WORDS, DEPTH, GROUP, FLOATS)
+            sums = _four_bits(rows + row_ids * INPUTS, words, sides, first, end, DEPTH, FORM)
     return sums
 
 
@@ -66,11 +74,11 @@ def _plain(
 def _fp8(
     rows: tl.tensor,
     words: tl.tensor,
+    sides: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    LEVEL_WORDS: tl.constexpr,
     DEPTH: tl.constexpr,
-    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """FP8 times FP8. A step is one group of the rows. A tensor core's FP8 sums keep few bits, so each step starts a
@@ -81,9 +89,9 @@ def _fp8(
     right = words.to(tl.pointer_type(tl.float8e4nv))[None, :] + terms[:, None]
     sums = tl.zeros((rows.shape[0], words.shape[0]), tl.float32)
     for start in tl.range(first, end, DEPTH, num_stages=STAGES):  # which loads the scales ahead too
-        row_scales = tl.load(rows + LEVEL_WORDS + start // DEPTH).to(tl.float32, bitcast=True)
+        row_scales = tl.load(rows + FORM.level_words + start // DEPTH).to(tl.float32, bitcast=True)
         # Each twice: Triton 3.6 repeats a load with fewer elements than threads in every thread that uses one.
-        twice = (words + LEVEL_WORDS + start // GROUP)[:, None] + tl.zeros((1, 2), tl.int32)
+        twice = (sides + start // FORM.group)[:, None] + tl.zeros((1, 2), tl.int32)
         scales = tl.split(tl.load(twice))[0].to(tl.float32, bitcast=True)
         sums = tl.fma(tl.dot(tl.load(left), tl.load(right)), row_scales[:, None] * scales[None, :], sums)
         left += DEPTH
@@ -95,28 +103,21 @@ def _fp8(
 def _eight_bits(
     rows: tl.tensor,
     words: tl.tensor,
+    sides: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    LEVEL_WORDS: tl.constexpr,
     DEPTH: tl.constexpr,
-    GROUP: tl.constexpr,
-    FLOATS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tensor:
-    """DEPTH divides GROUP, so each step multiplies exact levels, and its result takes one scale."""
+    """DEPTH divides a group, so each step multiplies exact levels, and its result takes one scale."""
     terms = first + tl.arange(0, DEPTH)
     left, right = words.to(tl.pointer_type(tl.uint8))[:, None] + terms[None, :], rows[None, :] + terms[:, None]
     sums = tl.zeros((words.shape[0], rows.shape[0]), tl.float32)
     for start in range(first, end, DEPTH):
-        levels = tl.load(left).to(tl.int32)
-        groups = tl.load(words + LEVEL_WORDS + start // GROUP)
-        if FLOATS:  # in a float16's bits, where it is too small by 2**8; this needs no FP8 hardware
-            weights = ((levels & 128) << 8 | (levels & 127) << 7).to(tl.int16).to(tl.float16, bitcast=True) * 256.0
-        else:  # in the bits of 2**23, whose last place is worth 1, since converting an integer is slow
-            zeros = (groups & 255 | 0x4B000000).to(tl.float32, bitcast=True)
-            weights = (levels | 0x4B000000).to(tl.float32, bitcast=True) - zeros[:, None]
-            groups &= -256
+        weights = eight_bit_values(tl.load(left), load_zeros(sides, start // FORM.group, FORM)[:, None], FORM.floats)
+        scales = load_scales(sides, start // FORM.group, FORM)
         block = tl.dot(weights.to(rows.dtype.element_ty), tl.load(right), input_precision="ieee")
-        sums = tl.fma(block, tl.broadcast_to(groups.to(tl.float32, bitcast=True)[:, None], block.shape), sums)
+        sums = tl.fma(block, tl.broadcast_to(scales[:, None], block.shape), sums)
         left += DEPTH
         right += DEPTH
     return tl.trans(sums)
@@ -126,47 +127,70 @@ def _eight_bits(
 def _four_bits(
     rows: tl.tensor,
     words: tl.tensor,
+    sides: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    LEVEL_WORDS: tl.constexpr,
     DEPTH: tl.constexpr,
-    GROUP: tl.constexpr,
-    FLOATS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tensor:
     """Groups are often shorter than a step, so each weight is scaled, and rounded to the dtype, as it is unpacked."""
     COLUMNS: tl.constexpr = words.shape[0]
-    RUN: tl.constexpr = min(GROUP & -GROUP, DEPTH)  # inputs that surely share a scale
+    DTYPE: tl.constexpr = rows.dtype.element_ty
+    RUN: tl.constexpr = min(FORM.group & -FORM.group, DEPTH)  # inputs that surely share a scale
     left = words.to(tl.pointer_type(tl.uint8))[:, None] + first // 2 + tl.arange(0, DEPTH // 2)[None, :]
     right = rows[None, :] + first + tl.arange(0, DEPTH)[:, None]
     runs = tl.arange(0, DEPTH // RUN) * RUN
     sums = tl.zeros((COLUMNS, rows.shape[0]), tl.float32)
     for start in range(first, end, DEPTH):
         octets = tl.reshape(tl.load(left), (COLUMNS, DEPTH // RUN, RUN // 2))
-        groups = tl.load(words[:, None] + LEVEL_WORDS + (start + runs[None, :]) // GROUP)
-        weights = _unpack(octets, groups[:, :, None, None], rows.dtype.element_ty, FLOATS)
+        groups = (start + runs[None, :]) // FORM.group
+        values = four_bit_values(octets, load_zeros(sides[:, None], groups, FORM)[:, :, None, None], DTYPE, FORM.floats)
+        weights = values.to(DTYPE) * load_scales(sides[:, None], groups, FORM).to(DTYPE)[:, :, None, None]
         sums = tl.dot(tl.reshape(weights, (COLUMNS, DEPTH)), tl.load(right), sums, input_precision="ieee")
         left += DEPTH // 2
         right += DEPTH
+    if FORM.scales == "e4m3":  # NVFP4's weights are exact in any dtype, as long as its factor is left out of them
+        sums *= tl.load(sides + FORM.scale_words).to(tl.float32, bitcast=True)[:, None]
     return tl.trans(sums)
 
 
 @triton.jit
-def _unpack(octets: tl.tensor, groups: tl.tensor, DTYPE: tl.constexpr, FLOATS: tl.constexpr) -> tl.tensor:
-    """Each byte's two weights, along a new last axis. They are put together as the halves of a register."""
-    IS_BFLOAT: tl.constexpr = tl.bfloat16 == DTYPE
-    HALF: tl.constexpr = tl.bfloat16 if IS_BFLOAT else tl.float16
-    pairs = (octets.to(tl.uint32) * 0x1001) & 0x000F000F
-    if FLOATS:  # an e2m1 number's bits, in the place of the lowest exponents
-        pairs = (pairs * 0x1040) & 0x81C081C0 if IS_BFLOAT else (pairs << 9 & 0x0E000E00) | (pairs << 12 & 0x80008000)
-        values = _halves(pairs, HALF) * tl.full((), 2.0**126 if IS_BFLOAT else 2.0**14, HALF)
-    else:  # these bits are 128 or 1024, whose last place is worth 1
-        BASE: tl.constexpr = 0x4300 if IS_BFLOAT else 0x6400
-        zeros = (groups & 255 | BASE).to(tl.int16).to(HALF, bitcast=True)
-        values = _halves(pairs | BASE * 0x10001, HALF) - zeros
-        groups &= -256
-    return values.to(DTYPE) * groups.to(tl.float32, bitcast=True).to(DTYPE)
-
-
-@triton.jit
-def _halves(pairs: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(HALF, bitcast=True)
+def _rounded(
+    rows: tl.tensor,
+    words: tl.tensor,
+    sides: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    INPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    """Each weight is scaled in float32 and then rounded. The steps are a plain matrix's, so the last may be short."""
+    COLUMNS: tl.constexpr = words.shape[0]
+    DTYPE: tl.constexpr = rows.dtype.element_ty
+    RUN: tl.constexpr = min(FORM.group & -FORM.group, DEPTH)
+    PER_BYTE: tl.constexpr = 8 // FORM.bits
+    terms, places = tl.arange(0, DEPTH), tl.arange(0, DEPTH // PER_BYTE)
+    left = words.to(tl.pointer_type(tl.uint8))[:, None] + first // PER_BYTE + places[None, :]
+    right = rows[None, :] + first + terms[:, None]
+    runs = tl.arange(0, DEPTH // RUN) * RUN
+    sums = tl.zeros((COLUMNS, rows.shape[0]), tl.float32)
+    for start in range(first, end, DEPTH):
+        if INPUTS % DEPTH == 0:
+            octets, inputs = tl.load(left), tl.load(right)
+        else:
+            octets = tl.load(left, places[None, :] < (INPUTS - start) // PER_BYTE, 0)
+            inputs = tl.load(right, terms[:, None] < INPUTS - start, 0.0)
+        octets = tl.reshape(octets, (COLUMNS, DEPTH // RUN, RUN // PER_BYTE))
+        groups = tl.minimum(start + runs[None, :], INPUTS - 1) // FORM.group
+        zeros = load_zeros(sides[:, None], groups, FORM)[:, :, None]
+        if FORM.bits == 8:
+            values = eight_bit_values(octets, zeros, FORM.floats)
+        else:
+            values = four_bit_values(octets, zeros[:, :, :, None], DTYPE, FORM.floats)
+            values = tl.reshape(values, (COLUMNS, DEPTH // RUN, RUN))
+        weights = values.to(tl.float32) * load_scales(sides[:, None], groups, FORM)[:, :, None]
+        sums = tl.dot(tl.reshape(weights.to(DTYPE), (COLUMNS, DEPTH)), inputs, sums, input_precision="ieee")
+        left += DEPTH // PER_BYTE
+        right += DEPTH
+    return tl.trans(sums)

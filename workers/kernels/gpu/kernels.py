@@ -15,9 +15,21 @@ from moesaic.workers.kernels.gpu.launch_products import Multiplier
 from moesaic.workers.kernels.gpu.launching import UNFUSED, divide_up, padded
 from moesaic.workers.kernels.gpu.tiles import TileTable
 from moesaic.workers.kernels.interface import DeviceCall, ExpertTable, Matrix, Paging, Quantized
+from moesaic.workers.kernels.quantized import compact, levels_and_sides
 
 _ROPE_HEADS, _ROPE_ELEMENTS = 64, 64 * 256  # the most for one program
 _COMBINE_COLUMNS = 512
+
+
+def _interleave(matrices: Sequence[Tensor], quantization: Quantization | None, inputs: int, octets: Tensor) -> None:
+    """Lay out one matrix whose rows are taken from these in turn."""
+    pieces = [levels_and_sides(own, quantization, inputs) if quantization else (own,) for own in matrices]
+    for alike in zip(*pieces, strict=True):
+        size_bytes = sum(piece.nbytes for piece in alike)
+        room = octets[:size_bytes].view(alike[0].dtype).view(len(alike[0]), len(alike), -1)
+        for turn, piece in enumerate(alike):
+            room[:, turn].copy_(piece)
+        octets = octets[size_bytes:]
 
 
 class TritonKernels:
@@ -36,7 +48,8 @@ class TritonKernels:
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
     ) -> Matrix:
-        return Matrix.of(weight.to(self.device), weight, bias, heads, quantized)
+        data = compact(weight, quantized.quantization, quantized.inputs) if quantized else weight
+        return Matrix.of(data.to(self.device), weight, bias, heads, quantized)
 
     def expert_bytes(self, form: ExpertFormat) -> int:
         return self._multiplier.expert_bytes(form)
@@ -46,11 +59,8 @@ class TritonKernels:
         *firsts, down = parts[: form.activation.matrices]
         for bias in parts[form.activation.matrices :]:
             blob.view(float32)[-form.biases :].copy_(bias)
-        elements = blob.view(down.dtype)
-        end = sum(first.numel() for first in firsts)
-        for index, first in enumerate(firsts):
-            elements[:end].view(form.inner, len(firsts), -1)[:, index].copy_(first)
-        elements[end : end + down.numel()].copy_(down.flatten())
+        _interleave(firsts, form.gated, form.width, blob)
+        _interleave([down], form.down, form.inner, blob[form.part_bytes(self.dtype.itemsize)[0] :])
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (heads.kv_heads, 2, BLOCK_TOKENS, heads.dim)

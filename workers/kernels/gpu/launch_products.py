@@ -8,7 +8,7 @@ from torch import Tensor, float32, int32, int64
 from moesaic.workers.kernels.formats import PLAIN, ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu import products
 from moesaic.workers.kernels.gpu.launching import ALL_REGISTERS, UNFUSED, divide_up, padded
-from moesaic.workers.kernels.gpu.tiles import Product, TileTable
+from moesaic.workers.kernels.gpu.tiles import Layout, Product, TileTable
 from moesaic.workers.kernels.interface import DeviceCall, ExpertTable, Matrix
 
 _BLOB_ALIGNMENT = 256
@@ -48,10 +48,13 @@ class Multiplier:
         )
         return out
 
-    def linear(self, rows: Tensor, matrix: Matrix, rounded: bool) -> Tensor:
+    def linear(self, rows: Tensor, matrix: Matrix, rounded: bool, stack_outputs: int = 0) -> Tensor:
+        if matrix.parts:
+            return torch.cat([self.linear(rows, part, rounded, matrix.outputs) for part in matrix.parts], dim=1)
         tokens = len(rows)
         rows = self._as_input(rows, matrix.quantization)
         product = self._product(rows, matrix.outputs, matrix.inputs, matrix.heads, False, matrix.quantization)
+        product = product._replace(stack_outputs=stack_outputs)
         options = self._options(product)
         grid = divide_up(tokens, options["ROWS"]), divide_up(matrix.outputs, options["COLUMNS"])
         shares = divide_up(matrix.inputs, product.part) if grid[0] * grid[1] < self._tiles.gpu.processors else 1
@@ -124,9 +127,7 @@ class Multiplier:
     def _options(self, product: Product) -> dict[str, Any]:
         tile = self._tiles.tile(product)
         return {
-            "BITS": product.quantization.bits,
-            "GROUP": product.quantization.group,
-            "FLOATS": product.quantization.floats,
+            "FORM": Layout.of(product.quantization, product.inputs),
             "OUTPUTS": product.outputs,
             "INPUTS": product.inputs,
             "ROWS": tile.rows,

@@ -55,9 +55,7 @@ def linear(
     shares: tl.tensor,
     HEADS: tl.constexpr,
     PART: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    FLOATS: tl.constexpr,
+    FORM: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -77,12 +75,12 @@ def linear(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     own = head * OUTPUTS + columns % OUTPUTS
     if PART >= INPUTS:
-        sums = dot_tile(rows, row_ids, matrix, own, 0, INPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS, STAGES)
+        sums = dot_tile(rows, row_ids, matrix, own, 0, INPUTS, OUTPUTS, INPUTS, DEPTH, FORM, 1, STAGES)
     else:
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for part in range(tl.program_id(2), tl.cdiv(INPUTS, PART), shares):
             end = tl.minimum(part * PART + PART, INPUTS)
-            sums += dot_tile(rows, row_ids, matrix, own, part * PART, end, INPUTS, DEPTH, BITS, GROUP, FLOATS, STAGES)
+            sums += dot_tile(rows, row_ids, matrix, own, part * PART, end, OUTPUTS, INPUTS, DEPTH, FORM, 1, STAGES)
         if shares > 1:
             _store_tile(parts, tl.program_id(2) * tokens + row_ids, present, columns, sums, OUTPUTS)
             return
@@ -166,9 +164,7 @@ def grouped(
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    FLOATS: tl.constexpr,
+    FORM: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -182,8 +178,9 @@ def grouped(
     other reads pairs' rows. MATRIX_AT and BIASES_AT are offsets into an expert's bytes. The latter is 0 without biases.
     """
     GATED: tl.constexpr = ACTIVATION != "" and ACTIVATION != "relu2"
+    TURNS: tl.constexpr = 2 if GATED else 1
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    ELEMENT: tl.constexpr = tl.int32 if BITS else out.dtype.element_ty
+    ELEMENT: tl.constexpr = tl.int32 if FORM.bits else out.dtype.element_ty
     experts = tl.arange(0, PADDED_EXPERTS)
     tiles = tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), ROWS)
     ends = tl.cumsum(tiles, 0)
@@ -198,7 +195,9 @@ def grouped(
         matrix = (blob + MATRIX_AT).to(tl.pointer_type(ELEMENT))
         columns = tile % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
         row_ids = tl.load(pairs + 1 if ACTIVATION == "" else pairs)
-        sums = dot_tile(rows, row_ids, matrix, columns % OUTPUTS, 0, INPUTS, INPUTS, DEPTH, BITS, GROUP, FLOATS, STAGES)
+        sums = dot_tile(
+            rows, row_ids, matrix, columns % OUTPUTS, 0, INPUTS, OUTPUTS, INPUTS, DEPTH, FORM, TURNS, STAGES
+        )
         if BIASES_AT:
             own = columns % OUTPUTS // 2 + columns % 2 * (OUTPUTS // 2) if GATED else columns % OUTPUTS
             sums += tl.load((blob + BIASES_AT).to(tl.pointer_type(tl.float32)) + own)[None, :]

@@ -7,11 +7,12 @@ but depends on the model alone.
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.kernels.formats import PLAIN, Quantization
+from moesaic.workers.kernels.formats import PLAIN, SCALE_BITS, Quantization
 
 SPAN_TOKENS = 512  # attention's softmax is cut at multiples of this position
 TILES_VERSION = 1
@@ -38,6 +39,31 @@ class Tile(NamedTuple):
     stages: int  # of loads in flight
 
 
+@dataclass(frozen=True)
+class Layout:
+    """What a Triton kernel is told of a matrix's `Quantization`, as one constant."""
+
+    bits: int = 0
+    group: int = 0
+    floats: bool = False
+    scales: str = ""
+    zeros: bool = False
+    rounded: bool = False
+    scale_bits: int = 0
+    sharing_rows: int = 1
+    level_words: int = 0
+    scale_words: int = 0
+    side_words: int = 0
+
+    @classmethod
+    def of(cls, form: Quantization, inputs: int) -> Self:
+        if not form.bits:
+            return cls()
+        kind = form.bits, form.group, form.floats, form.scales, form.zeros, form.rounded
+        words = form.level_words(inputs), form.scale_words(inputs), form.side_words(inputs)
+        return cls(*kind, SCALE_BITS[form.scales], form.sharing_rows, *words)
+
+
 class Product(NamedTuple):
     """A shape of matrix multiplication."""
 
@@ -48,11 +74,13 @@ class Product(NamedTuple):
     element_bytes: int  # of the rows, so 1 for FP8 rows
     quantization: Quantization = PLAIN
     is_gated: bool = False  # whether it is an expert's first, which ends in the activation function
+    stack_outputs: int = 0  # of the whole matrix, if this is one of its `parts`. They decide the order of its sums.
 
     @property
     def name(self) -> str:
-        bits, group, floats = self.quantization
+        bits, group, floats, *_ = self.quantization
         weights = f"{'fp' if floats else 'int'}{bits}/{group}" if bits else "plain"
+        weights += " rounded" if self.quantization.rounded else ""
         kind = "gated" if self.is_gated else "grouped" if self.is_grouped else "dense"
         return f"{kind} {self.matrices}x{self.outputs}x{self.inputs} {weights} on {8 * self.element_bytes}-bit rows"
 
@@ -64,17 +92,18 @@ class Product(NamedTuple):
     @property
     def depth(self) -> int:
         """How many terms of a sum one step takes."""
-        bits, group, _ = self.quantization
+        bits, group, *_ = self.quantization
         if self.element_bytes == 4:  # it runs without tensor cores
             return 32
-        if bits:
+        if bits and not self.quantization.rounded:
             return math.gcd(group if bits == 8 else self.inputs, 128)
-        return 64 if self.is_grouped or self.outputs >= _FULL_WIDTH else 128
+        return 64 if self.is_grouped or (self.stack_outputs or self.outputs) >= _FULL_WIDTH else 128
 
     @property
     def part(self) -> int:
         """After how many terms a sum is cut, so that several programs can share a narrow product with few rows."""
-        parts = 1 if self.is_grouped or self.matrices > 1 else min(max(_FULL_WIDTH // self.outputs, 1), _MOST_PARTS)
+        outputs = self.stack_outputs or self.outputs
+        parts = 1 if self.is_grouped or self.matrices > 1 else min(max(_FULL_WIDTH // outputs, 1), _MOST_PARTS)
         return math.ceil(self.inputs / parts / _PART_MULTIPLE) * _PART_MULTIPLE
 
     def stage_bytes(self, tile: Tile) -> int:

@@ -20,13 +20,16 @@ using Numbers = std::vector<double>;
 template <class T>
 using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t, std::conditional_t<std::is_class_v<T>, Numbers, T>>;
 
-inline RowFormat row_format(const Numbers& n, int at) { return {int(n.at(at)), int(n[at + 1]), int(n[at + 2]), int(n[at + 3])}; }
+inline RowFormat row_format(const Numbers& n, int at) {
+  return {int(n[at]),      int(n[at + 1]),  int(n[at + 2]),    int(n[at + 3]), RowFormat::ScaleType(n[at + 4]),
+          bool(n[at + 5]), bool(n[at + 6]), bool(n.at(at + 7))};
+}
 
 template <class T>
 T from_python(const FromPython<T>& n) {
   if constexpr (std::is_same_v<T, RowFormat>) return row_format(n, 0);
   else if constexpr (std::is_same_v<T, ExpertFormat>)
-    return {row_format(n, 0), row_format(n, 4), {Activation::Kind(n.at(11)), float(n[8]), float(n[9])}, bool(n[10])};
+    return {row_format(n, 0), row_format(n, 8), {Activation::Kind(n.at(19)), float(n[16]), float(n[17])}, bool(n[18])};
   else if constexpr (std::is_same_v<T, Routing>)
     return {int(n[0]), int(n[1]), int(n[2]), bool(n[3]), bool(n[4]), float(n.at(5))};
   else if constexpr (std::is_same_v<T, Latent>) return {int(n[0]), int(n[1]), int(n.at(2))};

@@ -1,12 +1,11 @@
-// Rows times quantized panels, where pairs of bfloat16s multiply at twice the rate of floats.
+// Rows times quantized panels, with the bits of a plain product.
 //
-// There the scaling of each block's sums, as in quantized.h, would cost more than it saves. So each weight is made
-// whole, and rounded to bfloat16. A panel's first tile does that as it goes, and leaves a plain panel for the others.
+// Each weight is made whole, and rounded to the dtype. A panel's first tile does that as it goes, and leaves a plain
+// panel for the others.
 #pragma once
 
 #include "quantized.h"
 
-#ifdef MOESAIC_PAIR_DOT
 namespace moesaic {
 namespace {
 
@@ -19,31 +18,64 @@ inline Floats weight(Words words, int field, Floats scales, Floats offsets) {
   return multiply_add(__builtin_convertvector((Integers)levels, Floats), scales, offsets);
 }
 
+#ifndef MOESAIC_PAIR_DOT
+// Each lane gets its two floats as a pair of bfloat16s, rounded to nearest.
+inline Words round_pairs(Floats first, Floats second) {
+  const auto rounded = [](Floats values) { return (Words)values + 0x7FFF + ((Words)values >> 16 & 1); };
+  return rounded(first) >> 16 | (rounded(second) & 0xFFFF0000u);
+}
+#endif
+
+// Adds the products of two neighbouring inputs to a vector of each row's sums. With kKeeps, the weights go to `plain`.
+template <class T, int kRows, bool kKeeps>
+inline void add_two(const Staged<T>* const* rows, ptrdiff_t input, Floats first, Floats second, Word* plain, int v,
+                    Floats (&sums)[kRows][kPanelVectors]) {
+  plain += input / kPerWord<T> * kPanelColumns + v * kLanes;
+  if constexpr (kPerWord<T> == 2) {
+    const Words pairs = round_pairs(first, second);
+    if constexpr (kKeeps) __builtin_memcpy(plain, &pairs, sizeof pairs);
+#ifdef MOESAIC_PAIR_DOT
+    MOESAIC_UNROLL
+    for (int r = 0; r < kRows; ++r) sums[r][v] = pair_dot(load<Word>(rows[r] + input) + Words{}, pairs, sums[r][v]);
+    return;
+#endif
+    first = (Floats)(pairs << 16);
+    second = (Floats)(pairs & 0xFFFF0000u);
+  } else if constexpr (kKeeps) {
+    __builtin_memcpy(plain, &first, sizeof first);
+    __builtin_memcpy(plain + kPanelColumns, &second, sizeof second);
+  }
+  MOESAIC_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    sums[r][v] = multiply_add(splat(widen(rows[r][input])), first, sums[r][v]);
+    sums[r][v] = multiply_add(splat(widen(rows[r][input + 1])), second, sums[r][v]);
+  }
+}
+
 // With kKeeps it prefetches from the next panel, and moves on by `ahead_step` bytes for each word of levels.
-template <class C, int kRows, bool kKeeps>
+template <class T, class C, int kRows, bool kKeeps>
 __attribute__((noinline)) void multiply_first_tile(const Product& product, int panel, ptrdiff_t ahead_step = 0) {
-  const Bfloat16* rows[kRows];
+  const Staged<T>* rows[kRows];
   Floats sums[kRows][kPanelVectors];
   MOESAIC_UNROLL
   for (int r = 0; r < kRows; ++r) {
-    rows[r] = static_cast<const Bfloat16*>(product.rows[r]);
+    rows[r] = static_cast<const Staged<T>*>(product.rows[r]);
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Floats{};
   }
-  const QuantizedPanel<C> parts(product, panel);
+  const QuantizedPanel parts(product, panel);
   const ptrdiff_t group = product.format.group;
-  const Word *levels = parts.levels, *groups = parts.groups;
+  const Word* levels = parts.levels;
   const char* ahead = parts.in_next_panel(levels);
-  Word* plain = product.scratch;
-  for (ptrdiff_t input = 0; input < product.format.inputs; groups += kPanelColumns) {
-    fetch_word_row(parts.in_next_panel(groups));
+  Word* const plain = product.scratch;
+  for (ptrdiff_t input = 0, index = 0; input < product.format.inputs; ++index) {
+    parts.fetch_sides(index);
     Floats scales[kPanelVectors], offsets[kPanelVectors];
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      const Words words = load<Words>(groups + v * kLanes);
-      scales[v] = scales_of<C>(words);
+      scales[v] = scales_of(product.format, parts.sides, index, v);
       if constexpr (C::kIsFp8) scales[v] *= kFp8Factor;  // the loader refuses a scale that this could overflow
-      offsets[v] = scales[v] * minus_zeros_of<C>(words);  // exact
+      offsets[v] = scales[v] * negated(zeros_of<C>(parts.zeros, index, v));  // exact
     }
     for (const ptrdiff_t end = input + group; input < end; input += C::kFields, levels += kPanelColumns) {
       fetch_word_row(kKeeps ? ahead : parts.ahead_of(levels));
@@ -53,12 +85,8 @@ __attribute__((noinline)) void multiply_first_tile(const Product& product, int p
         MOESAIC_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
           const Words words = load<Words>(levels + v * kLanes);
-          const Words pairs = round_pairs(weight<C>(words, field, scales[v], offsets[v]),
-                                          weight<C>(words, field + 1, scales[v], offsets[v]));
-          if constexpr (kKeeps) __builtin_memcpy(plain, &pairs, sizeof pairs), plain += kLanes;
-          MOESAIC_UNROLL
-          for (int r = 0; r < kRows; ++r)
-            sums[r][v] = pair_dot(load<Word>(rows[r] + input + field) + Words{}, pairs, sums[r][v]);
+          add_two<T, kRows, kKeeps>(rows, input + field, weight<C>(words, field, scales[v], offsets[v]),
+                                    weight<C>(words, field + 1, scales[v], offsets[v]), plain, v, sums);
         }
       }
     }
@@ -69,53 +97,44 @@ __attribute__((noinline)) void multiply_first_tile(const Product& product, int p
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) store(totals[r] + v * kLanes, sums[r][v]);
   }
-  for (int r = 0; r < kRows; ++r) finish_panel<Bfloat16>(product, r, panel, totals[r]);
+  for (int r = 0; r < kRows; ++r) finish_panel<T>(product, r, panel, totals[r]);
 }
 
-template <int kRows>
+template <class T, int kRows>
 __attribute__((noinline)) void multiply_later_tile(const Product& product, int row, int panel, const char* ahead,
                                                    ptrdiff_t ahead_step) {
   const Word* columns[kPanelVectors];
   for (int v = 0; v < kPanelVectors; ++v) columns[v] = product.scratch + v * kLanes;
   alignas(kLineBytes) float totals[kRows * kPanelColumns];
-  dot_tile<Bfloat16, kRows, kPanelVectors, kPanelColumns>(
-      product.rows + row, columns, product.format.inputs / 2, totals, kPanelColumns,
+  dot_tile<T, kRows, kPanelVectors, kPanelColumns>(
+      product.rows + row, columns, product.format.inputs / kPerWord<T>, totals, kPanelColumns,
       [&](ptrdiff_t word) { __builtin_prefetch(ahead + word * ahead_step, 0, 2); });
-  for (int r = 0; r < kRows; ++r) finish_panel<Bfloat16>(product, row + r, panel, totals + r * kPanelColumns);
+  for (int r = 0; r < kRows; ++r) finish_panel<T>(product, row + r, panel, totals + r * kPanelColumns);
 }
 
 // The tiles share the prefetching, so that memory stays busy. The first takes longest, and does two shares.
-template <class C>
+template <class T, class C>
 void multiply_dequantized(const Product& product) {
   const int count = product.row_count, later = count > kTileRows ? divide_up(count - kFirstTileRows, kTileRows) : 0;
   const ptrdiff_t panel_bytes = ptrdiff_t(product.words) * kWordRowBytes, shares = 2 + later;
   const ptrdiff_t share_bytes = ptrdiff_t(product.format.inputs) * C::kBits / 32 * kWordRowBytes / shares;
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
     if (!later) {
-      with_rows(count, [&](auto rows) { multiply_first_tile<C, decltype(rows)::value, false>(product, panel); });
+      with_rows(count, [&](auto rows) { multiply_first_tile<T, C, decltype(rows)::value, false>(product, panel); });
       continue;
     }
-    multiply_first_tile<C, kFirstTileRows, true>(product, panel, divide_up(2 * kWordRowBytes, shares));
+    multiply_first_tile<T, C, kFirstTileRows, true>(product, panel, divide_up(2 * kWordRowBytes, shares));
     const char* ahead = reinterpret_cast<const char*>(product.panels) + (panel + 1) * panel_bytes + 2 * share_bytes;
     for (int row = kFirstTileRows, left = later; left > 0; --left, ahead += share_bytes) {
       const int height = divide_up(count - row, left);
       with_rows(height, [&](auto rows) {
-        multiply_later_tile<decltype(rows)::value>(product, row, panel, ahead,
-                                                   divide_up(share_bytes, product.format.inputs / 2));
+        multiply_later_tile<T, decltype(rows)::value>(product, row, panel, ahead,
+                                                      divide_up(share_bytes, product.format.inputs / kPerWord<T>));
       });
       row += height;
     }
   }
 }
 
-template <>
-void restage<Bfloat16>(RowFormat, void*) {}
-
-template <>
-void multiply_quantized<Bfloat16>(const Product& product) {
-  with_code(product.format, [&](auto code) { multiply_dequantized<decltype(code)>(product); });
-}
-
 }  // namespace
 }  // namespace moesaic
-#endif

@@ -27,8 +27,6 @@ inline Integers level_pair(Words words, int step, Words zero_pairs) {
   return (Integers)((Shorts)(words >> step * C::kBits & ((1u << C::kBits) - 1) * 0x10001) - (Shorts)zero_pairs);
 }
 
-inline Words zero_pairs_of(Words groups) { return (groups & 0xFF) | (groups & 0xFF) << 16; }
-
 // Writes a block's int16s, paired as `level_pair` pairs the levels, and returns its step. `to` may overlap it.
 template <class C, int kInputs>
 float fix_block(const float* block, void* to) {

@@ -31,8 +31,26 @@ enum class Epilogue {
 
 // The rows of a matrix: `inputs` elements in the model's dtype if `bits` is 0, or else quantized as formats.py says.
 struct RowFormat {
+  enum ScaleType { kFloat32, kBfloat16, kFloat16, kE8m0, kE4m3 };
+
   int inputs, bits, group, floats;
+  ScaleType scales = kFloat32;
+  bool zeros = false, shared = false, rounded = false;
 };
+
+// The parts of a quantized row, in words. In a panel, the word rows of the sides follow those of the levels. Shared
+// scales are [group][vector] floats there, since all lanes of a vector have the same.
+static constexpr int level_words(const RowFormat& format) { return format.inputs * format.bits / 32; }
+
+static constexpr int scale_words(const RowFormat& format) {
+  const int bits = format.scales == RowFormat::kFloat32 ? 32 : format.scales <= RowFormat::kFloat16 ? 16 : 8;
+  return (format.inputs / format.group * bits + 31) / 32;
+}
+
+static constexpr int side_words(const RowFormat& format) {
+  const int zero_words = format.zeros ? (format.inputs / format.group * format.bits + 31) / 32 : 0;
+  return scale_words(format) + zero_words + (format.scales == RowFormat::kE4m3 ? 1 : 0);
+}
 
 // As `formats.Activation`.
 struct Activation {
@@ -54,7 +72,7 @@ struct Product {
   int columns;
   const float* bias;  // for a gated product, the gate's and then up's
   Activation activation;
-  Word* scratch;  // for a quantized matrix: room for one panel in bfloat16
+  Word* scratch;  // for a quantized matrix: room for one plain panel
   const Word* arranged = nullptr;  // the rows again, if the instruction set has `arrange`
 };
 

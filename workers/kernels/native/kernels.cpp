@@ -57,11 +57,16 @@ int Kernels::padded_head_dim(int dim) const { return divide_up(dim, kHeadAlignme
 
 int64_t Kernels::row_bytes(RowFormat format) const {
   if (!format.bits) return format.inputs * element_bytes_;
-  return divide_up(format.inputs * format.bits / 32 + format.inputs / format.group, 4) * 4 * sizeof(Word);
+  return divide_up(level_words(format) + side_words(format), 4) * 4 * sizeof(Word);
+}
+
+int Kernels::column_words(RowFormat format) const {
+  if (!format.bits) return words(format.inputs);
+  return level_words(format) + divide_up(side_words(format), format.shared ? isa_.lanes : 1);
 }
 
 int64_t Kernels::matrix_bytes(int outputs, RowFormat format) const {
-  return int64_t(panels(outputs)) * isa_.panel_columns * divide_up(row_bytes(format), sizeof(Word)) * sizeof(Word);
+  return int64_t(panels(outputs)) * isa_.panel_columns * column_words(format) * sizeof(Word);
 }
 
 // An expert is its gate and up matrices, sharing each panel half and half, its down matrix, and any biases.
@@ -73,13 +78,13 @@ int64_t Kernels::expert_bytes(ExpertFormat format) const {
 
 // `source(column)` gives that column's weights, or null for padding. The next panel's are `ahead_rows` further on.
 template <class Source>
-void Kernels::pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* packed, const Source& source) const {
-  const ptrdiff_t columns = isa_.panel_columns, word_count = divide_up(row_bytes, sizeof(Word));
-  const int whole_words = row_bytes / sizeof(Word);
+void Kernels::pack_panel(int panel, RowFormat format, int ahead_rows, void* packed, const Source& source) const {
+  const ptrdiff_t columns = isa_.panel_columns, word_count = column_words(format), size = row_bytes(format);
+  const int whole_words = format.shared ? level_words(format) : format.bits ? word_count : size / sizeof(Word);
   std::vector<Word> zeros;
   const char* from[kTaskColumns];
   for (int column = 0; column < columns; ++column) {
-    if (!(from[column] = source(column))) zeros.resize(word_count), from[column] = bytes(zeros.data());
+    if (!(from[column] = source(column))) zeros.resize(divide_up(size, sizeof(Word))), from[column] = bytes(zeros.data());
   }
   Word* to = static_cast<Word*>(packed) + panel * word_count * columns;
   // Both sides are cold, and processors do not foresee this order. So for each line that is moved, one line of the next
@@ -88,7 +93,7 @@ void Kernels::pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* pac
   for (; word + kLineWords <= whole_words; word += kLineWords, to += kLineWords * columns) {
     for (int column = 0; column < columns; column += 4) {
       for (int line = 0; line < 4; ++line) {
-        __builtin_prefetch(from[ahead_column] + ahead_rows * row_bytes + ahead_word * sizeof(Word), 0, 2);
+        __builtin_prefetch(from[ahead_column] + ahead_rows * size + ahead_word * sizeof(Word), 0, 2);
         __builtin_prefetch(to + (2 * columns + column + line) * kLineWords, 1);
         if ((ahead_word += kLineWords) + kLineWords > whole_words) ahead_word = 0, ++ahead_column;
         transpose_4x4(from + column, word + 4 * line, to + 4 * line * columns + column, columns);
@@ -97,6 +102,13 @@ void Kernels::pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* pac
   }
   for (; word < whole_words; ++word)
     for (int column = 0; column < columns; ++column) std::memcpy(to++, from[column] + word * sizeof(Word), sizeof(Word));
+  if (format.shared) {
+    std::fill_n(to, (word_count - whole_words) * columns, 0);
+    for (; word < whole_words + side_words(format); ++word)
+      for (int column = 0; column < columns; column += isa_.lanes)
+        std::memcpy(to++, from[column] + word * sizeof(Word), sizeof(Word));
+    return;
+  }
   for (int column = 0; whole_words < word_count && column < columns; ++column) {
     to[column] = 0;
     std::memcpy(to + column, from[column] + whole_words * sizeof(Word), element_bytes_);
@@ -105,7 +117,7 @@ void Kernels::pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* pac
 
 void Kernels::pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const {
   const int64_t size = row_bytes(format);
-  pack_panel(panel, size, isa_.panel_columns, packed, [&](int column) {
+  pack_panel(panel, format, isa_.panel_columns, packed, [&](int column) {
     const int output = panel * isa_.panel_columns + column;
     return output < outputs ? bytes(weight) + output * size : nullptr;
   });
@@ -121,7 +133,7 @@ void Kernels::pack_expert(ExpertFormat format, const void* gate, const void* up,
   for (int panel = 0; !format.is_gated() && panel < panels(inner); ++panel)
     pack_plain_panel(panel, up, inner, format.gated, blob);
   for (int panel = 0; format.is_gated() && panel < panels(format.first_outputs()); ++panel)
-    pack_panel(panel, size, half, blob, [&](int column) {
+    pack_panel(panel, format.gated, half, blob, [&](int column) {
       const int output = panel * half + column % half;
       return output < inner ? bytes(column < half ? gate : up) + output * size : nullptr;
     });
@@ -146,7 +158,8 @@ void Kernels::stage(const void* rows, int first, int tokens, int width) {
 }
 
 void Kernels::restage(Staging& staging, int first, int rows, RowFormat format) {
-  if (format.bits) for_tokens(rows, [&](ptrdiff_t row) { isa_.restage(dtype_, format, staging.row(first + row)); });
+  if (!format.bits || format.rounded) return;
+  for_tokens(rows, [&](ptrdiff_t row) { isa_.restage(dtype_, format, staging.row(first + row)); });
 }
 
 void Kernels::add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert) {
@@ -179,7 +192,8 @@ void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int ou
                        Activation activation) {
   const auto leaf = format.bits ? isa_.multiply_quantized : isa_.multiply;
   const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
-  const int group_tasks = divide_up(panel_count, task_panels), word_count = divide_up(row_bytes(format), sizeof(Word));
+  const int group_tasks = divide_up(panel_count, task_panels), word_count = column_words(format);
+  const bool makes_panels = format.rounded || (format.bits && isa_.stages_bfloat16);
   const uint64_t call = ++products_begun;
   pool_.run(count * group_tasks, [&](int task) {
     const Group& group = groups[task / group_tasks];
@@ -187,13 +201,13 @@ void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int ou
     leaf({dtype_, epilogue, &rows_[group.first], &outputs_[group.first], group.count,
           reinterpret_cast<const Word*>(group.matrix), format, word_count, first_panel,
           std::min(first_panel + task_panels, panel_count), outputs, group.bias, activation,
-          format.bits && isa_.stages_bfloat16 ? scratch(size_t(format.inputs) / 2 * isa_.panel_columns) : nullptr,
+          makes_panels ? scratch(size_t(words(format.inputs)) * isa_.panel_columns) : nullptr,
           has_matrix_unit() ? arranged(group, call, words(format.inputs)) : nullptr});
   });
 }
 
 void Kernels::linear(const void* rows, int tokens, const void* packed, int heads, int outputs, RowFormat format,
-                     const float* bias, int rounded, void* out) {
+                     const float* bias, int rounded, void* out, int out_stride) {
   reserve(staged_, tokens * heads, format.inputs);
   stage(rows, 0, tokens * heads, format.inputs);
   restage(staged_, 0, tokens * heads, format);
@@ -204,7 +218,7 @@ void Kernels::linear(const void* rows, int tokens, const void* packed, int heads
     for (ptrdiff_t token = 0; token < tokens; ++token) {
       const ptrdiff_t row = token * heads + head;
       rows_[head * tokens + token] = staged_.row(row);
-      outputs_[head * tokens + token] = bytes(out) + row * outputs * (rounded ? element_bytes_ : sizeof(float));
+      outputs_[head * tokens + token] = bytes(out) + row * out_stride * (rounded ? element_bytes_ : sizeof(float));
     }
     add_groups(bytes(packed) + head * matrix_bytes(outputs, format), bias, head * tokens, tokens, format.inputs);
   }

@@ -42,9 +42,10 @@ class Kernels {
   // Any thread may call this one, at any time. Without a gate, `gate` is not read.
   void pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob);
 
-  // Each of `heads` has a matrix, and a part of each row and each result, of its own.
+  // Each of `heads` has a matrix, and a part of each row and each result, of its own. Those parts of `out` are
+  // `out_stride` elements apart.
   void linear(const void* rows, int tokens, const void* packed, int heads, int outputs, RowFormat format,
-              const float* bias, int rounded, void* out);
+              const float* bias, int rounded, void* out, int out_stride);
   // `logits` are overwritten.
   void route(Routing routing, float* logits, int tokens, int experts, const float* bias, int32_t* ids, float* weights);
   int experts(ExpertFormat format, const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
@@ -115,11 +116,12 @@ class Kernels {
 
   int words(int inputs) const;
   int panels(int outputs) const;
-  int64_t row_bytes(RowFormat format) const;
+  int64_t row_bytes(RowFormat format) const;  // before it is packed
+  int column_words(RowFormat format) const;   // of a panel
   Heads heads(int query_heads, int kv_heads, int dim) const;
 
   template <class Source>
-  void pack_panel(int panel, int64_t row_bytes, int ahead_rows, void* packed, const Source& source) const;
+  void pack_panel(int panel, RowFormat format, int ahead_rows, void* packed, const Source& source) const;
   void pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const;
   void reserve(Staging& staging, int rows, int width) const;
   void stage(const void* rows, int first, int tokens, int width);

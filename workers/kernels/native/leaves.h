@@ -4,12 +4,11 @@
 // the AVX-512 copy of an inline function for code that runs on a processor without it.
 #pragma once
 
+#include "any_quantized.h"
 #include "attention.h"
-#include "dequantized.h"
 #include "elementwise/leaves.h"
 #include "latent.h"
 #include "product.h"
-#include "quantized.h"
 #include "recurrent/leaves.h"
 #include "rowwise.h"
 #include "sparse/leaves.h"

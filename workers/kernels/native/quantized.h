@@ -1,4 +1,4 @@
-// Rows times quantized panels.
+// Rows times quantized panels, block by block.
 //
 // The inputs go by in blocks that lie within one group. A block adds scale * row . (levels - zero) to each
 // output, and that order is the same for every tile shape.
@@ -65,7 +65,7 @@ void restage_fixed(RowFormat format, float* row) {
 
 // After a staged row comes a float for each block: its step in fixed point, and otherwise its sum.
 template <class T>
-void restage(RowFormat format, void* staged) {
+void restage_blocks(RowFormat format, void* staged) {
   with_code<kUsesFixedPoint<T>>(format, [&](auto code) {
     using C = decltype(code);
     if constexpr (C::kIsFixedPoint) restage_fixed<C>(format, static_cast<float*>(staged));
@@ -73,22 +73,30 @@ void restage(RowFormat format, void* staged) {
   });
 }
 
-// Where a panel's parts lie: its levels, and then a word row for each group.
-template <class C>
+// Where a panel's parts lie.
 struct QuantizedPanel {
-  const Word *levels, *groups, *end;
+  const Word *levels, *sides, *zeros, *end;
+  int side_bytes_per_group;
 
   QuantizedPanel(const Product& product, int panel)
       : levels(product.panels + ptrdiff_t(panel) * product.words * kPanelColumns),
-        groups(levels + ptrdiff_t(product.format.inputs) * C::kBits / 32 * kPanelColumns),
-        end(levels + ptrdiff_t(product.words) * kPanelColumns) {}
+        sides(levels + ptrdiff_t(level_words(product.format)) * kPanelColumns),
+        zeros(product.format.zeros ? sides + scale_words(product.format) * kPanelColumns : nullptr),
+        end(levels + ptrdiff_t(product.words) * kPanelColumns),
+        side_bytes_per_group(divide_up((end - sides) * sizeof(Word), product.format.inputs / product.format.group)) {}
+
+  // Prefetches this group's share of the next panel's sides.
+  void fetch_sides(ptrdiff_t group) const {
+    const char* share = in_next_panel(sides) + group * side_bytes_per_group;
+    for (int line = 0; line < side_bytes_per_group; line += kLineBytes) __builtin_prefetch(share + line, 0, 2);
+  }
 
   const char* in_next_panel(const Word* own) const { return reinterpret_cast<const char*>(own + (end - levels)); }
 
   // The levels to prefetch while `own` are read. A whole panel ahead is too far: two wide ones overflow the L2 cache.
   const char* ahead_of(const Word* own) const {
     const Word* ahead = own + kStreamAheadBytes / sizeof(Word);
-    return reinterpret_cast<const char*>(ahead < groups ? ahead : ahead + (end - groups));
+    return reinterpret_cast<const char*>(ahead < sides ? ahead : ahead + (end - sides));
   }
 };
 
@@ -154,18 +162,17 @@ template <class C, class Body>
 inline void for_blocks(const Product& product, int panel, Body body) {
   const RowFormat& format = product.format;
   const int size = block_inputs(format);
-  const QuantizedPanel<C> parts(product, panel);
+  const QuantizedPanel parts(product, panel);
   Block block = {0, format.inputs, size * C::kBits / 32, parts.levels};
-  const Word* groups = parts.groups;
-  for (int input = 0; input < format.inputs; groups += kPanelColumns) {
-    fetch_word_row(parts.in_next_panel(groups));
+  for (int input = 0, group = 0; input < format.inputs; ++group) {
+    parts.fetch_sides(group);
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
-      const Words words = load<Words>(groups + v * kLanes);
-      block.scales[v] = scales_of<C>(words);
+      const Words zeros = zeros_of<C>(parts.zeros, group, v);
+      block.scales[v] = scales_of(format, parts.sides, group, v);
       if constexpr (C::kIsFp8) block.scales[v] *= kFp8Factor / kFp8RowFactor;
-      if constexpr (C::kIsFixedPoint) block.zero_pairs[v] = zero_pairs_of(words);
-      else block.minus_zeros[v] = minus_zeros_of<C>(words);
+      if constexpr (C::kIsFixedPoint) block.zero_pairs[v] = zeros | zeros << 16;
+      else block.minus_zeros[v] = negated(zeros);
     }
     for (const int end = input + format.group; input < end; input += size) {
       block.ahead = parts.ahead_of(block.levels);
@@ -223,28 +230,29 @@ void multiply_unpacked(const Product& product, int row, int rows, int panel, flo
   });
 }
 
-template <class T, class C>
-void multiply_levels(const Product& product) {
+// `add(panel, row, rows, totals)` adds the products of some rows and one panel to their totals, which start at zero.
+template <class T, class Add>
+inline void for_chunks(const Product& product, Add add) {
   alignas(kLineBytes) float totals[kChunkRows * kPanelColumns];
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
     for (int row = 0, left = divide_up(product.row_count, kChunkRows); left > 0; --left) {
       const int rows = divide_up(product.row_count - row, left);
       for (int i = 0; i < rows * kPanelColumns; ++i) totals[i] = 0;
-      if (rows > kDirectRows)
-        multiply_unpacked<C>(product, row, rows, panel, totals);
-      else
-        with_rows<kDirectRows>(rows, [&](auto count) {
-          multiply_directly<C, decltype(count)::value>(product, row, panel, totals);
-        });
+      add(panel, row, rows, totals);
       for (int r = 0; r < rows; ++r) finish_panel<T>(product, row + r, panel, totals + r * kPanelColumns);
       row += rows;
     }
   }
 }
 
-template <class T>
-void multiply_quantized(const Product& product) {
-  with_code<kUsesFixedPoint<T>>(product.format, [&](auto code) { multiply_levels<T, decltype(code)>(product); });
+template <class T, class C>
+void multiply_blocks(const Product& product) {
+  for_chunks<T>(product, [&](int panel, int row, int rows, float* totals) {
+    if (rows > kDirectRows) return multiply_unpacked<C>(product, row, rows, panel, totals);
+    with_rows<kDirectRows>(rows, [&](auto count) {
+      multiply_directly<C, decltype(count)::value>(product, row, panel, totals);
+    });
+  });
 }
 
 }  // namespace

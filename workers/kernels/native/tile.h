@@ -19,6 +19,9 @@ template <class T>
 using Staged = float;
 #endif
 
+template <class T>
+constexpr bool kMultipliesPairs = kHasPairDot && kPerWord<T> == 2;
+
 constexpr int kTileRows = 6;
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 

@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar, TypeAlias
 
-from moesaic.workers.kernels.formats import Activation, ExpertFormat, Quantization
-from moesaic.workers.models.checkpoint.find_matrix import MXFP4
-from moesaic.workers.models.checkpoint.index import Extent
+from moesaic.workers.kernels.formats import Activation, ExpertFormat
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
-from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
+from moesaic.workers.models.checkpoint.stored_formats import Weight, pick, row_range
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 
 STACKED = ("experts.gate_up_proj", "experts.down_proj")  # as transformers saves them
@@ -28,8 +26,8 @@ class PlainExperts:
     transposed: bool = False
     other_parents: tuple[str, ...] = ()  # under which some quantized checkpoints put the experts' modules
 
-    def accepts(self, quantization: Quantization) -> bool:
-        return quantization != MXFP4
+    def accepts(self, method: str) -> bool:
+        return method != "mxfp4"
 
     def modules(self, parent: str, expert: int) -> tuple[str, ...]:
         return tuple(_within(parent, f"experts.{expert}.{name}") for name in self.matrices)
@@ -45,7 +43,7 @@ class PlainExperts:
                     tensors, first, down, count, ExpertFormat(width, inner, activation=activation)
                 )
         parent = next((own for own in self.other_parents if tensors.has_matrix(self.modules(own, 0)[-1])), parent)
-        return tuple(tensors.mlp(self.modules(parent, expert), width, inner, activation) for expert in range(count))
+        return tensors.each_expert(count, lambda own: tensors.mlp(self.modules(parent, own), width, inner, activation))
 
     def _locate_stacked(
         self, tensors: LayerTensors, first_name: str, down_name: str, count: int, form: ExpertFormat
@@ -54,21 +52,15 @@ class PlainExperts:
         shapes = {first_name: (form.first_outputs, width), down_name: (width, inner)}
         # At least one of a gated expert's two shapes is not square, and that one speaks for both.
         transposed = self.transposed and any(tensors.is_transposed(name, *shape) for name, shape in shapes.items())
-        firsts, downs = (
-            tensors.tensor(name, count, *(shape[::-1] if transposed else shape)) for name, shape in shapes.items()
-        )
-
-        def rows(matrix: Extent, start: int, stop: int) -> Weight:
-            return pick(matrix, range(start, stop), transposed=True) if transposed else matrix.rows(start, stop)
-
+        firsts, downs = (tensors.stack(name, count, *shape, transposed) for name, shape in shapes.items())
         return tuple(
             ExpertWeights(
-                rows(firsts.row(expert), 0, inner) if form.activation.is_gated else None,
-                rows(firsts.row(expert), form.first_outputs - inner, form.first_outputs),
-                rows(downs.row(expert), 0, width),
+                row_range(first, 0, inner) if form.activation.is_gated else None,
+                row_range(first, form.first_outputs - inner, form.first_outputs),
+                down,
                 activation=form.activation,
             )
-            for expert in range(count)
+            for first, down in zip(firsts, downs, strict=True)
         )
 
 
@@ -78,8 +70,8 @@ class InterleavedExperts:
 
     has_biases: ClassVar[bool] = True
 
-    def accepts(self, quantization: Quantization) -> bool:
-        return quantization == MXFP4
+    def accepts(self, method: str) -> bool:
+        return method == "mxfp4"
 
     def locate(
         self, tensors: LayerTensors, parent: str, count: int, width: int, inner: int, activation: Activation

@@ -18,9 +18,9 @@ from moesaic.workers.models.checkpoint.digests import Stamp, digest_file
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_SHARD = "model.safetensors"
-_FLOATS = ("BF16", "F16", "F32")
+FLOATS = ("BF16", "F16", "F32")
 _ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8, "I8": 1, "U8": 1, "BOOL": 1, "I16": 2, "I32": 4, "I64": 8}
-_ELEMENT_BYTES["F8_E4M3"] = 1
+_ELEMENT_BYTES |= {"F8_E4M3": 1, "F8_E8M0": 1}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SAMPLES = 16
 _SAMPLE_BYTES = 4096
@@ -161,7 +161,7 @@ class Checkpoint:
             raise CheckpointError(f"the checkpoint in {self._folder} has no tensor {name}")
         return extent
 
-    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = _FLOATS) -> Extent:
+    def tensor(self, name: str, *shape: int, dtypes: tuple[str, ...] = FLOATS) -> Extent:
         """The tensor of that name, which must have that shape."""
         extent = self[name]
         if extent.shape != shape:

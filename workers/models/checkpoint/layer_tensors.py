@@ -1,9 +1,9 @@
 """Finding one layer's tensors in a checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from moesaic.workers.kernels.formats import SILU, Activation
-from moesaic.workers.models.checkpoint.find_matrix import Matrices
+from moesaic.workers.models.checkpoint.find_matrix import Found, Matrices
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
@@ -36,6 +36,12 @@ class LayerTensors:
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Weight:
         return self._matrices.find(self._prefix + module, outputs, inputs)
+
+    def stack(self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> list[Weight]:
+        return self._matrices.find_stack(self._prefix + name, count, outputs, inputs, transposed)
+
+    def each_expert(self, count: int, find: Callable[[int], Found]) -> tuple[Found, ...]:
+        return self._matrices.each_expert(count, find)
 
     def mxfp4_stack(self, name: str, count: int, outputs: int, inputs: int) -> list[Weight]:
         return self._matrices.find_mxfp4(self._prefix + name, count, outputs, inputs)

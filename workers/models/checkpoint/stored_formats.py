@@ -2,10 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
-from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
+from moesaic.workers.kernels.formats import GROUP_MULTIPLE, SHARING_ROWS, Quantization
 from moesaic.workers.models.checkpoint.index import Extent
+
+Packing: TypeAlias = Literal["rows", "gptq", "gptq_v2", "awq"]  # "rows" is that of `Quantization`
 
 
 @dataclass(frozen=True)
@@ -19,35 +21,54 @@ class _Matrix:
 
 @dataclass(frozen=True)
 class Packed(_Matrix):
-    """Integer levels, as compressed-tensors has them, or MXFP4."""
+    """Levels of four bits or integers of eight, with a scale for each group of a row. The last group may be short."""
 
-    quantization: Quantization
+    form: Quantization
     levels: Extent
-    scales: Extent  # MXFP4's are bytes: exponents, plus 127
-    zeros: Extent | None  # signed bytes, or packed like levels but down the columns; None if symmetric
+    scales: Extent
+    zeros: Extent | None = None  # compressed-tensors has signed bytes, or words that are packed down the columns
+    factor: Extent | None = None  # NVFP4's one number for the whole matrix
+    divides: bool = False  # whether the scales are divided by that, and not multiplied
+    packing: Packing = "rows"
+    group_ids: Extent | None = None  # for each input
+    is_shuffled: bool = False  # whether those are out of order
 
     @property
     def extents(self) -> tuple[Extent, ...]:
-        return self.levels, self.scales, *([self.zeros] if self.zeros else [])
+        return self.levels, self.scales, *filter(None, (self.zeros, self.factor, self.group_ids))
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """None for a matrix that no kernel takes, which is widened as it is read."""
+        group = math.gcd(self.shape[1], self.form.group)
+        if self.is_shuffled or (self.shape[1] if self.form.has_factor else group) % GROUP_MULTIPLE:
+            return None
+        return self.form if group == self.form.group else self.form._replace(group=group)
 
 
 @dataclass(frozen=True)
 class BlockScaled(_Matrix):
-    """FP8, with a scale for each block. The last block of either side may be short."""
+    """FP8, with a scale for each block, which may be a row or the whole. The last block of either side may be short."""
 
     levels: Extent
     scales: Extent
     block: tuple[int, int]
+    transposed: bool = False  # whether both tensors are stored so
 
     @property
     def extents(self) -> tuple[Extent, ...]:
         return self.levels, self.scales
 
     @property
+    def form(self) -> Quantization:
+        shared = self.shape[0] % SHARING_ROWS == self.block[0] % SHARING_ROWS == 0
+        return Quantization(8, math.gcd(self.shape[1], self.block[1]), floats=True, shared=shared)
+
+    @property
     def quantization(self) -> Quantization | None:
         """None for a width that no kernel takes, which is widened as it is read."""
-        group = math.gcd(self.shape[1], self.block[1])
-        return None if group % GROUP_MULTIPLE else Quantization(8, group, floats=True)
+        form = self.form
+        return None if form.group % GROUP_MULTIPLE else form
 
 
 @dataclass(frozen=True)
@@ -64,7 +85,8 @@ class Picked(_Matrix):
 
     @property
     def quantization(self) -> Quantization | None:
-        return self.source.quantization
+        form = self.source.quantization
+        return form and form.shared_if(self.rows)
 
 
 Weight: TypeAlias = Extent | Packed | BlockScaled | Picked
@@ -72,3 +94,12 @@ Weight: TypeAlias = Extent | Packed | BlockScaled | Picked
 
 def pick(source: Weight, rows: range | tuple[int, ...], transposed: bool = False) -> Picked:
     return Picked((len(rows), *(source.shape[:1] if transposed else source.shape[1:])), source, rows, transposed)
+
+
+def row_range(source: Weight, start: int, stop: int) -> Weight:
+    """Of a plain matrix, only those rows are read."""
+    if (start, stop) == (0, source.shape[0]):
+        return source
+    if isinstance(source, Picked):
+        return pick(source.source, source.rows[start:stop], source.transposed)
+    return source.rows(start, stop) if isinstance(source, Extent) else pick(source, range(start, stop))

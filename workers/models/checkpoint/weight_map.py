@@ -1,8 +1,10 @@
 """The weights that kernels take as one unit, and where their parts lie in a checkpoint."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 
-from moesaic.workers.kernels.formats import SILU, Activation, ExpertFormat, Quantization, row_bytes
+from moesaic.workers.kernels.formats import SILU, Activation, ExpertFormat, Quantization, common_form, matrix_bytes
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.stored_formats import Weight
 
@@ -14,14 +16,28 @@ class Projection:
     weights: tuple[Weight, ...]
     biases: tuple[Weight, ...] = ()
 
-    @property
-    def quantization(self) -> Quantization | None:
-        """The form in which it stays quantized in memory, if any. Only experts stay in integer formats."""
-        [first, *others] = {weight.quantization for weight in self.weights}
-        return first if first and first.floats and not others else None
+    @cached_property
+    def parts(self) -> list[tuple["Projection", Quantization | None]]:
+        """The runs of its matrices that kernels multiply as one, each with the form that it has in memory.
+
+        Integers, and matrices that differ in form, have the bits of a plain matrix with their dequantized weights.
+        """
+        common = common_form(weight.quantization for weight in self.weights)
+        if common and common.floats:
+            return [(self, common)]
+        parts = []
+        start = 0
+        for form, run in groupby(_as_rounded(weight.quantization) for weight in self.weights):
+            stop = start + len(list(run))
+            parts.append((Projection(self.weights[start:stop], self.biases[start:stop]), form))
+            start = stop
+        return parts
 
     def memory_bytes(self, element_bytes: int) -> int:
-        return sum(own.shape[0] * row_bytes(own.shape[1], self.quantization, element_bytes) for own in self.weights)
+        return sum(
+            matrix_bytes(sum(own.shape[0] for own in part.weights), part.weights[0].shape[1], form, element_bytes)
+            for part, form in self.parts
+        )
 
 
 @dataclass(frozen=True)
@@ -42,9 +58,16 @@ class ExpertWeights:
     def extents(self) -> list[Extent]:
         return list(dict.fromkeys(extent for weight in (*self.matrices, *self.biases) for extent in weight.extents))
 
-    @property
+    @cached_property
     def format(self) -> ExpertFormat:
-        """Plain, unless all the matrices are in a form that kernels take."""
-        gate, up, down = (weight.quantization for weight in (self.gate or self.up, self.up, self.down))
-        gated, down = (gate, down) if gate and gate == up and down else (None, None)
+        """Gate and up are one matrix to the kernels, so they are widened unless they are quantized alike."""
+        gated = common_form(weight.quantization for weight in self.matrices[:-1])
+        down = self.down.quantization
+        if not (gated and down):
+            gated, down = _as_rounded(gated), _as_rounded(down)
         return ExpertFormat(self.down.shape[0], self.down.shape[1], gated, down, self.activation, bool(self.biases))
+
+
+def _as_rounded(form: Quantization | None) -> Quantization | None:
+    """NVFP4 stays as it is, since its own product is faster."""
+    return form and form._replace(rounded=not form.has_factor)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Kernels, Matrix, Quantized
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.index import Extent
@@ -22,12 +23,7 @@ class Loader:
         self._sole_routings: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # for good: recordings keep the addresses
 
     def matrix(self, projection: Projection) -> Matrix:
-        quantization = projection.quantization
-        weights = [read_tensor(weight, self.kernels.dtype, bool(quantization)) for weight in projection.weights]
-        biases = [read_tensor(bias, torch.float32) for bias in projection.biases]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        quantized = Quantized(projection.weights[0].shape[1], quantization) if quantization else None
-        return self.kernels.pack(weight, torch.cat(biases) if biases else None, 1, quantized)
+        return Matrix.stack([self._pack(part, quantization) for part, quantization in projection.parts])
 
     def vector(self, extent: Extent) -> Tensor:
         return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)
@@ -59,3 +55,10 @@ class Loader:
             order = torch.arange(room, dtype=torch.int32, device=self.kernels.device)[:, None]
             self._sole_routings[room] = torch.zeros_like(order), order, torch.ones_like(order, dtype=torch.float32)
         return [table[:tokens] for table in self._sole_routings[room]]
+
+    def _pack(self, projection: Projection, quantization: Quantization | None) -> Matrix:
+        weights = [read_tensor(weight, self.kernels.dtype, quantization) for weight in projection.weights]
+        biases = [read_tensor(bias, torch.float32) for bias in projection.biases]
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        quantized = Quantized(projection.weights[0].shape[1], quantization) if quantization else None
+        return self.kernels.pack(weight, torch.cat(biases) if biases else None, 1, quantized)

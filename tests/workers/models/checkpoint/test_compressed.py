@@ -49,7 +49,7 @@ def test_packed_weights_give_what_their_decompressed_copy_gives(plain, tmp_path,
 @pytest.mark.parametrize(
     ("place", "key", "value"),
     [
-        ("weights", "actorder", "group"),
+        ("weights", "actorder", "other"),
         ("weights", "num_bits", 3),
         ("weights", "type", "float"),
         ("weights", "strategy", "block"),
@@ -73,7 +73,7 @@ def test_a_scheme_that_cannot_be_honoured_is_refused_from_the_config_alone(packe
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"_g_idx": torch.zeros(192, dtype=torch.int32)}, "up_proj has columns in activation order"),
+        ({"_g_idx": torch.zeros(191, dtype=torch.int32)}, r"up_proj.weight_g_idx .* has shape"),
         ({"_zero_point": None}, f"no tensor {EXPERT}_zero_point"),
         ({"_scale": torch.ones(64, 12)}, "12 scales for a row of 192"),
         ({"_packed": None, "_scale": None, "": torch.ones(64, 192)}, "quantized unlike the other experts"),

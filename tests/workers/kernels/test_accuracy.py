@@ -188,7 +188,7 @@ def test_experts(kernels, kernel_set, dtype, tokens, form):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("form", [INT4, INT8], ids=["int4", "int8"])
+@pytest.mark.parametrize("form", [INT4, INT8, NVFP4], ids=["int4", "int8", "nvfp4"])
 def test_integer_weights_take_rows_of_any_size(kernels, kernel_set, dtype, form):
     experts, rows = random_experts(1, form, dtype), torch.randn(5, form.width)
     rows[0], rows[1], rows[2, 40], rows[3, :64], rows[4, 9] = 0, rows[1] / 8, 300, -(2 - 2**-7), torch.nan

@@ -31,7 +31,8 @@ def test_every_nvfp4_level_and_scale_is_exact_in_every_place(kernels, dtype):
 
 
 def test_an_nvfp4_product_has_the_same_bits_in_any_batch(kernels, dtype):
-    words, rows = random_matrix(70, INPUTS, NVFP4, dtype), torch.randn(55, INPUTS).to(dtype)
+    words = random_matrix(70, INPUTS, NVFP4, dtype)
+    rows = (torch.randn(55, INPUTS) * 1024).round().div(1024).to(dtype)  # which fixed point holds exactly
     matrix = packed(kernels, words, NVFP4)
     together = kernels.linear(rows, matrix)
     expected = oracle.product(rows, oracle.weights_of(words, NVFP4, INPUTS)).float()

@@ -6,6 +6,7 @@
 #include "isa.h"
 
 #define MOESAIC_PAIR_DOT
+#define MOESAIC_SHORT_DOT
 
 namespace moesaic {
 namespace {
@@ -18,6 +19,16 @@ inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd
 
 // In each lane, adds the products of two pairs of bfloat16s to the sum.
 inline Floats pair_dot(Pairs a, Pairs b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+
+// As in avx2.cpp. Every processor with bfloat16 instructions has this one too.
+inline Floats short_dot(Floats a, Floats b, Floats sum) {
+#ifdef __AVX512BW__
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return (Floats)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);  // for the tests' emulation
+#endif
+}
 
 // Each lane gets its two floats as a pair of bfloat16s, rounded to nearest.
 inline Pairs round_pairs(Floats first, Floats second) {

@@ -1,4 +1,5 @@
-// Bfloat16 rows as int16s, for products with integer levels. It pays where bfloat16s have no product of their own.
+// Bfloat16 rows as int16s, for products with whole levels. It pays for NVFP4, and for integers where bfloat16s have no
+// product of their own.
 //
 // A block of a row shares one step, a power of two. So an element is exact down to 1/128 of the block's largest, and
 // a smaller one is off by at most 2^-15 of that. Sums within a block are integers, and exact.

@@ -43,7 +43,8 @@ nb::dict instruction_sets() {
   if (avx512 && __builtin_cpu_supports("avx512bf16") && enable_amx()) sets["amx"] = uintptr_t(moesaic_amx());
 #endif
 #ifdef MOESAIC_AVX512_BF16
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) sets["avx512_bf16"] = uintptr_t(&moesaic_avx512_bf16);
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+    sets["avx512_bf16"] = uintptr_t(&moesaic_avx512_bf16);
 #endif
   if (avx512) sets["avx512"] = uintptr_t(&moesaic_avx512);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets["avx2"] = uintptr_t(&moesaic_avx2);

@@ -50,6 +50,13 @@ static __attribute__((noinline)) __m512i _mm512_permutexvar_epi16(__m512i order,
   return result;
 }
 
+static __attribute__((noinline)) __m512i _mm512_dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  using Sums = int32_t __attribute__((vector_size(64)));
+  Sums sums = (Sums)sum;
+  for (int i = 0; i < 32; ++i) sums[i / 2] += int16_t(a[i]) * int16_t(b[i]);
+  return (__m512i)sums;
+}
+
 // The matrix unit. Every tile here has rows of 64 bytes.
 static thread_local struct {
   uint8_t heights[8];

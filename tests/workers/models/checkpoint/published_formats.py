@@ -137,7 +137,11 @@ FORMATS = {
     "modelopt nvfp4": Format(
         "nvfp4",
         {"layers.1.self_attn": None, "_proj": to_nvfp4},
-        modelopt={"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8", "exclude_modules": ["model.layers.1.self_attn*"]},
+        modelopt={
+            "quant_algo": "NVFP4",
+            "kv_cache_quant_algo": "FP8",
+            "exclude_modules": ["model.layers.1.self_attn*"],
+        },
     ),
     "modelopt fp8": Format("fp8", {"_proj": modelopt_fp8}, {"quant_method": "modelopt", "quant_algo": "FP8"}),
     "modelopt fp8 rows": Format(
@@ -150,9 +154,15 @@ FORMATS = {
         modelopt={"quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED},
     ),
     "fp8 tensors": Format("fp8", {"_proj": modelopt_fp8}, {"quant_method": "fp8", "activation_scheme": "static"}),
-    "fp8 ue8m0": Format("fp8", {"_proj": partial(deepseek_fp8, name="weight_scale_inv", dtype=torch.float32)}, _DEEPSEEK),
+    "fp8 ue8m0": Format(
+        "fp8", {"_proj": partial(deepseek_fp8, name="weight_scale_inv", dtype=torch.float32)}, _DEEPSEEK
+    ),
     "deepseek v4": Format(
-        "mixed (fp8, mxfp4)", {".experts.": deepseek_fp4, "_proj": deepseek_fp8}, _DEEPSEEK, None, {"expert_dtype": "fp4"}
+        "mixed (fp8, mxfp4)",
+        {".experts.": deepseek_fp4, "_proj": deepseek_fp8},
+        _DEEPSEEK,
+        None,
+        {"expert_dtype": "fp4"},
     ),
     "deepseek v4 nvfp4": Format(
         "mixed (fp8, nvfp4)",
@@ -179,13 +189,22 @@ FORMATS = {
         "mixed (int4, int8)",
         {"down_proj": None, "k_proj": partial(gptq, bits=8, group=-1, version=2), "_proj": partial(gptq, version=2)},
         _GPTQ
-        | {"checkpoint_format": "gptq_v2", "dynamic": {"-:.*down_proj": {}, "+:.*k_proj": {"bits": 8, "group_size": -1}}},
+        | {
+            "checkpoint_format": "gptq_v2",
+            "dynamic": {"-:.*down_proj": {}, "+:.*k_proj": {"bits": 8, "group_size": -1}},
+        },
     ),
     "gptq shuffled": Format("int4", {"_proj": partial(gptq, shuffled=True)}, _GPTQ | {"desc_act": True}),
     "awq": Format(
         "int4",
         {"shared_expert": None, "_proj": awq},
-        {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "modules_to_not_convert": ["shared_expert"]},
+        {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": 32,
+            "version": "GEMM",
+            "modules_to_not_convert": ["shared_expert"],
+        },
     ),
 }
 

@@ -125,7 +125,7 @@ def test_nvfp4_without_its_config_is_refused(written, tmp_path):
     copy = save_copy(folder, tmp_path / "model", load_tensors(folder), None)
     assert "hf_quant_config.json" in open_model(copy).digests
     (copy / "hf_quant_config.json").unlink()
-    with pytest.raises(CheckpointError, match="is quantized, but config.json has no quantization_config for modelopt"):
+    with pytest.raises(CheckpointError, match=r"is quantized, but config.json has no quantization_config for modelopt"):
         open_model(copy)
 
 

@@ -3,8 +3,8 @@
 // One instruction adds 32 terms to each of 16 x 16 sums, and every sum takes those runs of terms first to last. A single
 // row goes through the unit too, so it has the bits that it would have among many.
 #include "avx512_bf16.h"
-#include "product.h"
 #include "sparse/amx.h"
+#include "unpackers.h"
 
 namespace moesaic {
 namespace {
@@ -60,6 +60,29 @@ class Steps {
   alignas(kLineBytes) Word last_[kStepWords];
 };
 
+// A quantized panel, for one pass through it. A step is unpacked while the unit works on those before it.
+template <class Unpacker>
+class UnpackedSteps {
+ public:
+  UnpackedSteps(Unpacker& unpacker, int steps) : count(steps), unpacker_(unpacker) {
+    for (int step = 0; step < smaller(kLead, count); ++step) unpacker.next(ring_[step]);
+  }
+  const Word* operator[](ptrdiff_t step) {
+    fence();
+    if (step + kLead < count) unpacker_.next(ring_[(step + kLead) % kRingSteps]);
+    fence();
+    return ring_[step % kRingSteps];
+  }
+
+  const int count;
+
+ private:
+  static constexpr int kLead = 2;  // the unit cannot load what is still on its way to the cache
+  static constexpr size_t kRingSteps = 4;
+  Unpacker& unpacker_;
+  alignas(kLineBytes) Word ring_[kRingSteps][kStepWords];
+};
+
 // Asks for the weights to come. Many requests at once would stall the unit's own loads, so they are spread out.
 //
 // The processor's own prefetcher follows each page by itself. So this takes lines from several pages in turn, which
@@ -91,7 +114,8 @@ inline void clear_sums() {
 }
 
 // One tile of rows times all four tiles of a panel's columns. It prefetches four times in each step.
-void multiply_short(const Word* rows, const Steps& steps, Prefetcher& prefetch, float* sums) {
+template <class AnySteps>
+void multiply_short(const Word* rows, AnySteps& steps, Prefetcher& prefetch, float* sums) {
   fence();
   clear_sums();
   for (ptrdiff_t step = 0; step < steps.count; ++step) {
@@ -144,16 +168,21 @@ void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, f
   fence();
 }
 
-// All rows times one panel. Meanwhile it prefetches as many bytes as the panel has, from `ahead` on.
-void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead) {
-  constexpr int kStepLines = kStepWords * sizeof(Word) / kLineBytes;
-  Prefetcher prefetch(ahead, divide_up(kStepLines / 4, divide_up(product.row_count, 2 * kSide)));
+void finish_rows(const Product& product, int first, int count, int panel, const Word* factors, float* sums) {
+  if (factors) apply_factors(factors, count, sums);
+  for (int row = 0; row < count; ++row) finish_panel<Bfloat16>(product, first + row, panel, sums + row * kPanelColumns);
+}
+
+// All rows times one panel. Meanwhile it prefetches as many bytes as the stored panel has, from `ahead` on.
+void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead, const Word* factors = nullptr) {
+  const int step_lines = kStepWords * sizeof(Word) / kLineBytes * (product.format.bits ? product.format.bits : 16) / 16;
+  Prefetcher prefetch(ahead, divide_up(step_lines / 4, divide_up(product.row_count, 2 * kSide)));
   alignas(kLineBytes) float sums[2 * kStepWords];
   for (int first = 0; first < product.row_count; first += 2 * kSide) {
     const int count = smaller(2 * kSide, product.row_count - first);
     const Word* rows = product.arranged + ptrdiff_t(first) * steps.count * kSide;
-    (count > kSide ? multiply_tall : multiply_short)(rows, steps, prefetch, sums);
-    for (int row = 0; row < count; ++row) finish_panel<Bfloat16>(product, first + row, panel, sums + row * kPanelColumns);
+    (count > kSide ? multiply_tall : multiply_short<const Steps>)(rows, steps, prefetch, sums);
+    finish_rows(product, first, count, panel, factors, sums);
   }
 }
 
@@ -170,10 +199,43 @@ void multiply_on_unit(const Product& product) {
   }
 }
 
+template <class Unpacker>
+void multiply_unpacking(const Product& product) {
+  static_assert(kRunInputs == 2 * kSide);
+  const Unit unit(smaller(product.row_count, kSide));
+  const int step_count = product.format.inputs / kRunInputs;
+  for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
+    Unpacker unpacker(product, panel);
+    if (product.row_count > kSide) {
+      for (ptrdiff_t step = 0; step < step_count; ++step) unpacker.next(product.scratch + step * kStepWords);
+      const Word* ahead = product.panels + ptrdiff_t(panel + 1) * product.words * kPanelColumns;
+      multiply_panel(product, panel, Steps(product.scratch, step_count * kSide), ahead, unpacker.factors());
+      continue;
+    }
+    UnpackedSteps steps(unpacker, step_count);
+    Prefetcher none(nullptr, 0);  // the unpacker has its own
+    alignas(kLineBytes) float sums[kStepWords];
+    multiply_short(product.arranged, steps, none, sums);
+    finish_rows(product, 0, product.row_count, panel, unpacker.factors(), sums);
+  }
+}
+
+void multiply_quantized_on_unit(const Product& product) {
+  if (!product.arranged) return moesaic_avx512_bf16.multiply_quantized(product);
+  if (product.format.scales == RowFormat::kE4m3) return multiply_unpacking<Nvfp4Unpacker>(product);
+  with_code(product.format, [&](auto code) { multiply_unpacking<RoundingUnpacker<decltype(code)>>(product); });
+}
+
+void restage_for_unit(Dtype dtype, RowFormat format, void* staged) {
+  if (dtype != Dtype::kBfloat16) moesaic_avx512_bf16.restage(dtype, format, staged);
+}
+
 Isa with_unit(Isa isa) {
   isa.sparse = sparse::leaves_on_unit<Unit>();
   isa.arrange = arrange;
   isa.multiply = multiply_on_unit;
+  isa.restage = restage_for_unit;
+  isa.multiply_quantized = multiply_quantized_on_unit;
   return isa;
 }
 

@@ -11,6 +11,17 @@ namespace {
 
 constexpr int kFirstTileRows = 4;  // which leaves registers for the words and the scales
 
+// What `weight` takes for one group of a panel.
+template <class C>
+inline void read_group(const RowFormat& format, const QuantizedPanel& parts, int group, Floats* scales, Floats* offsets) {
+  MOESAIC_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    scales[v] = scales_of(format, parts.sides, group, v);
+    if constexpr (C::kIsFp8) scales[v] *= kFp8Factor;  // the loader refuses a scale that this could overflow
+    offsets[v] = scales[v] * negated(zeros_of<C>(parts.zeros, group, v));  // exact
+  }
+}
+
 template <class C>
 inline Floats weight(Words words, int field, Floats scales, Floats offsets) {
   if constexpr (C::kIsFloat) return (C::kBits == 4 ? fp4(words, field) : small_fp8(words, field % 4)) * scales;
@@ -71,12 +82,7 @@ __attribute__((noinline)) void multiply_first_tile(const Product& product, int p
   for (ptrdiff_t input = 0, index = 0; input < product.format.inputs; ++index) {
     parts.fetch_sides(index);
     Floats scales[kPanelVectors], offsets[kPanelVectors];
-    MOESAIC_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      scales[v] = scales_of(product.format, parts.sides, index, v);
-      if constexpr (C::kIsFp8) scales[v] *= kFp8Factor;  // the loader refuses a scale that this could overflow
-      offsets[v] = scales[v] * negated(zeros_of<C>(parts.zeros, index, v));  // exact
-    }
+    read_group<C>(product.format, parts, index, scales, offsets);
     for (const ptrdiff_t end = input + group; input < end; input += C::kFields, levels += kPanelColumns) {
       fetch_word_row(kKeeps ? ahead : parts.ahead_of(levels));
       ahead += ahead_step;

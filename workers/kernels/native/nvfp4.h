@@ -80,6 +80,23 @@ struct Fp4Span {
   Floats scales[kSpanGroups][kPanelVectors];
 };
 
+// Turns a word row of scales into floats. With a `factor` of kFp8Factor, those are the scales themselves.
+inline void read_span_scales(const QuantizedPanel& parts, const Word* word_row, float factor,
+                             Floats (&scales)[kSpanGroups][kPanelVectors]) {
+  fetch_word_row(parts.in_next_panel(word_row));
+  MOESAIC_UNROLL
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const Words words = load<Words>(word_row + v * kLanes);
+    MOESAIC_UNROLL
+    for (int group = 0; group < kSpanGroups; ++group) scales[group][v] = small_fp8(words, group) * factor;
+  }
+}
+
+inline void apply_factors(const Word* factors, int rows, float* totals) {
+  for (int i = 0; i < rows * kPanelColumns; i += kLanes)
+    store(totals + i, load<Floats>(totals + i) * load<Floats>(factors + i % kPanelColumns));
+}
+
 template <class T, class Body>
 inline void for_spans(const Product& product, const QuantizedPanel& parts, Body body) {
   constexpr float kScaleFactor = kUsesFixedPoint<T> ? kFp8Factor / kPairUnit : kFp8Factor;
@@ -88,13 +105,7 @@ inline void for_spans(const Product& product, const QuantizedPanel& parts, Body 
   const Word* scales = parts.sides;
   const int groups = product.format.inputs / kFp4Group;
   for (int first = 0; first < groups; first += kSpanGroups, scales += kPanelColumns) {
-    fetch_word_row(parts.in_next_panel(scales));
-    MOESAIC_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const Words words = load<Words>(scales + v * kLanes);
-      MOESAIC_UNROLL
-      for (int group = 0; group < kSpanGroups; ++group) span.scales[group][v] = small_fp8(words, group) * kScaleFactor;
-    }
+    read_span_scales(parts, scales, kScaleFactor, span.scales);
     span.first_word = first * kFp4GroupWords;
     span.to_steps = row_words + first * kFp4Group / kFp4Block - span.first_word * Fp4Code<T>::kSteps;
     span.groups = smaller(kSpanGroups, groups - first);
@@ -206,9 +217,7 @@ void multiply_nvfp4(const Product& product) {
       add_fp4_unpacked<T>(product, parts, row, rows, totals);
     else
       with_rows<kDirectRows>(rows, [&](auto count) { add_fp4_directly<T, decltype(count)::value>(product, parts, row, totals); });
-    const Word* factors = parts.end - kPanelColumns;
-    for (int i = 0; i < rows * kPanelColumns; i += kLanes)
-      store(totals + i, load<Floats>(totals + i) * load<Floats>(factors + i % kPanelColumns));
+    apply_factors(parts.end - kPanelColumns, rows, totals);
   });
 }
 

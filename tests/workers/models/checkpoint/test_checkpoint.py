@@ -73,7 +73,7 @@ def test_a_file_of_another_kind_is_named(folder, content, cause):
     ("changes", "cause"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported; supported: .*granitemoe"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
         ({"hidden_act": "gelu"}, "hidden_act .* is 'gelu'"),
         ({"rope_scaling": {"type": "mystery"}}, "RoPE type .* is 'mystery'"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "factor .* is missing"),

@@ -47,8 +47,8 @@ def main() -> None:
         before = compile_with(baseline)
         show("0.1.0", before)
         print()
-        for name, case in now.items():
-            gains = [case[speed] / before[name][speed] for speed in ("ceiling", "serial")]
+        for name, case in before.items():
+            gains = [now[name][speed] / case[speed] for speed in ("ceiling", "serial")]
             print(f"{name:<26}{gains[0]:.1f} times the ceiling, and {gains[1]:.1f} times the serial speed")
             if name in TARGETED and min(gains) < LEAST_GAIN:
                 misses.append(f"{name} gains less than {LEAST_GAIN} times")

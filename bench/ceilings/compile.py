@@ -11,7 +11,7 @@ from torch import bfloat16, int32
 
 from bench.ceilings.inner_loops import count_step
 from bench.harness.compiling import META, compile_launches
-from moesaic.workers.kernels.formats import MXFP4, NVFP4, ExpertFormat, Quantization
+from moesaic.workers.kernels.formats import ExpertFormat, Quantization
 from moesaic.workers.kernels.gpu import tiles
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.interface import ExpertTable, Heads, Paging  # type: ignore[attr-defined]
@@ -30,6 +30,11 @@ def _kernels() -> Any:
     if not hasattr(tiles, "TileTable"):  # release 0.1.0
         return constructor("", bfloat16, META, _SHARED_BYTES)
     return constructor("", bfloat16, META, tiles.TileTable(tiles.Gpu(_SHARED_BYTES, 132)), rounds_to_fp8=True)
+
+
+def _form(bits: int, group: int, **fields: Any) -> Quantization:
+    """Without the fields that release 0.1.0 lacks, if it runs on that."""
+    return Quantization(bits, group, **{name: own for name, own in fields.items() if name in Quantization._fields})
 
 
 def _experts(quantization: Quantization | None, kernels: Any) -> None:
@@ -58,12 +63,13 @@ CASES: dict[str, Callable[[Any], None]] = {
     "latent attention": _latent,
     "grouped-query attention": _grouped_query,
     "bfloat16 experts": partial(_experts, None),
-    "FP8 experts": partial(_experts, Quantization(8, 128, floats=True, shared=True)),
-    "int8 experts": partial(_experts, Quantization(8, 128, scales="bfloat16")),
-    "int4 experts": partial(_experts, Quantization(4, 32, scales="bfloat16", zeros=True)),
-    "MXFP4 experts": partial(_experts, MXFP4),
-    "NVFP4 experts": partial(_experts, NVFP4),
+    "FP8 experts": partial(_experts, _form(8, 128, floats=True, shared=True)),
+    "int8 experts": partial(_experts, _form(8, 128, scales="bfloat16")),
+    "int4 experts": partial(_experts, _form(4, 32, scales="bfloat16", zeros=True)),
+    "MXFP4 experts": partial(_experts, _form(4, 32, floats=True, scales="e8m0")),
 }
+if "scales" in Quantization._fields:  # release 0.1.0 has no NVFP4
+    CASES["NVFP4 experts"] = partial(_experts, _form(4, 16, floats=True, scales="e4m3"))
 
 
 def main() -> None:

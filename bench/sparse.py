@@ -139,8 +139,7 @@ def measure(name: str, model: Model, kernel_set: str, batches: list[int]) -> lis
         turns = [[own.seconds(sequences, 1, context) for own, context in steps] for _ in range(1 + TURNS)][1:]
         sparse_s, full_s, weights_s = map(statistics.median, zip(*turns, strict=True))
         share = sparse_s / full_s
-        # No attention can save the time of the weights, or do its arithmetic much faster than the full one does.
-        limit = (weights_s + (full_s - weights_s) * sparse_flops / full_flops) / full_s
+        limit = weights_s / full_s  # even an attention that took no time would leave that of the weights
         print(
             f"  Decoding {sequences}: {sparse_s * 1e3:.1f} against {full_s * 1e3:.1f} ms a step, or {share:.2f}."
             f" A step with no context takes {weights_s * 1e3:.1f} ms, so the limit is {limit:.2f}."

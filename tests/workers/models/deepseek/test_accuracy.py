@@ -22,10 +22,10 @@ from tests.workers.models.test_families import extents_in
 LONG_PROMPT = random.Random(1).choices(range(271), k=250)  # the answer then ends a second group of 128
 
 
-def largest_difference(folder, kernels, prompt, answer_tokens, batch_tokens=100):
+def largest_difference(folder, kernels, prompt, answer_tokens, batch_tokens=100, reference=None):
     job = new_job(prompt, max_tokens=answer_tokens, temperature=1, seed=1, logprobs=5, prompt_logprobs=5)
     [entries] = scored_tokens(assemble(open_model(folder), kernels), [job], batch_tokens)
-    [expected] = reference_logprobs(folder, [[prompt[0], *(entry.token_id for entry in entries[:-1])]])
+    [expected] = reference_logprobs(reference or folder, [[prompt[0], *(entry.token_id for entry in entries[:-1])]])
     pairs = zip(entries, expected, strict=True)
     worst = max(abs(own.logprob - row[own.token_id].item()) for entry, row in pairs for own in (entry, *entry.top))
     print(f"largest difference in a log-probability: {worst:.1e}")

@@ -21,23 +21,23 @@ from moesaic.cluster.download.model_folder import fetch_model
 SPEED_WITHIN, MEMORY_WITHIN = 0.25, 0.1
 
 
-def plan(workers: int, count: int, *options: str) -> Any:
-    command = [sys.executable, "-m", "moesaic.cluster", "plan", DEFAULT_MODEL, "--json", f"--concurrency={count}"]
+def plan(model: str, workers: int, count: int, *options: str) -> Any:
+    command = [sys.executable, "-m", "moesaic.cluster", "plan", model, "--json", f"--concurrency={count}"]
     return json.loads(subprocess.check_output([*command, f"--set=experts.workers={workers}", *options]))
 
 
-def compare(workers: int, count: int, repeats: int, prompts: Prompts) -> bool:
+def compare(model: str, workers: int, count: int, repeats: int, prompts: Prompts) -> bool:
     """Plans and runs take turns, since a shared machine drifts. Returns whether they agree."""
     with tempfile.TemporaryDirectory() as folder:
         config = str(Path(folder, "plan.yaml"))
-        plans, runs = [plan(workers, count, "--output", config)], []
+        plans, runs = [plan(model, workers, count, "--output", config)], []
         with Serving("--config", config) as serving:
             address, root = serving.wait_until_ready().address, psutil.Process(serving.process.pid)
             for _ in range(repeats):
                 runs.append(send(address, prompts.take(count), OUTPUT_TOKENS))
                 if len(runs) == 1:  # before the prefix cache holds several runs
                     memory_bytes = sum(own.memory_full_info().pss for own in (root, *root.children(recursive=True)))
-                plans.append(plan(workers, count))
+                plans.append(plan(model, workers, count))
     expected = statistics.median(own["tokens_per_s"] for own in plans)
     rate = statistics.median(run.tokens_per_s for run in runs)
     expected_first_s = statistics.median(own["first_token_s"] for own in plans)
@@ -54,15 +54,16 @@ def compare(workers: int, count: int, repeats: int, prompts: Prompts) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="for a dense one, add --expert-workers 0")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--expert-workers", type=int, nargs="+", default=[0, 2])
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     prompts, cases = (
-        Prompts(fetch_model(DEFAULT_MODEL).folder),
+        Prompts(fetch_model(arguments.model).folder),
         itertools.product(arguments.expert_workers, arguments.concurrency),
     )
-    agreements = [compare(workers, count, arguments.repeats, prompts) for workers, count in cases]
+    agreements = [compare(arguments.model, workers, count, arguments.repeats, prompts) for workers, count in cases]
     sys.exit(not all(agreements))
 
 

@@ -52,6 +52,10 @@ class DeviceKernels:
         latent = "latent_attention" if self._is_hopper else "small_latent_attention"
         return self._on_gpu(latent if is_latent else "grouped_query_attention", tile.rows)
 
+    def recurrence(self) -> Kernel:
+        """States are float32 in any model."""
+        return self._on_gpu("float32", 0) if self._is_gpu else self._on_cpu("cpu_recurrence_rate")
+
     def experts(self) -> Kernel:
         return self._product(self._sizes.spec.expert_width, self._sizes.quantization or PLAIN, is_grouped=True)
 

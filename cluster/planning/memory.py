@@ -1,15 +1,22 @@
 """Whether a scenario's workers fit its hardware, and which tiers their experts need."""
 
+import bisect
+import functools
+import math
+import operator
 from dataclasses import dataclass, replace
 
 from moesaic.cluster.config.schema import or_auto
-from moesaic.cluster.layout.config_to_settings import footprint_settings
+from moesaic.cluster.layout.config_to_settings import footprint_settings, max_model_len
 from moesaic.cluster.layout.pool_sizes import PoolSize
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.protos.contracts.kv_blocks import blocks_for
+from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.protos.errors import ConfigError
 from moesaic.workers import footprint
 from moesaic.workers.footprint import Footprint, FootprintSettings
+from moesaic.workers.models.layers.cache_spec import CacheLayout, total_bytes
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,12 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
     gpu_bytes = int(scenario.hardware.constants["gpu_memory"]) if scenario.gpus else 0
     for pool, memory in footprints.items():
         if memory.gpu:
-            least = {"one expert": footprint.min_expert_budget("hbm", sizes.weights)} if pool == holders else {}
-            _check_fits(f"an {pool.role} worker", memory.gpu | least, "its GPU", gpu_bytes)
+            parts = dict(memory.gpu)
+            if share_bytes and pool == holders:
+                parts["one expert"] = footprint.min_expert_budget("hbm", sizes.weights)
+            _check_fits(scenario, f"an {pool.role} worker", parts, "its GPU", gpu_bytes)
     on_gpu = footprints[holders].gpu
-    hbm_bytes = _expert_budget(scenario, "hbm", gpu_bytes - sum(on_gpu.values())) if on_gpu else 0
+    hbm_bytes = _expert_budget(scenario, "hbm", gpu_bytes - sum(on_gpu.values())) if on_gpu and share_bytes else 0
 
     below_hbm_bytes = share_bytes - hbm_bytes
     per_node = scenario.workers_per_node(holders)
@@ -52,7 +61,7 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
     footprints[holders] = footprint.footprint(sizes.spec, with_experts)
 
     # DRAM may hold the same experts as HBM, so reads from the SSD stop only once DRAM holds the whole share.
-    from_dram_bytes = below_hbm_bytes * dram_bytes // share_bytes
+    from_dram_bytes = below_hbm_bytes * dram_bytes // max(share_bytes, 1)
     tiers = {"hbm": hbm_bytes, "dram": from_dram_bytes, "ssd": below_hbm_bytes - from_dram_bytes}
     if holders == scenario.attention or not _has_own_nodes(scenario):
         spare_bytes = free_bytes - per_node * dram_bytes
@@ -73,10 +82,9 @@ def _check_spread(scenario: Scenario) -> None:
 
 def _settings_without_experts(scenario: Scenario, pool: PoolSize) -> FootprintSettings:
     config = scenario.config
-    rows = footprint.table_rows(config.attention.max_running, config.router.max_requests, scenario.batch_tokens)
     return replace(
         footprint_settings(config, scenario.sizes.spec, scenario.sizes.weights, scenario.pools, pool),
-        max_running=max(rows, scenario.sequences),
+        max_running=_table_rows(scenario),
         max_batch_tokens=scenario.batch_tokens,
         kv_cache_bytes=_kv_cache_bytes(scenario),
         running=scenario.sequences,
@@ -88,11 +96,51 @@ def _settings_without_experts(scenario: Scenario, pool: PoolSize) -> FootprintSe
     )
 
 
+def _table_rows(scenario: Scenario) -> int:
+    config = scenario.config
+    rows = footprint.table_rows(config.attention.max_running, config.router.max_requests, scenario.batch_tokens)
+    return max(rows, scenario.sequences)
+
+
+def _least_kv_budget(scenario: Scenario, dtype: str, sequences: int, tokens: int) -> int:
+    """The smallest KV cache in which a worker runs so many sequences of this length at once."""
+    layout = scenario.sizes.spec.cache
+    context = max_model_len(scenario.config, scenario.sizes.spec)
+    roomy = layout.roomy_blocks(_table_rows(scenario), context, scenario.batch_tokens)
+    return _budget_for(layout, ELEMENT_BYTES[dtype], tuple(_blocks_needed(layout, sequences, tokens)), tuple(roomy))
+
+
+def _blocks_needed(layout: CacheLayout, sequences: int, tokens: int) -> list[int]:
+    """For each pool. A sequence is admitted only if a whole window is free, but a short one does not fill it."""
+    counts = [sequences * count for count in layout.sequence_blocks(tokens)]
+    for index, group in enumerate(layout.groups):
+        unfilled = max(group.window_blocks - blocks_for(tokens), 0)
+        spare = 1 if layout.pool_of(index) else 0  # in the first pool, the blocks for the answer are spare at first
+        counts[layout.pool_of(index)] += (sequences - 1) * (spare - unfilled)
+    return counts
+
+
+@functools.lru_cache(maxsize=1024)
+def _budget_for(layout: CacheLayout, element_bytes: int, needed: tuple[int, ...], roomy: tuple[int, ...]) -> int:
+    """A worker divides its budget among the pools without knowing the workload, so one pool may get too much."""
+    block_bytes = layout.block_bytes(element_bytes)
+    if len(needed) == 1:
+        return total_bytes(needed, block_bytes)
+    # A slightly larger budget can give the first pool less, since the others grow by whole blocks.
+    wanted = (needed[0] + math.ceil(sum(block_bytes[1:]) / block_bytes[0]), *needed[1:])
+
+    def is_enough(budget_bytes: int) -> bool:
+        blocks = layout.divide(budget_bytes, block_bytes, roomy)
+        return blocks is not None and all(map(operator.ge, blocks, wanted))
+
+    most_bytes = total_bytes(wanted, block_bytes) + 2 * total_bytes(roomy, block_bytes)
+    return bisect.bisect_left(range(most_bytes), True, key=is_enough)
+
+
 def _kv_cache_bytes(scenario: Scenario) -> int:
     """The memory that an attention worker's KV cache takes under the workload."""
-    sizes = scenario.sizes
     tokens = scenario.workload.prompt_tokens + scenario.workload.output_tokens
-    used_bytes = scenario.sequences * footprint.sequence_kv_bytes(sizes.spec, sizes.cache_dtype, tokens)
+    used_bytes = _least_kv_budget(scenario, scenario.sizes.cache_dtype, scenario.sequences, tokens)
     budget_bytes = or_auto(scenario.config.attention.kv_cache, used_bytes)
     if used_bytes > budget_bytes:
         raise ConfigError(
@@ -107,7 +155,7 @@ def _kv_budget(scenario: Scenario, attention: FootprintSettings, node_free_bytes
     if attention.device == "cuda":
         return None
     allowed_bytes = footprint.cpu_kv_budget(node_free_bytes // scenario.workers_per_node(scenario.attention))
-    longest_bytes = footprint.sequence_kv_bytes(scenario.sizes.spec, attention.weights.dtype, attention.max_model_len)
+    longest_bytes = _least_kv_budget(scenario, attention.weights.dtype, 1, attention.max_model_len)
     return max(attention.kv_cache_bytes, min(allowed_bytes, longest_bytes))
 
 
@@ -139,15 +187,16 @@ def _free_on_node(scenario: Scenario, footprints: dict[PoolSize, Footprint], of:
     if needs_dram:
         workers = scenario.workers_per_node(scenario.pools.with_experts)
         parts["two experts each"] = workers * footprint.min_expert_budget("dram", scenario.sizes.weights)
-    _check_fits("a node", parts, "it", scenario.hardware.host_memory_bytes)
+    _check_fits(scenario, "a node", parts, "it", scenario.hardware.host_memory_bytes)
     return free_bytes
 
 
-def _check_fits(subject: str, parts: dict[str, int], place: str, available_bytes: int) -> None:
+def _check_fits(scenario: Scenario, subject: str, parts: dict[str, int], place: str, available_bytes: int) -> None:
     if sum(parts.values()) > available_bytes:
         largest = sorted(parts, key=parts.__getitem__, reverse=True)[:3]
+        condition = "even with its experts on SSD, " if scenario.share_bytes else ""
         raise ConfigError(
-            f"even with its experts on SSD, {subject} needs {format_size(sum(parts.values()))}"
+            f"{condition}{subject} needs {format_size(sum(parts.values()))}"
             f" ({', '.join(f'{format_size(parts[name])} {name}' for name in largest)}), and {place} has"
             f" {format_size(available_bytes)}"
         )

@@ -1,7 +1,7 @@
 """The sizes of a model that the estimates need, as far as its configs tell them."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,7 +12,9 @@ from moesaic.cluster.layout.config_to_settings import choose_dtype
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.layers.layer import MixerSpec
 from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
+from moesaic.workers.models.layers.mixers.recurrent import RecurrentMixer
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.model import Foretold, describe_model, foretell_weights
 from moesaic.workers.weight_sizes import WeightSizes
@@ -94,7 +96,15 @@ class ModelSizes:
         """The bytes of KV cache that a layer reads, and its arithmetic, for one token to attend to this many."""
         return cache(self._attention_costs)
 
+    @cached_property
+    def recurrence_costs(self) -> tuple[float, float]:
+        """The same for the recurrent layers, whose costs do not depend on the context."""
+        return self._mixer_costs([own for own in self.spec.mixers if isinstance(own, RecurrentMixer)], 0)
+
     def _attention_costs(self, context: float) -> tuple[float, float]:
-        costs = [mixer.costs(context, ELEMENT_BYTES[self.cache_dtype]) for mixer in self.spec.mixers]
+        return self._mixer_costs([own for own in self.spec.mixers if not isinstance(own, RecurrentMixer)], context)
+
+    def _mixer_costs(self, mixers: Sequence[MixerSpec], context: float) -> tuple[float, float]:
+        costs = [mixer.costs(context, ELEMENT_BYTES[self.cache_dtype]) for mixer in mixers]
         read_bytes = sum(own.cache_bytes for own in costs)
         return read_bytes / self.timed_layers, sum(own.flops for own in costs) / self.timed_layers

@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.layout.dense_models import config_for
 from moesaic.cluster.layout.pool_sizes import Pools, count_groups, size_pools
 from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_WORKERS
@@ -51,6 +52,7 @@ class Shape:
 
 def list_shapes(config: Config, sizes: ModelSizes, has_gpus: bool) -> list[Shape]:
     """Raises `ConfigError` if the config contradicts itself."""
+    config = config_for(config, sizes.spec)
     step_sizes = [config.attention.max_batch_tokens]
     if has_gpus and step_sizes == ["auto"]:
         step_sizes.append(_SHORT_STEP_TOKENS)

@@ -1,16 +1,20 @@
 """Estimating the time of a workload's steps, if tokens choose experts uniformly and all workers' calls are merged."""
 
 import math
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from moesaic.cluster.config.schema import or_auto
+from moesaic.cluster.planning.kernel_times import DeviceKernels
 from moesaic.cluster.planning.link_times import LinkTimes
 from moesaic.cluster.planning.queueing import Latency, Worker
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES
+from moesaic.workers.models.layers.layer import Costs
 
 MOST_RUN_AHEAD_TOKENS = 1024  # the largest CUDA graph
+_PROMPT_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -36,25 +40,20 @@ class SpeedEstimator:
         self._spec = spec = sizes.spec
         constants = scenario.hardware.constants
         kernels = scenario.kernels(scenario.attention)
-        self._attention = kernels.attention()
+        self._mixers = _MixerTimes(scenario, kernels)
         self._dense = kernels.dense()
         self._head = kernels.head()
         is_on_gpu = scenario.attention.device == "cuda"
         self._fixed_layer_s = constants["gpu_layer_s" if is_on_gpu else "cpu_layer_s"]
         self._host_step_s = constants["python_step_s"] + (0 if is_on_gpu else constants["cpu_report_s"])
         self._host_sequence_s = constants["python_sequence_s"]
-        is_one_graph = scenario.link == "ipc" if scenario.experts.workers else list(tiers) == ["hbm"]
+        is_one_graph = scenario.link == "ipc" if scenario.experts.workers else tiers.keys() <= {"hbm"}
         self._can_run_ahead = is_on_gpu and is_one_graph and scenario.config.attention.cuda_graphs
         self._attention_per_device = scenario.workers_per_device(scenario.attention)
         self._expert_workers = scenario.experts.workers
         self._shares_cores = scenario.shares_cores
         self._callers = min(scenario.attention.workers, math.ceil(scenario.workload.concurrency / scenario.groups))
-        _, prompt, output = scenario.workload
-        self._prompt_costs = sizes.attention_costs(prompt / 2)
-        read_bytes, flops = sizes.attention_costs(prompt + output / 2)
-        heads = sizes.heads_sharing_keys
-        self._decode_costs = read_bytes, flops * (self._attention.computed_rows(heads) / heads)
-        self._experts = _ExpertTimes(scenario, tiers)
+        self._experts_s = _ExpertTimes(scenario, tiers).layer_s if spec.routed_layers else lambda rows: 0.0
         self._links = LinkTimes(scenario, self._callers) if self._expert_workers else None
         self._head_elements = spec.vocab_size * spec.width
 
@@ -97,9 +96,7 @@ class SpeedEstimator:
         """The seconds that a step takes, and the number of micro-batches that makes it shortest."""
         rows = prompt_rows + decoding
         prompts = prompt_rows / self._scenario.workload.prompt_tokens
-        read_bytes = decoding * self._decode_costs[0] + (max(prompts, 1) * self._prompt_costs[0] if prompts else 0)
-        flops = decoding * self._decode_costs[1] + prompt_rows * self._prompt_costs[1]
-        attending_s = self._attention.time_s(read_bytes, flops)
+        attending_s = self._mixers.layer_s(prompt_rows, decoding)
 
         given = self._scenario.config.exchange.micro_batches
         most = max(min(or_auto(given, MAX_MICRO_BATCHES), int(rows)), 1) if self._links else 1
@@ -109,7 +106,7 @@ class SpeedEstimator:
         head_bytes = self._head_elements * ELEMENT_BYTES[self._sizes.weights.dtype]
         head_flops = 2 * self._head_elements * self._head.computed_rows(sequences)
         head_s = self._head.time_s(head_bytes, head_flops) * self._attention_per_device
-        layers_s = self._spec.moe_layer_count * layer_s
+        layers_s = self._sizes.timed_layers * layer_s
         host_s = self._host_step_s + sequences * self._host_sequence_s
         runs_ahead = self._can_run_ahead and not prompt_rows and decoding <= MOST_RUN_AHEAD_TOKENS
         return head_s + (max(layers_s, host_s) if runs_ahead else layers_s + host_s), micro_batches
@@ -121,13 +118,41 @@ class SpeedEstimator:
         attention_s = (dense_s + attending_s) * self._attention_per_device + self._fixed_layer_s
         links = self._links
         if not links:
-            return attention_s + self._experts.layer_s(rows)
+            return attention_s + self._experts_s(rows)
         attention_s += links.attention_s(rows)
         passes = links.passes(rows)
-        experts_s = passes * self._experts.layer_s(rows * self._callers / passes) + links.experts_s(rows)
+        experts_s = passes * self._experts_s(rows * self._callers / passes) + links.experts_s(rows)
         computing_s = attention_s + experts_s if self._shares_cores else max(attention_s, experts_s)
         in_turn_s = attention_s + experts_s + links.waited_s(rows, experts_s)
         return max(in_turn_s, micro_batches * computing_s, micro_batches * links.busy_s(rows))
+
+
+class _MixerTimes:
+    """The time of a layer's attention and recurrence, without their matrices."""
+
+    def __init__(self, scenario: Scenario, kernels: DeviceKernels) -> None:
+        sizes = scenario.sizes
+        _, prompt, output = scenario.workload
+        self._prompt_tokens = prompt
+        attention = kernels.attention()
+        # Windows and selections stop a cost from growing, so the middle of a prompt does not give its mean.
+        samples = [sizes.attention_costs(prompt * (part + 0.5) / _PROMPT_PARTS) for part in range(_PROMPT_PARTS)]
+        in_prefill = Costs(*map(statistics.fmean, zip(*samples, strict=True)))
+        read_bytes, flops = sizes.attention_costs(prompt + output / 2)
+        heads = sizes.heads_sharing_keys
+        in_decode = Costs(read_bytes, flops * (attention.computed_rows(heads) / heads))
+        self._kinds = [(attention, in_prefill, in_decode)]
+        if sizes.spec.cache.has_states:
+            costs = Costs(*sizes.recurrence_costs)
+            self._kinds.append((kernels.recurrence(), costs, costs))
+
+    def layer_s(self, prompt_rows: float, decoding: float) -> float:
+        prompts = max(prompt_rows / self._prompt_tokens, 1) if prompt_rows else 0
+        total_s = 0.0
+        for kernel, in_prefill, in_decode in self._kinds:
+            read_bytes = decoding * in_decode.cache_bytes + prompts * in_prefill.cache_bytes
+            total_s += kernel.time_s(read_bytes, decoding * in_decode.flops + prompt_rows * in_prefill.flops)
+        return total_s
 
 
 class _ExpertTimes:
@@ -137,7 +162,8 @@ class _ExpertTimes:
         constants = scenario.hardware.constants
         pool = scenario.pools.with_experts
         per_device = scenario.workers_per_device(pool)
-        self._spec = scenario.sizes.spec
+        self._spec = spec = scenario.sizes.spec
+        self._expert_elements = spec.moe.activation.matrices * spec.expert_row_width * spec.expert_width
         self._kernel = scenario.kernels(pool).experts()
         self._devices = max(max(scenario.experts.workers, 1) / per_device, 1)
         self._expert_bytes = max(scenario.sizes.weights.expert_bytes)
@@ -155,7 +181,7 @@ class _ExpertTimes:
         used_experts = self._on_busiest_device(held, 1 - (1 - spec.top_k / spec.experts) ** rows)
         pairs = self._on_busiest_device(rows * spec.top_k, 1 / self._devices)
         read_bytes = self._passes * used_experts * self._expert_bytes
-        flops = self._passes * 2 * self._kernel.computed_pairs(pairs, used_experts) * 3 * spec.width * spec.expert_width
+        flops = self._passes * 2 * self._kernel.computed_pairs(pairs, used_experts) * self._expert_elements
         return max(self._kernel.time_s(read_bytes, flops), read_bytes * self._fetch_byte_s)
 
     def _on_busiest_device(self, trials: float, chance: float) -> float:

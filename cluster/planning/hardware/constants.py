@@ -40,6 +40,7 @@ _HARDWARE = {
     "network_rate": Constant(0, "B/s", "assumed", "a node's network, one way, all of it usable"),
     "cpu_rate": Constant(0, "FLOP/s", "assumed", "matrix multiplication on all of a node's cores"),
     "cpu_attention_rate": Constant(0, "FLOP/s", "assumed", "attention on all of a node's cores"),
+    "cpu_recurrence_rate": Constant(0, "FLOP/s", "assumed", "recurrent layers on all of a node's cores"),
     "memory_rate": Constant(0, "B/s", "assumed", "reading weights on all of a node's cores"),
     "disk_rate": Constant(0, "B/s", "assumed", "reading a node's disk"),
     "price": Constant(0, "$/h", "assumed", "one node"),

@@ -162,6 +162,7 @@ def _constants(file: HardwareFile, sheet: DataSheet, cores: int, gpus: int) -> C
     }
     assumed = {name: getattr(file, name) for name in typical if getattr(file, name) is not None}
     assumed["cpu_attention_rate"] = (typical | assumed)["cpu_rate"] / 2
+    assumed["cpu_recurrence_rate"] = (typical | assumed)["cpu_rate"] / 4
     if sheet is _UNLISTED:
         assumed = typical | assumed
     if sheet.capability != HOPPER:

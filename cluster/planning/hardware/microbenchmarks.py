@@ -30,8 +30,10 @@ from moesaic.workers.exchange.protocol.terms import MAILBOXES, LinkEnd, LinkTerm
 from moesaic.workers.exchange.remote_experts import RemoteExperts
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Heads
-from moesaic.workers.kernels.interface import Capture, ExpertTable, Kernels, Paging
+from moesaic.workers.kernels.interface import Capture, ExpertTable, Kernels, Paging, StateSlots
 from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.kernels.recurrent.reference import Recurrent
+from moesaic.workers.kernels.recurrent.shapes import Recurrence
 from moesaic.workers.models.layers.experts_interface import run_call
 
 _FORM = ExpertFormat(2048, 768)
@@ -57,6 +59,7 @@ def measure_host(dtype: str, kernel_set: str) -> tuple[int, dict[str, float]]:
         "memory_rate": bytes_per_s,
         "cpu_rate": flops_per_s,
         "cpu_attention_rate": _attention_rate(kernels),
+        "cpu_recurrence_rate": _recurrence_rate(kernels),
         "cpu_layer_s": _layer_s(kernels),
         "cpu_report_s": _report_s(),
         **{f"{link}_call_s": call_s for link, call_s in _message_costs(kernels, dtype).items()},
@@ -112,6 +115,22 @@ def _attention_rate(kernels: Kernels) -> float:
     queries = torch.randn(len(positions), heads.query_heads * heads.dim).to(kernels.dtype)
     flops = 4 * int((positions + 1).sum()) * queries.shape[1]
     return flops / _mean_s(lambda turn: kernels.attend(queries, heads, 0.1, paging, cache))
+
+
+def _recurrence_rate(kernels: Kernels) -> float:
+    """Of the delta rule, which takes 7 operations for each element of a state."""
+    shape = Recurrence(heads=8, groups=4, key_dim=128, value_dim=128, is_delta_rule=True)
+    operations = kernels.extension(Recurrent)
+    states = allocate((1, *operations.state_shape(shape)), torch.float32)
+    positions = torch.arange(128, dtype=int32)
+    zeros = torch.zeros_like(positions)
+    starts = torch.tensor([0, len(positions)], dtype=int32)
+    paging = Paging(positions, positions, starts, zeros[:1], zeros[None], StateSlots(zeros - 1, zeros, zeros))
+    channels = torch.empty(len(positions), shape.channels)
+    rates = torch.randn(len(positions), shape.rates)
+    constants = torch.rand(3, shape.heads)
+    pass_s = _mean_s(lambda turn: operations.recur(channels, rates, shape, constants, paging, states), channels.normal_)
+    return 7 * len(positions) * shape.values * shape.key_dim / pass_s
 
 
 def _layer_s(kernels: Kernels) -> float:

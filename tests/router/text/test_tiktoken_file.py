@@ -17,6 +17,8 @@ from moesaic.router.prompts.builder import PromptBuilder
 from moesaic.router.text.detokenizer import Detokenizer
 from moesaic.router.text.tokenizer import Tokenizer
 from tests.router.chat_formats.small_templates import TEMPLATES
+from tests.support.clusters import start_cluster
+from tests.support.dense import write_dense
 from tests.support.tiktoken_files import SAMPLE, added_ids, ranks, write_tiktoken
 
 KIMI_PATTERN = (
@@ -103,3 +105,14 @@ def test_files_that_would_give_other_ids_are_refused(tmp_path, name, change, cau
     path.write_text(change(path.read_text()))
     with pytest.raises(CheckpointError, match=cause):
         Tokenizer(tmp_path)
+
+
+def test_a_worker_holds_a_random_model_to_a_call(tmp_path):
+    (write_dense(tmp_path, vocab_size=len(ranks()) + 256) / "tokenizer.json").unlink()
+    write_tiktoken(tmp_path, TEMPLATES["Kimi"])
+    parameters = {"properties": {"city": {"const": "北京"}}, "required": ["city"], "additionalProperties": False}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
+    with start_cluster(tmp_path) as cluster:
+        reply = cluster.client.generate([{"role": "user", "content": "Go."}], tools=tools, **options)
+    assert [(call.id, json.loads(call.arguments)) for call in reply.tool_calls] == [("functions.f:0", {"city": "北京"})]

@@ -28,9 +28,10 @@ def compare(folder: Path, weights: dict[str, Any]) -> bool:
     """Print the sizes, and return whether they agree, for the dense weights and for the experts."""
     parts = []
     agrees = True
-    for name, planned, implied in zip(
-        ("dense", "experts"), (weights["dense_bytes"], weights["expert_bytes"]), implied_sizes(folder), strict=True
-    ):
+    ours = weights["dense_bytes"], weights["expert_bytes"]
+    theirs = implied_sizes(folder)
+    rows = zip(("dense", "experts", "all"), (*ours, sum(ours)), (*theirs, sum(theirs)), strict=True)
+    for name, planned, implied in rows:
         error = (planned - implied) / max(implied, 1)
         agrees = agrees and abs(error) <= SIZES_WITHIN
         parts.append(f"{name} {planned / 1e9:,.2f} GB for {implied / 1e9:,.2f} ({error:+.2%})")

@@ -137,9 +137,9 @@ def _scenario_rows(scenario: Scenario, sizing: Sizing | None) -> dict[str, str]:
     arrivals = "requests that arrive at random" if sizing else f"{concurrency:,} requests at once"
     format_name = scenario.sizes.foretold.format_name
     numbers = f"{format_name} weights in a {weights.dtype} model" if format_name else weights.dtype
-    experts_size = format_size(weights.all_experts_bytes)
+    experts = f", {format_size(weights.all_experts_bytes)} of experts" if weights.all_experts_bytes else ""
     return {
-        "model": f"{numbers}, {format_size(weights.dense_bytes)} dense, {experts_size} of experts",
+        "model": f"{numbers}, {format_size(weights.dense_bytes)} dense{experts}",
         "hardware": f"{hardware.nodes} x ({hardware.name}, {format_size(hardware.host_memory_bytes)} of memory)",
         "workload": f"{arrivals}, each {prompt:,} tokens in and {output:,} out",
         "pools": _describe_pools(scenario),
@@ -149,7 +149,9 @@ def _scenario_rows(scenario: Scenario, sizing: Sizing | None) -> dict[str, str]:
 def _describe_pools(scenario: Scenario) -> str:
     attention, experts = scenario.pools
     expert_pool = f"{experts.workers} expert on {experts.device}" if experts.workers else "experts colocated"
-    pools = f"{attention.workers} attention on {attention.device}, {expert_pool}"
+    pools = f"{attention.workers} attention on {attention.device}"
+    if scenario.sizes.spec.routed_layers:
+        pools += f", {expert_pool}"
     return f"{scenario.groups} groups of {pools}" if scenario.groups > 1 else pools
 
 
@@ -171,7 +173,9 @@ def _memory_rows(plan: Plan) -> dict[str, str]:
                 listed = ", ".join(f"{format_size(size)} {name}" for name, size in parts.items())
                 rows[f"{pool.role} worker, {place}"] = f"{format_size(sum(parts.values()))}: {listed}"
     tiers = ", ".join(f"{format_size(size)} from {tier.upper()}" for tier, size in plan.memory.tiers.items())
-    return rows | {"a worker's experts": tiers, "all host memory": format_size(_host_memory_bytes(plan))}
+    if tiers:
+        rows["a worker's experts"] = tiers
+    return rows | {"all host memory": format_size(_host_memory_bytes(plan))}
 
 
 def _speed_rows(plan: Plan) -> dict[str, str]:

@@ -101,9 +101,7 @@ def test_a_worker_runs_the_whole_workload_in_the_planned_cache_and_not_in_much_l
 
 def test_each_sequence_that_decodes_moves_its_recurrent_states(tmp_path):
     options = ["--hardware=H100", "--concurrency=256"]
-    small, large = (
-        plan(folder_with(tmp_path, QWEN | {"linear_key_head_dim": dim}), *options) for dim in (16, 128)
-    )
+    small, large = (plan(folder_with(tmp_path, QWEN | {"linear_key_head_dim": dim}), *options) for dim in (16, 128))
     constants = large["constants"]
     moved_s = 256 * 2 * STATE_BYTES / (constants["gpu_memory_rate"]["value"] * constants["gpu_bandwidth"]["value"])
     assert large["attention"]["gpu"]["KV cache"] > 256 * 2 * STATE_BYTES

@@ -113,9 +113,10 @@ def _least_kv_budget(scenario: Scenario, dtype: str, sequences: int, tokens: int
 def _blocks_needed(layout: CacheLayout, sequences: int, tokens: int) -> list[int]:
     """For each pool. A sequence is admitted only if a whole window is free, but a short one does not fill it."""
     counts = [sequences * count for count in layout.sequence_blocks(tokens)]
+    # Admission also wants a spare block for each running sequence. In a single pool, the answers' blocks serve as that.
+    spare = 1 if len(layout.pools) > 1 else 0
     for index, group in enumerate(layout.groups):
         unfilled = max(group.window_blocks - blocks_for(tokens), 0)
-        spare = 1 if layout.pool_of(index) else 0  # in the first pool, the blocks for the answer are spare at first
         counts[layout.pool_of(index)] += (sequences - 1) * (spare - unfilled)
     return counts
 

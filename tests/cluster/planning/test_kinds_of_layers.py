@@ -32,7 +32,8 @@ GEMMA |= {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "slidin
 GEMMA |= {"global_head_dim": 256, "hidden_size_per_layer_input": 0}
 NEMOTRON = _COMMON | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*E", "n_routed_experts": 64}
 NEMOTRON |= {"num_experts_per_tok": 4, "moe_shared_expert_intermediate_size": 512, "moe_latent_size": 512}
-NEMOTRON |= {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+NEMOTRON |= {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4}
+NEMOTRON |= {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5}
 STATE_BYTES = 3 * 4 * 32 * 128 * 128  # of QWEN, without those of the convolution
 
 
@@ -133,4 +134,5 @@ def test_the_weights_are_those_of_transformers_model(tmp_path, config, algorithm
         (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": described}))
     model = folder_with(tmp_path, config)
     weights = plan(model, "--hardware=H100")["weights"]
-    assert (weights["dense_bytes"], weights["expert_bytes"]) == pytest.approx(implied_sizes(model), rel=0.005)
+    within = 0.02 if algorithm else 0.005  # the kernels' own layout adds a little to such small quantized matrices
+    assert (weights["dense_bytes"], weights["expert_bytes"]) == pytest.approx(tuple(implied_sizes(model)), rel=within)

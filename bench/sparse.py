@@ -9,7 +9,9 @@ import json
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields, replace
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, cast
 
@@ -124,8 +126,10 @@ class Stepper:
         return time.perf_counter() - start_s
 
 
-def measure(name: str, model: Model, kernel_set: str, batches: list[int]) -> list[str]:
+@torch.inference_mode()
+def measure(name: str, folder: Path, kernel_set: str, batches: list[int]) -> list[str]:
     """Prints the times, and returns the misses."""
+    model = open_model(folder)
     kernels = load_kernels(kernel_set, torch.bfloat16, torch.get_num_threads())
     experts = LocalExperts(model, kernels, PREFILL_TOKENS)
     models = model, with_full_attention(model)
@@ -165,12 +169,14 @@ def main() -> None:
     misses = []
     for name in arguments.models:
         cut = {"n_routed_experts": arguments.experts, "vocab_size": VOCABULARY}
-        with tempfile.TemporaryDirectory() as temporary, torch.inference_mode():
+        with tempfile.TemporaryDirectory() as temporary:
             folder = Path(arguments.folder or temporary, f"{name}-{arguments.experts}")
             if not folder.exists():
                 folder.mkdir(parents=True)
                 write_checkpoint(folder, SPARSE_CONFIGS[name] | cut)
-            misses += measure(name, open_model(folder), arguments.kernels, arguments.sequences)
+            # In a process of its own, so that no model runs in the memory that another has left behind.
+            with ProcessPoolExecutor(1, get_context("spawn")) as process:
+                misses += process.submit(measure, name, folder, arguments.kernels, arguments.sequences).result()
     exit_if_missed(misses)
 
 

@@ -34,8 +34,8 @@ def to_nvfp4(weight: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     return tensors, (levels * steps).flatten(1)
 
 
-def write_nvfp4_experts(source: Path, target: Path, dequantized: bool = False) -> Path:
-    """Copy a checkpoint with its routed experts in NVFP4, or else with the bfloat16 values that they would have."""
+def write_nvfp4_experts(source: Path, target: Path) -> Path:
+    """Copy a checkpoint with its routed experts in NVFP4."""
     model = open_model(source)
     target.mkdir()
     writer = ShardWriter(target)
@@ -44,8 +44,7 @@ def write_nvfp4_experts(source: Path, target: Path, dequantized: bool = False) -
         for index, expert in enumerate(weights.experts):
             replaced.update(extent.name for extent in expert.extents)
             for module, matrix in zip(model.spec.expert_modules(layer, index), expert.matrices, strict=True):
-                tensors, values = to_nvfp4(read_tensor(matrix, torch.float32))
-                tensors = {"weight": values.bfloat16()} if dequantized else tensors
+                tensors, _ = to_nvfp4(read_tensor(matrix, torch.float32))
                 writer.add({f"{module}.{name}": tensor for name, tensor in tensors.items()})
     for extent in Checkpoint(source):
         if extent.name not in replaced:
@@ -53,7 +52,6 @@ def write_nvfp4_experts(source: Path, target: Path, dequantized: bool = False) -
     writer.finish()
     copy_small_files(source, target)
     (target / "config.json").write_bytes((source / "config.json").read_bytes())
-    if not dequantized:
-        described = {"quant_algo": "NVFP4", "group_size": GROUP, "exclude_modules": ["lm_head", "*.self_attn*"]}
-        (target / "hf_quant_config.json").write_text(json.dumps({"quantization": described}))
+    described = {"quant_algo": "NVFP4", "group_size": GROUP, "exclude_modules": ["lm_head", "*.self_attn*"]}
+    (target / "hf_quant_config.json").write_text(json.dumps({"quantization": described}))
     return target

@@ -8,10 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.models.families import FAMILIES
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import edit_json, write_granite
-from tests.support.families import write_family, write_fp8
+from tests.support.families import CONFIGS, write_family, write_fp8
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +40,7 @@ def add_tensors(folder, *names):
     return folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["granitemoe", "granitemoeshared", *CONFIGS])
 def test_a_layer_that_the_config_lacks_is_refused(copy_of, family):
     folder = copy_of(family)
     depth = open_model(folder).spec.depth - 1

@@ -114,7 +114,7 @@ def _eight_bits(
     left, right = words.to(tl.pointer_type(tl.uint8))[:, None] + terms[None, :], rows[None, :] + terms[:, None]
     sums = tl.zeros((words.shape[0], rows.shape[0]), tl.float32)
     for start in range(first, end, DEPTH):
-        weights = eight_bit_values(tl.load(left), load_zeros(sides, start // FORM.group, FORM)[:, None], FORM.floats)
+        weights = eight_bit_values(tl.load(left), load_zeros(sides, start // FORM.group, FORM)[:, None], FORM)
         scales = load_scales(sides, start // FORM.group, FORM)
         block = tl.dot(weights.to(rows.dtype.element_ty), tl.load(right), input_precision="ieee")
         sums = tl.fma(block, tl.broadcast_to(scales[:, None], block.shape), sums)
@@ -144,7 +144,7 @@ def _four_bits(
     for start in range(first, end, DEPTH):
         octets = tl.reshape(tl.load(left), (COLUMNS, DEPTH // RUN, RUN // 2))
         groups = (start + runs[None, :]) // FORM.group
-        values = four_bit_values(octets, load_zeros(sides[:, None], groups, FORM)[:, :, None, None], DTYPE, FORM.floats)
+        values = four_bit_values(octets, load_zeros(sides[:, None], groups, FORM)[:, :, None, None], DTYPE, FORM)
         weights = values.to(DTYPE) * load_scales(sides[:, None], groups, FORM).to(DTYPE)[:, :, None, None]
         sums = tl.dot(tl.reshape(weights, (COLUMNS, DEPTH)), tl.load(right), sums, input_precision="ieee")
         left += DEPTH // 2
@@ -185,9 +185,9 @@ def _rounded(
         groups = tl.minimum(start + runs[None, :], INPUTS - 1) // FORM.group
         zeros = load_zeros(sides[:, None], groups, FORM)[:, :, None]
         if FORM.bits == 8:
-            values = eight_bit_values(octets, zeros, FORM.floats)
+            values = eight_bit_values(octets, zeros, FORM)
         else:
-            values = four_bit_values(octets, zeros[:, :, :, None], DTYPE, FORM.floats)
+            values = four_bit_values(octets, zeros[:, :, :, None], DTYPE, FORM)
             values = tl.reshape(values, (COLUMNS, DEPTH // RUN, RUN))
         weights = values.to(tl.float32) * load_scales(sides[:, None], groups, FORM)[:, :, None]
         sums = tl.dot(tl.reshape(weights.to(DTYPE), (COLUMNS, DEPTH)), inputs, sums, input_precision="ieee")

@@ -61,10 +61,10 @@ class Steps {
 };
 
 // A quantized panel, for one pass through it. A step is unpacked while the unit works on those before it.
-template <class Unpacker>
+template <class C>
 class UnpackedSteps {
  public:
-  UnpackedSteps(Unpacker& unpacker, int steps) : count(steps), unpacker_(unpacker) {
+  UnpackedSteps(Unpacker<C>& unpacker, int steps) : count(steps), unpacker_(unpacker) {
     for (int step = 0; step < smaller(kLead, count); ++step) unpacker.next(ring_[step]);
   }
   const Word* operator[](ptrdiff_t step) {
@@ -79,7 +79,7 @@ class UnpackedSteps {
  private:
   static constexpr int kLead = 2;  // the unit cannot load what is still on its way to the cache
   static constexpr size_t kRingSteps = 4;
-  Unpacker& unpacker_;
+  Unpacker<C>& unpacker_;
   alignas(kLineBytes) Word ring_[kRingSteps][kStepWords];
 };
 
@@ -168,13 +168,12 @@ void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, f
   fence();
 }
 
-void finish_rows(const Product& product, int first, int count, int panel, const Word* factors, float* sums) {
-  if (factors) apply_factors(factors, count, sums);
+void finish_rows(const Product& product, int first, int count, int panel, float* sums) {
   for (int row = 0; row < count; ++row) finish_panel<Bfloat16>(product, first + row, panel, sums + row * kPanelColumns);
 }
 
 // All rows times one panel. Meanwhile it prefetches as many bytes as the stored panel has, from `ahead` on.
-void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead, const Word* factors = nullptr) {
+void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead) {
   const int step_lines = kStepWords * sizeof(Word) / kLineBytes * (product.format.bits ? product.format.bits : 16) / 16;
   Prefetcher prefetch(ahead, divide_up(step_lines / 4, divide_up(product.row_count, 2 * kSide)));
   alignas(kLineBytes) float sums[2 * kStepWords];
@@ -182,7 +181,7 @@ void multiply_panel(const Product& product, int panel, const Steps& steps, const
     const int count = smaller(2 * kSide, product.row_count - first);
     const Word* rows = product.arranged + ptrdiff_t(first) * steps.count * kSide;
     (count > kSide ? multiply_tall : multiply_short<const Steps>)(rows, steps, prefetch, sums);
-    finish_rows(product, first, count, panel, factors, sums);
+    finish_rows(product, first, count, panel, sums);
   }
 }
 
@@ -199,42 +198,36 @@ void multiply_on_unit(const Product& product) {
   }
 }
 
-template <class Unpacker>
+template <class C>
 void multiply_unpacking(const Product& product) {
   static_assert(kRunInputs == 2 * kSide);
   const Unit unit(smaller(product.row_count, kSide));
   const int step_count = product.format.inputs / kRunInputs;
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
-    Unpacker unpacker(product, panel);
+    Unpacker<C> unpacker(product, panel);
     if (product.row_count > kSide) {
       for (ptrdiff_t step = 0; step < step_count; ++step) unpacker.next(product.scratch + step * kStepWords);
       const Word* ahead = product.panels + ptrdiff_t(panel + 1) * product.words * kPanelColumns;
-      multiply_panel(product, panel, Steps(product.scratch, step_count * kSide), ahead, unpacker.factors());
+      multiply_panel(product, panel, Steps(product.scratch, step_count * kSide), ahead);
       continue;
     }
     UnpackedSteps steps(unpacker, step_count);
     Prefetcher none(nullptr, 0);  // the unpacker has its own
     alignas(kLineBytes) float sums[kStepWords];
     multiply_short(product.arranged, steps, none, sums);
-    finish_rows(product, 0, product.row_count, panel, unpacker.factors(), sums);
+    finish_rows(product, 0, product.row_count, panel, sums);
   }
 }
 
 void multiply_quantized_on_unit(const Product& product) {
   if (!product.arranged) return moesaic_avx512_bf16.multiply_quantized(product);
-  if (product.format.scales == RowFormat::kE4m3) return multiply_unpacking<Nvfp4Unpacker>(product);
-  with_code(product.format, [&](auto code) { multiply_unpacking<RoundingUnpacker<decltype(code)>>(product); });
-}
-
-void restage_for_unit(Dtype dtype, RowFormat format, void* staged) {
-  if (dtype != Dtype::kBfloat16) moesaic_avx512_bf16.restage(dtype, format, staged);
+  with_code(product.format, [&](auto code) { multiply_unpacking<decltype(code)>(product); });
 }
 
 Isa with_unit(Isa isa) {
   isa.sparse = sparse::leaves_on_unit<Unit>();
   isa.arrange = arrange;
   isa.multiply = multiply_on_unit;
-  isa.restage = restage_for_unit;
   isa.multiply_quantized = multiply_quantized_on_unit;
   return isa;
 }

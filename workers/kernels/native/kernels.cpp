@@ -194,6 +194,7 @@ void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int ou
   const int panel_count = panels(outputs), task_panels = kTaskColumns / isa_.panel_columns;
   const int group_tasks = divide_up(panel_count, task_panels), word_count = column_words(format);
   const bool makes_panels = format.rounded || (format.bits && isa_.stages_bfloat16);
+  const bool uses_unit = has_matrix_unit() && format.scales != RowFormat::kE4m3;
   const uint64_t call = ++products_begun;
   pool_.run(count * group_tasks, [&](int task) {
     const Group& group = groups[task / group_tasks];
@@ -202,7 +203,7 @@ void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int ou
           reinterpret_cast<const Word*>(group.matrix), format, word_count, first_panel,
           std::min(first_panel + task_panels, panel_count), outputs, group.bias, activation,
           makes_panels ? scratch(size_t(words(format.inputs)) * isa_.panel_columns) : nullptr,
-          has_matrix_unit() ? arranged(group, call, words(format.inputs)) : nullptr});
+          uses_unit ? arranged(group, call, words(format.inputs)) : nullptr});
   });
 }
 

@@ -71,6 +71,16 @@ inline Floats add_step(const Word* input, Floats operand, Floats sum) {
   else return multiply_add(splat(load<float>(input)), operand, sum);
 }
 
+// The processor's own prefetcher follows each page by itself. So a lone tile takes lines from four pages in turn, which
+// keeps more of them in flight. Over a run of four pages, the word rows' addresses map to every line once.
+constexpr uintptr_t kPageBytes = 4096, kPageRunBytes = 4 * kPageBytes;
+
+inline void fetch_across_pages(const char* word_row) {
+  const uintptr_t in_run = uintptr_t(word_row) % kPageRunBytes;
+  MOESAIC_UNROLL
+  for (int page = 0; page < 4; ++page) __builtin_prefetch(word_row - in_run + in_run / 4 + page * kPageBytes, 0, 2);
+}
+
 // Up to kSpanGroups groups of one panel.
 struct Fp4Span {
   int first_word, groups;  // the first is counted in a column's levels
@@ -134,7 +144,8 @@ inline void add_span(const void* const* staged, const Fp4Span& span, float* tota
     MOESAIC_UNROLL
     for (int half = 0; half < kFp4GroupWords; ++half, ahead += ahead_step) {
       const ptrdiff_t word = group * kFp4GroupWords + half;
-      fetch_word_row<kCacheLevel>(ahead);
+      if constexpr (kCacheLevel == 1 && kWordRowBytes == 4 * kLineBytes) fetch_across_pages(ahead + kPageRunBytes);
+      else fetch_word_row<kCacheLevel>(ahead);
       MOESAIC_UNROLL
       for (int step = 0; step < kSteps; ++step) {
         Floats operands[kPanelVectors];

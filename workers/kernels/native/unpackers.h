@@ -1,15 +1,14 @@
 // From a quantized panel to a plain one in bfloat16, a run of inputs at a time. A matrix unit multiplies the result.
 //
-// An unpacker's `next(to)` writes the word rows of the panel's next kRunInputs inputs.
+// NVFP4 does not come this way: nvfp4.h decodes faster than its weights can be made whole.
 #pragma once
 
 #include "dequantized.h"
-#include "nvfp4.h"
 
 namespace moesaic {
 namespace {
 
-constexpr int kRunInputs = 32;  // it divides every group but NVFP4's
+constexpr int kRunInputs = 32;  // it divides every group
 
 // The high halves of two floats, which must be bfloat16s already, as a pair.
 inline Words exact_pairs(Floats first, Floats second) {
@@ -23,12 +22,11 @@ inline Words exact_pairs(Floats first, Floats second) {
 
 // Each weight is rounded, as in dequantized.h. Those of MXFP4 are exact as they are.
 template <class C>
-class RoundingUnpacker {
+class Unpacker {
  public:
-  RoundingUnpacker(const Product& product, int panel) : format_(product.format), parts_(product, panel), levels_(parts_.levels) {}
+  Unpacker(const Product& product, int panel) : format_(product.format), parts_(product, panel), levels_(parts_.levels) {}
 
-  const Word* factors() const { return nullptr; }
-
+  // Writes the word rows of the panel's next kRunInputs inputs.
   void next(Word* __restrict to) {
     if (!left_in_group_) {
       parts_.fetch_sides(group_);
@@ -58,41 +56,6 @@ class RoundingUnpacker {
   const Word* levels_;
   int group_ = 0, left_in_group_ = 0;
   Floats scales_[kPanelVectors], offsets_[kPanelVectors];
-};
-
-// A level times its scale has at most six significant bits, so it is exact. The sums still lack the rows' factors.
-class Nvfp4Unpacker {
- public:
-  Nvfp4Unpacker(const Product& product, int panel) : parts_(product, panel), levels_(parts_.levels) {
-    fetch_word_row(parts_.in_next_panel(factors()));
-  }
-
-  const Word* factors() const { return parts_.end - kPanelColumns; }
-
-  void next(Word* __restrict to) {
-    if (group_ % kSpanGroups == 0)
-      read_span_scales(parts_, parts_.sides + group_ / kSpanGroups * kPanelColumns, kFp8Factor, scales_);
-    for (int word = 0; word < kRunInputs / 8; ++word, levels_ += kPanelColumns, to += 4 * kPanelColumns) {
-      fetch_word_row<1>(parts_.ahead_of(levels_));
-      MOESAIC_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) {
-        const Words words = load<Words>(levels_ + v * kLanes);
-        const Floats scales = scales_[group_ % kSpanGroups + word / kFp4GroupWords][v];
-        MOESAIC_UNROLL
-        for (int field = 0; field < 8; field += 2) {
-          const Words pairs = exact_pairs(fp4(words, field) * scales, fp4(words, field + 1) * scales);
-          __builtin_memcpy(to + field / 2 * kPanelColumns + v * kLanes, &pairs, sizeof pairs);
-        }
-      }
-    }
-    group_ += kRunInputs / kFp4Group;
-  }
-
- private:
-  const QuantizedPanel parts_;
-  const Word* levels_;
-  unsigned group_ = 0;
-  Floats scales_[kSpanGroups][kPanelVectors];
 };
 
 }  // namespace

@@ -23,6 +23,7 @@ from tests.support.clusters import bits, start_cluster
 from tests.support.compressed import load_tensors, save_copy
 from tests.support.exactness import one_by_one
 from tests.support.families import write_family
+from tests.support.plans import plan
 from tests.support.runners import prompt_scores
 from tests.workers.models.checkpoint.published_formats import BLOCK, FORMATS, SHAPES, deepseek_fp8, write_format
 
@@ -75,6 +76,14 @@ def test_the_configs_alone_give_its_name_and_its_sizes(written, name):
     assert model.format_name == foretold.format_name == FORMATS[name].name
     expected = WeightSizes.exact(model.spec, model.weights, "bfloat16")
     assert WeightSizes.exact(model.spec, foretold.weights, "bfloat16") == expected
+
+
+def test_plan_names_the_format_and_counts_the_packed_sizes(written):
+    folder = written("modelopt nvfp4")[0]
+    model = open_model(folder)
+    sizes = WeightSizes.exact(model.spec, model.weights, "float32")
+    expected = {"format": "nvfp4", "dense_bytes": sizes.dense_bytes, "expert_bytes": sizes.all_experts_bytes}
+    assert plan(folder, "--hardware", "H100")["weights"] == expected
 
 
 @pytest.mark.parametrize("name", PACKED)

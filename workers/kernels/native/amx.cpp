@@ -91,19 +91,22 @@ class Prefetcher {
  public:
   static constexpr uintptr_t kPages = 4, kPageBytes = 4096, kRunBytes = kPages * kPageBytes;
 
-  Prefetcher(const void* start, int lines) : line_(uintptr_t(start) / kLineBytes), lines_(lines) {}
+  Prefetcher(const void* start, int lines, bool is_near = false)
+      : line_(uintptr_t(start) / kLineBytes), lines_(lines), is_near_(is_near) {}
 
   void operator()() {
     constexpr uintptr_t kRunLines = kRunBytes / kLineBytes;
     for (const uintptr_t end = line_ + lines_; line_ < end; ++line_) {
       const uintptr_t in_run = line_ % kPages * kPageBytes + line_ % kRunLines / kPages * kLineBytes;
-      __builtin_prefetch(reinterpret_cast<const char*>(line_ / kRunLines * kRunBytes + in_run), 0, 2);
+      const char* address = reinterpret_cast<const char*>(line_ / kRunLines * kRunBytes + in_run);
+      is_near_ ? __builtin_prefetch(address, 0, 3) : __builtin_prefetch(address, 0, 2);
     }
   }
 
  private:
   uintptr_t line_;
-  const int lines_;  // each time
+  const int lines_;     // each time
+  const bool is_near_;  // whether they are needed soon enough to go to the first cache
 };
 
 inline void clear_sums() {
@@ -175,7 +178,8 @@ void finish_rows(const Product& product, int first, int count, int panel, float*
 // All rows times one panel. Meanwhile it prefetches as many bytes as the stored panel has, from `ahead` on.
 void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead) {
   const int step_lines = kStepWords * sizeof(Word) / kLineBytes * (product.format.bits ? product.format.bits : 16) / 16;
-  Prefetcher prefetch(ahead, divide_up(step_lines / 4, divide_up(product.row_count, 2 * kSide)));
+  const int passes = divide_up(product.row_count, 2 * kSide);
+  Prefetcher prefetch(ahead, divide_up(step_lines / 4, passes), product.row_count <= kSide);
   alignas(kLineBytes) float sums[2 * kStepWords];
   for (int first = 0; first < product.row_count; first += 2 * kSide) {
     const int count = smaller(2 * kSide, product.row_count - first);

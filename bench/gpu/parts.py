@@ -22,6 +22,12 @@ _EXACTNESS_TESTS = [
     "tests/workers/attention/execution/test_graphs.py",
     "tests/workers/experts/store/test_tiers.py",
 ]
+_FAMILY_TESTS = [
+    "tests/workers/kernels/test_recurrent.py",
+    "tests/workers/kernels/sparse/test_sparse_attention.py",
+    "tests/workers/kernels/sparse/test_hyper_connections.py",
+    "tests/workers/test_device_hybrids.py",
+]
 _PROCESS_TESTS = "tests/workers/test_worker_processes.py"
 _IPC_TESTS = "tests/workers/exchange/ipc"
 
@@ -39,5 +45,6 @@ PARTS = {
     "tiers": Part(["bench.gpu.tiers"], 25),
     "decode-granite": Part(["bench.gpu.decode", "granite"], 35),
     "decode-qwen3": Part(["bench.gpu.decode", "qwen3-30b-a3b"], 75),
+    "families": Part(_pytest(12, "-k", "triton or device_hybrids", *_FAMILY_TESTS), 120, is_default=False),
     "tune": Part(["bench.gpu.tune"], 400, is_default=False),
 }

@@ -20,10 +20,10 @@ from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.contracts.checkpoint_files import read_json
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.kernel_choice import load_kernels
-from moesaic.workers.kernels.formats import GROUP_MULTIPLE, Quantization
+from moesaic.workers.kernels.formats import GROUP_MULTIPLE, SILU, Quantization
 from moesaic.workers.models.checkpoint.index import Checkpoint, Extent
 from moesaic.workers.models.checkpoint.read_tensors import DTYPES, read_tensor
-from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec, TensorNames
 from moesaic.workers.models.model import Model
 from moesaic.workers.quantization.quantize_experts import Job, quantize_calibrated, quantize_plainly
 from moesaic.workers.quantization.rounding import Rounded
@@ -56,6 +56,11 @@ def convert(name: str, target: Path, options: Options) -> None:
             raise ConfigError(f"{name} is a dense model, and convert quantizes only routed experts")
         if model.spec.moe.storage.has_biases:
             raise ConfigError(f"{name}'s experts have biases, which convert does not take: serve its MXFP4 checkpoint")
+        if model.weights.names != TensorNames() or model.spec.moe.activation != SILU or model.spec.cache.has_states:
+            family = config["model_type"]
+            raise ConfigError(
+                f"convert does not take the family {family}: serve a checkpoint that is already quantized"
+            )
         quantization = _choose_quantization(options, model.spec)
         skipped = _parse_layers(options.skip_layers, model.spec.depth)
         layers = [index for index, layer in enumerate(model.spec.routed_layers) if layer not in skipped]

@@ -1,4 +1,4 @@
-"""Compiles for an H100, without one, the kernels that a model's steps launch. Prints one JSON line for each."""
+"""Compiles for a named GPU, without one, the kernels that a model's steps launch. Prints one JSON line for each."""
 
 import json
 import sys
@@ -11,10 +11,9 @@ from bench.harness.meta_model import run_steps
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.gpu.tiles import Gpu, TileTable
 
-SHARED_BYTES = 227 << 10
-
 if __name__ == "__main__":
-    compiled = compile_launches(90)
-    run_steps(Path(sys.argv[1]), TritonKernels("", torch.bfloat16, META, TileTable(Gpu(SHARED_BYTES, 132)), True))
+    folder, capability, shared_bytes = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    compiled = compile_launches(capability)
+    run_steps(folder, TritonKernels("", torch.bfloat16, META, TileTable(Gpu(shared_bytes, 132))))
     for kernel in compiled.values():
         print(json.dumps(kernel.describe()))

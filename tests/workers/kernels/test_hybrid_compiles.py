@@ -1,13 +1,10 @@
 """The Triton kernels compile for an H100 at the widths of Qwen3.5-35B-A3B, Nemotron 3 Super and Gemma 4 26B."""
 
-import json
-import os
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
+
+from tests.workers.kernels.compiling import SHARED_BYTES, compiled_kernels
 
 pytestmark = pytest.mark.slow
 
@@ -36,17 +33,10 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS)
 def test_each_kernel_has_one_variant_for_all_batches_and_spills_nothing(tmp_path, model, triton):
     config, variants = MODELS[model]
-    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 131072, "max_position_embeddings": 8192}))
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if triton == "3.6":
-        [env["PYTHONPATH"]] = map(str, Path(sys.prefix).glob("triton-3.6.*"))  # where `make test-slow` puts it
-    command = [sys.executable, "-m", "tests.workers.kernels.compile_steps", tmp_path]
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    print(result.stdout)
-    compiled = list(map(json.loads, result.stdout.splitlines()))
+    sizes = {"vocab_size": 131072, "max_position_embeddings": 8192}
+    compiled = compiled_kernels("compile_steps", tmp_path, config | sizes, 90, triton)
     assert Counter(kernel["name"] for kernel in compiled if kernel["name"] in variants) == variants
     for kernel in compiled:
-        assert kernel["shared_bytes"] <= 227 << 10, kernel
+        assert kernel["shared_bytes"] <= SHARED_BYTES[90], kernel
         assert not kernel["spilled_bytes"], kernel
         assert kernel["pipelined"] or kernel["name"] != "recur", kernel

@@ -1,15 +1,12 @@
 """Every Triton kernel compiles ahead of time, at the widths of Qwen3-30B-A3B, DeepSeek-V3 and gpt-oss."""
 
 import json
-import os
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from bench.harness.random_weights import DEEPSEEK_V3_CONFIG
+from tests.workers.kernels.compiling import SHARED_BYTES, compiled_kernels
 from tests.workers.kernels.triton_kernels import KERNELS
 
 pytestmark = pytest.mark.slow
@@ -31,7 +28,6 @@ DEEPSEEK = json.loads(DEEPSEEK_V3_CONFIG.read_text()) | {"num_hidden_layers": 1,
 GPT_OSS = QWEN | {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 2}
 GPT_OSS |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "num_experts_per_tok": 4}
 GPT_OSS |= {"max_position_embeddings": 131072, "quantization_config": {"quant_method": "mxfp4"}}
-OLD_TRITON = Path(sys.prefix, "triton-3.6.0")  # where `make test-slow` puts it
 EXCHANGE = ["place_pairs", "write_requests", "put", "wait", "collect", "pick", "gather", "check", "scatter", "publish"]
 ONCE = ["add_norm", "measure_tiles", "share_spans", "attend", "fold_spans", "route", "combine", *EXCHANGE]
 ONCE = dict.fromkeys(ONCE, 1)
@@ -50,7 +46,6 @@ MODELS = {
     ),
 }
 FP8_VARIANTS = {"to_fp8": 5}
-SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 # Only the two ends' signals cross from GPU to GPU, and a peer's memory is only ever read.
 ATOMICS = dict.fromkeys(["put", "publish"], "release") | dict.fromkeys(["wait", "gather"], "acquire")
 
@@ -70,17 +65,7 @@ def test_triton_has_no_kernel_that_these_models_leave_out():
 )
 def test_triton_compiles_one_kernel_for_all_batches(tmp_path, model, capability, dtype, triton):
     config, variants = MODELS[model]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    arguments = tmp_path, capability, SHARED_BYTES[capability], dtype
-    command = [sys.executable, "-m", "tests.workers.kernels.compile_ahead", *map(str, arguments)]
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    if triton == "3.6":
-        assert OLD_TRITON.exists(), f"run 'make .venv/{OLD_TRITON.name}' first"
-        env["PYTHONPATH"] = str(OLD_TRITON)
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    print(result.stdout)
-    compiled = list(map(json.loads, result.stdout.splitlines()))
+    compiled = compiled_kernels("compile_ahead", tmp_path, config, capability, triton, dtype)
     assert compiled[0]["triton"].startswith("3.6.") == (triton == "3.6")
 
     has_fp8 = model == "deepseek" and capability >= 89

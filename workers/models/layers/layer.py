@@ -57,10 +57,6 @@ class MixerSpec(Protocol):
     def token_bytes(self) -> int:
         """Roughly the memory of the results that exist at once for each token of a step."""
 
-    @property
-    def unquantized_elements(self) -> int:
-        """The part of `matrix_elements` that is held in the model's dtype even if the checkpoint quantizes it."""
-
     def matrix_elements(self, width: int) -> int:
         """The weights that every token is multiplied with."""
 

@@ -110,7 +110,7 @@ def test_a_file_with_the_same_bytes_is_no_change(folder, touch):
     for name in ("README.md", "results.json", "chat_template.jinja~"):
         (folder / name).write_text("{}")
     expected = load_file(folder / "model.safetensors")["model.norm.weight"]
-    assert torch.equal(read_tensor(model.weights.final_norm, torch.float32), expected)
+    assert torch.equal(read_tensor(model.weights.ends.norm.stored, torch.float32), expected)
     assert open_model(folder).fingerprint == model.fingerprint
 
 
@@ -119,7 +119,7 @@ def test_a_read_notices_an_edit_that_hides_itself(folder, edit):
     model = open_model(folder)
     edit(folder)
     with pytest.raises(CheckpointError, match=r"model\.safetensors was changed"):
-        read_tensor(model.weights.final_norm, torch.float32)
+        read_tensor(model.weights.ends.norm.stored, torch.float32)
 
 
 def test_a_tiered_worker_serves_the_same_bits_through_changes_of_mode_and_links(folder):

@@ -48,9 +48,9 @@ def test_the_index_decides_which_shard_holds_a_tensor(sharded):
     homes = json.loads(index.read_text())["weight_map"]
     stale = load_file(folder / homes["model.norm.weight"])["model.norm.weight"] * 0
     save_file({name: tensor.clone() for name, tensor in load_file(shard).items()} | {"model.norm.weight": stale}, shard)
-    assert open_model(folder).weights.final_norm.path.name == homes["model.norm.weight"]
+    assert open_model(folder).weights.ends.norm.stored.path.name == homes["model.norm.weight"]
     edit_json(index, weight_map=homes | {"model.norm.weight": shard.name})
-    assert open_model(folder).weights.final_norm.path == shard
+    assert open_model(folder).weights.ends.norm.stored.path == shard
     edit_json(index, weight_map=homes | {"model.embed_tokens.weight": shard.name})
     with pytest.raises(CheckpointError, match=f"embed_tokens.weight in {shard}, which does not hold it"):
         open_model(folder)

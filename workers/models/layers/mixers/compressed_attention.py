@@ -94,11 +94,6 @@ class CompressedAttention:
         """The queries as floats and as rows, and the result before and after it is rotated back."""
         return 10 * self.query_elements + (self.indexer.token_bytes if self.indexer else 0)
 
-    @property
-    def unquantized_elements(self) -> int:
-        """Those of the output groups, which DeepSeek's own code widens too."""
-        return self.query_elements * self.output_rank
-
     def matrix_elements(self, width: int) -> int:
         queries = self.query_rank * (width + self.query_elements)
         entries = width * (self.head_dim + sum(own.projected for own in self.compressors))

@@ -46,8 +46,6 @@ class GroupedAttention:
     gated: bool = False  # whether each head's queries are followed by gates, whose sigmoid scales its result
     module: str = "self_attn"
 
-    unquantized_elements = 0
-
     def __post_init__(self) -> None:
         if self.query_heads % self.kv_heads:
             raise CheckpointError(f"config.json's {self.query_heads} heads cannot share {self.kv_heads} KV heads")

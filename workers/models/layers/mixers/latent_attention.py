@@ -74,16 +74,12 @@ class LatentAttention:
         """The arithmetic for one token to attend to one other."""
         return 2 * self.query_heads * (2 * self.rank + self.rope.dim)
 
-    @property
-    def unquantized_elements(self) -> int:
-        """Those of the expansion, which is split by head."""
-        return self.query_heads * self.rank * (self.plain_dim + self.value_dim)
-
     def matrix_elements(self, width: int) -> int:
         narrowing = (self.query_rank + self.cache.elements) * width
         queries = self.query_heads * self.head_dim * (self.query_rank or width)
         output = self.query_heads * self.value_dim * width
-        return narrowing + queries + self.unquantized_elements + output
+        expansion = self.query_heads * self.rank * (self.plain_dim + self.value_dim)
+        return narrowing + queries + expansion + output
 
     def costs(self, context: float, element_bytes: int) -> Costs:
         tokens = self.cache.tokens_seen(context)

@@ -51,7 +51,6 @@ class RecurrentMixer:
 
     ropes = ()
     heads_sharing_keys = 1
-    unquantized_elements = 0
 
     def __post_init__(self) -> None:
         if self.shape.heads % self.shape.groups:

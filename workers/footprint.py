@@ -11,7 +11,7 @@ from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES, 
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.exchange.protocol.payloads import Payloads
 from moesaic.workers.kernels.formats import Quantization
-from moesaic.workers.models.layers.cache_spec import total_bytes
+from moesaic.workers.models.layers.cache_spec import CacheLimits, total_bytes
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.weight_sizes import WeightSizes
 
@@ -98,7 +98,7 @@ def sequence_kv_bytes(spec: ModelSpec, dtype: str, tokens: int) -> int:
 
 def largest_kv_budget(spec: ModelSpec, worker: FootprintSettings) -> int:
     """The most that "auto" gives a KV cache: enough for every running sequence to fill the context."""
-    blocks = spec.cache.roomy_blocks(worker.max_running, worker.max_model_len, worker.max_batch_tokens)
+    blocks = spec.cache.roomy_blocks(CacheLimits(worker.max_running, worker.max_model_len, worker.max_batch_tokens))
     return max(total_bytes(blocks, spec.cache.block_bytes(ELEMENT_BYTES[worker.weights.dtype])), _MIN_KV_BYTES)
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from moesaic.protos.contracts.settings import WorkerSettings
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+from moesaic.protos.contracts.settings import ELEMENT_BYTES, AttentionSettings, WorkerSettings
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes, read_extents
+from moesaic.workers.models.layers.cache_spec import OWN_STATE_SLOTS, CacheLayout, CacheLimits
 from moesaic.workers.models.model import Model
 
 _ROWS_AT_ONCE = 512
@@ -32,6 +34,22 @@ def notes_on_workers(workers: Iterable[WorkerSettings]) -> list[str]:
             asked = "dtype=float16" if worker.dtype == "float16" else "activations=fp8"
             return [f"{asked} has no fast kernels on a CPU, so CPU workers use the reference ones, which are slow"]
     return []
+
+
+def notes_on_cache(layout: CacheLayout, dtype: str, settings: AttentionSettings, size_bytes: int) -> list[str]:
+    """Where a KV cache of this size allows less than the settings do. A kernel set's padding may lower it further."""
+    limits = CacheLimits(settings.max_running, settings.max_model_len, settings.max_batch_tokens)
+    blocks = layout.divide(size_bytes, layout.block_bytes(ELEMENT_BYTES[dtype]), limits)
+    if not blocks:
+        return []
+    shortfalls = []
+    if (tokens := layout.capacity(blocks) * BLOCK_TOKENS) < settings.max_model_len:
+        shortfalls.append(f"a context of about {tokens:,} tokens")
+    if layout.has_states and (sequences := blocks[-1] // OWN_STATE_SLOTS) < settings.max_running:
+        shortfalls.append(f"the recurrent states of about {sequences:,} sequences at once")
+    if not shortfalls:
+        return []
+    return [f"the KV cache has room only for {' and for '.join(shortfalls)}: raise attention.kv_cache for more"]
 
 
 def _has_another_head(model: Model) -> bool:

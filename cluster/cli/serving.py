@@ -13,7 +13,7 @@ from typing import Any
 
 from moesaic.cluster.cli.checkpoint_progress import watch_opening
 from moesaic.cluster.cli.detach import is_detached, signal_ready
-from moesaic.cluster.cli.model_notes import notes_on, notes_on_workers
+from moesaic.cluster.cli.model_notes import notes_on, notes_on_cache, notes_on_workers
 from moesaic.cluster.cli.status_text import describe_links, describe_tiers, describe_workers
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
@@ -29,6 +29,7 @@ from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
+from moesaic.workers.models.model import describe_model
 
 _CHECK_RAY_S = 0.25
 _CLEAR_TIMEOUT_S = 3
@@ -145,6 +146,8 @@ def _announce(layout: Layout, status: StatusReply, elapsed_s: float) -> None:
     first, *others = status.routers
     say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
     kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == Role.ATTENTION)
+    for note in notes_on_cache(describe_model(settings.folder).cache, settings.dtype, layout.attention, kv_bytes):
+        warn(note)
     if settings.kernels == "auto" and any(worker.kernels == "reference" for worker in workers):
         warn(
             "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"

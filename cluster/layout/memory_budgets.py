@@ -87,6 +87,7 @@ def _kv_cache_bytes(config: Config, spec: ModelSpec, worker: FootprintSettings, 
     block_bytes = footprint.sequence_kv_bytes(spec, worker.weights.dtype, 1)
     if kv_bytes < block_bytes:
         raise ConfigError(
-            f"attention.kv_cache is {format_size(kv_bytes)}, less than one block ({format_size(block_bytes)})"
+            f"attention.kv_cache is {format_size(kv_bytes)}, less than one block with any recurrent states"
+            f" ({format_size(block_bytes)})"
         )
     return kv_bytes

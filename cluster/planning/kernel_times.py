@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moesaic.cluster.planning.hardware.devices import HOPPER, Hardware
 from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
-from moesaic.workers.kernels.formats import PLAIN, Quantization
+from moesaic.workers.kernels.formats import NVFP4, PLAIN, Quantization
 from moesaic.workers.kernels.gpu import tiles
 
 _HOPPER_SHARED_BYTES = 227 << 10
@@ -90,6 +90,8 @@ class DeviceKernels:
 
 def _unpacking_share(quantization: Quantization) -> str:
     """The name of the constant for multiplying 16-bit rows by weights of this form."""
+    if quantization.is_fp8:
+        return "unpacked_fp8_weights"
     if quantization.floats:
-        return "unpacked_fp8_weights" if quantization.bits == 8 else "mxfp4_weights"
+        return "nvfp4_weights" if quantization.group == NVFP4.group else "mxfp4_weights"
     return f"int{quantization.bits}_weights" if quantization.bits else "16_bit_weights"

@@ -16,7 +16,7 @@ from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.protos.errors import ConfigError
 from moesaic.workers import footprint
 from moesaic.workers.footprint import Footprint, FootprintSettings
-from moesaic.workers.models.layers.cache_spec import CacheLayout, total_bytes
+from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheLimits, total_bytes
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ def _least_kv_budget(scenario: Scenario, dtype: str, sequences: int, tokens: int
     """The smallest KV cache in which a worker runs so many sequences of this length at once."""
     layout = scenario.sizes.spec.cache
     context = max_model_len(scenario.config, scenario.sizes.spec)
-    roomy = layout.roomy_blocks(_table_rows(scenario), context, scenario.batch_tokens)
-    return _budget_for(layout, ELEMENT_BYTES[dtype], tuple(_blocks_needed(layout, sequences, tokens)), tuple(roomy))
+    limits = CacheLimits(_table_rows(scenario), context, scenario.batch_tokens)
+    return _budget_for(layout, ELEMENT_BYTES[dtype], tuple(_blocks_needed(layout, sequences, tokens)), limits)
 
 
 def _blocks_needed(layout: CacheLayout, sequences: int, tokens: int) -> list[int]:
@@ -122,7 +122,7 @@ def _blocks_needed(layout: CacheLayout, sequences: int, tokens: int) -> list[int
 
 
 @functools.lru_cache(maxsize=1024)
-def _budget_for(layout: CacheLayout, element_bytes: int, needed: tuple[int, ...], roomy: tuple[int, ...]) -> int:
+def _budget_for(layout: CacheLayout, element_bytes: int, needed: tuple[int, ...], limits: CacheLimits) -> int:
     """A worker divides its budget among the pools without knowing the workload, so one pool may get too much."""
     block_bytes = layout.block_bytes(element_bytes)
     if len(needed) == 1:
@@ -131,10 +131,10 @@ def _budget_for(layout: CacheLayout, element_bytes: int, needed: tuple[int, ...]
     wanted = (needed[0] + math.ceil(sum(block_bytes[1:]) / block_bytes[0]), *needed[1:])
 
     def is_enough(budget_bytes: int) -> bool:
-        blocks = layout.divide(budget_bytes, block_bytes, roomy)
+        blocks = layout.divide(budget_bytes, block_bytes, limits)
         return blocks is not None and all(map(operator.ge, blocks, wanted))
 
-    most_bytes = total_bytes(wanted, block_bytes) + 2 * total_bytes(roomy, block_bytes)
+    most_bytes = total_bytes(wanted, block_bytes) + 2 * total_bytes(layout.roomy_blocks(limits), block_bytes)
     return bisect.bisect_left(range(most_bytes), True, key=is_enough)
 
 

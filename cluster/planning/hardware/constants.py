@@ -26,9 +26,10 @@ KERNEL_SHARES = {
     "grouped_query_attention": Constant(0.38, _PEAK, "counted", "grouped-query attention"),
     "16_bit_weights": Constant(0.57, _PEAK, "counted", "multiplying by bfloat16 or float16 weights"),
     "fp8_weights": Constant(0.67, _PEAK, "counted", "multiplying FP8 rows by FP8 weights"),
-    "int8_weights": Constant(0.29, _PEAK, "counted", "multiplying by int8 weights"),
-    "int4_weights": Constant(0.28, _PEAK, "counted", "multiplying by int4 weights"),
+    "int8_weights": Constant(0.31, _PEAK, "counted", "multiplying by int8 weights"),
+    "int4_weights": Constant(0.26, _PEAK, "counted", "multiplying by int4 weights"),
     "mxfp4_weights": Constant(0.30, _PEAK, "counted", "multiplying by MXFP4 weights"),
+    "nvfp4_weights": Constant(0.26, _PEAK, "counted", "multiplying by NVFP4 weights"),
 }
 
 # A data sheet, a hardware file or a microbenchmark gives each of these its value, and may change its basis.
@@ -47,7 +48,7 @@ _HARDWARE = {
 }
 
 _SPEED = {
-    "unpacked_fp8_weights": Constant(0.29, _PEAK, "assumed", "multiplying 16-bit rows by FP8 weights, as for int8"),
+    "unpacked_fp8_weights": Constant(0.31, _PEAK, "assumed", "multiplying 16-bit rows by FP8 weights, as for int8"),
     "small_latent_attention": Constant(0.15, _PEAK, "assumed", "latent attention in tiles of 16 rows"),
     "float32": Constant(0.04, _PEAK, "assumed", "any float32 arithmetic, which uses no tensor cores"),
     "dense_tiles": Constant(0.7, "of that speed", "assumed", "dense layers, whose tiles are smaller than experts'"),

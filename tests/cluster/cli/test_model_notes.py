@@ -10,8 +10,10 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
+from bench.harness.bare_workers import attention_settings
 from bench.serving import Serving
-from moesaic.cluster.cli.model_notes import notes_on
+from moesaic.cluster.cli.model_notes import notes_on, notes_on_cache
+from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec, StateSpec
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import write_granite
 from tests.support.clusters import start_cluster
@@ -76,3 +78,10 @@ def test_a_folder_whose_only_vocabulary_is_a_sentencepiece_model_serves(tmp_path
 def test_an_install_brings_what_reads_a_sentencepiece_model():
     project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
     assert {"sentencepiece", "protobuf"} <= {requirement.partition(">")[0] for requirement in project["dependencies"]}
+
+
+def test_a_cache_that_allows_less_than_the_settings_is_noted():
+    layout, settings = CacheLayout.of([[CacheSpec((32,))], [StateSpec((1024,))]]), attention_settings()
+    [note] = notes_on_cache(layout, "bfloat16", settings, 65 << 10)
+    assert "a context of about 464 tokens and for the recurrent states of about 4 sequences at once" in note
+    assert not notes_on_cache(layout, "bfloat16", settings, 1 << 20)

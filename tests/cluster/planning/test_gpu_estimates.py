@@ -36,6 +36,7 @@ COUNTED_AS = {
     "int8_weights": "int8 experts",
     "int4_weights": "int4 experts",
     "mxfp4_weights": "MXFP4 experts",
+    "nvfp4_weights": "NVFP4 experts",
 }
 
 

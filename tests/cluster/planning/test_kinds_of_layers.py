@@ -16,6 +16,7 @@ from moesaic.cluster.planning.scenario import Scenario, Workload
 from moesaic.cluster.planning.speed import SpeedEstimator
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.attention.cache.manager import CacheManager
+from moesaic.workers.models.layers.cache_spec import CacheLimits
 from moesaic.workers.models.model import describe_model
 from tests.support.plans import plan
 
@@ -80,10 +81,10 @@ def test_a_worker_runs_the_whole_workload_in_the_planned_cache_and_not_in_much_l
     budget_bytes = plan(model, *options)["attention"]["host"]["KV cache"]
     layout = describe_model(model).cache
     settings = load_config(None, []).attention
-    roomy = layout.roomy_blocks(settings.max_running, config["max_position_embeddings"], 512)
+    limits = CacheLimits(settings.max_running, config["max_position_embeddings"], 512)
 
     def runs_all(size_bytes):
-        manager = CacheManager(layout.divide(size_bytes, layout.block_bytes(2), roomy), layout)
+        manager = CacheManager(layout.divide(size_bytes, layout.block_bytes(2), limits), layout)
         for sequence in range(40):
             if not manager.can_admit(hit := manager.longest_hit([]), tokens):
                 return False

@@ -51,10 +51,10 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def release(self, blocks: Iterable[int]) -> None:
-        """Blocks with a key will be reused in this order, and only after all that have none."""
+    def release(self, blocks: Iterable[int], are_wanted: bool = True) -> None:
+        """Blocks that have a key and `are_wanted` will be reused in this order, and only after all others."""
         for block in blocks:
             self._holders[block] -= 1
             if not self._holders[block]:
                 self._free[block] = None
-                self._free.move_to_end(block, last=block in self._key_of)
+                self._free.move_to_end(block, last=are_wanted and block in self._key_of)

@@ -1,13 +1,13 @@
 """Which blocks of the KV cache each running sequence has. This is all that the scheduler knows of the cache."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.attention.cache.block_pool import BlockPool
-from moesaic.workers.attention.cache.states import NO_STATE, SnapshotLengths, StateRoute, States
+from moesaic.workers.attention.cache.states import NO_STATE, SNAPSHOT_TOKENS, SnapshotLengths, StateRoute, States
 from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec
 
 
@@ -43,8 +43,9 @@ class CacheManager:
         self._pools = [BlockPool(size) for size in layout.pool_sizes(blocks)]
         self._groups = [(spec, self._pools[layout.pool_of(group)]) for group, spec in enumerate(layout.groups)]
         self._states = States(self._pools[-1]) if layout.has_states else None
-        self.capacity = self._pools[0].total - layout.sequence_blocks(0)[0]  # for one sequence's tokens, in blocks
+        self.capacity = layout.capacity(layout.pool_sizes(blocks))  # for one sequence's tokens, in blocks
         self._tables: dict[int, list[_Table]] = {}  # by sequence id
+        self._resume_points: dict[int, Collection[int]] = {}  # likewise: lengths from which a later prompt may go on
         self._updates = array("i")
 
     @property
@@ -88,6 +89,7 @@ class CacheManager:
     def admit(self, sequence_id: int, hit: Hit, snapshots: SnapshotLengths = None) -> None:
         """Start a sequence's tables with the blocks of its hit."""
         self._tables[sequence_id] = []
+        self._resume_points[sequence_id] = [hit.length * BLOCK_TOKENS, *(snapshots or ())]
         for group, ((spec, pool), blocks) in enumerate(zip(self._groups, hit.blocks, strict=True)):
             first = hit.length - len(blocks)
             self._tables[sequence_id].append(_Table(spec, pool, [0] * first, first))
@@ -117,15 +119,13 @@ class CacheManager:
         for group, table in enumerate(self._tables[sequence_id]):
             for index in range(start // BLOCK_TOKENS, min(end // BLOCK_TOKENS, len(keys))):
                 table.pool.publish(table.blocks[index], _key_in(group, keys[index]))
-            first = table.spec.first_block_needed(end)
-            if first > table.first:
-                # The oldest is reused first, since a later request is likelier to go on from the newest.
-                table.pool.release(table.blocks[table.first : first])
-                table.first = first
+            if table.spec.window:
+                self._leave_behind(table, end, self._resume_points[sequence_id])
         if self._states:
             self._states.commit(sequence_id, keys)
 
     def release(self, sequence_id: int) -> None:
+        del self._resume_points[sequence_id]
         for table in reversed(self._tables.pop(sequence_id)):
             # The last is reused first, so that a cached prefix loses its tail before its head.
             table.pool.release(table.blocks[table.first :][::-1])
@@ -137,6 +137,24 @@ class CacheManager:
         updates = self._updates
         self._updates = array("i")
         return updates
+
+    def _leave_behind(self, table: _Table, length: int, resume_points: Collection[int]) -> None:
+        """Release the blocks that a window has moved past. The oldest is reused first.
+
+        A window's own pool is small, and one long prompt would flush it. So there the blocks are reused before all
+        others, unless a later prompt may need them to go on from where states would have a snapshot, or from the end.
+        """
+        spec = table.spec
+        shares_pool = self._layout.shares_pool
+        first = spec.first_block_needed(length if shares_pool else length - length % BLOCK_TOKENS)
+        for place in range(table.first, first):
+            start = place * BLOCK_TOKENS
+            points = *resume_points, start - start % SNAPSHOT_TOKENS + SNAPSHOT_TOKENS
+            is_wanted = shares_pool or any(
+                start < point and spec.first_block_needed(point) <= place for point in points
+            )
+            table.pool.release([table.blocks[place]], is_wanted)
+        table.first = max(table.first, first)
 
     def _extend(self, sequence_id: int, group: int, blocks: list[int]) -> None:
         table = self._tables[sequence_id][group]

@@ -30,7 +30,7 @@ from moesaic.workers.footprint import gpu_kv_budget, table_rows
 from moesaic.workers.kernels.interface import Capture, DeviceKernels
 from moesaic.workers.kernels.streams import CudaCapture
 from moesaic.workers.models.decoder import Decoder
-from moesaic.workers.models.layers.cache_spec import total_bytes
+from moesaic.workers.models.layers.cache_spec import CacheLimits, total_bytes
 from moesaic.workers.models.layers.experts_interface import Experts
 
 
@@ -52,11 +52,12 @@ def build_runner(
     budget_bytes = settings.kv_cache_bytes
     if on_gpu:
         budget_bytes = _gpu_kv_budget(decoder, experts, settings, max_running, most_parts)
-    layout = decoder.spec.cache
-    roomy = layout.roomy_blocks(max_running, settings.max_model_len, settings.max_batch_tokens)
-    blocks = layout.divide(budget_bytes, KvCache.block_bytes(decoder, settings.routed_experts), roomy)
+    limits = CacheLimits(max_running, settings.max_model_len, settings.max_batch_tokens)
+    blocks = decoder.spec.cache.divide(budget_bytes, KvCache.block_bytes(decoder, settings.routed_experts), limits)
     if not blocks:
-        raise ConfigError(f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens")
+        raise ConfigError(
+            f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens and any states"
+        )
     cache = KvCache(decoder, blocks, max_running, settings.routed_experts)
 
     recorded: RecordedDecode | StepGraphs | None = None

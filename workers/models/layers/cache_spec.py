@@ -9,6 +9,7 @@ from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 
 OWN_STATE_SLOTS = 2  # a step reads one and writes the other, so that it can be run again
 _ROOM_FOR_REUSE = 1.5  # times what the running sequences need of a bounded pool. The rest serves the prefix cache.
+_USUAL_TOKENS = 8192  # of a sequence, for dividing a budget before any request is known
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,14 @@ class Place(NamedTuple):
     pool: int
     tensor: int  # among the pool's
     group: int  # whose tables say which blocks a sequence has. A state has no table, and gives 0.
+
+
+class CacheLimits(NamedTuple):
+    """The most that a worker's settings let it run."""
+
+    sequences: int
+    length: int
+    step_tokens: int
 
 
 @dataclass(frozen=True)
@@ -134,30 +143,36 @@ class CacheLayout:
             counts[-1] = OWN_STATE_SLOTS
         return counts
 
-    def roomy_blocks(self, sequences: int, length: int, step_tokens: int) -> list[int]:
-        """The size of each pool with which so many sequences of that length never wait for memory."""
-        first, *bounded = (sequences * count for count in self.sequence_blocks(length))
+    def roomy_blocks(self, limits: CacheLimits) -> list[int]:
+        """The size of each pool with which no sequence ever waits for memory."""
+        first, *bounded = (limits.sequences * count for count in self.sequence_blocks(limits.length))
         counts = [first, *(math.ceil(_ROOM_FOR_REUSE * count) for count in bounded)]
         for group in range(1, 1 if self.shares_pool else len(self.groups)):
-            counts[group] += blocks_for(step_tokens)
+            counts[group] += blocks_for(limits.step_tokens)
         return counts
 
-    def divide(self, budget_bytes: int, block_bytes: Sequence[int], roomy: Sequence[int]) -> list[int] | None:
+    def capacity(self, blocks: Sequence[int]) -> int:
+        """The blocks that one sequence's tokens can have, in pools of these sizes."""
+        return blocks[0] - self.sequence_blocks(0)[0]
+
+    def divide(self, budget_bytes: int, block_bytes: Sequence[int], limits: CacheLimits) -> list[int] | None:
         """The size of each pool under a budget, or None if a sequence of one block would not fit.
 
-        The pools whose use is bounded for a sequence get half of it, or their share of `roomy` if that is more, but
-        never more than `roomy`. The first pool gets the rest.
+        The pools whose use is bounded for a sequence get half of it, or their share of what sequences of a usual length
+        need if that is more. More than half never comes at the cost of the longest sequence. The first gets the rest.
         """
         least = self.sequence_blocks(1)
         spare_bytes = budget_bytes - total_bytes(least, block_bytes)
         if spare_bytes < 0:
             return None
-        wanted = [max(most - count, 0) for most, count in zip(roomy, least, strict=True)]
+        usual = self.roomy_blocks(limits._replace(length=min(limits.length, _USUAL_TOKENS)))
+        wanted = [max(most - count, 0) for most, count in zip(usual, least, strict=True)]
         bounded_bytes = total_bytes(wanted[1:], block_bytes[1:])
         if not bounded_bytes:
             return [least[0] + spare_bytes // block_bytes[0], *least[1:]]
-        share = max(0.5, bounded_bytes / total_bytes(wanted, block_bytes))
-        granted = min(share * spare_bytes / bounded_bytes, 1)
+        usual_share_bytes = spare_bytes * bounded_bytes / total_bytes(wanted, block_bytes)
+        longest_bytes = (self.sequence_blocks(limits.length)[0] - least[0]) * block_bytes[0]
+        granted = min(max(spare_bytes / 2, min(usual_share_bytes, spare_bytes - longest_bytes)) / bounded_bytes, 1)
         bounded = [count + int(granted * more) for count, more in zip(least[1:], wanted[1:], strict=True)]
         return [(budget_bytes - total_bytes(bounded, block_bytes[1:])) // block_bytes[0], *bounded]
 

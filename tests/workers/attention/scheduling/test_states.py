@@ -62,6 +62,12 @@ def test_a_long_prompt_leaves_snapshots_on_its_way():
     assert first_chunks(simulation, long, [*long[:-400], 0]) == [0, 2 * states.SNAPSHOT_TOKENS]
 
 
+def test_a_long_prompt_does_not_flush_the_windows_from_which_other_conversations_go_on():
+    layout = CacheLayout.of([[CacheSpec((1,))], [CacheSpec((2,), window=20)]])
+    simulation, turn = Simulation((200, 20), layout=layout), list(range(100))
+    assert first_chunks(simulation, turn, [7] * 1000, [*turn[:-5], 1, 2], [*turn, *SYSTEM]) == [0, 0, 80, 96]
+
+
 def test_answers_to_one_prompt_wait_for_its_snapshot():
     simulation = Simulation(budget=64, layout=RECURRENT)
     for _ in range(3):

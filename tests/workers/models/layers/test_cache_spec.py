@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec, StateSpec, total_bytes
+from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheLimits, CacheSpec, StateSpec, total_bytes
 
 FULL, WINDOW = CacheSpec((2, 1, 8)), CacheSpec((2, 1, 8), window=40)
 WIDE_WINDOW, STATE = CacheSpec((2, 4, 8), window=40), StateSpec((50, 10))
@@ -33,10 +33,18 @@ def test_groups_of_unlike_shapes_and_states_have_pools_of_their_own():
 @given(st.integers(0, 3_000_000), st.integers(1, 20), st.integers(1, 3000))
 def test_the_pools_keep_to_their_budget_and_each_has_room_for_a_sequence(budget, sequences, length):
     layout = CacheLayout.of([[WIDE_WINDOW], [FULL], [STATE]])
-    sizes, least, roomy = layout.block_bytes(2), layout.sequence_blocks(1), layout.roomy_blocks(sequences, length, 64)
-    blocks = layout.divide(budget, sizes, roomy)
+    limits = CacheLimits(sequences, length, 64)
+    sizes, least, roomy = layout.block_bytes(2), layout.sequence_blocks(1), layout.roomy_blocks(limits)
+    blocks = layout.divide(budget, sizes, limits)
     assert (blocks is None) == (budget < total_bytes(least, sizes))
     if blocks:
         assert budget - sizes[0] < total_bytes(blocks, sizes) <= budget
         floor = [count - 1 for count in roomy] if budget >= total_bytes(roomy, sizes) else least
         assert all(count >= max(limits) for count, *limits in zip(blocks, least, floor, strict=True))
+
+
+def test_large_states_get_most_of_a_budget_but_leave_room_for_the_longest_sequence():
+    layout, limits = CacheLayout.of([[FULL], [STATE]]), CacheLimits(256, 1 << 18, 512)
+    sizes = [1 << 17, 1 << 27]  # a context takes 2 GiB
+    assert layout.divide(32 << 30, sizes, limits)[1] * sizes[1] > 24 << 30
+    assert (1 << 14) <= layout.divide(6 << 30, sizes, limits)[0] <= (1 << 14) + 1024

@@ -16,7 +16,8 @@ from tests.support.scripted import FILLER
 def test_the_typed_options_are_the_protos_fields():
     assert list(SamplingOptions.__annotations__) == [field.name for field in Sampling.DESCRIPTOR.fields]
     own = RequestOptions.__annotations__.keys() - SamplingOptions.__annotations__.keys()
-    assert own == set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "messages", "token_ids", "sampling"}
+    fields = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "messages", "token_ids", "sampling"}
+    assert own == fields | {f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar")}
 
 
 def test_the_async_client_agrees_with_the_blocking_one(scripted):

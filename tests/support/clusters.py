@@ -111,3 +111,12 @@ def start_cluster(folder, settings=None):
         cluster.callback(started.close)
         cluster.workers[name] = started
     return cluster
+
+
+def place(cluster, peers, placement):
+    """Give the first attention worker these expert workers, and wait until it uses them."""
+    worker = cluster.workers["attention-0"]
+    worker.place(peers, placement)
+    wait_for(
+        lambda: set(worker.measure().links) == set(peers) and worker.measure().placement_version == placement.version
+    )

@@ -13,21 +13,13 @@ from moesaic.protos.process.network import Address
 from moesaic.router.messages.join_replies import join_replies
 from moesaic.workers.attention.execution.runner import ModelRunner
 from moesaic.workers.experts.worker import ExpertWorker
-from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
+from tests.support.clusters import LOOPBACK, bits, place, start_cluster, wait_for
 from tests.support.exactness import REQUESTS
 from tests.workers.doomed import LINKS, simulate
 
 CPU_LINKS = ["shm", "tcp", pytest.param("gloo", marks=pytest.mark.slow)]
 LOADS = even_loads(3, 8)
 EVERY_EXPERT = [(layer, expert) for layer in range(3) for expert in range(8)]
-
-
-def place(cluster, peers, placement):
-    worker = cluster.workers["attention-0"]
-    worker.place(peers, placement)
-    wait_for(
-        lambda: set(worker.measure().links) == set(peers) and worker.measure().placement_version == placement.version
-    )
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from moesaic.workers.models.layers.cache_spec import total_bytes
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.accuracy import PROMPT, assert_matches_transformers
 from tests.support.checkpoints import edit_json
-from tests.support.clusters import LOOPBACK, bits, start_cluster, wait_for
+from tests.support.clusters import LOOPBACK, bits, place, start_cluster
 from tests.support.exactness import REQUESTS, one_by_one
 from tests.support.hybrid_families import CONFIGS, NEW_PARTS, RECURRENT, write_hybrid
 from tests.support.runners import assemble, prompt_scores, scored_tokens
@@ -94,9 +94,8 @@ def test_a_step_in_which_an_expert_worker_dies_runs_again_from_the_same_states(c
     ):
         expected = list(map(bits, cluster.generate_all(SHORTER)))
         peers = cluster.expert_addresses | {"doomed": Address(LOOPBACK, int(doomed.stdout.readline()))}
-        loads, worker = even_loads(describe_model(folder).moe_layer_count, 8), cluster.workers["attention-0"]
-        worker.place(peers, place_experts(dict.fromkeys(peers, ""), loads, current=cluster.layout.placement))
-        wait_for(lambda: set(worker.measure().links) == set(peers))
+        loads = even_loads(describe_model(folder).moe_layer_count, 8)
+        place(cluster, peers, place_experts(dict.fromkeys(peers, ""), loads, current=cluster.layout.placement))
         assert list(map(bits, cluster.generate_all(SHORTER))) == expected
         assert doomed.wait(10) == -signal.SIGKILL
         assert not cluster.metric("interruptions_total")

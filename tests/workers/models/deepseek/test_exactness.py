@@ -22,12 +22,11 @@ from moesaic.workers.kernels.streams import CudaCapture
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.capture import CapturedKernels, SimulatedCapture, simulate_graphs
-from tests.support.clusters import LOOPBACK, bits, start_cluster
+from tests.support.clusters import LOOPBACK, bits, place, start_cluster
 from tests.support.exactness import one_by_one
 from tests.support.runners import BLOCKS, MAX_RUNNING, assemble, scored_tokens
 from tests.support.triton import triton_kernels
 from tests.workers.models.deepseek.checkpoints import SPARSE, write_sparse
-from tests.workers.test_failover import place
 
 HALF = {"dtype": "bfloat16"}
 _random = random.Random(0)

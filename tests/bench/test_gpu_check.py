@@ -83,7 +83,7 @@ def test_the_experts_part_holds_a_layers_time_against_its_bytes_or_its_arithmeti
     line = r"(\d+) tokens +([\d.]+) us, +(\d+)% of the {}; torch._grouped_mm +([\d.]+) us"
     decodes, prefills = clock.figures(experts.main, line.format("bandwidth"), line.format("rate"))
     assert decodes[:4] == [(1, 100, 20, 140), (32, 100, 80, 140)] * 2
-    assert decodes[4:] == [(1, 100, 15, 140), (32, 100, 60, 140)] * 2  # an FP8 row has 48 bytes with its scale, not 64
+    assert decodes[4:] == [(1, 100, 11, 140), (32, 100, 45, 140)] * 2  # an FP8 row has 36 bytes with its scale, not 64
     assert prefills == [(64, 100, 64, 140)] * 2 + [(64, 100, 32, 140)] * 2
 
 

@@ -56,7 +56,7 @@ TOOL = {"type": "function", "function": {"name": "ring", "description": "Rings t
 @pytest.fixture(scope="module")
 def serving(tmp_path_factory):
     cache = shutil.copytree(STORED / "cache", tmp_path_factory.mktemp("home") / "cache")
-    settings = {"router.keys_file": STORED / "keys.yaml", "experts.dram": 105_000}  # which holds 7 of the 32 experts
+    settings = {"router.keys_file": STORED / "keys.yaml", "experts.dram": 98_000}  # which holds 7 of the 32 experts
     settings["autoscale"] = "{enabled: true, attention: {max: 1}, experts: {max: 1}}"
     arguments = str(STORED / "int4"), "--config", str(STORED / "serve.yaml")
     with Serving(*arguments, settings=settings, env=os.environ | {"XDG_CACHE_HOME": str(cache)}) as serving:

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of every family, in the forms that their makers publish."""
 
+import dataclasses
 import json
 import shutil
 
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from moesaic.workers.models.checkpoint.index import Extent
 from tests.support.checkpoints import edit_json, randomize
 from tests.support.tokenizers import BOS, EOS, byte_level, write_tokenizer
 
@@ -124,3 +126,13 @@ def write_mxfp4(plain_folder, folder):
         scales = stored[f"{name}_scales"] = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
         plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=plain[name].dtype)
     return _save_both(plain_folder, folder, plain, stored, quant_method="mxfp4", modules_to_not_convert=["lm_head"])
+
+
+def extents_in(part):
+    """Every stretch of the checkpoint that this part of a model's weights refers to."""
+    if isinstance(part, Extent):
+        return {part}
+    parts = (
+        [getattr(part, field.name) for field in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else part
+    )
+    return set().union(*map(extents_in, parts)) if isinstance(parts, list | tuple) else set()

@@ -1,6 +1,5 @@
 """Every family, served over gRPC: against transformers, and against itself on another topology."""
 
-import dataclasses
 import functools
 from collections import Counter
 
@@ -12,13 +11,13 @@ from moesaic.cluster.convert.quantize_checkpoint import Options, convert
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from moesaic.workers.kernels.formats import Quantization
-from moesaic.workers.models.checkpoint.index import Checkpoint, Extent
+from moesaic.workers.models.checkpoint.index import Checkpoint
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.accuracy import PROMPT, assert_matches_transformers
 from tests.support.checkpoints import edit_json, reference_logprobs
 from tests.support.clusters import bits, start_cluster
 from tests.support.exactness import REQUESTS, one_by_one
-from tests.support.families import CONFIGS, write_family, write_fp8, write_fp8_rows, write_mxfp4
+from tests.support.families import CONFIGS, extents_in, write_family, write_fp8, write_fp8_rows, write_mxfp4
 from tests.support.runners import assemble, prompt_scores, scored_tokens
 from tests.support.triton import triton_kernels
 
@@ -103,15 +102,6 @@ def test_fused_and_per_expert_tensors_give_equal_scores(checkpoints, tmp_path, m
     published, fused = checkpoints(model_type)[0], write_family(tmp_path, model_type, published=False)
     assert [any(".experts.0." in e.name for e in Checkpoint(own)) for own in (published, fused)] == [True, False]
     assert torch.equal(prompt_scores(published, PROMPT[:40]), prompt_scores(fused, PROMPT[:40]))
-
-
-def extents_in(part):
-    if isinstance(part, Extent):
-        return {part}
-    parts = (
-        [getattr(part, field.name) for field in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else part
-    )
-    return set().union(*map(extents_in, parts)) if isinstance(parts, list | tuple) else set()
 
 
 @pytest.mark.parametrize("name", [*CONFIGS, *QUANTIZED])

@@ -14,10 +14,10 @@ from moesaic.workers.models.checkpoint.index import Checkpoint
 from moesaic.workers.models.model import describe_model, open_model
 from tests.support.accuracy import PROMPT, assert_matches_transformers
 from tests.support.checkpoints import edit_json, reference_logprobs
+from tests.support.families import extents_in
 from tests.support.runners import assemble, prompt_scores, scored_tokens
 from tests.support.triton import triton_kernels
 from tests.workers.models.deepseek.checkpoints import SPARSE, read_tensors, write_sparse, write_tensors
-from tests.workers.models.test_families import extents_in
 
 LONG_PROMPT = random.Random(1).choices(range(271), k=250)  # the answer then ends a second group of 128
 

@@ -2,8 +2,11 @@
 
 import random
 
+from bench.harness.bare_workers import new_job
+from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import reference_logprobs
 from tests.support.clusters import start_cluster
+from tests.support.runners import assemble, scored_tokens
 
 PROMPT = random.Random(0).choices(range(271), k=150)
 
@@ -21,3 +24,14 @@ def assert_matches_transformers(folder, settings=None, reference=None):
     )
     print(f"largest difference in a log-probability: {worst:.1e}")
     assert worst < 1e-4
+
+
+def largest_difference(folder, kernels, prompt, answer_tokens, batch_tokens=100, reference=None):
+    """In a log-probability, on these kernels and without a router."""
+    job = new_job(prompt, max_tokens=answer_tokens, temperature=1, seed=1, logprobs=5, prompt_logprobs=5)
+    [entries] = scored_tokens(assemble(open_model(folder), kernels), [job], batch_tokens)
+    [expected] = reference_logprobs(reference or folder, [[prompt[0], *(entry.token_id for entry in entries[:-1])]])
+    pairs = zip(entries, expected, strict=True)
+    worst = max(abs(own.logprob - row[own.token_id].item()) for entry, row in pairs for own in (entry, *entry.top))
+    print(f"largest difference in a log-probability: {worst:.1e}")
+    return worst

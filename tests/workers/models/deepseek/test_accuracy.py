@@ -7,29 +7,18 @@ from collections import Counter
 import pytest
 import torch
 
-from bench.harness.bare_workers import new_job
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from moesaic.workers.models.checkpoint.index import Checkpoint
 from moesaic.workers.models.model import describe_model, open_model
-from tests.support.accuracy import PROMPT, assert_matches_transformers
-from tests.support.checkpoints import edit_json, reference_logprobs
+from tests.support.accuracy import PROMPT, assert_matches_transformers, largest_difference
+from tests.support.checkpoints import edit_json
 from tests.support.families import extents_in
-from tests.support.runners import assemble, prompt_scores, scored_tokens
+from tests.support.runners import prompt_scores
 from tests.support.triton import triton_kernels
 from tests.workers.models.deepseek.checkpoints import SPARSE, read_tensors, write_sparse, write_tensors
 
 LONG_PROMPT = random.Random(1).choices(range(271), k=250)  # the answer then ends a second group of 128
-
-
-def largest_difference(folder, kernels, prompt, answer_tokens, batch_tokens=100, reference=None):
-    job = new_job(prompt, max_tokens=answer_tokens, temperature=1, seed=1, logprobs=5, prompt_logprobs=5)
-    [entries] = scored_tokens(assemble(open_model(folder), kernels), [job], batch_tokens)
-    [expected] = reference_logprobs(reference or folder, [[prompt[0], *(entry.token_id for entry in entries[:-1])]])
-    pairs = zip(entries, expected, strict=True)
-    worst = max(abs(own.logprob - row[own.token_id].item()) for entry, row in pairs for own in (entry, *entry.top))
-    print(f"largest difference in a log-probability: {worst:.1e}")
-    return worst
 
 
 @pytest.mark.parametrize("family", SPARSE)

@@ -6,10 +6,9 @@ import torch
 from bench.harness.nvfp4 import to_nvfp4
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.model import open_model
-from tests.support.accuracy import PROMPT
+from tests.support.accuracy import PROMPT, largest_difference
 from tests.workers.models.checkpoint.published_formats import FORMATS, deepseek_fp4, deepseek_fp8, write_format
 from tests.workers.models.deepseek.checkpoints import read_tensors, write_sparse, write_tensors
-from tests.workers.models.deepseek.test_accuracy import largest_difference
 
 _V32_FP8, _V4, _V4_NVFP4 = (FORMATS[name] for name in ("fp8 ue8m0", "deepseek v4", "deepseek v4 nvfp4"))
 _V32_WRITERS = {"weights_proj": None} | dict.fromkeys(["_proj", "indexer.w"], _V32_FP8.writers["_proj"])

@@ -12,12 +12,13 @@ class BlockPool:
         self.total = total
         self._holders = [0] * total
         self._free = OrderedDict.fromkeys(range(total))  # the next to be reused comes first
+        self._expendable: OrderedDict[int, None] = OrderedDict()  # free too, with keys that are unlikely to be sought
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return len(self._free) + len(self._expendable)
 
     def find(self, key: bytes) -> int:
         """The block with that key, or -1."""
@@ -29,16 +30,17 @@ class BlockPool:
 
     def free_after(self, found: Iterable[int]) -> int:
         """How many blocks are still free once the `found` ones are held."""
-        return self.free - len([block for block in found if block in self._free])
+        return self.free - len([block for block in found if not self._holders[block]])
 
     def hold(self, found: Iterable[int]) -> None:
         for block in found:
             self._free.pop(block, None)
+            self._expendable.pop(block, None)
             self._holders[block] += 1
 
     def allocate(self, count: int) -> list[int]:
         """Take hold of empty blocks, evicting what they had cached."""
-        blocks = [self._free.popitem(last=False)[0] for _ in range(count)]
+        blocks = [self._take_free() for _ in range(count)]
         for block in blocks:
             self._holders[block] = 1
             if block in self._key_of:
@@ -52,9 +54,18 @@ class BlockPool:
             self._key_of[block] = key
 
     def release(self, blocks: Iterable[int], are_wanted: bool = True) -> None:
-        """Blocks that have a key and `are_wanted` will be reused in this order, and only after all others."""
+        """Blocks without a key are reused first, then those that are not wanted, and then the rest in this order."""
         for block in blocks:
             self._holders[block] -= 1
-            if not self._holders[block]:
+            if self._holders[block]:
+                continue
+            if block in self._key_of and not are_wanted:
+                self._expendable[block] = None
+            else:
                 self._free[block] = None
-                self._free.move_to_end(block, last=are_wanted and block in self._key_of)
+                self._free.move_to_end(block, last=block in self._key_of)
+
+    def _take_free(self) -> int:
+        if self._expendable and (not self._free or next(iter(self._free)) in self._key_of):
+            return self._expendable.popitem(last=False)[0]
+        return self._free.popitem(last=False)[0]

@@ -141,8 +141,8 @@ class CacheManager:
     def _leave_behind(self, table: _Table, length: int, resume_points: Collection[int]) -> None:
         """Release the blocks that a window has moved past. The oldest is reused first.
 
-        A window's own pool is small, and one long prompt would flush it. So there the blocks are reused before all
-        others, unless a later prompt may need them to go on from where states would have a snapshot, or from the end.
+        A window's own pool is small, and one long prompt would flush it. So there the blocks are reused before other
+        cached ones, unless a later prompt may need them: at the places of the states' snapshots, or at the end.
         """
         spec = table.spec
         shares_pool = self._layout.shares_pool

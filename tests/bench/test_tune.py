@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 
 def test_it_finds_a_models_shapes_from_its_config_alone():
     shapes = tune.shapes_of(json.loads(DEEPSEEK_V3_CONFIG.read_text()), triton_kernels(HALF, "fp8"))
-    fp8 = Quantization(8, 128, floats=True)
+    fp8 = Quantization(8, 128, floats=True, shared=True)
     assert {
         Attention(512, 64, 2),
         Product(4096, 7168, 256, True, 1, fp8, True),

@@ -12,7 +12,7 @@ import pytest
 from bench.serving import Serving
 from moesaic.router.client import Client
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[2]
 

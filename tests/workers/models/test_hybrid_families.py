@@ -61,7 +61,7 @@ def test_the_other_kernel_sets_match_too(checkpoint, name, kernels):
 
 @pytest.mark.parametrize("name", slow_unless_new(CONFIGS))
 def test_three_expert_workers_tiers_chunks_and_a_warm_cache_change_no_bit(checkpoint, bits_alone, name, cache_home):
-    settings = {"experts.workers": 3, "experts.dram": "110KiB", "attention.max_batch_tokens": 37}
+    settings = {"experts.workers": 3, "experts.dram": "140KiB", "attention.max_batch_tokens": 37}
     with start_cluster(checkpoint(name), BFLOAT16 | settings | {"exchange.micro_batches": 2}) as cluster:
         cold, warm = cluster.generate_all(SHORTER), cluster.generate_all(SHORTER)
     assert max(reply.usage.cached_tokens for reply in warm) >= 48

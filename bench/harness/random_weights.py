@@ -42,4 +42,5 @@ def random_expert(form: ExpertFormat, dtype: torch.dtype) -> list[Tensor]:
     """As `Kernels.pack_expert` takes it."""
     firsts = [random_matrix(form.inner, form.width, form.gated, dtype) for _ in range(form.activation.matrices - 1)]
     biases = [torch.randn(form.biases) / 4] if form.biased else []
-    return [*firsts, random_matrix(form.width, form.inner, form.down, dtype), *biases]
+    order = [torch.randperm(form.width, dtype=torch.int32)] if form.ordered else []
+    return [*firsts, random_matrix(form.width, form.inner, form.down, dtype), *order, *biases]

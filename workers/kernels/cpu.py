@@ -58,8 +58,9 @@ class CpuKernels:
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
         *firsts, down = parts[: form.activation.matrices]
-        for bias in parts[form.activation.matrices :]:  # padded to a cache line
-            blob[-4 * (form.biases + -form.biases % 16) :].view(float32)[: form.biases] = bias
+        if extras := [own.view(int32) for own in parts[form.activation.matrices :]]:
+            words = torch.cat(extras)
+            blob[-4 * (len(words) + -len(words) % 16) :].view(int32)[: len(words)] = words  # padded to a cache line
         dtype = int32 if form.gated else self.dtype
         gated_row = form.gated.row_words(form.width) if form.gated else form.width
         down_row = form.down.row_words(form.inner) if form.down else form.inner
@@ -96,6 +97,7 @@ class CpuKernels:
                 part.heads,
                 part.outputs,
                 _row_format(part),
+                0 if part.order is None else address_of(part.order, int32, part.inputs),
                 optional_address(part.bias, part.outputs),
                 int(rounded),
                 target,

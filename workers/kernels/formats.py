@@ -160,6 +160,7 @@ class ExpertFormat:
     down: Quantization | None = None
     activation: Activation = SILU
     biased: bool = False
+    ordered: bool = False  # whether gate and up take a row's elements in an order of their own, as `Matrix.order` says
 
     @property
     def first_outputs(self) -> int:
@@ -168,21 +169,21 @@ class ExpertFormat:
 
     @property
     def biases(self) -> int:
-        """The number of float32 biases that follow the matrices: those of gate, up and down, in that order."""
+        """The number of float32 biases that end an expert: those of gate, up and down, in that order."""
         return self.first_outputs + self.width if self.biased else 0
 
-    def part_bytes(self, element_bytes: int) -> tuple[int, int, int]:
-        """The sizes of the gate and up matrices together, of the down matrix, and of the biases."""
+    def part_bytes(self, element_bytes: int) -> tuple[int, int, int, int]:
+        """The sizes of the gate and up matrices together, of the down matrix, of the order, and of the biases."""
         gated_bytes = matrix_bytes(self.first_outputs, self.width, self.gated, element_bytes)
         down_bytes = matrix_bytes(self.width, self.inner, self.down, element_bytes)
-        return gated_bytes, down_bytes, 4 * self.biases
+        return gated_bytes, down_bytes, 4 * self.width if self.ordered else 0, 4 * self.biases
 
     @cached_property
     def numbers(self) -> tuple[float, ...]:
         """The fields as the C++ binding takes them."""
         products = *row_numbers(self.width, self.gated), *row_numbers(self.inner, self.down)
         limit, alpha, kind = self.activation.numbers
-        return *products, limit, alpha, self.biased, kind
+        return *products, limit, alpha, self.biased, kind, self.ordered
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ class Matrix:
     heads: int = 1
     quantization: Quantization | None = None
     parts: tuple["Matrix", ...] = ()  # if it is made of matrices in different forms; only `linear` takes such a one
+    # If given, column c multiplies a row's element order[c]. It keeps the columns that share a scale side by side.
+    order: Tensor | None = None
 
     @classmethod
     def stack(cls, parts: Sequence["Matrix"]) -> "Matrix":
@@ -113,7 +115,7 @@ class Kernels(Protocol):
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
     ) -> Matrix:
         """Lay out an [outputs, inputs] matrix for `linear`, `gate` and `lookup`. `lookup` takes no quantized matrix,
-        and only `linear` takes a stack with a plain matrix for each head.
+        and only `linear` takes a stack with a matrix for each head.
         """
 
     def expert_bytes(self, form: ExpertFormat) -> int:
@@ -121,7 +123,7 @@ class Kernels(Protocol):
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
         """Lay out an expert in `blob`, which may be on the host. Its parts are [I, W], [I, W] and [W, I], or their
-        quantized forms, and then any biases as one tensor. An expert without a gate lacks the first.
+        quantized forms, then any order, and then any biases as one tensor. An expert without a gate lacks the first.
 
         Any thread may call this at any time.
         """

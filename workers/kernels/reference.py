@@ -115,8 +115,9 @@ class ReferenceKernels:
         if matrix.parts:
             return torch.cat([self.linear(rows, part, rounded) for part in matrix.parts], dim=1)
         weight = self._values(matrix.data, matrix.quantization, matrix.inputs)
-        rows = self._as_input(rows, matrix.quantization, matrix.inputs)
-        product = torch.cat(list(map(_product, rows.chunk(matrix.heads, dim=1), weight.chunk(matrix.heads))), dim=1)
+        pieces = (own if matrix.order is None else own[:, matrix.order] for own in rows.chunk(matrix.heads, dim=1))
+        inputs = [self._as_input(own, matrix.quantization, matrix.inputs) for own in pieces]
+        product = torch.cat(list(map(_product, inputs, weight.chunk(matrix.heads))), dim=1)
         return (product if matrix.bias is None else product + matrix.bias).to(self.dtype if rounded else torch.float32)
 
     def add_norm(self, residual: Tensor, delta: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
@@ -205,8 +206,8 @@ class ReferenceKernels:
             if table.slots[expert] == LATER:
                 continue
             pairs = torch.nonzero(wanted == expert)[:, 0]
-            gated, down, biases = self._unpack_expert(form, table.blobs[int(table.slots[expert])])
-            sums = _product(rows[tokens[pairs]], gated) + biases[: form.first_outputs]
+            gated, down, order, biases = self._unpack_expert(form, table.blobs[int(table.slots[expert])])
+            sums = _product(rows[tokens[pairs]][:, order], gated) + biases[: form.first_outputs]
             hidden = self._as_input(_activate(sums, form.activation).to(self.dtype), form.down, form.inner)
             out[pairs] = (_product(hidden, down) + biases[form.first_outputs :]).to(self.dtype)
             used += 1
@@ -242,7 +243,9 @@ class ReferenceKernels:
         return self._values(expand(octets.view(torch.int32), quantization, outputs, inputs), quantization, inputs)
 
     def _unpack_expert(self, form: ExpertFormat, blob: Tensor) -> tuple[Tensor, ...]:
-        gated, down, biases = (part.clone() for part in torch.split(blob, list(form.part_bytes(self.dtype.itemsize))))
+        gated, down, order, biases = map(torch.clone, torch.split(blob, list(form.part_bytes(self.dtype.itemsize))))
         gated = self._unpack_matrix(gated, form.gated, form.first_outputs, form.width)
         down = self._unpack_matrix(down, form.down, form.width, form.inner)
-        return gated, down, biases.view(torch.float32) if form.biased else torch.zeros(form.first_outputs + form.width)
+        order = order.view(torch.int32) if form.ordered else torch.arange(form.width)
+        biases = biases.view(torch.float32) if form.biased else torch.zeros(form.first_outputs + form.width)
+        return gated, down, order, biases

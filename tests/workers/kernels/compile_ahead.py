@@ -23,7 +23,7 @@ from moesaic.workers.kernels.interface import ExpertTable
 
 def run_integer_experts(spec, kernels):
     for quantization in (Quantization(4, 32, False, "float16", True), Quantization(8, 128, False, "bfloat16")):
-        form = ExpertFormat(spec.width, spec.expert_width, quantization, quantization)
+        form = ExpertFormat(spec.width, spec.expert_width, quantization, quantization, ordered=quantization.zeros)
         with META:
             blobs = torch.empty(2, kernels.expert_bytes(form), dtype=torch.uint8)
             rows, ids = torch.empty(3, spec.width, dtype=kernels.dtype), torch.empty(3, spec.top_k, dtype=torch.int32)

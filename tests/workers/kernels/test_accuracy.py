@@ -130,6 +130,7 @@ def test_add_norm(kernels, dtype, tokens, width):
         (Heads(3, 3, 80), [33]),
         (Heads(1, 1, 16), [531]),
         (Heads(2, 1, 256), [19]),
+        (Heads(16, 1, 32, window=40), [150]),
         (Heads(4, 2, 24, window=21), [270, 7]),
         (Heads(1, 1, 8, window=150), [531]),
         (Latent(5, 38, 6), [131, 3]),

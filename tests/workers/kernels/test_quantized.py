@@ -1,9 +1,11 @@
 """Dense products with quantized matrices: every type of scale, NVFP4, rounded weights, and matrices in parts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from bench.harness.random_weights import random_matrix
+from bench.harness.random_weights import random_expert, random_matrix
 from moesaic.workers.kernels.formats import MXFP4, NVFP4, ExpertFormat, Quantization, common_form
 from moesaic.workers.kernels.interface import Matrix, Quantized
 from moesaic.workers.kernels.quantized import Pieces, dequantize, join, pack_levels, take_apart
@@ -70,6 +72,37 @@ def test_an_expert_with_a_plain_matrix_has_the_bits_of_a_plain_expert(kernels, d
     values = [dequantize(own, form.gated, 96).to(dtype) for own in (gate, up)]
     expected = run_experts(kernels, expert_table(kernels, ExpertFormat(96, 40), [[*values, down]]), rows, ids)
     assert torch.equal(run_experts(kernels, expert_table(kernels, form, [[gate, up, down]]), rows, ids), expected)
+
+
+@pytest.mark.parametrize("form", [FP8, NVFP4, INT4._replace(rounded=True)], ids=lambda form: form.name)
+def test_each_head_of_a_quantized_matrix_has_the_bits_of_its_own_matrix(kernels, dtype, form):
+    heads = [random_matrix(48, 96, form, dtype) for _ in range(3)]
+    rows = torch.randn(5, 3 * 96).to(dtype)
+    pairs = zip(rows.chunk(3, dim=1), heads, strict=True)
+    expected = [kernels.linear(own.contiguous(), packed(kernels, words, form, 96)) for own, words in pairs]
+    actual = kernels.linear(rows, kernels.pack(torch.cat(heads), None, 3, Quantized(96, form)))
+    assert torch.equal(actual, torch.cat(expected, dim=1))
+
+
+def test_a_matrix_with_an_order_takes_each_heads_elements_in_that_order(kernels, dtype):
+    form = INT4._replace(rounded=True)
+    matrix = kernels.pack(random_matrix(2 * 40, 96, form, dtype), None, 2, Quantized(96, form))
+    rows, order = torch.randn(11, 2, 96).to(dtype), torch.randperm(96, dtype=torch.int32)
+    expected = kernels.linear(rows[..., order].flatten(1), matrix)
+    assert torch.equal(kernels.linear(rows.flatten(1), replace(matrix, order=order.to(matrix.data.device))), expected)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_each_expert_takes_a_rows_elements_in_its_own_order(kernels, dtype, biased):
+    form = ExpertFormat(96, 64, INT4, INT4, biased=biased, ordered=True)
+    experts = [random_expert(form, dtype) for _ in range(3)]
+    rows, ids = torch.randn(30, 96).to(dtype), random_ids(30, 3, 2)
+    actual = run_experts(kernels, expert_table(kernels, form, experts), rows, ids)
+    for expert, (gate, up, down, order, *biases) in enumerate(experts):
+        table = expert_table(kernels, replace(form, ordered=False), [[gate, up, down, *biases]])
+        own = rows[(ids == expert).any(1)][:, order].contiguous()
+        expected = run_experts(kernels, table, own, torch.zeros(len(own), 1, dtype=torch.int32))
+        assert torch.equal(actual[ids[ids >= 0] == expert], expected)
 
 
 def test_a_common_form_holds_both_matrices_without_loss():

@@ -8,7 +8,7 @@ import triton
 
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.kernel_choice import load_gpu_kernels, tiles_path
-from moesaic.workers.kernels.formats import Routing
+from moesaic.workers.kernels.formats import ExpertFormat, Routing
 from moesaic.workers.kernels.gpu.kernels import TritonKernels
 from moesaic.workers.kernels.gpu.tiles import Attention, Gpu, Product, Tile, TileTable
 from moesaic.workers.kernels.interface import Heads
@@ -104,7 +104,9 @@ def test_no_launch_leaves_it_to_triton_whether_to_fuse_a_multiply_and_an_add(mon
     kernels.norm_heads(rows, Heads(2, 1, 2), (), 0.1, 1)
     kernels.gate(rows, kernels.pack(rows), Routing(1))
     kernels.combine(rows, ids, rows[:, :1])
-    run_experts(kernels, expert_table(kernels, FP8, random_experts(1, FP8, torch.float32)), rows[:, : FP8.width], ids)
+    for form in (FP8, ExpertFormat(32, 32, ordered=True)):
+        table = expert_table(kernels, form, random_experts(1, form, torch.float32))
+        run_experts(kernels, table, rows[:, : form.width], ids)
     for heads in (Heads(1, 1, 2), Latent(1, 2, 2)):
         run_attention(kernels, heads, random_sequences(heads, [531]), cuts=[0, 530])
     assert launches == {(name, False) for name in KERNELS}

@@ -33,7 +33,11 @@ ONCE = ["add_norm", "measure_tiles", "share_spans", "attend", "fold_spans", "rou
 ONCE = dict.fromkeys(ONCE, 1)
 # A kernel has a variant for each shape of matrix, kind of layer and format. No batch may add one.
 MODELS = {
-    "qwen": (QWEN, ONCE | {"rope": 1, "norm_runs": 2, "linear": 4, "add_parts": 2, "grouped": 6, "group_pairs": 4}),
+    "qwen": (
+        QWEN,
+        ONCE
+        | {"rope": 1, "norm_runs": 2, "linear": 4, "add_parts": 2, "grouped": 6, "group_pairs": 4, "order_rows": 1},
+    ),
     "deepseek": (
         DEEPSEEK,
         ONCE

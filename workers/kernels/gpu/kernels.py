@@ -55,10 +55,10 @@ class TritonKernels:
         return self._multiplier.expert_bytes(form)
 
     def pack_expert(self, form: ExpertFormat, parts: Sequence[Tensor], blob: Tensor) -> None:
-        """Gate and up rows alternate, so that one tile holds both factors of a hidden element. Biases come last."""
+        """Gate and up rows alternate, so that one tile holds both factors of a hidden element."""
         *firsts, down = parts[: form.activation.matrices]
-        for bias in parts[form.activation.matrices :]:
-            blob.view(float32)[-form.biases :].copy_(bias)
+        if extras := [own.view(int32) for own in parts[form.activation.matrices :]]:
+            blob.view(int32)[-sum(map(len, extras)) :].copy_(torch.cat(extras))
         _interleave(firsts, form.gated, form.width, blob)
         _interleave([down], form.down, form.inner, blob[form.part_bytes(self.dtype.itemsize)[0] :])
 

@@ -14,6 +14,7 @@ from moesaic.workers.kernels.interface import DeviceCall, ExpertTable, Matrix
 _BLOB_ALIGNMENT = 256
 _GROUPING_CHUNK = 1024
 _ADDED_COLUMNS = 256
+_ORDERED_ROWS, _ORDERED_COLUMNS = 16, 256
 _PROGRAMS_PER_PROCESSOR = 4  # where the host does not know how much work there is
 
 
@@ -52,7 +53,8 @@ class Multiplier:
         if matrix.parts:
             return torch.cat([self.linear(rows, part, rounded, matrix.outputs) for part in matrix.parts], dim=1)
         tokens = len(rows)
-        rows = self._as_input(rows, matrix.quantization)
+        rows = rows.view(tokens * matrix.heads, matrix.inputs)
+        rows = self._as_input(rows if matrix.order is None else rows.index_select(1, matrix.order), matrix.quantization)
         product = self._product(rows, matrix.outputs, matrix.inputs, matrix.heads, False, matrix.quantization)
         product = product._replace(stack_outputs=stack_outputs)
         options = self._options(product)
@@ -86,8 +88,20 @@ class Multiplier:
         )
         hidden = out.new_empty(len(out), form.inner)
         is_counted = tokens_at is None
+        if form.ordered:
+            rows = self._in_order(rows, groups, form, len(out))
         self._grouped(self._as_input(rows, form.gated, tokens_at), groups, form, hidden, True, is_counted)
         self._grouped(self._as_input(hidden, form.down, pairs_at), groups, form, out, False, is_counted)
+
+    def _in_order(self, rows: Tensor, groups: _Groups, form: ExpertFormat, pairs: int) -> Tensor:
+        """Each pair's row, with its elements in its expert's order."""
+        experts, room, _ = groups.members.shape
+        out = rows.new_empty(pairs, form.width)
+        order_at = self.expert_bytes(form) - 4 * (form.width + form.biases)
+        products.order_rows[experts, divide_up(form.width, _ORDERED_COLUMNS)](
+            rows, *groups, out, room, order_at, form.width, _ORDERED_ROWS, _ORDERED_COLUMNS, **UNFUSED
+        )
+        return out
 
     def _grouped(
         self, rows: Tensor, groups: _Groups, form: ExpertFormat, out: Tensor, is_first: bool, is_counted: bool
@@ -107,6 +121,7 @@ class Multiplier:
             PADDED_EXPERTS=padded(experts),
             MATRIX_AT=0 if is_first else form.part_bytes(self._dtype.itemsize)[0],
             BIASES_AT=biases_at if form.biased else 0,
+            READS_PAIRS=form.ordered or not is_first,
             ACTIVATION=form.activation.kind if is_first else "",
             LIMIT=form.activation.limit,
             ALPHA=form.activation.alpha,

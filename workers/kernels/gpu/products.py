@@ -63,7 +63,7 @@ def linear(
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """The grid is (rows, columns, heads or shares). Only a plain matrix has several heads.
+    """The grid is (rows, columns, heads or shares).
 
     A sum is cut every PART inputs, and its parts are added first to last. With one share, a program does that itself.
     With a share for each part, they go to `parts`, [shares, T, OUTPUTS], for `add_parts`: the arithmetic is the same.
@@ -74,13 +74,14 @@ def linear(
     row_ids = tl.minimum(token_ids, tokens - 1) * HEADS + head
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     own = head * OUTPUTS + columns % OUTPUTS
+    STACKED: tl.constexpr = HEADS * OUTPUTS
     if PART >= INPUTS:
-        sums = dot_tile(rows, row_ids, matrix, own, 0, INPUTS, OUTPUTS, INPUTS, DEPTH, FORM, 1, STAGES)
+        sums = dot_tile(rows, row_ids, matrix, own, 0, INPUTS, STACKED, INPUTS, DEPTH, FORM, 1, STAGES)
     else:
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for part in range(tl.program_id(2), tl.cdiv(INPUTS, PART), shares):
             end = tl.minimum(part * PART + PART, INPUTS)
-            sums += dot_tile(rows, row_ids, matrix, own, part * PART, end, OUTPUTS, INPUTS, DEPTH, FORM, 1, STAGES)
+            sums += dot_tile(rows, row_ids, matrix, own, part * PART, end, STACKED, INPUTS, DEPTH, FORM, 1, STAGES)
         if shares > 1:
             _store_tile(parts, tl.program_id(2) * tokens + row_ids, present, columns, sums, OUTPUTS)
             return
@@ -150,6 +151,32 @@ def group_pairs(
 
 
 @triton.jit(do_not_specialize=["room"])
+def order_rows(
+    rows: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    addresses: tl.tensor,
+    out: tl.tensor,
+    room: tl.tensor,
+    ORDER_AT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Copies each pair's row to its place in `out`, in its expert's order. The grid is (expert, columns)."""
+    expert, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    count = tl.load(counts + expert)
+    order = (tl.abs(tl.load(addresses + expert)) + ORDER_AT).to(tl.pointer_type(tl.int32))
+    # An ABSENT expert's address is that of any slot, which may hold anything.
+    sources = tl.minimum(tl.load(order + columns, (columns < WIDTH) & (count > 0), 0).to(tl.uint32), WIDTH - 1)
+    for first in range(0, count, ROWS):
+        ranks = first + tl.arange(0, ROWS)
+        pairs = members + (expert * room + tl.minimum(ranks, count - 1)) * 2
+        values = tl.load(rows + tl.load(pairs).to(tl.int64)[:, None] * WIDTH + sources.to(tl.int32)[None, :])
+        _store_tile(out, tl.load(pairs + 1), ranks < count, columns, values, WIDTH)
+
+
+@triton.jit(do_not_specialize=["room"])
 def grouped(
     rows: tl.tensor,
     members: tl.tensor,
@@ -161,6 +188,7 @@ def grouped(
     PADDED_EXPERTS: tl.constexpr,
     MATRIX_AT: tl.constexpr,
     BIASES_AT: tl.constexpr,
+    READS_PAIRS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -174,8 +202,8 @@ def grouped(
 ) -> None:
     """Each expert's pairs times its matrix. Any number of programs share out the tiles that the pairs fill.
 
-    A product with an ACTIVATION reads tokens' rows, and if there is a gate, its matrix alternates gate and up. Any
-    other reads pairs' rows. MATRIX_AT and BIASES_AT are offsets into an expert's bytes. The latter is 0 without biases.
+    `rows` has one for each token, or with READS_PAIRS for each pair. With a gated ACTIVATION, the matrix alternates
+    gate and up. MATRIX_AT and BIASES_AT are offsets into an expert's bytes. The latter is 0 without biases.
     """
     GATED: tl.constexpr = ACTIVATION != "" and ACTIVATION != "relu2"
     TURNS: tl.constexpr = 2 if GATED else 1
@@ -194,7 +222,7 @@ def grouped(
         blob = tl.multiple_of(tl.abs(address).to(tl.pointer_type(tl.int8)), 16)
         matrix = (blob + MATRIX_AT).to(tl.pointer_type(ELEMENT))
         columns = tile % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
-        row_ids = tl.load(pairs + 1 if ACTIVATION == "" else pairs)
+        row_ids = tl.load(pairs + 1 if READS_PAIRS else pairs)
         sums = dot_tile(
             rows, row_ids, matrix, columns % OUTPUTS, 0, INPUTS, OUTPUTS, INPUTS, DEPTH, FORM, TURNS, STAGES
         )

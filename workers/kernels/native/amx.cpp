@@ -1,15 +1,17 @@
-// Intel's matrix unit, for the products of bfloat16 rows. All else is as in avx512_bf16.cpp.
+// Intel's matrix unit, for the products and the attention of bfloat16 rows. All else is as in avx512_bf16.cpp.
 //
 // One instruction adds 32 terms to each of 16 x 16 sums, and every sum takes those runs of terms first to last. A single
 // row goes through the unit too, so it has the bits that it would have among many.
 #include "avx512_bf16.h"
+
+#include "amx_attention.h"
 #include "sparse/amx.h"
 #include "unpackers.h"
 
 namespace moesaic {
 namespace {
 
-constexpr int kSide = kMatrixTileSide, kTileWords = kSide * kSide;
+constexpr int kTileWords = kSide * kSide;
 constexpr int kStepWords = kSide * kPanelColumns;  // of a panel, for one run of terms
 
 // Rows go to [tile of rows][step][row][word], so that a tile is one piece of memory.
@@ -23,24 +25,6 @@ void arrange(const void* const* rows, int count, int words, Word* arranged) {
     for (int i = 0; word < words && i < kSide; ++i) to[i] = word + i < words ? from[word + i] : 0;
   }
 }
-
-// The compiler does not know which memory the unit's instructions read and write.
-inline void fence() { asm volatile("" ::: "memory"); }
-
-// The unit, while one task uses it. Tiles 0 to 3 are sums, 4 and 5 are rows, and 6 and 7 are weights.
-struct Unit {
-  explicit Unit(int rows) {
-    struct alignas(64) {
-      uint8_t palette = 1, reserved[15] = {};
-      uint16_t row_bytes[16] = {};
-      uint8_t rows[16] = {};
-    } config;
-    for (int tile = 0; tile < 8; ++tile) config.row_bytes[tile] = kLineBytes, config.rows[tile] = tile < 6 ? rows : kSide;
-    asm volatile("" : : "r"(&config) : "memory");
-    _tile_loadconfig(&config);
-  }
-  ~Unit() { _tile_release(); }
-};
 
 // A plain panel, step by step. The last step may be short, and is then read from a padded copy.
 class Steps {
@@ -229,7 +213,9 @@ void multiply_quantized_on_unit(const Product& product) {
 }
 
 Isa with_unit(Isa isa) {
-  isa.sparse = sparse::leaves_on_unit<Unit>();
+  isa.sparse = sparse::leaves_on_unit();
+  isa.attend = attend_on_unit;
+  isa.bfloat16_attention_rows = kUnitAttentionRows;
   isa.arrange = arrange;
   isa.multiply = multiply_on_unit;
   isa.multiply_quantized = multiply_quantized_on_unit;

@@ -45,15 +45,16 @@ void Kernels::attend(const void* queries, int query_heads, int kv_heads, int dim
                      int sequences, const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids,
                      const int32_t* tables, int table_stride, float scale, int window, const float* sinks, void* out) {
   const Heads shape = heads(query_heads, kv_heads, dim);
+  const int task_rows = dtype_ == Dtype::kBfloat16 ? isa_.bfloat16_attention_rows : kAttentionRows;
   attentions_.clear();
   // Heads go outermost, which gives each thread's run of tasks the same mix of long and short sequences.
   for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
     for (ptrdiff_t sequence = 0; sequence < sequences; ++sequence) {
       const int start = starts[sequence], rows = (starts[sequence + 1] - start) * (query_heads / kv_heads);
       const ptrdiff_t offset = start * element_bytes_ * query_heads * dim;
-      for (int row = 0; row < rows; row += kAttentionRows)
+      for (int row = 0; row < rows; row += task_rows)
         attentions_.push_back({dtype_, shape, bytes(queries) + offset, bytes(out) + offset, positions[start],
-                               kv_head, row, std::min(kAttentionRows, rows - row), cache,
+                               kv_head, row, std::min(task_rows, rows - row), cache,
                                tables + ptrdiff_t(sequence_ids[sequence]) * table_stride, scale, window, sinks});
     }
   }

@@ -132,56 +132,84 @@ void add_values(const Span<T>& span, const float* weights, int dim, Running* run
   }
 }
 
-template <class T>
-void attend(const Attention& task) {
-  const Heads& heads = task.heads;
-  const int group = heads.query_heads / heads.kv_heads;
-  alignas(64) Staged<T> staged[kAttentionRows][kMaxHeadDim + 16];
-  alignas(64) float scores[kTileRows * kSpanTokens] = {};
-  Running running[kAttentionRows];
-  const void* queries[kAttentionRows];
-  ptrdiff_t offsets[kAttentionRows];
-  int lengths[kAttentionRows] = {};  // how many tokens a row may see
-
-  for (int r = 0; r < task.row_count; ++r) {
-    const int token = (task.first_row + r) / group, head = task.kv_head * group + (task.first_row + r) % group;
-    offsets[r] = (ptrdiff_t(token) * heads.query_heads + head) * heads.dim;
-    lengths[r] = task.first_position + token + 1;
-    stage<T>(static_cast<const T*>(task.queries) + offsets[r], heads.dim, staged[r]);
-    queries[r] = staged[r];
-    running[r].total = Floats{};
-    running[r].total[0] = task.sinks != nullptr;
-    running[r].most = task.sinks ? task.sinks[head] : kNoScore;
-    for (int i = 0; i < heads.padded_dim; ++i) running[r].sums[i] = 0;
-  }
-
-  const auto earliest = [&](int row) { return task.window ? lengths[row] - smaller(lengths[row], task.window) : 0; };
-  for (int start = earliest(0) / kSpanTokens * kSpanTokens; start < lengths[task.row_count - 1]; start += kSpanTokens) {
-    for (int row = 0; row < task.row_count; row += kTileRows) {
-      const int rows = smaller(kTileRows, task.row_count - row);
-      const int count = smaller(kSpanTokens, lengths[row + rows - 1] - start);
-      const int skipped = earliest(row) - smaller(earliest(row), start);
-      if (count <= skipped) continue;
-      const Span<T> span(task, start, skipped, count);
-      with_rows(rows, [&](auto height) {
-        constexpr int kRows = decltype(height)::value, kVectors = vectors_at_once(kRows);
-        score<T, kRows>(span, queries + row, divide_up(heads.dim, kPerWord<T>), scores);
-        for (int r = 0; r < kRows; ++r)
-          weigh(scores + r * kSpanTokens, earliest(row + r) - start, lengths[row + r] - start, count, task.scale,
-                heads.padded_dim, running[row + r]);
-        int dim = 0;
-        for (; dim + kVectors * kLanes <= heads.padded_dim; dim += kVectors * kLanes)
-          add_values<T, kRows, kVectors>(span, scores, dim, running + row);
-        if (dim < heads.padded_dim) add_values<T, kRows, 2>(span, scores, dim, running + row);
-      });
+// The rows of one task: where each lies, which tokens it sees, and its softmax so far.
+template <int kMostRows>
+class AttentionRows {
+ public:
+  explicit AttentionRows(const Attention& task) : task_(task) {
+    const Heads& heads = task.heads;
+    const int group = heads.query_heads / heads.kv_heads;
+    for (int r = 0; r < task.row_count; ++r) {
+      const int token = (task.first_row + r) / group, head = task.kv_head * group + (task.first_row + r) % group;
+      offsets_[r] = (ptrdiff_t(token) * heads.query_heads + head) * heads.dim;
+      lengths[r] = task.first_position + token + 1;
+      running[r].total = Floats{};
+      running[r].total[0] = task.sinks != nullptr;
+      running[r].most = task.sinks ? task.sinks[head] : kNoScore;
+      for (int i = 0; i < heads.padded_dim; ++i) running[r].sums[i] = 0;
     }
   }
 
-  for (int r = 0; r < task.row_count; ++r) {
-    const float total = lane_sum(running[r].total);
-    T* out = static_cast<T*>(task.outputs) + offsets[r];
-    for (int i = 0; i < heads.dim; ++i) out[i] = narrow<T>(running[r].sums[i] / total);
+  template <class T>
+  const T* query(int row) const { return static_cast<const T*>(task_.queries) + offsets_[row]; }
+  int first_span() const { return earliest(0) / kSpanTokens * kSpanTokens; }
+  // Of the span from `start` on, a row sees the tokens [skipped, count).
+  int skipped(int row, int start) const { return earliest(row) - smaller(earliest(row), start); }
+  int count(int row, int start) const { return smaller(kSpanTokens, lengths[row] - start); }
+
+  void weigh(int row, int start, int count, float* scores) {
+    moesaic::weigh(scores, earliest(row) - start, lengths[row] - start, count, task_.scale, task_.heads.padded_dim, running[row]);
   }
+
+  template <class T>
+  void finish() const {
+    for (int r = 0; r < task_.row_count; ++r) {
+      const float total = lane_sum(running[r].total);
+      T* out = static_cast<T*>(task_.outputs) + offsets_[r];
+      for (int i = 0, dim = task_.heads.dim; i < dim; ++i) out[i] = narrow<T>(running[r].sums[i] / total);
+    }
+  }
+
+  int lengths[kMostRows] = {};  // how many tokens a row may see
+  Running running[kMostRows];
+
+ private:
+  int earliest(int row) const { return task_.window ? lengths[row] - smaller(lengths[row], task_.window) : 0; }
+
+  const Attention& task_;
+  ptrdiff_t offsets_[kMostRows];
+};
+
+template <class T>
+void attend(const Attention& task) {
+  const Heads& heads = task.heads;
+  alignas(64) Staged<T> staged[kAttentionRows][kMaxHeadDim + 16];
+  alignas(64) float scores[kTileRows * kSpanTokens] = {};
+  const void* queries[kAttentionRows];
+  AttentionRows<kAttentionRows> rows(task);
+  for (int r = 0; r < task.row_count; ++r) {
+    stage<T>(rows.template query<T>(r), heads.dim, staged[r]);
+    queries[r] = staged[r];
+  }
+
+  for (int start = rows.first_span(); start < rows.lengths[task.row_count - 1]; start += kSpanTokens) {
+    for (int row = 0; row < task.row_count; row += kTileRows) {
+      const int tile_rows = smaller(kTileRows, task.row_count - row);
+      const int skipped = rows.skipped(row, start), count = rows.count(row + tile_rows - 1, start);
+      if (count <= skipped) continue;
+      const Span<T> span(task, start, skipped, count);
+      with_rows(tile_rows, [&](auto height) {
+        constexpr int kRows = decltype(height)::value, kVectors = vectors_at_once(kRows);
+        score<T, kRows>(span, queries + row, divide_up(heads.dim, kPerWord<T>), scores);
+        for (int r = 0; r < kRows; ++r) rows.weigh(row + r, start, count, scores + r * kSpanTokens);
+        int dim = 0;
+        for (; dim + kVectors * kLanes <= heads.padded_dim; dim += kVectors * kLanes)
+          add_values<T, kRows, kVectors>(span, scores, dim, rows.running + row);
+        if (dim < heads.padded_dim) add_values<T, kRows, 2>(span, scores, dim, rows.running + row);
+      });
+    }
+  }
+  rows.template finish<T>();
 }
 
 }  // namespace

@@ -29,7 +29,8 @@ template <class T>
 T from_python(const FromPython<T>& n) {
   if constexpr (std::is_same_v<T, RowFormat>) return row_format(n, 0);
   else if constexpr (std::is_same_v<T, ExpertFormat>)
-    return {row_format(n, 0), row_format(n, 8), {Activation::Kind(n.at(19)), float(n[16]), float(n[17])}, bool(n[18])};
+    return {row_format(n, 0), row_format(n, 8), {Activation::Kind(n.at(19)), float(n[16]), float(n[17])}, bool(n[18]),
+            bool(n.at(20))};
   else if constexpr (std::is_same_v<T, Routing>)
     return {int(n[0]), int(n[1]), int(n[2]), bool(n[3]), bool(n[4]), float(n.at(5))};
   else if constexpr (std::is_same_v<T, Latent>) return {int(n[0]), int(n[1]), int(n.at(2))};

@@ -158,6 +158,7 @@ struct Isa {
 
   // Only for a matrix unit: copies bfloat16 rows into the layout that it loads, padded to whole tiles.
   void (*arrange)(const void* const* staged_rows, int count, int words, Word* arranged) = nullptr;
+  int bfloat16_attention_rows = kAttentionRows;
 };
 
 }  // namespace moesaic

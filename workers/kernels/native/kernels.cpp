@@ -69,10 +69,14 @@ int64_t Kernels::matrix_bytes(int outputs, RowFormat format) const {
   return int64_t(panels(outputs)) * isa_.panel_columns * column_words(format) * sizeof(Word);
 }
 
-// An expert is its gate and up matrices, sharing each panel half and half, its down matrix, and any biases.
+int64_t Kernels::matrices_bytes(ExpertFormat format) const {
+  return matrix_bytes(format.first_outputs(), format.gated) + matrix_bytes(format.gated.inputs, format.down);
+}
+
+// An expert is its gate and up matrices, sharing each panel half and half, its down matrix, any order, and any biases.
 int64_t Kernels::expert_bytes(ExpertFormat format) const {
   const int width = format.gated.inputs;
-  return matrix_bytes(format.first_outputs(), format.gated) + matrix_bytes(width, format.down) +
+  return matrices_bytes(format) + (format.ordered ? width * sizeof(int32_t) : 0) +
          (format.biased ? divide_up(format.first_outputs() + width, 16) * 16 * sizeof(float) : 0);
 }
 
@@ -157,6 +161,16 @@ void Kernels::stage(const void* rows, int first, int tokens, int width) {
   });
 }
 
+void Kernels::stage_in_order(const void* row, const int32_t* order, int width, void* staged) const {
+  Word* const ordered = scratch(width);
+  const auto gather = [&](const auto* from, auto* to) {
+    for (int i = 0; i < width; ++i) to[i] = from[order[i]];
+  };
+  if (dtype_ == Dtype::kFloat32) gather(static_cast<const Word*>(row), ordered);
+  else gather(static_cast<const uint16_t*>(row), reinterpret_cast<uint16_t*>(ordered));
+  isa_.stage(dtype_, ordered, width, staged);
+}
+
 void Kernels::restage(Staging& staging, int first, int rows, RowFormat format) {
   if (!format.bits || format.rounded) return;
   for_tokens(rows, [&](ptrdiff_t row) { isa_.restage(dtype_, format, staging.row(first + row)); });
@@ -208,9 +222,15 @@ void Kernels::multiply(const Group* groups, int count, Epilogue epilogue, int ou
 }
 
 void Kernels::linear(const void* rows, int tokens, const void* packed, int heads, int outputs, RowFormat format,
-                     const float* bias, int rounded, void* out, int out_stride) {
+                     const int32_t* order, const float* bias, int rounded, void* out, int out_stride) {
   reserve(staged_, tokens * heads, format.inputs);
-  stage(rows, 0, tokens * heads, format.inputs);
+  if (order) {
+    for_tokens(tokens * heads, [&](ptrdiff_t row) {
+      stage_in_order(bytes(rows) + row * format.inputs * element_bytes_, order, format.inputs, staged_.row(row));
+    });
+  } else {
+    stage(rows, 0, tokens * heads, format.inputs);
+  }
   restage(staged_, 0, tokens * heads, format);
   rows_.resize(tokens * heads);
   outputs_.resize(tokens * heads);
@@ -270,34 +290,47 @@ int Kernels::experts_in_parts(ExpertFormat format, const std::vector<ExpertRows>
   for (int expert = 0; expert < expert_count; ++expert) {
     if (const int count = cursors_[expert + 1]) {
       const char* blob = bytes(blobs) + slots[expert] * expert_bytes(format);
-      const char* biases = blob + matrix_bytes(format.first_outputs(), format.gated) + matrix_bytes(width, format.down);
+      const char* biases = blob + matrices_bytes(format) + (format.ordered ? width * sizeof(int32_t) : 0);
       add_groups(blob, format.biased ? biases : nullptr, cursors_[expert], count, width, expert);
     }
     cursors_[expert + 1] += cursors_[expert];
   }
   const int pair_count = cursors_[expert_count];
 
-  // Sort the (row, expert) pairs by expert, remembering each one's place in the output.
-  reserve(staged_, tokens, width);
+  // Sort the (row, expert) pairs by expert, remembering each one's place in the output. A token's pairs share one
+  // staged row, unless each expert has an order of its own.
+  const int staged_rows = format.ordered ? pair_count : tokens;
+  reserve(staged_, staged_rows, width);
+  orders_.resize(format.ordered ? pair_count : 0);
   reserve(hidden_, pair_count, inner);
   rows_.resize(pair_count);
   outputs_.resize(pair_count);
   targets_.resize(pair_count);
   int first_token = 0;
   for (const ExpertRows& batch : batches) {
-    stage(batch.rows, first_token, batch.tokens, width);
+    if (!format.ordered) stage(batch.rows, first_token, batch.tokens, width);
     for (ptrdiff_t i = 0, pair = -1; i < batch.tokens * top_k; ++i) {
       if (batch.ids[i] < 0) continue;
       ++pair;
       if (slots[batch.ids[i]] == kLater) continue;
       const int sorted = cursors_[batch.ids[i]]++;
-      rows_[sorted] = staged_.row(first_token + i / top_k);
+      if (format.ordered) {
+        const char* blob = bytes(blobs) + slots[batch.ids[i]] * expert_bytes(format);
+        orders_[sorted] = reinterpret_cast<const int32_t*>(blob + matrices_bytes(format));
+        rows_[sorted] = bytes(batch.rows) + i / top_k * width * element_bytes_;
+      } else {
+        rows_[sorted] = staged_.row(first_token + i / top_k);
+      }
       outputs_[sorted] = hidden_.row(sorted);
       targets_[sorted] = bytes(batch.out) + pair * element_bytes_ * width;
     }
     first_token += batch.tokens;
   }
-  restage(staged_, 0, tokens, format.gated);
+  for_tokens(orders_.size(), [&](ptrdiff_t sorted) {
+    stage_in_order(rows_[sorted], orders_[sorted], width, staged_.row(sorted));
+    rows_[sorted] = staged_.row(sorted);
+  });
+  restage(staged_, 0, staged_rows, format.gated);
 
   // A part has its share of the pairs, and enough tasks for all threads.
   const int part_pairs = divide_up(pair_count, parts);

@@ -14,7 +14,7 @@ namespace moesaic {
 struct ExpertFormat {
   RowFormat gated, down;
   Activation activation;
-  bool biased;
+  bool biased, ordered;
 
   bool is_gated() const { return activation.kind != Activation::kRelu2; }
   int first_outputs() const { return (is_gated() ? 2 : 1) * down.inputs; }
@@ -43,9 +43,9 @@ class Kernels {
   void pack_expert(ExpertFormat format, const void* gate, const void* up, const void* down, void* blob);
 
   // Each of `heads` has a matrix, and a part of each row and each result, of its own. Those parts of `out` are
-  // `out_stride` elements apart.
+  // `out_stride` elements apart. `order` is null, or says which of a row's elements each column takes.
   void linear(const void* rows, int tokens, const void* packed, int heads, int outputs, RowFormat format,
-              const float* bias, int rounded, void* out, int out_stride);
+              const int32_t* order, const float* bias, int rounded, void* out, int out_stride);
   // `logits` are overwritten.
   void route(Routing routing, float* logits, int tokens, int experts, const float* bias, int32_t* ids, float* weights);
   int experts(ExpertFormat format, const void* rows, int tokens, const int32_t* ids, int top_k, const void* blobs,
@@ -118,6 +118,7 @@ class Kernels {
   int panels(int outputs) const;
   int64_t row_bytes(RowFormat format) const;  // before it is packed
   int column_words(RowFormat format) const;   // of a panel
+  int64_t matrices_bytes(ExpertFormat format) const;
   Heads heads(int query_heads, int kv_heads, int dim) const;
 
   template <class Source>
@@ -125,6 +126,7 @@ class Kernels {
   void pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const;
   void reserve(Staging& staging, int rows, int width) const;
   void stage(const void* rows, int first, int tokens, int width);
+  void stage_in_order(const void* row, const int32_t* order, int width, void* staged) const;
   void restage(Staging& staging, int first, int rows, RowFormat format);
   bool has_matrix_unit() const { return isa_.arrange && dtype_ == Dtype::kBfloat16; }
   const Word* arranged(const Group& group, uint64_t call, int words);
@@ -145,6 +147,7 @@ class Kernels {
   std::vector<Group> groups_;
   std::vector<const void*> rows_;
   std::vector<void*> outputs_, targets_;
+  std::vector<const int32_t*> orders_;
   std::vector<int> tokens_, cursors_;
   std::vector<Attention> attentions_;
   std::vector<LatentAttention> latents_;

@@ -60,8 +60,9 @@ void rope(const Heads& heads, const float* qkv, const float* rotation, int rotar
   for (int head = 0; head < heads.kv_heads; ++head) {
     T* keys = static_cast<T*>(cache) + keys_offset(heads, slot / kBlockTokens, head);
     T row[kMaxHeadDim];
+    for (int i = dim; i < heads.padded_dim; ++i) row[i] = 0;  // a matrix unit reads the padding too
     rotate(qkv + (heads.query_heads + head) * dim, rotation, rotary, dim, row);
-    for (int word = 0; word < dim / kPerWord<T>; ++word)
+    for (int word = 0; word < heads.padded_dim / kPerWord<T>; ++word)
       reinterpret_cast<Word*>(keys)[word * kBlockTokens + token] = load<Word>(row + word * kPerWord<T>);
 
     const float* value = qkv + (heads.query_heads + heads.kv_heads + head) * dim;

@@ -11,7 +11,14 @@ from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.quantized import Pieces, dequantize, join, pack_levels, scale_values, unpack_levels
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes, read_extents
-from moesaic.workers.models.checkpoint.stored_formats import BlockScaled, Packed, Picked, Weight
+from moesaic.workers.models.checkpoint.stored_formats import (
+    BlockScaled,
+    Packed,
+    Picked,
+    TransposedHeads,
+    Weight,
+    shuffled_source,
+)
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 
 DTYPES = {
@@ -33,9 +40,17 @@ _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the field of a word that holds each of
 
 
 def read_tensor(weight: Weight, dtype: torch.dtype, quantization: Quantization | None = None) -> Tensor:
-    """A weight's values, whatever form they are stored in. With a `quantization`, its words in that form instead."""
+    """A weight's values, whatever form they are stored in. With a `quantization`, its words in that form instead,
+    with the columns in the order that `read_order` gives.
+    """
     note_progress()
     return _Stored(weight.extents).matrix(weight, dtype, quantization)
+
+
+def read_order(weight: Weight) -> Tensor | None:
+    """The `Matrix.order` of a packed weight."""
+    source = shuffled_source(weight)
+    return _Stored([source.group_ids]).order(source) if source and source.group_ids else None
 
 
 def read_expert(
@@ -44,9 +59,23 @@ def read_expert(
     """An expert's parts, as `Kernels.pack_expert` takes them. They may lie in `buffer`."""
     stored = _Stored(weights.extents, buffer, direct)
     parts = [stored.matrix(weight, dtype, weights.format.gated) for weight in weights.matrices[:-1]]
+    if down := shuffled_source(weights.down):  # the hidden elements are then made in the order that it takes
+        parts = [part[stored.order(down)] for part in parts]
     parts.append(stored.matrix(weights.down, dtype, weights.format.down))
+    if weights.format.ordered:
+        parts.append(_common_order(stored, weights.matrices[:-1]))
     biases = [stored.matrix(bias, float32, None) for bias in weights.biases]
     return [*parts, torch.cat(biases)] if biases else parts
+
+
+def _common_order(stored: "_Stored", matrices: Sequence[Weight]) -> Tensor:
+    """GPTQ orders the columns by the inputs that it saw, and gate and up see the same."""
+    first, *others = filter(None, map(shuffled_source, matrices))
+    order = stored.order(first)
+    for other in others:
+        if other.group_ids and not torch.equal(stored.order(other), order):
+            raise CheckpointError(f"{other.group_ids.name} in {other.group_ids.path} differs from the gate matrix's")
+    return order
 
 
 class _Stored:
@@ -68,6 +97,8 @@ class _Stored:
             rows = weight.rows
             picked = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else list(rows)
             return (source.T if weight.transposed else source)[picked].contiguous()
+        if isinstance(weight, TransposedHeads):
+            return self._transposed_heads(weight, dtype, quantization)
         if weight not in self._unpacked:
             if isinstance(weight, BlockScaled):
                 own = self._block_scaled(weight, quantization)
@@ -76,7 +107,28 @@ class _Stored:
             self._unpacked[weight] = own if quantization else own.to(dtype)
         return self._unpacked[weight]
 
+    def order(self, weight: Packed) -> Tensor:
+        return self._group_ids(weight).argsort(stable=True).int()
+
+    def _transposed_heads(
+        self, weight: TransposedHeads, dtype: torch.dtype, quantization: Quantization | None
+    ) -> Tensor:
+        def transpose(matrix: Tensor, step: int = 1) -> Tensor:
+            heads = matrix.view(weight.heads, -1, matrix.shape[1])
+            return heads[:, : weight.shape[1] : step].mT.contiguous().flatten(0, 1)
+
+        if not (quantization and isinstance(weight.source, BlockScaled)):
+            return transpose(self.matrix(weight.source, dtype, None))
+        levels, scales = self._levels_and_scales(weight.source, 1)
+        words = transpose(levels.view(torch.uint8)).view(int32)
+        return join(quantization, Pieces(words, transpose(scales, quantization.group)))
+
     def _block_scaled(self, weight: BlockScaled, quantization: Quantization | None) -> Tensor:
+        levels, scales = self._levels_and_scales(weight, quantization.group if quantization else 1)
+        return join(quantization, Pieces(levels.view(int32), scales)) if quantization else levels.float() * scales
+
+    def _levels_and_scales(self, weight: BlockScaled, group: int) -> tuple[Tensor, Tensor]:
+        """With a scale for each `group` inputs of each row."""
         outputs, inputs = weight.shape
         levels = self._tensors[weight.levels]
         scales = scale_values(self._tensors[weight.scales])
@@ -84,22 +136,27 @@ class _Stored:
             raise CheckpointError(f"{weight.scales.name} in {weight.scales.path} has a scale of {scales.abs().max():g}")
         if weight.transposed:
             levels, scales = levels.view(torch.uint8).T.contiguous().view(levels.dtype), scales.T
-        columns = torch.arange(0, inputs, quantization.group if quantization else 1) // weight.block[1]
-        scales = scales.reshape(-(-outputs // weight.block[0]), -1)[:, columns][
-            torch.arange(outputs) // weight.block[0]
+        scales = scales.reshape(-(-outputs // weight.block[0]), -1)[
+            :, torch.arange(0, inputs, group) // weight.block[1]
         ]
-        return join(quantization, Pieces(levels.view(int32), scales)) if quantization else levels.float() * scales
+        return levels, scales[torch.arange(outputs) // weight.block[0]]
 
     def _packed(self, weight: Packed, quantization: Quantization | None) -> Tensor:
         inputs = weight.shape[1]
         pieces = self._in_rows(weight) if weight.packing == "rows" else self._transposed(weight)
         form = quantization or weight.quantization or weight.form._replace(group=1)
-        group_ids = self._group_ids(weight)[:: form.group]
+        group_ids, order = self._group_ids(weight).sort(stable=True)
+        if weight.is_shuffled:
+            pieces = pieces._replace(words=pack_levels(unpack_levels(pieces.words, form.bits)[:, order], form.bits))
+        group_ids = group_ids[:: form.group]
         if form.group != weight.form.group:
             zeros = None if pieces.zeros is None else pieces.zeros[:, group_ids]
             pieces = pieces._replace(scales=pieces.scales[:, group_ids], zeros=zeros)
         words = join(form, pieces)
-        return words if quantization else dequantize(words, form, inputs)
+        if quantization:
+            return words
+        values = dequantize(words, form, inputs)
+        return values[:, order.argsort()] if weight.is_shuffled else values
 
     def _group_ids(self, weight: Packed) -> Tensor:
         """Each input's group."""

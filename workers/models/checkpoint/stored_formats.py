@@ -31,7 +31,7 @@ class Packed(_Matrix):
     divides: bool = False  # whether the scales are divided by that, and not multiplied
     packing: Packing = "rows"
     group_ids: Extent | None = None  # for each input
-    is_shuffled: bool = False  # whether those are out of order
+    is_shuffled: bool = False  # whether those are out of order, in which case the columns are sorted by group
 
     @property
     def extents(self) -> tuple[Extent, ...]:
@@ -41,7 +41,7 @@ class Packed(_Matrix):
     def quantization(self) -> Quantization | None:
         """None for a matrix that no kernel takes, which is widened as it is read."""
         group = math.gcd(self.shape[1], self.form.group)
-        if self.is_shuffled or (self.shape[1] if self.form.has_factor else group) % GROUP_MULTIPLE:
+        if (self.shape[1] if self.form.has_factor else group) % GROUP_MULTIPLE:
             return None
         return self.form if group == self.form.group else self.form._replace(group=group)
 
@@ -89,7 +89,36 @@ class Picked(_Matrix):
         return form and form.shared_if(self.rows)
 
 
-Weight: TypeAlias = Extent | Packed | BlockScaled | Picked
+@dataclass(frozen=True)
+class TransposedHeads(_Matrix):
+    """The transposes of the first `shape[1]` rows of each head's part of a matrix, one below the other."""
+
+    source: "Weight"
+    heads: int
+
+    @property
+    def extents(self) -> tuple[Extent, ...]:
+        return self.source.extents
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """A scale must cover a run of a row. So only blocks stay packed: a group within a row becomes a column."""
+        source = self.source
+        if not isinstance(source, BlockScaled):
+            return None
+        group = math.gcd(source.block[0], source.shape[0] // self.heads, self.shape[1])
+        shared = source.shape[1] % SHARING_ROWS == source.block[1] % SHARING_ROWS == 0
+        return None if group % GROUP_MULTIPLE else Quantization(8, group, floats=True, shared=shared)
+
+
+Weight: TypeAlias = Extent | Packed | BlockScaled | Picked | TransposedHeads
+
+
+def shuffled_source(weight: Weight) -> Packed | None:
+    """The matrix whose group ids give the order of this one's columns while it is packed, if they have one."""
+    if isinstance(weight, Picked):
+        return shuffled_source(weight.source)
+    return weight if isinstance(weight, Packed) and weight.is_shuffled and weight.quantization else None
 
 
 def pick(source: Weight, rows: range | tuple[int, ...], transposed: bool = False) -> Picked:

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from moesaic.workers.kernels.formats import SILU, Activation, ExpertFormat, Quantization, common_form, matrix_bytes
 from moesaic.workers.models.checkpoint.index import Extent
-from moesaic.workers.models.checkpoint.stored_formats import Weight
+from moesaic.workers.models.checkpoint.stored_formats import Weight, shuffled_source
 
 
 @dataclass(frozen=True)
@@ -21,23 +21,26 @@ class Projection:
         """The runs of its matrices that kernels multiply as one, each with the form that it has in memory.
 
         Integers, and matrices that differ in form, have the bits of a plain matrix with their dequantized weights.
+        A matrix with shuffled columns is a run by itself.
         """
         common = common_form(weight.quantization for weight in self.weights)
         if common and common.floats:
             return [(self, common)]
         parts = []
         start = 0
-        for form, run in groupby(_as_rounded(weight.quantization) for weight in self.weights):
+        for (form, _), run in groupby((_as_rounded(own.quantization), shuffled_source(own)) for own in self.weights):
             stop = start + len(list(run))
             parts.append((Projection(self.weights[start:stop], self.biases[start:stop]), form))
             start = stop
         return parts
 
     def memory_bytes(self, element_bytes: int) -> int:
-        return sum(
-            matrix_bytes(sum(own.shape[0] for own in part.weights), part.weights[0].shape[1], form, element_bytes)
-            for part, form in self.parts
-        )
+        size_bytes = 0
+        for part, form in self.parts:
+            inputs = part.weights[0].shape[1]
+            size_bytes += matrix_bytes(sum(own.shape[0] for own in part.weights), inputs, form, element_bytes)
+            size_bytes += 4 * inputs if shuffled_source(part.weights[0]) else 0
+        return size_bytes
 
 
 @dataclass(frozen=True)
@@ -62,10 +65,16 @@ class ExpertWeights:
     def format(self) -> ExpertFormat:
         """Gate and up are one matrix to the kernels, so they are widened unless they are quantized alike."""
         gated = common_form(weight.quantization for weight in self.matrices[:-1])
+        shuffled = {bool(shuffled_source(weight)) for weight in self.matrices[:-1]}
+        gated = gated if len(shuffled) == 1 else None
+        if gated and shuffled_source(self.down):  # their rows are put in the order of its columns
+            gated = gated._replace(shared=False)
         down = self.down.quantization
         if not (gated and down):
             gated, down = _as_rounded(gated), _as_rounded(down)
-        return ExpertFormat(self.down.shape[0], self.down.shape[1], gated, down, self.activation, bool(self.biases))
+        width, inner = self.down.shape
+        ordered = bool(gated) and any(shuffled)
+        return ExpertFormat(width, inner, gated, down, self.activation, bool(self.biases), ordered)
 
 
 def _as_rounded(form: Quantization | None) -> Quantization | None:

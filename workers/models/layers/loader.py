@@ -1,5 +1,7 @@
 """Reading a layer's weights onto a kernel set's device."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Kernels, Matrix, Quantized
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.index import Extent
-from moesaic.workers.models.checkpoint.read_tensors import read_expert, read_tensor
+from moesaic.workers.models.checkpoint.read_tensors import read_expert, read_order, read_tensor
 from moesaic.workers.models.checkpoint.stored_formats import Weight
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
 from moesaic.workers.models.layers.rope import Rope
@@ -22,8 +24,9 @@ class Loader:
         self._rotations: dict[Rope, Tensor] = {}
         self._sole_routings: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # for good: recordings keep the addresses
 
-    def matrix(self, projection: Projection) -> Matrix:
-        return Matrix.stack([self._pack(part, quantization) for part, quantization in projection.parts])
+    def matrix(self, projection: Projection, heads: int = 1) -> Matrix:
+        """With several heads, the projection has one weight, whose rows are those of each head in turn."""
+        return Matrix.stack([self._pack(part, quantization, heads) for part, quantization in projection.parts])
 
     def vector(self, extent: Extent) -> Tensor:
         return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)
@@ -56,9 +59,11 @@ class Loader:
             self._sole_routings[room] = torch.zeros_like(order), order, torch.ones_like(order, dtype=torch.float32)
         return [table[:tokens] for table in self._sole_routings[room]]
 
-    def _pack(self, projection: Projection, quantization: Quantization | None) -> Matrix:
+    def _pack(self, projection: Projection, quantization: Quantization | None, heads: int) -> Matrix:
         weights = [read_tensor(weight, self.kernels.dtype, quantization) for weight in projection.weights]
         biases = [read_tensor(bias, torch.float32) for bias in projection.biases]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         quantized = Quantized(projection.weights[0].shape[1], quantization) if quantization else None
-        return self.kernels.pack(weight, torch.cat(biases) if biases else None, 1, quantized)
+        matrix = self.kernels.pack(weight, torch.cat(biases) if biases else None, heads, quantized)
+        order = read_order(projection.weights[0])
+        return matrix if order is None else replace(matrix, order=order.to(self.kernels.device))

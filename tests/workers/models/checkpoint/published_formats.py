@@ -72,9 +72,13 @@ def compressed(weight, form, weights):
 
 
 def _integers(weight, bits, group, shuffled):
-    """Levels [inputs, outputs]; scales and zeros [groups, outputs]; each input's group; and the weights."""
+    """Levels [inputs, outputs]; scales and zeros [groups, outputs]; each input's group; and the weights.
+
+    `shuffled` is 0, or the seed of the inputs' order.
+    """
     outputs, inputs = weight.shape
-    ids = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // (group if group > 0 else inputs)
+    order = torch.randperm(inputs, generator=torch.Generator().manual_seed(shuffled))
+    ids = (order if shuffled else torch.arange(inputs)) // (group if group > 0 else inputs)
     zeros = torch.randint(1 << bits, (int(ids.max()) + 1, outputs))
     scales = ((1 + torch.rand(zeros.shape)) * weight.std() * 2 / (1 << bits)).half()
     levels = (weight.T / scales[ids] + zeros[ids]).round().clamp(0, (1 << bits) - 1).long()
@@ -87,21 +91,22 @@ def _words(fields, bits, order=None):
     return ((runs[..., order] if order else runs) << torch.arange(0, 32, bits)).sum(2).int()
 
 
-def gptq(weight, bits=4, group=64, shuffled=False, version=1):
+def gptq(weight, bits=4, group=64, shuffled=0, version=1):
     levels, scales, zeros, ids, values = _integers(weight, bits, group, shuffled)
     stored_zeros = _words(zeros - 1 if version == 1 else zeros, bits)
     return {"qweight": _words(levels.T, bits).T, "qzeros": stored_zeros, "scales": scales, "g_idx": ids.int()}, values
 
 
 def awq(weight):
-    levels, scales, zeros, _, values = _integers(weight, 4, 32, False)
+    levels, scales, zeros, _, values = _integers(weight, 4, 32, 0)
     order = [0, 2, 4, 6, 1, 3, 5, 7]
     return {"qweight": _words(levels, 4, order), "qzeros": _words(zeros, 4, order), "scales": scales}, values
 
 
-def compressed_shuffled(weight):
-    levels, scales, zeros, ids, values = _integers(weight, 4, 32, True)
-    tensors = {"packed": _words(levels.T, 4), "scale": scales.T, "zero_point": _words(zeros, 4).T, "g_idx": ids.int()}
+def compressed_shuffled(weight, shuffled):
+    levels, scales, zeros, ids, values = _integers(weight, 4, 32, shuffled)
+    tensors = {"packed": _words(levels.T, 4), "zero_point": _words(zeros, 4).T, "g_idx": ids.int()}
+    tensors["scale"] = scales.T.to(weight.dtype)
     return {f"weight_{name}": tensor for name, tensor in tensors.items()}, values
 
 
@@ -122,6 +127,12 @@ def _compressed_config(form, ignore=(), **weights):
 def _compressed(name, form, **weights):
     writer = partial(compressed, form=form, weights=weights | {"type": "float"})
     return Format(name, {"_proj": writer}, _compressed_config(form, type="float", **weights))
+
+
+def _shuffling(writer):
+    """Each expert has orders of its own. Only gate and up share one."""
+    parts = "down_proj", "experts.0.", "experts.1.", "q_proj", "k_proj", "_proj"
+    return {part: partial(writer, shuffled=seed) for seed, part in enumerate(parts, 1)}
 
 
 def _layers(algorithm, *modules):
@@ -181,7 +192,7 @@ FORMATS = {
     ),
     "compressed shuffled": Format(
         "int4",
-        {"_proj": compressed_shuffled},
+        _shuffling(compressed_shuffled),
         _compressed_config("pack-quantized", num_bits=4, group_size=32, symmetric=False, actorder="group"),
     ),
     "gptq": Format("int4", {"_proj": gptq}, _GPTQ),
@@ -194,7 +205,7 @@ FORMATS = {
             "dynamic": {"-:.*down_proj": {}, "+:.*k_proj": {"bits": 8, "group_size": -1}},
         },
     ),
-    "gptq shuffled": Format("int4", {"_proj": partial(gptq, shuffled=True)}, _GPTQ | {"desc_act": True}),
+    "gptq shuffled": Format("int4", _shuffling(gptq), _GPTQ | {"desc_act": True}),
     "awq": Format(
         "int4",
         {"shared_expert": None, "_proj": awq},

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import pytest
 import torch
@@ -28,7 +29,6 @@ from tests.support.runners import prompt_scores
 from tests.workers.models.checkpoint.published_formats import BLOCK, FORMATS, SHAPES, deepseek_fp8, write_format
 
 TOKENS = PROMPT[:24]
-PACKED = [name for name in FORMATS if "shuffled" not in name]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_plan_names_the_format_and_counts_the_packed_sizes(written):
     assert plan(folder, "--hardware", "H100")["weights"] == expected
 
 
-@pytest.mark.parametrize("name", PACKED)
+@pytest.mark.parametrize("name", FORMATS)
 def test_every_quantized_matrix_stays_packed(written, name):
     """These matrices are tiny, so a word or two for each row shows."""
     folder, _, values = written(name)
@@ -96,7 +96,7 @@ def test_every_quantized_matrix_stays_packed(written, name):
         weight = matrices.find(module, *own.shape)
         size = matrix_bytes(*own.shape, weight.quantization, 4)
         assert size <= sum(extent.nbytes for extent in weight.extents) + 8 * len(own), module
-        packed_bytes += size
+        packed_bytes += size + (4 * own.shape[1] if "shuffled" in name and not re.search("up_|down_", module) else 0)
     others = [extent for extent in Checkpoint(folder) if extent.name.rpartition(".")[0] not in values]
     plain_bytes = sum(own.nbytes for own in others if len(own.shape) == 2 and own.shape[0] > 1)
     sizes = WeightSizes.exact(model.spec, model.weights, "float32")
@@ -127,6 +127,33 @@ def test_shuffled_columns_that_the_config_denies_are_refused(written, tmp_path):
     model = open_model(save_copy(folder, tmp_path / "model", load_tensors(folder), FORMATS["gptq"].config))
     with pytest.raises(CheckpointError, match=r"gate_proj.g_idx .* is shuffled, but desc_act is not set"):
         read_expert(model.weights.moe_layers[0].experts[0], torch.float32)
+
+
+def test_an_expert_whose_gate_and_up_are_shuffled_differently_is_refused(written, tmp_path):
+    folder = written("gptq shuffled")[0]
+    tensors = load_tensors(folder)
+    name = "model.layers.0.mlp.experts.0.up_proj.g_idx"
+    copy = save_copy(
+        folder, tmp_path / "model", tensors | {name: tensors[name].flip(0)}, FORMATS["gptq shuffled"].config
+    )
+    with pytest.raises(CheckpointError, match=r"up_proj.g_idx .* differs from the gate matrix's"):
+        read_expert(open_model(copy).weights.moe_layers[0].experts[0], torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [("fp8 ue8m0", "fp8"), ("fp8 tensors", "fp8"), ("modelopt fp8 rows", None), ("gptq shuffled", None)],
+)
+def test_latent_attention_keeps_its_heads_packed(tmp_path_factory, name, keys):
+    """A head's key matrix is used transposed, which only blocks of scales allow."""
+    heads = {"kv_lora_rank": 128, "q_lora_rank": 64, "qk_nope_head_dim": 64, "v_head_dim": 32}
+    plain = write_family(tmp_path_factory.mktemp("latent"), "deepseek_v3", hidden_size=128, **heads)
+    form = FORMATS[name]._replace(writers={"kv_b_proj": FORMATS[name].writers["_proj"]})
+    folder, dequantized, _ = write_format(plain, tmp_path_factory.mktemp("format"), form)
+    weights = open_model(folder).weights.layers[0].mixer
+    forms = [own.parts[0][1] for own in (weights.keys, weights.values)]
+    assert [own and own.name for own in forms] == [keys, form.name]
+    torch.testing.assert_close(prompt_scores(folder, TOKENS), prompt_scores(dequantized, TOKENS), rtol=0, atol=1e-4)
 
 
 def test_nvfp4_without_its_config_is_refused(written, tmp_path):

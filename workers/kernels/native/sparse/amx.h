@@ -4,48 +4,19 @@
 // company. Attention's weights are rounded to bfloat16 before they meet the values, as they are on a GPU.
 #pragma once
 
+#include "../amx_unit.h"
 #include "../latent.h"
 #include "scoring.h"
 
 namespace moesaic::sparse {
 namespace {
 
-constexpr int kTile = kMatrixTileSide;
-constexpr int kPatch = 2 * kTile;  // the side of the sums that the unit holds at once
 constexpr int kSpanPairs = kUnitSpanEntries / 2;
 
-// sums[32][32] = or += left[32][words] x right[words][32]. Strides count words.
+// Here the columns and the sums of a patch are always side by side.
 template <bool kAdds>
 inline void multiply_patch(const Word* left, ptrdiff_t left_stride, const Word* right, int words, float* sums) {
-  constexpr ptrdiff_t kRowBytes = kPatch * sizeof(Word);
-  float* const lower_sums = sums + kTile * kPatch;
-  asm volatile("" ::: "memory");  // the compiler does not know which memory the unit's instructions use
-  if constexpr (kAdds) {
-    _tile_loadd(0, sums, kRowBytes);
-    _tile_loadd(1, sums + kTile, kRowBytes);
-    _tile_loadd(2, lower_sums, kRowBytes);
-    _tile_loadd(3, lower_sums + kTile, kRowBytes);
-  } else {
-    _tile_zero(0);
-    _tile_zero(1);
-    _tile_zero(2);
-    _tile_zero(3);
-  }
-  for (int word = 0; word < words; word += kTile) {
-    _tile_loadd(4, left + word, left_stride * sizeof(Word));
-    _tile_loadd(6, right + word * kPatch, kRowBytes);
-    _tile_dpbf16ps(0, 4, 6);
-    _tile_loadd(7, right + word * kPatch + kTile, kRowBytes);
-    _tile_dpbf16ps(1, 4, 7);
-    _tile_loadd(5, left + kTile * left_stride + word, left_stride * sizeof(Word));
-    _tile_dpbf16ps(2, 5, 6);
-    _tile_dpbf16ps(3, 5, 7);
-  }
-  _tile_stored(0, sums, kRowBytes);
-  _tile_stored(1, sums + kTile, kRowBytes);
-  _tile_stored(2, lower_sums, kRowBytes);
-  _tile_stored(3, lower_sums + kTile, kRowBytes);
-  asm volatile("" ::: "memory");
+  moesaic::multiply_patch<kAdds>({left, left_stride}, {right, right + kSide, kPatch}, words, {sums, kPatch});
 }
 
 // Copies the 32 entries from `first` on, or the last in place of any past it, and fetches the next 32.
@@ -60,10 +31,9 @@ inline void gather(const void* const* entries, int first, int count, int words, 
   }
 }
 
-template <class Unit>
-void score_on_unit(const Scoring& task) {
+inline void score_on_unit(const Scoring& task) {
   if (task.dtype != Dtype::kBfloat16 || task.dim % kPatch) return moesaic_avx512_bf16.sparse->score(task);
-  const Unit unit(kTile);
+  const Unit unit(kSide);
   const int words = task.dim / 2, panel_words = (words + 1) * kPatch;
   Word* const keys = lay_out_queries<Bfloat16, kPatch>(task);
   for (int first = 0; first < task.count; first += kPatch) {
@@ -80,13 +50,13 @@ void score_on_unit(const Scoring& task) {
 
 // Lays 32 entries' values out as [32 elements][pair of entries][even elements, odd elements], from `values` on.
 inline void pair_values(const Word* rows, int stride, int rank, Word* values) {
-  for (int pair = 0; pair < kTile; ++pair) {
+  for (int pair = 0; pair < kSide; ++pair) {
     for (int dim = 0; dim < rank; dim += kPatch) {
       const Word* const own = rows + 2 * pair * stride + dim / 2;
       const Words first = load<Words>(own), second = load<Words>(own + stride);
       float* const to = reinterpret_cast<float*>(values + dim * kSpanPairs + pair * kPatch);
       store(to, (Floats)((first & 0xFFFFu) | second << 16));
-      store(to + kTile, (Floats)(first >> 16 | (second & 0xFFFF0000u)));
+      store(to + kSide, (Floats)(first >> 16 | (second & 0xFFFF0000u)));
     }
   }
 }
@@ -94,7 +64,7 @@ inline void pair_values(const Word* rows, int stride, int rank, Word* values) {
 // Adds a span to 32 heads. Their sums are [32 elements][head][even elements, odd elements].
 inline void add_span(LatentState<2>& state, const Word* values, int rank, int start, int count, float scale) {
   weigh_lanes(state, start, count, scale);
-  alignas(kLineBytes) Word weights[kPatch][kSpanPairs + kTile];
+  alignas(kLineBytes) Word weights[kPatch][kSpanPairs + kSide];
   for (int pair = 0; pair < count / 2; ++pair) {
     const float* const own = state.weights + 2 * pair * kPatch;
     alignas(kLineBytes) Word rounded[kPatch];
@@ -108,16 +78,15 @@ inline void add_span(LatentState<2>& state, const Word* values, int rank, int st
       const float shrink = state.shrink[head / kLanes][head % kLanes];
       for (int i = head * kPatch; i < (head + 1) * kPatch; i += kLanes) store(sums + i, load<Floats>(sums + i) * shrink);
     }
-    (start ? multiply_patch<true> : multiply_patch<false>)(weights[0], kSpanPairs + kTile, values + dim * kSpanPairs, count / 2, sums);
+    (start ? multiply_patch<true> : multiply_patch<false>)(weights[0], kSpanPairs + kSide, values + dim * kSpanPairs, count / 2, sums);
   }
 }
 
-template <class Unit>
-void attend_on_unit(const ListedAttention& listed) {
+inline void attend_on_unit(const ListedAttention& listed) {
   const LatentAttention& task = listed.lanes;
   const int rank = task.latent.rank, rotary = task.latent.rotary, words = (rank + rotary) / 2, stride = words | kLanes;
   if (task.dtype != Dtype::kBfloat16 || rank % kPatch || rotary % kPatch) return moesaic_avx512_bf16.sparse->attend(listed);
-  const Unit unit(kTile);
+  const Unit unit(kSide);
   Word* const values = task.scratch;
   Word* const rows = values + rank * kSpanPairs;
   const int patches = divide_up(task.row_count, kPatch);
@@ -156,18 +125,16 @@ void attend_on_unit(const ListedAttention& listed) {
     float* const out = static_cast<float*>(task.outputs) + (task.first_row + row) * rank / 2;
     for (int dim = 0; dim < rank; dim += kPatch) {
       const float* const sums = state.sums + (dim + row % kPatch) * kPatch;
-      store(out + dim / 2, (Floats)round_pairs(load<Floats>(sums) / total, load<Floats>(sums + kTile) / total));
+      store(out + dim / 2, (Floats)round_pairs(load<Floats>(sums) / total, load<Floats>(sums + kSide) / total));
     }
   }
 }
 
-// `Unit(rows)` holds the matrix unit, with so many rows in each tile.
-template <class Unit>
-const Leaves* leaves_on_unit() {
+inline const Leaves* leaves_on_unit() {
   static const Leaves leaves = [] {
     Leaves own = *moesaic_avx512_bf16.sparse;
-    own.score = score_on_unit<Unit>;
-    own.attend = attend_on_unit<Unit>;
+    own.score = score_on_unit;
+    own.attend = attend_on_unit;
     return own;
   }();
   return &leaves;

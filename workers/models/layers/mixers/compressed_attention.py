@@ -10,7 +10,6 @@ from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernels.sparse.arguments import Entries, HeadRule
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
-from moesaic.workers.models.checkpoint.stored_formats import Weight
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
 from moesaic.workers.models.layers.layer import Cache, Costs
@@ -131,7 +130,7 @@ class CompressedAttention:
             sinks=tensors.tensor(names["attn_sink"], self.query_heads),
             compressors=tuple(own.locate(tensors, names[part], is_published) for own, part in modules),
             indexer=self.indexer.locate(tensors, *indexer_modules, self.query_rank) if self.indexer else None,
-            grouped_output=tensors.matrix(names["wo_a"], narrowed, self.query_elements // self.output_groups),
+            grouped_output=tensors.projection({names["wo_a"]: narrowed}, self.query_elements // self.output_groups),
             output=tensors.projection({names["wo_b"]: width}, narrowed),
         )
 
@@ -148,13 +147,12 @@ class CompressedWeights(NamedTuple):
     sinks: Extent
     compressors: tuple[CompressorWeights, ...]
     indexer: IndexerWeights | None
-    grouped_output: Weight
+    grouped_output: Projection
     output: Projection
 
     def memory_bytes(self, element_bytes: int) -> int:
-        parts = self.query_down, self.queries, self.entries, *self.compressors, self.indexer, self.output
-        own_bytes = sum(part.memory_bytes(element_bytes) for part in parts if part)
-        return own_bytes + self.grouped_output.elements * element_bytes
+        parts = self.query_down, self.queries, self.entries, *self.compressors, self.indexer
+        return sum(part.memory_bytes(element_bytes) for part in (*parts, self.grouped_output, self.output) if part)
 
     def load(self, loader: Loader) -> _CompressedMixer:
         return _CompressedMixer(self, loader)
@@ -183,7 +181,7 @@ class _CompressedMixer:
         self._indexer = None
         if weights.indexer and spec.indexer:
             self._indexer = LoadedIndexer(weights.indexer, rule(spec.indexer.dim, 0.0), loader)
-        self._grouped_output = loader.kernels.pack(loader.values(weights.grouped_output), None, spec.output_groups)
+        self._grouped_output = loader.matrix(weights.grouped_output, spec.output_groups)
         self.output = loader.matrix(weights.output)
 
     def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:

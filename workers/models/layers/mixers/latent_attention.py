@@ -10,7 +10,7 @@ from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
-from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
+from moesaic.workers.models.checkpoint.stored_formats import TransposedHeads, pick
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
 from moesaic.workers.models.layers.layer import Cache, Costs
@@ -105,6 +105,10 @@ class LatentAttention:
         rotary_rows = tuple(start + self.plain_dim + index for start in head_starts for index in rotary_order)
         latent = tensors.projection({"self_attn.kv_a_proj_with_mqa": self.cache.elements}, width, self.bias)
         latent_rows = (*range(self.rank), *(self.rank + index for index in rotary_order))
+        # From a latent to each head's plain key and its value.
+        head_rows = self.plain_dim + self.value_dim
+        expansion = tensors.matrix("self_attn.kv_b_proj", heads * head_rows, self.rank)
+        value_rows = tuple(row for row in range(heads * head_rows) if row % head_rows >= self.plain_dim)
         return LatentWeights(
             spec=self,
             query_down=query_down,
@@ -115,7 +119,8 @@ class LatentAttention:
                 tuple(pick(bias, latent_rows) for bias in latent.biases),
             ),
             latent_norm=tensors.tensor("self_attn.kv_a_layernorm.weight", self.rank),
-            expansion=tensors.matrix("self_attn.kv_b_proj", heads * (self.plain_dim + self.value_dim), self.rank),
+            keys=Projection((TransposedHeads((heads * self.rank, self.plain_dim), expansion, heads),)),
+            values=Projection((pick(expansion, value_rows),)),
             output=tensors.projection({"self_attn.o_proj": width}, heads * self.value_dim, self.bias),
         )
 
@@ -130,14 +135,15 @@ class LatentWeights:
     rotary_queries: Projection
     latent: Projection
     latent_norm: Extent
-    expansion: Weight  # from a latent to each head's plain key and its value
+    keys: Projection  # from each head's plain query to a latent
+    values: Projection  # from a latent to each head's value
     output: Projection
 
     def memory_bytes(self, element_bytes: int) -> int:
-        projections = [self.plain_queries, self.rotary_queries, self.latent, self.output]
+        projections = [self.plain_queries, self.rotary_queries, self.latent, self.keys, self.values, self.output]
         if self.query_down:
             projections.append(self.query_down[0])
-        return self.expansion.elements * element_bytes + sum(own.memory_bytes(element_bytes) for own in projections)
+        return sum(own.memory_bytes(element_bytes) for own in projections)
 
     def load(self, loader: Loader) -> LatentMixer:
         return LatentMixer(self, loader)
@@ -158,11 +164,8 @@ class LatentMixer:
         self._rotary_queries = loader.matrix(weights.rotary_queries)
         self._latent = loader.matrix(weights.latent)
         self._norm = loader.vector(weights.latent_norm)
-        expansion = loader.values(weights.expansion).view(spec.query_heads, -1, spec.rank)
-        keys, values = expansion.tensor_split([spec.plain_dim], dim=1)
-        self._keys, self._values = (
-            loader.kernels.pack(own.contiguous().flatten(0, 1), None, spec.query_heads) for own in (keys.mT, values)
-        )
+        self._keys = loader.matrix(weights.keys, spec.query_heads)
+        self._values = loader.matrix(weights.values, spec.query_heads)
         self.output = loader.matrix(weights.output)
 
     def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:

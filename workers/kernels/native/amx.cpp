@@ -159,6 +159,15 @@ void finish_rows(const Product& product, int first, int count, int panel, float*
   for (int row = 0; row < count; ++row) finish_panel<Bfloat16>(product, first + row, panel, sums + row * kPanelColumns);
 }
 
+// The rows of a large result are far apart, so each is a miss. Asked for now, they arrive while the unit works.
+void fetch_outputs(const Product& product, int first, int count, int panel) {
+  if (product.epilogue != Epilogue::kFloat && product.epilogue != Epilogue::kRounded) return;
+  const int bytes = kPanelColumns * (product.epilogue == Epilogue::kFloat ? sizeof(float) : sizeof(Bfloat16));
+  for (int row = first; row < first + count; ++row)
+    for (int line = 0; line < bytes; line += kLineBytes)
+      __builtin_prefetch(static_cast<char*>(product.outputs[row]) + panel * bytes + line, 0, 2);
+}
+
 // All rows times one panel. Meanwhile it prefetches as many bytes as the stored panel has, from `ahead` on.
 void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead) {
   const int step_lines = kStepWords * sizeof(Word) / kLineBytes * (product.format.bits ? product.format.bits : 16) / 16;
@@ -168,6 +177,7 @@ void multiply_panel(const Product& product, int panel, const Steps& steps, const
   for (int first = 0; first < product.row_count; first += 2 * kSide) {
     const int count = smaller(2 * kSide, product.row_count - first);
     const Word* rows = product.arranged + ptrdiff_t(first) * steps.count * kSide;
+    fetch_outputs(product, first, count, panel);
     (count > kSide ? multiply_tall : multiply_short<const Steps>)(rows, steps, prefetch, sums);
     finish_rows(product, first, count, panel, sums);
   }

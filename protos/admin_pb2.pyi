@@ -10,7 +10,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers", "groups", "quantization")
+    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers", "groups", "quantization", "deployments", "rollouts", "losses")
     class LostRoutersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,9 @@ class StatusReply(_message.Message):
     LOST_ROUTERS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENTS_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUTS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
@@ -54,7 +57,94 @@ class StatusReply(_message.Message):
     lost_routers: _containers.ScalarMap[str, str]
     groups: Groups
     quantization: str
-    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., quantization: _Optional[str] = ...) -> None: ...
+    deployments: _containers.RepeatedCompositeFieldContainer[DeploymentStatus]
+    rollouts: _containers.RepeatedCompositeFieldContainer[Rollout]
+    losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., quantization: _Optional[str] = ..., deployments: _Optional[_Iterable[_Union[DeploymentStatus, _Mapping]]] = ..., rollouts: _Optional[_Iterable[_Union[Rollout, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
+
+class DeploymentStatus(_message.Message):
+    __slots__ = ("id", "name", "source", "state", "share", "checkpoint", "quantization", "max_model_len", "scaling", "groups", "experts_without_holder", "ready", "requests_running", "requests_waiting", "kv_cache_usage", "usage")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    SCALING_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_WITHOUT_HOLDER_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_WAITING_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    source: str
+    state: str
+    share: float
+    checkpoint: str
+    quantization: str
+    max_model_len: int
+    scaling: Scaling
+    groups: Groups
+    experts_without_holder: int
+    ready: bool
+    requests_running: int
+    requests_waiting: int
+    kv_cache_usage: float
+    usage: DeploymentUsage
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., source: _Optional[str] = ..., state: _Optional[str] = ..., share: _Optional[float] = ..., checkpoint: _Optional[str] = ..., quantization: _Optional[str] = ..., max_model_len: _Optional[int] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., experts_without_holder: _Optional[int] = ..., ready: bool = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., usage: _Optional[_Union[DeploymentUsage, _Mapping]] = ...) -> None: ...
+
+class DeploymentUsage(_message.Message):
+    __slots__ = ("requests", "errors", "prompt_tokens", "cached_tokens", "completion_tokens", "time_to_first_token", "time_per_token")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIME_TO_FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    TIME_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    errors: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    time_to_first_token: Percentiles
+    time_per_token: Percentiles
+    def __init__(self, requests: _Optional[int] = ..., errors: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., time_to_first_token: _Optional[_Union[Percentiles, _Mapping]] = ..., time_per_token: _Optional[_Union[Percentiles, _Mapping]] = ...) -> None: ...
+
+class Percentiles(_message.Message):
+    __slots__ = ("p50_s", "p99_s")
+    P50_S_FIELD_NUMBER: _ClassVar[int]
+    P99_S_FIELD_NUMBER: _ClassVar[int]
+    p50_s: float
+    p99_s: float
+    def __init__(self, p50_s: _Optional[float] = ..., p99_s: _Optional[float] = ...) -> None: ...
+
+class Rollout(_message.Message):
+    __slots__ = ("id", "deployment", "state", "detail")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    deployment: str
+    state: str
+    detail: str
+    def __init__(self, id: _Optional[str] = ..., deployment: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("time_s", "process", "reason")
+    TIME_S_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    time_s: float
+    process: str
+    reason: str
+    def __init__(self, time_s: _Optional[float] = ..., process: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Groups(_message.Message):
     __slots__ = ("count", "members")
@@ -170,7 +260,7 @@ class Decision(_message.Message):
     def __init__(self, time_s: _Optional[float] = ..., role: _Optional[str] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group", "deployment")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +295,7 @@ class WorkerStatus(_message.Message):
     BUSY_S_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -225,7 +316,8 @@ class WorkerStatus(_message.Message):
     busy_s: float
     activity: str
     group: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ...) -> None: ...
+    deployment: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ..., deployment: _Optional[str] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("budget_bytes", "resident_bytes", "hits", "misses", "read_bytes", "stall_s", "prefetches", "prefetch_hits")
@@ -258,21 +350,23 @@ class GpuStatus(_message.Message):
     def __init__(self, memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., utilization: _Optional[float] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("attention", "experts", "groups")
+    __slots__ = ("attention", "experts", "groups", "deployment")
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     attention: int
     experts: int
     groups: int
-    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ..., groups: _Optional[int] = ...) -> None: ...
+    deployment: str
+    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ..., groups: _Optional[int] = ..., deployment: _Optional[str] = ...) -> None: ...
 
 class ScaleReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class AutoscaleRequest(_message.Message):
-    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max", "groups_min", "groups_max")
+    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max", "groups_min", "groups_max", "deployment")
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MIN_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MAX_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +375,7 @@ class AutoscaleRequest(_message.Message):
     EXPERTS_MAX_FIELD_NUMBER: _ClassVar[int]
     GROUPS_MIN_FIELD_NUMBER: _ClassVar[int]
     GROUPS_MAX_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     paused: bool
     attention_min: int
     attention_max: int
@@ -289,9 +384,42 @@ class AutoscaleRequest(_message.Message):
     experts_max: int
     groups_min: int
     groups_max: int
-    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ..., groups_min: _Optional[int] = ..., groups_max: _Optional[int] = ...) -> None: ...
+    deployment: str
+    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ..., groups_min: _Optional[int] = ..., groups_max: _Optional[int] = ..., deployment: _Optional[str] = ...) -> None: ...
 
 class AutoscaleReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DeployRequest(_message.Message):
+    __slots__ = ("model", "name", "share", "settings", "from_defaults", "rollout_id")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    FROM_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    ROLLOUT_ID_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    share: float
+    settings: str
+    from_defaults: bool
+    rollout_id: str
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., share: _Optional[float] = ..., settings: _Optional[str] = ..., from_defaults: bool = ..., rollout_id: _Optional[str] = ...) -> None: ...
+
+class DeployReply(_message.Message):
+    __slots__ = ("rollout_id",)
+    ROLLOUT_ID_FIELD_NUMBER: _ClassVar[int]
+    rollout_id: str
+    def __init__(self, rollout_id: _Optional[str] = ...) -> None: ...
+
+class UndeployRequest(_message.Message):
+    __slots__ = ("deployment",)
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    deployment: str
+    def __init__(self, deployment: _Optional[str] = ...) -> None: ...
+
+class UndeployReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -304,12 +432,14 @@ class StopReply(_message.Message):
     def __init__(self) -> None: ...
 
 class TraceRequest(_message.Message):
-    __slots__ = ("steps", "wait_s")
+    __slots__ = ("steps", "wait_s", "deployment")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WAIT_S_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     steps: int
     wait_s: float
-    def __init__(self, steps: _Optional[int] = ..., wait_s: _Optional[float] = ...) -> None: ...
+    deployment: str
+    def __init__(self, steps: _Optional[int] = ..., wait_s: _Optional[float] = ..., deployment: _Optional[str] = ...) -> None: ...
 
 class TraceReply(_message.Message):
     __slots__ = ("json",)

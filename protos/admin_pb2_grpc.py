@@ -60,6 +60,16 @@ class AdminStub(object):
                 request_serializer=moesaic_dot_protos_dot_admin__pb2.TraceRequest.SerializeToString,
                 response_deserializer=moesaic_dot_protos_dot_admin__pb2.TraceReply.FromString,
                 _registered_method=True)
+        self.Deploy = channel.unary_unary(
+                '/moesaic.v1.Admin/Deploy',
+                request_serializer=moesaic_dot_protos_dot_admin__pb2.DeployRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_admin__pb2.DeployReply.FromString,
+                _registered_method=True)
+        self.Undeploy = channel.unary_unary(
+                '/moesaic.v1.Admin/Undeploy',
+                request_serializer=moesaic_dot_protos_dot_admin__pb2.UndeployRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_admin__pb2.UndeployReply.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -101,6 +111,20 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Deploy(self, request, context):
+        """Starts to deploy a model, and returns once the controller has taken the order. Status shows the rollout.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Undeploy(self, request, context):
+        """Gives a deployment no more requests, and stops its workers once its open streams have ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -128,6 +152,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Trace,
                     request_deserializer=moesaic_dot_protos_dot_admin__pb2.TraceRequest.FromString,
                     response_serializer=moesaic_dot_protos_dot_admin__pb2.TraceReply.SerializeToString,
+            ),
+            'Deploy': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deploy,
+                    request_deserializer=moesaic_dot_protos_dot_admin__pb2.DeployRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_admin__pb2.DeployReply.SerializeToString,
+            ),
+            'Undeploy': grpc.unary_unary_rpc_method_handler(
+                    servicer.Undeploy,
+                    request_deserializer=moesaic_dot_protos_dot_admin__pb2.UndeployRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_admin__pb2.UndeployReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -266,6 +300,60 @@ class Admin(object):
             '/moesaic.v1.Admin/Trace',
             moesaic_dot_protos_dot_admin__pb2.TraceRequest.SerializeToString,
             moesaic_dot_protos_dot_admin__pb2.TraceReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deploy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Admin/Deploy',
+            moesaic_dot_protos_dot_admin__pb2.DeployRequest.SerializeToString,
+            moesaic_dot_protos_dot_admin__pb2.DeployReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Undeploy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Admin/Undeploy',
+            moesaic_dot_protos_dot_admin__pb2.UndeployRequest.SerializeToString,
+            moesaic_dot_protos_dot_admin__pb2.UndeployReply.FromString,
             options,
             channel_credentials,
             insecure,

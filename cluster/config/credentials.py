@@ -118,8 +118,10 @@ def load_tls(config: TlsConfig) -> TlsSettings | None:
 def load_fallback(config: FallbackConfig) -> FallbackSettings | None:
     if config == FallbackConfig():
         return None
-    if not config.address:
-        raise ConfigError("router.fallback needs an address")
+    if config.address and config.url:
+        raise ConfigError("router.fallback takes an address or a url, not both")
+    if not (config.address or config.url) and config != FallbackConfig(model=config.model):
+        raise ConfigError("router.fallback needs an address or a url")
     key = read_text(config.key_file, "key file").strip() if config.key_file else None
     if key is not None and not re.fullmatch(_KEY_PATTERN, key):
         raise ConfigError(f"{config.key_file} must hold the fallback's API key, and nothing else")
@@ -129,4 +131,4 @@ def load_fallback(config: FallbackConfig) -> FallbackSettings | None:
         except OSError as error:
             reason = "it has no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
             raise ConfigError(f"cannot use {config.tls_ca} for the fallback: {reason}") from None
-    return FallbackSettings(config.address, key, config.tls_ca or config.tls)
+    return FallbackSettings(config.address, key, config.tls_ca or config.tls, config.url, config.model)

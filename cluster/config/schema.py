@@ -77,9 +77,11 @@ class TlsConfig(Section):
 
 
 class FallbackConfig(Section):
-    """Another cluster, which takes the requests while this one cannot serve."""
+    """What takes a model's requests while it cannot serve: another cluster, another server, or another model here."""
 
     address: Address = None
+    url: Url = None
+    model: Annotated[str | None, from_text(lambda text: text or None), Field(description="a name")] = None
     key_file: File = None
     tls: bool = False
     tls_ca: File = None

@@ -21,6 +21,10 @@ MAX_WORKERS = 1024  # in a pool
 MAX_GROUPS = 256
 
 
+def deployment_id(name: str, number: int) -> str:
+    return f"{name}@{number}"
+
+
 @dataclass(frozen=True)
 class RoceSettings:
     """How NCCL uses a RoCE network. None leaves a choice to NCCL."""
@@ -101,11 +105,13 @@ class TlsSettings:
 
 @dataclass(frozen=True)
 class FallbackSettings:
-    """Another cluster, to which a router sends the requests that its own cannot take."""
+    """Where a router sends the requests that a model cannot take: to another cluster, a URL, or a model here."""
 
-    address: str  # of its gRPC port
+    address: str | None = None  # of another cluster's gRPC port
     api_key: str | None = field(default=None, repr=False)
     tls: bool | Path = False  # whether to use TLS, or a file of the certificates to trust
+    url: str | None = None  # of an OpenAI-compatible API, up to and including its /v1
+    model: str | None = None  # the name to ask for there, or with neither an address nor a URL, in this cluster
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,11 @@ class DeploymentSettings:
     digests: Digests | None = None  # what the small files in `folder` must hash to
     has_experts: bool = True  # false for a dense model
     quantization: str = ""  # the name of its weights' format, if they are quantized
+    number: int = 1  # among the cluster's deployments
+
+    @property
+    def id(self) -> str:
+        return deployment_id(self.name, self.number)
 
 
 @dataclass(frozen=True)

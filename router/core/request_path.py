@@ -48,7 +48,7 @@ class OpenRequest:
     caller: Caller
     tenant: Tenant = ANYONE
     arrived_s: float = field(default_factory=time.monotonic)
-    is_read: bool = False
+    deployment: Deployment | None = None  # once it has been read
     generation: Generation | Forwarded | None = None
     cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
 
@@ -99,7 +99,7 @@ class Router:
                 self._admitter.check_room(request.tenant, 1)
                 yield request
         except BaseException as error:
-            if isinstance(error, OverloadedError) and not request.is_read:  # the autoscaler must see this demand too
+            if isinstance(error, OverloadedError) and not request.deployment:  # the autoscaler must see this demand too
                 self.metrics.offered += 1
             self._record(request, next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), "error"))
             raise
@@ -123,7 +123,7 @@ class Router:
         self, request: OpenRequest, deployment: Deployment, checked: CheckedRequests, score_each_answer: bool = False
     ) -> Generation | Forwarded:
         """Start the answers to all of a request's prompts, or refuse the request and start none."""
-        request.is_read = True
+        request.deployment = deployment
         request.arrived_s = time.monotonic()  # latencies do not include the upload
         self.metrics.offered += 1
         if self.is_draining or not deployment.workers.serving:
@@ -210,7 +210,8 @@ class Router:
         return generation
 
     def _record(self, request: OpenRequest, outcome: str) -> None:
-        self.metrics.requests.labels(outcome).inc()
+        ended = _as_ended(request, outcome)
+        self.metrics.observe_ended(ended)
         log_event(
             logger,
             "request ended",
@@ -222,7 +223,7 @@ class Router:
             duration_s=round(time.monotonic() - request.arrived_s, 4),
         )
         if self.spans:
-            self.spans.record(_as_ended(request, outcome))
+            self.spans.record(ended)
 
 
 def _span_sender(endpoint: str) -> "SpanSender":
@@ -241,6 +242,7 @@ def _as_ended(request: OpenRequest, outcome: str) -> EndedRequest:
         outcome=outcome,
         arrived_s=request.arrived_s,
         model=generation.model if generation else None,
+        deployment=request.deployment.settings.id if request.deployment and generation is local else None,
         usage=generation.usage if generation else Usage(),
         is_forwarded=isinstance(generation, Forwarded),
         phase_starts_s=(local.arrived_s, local.admitted_s, local.first_token_s) if local else (),

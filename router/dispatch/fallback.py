@@ -53,7 +53,7 @@ class Fallback:
     """A connection to the other cluster."""
 
     def __init__(self, settings: FallbackSettings) -> None:
-        address = settings.address
+        address = str(settings.address)
         self._error_start = f"this cluster cannot serve now, and its fallback at {address}"
         self._metadata = [(FORWARDED_KEY, "1")]
         if settings.api_key:

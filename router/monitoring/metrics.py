@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from moesaic.protos.contracts.kv_blocks import kv_usage
 from moesaic.protos.worker_pb2 import Load, Step
 from moesaic.router.monitoring.controller_gauges import ControllerGauges
+from moesaic.router.monitoring.ended_request import EndedRequest
 
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "unauthenticated", "overloaded", "unavailable", "error")
 
@@ -60,6 +61,9 @@ class Metrics:
     @property
     def generated(self) -> float:
         return next(iter(self.generation_tokens.collect())).samples[0].value
+
+    def observe_ended(self, request: EndedRequest) -> None:
+        self.requests.labels(request.outcome).inc()
 
     def observe_step(self, step: Step) -> None:
         self._batch_fill.observe(step.tokens / step.token_budget)

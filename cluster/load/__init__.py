@@ -1,0 +1,1 @@
+"""`moesaic bench`: sending load to an OpenAI-compatible server, and measuring its answers."""

@@ -25,8 +25,10 @@ class AnswerJoiner:
         # These fields come with the stream's first or last reply, which can belong to any answer.
         model = max(answer.model for answer in answers)
         fingerprint = max(answer.system_fingerprint for answer in answers)
+        deployment = max(answer.deployment for answer in answers)
         for answer in answers:
             answer.model = model
+            answer.deployment = deployment
             answer.system_fingerprint = fingerprint
             if answer.index and answer.HasField("usage"):
                 answers[0].usage.CopyFrom(answer.usage)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
 import grpc
@@ -19,6 +19,7 @@ from moesaic.router.clients.options import (
     GenerateOptions,
     build_call,
     build_calls,
+    build_deploy_request,
     build_scoring_call,
     build_single_answer_call,
 )
@@ -73,32 +74,58 @@ class AsyncClient(Connection):
         """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
         return list((await self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
         """The text of these tokens, with special tokens spelt out."""
-        return str((await self._call(self._inference.Detokenize, Tokens(token_ids=token_ids))).text)
+        return str((await self._call(self._inference.Detokenize, Tokens(token_ids=token_ids, model=model))).text)
 
-    async def describe(self) -> ModelInfo:
-        """The served model's name and context length, and whether it has a chat template."""
-        return cast(ModelInfo, await self._call(self._inference.Describe, DescribeRequest()))
+    async def describe(self, model: str = "") -> ModelInfo:
+        """A model's name and context length, and whether it has a chat template. Default: the cluster's first."""
+        return cast(ModelInfo, await self._call(self._inference.Describe, DescribeRequest(model=model)))
 
     async def status(self) -> StatusReply:
         """The cluster's load, and the state of its workers."""
         return cast(StatusReply, await self._call(self._admin.Status, admin_pb2.StatusRequest()))
 
-    async def trace(self, steps: int = 3, wait_s: float = 10) -> str:
-        """The next steps of every worker, as JSON that Perfetto opens."""
-        request = admin_pb2.TraceRequest(steps=steps, wait_s=wait_s)
+    async def trace(self, steps: int = 3, wait_s: float = 10, deployment: str = "") -> str:
+        """The next steps of every worker of a deployment, as JSON that Perfetto opens."""
+        request = admin_pb2.TraceRequest(steps=steps, wait_s=wait_s, deployment=deployment)
         return str((await self._call(self._admin.Trace, request, wait_s)).json)
 
     async def scale(
-        self, *, attention: int | None = None, experts: int | None = None, groups: int | None = None
+        self,
+        *,
+        attention: int | None = None,
+        experts: int | None = None,
+        groups: int | None = None,
+        deployment: str = "",
     ) -> None:
         """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
-        await self._call(self._admin.Scale, admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups))
+        request = admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups, deployment=deployment)
+        await self._call(self._admin.Scale, request)
 
     async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
         """Pause or resume the autoscaler, or change its bounds."""
         await self._call(self._admin.Autoscale, admin_pb2.AutoscaleRequest(**cast(Any, changes)))
+
+    async def deploy(
+        self,
+        model: str,
+        *,
+        name: str = "",
+        share: float | None = None,
+        settings: Mapping[str, Any] | None = None,
+        from_defaults: bool = False,
+    ) -> str:
+        """Start to deploy a model, and return the id under which `status` shows the rollout.
+
+        The arguments are the fields of `DeployRequest` in admin.proto, with `settings` as a dictionary.
+        """
+        request = build_deploy_request(model, name, share, settings, from_defaults)
+        return str((await self._call(self._admin.Deploy, request)).rollout_id)
+
+    async def undeploy(self, deployment: str) -> None:
+        """Give a deployment no more requests. Its workers stop once its open streams have ended."""
+        await self._call(self._admin.Undeploy, admin_pb2.UndeployRequest(deployment=deployment))
 
     async def stop(self) -> None:
         """Ask the cluster to drain and shut down."""

@@ -1,11 +1,14 @@
 """The keyword arguments of the clients' methods, and the calls that they describe."""
 
+import json
 import re
 import time
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
+from moesaic.protos.admin_pb2 import DeployRequest
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.messages.build_request import (
@@ -54,6 +57,7 @@ class AutoscaleOptions(TypedDict, total=False):
     experts_max: int | None
     groups_min: int | None
     groups_max: int | None
+    deployment: str | None
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,19 @@ def build_calls(prompts: Sequence[Prompt], concurrency: int, options: GenerateOp
     if not is_a_list or any(isinstance(prompt, int | Mapping) for prompt in prompts):
         raise InvalidRequestError("generate_many takes a list of prompts: write a single one as [prompt]")
     return [build_call(prompt, options) for prompt in prompts]
+
+
+def build_deploy_request(
+    model: str, name: str, share: float | None, settings: Mapping[str, Any] | None, from_defaults: bool
+) -> DeployRequest:
+    """The rollout gets its id here, so that an order that reaches two routers is carried out once."""
+    try:
+        as_json = json.dumps(dict(settings)) if settings else ""
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"settings must be a mapping that JSON can hold: {error}", "settings") from None
+    return DeployRequest(
+        model=model, name=name, share=share, settings=as_json, from_defaults=from_defaults, rollout_id=uuid.uuid4().hex
+    )
 
 
 def _metadata(options: Mapping[str, Any]) -> Metadata:

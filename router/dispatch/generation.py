@@ -33,9 +33,11 @@ class Generation:
         arrived_s: float,
         charge: Callable[[int], object],
         on_end: Callable[[], None],
+        deployment: str = "",
     ) -> None:
         """`charge` is told of tokens as they become known. `on_end` is called once no worker has any answer left."""
         self.model = model
+        self._deployment = deployment
         self.metrics = metrics
         self.arrived_s = arrived_s
         self.admitted_s: float | None = None  # when a worker began on the first of its answers
@@ -117,6 +119,7 @@ class Generation:
     def emit(self, reply: GenerateReply) -> None:
         if not self._has_sent_model_name:
             reply.model = self.model
+            reply.deployment = self._deployment
             reply.system_fingerprint = self.system_fingerprint
             self._has_sent_model_name = True
         self.usage.completion_tokens += len(reply.token_ids)

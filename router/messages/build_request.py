@@ -65,6 +65,8 @@ class RequestOptions(SamplingOptions, total=False):
     return_token_ids: bool | None
     return_routed_experts: bool | None
     reasoning_effort: str | None
+    model: str | None
+    user: str | None
 
 
 # The fields of the HTTP API that have other names here.

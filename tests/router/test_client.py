@@ -16,7 +16,7 @@ from tests.support.scripted import FILLER
 def test_the_typed_options_are_the_protos_fields():
     assert list(SamplingOptions.__annotations__) == [field.name for field in Sampling.DESCRIPTOR.fields]
     own = RequestOptions.__annotations__.keys() - SamplingOptions.__annotations__.keys()
-    fields = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "messages", "token_ids", "sampling"}
+    fields = set(GenerateRequest.DESCRIPTOR.fields_by_name) - {"prompt", "messages", "token_ids", "sampling", "resume"}
     assert own == fields | {f"guided_{kind}" for kind in ("json", "regex", "choice", "grammar")}
 
 
@@ -94,4 +94,4 @@ def test_reflection_describes_the_api(scripted):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert {"moesaic.v1.Inference", "moesaic.v1.Admin", "grpc.health.v1.Health"} <= set(database.get_services())
         generate = DescriptorPool(database).FindServiceByName("moesaic.v1.Inference").methods_by_name["Generate"]
-        assert set(generate.input_type.fields_by_name) >= {"prompt", "messages", "token_ids", "sampling"}
+        assert set(generate.input_type.fields_by_name) >= {"prompt", "messages", "token_ids", "sampling", "resume"}

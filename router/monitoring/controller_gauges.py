@@ -25,7 +25,7 @@ _TIER_METRICS = {
     "prefetches": (CounterMetricFamily, "Loads into a tier that were started on a guess."),
     "prefetch_hits": (CounterMetricFamily, "Prefetches that were then used."),
 }
-_POOL_METRICS = {
+POOL_METRICS = {
     "wanted": (GaugeMetricFamily, "Workers that should serve."),
     "min": (GaugeMetricFamily, "The autoscaler's lower bound."),
     "max": (GaugeMetricFamily, "The autoscaler's upper bound."),
@@ -36,9 +36,9 @@ _POOL_METRICS = {
 }
 _GROUP_COUNT_METRICS = {
     "wanted": (GaugeMetricFamily, "Groups that should serve."),
-    **{field: _POOL_METRICS[field] for field in ("min", "max", "grown", "shrunk")},
+    **{field: POOL_METRICS[field] for field in ("min", "max", "grown", "shrunk")},
 }
-_WORKER_STATES = ("starting", "standby", "ready", "draining")
+WORKER_STATES = ("starting", "standby", "ready", "draining")
 
 
 class ControllerGauges(Collector):
@@ -54,6 +54,11 @@ class ControllerGauges(Collector):
         if self.status.HasField("groups"):
             yield from self._of_groups()
 
+    def _default_workers(self) -> list[WorkerStatus]:
+        """The default deployment's workers. The status's own pools and groups are that deployment's."""
+        status = self.status
+        return [own for own in status.workers if not status.deployments or own.deployment == status.deployments[0].id]
+
     def _of_groups(self) -> Iterator[Metric]:
         members = self.status.groups.members
         groups = GaugeMetricFamily("moesaic_groups", "Groups in each state.", labels=["state"])
@@ -62,23 +67,23 @@ class ControllerGauges(Collector):
         yield groups
         for field, (kind, about) in _GROUP_COUNT_METRICS.items():
             yield kind(f"moesaic_groups_{field}", about, getattr(self.status.groups.count, field))
-        counts = Counter((worker.group, worker.role, worker.state) for worker in self.status.workers)
+        counts = Counter((worker.group, worker.role, worker.state) for worker in self._default_workers())
         ready = GaugeMetricFamily("moesaic_group_ready", "1 while a group gets requests.", labels=["group"])
         workers = GaugeMetricFamily("moesaic_group_workers", "A group's workers.", labels=["group", "role", "state"])
         for group in members:
             ready.add_metric([str(group.number)], group.state == "ready")
-            for role, state in itertools.product(self.status.scaling.pools, _WORKER_STATES):
+            for role, state in itertools.product(self.status.scaling.pools, WORKER_STATES):
                 workers.add_metric([str(group.number), role, state], counts[group.number, role, state])
         yield from (ready, workers)
 
     def _of_pools(self) -> Iterator[Metric]:
         scaling = self.status.scaling
         workers = GaugeMetricFamily("moesaic_workers", "Workers in each state.", labels=["role", "state"])
-        for role, state in itertools.product(scaling.pools, _WORKER_STATES):
-            count = sum(1 for worker in self.status.workers if worker.role == role and worker.state == state)
-            workers.add_metric([role, state], count)
+        counts = Counter((worker.role, worker.state) for worker in self._default_workers())
+        for role, state in itertools.product(scaling.pools, WORKER_STATES):
+            workers.add_metric([role, state], counts[role, state])
         yield workers
-        for field, (kind, about) in _POOL_METRICS.items():
+        for field, (kind, about) in POOL_METRICS.items():
             metric = kind(f"moesaic_pool_{field}", about, labels=["role"])
             for role, pool in scaling.pools.items():
                 metric.add_metric([role], getattr(pool, field))

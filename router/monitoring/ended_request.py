@@ -21,3 +21,5 @@ class EndedRequest:
     is_forwarded: bool
     phase_starts_s: Sequence[float | None]  # None for a phase that it did not reach; empty if it never queued here
     generated_s: float | None  # when its last phase ended, unless that is now
+    answers: int = 1
+    cause: str = ""  # of a refusal, if it is more exact than the outcome

@@ -4,26 +4,37 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from moesaic.protos.admin_pb2 import DeploymentUsage, StatusReply
 from moesaic.protos.contracts.kv_blocks import kv_usage
 from moesaic.protos.worker_pb2 import Load, Step
 from moesaic.router.monitoring.controller_gauges import ControllerGauges
+from moesaic.router.monitoring.deployment_gauges import DeploymentGauges
+from moesaic.router.monitoring.durations import BOUNDS_S
 from moesaic.router.monitoring.ended_request import EndedRequest
+from moesaic.router.monitoring.outcomes import CAUSES, OUTCOMES, refusal_of
+from moesaic.router.monitoring.usage_book import UsageBook
+from moesaic.router.monitoring.usage_series import DeploymentUsageSeries, TenantUsageSeries
 
-OUTCOMES = ("stop", "length", "cancelled", "invalid", "unauthenticated", "overloaded", "unavailable", "error")
-
-# The buckets are at most a third apart, so that an alert can tell a target from 1.2 times that target.
-_SECONDS = [float(f"{step}e{power}") for power in range(-3, 3) for step in (1, 1.2, 1.5, 2, 2.4, 3, 4, 5, 6, 7.5)]
 _SHARES = (0.01, 0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
 
 class Metrics:
-    """A router's Prometheus registry, with the metrics that requests and workers' reports update."""
+    """A router's Prometheus registry, with the metrics that requests and workers' reports update.
+
+    Its methods belong to the router's event loop.
+    """
 
     def __init__(self, total_load: Callable[[], Load], ready: Callable[[], bool]) -> None:
         self.offered = self.finished = 0  # requests, for the autoscaler
         self.registry = registry = CollectorRegistry()
         self.measured = ControllerGauges()
+        self.status: Callable[[], StatusReply] | None = None  # the router's own, which has each deployment's load
+        self.usage = UsageBook()
         registry.register(self.measured)
+        registry.register(DeploymentGauges(lambda: self.status() if self.status else self.measured.status))
+        registry.register(DeploymentUsageSeries(self.usage))
+        self.tenant_registry = CollectorRegistry()  # apart, since not everyone who may scrape may learn tenants' names
+        self.tenant_registry.register(TenantUsageSeries(self.usage))
 
         def gauge(name: str, about: str, read: Callable[[], float]) -> None:
             Gauge(name, about, namespace="moesaic", registry=registry).set_function(read)
@@ -32,7 +43,7 @@ class Metrics:
             return Counter(name, about, labels, namespace="moesaic", registry=registry)
 
         def seconds(name: str, about: str) -> Histogram:
-            return Histogram(f"{name}_seconds", about, namespace="moesaic", registry=registry, buckets=_SECONDS)
+            return Histogram(f"{name}_seconds", about, namespace="moesaic", registry=registry, buckets=BOUNDS_S)
 
         gauge("ready", "1 while a token can be produced.", ready)
         gauge("num_requests_running", "Requests in a worker's batch.", lambda: total_load().running)
@@ -42,13 +53,16 @@ class Metrics:
         self.requests = counter("requests", "Requests that have ended.", "outcome")
         for outcome in OUTCOMES:
             self.requests.labels(outcome)
+        self._refusals = counter("refusals", "Requests that were refused.", "cause")
+        for cause in CAUSES:
+            self._refusals.labels(cause)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of requests that reached a batch.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens that a prefix cache could have held.")
         self.prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in a prefix cache.")
         self.interruptions = counter("interruptions", "Times that an answer lost its worker.")
         self.forwarded = counter("forwarded_requests", "Requests that the fallback took.")
-        self._preemptions = counter("num_preemptions", "Times that a request gave up its KV blocks.")
+        self.preemptions = counter("num_preemptions", "Times that a request gave up its KV blocks.")
 
         self.first_token = seconds("time_to_first_token", "From arrival to the first token.")
         self.inter_token = seconds("inter_token_latency", "Between an answer's tokens.")
@@ -64,7 +78,18 @@ class Metrics:
 
     def observe_ended(self, request: EndedRequest) -> None:
         self.requests.labels(request.outcome).inc()
+        if cause := refusal_of(request):
+            self._refusals.labels(cause).inc()
+        self.usage.add(request)
+
+    def usage_of(self, deployment_id: str) -> DeploymentUsage:
+        """What a deployment has served. If it is new, its series begin now, at zero."""
+        return self.usage.deployments[deployment_id].as_usage()
+
+    def forget(self, deployment_id: str) -> None:
+        """Let the series of a deployment that has been removed end after a while."""
+        self.usage.forget(deployment_id)
 
     def observe_step(self, step: Step) -> None:
         self._batch_fill.observe(step.tokens / step.token_budget)
-        self._preemptions.inc(step.preemptions)
+        self.preemptions.inc(step.preemptions)

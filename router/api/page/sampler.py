@@ -1,0 +1,110 @@
+"""Making the points of the status page's history."""
+
+import heapq
+import time
+from collections.abc import Callable, Mapping
+
+from prometheus_client import Counter, Histogram
+
+from moesaic.protos.contracts.kv_blocks import kv_usage
+from moesaic.protos.contracts.roles import Role
+from moesaic.protos.worker_pb2 import Load
+from moesaic.router.core.request_path import Router
+from moesaic.router.monitoring.tally import Tally
+
+_MAX_WORKERS = 128  # of each role in one point: the busiest
+
+
+class Sampler:
+    """Says what has happened since it was last asked. It only reads what the router counts anyway.
+
+    A point holds counts, and histograms as counts by bucket, so the page can add up any span of points exactly.
+    """
+
+    def __init__(self, router: Router, loads: Callable[[], Mapping[str, Load]]) -> None:
+        self._router = router
+        self._loads = loads
+        self._sampled_s = time.monotonic()
+        self._activity = (0, 0.0)
+        self._totals: dict[str, float] = {}  # these three are as of the last point that was not idle
+        self._buckets: dict[str, list[float]] = {}
+        self._busy_s: dict[str, float] = {}
+
+    def sample(self) -> dict[str, object]:
+        metrics = self._router.metrics
+        now_s = time.monotonic()
+        point: dict[str, object] = {
+            "time_s": round(time.time(), 2),
+            "span_s": round(now_s - self._sampled_s, 3),
+            "ready": self._router.ready,
+        }
+        self._sampled_s = now_s
+        recent = metrics.usage.take_recent()
+        load = self._router.total_load()
+        activity = metrics.offered, metrics.generated
+        if activity == self._activity and not (recent.total.outcomes or load.running or load.waiting):
+            return point
+        self._activity = activity
+        return point | {
+            "running": load.running,
+            "waiting": load.waiting,
+            "kv_cache_usage": round(kv_usage(load), 4),
+            "outcomes": recent.total.outcomes,
+            "refusals": recent.total.refusals,
+            "counts": self._new_counts(),
+            "first_token": self._new_durations("first_token", metrics.first_token),
+            "inter_token": self._new_durations("inter_token", metrics.inter_token),
+            "queue_time": self._new_durations("queue_time", metrics.queue_time),
+            "deployments": {name: _as_json(tally) for name, tally in recent.deployments.items()},
+            "tenants": {name: _as_json(tally) for name, tally in recent.tenants.items()},
+            "sequences": _largest({name: own.running + own.waiting for name, own in self._loads().items()}),
+            "busy_s": _largest(self._new_busy_s()),
+        }
+
+    def _new_counts(self) -> dict[str, float]:
+        metrics = self._router.metrics
+        before = self._totals
+        self._totals = {
+            "prompt_tokens": _value(metrics.prompt_tokens),
+            "generated_tokens": metrics.generated,
+            "prefix_queries": _value(metrics.prefix_queries),
+            "prefix_hits": _value(metrics.prefix_hits),
+            "interruptions": _value(metrics.interruptions),
+            "preemptions": _value(metrics.preemptions),
+            "forwarded": _value(metrics.forwarded),
+        }
+        return {name: new for name, total in self._totals.items() if (new := round(total - before.get(name, 0)))}
+
+    def _new_durations(self, name: str, histogram: Histogram) -> dict[int, int]:
+        samples = next(iter(histogram.collect())).samples
+        up_to = [sample.value for sample in samples if sample.name.endswith("_bucket")]
+        counts = [count - below for count, below in zip(up_to, [0, *up_to], strict=False)]
+        before = self._buckets.get(name, [0] * len(counts))
+        self._buckets[name] = counts
+        return {index: round(count - before[index]) for index, count in enumerate(counts) if count > before[index]}
+
+    def _new_busy_s(self) -> dict[str, float]:
+        workers = self._router.metrics.measured.status.workers
+        before = self._busy_s
+        self._busy_s = {own.id: own.busy_s for own in workers if own.role == Role.EXPERT}
+        return {name: round(busy_s - before.get(name, busy_s), 3) for name, busy_s in self._busy_s.items()}
+
+
+def _value(counter: Counter) -> float:
+    return next(iter(counter.collect())).samples[0].value
+
+
+def _largest(values: Mapping[str, float]) -> dict[str, float]:
+    names = heapq.nlargest(_MAX_WORKERS, values, key=values.__getitem__)
+    return {name: values[name] for name in names if values[name] > 0}
+
+
+def _as_json(tally: Tally) -> dict[str, object]:
+    parts: dict[str, object] = {
+        "outcomes": tally.outcomes,
+        "refusals": tally.refusals,
+        "tokens": tally.tokens,
+        "first_token": tally.first_token.counts,
+        "per_token": tally.per_token.counts,
+    }
+    return {name: counts for name, counts in parts.items() if counts}

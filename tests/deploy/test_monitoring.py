@@ -18,6 +18,7 @@ import yaml
 
 from bench.harness.checked_streams import Streams
 from bench.serving import Serving
+from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.client import Client
 from tests.support.browser import needs_chromium, open_page
 from tests.support.clusters import LOOPBACK, http_get, wait_for
@@ -25,6 +26,7 @@ from tests.support.exactness import REQUESTS
 
 pytestmark = pytest.mark.slow
 MONITORING = Path(__file__).parents[2] / "deploy" / "monitoring"
+KEY = "ann-key-123"
 SETTINGS = {
     "experts": "{workers: 1, threads: 1, dram: 400KiB}",
     "attention": "{kv_cache: 64MiB, threads: 1}",
@@ -36,13 +38,15 @@ SETTINGS = {
 @pytest.fixture(scope="module")
 def serving(tiny, tmp_path_factory):
     env = os.environ | {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
-    with Serving(str(tiny), settings=SETTINGS, env=env) as serving:
+    keys = tmp_path_factory.mktemp("keys") / "keys.yaml"
+    keys.write_text(f"version: 1\ntenants: {{ann: {{key: {KEY}}}}}")
+    with Serving(str(tiny), settings=SETTINGS | {"router.keys_file": keys}, env=env) as serving:
         yield serving.wait_until_ready()
 
 
 @pytest.fixture
 def load(serving):
-    with Client(serving.address) as client, Streams(client, REQUESTS[:1]):
+    with Client(serving.address, api_key=KEY) as client, Streams(client, REQUESTS[:1]):
         yield client
 
 
@@ -71,19 +75,23 @@ def query(serving, tmp_path):
 
 @pytest.mark.skipif(not shutil.which("prometheus"), reason="it needs Prometheus")
 def test_every_query_of_the_dashboard_and_the_alerts_has_a_series(load, query):
-    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    panels = [own for own in json.loads((MONITORING / "dashboard.json").read_text())["panels"] if own["type"] != "row"]
     shown = [target["expr"] for panel in panels for target in panel["targets"]]
     groups = yaml.safe_load((MONITORING / "rules.yaml").read_text())["groups"]
     alerts = [rule["expr"] for group in groups for rule in group["rules"] if "alert" in rule]
     assert len(shown) >= len(panels) > 10
-    assert len(alerts) == 7
+    assert len(alerts) == 11
     # With `bool`, a comparison gives its series whether or not it holds.
     left = [
         text.replace(" >", " >\0").replace(" <", " <\0").replace("\0=", "=\0").replace("\0", " bool") for text in alerts
     ]
-    left += [text.replace("$job", "moesaic").replace("$__rate_interval", "1m") for text in shown]
+    left += [
+        text.replace("$job", "moesaic").replace("$model", ".*").replace("$__rate_interval", "1m") for text in shown
+    ]
 
     def are_all_answered():
+        with pytest.raises(InvalidRequestError):  # for the panels about refusals
+            load.generate("a", temperature=-1)
         left[:] = [expression for expression in left if not query(expression)]
         return not left
 
@@ -101,7 +109,8 @@ def test_the_page_shows_the_cluster(serving, load):
         assert page.inner_text("#state") == "ready"
         for part, text in [("#workers", "expert-0"), ("#nodes", LOOPBACK), ("#tiers", "%"), ("#pools", "1 to 1")]:
             assert text in page.inner_text(part)
-        wait_for(lambda: float(page.inner_text("dd")) > 0)
+        page.wait_for_selector("#tenants >> text=ann")
+        assert float(page.inner_text("dd")) > 0
 
 
 def test_watch_follows_an_expert_that_loses_its_holder_and_outlasts_the_cluster(serving):

@@ -1,7 +1,7 @@
 // Charts over time. A chart is {title, write, series, isStacked, leastTop}, and a series is {name, color, value(bin)}.
 // Legends give the values of the whole time span, or of the moment that the mouse points at in any chart.
 
-const PLOT = { left: 46, right: 4, top: 12, bottom: 120, height: 140 };
+const PLOT = { left: 50, right: 4, top: 12, bottom: 120, height: 140 };
 const TIME_TICKS_S = [60, 120, 300, 600, 900, 1800];
 const drawn = new Map(); // by figure: its chart, its view, and its scale of time
 let pointedAt = null; // from 0 at a chart's left end to 1 at its right
@@ -68,7 +68,7 @@ function draw(figure, chart, view) {
     ? { class: `area ${color}`, d: area(view.bins, rows[index - 1] ?? zeros, rows[index], x, y) }
     : { class: `curve ${color}`, d: curve(view.bins, rows[index], x, y) }));
   const pointer = shape("line", { class: "pointer", y1: PLOT.top, y2: PLOT.bottom });
-  plot.replaceChildren(...axes(chart, view, ticks, x, y), ...paths, ...incidents(view, x), pointer);
+  plot.replaceChildren(...axes(chart, view, ticks, x, y), ...paths.reverse(), ...incidents(view, x), pointer);
   drawn.set(figure, { chart, view, x });
   showLegend(figure);
 }

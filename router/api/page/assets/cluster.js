@@ -72,7 +72,7 @@ function showScaling(now) {
     ["lost", ({ role, pool }) => (role === "groups" ? null : pool.lost), "number"],
     ["autoscaler", ({ scaling }) => scaling.autoscaler],
     ["bounds", ifScaling(({ pool }) => `${pool.min} to ${pool.max}`)],
-    ["requests a second\nat all routers", ifScaling(({ scaling }) => amount(scaling.offered_qps)), "number"],
+    ["requests/s at all routers", ifScaling(({ scaling }) => amount(scaling.offered_qps)), "number"],
     ["why", ({ pool }) => pool.reason || null, "prose"],
   ]);
   const decisions = scaled(now).flatMap(({ id, scaling }) => (scaling?.decisions ?? []).map((own) => ({ ...own, id })));

@@ -3,6 +3,7 @@
 const REFRESH_MS = 2000, TIMEOUT_MS = 10000, HISTORY_S = 3600, LATELY_S = 15;
 const main = document.querySelector("main");
 let latest = null, points = [], cursor = "";
+let summed = null; // the last view, which stays good until a point is added or another time span is chosen
 
 function showTrouble(lines) {
   setText("trouble", lines.join("\n"));
@@ -26,7 +27,8 @@ function showHeader(now) {
 function show() {
   if (main.hidden) return;
   const now = latest, spanS = Number(document.querySelector("#spans :checked").value);
-  const view = viewOf(points, now.time_s, spanS, now.losses);
+  if (summed?.cursor !== cursor || summed.spanS !== spanS) summed = { cursor, spanS, ...viewOf(points, now.time_s, spanS) };
+  const view = { ...summed, losses: now.losses };
   const last = (spanS) => merge(points.filter((point) => point.time_s > now.time_s - spanS));
   showTotals(now, last(60));
   showTraffic(view);

@@ -1,6 +1,6 @@
 // Adding up the history's points, and writing numbers. An unknown value is NaN.
 
-const MOST_BINS = 120;
+const MOST_BINS = 120, POINT_S = 5;
 const ERRORS = ["unavailable", "error"];
 let boundsS = []; // where the histograms' buckets end
 
@@ -26,12 +26,12 @@ const mean = (bin, value) => (value ?? 0) / bin.size;
 const rate = (bin, count) => (count ?? 0) / bin.span_s;
 
 // The chosen time span, as a whole and in bins. A point's number decides its bin, so a full bin never changes.
-function viewOf(points, nowS, spanS, losses) {
+function viewOf(points, nowS, spanS) {
   const shown = points.filter((point) => point.time_s > nowS - spanS);
-  const pointsInBin = Math.ceil(spanS / 5 / MOST_BINS);
+  const pointsInBin = Math.ceil(spanS / POINT_S / MOST_BINS);
   const bins = [...Map.groupBy(shown, (point) => Math.floor(point.number / pointsInBin)).values()].map(merge);
   const outages = shown.filter((point) => !point.ready);
-  return { startS: nowS - spanS, endS: nowS, bins, whole: merge(shown), outages, losses };
+  return { startS: nowS - spanS, endS: nowS, bins, whole: merge(shown), outages };
 }
 
 function quantile(counts, fraction) {

@@ -21,12 +21,12 @@ function showTotals(now, minute) {
   const loads = now.deployments.length ? now.deployments : [now];
   const load = (name) => whole(sum(loads.map((own) => own[name])));
   const tiles = [
-    ["Requests a second", amount(rate(minute, ended)), `${whole(ended)} ended`],
+    ["Requests/s", amount(rate(minute, ended)), `${whole(ended)} ended`],
     ["Errors", percent(errors / ended), `${whole(errors)} failed`, errors && "bad"],
     ["Refusals", percent(refused / ended), `${whole(refused)} refused`, refused && "warn"],
     ["First token, p50", seconds(quantile(first_token, 0.5)), `p99 ${seconds(quantile(first_token, 0.99))}`],
     ["Between tokens, p50", seconds(quantile(inter_token, 0.5)), `p99 ${seconds(quantile(inter_token, 0.99))}`],
-    ["Output tokens a second", amount(rate(minute, counts?.generated_tokens)), `${amount(rate(minute, counts?.prompt_tokens))} prompt`],
+    ["Output tokens/s", amount(rate(minute, counts?.generated_tokens)), `${amount(rate(minute, counts?.prompt_tokens))} in prompts`],
     ["Prefix cache hits", percent(hitRate(minute)), "of prompt tokens"],
     ["Running now", load("requests_running"), `${load("requests_waiting")} waiting`],
   ];

@@ -1,7 +1,11 @@
 import re
 from pathlib import Path
 
+from prometheus_client import generate_latest
+
 from moesaic.protos.admin_pb2 import DeploymentStatus, GpuStatus, Groups, StatusReply, TierStatus, WorkerStatus
+from moesaic.protos.worker_pb2 import Load
+from moesaic.router.monitoring.metrics import Metrics
 from tests.support.clusters import wait_for
 from tests.support.tokenizers import EOS
 
@@ -81,6 +85,7 @@ def test_groups_appear_in_the_metrics_only_if_the_status_has_them(scripted):
 def test_every_metric_is_documented(scripted):
     cluster = scripted()
     cluster.router.show(StatusReply(groups=Groups(), deployments=[DeploymentStatus(groups=Groups())]))
-    exported = set(re.findall(r"# TYPE (\w+)", cluster.get("/metrics")[1]))
+    of_tenants = generate_latest(Metrics(Load, lambda: True).tenant_registry).decode()
+    exported = set(re.findall(r"# TYPE (\w+)", cluster.get("/metrics")[1] + of_tenants))
     documented = re.findall(r"`(moesaic_\w+)", (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text())
     assert {name for name in exported if not name.endswith("_created")} == set(documented)

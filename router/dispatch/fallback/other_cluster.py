@@ -46,7 +46,8 @@ class OtherCluster:
         try:
             await asyncio.wait_for(call.initial_metadata(), _ADMISSION_TIMEOUT_S)
             async for reply in call:
-                reply.ClearField("deployment")  # the same id may stand for other weights here
+                for name in ("deployment", "resume_token"):  # the same id may stand for other weights here
+                    reply.ClearField(name)
                 yield reply
         except TimeoutError:
             raise UnavailableError(f"{self._error_start} is silent") from None

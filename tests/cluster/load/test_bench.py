@@ -22,6 +22,7 @@ from moesaic.protos.errors import MoesaicError
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import CUT, DONE, MockServer, Reply, delta, event, json_reply, usage
 from tests.support.scripted import ScriptedCluster
+from tests.support.tokenizers import byte_level, write_tokenizer
 
 HI = delta(content="Hi")
 WHOLE = [HI, HI, delta("length"), usage(3, 2), DONE]
@@ -55,8 +56,9 @@ def requests_file(tmp_path):
 
 
 @pytest.mark.parametrize("api", ["chat", "completions"])
-def test_a_cluster_gets_prompts_of_the_asked_length_that_share_only_their_prefix(tiny, api):
-    with ScriptedCluster(tiny, router={"tenants": (Tenant("ann", "ann-key-1"),)}) as cluster:
+def test_a_cluster_gets_prompts_of_the_asked_length_that_share_only_their_prefix(tmp_path, api):
+    folder = write_tokenizer(tmp_path, byte_level())
+    with ScriptedCluster(folder, router={"tenants": (Tenant("ann", "ann-key-1"),)}) as cluster:
         lengths = ("--prompt-tokens", 1000, "--prefix-tokens", 500, "--output-tokens", 7, "--api", api)
         summary = bench(cluster.url, *lengths, "--requests", 20, "--concurrency", 1, "--api-key", "ann-key-1", "--json")
         with pytest.raises(MoesaicError, match="status 401: this cluster needs an API key"):

@@ -1,5 +1,6 @@
+import itertools
 import json
-import os.path
+import operator
 
 import pytest
 
@@ -78,4 +79,5 @@ def test_prompts_share_exactly_the_blocks_whose_ids_are_equal(read):
     _, shapes = read("\n".join(mooncake(input_length=length, hash_ids=ids) for length, ids in lines))
     prompts = [PromptWriter(1).write(s.prompt_tokens, s.shared, str(n)).split() for n, s in enumerate(shapes)]
     assert list(map(len, prompts)) == [length for length, _ in lines]
-    assert [len(os.path.commonprefix([prompts[0], other])) for other in prompts[1:]] == [1024, 512, 0, 1300]
+    shared = [list(itertools.takewhile(bool, map(operator.eq, prompts[0], other))) for other in prompts[1:]]
+    assert list(map(len, shared)) == [1024, 512, 0, 1300]

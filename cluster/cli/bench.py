@@ -144,12 +144,12 @@ def _check_plot_path(path: Path) -> None:
 
 def _run_with_progress(target: "Target", workload: Workload, bodies: "Bodies") -> "Run":
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
+    from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
     from moesaic.cluster.load.runner import run_load
 
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[failed]} failed")
+    columns = [*Progress.get_default_columns(), MofNCompleteColumn(), TextColumn("{task.fields[failed]} failed")]
     bar = Progress(*columns, console=console, refresh_per_second=2, transient=True, disable=not console.is_terminal)
     task = bar.add_task("Requests", total=len(workload.requests), failed=0)
 

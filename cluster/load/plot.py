@@ -4,6 +4,7 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -41,10 +42,10 @@ def draw(run: Run, summary: Json, path: Path) -> None:
         for axes in courses:
             axes.set_xlim(-0.02 * summary["duration_s"], 1.02 * summary["duration_s"])
             axes.set_ylim(bottom=0)
-        labels = {}
+        labels: dict[str, Artist] = {}
         for axes in (courses[0], *spreads):
             labels |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-        figure.legend(labels.values(), labels.keys(), loc="outside lower center", ncols=5, frameon=False)
+        figure.legend(list(labels.values()), list(labels), loc="outside lower center", ncols=5, frameon=False)
         figure.suptitle(_title(summary))
         try:
             figure.savefig(path, dpi=110)

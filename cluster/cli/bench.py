@@ -114,7 +114,7 @@ def bench(
     bodies = Bodies(model, api != Api.COMPLETIONS, ({"model": model} if model else {}) | overrides, writer)
     run = _run_with_progress(Target(url, api_key, tls_ca, timeout_s), workload, bodies)
     targets = {"ttft_ms": target_ttft_ms, "tpot_ms": target_tpot_ms, "e2e_ms": target_e2e_ms}
-    summary = summarize(run, workload, {name: most for name, most in targets.items() if most} or _DEFAULT_TARGETS_MS)
+    summary = summarize(run, {name: most for name, most in targets.items() if most} or _DEFAULT_TARGETS_MS)
     say(json.dumps(summary, indent=2) if as_json else describe(summary))
     for warning in summary["warnings"]:
         warn(warning)

@@ -89,7 +89,7 @@ async def _send_all(
             await places.acquire()
             if must_wait:
                 held_until_s = time.perf_counter()
-            outcome = Outcome(due_s or time.perf_counter(), entry.output_tokens if isinstance(entry, Shape) else None)
+            outcome = Outcome(due_s or time.perf_counter(), entry if isinstance(entry, Shape) else None)
             tasks.create_task(send(request, outcome, outcome.due_s < held_until_s))
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import aiohttp
 from yarl import URL
 
-from moesaic.cluster.load.workloads import Request
+from moesaic.cluster.load.workloads import Request, Shape
 from moesaic.protos.errors import ConfigError, UnavailableError
 from moesaic.router.messages.openai_stream import (
     BrokenStreamError,
@@ -32,7 +32,6 @@ DEPLOYMENT_HEADER = "x-moesaic-deployment"
 OUT_OF_FILES = "this client could not open another connection"
 
 _BAD_ENDINGS = ("abort", "cancelled", "content_filter", "error")
-_KEEP_ALIVE_S = 1  # less than any usual server's, which could otherwise close a connection just as it is reused
 _LIST_TIMEOUT_S = 30
 
 
@@ -41,7 +40,7 @@ class Outcome:
     """What became of one request. Times are those of `time.perf_counter`, in seconds."""
 
     due_s: float  # latencies count from here, even if the request was sent later
-    asked_tokens: int | None = None  # if the answer should have exactly so many
+    shape: Shape | None = None  # the lengths that were asked for, if the prompt was made up
     first_s: float | None = None
     last_s: float = 0.0  # when the answer ended, or the request failed
     longest_pause_s: float = 0.0
@@ -180,7 +179,8 @@ async def connect(target: Target) -> AsyncIterator[Server]:
         raise ConfigError(f"cannot use {target.tls_ca}: {reason}") from None
     headers = {"content-type": "application/json", "accept-encoding": "identity"}
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=tls),
+        # llama.cpp closes a connection after a stream without saying so, and reusing it would count as a failure.
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
         headers=headers | ({"authorization": f"Bearer {key}"} if key else {}),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),

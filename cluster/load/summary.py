@@ -9,7 +9,6 @@ import numpy as np
 
 from moesaic.cluster.load.runner import Run
 from moesaic.cluster.load.server import OUT_OF_FILES, Outcome
-from moesaic.cluster.load.workloads import Shape, Workload
 
 Json: TypeAlias = dict[str, Any]
 
@@ -39,7 +38,7 @@ LATENCIES_MS: dict[str, Callable[[Outcome], float | None]] = {
 }
 
 
-def summarize(run: Run, workload: Workload, targets_ms: dict[str, float]) -> Json:
+def summarize(run: Run, targets_ms: dict[str, float]) -> Json:
     """`targets_ms` has the most that a request may take, under keys of `LATENCIES_MS`."""
     duration_s = run.end_s - run.start_s
     client = {
@@ -60,7 +59,7 @@ def summarize(run: Run, workload: Workload, targets_ms: dict[str, float]) -> Jso
             name: _figures(outcomes, duration_s, targets_ms) for name, outcomes in by_deployment(run.outcomes).items()
         },
         "client": client | {"kept_up": not shortfall},
-        "warnings": list(_warnings(run, workload, shortfall)),
+        "warnings": list(_warnings(run, shortfall)),
     }
 
 
@@ -145,7 +144,7 @@ def _shortfall(run: Run, client: Json) -> str | None:
     return None
 
 
-def _warnings(run: Run, workload: Workload, shortfall: str | None) -> Iterable[str]:
+def _warnings(run: Run, shortfall: str | None) -> Iterable[str]:
     served = [outcome for outcome in run.outcomes if not outcome.error]
     if run.is_interrupted:
         yield "the run was interrupted, and the requests that were still running are left out"
@@ -155,12 +154,9 @@ def _warnings(run: Run, workload: Workload, shortfall: str | None) -> Iterable[s
         yield f"{run.held:,} requests waited in this client because of --concurrency, and their latencies include that"
     if uncounted := sum(outcome.counted_tokens is None for outcome in served):
         yield f"{uncounted:,} replies had no token counts, so each of their chunks was counted as one token"
-    if short := sum(outcome.output_tokens < (outcome.asked_tokens or 0) for outcome in served):
+    if short := sum(outcome.output_tokens < outcome.shape.output_tokens for outcome in served if outcome.shape):
         yield f"{short:,} answers were shorter than asked for; the server may not support ignore_eos"
-    asked = [entry.prompt_tokens for entry in workload.requests if isinstance(entry, Shape)]
-    counted = _total(outcome.prompt_tokens for outcome in served)
-    if asked and counted and len(served) == len(asked) and abs(counted / sum(asked) - 1) > 0.1:
-        yield (
-            f"prompts had {counted / len(asked):,.0f} tokens on average, not {sum(asked) / len(asked):,.0f}; "
-            "a chat template sets a least length, which --api completions avoids"
-        )
+    if lengths := [(o.shape.prompt_tokens, o.prompt_tokens) for o in served if o.shape and o.prompt_tokens]:
+        asked, counted = np.mean(lengths, axis=0)
+        if abs(counted / asked - 1) > 0.1:
+            yield f"prompts had {counted:,.0f} tokens on average, with any chat template, and not {asked:,.0f}"

@@ -16,7 +16,6 @@ from moesaic.cluster.load.bodies import Bodies
 from moesaic.cluster.load.runner import Run
 from moesaic.cluster.load.server import Outcome
 from moesaic.cluster.load.summary import summarize
-from moesaic.cluster.load.workloads import Workload
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import MoesaicError
 from tests.support.clusters import wait_for
@@ -204,7 +203,7 @@ def test_the_figures_follow_their_definitions():
         Outcome(3, first_s=4.0, last_s=5.0, counted_tokens=6, answers=1),  # too late
         Outcome(4, first_s=4.1, last_s=4.2, pieces=50, error="cut"),
     ]
-    summary = summarize(Run(end_s=10, outcomes=outcomes), Workload([], None, 1), {"ttft_ms": 500, "tpot_ms": 250})
+    summary = summarize(Run(end_s=10, outcomes=outcomes), {"ttft_ms": 500, "tpot_ms": 250})
     figures = summary["all"]
     assert (figures["requests_per_s"], figures["output_tokens_per_s"]) == (0.4, 4)
     assert figures["within_targets"] == {"share": 0.4, "requests_per_s": 0.2, "output_tokens_per_s": 1.2}

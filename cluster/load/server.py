@@ -56,7 +56,10 @@ class Outcome:
 
     @property
     def output_tokens(self) -> int:
-        return self.pieces if self.counted_tokens is None else self.counted_tokens
+        if self.counted_tokens is None:
+            return self.pieces
+        # Of several answers, llama.cpp counts only one.
+        return max(self.counted_tokens, self.pieces) if self.answers > 1 else self.counted_tokens
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,8 @@ async def write_replies(chunks: AsyncIterable[Chunk], answers: int, model: str) 
         raise BrokenStreamError("ended the stream before the answer was whole")
     last.usage.CopyFrom(_usage(counts, pieces))
     last.usage.SetInParent()
+    if answers > 1:  # llama.cpp counts only one of them
+        last.usage.completion_tokens = max(last.usage.completion_tokens, pieces)
     yield last
 
 

@@ -242,6 +242,11 @@ def test_a_missing_answer_is_an_error(mock):
         list(mock.client.stream(HELLO, n=2))
 
 
+def test_all_answers_are_counted_if_the_server_counts_only_one(mock):
+    mock.answer = [HI, delta("length", index=1, content="Ho"), delta("length"), usage(3, 1), DONE]
+    assert list(mock.client.stream(HELLO, n=2))[-1].usage.completion_tokens == 2
+
+
 def test_a_stream_has_a_limit_in_bytes_and_in_silence(mock, monkeypatch):
     mock.answer = lambda _: itertools.chain([HI], itertools.repeat(b": %b\n\n" % (b"x" * 1000)))
     with monkeypatch.context() as patch:

@@ -71,6 +71,7 @@ class InferenceServicer(object):
         UNAUTHENTICATED     the API key is missing or wrong
         UNAVAILABLE         the cluster is starting or stopping, or could not replace a lost worker in time
         A cancel, a deadline or a closed connection frees the request on its worker.
+        A stream whose router is lost can be resumed at any other: see Resume.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -94,6 +94,26 @@ class Resumption(_message.Message):
     routed: int
     def __init__(self, output: _Optional[_Iterable[int]] = ..., scored: _Optional[int] = ..., is_suspect: bool = ..., routed: _Optional[int] = ...) -> None: ...
 
+class ResumeToken(_message.Message):
+    __slots__ = ("version", "deployment", "system_fingerprint", "seed", "max_tokens", "time", "id_seed", "digest")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    ID_SEED_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    deployment: str
+    system_fingerprint: str
+    seed: int
+    max_tokens: int
+    time: str
+    id_seed: str
+    digest: bytes
+    def __init__(self, version: _Optional[int] = ..., deployment: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., time: _Optional[str] = ..., id_seed: _Optional[str] = ..., digest: _Optional[bytes] = ...) -> None: ...
+
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "size", "eos_ids")
     TOKENIZER_JSON_FIELD_NUMBER: _ClassVar[int]

@@ -32,6 +32,7 @@ class AnswerStyle:
     # By tool and argument, the JSON types that a value may have. The key None stands for all other arguments.
     argument_types: Mapping[str, Mapping[str | None, frozenset[str]]] = field(default_factory=dict)
     earlier_calls: int = 0  # in the conversation
+    id_seed: str = ""  # random for each answer. Its calls' ids follow from it, so that a replay gives the same.
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat.format import AllowedAnswer, AnswerStyle
 from moesaic.router.chat.grammar_builder import GrammarBuilder
 from moesaic.router.chat.markers import Markers
-from moesaic.router.chat.parser import extend_call, start_call
+from moesaic.router.chat.parser import extend_call, start_call, usual_call_id
 from moesaic.router.chat.sectioned_format import CallReader, SectionedFormat
 from moesaic.router.grammar.rules import either
 
@@ -42,7 +42,7 @@ class JsonCallFormat(SectionedFormat):
         return "".join([self.openers[0], *self.before, objects, *self.after])
 
     def new_call_reader(self, style: AnswerStyle) -> CallReader:
-        return JsonCallReader(self.markers, self.openers)
+        return JsonCallReader(self.markers, self.openers, style)
 
     def call_rules(self, builder: GrammarBuilder, allowed: AllowedAnswer) -> list[str]:
         style = builder.json.style
@@ -68,8 +68,9 @@ class JsonCallFormat(SectionedFormat):
 class JsonCallReader(CallReader):
     """Finds the name and the arguments of each call, and skips whatever stands between calls."""
 
-    def __init__(self, markers: Markers, openers: Iterable[str]) -> None:
+    def __init__(self, markers: Markers, openers: Iterable[str], style: AnswerStyle) -> None:
         self.openers = tuple(openers)
+        self._id_seed = style.id_seed
         self._markers = markers
         self._header: str | None = ""  # what has come since the last call's arguments, or None inside arguments
         self._depth = 0
@@ -90,7 +91,7 @@ class JsonCallReader(CallReader):
         if not (match := _CALL_HEADER.search(text)):
             self._header = text
             return ""
-        start_call(reply, self.count, match[1])
+        start_call(reply, self.count, match[1], usual_call_id(self._id_seed, self.count))
         self.count += 1
         self._header = None
         return text[match.end() :]
@@ -140,7 +141,7 @@ class UnmarkedCallReader(JsonCallReader):
     """Also recognizes calls that have no opener, at the start of an answer."""
 
     def __init__(self, markers: Markers, openers: Iterable[str], style: AnswerStyle, start: UnmarkedCall) -> None:
-        super().__init__(markers, openers)
+        super().__init__(markers, openers, style)
         self._tool_names = () if style.text_is_json else style.tool_names
         self._start = start
 

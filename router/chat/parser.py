@@ -1,6 +1,6 @@
 """The interface of a chat format's parser."""
 
-import secrets
+import hashlib
 from typing import Protocol
 
 from moesaic.protos.inference_pb2 import GenerateReply
@@ -33,8 +33,12 @@ class Parser(Protocol):
         """Read the next piece of the answer, and add to `reply` whatever has become certain."""
 
 
-def start_call(reply: GenerateReply, index: int, name: str, call_id: str = "") -> None:
-    reply.tool_calls.add(index=index, id=call_id or f"call_{secrets.token_hex(12)}", name=name)
+def usual_call_id(id_seed: str, index: int) -> str:
+    return "call_" + hashlib.sha256(f"{id_seed}:{index}".encode()).hexdigest()[:24]
+
+
+def start_call(reply: GenerateReply, index: int, name: str, call_id: str) -> None:
+    reply.tool_calls.add(index=index, id=call_id, name=name)
 
 
 def extend_call(reply: GenerateReply, index: int, arguments: str) -> None:

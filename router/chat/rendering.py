@@ -1,7 +1,9 @@
 """Rendering a request's conversation as the text of a prompt."""
 
+import datetime
 import re
 import secrets
+from dataclasses import replace
 from typing import Any
 
 from moesaic.protos.contracts.settings import ChatSettings
@@ -15,8 +17,18 @@ from moesaic.router.text.tokenizer import Tokenizer
 _PROBE = "probe-{}-of-a-message"
 
 
-def render_chat(request: GenerateRequest, tokenizer: Tokenizer, chat_format: ChatFormat, settings: ChatSettings) -> str:
-    """The prompt's text. Pass it to `Tokenizer.encode_chat`, since special tokens may be hidden in it."""
+def render_chat(
+    request: GenerateRequest,
+    tokenizer: Tokenizer,
+    chat_format: ChatFormat,
+    settings: ChatSettings,
+    now: datetime.datetime | None = None,
+) -> str:
+    """The prompt's text. Pass it to `Tokenizer.encode_chat`, since special tokens may be hidden in it.
+
+    The template takes `now` for the time, unless the request or the config sets a date.
+    """
+    settings = replace(settings, date=settings.date or now)
     if not request.continue_final_message:
         starts_answer = request.add_generation_prompt or not request.HasField("add_generation_prompt")
         return _render(request, tokenizer, chat_format, settings, starts_answer)

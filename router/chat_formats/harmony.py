@@ -14,7 +14,7 @@ from moesaic.protos.inference_pb2 import GenerateReply, GenerateRequest, Message
 from moesaic.router.chat.format import AllowedAnswer, AnswerStyle, ChatFormat, Opening, TemplateMessage
 from moesaic.router.chat.grammar_builder import GrammarBuilder
 from moesaic.router.chat.markers import Markers
-from moesaic.router.chat.parser import Parser, extend_call, start_call
+from moesaic.router.chat.parser import Parser, extend_call, start_call, usual_call_id
 from moesaic.router.chat.templates.instructions import INSTRUCTION_ROLES
 from moesaic.router.grammar.rules import either
 from moesaic.router.messages.validation import TOOL_NAME
@@ -99,7 +99,7 @@ class HarmonyFormat(ChatFormat):
         return f"({earlier_message('analysis')})* {preamble} {either(last_messages)}"
 
     def new_parser(self, style: AnswerStyle) -> Parser:
-        return _Parser(self.markers, has_tools=bool(style.tool_names))
+        return _Parser(self.markers, style)
 
 
 def _one_call_each(message: TemplateMessage, results: list[TemplateMessage]) -> list[TemplateMessage]:
@@ -122,12 +122,13 @@ class _Parser:
 
     held_space = ""
 
-    def __init__(self, markers: Markers, has_tools: bool) -> None:
+    def __init__(self, markers: Markers, style: AnswerStyle) -> None:
         self.call_count = 0
         self.may_stop = False
         self.is_in_call = False
         self._markers = markers
-        self._has_tools = has_tools
+        self._has_tools = bool(style.tool_names)
+        self._id_seed = style.id_seed
         self._header_end = markers.in_text(_MESSAGE)
         self._message_end = markers.in_text(_END)
         self._boundaries = re.compile(f"({self._header_end}|{self._message_end})")
@@ -163,7 +164,7 @@ class _Parser:
         self.may_stop = not recipient
         self._is_in_thoughts = f"{_CHANNEL}analysis" in header or "to=" in header
         if recipient:
-            start_call(reply, self.call_count, recipient[1])
+            start_call(reply, self.call_count, recipient[1], usual_call_id(self._id_seed, self.call_count))
             self.call_count += 1
 
     def _write(self, text: str, reply: GenerateReply) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Self, Unpack, cast
 
 import grpc
@@ -11,7 +12,8 @@ from moesaic.protos import admin_pb2
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, TokenLogprob, Tokens
 from moesaic.router.clients.answers import AnswerJoiner, in_one_list
-from moesaic.router.clients.connection import UNARY_TIMEOUT_S, Connection, request_id_in, typed_errors
+from moesaic.router.clients.connection import UNARY_TIMEOUT_S, Connection
+from moesaic.router.clients.failures import Round
 from moesaic.router.clients.options import (
     DEFAULT_CONCURRENCY,
     AutoscaleOptions,
@@ -23,6 +25,7 @@ from moesaic.router.clients.options import (
     build_scoring_call,
     build_single_answer_call,
 )
+from moesaic.router.clients.resuming import ResumableStream, StartedOverError
 from moesaic.router.messages.build_request import Prompt, RequestOptions, build_request
 
 
@@ -72,24 +75,24 @@ class AsyncClient(Connection):
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> list[int]:
         """The token ids that the model would see for this prompt, after the chat template if it is a chat."""
-        return list((await self._call(self._inference.Tokenize, build_request(prompt, options))).token_ids)
+        return list((await self._call("inference.Tokenize", build_request(prompt, options))).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
         """The text of these tokens, with special tokens spelt out."""
-        return str((await self._call(self._inference.Detokenize, Tokens(token_ids=token_ids, model=model))).text)
+        return str((await self._call("inference.Detokenize", Tokens(token_ids=token_ids, model=model))).text)
 
     async def describe(self, model: str = "") -> ModelInfo:
         """A model's name and context length, and whether it has a chat template. Default: the cluster's first."""
-        return cast(ModelInfo, await self._call(self._inference.Describe, DescribeRequest(model=model)))
+        return cast(ModelInfo, await self._call("inference.Describe", DescribeRequest(model=model)))
 
     async def status(self) -> StatusReply:
         """The cluster's load, and the state of its workers."""
-        return cast(StatusReply, await self._call(self._admin.Status, admin_pb2.StatusRequest()))
+        return cast(StatusReply, await self._call("admin.Status", admin_pb2.StatusRequest()))
 
     async def trace(self, steps: int = 3, wait_s: float = 10, deployment: str = "") -> str:
         """The next steps of every worker of a deployment, as JSON that Perfetto opens."""
         request = admin_pb2.TraceRequest(steps=steps, wait_s=wait_s, deployment=deployment)
-        return str((await self._call(self._admin.Trace, request, wait_s)).json)
+        return str((await self._call("admin.Trace", request, wait_s)).json)
 
     async def scale(
         self,
@@ -101,11 +104,11 @@ class AsyncClient(Connection):
     ) -> None:
         """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
         request = admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups, deployment=deployment)
-        await self._call(self._admin.Scale, request)
+        await self._call("admin.Scale", request)
 
     async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:
         """Pause or resume the autoscaler, or change its bounds."""
-        await self._call(self._admin.Autoscale, admin_pb2.AutoscaleRequest(**cast(Any, changes)))
+        await self._call("admin.Autoscale", admin_pb2.AutoscaleRequest(**cast(Any, changes)))
 
     async def deploy(
         self,
@@ -121,18 +124,20 @@ class AsyncClient(Connection):
         The arguments are the fields of `DeployRequest` in admin.proto, with `settings` as a dictionary.
         """
         request = build_deploy_request(model, name, share, settings, from_defaults)
-        return str((await self._call(self._admin.Deploy, request)).rollout_id)
+        return str((await self._call("admin.Deploy", request)).rollout_id)
 
     async def undeploy(self, deployment: str) -> None:
         """Give a deployment no more requests. Its workers stop once its open streams have ended."""
-        await self._call(self._admin.Undeploy, admin_pb2.UndeployRequest(deployment=deployment))
+        await self._call("admin.Undeploy", admin_pb2.UndeployRequest(deployment=deployment))
 
     async def stop(self) -> None:
         """Ask the cluster to drain and shut down."""
-        await self._call(self._admin.Stop, admin_pb2.StopRequest())
+        await self._call("admin.Stop", admin_pb2.StopRequest())
 
     async def close(self) -> None:
-        await self._channel.close(None)
+        self._routers.is_closed = True
+        for router in self._routers.channels:
+            await router.channel.close(None)
 
     async def __aenter__(self) -> Self:
         return self
@@ -140,9 +145,14 @@ class AsyncClient(Connection):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, method: Any, request: object, wait_s: float = 0) -> Any:
-        with typed_errors(self._address):
-            return await method(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+    async def _call(self, method: str, request: object, wait_s: float = 0) -> Any:
+        routers = Round(self._routers)
+        while True:
+            try:
+                stub = attrgetter(method)(routers.router)
+                return await stub(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+            except grpc.RpcError as error:
+                routers.retry_or_raise(error)
 
     async def _answers(self, call: GenerateCall, started_s: float | None = None) -> list[GenerateReply]:
         joiner = AnswerJoiner()
@@ -151,13 +161,20 @@ class AsyncClient(Connection):
         return joiner.answers()
 
     async def _stream(self, call: GenerateCall, started_s: float | None = None) -> AsyncGenerator[GenerateReply, None]:
-        metadata = (*self._metadata, *call.metadata)
-        rpc = self._inference.Generate(call.request, timeout=call.time_left_s(started_s), metadata=metadata)
-        try:
-            if call.on_request_id and (request_id := request_id_in(await rpc.initial_metadata())):
-                call.on_request_id(request_id)
-            with typed_errors(self._address):
+        stream = ResumableStream(call, self._routers, self._metadata, started_s)
+        while True:
+            rpc = stream.start()
+            try:
+                if stream.wants_headers:
+                    stream.take_headers(await rpc.initial_metadata())
                 async for reply in rpc:
+                    stream.take(reply)
                     yield reply
-        finally:
-            rpc.cancel()
+                return
+            except (grpc.RpcError, StartedOverError) as error:
+                if stream.is_whole:
+                    return
+                pause_s = stream.recover(error)
+            finally:
+                rpc.cancel()
+            await asyncio.sleep(pause_s)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,12 +67,6 @@ class GenerateCall:
     metadata: Metadata
     timeout_s: float | None
     on_request_id: Callable[[str], object] | None
-
-    def time_left_s(self, started_s: float | None) -> float | None:
-        """The call's timeout, less the time since `started_s` if it has had to wait for its turn."""
-        if self.timeout_s is None or started_s is None:
-            return self.timeout_s
-        return self.timeout_s - (time.monotonic() - started_s)
 
 
 def build_call(prompt: Prompt, options: GenerateOptions) -> GenerateCall:

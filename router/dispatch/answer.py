@@ -2,16 +2,26 @@
 
 import time
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, OverloadedError
-from moesaic.protos.inference_pb2 import GenerateReply, RoutedExperts, TokenLogprob, Usage
+from moesaic.protos.inference_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+    GenerateReply,
+    RoutedExperts,
+    TokenLogprob,
+    Usage,
+)
 from moesaic.protos.worker_pb2 import Admission, Job, Progress, Resumption
 from moesaic.router.dispatch.answer_text import AnswerText
 from moesaic.router.messages.routed_experts import bytes_per_token, in_pieces, routed_tokens
 from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import PreparedPrompt
+from moesaic.router.prompts.resuming import cannot_resume
 
 # A step is fatal if a worker dies in it. An answer that has been in this many since its last token is suspected of
 # being the cause, and runs alone. After one more, its request fails.
@@ -51,7 +61,9 @@ class Answer:
         self._is_admitted = False
         self._prompt_tokens_scored = 0
         self._tokens_routed = 0  # whose experts have come
+        self._has_room_for_experts = False
         self._owes_prompt_ids = prompt.returns_token_ids
+        self._owes_first_score = self._scores_prompt  # the entry of the prompt's first token, which no worker sends
         self._fatal_steps = 0
         self._dead_workers: set[str] = set()  # that died in those steps
         self._is_resumed = False
@@ -69,6 +81,31 @@ class Answer:
     @property
     def interrupted_for_s(self) -> float:
         return time.monotonic() - self._interrupted_s if self._interrupted_s else 0.0
+
+    def replay(self) -> Iterator[FinishReason]:
+        """Catch up with what the client received from another router. It yields each token's finish reason.
+
+        A token and the text that it makes certain travel in one reply. So the client has all the text that the same
+        tokens give here, and none of what is held back.
+        """
+        received = self.prompt.received[self._job.choice]
+        self._is_resumed = True
+        self._owes_prompt_ids &= not (received.tokens or received.prompt_logprobs or received.routed_tokens)
+        self._owes_first_score &= not received.prompt_logprobs
+        self._prompt_tokens_scored = max(received.prompt_logprobs - 1, 0)
+        self._tokens_routed = received.routed_tokens
+        stop_ids = frozenset(self.prompt.sampling.stop_token_ids)
+        for token in received.tokens:
+            if self.has_ended:
+                raise cannot_resume(f"answer {self._index} has tokens after its end")
+            self._tokens.append(token)
+            is_full = len(self._tokens) == self.prompt.sampling.max_tokens
+            at_length = FINISH_REASON_LENGTH if is_full else FINISH_REASON_UNSPECIFIED
+            reply = GenerateReply()
+            if self._text.add(token, FINISH_REASON_STOP if token in stop_ids else at_length, reply):
+                self._request.usage.reasoning_tokens += 1
+            self.has_ended = bool(reply.finish_reason)
+            yield reply.finish_reason
 
     def start(self, job_id: int, cancel_job: Callable[[], None]) -> Job:
         """Record that the answer has a worker, and return the job for it."""
@@ -121,6 +158,8 @@ class Answer:
         if progress.error:
             self.fail(_error(progress))
             return
+        if self.prompt.received and progress.HasField("admission") and not self._has_same_bits(progress.admission):
+            return
         if progress.position > self._furthest_position:
             self._furthest_position = progress.position
             self._interrupted_s = None
@@ -143,9 +182,17 @@ class Answer:
             return
         self._emit(reply)
 
+    def _has_same_bits(self, admission: Admission) -> bool:
+        """Whether the worker computes as the one on which the stream began. If not, the request fails."""
+        before, now = self.prompt.resume_token.system_fingerprint, admission.system_fingerprint
+        if before != now:
+            self.fail(cannot_resume(f"it began with the system_fingerprint {before!r:.80}, and the worker has {now!r}"))
+        return before == now
+
     def _add_experts(self, experts: RoutedExperts, reply: GenerateReply) -> None:
         """Put the last piece in `reply`, and send any others ahead of it."""
-        if not self._tokens_routed:
+        if not self._has_room_for_experts:
+            self._has_room_for_experts = True
             self._request.make_room_for_experts(bytes_per_token(experts))
         self._tokens_routed += routed_tokens(experts)
         for piece in in_pieces(experts):
@@ -164,16 +211,17 @@ class Answer:
     def _note_admission(self, admission: Admission, reply: GenerateReply) -> None:
         metrics = self._request.metrics
         prompt = self.prompt.tokens
+        cached_tokens = min(admission.cached_tokens, len(prompt) - 1)  # a resumed job may find its output there too
         self._is_admitted = True
         self._request.admitted_s = self._request.admitted_s or self._assigned_s + admission.queued_s
         self._request.system_fingerprint = self._request.system_fingerprint or admission.system_fingerprint
         metrics.queue_time.observe(admission.queued_s)
         metrics.prefix_queries.inc(len(prompt))
-        metrics.prefix_hits.inc(admission.cached_tokens)
+        metrics.prefix_hits.inc(cached_tokens)
         if not self._job.choice:  # a prompt counts once, however many answers it has
             metrics.prompt_tokens.inc(len(prompt))
-            self._request.usage.cached_tokens += admission.cached_tokens
-        if self._scores_prompt:
+            self._request.usage.cached_tokens += cached_tokens
+        if self._owes_first_score:
             reply.prompt_logprobs.append(TokenLogprob(token_id=prompt[0]))
 
     def _add_token(self, progress: Progress, reply: GenerateReply) -> None:

@@ -11,9 +11,9 @@ from moesaic.router.text.stop_strings import StopMatcher
 class AnswerText:
     """The text of one answer as it grows: detokenized, parsed, and searched for stop strings."""
 
-    def __init__(self, prompt: PreparedPrompt, builder: PromptBuilder) -> None:
+    def __init__(self, prompt: PreparedPrompt, builder: PromptBuilder, choice: int) -> None:
         self._stops = stops = prompt.stops
-        self._parser = builder.new_parser(prompt)
+        self._parser = builder.new_parser(prompt, choice)
         self._keeps_stop = keeps_stop = prompt.sampling.include_stop_str_in_output
         spells_special = spells_special_tokens(prompt.sampling)
         self._detokenizer = Detokenizer(

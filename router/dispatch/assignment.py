@@ -14,6 +14,7 @@ from moesaic.router.dispatch.answer import Answer
 from moesaic.router.dispatch.worker_choice import WorkerChooser
 from moesaic.router.dispatch.worker_pool import WorkerPool
 from moesaic.router.dispatch.worker_stream import Loss, WorkerStream
+from moesaic.router.messages.grpc_status import CLUSTER_IS_STOPPING
 
 logger = logging.getLogger(__name__)
 
@@ -74,10 +75,10 @@ class Assigner:
                     for answer in siblings:
                         self.release(answer)
 
-    async def close(self) -> None:
+    async def close(self, reason: str = CLUSTER_IS_STOPPING) -> None:
         running = [answer for stream in self.pool.streams.values() for answer in stream.cancel_all()]
         for answer in [*self.waiting, *running]:
-            answer.fail(UnavailableError("the cluster is stopping"))
+            answer.fail(UnavailableError(reason))
         await self.pool.close()
 
     def _try_to_assign(self, siblings: list[Answer], avoided_group: int | None = None) -> bool:

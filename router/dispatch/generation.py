@@ -5,8 +5,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
-from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
-from moesaic.protos.worker_pb2 import Job
+from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, FinishReason, GenerateReply, Usage
+from moesaic.protos.worker_pb2 import Job, ResumeToken
 from moesaic.router.dispatch.answer import Answer
 from moesaic.router.dispatch.answer_text import AnswerText
 from moesaic.router.dispatch.assignment import Assigner
@@ -15,6 +15,7 @@ from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import PreparedPrompt, PromptBuilder
 
 MAX_PROMPT_EXPERTS_BYTES = 48 << 20  # of all answers together. After a cache hit, they come at once.
+_REPLAY_TURN_S = 0.001  # a replay lets the other streams go on this often
 
 
 class Generation:
@@ -47,7 +48,9 @@ class Generation:
         self.usage = Usage()
         self.outcome = "stop"  # or "length", if any answer ends so
         self._assigner = assigner
-        self._has_sent_model_name = False
+        self._owes_first_reply = True
+        self._owes_replay = False
+        self._resume_token = ResumeToken()
         self._charge = charge
         self._on_end = on_end
         self._answers: list[Answer] = []
@@ -62,7 +65,8 @@ class Generation:
     ) -> None:
         """Start every answer. `common` has the fields that all their jobs share.
 
-        Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities.
+        Unless `score_each_answer`, only a prompt's first answer reports the prompt's log-probabilities. The answers
+        of a resumed stream start in `replies`, once they have been replayed.
         """
         self.usage.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         self._charge(self.usage.prompt_tokens)
@@ -72,11 +76,21 @@ class Generation:
                 job = Job(choice=choice, skips_prompt_logprobs=choice > 0 and not score_each_answer)
                 job.wants_routed_experts = prompt.returns_routed_experts
                 job.MergeFrom(common)
-                self._answers.append(Answer(self, len(self._answers), prompt, job, AnswerText(prompt, builder)))
+                self._answers.append(Answer(self, len(self._answers), prompt, job, AnswerText(prompt, builder, choice)))
         self._unfinished = len(self._answers)
-        self._assigner.assign(self._answers)
+        self._resume_token = prompts[0].resume_token  # only gRPC shows it, where a request has one prompt
+        if received := prompts[0].received:
+            self._owes_first_reply = False
+            self._owes_replay = True
+            self.usage.completion_tokens = sum(len(answer.tokens) for answer in received)
+            self._charge(self.usage.completion_tokens)  # workers compute them again
+        else:
+            self._assigner.assign(self._answers)
 
     async def replies(self) -> AsyncIterator[GenerateReply]:
+        if self._owes_replay:
+            self._owes_replay = False
+            await self._replay()
         while self._backlog or self._unfinished or self._error:
             if self._backlog:
                 yield self._backlog.take()
@@ -90,6 +104,20 @@ class Generation:
         """Free everything, because the client will read no more."""
         self._cancel_answers()
         self._backlog.close()
+
+    async def _replay(self) -> None:
+        """Replay what the client has of each answer, and start those that have not ended."""
+        turn_ends_s = time.monotonic() + _REPLAY_TURN_S
+        for answer in list(self._answers):
+            for finish_reason in answer.replay():
+                if finish_reason:
+                    self._note_finish(finish_reason)
+                if time.monotonic() > turn_ends_s:
+                    await asyncio.sleep(0)
+                    if self._error:
+                        return
+                    turn_ends_s = time.monotonic() + _REPLAY_TURN_S
+        self._assigner.assign([answer for answer in self._answers if not answer.has_ended])
 
     def _cancel_answers(self) -> None:
         for answer in self._answers:
@@ -117,22 +145,27 @@ class Generation:
         self.fail(InvalidRequestError(message, "return_routed_experts"))
 
     def emit(self, reply: GenerateReply) -> None:
-        if not self._has_sent_model_name:
+        if self._owes_first_reply:
             reply.model = self.model
             reply.deployment = self._deployment
-            reply.system_fingerprint = self.system_fingerprint
-            self._has_sent_model_name = True
+            reply.system_fingerprint = self._resume_token.system_fingerprint = self.system_fingerprint
+            reply.resume_token = self._resume_token.SerializeToString()
+            self._owes_first_reply = False
         self.usage.completion_tokens += len(reply.token_ids)
         self._charge(len(reply.token_ids))
-        if finish_reason := reply.finish_reason:
-            self._unfinished -= 1
-            if finish_reason == FINISH_REASON_LENGTH:
-                self.outcome = "length"
+        if reply.finish_reason:
+            self._note_finish(reply.finish_reason)
             if not self._unfinished:
-                self.ended_s = time.monotonic()
-                self._on_end()
                 reply.usage.CopyFrom(self.usage)
-                self.metrics.finished += 1
-                self.metrics.total_time.observe(time.monotonic() - self.arrived_s)
         self._backlog.put(reply)
         self._changed.set()
+
+    def _note_finish(self, finish_reason: FinishReason) -> None:
+        self._unfinished -= 1
+        if finish_reason == FINISH_REASON_LENGTH:
+            self.outcome = "length"
+        if not self._unfinished:
+            self.ended_s = time.monotonic()
+            self._on_end()
+            self.metrics.finished += 1
+            self.metrics.total_time.observe(time.monotonic() - self.arrived_s)

@@ -21,6 +21,10 @@ _ERRORS = {code: error for error, code in _CODES.items()}
 _MAX_DETAILS_LENGTH = 500  # details travel in a header, and a client drops an oversized one with its status
 _RETRY_KEY = "grpc-retry-pushback-ms"  # gRPC's own retry policies honour it
 
+# Clients tell these two messages of UNAVAILABLE apart: only after the second is it worth waiting for a router.
+CLUSTER_IS_STOPPING = "the cluster is stopping"
+ROUTER_IS_LEAVING = "this router is being replaced"
+
 Metadata: TypeAlias = tuple[tuple[str, str], ...]
 
 

@@ -1,16 +1,17 @@
 """Turning a request into the tokens and the grammar that a worker needs. All work that grows with a prompt is here."""
 
+import datetime
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer
 from moesaic.protos.contracts.kv_blocks import cache_owner, extend_block_keys
 from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
-from moesaic.protos.worker_pb2 import TokenRules, Vocabulary
+from moesaic.protos.worker_pb2 import ResumeToken, TokenRules, Vocabulary
 from moesaic.router.chat.answer_grammar import build_grammar, is_call_forced
 from moesaic.router.chat.conversation import offered_tools
 from moesaic.router.chat.format import AnswerStyle, ChatFormat, Opening
@@ -27,6 +28,7 @@ from moesaic.router.messages.validation import (
     constrains_text,
 )
 from moesaic.router.prompts.continuation import answer_opening, continues_under_header
+from moesaic.router.prompts.resuming import Received, check_grammar, read_received, seal, token_for
 from moesaic.router.prompts.sampling_defaults import default_values, with_defaults
 from moesaic.router.prompts.schema_limits import check_schemas
 from moesaic.router.prompts.stop_scopes import StopStrings, scope_stops
@@ -51,6 +53,8 @@ class PreparedPrompt:
     cache_salt: str = ""
     returns_token_ids: bool = False
     returns_routed_experts: bool = False
+    resume_token: ResumeToken = field(default_factory=ResumeToken)  # a new one lacks the workers' fingerprint
+    received: Sequence[Received] = ()  # for each answer, if the stream is being resumed
 
 
 class PromptBuilder:
@@ -107,9 +111,10 @@ class PromptBuilder:
         self._check_text_size(token for prompt in prompts if not isinstance(prompt, str) for token in prompt)
         return [prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt) for prompt in prompts]
 
-    def new_parser(self, prompt: PreparedPrompt) -> Parser | None:
+    def new_parser(self, prompt: PreparedPrompt, choice: int = 0) -> Parser | None:
         """A parser for one answer to the prompt, or None if all of the answer is text. It does not block."""
-        return self._format(prompt.has_chat_format).new_parser(prompt.style)
+        style = replace(prompt.style, id_seed=f"{prompt.resume_token.id_seed}:{choice}")
+        return self._format(prompt.has_chat_format).new_parser(style)
 
     def _format(self, has_chat_format: bool) -> ChatFormat:
         return self._chat_format if has_chat_format else self._completion_format
@@ -133,7 +138,10 @@ class PromptBuilder:
         check_count("the text of the tokens", size_bytes, "bytes", MAX_REQUEST_BYTES)
 
     def _encode(
-        self, request: GenerateRequest, check: Callable[[str, Tokenizer, int], None]
+        self,
+        request: GenerateRequest,
+        check: Callable[[str, Tokenizer, int], None],
+        now: datetime.datetime | None = None,
     ) -> tuple[Sequence[int], Opening]:
         """The prompt's tokens, and how its answer begins. `check` refuses a text that is too long to tokenize."""
         context_tokens = self._settings.max_model_len
@@ -142,7 +150,7 @@ class PromptBuilder:
         opening = Opening.TEXT
         tokens: Sequence[int] = request.token_ids
         if request.messages:
-            text = render_chat(request, self.tokenizer, self._chat_format, self._settings.chat)
+            text = render_chat(request, self.tokenizer, self._chat_format, self._settings.chat, now)
             check(self.tokenizer.special.reveal(text), self.tokenizer, context_tokens)
             tokens = self.tokenizer.encode_chat(text)
             if request.add_special_tokens:
@@ -164,7 +172,11 @@ class PromptBuilder:
         constraints: Callable[[bool, Opening], tuple[str, TokenRules | None]],
     ) -> PreparedPrompt:
         settings = self._settings
-        tokens, opening = self._encode(request, check_prompt_text)
+        is_resumed = request.HasField("resume")
+        token = token_for(request, settings.id)
+        tokens, opening = self._encode(request, check_prompt_text, datetime.datetime.fromisoformat(token.time))
+        if is_resumed and not request.sampling.HasField("max_tokens"):
+            request.sampling.max_tokens = token.max_tokens
         check_length(len(tokens), request.sampling, settings.max_model_len, "the context")
         check_length(len(tokens), request.sampling, kv_tokens, "a worker's KV cache")
         tokens = list(tokens)
@@ -177,11 +189,12 @@ class PromptBuilder:
             request.ClearField("tools")  # the prompt shows them, but no call can follow in that message
         chat_format = self._format(has_chat_format)
         room = min(settings.max_model_len, kv_tokens) - len(tokens)
-        sampling = with_defaults(request.sampling, room, self.eos_ids, self._defaults)
+        sampling = with_defaults(request.sampling, room, self.eos_ids, {**self._defaults, "seed": token.seed})
         if request.json_schema or is_call_forced(request):  # a stop string or stop token would cut the JSON short
             del sampling.stop[:]
             sampling.stop_token_ids[:] = self.eos_ids
         style = chat_format.style(request, opening)
+        seal(token, tokens, sampling, is_resumed)
         grammar, rules = constraints(has_chat_format, opening)
         return PreparedPrompt(
             tokens=tokens,
@@ -195,7 +208,18 @@ class PromptBuilder:
             cache_salt=request.cache_salt,
             returns_token_ids=request.return_token_ids,
             returns_routed_experts=request.return_routed_experts,
+            resume_token=token,
+            received=self._received(request, len(tokens), sampling, grammar) if is_resumed else (),
         )
+
+    def _received(
+        self, request: GenerateRequest, prompt_tokens: int, sampling: Sampling, grammar: str
+    ) -> list[Received]:
+        most_tokens = total_limit(self._settings.max_model_len)
+        received = read_received(request, prompt_tokens, sampling, self._settings.vocab_size, most_tokens)
+        if grammar:
+            check_grammar(received, sampling, grammar, grammar_tokenizer(self.vocabulary))
+        return received
 
     def _constraints(
         self, request: GenerateRequest, prompts: int, has_chat_format: bool, opening: Opening

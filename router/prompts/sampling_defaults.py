@@ -2,7 +2,6 @@
 
 import logging
 import math
-import secrets
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def with_defaults(sampling: Sampling, room: int, eos_ids: Iterable[int], default
     """`sampling` as a worker needs it. `room` is the most tokens that the answer could have."""
     values: dict[str, Any] = {"temperature": 1, "top_p": 1, "repetition_penalty": 1, **defaults}
     values["max_tokens"] = min(max(values.get("max_tokens", math.inf), sampling.min_tokens), room)
-    filled = Sampling(n=1, seed=secrets.randbits(63), **values)
+    filled = Sampling(n=1, **values)
     filled.MergeFrom(sampling)
     if not filled.ignore_eos:
         filled.stop_token_ids.extend(eos_ids)

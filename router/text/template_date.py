@@ -26,5 +26,5 @@ def fixed_date(template: str, options: dict[str, Any], default: datetime.date | 
 
 
 def dated(template: str, date: datetime.date) -> dict[str, Any]:
-    """The arguments with which `apply_chat_template` renders `template` as if that day had just begun."""
+    """The arguments with which `apply_chat_template` renders `template` at that time, or as that day begins."""
     return {"chat_template": _MACRO + template, "fixed_date": [[code, date.strftime(code)] for code in _CODES]}

@@ -2,20 +2,20 @@
 
 import hashlib
 import re
-import secrets
 import string
 from collections import deque
 
 from moesaic.router.chat.calls.syntax import CallIds
-from moesaic.router.chat.format import TemplateMessage
+from moesaic.router.chat.format import AnswerStyle, TemplateMessage
+from moesaic.router.chat.parser import usual_call_id
 
 NINE_CHARACTERS = "[A-Za-z0-9]{9}"
 _ALPHABET = string.ascii_letters + string.digits
 
 
-def new_id(form: CallIds, name: str, number: int) -> str:
-    """The id of a call in an answer, or "" if any will do. `number` counts the conversation's calls."""
-    return "" if form is CallIds.ANY else _fitted(form, secrets.token_hex(12), name, number)
+def new_id(form: CallIds, style: AnswerStyle, name: str, index: int) -> str:
+    """The id of a call in an answer. `index` counts the answer's calls."""
+    return _fitted(form, usual_call_id(style.id_seed, index), name, style.earlier_calls + index)
 
 
 def with_fitted_ids(form: CallIds, messages: list[TemplateMessage]) -> list[TemplateMessage]:

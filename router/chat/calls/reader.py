@@ -75,7 +75,7 @@ class DescribedCallReader(CallReader):
         """Returns the part of `piece` that follows the arguments."""
         written = arguments.push(piece)
         if written and self._name:  # never before its first brace, since clients take empty arguments for whole ones
-            call_id = new_id(self._syntax.ids, self._name, self._style.earlier_calls + self.count)
+            call_id = new_id(self._syntax.ids, self._style, self._name, self.count)
             start_call(reply, self.count, self._name, call_id)
             self.count += 1
             self._name = ""

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer, parser_limits
@@ -57,18 +57,22 @@ class Constraint:
 
     def advance(self, tokens: Iterable[int]) -> None:
         pool = self._threads.slow_masks if self._last_mask_s > _SLOW_S else self._threads.usual_masks
-        pool.submit(self._request, lambda: self._attempt(lambda: self._compute_mask(tokens)))
+        pool.submit(self._request, lambda: self._attempt(lambda: self._compute_mask(iter(tokens))))
 
     def cancel(self) -> None:
         """No more work begins for it. A call into llguidance that has begun runs to its end."""
         self._on_result = None
 
-    def _compute_mask(self, tokens: Iterable[int]) -> None:
+    def _compute_mask(self, tokens: Iterator[int]) -> None:
         started_s = time.thread_time()
         for token in tokens:
             if not self._on_result:
                 return
             self._matcher.consume_token(token)
+            if (spent_s := time.thread_time() - started_s) > _SLOW_S:  # a resumed output may be long, so it takes turns
+                self._last_mask_s = spent_s
+                self.advance(tokens)
+                return
         mask = self._matcher.compute_bitmask()
         self._last_mask_s = time.thread_time() - started_s
         if self._matcher.is_error():

@@ -1,0 +1,87 @@
+"""Reading a failed gRPC call, and trying each router in turn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from moesaic.protos.errors import MoesaicError, UnavailableError
+from moesaic.router.clients.connection import RouterChannel, Routers
+from moesaic.router.clients.options import REQUEST_ID_KEY
+from moesaic.router.messages.grpc_status import from_status
+
+_NO_CONNECTION = "failed to connect"
+# A router that closes its port, or a proxy that has lost its router, can end a call so in place of UNAVAILABLE.
+_RESET_SIGNS = ("RST_STREAM", "Stream removed")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How one call to one router has failed."""
+
+    error: MoesaicError
+    is_silent: bool  # no router has said why: the connection broke, or was never made
+    was_sent: bool  # over a connection that had been made
+    was_admitted: bool  # the router had sent its headers
+
+    @classmethod
+    def of(cls, failed_call: Any, address: str) -> "Failure":
+        code = failed_call.code()
+        details = failed_call.details() or ""
+        trailers = tuple(failed_call.trailing_metadata() or ())
+        # A passed deadline or a lost router leaves no trailers, but the id has come if the request was admitted.
+        id_in_trailers = request_id_in(trailers)
+        id_in_headers = request_id_in(failed_call.initial_metadata())
+        is_reset = code == grpc.StatusCode.CANCELLED or any(sign in details for sign in _RESET_SIGNS)
+        is_silent = not id_in_trailers and (code == grpc.StatusCode.UNAVAILABLE or is_reset)
+        error = from_status(code, _explained(details, address), trailers)
+        error.request_id = id_in_trailers or id_in_headers
+        error.__cause__ = failed_call
+        return cls(error, is_silent, not details.startswith(_NO_CONNECTION), bool(id_in_headers))
+
+    @property
+    def is_unavailable(self) -> bool:
+        return self.is_silent or isinstance(self.error, UnavailableError)
+
+
+class Round:
+    """One try at each router, which begins with the client's current one."""
+
+    def __init__(self, routers: Routers, first: RouterChannel | None = None) -> None:
+        self.router = first or routers.current
+        self._routers = routers
+        self._failures: list[Failure] = []
+
+    @property
+    def error(self) -> MoesaicError:
+        """Why the round has failed. A router's own words say more than a connection's error."""
+        spoken = [failure.error for failure in self._failures if not failure.is_silent]
+        if spoken or len(self._failures) == 1:
+            return (spoken or [self._failures[0].error])[0]
+        return UnavailableError("; ".join(str(failure.error) for failure in self._failures))
+
+    def move_on(self, failure: Failure) -> bool:
+        """Go to the next router, and return whether it is one that has not been tried."""
+        self._failures.append(failure)
+        self.router = self._routers.leave(self.router)
+        return len(self._failures) < len(self._routers.channels) and not self._routers.is_closed
+
+    def retry_or_raise(self, failed_call: Any) -> None:
+        """For a call that has one reply: go to the next router, unless that cannot help."""
+        failure = Failure.of(failed_call, self.router.address)
+        if not failure.is_unavailable:
+            raise failure.error
+        if not self.move_on(failure):
+            raise self.error
+
+
+def request_id_in(metadata: Any) -> str | None:
+    return next((value for key, value in metadata or () if key == REQUEST_ID_KEY), None)
+
+
+def _explained(details: str, address: str) -> str:
+    if address.startswith(("http://", "https://")) or "Expected SETTINGS frame" in details:
+        return f"{address} is not a gRPC address: give the HOST:PORT after 'gRPC on' in the output of 'serve'"
+    if details.startswith(_NO_CONNECTION):
+        return f"no cluster answers at {address} ({details.rpartition(': ')[2]}): is 'moesaic serve' running?"
+    return details

@@ -95,7 +95,7 @@ class Resumption(_message.Message):
     def __init__(self, output: _Optional[_Iterable[int]] = ..., scored: _Optional[int] = ..., is_suspect: bool = ..., routed: _Optional[int] = ...) -> None: ...
 
 class ResumeToken(_message.Message):
-    __slots__ = ("version", "deployment", "system_fingerprint", "seed", "max_tokens", "time", "id_seed", "digest")
+    __slots__ = ("version", "deployment", "system_fingerprint", "seed", "max_tokens", "time", "id_seed", "digest", "workers")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     SYSTEM_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,7 @@ class ResumeToken(_message.Message):
     TIME_FIELD_NUMBER: _ClassVar[int]
     ID_SEED_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
     version: int
     deployment: str
     system_fingerprint: str
@@ -112,7 +113,8 @@ class ResumeToken(_message.Message):
     time: str
     id_seed: str
     digest: bytes
-    def __init__(self, version: _Optional[int] = ..., deployment: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., time: _Optional[str] = ..., id_seed: _Optional[str] = ..., digest: _Optional[bytes] = ...) -> None: ...
+    workers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., deployment: _Optional[str] = ..., system_fingerprint: _Optional[str] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., time: _Optional[str] = ..., id_seed: _Optional[str] = ..., digest: _Optional[bytes] = ..., workers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("tokenizer_json", "size", "eos_ids")

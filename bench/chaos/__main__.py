@@ -45,7 +45,10 @@ def _ordinary_requests(rng: random.Random) -> list[list[Request]]:
     long = varied_requests([rng.choices(range(256), k=_LONG_PROMPT_TOKENS)], _TOKENS)
     schema = {"type": "array", "items": {"type": "integer"}, "minItems": _TOKENS}
     guided: Request = "Some primes:", {"json_schema": schema, "max_tokens": _TOKENS, "seed": 3, "logprobs": 2}
-    return [[*short[:4], *long], [*short[4:], guided]]
+    tools = [{"type": "function", "function": {"name": "ping"}}]
+    question = [{"role": "user", "content": "Ping."}]
+    calling: Request = question, {"tools": tools, "tool_choice": "required", "max_tokens": _TOKENS, "seed": 4}
+    return [[*short[:4], *long, calling], [*short[4:], guided]]
 
 
 def _shuffled_rounds(names: Sequence[str], rng: random.Random) -> Iterator[str]:
@@ -60,7 +63,7 @@ class Run:
         self._streams = [router.streams for router in target.routers]
         self._bad_requests = bad_requests(target.client.describe().max_model_len)
         self._senders = [
-            BadRequests(router.http_address, router.streams.outages, self._bad_requests, seed + index)
+            BadRequests(router.http_address, router.outages, self._bad_requests, seed + index)
             for index, router in enumerate(target.routers)
         ]
         self._hits, self._misses = Counter[str](), Counter[str]()
@@ -100,8 +103,7 @@ class Run:
         print(f"{self._misses.total()} more found nothing to hit, or hit only a part.")
         print(
             f"{sum(own.whole for own in self._streams)} streams ended whole,"
-            f" {sum(own.cancelled for own in self._streams)} were cancelled,"
-            f" and {sum(own.cut for own in self._streams)} ended with their killed router."
+            f" and {sum(own.cancelled for own in self._streams)} were cancelled."
         )
         print(f"{kinds['lost']} were lost, {kinds['changed']} changed and {kinds['blamed']} blamed.")
         print(f"{sum(own.refused for own in self._senders)} bad requests got a 4xx, and {len(unrefused)} did not.")

@@ -6,12 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from bench.harness.checked_streams import Request, Streams, await_true
+from bench.harness.checked_streams import Outages, Request, Streams, await_true
 from bench.serving import Serving
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.router.client import Client, MoesaicError, StatusReply
@@ -25,8 +25,9 @@ class LoadedRouter:
 
     id: str
     http_address: str
-    client: Client
+    client: Client  # of this router alone
     streams: Streams
+    outages: Outages = field(default_factory=Outages)
 
 
 class Target(contextlib.ExitStack):
@@ -48,12 +49,14 @@ class Target(contextlib.ExitStack):
         for status, own in zip(statuses, requests, strict=True):
             client = self.enter_context(Client(status.grpc_address))
             self.routers.append(LoadedRouter(status.id, status.http_address, client, Streams(client, own, 0.2)))
+        self._addresses = [status.grpc_address for status in statuses]
+        self._spread_streams()
         self.callback(self._is_closing.set)
 
     @property
     def client(self) -> Client:
         """Of a router that is up. `kill_router` always leaves one."""
-        return next(router.client for router in self.routers if not router.streams.outages.is_down)
+        return next(router.client for router in self.routers if not router.outages.is_down)
 
     def status(self) -> StatusReply:
         return self.client.status()
@@ -76,24 +79,30 @@ class Target(contextlib.ExitStack):
         return bool(frozen)
 
     def kill_router(self, status: RouterStatus) -> bool:
-        """Only while all are up. Its streams are excused until its replacement first reports that it is ready."""
-        if any(router.streams.outages.is_down for router in self.routers):
+        """Only while all are up. HTTP requests to it are excused until its replacement first reports that it is ready."""
+        if any(router.outages.is_down for router in self.routers):
             return False
         [router] = [router for router in self.routers if router.id == status.id]
-        router.streams.outages.begin()
+        router.outages.begin()
         is_killed = self.send(signal.SIGKILL, status.pid)
         threading.Thread(target=self._await_replacement, args=(router, status.pid), daemon=True).start()
         return is_killed
 
     def await_routers(self) -> None:
-        await_true(lambda: not any(router.streams.outages.is_down for router in self.routers))
+        await_true(lambda: not any(router.outages.is_down for router in self.routers))
+
+    def _spread_streams(self) -> None:
+        """Give each load a new client that begins with its own router, since a client stays with one that works."""
+        for index, router in enumerate(self.routers):
+            router.streams.client = self.enter_context(Client(self._addresses[index:] + self._addresses[:index]))
 
     def _await_replacement(self, router: LoadedRouter, old_pid: int) -> None:
         while not self._is_closing.wait(0.1):
             with contextlib.suppress(MoesaicError):
                 status = router.client.status()
                 if status.ready and any(own.id == router.id and own.pid != old_pid for own in status.routers):
-                    router.streams.outages.end()
+                    self._spread_streams()
+                    router.outages.end()
                     return
 
     def _stop(self) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Self, TypeAlias
 
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
-from moesaic.router.client import Client, GenerateReply, MoesaicError, Prompt, RequestOptions, UnavailableError
+from moesaic.router.client import Client, GenerateReply, MoesaicError, Prompt, RequestOptions
 from moesaic.router.messages.join_replies import join_replies
 
 Request: TypeAlias = tuple[Prompt, RequestOptions]
@@ -67,7 +67,7 @@ def await_settled(client: Client, without: int = 0) -> None:
 
 
 class Outages:
-    """When one router was killed on purpose, which is the only excuse for a request that fails."""
+    """When one router was killed on purpose, which is the only excuse for an HTTP request that fails."""
 
     def __init__(self) -> None:
         self.is_down = False
@@ -94,9 +94,8 @@ class Streams:
         """First runs them undisturbed, one at a time."""
         self.faults: list[str] = []  # streams that failed or changed
         self.whole = self.cancelled = 0
-        self.outages = Outages()
-        self.cut = 0  # streams that ended with their router, after their first reply
-        self._client, self._requests, self._cancel_share = client, requests, cancel_share
+        self.client = client
+        self._requests, self._cancel_share = requests, cancel_share
         self._expected = [client.generate(prompt, **options) for prompt, options in requests]
         self._ends = [0] * len(requests)
 
@@ -111,9 +110,12 @@ class Streams:
 
     def __exit__(self, *exception: object) -> None:
         """Open streams run to their end."""
-        self._is_ending = True
+        self.start_no_more()
         for thread in self._threads:
             thread.join()
+
+    def start_no_more(self) -> None:
+        self._is_ending = True
 
     def await_turn(self) -> None:
         """Until every stream that is open now has ended."""
@@ -124,16 +126,13 @@ class Streams:
         rng = random.Random(index)
         while not self._is_ending:
             replies: list[GenerateReply] = []
-            is_whole, started_s = False, time.monotonic()
+            is_whole = False
             try:
                 is_whole = self._stream(
                     index, rng.randrange(20) if rng.random() < self._cancel_share else None, replies
                 )
             except MoesaicError as error:
-                if not (isinstance(error, UnavailableError) and self.outages.excuses(started_s)):
-                    self.faults.append(f"{type(error).__name__}: {error}")
-                elif replies:
-                    self.cut += 1
+                self.faults.append(f"{type(error).__name__}: {error}")
                 time.sleep(0.1)
             if (is_whole or replies) and not _agrees(join_replies(replies), self._expected[index], is_whole):
                 self.faults.append(f"request {index} changed")
@@ -143,7 +142,7 @@ class Streams:
         """Adds to `replies`, and returns whether the stream ended whole."""
         (prompt, options), last_s = self._requests[index], None
         self.tokens[index] = 0
-        with contextlib.closing(self._client.stream(prompt, timeout_s=200, **options)) as stream:
+        with contextlib.closing(self.client.stream(prompt, timeout_s=200, **options)) as stream:
             for reply in stream:
                 replies.append(reply)
                 if self.tokens[index] == cancel_after:
@@ -166,7 +165,14 @@ def _agrees(reply: GenerateReply, expected: GenerateReply, is_whole: bool) -> bo
             logprobs=expected.logprobs[: len(reply.logprobs)],
             prompt_logprobs=expected.prompt_logprobs[: len(reply.prompt_logprobs)],
         )
-    return bits(reply) == bits(expected)
+    return bits(reply) == bits(expected) and (not is_whole or _parsed(reply) == _parsed(expected))
+
+
+def _parsed(reply: GenerateReply) -> tuple[object, ...]:
+    """What the router has made of a whole answer. The calls' ids are random."""
+    calls = [(bool(call.id), call.name, call.arguments) for call in reply.tool_calls]
+    usage = reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.reasoning_tokens
+    return reply.reasoning, calls, reply.finish_reason, usage
 
 
 def kill(client: Client, role: str) -> int:

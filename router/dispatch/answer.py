@@ -53,6 +53,7 @@ class Answer:
         self.prompt = prompt
         self.request_id = job.request_id
         self.has_ended = False
+        self.worker = ""  # the id of its latest
         self._request = request
         self._index = index
         self._job = job

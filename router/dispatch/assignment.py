@@ -94,11 +94,14 @@ class Assigner:
             return False
         if avoided_group is not None:
             loads = {name: load for name, load in loads.items() if self.pool.groups.get(name) != avoided_group} or loads
+        if prompt.received:
+            loads = {name: loads[name] for name in prompt.resume_token.workers if name in loads} or loads
         self._chooser.keep_workers(
             {name: stream.load.total_blocks if self._has_prefix_cache else 0 for name, stream in serving.items()}
         )
         chosen = self._chooser.choose(prompt.block_keys, loads, len(siblings))
         for answer, name in zip(siblings, chosen, strict=True):
+            answer.worker = name
             serving[name].start(answer, self._vocabulary)
         return True
 

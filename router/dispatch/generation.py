@@ -15,6 +15,7 @@ from moesaic.router.monitoring.metrics import Metrics
 from moesaic.router.prompts.builder import PreparedPrompt, PromptBuilder
 
 MAX_PROMPT_EXPERTS_BYTES = 48 << 20  # of all answers together. After a cache hit, they come at once.
+_WORKERS_IN_TOKEN = 8
 _REPLAY_TURN_S = 0.001  # a replay lets the other streams go on this often
 
 
@@ -148,8 +149,8 @@ class Generation:
         if self._owes_first_reply:
             reply.model = self.model
             reply.deployment = self._deployment
-            reply.system_fingerprint = self._resume_token.system_fingerprint = self.system_fingerprint
-            reply.resume_token = self._resume_token.SerializeToString()
+            reply.system_fingerprint = self.system_fingerprint
+            reply.resume_token = self._finished_token()
             self._owes_first_reply = False
         self.usage.completion_tokens += len(reply.token_ids)
         self._charge(len(reply.token_ids))
@@ -159,6 +160,12 @@ class Generation:
                 reply.usage.CopyFrom(self.usage)
         self._backlog.put(reply)
         self._changed.set()
+
+    def _finished_token(self) -> bytes:
+        token = self._resume_token
+        token.system_fingerprint = self.system_fingerprint
+        token.workers[:] = sorted({answer.worker for answer in self._answers if answer.worker})[:_WORKERS_IN_TOKEN]
+        return token.SerializeToString()
 
     def _note_finish(self, finish_reason: FinishReason) -> None:
         self._unfinished -= 1

@@ -53,7 +53,7 @@ class PreparedPrompt:
     cache_salt: str = ""
     returns_token_ids: bool = False
     returns_routed_experts: bool = False
-    resume_token: ResumeToken = field(default_factory=ResumeToken)  # a new one lacks the workers' fingerprint
+    resume_token: ResumeToken = field(default_factory=ResumeToken)  # a new one lacks what only workers tell
     received: Sequence[Received] = ()  # for each answer, if the stream is being resumed
 
 

@@ -29,7 +29,7 @@ def test_a_changed_stream_is_a_fault_even_if_it_is_cancelled(cluster, cancel_sha
     assert set(streams.faults) == {"request 0 changed"}
 
 
-def test_a_stream_that_fails_is_excused_only_while_its_router_is_killed(cluster, tmp_path):
+def test_a_stream_that_ends_with_its_router_is_a_fault(cluster, tmp_path):
     with Cluster(RouterSettings(DeploymentSettings(MODEL, MODEL, tmp_path, VOCAB_SIZE, 100), 10, 10, SECRET)) as doomed:
         doomed.serve_from("attention-0", cluster.services[0].address)
         streams = Streams(cluster.enter_context(Client(doomed.address)), [([5], {"max_tokens": 30})])
@@ -37,12 +37,7 @@ def test_a_stream_that_fails_is_excused_only_while_its_router_is_killed(cluster,
         cluster.script.allow(2)
         with streams:
             wait_for(lambda: streams.tokens == [2])
-            streams.outages.begin()
             doomed.close()
-            wait_for(lambda: streams.cut)
-            streams.await_turn()
-            assert (streams.cut, streams.faults) == (1, [])
-            streams.outages.end()
             wait_for(lambda: streams.faults)
     assert streams.faults[0].startswith("UnavailableError")
 

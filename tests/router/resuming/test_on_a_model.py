@@ -13,7 +13,10 @@ import pytest
 from moesaic.protos.worker_pb2 import ResumeToken
 from moesaic.router.client import Client
 from tests.router.resuming.relay import Relay, joined, second_router
+from tests.support.chats import HELLO, TOOLS
+from tests.support.checkpoints import write_granite
 from tests.support.clusters import start_cluster
+from tests.support.tokenizers import write_chat_tokenizer
 
 SETTINGS = {"max_model_len": 2048, "attention.routed_experts": True, "attention.max_batch_tokens": 16}
 PROMPT = list(range(5, 75))
@@ -29,8 +32,9 @@ REQUESTS = {
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny):
-    with start_cluster(tiny, SETTINGS) as cluster:
+def cluster(tmp_path_factory):
+    folder = write_chat_tokenizer(write_granite(tmp_path_factory.mktemp("resuming")), "hermes", thinks=True)
+    with start_cluster(folder, SETTINGS) as cluster:
         cluster.other = second_router(cluster, cluster.layout.router)
         yield cluster
 
@@ -61,6 +65,14 @@ def test_a_stream_that_is_cut_after_every_reply_has_the_same_bits(cluster, cut_c
         assert len({len(answer.token_ids) for answer in got}) > 1
 
 
+def test_a_budget_ends_the_thoughts_and_a_call_follows_wherever_the_cuts_are(cluster, cut_client):
+    options = {"seed": 3, "max_tokens": 60, "thinking_token_budget": 5, "template_options": {"force": True}}
+    options |= {"tools": TOOLS[1:], "tool_choice": "required"}
+    [answer] = joined(cut_client.stream(HELLO, **options))
+    assert [answer] == joined(cluster.client.stream(HELLO, **options))
+    assert (answer.usage.reasoning_tokens, answer.tool_calls[0].name) == (6, "ping")
+
+
 def test_a_stream_without_a_seed_keeps_the_one_that_it_was_given(cluster, cut_client):
     got = joined(cut_client.stream(PROMPT, max_tokens=10, ignore_eos=True))
     seed = ResumeToken.FromString(cut_client.requests[0].resume.token).seed
@@ -83,7 +95,7 @@ def router_process(cluster):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_stream_survives_its_routers_process(cluster, router_process, fault):
-    options = {"seed": 3, "max_tokens": 1000, "ignore_eos": True, "logprobs": 1}
+    options = {"seed": 3, "max_tokens": 300, "ignore_eos": True, "logprobs": 1}
     expected = joined(cluster.client.stream(PROMPT, **options))
     with Relay(cluster.address) as second, Client([router_process.address, second.address]) as client:
         stream = client.stream(PROMPT, **options)

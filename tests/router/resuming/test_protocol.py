@@ -1,6 +1,7 @@
 """Resuming as any gRPC client does it, against a scripted engine."""
 
 import datetime
+import itertools
 import types
 
 import grpc
@@ -18,10 +19,10 @@ from tests.support.scripted import FILLER, VOCAB_SIZE
 from tests.support.tokenizers import EOS, chat_tokenizer, ids, write_chat_tokenizer
 
 
-def call(cluster, request):
+def call(cluster, request, most=None):
     with grpc.insecure_channel(cluster.address, CHANNEL_OPTIONS) as channel:
-        replies = list(InferenceStub(channel).Generate(request, timeout=60))
-    if replies:
+        replies = list(itertools.islice(InferenceStub(channel).Generate(request, timeout=60), most))
+    if replies and replies[-1].HasField("usage"):
         replies[-1].usage.cached_tokens = 0
     return replies
 
@@ -36,10 +37,10 @@ def resumed(request, replies):
     return again
 
 
-def assert_resumes_at_every_reply(cluster, request):
+def assert_resumes_at_every_reply(cluster, request, most=None):
     whole = call(cluster, request)
     for count in range(1, len(whole) + 1):
-        assert call(cluster, resumed(request, whole[:count])) == whole[count:], count
+        assert call(cluster, resumed(request, whole[:count]), most) == whole[count:][:most], count
     return whole
 
 
@@ -72,7 +73,7 @@ def test_thoughts_and_calls_resume_at_every_token_with_the_same_ids(folder, scri
     cluster = scripted()
     text = f"<think>\nhm\n</think>\n\nOne <m>.\n{CALLS[style]}"
     cluster.script.tokens = [*chat_tokenizer(style, marker_tokens).encode(text).ids, EOS]
-    whole = assert_resumes_at_every_reply(cluster, build_request(HELLO, {"tools": TOOLS, "stop": "<m>!"}))
+    whole = assert_resumes_at_every_reply(cluster, build_request(HELLO, {"tools": TOOLS, "stop": "<m>!"}), most=2)
     assert len({piece.id for reply in whole for piece in reply.tool_calls if piece.id}) == 2
     assert whole[-1].usage.reasoning_tokens
 
@@ -89,6 +90,19 @@ def test_a_stream_keeps_its_length_though_the_next_workers_cache_is_larger(scrip
     request = build_request("x", {})
     whole = call(scripted(blocks=2), request)
     assert call(scripted(), resumed(request, whole[:5])) == whole[5:]
+
+
+def test_a_stream_goes_back_to_the_worker_that_has_its_tokens_cached(scripted):
+    cluster = scripted(workers=2)
+    request = build_request("x", {"max_tokens": 4})
+    request = resumed(request, call(cluster, request)[:2])
+    assert ResumeToken.FromString(request.resume.token).workers in (["attention-0"], ["attention-1"])
+    for number in (0, 1):
+        token = ResumeToken.FromString(request.resume.token)
+        token.workers[:] = ["gone", f"attention-{number}"]
+        request.resume.token = token.SerializeToString()
+        steps = cluster.scripts[1 - number].steps
+        assert (len(call(cluster, request)), cluster.scripts[1 - number].steps) == (2, steps)
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ class Target(contextlib.ExitStack):
         return bool(frozen)
 
     def kill_router(self, status: RouterStatus) -> bool:
-        """Only while all are up. HTTP requests to it are excused until its replacement first reports that it is ready."""
+        """Only while all are up. HTTP requests to it are excused until its replacement reports that it is ready."""
         if any(router.outages.is_down for router in self.routers):
             return False
         [router] = [router for router in self.routers if router.id == status.id]

@@ -16,7 +16,7 @@ from tests.router.resuming.relay import Relay, joined, second_router
 from tests.support.chats import HELLO, TOOLS
 from tests.support.checkpoints import write_granite
 from tests.support.clusters import start_cluster
-from tests.support.tokenizers import write_chat_tokenizer
+from tests.support.tokenizers import ids, write_chat_tokenizer
 
 SETTINGS = {"max_model_len": 2048, "attention.routed_experts": True, "attention.max_batch_tokens": 16}
 PROMPT = list(range(5, 75))
@@ -67,7 +67,7 @@ def test_a_stream_that_is_cut_after_every_reply_has_the_same_bits(cluster, cut_c
 
 def test_a_budget_ends_the_thoughts_and_a_call_follows_wherever_the_cuts_are(cluster, cut_client):
     options = {"seed": 3, "max_tokens": 60, "thinking_token_budget": 5, "template_options": {"force": True}}
-    options |= {"tools": TOOLS[1:], "tool_choice": "required"}
+    options |= {"tools": TOOLS[1:], "tool_choice": "required", "logit_bias": dict.fromkeys(ids(*" \t\r\n"), -100)}
     [answer] = joined(cut_client.stream(HELLO, **options))
     assert [answer] == joined(cluster.client.stream(HELLO, **options))
     assert (answer.usage.reasoning_tokens, answer.tool_calls[0].name) == (6, "ping")

@@ -126,7 +126,7 @@ class Run:
     def _await_recovery(self) -> None:
         def takes_the_order() -> bool:
             with contextlib.suppress(MoesaicError):  # until there is a controller
-                self._target.client.scale(**_START)
+                self._target.client.scale(attention=_START["attention"], experts=_START["experts"])
                 return True
             return False
 

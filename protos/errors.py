@@ -38,9 +38,10 @@ class PermissionDeniedError(MoesaicError):
 class OverloadedError(MoesaicError):
     """The queue is full, a rate limit is reached, or the client fell behind its stream (RESOURCE_EXHAUSTED)."""
 
-    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+    def __init__(self, message: str, retry_after_s: float = 1.0, limit: str = "") -> None:
         super().__init__(message)
         self.retry_after_s = retry_after_s
+        self.limit = limit  # which one was reached, for the router's metrics
 
 
 class UnavailableError(MoesaicError):

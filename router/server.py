@@ -3,14 +3,14 @@
 import asyncio
 import threading
 import time
-from collections.abc import Collection, Coroutine, Mapping
+from collections.abc import Collection, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from moesaic.protos.admin_pb2 import StatusReply
-from moesaic.protos.contracts.checkpoint_files import unchanged_small_files
 from moesaic.protos.contracts.kv_blocks import kv_usage
 from moesaic.protos.contracts.router_report import RouterInfo, RouterReport
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings, Traffic
+from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.network import Address, is_loopback
 from moesaic.protos.version import __version__
 from moesaic.protos.worker_pb2 import Vocabulary
@@ -36,27 +36,53 @@ class RouterServer:
         self._call(self._open(settings, grpc_address, http_address))
         self.grpc_address = self._grpc.address
         self.http_address = self._http.address
-        self.info = RouterInfo(self.grpc_address, self.http_address, has_tokenizer=False)
+
+    @property
+    def info(self) -> RouterInfo:
+        loaded = frozenset(name for name, own in dict(self._catalog.deployments).items() if own.has_tokenizer)
+        return RouterInfo(self.grpc_address, self.http_address, loaded)
 
     def load_tokenizer(self) -> None:
-        with unchanged_small_files(self._deployment.settings.folder, self._deployment.settings.digests):
-            self._call(self._deployment.load_tokenizer())
-        self.info = RouterInfo(self.grpc_address, self.http_address, has_tokenizer=True)
+        """That of the deployment in its settings."""
+        self._call(self._catalog.deployments[self._catalog.first_id].load_tokenizer())
 
-    def vocabulary(self) -> Vocabulary:
-        return self._deployment.preparer.vocabulary
+    def add_deployment(self, settings: DeploymentSettings) -> None:
+        """Load its tokenizer. It gets requests once `set_traffic` gives it a share."""
+        self._call(self._catalog.add(settings))
+
+    def remove_deployment(self, deployment: str) -> None:
+        self._call(self._catalog.remove(deployment))
+        self._loop.call_soon_threadsafe(self._router.metrics.forget, deployment)
+
+    def vocabulary(self, deployment: str) -> Vocabulary:
+        if own := self._catalog.deployments.get(deployment):
+            return own.preparer.vocabulary
+        raise UnavailableError(f"this router does not have {deployment}")
+
+    def set_traffic(self, traffic: Sequence[Traffic]) -> None:
+        """List the deployments that have had requests, name by name and newest first. The first name is the default."""
+
+        async def update() -> None:
+            self._catalog.set_traffic(traffic)
+            self._router.ready_may_have_changed.set()
+
+        self._call(update())
 
     def set_workers(
-        self, addresses: Mapping[str, Address], in_service: Collection[str], groups: Mapping[str, int] | None = None
+        self,
+        addresses: Mapping[str, Address],
+        in_service: Collection[str],
+        groups: Mapping[str, int] | None = None,
+        owners: Mapping[str, str] | None = None,
     ) -> None:
         """Keep a stream to each of these attention workers, and send requests to those that are `in_service`.
 
-        `groups` gives each worker's group.
+        `groups` gives each worker's group, and `owners` its deployment.
         """
 
         async def update() -> None:
             self._in_service = frozenset(in_service)
-            self._deployment.set_workers(addresses, in_service, groups or {})
+            self._catalog.set_workers(addresses, in_service, groups or {}, owners or {})
 
         self._call(update())
 
@@ -90,7 +116,8 @@ class RouterServer:
 
     async def _open(self, settings: RouterSettings, grpc_address: Address, http_address: Address) -> None:
         self._router = Router(settings, is_loopback(grpc_address.host))
-        self._deployment = self._router.default_deployment
+        self._catalog = self._router.catalog
+        self._router.metrics.status = self._status
         self._http = HttpApi(self._router, http_address, self._status)
         self._orders = AdminQueue()
         api = GrpcApi(self._router, self._http.address.port, self._status, self._orders)
@@ -110,33 +137,39 @@ class RouterServer:
         return self._report()
 
     def _report(self) -> RouterReport:
-        metrics = self._router.metrics
-        workers = self._deployment.workers
+        pools = [deployment.workers for deployment in self._catalog.deployments.values()]
         return RouterReport(
             orders=dict(self._orders.open),
-            offered=metrics.offered,
-            finished=metrics.finished,
-            load=self._router.total_load(),
+            deployments={name: deployment.report() for name, deployment in self._catalog.deployments.items()},
             in_service=self._in_service,
-            open_jobs={name: stream.open_jobs for name, stream in workers.streams.items()},
-            troubles={name: loss.reason for name, loss in workers.losses.items()},
+            open_jobs={name: stream.open_jobs for pool in pools for name, stream in pool.streams.items()},
+            troubles={name: loss.reason for pool in pools for name, loss in pool.losses.items()},
         )
 
     def _status(self) -> StatusReply:
         router = self._router
         load = router.total_load()
+        default = router.default_deployment.settings
         status = StatusReply(
             ready=router.ready,
             draining=router.is_draining,
-            model=self._deployment.settings.name,
-            quantization=self._deployment.settings.quantization,
+            model=default.name,
+            quantization=default.quantization,
             version=__version__,
-            max_model_len=self._deployment.settings.max_model_len,
+            max_model_len=default.max_model_len,
             requests_running=load.running,
             requests_waiting=load.waiting,
             kv_cache_usage=kv_usage(load),
             http_address=str(self._http.address),
         )
         status.MergeFrom(router.metrics.measured.status)
+        for own in status.deployments:
+            if deployment := router.deployments.get(own.id):
+                load = deployment.total_load()
+                own.ready = bool(deployment.workers.serving)
+                own.requests_running = load.running
+                own.requests_waiting = load.waiting
+                own.kv_cache_usage = kv_usage(load)
+                own.usage.CopyFrom(router.metrics.usage_of(own.id))
         status.controller.silent_s = time.monotonic() - self._heard_s
         return status

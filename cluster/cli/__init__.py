@@ -7,6 +7,7 @@ import typer
 
 from moesaic.cluster.cli.admin import autoscale, scale, status, stop, trace
 from moesaic.cluster.cli.bench import bench
+from moesaic.cluster.cli.deploying import deploy, undeploy
 from moesaic.cluster.cli.inference import batch, chat, generate
 from moesaic.cluster.cli.standalone import convert, plan, serve
 from moesaic.cluster.user_io.terminal import say
@@ -14,7 +15,22 @@ from moesaic.protos.errors import MoesaicError
 from moesaic.protos.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, plan, convert, generate, chat, batch, bench, status, trace, scale, autoscale, stop):
+for command in (
+    serve,
+    plan,
+    convert,
+    generate,
+    chat,
+    batch,
+    bench,
+    status,
+    trace,
+    scale,
+    autoscale,
+    deploy,
+    undeploy,
+    stop,
+):
     app.command()(command)
 
 

@@ -11,7 +11,13 @@ import typer
 from google.protobuf.json_format import MessageToDict
 
 from moesaic.cluster.cli.options import with_client
-from moesaic.cluster.cli.status_text import describe_scaling, describe_status, describe_unsettled, describe_workers
+from moesaic.cluster.cli.status_text import (
+    describe_scaling,
+    describe_status,
+    describe_unsettled,
+    describe_workers,
+    of_deployment,
+)
 from moesaic.cluster.user_io.terminal import say
 from moesaic.cluster.user_io.text_files import write_text
 from moesaic.protos.admin_pb2 import StatusReply
@@ -23,6 +29,9 @@ _STOP_TIMEOUT_S = 60
 _WATCH_S = 1
 
 Size = Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_WORKERS, help="A number of workers in a group.")]
+Deployment = Annotated[
+    str, typer.Option(metavar="ID", help="A deployment's id or name.", show_default="the first model's")
+]
 GroupCount = Annotated[int | None, typer.Option(metavar="N", min=1, max=MAX_GROUPS, help="A number of groups.")]
 
 
@@ -58,9 +67,10 @@ def trace(
     target: Annotated[Path, typer.Argument(metavar="OUT.json", help="Where to write it.")] = Path("moesaic-trace.json"),
     steps: Annotated[int, typer.Option(help="How many steps to record, of each attention worker.")] = 3,
     wait_s: Annotated[float, typer.Option(help="How long to wait for them.")] = 10,
+    deployment: Deployment = "",
 ) -> None:
     """Record a few steps as a timeline across the workers."""
-    write_text(target, client.trace(steps, wait_s))
+    write_text(target, client.trace(steps, wait_s, deployment=deployment))
     say(f"Wrote {target}. Open it at https://ui.perfetto.dev")
 
 
@@ -71,14 +81,15 @@ def scale(
     experts: Size = None,
     groups: GroupCount = None,
     wait: Annotated[bool, typer.Option(help="Return only once the cluster has that size.")] = True,
+    deployment: Deployment = "",
 ) -> None:
     """Resize either pool, or change the number of groups, while the cluster serves."""
-    client.scale(attention=attention, experts=experts, groups=groups)
+    client.scale(attention=attention, experts=experts, groups=groups, deployment=deployment)
     if not wait:
         say("The controller has the order.")
         return
     shown: list[str] = []
-    while lines := describe_unsettled(reply := client.status()).splitlines():
+    while lines := describe_unsettled(reply := of_deployment(client.status(), deployment)).splitlines():
         if news := [line for line in lines if line not in shown]:
             say("\n".join(news))
         shown = lines
@@ -97,6 +108,7 @@ def autoscale(
     experts_max: Size = None,
     groups_min: GroupCount = None,
     groups_max: GroupCount = None,
+    deployment: Deployment = "",
 ) -> None:
     """Change the autoscaler's bounds or pause it, and show its decisions."""
     client.autoscale(
@@ -108,8 +120,9 @@ def autoscale(
         experts_max=experts_max,
         groups_min=groups_min,
         groups_max=groups_max,
+        deployment=deployment,
     )
-    say(describe_scaling(client.status()))
+    say(describe_scaling(of_deployment(client.status(), deployment)))
 
 
 @with_client

@@ -14,22 +14,24 @@ from typing import Any
 from moesaic.cluster.cli.checkpoint_progress import watch_opening
 from moesaic.cluster.cli.detach import is_detached, signal_ready
 from moesaic.cluster.cli.model_notes import notes_on, notes_on_cache, notes_on_workers
-from moesaic.cluster.cli.status_text import describe_links, describe_tiers, describe_workers
+from moesaic.cluster.cli.status_text import describe_deployments, describe_links, describe_tiers, describe_workers
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
-from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
+from moesaic.cluster.config.deployments import listed_deployments, served_name
+from moesaic.cluster.config.schema import Config, FallbackConfig, RouterConfig, or_auto
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.download.model_folder import fetch_model
-from moesaic.cluster.layout.initial import Layout, lay_out
+from moesaic.cluster.layout.beside import lay_out_all
+from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.terminal import invocation, say, warn
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.contracts.roles import Role
-from moesaic.protos.errors import MoesaicError
+from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
-from moesaic.workers.models.model import describe_model
+from moesaic.workers.models.model import Model
 
 _CHECK_RAY_S = 0.25
 _CLEAR_TIMEOUT_S = 3
@@ -47,13 +49,12 @@ def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
     _on_stop_signals(_interrupt)
     check_log_file(config.log.file)
     _check_router(config.router)
-    say(f"Starting {config.model}")
+    configs = [own for own, _ in listed_deployments(config)]
+    _check_fallback_model(config.router.fallback, list(map(served_name, configs)))
+    say(f"Starting {', '.join(dict.fromkeys(own.model for own in configs))}")
     if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
         warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
-    with watch_opening(config.model, config.stall_timeout_s):
-        model = fetch_model(config.model, or_auto(config.revision, None), config.stall_timeout_s, not ray_address)
-        for note in notes_on(model, config.dtype):
-            warn(note)
+    models = [_open(own, with_weights=not ray_address) for own in configs]
 
     with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
         # These import Ray, which had to be set up first.
@@ -64,10 +65,10 @@ def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
         _on_stop_signals(_interrupt)
         await_nodes(min_nodes)
         nodes = asyncio.run(find_nodes())
-        layout = lay_out(config, model, nodes)
-        for note in notes_on_workers(worker.settings for worker in layout.workers):
+        layouts = lay_out_all(list(zip(configs, models, strict=True)), nodes)
+        for note in notes_on_workers(worker.settings for layout in layouts for worker in layout.workers):
             warn(note)
-        state = ClusterState.first(config, layout, nodes)
+        state = ClusterState.first(config, layouts, nodes)
         signals: list[int] = []
         _on_stop_signals(signals.append)  # Ray has set its own handlers
         home = None if ray_address else str(Path.home())
@@ -86,7 +87,7 @@ def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
         try:
             follow(controller.started)
             if started := controller.started.result():
-                _announce(state.deployment.layout, started, time.monotonic() - started_s)
+                _announce(layouts[0], models[0], started, time.monotonic() - started_s)
                 signal_ready()
                 follow(controller.ended)
         finally:
@@ -100,6 +101,19 @@ def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
         if signal.SIGINT in signals or not started:
             raise KeyboardInterrupt
     say("Stopped.")
+
+
+def _open(config: Config, with_weights: bool) -> Model:
+    with watch_opening(config.model, config.stall_timeout_s):
+        model = fetch_model(config.model, or_auto(config.revision, None), config.stall_timeout_s, with_weights)
+        for note in notes_on(model, config.dtype):
+            warn(note)
+    return model
+
+
+def _check_fallback_model(fallback: FallbackConfig, names: list[str]) -> None:
+    if fallback.model and not (fallback.address or fallback.url) and fallback.model not in names:
+        raise ConfigError(f"router.fallback.model is '{fallback.model}', but the config serves only {', '.join(names)}")
 
 
 def _exit_if_ray_has_failed(check_ray: Check, clean_up: Callable[[], None] | None, was_told_to_stop: bool) -> None:
@@ -140,13 +154,16 @@ def _check_router(router: RouterConfig) -> None:
             warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
 
 
-def _announce(layout: Layout, status: StatusReply, elapsed_s: float) -> None:
+def _announce(layout: Layout, model: Model, status: StatusReply, elapsed_s: float) -> None:
     workers = status.workers
     settings = layout.workers[0].settings
     first, *others = status.routers
     say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
-    kv_bytes = min(worker.kv_cache_bytes for worker in workers if worker.role == Role.ATTENTION)
-    for note in notes_on_cache(describe_model(settings.folder).cache, settings.dtype, layout.attention, kv_bytes):
+    if len(status.deployments) > 1:
+        say(describe_deployments(status))
+    own = [worker for worker in workers if worker.deployment == layout.router.deployment.id]
+    kv_bytes = min(worker.kv_cache_bytes for worker in own if worker.role == Role.ATTENTION)
+    for note in notes_on_cache(model.spec.cache, settings.dtype, layout.attention, kv_bytes):
         warn(note)
     if settings.kernels == "auto" and any(worker.kernels == "reference" for worker in workers):
         warn(

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from moesaic.cluster.user_io.byte_sizes import format_size
-from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
+from moesaic.protos.admin_pb2 import Percentiles, StatusReply, WorkerStatus
 
 _SHOWN_DECISIONS = 5
 _CONTROLLER_SILENT_S = 5
@@ -17,8 +17,47 @@ def describe_workers(workers: Sequence[WorkerStatus]) -> str:
     if any(worker.HasField("group") for worker in workers):
         for row, group in zip(rows, ["group", *(str(worker.group) for worker in workers)], strict=True):
             row.insert(1, group)
+    return _table(rows)
+
+
+def _table(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def of_deployment(status: StatusReply, given: str) -> StatusReply:
+    """The status as if the cluster had only the deployment with this id or name, or without either the default one."""
+    own = next((own for own in status.deployments if given in ("", own.id, own.name)), None)
+    if not own:
+        return status
+    part = StatusReply(
+        workers=[worker for worker in status.workers if worker.deployment == own.id],
+        scaling=own.scaling,
+        groups=own.groups if own.HasField("groups") else None,
+        experts_without_holder=own.experts_without_holder,
+        controller=status.controller,
+    )
+    part.lost_routers.update(status.lost_routers)
+    return part
+
+
+def describe_deployments(status: StatusReply) -> str:
+    """The counts and the times are those of the router that answered."""
+
+    def times(own: Percentiles) -> str:
+        return f"{own.p50_s * 1e3:,.0f} / {own.p99_s * 1e3:,.0f}" if own.p99_s else "-"
+
+    rows = [
+        ["deployment", "state", "share", "requests", "errors", "tokens out", "first token", "next token", "weights"]
+    ]
+    for own in status.deployments:
+        usage = own.usage
+        counts = [f"{count:,}" for count in (usage.requests, usage.errors, usage.completion_tokens)]
+        latencies = times(usage.time_to_first_token), times(usage.time_per_token)
+        weights = f"{own.source} ({own.quantization})" if own.quantization else own.source
+        rows.append([own.id, own.state, f"{100 * own.share:.3g}%", *counts, *latencies, weights])
+    has_times = any(own.usage.time_to_first_token.p99_s for own in status.deployments)
+    return _table(rows) + ("\nTimes are the median and the 99th percentile, in ms." if has_times else "")
 
 
 def describe_links(workers: Iterable[WorkerStatus]) -> Iterator[str]:
@@ -105,16 +144,23 @@ def describe_unsettled(status: StatusReply) -> str:
 def describe_status(status: StatusReply) -> str:
     state = "ready" if status.ready else "draining" if status.draining else "not ready"
     routers = [f"{own.id} on {own.node}: {own.grpc_address}, {own.http_address}" for own in status.routers]
+    parts = {"": status}
+    if len(status.deployments) > 1:
+        parts = {f"{own.id}: ": of_deployment(status, own.id) for own in status.deployments}
     lines = [
         f"{status.model} ({status.quantization}): {state}" if status.quantization else f"{status.model}: {state}",
         f"{status.requests_running} requests running, {status.requests_waiting} waiting,"
         f" {status.kv_cache_usage:.0%} of the KV cache in use\n",
+        *([describe_deployments(status) + "\n"] if len(parts) > 1 or status.rollouts else ()),
         describe_workers(status.workers),
-        *describe_groups(status),
+        *(label + line for label, part in parts.items() for line in describe_groups(part)),
         *describe_tiers(status.workers),
-        *describe_troubles(status),
+        *dict.fromkeys(line for part in parts.values() for line in describe_troubles(part)),
+        *(f"{own.deployment}: {own.detail}" for own in status.rollouts[-1:] if own.state == "running"),
+        *(f"{own.deployment} was not deployed: {own.detail}" for own in status.rollouts[-1:] if own.state == "failed"),
         *(routers if len(routers) > 1 else ()),
     ]
-    if status.scaling.decisions or status.scaling.autoscaler in ("on", "paused"):
-        lines += ["", describe_scaling(status)]
+    for label, part in parts.items():
+        if part.scaling.decisions or part.scaling.autoscaler in ("on", "paused"):
+            lines += ["", label + describe_scaling(part)]
     return "\n".join(lines)

@@ -15,7 +15,18 @@ from moesaic.protos.errors import ConfigError
 
 def load_config(path: Path | None = None, overrides: Sequence[str] = ()) -> Config:
     """Each override is KEY=VALUE with a dotted key. Later ones win over earlier ones, and all win over the file."""
-    values = read_yaml(path, "config") if path else {}
+    return _validate(read_yaml(path, "config") if path else {}, overrides)
+
+
+def parse_config(text: str, source: str, overrides: Sequence[str] = ()) -> Config:
+    """As `load_config`, for YAML or JSON that is not in a file."""
+    values = YamlParser(source).parse(text) or {}
+    if not isinstance(values, dict):
+        raise ConfigError(f"{source} must hold 'key: value' lines")
+    return _validate(values, overrides)
+
+
+def _validate(values: dict[str, Any], overrides: Sequence[str]) -> Config:
     for override in overrides:
         values = merge(values, _parse_override(override), overwrite=True)
     try:

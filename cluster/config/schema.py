@@ -14,6 +14,7 @@ from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_MICRO_BATCHES, MAX
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
 MAX_ROUTERS = 256
+MAX_DEPLOYMENTS = 32
 MAX_INT32 = 2**31 - 1  # the largest number that the gRPC messages hold
 
 
@@ -215,10 +216,9 @@ class AutoscaleConfig(Section):
     groups: GroupBounds = GroupBounds()
 
 
-class Config(Section):
-    """All the settings of a cluster, as the user gave them."""
+class ModelKeys(Section):
+    """The settings that each deployment has for itself."""
 
-    version: Version = CONFIG_VERSION
     model: Name = DEFAULT_MODEL
     revision: Auto | Name = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], ANY_CASE] = "auto"
@@ -229,6 +229,26 @@ class Config(Section):
     )
     groups: Groups = 1
     cpu_workers_per_node: Auto | Count = "auto"
+    sampling: SamplingConfig = SamplingConfig()
+    chat: ChatConfig = ChatConfig()
+    attention: AttentionConfig = AttentionConfig()
+    experts: ExpertsConfig = ExpertsConfig()
+    exchange: ExchangeConfig = ExchangeConfig()
+    autoscale: AutoscaleConfig = AutoscaleConfig()
+
+
+class DeploymentConfig(ModelKeys):
+    """A further deployment that the cluster starts with."""
+
+    model: Name
+    name: Auto | Name = "auto"
+    share: Annotated[Number, Field(gt=0, lt=1, description="a number between 0 and 1")] | None = None
+
+
+class Config(ModelKeys):
+    """All the settings of a cluster and of its first deployment, as the user gave them."""
+
+    version: Version = CONFIG_VERSION
     peer_timeout_s: Positive = 1.5
     replace_after_s: Positive = 10.0
     recovery_timeout_s: Positive = 300.0
@@ -236,9 +256,7 @@ class Config(Section):
     stall_timeout_s: Positive = 300.0
     log: LogConfig = LogConfig()
     router: RouterConfig = RouterConfig()
-    sampling: SamplingConfig = SamplingConfig()
-    chat: ChatConfig = ChatConfig()
-    attention: AttentionConfig = AttentionConfig()
-    experts: ExpertsConfig = ExpertsConfig()
-    exchange: ExchangeConfig = ExchangeConfig()
-    autoscale: AutoscaleConfig = AutoscaleConfig()
+    deployments: Annotated[
+        tuple[DeploymentConfig, ...],
+        Field(max_length=MAX_DEPLOYMENTS - 1, description=f"a list of up to {MAX_DEPLOYMENTS - 1} sections"),
+    ] = ()

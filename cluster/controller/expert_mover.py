@@ -13,7 +13,7 @@ from moesaic.cluster.controller.health import may_shrink
 from moesaic.cluster.controller.processes.interfaces import ExpertWorkerApi, WorkerApi
 from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Group, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Group, Stage, Worker
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.expert_placement import imbalance, place_experts
@@ -31,15 +31,14 @@ _COUNT_INTERVAL_S = 5.0
 _COUNT_TIMEOUT_S = 2
 
 
-async def keep_counting_rows(state: ClusterState) -> None:
+async def keep_counting_rows(state: ClusterState, deployment: Deployment) -> None:
     """Count the rows that each expert has had lately in all groups, for the placements and for the router's page.
 
     Each answer has a count for every expert of the model, so groups take turns. A worker counts on until it is asked.
     """
-    deployment = state.deployment
-    if not deployment.layout.router.deployment.has_experts:
+    if not deployment.settings.has_experts:
         return
-    half_life_s = state.config.experts.rebalance_s
+    half_life_s = deployment.config.experts.rebalance_s
     interval_s = min(_COUNT_INTERVAL_S, half_life_s)
     for turn in itertools.count():
         await asyncio.sleep(interval_s)
@@ -62,6 +61,7 @@ class ExpertMover:
 
     def __init__(self, state: ClusterState, group: Group, store: StateStore, supervisor: WorkerSupervisor) -> None:
         self._state = state
+        self._deployment = supervisor.deployment
         self._group = group
         self._store = store
         self._supervisor = supervisor
@@ -77,11 +77,11 @@ class ExpertMover:
             await self._await_reason()
             holders = group.experts.in_state(State.READY)
             is_outdated = self._is_outdated()
-            loads = state.deployment.expert_rows
+            loads = self._deployment.expert_rows
             if not loads or np.mean(loads) < _LEAST_ROWS:
                 loads = [[0.0] * len(layer) for layer in group.placement.holders]
             nodes = {worker.id: worker.layout.node.id for worker in holders}
-            copies = state.config.experts.copies
+            copies = self._deployment.config.experts.copies
             before = math.inf if is_outdated else imbalance(group.placement, loads)
             if _WORTH_A_MOVE * before <= 1:  # no placement has an imbalance below 1
                 continue
@@ -94,18 +94,20 @@ class ExpertMover:
             await self._move(holders, new)
 
     def _is_outdated(self) -> bool:
-        return self._has_extra_copies or not self._group.is_placement_current
+        return self._has_extra_copies or self._group.has_old_budgets or not self._group.is_placement_current
 
     def _has_enough_holders(self) -> bool:
         """While other groups serve, one without experts waits for its whole pool, so that it loads them only once."""
         group = self._group
         if not group.experts.in_state(State.READY):
             return False
-        return group.has_experts or group.experts.is_complete or group in self._state.deployment.serving_groups
+        if self._deployment.stage is Stage.STARTING and not self._deployment.share:
+            return group.experts.is_complete
+        return group.has_experts or group.experts.is_complete or group in self._deployment.serving_groups
 
     async def _await_reason(self) -> None:
         """Wait until the placement is outdated, or it is time to look at the balance."""
-        due_s = now_s() + self._state.config.experts.rebalance_s
+        due_s = now_s() + self._deployment.config.experts.rebalance_s
 
         def has_reason() -> bool:
             is_wanted = self._is_outdated() or (now_s() >= due_s and may_shrink(self._state, [self._group]))
@@ -117,6 +119,7 @@ class ExpertMover:
     async def _move(self, holders: list[Worker], placement: Placement) -> None:
         group = self._group
         group.is_moving = True
+        group.has_old_budgets = False
         await self._hold_shares(holders, placement, keep_old=True)
         if not any(worker.is_stopping for worker in holders):
             group.placement = placement
@@ -143,8 +146,8 @@ class ExpertMover:
         async def hold(worker: Worker) -> None:
             assert worker.process
             share = placement.held_by(worker.id)
-            share_bytes = self._state.deployment.layout.weights.bytes_of(share)
-            budget_bytes = self._state.free_capacity().dram_budget(worker.layout, share_bytes)
+            share_bytes = self._deployment.layout.weights.bytes_of(share)
+            budget_bytes = self._state.free_capacity(self._deployment).dram_budget(worker.layout, share_bytes)
             stall = watch_progress(worker.process, "moving experts", self._state.config.stall_timeout_s)
             await first_of(worker.process.call(ExpertWorkerApi.hold, share, budget_bytes, keep_old), stall)
             await self._supervisor.measure(worker)

@@ -7,7 +7,7 @@ from moesaic.cluster.controller.expert_mover import ExpertMover
 from moesaic.cluster.controller.health import may_shrink
 from moesaic.cluster.controller.processes.waits import first_of
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Group
+from moesaic.cluster.controller.state.deployment import Group, Stage
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.groups import best_first
@@ -24,14 +24,16 @@ class GroupSupervisor:
         self, state: ClusterState, store: StateStore, workers: WorkerSupervisor, tasks: asyncio.TaskGroup
     ) -> None:
         self._state = state
-        self._deployment = state.deployment
+        self._deployment = workers.deployment
         self._store = store
         self._workers = workers
         self._tasks = tasks
 
     async def supervise(self, group: Group) -> None:
         if not self._deployment.is_colocated:
-            is_gone = self._state.changes.until(lambda: group.number not in self._deployment.groups)
+            is_gone = self._state.changes.until(
+                lambda: group.number not in self._deployment.groups or self._deployment.stage is Stage.STOPPING
+            )
             await first_of(ExpertMover(self._state, group, self._store, self._workers).run(), is_gone)
 
     def resize(self) -> None:

@@ -4,19 +4,22 @@ import os
 from collections.abc import Iterable, Iterator
 
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Deployment, Group, PoolTarget, Target, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Group, PoolTarget, Stage, Target, Worker
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.admin_pb2 import (
     ControllerStatus,
+    DeploymentStatus,
     Groups,
     GroupStatus,
     NodeStatus,
     PoolStatus,
+    Rollout,
     Scaling,
     StatusReply,
     WorkerStatus,
 )
 from moesaic.protos.contracts.roles import Role
+from moesaic.protos.contracts.settings import deployment_id
 from moesaic.protos.errors import MoesaicError
 
 
@@ -65,22 +68,51 @@ def describe_loss(name: str, error: MoesaicError) -> str:
 
 
 def cluster_status(state: ClusterState) -> StatusReply:
-    deployment = state.deployment
-    groups = [_group_status(group) for group in deployment.groups.values()]
-    serving = {group.number for group in deployment.serving_groups}
+    stopping = [own for own in state.deployments.values() if own.stage is Stage.STOPPING]
+    deployments = [_deployment_status(own) for own in (*state.by_traffic, *stopping)]
+    default = deployments[0]
     return StatusReply(
-        workers=list(_worker_statuses(state)),
-        scaling=Scaling(
-            autoscaler=state.autoscaler,
-            pools={own.name: _pool_status(deployment, own) for own in (deployment.attention, deployment.experts)},
-            offered_qps=state.offered_qps,
-            target_qps=state.target_qps,
-            decisions=state.decisions,
-        ),
+        workers=[worker for own in state.deployments.values() for worker in _worker_statuses(state, own)],
+        scaling=default.scaling,
         routers=[router.status for router in state.routers],
         lost_routers={slot.name: slot.last_loss for slot in state.router_slots if slot.last_loss},
         controller=ControllerStatus(pid=os.getpid(), epoch=state.epoch),
         nodes=[NodeStatus(address=n.host, cpus=n.cpus, gpus=n.gpus, memory_bytes=n.memory_bytes) for n in state.nodes],
+        experts_without_holder=default.experts_without_holder,
+        groups=default.groups if default.HasField("groups") else None,
+        deployments=deployments,
+        rollouts=[
+            Rollout(
+                id=own.id,
+                deployment=deployment_id(own.name, own.number),
+                state="running" if own.is_running else own.phase.value,
+                detail=own.phase.value if own.is_running else own.failure,
+            )
+            for own in state.rollouts
+        ],
+        losses=state.losses,
+    )
+
+
+def _deployment_status(deployment: Deployment) -> DeploymentStatus:
+    groups = [_group_status(group) for group in deployment.groups.values()]
+    serving = {group.number for group in deployment.serving_groups}
+    return DeploymentStatus(
+        id=deployment.id,
+        name=deployment.name,
+        source=deployment.settings.source,
+        state=Stage.DRAINING if deployment.stage is Stage.STOPPING else deployment.stage,
+        share=deployment.share,
+        checkpoint=deployment.checkpoint,
+        quantization=deployment.settings.quantization,
+        max_model_len=deployment.settings.max_model_len,
+        scaling=Scaling(
+            autoscaler=deployment.autoscaler,
+            pools={own.name: _pool_status(deployment, own) for own in (deployment.attention, deployment.experts)},
+            offered_qps=deployment.offered_qps,
+            target_qps=deployment.target_qps,
+            decisions=deployment.decisions,
+        ),
         experts_without_holder=sum(group.experts_without_holder for group in groups if group.number in serving),
         groups=Groups(count=_target_status(deployment.group_count), members=groups) if deployment.has_groups else None,
     )
@@ -110,8 +142,7 @@ def _group_status(group: Group) -> GroupStatus:
     )
 
 
-def _worker_statuses(state: ClusterState) -> Iterator[WorkerStatus]:
-    deployment = state.deployment
+def _worker_statuses(state: ClusterState, deployment: Deployment) -> Iterator[WorkerStatus]:
     reasons = suspects(state, deployment.groups.values())
     serving = set(deployment.serving_groups)
     shows_group = deployment.has_groups
@@ -121,6 +152,7 @@ def _worker_statuses(state: ClusterState) -> Iterator[WorkerStatus]:
             doing = activity(worker, is_group_waiting=group not in serving)
             status = WorkerStatus(
                 id=worker.id,
+                deployment=deployment.id,
                 role=worker.layout.need.role,
                 group=group.number if shows_group else None,
                 state=State.STARTING if doing else worker.state,

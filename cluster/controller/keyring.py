@@ -38,5 +38,5 @@ class Keyring:
             tenants = await asyncio.to_thread(load_tenants, state.config.router.keys_file)
             fallback = await asyncio.to_thread(load_fallback, state.config.router.fallback)
             secret = await self.secret()
-            self._router = replace(state.deployment.layout.router, secret=secret, tenants=tenants, fallback=fallback)
+            self._router = replace(state.router_settings, secret=secret, tenants=tenants, fallback=fallback)
         return self._router

@@ -54,12 +54,14 @@ class Launcher:
             )
         return process, pid
 
-    async def fetch_checkpoint(self, process: Process, settings: DeploymentSettings | WorkerSettings) -> Path:
+    async def fetch_checkpoint(
+        self, process: Process, source: str, settings: DeploymentSettings | WorkerSettings
+    ) -> Path:
         """Return the process's own copy of the folder, which may take a download, or lie on a mount that hangs."""
         config = self._state.config
         needs_weights = isinstance(settings, WorkerSettings)
         files = list(settings.digests or ())
-        fetch = process.call(HostApi.fetch, config.model, settings.folder, needs_weights, config.stall_timeout_s, files)
+        fetch = process.call(HostApi.fetch, source, settings.folder, needs_weights, config.stall_timeout_s, files)
         return await first_of(fetch, watch_progress(process, "fetching the checkpoint", config.stall_timeout_s))
 
     async def kill(self, name: str) -> None:

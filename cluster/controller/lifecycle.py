@@ -5,19 +5,16 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from moesaic.cluster.controller.expert_mover import keep_counting_rows
-from moesaic.cluster.controller.group_supervisor import GroupSupervisor
 from moesaic.cluster.controller.health import cluster_status
 from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.node_watcher import watch_nodes
 from moesaic.cluster.controller.processes.interfaces import RouterApi, Runtime, SupersededError
 from moesaic.cluster.controller.processes.waits import first_of
 from moesaic.cluster.controller.reconciler import Reconciler
+from moesaic.cluster.controller.rollouts.opening import keep_opening
 from moesaic.cluster.controller.router_supervisor import RouterSupervisor
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.target_sizes import keep_autoscaling
-from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
-from moesaic.cluster.controller.worker_startup import WorkerStartup
+from moesaic.cluster.controller.state.deployment import Stage
 from moesaic.cluster.policies.worker_states import Event, State
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import MoesaicError
@@ -72,39 +69,31 @@ class Controller:
 
     async def _run_tasks(self) -> None:
         state = self._state
-        deployment = state.deployment
         if state.epoch > 1:
             self._inherit()
         tasks = asyncio.TaskGroup()
         routers = RouterSupervisor(state, self._launcher)
-        workers = WorkerSupervisor(WorkerStartup(state, self._launcher, routers.vocabulary), tasks)
-        groups = GroupSupervisor(state, self._launcher.store, workers, tasks)
+        reconciler = Reconciler(state, self._launcher, routers.vocabulary, tasks)
         try:
             async with tasks:
-                for pool in deployment.pools:
-                    for worker in pool.workers:
-                        tasks.create_task(workers.supervise(worker))
+                reconciler.supervise_deployments()
                 for slot in state.router_slots:
                     tasks.create_task(routers.supervise(slot))
-                tasks.create_task(Reconciler(state, groups, workers).run())
+                tasks.create_task(reconciler.run())
                 tasks.create_task(self._launcher.store.keep_saving())
-                tasks.create_task(watch_nodes(state, self._launcher, workers))
-                tasks.create_task(keep_counting_rows(state))
-                for group in deployment.groups.values():
-                    tasks.create_task(groups.supervise(group))
-                if state.config.autoscale.enabled:
-                    tasks.create_task(keep_autoscaling(state))
+                tasks.create_task(watch_nodes(state, self._launcher, reconciler.give_up))
+                tasks.create_task(keep_opening(state))
                 tasks.create_task(self._announce_start())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     def _inherit(self) -> None:
         """Mark what an earlier controller has left for adoption. A worker that had not loaded yet is replaced."""
-        deployment = self._state.deployment
         log_event(logger, "controller replaced", epoch=self._state.epoch)
-        for group in deployment.groups.values():
-            group.is_moving = not deployment.is_colocated  # the last controller may have died during a move
-        for worker in deployment.active_workers:
+        for deployment in self._state.deployments.values():
+            for group in deployment.groups.values():
+                group.is_moving = not deployment.is_colocated  # the last controller may have died during a move
+        for worker in self._state.active_workers:
             worker.is_inherited = worker.has_loaded
             if worker.state is State.STARTING:
                 worker.apply(Event.LOADED if worker.has_loaded else Event.LOST)
@@ -125,16 +114,10 @@ class Controller:
         state = self._state
         if state.inherited or len(state.routers) < len(state.router_slots):
             return False
-        groups = state.deployment.serving_groups
-        if not all(pool.is_complete for group in groups for pool in group.pools):
+        serving = [own for own in state.deployments.values() if own.stage is Stage.SERVING]
+        if not state.has_started and any(len(own.serving_groups) < len(own.groups) for own in serving):
             return False
-        if not state.has_started and len(groups) < len(state.deployment.groups):
-            return False
-        for router, share in state.router_shares().items():
-            attention = {worker.id for group in share for worker in group.attention.in_state(State.READY)}
-            if not (router.updates.are_delivered and router.report and attention <= router.report.open_jobs.keys()):
-                return False
-        return True
+        return all(router.updates.are_delivered for router in state.routers) and all(map(state.is_reached, serving))
 
     async def _drain_when_stopped(self) -> None:
         state = self._state
@@ -155,5 +138,5 @@ class Controller:
         calls = [asyncio.wait_for(router.process.call(RouterApi.close), _CLOSE_TIMEOUT_S) for router in state.routers]
         await asyncio.gather(*calls, return_exceptions=True)
         await asyncio.gather(*(self._runtime.kill(slot.process_name) for slot in state.router_slots))
-        await asyncio.gather(*(self._runtime.kill(own.id) for pool in state.deployment.pools for own in pool.workers))
+        await asyncio.gather(*(self._runtime.kill(worker.id) for worker in state.workers))
         await self._launcher.store.clear()

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import NoReturn
 
 from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
-from moesaic.protos.errors import UnavailableError
+from moesaic.cluster.controller.state.deployment import Worker
+from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import log_warning
 
 logger = logging.getLogger(__name__)
@@ -15,8 +16,9 @@ logger = logging.getLogger(__name__)
 _ROUND_S = 3.0
 
 
-async def watch_nodes(state: ClusterState, launcher: Launcher, supervisor: WorkerSupervisor) -> NoReturn:
-    deployment = state.deployment
+async def watch_nodes(
+    state: ClusterState, launcher: Launcher, give_up: Callable[[Worker, MoesaicError], None]
+) -> NoReturn:
     own_node = state.nodes[0]
     asked_for = 0
     while True:
@@ -26,20 +28,26 @@ async def watch_nodes(state: ClusterState, launcher: Launcher, supervisor: Worke
         if own_node.id not in alive:
             raise UnavailableError(f"Ray's raylet on this node, {own_node.host}, has died or is cut off from its head")
         state.nodes = nodes
-        for worker in deployment.active_workers:
+        for worker in state.active_workers:
             if worker.layout.node.id not in alive:
-                supervisor.give_up(worker, UnavailableError(f"its node {worker.layout.node.host} has left the cluster"))
+                give_up(worker, UnavailableError(f"its node {worker.layout.node.host} has left the cluster"))
         state.changes.notify()
 
         if state.is_taking_over:  # it does not know yet whether nodes are lacking
             continue
-        unmet = [deployment.layout.first(pool.role).need for pool in deployment.pools for _ in range(pool.without_node)]
+        unmet = [
+            deployment.layout.first(pool.role).need
+            for deployment in state.by_traffic
+            if not deployment.is_cramped  # its room comes from what it replaces
+            for pool in deployment.pools
+            for _ in range(pool.without_node)
+        ]
         if unmet and state.others_request is None:
             state.others_request = await launcher.runtime.node_request()
             await launcher.store.save()  # so that a successor can put it back
         if state.others_request is not None:
             # Only nodes in use count as full, or a new node that is too small would bring yet another.
-            full = {own_node, *(worker.layout.node for worker in deployment.active_workers)}
+            full = {own_node, *(worker.layout.node for worker in state.active_workers)}
             await launcher.runtime.request_nodes(list(full), unmet, state.others_request)
             if not unmet:
                 state.others_request = None

@@ -6,17 +6,20 @@ import logging
 import math
 from dataclasses import replace
 from typing import NoReturn
+from weakref import WeakKeyDictionary
 
 from moesaic.cluster.controller.health import describe_loss
 from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.processes.interfaces import HostApi, Process, RouterApi
 from moesaic.cluster.controller.processes.waits import START_TIMEOUT_S, answer_within, first_of, now_s, watch_progress
+from moesaic.cluster.controller.rollouts.router_models import keep_deployments
 from moesaic.cluster.controller.state.cluster import ClusterState, RouterSlot, ServingRouter
+from moesaic.cluster.controller.state.deployment import Deployment
 from moesaic.cluster.controller.target_sizes import answer_order
 from moesaic.cluster.policies.worker_states import ReplacementPause
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.contracts.router_report import RouterInfo
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import log_warning
 from moesaic.protos.worker_pb2 import Vocabulary
@@ -34,7 +37,7 @@ class RouterSupervisor:
         self._state = state
         self._launcher = launcher
         self._silence_limit_s = _POLL_S + _SILENCE_FACTOR * state.config.replace_after_s
-        self._vocabulary: Vocabulary | None = None
+        self._vocabularies: WeakKeyDictionary[Deployment, Vocabulary] = WeakKeyDictionary()
         self._fetching_vocabulary = asyncio.Lock()
 
     async def supervise(self, slot: RouterSlot) -> NoReturn:
@@ -50,6 +53,7 @@ class RouterSupervisor:
                 if not state.has_started:
                     raise
                 slot.last_loss = describe_loss(slot.name, error)
+                state.note_loss(slot.name, slot.last_loss)
                 log_warning(logger, "router lost", router=slot.name, node=slot.node.host, reason=str(error))
             inherited = None
             slot.router = None
@@ -57,16 +61,21 @@ class RouterSupervisor:
             await self._launcher.kill(slot.process_name)
             await asyncio.sleep(pause.after(now_s() - started_s))
 
-    async def vocabulary(self) -> Vocabulary:
-        """Return the vocabulary, as soon as a router can give it."""
-        async with self._fetching_vocabulary:
-            while self._vocabulary is None:
+    async def vocabulary(self, deployment: Deployment) -> Vocabulary:
+        """Return the deployment's vocabulary, as soon as a router can give it."""
+        while deployment not in self._vocabularies:
+            await self._state.changes.until(
+                lambda: any(deployment.id in own.deployments for own in self._state.routers)
+            )
+            async with self._fetching_vocabulary:
                 for router in self._state.routers:
-                    with contextlib.suppress(MoesaicError):  # `supervise` replaces a router that has died
-                        self._vocabulary = await router.process.call_in_pieces(RouterApi.vocabulary)
-                        return self._vocabulary
+                    if deployment.id in router.deployments and deployment not in self._vocabularies:
+                        with contextlib.suppress(MoesaicError):  # `supervise` replaces a router that has died
+                            vocabulary = await router.process.call_in_pieces(RouterApi.vocabulary, deployment.id)
+                            self._vocabularies[deployment] = vocabulary
+            if deployment not in self._vocabularies:
                 await self._state.changes.next()
-            return self._vocabulary
+        return self._vocabularies[deployment]
 
     async def _start(self, slot: RouterSlot) -> ServingRouter:
         state = self._state
@@ -83,23 +92,26 @@ class RouterSupervisor:
         info = await answer_within(slot.name, process.call(HostApi.info), START_TIMEOUT_S)
         status = self._note_ports(slot, info, pid)
         await answer_within(slot.name, process.call(RouterApi.load_tokenizer), START_TIMEOUT_S)
-        return ServingRouter(process, status)
+        return ServingRouter(process, status, {settings.deployment.id})
 
     async def _settings_for(self, process: Process) -> RouterSettings:
         settings = await self._launcher.keyring.router_settings()
-        deployment = self._state.deployment.layout.router.deployment
-        folder = await self._launcher.fetch_checkpoint(process, deployment)
-        return replace(settings, deployment=replace(deployment, folder=folder))
+        return replace(settings, deployment=await self._fetch(process, self._state.default_deployment))
+
+    async def _fetch(self, process: Process, deployment: Deployment) -> DeploymentSettings:
+        folder = await self._launcher.fetch_checkpoint(process, deployment.config.model, deployment.settings)
+        return replace(deployment.settings, folder=folder)
 
     async def _adopt(self, slot: RouterSlot, process: Process) -> ServingRouter | None:
         """Ask an inherited router for all that is not saved. Return None if it was still starting."""
 
         async def ask() -> ServingRouter | None:
             info: RouterInfo | None = await process.call(HostApi.info)
-            if not info or not info.has_tokenizer:
+            if not info or not info.deployments:
                 return None
             self._launcher.keyring.learn_from(await process.call_in_pieces(HostApi.settings))
-            return ServingRouter(process, self._note_ports(slot, info, await process.call(HostApi.pid)))
+            status = self._note_ports(slot, info, await process.call(HostApi.pid))
+            return ServingRouter(process, status, set(info.deployments))
 
         def on_silence(silent_s: float) -> None:
             slot.is_silent = silent_s >= self._state.config.peer_timeout_s
@@ -126,6 +138,7 @@ class RouterSupervisor:
         await first_of(
             router.process.raise_when_lost(),
             router.updates.keep_sending(router.process, self._state.changes.notify),
+            keep_deployments(self._state, router, self._fetch),
             self._keep_polling(slot.name, router),
             self._keep_saving_orders(router),
         )
@@ -139,7 +152,8 @@ class RouterSupervisor:
                 self._state.changes.notify()
 
         while True:
-            asked_s = now_s() if router.updates.is_delivered(RouterApi.set_workers) else -math.inf
+            is_current = all(map(router.updates.is_delivered, (RouterApi.set_traffic, RouterApi.set_workers)))
+            asked_s = now_s() if is_current else -math.inf
             poll = router.process.call(RouterApi.poll, _POLL_S if router.report else 0, router.report)
             router.report = await answer_within(name, poll, self._silence_limit_s, on_silence)
             router.report_current_at_s = asked_s

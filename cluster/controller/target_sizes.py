@@ -4,21 +4,23 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
+from weakref import WeakKeyDictionary
 
 from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.controller.health import suspects
 from moesaic.cluster.controller.processes.interfaces import RouterApi
 from moesaic.cluster.controller.processes.waits import now_s
-from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Group, Target
+from moesaic.cluster.controller.rollouts.orders import deploy, find_deployment, undeploy
+from moesaic.cluster.controller.state.cluster import ClusterState, ServingRouter
+from moesaic.cluster.controller.state.deployment import Deployment, Group, Stage, Target
 from moesaic.cluster.policies.autoscaler import AttentionScaler, Decision, ExpertScaler, Traffic
 from moesaic.cluster.policies.groups import Need, size_groups, total_bounds
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos import admin_pb2
 from moesaic.protos.contracts.kv_blocks import kv_usage
-from moesaic.protos.contracts.router_report import AdminRequest, RouterReport
+from moesaic.protos.contracts.router_report import AdminRequest, DeploymentReport, RouterReport
 from moesaic.protos.contracts.settings import MAX_WORKERS
-from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.errors import ConfigError, InvalidRequestError
 from moesaic.protos.process.logs import log_event
 
 logger = logging.getLogger(__name__)
@@ -31,59 +33,66 @@ _REPORT_TIMEOUT_S = 1.0
 
 def answer_order(state: ClusterState, order: AdminRequest) -> str:
     """Carry out an order and return "", or change nothing and return why it is refused."""
-    given = {field.name: value for field, value in order.ListFields()}
+    given = {field.name: value for field, value in order.ListFields() if field.name != "deployment"}
     try:
         if isinstance(order, admin_pb2.ScaleRequest):
-            _scale(state, given)
+            _scale(_resizable(state, order.deployment), given)
         elif isinstance(order, admin_pb2.AutoscaleRequest):
-            _configure_autoscaler(state, given)
+            _configure_autoscaler(_resizable(state, order.deployment), given)
+        elif isinstance(order, admin_pb2.DeployRequest):
+            deploy(state, order)
+        elif isinstance(order, admin_pb2.UndeployRequest):
+            undeploy(state, order)
         else:
             state.is_stopping = True
-    except InvalidRequestError as error:
+    except (InvalidRequestError, ConfigError) as error:
         return str(error)
     return ""
 
 
-def _targets(state: ClusterState) -> list[Target]:
-    return [state.deployment.attention, state.deployment.experts, state.deployment.group_count]
+def _resizable(state: ClusterState, given: str) -> Deployment:
+    deployment = find_deployment(state, given)
+    if state.is_in_takeover(deployment):
+        raise InvalidRequestError(f"{deployment.id} is being resized by a rollout: wait until that has ended")
+    return deployment
 
 
-def _scale(state: ClusterState, given: dict[str, int]) -> None:
-    targets = [target for target in _targets(state) if target.key in given]
+def _scale(deployment: Deployment, given: dict[str, int]) -> None:
+    targets = [target for target in deployment.targets if target.key in given]
     if not targets:
         raise InvalidRequestError("give a size for the attention pool or the expert pool, or a number of groups")
-    if state.autoscaler == "on":
+    if deployment.autoscaler == "on":
         raise InvalidRequestError("the autoscaler sets the sizes: change its bounds, or pause it first")
     for target in targets:
-        _check_size(state, target, target.key, given[target.key])
+        _check_size(deployment, target, target.key, given[target.key])
     for target in targets:
-        _set_size(state, target, Decision(given[target.key], "an operator asked for it"))
+        _set_size(deployment, target, Decision(given[target.key], "an operator asked for it"))
 
 
-def _configure_autoscaler(state: ClusterState, given: dict[str, int]) -> None:
-    if state.autoscaler == "off" and given.keys() - {"attention_standby"}:
-        raise InvalidRequestError("this cluster has no autoscaler: start it with autoscale.enabled")
+def _configure_autoscaler(deployment: Deployment, given: dict[str, int]) -> None:
+    if deployment.autoscaler == "off" and given.keys() - {"attention_standby"}:
+        raise InvalidRequestError("this deployment has no autoscaler: start it with autoscale.enabled")
     if not 0 <= given.get("attention_standby", 0) <= MAX_WORKERS:
         raise InvalidRequestError(f"attention_standby must be from 0 to {MAX_WORKERS}")
     bounds = {}
-    for target in _targets(state):
+    for target in deployment.targets:
         fields = [field for field in (f"{target.key}_min", f"{target.key}_max") if field in given]
         for field in fields:
-            _check_size(state, target, field, given[field])
+            _check_size(deployment, target, field, given[field])
         least = given.get(f"{target.key}_min", target.min)
         most = given.get(f"{target.key}_max", target.max)
         if fields and least > most:
             raise InvalidRequestError(f"{target.key}_min would be {least}, which is above its max of {most}")
         bounds[target] = least, most
-    for target in _targets(state):
+    for target in deployment.targets:
         target.min, target.max = bounds[target]
-    state.deployment.attention.standby = given.get("attention_standby", state.deployment.attention.standby)
+    deployment.attention.standby = given.get("attention_standby", deployment.attention.standby)
     if "paused" in given:
-        state.autoscaler = "paused" if given["paused"] else "on"
+        deployment.autoscaler = "paused" if given["paused"] else "on"
 
 
-def _check_size(state: ClusterState, target: Target, field: str, size: int) -> None:
-    if not target.wanted and not state.deployment.layout.router.deployment.has_experts:
+def _check_size(deployment: Deployment, target: Target, field: str, size: int) -> None:
+    if not target.wanted and not deployment.settings.has_experts:
         raise InvalidRequestError("this is a dense model, which has no experts, so there is no expert pool to resize")
     if not target.wanted:
         raise InvalidRequestError("the experts are colocated (experts.workers is 0), so they have no pool to resize")
@@ -92,7 +101,7 @@ def _check_size(state: ClusterState, target: Target, field: str, size: int) -> N
         raise InvalidRequestError(f"{field} must be from {target.fewest}{why} to {target.most}, not {size}")
 
 
-def _set_size(state: ClusterState, target: Target, decision: Decision) -> None:
+def _set_size(deployment: Deployment, target: Target, decision: Decision) -> None:
     target.reason = decision.reason
     if decision.workers == target.wanted:
         return
@@ -104,20 +113,21 @@ def _set_size(state: ClusterState, target: Target, decision: Decision) -> None:
         time_s=time.time(), role=target.name, before=target.wanted, after=decision.workers, reason=decision.reason
     )
     target.wanted = decision.workers
-    state.decisions = [*state.decisions, change][-_KEPT_DECISIONS:]
-    log_event(logger, "pool resized", role=target.name, before=change.before, after=change.after, reason=change.reason)
+    deployment.decisions = [*deployment.decisions, change][-_KEPT_DECISIONS:]
+    sizes = {"before": change.before, "after": change.after}
+    log_event(logger, "pool resized", deployment=deployment.id, role=target.name, **sizes, reason=change.reason)
 
 
-async def keep_autoscaling(state: ClusterState) -> None:
+async def keep_autoscaling(state: ClusterState, deployment: Deployment) -> None:
     """Measure the load, and size the pools and groups for it. While paused, it measures but changes no size."""
-    deployment = state.deployment
-    attention, experts, groups = _targets(state)
-    config = state.config.autoscale
+    attention, experts, groups = deployment.targets
+    config = deployment.config.autoscale
+    meter = _TrafficMeter(state, deployment)
     by_traffic = AttentionScaler(or_auto(config.attention.target_qps, None), config.max_queue_s, config.down_after_s)
     by_busy_time = ExpertScaler(config.down_after_s)
-    await state.changes.until(lambda: state.has_started and not state.is_taking_over)
+    await state.changes.until(lambda: state.has_started and not state.is_taking_over and deployment.has_served)
     while not state.is_stopping:
-        traffic = await _measure_traffic(state)
+        traffic = await meter.measure()
         serving = deployment.serving_groups
         own_suspects = suspects(state, serving)
         is_healthy = not own_suspects
@@ -126,34 +136,43 @@ async def keep_autoscaling(state: ClusterState) -> None:
             is_measured = all(_are_experts_steady(group, own_suspects) for group in serving)
             busy_s = deployment.experts.busy_s if is_measured else None
             totals[experts] = by_busy_time.decide(now_s(), busy_s, total_bounds(experts, groups), is_healthy)
-        state.offered_qps = by_traffic.offered_qps
-        state.target_qps = by_traffic.target_qps or 0
-        if state.autoscaler == "on":
+        deployment.offered_qps = by_traffic.offered_qps
+        deployment.target_qps = by_traffic.target_qps or 0
+        if deployment.autoscaler == "on" and deployment.stage is Stage.SERVING and not state.is_in_takeover(deployment):
             needs = [Need(target, total, _fewest_ready(serving, target)) for target, total in totals.items()]
             count, sizes = size_groups(needs, groups, len(serving))
             for target, decision in zip([*totals, groups], [*sizes, count], strict=True):
-                _set_size(state, target, decision)
+                _set_size(deployment, target, decision)
         state.changes.notify()
-        await asyncio.sleep(max(_ROUND_S, _ROUND_RESTS * deployment.rest_s))
+        await asyncio.sleep(max(_ROUND_S, _ROUND_RESTS * state.rest_s))
 
 
-async def _measure_traffic(state: ClusterState) -> Traffic | None:
-    """Return None if any router's figures are missing. A router that is known to be silent is not asked."""
-    asked = [router for router in state.routers if router.report]
-    polls = [asyncio.wait_for(router.process.call(RouterApi.poll, 0, None), _REPORT_TIMEOUT_S) for router in asked]
-    loads = []
-    for router, report in zip(asked, await asyncio.gather(*polls, return_exceptions=True), strict=True):
-        if isinstance(report, RouterReport):
-            before = router.counted or report
-            state.offered += report.offered - before.offered
-            state.finished += report.finished - before.finished
-            router.counted = report
-            loads.append(report.load)
-    if not loads or len(loads) < len(state.routers):
-        return None
-    serving = sum(len(group.attention.in_state(State.READY)) for group in state.deployment.serving_groups)
-    queued_s = max(load.queued_s for load in loads)
-    return Traffic(state.offered, state.finished, queued_s, max(map(kv_usage, loads)), serving)
+class _TrafficMeter:
+    """It adds up one deployment's requests at all routers, across their replacements."""
+
+    def __init__(self, state: ClusterState, deployment: Deployment) -> None:
+        self._state = state
+        self._deployment = deployment
+        self._offered = self._finished = 0
+        self._counted: WeakKeyDictionary[ServingRouter, DeploymentReport] = WeakKeyDictionary()
+
+    async def measure(self) -> Traffic | None:
+        """Return None if any router's figures are missing. A router that is known to be silent is not asked."""
+        asked = [router for router in self._state.routers if router.report]
+        polls = [asyncio.wait_for(router.process.call(RouterApi.poll, 0, None), _REPORT_TIMEOUT_S) for router in asked]
+        loads = []
+        for router, report in zip(asked, await asyncio.gather(*polls, return_exceptions=True), strict=True):
+            if isinstance(report, RouterReport) and (own := report.deployments.get(self._deployment.id)):
+                before = self._counted.get(router, own)
+                self._offered += own.offered - before.offered
+                self._finished += own.finished - before.finished
+                self._counted[router] = own
+                loads.append(own.load)
+        if not loads or len(loads) < len(self._state.routers):
+            return None
+        serving = sum(len(group.attention.in_state(State.READY)) for group in self._deployment.serving_groups)
+        queued_s = max(load.queued_s for load in loads)
+        return Traffic(self._offered, self._finished, queued_s, max(map(kv_usage, loads)), serving)
 
 
 def _fewest_ready(groups: list[Group], target: Target) -> int:

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 from moesaic.cluster.controller.health import describe_loss
 from moesaic.cluster.controller.processes.interfaces import HostApi, WorkerApi
 from moesaic.cluster.controller.processes.waits import SilenceError, answer_within, first_of, now_s
-from moesaic.cluster.controller.state.deployment import Group, Pool, Worker
+from moesaic.cluster.controller.rollouts.progress import fail_rollout
+from moesaic.cluster.controller.state.deployment import Group, Pool, Stage, Worker
 from moesaic.cluster.controller.worker_startup import WorkerStartup
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.policies.worker_states import Event
@@ -24,10 +25,11 @@ _LEAST_PAUSE_S = 0.01
 
 
 class WorkerSupervisor:
-    """The owner of one task for each worker, which brings it up, watches it, and kills its process at the end."""
+    """The owner of a task for each of a deployment's workers, which starts it, watches it, and kills it at the end."""
 
     def __init__(self, startup: WorkerStartup, tasks: asyncio.TaskGroup) -> None:
         self._startup = startup
+        self.deployment = startup.deployment
         self._state = startup.state
         self._launcher = startup.launcher
         self._tasks = tasks
@@ -57,9 +59,12 @@ class WorkerSupervisor:
         log_warning(logger, "worker lost", worker=worker.id, node=worker.layout.node.host, reason=str(error))
         if isinstance(error, SilenceError) or not worker.has_loaded:
             self._avoid_until_s[worker.layout.node.id] = now_s() + _AVOID_NODE_S
-        pool = self._state.deployment.pool_of(worker)
+        pool = self.deployment.pool_of(worker)
         pool.target.lost += 1
         pool.last_loss = describe_loss(worker.id, error)
+        self._state.note_loss(worker.id, pool.last_loss)
+        if self.deployment.stage is Stage.STARTING and not (worker.has_loaded and self.deployment.has_served):
+            fail_rollout(self._state, pool.last_loss)
         served_s = now_s() - worker.loaded_s if worker.has_loaded else 0.0
         pool.next_start_s = now_s() + pool.pause.after(served_s)
         self._state.changes.notify()
@@ -72,7 +77,7 @@ class WorkerSupervisor:
         has_relinked = status.links != before.links or status.placement_version != before.placement_version
         if worker.is_silent or has_relinked:  # other figures change all the time, and are shown when a router reports
             self._state.changes.notify()
-        self._state.deployment.experts.busy_s += max(status.busy_s - before.busy_s, 0)
+        self.deployment.experts.busy_s += max(status.busy_s - before.busy_s, 0)
         worker.measured = status
         worker.is_silent = False
 
@@ -89,7 +94,7 @@ class WorkerSupervisor:
             worker.process = await self._launcher.runtime.find(worker.id, self._state.epoch)
         await self.attempt(worker, self._run)
         await self._launcher.kill(worker.id)
-        self._state.deployment.pool_of(worker).workers.remove(worker)
+        self.deployment.pool_of(worker).workers.remove(worker)
         self._state.changes.notify()
 
     async def _run(self, worker: Worker) -> NoReturn:
@@ -111,11 +116,11 @@ class WorkerSupervisor:
         self._state.changes.notify()
 
     async def _keep_measuring(self, worker: Worker) -> NoReturn:
-        usual_s = 0.5 if self._state.config.autoscale.enabled else 2.0  # each call takes some time from the worker
+        usual_s = 0.5 if self.deployment.config.autoscale.enabled else 2.0  # each call takes some time from the worker
         phase = worker.layout.settings.number % _PHASES / _PHASES
         while True:
             await self._await_answer(worker, self.measure(worker))
-            interval_s = _MEASURE_RESTS * self._state.deployment.rest_s
+            interval_s = _MEASURE_RESTS * self._state.rest_s
             if interval_s <= usual_s:
                 await asyncio.sleep(usual_s)
             else:  # the calls are spread over the interval, or the sum of the busy times would rise in jumps

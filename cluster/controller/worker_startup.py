@@ -9,7 +9,7 @@ from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, HostApi, Process
 from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Group, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Group, Stage, Worker
 from moesaic.cluster.policies.worker_states import Event, State
 from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
 from moesaic.protos.contracts.roles import Role
@@ -26,8 +26,9 @@ class WorkerStartup:
     """The procedure that starts a worker. It raises `MoesaicError` if the worker must be given up."""
 
     state: ClusterState
+    deployment: Deployment
     launcher: Launcher
-    fetch_vocabulary: Callable[[], Awaitable[Vocabulary]]
+    fetch_vocabulary: Callable[[Deployment], Awaitable[Vocabulary]]
 
     async def start(self, worker: Worker) -> Process:
         worker.process, worker.pid = await self.launcher.start(worker.id, worker.layout.node, worker.layout.need)
@@ -39,11 +40,11 @@ class WorkerStartup:
         self._show(worker, "waiting for the routers")  # so that a port that is taken is reported before a long load
         await state.changes.until(lambda: state.has_started or all(slot.has_ports for slot in state.router_slots))
         self._show(worker, "fetching the checkpoint")
-        folder = await self.launcher.fetch_checkpoint(process, worker.layout.settings)
+        folder = await self.launcher.fetch_checkpoint(process, self.deployment.config.model, worker.layout.settings)
         self._show(worker, "waiting for the cluster's secret")
         settings = replace(worker.layout.settings, folder=folder, secret=await self.launcher.keyring.secret())
         if worker.layout.need.role == Role.EXPERT:
-            share = state.deployment.group_of(worker).placement.held_by(worker.id)  # empty once the cluster runs
+            share = self.deployment.group_of(worker).placement.held_by(worker.id)  # empty once the cluster runs
             creation = process.create(state.config.log, ExpertWorkerApi, settings, share)
             info = await self._await_creation(worker, process, creation)
         else:
@@ -57,18 +58,20 @@ class WorkerStartup:
 
     async def _create_attention_worker(self, worker: Worker, process: Process, settings: WorkerSettings) -> WorkerInfo:
         state = self.state
-        deployment = state.deployment
+        deployment = self.deployment
         group = deployment.group_of(worker)
         vocabulary = None
-        if deployment.layout.router.deployment.vocab_size > LARGE_VOCABULARY:
+        if deployment.settings.vocab_size > LARGE_VOCABULARY:
             self._show(worker, "waiting for a router's vocabulary")
-            vocabulary = await self.fetch_vocabulary()
+            vocabulary = await self.fetch_vocabulary(deployment)
         self._show(worker, "waiting for an expert worker")
         await state.changes.until(lambda: group.is_placement_saved and self._are_experts_up(group))
         placement = group.placement
         experts = group.expert_addresses()
+        attention = deployment.layout.attention
+        attention = replace(attention, kv_cache_bytes=worker.layout.small_kv_cache_bytes or attention.kv_cache_bytes)
         creation = process.create(
-            state.config.log, AttentionWorkerApi, settings, deployment.layout.attention, experts, placement, vocabulary
+            state.config.log, AttentionWorkerApi, settings, attention, experts, placement, vocabulary
         )
         info = await self._await_creation(worker, process, creation)
         while placement is not group.placement:  # a move does not wait for a worker that is loading
@@ -81,7 +84,7 @@ class WorkerStartup:
         self._show(worker, "loading the weights")
         await first_of(call, watch_progress(process, worker.activity, self.state.config.stall_timeout_s))
         info: WorkerInfo = await process.call(HostApi.info)
-        target = self.state.deployment.pool_of(worker).target
+        target = self.deployment.pool_of(worker).target
         target.kernels = target.kernels or info.status.kernels
         if (kernels := info.status.kernels) != target.kernels:
             raise ConfigError(
@@ -94,9 +97,10 @@ class WorkerStartup:
         return info
 
     def _are_experts_up(self, group: Group) -> bool:
-        if self.state.deployment.is_colocated:
+        if self.deployment.is_colocated:
             return True
-        are_awaited = not self.state.has_started and group.experts.in_state(State.STARTING)
+        is_new = not self.state.has_started or self.deployment.stage is Stage.STARTING
+        are_awaited = is_new and group.experts.in_state(State.STARTING)
         return bool(group.placement.worker_ids and not are_awaited and group.expert_addresses())
 
     def _show(self, worker: Worker, activity: str) -> None:

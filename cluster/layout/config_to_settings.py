@@ -4,6 +4,7 @@ import secrets
 from pathlib import Path
 
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
+from moesaic.cluster.config.deployments import served_name
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
 from moesaic.cluster.user_io.text_files import read_text
@@ -111,9 +112,10 @@ def attention_settings(
     )
 
 
-def router_settings(config: Config, model: Model, secret: str) -> RouterSettings:
-    deployment = DeploymentSettings(
-        name=or_auto(config.router.model_name, config.model),
+def deployment_settings(config: Config, model: Model, number: int) -> DeploymentSettings:
+    return DeploymentSettings(
+        number=number,
+        name=served_name(config),
         source=config.model,
         folder=model.folder,
         digests=model.small_digests,
@@ -134,6 +136,9 @@ def router_settings(config: Config, model: Model, secret: str) -> RouterSettings
             _chat_template(config.chat.template),
         ),
     )
+
+
+def router_settings(config: Config, deployment: DeploymentSettings, secret: str) -> RouterSettings:
     return RouterSettings(
         deployment=deployment,
         max_requests=config.router.max_requests,

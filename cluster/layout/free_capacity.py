@@ -6,16 +6,20 @@ from dataclasses import replace
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.initial import Layout, WorkerLayout, lay_out_worker
-from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources
+from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
 from moesaic.protos.contracts.roles import Role
-from moesaic.workers.footprint import dram_budget
+from moesaic.workers.footprint import dram_budget, min_expert_budget
 
 _MIN_DRAM_EXPERTS = 4  # a running worker's budget holds this many, however full its node is
 _MAX_HALVINGS = 5  # of a new worker's automatic budget, in the search for a node
 
 
 class FreeCapacity:
-    """What the nodes have left, once each of the `groups` has `pool_size` expert workers with equal shares."""
+    """What the nodes have left, once each of the `groups` has `pool_size` expert workers with equal shares.
+
+    `others` are the workers of other deployments. A deployment that `is_cramped` by one that it replaces starts its
+    workers with whatever memory there is, and they keep to that.
+    """
 
     def __init__(
         self,
@@ -25,15 +29,24 @@ class FreeCapacity:
         workers: Sequence[WorkerLayout],
         pool_size: int,
         groups: int = 1,
+        others: Taken = (),
+        is_cramped: bool = False,
     ) -> None:
         self._config = config
         self._layout = layout
         self._nodes = nodes
         self._workers = workers
         self._groups = groups
+        self._others = list(others)
+        self._is_cramped = is_cramped
         self._roles_without_room: set[Role] = set()
         share_bytes = layout.weights.all_experts_bytes * min(config.experts.copies, pool_size) // max(pool_size, 1)
         self._dram_bytes = min(share_bytes, or_auto(config.experts.dram, share_bytes))  # that an expert worker wants
+
+    @property
+    def taken(self) -> list[tuple[Resources, Node]]:
+        """The room that this deployment's workers have."""
+        return [(self._with_full_share(own.need), own.node) for own in self._workers]
 
     def assign_node(
         self, role: Role, number: int, avoided: Collection[str] = (), group: int = 0
@@ -43,10 +56,16 @@ class FreeCapacity:
             return None
         packer = self._packer
         first = self._layout.first(role)
-        for resources in self._acceptable_resources(replace(first.need, group=group)):
+        for resources, kv_cache_bytes in self._acceptable_resources(replace(first.need, group=group)):
             if node := packer.choose_node(resources, avoided):
                 packer.add(self._with_full_share(resources), node)
-                return lay_out_worker(self._config, first.settings, number, resources, node, packer.count(node, role))
+                settings = first.settings
+                if kv_cache_bytes and resources.dram_bytes < first.need.dram_bytes:
+                    settings = replace(settings, dram_bytes=resources.dram_bytes)
+                deployment = self._layout.router.deployment.number
+                on_node = packer.count(node, role)
+                worker = lay_out_worker(self._config, settings, deployment, number, resources, node, on_node)
+                return replace(worker, small_kv_cache_bytes=kv_cache_bytes)
         self._roles_without_room.add(role)
         return None
 
@@ -54,29 +73,47 @@ class FreeCapacity:
         """The budget of an expert worker that is to serve experts of this size. None means that it holds them all."""
         if self._config.experts.dram != "auto":
             return self._config.experts.dram
-        packer = NodePacker(self._nodes, [(own.need, own.node) for own in self._workers if own.node == worker.node])
+        neighbours = [(own.need, own.node) for own in self._workers if own.node == worker.node]
+        packer = NodePacker(self._nodes, neighbours, others=self._others)
         free_bytes = max(packer.free_bytes(worker.node), 0) // max(packer.count(worker.node, Role.EXPERT), 1)
         own_bytes = worker.need.dram_bytes
-        budget_bytes = own_bytes + dram_budget(max(share_bytes - own_bytes, 0), free_bytes)
+        budget_bytes = own_bytes + dram_budget(max(share_bytes - own_bytes, 0), 0 if self._is_cramped else free_bytes)
         if budget_bytes >= share_bytes:
             return None
         return max(budget_bytes, _MIN_DRAM_EXPERTS * max(self._layout.weights.expert_bytes))
 
     @functools.cached_property
     def _packer(self) -> NodePacker:
-        workers = [(self._with_full_share(own.need), own.node) for own in self._workers]
-        return NodePacker(self._nodes, workers, self._groups)
+        return NodePacker(self._nodes, self.taken, self._groups, self._others)
 
-    def _acceptable_resources(self, first: Resources) -> list[Resources]:
-        """What a new worker can start with, best first. With an automatic budget it can take less, and use tiers."""
-        if first.role != Role.EXPERT or not first.dram_bytes:
-            return [first]
+    def _acceptable_resources(self, first: Resources) -> list[tuple[Resources, int | None]]:
+        """What a new worker can start with, best first, and `WorkerLayout.small_kv_cache_bytes` for each.
+
+        With an automatic budget it can take less, and use tiers.
+        """
         max_halvings = _MAX_HALVINGS if self._config.experts.dram == "auto" else 0
-        return [replace(first, dram_bytes=self._dram_bytes >> halvings) for halvings in range(max_halvings + 1)]
+        if first.role == Role.ATTENTION:
+            smaller = [self._smaller_attention(first, halvings) for halvings in range(1, _MAX_HALVINGS + 1)]
+            return [(first, None), *(smaller if self._is_cramped else ())]
+        if not first.dram_bytes:
+            return [(first, None)]
+        return [(replace(first, dram_bytes=self._dram_bytes >> halvings), None) for halvings in range(max_halvings + 1)]
+
+    def _smaller_attention(self, first: Resources, halvings: int) -> tuple[Resources, int]:
+        """Its KV cache and any colocated experts get less, unless the config gives their sizes."""
+        kv_bytes = full_kv_bytes = self._layout.attention.kv_cache_bytes
+        if self._config.attention.kv_cache == "auto" and not first.gpus:
+            kv_bytes = max(kv_bytes >> halvings, self._layout.least_kv_cache_bytes)
+        dram_bytes = first.dram_bytes
+        if self._config.experts.dram == "auto":
+            dram_bytes = min(max(dram_bytes >> halvings, min_expert_budget("dram", self._layout.weights)), dram_bytes)
+        reserved_bytes = first.reserved_bytes - full_kv_bytes + kv_bytes
+        return replace(first, reserved_bytes=reserved_bytes, dram_bytes=dram_bytes), kv_bytes
 
     def _with_full_share(self, resources: Resources) -> Resources:
         """An expert worker may hold more than it started with, unless a lack of memory limited it from the start."""
         started_in_tiers = self._layout.workers[-1].settings.dram_bytes is not None
-        if resources.role != Role.EXPERT or (started_in_tiers and self._config.experts.dram == "auto"):
+        keeps_budget = (started_in_tiers or self._is_cramped) and self._config.experts.dram == "auto"
+        if resources.role != Role.EXPERT or keeps_budget:
             return resources
         return replace(resources, dram_bytes=max(resources.dram_bytes, self._dram_bytes))

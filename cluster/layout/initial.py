@@ -16,7 +16,7 @@ from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import AttentionSettings, RouterSettings, WorkerSettings
-from moesaic.workers.footprint import FootprintSettings
+from moesaic.workers.footprint import FootprintSettings, sequence_kv_bytes
 from moesaic.workers.models.model import Model
 from moesaic.workers.weight_sizes import WeightSizes
 
@@ -32,17 +32,19 @@ class WorkerLayout:
     need: Resources
     node: Node
     settings: WorkerSettings
+    small_kv_cache_bytes: int | None = None  # if it is an attention worker that has less memory than its pool should
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Everything that the controller needs to start a cluster: its first workers, their experts, and all settings."""
+    """All that the controller needs to start a deployment: its first workers, their experts, and all settings."""
 
     workers: list[WorkerLayout]
     placements: list[Placement]  # of each group
     attention: AttentionSettings
     router: RouterSettings
     weights: WeightSizes
+    least_kv_cache_bytes: int  # for one sequence that fills the context
 
     @property
     def placement(self) -> Placement:
@@ -53,8 +55,8 @@ class Layout:
         return next(worker for worker in self.workers if worker.need.role == role)
 
 
-def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
-    """Raises `ConfigError` if the nodes cannot hold what the config asks for."""
+def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int = 1) -> Layout:
+    """`deployment` is its number. Raises `ConfigError` if the nodes cannot hold what the config asks for."""
     spec = model.spec
     config = config_for(config, spec)
     pools = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
@@ -95,27 +97,43 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node]) -> Layout:
         holders = pools.experts.worker_ids(group)
         holder_nodes = [assigned[name][1] for name in holders]
         node_numbers = tuple(map(holder_nodes.index, holder_nodes))
-        placements.append(place(node_numbers).renamed(dict(zip(pools.experts.worker_ids(0), holders, strict=True))))
+        ids = [_unique_id(name, deployment) for name in holders]
+        placements.append(place(node_numbers).renamed(dict(zip(pools.experts.worker_ids(0), ids, strict=True))))
         for pool in pools:
             for index, number in enumerate(pool.numbers(group)):
                 need, node = assigned[pool.role.worker_id(number)]
                 tier_bytes = need.dram_bytes if 0 < need.dram_bytes < share_bytes(node_numbers, pool, index) else None
                 settings = replace(common, device=pool.device, dram_bytes=or_auto(config.experts.dram, tier_bytes))
-                workers.append(lay_out_worker(config, settings, number, need, node, packer.count(node, pool.role)))
+                on_node = packer.count(node, pool.role)
+                workers.append(lay_out_worker(config, settings, deployment, number, need, node, on_node))
     attention = config_to_settings.attention_settings(config, spec, pools, kv_cache_bytes, _compete_for_cores(workers))
-    router = config_to_settings.router_settings(config, model, common.secret)
-    return Layout(workers, placements, attention, router, weights)
+    served = config_to_settings.deployment_settings(config, model, deployment)
+    router = config_to_settings.router_settings(config, served, common.secret)
+    least_kv_bytes = sequence_kv_bytes(spec, dtype, attention.max_model_len + attention.max_batch_tokens)
+    return Layout(workers, placements, attention, router, weights, min(least_kv_bytes, kv_cache_bytes))
 
 
 def lay_out_worker(
-    config: Config, common: WorkerSettings, number: int, resources: Resources, node: Node, workers_on_node: int
+    config: Config,
+    common: WorkerSettings,
+    deployment: int,
+    number: int,
+    resources: Resources,
+    node: Node,
+    workers_on_node: int,
 ) -> WorkerLayout:
     """`workers_on_node` counts one pool only. The pools take turns, so each may use all of a node's cores."""
     role = resources.role
     auto_threads = min(math.ceil(_THREADS_PER_CORE[role] * node.cpus / workers_on_node), node.cpus)
     threads = 1 if resources.gpus else or_auto(getattr(config, role.key).threads, auto_threads)
-    settings = replace(common, id=role.worker_id(number), number=number, host=node.host, threads=threads)
+    settings = replace(
+        common, id=_unique_id(role.worker_id(number), deployment), number=number, host=node.host, threads=threads
+    )
     return WorkerLayout(resources, node, settings)
+
+
+def _unique_id(worker_id: str, deployment: int) -> str:
+    return worker_id if deployment == 1 else f"{worker_id}@{deployment}"
 
 
 def _compete_for_cores(workers: Sequence[WorkerLayout]) -> bool:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.contracts.roles import Role
@@ -40,13 +41,17 @@ class Resources:
         return self.reserved_bytes + self.dram_bytes
 
 
+Taken: TypeAlias = Iterable[tuple[Resources, Node]]
+
+
 class NodePacker:
     """A record of the workers on each node, which chooses the node for one more.
 
     With several `groups`, each keeps to nodes of its own as far as it can, so that a node's loss hits few groups.
+    The `others` are the workers of other deployments, which only take up room.
     """
 
-    def __init__(self, nodes: Sequence[Node], workers: Iterable[tuple[Resources, Node]] = (), groups: int = 1) -> None:
+    def __init__(self, nodes: Sequence[Node], workers: Taken = (), groups: int = 1, others: Taken = ()) -> None:
         self.nodes = [node for node in nodes if node.cpus]  # a node without CPUs, such as a head, is not for workers
         self._groups = groups
         self._workers: defaultdict[str, list[Resources]] = defaultdict(list)  # by node, as are the next three
@@ -55,11 +60,12 @@ class NodePacker:
         self._groups_on: defaultdict[str, set[int]] = defaultdict(set)
         for resources, node in workers:
             self.add(resources, node)
+        for resources, node in others:
+            self._take_room(resources, node)
 
     def add(self, resources: Resources, node: Node) -> None:
         self._workers[node.id].append(resources)
-        self._used_bytes[node.id] += resources.memory_bytes
-        self._used_gpus[node.id] += resources.gpus
+        self._take_room(resources, node)
         self._groups_on[node.id].add(resources.group)
 
     def choose_node(self, resources: Resources, avoided: Collection[str] = ()) -> Node | None:
@@ -85,8 +91,7 @@ class NodePacker:
         return [
             node
             for node in self.nodes
-            if node.gpus - self._used_gpus[node.id] >= resources.gpus
-            and (limit is None or self.count(node, resources.role) < limit)
+            if self.free_gpus(node) >= resources.gpus and (limit is None or self.count(node, resources.role) < limit)
         ]
 
     def count(self, node: Node, role: Role) -> int:
@@ -94,6 +99,13 @@ class NodePacker:
 
     def free_bytes(self, node: Node) -> int:
         return node.memory_bytes - self._used_bytes[node.id]
+
+    def free_gpus(self, node: Node) -> int:
+        return node.gpus - self._used_gpus[node.id]
+
+    def _take_room(self, resources: Resources, node: Node) -> None:
+        self._used_bytes[node.id] += resources.memory_bytes
+        self._used_gpus[node.id] += resources.gpus
 
     def _has_its_nodes(self, resources: Resources) -> bool:
         """Whether the worker's group should take no further node while its own have room.

@@ -104,10 +104,10 @@ class ActorHost:
     def settings(self) -> Any:
         return self._settings
 
-    def reply_piece(self, epoch: int, method: str, offset: int) -> bytes:
+    def reply_piece(self, epoch: int, method: str, offset: int, *arguments: Any) -> bytes:
         """Return a piece of the pickled result of a method. Only the last piece is short."""
         if not offset:
-            self._replies[method] = pickle.dumps(self.call(epoch, method))
+            self._replies[method] = pickle.dumps(self.call(epoch, method, *arguments))
         piece = self._replies[method][offset : offset + _PIECE_BYTES]
         if len(piece) < _PIECE_BYTES:
             del self._replies[method]
@@ -152,10 +152,10 @@ class ActorHandle:
         actor = await asyncio.shield(self._actor)
         return cast(Result, await result_of(self._title, actor.call.remote(self._epoch, method.__name__, *args)))
 
-    async def call_in_pieces(self, method: Method[[], Result]) -> Result:
+    async def call_in_pieces(self, method: Method[Args, Result], /, *args: Args.args, **_: Args.kwargs) -> Result:
         pickled = bytearray()
         while True:
-            piece = await self.call(ActorHost.reply_piece, self._epoch, method.__name__, len(pickled))
+            piece = await self.call(ActorHost.reply_piece, self._epoch, method.__name__, len(pickled), *args)
             pickled += piece
             if len(piece) < _PIECE_BYTES:
                 return cast(Result, pickle.loads(pickled))

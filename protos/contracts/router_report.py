@@ -3,20 +3,30 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest, StopRequest
+from moesaic.protos.admin_pb2 import AutoscaleRequest, DeployRequest, ScaleRequest, StopRequest, UndeployRequest
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load
 
-AdminRequest: TypeAlias = ScaleRequest | AutoscaleRequest | StopRequest
+AdminRequest: TypeAlias = ScaleRequest | AutoscaleRequest | DeployRequest | UndeployRequest | StopRequest
 
 
 @dataclass(frozen=True)
 class RouterInfo:
-    """Where a router listens, and whether it has finished starting."""
+    """Where a router listens, and what it can serve."""
 
     grpc_address: Address
     http_address: Address
-    has_tokenizer: bool
+    deployments: frozenset[str]  # the ids of those whose tokenizers it has loaded
+
+
+@dataclass(frozen=True)
+class DeploymentReport:
+    """What a router sees of one deployment's traffic."""
+
+    offered: int  # valid requests since the router has had it, refused ones included
+    finished: int
+    open_requests: int
+    load: Load  # of the workers, from all routers
 
 
 @dataclass(frozen=True)
@@ -24,9 +34,7 @@ class RouterReport:
     """A router's open orders, its load, and what it sees of the attention workers."""
 
     orders: dict[int, AdminRequest]  # from `Admin`, by number, until they are answered
-    offered: int  # valid requests since the router's start, refused ones included
-    finished: int
-    load: Load  # of the workers, from all routers
+    deployments: dict[str, DeploymentReport]  # by id
     in_service: frozenset[str]  # the workers that it gives new jobs to
     open_jobs: dict[str, int]  # this router's, on each worker that it reaches
     troubles: dict[str, str]  # why it cannot use a worker

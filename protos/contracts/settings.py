@@ -138,6 +138,15 @@ class DeploymentSettings:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """A deployment's part of its name's new requests. With a share of 0, it only finishes the streams that it has."""
+
+    id: str
+    name: str
+    share: float
+
+
+@dataclass(frozen=True)
 class RouterSettings:
     """A router's own settings, and the deployment that it starts with."""
 

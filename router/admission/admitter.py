@@ -49,4 +49,5 @@ class Admitter:
 
     def _check_rate(self, tenant: Tenant, unit: str) -> None:
         if wait_s := self.charge(tenant, unit, 0):
-            raise OverloadedError(f"this key has reached its {unit}_per_minute: try again in {wait_s:.1f} s", wait_s)
+            limit = f"{unit}_per_minute"
+            raise OverloadedError(f"this key has reached its {limit}: try again in {wait_s:.1f} s", wait_s, limit)

@@ -11,6 +11,7 @@ from moesaic.protos.errors import AuthenticationError, PermissionDeniedError
 
 REQUEST_ID_KEY = "x-request-id"
 FORWARDED_KEY = "x-moesaic-forwarded"
+DEPLOYMENT_KEY = "x-moesaic-deployment"
 TRACEPARENT_KEY = "traceparent"
 ANYONE = Tenant("")
 

@@ -41,7 +41,9 @@ class QueueLimit:
     def check_room(self, tenant: Tenant, amount: int) -> None:
         within_share = self.held[tenant.name] + amount <= self._share_of(tenant)
         if self.held.total() + amount > (self._limit if within_share else self._limit * _BORROWABLE):
-            raise OverloadedError(f"the queue is full ({self._setting} is {self._limit}): try again later")
+            raise OverloadedError(
+                f"the queue is full ({self._setting} is {self._limit}): try again later", limit="queue_full"
+            )
 
     @contextlib.contextmanager
     def hold(self, tenant: Tenant, amount: int) -> Iterator[None]:

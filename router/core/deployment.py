@@ -1,7 +1,10 @@
 """The router's side of a deployment."""
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 
+from moesaic.protos.contracts.checkpoint_files import unchanged_small_files
+from moesaic.protos.contracts.router_report import DeploymentReport
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load, Step
@@ -26,6 +29,7 @@ class Deployment:
     ) -> None:
         self.settings = settings
         self.model = ServedModel(
+            id=settings.id,
             name=settings.name,
             vocab_size=settings.vocab_size,
             context_tokens=settings.max_model_len,
@@ -37,6 +41,21 @@ class Deployment:
             router_settings, settings.prefix_cache, lambda: preparer.vocabulary, on_step, on_workers_changed
         )
         self.workers = self.assigner.pool
+        self.offered = self.finished = 0  # requests, for the autoscaler
+        self.open_requests = 0
+        self.has_tokenizer = False
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The controller does not remove a deployment while a request is within this block."""
+        self.open_requests += 1
+        try:
+            yield
+        finally:
+            self.open_requests -= 1
+
+    def report(self) -> DeploymentReport:
+        return DeploymentReport(self.offered, self.finished, self.open_requests, self.total_load())
 
     def total_load(self) -> Load:
         """The workers' load, with the answers that wait for a worker."""
@@ -46,7 +65,9 @@ class Deployment:
 
     async def load_tokenizer(self) -> None:
         """Call this before any worker is added."""
-        await self.preparer.load()
+        with unchanged_small_files(self.settings.folder, self.settings.digests):
+            await self.preparer.load()
+        self.has_tokenizer = True
 
     def set_workers(
         self, addresses: Mapping[str, Address], in_service: Collection[str], groups: Mapping[str, int]

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
 from moesaic.protos.inference_pb2 import Usage
@@ -17,14 +17,16 @@ from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Job, Load
 from moesaic.router.admission.admitter import Admitter
 from moesaic.router.admission.auth import ANYONE, Access, Caller
+from moesaic.router.core.catalog import Catalog
 from moesaic.router.core.deployment import Deployment
 from moesaic.router.dispatch.backlog import Backlogs
 from moesaic.router.dispatch.fallback import Fallback, Forwarded
 from moesaic.router.dispatch.generation import Generation
 from moesaic.router.messages.checked import CheckedRequests, Reader, Result
-from moesaic.router.messages.served_models import find_model
+from moesaic.router.messages.served_models import UnknownModelError
 from moesaic.router.monitoring.ended_request import EndedRequest
 from moesaic.router.monitoring.metrics import Metrics
+from moesaic.router.monitoring.outcomes import cause_of
 from moesaic.router.prompts.builder import PreparedPrompt
 
 if TYPE_CHECKING:
@@ -49,8 +51,14 @@ class OpenRequest:
     tenant: Tenant = ANYONE
     arrived_s: float = field(default_factory=time.monotonic)
     deployment: Deployment | None = None  # once it has been read
+    answers: int = 1
     generation: Generation | Forwarded | None = None
     cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+
+    @property
+    def answered_by(self) -> str:
+        """The id of the deployment that answers, or "" if none of this cluster does."""
+        return self.deployment.settings.id if self.deployment and not isinstance(self.generation, Forwarded) else ""
 
 
 class Router:
@@ -63,27 +71,32 @@ class Router:
         self.spans = _span_sender(settings.otlp_endpoint) if settings.otlp_endpoint else None
         self.ready_may_have_changed = asyncio.Event()  # the gRPC health service clears it
         self.is_draining = False
-        # It answers the requests that name no model, and the cluster's health and status are about it.
-        self.default_deployment: Deployment = Deployment(
-            settings.deployment, settings, self.metrics.observe_step, self.ready_may_have_changed.set
-        )
-        self.deployments = {settings.deployment.name: self.default_deployment}
-        self._models = [deployment.model for deployment in self.deployments.values()]
+        self.catalog = Catalog(settings.deployment, self._new_deployment)
         self._admitter = Admitter(settings.max_requests, settings.max_prompt_tokens, settings.tenants)
         self._backlogs = Backlogs()
-        self._fallback = Fallback(settings.fallback) if settings.fallback else None
+        fallback = settings.fallback
+        self._fallback = Fallback(fallback) if fallback and (fallback.address or fallback.url) else None
+        self._fallback_model = fallback.model if fallback and not self._fallback else None
         self._open_requests: set[OpenRequest] = set()
         self._request_closed = asyncio.Event()
 
     @property
     def ready(self) -> bool:
-        return bool(self.default_deployment.workers.serving) and not self.is_draining
+        return self.catalog.can_serve and not self.is_draining
+
+    @property
+    def deployments(self) -> dict[str, Deployment]:
+        """By id."""
+        return self.catalog.deployments
+
+    @property
+    def default_deployment(self) -> Deployment:
+        """It answers most requests that name no model."""
+        return self.catalog.default
 
     def total_load(self) -> Load:
-        return self.default_deployment.total_load()
-
-    def find_deployment(self, model: str | None) -> Deployment:
-        return self.deployments[find_model(self._models, model).name]
+        loads = [deployment.total_load() for deployment in self.deployments.values()]
+        return Load(**{name: sum(getattr(own, name) for own in loads) for name in Load.DESCRIPTOR.fields_by_name})
 
     @contextlib.asynccontextmanager
     async def open_request(self, caller: Caller) -> AsyncIterator[OpenRequest]:
@@ -100,8 +113,9 @@ class Router:
                 yield request
         except BaseException as error:
             if isinstance(error, OverloadedError) and not request.deployment:  # the autoscaler must see this demand too
-                self.metrics.offered += 1
-            self._record(request, next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), "error"))
+                self._count_offer(max(self.deployments.values(), key=lambda own: own.open_requests))
+            outcome = next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), "error")
+            self._record(request, outcome, cause_of(error))
             raise
         else:
             self._record(request, request.generation.outcome if request.generation else "error")
@@ -116,8 +130,18 @@ class Router:
         parsed, so a large request is parsed in the default deployment's sandbox.
         """
         tenant = self.access.tenant(caller)
-        name, request = await self.default_deployment.preparer.read(reader, content, self._models, tenant.name)
-        return self.deployments[name], request
+        while True:
+            parsing = self.default_deployment
+            try:
+                with parsing.in_use():
+                    name, request = await parsing.preparer.read(
+                        reader, content, self.catalog.usable_models(), tenant.name
+                    )
+            except UnknownModelError:
+                self.catalog.check_complete()
+                raise
+            if name in self.deployments:  # or else it has been removed meanwhile
+                return self.deployments[name], request
 
     async def generate(
         self, request: OpenRequest, deployment: Deployment, checked: CheckedRequests, score_each_answer: bool = False
@@ -125,19 +149,23 @@ class Router:
         """Start the answers to all of a request's prompts, or refuse the request and start none."""
         request.deployment = deployment
         request.arrived_s = time.monotonic()  # latencies do not include the upload
-        self.metrics.offered += 1
+        request.answers = checked.answers
+        request.cleanup.enter_context(deployment.in_use())
+        self._count_offer(deployment)
         if self.is_draining or not deployment.workers.serving:
             request.generation = await self._forward(request, deployment, checked)
+        if not (request.generation or deployment.workers.serving):
+            request.generation = await self._start_on_fallback_model(request, checked, score_each_answer)
         return request.generation or await self._start(request, deployment, checked, score_each_answer)
 
     async def tokenize(self, deployment: Deployment, request: bytes, caller: Caller) -> list[int]:
         tenant = self.access.tenant(caller)
-        with self._admitter.admit(tenant, 1):
+        with self._admitter.admit(tenant, 1), deployment.in_use():
             return await deployment.preparer.tokenize(request, tenant.name)
 
     async def detokenize(self, deployment: Deployment, token_ids: Sequence[int], caller: Caller) -> str:
         tenant = self.access.tenant(caller)
-        with self._admitter.admit(tenant, 1):
+        with self._admitter.admit(tenant, 1), deployment.in_use():
             return await deployment.preparer.detokenize(token_ids, tenant.name)
 
     async def drain(self, timeout_s: float) -> None:
@@ -152,10 +180,37 @@ class Router:
 
     async def close(self) -> None:
         self.is_draining = True
-        for deployment in self.deployments.values():
+        for deployment in list(self.deployments.values()):
             await deployment.close()
         if self._fallback:
             await self._fallback.close()
+
+    def _new_deployment(self, settings: DeploymentSettings) -> Deployment:
+        return Deployment(settings, self.settings, self.metrics.observe_step, self.ready_may_have_changed.set)
+
+    def _count_offer(self, deployment: Deployment) -> None:
+        deployment.offered += 1
+        self.metrics.offered += 1
+
+    async def _start_on_fallback_model(
+        self, request: OpenRequest, checked: CheckedRequests, score_each_answer: bool
+    ) -> Generation | None:
+        """Return None if there is none that serves, or if it cannot take this request."""
+        if self._fallback_model not in self.catalog.names or not checked.is_portable:
+            return None
+        other = self.catalog.find(self._fallback_model)
+        if not other.workers.serving:
+            return None
+        request.cleanup.enter_context(other.in_use())
+        try:
+            generation = await self._start(request, other, checked, score_each_answer)
+        except InvalidRequestError:  # such as a prompt that is too long for it
+            self._admitter.charge(request.tenant, "requests", -1)  # it will be admitted a second time
+            return None
+        request.deployment = other
+        other.offered += 1
+        self.metrics.forwarded.inc()
+        return generation
 
     async def _forward(
         self, request: OpenRequest, deployment: Deployment, checked: CheckedRequests
@@ -190,12 +245,14 @@ class Router:
             raise UnavailableError("the cluster is stopping")
         tenant = request.tenant
         kv_tokens = deployment.assigner.largest_cache_tokens()
-        place_in_queue = request.cleanup.enter_context(contextlib.ExitStack())
-        place_in_queue.enter_context(self._admitter.admit(tenant, checked.answers))
-        prompts = await deployment.preparer.prepare(checked, tenant.name, kv_tokens)
-        place_in_queue.enter_context(self._admitter.admit_prompts(tenant, _size_in_tokens(prompts)))
+        with contextlib.ExitStack() as attempt:
+            attempt.enter_context(self._admitter.admit(tenant, checked.answers))
+            prompts = await deployment.preparer.prepare(checked, tenant.name, kv_tokens)
+            attempt.enter_context(self._admitter.admit_prompts(tenant, _size_in_tokens(prompts)))
+            place_in_queue = request.cleanup.enter_context(attempt.pop_all())
         request.generation = generation = Generation(
             model=deployment.settings.name,
+            deployment=deployment.settings.id,
             assigner=deployment.assigner,
             backlogs=self._backlogs,
             metrics=self.metrics,
@@ -209,14 +266,17 @@ class Router:
         generation.start(prompts, job, deployment.preparer.builder, score_each_answer)
         return generation
 
-    def _record(self, request: OpenRequest, outcome: str) -> None:
-        ended = _as_ended(request, outcome)
+    def _record(self, request: OpenRequest, outcome: str, cause: str = "") -> None:
+        ended = _as_ended(request, outcome, cause)
+        if request.deployment and ended.deployment and outcome in ("stop", "length"):
+            request.deployment.finished += 1
         self.metrics.observe_ended(ended)
         log_event(
             logger,
             "request ended",
             request_id=request.caller.request_id,
             tenant=request.tenant.name,
+            deployment=request.answered_by,
             outcome=outcome,
             prompt_tokens=request.generation.usage.prompt_tokens if request.generation else 0,
             completion_tokens=request.generation.usage.completion_tokens if request.generation else 0,
@@ -232,7 +292,7 @@ def _span_sender(endpoint: str) -> "SpanSender":
     return SpanSender(endpoint)
 
 
-def _as_ended(request: OpenRequest, outcome: str) -> EndedRequest:
+def _as_ended(request: OpenRequest, outcome: str, cause: str) -> EndedRequest:
     generation = request.generation
     local = generation if isinstance(generation, Generation) else None
     return EndedRequest(
@@ -242,7 +302,9 @@ def _as_ended(request: OpenRequest, outcome: str) -> EndedRequest:
         outcome=outcome,
         arrived_s=request.arrived_s,
         model=generation.model if generation else None,
-        deployment=request.deployment.settings.id if request.deployment and generation is local else None,
+        deployment=request.answered_by or None,
+        answers=request.answers,
+        cause=cause,
         usage=generation.usage if generation else Usage(),
         is_forwarded=isinstance(generation, Forwarded),
         phase_starts_s=(local.arrived_s, local.admitted_s, local.first_token_s) if local else (),

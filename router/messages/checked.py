@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Tokens
-from moesaic.router.messages.served_models import ServedModel
+from moesaic.router.messages.served_models import ServedModel, find_model, key_of_request
 from moesaic.router.messages.text_limits import tokenize_limit
 from moesaic.router.messages.validation import (
     MAX_REQUEST_BYTES,
@@ -26,7 +26,7 @@ from moesaic.router.messages.validation import (
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
 Result = TypeVar("Result")
-# Parses and checks what a client sent. It returns the name of the model that will answer, and the request in a form
+# Parses and checks what a client sent. It returns the id of the deployment that will answer, and the request in a form
 # that is cheap to unpickle.
 Reader: TypeAlias = Callable[[bytes, list[ServedModel]], tuple[str, Result]]
 
@@ -65,7 +65,8 @@ def checked_for_generating(requests: Sequence[GenerateRequest], model: ServedMod
         answers=len(requests) * (sampling.n or 1),
         priority=first.priority,
         has_schemas=constrains_text(first) or bool(first.tools),
-        is_portable=len(requests) == 1 and not (names_tokens or asks_for_tokens or scores_tokens),
+        is_portable=len(requests) == 1
+        and not (names_tokens or asks_for_tokens or scores_tokens or first.HasField("resume")),
     )
 
 
@@ -81,19 +82,25 @@ def checked_for_detokenizing(token_ids: Sequence[int], model: ServedModel) -> Se
     return array("i", token_ids)
 
 
-# The readers of gRPC's messages, which name no model and so get the first.
+# The readers of gRPC's messages
 
 
 def read_generate(message: bytes, models: list[ServedModel]) -> tuple[str, CheckedRequests]:
-    return models[0].name, checked_for_generating([_parse(GenerateRequest, message)], models[0])
+    request = _parse(GenerateRequest, message)
+    model = find_model(models, request.model, key_of_request(request), request.HasField("resume"))
+    return model.id, checked_for_generating([request], model)
 
 
 def read_tokenize(message: bytes, models: list[ServedModel]) -> tuple[str, bytes]:
-    return models[0].name, checked_for_tokenizing(_parse(GenerateRequest, message))
+    request = _parse(GenerateRequest, message)
+    key = key_of_request(request) if request.user or request.messages else None
+    return find_model(models, request.model, key).id, checked_for_tokenizing(request)
 
 
 def read_detokenize(message: bytes, models: list[ServedModel]) -> tuple[str, Sequence[int]]:
-    return models[0].name, checked_for_detokenizing(_parse(Tokens, message).token_ids, models[0])
+    request = _parse(Tokens, message)
+    model = find_model(models, request.model)
+    return model.id, checked_for_detokenizing(request.token_ids, model)
 
 
 def _parse(kind: type[AnyMessage], message: bytes) -> AnyMessage:

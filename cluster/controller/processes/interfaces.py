@@ -12,7 +12,13 @@ from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.router_report import RouterReport
-from moesaic.protos.contracts.settings import AttentionSettings, RouterSettings, WorkerSettings
+from moesaic.protos.contracts.settings import (
+    AttentionSettings,
+    DeploymentSettings,
+    RouterSettings,
+    Traffic,
+    WorkerSettings,
+)
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Vocabulary
 
@@ -42,9 +48,17 @@ class RouterApi(Protocol):
 
     def __init__(self, settings: RouterSettings, grpc_address: Address, http_address: Address, /) -> None: ...
     def load_tokenizer(self) -> None: ...
-    def vocabulary(self) -> Vocabulary: ...
+    def add_deployment(self, settings: DeploymentSettings, /) -> None: ...
+    def remove_deployment(self, deployment: str, /) -> None: ...
+    def vocabulary(self, deployment: str, /) -> Vocabulary: ...
+    def set_traffic(self, traffic: Sequence[Traffic], /) -> None: ...
     def set_workers(
-        self, addresses: Mapping[str, Address], in_service: Collection[str], groups: Mapping[str, int], /
+        self,
+        addresses: Mapping[str, Address],
+        in_service: Collection[str],
+        groups: Mapping[str, int],
+        owners: Mapping[str, str],
+        /,
     ) -> None: ...
     def show(self, status: StatusReply, answers: Mapping[int, str], /) -> None: ...
     def show_load(self, rows: list[list[float]], /) -> None: ...
@@ -96,7 +110,7 @@ class Process(Protocol):
 
     async def call(self, method: Method[Args, Result], /, *args: Args.args, **_: Args.kwargs) -> Result: ...
 
-    async def call_in_pieces(self, method: Method[[], Result]) -> Result:
+    async def call_in_pieces(self, method: Method[Args, Result], /, *args: Args.args, **_: Args.kwargs) -> Result:
         """For a result that is large or secret. The same call must not run twice at once."""
 
     async def raise_when_lost(self) -> NoReturn:

@@ -1,20 +1,29 @@
 """The whole state of a cluster. What is saved of it lasts only as long as the cluster, and is no stored format."""
 
+import time
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Self
 
+from moesaic.cluster.config.deployments import listed_deployments
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.processes.interfaces import NodeRequest, Process
 from moesaic.cluster.controller.processes.updates import Updates
 from moesaic.cluster.controller.processes.waits import Changes
-from moesaic.cluster.controller.state.deployment import Deployment, Group, Record, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Group, Record, Stage, Worker
+from moesaic.cluster.controller.state.rollout import Phase, Rollout
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import Layout
-from moesaic.cluster.layout.node_assignment import Node
+from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.policies.groups import router_share
-from moesaic.protos.admin_pb2 import Decision, RouterStatus
+from moesaic.cluster.policies.worker_states import State
+from moesaic.protos.admin_pb2 import Loss, RouterStatus
 from moesaic.protos.contracts.router_report import RouterReport
+from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.process.network import Address
+
+_REST_PER_100_WORKERS_S = 0.02
+_KEPT_LOSSES = 50
 
 
 @dataclass(eq=False)
@@ -23,9 +32,9 @@ class ServingRouter:
 
     process: Process
     status: RouterStatus
+    deployments: set[str]  # the ids of those that it has been given
     report: RouterReport | None = None  # None before the first one, and while the router is silent
     report_current_at_s: float = float("-inf")  # when it was asked for, if the router had its latest workers by then
-    counted: RouterReport | None = None  # the report that the autoscaler last counted
     answers: dict[int, str] = field(default_factory=dict)  # to its open orders: a refusal, or "" for none
     saved_answers: dict[int, str] = field(default_factory=dict)  # to those whose effects a successor would find
     updates: Updates = field(default_factory=Updates)
@@ -54,27 +63,25 @@ class RouterSlot(Record):
 
 @dataclass(eq=False)
 class ClusterState(Record):
-    """A cluster's deployment, routers and nodes. It holds neither the API keys nor the cluster's secret."""
+    """A cluster's deployments, routers and nodes. It holds neither the API keys nor the cluster's secret."""
 
     config: Config
-    deployment: Deployment
+    router_settings: RouterSettings  # without secrets. Its deployment is only the first that the cluster had.
+    deployments: dict[int, Deployment]  # by number, oldest first
     router_slots: list[RouterSlot]
     nodes: list[Node]  # saved, since a node's free memory can only be measured before it has workers
-    autoscaler: Literal["off", "on", "paused"]
-    decisions: list[Decision] = field(default_factory=list)  # the latest changes of size
+    next_number: int  # of a deployment
+    rollouts: list[Rollout] = field(default_factory=list)  # the latest, of which only the last may be running
+    losses: list[Loss] = field(default_factory=list)  # the latest
     others_request: NodeRequest | None = None  # another job's request for nodes, while ours is in its place
     epoch: int = 1  # the number of the controller
     has_started: bool = False  # until then, any loss ends the cluster with its error
     is_stopping: bool = False
 
     changes: Changes = field(init=False, default_factory=Changes)
-    offered: int = field(init=False, default=0)  # the requests at all routers that the autoscaler has counted
-    finished: int = field(init=False, default=0)
-    offered_qps: float = field(init=False, default=0.0)
-    target_qps: float = field(init=False, default=0.0)
 
     @classmethod
-    def first(cls, config: Config, layout: Layout, nodes: list[Node]) -> Self:
+    def first(cls, config: Config, layouts: Sequence[Layout], nodes: list[Node]) -> Self:
         """The first router is on this node, where the user expects it.
 
         With a wildcard for a host, the others spread over the nodes. Those that share a node take the following ports.
@@ -86,7 +93,50 @@ class ClusterState(Record):
             offset, node = divmod(index, len(usable))
             grpc, http = (Address(router.host, port and port + offset) for port in (router.grpc_port, router.http_port))
             slots.append(RouterSlot(f"router-{index}" if index else "router", usable[node], grpc, http))
-        return cls(config, Deployment.first(config, layout), slots, nodes, "on" if config.autoscale.enabled else "off")
+        deployments = {}
+        ranks: dict[str, int] = {}
+        for number, ((own, share), layout) in enumerate(zip(listed_deployments(config), layouts, strict=True), 1):
+            deployment = Deployment.first(own, layout, ranks.setdefault(layout.router.deployment.name, number))
+            deployment.enter(Stage.SERVING)
+            deployment.share = share
+            deployment.has_served = True
+            deployments[number] = deployment
+        return cls(config, deployments[1].layout.router, deployments, slots, nodes, len(deployments) + 1)
+
+    @property
+    def by_traffic(self) -> list[Deployment]:
+        """Those that are not stopping. Names that serve come first, oldest first, and within each the largest share."""
+        staying = [own for own in self.deployments.values() if own.stage is not Stage.STOPPING]
+        served = {own.name for own in staying if own.share}
+        return sorted(staying, key=lambda own: (own.name not in served, own.rank, -own.share, -own.number))
+
+    @property
+    def default_deployment(self) -> Deployment:
+        return self.by_traffic[0]
+
+    @property
+    def rollout(self) -> Rollout | None:
+        """The one that is running."""
+        return self.rollouts[-1] if self.rollouts and self.rollouts[-1].is_running else None
+
+    @property
+    def workers(self) -> list[Worker]:
+        """With those that are stopping."""
+        return [worker for own in self.deployments.values() for pool in own.pools for worker in pool.workers]
+
+    @property
+    def active_workers(self) -> list[Worker]:
+        return [worker for worker in self.workers if not worker.is_stopping]
+
+    @property
+    def rest_s(self) -> float:
+        """The least time between two passes over all workers, which keeps their share of the controller's time level.
+
+        It is 0 below a hundred workers, and 0.2 s for a thousand.
+        """
+        sizes = [own.sizes for own in self.deployments.values()]
+        workers = sum(own["groups"] * (own["attention"] + own["experts"]) for own in sizes)
+        return workers // 100 * _REST_PER_100_WORKERS_S
 
     @property
     def routers(self) -> list[ServingRouter]:
@@ -95,7 +145,7 @@ class ClusterState(Record):
     @property
     def inherited(self) -> list[Worker | RouterSlot]:
         """The workers and routers of an earlier controller that this one has neither heard from nor given up."""
-        records: list[Worker | RouterSlot] = [*self.deployment.active_workers, *self.router_slots]
+        records: list[Worker | RouterSlot] = [*self.active_workers, *self.router_slots]
         return [record for record in records if record.is_inherited]
 
     @property
@@ -103,18 +153,45 @@ class ClusterState(Record):
         """Whether a new controller still waits for first answers. Until then it knows too little to change anything."""
         return not all(record.is_silent for record in self.inherited)
 
-    def router_shares(self) -> dict[ServingRouter, list[Group]]:
-        """Return the groups that each router should send requests to."""
-        groups = self.deployment.serving_groups
-        sizes = len(self.router_slots), len(groups), self.deployment.attention.wanted
+    def is_in_takeover(self, deployment: Deployment) -> bool:
+        """Whether a rollout sets its sizes, so that nothing else may."""
+        rollout = self.rollout
+        return bool(rollout and rollout.phase is Phase.TAKING_OVER and deployment.number in rollout.full_sizes)
+
+    def is_reached(self, deployment: Deployment) -> bool:
+        """Whether its pools have their sizes, and every router that serves has connected to its attention workers."""
+        if not all(pool.is_complete for group in deployment.serving_groups for pool in group.pools):
+            return False
+        for router, share in self.router_shares(deployment).items():
+            attention = {worker.id for group in share for worker in group.attention.in_state(State.READY)}
+            if not (router.report and attention <= router.report.open_jobs.keys() & router.report.in_service):
+                return False
+        return True
+
+    def note_loss(self, process: str, reason: str) -> None:
+        self.losses = [*self.losses, Loss(time_s=time.time(), process=process, reason=reason)][-_KEPT_LOSSES:]
+
+    def router_shares(self, deployment: Deployment) -> dict[ServingRouter, list[Group]]:
+        """Return the groups that each router should send a deployment's requests to."""
+        groups = deployment.serving_groups
+        sizes = len(self.router_slots), len(groups), deployment.attention.wanted
         return {
-            slot.router: [groups[index] for index in router_share(number, *sizes)]
+            slot.router: [groups[index] for index in router_share(number, *sizes)] if groups else []
             for number, slot in enumerate(self.router_slots)
             if slot.router
         }
 
-    def free_capacity(self) -> FreeCapacity:
-        deployment = self.deployment
-        workers = [worker.layout for worker in deployment.active_workers]
-        groups = max(deployment.group_count.wanted, deployment.group_count.max, len(deployment.groups))
-        return FreeCapacity(self.config, deployment.layout, self.nodes, workers, deployment.experts.wanted, groups)
+    def room_taken(self, leaving_out: Collection[Deployment] = ()) -> list[tuple[Resources, Node]]:
+        others = [own for own in self.deployments.values() if own not in leaving_out]
+        return [taken for own in others for taken in self._capacity(own, []).taken]
+
+    def free_capacity(self, deployment: Deployment) -> FreeCapacity:
+        return self._capacity(deployment, self.room_taken(leaving_out=[deployment]))
+
+    def _capacity(self, own: Deployment, others: list[tuple[Resources, Node]]) -> FreeCapacity:
+        workers = [worker.layout for worker in own.active_workers]
+        groups = max(own.group_count.wanted, own.group_count.max, len(own.groups))
+        pool_size = own.experts.wanted
+        if (rollout := self.rollout) and own.is_cramped and own.number in rollout.full_sizes:
+            pool_size = rollout.full_sizes[own.number]["experts"]  # so that its first worker leaves room for more
+        return FreeCapacity(own.config, own.layout, self.nodes, workers, pool_size, groups, others, own.is_cramped)

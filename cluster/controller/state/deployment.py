@@ -2,7 +2,8 @@
 
 import asyncio
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from enum import StrEnum
+from typing import Any, Literal, Self
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.controller.processes.interfaces import Process
@@ -10,13 +11,20 @@ from moesaic.cluster.controller.processes.updates import Updates
 from moesaic.cluster.layout.initial import Layout, WorkerLayout
 from moesaic.cluster.layout.pool_sizes import group_bounds
 from moesaic.cluster.policies.worker_states import TRANSITIONS, Event, ReplacementPause, State
-from moesaic.protos.admin_pb2 import WorkerStatus
+from moesaic.protos.admin_pb2 import Decision, WorkerStatus
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.roles import Role
-from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_WORKERS
+from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_WORKERS, DeploymentSettings
 from moesaic.protos.process.network import Address
 
-_REST_PER_100_WORKERS_S = 0.02
+
+class Stage(StrEnum):
+    """Where a deployment is in its life. `status` shows the first three."""
+
+    STARTING = "starting"
+    SERVING = "serving"
+    DRAINING = "draining"  # it gets no new requests, but lost workers are still replaced
+    STOPPING = "stopping"  # it is forgotten once its workers are gone
 
 
 @dataclass(eq=False)
@@ -139,6 +147,7 @@ class Group(Record):
     # Attention workers are not told a placement before it is saved, or a successor could drop copies that they use.
     is_placement_saved: bool = field(init=False, default=True)
     is_moving: bool = field(init=False, default=False)  # whether experts are moving between workers
+    has_old_budgets: bool = field(init=False, default=False)  # whether its expert workers could now have more memory
 
     @property
     def pools(self) -> tuple[Pool, ...]:
@@ -169,16 +178,28 @@ class Group(Record):
 class Deployment(Record):
     """One checkpoint, and the groups of workers that serve it."""
 
+    config: Config  # of which only the deployment's own keys count
     layout: Layout  # as at the start, and without secrets
     attention: PoolTarget
     experts: PoolTarget
     group_count: Target
     groups: dict[int, Group]  # by number, oldest first
+    rank: int  # of its name: the number of the first deployment that had it
+    autoscaler: Literal["off", "on", "paused"]
+    stage: Stage = Stage.STARTING
+    share: float = 0.0  # of its name's new requests
+    has_served: bool = False  # whether it has ever had a share
+    is_cramped: bool = False  # from `start_small`, until those that it replaces are gone
+    decisions: list[Decision] = field(default_factory=list)  # the latest changes of size
 
     expert_rows: list[list[float]] = field(init=False, default_factory=list)  # the recent load, by layer and expert
+    offered_qps: float = field(init=False, default=0.0)
+    target_qps: float = field(init=False, default=0.0)
+    busy_at_s: float | None = field(init=False, default=None)  # while it drains: when it may last have had a request
 
     @classmethod
-    def first(cls, config: Config, layout: Layout) -> Self:
+    def first(cls, config: Config, layout: Layout, rank: int) -> Self:
+        """With the workers that the layout has."""
         workers = [replace(worker, settings=replace(worker.settings, secret="")) for worker in layout.workers]
         layout = replace(layout, workers=workers, router=replace(layout.router, secret="", tenants=(), fallback=None))
         count = len(layout.placements)
@@ -194,13 +215,66 @@ class Deployment(Record):
         experts = new_target(Role.EXPERT, fewest=config.experts.copies)
         least, most = group_bounds(config) if config.autoscale.enabled else (count, count)
         group_count = Target("groups", "groups", count, least, most, next_number=0, most=MAX_GROUPS)
-        deployment = cls(layout, attention, experts, group_count, {})
+        deployment = cls(
+            config, layout, attention, experts, group_count, {}, rank, "on" if config.autoscale.enabled else "off"
+        )
         for placement in layout.placements:
             deployment.add_group(placement)
         for own in workers:
             worker = Worker(own, has_share=own.need.role is Role.EXPERT)
             deployment.pool_of(worker).workers.append(worker)
         return deployment
+
+    def start_small(self) -> None:
+        """Forget the first workers, which have not started, and ask only for the fewest that can serve."""
+        self.is_cramped = True
+        self.groups.clear()
+        for target in self.targets:
+            target.next_number = 0
+            target.wanted = min(target.wanted, target.fewest)
+
+    def enter(self, stage: Stage) -> None:
+        self.stage = stage
+        self.busy_at_s = None
+
+    @property
+    def settings(self) -> DeploymentSettings:
+        return self.layout.router.deployment
+
+    @property
+    def id(self) -> str:
+        return self.settings.id
+
+    @property
+    def name(self) -> str:
+        return self.settings.name
+
+    @property
+    def number(self) -> int:
+        return self.settings.number
+
+    @property
+    def checkpoint(self) -> str:
+        return self.layout.workers[0].settings.fingerprint
+
+    @property
+    def targets(self) -> list[Target]:
+        return [self.attention, self.experts, self.group_count]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {target.key: target.wanted for target in self.targets}
+
+    def resize(self, sizes: dict[str, int]) -> None:
+        for target in self.targets:
+            target.wanted = sizes.get(target.key, target.wanted)
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether it has workers or groups that are on their way out."""
+        if self.stage in (Stage.DRAINING, Stage.STOPPING) or len(self.groups) > self.group_count.wanted:
+            return True
+        return any(len(pool.workers) > pool.target.wanted for pool in self.pools)
 
     @property
     def pools(self) -> list[Pool]:
@@ -213,15 +287,6 @@ class Deployment(Record):
     @property
     def is_colocated(self) -> bool:
         return not self.layout.placement.holders
-
-    @property
-    def rest_s(self) -> float:
-        """The least time between two passes over all workers, which keeps their share of the controller's time level.
-
-        It is 0 below a hundred workers, and 0.2 s for a thousand.
-        """
-        workers = self.group_count.wanted * (self.attention.wanted + self.experts.wanted)
-        return workers // 100 * _REST_PER_100_WORKERS_S
 
     @property
     def has_groups(self) -> bool:

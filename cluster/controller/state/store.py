@@ -77,9 +77,9 @@ class StateStore:
     async def keep_saving(self) -> None:
         while self._runtime.is_detached:
             while self._pickle() == self._saved:
-                await self._state.changes.next(after_s=_CHECK_RESTS * self._state.deployment.rest_s)
+                await self._state.changes.next(after_s=_CHECK_RESTS * self._state.rest_s)
             await self.save()
-            await asyncio.sleep(_CHECK_RESTS * self._state.deployment.rest_s)
+            await asyncio.sleep(_CHECK_RESTS * self._state.rest_s)
 
     async def save(self) -> None:
         """Return once the present state is saved, or raise `SupersededError`. After the cluster's start, it retries."""

@@ -35,6 +35,7 @@ class AnthropicRoutes:
                 generation = await router.generate(request, deployment, checked)
             except ContextLengthError as error:
                 raise ContextLengthError(_in_anthropics_words(str(error))) from None
+            call.deployment = request.answered_by
             checked.discard()
             call.release_body()
             request.cleanup.callback(self._unfinished.release, call)

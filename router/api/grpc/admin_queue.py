@@ -6,8 +6,10 @@ import itertools
 from moesaic.protos.admin_pb2 import StopRequest
 from moesaic.protos.contracts.router_report import AdminRequest
 from moesaic.protos.errors import InvalidRequestError, UnavailableError
+from moesaic.router.messages.validation import check_count
 
 _ANSWER_TIMEOUT_S = 20  # enough for a dead controller's successor to start
+_MAX_ORDER_BYTES = 64 << 10
 
 
 class AdminQueue:
@@ -21,6 +23,7 @@ class AdminQueue:
 
     async def give(self, order: AdminRequest) -> None:
         """Return once the controller has accepted the order."""
+        check_count("the order", order.ByteSize(), "bytes", _MAX_ORDER_BYTES)
         number = next(self._numbers)
         self.open[number] = order
         self._answers[number] = asyncio.get_running_loop().create_future()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeAlias
 
@@ -79,8 +80,10 @@ class GrpcApi:
         async with _call(context) as caller:
             await _send_headers(context, caller)
             self._router.access.tenant(caller)
-            deployment = self._router.default_deployment
+            deployment = self._router.catalog.find(request.model)
             return ModelInfo(
+                deployment=deployment.settings.id,
+                models=self._router.catalog.names,
                 name=deployment.settings.name,
                 max_model_len=deployment.settings.max_model_len,
                 has_chat_template=bool(deployment.preparer.builder.tokenizer.template),
@@ -101,6 +104,15 @@ class GrpcApi:
         await self._pass_to_controller(request, context)
         return admin_pb2.AutoscaleReply()
 
+    async def Deploy(self, request: admin_pb2.DeployRequest, context: Context) -> admin_pb2.DeployReply:
+        request.rollout_id = request.rollout_id or secrets.token_hex(8)
+        await self._pass_to_controller(request, context)
+        return admin_pb2.DeployReply(rollout_id=request.rollout_id)
+
+    async def Undeploy(self, request: admin_pb2.UndeployRequest, context: Context) -> admin_pb2.UndeployReply:
+        await self._pass_to_controller(request, context)
+        return admin_pb2.UndeployReply()
+
     async def Stop(self, request: admin_pb2.StopRequest, context: Context) -> admin_pb2.StopReply:
         await self._pass_to_controller(request, context)
         return admin_pb2.StopReply()
@@ -109,7 +121,7 @@ class GrpcApi:
         async with _call(context) as caller:
             self._router.access.check_admin(caller)
             async with self._trace_lock:
-                streams = list(self._router.default_deployment.workers.serving.values())
+                streams = list(self._router.catalog.find(request.deployment).workers.serving.values())
                 return admin_pb2.TraceReply(json=await trace(streams, request.steps, request.wait_s))
 
     async def _pass_to_controller(self, request: AdminRequest, context: Context) -> None:

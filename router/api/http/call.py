@@ -5,13 +5,14 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import pydantic_core
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from moesaic.protos.errors import MoesaicError, OverloadedError
-from moesaic.router.admission.auth import REQUEST_ID_KEY, TRACEPARENT_KEY, Caller
+from moesaic.router.admission.auth import DEPLOYMENT_KEY, FORWARDED_KEY, REQUEST_ID_KEY, TRACEPARENT_KEY, Caller
 from moesaic.router.admission.byte_budget import free_locals
 from moesaic.router.api.http.connection import Connection
 from moesaic.router.api.http.connection_table import DropReason
@@ -32,11 +33,13 @@ class Call:
         self.caller = Caller.of(
             self.headers.get(REQUEST_ID_KEY),
             _authorization(self.headers),
+            FORWARDED_KEY in self.headers,
             traceparent=self.headers.get(TRACEPARENT_KEY, ""),
         )
         self.path_params: dict[str, str] = scope["path_params"]
         self.query: bytes = scope["query_string"]
         self.has_client_left = False
+        self.deployment = ""  # the id of the one that answers, for the headers
         self._path: str = scope["path"]
         self._receive = receive
         self._send = send
@@ -145,6 +148,8 @@ class Call:
     async def _start(self, status: int, **headers: str) -> None:
         fields = [(name.replace("_", "-").encode(), value.encode()) for name, value in headers.items()]
         fields.append((REQUEST_ID_KEY.encode(), self.caller.request_id.encode()))
+        if self.deployment:
+            fields.append((DEPLOYMENT_KEY.encode(), quote(self.deployment, safe="/@:").encode()))
         if is_anthropic(self._path):
             fields.append((b"request-id", self.caller.request_id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": fields})

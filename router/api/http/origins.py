@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moesaic.protos.errors import PermissionDeniedError
-from moesaic.router.admission.auth import REQUEST_ID_KEY
+from moesaic.router.admission.auth import DEPLOYMENT_KEY, REQUEST_ID_KEY
 from moesaic.router.api.http.errors import error_body
 
 
@@ -59,7 +59,7 @@ class OriginCheck:
             allow_origins=origins.allowed,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
-            expose_headers=(REQUEST_ID_KEY, "request-id", "retry-after", "retry-after-ms"),
+            expose_headers=(REQUEST_ID_KEY, DEPLOYMENT_KEY, "request-id", "retry-after", "retry-after-ms"),
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -222,6 +222,8 @@ class CompletionBody(GenerationBody):
 class TokenizeBody(Body[bytes], TemplateFields):
     """The body of /tokenize."""
 
+    is_split = False
+
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
@@ -239,6 +241,8 @@ class TokenizeBody(Body[bytes], TemplateFields):
 
 class DetokenizeBody(Body[Sequence[int]]):
     """The body of /detokenize."""
+
+    is_split = False
 
     tokens: list[StrictInt] = Field(fail_fast=True)
 

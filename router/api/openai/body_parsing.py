@@ -4,7 +4,7 @@ Null means unset. A field that is not implemented is refused by name, unless it 
 """
 
 import abc
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -13,7 +13,7 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.suggestions import did_you_mean
 from moesaic.router.messages.checked import Result
 from moesaic.router.messages.json_fields import json_shape
-from moesaic.router.messages.served_models import ServedModel, find_model
+from moesaic.router.messages.served_models import ServedModel, find_model, key_of_body
 from moesaic.router.messages.validation import (
     MAX_BAD_WORDS,
     MAX_MESSAGES,
@@ -75,6 +75,8 @@ class Body(BaseModel, Generic[Result]):
 
     model_config = ConfigDict(extra="allow")
 
+    is_split: ClassVar[bool] = True  # among its name's deployments, or else given to the one with the largest share
+
     model: str | None = None
 
     @abc.abstractmethod
@@ -103,5 +105,6 @@ class Body(BaseModel, Generic[Result]):
             if name not in _IGNORED_FIELDS and field not in _NEUTRAL_VALUES.get(name, ([], {})):
                 hint = "" if name in _NEUTRAL_VALUES else did_you_mean(name, cls.model_fields)
                 raise InvalidRequestError(f"'{name:.200}' is not supported{hint}", name[:200])
-        model = find_model(models, body.model)
-        return model.name, body.checked(model)
+        key = key_of_body(value, value.get("messages") or value.get("input")) if cls.is_split else None
+        model = find_model(models, body.model, key)
+        return model.id, body.checked(model)

@@ -27,6 +27,7 @@ class OpenAiRoutes:
             deployment, (checked, reply_format) = await self._read(call, ChatBody.read)
             generation = await self._router.generate(request, deployment, checked)
             _check_prompt_scores(generation.usage.prompt_tokens, reply_format)
+            call.deployment = request.answered_by
             checked.discard()
             call.release_body()
             await self._sender.send(call, generation, ChatChoices(deployment.preparer, reply_format))
@@ -37,6 +38,7 @@ class OpenAiRoutes:
             generation = await self._router.generate(request, deployment, checked, score_each_answer=True)
             _check_prompt_scores(generation.usage.prompt_tokens * reply_format.answers_per_prompt, reply_format)
             echoes = await deployment.preparer.echoes(checked, request.tenant.name) if reply_format.echo else []
+            call.deployment = request.answered_by
             checked.discard()
             call.release_body()
             await self._sender.send(call, generation, CompletionChoices(deployment.preparer, reply_format, echoes))
@@ -44,9 +46,10 @@ class OpenAiRoutes:
     async def models(self, call: Call) -> None:
         self._router.access.tenant(call.caller)
         if name := call.path_params.get("name"):
-            await call.reply(self._describe(self._router.find_deployment(name)))
+            await call.reply(self._describe(self._router.catalog.find(name)))
         else:
-            await call.reply({"object": "list", "data": list(map(self._describe, self._router.deployments.values()))})
+            catalog = self._router.catalog
+            await call.reply({"object": "list", "data": [self._describe(catalog.find(own)) for own in catalog.names]})
 
     async def tokenize(self, call: Call) -> None:
         self._router.access.tenant(call.caller)

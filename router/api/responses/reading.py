@@ -18,7 +18,7 @@ from moesaic.router.api.responses.tools import Toolbox, ToolName, tidy_choice, t
 from moesaic.router.messages.build_request import build_request
 from moesaic.router.messages.checked import CheckedRequests, checked_for_generating
 from moesaic.router.messages.json_fields import json_shape
-from moesaic.router.messages.served_models import ServedModel, find_model
+from moesaic.router.messages.served_models import ServedModel, find_model, key_of_body
 from moesaic.router.messages.validation import MAX_TOOLS, check_count
 
 MAX_REFERENCED_RESPONSES = 1024
@@ -69,11 +69,12 @@ def with_history(content: bytes, previous: StoredResponse | None, referenced: li
 def read_with_history(content: bytes, models: list[ServedModel]) -> tuple[str, ResponseRequest]:
     count = int(content[: content.index(b"\n")])
     _, earlier_input, earlier_output, *outputs, content = content.split(b"\n", 3 + count)
-    name, body = ResponsesBody.read(content, models)
+    _, body = ResponsesBody.read(content, models)
     known = {item["id"]: item for output in outputs for item in from_json(output)}
     items = [*from_json(earlier_input), *from_json(earlier_output), *(_resolved(one, known) for one in body.items())]
     check_items(items)
-    return name, _request(body, items, find_model(models, name))
+    model = find_model(models, body.model, key_of_body(dict(body), items))  # by how the whole conversation began
+    return model.id, _request(body, items, model)
 
 
 def _referenced_id(reference: Json) -> str:

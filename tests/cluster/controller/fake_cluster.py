@@ -8,15 +8,17 @@ import pickle
 from dataclasses import replace
 from enum import Enum
 
+from moesaic.cluster.cli.status_text import of_deployment
+from moesaic.cluster.config.deployments import listed_deployments
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.controller.lifecycle import Controller
 from moesaic.cluster.controller.processes.interfaces import SupersededError
 from moesaic.cluster.controller.processes.waits import now_s, start_task
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.store import save_first, take_over
-from moesaic.cluster.layout.initial import lay_out
+from moesaic.cluster.layout.beside import lay_out_all
 from moesaic.cluster.layout.node_assignment import Node
-from moesaic.protos.admin_pb2 import ScaleRequest
+from moesaic.protos.admin_pb2 import DeployRequest, ScaleRequest
 from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from tests.cluster.controller.fake_processes import FakeAttentionWorker, FakeExpertWorker, FakeRouter
@@ -50,18 +52,19 @@ class Fault(Enum):
 def first_state(model, folder, nodes=tuple(NODES), **settings):
     """Returns it pickled, so that each run can take a copy. Attention workers need a router's vocabulary."""
     (folder / "keys.yaml").write_text(f"tenants: {{only: {{key: {API_KEY}}}}}")
-    usual = {"router.keys_file": folder / "keys.yaml", "router.grpc_port": 0, "attention.kv_cache": "64MiB"}
+    usual = {"model": model.folder, "router.model_name": "tiny"}
+    usual |= {"router.keys_file": folder / "keys.yaml", "router.grpc_port": 0, "attention.kv_cache": "64MiB"}
     config = load_config(None, [f"{key}={value}" for key, value in (usual | settings).items()])
-    layout = lay_out(config, model, nodes)
+    layout, *others = lay_out_all([(own, model) for own, _ in listed_deployments(config)], nodes)
     deployment = replace(layout.router.deployment, vocab_size=LARGE_VOCABULARY + 1)
     layout = replace(layout, router=replace(layout.router, deployment=deployment))
-    return pickle.dumps(ClusterState.first(config, layout, list(nodes)))
+    return pickle.dumps(ClusterState.first(config, [layout, *others], list(nodes)))
 
 
 @functools.lru_cache
 def _names_in(saved):
     state = pickle.loads(saved)
-    workers = [worker.id for pool in state.deployment.pools for worker in pool.workers]
+    workers = [worker.id for worker in state.workers]
     return {*workers, *(slot.process_name for slot in state.router_slots)}
 
 
@@ -121,6 +124,13 @@ class FakeCluster:
         assert await self.order(ScaleRequest(**sizes)) == ""
         await self.settle()
 
+    async def deploy(self, model, **options):
+        """Returns the rollout, once the cluster has settled."""
+        order = DeployRequest(model=str(model), rollout_id=str(next(self.ports)), **options)
+        assert await self.order(order) == ""
+        await self.settle()
+        return next(own for own in self.status.rollouts if own.id == order.rollout_id)
+
     @property
     def runtime(self):
         """The latest controller's."""
@@ -178,7 +188,7 @@ class FakeCluster:
 
     def _unsettled(self):
         """Returns what differs from a cluster that is as it is wanted."""
-        routers, attention, experts = map(self.running, (FakeRouter, FakeAttentionWorker, FakeExpertWorker))
+        routers = self.running(FakeRouter)
         if now_s() < self._faults_end_s or len(self._controllers) != 1 or not self.started:
             return "it has not started, a fault goes on, or it has not exactly one controller"
         if len(routers) != len(self._first.router_slots) or any(router.status != self.status for router in routers):
@@ -186,14 +196,13 @@ class FakeCluster:
         status = self.status
         if status.controller.epoch != int(self.store.get("epoch", 1)):
             return "the status is from an earlier controller"
-        wanted = [(role, "ready") for role, pool in status.scaling.pools.items() for _ in range(pool.wanted)]
-        wanted += [("attention", "standby")] * status.scaling.pools["attention"].standby
-        if [own.state for own in status.groups.members] != ["ready"] * status.groups.count.wanted:
-            return "the groups are not those that are wanted"
-        groups = [own.number for own in status.groups.members] or [0]
-        wanted = [(group, *own) for group in groups for own in wanted]
-        if sorted((own.group, own.role, own.state) for own in status.workers if not own.suspect) != sorted(wanted):
-            return "the workers are not those that are wanted"
+        if any(own.state == "running" for own in status.rollouts):
+            return "a rollout is running"
+        if any(own.state != "serving" for own in status.deployments):
+            return "a deployment is starting or draining"
+        shares = {own.id: own.share for own in status.deployments}
+        if any(own.shares != shares or own.deployments != shares.keys() for own in routers):
+            return "a router has the wrong deployments"
         shown = {own.pid for own in (*status.workers, *status.routers)}
         if shown != {host.pid for host in self.alive.values()} or any(own.is_frozen for own in self.alive.values()):
             return "a process is frozen, or the status shows other processes than there are"
@@ -203,6 +212,23 @@ class FakeCluster:
             return "a router has the wrong workers"
         if any([tenant.key for tenant in own.settings.tenants] != [API_KEY] for own in routers):
             return "a router has the wrong keys"
+        return next(filter(None, (self._unsettled_in(own.id) for own in status.deployments)), "")
+
+    def _unsettled_in(self, deployment):
+        status = of_deployment(self.status, deployment)
+        ids = {own.id for own in status.workers}
+        attention, experts = (
+            [own for own in self.running(kind) if own.settings.id in ids]
+            for kind in (FakeAttentionWorker, FakeExpertWorker)
+        )
+        wanted = [(role, "ready") for role, pool in status.scaling.pools.items() for _ in range(pool.wanted)]
+        wanted += [("attention", "standby")] * status.scaling.pools["attention"].standby
+        if [own.state for own in status.groups.members] != ["ready"] * status.groups.count.wanted:
+            return "the groups are not those that are wanted"
+        groups = [own.number for own in status.groups.members] or [0]
+        wanted = [(group, *own) for group in groups for own in wanted]
+        if sorted((own.group, own.role, own.state) for own in status.workers if not own.suspect) != sorted(wanted):
+            return "the workers are not those that are wanted"
         for group in groups:
             callers, holders = ([own for own in pool if own.host.group == group] for pool in (attention, experts))
             names = {own.settings.id for own in holders}
@@ -228,7 +254,13 @@ class FakeCluster:
     def kill(self, name):
         if not (host := self.alive.get(name)):
             return
-        if not host.was_hurt and not self._is_ending:
+        is_in_use = any(
+            router.open_requests(own) and own.endswith(f"@{host.deployment}")
+            for router in self.running(FakeRouter)
+            for own in router.deployments
+            if not router.host.was_hurt
+        )
+        if not host.was_hurt and not self._is_ending and is_in_use:
             if isinstance(host.object, FakeExpertWorker):
                 host.object.loaded = set()
                 self.check_copies_in_use()
@@ -267,19 +299,33 @@ class FakeCluster:
         return min(self.busy_workers / max(len(sharing), 1), 1)
 
     def check_links(self, caller, peers):
-        if others := [name for name in peers if self.hosts[name].group != caller.group]:
+        own = caller.group, caller.deployment
+        if others := [name for name in peers if (self.hosts[name].group, self.hosts[name].deployment) != own]:
             self.violations.append(f"{caller.name} is to have links to {others}, of another group")
 
     def check_groups_can_serve(self, entering):
         """A group that has never had requests gets none before its experts are on a whole pool, unless one was lost."""
+        entering = [name for name in entering if self.hosts[name].deployment == 1]
         groups = {self.hosts[name].group for name in entering}
         for group in groups - self._groups_that_served:
             callers = [self.hosts[name].object for name in entering if self.hosts[name].group == group]
-            holders = self._first.deployment.experts.wanted
+            holders = self._first.deployments[1].experts.wanted
             is_loaded = all(len(caller.placement.worker_ids) >= holders for caller in callers)
             if not is_loaded and not any(own.was_hurt or not own.is_alive for own in self.hosts.values()):
                 self.violations.append(f"group {group} gets requests before it has loaded its experts")
         self._groups_that_served |= groups
+
+    def check_traffic(self, router, traffic):
+        """Each name's shares make a whole, and a deployment gets its first only once the router can reach it."""
+        for name in {own.name for own in traffic}:
+            if round(sum(own.share for own in traffic if own.name == name), 9) not in (0, 1):
+                self.violations.append(f"the shares of {name} are {traffic}")
+        for own in traffic:
+            is_reached = own.id in router.deployments and any(
+                router.owners[name] == own.id for name in router.in_service
+            )
+            if own.share and router.shares and own.id not in router.shares and not is_reached and self.steps is None:
+                self.violations.append(f"{own.id} gets requests before {router.host.name} can reach it")
 
     def _check_streams_keep_experts(self, holder):
         routers = [router for router in self.running(FakeRouter) if not router.host.was_hurt]
@@ -289,7 +335,7 @@ class FakeCluster:
                 self.violations.append(f"{holder.name} is killed while {caller.settings.id} has streams that use it")
 
     def check_copies_in_use(self):
-        in_service = {name for router in self.running(FakeRouter) for name in router.in_service}
+        in_service = {name for own in self.running(FakeRouter) for name in own.in_service if own.open_jobs(name)}
         for worker in self.running(FakeAttentionWorker):
             if worker.settings.id in in_service:
                 self.check_loaded(worker.host, worker.peers, worker.placement)

@@ -7,7 +7,7 @@ import itertools
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, RouterApi
 from moesaic.cluster.controller.processes.waits import Changes, now_s
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
-from moesaic.protos.contracts.router_report import RouterInfo, RouterReport
+from moesaic.protos.contracts.router_report import DeploymentReport, RouterInfo, RouterReport
 from moesaic.protos.contracts.settings import WorkerInfo
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.network import Address
@@ -21,7 +21,8 @@ class FakeRouter:
     def __init__(self, host, settings, grpc_address, http_address):
         self.host, self.world, self.settings = host, host.world, settings
         self.addresses = [Address(own.host, own.port or next(self.world.ports)) for own in (grpc_address, http_address)]
-        self.has_tokenizer = self.is_draining = False
+        self.is_draining = False
+        self.deployments, self.shares, self.owners, self.streams_until_s = set(), {}, {}, {}
         self.workers, self.in_service, self.busy_until_s = {}, frozenset(), {}
         self.status = StatusReply()
         self._orders, self._answers, self._numbers = {}, {}, itertools.count()
@@ -30,7 +31,7 @@ class FakeRouter:
 
     @property
     def info(self):
-        return RouterInfo(*self.addresses, self.has_tokenizer)
+        return RouterInfo(*self.addresses, frozenset(self.deployments))
 
     async def give(self, order):
         """What `Admin` does with an order. Returns the refusal."""
@@ -44,17 +45,37 @@ class FakeRouter:
         return self._answers[number]
 
     def open_jobs(self, name):
-        return int(name in self.in_service or now_s() < self.busy_until_s.get(name, 0))
+        is_used = name in self.in_service or now_s() < self.busy_until_s.get(name, 0)
+        return int(is_used and self.open_requests(self.owners[name]))
 
     async def load_tokenizer(self):
-        await self.host.work(LOAD_S)
-        self.has_tokenizer = True
+        await self.add_deployment(self.settings.deployment)
 
-    async def vocabulary(self):
-        assert self.has_tokenizer
+    async def add_deployment(self, settings):
+        await self.host.work(LOAD_S)
+        self.deployments.add(settings.id)
+
+    async def remove_deployment(self, deployment):
+        if self.open_requests(deployment) and not self.host.was_hurt:
+            self.world.violations.append(f"{deployment} is removed from {self.host.name} while it has requests")
+        self.deployments.discard(deployment)
+
+    async def vocabulary(self, deployment):
+        if deployment not in self.deployments:
+            raise UnavailableError(f"{deployment} has been removed")
         return Vocabulary(size=1)
 
-    async def set_workers(self, addresses, in_service, groups):
+    def open_requests(self, deployment):
+        return int(bool(self.shares.get(deployment)) or now_s() < self.streams_until_s.get(deployment, 0))
+
+    async def set_traffic(self, traffic):
+        shares = {own.id: own.share for own in traffic if own.share}
+        self.world.check_traffic(self, traffic)
+        self.streams_until_s |= dict.fromkeys(self.shares.keys() - shares.keys(), now_s() + self.world.stream_s)
+        self.shares = shares
+
+    async def set_workers(self, addresses, in_service, groups, owners):
+        self.owners = self.owners | owners
         self.world.check_groups_can_serve(set(in_service) - self.in_service)
         self.busy_until_s |= dict.fromkeys(self.in_service - set(in_service), now_s() + self.world.stream_s)
         self.workers, self.in_service = addresses, frozenset(in_service)
@@ -84,17 +105,19 @@ class FakeRouter:
         pass
 
     def _report(self):
-        reached = [name for name in self.workers if self.world.connects(self, name, self.workers[name])]
+        known = [name for name in self.workers if self.owners[name] in self.deployments]
+        reached = [name for name in known if self.world.connects(self, name, self.workers[name])]
         self._requests += (now_s() - self._counted_s) * self.world.qps
         self._counted_s = now_s()
         return RouterReport(
             orders=dict(self._orders),
-            offered=int(self._requests),
-            finished=int(self._requests),
-            load=Load(),
+            deployments={
+                name: DeploymentReport(int(self._requests), int(self._requests), self.open_requests(name), Load())
+                for name in self.deployments
+            },
             in_service=self.in_service,
             open_jobs={name: self.open_jobs(name) for name in reached},
-            troubles={name: "it is silent" for name in self.workers if name not in reached},
+            troubles={name: "it is silent" for name in known if name not in reached},
         )
 
 
@@ -119,6 +142,7 @@ class FakeAttentionWorker(_FakeWorker):
     def __init__(self, host, settings, attention, expert_workers, placement, vocabulary):
         super().__init__(host, settings)
         self.peers, self.placement = expert_workers, placement
+        self.attention = attention
         self.world.check_links(host, expert_workers)
         if expert_workers and not self.links:
             raise UnavailableError(f"{settings.id}: it reaches no expert worker")

@@ -27,6 +27,7 @@ class Host:
     def __init__(self, world, name, node, group):
         self.world, self.name, self.node = world, name, node
         self.group = group  # None for a router
+        self.deployment = int(name.partition("@")[2] or 1)
         self.pid = next(world.ports)
         self.object = None
         self.epoch = self.progress = 0
@@ -124,8 +125,8 @@ class FakeProcess:
             return await self._call(name, lambda host: HOST_METHODS[name](host, *arguments))
         return await self._call(name, lambda host: getattr(host.object, name)(*arguments))
 
-    async def call_in_pieces(self, method):
-        return await self.call(method)
+    async def call_in_pieces(self, method, *arguments):
+        return await self.call(method, *arguments)
 
     async def raise_when_lost(self):
         await self._call("raise_when_lost", lambda host: host.changes.until(lambda: host.check_epoch(self._epoch)))

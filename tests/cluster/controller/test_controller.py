@@ -49,7 +49,7 @@ async def test_what_is_observed_is_not_saved_and_a_successor_finds_it_again(star
     cluster = await start()
     before = cluster.status
     saved = pickle.loads(cluster.store["state-1"])
-    assert {(worker.pid, worker.address) for worker in saved.deployment.active_workers} == {(0, None)}
+    assert {(worker.pid, worker.address) for worker in saved.active_workers} == {(0, None)}
     cluster.kill_controller()
     await cluster.settle()
     assert (cluster.status.workers, cluster.status.routers) == (before.workers, before.routers)
@@ -213,7 +213,7 @@ async def test_the_autoscaler_follows_the_sum_of_the_routers_until_it_is_paused(
         ({}, ScaleRequest(groups=257), "groups must be from 1 to 256, not 257"),
         ({"autoscale.enabled": True}, ScaleRequest(groups=2), "pause it first"),
         ({"autoscale.enabled": True}, AutoscaleRequest(groups_min=2), "groups_min would be 2, which is above its max"),
-        ({}, AutoscaleRequest(attention_min=2), "this cluster has no autoscaler"),
+        ({}, AutoscaleRequest(attention_min=2), "this deployment has no autoscaler"),
         ({"autoscale.enabled": True}, ScaleRequest(attention=2), "pause it first"),
         ({"autoscale.enabled": True}, AutoscaleRequest(attention_min=2, experts_min=9), "above its max of 4"),
     ],

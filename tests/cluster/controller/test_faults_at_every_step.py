@@ -59,6 +59,14 @@ async def replace_controller(cluster):
     await cluster.settle()
 
 
+async def redeploy(cluster):
+    """A fault may make the rollout fail, and then the old deployment stays."""
+    rollout = await cluster.deploy(cluster.status.deployments[0].source, settings="attention.max_running: 7")
+    [serving] = cluster.status.deployments
+    assert (serving.id == rollout.deployment) == (rollout.state == "done")
+    assert rollout.state == "done" or "was lost" in rollout.detail or "router" in rollout.detail
+
+
 OPERATIONS = {
     "start": Operation({}, None, (1, 2)),
     "move": Operation({"experts.rebalance_s": 1.3}, move, (1, 2)),
@@ -70,6 +78,7 @@ OPERATIONS = {
     "group added": Operation({}, scale(groups=2), (2, 4), thinning=3),
     "group removed": Operation({"groups": 2}, scale(groups=1), (1, 2)),
     "group lost": Operation({"groups": 2}, replace_group, (2, 4), thinning=3),
+    "deploy": Operation({}, redeploy, (1, 2), thinning=2),
     "takeover": Operation({}, replace_controller, (1, 2)),
     "stop": Operation({}, FakeCluster.stop, (0, 0)),
 }

@@ -91,8 +91,8 @@ def test_ray_stores_no_key_and_no_secret(cluster):
     for store in (saved, cluster.ray.object_store()):
         assert (store.count(b"sk-tenant"), store.count(FALLBACK_KEY.encode())) == (0, 0)
     [state] = [pickle.loads(value) for value in cluster.ray.saved_values() if not value.isdigit()]
-    layout = state.deployment.layout
-    workers = [*layout.workers, *(worker.layout for worker in state.deployment.active_workers)]
+    layout = state.default_deployment.layout
+    workers = [*layout.workers, *(worker.layout for worker in state.active_workers)]
     assert {layout.router.secret, *(worker.settings.secret for worker in workers)} == {""}
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from moesaic.cluster.config.loader import load_config
-from moesaic.cluster.layout.config_to_settings import router_settings
+from moesaic.cluster.layout.config_to_settings import deployment_settings
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.models.model import open_model
 
@@ -11,9 +11,9 @@ TEMPLATE = "{% for m in messages %}猫\n{{ m | tojson }}{% break %}{% endfor %}"
 
 
 def template_from(path, folder):
-    return router_settings(
+    return deployment_settings(
         load_config(None, [f"chat.template={path}"]), open_model(folder), ""
-    ).deployment.chat.template
+    ).chat.template
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -224,7 +224,7 @@ def test_refused_requests_count_as_load_and_hold_no_place(scripted):
     cluster.script.release()
     list(stream)
     cluster.client.generate("a", max_tokens=1)
-    assert (cluster.router.poll().offered, cluster.router.poll().finished) == (7, 2)
+    wait_for(lambda: [(own.offered, own.finished) for own in cluster.router.poll().deployments.values()] == [(7, 2)])
 
 
 class TestFallback:
@@ -268,7 +268,7 @@ class TestFallback:
         wait_for(lambda: health(cluster) == (False, False))
         with Client(cluster.address, api_key="ann-key-1") as client, ThreadPoolExecutor() as threads:
             waiting = threads.submit(client.generate, "a", max_tokens=1)
-            wait_for(lambda: waiting.done() or cluster.router.poll().load.waiting)
+            wait_for(lambda: waiting.done() or cluster.client.status().requests_waiting)
             cluster.add_worker()
             assert waiting.result().model == "scripted"
 

@@ -1,0 +1,107 @@
+"""The commands that add, replace and remove a running cluster's deployments."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+import typer
+
+from moesaic.cluster.cli.options import ConfigFile, Settings, with_client
+from moesaic.cluster.cli.status_text import describe_deployments, describe_troubles, of_deployment
+from moesaic.cluster.user_io.terminal import say
+from moesaic.cluster.user_io.text_files import typed_path
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.errors import DeadlineExceededError, MoesaicError, UnavailableError
+from moesaic.router.client import Client
+
+_POLL_S = 0.2  # `Admin` has no call that waits for a change
+_OUTAGE_S = 60  # for which a router that is being replaced may fail to answer
+
+
+@with_client
+def deploy(
+    client: Client,
+    model: Annotated[str, typer.Argument(help="The model: a Hugging Face id, or a folder that every node has.")],
+    name: Annotated[
+        str, typer.Option(help="What requests call it. It replaces what that name serves.", show_default="the model")
+    ] = "",
+    share: Annotated[
+        float | None, typer.Option(metavar="FRACTION", help="Take only this part of the name's new requests.")
+    ] = None,
+    config: ConfigFile = None,
+    settings: Settings = None,
+    wait: Annotated[bool, typer.Option(help="Return only once it serves.")] = True,
+) -> None:
+    """Add a model, replace one, change its settings, or give it a share of a name's requests."""
+    from moesaic.cluster.config.loader import load_config
+
+    given = load_config(config, settings or ()).model_dump(mode="json", exclude_unset=True)
+    if (folder := typed_path(model)).is_dir():  # the controller has another working directory
+        model = str(folder.resolve())
+    rollout_id = client.deploy(model, name=name, share=share, settings=_as_given(given), from_defaults=bool(config))
+    if not wait:
+        say("The controller has the order.")
+        return
+
+    def progress(status: StatusReply) -> list[str]:
+        rollout = next((own for own in status.rollouts if own.id == rollout_id), None)
+        if not rollout:
+            raise UnavailableError("the cluster has forgotten this order, since it has restarted or had many others")
+        if rollout.state == "failed":
+            raise MoesaicError(f"{rollout.deployment} was not deployed, and nothing has changed: {rollout.detail}")
+        if rollout.state == "done":
+            return []
+        return [f"{rollout.deployment}: {rollout.detail}", *_activities(status, rollout.deployment)]
+
+    say(describe_deployments(_follow(client, progress)))
+
+
+@with_client
+def undeploy(
+    client: Client,
+    deployment: Annotated[str, typer.Argument(help="Its id, as `status` shows it, or a name that has only one.")],
+    wait: Annotated[bool, typer.Option(help="Return only once its workers are gone.")] = True,
+) -> None:
+    """Give a deployment no more requests, and stop it once its open streams have ended."""
+    before = client.status()
+    client.undeploy(deployment)
+    if not wait:
+        say("The controller has the order.")
+        return
+    ids = {own.id for own in before.deployments if deployment in (own.id, own.name)}
+
+    def progress(status: StatusReply) -> list[str]:
+        return [f"{own.id}: waiting for its streams to end" for own in status.deployments if own.id in ids]
+
+    say(describe_deployments(_follow(client, progress)))
+
+
+def _follow(client: Client, progress: Callable[[StatusReply], list[str]]) -> StatusReply:
+    """Print each new line of progress, and return the first status that has none."""
+    shown: list[str] = []
+    answered_s = time.monotonic()
+    while True:
+        try:
+            status = client.status()
+        except (UnavailableError, DeadlineExceededError):
+            if time.monotonic() > answered_s + _OUTAGE_S:
+                raise
+        else:
+            if status.deployments:  # a new router has not heard from the controller yet
+                answered_s = time.monotonic()
+                if not (lines := progress(status)):
+                    return status
+                if news := [line for line in lines if line not in shown]:
+                    say("\n".join(news))
+                shown = lines
+        time.sleep(_POLL_S)
+
+
+def _activities(status: StatusReply, deployment: str) -> Iterable[str]:
+    is_known = any(own.id == deployment for own in status.deployments)
+    return describe_troubles(of_deployment(status, deployment)) if is_known else ()
+
+
+def _as_given(values: dict[str, Any]) -> dict[str, Any]:
+    """A key that was cleared is sent as "", since a null would count as not given."""
+    return {key: _as_given(own) if isinstance(own, dict) else "" if own is None else own for key, own in values.items()}

@@ -1,0 +1,1 @@
+"""Adding, replacing and removing deployments while the cluster serves."""

@@ -1,0 +1,115 @@
+"""A rollout's first phase: opening the checkpoint, and finding room for its workers."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import replace
+from typing import NoReturn
+
+from moesaic.cluster.config.deployments import model_keys
+from moesaic.cluster.config.schema import Config, FallbackConfig, TlsConfig, or_auto
+from moesaic.cluster.controller.processes.interfaces import Args, Result
+from moesaic.cluster.controller.processes.waits import first_of
+from moesaic.cluster.controller.rollouts.progress import fail_rollout
+from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.cluster.controller.state.rollout import Phase, Rollout
+from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.cluster.layout.beside import at_full_size, lay_out_beside, with_sizes
+from moesaic.cluster.layout.config_to_settings import deployment_settings
+from moesaic.protos.errors import MoesaicError
+from moesaic.workers.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+async def keep_opening(state: ClusterState) -> NoReturn:
+    while True:
+        await state.changes.until(lambda: state.rollout and state.rollout.phase is Phase.OPENING)
+        if rollout := state.rollout:
+            await _open_unless_cancelled(state, rollout)
+        state.changes.notify()
+
+
+async def _open_unless_cancelled(state: ClusterState, rollout: Rollout) -> None:
+    try:
+        await first_of(_open(state, rollout), state.changes.until(lambda: not rollout.is_running))
+    except MoesaicError as error:
+        fail_rollout(state, str(error))
+    except Exception as error:  # no checkpoint, however odd, may end the controller
+        logger.exception("cannot open a checkpoint")
+        fail_rollout(state, f"opening {rollout.config.model} failed: {error!r}")
+
+
+async def _open(state: ClusterState, rollout: Rollout) -> None:
+    config = rollout.config
+    revision = or_auto(config.revision, None)
+    model = await _in_background(lambda: fetch_model(config.model, revision, config.stall_timeout_s, weights=False))
+    settings = await _in_background(lambda: deployment_settings(config, model, rollout.number))
+    named = [own for own in state.by_traffic if own.name == rollout.name]
+    for own in named:
+        same_place = {"number": settings.number, "source": settings.source, "folder": settings.folder}
+        has_same_weights = own.checkpoint == model.fingerprint and replace(own.settings, **same_place) == settings
+        if has_same_weights and _behaviour(own.config) == _behaviour(config) and rollout.is_running:
+            if rollout.share and not any(other.share for other in named if other is not own):
+                continue  # it cannot give a share to itself, so this is a second copy
+            rollout.number = own.number
+            rollout.phase = Phase.STARTING
+            if own.stage is Stage.DRAINING:
+                own.enter(Stage.STARTING)
+            return
+
+    replaced = [] if rollout.share else named
+    nodes = state.nodes
+    staying, all_taken = state.room_taken(leaving_out=replaced), state.room_taken()
+    sized = _for_layout(config, rollout.kept_sizes, model)
+    full = await _in_background(lambda: lay_out_beside(sized, model, nodes, staying, rollout.number))
+    beside = await _in_background(lambda: at_full_size(sized, model, nodes, all_taken, full)) if replaced else full
+    if not rollout.is_running:
+        return
+    deployment = Deployment.first(config, beside or full, rank=named[0].rank if named else rollout.number)
+    state.deployments[rollout.number] = deployment
+    for target, before in zip(deployment.targets, named[0].targets if replaced else (), strict=False):
+        if target.key in rollout.kept_sizes:
+            target.grown, target.shrunk = before.grown, before.shrunk
+    rollout.phase = Phase.STARTING
+    if not beside:
+        rollout.phase = Phase.TAKING_OVER
+        rollout.full_sizes = {own.number: own.sizes for own in (deployment, *replaced)}
+        deployment.start_small()
+
+
+def _behaviour(config: Config) -> object:
+    """The keys that matter once it is known which checkpoint is meant."""
+    return {key: value for key, value in model_keys(config).model_dump().items() if key not in ("model", "revision")}
+
+
+def _for_layout(config: Config, sizes: dict[str, int], model: Model) -> Config:
+    """With the sizes that are kept, and without the routers' files, which a deployment does not need."""
+    experts = sizes.get("experts", config.experts.workers) if model.spec.routed_layers else config.experts.workers
+    config = with_sizes(config, sizes.get("attention", config.attention.workers), experts)
+    router = config.router.model_copy(update={"keys_file": None, "tls": TlsConfig(), "fallback": FallbackConfig()})
+    return config.model_copy(update={"router": router, "groups": sizes.get("groups", config.groups)})
+
+
+class _DaemonThreads(Executor):
+    """Unlike a pool's threads, they do not keep the process alive, since a download may take hours."""
+
+    def submit(self, work: Callable[Args, Result], /, *args: Args.args, **options: Args.kwargs) -> Future[Result]:
+        outcome: Future[Result] = Future()
+
+        def run() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(work(*args, **options))
+                except Exception as error:
+                    outcome.set_exception(error)
+
+        threading.Thread(target=run, name="open checkpoint", daemon=True).start()
+        return outcome
+
+
+async def _in_background(work: Callable[[], Result]) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(_DaemonThreads(), work)

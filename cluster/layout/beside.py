@@ -1,0 +1,69 @@
+"""Laying a deployment out on nodes that other deployments use too."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.layout.initial import Layout, lay_out
+from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
+from moesaic.protos.contracts.roles import Role
+from moesaic.protos.errors import ConfigError
+from moesaic.workers.models.model import Model
+
+
+def lay_out_beside(config: Config, model: Model, nodes: Sequence[Node], taken: Taken, number: int) -> Layout:
+    """The layout of the deployment with this number, in the room that others leave."""
+    packer = NodePacker(nodes, others=taken)
+    left = [replace(node, memory_bytes=max(packer.free_bytes(node), 0), gpus=packer.free_gpus(node)) for node in nodes]
+    if any(node.gpus for node in nodes):  # so that "auto" does not fall back to CPUs once the GPUs are taken
+        attention = config.attention.model_copy(update={"device": or_auto(config.attention.device, "cuda")})
+        config = config.model_copy(update={"attention": attention})
+    layout = lay_out(config, model, left, number)
+    whole = {node.id: node for node in nodes}
+    return replace(layout, workers=[replace(worker, node=whole[worker.node.id]) for worker in layout.workers])
+
+
+def lay_out_all(listed: Sequence[tuple[Config, Model]], nodes: Sequence[Node]) -> list[Layout]:
+    """The layouts that a cluster starts with. The first deployment gets what the others leave."""
+    if len(listed) == 1:
+        return [lay_out(*listed[0], nodes)]
+    layouts = []
+    taken: list[tuple[Resources, Node]] = []
+    for number, (config, model) in reversed(list(enumerate(listed, 1))):
+        if number > 1 and any(node.gpus for node in nodes):  # "auto" would take all GPUs
+            config = with_sizes(config, or_auto(config.attention.workers, 1), or_auto(config.experts.workers, 0))
+        try:
+            layouts.append(lay_out_beside(config, model, nodes, taken, number))
+        except ConfigError as error:
+            raise ConfigError(f"{config.model}: {error}") from None
+        taken += [(worker.need, worker.node) for worker in layouts[-1].workers]
+    return layouts[::-1]
+
+
+def at_full_size(config: Config, model: Model, nodes: Sequence[Node], taken: Taken, full: Layout) -> Layout | None:
+    """A layout beside the `taken` room that is as good as `full`, which had more room, or None if there is none."""
+    first_group = [worker.need for worker in full.workers if not worker.need.group]
+    config = with_sizes(config, *(sum(need.role is role for need in first_group) for role in Role))
+    attention: dict[str, object] = {"device": first_group[0].device}
+    if not first_group[0].gpus:
+        attention["kv_cache"] = full.attention.kv_cache_bytes
+    changes = {
+        "attention": config.attention.model_copy(update=attention),
+        "experts": config.experts.model_copy(update={"device": first_group[-1].device}),
+    }
+    try:
+        layout = lay_out_beside(config.model_copy(update=changes), model, nodes, taken, full.router.deployment.number)
+    except ConfigError:
+        return None
+    return layout if _dram_bytes(layout) >= _dram_bytes(full) else None
+
+
+def with_sizes(config: Config, attention: int | str, experts: int | str) -> Config:
+    pools = {"attention": (config.attention, attention), "experts": (config.experts, experts)}
+    return config.model_copy(
+        update={key: own.model_copy(update={"workers": size}) for key, (own, size) in pools.items()}
+    )
+
+
+def _dram_bytes(layout: Layout) -> int:
+    return sum(worker.need.dram_bytes for worker in layout.workers)

@@ -122,6 +122,8 @@ def load_fallback(config: FallbackConfig) -> FallbackSettings | None:
         raise ConfigError("router.fallback takes an address or a url, not both")
     if not (config.address or config.url) and config != FallbackConfig(model=config.model):
         raise ConfigError("router.fallback needs an address or a url")
+    if config.url and config.url.startswith("http:") and (config.tls or config.tls_ca):
+        raise ConfigError("router.fallback.url must begin with https:// to use TLS")
     key = read_text(config.key_file, "key file").strip() if config.key_file else None
     if key is not None and not re.fullmatch(_KEY_PATTERN, key):
         raise ConfigError(f"{config.key_file} must hold the fallback's API key, and nothing else")

@@ -53,14 +53,14 @@ class Cluster(contextlib.ExitStack):
         self.router = RouterServer(router_settings, Address(LOOPBACK, 0), Address(LOOPBACK, 0))
         self.callback(self.router.close)
         self.router.load_tokenizer()
-        self.workers, self.addresses, self.groups = {}, {}, {}
+        self.workers, self.addresses, self.groups, self.owners = {}, {}, {}, {}
         self.address = str(self.router.grpc_address)
         self.client = self.enter_context(Client(self.address))
         self.url = f"http://{self.router.http_address}"
 
     def serve_from(self, name, address):
         self.addresses[name] = address
-        self.router.set_workers(dict(self.addresses), list(self.addresses), self.groups)
+        self.router.set_workers(dict(self.addresses), list(self.addresses), self.groups, self.owners)
         wait_for(lambda: name in self.router.poll().open_jobs)
 
     def openai(self, api_key="none", url=None, **transport):

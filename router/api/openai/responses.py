@@ -88,7 +88,7 @@ class AnswerSender:
         tokens = held_bytes = 0
         try:
             async for reply in generation.replies():
-                tokens += len(reply.token_ids)
+                tokens = reply.usage.completion_tokens or tokens + len(reply.token_ids)
                 added_bytes = 0 if reply.index in joiners else choices.echo_bytes(reply.index)
                 added_bytes += await large[reply.index].add(reply)
                 reply.ClearField("logprobs")
@@ -131,7 +131,7 @@ async def _send_events(call: Call, envelope: Json, generation: Generation | Forw
     async for reply in generation.replies():
         if not tokens:
             envelope["system_fingerprint"] = generation.system_fingerprint or None
-        tokens += len(reply.token_ids)
+        tokens = reply.usage.completion_tokens or tokens + len(reply.token_ids)
         if options.include_usage:
             envelope["usage"] = _usage(generation, tokens, reply_format) if options.continuous_usage_stats else None
         if has_large_fields:

@@ -11,9 +11,7 @@ TEMPLATE = "{% for m in messages %}猫\n{{ m | tojson }}{% break %}{% endfor %}"
 
 
 def template_from(path, folder):
-    return deployment_settings(
-        load_config(None, [f"chat.template={path}"]), open_model(folder), ""
-    ).chat.template
+    return deployment_settings(load_config(None, [f"chat.template={path}"]), open_model(folder), 1).chat.template
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

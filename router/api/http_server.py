@@ -7,7 +7,6 @@ import resource
 from collections.abc import Callable
 
 import uvicorn
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -60,9 +59,6 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
     async def health(request: Request) -> Response:
         return PlainTextResponse("ready\n") if router.ready else PlainTextResponse("not ready\n", 503)
 
-    async def metrics(request: Request) -> Response:
-        return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
     async def version(request: Request) -> Response:
         return JSONResponse({"version": __version__})
 
@@ -93,7 +89,7 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
         Route("/tokenize", Endpoint(openai.tokenize), methods=["POST"]),
         Route("/detokenize", Endpoint(openai.detokenize), methods=["POST"]),
         Route("/health", health),
-        Route("/metrics", metrics),
+        Route("/metrics", page.metrics),
         Route("/version", version),
         Route("/openapi.json", openapi),
     ]

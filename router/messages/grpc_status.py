@@ -32,7 +32,8 @@ def to_status(error: errors.MoesaicError) -> tuple[grpc.StatusCode, str, Metadat
     hint: Metadata = ()
     if isinstance(error, errors.OverloadedError):
         hint = ((_RETRY_KEY, str(math.ceil(error.retry_after_s * 1000))),)
-    return _CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)[:_MAX_DETAILS_LENGTH], hint
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), grpc.StatusCode.INTERNAL)
+    return code, str(error)[:_MAX_DETAILS_LENGTH], hint
 
 
 def from_status(code: grpc.StatusCode, details: str, trailers: Metadata) -> errors.MoesaicError:

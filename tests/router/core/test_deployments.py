@@ -4,6 +4,7 @@ import json
 import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import given
@@ -90,7 +91,8 @@ def test_a_conversation_stays_with_its_deployment(cluster):
 
 def test_a_stream_ends_on_the_deployment_that_it_began_on(cluster):
     cluster.scripts[0].hold()
-    with ThreadPoolExecutor() as threads:
+    with ThreadPoolExecutor() as threads, ExitStack() as held:
+        held.callback(cluster.scripts[0].release)
         stream = threads.submit(cluster.client.generate, "a", model=OLD, max_tokens=50)
         wait_for(lambda: cluster.router.poll().open_jobs["attention-0"])
         set_shares(cluster, {NEW: 1, OLD: 0, SMALL: 1})

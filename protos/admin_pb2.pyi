@@ -5,12 +5,36 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ReloadRequest(_message.Message):
+    __slots__ = ("settings", "from_defaults", "routers")
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    FROM_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    settings: str
+    from_defaults: bool
+    routers: bool
+    def __init__(self, settings: _Optional[str] = ..., from_defaults: bool = ..., routers: bool = ...) -> None: ...
+
+class ReloadReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ConfigRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ConfigReply(_message.Message):
+    __slots__ = ("yaml",)
+    YAML_FIELD_NUMBER: _ClassVar[int]
+    yaml: str
+    def __init__(self, yaml: _Optional[str] = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers", "groups", "quantization", "deployments", "rollouts", "losses")
+    __slots__ = ("ready", "workers", "model", "version", "max_model_len", "requests_running", "requests_waiting", "kv_cache_usage", "http_address", "scaling", "routers", "controller", "draining", "nodes", "experts_without_holder", "lost_routers", "groups", "quantization", "deployments", "rollouts", "losses", "routers_to_replace", "router_replacement_failure")
     class LostRoutersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +63,8 @@ class StatusReply(_message.Message):
     DEPLOYMENTS_FIELD_NUMBER: _ClassVar[int]
     ROLLOUTS_FIELD_NUMBER: _ClassVar[int]
     LOSSES_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_TO_REPLACE_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_REPLACEMENT_FAILURE_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     model: str
@@ -60,7 +86,9 @@ class StatusReply(_message.Message):
     deployments: _containers.RepeatedCompositeFieldContainer[DeploymentStatus]
     rollouts: _containers.RepeatedCompositeFieldContainer[Rollout]
     losses: _containers.RepeatedCompositeFieldContainer[Loss]
-    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., quantization: _Optional[str] = ..., deployments: _Optional[_Iterable[_Union[DeploymentStatus, _Mapping]]] = ..., rollouts: _Optional[_Iterable[_Union[Rollout, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ...) -> None: ...
+    routers_to_replace: _containers.RepeatedScalarFieldContainer[str]
+    router_replacement_failure: str
+    def __init__(self, ready: bool = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., model: _Optional[str] = ..., version: _Optional[str] = ..., max_model_len: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., http_address: _Optional[str] = ..., scaling: _Optional[_Union[Scaling, _Mapping]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., controller: _Optional[_Union[ControllerStatus, _Mapping]] = ..., draining: bool = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., experts_without_holder: _Optional[int] = ..., lost_routers: _Optional[_Mapping[str, str]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., quantization: _Optional[str] = ..., deployments: _Optional[_Iterable[_Union[DeploymentStatus, _Mapping]]] = ..., rollouts: _Optional[_Iterable[_Union[Rollout, _Mapping]]] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., routers_to_replace: _Optional[_Iterable[str]] = ..., router_replacement_failure: _Optional[str] = ...) -> None: ...
 
 class DeploymentStatus(_message.Message):
     __slots__ = ("id", "name", "source", "state", "share", "checkpoint", "quantization", "max_model_len", "scaling", "groups", "experts_without_holder", "ready", "requests_running", "requests_waiting", "kv_cache_usage", "usage")

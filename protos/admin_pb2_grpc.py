@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class AdminStub(object):
     """Operating a cluster. It needs an admin key if there is one, and always if the router listens beyond loopback.
+    A read-only key is enough for Status and Config.
     """
 
     def __init__(self, channel):
@@ -70,10 +71,21 @@ class AdminStub(object):
                 request_serializer=moesaic_dot_protos_dot_admin__pb2.UndeployRequest.SerializeToString,
                 response_deserializer=moesaic_dot_protos_dot_admin__pb2.UndeployReply.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/moesaic.v1.Admin/Reload',
+                request_serializer=moesaic_dot_protos_dot_admin__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_admin__pb2.ReloadReply.FromString,
+                _registered_method=True)
+        self.Config = channel.unary_unary(
+                '/moesaic.v1.Admin/Config',
+                request_serializer=moesaic_dot_protos_dot_admin__pb2.ConfigRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_admin__pb2.ConfigReply.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
     """Operating a cluster. It needs an admin key if there is one, and always if the router listens beyond loopback.
+    A read-only key is enough for Status and Config.
     """
 
     def Status(self, request, context):
@@ -125,6 +137,21 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Reads the keys, the certificates and the fallback's files again, and changes the routers' settings.
+        It returns once every router has them. If routers must be replaced, Status shows that progress.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Config(self, request, context):
+        """Returns a config that would start what runs now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -163,6 +190,16 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=moesaic_dot_protos_dot_admin__pb2.UndeployRequest.FromString,
                     response_serializer=moesaic_dot_protos_dot_admin__pb2.UndeployReply.SerializeToString,
             ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=moesaic_dot_protos_dot_admin__pb2.ReloadRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_admin__pb2.ReloadReply.SerializeToString,
+            ),
+            'Config': grpc.unary_unary_rpc_method_handler(
+                    servicer.Config,
+                    request_deserializer=moesaic_dot_protos_dot_admin__pb2.ConfigRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_admin__pb2.ConfigReply.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'moesaic.v1.Admin', rpc_method_handlers)
@@ -173,6 +210,7 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
     """Operating a cluster. It needs an admin key if there is one, and always if the router listens beyond loopback.
+    A read-only key is enough for Status and Config.
     """
 
     @staticmethod
@@ -354,6 +392,60 @@ class Admin(object):
             '/moesaic.v1.Admin/Undeploy',
             moesaic_dot_protos_dot_admin__pb2.UndeployRequest.SerializeToString,
             moesaic_dot_protos_dot_admin__pb2.UndeployReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Admin/Reload',
+            moesaic_dot_protos_dot_admin__pb2.ReloadRequest.SerializeToString,
+            moesaic_dot_protos_dot_admin__pb2.ReloadReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Config(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.v1.Admin/Config',
+            moesaic_dot_protos_dot_admin__pb2.ConfigRequest.SerializeToString,
+            moesaic_dot_protos_dot_admin__pb2.ConfigReply.FromString,
             options,
             channel_credentials,
             insecure,

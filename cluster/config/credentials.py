@@ -5,10 +5,10 @@ import ssl
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
 
 from moesaic.cluster.config.schema import FallbackConfig, TlsConfig
-from moesaic.cluster.config.sections import Positive, Section, Version
+from moesaic.cluster.config.sections import Positive, Section, Version, from_text
 from moesaic.cluster.config.yaml_files import read_yaml
 from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.contracts.settings import FallbackSettings, TlsSettings
@@ -21,10 +21,20 @@ _KEY_RULE = f"{_MIN_KEY_LENGTH} or more ASCII characters, without spaces"
 _NOT_PEM = "they are not a PEM certificate and its unencrypted key"
 
 
+_Key = Annotated[str, Field(min_length=_MIN_KEY_LENGTH, pattern=_KEY_PATTERN), from_text(str.strip)]
+_Keys = Annotated[
+    tuple[_Key, ...],
+    Field(description=f"a list such as [KEY, KEY], in which each key has {_KEY_RULE}"),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) and "," not in value else value),
+]
+
+
 class TenantConfig(Section):
     """One tenant's entry in the keys file. docs/sharing.md explains each field."""
 
-    key: Annotated[str, Field(min_length=_MIN_KEY_LENGTH, pattern=_KEY_PATTERN, description=_KEY_RULE)]
+    key: Annotated[_Key | None, Field(description=_KEY_RULE)] = None
+    keys: _Keys = ()
+    read_only_keys: _Keys = ()
     admin: bool = False
     share: Positive = 1.0
     requests_per_minute: Positive | None = None
@@ -38,6 +48,7 @@ class KeysFile(Section):
     tenants: dict[str, TenantConfig]
 
 
+_KEY_FIELDS = ("key", "keys", "read_only_keys")
 _LAYOUT = f"a tenant is 'NAME: {{key: KEY}}' under 'tenants:', with the fields {', '.join(TenantConfig.model_fields)}"
 
 
@@ -51,12 +62,25 @@ def load_tenants(path: Path | None) -> tuple[Tenant, ...]:
         raise ConfigError(f"{path}: {_explain(errors, values)}") from None
     if not entries:  # a cluster without tenants would be open to everyone
         raise ConfigError(f"{path} has no tenant; {_LAYOUT}")
+    tenants = tuple(_as_tenant(name, entry) for name, entry in entries.items())
     owners: dict[str, str] = {}
-    for name, entry in entries.items():
-        owner = owners.setdefault(entry.key, name)
-        if owner != name:
-            raise ConfigError(f"{path}: {_label(owner, values)} and {_label(name, values)} have the same key")
-    return tuple(Tenant(name, **dict(entry)) for name, entry in entries.items())
+    for tenant in tenants:
+        if not (tenant.keys or tenant.read_only_keys):
+            raise ConfigError(f"{path}: {_label(tenant.name, values)} has no key; {_LAYOUT}")
+        if set(tenant.keys) & set(tenant.read_only_keys):
+            raise ConfigError(f"{path}: a read-only key of {_label(tenant.name, values)} is also one of its other keys")
+        for key in (*tenant.keys, *tenant.read_only_keys):
+            if (owner := owners.setdefault(key, tenant.name)) != tenant.name:
+                raise ConfigError(
+                    f"{path}: {_label(owner, values)} and {_label(tenant.name, values)} have the same key"
+                )
+    return tenants
+
+
+def _as_tenant(name: str, entry: TenantConfig) -> Tenant:
+    first, *others = [key for key in (entry.key, *entry.keys) if key] or [""]
+    rules = entry.model_dump(exclude=set(_KEY_FIELDS))
+    return Tenant(name, first, other_keys=tuple(others), read_only_keys=entry.read_only_keys, **rules)
 
 
 def _with_full_names(key: str, value: Any) -> dict[str, Any]:
@@ -79,14 +103,12 @@ def _group_by_tenant(entries: dict[str, Any]) -> dict[str, Any]:
 
 def _explain(errors: ValidationError, values: dict[str, Any]) -> str:
     """Describe the first mistake. Any value or unknown word could be a key in the wrong place, so none is quoted."""
-    error = min(errors.errors(), key=lambda error: error["type"] == "missing")  # it may only be misspelt
+    error = errors.errors()[0]
     match error["type"], error["loc"]:
         case _, ("version",):
             return f"the version must be {error['ctx']['error']}"
         case "value_error", ("tenants", str(name), field):
             return f"the {field} of {_label(name, values)} must be {error['ctx']['error']}"
-        case "missing", ("tenants", str(name), field):
-            return f"{_label(name, values)} has no {field}; {_LAYOUT}"
         case _, ("tenants", str(name), _):
             return f"an entry of {_label(name, values)} is misspelt or out of place; {_LAYOUT}"
     return f"an entry is misspelt or out of place; {_LAYOUT}"
@@ -95,11 +117,18 @@ def _explain(errors: ValidationError, values: dict[str, Any]) -> str:
 def _label(name: str, values: dict[str, Any]) -> str:
     """Refer to a tenant by its name, or by its number if the name could be a key."""
     tenants = values["tenants"]
-    keys = {other: entry["key"].strip() for other, entry in tenants.items() if isinstance(entry.get("key"), str)}
-    has_own_key = len(keys.get(name, "")) >= _MIN_KEY_LENGTH and re.fullmatch(_KEY_PATTERN, keys[name])
-    if not has_own_key or any(key and key in name for key in keys.values()):
+    has_own_key = any(
+        len(key) >= _MIN_KEY_LENGTH and re.fullmatch(_KEY_PATTERN, key) for key in _keys_in(tenants[name])
+    )
+    if not has_own_key or any(key and key in name for entry in tenants.values() for key in _keys_in(entry)):
         return f"tenant number {list(tenants).index(name) + 1}"
     return f"'{name}'"
+
+
+def _keys_in(entry: dict[str, Any]) -> list[str]:
+    """The keys of a tenant's entry that has not been validated."""
+    lists = [own if isinstance(own, list) else [own] for own in map(entry.get, _KEY_FIELDS)]
+    return [key.strip() for keys in lists for key in keys if isinstance(key, str)]
 
 
 def load_tls(config: TlsConfig) -> TlsSettings | None:

@@ -43,6 +43,8 @@ def answer_order(state: ClusterState, order: AdminRequest) -> str:
             deploy(state, order)
         elif isinstance(order, admin_pb2.UndeployRequest):
             undeploy(state, order)
+        elif isinstance(order, admin_pb2.ReloadRequest):
+            return "this cluster cannot reload"
         else:
             state.is_stopping = True
     except (InvalidRequestError, ConfigError) as error:

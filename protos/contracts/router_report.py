@@ -3,11 +3,20 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from moesaic.protos.admin_pb2 import AutoscaleRequest, DeployRequest, ScaleRequest, StopRequest, UndeployRequest
+from moesaic.protos.admin_pb2 import (
+    AutoscaleRequest,
+    DeployRequest,
+    ReloadRequest,
+    ScaleRequest,
+    StopRequest,
+    UndeployRequest,
+)
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load
 
-AdminRequest: TypeAlias = ScaleRequest | AutoscaleRequest | DeployRequest | UndeployRequest | StopRequest
+AdminRequest: TypeAlias = (
+    ScaleRequest | AutoscaleRequest | DeployRequest | UndeployRequest | ReloadRequest | StopRequest
+)
 
 
 @dataclass(frozen=True)

@@ -44,25 +44,38 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
+def _bearer_key(caller: Caller) -> str:
+    scheme, _, key = caller.authorization.strip().partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
 class Access:
     """Checks API keys, and finds the tenant that a key belongs to."""
 
     def __init__(self, tenants: Sequence[Tenant], on_loopback: bool) -> None:
-        self._tenants = {_digest(tenant.key): tenant for tenant in tenants}
-        self.has_admin_key = any(tenant.admin for tenant in tenants)
         self._on_loopback = on_loopback
+        self.set_tenants(tenants)
+
+    def set_tenants(self, tenants: Sequence[Tenant]) -> None:
+        self._needs_key = bool(tenants)
+        self._tenants = {_digest(key): tenant for tenant in tenants for key in tenant.keys}
+        self._readers = {_digest(key) for tenant in tenants for key in tenant.read_only_keys}
+        self.has_admin_key = any(tenant.admin for tenant in self._tenants.values())
 
     def tenant(self, caller: Caller) -> Tenant:
-        if not self._tenants:
+        """The check for using a model."""
+        if not self._needs_key:
             return ANYONE
-        scheme, _, key = caller.authorization.strip().partition(" ")
-        if scheme.lower() != "bearer" or not key.strip():
+        if not (key := _bearer_key(caller)):
             raise AuthenticationError("this cluster needs an API key: send 'Authorization: Bearer KEY'")
-        if tenant := self._tenants.get(_digest(key.strip())):
+        if tenant := self._tenants.get(_digest(key)):
             return tenant
+        self._refuse_read_only(caller)
         raise AuthenticationError("the API key is not one of this cluster's")
 
     def check_admin(self, caller: Caller) -> None:
+        """The check for changing the cluster."""
+        self._refuse_read_only(caller)
         if self.has_admin_key:
             if not self.tenant(caller).admin:
                 raise PermissionDeniedError("this call needs an admin key")
@@ -70,3 +83,19 @@ class Access:
             raise PermissionDeniedError(
                 "the router listens beyond loopback, so this call needs an admin key, and router.keys_file has none"
             )
+
+    def check_reader(self, caller: Caller) -> bool:
+        """The check for looking at the cluster. Return whether it took a key, since on loopback it may take none."""
+        if self._is_read_only(caller):
+            return True
+        if self._readers and (self.has_admin_key or not self._on_loopback) and not self.tenant(caller).admin:
+            raise PermissionDeniedError("this call needs an admin key or a read-only key")
+        self.check_admin(caller)
+        return self.has_admin_key
+
+    def _is_read_only(self, caller: Caller) -> bool:
+        return _digest(_bearer_key(caller)) in self._readers
+
+    def _refuse_read_only(self, caller: Caller) -> None:
+        if self._is_read_only(caller):
+            raise PermissionDeniedError("this key is read-only: it may see the status, the config and the metrics")

@@ -32,7 +32,7 @@ class QueueLimit:
         self.held: Counter[str] = Counter()  # by tenant
         self._setting = setting
         self._limit = limit
-        self._all_shares = sum(tenant.share for tenant in tenants) or 1.0
+        self._all_shares = sum(tenant.share for tenant in tenants if not tenant.only_looks) or 1.0
 
     def most_for(self, tenant: Tenant) -> int:
         """What the tenant could hold if the queue were empty."""

@@ -10,7 +10,7 @@ import grpc
 
 from moesaic.protos import admin_pb2, admin_pb2_grpc
 from moesaic.protos.contracts.router_report import AdminRequest
-from moesaic.protos.errors import MoesaicError
+from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.inference_pb2 import DescribeRequest, GenerateReply, ModelInfo, Text, Tokens
 from moesaic.protos.version import __version__
 from moesaic.router.admission.auth import FORWARDED_KEY, REQUEST_ID_KEY, TRACEPARENT_KEY, Caller
@@ -35,6 +35,7 @@ class GrpcApi:
         self._status = status
         self._admin_queue = admin_queue
         self._trace_lock = asyncio.Lock()
+        self.config_yaml = ""  # from the controller
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Add both services. Messages whose size a client chooses are left as bytes, to be parsed in the sandbox."""
@@ -93,7 +94,7 @@ class GrpcApi:
 
     async def Status(self, request: admin_pb2.StatusRequest, context: Context) -> admin_pb2.StatusReply:
         async with _call(context) as caller:
-            self._router.access.check_admin(caller)
+            self._router.access.check_reader(caller)
             return self._status()
 
     async def Scale(self, request: admin_pb2.ScaleRequest, context: Context) -> admin_pb2.ScaleReply:
@@ -112,6 +113,17 @@ class GrpcApi:
     async def Undeploy(self, request: admin_pb2.UndeployRequest, context: Context) -> admin_pb2.UndeployReply:
         await self._pass_to_controller(request, context)
         return admin_pb2.UndeployReply()
+
+    async def Reload(self, request: admin_pb2.ReloadRequest, context: Context) -> admin_pb2.ReloadReply:
+        await self._pass_to_controller(request, context)
+        return admin_pb2.ReloadReply()
+
+    async def Config(self, request: admin_pb2.ConfigRequest, context: Context) -> admin_pb2.ConfigReply:
+        async with _call(context) as caller:
+            self._router.access.check_reader(caller)
+            if not self.config_yaml:
+                raise UnavailableError("this router has not heard from the controller yet")
+            return admin_pb2.ConfigReply(yaml=self.config_yaml)
 
     async def Stop(self, request: admin_pb2.StopRequest, context: Context) -> admin_pb2.StopReply:
         await self._pass_to_controller(request, context)

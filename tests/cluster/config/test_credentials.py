@@ -44,6 +44,13 @@ def test_a_keys_file_means_the_same_however_it_was_saved(tmp_path, encoding):
         ("tenants: {a: {key: secret}}", "8 or more"),
         ("tenants: {a: {key: sk-secret-one, share: 0}}", "share of 'a' must be a number above 0"),
         ("tenants: {a: {key: sk-secret-one}, b: {key: sk-secret-one}}", "'a' and 'b' have the same key"),
+        ("tenants: {a: {keys: [sk-secret-one, secret]}}", "keys of 'a' must be a list such as"),
+        ("tenants:\n  a:\n    keys: sk-secret-one,sk-secret-two", "keys of 'a' must be a list such as"),
+        ("tenants: {a: {keys: []}}", "number 1 has no key"),
+        ("tenants: {a: {keys: [{key: sk-secret-one}]}}", "must be a list such as"),
+        ("tenants: {sk-secret-one: {keys: [sk-secret-one], share: 0}}", "share of tenant number 1"),
+        ("tenants: {a: {key: sk-secret-one, read_only_keys: [sk-secret-one]}}", "is also one of its other keys"),
+        ("tenants: {a: {keys: [sk-secret-one]}, b: {read_only_keys: [sk-secret-one]}}", "have the same key"),
         (KEYS.replace("version: 1", "version: 2"), "needs a later Moesaic"),
     ],
 )
@@ -52,6 +59,15 @@ def test_a_mistake_is_named_without_the_key(tmp_path_factory, text, cause):
     with pytest.raises(ConfigError, match=cause) as error:
         load_tenants(path)
     assert "secret" not in str(error.value)
+
+
+def test_a_tenant_may_have_several_keys_and_read_only_ones(tmp_path):
+    path = tmp_path / "keys.yaml"
+    path.write_text("tenants: {a: {key: sk-first, keys: [sk-second, 00000003]}, b: {read_only_keys: sk-fourth}}")
+    a, b = load_tenants(path)
+    assert (a.keys, a.read_only_keys) == (("sk-first", "sk-second", "00000003"), ())
+    assert (b.keys, b.read_only_keys) == ((), ("sk-fourth",))
+    assert "sk-" not in repr((a, b))
 
 
 def test_a_dot_in_a_tenants_name_is_kept_even_before_the_name_of_a_field(tmp_path):

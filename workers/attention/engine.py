@@ -123,6 +123,7 @@ class Engine:
             self._sessions.discard(session)
             self._drop(session, list(session.sequences))
 
+        session.note_leaving()
         self._inbox.put(leave)
 
     def fail(self, reason: str) -> None:

@@ -24,10 +24,16 @@ class Session:
         self.last_grammar = ""  # belongs to the thread that submits
         self.receipt = threading.Event()  # clear while the router owes one
         self.receipt.set()
+        self._has_left = False
 
     @property
     def is_behind(self) -> bool:
         return bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
+
+    def note_leaving(self) -> None:
+        """Any thread may call this. A router that has gone sends no receipt, and the other routers' jobs would wait."""
+        self._has_left = True
+        self.receipt.set()
 
     def trace(self, steps: int) -> None:
         self.steps_to_trace = steps
@@ -57,5 +63,5 @@ class Session:
         if wants_receipt:
             self.receipt.clear()
         self.reports.put(Report(at_work=AtWork(job_ids=job_ids, wants_receipt=wants_receipt), load=load))
-        if wants_receipt:
+        if wants_receipt and not self._has_left:
             self.receipt.wait(_RECEIPT_TIMEOUT_S)

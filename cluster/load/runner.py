@@ -13,6 +13,7 @@ from moesaic.cluster.load.server import Outcome, Server, Target, connect
 from moesaic.cluster.load.workloads import Request, Shape, Workload
 
 _TICK_S = 0.02
+_LONGEST_BURST_S = 0.002
 
 
 @dataclass
@@ -69,6 +70,7 @@ async def _send_all(
 ) -> None:
     places = asyncio.Semaphore(workload.concurrency or len(workload.requests))
     held_until_s = 0.0
+    paused_s = run.start_s
 
     async def send(request: Request, outcome: Outcome, is_held: bool) -> None:
         if is_held:
@@ -84,7 +86,11 @@ async def _send_all(
             entry = workload.requests[number]
             request = bodies.request(entry, number)
             due_s = run.start_s + workload.due_s[number] if workload.due_s else None
-            await asyncio.sleep(due_s - time.perf_counter() if due_s else 0)
+            now_s = time.perf_counter()
+            # One turn of a busy event loop is long, so requests that are already due start together.
+            if (due_s and due_s > now_s) or now_s > paused_s + _LONGEST_BURST_S:
+                await asyncio.sleep(due_s - now_s if due_s else 0)
+                paused_s = time.perf_counter()
             must_wait = places.locked()
             await places.acquire()
             if must_wait:

@@ -12,12 +12,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
+from urllib.parse import unquote
 
 import aiohttp
 from yarl import URL
 
 from moesaic.cluster.load.workloads import Request, Shape
 from moesaic.protos.errors import ConfigError, UnavailableError
+from moesaic.router.admission.auth import DEPLOYMENT_KEY
 from moesaic.router.messages.openai_stream import (
     BrokenStreamError,
     Chunk,
@@ -28,7 +30,6 @@ from moesaic.router.messages.openai_stream import (
     safe_to_show,
 )
 
-DEPLOYMENT_HEADER = "x-moesaic-deployment"
 OUT_OF_FILES = "this client could not open another connection"
 
 _BAD_ENDINGS = ("abort", "cancelled", "content_filter", "error")
@@ -99,7 +100,8 @@ class Server:
         try:
             async with asyncio.timeout(self._timeout_s), self._call("POST", request.route, content) as response:
                 outcome.status = response.status
-                outcome.deployment = safe_to_show(response.headers.get(DEPLOYMENT_HEADER, ""), self._api_key) or None
+                if deployment := response.headers.get(DEPLOYMENT_KEY):
+                    outcome.deployment = safe_to_show(unquote(deployment), self._api_key)
                 await _check_status(response)
                 if response.content_type != "text/event-stream":
                     raise BrokenStreamError("does not stream its answer")

@@ -16,11 +16,12 @@ from moesaic.cluster.load.bodies import Bodies
 from moesaic.cluster.load.runner import Run
 from moesaic.cluster.load.server import Outcome
 from moesaic.cluster.load.summary import summarize
+from moesaic.protos.contracts.settings import DeploymentSettings, Traffic
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import MoesaicError
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import CUT, DONE, MockServer, Reply, delta, event, json_reply, usage
-from tests.support.scripted import ScriptedCluster
+from tests.support.scripted import VOCAB_SIZE, ScriptedCluster
 from tests.support.tokenizers import byte_level, write_tokenizer
 
 HI = delta(content="Hi")
@@ -71,6 +72,19 @@ def test_a_cluster_gets_prompts_of_the_asked_length_that_share_only_their_prefix
     )
     assert figures["prompt_tokens"] == pytest.approx(20_000, rel=0.05)  # though a word is several tokens here
     assert figures["cached_tokens"] == pytest.approx(19 * 500, rel=0.15)
+
+
+def test_a_clusters_two_deployments_are_told_apart_though_the_prompts_begin_alike(tmp_path):
+    folder = write_tokenizer(tmp_path, byte_level())
+    with ScriptedCluster(folder) as cluster:
+        for number in (2, 3):
+            cluster.router.add_deployment(DeploymentSettings("猫", "猫", folder, VOCAB_SIZE, 4096, number=number))
+            cluster.owners[f"attention-{number - 1}"] = f"猫@{number}"
+            cluster.add_worker()
+        cluster.router.set_traffic([Traffic("猫@2", "猫", 0.5), Traffic("猫@3", "猫", 0.5)])
+        lengths = ("--prompt-tokens", 400, "--prefix-tokens", 300, "--output-tokens", 2)
+        summary = bench(cluster.url, "--model", "猫", *lengths, "--requests", 30, "--seed", 1, "--json")
+    assert {name: figures["failed"] for name, figures in summary["deployments"].items()} == {"猫@2": 0, "猫@3": 0}
 
 
 def test_a_seed_repeats_the_prompts_and_no_seed_does_not(mock):

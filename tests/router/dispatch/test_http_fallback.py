@@ -16,6 +16,7 @@ from moesaic.router.client import Client, OverloadedError, UnavailableError
 from moesaic.router.dispatch.fallback import other_server
 from moesaic.router.messages import openai_stream
 from moesaic.router.messages.join_replies import join_replies
+from tests.support.anthropic_calls import anthropic_client
 from tests.support.chats import ARGUMENTS, HELLO, TOOLS, parts
 from tests.support.clusters import wait_for
 from tests.support.mock_openai import CUT, DONE, MockServer, Reply, delta, event, json_reply, usage
@@ -114,6 +115,27 @@ def test_a_cancel_reaches_the_other_cluster(pair):
     next(stream)
     stream.close()
     wait_for(lambda: other.metric("requests_total", outcome="cancelled") == 1)
+
+
+def test_a_request_is_passed_on_only_once(pair, scripted):
+    outer = scripted(workers=0, router={"fallback": FallbackSettings(url=f"{pair[0].url}/v1")})
+    with pytest.raises(UnavailableError, match="status 503: the cluster is still starting"):
+        outer.client.generate(HELLO, max_tokens=1)
+
+
+def test_every_api_gives_the_servers_answer_and_counts(mock):
+    mock.answer = [HI, delta("stop"), usage(3, 2), DONE]
+    client = mock.cluster.openai()
+    whole = client.chat.completions.create(model="scripted", messages=HELLO)
+    assert (whole.choices[0].message.content, whole.model, whole.usage.total_tokens) == ("Hi", "second", 5)
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    *_, last = client.completions.create(model="scripted", prompt="a", **streamed)
+    assert last.usage.total_tokens == 5
+    response = client.responses.create(model="scripted", input="hi")
+    assert (response.output_text, response.usage.total_tokens) == ("Hi", 5)
+    with anthropic_client(mock.cluster).messages.stream(model="scripted", messages=HELLO, max_tokens=9) as stream:
+        message = stream.get_final_message()
+    assert (message.content[0].text, message.usage.input_tokens, message.usage.output_tokens) == ("Hi", 3, 2)
 
 
 def test_the_request_has_only_standard_fields_and_the_fallbacks_key(mock, monkeypatch):

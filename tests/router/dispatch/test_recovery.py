@@ -246,6 +246,13 @@ class TestFallback:
             cluster.add_worker()
         assert cluster.metric("forwarded_requests_total") == 2
 
+    def test_it_is_asked_for_its_own_model_and_its_deployments_are_not_shown(self, pair, scripted):
+        reply = pair[0].client.generate("a", max_tokens=1, model="scripted")
+        assert (reply.model, reply.deployment, reply.resume_token) == ("smaller", "", b"")
+        wrong = scripted(workers=0, router={"fallback": FallbackSettings(pair[1].address, model="absent")})
+        with pytest.raises(UnavailableError, match="absent"):
+            wrong.client.generate("a", max_tokens=1)
+
     def test_token_ids_stay_here_and_a_cancel_is_passed_on(self, pair):
         cluster, other = pair
         with pytest.raises(UnavailableError, match="still starting"):

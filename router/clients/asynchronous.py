@@ -22,6 +22,7 @@ from moesaic.router.clients.options import (
     build_call,
     build_calls,
     build_deploy_request,
+    build_reload_request,
     build_scoring_call,
     build_single_answer_call,
 )
@@ -129,6 +130,16 @@ class AsyncClient(Connection):
     async def undeploy(self, deployment: str) -> None:
         """Give a deployment no more requests. Its workers stop once its open streams have ended."""
         await self._call("admin.Undeploy", admin_pb2.UndeployRequest(deployment=deployment))
+
+    async def reload(
+        self, settings: Mapping[str, Any] | None = None, *, from_defaults: bool = False, routers: bool = False
+    ) -> None:
+        """Read the keys and certificates again, change router settings, and return once every router has them."""
+        await self._call("admin.Reload", build_reload_request(settings, from_defaults, routers))
+
+    async def config(self) -> str:
+        """Return, as YAML, a config that would start what runs now."""
+        return str((await self._call("admin.Config", admin_pb2.ConfigRequest())).yaml)
 
     async def stop(self) -> None:
         """Ask the cluster to drain and shut down."""

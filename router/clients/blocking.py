@@ -24,6 +24,7 @@ from moesaic.router.clients.options import (
     build_call,
     build_calls,
     build_deploy_request,
+    build_reload_request,
     build_scoring_call,
     build_single_answer_call,
 )
@@ -134,6 +135,16 @@ class Client(Connection):
     def undeploy(self, deployment: str) -> None:
         """Give a deployment no more requests. Its workers stop once its open streams have ended."""
         self._call("admin.Undeploy", admin_pb2.UndeployRequest(deployment=deployment))
+
+    def reload(
+        self, settings: Mapping[str, Any] | None = None, *, from_defaults: bool = False, routers: bool = False
+    ) -> None:
+        """Read the keys and certificates again, change router settings, and return once every router has them."""
+        self._call("admin.Reload", build_reload_request(settings, from_defaults, routers))
+
+    def config(self) -> str:
+        """Return, as YAML, a config that would start what runs now."""
+        return str(self._call("admin.Config", admin_pb2.ConfigRequest()).yaml)
 
     def stop(self) -> None:
         """Ask the cluster to drain and shut down."""

@@ -90,6 +90,11 @@ class Connection:
             channels = [self._grpc.insecure_channel(one, [*options.items()]) for one in addresses]
         self._routers = Routers(list(map(RouterChannel, addresses, channels)), resume_timeout_s)
 
+    @property
+    def address(self) -> str:
+        """The address to which the next call goes first."""
+        return self._routers.current.address
+
 
 def _addresses(given: str | Sequence[str]) -> list[str]:
     parts = given

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, cast
 
-from moesaic.protos.admin_pb2 import DeployRequest
+from moesaic.protos.admin_pb2 import DeployRequest, ReloadRequest
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.messages.build_request import (
@@ -108,13 +108,21 @@ def build_deploy_request(
     model: str, name: str, share: float | None, settings: Mapping[str, Any] | None, from_defaults: bool
 ) -> DeployRequest:
     """The rollout gets its id here, so that an order that reaches two routers is carried out once."""
-    try:
-        as_json = json.dumps(dict(settings)) if settings else ""
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"settings must be a mapping that JSON can hold: {error}", "settings") from None
+    as_json = _as_json(settings)
     return DeployRequest(
         model=model, name=name, share=share, settings=as_json, from_defaults=from_defaults, rollout_id=uuid.uuid4().hex
     )
+
+
+def build_reload_request(settings: Mapping[str, Any] | None, from_defaults: bool, routers: bool) -> ReloadRequest:
+    return ReloadRequest(settings=_as_json(settings), from_defaults=from_defaults, routers=routers)
+
+
+def _as_json(settings: Mapping[str, Any] | None) -> str:
+    try:
+        return json.dumps(dict(settings)) if settings else ""
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"settings must be a mapping that JSON can hold: {error}", "settings") from None
 
 
 def _metadata(options: Mapping[str, Any]) -> Metadata:

@@ -60,5 +60,5 @@ class Backlog:
         self._backlogs.size_bytes += size_bytes
 
     def _cut_off(self, reason: str) -> None:
-        self._on_overflow(OverloadedError(reason))
+        self._on_overflow(OverloadedError(reason, limit="slow_reader"))
         self.close()

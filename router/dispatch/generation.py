@@ -174,5 +174,4 @@ class Generation:
         if not self._unfinished:
             self.ended_s = time.monotonic()
             self._on_end()
-            self.metrics.finished += 1
             self.metrics.total_time.observe(time.monotonic() - self.arrived_s)

@@ -195,7 +195,8 @@ def test_a_router_that_knows_no_resuming_doubles_nothing(scripted, relay, client
 def test_new_calls_try_each_address_once(scripted, client_of, nobody):
     cluster = scripted()
     assert client_of(nobody, scripted(workers=0), cluster).generate("x", max_tokens=1).token_ids == [FILLER]
-    assert client_of(nobody, cluster).describe().name == "scripted"
+    client = client_of(nobody, cluster)
+    assert (client.describe().name, client.address) == ("scripted", cluster.address)
 
     async def describe():
         async with AsyncClient([nobody.address, cluster.address]) as client:

@@ -8,6 +8,11 @@ TOOLS = [
     {"type": "function", "function": {"name": "ping"}},
 ]
 ARGUMENTS = json.dumps({"q": 'a "}" \\ 猫 {'}, ensure_ascii=False)
+FIND, PING = f'{{"name": "find", "arguments": {ARGUMENTS}}}', '{"name": "ping", "arguments": {}}'
+CALLS = {
+    "hermes": f"<tool_call>\n{FIND}\n</tool_call>\n<tool_call>\n{PING}\n</tool_call>",
+    "granite": f"<|tool_call|>[{FIND}, {PING}]",
+}
 
 
 def parts(reply):

@@ -14,15 +14,9 @@ from moesaic.router.chat_formats import detect_format
 from moesaic.router.chat_formats.harmony import HarmonyFormat
 from moesaic.router.client import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, InvalidRequestError, MoesaicError
 from moesaic.router.messages.join_replies import join_replies
-from tests.support.chats import ARGUMENTS, HELLO, TOOLS, parts
+from tests.support.chats import ARGUMENTS, CALLS, FIND, HELLO, PING, TOOLS, parts
 from tests.support.scripted import MODEL
 from tests.support.tokenizers import EOS, chat_tokenizer, write_chat_tokenizer
-
-FIND, PING = f'{{"name": "find", "arguments": {ARGUMENTS}}}', '{"name": "ping", "arguments": {}}'
-CALLS = {
-    "hermes": f"<tool_call>\n{FIND}\n</tool_call>\n<tool_call>\n{PING}\n</tool_call>",
-    "granite": f"<|tool_call|>[{FIND}, {PING}]",
-}
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from moesaic.protos.contracts.settings import FallbackSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, FallbackSettings, Traffic
 from moesaic.protos.errors import UnavailableError
 from moesaic.router.client import AsyncClient, Client, DeadlineExceededError, InvalidRequestError
 from moesaic.router.messages.grpc_status import ROUTER_IS_LEAVING
 from tests.router.resuming.relay import joined
 from tests.support.clusters import LOOPBACK, wait_for
-from tests.support.scripted import FILLER
+from tests.support.scripted import FILLER, MODEL, VOCAB_SIZE
 from tests.support.tokenizers import EOS, ids
 
 FOREVER_S = 3600  # a test that waits for a router where it should not will time out
@@ -164,6 +164,26 @@ def test_a_stream_never_goes_on_with_other_weights(scripted, relay, client_of):
     stream = started(cluster, client_of(first, other, resume_timeout_s=FOREVER_S))
     first.close()
     with pytest.raises(UnavailableError, match=r"cut off .* system_fingerprint .* 'fp_other'"):
+        next(stream)
+
+
+def test_a_stream_stays_with_its_deployment_while_that_drains_and_ends_once_it_is_gone(
+    folder, scripted, relay, client_of
+):
+    cluster = scripted()
+    new = DeploymentSettings(MODEL, MODEL, folder, VOCAB_SIZE, 4096, number=2)
+    cluster.router.add_deployment(new)
+    cluster.owners["attention-1"] = new.id
+    cluster.add_worker()
+    cluster.scripts[1].tokens = [FILLER + 1] * 6
+    client = client_of(*(relay(cluster, itertools.repeat(1)) for _ in range(2)), resume_timeout_s=FOREVER_S)
+    stream = client.stream("x", max_tokens=6, model=MODEL)
+    assert next(stream).deployment == f"{MODEL}@1"
+    cluster.router.set_traffic([Traffic(new.id, MODEL, 1), Traffic(f"{MODEL}@1", MODEL, 0)])
+    assert next(stream).token_ids == [FILLER]
+    cluster.router.set_traffic([Traffic(new.id, MODEL, 1)])
+    cluster.router.remove_deployment(f"{MODEL}@1")
+    with pytest.raises(UnavailableError, match=r"cut off .* not 'scripted@1'"):
         next(stream)
 
 

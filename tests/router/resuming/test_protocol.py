@@ -13,8 +13,7 @@ from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.process.network import CHANNEL_OPTIONS, Address
 from moesaic.protos.worker_pb2 import ResumeToken
 from moesaic.router.messages.build_request import build_request
-from tests.router.chat.test_chat import CALLS
-from tests.support.chats import HELLO, TOOLS
+from tests.support.chats import CALLS, HELLO, TOOLS
 from tests.support.scripted import FILLER, VOCAB_SIZE
 from tests.support.tokenizers import EOS, chat_tokenizer, ids, write_chat_tokenizer
 

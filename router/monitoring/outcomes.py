@@ -23,7 +23,7 @@ def cause_of(error: BaseException | None) -> str:
     if isinstance(error, UnknownModelError):
         return "unknown_model"
     if isinstance(error, OverloadedError):
-        return getattr(error, "limit", "")
+        return error.limit
     return ""
 
 

@@ -25,7 +25,6 @@ class Sampler:
         self._router = router
         self._loads = loads
         self._sampled_s = time.monotonic()
-        self._activity = (0, 0.0)
         self._totals: dict[str, float] = {}  # these three are as of the last point that was not idle
         self._buckets: dict[str, list[float]] = {}
         self._busy_s: dict[str, float] = {}
@@ -40,15 +39,16 @@ class Sampler:
         }
         self._sampled_s = now_s
         recent = metrics.usage.take_recent()
-        load = self._router.total_load()
-        activity = metrics.offered, metrics.generated
-        if activity == self._activity and not (recent.total.outcomes or load.running or load.waiting):
+        loads = [deployment.total_load() for deployment in self._router.deployments.values()]
+        running = sum(load.running for load in loads)
+        waiting = sum(load.waiting for load in loads)
+        generated = metrics.generated
+        if generated == self._totals.get("generated_tokens", 0) and not (recent.total.outcomes or running or waiting):
             return point
-        self._activity = activity
         return point | {
-            "running": load.running,
-            "waiting": load.waiting,
-            "kv_cache_usage": round(kv_usage(load), 4),
+            "running": running,
+            "waiting": waiting,
+            "kv_cache_usage": round(max(map(kv_usage, loads), default=0), 4),
             "outcomes": recent.total.outcomes,
             "refusals": recent.total.refusals,
             "counts": self._new_counts(),

@@ -65,7 +65,7 @@ function showTraffic(view) {
       series("running", "blue", (bin) => mean(bin, bin.running)), series("waiting", "orange", (bin) => mean(bin, bin.waiting)),
     ] },
     { title: "Caches", write: percent, leastTop: 1, series: [
-      series("KV cache in use", "blue", (bin) => mean(bin, bin.kv_cache_usage)), series("prefix hits", "teal", hitRate),
+      series("fullest KV cache", "blue", (bin) => mean(bin, bin.kv_cache_usage)), series("prefix hits", "teal", hitRate),
     ] },
     { title: "Setbacks a second", write: amount, isStacked: true, leastTop: 0.1, series: occurring([
       series("lost their worker", "pink", counted("interruptions")),

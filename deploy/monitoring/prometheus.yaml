@@ -8,7 +8,7 @@ rule_files:
 
 scrape_configs:
   - job_name: moesaic  # use one job for each cluster, with a name that starts with "moesaic"
-    # In a cluster with an admin key, the series that name tenants need a key that may see the status page.
+    # If the status page needs a key, so do the series that name tenants. A read-only key is enough.
     # authorization: {credentials_file: /etc/prometheus/moesaic.key}
     static_configs:
       - targets: ["127.0.0.1:8000"]  # list every router's HTTP port

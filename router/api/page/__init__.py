@@ -1,4 +1,4 @@
-"""The status page at `/`. Its HTML holds no data: it fetches that, with an admin key if `Admin` needs one."""
+"""The status page at `/`. Its HTML holds no data: it fetches that, with a key if `Admin.Status` needs one."""
 
 import asyncio
 import base64
@@ -102,6 +102,6 @@ class Page:
         return None
 
     def _check(self, caller: Caller, host: str | None) -> None:
-        self._router.access.check_admin(caller)
-        if not self._router.access.has_admin_key:
+        has_key = self._router.access.check_reader(caller)
+        if not has_key:
             self._origins.check_host(host)

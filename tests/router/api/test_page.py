@@ -4,15 +4,17 @@ import time
 import pytest
 
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
+from moesaic.protos.contracts.settings import DeploymentSettings, Traffic
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import MoesaicError
 from moesaic.router.api.page import history
 from moesaic.router.client import Client
 from tests.support.browser import needs_chromium, open_page
 from tests.support.clusters import wait_for
+from tests.support.scripted import MODEL, VOCAB_SIZE
 
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert(2)</script>"
-TENANTS = (Tenant("ann", "ann-key-123"), Tenant("ops", "ops-key-123", admin=True))
+TENANTS = (Tenant("ann", "ann-key-123"), Tenant("ops", "ops-key-123", admin=True, read_only_keys=("watch-key-123",)))
 
 
 @pytest.fixture
@@ -60,12 +62,15 @@ def test_it_asks_for_the_key_and_keeps_text_as_text(scripted):
     shown.rollouts.add(deployment=MARKUP, state=MARKUP, detail=MARKUP)
     cluster.router.show(shown)
     with open_page(cluster.url) as page:
-        for key, says in [("nobödy", "not one of this cluster's"), ("ann-key-123", "needs an admin key")]:
+        for key, says in [
+            ("nobödy", "not one of this cluster's"),
+            ("ann-key-123", "needs an admin key or a read-only key"),
+        ]:
             page.fill("#key", key)
             page.click("button")
             page.get_by_text(says).wait_for()
             assert not page.is_visible("main")
-        page.fill("#key", "ops-key-123")
+        page.fill("#key", "watch-key-123")
         page.click("button")
         page.wait_for_selector("main")
         parts = ("#model", "#trouble", "#workers", "#decisions", "#losses", "#rollouts")
@@ -162,3 +167,44 @@ def test_it_shows_each_tenants_usage_and_refusals_whatever_the_tenant_is_called(
         assert "bad request" in page.inner_text("#traffic")
         assert not page.locator("img").count()
         assert "NaN" not in page.inner_html("main")
+
+
+@pytest.mark.slow
+@needs_chromium
+def test_it_compares_two_deployments_and_remembers_what_is_gone(often, scripted, folder):
+    cluster = scripted()
+    old, new = f"{MODEL}@1", f"{MODEL}@2"
+    cluster.router.add_deployment(DeploymentSettings(MODEL, MODEL, folder, VOCAB_SIZE, 4096, number=2))
+    cluster.owners["attention-1"] = new
+    cluster.add_worker()
+    cluster.router.set_traffic([Traffic(new, MODEL, 0.1), Traffic(old, MODEL, 0.9)])
+    shown = StatusReply()
+    for number, (name, share, requests) in enumerate([(old, 0.9, 30), (new, 0.1, 20)]):
+        shown.deployments.add(id=name, name=MODEL, source=MARKUP, state="serving", share=share)
+        shown.workers.add(id=f"attention-{number}", role="attention", state="ready", deployment=name)
+        cluster.generate_all([([5], {"model": name, "max_tokens": 2})] * requests)
+    cluster.router.show(shown)
+    cluster.scripts[1].hold()
+    stream = cluster.client.stream([5], model=new, max_tokens=10)
+    cluster.scripts[1].allow(2)
+    next(stream)
+    wait_for(lambda: sum_of(history_after(cluster)["points"], "outcomes") == 50)
+    wait_for(lambda: "attention-1" in history_after(cluster)["points"][-1].get("sequences", ()))
+    with open_page(cluster.url) as page:
+        page.wait_for_selector("#comparison .legend b")
+        rows = rows_of(page, "#deployments")
+        assert [[row[name] for name in ("deployment", "share", "running", "requests")] for row in rows] == [
+            [f"{old}\n{MARKUP}", "90%", "0", "30"],
+            [f"{new}\n{MARKUP}", "10%", "1", "20"],
+        ]
+        assert [["%" in row[f"first token {rank}"] for rank in ("p50", "p99")] for row in rows] == [
+            [False, False],
+            [True, False],
+        ]
+        later = StatusReply(deployments=shown.deployments[:1], workers=shown.workers[:1])
+        later.losses.add(time_s=time.time(), process="attention-1", reason="it has died")
+        cluster.router.show(later)
+        page.wait_for_selector("#losses >> text=it has died")
+        assert [row["state"].strip() for row in rows_of(page, "#deployments")] == ["serving", "removed"]
+        assert [row["state"].strip() for row in rows_of(page, "#workers")] == ["ready", "lost"]
+        assert page.get_attribute("#traffic .loss", "d")

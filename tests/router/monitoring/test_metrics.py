@@ -1,12 +1,14 @@
 import re
 from pathlib import Path
 
-from prometheus_client import generate_latest
+import pytest
 
 from moesaic.protos.admin_pb2 import DeploymentStatus, GpuStatus, Groups, StatusReply, TierStatus, WorkerStatus
-from moesaic.protos.worker_pb2 import Load
-from moesaic.router.monitoring.metrics import Metrics
+from moesaic.protos.contracts.tenants import Tenant
+from moesaic.protos.errors import MoesaicError
+from moesaic.router.client import Client
 from tests.support.clusters import wait_for
+from tests.support.raw_calls import send
 from tests.support.tokenizers import EOS
 
 
@@ -82,10 +84,62 @@ def test_groups_appear_in_the_metrics_only_if_the_status_has_them(scripted):
     assert cluster.metric("groups", state="draining") == cluster.metric("groups_wanted") == 1
 
 
+def test_each_refusal_is_counted_under_its_cause(scripted):
+    limits = {"ann": {}, "bob": {"requests_per_minute": 1}, "cyd": {"tokens_per_minute": 1}}
+    tenants = tuple(Tenant(name, f"{name}-key-123", **limit) for name, limit in limits.items())
+    cluster = scripted(context=64, max_requests=4, router={"tenants": tenants})
+    ann, bob, cyd, nobody = (
+        cluster.enter_context(Client(cluster.address, api_key=f"{name}-key-123")) for name in (*limits, "nobody")
+    )
+
+    def refuse(cause, client, prompt=(5,), **options):
+        with pytest.raises(MoesaicError):
+            client.generate(list(prompt), max_tokens=1, **options)
+        wait_for(lambda: cluster.metric("refusals_total", cause=cause) == 1)
+
+    refuse("api_key", nobody)
+    refuse("unknown_model", ann, model="typed-by-a-client")
+    refuse("context_length", ann, [5] * 100)
+    refuse("bad_request", ann, temperature=-1)
+    for cause, client in (("requests_per_minute", bob), ("tokens_per_minute", cyd)):
+        client.generate([5] * 10, max_tokens=1)
+        refuse(cause, client)
+    cluster.script.hold()
+    stream = ann.stream([5], n=3, max_tokens=10)
+    cluster.script.allow(1)
+    next(stream)
+    refuse("queue_full", ann)
+    assert cluster.metric("tenant_refusals_total", tenant="bob", model="", cause="requests_per_minute") == 1
+    assert "typed-by-a-client" not in cluster.get("/metrics")[1]
+
+
+def scrape(cluster, **headers):
+    return send(cluster, "/metrics", None, "GET", **headers).getresponse().read().decode()
+
+
+def test_anyone_may_scrape_but_tenants_are_named_only_to_those_who_may_see_the_page(scripted):
+    operator = Tenant("ops", "ops-key-123", admin=True, read_only_keys=("watch-key-123",))
+    cluster = scripted(router={"tenants": (Tenant("acme", "acme-key-123"), operator)})
+    with Client(cluster.address, api_key="acme-key-123") as client:
+        client.generate([5], max_tokens=1)
+    wait_for(lambda: cluster.metric("requests_total", outcome="length"))
+    keys = ("", "wrong-key-123", "acme-key-123", "watch-key-123", "ops-key-123")
+    texts = {key: scrape(cluster, Authorization=f"Bearer {key}") for key in keys}
+    assert all("moesaic_ready 1" in text for text in texts.values())
+    assert [key for key in keys if "acme" in texts[key]] == ["watch-key-123", "ops-key-123"]
+
+
+def test_without_an_admin_key_tenants_are_not_named_under_a_strangers_host(scripted):
+    cluster = scripted(router={"tenants": (Tenant("acme", "acme-key-123"),)})
+    with Client(cluster.address, api_key="acme-key-123") as client:
+        client.generate([5], max_tokens=1)
+    wait_for(lambda: "acme" in scrape(cluster))
+    assert "acme" not in scrape(cluster, Host="stranger.example")
+
+
 def test_every_metric_is_documented(scripted):
     cluster = scripted()
     cluster.router.show(StatusReply(groups=Groups(), deployments=[DeploymentStatus(groups=Groups())]))
-    of_tenants = generate_latest(Metrics(Load, lambda: True).tenant_registry).decode()
-    exported = set(re.findall(r"# TYPE (\w+)", cluster.get("/metrics")[1] + of_tenants))
+    exported = set(re.findall(r"# TYPE (\w+)", cluster.get("/metrics")[1]))
     documented = re.findall(r"`(moesaic_\w+)", (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text())
     assert {name for name in exported if not name.endswith("_created")} == set(documented)

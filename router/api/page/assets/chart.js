@@ -1,5 +1,6 @@
-// Charts over time. A chart is {title, write, series, isStacked, leastTop}, and a series is {name, color, value(bin)}.
-// Legends give the values of the whole time span, or of the moment that the mouse points at in any chart.
+// Charts over time. A chart is {title, write, series, isStacked, isRare, leastTop}, and a series is {name, color, value(bin)}.
+// Legends give the values of the whole time span, or of the moment that the mouse points at in any chart. For rare
+// events they give counts, which say more than tiny rates.
 
 const PLOT = { left: 50, right: 4, top: 12, bottom: 120, height: 140 };
 const TIME_TICKS_S = [60, 120, 300, 600, 900, 1800];
@@ -80,8 +81,10 @@ function showLegend(figure) {
   pointer.setAttribute("visibility", bin ? "visible" : "hidden");
   for (const end of ["x1", "x2"]) pointer.setAttribute(end, x(timeS));
   update(figure.querySelector("figcaption"), [colored("", chart.title), colored("faint", bin ? clock(bin.endS) : "")]);
+  const shown = bin || view.whole;
+  const write = chart.isRare ? (perS) => `${whole(Math.round(perS * shown.span_s))}×` : chart.write;
   const entries = chart.series.map(({ name, color, value }) =>
-    colored("", dot(color), `${name} `, element("b", "", chart.write(value(bin || view.whole)))));
+    colored("", dot(color), `${name} `, element("b", "", write(value(shown)))));
   update(figure.querySelector(".legend"), entries.length ? entries : [colored("faint", "None in this time span.")]);
 }
 

@@ -31,6 +31,14 @@ function showLosses({ losses, time_s: nowS }) {
   ], "No worker or router has been lost.");
 }
 
+// The workers that had load in the time span and are gone, since what a worker did before its loss matters most.
+function formerWorkers({ workers, losses }, { sequences, busy_s }) {
+  const present = new Set(workers.map(({ id }) => id)), lost = new Set(losses.map(({ process }) => process));
+  return Object.entries({ attention: sequences, expert: busy_s }).flatMap(([role, loads]) =>
+    Object.keys(loads ?? {}).filter((id) => !present.has(id))
+      .map((id) => ({ id, role, state: lost.has(id) ? "lost" : "removed", isGone: true })));
+}
+
 function showWorkers(now, view, lately) {
   const loads = new Map(Object.entries(now.loads));
   const ofLoad = (cell) => ({ id }) => (loads.has(id) ? cell(loads.get(id)) : null);
@@ -40,16 +48,16 @@ function showWorkers(now, view, lately) {
   const holds = (own) => [
     own.experts && `${whole(own.experts)} experts`, Number(own.kv_cache_bytes) && `${size(own.kv_cache_bytes)} of KV cache`,
   ].filter(Boolean).join(", ");
-  fill("workers", now.workers, [
+  fill("workers", [...now.workers, ...formerWorkers(now, view.whole)], [
     ["worker", (own) => element("b", "", own.id)],
     ["deployment", (own) => (now.deployments.length > 1 ? own.deployment : null)],
     ["group", (own) => own.group],
-    ["state", (own) => [badge(own.suspect ? `${own.state}, suspect` : own.state), element("small", "faint source", own.activity)]],
+    ["state", (own) => [badge(own.suspect ? `${own.state}, suspect` : own.state), element("small", "faint source", own.activity ?? "")]],
     ["load over time", ({ id, role }) => (role === "expert" ? sparkline(view, busy(id), 1, "teal") : sparkline(view, sequences(id), most))],
     ["running", ofLoad((load) => whole(load.running)), "number"],
     ["waiting", ofLoad((load) => colored(load.waiting ? "warn" : "", whole(load.waiting))), "number"],
     ["KV cache", ofLoad((load) => meter(load.kv_cache_usage)), "number"],
-    ["busy", ({ id, role }) => (role === "expert" ? meter(busy(id)(lately) || 0, "teal") : null), "number"],
+    ["busy", ({ id, role, isGone }) => (role === "expert" && !isGone ? meter(busy(id)(lately) || 0, "teal") : null), "number"],
     ["GPU busy", ({ gpu }) => (gpu?.utilization === undefined ? null : meter(gpu.utilization)), "number"],
     ["GPU memory", ({ gpu }) => gpu && meter(gpu.memory_used_bytes / gpu.memory_total_bytes), "number"],
     ["holds", holds],
@@ -73,7 +81,7 @@ function showScaling(now) {
     ["autoscaler", ({ scaling }) => scaling.autoscaler],
     ["bounds", ifScaling(({ pool }) => `${pool.min} to ${pool.max}`)],
     ["requests/s at all routers", ifScaling(({ scaling }) => amount(scaling.offered_qps)), "number"],
-    ["why", ({ pool }) => pool.reason || null, "prose"],
+    ["why", ({ pool }) => pool.reason || "–", "prose"],
   ]);
   const decisions = scaled(now).flatMap(({ id, scaling }) => (scaling?.decisions ?? []).map((own) => ({ ...own, id })));
   fill("decisions", decisions.sort((a, b) => b.time_s - a.time_s), [

@@ -28,7 +28,7 @@ const badge = (state) => element("span", `badge ${STATE_COLORS.get(state) ?? "ba
 function meter(fraction, color = fraction > 0.9 ? "warn" : "blue") {
   const bar = element("span", color);
   bar.style.width = `${Math.round(100 * Math.min(fraction, 1))}%`;
-  return [element("span", "meter", bar), element("span", "", percent(fraction))];
+  return [element("span", "meter", bar), element("span", "", percent(Math.round(100 * fraction) / 100))];
 }
 
 // Replaces only what has changed, so that text which someone has selected stays selected.

@@ -49,7 +49,7 @@ function showTraffic(view) {
         series("failed", "bad", ending(...ERRORS)),
       ]),
     ] },
-    { title: "Errors and refusals a second", write: amount, isStacked: true, leastTop: 0.1, series: occurring([
+    { title: "Errors and refusals a second", write: amount, isStacked: true, isRare: true, leastTop: 0.1, series: occurring([
       series("error", "pink", ending("error")),
       series("unavailable", "bad", ending("unavailable")),
       ...Object.entries(CAUSES).map(([cause, [name, color]]) => series(name, color, (bin) => rate(bin, bin.refusals?.[cause]))),
@@ -67,7 +67,7 @@ function showTraffic(view) {
     { title: "Caches", write: percent, leastTop: 1, series: [
       series("fullest KV cache", "blue", (bin) => mean(bin, bin.kv_cache_usage)), series("prefix hits", "teal", hitRate),
     ] },
-    { title: "Setbacks a second", write: amount, isStacked: true, leastTop: 0.1, series: occurring([
+    { title: "Setbacks a second", write: amount, isStacked: true, isRare: true, leastTop: 0.1, series: occurring([
       series("lost their worker", "pink", counted("interruptions")),
       series("preempted", "orange", counted("preemptions")),
       series("sent to the fallback", "purple", counted("forwarded")),

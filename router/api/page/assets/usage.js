@@ -1,6 +1,6 @@
 // Deployments side by side, their rollouts, and tenants.
 
-const FEWEST_TO_COMPARE = 20; // requests on each side
+const FEWEST_TO_COMPARE = 10; // requests above the percentile, on each side
 const NOTABLE_CHANGE = 0.2;
 
 const usageColumns = [
@@ -15,7 +15,8 @@ const usageColumns = [
 
 function latencyCell({ usage, baseline }, name, fraction) {
   const valueS = quantile(usage?.[name], fraction);
-  if (Math.min(total(usage?.[name]), total(baseline?.[name])) < FEWEST_TO_COMPARE) return seconds(valueS);
+  const requests = Math.min(total(usage?.[name]), total(baseline?.[name]));
+  if (requests * (1 - fraction) < FEWEST_TO_COMPARE) return seconds(valueS);
   const change = valueS / quantile(baseline[name], fraction) - 1;
   const color = change > NOTABLE_CHANGE ? "bad" : change < -NOTABLE_CHANGE ? "good" : "faint";
   return [seconds(valueS), element("small", color, `${change < 0 ? "−" : "+"}${Math.round(100 * Math.abs(change))}%`)];

@@ -9,7 +9,6 @@ from moesaic.protos import errors
 from moesaic.router.messages.request_size import MAX_REQUEST_BYTES
 
 _CODES: dict[type[errors.MoesaicError], grpc.StatusCode] = {
-    errors.ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     errors.PermissionDeniedError: grpc.StatusCode.PERMISSION_DENIED,

@@ -16,7 +16,8 @@ from typing import Any
 import grpc
 
 from bench.harness import grpc_load
-from bench.router import cpu_s, in_process
+from bench.harness.scripted_processes import in_process
+from bench.router import cpu_s
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH
 from moesaic.protos.process.network import Address

@@ -1,14 +1,10 @@
 """Sending a load over gRPC, and what it measured."""
 
 import asyncio
-import itertools
-import random
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from moesaic.router.client import AsyncClient, MoesaicError
 
@@ -35,26 +31,6 @@ class Run:
     def tokens_per_s(self) -> float:
         """Output tokens of the requests that succeeded, over the whole run, prefill included."""
         return sum(len(trace.token_times_s) for trace in self.traces if not trace.error) / self.wall_s
-
-    def describe(self) -> str:
-        served = [trace for trace in self.traces if not trace.error]
-        failures = "".join(f", {count} {name}" for name, count in self.errors.items())
-        lines = [f"{self.tokens_per_s:.1f} tokens/s, {len(served) / self.wall_s:.2f} requests/s{failures}"]
-        latencies: dict[str, list[float]] = {
-            "first token": [trace.token_times_s[0] - trace.due_s for trace in served],
-            "between tokens": [gap for trace in served for gap in np.diff(trace.token_times_s)],
-            "whole request": [trace.token_times_s[-1] - trace.due_s for trace in served],
-        }
-        for name, values in latencies.items():
-            if values:
-                cells = "".join(f"  p{p} {np.percentile(values, p) * 1000:8.1f}" for p in (50, 90, 99))
-                lines.append(f"  {name:<15}{cells}  ms")
-        return "\n".join(lines)
-
-
-def poisson_arrivals(count: int, qps: float, seed: int) -> list[float]:
-    draws = random.Random(seed)
-    return list(itertools.accumulate(draws.expovariate(qps) for _ in range(count)))
 
 
 def send(address: str, prompts: Sequence[list[int]], output_tokens: int, due_s: Sequence[float] | None = None) -> Run:

@@ -80,7 +80,7 @@ def check_digests(folder: Path, found: Digests, served: Digests) -> None:
         more = f", and {len(differences) - 3} more files differ" if len(differences) > 3 else ""
         raise CheckpointError(
             f"{folder} is not the checkpoint that the cluster serves: {', '.join(differences[:3])}{more}."
-            " Put the old files back, or restart the cluster to serve the new ones"
+            " Put the old files back, and deploy the new ones from another folder"
         )
 
 

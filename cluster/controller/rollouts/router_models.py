@@ -8,6 +8,7 @@ from moesaic.cluster.controller.processes.waits import START_TIMEOUT_S, answer_w
 from moesaic.cluster.controller.rollouts.progress import fail_rollout
 from moesaic.cluster.controller.state.cluster import ClusterState, ServingRouter
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.protos.contracts.router_report import RouterReport
 from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import MoesaicError
 
@@ -20,14 +21,23 @@ async def keep_deployments(state: ClusterState, router: ServingRouter, fetch: Fe
     def wanted() -> dict[str, Deployment]:
         return {own.id: own for own in state.by_traffic}
 
+    removed_since: RouterReport | None = None
+
+    def unwanted() -> set[str]:
+        """Its report also has any that it went on loading after the call was given up."""
+        reported = router.report.deployments.keys() if router.report and router.report is not removed_since else ()
+        return router.deployments.union(reported) - wanted().keys()
+
     while True:
-        await state.changes.until(lambda: wanted().keys() != router.deployments)
+        await state.changes.until(lambda: wanted().keys() - router.deployments or unwanted())
         if missing := [own for name, own in wanted().items() if name not in router.deployments]:
             await _add(state, router, missing[0], fetch)
             router.deployments.add(missing[0].id)  # even if it has failed or stopped, so that it is removed again
-        elif gone := min(router.deployments - wanted().keys(), default=""):
-            await router.process.call(RouterApi.remove_deployment, gone)
-            router.deployments.remove(gone)
+        else:
+            gone, removed_since = unwanted(), router.report
+            for name in sorted(gone):
+                await router.process.call(RouterApi.remove_deployment, name)
+            router.deployments -= gone
         state.changes.notify()
 
 

@@ -1,6 +1,7 @@
 """Deployments come, share a name, replace each other and go, on the simulated cluster."""
 
 import asyncio
+import random
 import shutil
 from dataclasses import replace
 
@@ -225,4 +226,27 @@ async def test_a_worker_that_started_with_little_memory_is_replaced_once_there_i
     await cluster.settle()
     small, full = (cluster.hosts[f"attention-{number}@2"].object.attention.kv_cache_bytes for number in (0, 1))
     assert (small < full, shares(cluster)) == (True, {"tiny@2": 1})
+    await cluster.stop()
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
+@in_virtual_time
+async def test_any_mix_of_orders_and_deaths_settles(state_with, tiny, tuned, seed):
+    rng = random.Random(seed)
+    cluster = await FakeCluster(state_with(nodes=with_gpus(6), **{"router.replicas": 2})).start()
+    cluster.record()  # after which a router may miss a worker, as it does under scripted faults
+    for number in range(12):
+        model, name = str(rng.choice([tiny, tuned])), rng.choice(["tiny", "tiny", "other"])
+        settings = rng.choice(["", "{attention.workers: 1, experts.workers: 1}", "{attention.workers: 2}"])
+        share = rng.choice([None, None, 0.3])
+        orders = [DeployRequest(model=model, name=name, share=share, settings=settings, rollout_id=str(number))] * 3
+        await cluster.order(rng.choice([*orders, UndeployRequest(deployment=rng.choice(list(shares(cluster)) or "x"))]))
+        await asyncio.sleep(rng.uniform(0, 8))
+        if rng.random() < 0.2:
+            cluster.kill_controller()
+        elif rng.random() < 0.3:
+            rng.choice(list(cluster.alive.values())).die()
+        await asyncio.sleep(rng.uniform(1, 8))
+        await cluster.until(lambda: cluster.running(FakeRouter))
+    await cluster.settle()
     await cluster.stop()

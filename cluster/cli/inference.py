@@ -19,6 +19,7 @@ MaxTokens = Annotated[
 ]
 Temperature = Annotated[float, typer.Option(help="How random the answer is. 0 always takes the likeliest token.")]
 Seed = Annotated[int | None, typer.Option(help="The same seed gives the same random answer.")]
+Model = Annotated[str, typer.Option(help="A model's name or a deployment's id.", show_default="the first model")]
 System = Annotated[str | None, typer.Option(help="A system message to put before the conversation.")]
 
 
@@ -30,6 +31,7 @@ def generate(
     temperature: Temperature = 0.0,
     seed: Seed = None,
     system: System = None,
+    model: Model = "",
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
 ) -> None:
     """Stream the answer to one prompt."""
@@ -39,9 +41,9 @@ def generate(
         raise InvalidRequestError("the prompt is empty")
     if raw and system:
         raise InvalidRequestError("--system needs the chat template, which --raw leaves out")
-    as_chat = system or (not raw and client.describe().has_chat_template)
+    as_chat = system or (not raw and client.describe(model).has_chat_template)
     request = [*_initial_messages(system), {"role": "user", "content": text}] if as_chat else text
-    _print_answer(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed))
+    _print_answer(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed, model=model))
 
 
 @with_client
@@ -51,11 +53,12 @@ def chat(
     temperature: Temperature = 0.0,
     seed: Seed = None,
     system: System = None,
+    model: Model = "",
 ) -> None:
     """Chat with the model in the terminal."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives input() line editing and history)
-    say(f"Chatting with {client.describe().name}. Ctrl-C ends an answer, /clear starts over, Ctrl-D quits.")
+    say(f"Chatting with {client.describe(model).name}. Ctrl-C ends an answer, /clear starts over, Ctrl-D quits.")
     history = _initial_messages(system)
     with contextlib.suppress(EOFError):
         while True:
@@ -65,7 +68,9 @@ def chat(
             elif line:
                 turn = [*history, {"role": "user", "content": line}]
                 try:
-                    replies = client.stream(turn, max_tokens=max_tokens, temperature=temperature, seed=seed)
+                    replies = client.stream(
+                        turn, max_tokens=max_tokens, temperature=temperature, seed=seed, model=model
+                    )
                     history = [*turn, {"role": "assistant", "content": _print_answer(replies)}]
                 except KeyboardInterrupt:
                     continue
@@ -96,7 +101,8 @@ def batch(
     from moesaic.cluster.batch.sender import Sender
 
     with Client(address, api_key=api_key, tls=tls_ca or tls) as client:
-        url = f"{'https' if tls or tls_ca else 'http'}://{address.rpartition(':')[0]}:{client.describe().http_port}"
+        port = client.describe().http_port  # which also finds a router that answers
+        url = f"{'https' if tls or tls_ca else 'http'}://{client.address.rpartition(':')[0]}:{port}"
     run_batch(source, target, Sender(url, api_key, tls_ca), concurrency, strict)
 
 

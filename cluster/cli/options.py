@@ -10,7 +10,7 @@ import typer
 
 from moesaic.router.client import DEFAULT_ADDRESS, Client
 
-Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="The router's gRPC address.")]
+Address = Annotated[str, typer.Option(metavar="HOST:PORT", help="A router's gRPC address, or several with commas.")]
 ApiKey = Annotated[
     str | None, typer.Option(envvar="MOESAIC_API_KEY", help="Your API key, if the cluster requires one.")
 ]

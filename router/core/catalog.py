@@ -81,7 +81,7 @@ class Catalog:
 
     async def remove(self, name: str) -> None:
         if deployment := self.deployments.pop(name, None):
-            await deployment.close()
+            await deployment.close(f"the deployment {name} has been removed")
 
     def set_traffic(self, traffic: Sequence[Traffic]) -> None:
         self._traffic = traffic

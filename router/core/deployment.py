@@ -10,6 +10,7 @@ from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load, Step
 from moesaic.router.core.preparer import Preparer
 from moesaic.router.dispatch.assignment import Assigner
+from moesaic.router.messages.grpc_status import CLUSTER_IS_STOPPING
 from moesaic.router.messages.served_models import ServedModel
 
 
@@ -76,7 +77,7 @@ class Deployment:
         self.workers.update(addresses, set(in_service), groups)
         self.assigner.assign_waiting()
 
-    async def close(self) -> None:
+    async def close(self, reason: str = CLUSTER_IS_STOPPING) -> None:
         """End every open answer with an UnavailableError, and stop the sandbox."""
-        await self.assigner.close()
+        await self.assigner.close(reason)
         self.preparer.close()

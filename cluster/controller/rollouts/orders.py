@@ -56,7 +56,9 @@ def undeploy(state: ClusterState, order: UndeployRequest) -> None:
     running = state.rollout
     if running and order.deployment == deployment_id(running.name, running.number):
         fail_rollout(state, "it was undeployed")
-        return
+        if not any(own.id == order.deployment for own in state.by_traffic):  # or else the rollout was to use it again
+            return
+        running = None
     if not order.deployment:
         raise InvalidRequestError(f"give the deployment to remove; {_choices(state)}")
     deployment = find_deployment(state, order.deployment)

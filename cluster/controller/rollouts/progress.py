@@ -151,7 +151,9 @@ def _has_drained(state: ClusterState, deployment: Deployment) -> bool:
         own = router.report.deployments.get(deployment.id) if router.report else None
         if not router.report or (own and own.open_requests):
             deployment.busy_at_s = now_s()
-    quiet_until_s = deployment.busy_at_s + _IDLE_S
+    if len(state.routers) < len(state.router_slots):  # its clients may be waiting to resume at its replacement
+        deployment.lacked_router_s = min(now_s(), deployment.busy_at_s + state.config.drain_timeout_s)
+    quiet_until_s = max(deployment.busy_at_s, deployment.lacked_router_s) + _IDLE_S
     return now_s() > quiet_until_s and all(router.report_current_at_s > quiet_until_s for router in state.routers)
 
 

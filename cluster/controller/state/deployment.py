@@ -196,6 +196,7 @@ class Deployment(Record):
     offered_qps: float = field(init=False, default=0.0)
     target_qps: float = field(init=False, default=0.0)
     busy_at_s: float | None = field(init=False, default=None)  # while it drains: when it may last have had a request
+    lacked_router_s: float = field(init=False, default=float("-inf"))  # and when a router was last missing
 
     @classmethod
     def first(cls, config: Config, layout: Layout, rank: int) -> Self:

@@ -170,7 +170,7 @@ def test_the_autoscaler_sums_the_routers_and_follows_its_bounds(cluster, client)
 
 def test_a_dead_router_frees_its_requests_and_is_replaced_on_its_ports(client):
     router = client.status().routers[1]
-    with Client(router.grpc_address) as other:
+    with Client(router.grpc_address, resume_timeout_s=0) as other:
         stream = other.stream([5], ignore_eos=True, n=8)
         next(stream)
         os.kill(router.pid, signal.SIGKILL)

@@ -90,6 +90,7 @@ def test_with_one_address_a_stream_waits_for_the_replacement_to_be_ready(scripte
 @pytest.mark.parametrize(
     ("client_options", "options", "error", "cause"),
     [
+        ({"resume_timeout_s": 0}, {}, UnavailableError, "no router took it within 0 s"),
         ({"resume_timeout_s": 0.3}, {}, UnavailableError, r"cut off .* no router took it within 0\.3 s"),
         ({"resume_timeout_s": FOREVER_S}, {"timeout_s": 2}, DeadlineExceededError, "(?i)deadline"),
     ],

@@ -17,7 +17,10 @@ _GAUGES: dict[str, tuple[str, Callable[[DeploymentStatus], float]]] = {
     "requests_running": ("Requests in its workers' batches.", lambda own: own.requests_running),
     "requests_waiting": ("Requests queued on its workers, or waiting for one.", lambda own: own.requests_waiting),
     "kv_cache_usage": ("Share of its KV cache in use, from 0 to 1.", lambda own: own.kv_cache_usage),
-    "experts_without_holder": ("Experts whose holders are lost or silent.", lambda own: own.experts_without_holder),
+    "experts_without_holder": (
+        "Experts whose holders are lost or silent.",
+        lambda own: 0 if own.state == "starting" else own.experts_without_holder,
+    ),
     "autoscaler_active": ("1 while its autoscaler is on and not paused.", lambda own: own.scaling.autoscaler == "on"),
 }
 _GROUP_GAUGES = {"wanted": "Groups that should serve.", "max": "The autoscaler's upper bound."}

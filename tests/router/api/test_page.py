@@ -208,3 +208,19 @@ def test_it_compares_two_deployments_and_remembers_what_is_gone(often, scripted,
         assert [row["state"].strip() for row in rows_of(page, "#deployments")] == ["serving", "removed"]
         assert [row["state"].strip() for row in rows_of(page, "#workers")] == ["ready", "lost"]
         assert page.get_attribute("#traffic .loss", "d")
+
+
+@pytest.mark.slow
+@needs_chromium
+def test_it_shows_groups_and_names_the_deployment_in_trouble(scripted):
+    cluster = scripted()
+    shown = StatusReply()
+    shown.deployments.add(id=f"{MODEL}@1", state="serving", experts_without_holder=3).groups.members.add(state="ready")
+    shown.deployments.add(id=f"{MODEL}@2", state="starting", experts_without_holder=8)
+    shown.workers.add(id="a", role="attention", state="ready", group=0, deployment=f"{MODEL}@1")
+    cluster.router.show(shown)
+    with open_page(cluster.url) as page:
+        page.wait_for_selector("#groups td")
+        assert page.inner_text("#groups").splitlines()[1].split() == [f"{MODEL}@1", "0", "ready", "1", "0"]
+        assert f"{MODEL}@1: 3 experts have no holder" in page.inner_text("#trouble")
+        assert f"{MODEL}@2" not in page.inner_text("#trouble")

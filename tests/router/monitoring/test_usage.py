@@ -143,3 +143,11 @@ def test_the_old_pool_gauges_count_the_default_deployment_and_the_new_ones_each(
     assert value(metrics, "deployment_pool_wanted", **NEW, role="attention") == 2
     assert value(metrics, "deployment_share", **NEW) == 0.1
     assert value(metrics, "deployment_state", **NEW, state="serving") == 1
+
+
+def test_experts_that_a_new_deployment_is_still_loading_are_no_cause_for_alarm(metrics):
+    for labels, state in ((OLD, "serving"), (NEW, "starting")):
+        metrics.measured.status.deployments.add(
+            id=labels["deployment"], name="a@b", state=state, experts_without_holder=8
+        )
+    assert [value(metrics, "deployment_experts_without_holder", **labels) for labels in (OLD, NEW)] == [8, 0]

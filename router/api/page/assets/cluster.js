@@ -13,7 +13,8 @@ function troubles(now) {
       ...(pool.without_node ? [`No node has room for ${pool.without_node} more ${role} workers.`] : []),
       ...(pool.last_loss ? [`The ${role} pool is short of workers: ${pool.last_loss}`] : []),
     ]),
-    ...(own.experts_without_holder ? [`${own.experts_without_holder} experts have no holder, and are read from the checkpoint.`] : []),
+    ...(own.experts_without_holder && own.state !== "starting"
+      ? [`${own.experts_without_holder} experts have no holder, and are read from the checkpoint.`] : []),
   ].map((line) => (own.id ? `${own.id}: ${line}` : line));
   return [
     ...(now.controller.silent_s > SILENT_S ? [`The controller has been silent for ${Math.round(now.controller.silent_s)} s.`] : []),

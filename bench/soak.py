@@ -145,7 +145,7 @@ def main() -> None:
             misses += own_misses
             elapsed_s = time.monotonic() - started_s
             print(
-                f"{faults.total():,} faults in {elapsed_s:.0f} s: {whole:,} streams whole, {len(misses)} lost or changed",
+                f"{faults.total():,} faults in {elapsed_s:.0f} s: {whole:,} streams whole, {len(misses)} failed",
                 flush=True,
             )
     print("Lost:", ", ".join(f"{count:,} {kind}" for kind, count in sorted(faults.items())))

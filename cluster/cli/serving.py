@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moesaic.cluster.cli.checkpoint_progress import watch_opening
 from moesaic.cluster.cli.detach import is_detached, signal_ready
@@ -25,7 +25,7 @@ from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.terminal import invocation, say, warn
-from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.admin_pb2 import RouterStatus, StatusReply
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
@@ -33,13 +33,16 @@ from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
 from moesaic.workers.models.model import Model
 
+if TYPE_CHECKING:
+    from moesaic.cluster.runtime.controller_launch import ActorController, ThreadController
+
 _CHECK_RAY_S = 0.25
 _CLEAR_TIMEOUT_S = 3
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
-    """Run a cluster until it is stopped, and leave no process behind.
+    """Run a cluster until it is stopped, and leave no process behind. On a joined Ray, it may be one that is running.
 
     `moesaic stop`, SIGTERM and SIGHUP drain it first. SIGINT raises KeyboardInterrupt, and so does any of those signals
     during the start.
@@ -48,59 +51,121 @@ def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
     queue_printing("controller")
     _on_stop_signals(_interrupt)
     check_log_file(config.log.file)
+    if ray_address:
+        with joined_ray(ray_address) as check_ray:
+            _on_stop_signals(_interrupt)  # Ray has set its own handlers
+            if not _take_over(config.router, check_ray, started_s):
+                _start(config, _check_and_open(config, with_weights=False), min_nodes, None, check_ray, started_s)
+    else:
+        if not torch_has_cuda() and Path("/dev/nvidiactl").exists():
+            warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
+        models = _check_and_open(config, with_weights=True)
+        with embedded_ray() as check_ray:
+            _on_stop_signals(_interrupt)
+            _start(config, models, min_nodes, str(Path.home()), check_ray, started_s)
+    say("Stopped.")
+
+
+def _check_and_open(config: Config, with_weights: bool) -> list[tuple[Config, Model]]:
+    """Return each deployment's config and model."""
     _check_router(config.router)
     configs = [own for own, _ in listed_deployments(config)]
     _check_fallback_model(config.router.fallback, list(map(served_name, configs)))
     say(f"Starting {', '.join(dict.fromkeys(own.model for own in configs))}")
-    if not ray_address and not torch_has_cuda() and Path("/dev/nvidiactl").exists():
-        warn("this machine has a GPU, but the installed torch is a CPU build, so the GPU stays idle")
-    models = [_open(own, with_weights=not ray_address) for own in configs]
+    return [(own, _open(own, with_weights)) for own in configs]
 
-    with joined_ray(ray_address) if ray_address else embedded_ray() as check_ray:
-        # These import Ray, which had to be set up first.
-        from moesaic.cluster.runtime.controller_launch import ActorController, ThreadController
-        from moesaic.cluster.runtime.nodes import await_nodes, find_nodes
-        from moesaic.cluster.runtime.ray_runtime import RayRuntime
 
-        _on_stop_signals(_interrupt)
-        await_nodes(min_nodes)
-        nodes = asyncio.run(find_nodes())
-        layouts = lay_out_all(list(zip(configs, models, strict=True)), nodes)
-        for note in notes_on_workers(worker.settings for layout in layouts for worker in layout.workers):
-            warn(note)
-        state = ClusterState.first(config, layouts, nodes)
-        signals: list[int] = []
-        _on_stop_signals(signals.append)  # Ray has set its own handlers
-        home = None if ray_address else str(Path.home())
-        actor = ActorController(state, home) if is_detached() else None
-        controller = actor or ThreadController(state, RayRuntime(None, home))
+def _start(
+    config: Config,
+    models: list[tuple[Config, Model]],
+    min_nodes: int,
+    home: str | None,
+    check_ray: Check,
+    started_s: float,
+) -> None:
+    """Start a new cluster, and follow it to its end."""
+    # These import Ray, which had to be set up first.
+    from moesaic.cluster.runtime.controller_launch import ActorController, ThreadController
+    from moesaic.cluster.runtime.nodes import await_nodes, find_nodes
+    from moesaic.cluster.runtime.ray_runtime import RayRuntime
 
-        def follow(event: "Future[Any]") -> None:
-            """Wait, and meanwhile check on Ray and pass signals on. A second signal cuts a drain short."""
-            passed = 0
-            while not wait([event], timeout=_CHECK_RAY_S).done:
-                _exit_if_ray_has_failed(check_ray, actor.clean_up_after_ray_failure if actor else None, bool(signals))
-                if len(signals) > passed:
-                    passed = len(signals)
-                    controller.stop(drain=passed == 1 and signals[0] != signal.SIGINT and controller.started.done())
+    await_nodes(min_nodes)
+    nodes = asyncio.run(find_nodes())
+    layouts = lay_out_all(models, nodes)
+    for note in notes_on_workers(worker.settings for layout in layouts for worker in layout.workers):
+        warn(note)
+    state = ClusterState.first(config, layouts, nodes)
+    signals: list[int] = []
+    _on_stop_signals(signals.append)
+    actor = ActorController.start_cluster(state, home) if is_detached() else None
 
-        try:
-            follow(controller.started)
-            if started := controller.started.result():
-                _announce(layouts[0], models[0], started, time.monotonic() - started_s)
-                signal_ready()
-                follow(controller.ended)
-        finally:
-            controller.stop(drain=False)
+    def announce(status: StatusReply) -> None:
+        _announce(layouts[0], models[0][1], status, time.monotonic() - started_s)
+
+    _follow(actor or ThreadController(state, RayRuntime(None, home)), actor, check_ray, signals, announce)
+
+
+def _take_over(router: RouterConfig, check_ray: Check, started_s: float) -> bool:
+    """Give a running cluster that has lost its `serve` a new controller, and follow it to its end, if there is one."""
+    from moesaic.cluster.runtime.controller_launch import ActorController
+    from moesaic.cluster.runtime.registry import find_cluster_to_take_over
+
+    if not (earlier := find_cluster_to_take_over(router)):
+        return False
+    say("Taking over the cluster that is running on this Ray. It keeps its own config and models.")
+    actor = ActorController.take_cluster_over(earlier, router)
+    while not wait([actor.started], timeout=_CHECK_RAY_S).done:  # a signal here must not end streams that we found
+        _exit_if_ray_has_failed(check_ray, None, was_told_to_stop=False)
+    if not actor.started.result():
+        actor.release()
+        say("It was stopping, or had never finished its start, and has now ended.")
+        return False
+    signals: list[int] = []
+    _on_stop_signals(signals.append)
+
+    def announce(status: StatusReply) -> None:
+        say(describe_workers(status.workers))
+        say("\n".join(map(_describe_router, status.routers)))
+        say(f"Took over in {time.monotonic() - started_s:.1f} s.")
+
+    _follow(actor, actor, check_ray, signals, announce)
+    return True
+
+
+def _follow(
+    controller: "ActorController | ThreadController",
+    actor: "ActorController | None",
+    check_ray: Check,
+    signals: list[int],
+    announce: Callable[[StatusReply], None],
+) -> None:
+    """Return once the cluster has ended, or raise what ended it. `actor` is the controller, if that is an actor."""
+
+    def follow(event: "Future[Any]") -> None:
+        """Wait, and meanwhile check on Ray and pass signals on. A second signal cuts a drain short."""
+        passed = 0
+        while not wait([event], timeout=_CHECK_RAY_S).done:
+            _exit_if_ray_has_failed(check_ray, actor.clean_up_after_ray_failure if actor else None, bool(signals))
+            if len(signals) > passed:
+                passed = len(signals)
+                controller.stop(drain=passed == 1 and signals[0] != signal.SIGINT and controller.started.done())
+
+    try:
+        follow(controller.started)
+        if started := controller.started.result():
+            announce(started)
+            signal_ready()
             follow(controller.ended)
-            failure = controller.ended.result()
-            if actor:
-                actor.release()
-        if failure:
-            raise failure
-        if signal.SIGINT in signals or not started:
-            raise KeyboardInterrupt
-    say("Stopped.")
+    finally:
+        controller.stop(drain=False)
+        follow(controller.ended)
+        failure = controller.ended.result()
+        if actor:
+            actor.release()
+    if failure:
+        raise failure
+    if signal.SIGINT in signals or not started:
+        raise KeyboardInterrupt
 
 
 def _open(config: Config, with_weights: bool) -> Model:
@@ -126,6 +191,7 @@ def _exit_if_ray_has_failed(check_ray: Check, clean_up: Callable[[], None] | Non
         clearing = threading.Thread(target=clean_up, daemon=True)
         clearing.start()
         clearing.join(_CLEAR_TIMEOUT_S)
+        drain_printing()
         os._exit(0 if was_told_to_stop else 1)  # a service manager signals Ray's processes along with this one
 
 
@@ -154,6 +220,10 @@ def _check_router(router: RouterConfig) -> None:
             warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
 
 
+def _describe_router(router: RouterStatus) -> str:
+    return f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP"
+
+
 def _announce(layout: Layout, model: Model, status: StatusReply, elapsed_s: float) -> None:
     workers = status.workers
     settings = layout.workers[0].settings
@@ -172,7 +242,7 @@ def _announce(layout: Layout, model: Model, status: StatusReply, elapsed_s: floa
     if settings.link_format == "compact" and layout.placement.holders:
         warn("exchange.format is compact, so outputs are approximate, and depend on where the experts are")
     for router in others:
-        say(f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP")
+        say(_describe_router(router))
     host, _, port = first.grpc_address.rpartition(":")
     address = f"{_WILDCARDS.get(host, host)}:{port}"
     option = "" if address == DEFAULT_ADDRESS else f" --address {address}"

@@ -1,14 +1,18 @@
 """The steps of starting and killing a process that routers and workers share."""
 
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from moesaic.cluster.controller.keyring import Keyring
-from moesaic.cluster.controller.processes.interfaces import HostApi, Process, Runtime
+from moesaic.cluster.controller.processes.interfaces import HostApi, Process, Result, Runtime
 from moesaic.cluster.controller.processes.waits import (
     START_TIMEOUT_S,
     SilenceError,
     answer_within,
     first_of,
+    now_s,
     watch_progress,
 )
 from moesaic.cluster.controller.state.cluster import ClusterState
@@ -16,8 +20,14 @@ from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.contracts.settings import DeploymentSettings, WorkerSettings
-from moesaic.protos.errors import ConfigError
+from moesaic.protos.errors import ConfigError, UnavailableError
+from moesaic.protos.process.back_off import BackOff
+from moesaic.protos.process.logs import log_warning
 from moesaic.protos.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_S = 1.0  # Ray's head has been away if it takes longer to answer
 
 
 class Launcher:
@@ -36,7 +46,7 @@ class Launcher:
         self.unconfirmed.add(name)
         process = self.runtime.start(name, self._state.epoch, node, need)
         try:
-            pid = await answer_within(process.name, process.call(HostApi.pid), START_TIMEOUT_S)
+            pid = await self._await_pid(process)
         except SilenceError:
             if not need:
                 raise
@@ -66,5 +76,29 @@ class Launcher:
 
     async def kill(self, name: str) -> None:
         await self.store.save()  # which raises if the process belongs to a successor
-        await self.runtime.kill(name)
+        await self.ask_ray(lambda: self.runtime.kill(name))
         self.unconfirmed.discard(name)
+
+    async def ask_ray(self, call: Callable[[], Awaitable[Result]]) -> Result:
+        """Make a call to the runtime. Once the cluster has started, repeat it for as long as Ray's head is away."""
+        back_off = BackOff(first_s=0.1, longest_s=5.0)
+        while True:
+            try:
+                return await call()
+            except UnavailableError as error:
+                if not self._state.has_started:
+                    raise
+                log_warning(logger, "Ray does not answer", reason=str(error))
+                await asyncio.sleep(back_off.next_pause_s())
+
+    async def _await_pid(self, process: Process) -> int:
+        """Ray starts no process while its head is away. That is no fault of the process, which gets its time anew."""
+        while True:
+            try:
+                return await answer_within(process.name, process.call(HostApi.pid), START_TIMEOUT_S)
+            except SilenceError:
+                asked_s = now_s()
+                if self._state.has_started:
+                    await self.ask_ray(lambda: self.runtime.load("any key"))
+                if now_s() < asked_s + _PROMPT_S:
+                    raise

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from moesaic.cluster.controller.launcher import Launcher
@@ -23,7 +24,7 @@ async def watch_nodes(
     asked_for = 0
     while True:
         await asyncio.sleep(_ROUND_S)
-        nodes = await launcher.runtime.nodes(state.nodes)
+        nodes = await launcher.ask_ray(lambda: launcher.runtime.nodes(state.nodes))
         alive = {node.id for node in nodes}
         if own_node.id not in alive:
             raise UnavailableError(f"Ray's raylet on this node, {own_node.host}, has died or is cut off from its head")
@@ -43,12 +44,12 @@ async def watch_nodes(
             for _ in range(pool.without_node)
         ]
         if unmet and state.others_request is None:
-            state.others_request = await launcher.runtime.node_request()
+            state.others_request = await launcher.ask_ray(launcher.runtime.node_request)
             await launcher.store.save()  # so that a successor can put it back
         if state.others_request is not None:
             # Only nodes in use count as full, or a new node that is too small would bring yet another.
             full = {own_node, *(worker.layout.node for worker in state.active_workers)}
-            await launcher.runtime.request_nodes(list(full), unmet, state.others_request)
+            await launcher.ask_ray(partial(launcher.runtime.request_nodes, list(full), unmet, state.others_request))
             if not unmet:
                 state.others_request = None
         if len(unmet) > asked_for:

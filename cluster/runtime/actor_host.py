@@ -42,13 +42,18 @@ def exit_with_raylet(after_s: float = 0) -> None:
     threading.Thread(target=watch, name="watch raylet", daemon=True).start()
 
 
+def restore_home(home: str | None) -> None:
+    """Set the user's HOME again. An embedded Ray starts its processes with another one."""
+    if home:
+        os.environ["HOME"] = home
+
+
 class ActorHost:
     """The actor's side of `Process`. Controllers of every version use `call` for `pid` and `version`: keep those."""
 
     def __init__(self, name: str, class_path: str, home: str | None) -> None:
         exit_with_raylet()
-        if home:  # an embedded Ray starts its processes with another one
-            os.environ["HOME"] = home
+        restore_home(home)
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 are too few for a router

@@ -4,20 +4,22 @@ import asyncio
 import contextlib
 import logging
 import os
-import secrets
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import ray
 
+from moesaic.cluster.config.schema import RouterConfig
 from moesaic.cluster.controller.lifecycle import Controller
 from moesaic.cluster.controller.processes.interfaces import SupersededError
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.store import StateStore, save_first, take_over
-from moesaic.cluster.runtime.actor_host import exit_with_raylet
+from moesaic.cluster.controller.state.store import StateStore, save_first, supersede, take_over
+from moesaic.cluster.runtime import registry
+from moesaic.cluster.runtime.actor_host import exit_with_raylet, restore_home
 from moesaic.cluster.runtime.ray_runtime import RayRuntime
+from moesaic.cluster.runtime.ray_session import can_head_return
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.process.logs import log_warning, queue_printing, start_logging
 
@@ -79,6 +81,7 @@ class _ControllerHost:
 
     def __init__(self, home: str | None, namespace: str) -> None:
         exit_with_raylet(_OUTLIVE_RAYLET_S)
+        restore_home(home)
         queue_printing("controller")
         runtime = RayRuntime(namespace, home)
         try:
@@ -90,6 +93,7 @@ class _ControllerHost:
 
         def leave() -> None:  # `serve` may be gone
             self._controller.ended.result()
+            registry.forget(namespace)
             time.sleep(_LINGER_S)
             ray.kill(own)
 
@@ -113,34 +117,56 @@ class _ControllerHost:
 class ActorController:
     """A controller in an actor, on this node. `started`, `ended` and `stop` are as in `ThreadController`."""
 
-    def __init__(self, state: ClusterState, home: str | None) -> None:
-        self._namespace = f"moesaic-{secrets.token_hex(4)}"
-        self._runtime = RayRuntime(self._namespace, home)
-        asyncio.run(save_first(self._runtime, state))
-        options = self._runtime.actor_options("controller", ray.get_runtime_context().get_node_id())
+    def __init__(self, entry: registry.Entry, home: str | None) -> None:
+        self._entry = entry
+        self._runtime = RayRuntime(entry.namespace, home)
+        self._can_head_return = can_head_return()
+        options = self._runtime.actor_options(entry.controller_name, entry.node_id)
         remote: Any = ray.remote(_ControllerHost)
-        self._host = remote.options(**options, max_restarts=-1, max_task_retries=-1).remote(home, self._namespace)
+        self._host = remote.options(**options, max_restarts=-1, max_task_retries=-1).remote(home, entry.namespace)
         self.started: Future[StatusReply | None] = self._host.await_start.remote().future()
         self.ended: Future[Exception | None] = self._host.await_end.remote().future()
+
+    @classmethod
+    def start_cluster(cls, state: ClusterState, home: str | None) -> Self:
+        entry = registry.Entry.of_this_process(state.config.router, None)
+        registry.claim(entry)
+        asyncio.run(save_first(RayRuntime(entry.namespace, home), state))
+        return cls(entry, home)
+
+    @classmethod
+    def take_cluster_over(cls, earlier: registry.Entry, router: RouterConfig) -> Self:
+        """Ray cannot restart a controller whose node has died, since a node never returns with its id."""
+        entry = registry.Entry.of_this_process(router, earlier)
+        registry.claim(entry)
+        registry.kill_controllers(entry.namespace)
+        return cls(entry, None)
 
     def stop(self, drain: bool) -> None:
         self._host.stop.remote(drain)
 
     def release(self) -> None:
+        registry.forget(self._entry.namespace)
         ray.kill(self._host)
 
     def clean_up_after_ray_failure(self) -> None:
-        """End all that would outlive `serve`. Workers go first, since Ray may end this process at any moment."""
+        """End all that would outlive `serve`, unless another is to take it over.
+
+        Workers go first, since Ray may end this process at any moment.
+        """
+        if self._can_head_return:
+            print("Workers and routers on other nodes go on. Run `moesaic serve` again to take them over.")
+            return
+        namespace = self._entry.namespace
         with contextlib.suppress(Exception):  # Ray's head may be gone too, and then nothing is left
-            if state := asyncio.run(take_over(self._runtime)):
+            if not registry.is_latest(self._entry):
+                return
+            if state := asyncio.run(supersede(self._runtime)):
                 asyncio.run(StateStore(self._runtime, state).clear())
             # A kill is sent only some time after the call returns, and without a raylet no call can wait for it.
-            while names := self._actor_names():
-                for name in sorted(names, key=lambda name: name.startswith(("controller", "router"))):
+            while names := registry.actor_names(namespace):
+                for name in sorted(names, key=lambda name: name.startswith((registry.CONTROLLER, "router"))):
                     with contextlib.suppress(ValueError):  # it has just died
-                        ray.kill(ray.get_actor(name, self._namespace))
+                        ray.kill(ray.get_actor(name, namespace))
                 time.sleep(0.2)
-
-    def _actor_names(self) -> list[str]:
-        named: Any = ray.util.list_named_actors(all_namespaces=True)
-        return [actor["name"] for actor in named if actor["namespace"] == self._namespace]
+            registry.forget(namespace)

@@ -9,11 +9,13 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import ray
+from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.machine.limits import usable_bytes, usable_cores
 from moesaic.cluster.runtime.actor_host import result_of
+from moesaic.cluster.runtime.ray_session import ray_failure
 from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.errors import ConfigError, MoesaicError
 
@@ -52,7 +54,11 @@ async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
             free_bytes -= _ROUTER_BYTES
         return replace(node, cpus=min(cpus, cores), memory_bytes=min(memory_bytes, free_bytes))
 
-    entries = [entry for entry in await asyncio.to_thread(ray.nodes) if entry["Alive"] and entry["Resources"]]
+    try:
+        listed = await asyncio.to_thread(ray.nodes)
+    except RayError as error:
+        raise ray_failure(error) from None
+    entries = [entry for entry in listed if entry["Alive"] and entry["Resources"]]
     found = await asyncio.gather(*map(measure, sorted(entries, key=lambda entry: entry["NodeID"] != here)))
     return [node for node in found if node]
 

@@ -77,6 +77,7 @@ def embedded_ray() -> Iterator[Check]:
     folder = Path(tempfile.mkdtemp(prefix="moesaic-", dir=parent))
     home = str(Path.home())
     with clean_up_afterwards(folder) as note_processes, contextlib.ExitStack() as stack:
+        os.environ.pop("RAY_REDIS_ADDRESS", None)  # which would make this Ray a second head of another cluster
         os.environ.update(_QUIET_RAY | dict(os.environ) | isolate(folder))
         try:
             _init(
@@ -112,6 +113,14 @@ def joined_ray(address: str) -> Iterator[Check]:
             yield check
 
 
+def can_head_return() -> bool:
+    """Whether Ray's head keeps its state in a store such as Redis. It notes that even with usage reports off."""
+    from ray.experimental import internal_kv
+
+    storage = internal_kv._internal_kv_get("extra_usage_tag_gcs_storage", namespace="usage_stats")
+    return storage not in (None, b"memory")
+
+
 def _watch_local_raylet() -> Check:
     """Ray takes 15 s to notice a dead raylet. One in another container cannot be seen, and is left to Ray."""
     import ray
@@ -121,7 +130,7 @@ def _watch_local_raylet() -> Check:
 
     def check() -> None:
         if not all(map(_is_alive, raylets)):
-            raise UnavailableError("Ray's raylet process on this node has ended, and the cluster cannot run without it")
+            raise UnavailableError("Ray's raylet process on this node has ended, and `serve` cannot run without it")
 
     return check
 

@@ -37,9 +37,17 @@ async def save_first(runtime: Runtime, state: ClusterState) -> None:
 
 
 async def take_over(runtime: Runtime) -> ClusterState | None:
+    """Return the state for a new controller, or None if the cluster has ended."""
+    state = await supersede(runtime)
+    if state and state.epoch > 1:  # the last controller's node may be gone, and this one's may be new
+        state.nodes = await runtime.nodes(state.nodes)
+    return state
+
+
+async def supersede(runtime: Runtime) -> ClusterState | None:
     """Supersede all earlier controllers, and return the latest state, or None if the cluster has ended.
 
-    Two controllers must not raise the epoch at the same time. Ray starts a successor only after a death.
+    Two controllers must not raise the epoch at the same time. Ray and `serve` start a successor only after a death.
     """
     last_epoch = await runtime.load(_EPOCH_KEY)
     if last_epoch is None:

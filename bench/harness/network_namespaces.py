@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _SUBNET = "10.213.0"
+OUTSIDE = f"{_SUBNET}.254"  # the address of the caller, if the hosts are reachable
 
 
 def _run(*command: str) -> None:
@@ -27,6 +28,25 @@ class Host:
     def command(self, *arguments: str) -> list[str]:
         return ["ip", "netns", "exec", self.name, *arguments]
 
+    def make_interface(self) -> None:
+        """Its port starts outside the bridge. The hardware address is fixed, so that it lasts through `reset`."""
+        hardware_address = f"02:00:00:00:00:{int(self.address.rpartition('.')[2]):02x}"
+        peer = ["peer", "eth0", "address", hardware_address, "netns", self.name]
+        _run("ip", "-netns", self.switch, "link", "add", self.port, "up", "type", "veth", *peer)
+        _run("ip", "-netns", self.name, "address", "add", f"{self.address}/24", "dev", "eth0")
+        for interface in ("lo", "eth0"):
+            _run("ip", "-netns", self.name, "link", "set", interface, "up")
+
+    def connect(self) -> None:
+        _run("ip", "-netns", self.switch, "link", "set", self.port, "master", "bridge0")
+
+    def reset(self) -> None:
+        """Forget all connections without closing them, as a kernel that boots has. Call it while it is cut off."""
+        _run("ip", "-netns", self.switch, "link", "delete", self.port)
+        _run("ip", "netns", "delete", self.name)
+        _run("ip", "netns", "add", self.name)
+        self.make_interface()
+
     @contextlib.contextmanager
     def cut_off(self) -> Iterator[None]:
         """Its packets vanish, and nobody is told."""
@@ -34,7 +54,7 @@ class Host:
         try:
             yield
         finally:
-            _run("ip", "-netns", self.switch, "link", "set", self.port, "master", "bridge0")
+            self.connect()
 
     @contextlib.contextmanager
     def cut_from(self, other: "Host") -> Iterator[None]:
@@ -79,14 +99,11 @@ def make_hosts(count: int, reachable: bool = False) -> Iterator[list[Host]]:
         _run("ip", "-netns", switch, "link", "add", "bridge0", "up", "type", "bridge")
         for host in hosts:
             stack.callback(host.end_processes)
-            port = [host.port, "up", "master", "bridge0"]
-            _run("ip", "-netns", switch, "link", "add", *port, "type", "veth", "peer", "eth0", "netns", host.name)
-            _run("ip", "-netns", host.name, "address", "add", f"{host.address}/24", "dev", "eth0")
-            for interface in ("lo", "eth0"):
-                _run("ip", "-netns", host.name, "link", "set", interface, "up")
+            host.make_interface()
+            host.connect()
         if reachable:
             _run("ip", "link", "add", "outside", "up", "type", "veth", "peer", "outside", "netns", switch)
             stack.callback(_run, "ip", "link", "delete", "outside")
             _run("ip", "-netns", switch, "link", "set", "outside", "up", "master", "bridge0")
-            _run("ip", "address", "add", f"{_SUBNET}.254/24", "dev", "outside")
+            _run("ip", "address", "add", f"{OUTSIDE}/24", "dev", "outside")
         yield hosts

@@ -57,6 +57,7 @@ file_mounts:  # the paths on the right are relative, so run `ray up` from the ro
   ~/.moesaic/source/protos: protos
   ~/.moesaic/source/router: router
   ~/.moesaic/source/workers: workers
+  # ~/.moesaic/redis.env: ~/moesaic-redis.env  # lets the head node come back after a failure; see redis.sh
 rsync_exclude: ["**/__pycache__"]
 cluster_synced_files: [~/.moesaic/versions.txt]
 
@@ -73,8 +74,9 @@ worker_setup_commands:
 head_start_ray_commands:
   - ray stop
   - >-
+    . ~/.moesaic/source/deploy/ray/redis.sh;
     ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml --num-cpus=0
-    --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats
+    --object-store-memory=200000000 --include-dashboard=false --disable-usage-stats "${redis_options[@]}"
   - bash ~/.moesaic/source/deploy/ray/serve.sh --min-nodes 1
 
 worker_start_ray_commands:

@@ -17,6 +17,9 @@ cat >$state/env <<'END'
 export PATH=~/.moesaic/venv/bin:$PATH
 export RAY_worker_niceness=0  # Ray's default is 15
 export RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL=minor  # or Ray refuses a node with 3.12.4 beside a head with 3.12.3
+if [ -r ~/.moesaic/redis.env ]; then  # how long every process of Ray waits for the head to come back
+    export RAY_gcs_rpc_server_reconnect_timeout_s=$(. ~/.moesaic/redis.env; echo "${HEAD_TIMEOUT_S:-3600}")
+fi
 if [ -r ~/.moesaic/admin.key ]; then export MOESAIC_API_KEY=$(cat ~/.moesaic/admin.key); fi
 END
 grep -qs '\.moesaic/env' ~/.bashrc || printf '\n. ~/.moesaic/env\n' >>~/.bashrc

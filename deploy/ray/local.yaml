@@ -22,6 +22,7 @@ file_mounts:  # the paths on the right are relative, so run `ray up` from the ro
   ~/.moesaic/source/protos: protos
   ~/.moesaic/source/router: router
   ~/.moesaic/source/workers: workers
+  # ~/.moesaic/redis.env: ~/moesaic-redis.env  # lets the head node come back after a failure; see redis.sh
 rsync_exclude: ["**/__pycache__"]
 cluster_synced_files: [~/.moesaic/versions.txt]
 
@@ -35,9 +36,10 @@ setup_commands:
 head_start_ray_commands:
   - ray stop
   - >-
+    . ~/.moesaic/source/deploy/ray/redis.sh;
     RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
     --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3) --object-store-memory=200000000
-    --num-cpus=$(nproc --all) --include-dashboard=false --disable-usage-stats
+    --num-cpus=$(nproc --all) --include-dashboard=false --disable-usage-stats "${redis_options[@]}"
   - RAY_enable_autoscaler_v2=0 bash ~/.moesaic/source/deploy/ray/serve.sh --min-nodes 2
 
 worker_start_ray_commands:

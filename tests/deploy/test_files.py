@@ -84,6 +84,23 @@ def test_workers_find_a_head_that_is_not_ready_until_they_serve(ray_cluster):
     assert service.get("spec") == {"clusterIP": "None", "publishNotReadyAddresses": True}
 
 
+def test_rays_state_is_in_the_shipped_redis_and_a_worker_pods_router_serves_without_the_head(ray_cluster):
+    redis, redis_service = yaml.safe_load_all((DEPLOY / "kubernetes" / "redis.yaml").read_text())
+    options = ray_cluster["gcsFaultToleranceOptions"]
+    [container] = redis["spec"]["template"]["spec"]["containers"]
+    assert options["redisAddress"] == f"{redis_service['metadata']['name']}:{redis_service['spec']['ports'][0]['port']}"
+    assert options["redisPassword"]["valueFrom"] == container["env"][0]["valueFrom"]
+    assert redis_service["spec"]["selector"] == redis["spec"]["template"]["metadata"]["labels"]
+
+    settings, _, service = yaml.safe_load_all((DEPLOY / "kubernetes" / "kuberay.yaml").read_text())
+    [worker] = [group["template"] for group in ray_cluster["workerGroupSpecs"]]
+    assert yaml.safe_load(settings["data"]["config.yaml"])["router"]["replicas"] == 2
+    assert worker["metadata"]["labels"] == service["spec"]["selector"]
+    assert worker["spec"]["containers"][0]["readinessProbe"]["tcpSocket"] == {"port": 8000}
+    assert not service["spec"].get("publishNotReadyAddresses")
+    assert "serve --detach" in ray_cluster["headGroupSpec"]["template"]["spec"]["containers"][1]["command"][-1]
+
+
 def test_every_container_that_downloads_takes_a_hub_token_if_there_is_one(ray_cluster):
     groups = [ray_cluster["headGroupSpec"], *ray_cluster["workerGroupSpecs"]]
     for container in (own for group in groups for own in group["template"]["spec"]["containers"]):

@@ -139,6 +139,28 @@ def test_an_installed_node_joins_a_head_with_another_patch_release_of_python(mac
         check_version_info(head | {"python_version": "3.99.0"}, "a worker")
 
 
+def start_head(machine, provider, status=0):
+    """Returns the arguments of `ray start`, and its variables for Ray."""
+    machine.stub("ray", "env | grep ^RAY_ || true")
+    output = machine.run(f". ~/.bashrc; {commands(provider, 'head_start_ray_commands')[1]}", status)
+    return machine.calls("ray"), dict(line.split("=", 1) for line in output.splitlines() if line.startswith("RAY_"))
+
+
+@pytest.mark.parametrize("provider", ["local", *CLOUDS])
+def test_the_head_uses_redis_only_if_it_is_given_one(machine, provider):
+    install(machine)
+    [arguments], variables = start_head(machine, provider)
+    assert not [own for own in (*arguments, *variables) if "redis" in own.lower() or "reconnect" in own]
+
+    (machine.state / "redis.env").write_text("REDIS_ADDRESS=db:6380\nREDIS_PASSWORD='two words'\nHEAD_TIMEOUT_S=900\n")
+    [_, arguments], variables = start_head(machine, provider)
+    assert "--redis-password=two words" in arguments
+    assert (variables["RAY_REDIS_ADDRESS"], variables["RAY_gcs_rpc_server_reconnect_timeout_s"]) == ("db:6380", "900")
+
+    (machine.state / "redis.env").write_text("REDIS_PASSWORD=alone\n")
+    assert len(start_head(machine, provider, status=1)[0]) == 2
+
+
 def served_config(machine, provider, arguments, monkeypatch):
     """The config that the real command line makes of what the file's last start command passes to it."""
     machine.run(f"{commands(provider, 'head_start_ray_commands')[-1]} {arguments}")

@@ -1,59 +1,30 @@
 """A real `ray up` of the shipped file, over ssh, onto three machines. The tests are the steps of one story."""
 
-import os
-import shutil
-import subprocess
-import sys
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from bench.harness.checked_streams import Streams, await_true, ready_workers
 from moesaic.cluster.config.schema import DEFAULT_MODEL
-from moesaic.router.client import Client, PermissionDeniedError
-from tests.hosts.machines import SHARED, make_machines
+from moesaic.router.client import PermissionDeniedError
+from tests.hosts.machines import make_machines
+from tests.hosts.ray_up import MODEL, ROOT, RayUp
 from tests.support.clusters import bits, start_cluster, wait_for
 from tests.support.exactness import REQUESTS
-
-ROOT = Path(__file__).parents[2]
 
 pytestmark = pytest.mark.timeout(900)
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny, tmp_path_factory):
+def cluster(tiny, shared, tmp_path_factory):
     folder = tmp_path_factory.mktemp("machines")
-    with make_machines(3, folder) as machines:
-        shutil.copytree(tiny, folder / "shared" / "model")
-        changes = {f"192.0.2.{10 + index}": machine.address for index, machine in enumerate(machines)}
-        changes |= {"~/.ssh/id_ed25519": str(folder / "shared" / "key")}
-        changes |= {"--min-nodes 2": f"--min-nodes 2 --config {SHARED}/config.yaml"}
-        config = (ROOT / "deploy" / "configs" / "cluster.yaml").read_text()
-        config = config.replace(DEFAULT_MODEL, str(SHARED / "model")).replace("target_qps: auto", "target_qps: 5")
-        (folder / "shared" / "config.yaml").write_text(config)
-        text = (ROOT / "deploy" / "ray" / "local.yaml").read_text()
-        for old, new in changes.items():
-            assert old in text
-            text = text.replace(old, new)
-        (folder / "local.yaml").write_text(text)
-
-        def ray(command, *arguments):
-            env = os.environ | {"HOME": str(folder), "RAY_TMPDIR": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
-            program = [Path(sys.executable).with_name("ray"), command, folder / "local.yaml", *arguments]
-            result = subprocess.run(
-                program, cwd=ROOT, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
-            )
-            assert result.returncode == 0, result.stdout + result.stderr
-            return result.stdout
-
-        output, head = ray("up", "--yes", "--no-config-cache"), machines[0]
-        client, admin = (
-            Client(f"{head.address}:50051", api_key=(head.home / ".moesaic" / f"{name}.key").read_text().strip())
-            for name in ("client", "admin")
-        )
-        with client, admin:
+    config = (ROOT / "deploy" / "configs" / "cluster.yaml").read_text()
+    config = config.replace(DEFAULT_MODEL, str(MODEL)).replace("target_qps: auto", "target_qps: 5")
+    with make_machines(3, folder, shared) as machines:
+        ray = RayUp(folder, machines, tiny, config)
+        output = ray("up", "--yes", "--no-config-cache")
+        with ray.client(machines[0], "client") as client, ray.client(machines[0], "admin") as admin:
             yield SimpleNamespace(machines=machines, ray=ray, output=output, client=client, admin=admin)
 
 

@@ -157,7 +157,7 @@ def _has_processes(namespace: str) -> bool:
 
 
 def _any_answers(namespace: str, names: list[str]) -> bool:
-    calls = []
+    calls: list[Any] = []
     for name in names:
         with contextlib.suppress(ValueError):  # it has just died
             calls.append(ray.get_actor(name, namespace).__ray_ready__.remote())

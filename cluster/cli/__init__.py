@@ -9,6 +9,7 @@ from moesaic.cluster.cli.admin import autoscale, scale, status, stop, trace
 from moesaic.cluster.cli.bench import bench
 from moesaic.cluster.cli.deploying import deploy, undeploy
 from moesaic.cluster.cli.inference import batch, chat, generate
+from moesaic.cluster.cli.reloading import config, reload
 from moesaic.cluster.cli.standalone import convert, plan, serve
 from moesaic.cluster.user_io.terminal import say
 from moesaic.protos.errors import MoesaicError
@@ -29,6 +30,8 @@ for command in (
     autoscale,
     deploy,
     undeploy,
+    reload,
+    config,
     stop,
 ):
     app.command()(command)

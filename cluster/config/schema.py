@@ -32,12 +32,13 @@ def _as_browsers_spell(origin: str) -> str:
 
 
 ANY_CASE = from_text(str.lower)
+BLANK_IS_NONE = from_text(lambda text: text or None)  # so that a key can be cleared where it would be inherited
 Value = TypeVar("Value")
 Auto = Annotated[Literal["auto"], ANY_CASE]
 Count = Annotated[Integer, Field(ge=1, le=MAX_INT32)]
 CountFromZero = Annotated[Integer, Field(ge=0, le=MAX_INT32)]
 Port = Annotated[Integer, Field(ge=0, le=65535)]
-Name = Annotated[str, from_text(lambda text: text or None), Field(description="a name")]
+Name = Annotated[str, BLANK_IS_NONE, Field(description="a name")]
 File = Annotated[
     Path | None, Field(description="a path"), from_text(lambda text: typed_path(text).absolute() if text else None)
 ]
@@ -45,12 +46,12 @@ Date = Annotated[datetime.date, Field(description="a date such as 2026-01-31"), 
 Address = Annotated[
     Annotated[str, Field(pattern=r"^[^\s/]+:\d{1,5}$")] | None,
     Field(description="a gRPC address, as HOST:PORT"),
-    from_text(lambda text: text or None),
+    BLANK_IS_NONE,
 ]
 Url = Annotated[
     Annotated[str, Field(pattern=r"^https?://[^\s/]+(/\S*)?$")] | None,
     Field(description="a URL such as http://collector:4318"),
-    from_text(lambda text: text or None),
+    BLANK_IS_NONE,
 ]
 _Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[^/*?#@]+)$"), from_text(_as_browsers_spell)]
 Origins = Annotated[
@@ -82,7 +83,7 @@ class FallbackConfig(Section):
 
     address: Address = None
     url: Url = None
-    model: Annotated[str | None, from_text(lambda text: text or None), Field(description="a name")] = None
+    model: Annotated[str | None, BLANK_IS_NONE, Field(description="a name")] = None
     key_file: File = None
     tls: bool = False
     tls_ca: File = None
@@ -112,14 +113,14 @@ class SamplingConfig(Section):
     """The defaults for the sampling fields that a request leaves unset."""
 
     defaults: Annotated[Literal["checkpoint", "neutral"], ANY_CASE] = "checkpoint"
-    max_tokens: Count | None = None
-    temperature: Annotated[Number, Field(ge=0)] | None = None
-    top_k: CountFromZero | None = None
-    top_p: Probability | None = None
-    min_p: Probability | None = None
-    repetition_penalty: Annotated[Number, Field(ge=0.01, le=100)] | None = None
-    frequency_penalty: Penalty | None = None
-    presence_penalty: Penalty | None = None
+    max_tokens: Annotated[Count | None, BLANK_IS_NONE] = None
+    temperature: Annotated[Annotated[Number, Field(ge=0)] | None, BLANK_IS_NONE] = None
+    top_k: Annotated[CountFromZero | None, BLANK_IS_NONE] = None
+    top_p: Annotated[Probability | None, BLANK_IS_NONE] = None
+    min_p: Annotated[Probability | None, BLANK_IS_NONE] = None
+    repetition_penalty: Annotated[Annotated[Number, Field(ge=0.01, le=100)] | None, BLANK_IS_NONE] = None
+    frequency_penalty: Annotated[Penalty | None, BLANK_IS_NONE] = None
+    presence_penalty: Annotated[Penalty | None, BLANK_IS_NONE] = None
 
 
 class ChatConfig(Section):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.cluster import ClusterState, SlotStage
 from moesaic.cluster.controller.state.deployment import Deployment, Group, PoolTarget, Stage, Target, Worker
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.admin_pb2 import (
@@ -74,7 +74,11 @@ def cluster_status(state: ClusterState) -> StatusReply:
     return StatusReply(
         workers=[worker for own in state.deployments.values() for worker in _worker_statuses(state, own)],
         scaling=default.scaling,
-        routers=[router.status for router in state.routers],
+        routers=[slot.router.status for slot in state.router_slots if slot.router and slot.stage is SlotStage.SERVING],
+        routers_to_replace=dict.fromkeys(
+            slot.name for slot in state.router_slots if slot.is_outdated or slot.stage is not SlotStage.SERVING
+        ),
+        router_replacement_failure=state.replacement_failure,
         lost_routers={slot.name: slot.last_loss for slot in state.router_slots if slot.last_loss},
         controller=ControllerStatus(pid=os.getpid(), epoch=state.epoch),
         nodes=[NodeStatus(address=n.host, cpus=n.cpus, gpus=n.gpus, memory_bytes=n.memory_bytes) for n in state.nodes],

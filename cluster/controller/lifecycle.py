@@ -72,13 +72,12 @@ class Controller:
         if state.epoch > 1:
             self._inherit()
         tasks = asyncio.TaskGroup()
-        routers = RouterSupervisor(state, self._launcher)
+        routers = RouterSupervisor(state, self._launcher, tasks)
         reconciler = Reconciler(state, self._launcher, routers.vocabulary, tasks)
         try:
             async with tasks:
                 reconciler.supervise_deployments()
-                for slot in state.router_slots:
-                    tasks.create_task(routers.supervise(slot))
+                routers.supervise_all()
                 tasks.create_task(reconciler.run())
                 tasks.create_task(self._launcher.store.keep_saving())
                 tasks.create_task(watch_nodes(state, self._launcher, reconciler.give_up))
@@ -86,6 +85,8 @@ class Controller:
                 tasks.create_task(self._announce_start())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            routers.held_ports.release_all()
 
     def _inherit(self) -> None:
         """Mark what an earlier controller has left for adoption. A worker that had not loaded yet is replaced."""

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, NoReturn
 
+from moesaic.cluster.config.printing import as_yaml
 from moesaic.cluster.controller.expert_mover import keep_counting_rows
 from moesaic.cluster.controller.group_supervisor import GroupSupervisor
 from moesaic.cluster.controller.health import activity, cluster_status, suspects
 from moesaic.cluster.controller.launcher import Launcher
+from moesaic.cluster.controller.orders.running_config import running_config
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, RouterApi
 from moesaic.cluster.controller.processes.waits import first_of, now_s
 from moesaic.cluster.controller.rollouts.progress import advance
@@ -50,6 +52,8 @@ class Reconciler:
         self._supervisors: dict[Deployment, _Supervisors] = {}
         self._status = StatusReply()
         self._status_due_s = 0.0
+        self._config_yaml = ""
+        self._config_basis: object = None
         self._answers: list[dict[int, str]] = []  # to the routers' orders, when that status was made
 
     async def run(self) -> NoReturn:
@@ -67,7 +71,7 @@ class Reconciler:
             supervisors.groups.resize()
             _resize_pools(state, supervisors.workers)
         advance(state)
-        _tell_routers(state, self._recent_status())
+        _tell_routers(state, self._recent_status(), self._recent_config())
         _tell_attention_workers(state)
         state.changes.notify()
 
@@ -103,6 +107,18 @@ class Reconciler:
             self._status_due_s = now_s() + _STATUS_RESTS * self._state.rest_s
             self._answers = answers
         return self._status
+
+    def _recent_config(self) -> str:
+        state = self._state
+        basis = [
+            state.router_settings.version,
+            [(own.id, own.share, own.attention.standby) for own in state.by_traffic],
+            [(target.wanted, target.min, target.max) for own in state.by_traffic for target in own.targets],
+        ]
+        if basis != self._config_basis:
+            self._config_yaml = as_yaml(running_config(state))
+            self._config_basis = basis
+        return self._config_yaml
 
 
 def _resize_pools(state: ClusterState, supervisor: WorkerSupervisor) -> None:
@@ -193,7 +209,7 @@ def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
     )
 
 
-def _tell_routers(state: ClusterState, status: StatusReply) -> None:
+def _tell_routers(state: ClusterState, status: StatusReply, config_yaml: str) -> None:
     """Each message has the whole of what should be, and never a change, so it can be repeated or skipped."""
     deployments = state.by_traffic
     places = {own.name: place for place, own in reversed(list(enumerate(deployments)))}
@@ -222,6 +238,7 @@ def _tell_routers(state: ClusterState, status: StatusReply) -> None:
         in_service = [name for group in share for name in ready[group]]
         router.updates.set(RouterApi.set_traffic, traffic)
         router.updates.set(RouterApi.set_workers, addresses, in_service, group_of, owners)
+        router.updates.set(RouterApi.show_config, config_yaml)
         router.updates.set(RouterApi.show, status, router.saved_answers)
         router.updates.set(RouterApi.show_load, deployments[0].expert_rows)
 

@@ -1,4 +1,4 @@
-"""Starting, adopting, watching and replacing routers, and taking the orders that they pass on."""
+"""Starting, adopting, watching and replacing routers."""
 
 import asyncio
 import contextlib
@@ -10,16 +10,19 @@ from weakref import WeakKeyDictionary
 
 from moesaic.cluster.controller.health import describe_loss
 from moesaic.cluster.controller.launcher import Launcher
+from moesaic.cluster.controller.orders.dispatch import RouterOrders
 from moesaic.cluster.controller.processes.interfaces import HostApi, Process, RouterApi
 from moesaic.cluster.controller.processes.waits import START_TIMEOUT_S, answer_within, first_of, now_s, watch_progress
 from moesaic.cluster.controller.rollouts.router_models import keep_deployments
+from moesaic.cluster.controller.routers.held_ports import HeldPorts
+from moesaic.cluster.controller.routers.replacement import give_up_slot, hand_over, keep_replacing
+from moesaic.cluster.controller.routers.settings import RouterSettingsSource
 from moesaic.cluster.controller.state.cluster import ClusterState, RouterSlot, ServingRouter
 from moesaic.cluster.controller.state.deployment import Deployment
-from moesaic.cluster.controller.target_sizes import answer_order
 from moesaic.cluster.policies.worker_states import ReplacementPause
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.contracts.router_report import RouterInfo
-from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings, Succession
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import log_warning
 from moesaic.protos.worker_pb2 import Vocabulary
@@ -33,14 +36,25 @@ _SILENCE_FACTOR = 6  # a router may be silent for this many times as long as a w
 class RouterSupervisor:
     """The owner of the routers' processes."""
 
-    def __init__(self, state: ClusterState, launcher: Launcher) -> None:
+    def __init__(self, state: ClusterState, launcher: Launcher, tasks: asyncio.TaskGroup) -> None:
+        self.held_ports = HeldPorts()
         self._state = state
         self._launcher = launcher
+        self._tasks = tasks
+        self._settings = RouterSettingsSource(state, launcher.store, launcher.keyring.secret)
         self._silence_limit_s = _POLL_S + _SILENCE_FACTOR * state.config.replace_after_s
         self._vocabularies: WeakKeyDictionary[Deployment, Vocabulary] = WeakKeyDictionary()
         self._fetching_vocabulary = asyncio.Lock()
 
-    async def supervise(self, slot: RouterSlot) -> NoReturn:
+    def supervise_all(self) -> None:
+        for slot in self._state.router_slots:
+            self._tasks.create_task(self._supervise(slot))
+        self._tasks.create_task(
+            keep_replacing(self._state, lambda slot: self._tasks.create_task(self._supervise(slot)))
+        )
+
+    async def _supervise(self, slot: RouterSlot) -> None:
+        """It returns once another slot has taken this one's place."""
         state = self._state
         pause = ReplacementPause()
         inherited = await self._launcher.runtime.find(slot.process_name, state.epoch) if slot.is_inherited else None
@@ -55,10 +69,17 @@ class RouterSupervisor:
                 slot.last_loss = describe_loss(slot.name, error)
                 state.note_loss(slot.name, slot.last_loss)
                 log_warning(logger, "router lost", router=slot.name, node=slot.node.host, reason=str(error))
+                if not slot.router and not state.twin_of(slot):  # after a failed start, clients should wait no longer
+                    self.held_ports.release(slot.name)
             inherited = None
             slot.router = None
+            slot.lender = slot.reload_problem = ""
             state.changes.notify()
             await self._launcher.kill(slot.process_name)
+            slot.settings_version = None
+            state.changes.notify()
+            if give_up_slot(state, slot):
+                return
             await asyncio.sleep(pause.after(now_s() - started_s))
 
     async def vocabulary(self, deployment: Deployment) -> Vocabulary:
@@ -70,7 +91,7 @@ class RouterSupervisor:
             async with self._fetching_vocabulary:
                 for router in self._state.routers:
                     if deployment.id in router.deployments and deployment not in self._vocabularies:
-                        with contextlib.suppress(MoesaicError):  # `supervise` replaces a router that has died
+                        with contextlib.suppress(MoesaicError):  # `_supervise` replaces a router that has died
                             vocabulary = await router.process.call_in_pieces(RouterApi.vocabulary, deployment.id)
                             self._vocabularies[deployment] = vocabulary
             if deployment not in self._vocabularies:
@@ -82,21 +103,31 @@ class RouterSupervisor:
         if slot.node not in state.nodes:
             taken = [other.node for other in state.router_slots if other.grpc_address == slot.grpc_address]
             slot.node = min(state.nodes, key=taken.count)
+            self.held_ports.release(slot.name)
         slot.is_inherited = False
         slot.starts += 1
         state.changes.notify()
         process, pid = await self._launcher.start(slot.process_name, slot.node, None)
-        settings = await first_of(self._settings_for(process), watch_progress(process))
-        creation = process.create(state.config.log, RouterApi, settings, slot.grpc_address, slot.http_address)
-        await answer_within(slot.name, creation, START_TIMEOUT_S)
-        info = await answer_within(slot.name, process.call(HostApi.info), START_TIMEOUT_S)
-        status = self._note_ports(slot, info, pid)
-        await answer_within(slot.name, process.call(RouterApi.load_tokenizer), START_TIMEOUT_S)
-        return ServingRouter(process, status, {settings.deployment.id})
+        settings = await first_of(self._settings_for(slot, process), watch_progress(process))
+        twin = state.twin_of(slot)
+        lenders = [*self.held_ports.lenders(slot.name), *([twin.lender] if twin and twin.lender else [])]
+        ports = slot.grpc_address, slot.http_address, Succession(tuple(lenders), waits=bool(twin))
+        await answer_within(slot.name, process.create(state.config.log, RouterApi, settings, *ports), START_TIMEOUT_S)
 
-    async def _settings_for(self, process: Process) -> RouterSettings:
-        settings = await self._launcher.keyring.router_settings()
-        return replace(settings, deployment=await self._fetch(process, self._state.default_deployment))
+        async def load() -> ServingRouter:
+            info = await answer_within(slot.name, process.call(HostApi.info), START_TIMEOUT_S)
+            status = await self._note_ports(slot, info, pid)
+            await answer_within(slot.name, process.call(RouterApi.load_tokenizer), START_TIMEOUT_S)
+            return ServingRouter(process, status, {settings.deployment.id})
+
+        return await first_of(load(), self._settings.keep_sending(slot, process))
+
+    async def _settings_for(self, slot: RouterSlot, process: Process) -> RouterSettings:
+        deployment = await self._fetch(process, self._state.default_deployment)
+        settings = await self._settings.latest()
+        slot.settings_version = settings.version
+        slot.is_outdated = False
+        return replace(settings, deployment=deployment)
 
     async def _fetch(self, process: Process, deployment: Deployment) -> DeploymentSettings:
         folder = await self._launcher.fetch_checkpoint(process, deployment.config.model, deployment.settings)
@@ -109,8 +140,11 @@ class RouterSupervisor:
             info: RouterInfo | None = await process.call(HostApi.info)
             if not info or not info.deployments:
                 return None
-            self._launcher.keyring.learn_from(await process.call_in_pieces(HostApi.settings))
-            status = self._note_ports(slot, info, await process.call(HostApi.pid))
+            settings = await process.call_in_pieces(RouterApi.current_settings)
+            self._launcher.keyring.learn_from(settings)
+            self._settings.learn_from(settings)
+            slot.settings_version = settings.version
+            status = await self._note_ports(slot, info, await process.call(HostApi.pid))
             return ServingRouter(process, status, set(info.deployments))
 
         def on_silence(silent_s: float) -> None:
@@ -122,15 +156,20 @@ class RouterSupervisor:
         finally:
             slot.is_silent = True  # if it is not adopted, the takeover need not wait until it has been killed
 
-    def _note_ports(self, slot: RouterSlot, info: RouterInfo, pid: int) -> RouterStatus:
+    async def _note_ports(self, slot: RouterSlot, info: RouterInfo, pid: int) -> RouterStatus:
         slot.grpc_address = info.grpc_address
         slot.http_address = info.http_address
         slot.has_ports = True
+        slot.lender = info.lender
         self._state.changes.notify()
+        if info.lender and slot.node.id == self._state.nodes[0].id:  # elsewhere, a closed port tells a load balancer
+            await self.held_ports.hold(slot.name, info.lender, await self._launcher.keyring.secret())
         addresses = {"grpc_address": str(info.grpc_address), "http_address": str(info.http_address)}
         return RouterStatus(id=slot.name, node=slot.node.host, pid=pid, **addresses)
 
-    async def _watch(self, slot: RouterSlot, router: ServingRouter) -> NoReturn:
+    async def _watch(self, slot: RouterSlot, router: ServingRouter) -> None:
+        """It returns once the router has left its ports to another, and closed."""
+        orders = RouterOrders(self._state, self._settings, router)
         slot.router = router
         slot.is_inherited = False
         slot.last_loss = ""
@@ -139,11 +178,13 @@ class RouterSupervisor:
             router.process.raise_when_lost(),
             router.updates.keep_sending(router.process, self._state.changes.notify),
             keep_deployments(self._state, router, self._fetch),
-            self._keep_polling(slot.name, router),
-            self._keep_saving_orders(router),
+            self._settings.keep_sending(slot, router.process),
+            self._keep_polling(slot.name, router, orders),
+            orders.keep_saving(self._launcher.store),
+            hand_over(self._state, self._launcher.store, slot, router),
         )
 
-    async def _keep_polling(self, name: str, router: ServingRouter) -> NoReturn:
+    async def _keep_polling(self, name: str, router: ServingRouter, orders: RouterOrders) -> NoReturn:
         """Each poll returns as soon as the router has an order, or its workers have changed."""
 
         def on_silence(silent_s: float) -> None:
@@ -157,17 +198,5 @@ class RouterSupervisor:
             poll = router.process.call(RouterApi.poll, _POLL_S if router.report else 0, router.report)
             router.report = await answer_within(name, poll, self._silence_limit_s, on_silence)
             router.report_current_at_s = asked_s
-            router.answers = {
-                number: router.answers[number] if number in router.answers else answer_order(self._state, order)
-                for number, order in router.report.orders.items()
-            }
-            self._state.changes.notify()
-
-    async def _keep_saving_orders(self, router: ServingRouter) -> NoReturn:
-        """An order is answered only once its effect is saved. Until then, the router keeps it for a successor."""
-        while True:
-            await self._state.changes.until(lambda: router.answers.keys() - router.saved_answers.keys())
-            answers = router.answers
-            await self._launcher.store.save()
-            router.saved_answers = answers
+            orders.take(router.report.orders)
             self._state.changes.notify()

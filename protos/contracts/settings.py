@@ -164,6 +164,15 @@ class RouterSettings:
     keep_alive_s: float = 120.0  # of an idle HTTP connection
     stored_responses_bytes: int = 256 << 20  # for `previous_response_id`, of all tenants together
     otlp_endpoint: str | None = None  # where spans go
+    version: tuple[int, int] = (0, 0)  # the epoch of the controller that read the files, and a count of its readings
+
+
+@dataclass(frozen=True)
+class Succession:
+    """How a router gets the ports of the one that it replaces."""
+
+    lenders: tuple[str, ...] = ()  # of the HTTP socket, to be tried in turn. If none lends it, the port is bound anew.
+    waits: bool = False  # whether that router still serves, so that this one must wait for `open_ports`
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,22 @@ class Admitter:
     def __init__(self, max_answers: int, max_prompt_tokens: int, tenants: Sequence[Tenant]) -> None:
         self._answers = QueueLimit("router.max_requests", max_answers, tenants)
         self._prompt_tokens = QueueLimit("router.max_prompt_tokens", max_prompt_tokens, tenants)
-        self._rates = {
-            (tenant.name, unit): RateLimit(rate)
+        self._rates: dict[tuple[str, str], RateLimit] = {}
+        self.change(max_answers, max_prompt_tokens, tenants)
+
+    def change(self, max_answers: int, max_prompt_tokens: int, tenants: Sequence[Tenant]) -> None:
+        """A tenant is known by its name, so it keeps its place in the queue and its rates when its keys change."""
+        self._answers.change(max_answers, tenants)
+        self._prompt_tokens.change(max_prompt_tokens, tenants)
+        rates = {
+            (tenant.name, unit): rate
             for tenant in tenants
             for unit, rate in (("requests", tenant.requests_per_minute), ("tokens", tenant.tokens_per_minute))
             if rate
         }
+        self._rates = {key: self._rates.get(key) or RateLimit(rate) for key, rate in rates.items()}
+        for key, rate in rates.items():
+            self._rates[key].change(rate, time.monotonic())
 
     def check_room(self, tenant: Tenant, answers: int) -> None:
         if answers > (most := self._answers.most_for(tenant)):

@@ -18,6 +18,14 @@ class RateLimit:
         self._per_s = per_minute / 60
         self._filled_s = 0.0
 
+    def change(self, per_minute: float, now_s: float) -> None:
+        """What has been spent stays spent, though a lower limit makes no debt of it."""
+        self.spend(0, now_s)
+        capacity = max(per_minute, 1)
+        self._left = min(self._left + max(capacity - self._capacity, 0), capacity)
+        self._capacity = capacity
+        self._per_s = per_minute / 60
+
     def spend(self, amount: float, now_s: float) -> float:
         """Take `amount` out, and return how long it will be until the bucket holds at least one."""
         self._left = min(self._left + max(now_s - self._filled_s, 0) * self._per_s, self._capacity) - amount
@@ -31,6 +39,10 @@ class QueueLimit:
     def __init__(self, setting: str, limit: int, tenants: Sequence[Tenant]) -> None:
         self.held: Counter[str] = Counter()  # by tenant
         self._setting = setting
+        self.change(limit, tenants)
+
+    def change(self, limit: int, tenants: Sequence[Tenant]) -> None:
+        """What is held stays held, even above the new limit."""
         self._limit = limit
         self._all_shares = sum(tenant.share for tenant in tenants if not tenant.only_looks) or 1.0
 

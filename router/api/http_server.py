@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import resource
+import socket
 from collections.abc import Callable
 
 import uvicorn
@@ -15,12 +16,13 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from moesaic.protos.admin_pb2 import StatusReply
-from moesaic.protos.process.network import Address, listen
+from moesaic.protos.process.network import Address
 from moesaic.protos.version import __version__
 from moesaic.router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from moesaic.router.api.anthropic.routes import anthropic_routes
 from moesaic.router.api.http.acceptor import Acceptor
 from moesaic.router.api.http.call import Endpoint
+from moesaic.router.api.http.certificate import Certificate
 from moesaic.router.api.http.connection import Connection
 from moesaic.router.api.http.connection_table import ConnectionTable
 from moesaic.router.api.http.errors import error_body
@@ -36,6 +38,8 @@ from moesaic.router.core.request_path import Router
 
 _SPARE_CONNECTIONS = 2048  # beyond those of a full queue. Each lengthens the garbage collector's pauses.
 _CLOSE_TIMEOUT_S = 1
+_LEAVING_KEEP_ALIVE_S = 5.0  # a connection that is closed just as its client sends a request loses that request
+_LEAVING_CHECK_S = 0.1
 _OPERATIONS = {
     "POST /v1/chat/completions": Operation("Answer a conversation, as OpenAI's chat API does", ChatBody),
     "POST /v1/completions": Operation("Continue a text", CompletionBody),
@@ -96,14 +100,26 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
     return Starlette(routes=routes, exception_handlers={HTTPException: no_route})
 
 
+def _most_connections(max_requests: int) -> int:
+    """The other half of the process's files is for gRPC's connections, the workers' streams and all else."""
+    most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(most_files // 2, max_requests + _SPARE_CONNECTIONS)
+
+
 class HttpApi:
     """The server on the HTTP port."""
 
-    def __init__(self, router: Router, address: Address, status: Callable[[], StatusReply]) -> None:
-        self._socket = listen(address, "router.http_port")
-        self.address = Address(address.host, self._socket.getsockname()[1])
+    def __init__(
+        self,
+        router: Router,
+        listener: socket.socket,
+        host: str,
+        certificate: Certificate | None,
+        status: Callable[[], StatusReply],
+    ) -> None:
+        self.address = Address(host, listener.getsockname()[1])
         settings = router.settings
-        origins = Origins(settings.allowed_origins, address.host)
+        origins = Origins(settings.allowed_origins, host)
         config = uvicorn.Config(
             OriginCheck(_app(router, status, origins), origins),
             http="h11",
@@ -113,22 +129,38 @@ class HttpApi:
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=settings.keep_alive_s,  # type: ignore[arg-type]  # a fraction works too
-            ssl_certfile=settings.tls.certificate if settings.tls else None,
-            ssl_keyfile=settings.tls.key if settings.tls else None,
         )
         config.load()
         self._server = uvicorn.Server(config)
-        # The other half of the process's files is for gRPC's connections, the workers' streams and all else.
-        most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        limit = min(most_files // 2, settings.max_requests + _SPARE_CONNECTIONS)
-        self._table = ConnectionTable(limit, settings.keep_alive_s, router.metrics.registry)
+        self._table = ConnectionTable(
+            _most_connections(settings.max_requests), settings.keep_alive_s, router.metrics.registry
+        )
+        new_connection = functools.partial(Connection, config, self._server.server_state, self._table, Pacer())
+        self._acceptor = Acceptor(listener, certificate.context if certificate else None, self._table, new_connection)
 
     async def start(self) -> None:
-        config = self._server.config
-        state = self._server.server_state
+        """Connections wait in the backlog until `accept`."""
         self._task = asyncio.create_task(self._keep_date_current())
-        new_connection = functools.partial(Connection, config, state, self._table, Pacer())
-        self._acceptor = Acceptor(self._socket, config.ssl, self._table, new_connection)
+
+    def accept(self) -> None:
+        self._acceptor.accept()
+
+    def use(self, certificate: Certificate) -> None:
+        self._acceptor.tls = certificate.context
+
+    def resize(self, max_requests: int) -> None:
+        self._table.limit = _most_connections(max_requests)
+
+    async def leave(self) -> None:
+        """Leave new connections to another router, and return once the open ones have ended."""
+        self._acceptor.stop_accepting()
+        self._table.is_leaving = True
+        while not self._table.is_empty:
+            await asyncio.sleep(_LEAVING_CHECK_S)
+            idle = self._table.idle_for(_LEAVING_KEEP_ALIVE_S)
+            for connection in [own for own in self._server.server_state.connections if own in idle]:
+                if not connection.transport.is_closing():
+                    connection.shutdown()
 
     async def close(self) -> None:
         """Give open replies a moment to end. uvicorn's own shutdown does the same, but by sleeping and polling."""

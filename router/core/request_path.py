@@ -3,62 +3,38 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import time
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
-from moesaic.protos.contracts.tenants import Tenant
-from moesaic.protos.errors import AuthenticationError, InvalidRequestError, OverloadedError, UnavailableError
-from moesaic.protos.inference_pb2 import Usage
-from moesaic.protos.process.logs import log_event
+from moesaic.protos.errors import (
+    AuthenticationError,
+    ConfigError,
+    InvalidRequestError,
+    MoesaicError,
+    OverloadedError,
+    UnavailableError,
+)
 from moesaic.protos.worker_pb2 import Job, Load
 from moesaic.router.admission.admitter import Admitter
-from moesaic.router.admission.auth import ANYONE, Access, Caller
+from moesaic.router.admission.auth import Access, Caller
 from moesaic.router.core.catalog import Catalog
 from moesaic.router.core.deployment import Deployment
+from moesaic.router.core.fallbacks import Fallbacks
+from moesaic.router.core.open_request import OpenRequest
 from moesaic.router.dispatch.backlog import Backlogs
-from moesaic.router.dispatch.fallback import Fallback, Forwarded
+from moesaic.router.dispatch.fallback import Forwarded
 from moesaic.router.dispatch.generation import Generation
 from moesaic.router.messages.checked import CheckedRequests, Reader, Result
+from moesaic.router.messages.grpc_status import CLUSTER_IS_STOPPING
 from moesaic.router.messages.served_models import UnknownModelError
-from moesaic.router.monitoring.ended_request import EndedRequest
 from moesaic.router.monitoring.metrics import Metrics
-from moesaic.router.monitoring.outcomes import cause_of
 from moesaic.router.prompts.builder import PreparedPrompt
 
 if TYPE_CHECKING:
     from moesaic.router.monitoring.spans import SpanSender
-
-logger = logging.getLogger(__name__)
-
-_OUTCOMES: dict[type[BaseException], str] = {
-    asyncio.CancelledError: "cancelled",
-    AuthenticationError: "unauthenticated",
-    InvalidRequestError: "invalid",
-    OverloadedError: "overloaded",
-    UnavailableError: "unavailable",
-}
-
-
-@dataclass(eq=False)
-class OpenRequest:
-    """A request to generate, from its arrival until its client has read the last reply."""
-
-    caller: Caller
-    tenant: Tenant = ANYONE
-    arrived_s: float = field(default_factory=time.monotonic)
-    deployment: Deployment | None = None  # once it has been read
-    answers: int = 1
-    generation: Generation | Forwarded | None = None
-    cleanup: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
-
-    @property
-    def answered_by(self) -> str:
-        """The id of the deployment that answers, or "" if none of this cluster does."""
-        return self.deployment.settings.id if self.deployment and not isinstance(self.generation, Forwarded) else ""
 
 
 class Router:
@@ -74,9 +50,8 @@ class Router:
         self.catalog = Catalog(settings.deployment, self._new_deployment)
         self._admitter = Admitter(settings.max_requests, settings.max_prompt_tokens, settings.tenants)
         self._backlogs = Backlogs()
-        fallback = settings.fallback
-        self._fallback = Fallback(fallback) if fallback and (fallback.address or fallback.url) else None
-        self._fallback_model = fallback.model if fallback and not self._fallback else None
+        self._fallbacks = Fallbacks(settings.fallback, self.catalog, self._admitter)
+        self._why_draining = CLUSTER_IS_STOPPING
         self._open_requests: set[OpenRequest] = set()
         self._request_closed = asyncio.Event()
 
@@ -107,18 +82,17 @@ class Router:
         request = OpenRequest(caller)
         self._open_requests.add(request)
         try:
-            async with request.cleanup:
+            async with request.cleanup, request.interruptible():
                 request.tenant = self.access.tenant(caller)
                 self._admitter.check_room(request.tenant, 1)
                 yield request
         except BaseException as error:
             if isinstance(error, OverloadedError) and not request.deployment:  # the autoscaler must see this demand too
                 self._count_offer(max(self.deployments.values(), key=lambda own: own.open_requests))
-            outcome = next((name for kind, name in _OUTCOMES.items() if isinstance(error, kind)), "error")
-            self._record(request, outcome, cause_of(error))
+            self._record(request, error)
             raise
         else:
-            self._record(request, request.generation.outcome if request.generation else "error")
+            self._record(request, None)
         finally:
             self._open_requests.remove(request)
             self._request_closed.set()
@@ -178,12 +152,34 @@ class Router:
                     self._request_closed.clear()
                     await self._request_closed.wait()
 
-    async def close(self) -> None:
+    def reload(self, settings: RouterSettings) -> None:
+        """Use new keys and limits, and end the open requests whose keys may no longer generate.
+
+        If it raises, the fallback is still the old one, but all else has changed.
+        """
+        self.settings = settings
+        self.access.set_tenants(settings.tenants)
+        self._admitter.change(settings.max_requests, settings.max_prompt_tokens, settings.tenants)
+        for deployment in self.deployments.values():
+            deployment.model = replace(deployment.model, max_prompts=settings.max_requests)
+        for request in list(self._open_requests):
+            try:
+                self.access.tenant(request.caller)
+            except MoesaicError:
+                request.interrupt(AuthenticationError("this request's API key is no longer valid"))
+        try:
+            self._fallbacks.change(settings.fallback)
+        except OSError as error:
+            raise ConfigError(f"cannot use router.fallback.tls_ca: {error.strerror}") from None
+
+    async def close(self, reason: str = CLUSTER_IS_STOPPING) -> None:
+        if not self.is_draining:
+            self._why_draining = reason
         self.is_draining = True
         for deployment in list(self.deployments.values()):
+            await deployment.assigner.close(self._why_draining)
             await deployment.close()
-        if self._fallback:
-            await self._fallback.close()
+        await self._fallbacks.close()
 
     def _new_deployment(self, settings: DeploymentSettings) -> Deployment:
         return Deployment(settings, self.settings, self.metrics.observe_step, self.ready_may_have_changed.set)
@@ -196,10 +192,7 @@ class Router:
         self, request: OpenRequest, checked: CheckedRequests, score_each_answer: bool
     ) -> Generation | None:
         """Return None if there is none that serves, or if it cannot take this request."""
-        if self._fallback_model not in self.catalog.names or not checked.is_portable:
-            return None
-        other = self.catalog.find(self._fallback_model)
-        if not other.workers.serving:
+        if not (other := self._fallbacks.deployment_for(checked)):
             return None
         request.cleanup.enter_context(other.in_use())
         try:
@@ -215,34 +208,20 @@ class Router:
     async def _forward(
         self, request: OpenRequest, deployment: Deployment, checked: CheckedRequests
     ) -> Forwarded | None:
-        """Pass a request on to the fallback, or return None if it must stay here.
-
-        A request is passed on only once, so two clusters can back each other up.
-        """
-        if not self._fallback or not checked.is_portable or request.caller.is_forwarded:
-            return None
         if self.is_draining and not any(isinstance(other.generation, Generation) for other in self._open_requests):
             return None  # forwarded requests alone must not prolong a drain
-        async with contextlib.AsyncExitStack() as attempt:
-            attempt.enter_context(self._admitter.admit(request.tenant, checked.answers))
-            charge = functools.partial(self._admitter.charge, request.tenant, "tokens")
-            try:
-                call = self._fallback.generate(checked.first(), request.caller, charge)
-                forwarded = await attempt.enter_async_context(call)
-            except (UnavailableError, OverloadedError):
-                if self.is_draining or not deployment.assigner.can_wait:
-                    raise
-                self._admitter.charge(request.tenant, "requests", -1)  # it will be admitted a second time
-                return None
-            request.cleanup.push_async_exit(attempt.pop_all())
-        self.metrics.forwarded.inc()
+        forwarded = await self._fallbacks.forward(
+            request, checked, can_stay=lambda: not self.is_draining and deployment.assigner.can_wait
+        )
+        if forwarded:
+            self.metrics.forwarded.inc()
         return forwarded
 
     async def _start(
         self, request: OpenRequest, deployment: Deployment, checked: CheckedRequests, score_each_answer: bool
     ) -> Generation:
         if self.is_draining:
-            raise UnavailableError("the cluster is stopping")
+            raise UnavailableError(self._why_draining)
         tenant = request.tenant
         kv_tokens = deployment.assigner.largest_cache_tokens()
         with contextlib.ExitStack() as attempt:
@@ -266,22 +245,9 @@ class Router:
         generation.start(prompts, job, deployment.preparer.builder, score_each_answer)
         return generation
 
-    def _record(self, request: OpenRequest, outcome: str, cause: str = "") -> None:
-        ended = _as_ended(request, outcome, cause)
-        if request.deployment and ended.deployment and outcome in ("stop", "length"):
-            request.deployment.finished += 1
+    def _record(self, request: OpenRequest, error: BaseException | None) -> None:
+        ended = request.end(error)
         self.metrics.observe_ended(ended)
-        log_event(
-            logger,
-            "request ended",
-            request_id=request.caller.request_id,
-            tenant=request.tenant.name,
-            deployment=request.answered_by,
-            outcome=outcome,
-            prompt_tokens=request.generation.usage.prompt_tokens if request.generation else 0,
-            completion_tokens=request.generation.usage.completion_tokens if request.generation else 0,
-            duration_s=round(time.monotonic() - request.arrived_s, 4),
-        )
         if self.spans:
             self.spans.record(ended)
 
@@ -290,26 +256,6 @@ def _span_sender(endpoint: str) -> "SpanSender":
     from moesaic.router.monitoring.spans import SpanSender  # so that OpenTelemetry is loaded only if it is used
 
     return SpanSender(endpoint)
-
-
-def _as_ended(request: OpenRequest, outcome: str, cause: str) -> EndedRequest:
-    generation = request.generation
-    local = generation if isinstance(generation, Generation) else None
-    return EndedRequest(
-        traceparent=request.caller.traceparent,
-        request_id=request.caller.request_id,
-        tenant=request.tenant.name,
-        outcome=outcome,
-        arrived_s=request.arrived_s,
-        model=generation.model if generation else None,
-        deployment=request.answered_by or None,
-        answers=request.answers,
-        cause=cause,
-        usage=generation.usage if generation else Usage(),
-        is_forwarded=isinstance(generation, Forwarded),
-        phase_starts_s=(local.arrived_s, local.admitted_s, local.first_token_s) if local else (),
-        generated_s=local.ended_s if local else None,
-    )
 
 
 def _size_in_tokens(prompts: list[PreparedPrompt]) -> int:

@@ -1,5 +1,6 @@
 """The whole state of a cluster. What is saved of it lasts only as long as the cluster, and is no stored format."""
 
+import enum
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -40,6 +41,14 @@ class ServingRouter:
     updates: Updates = field(default_factory=Updates)
 
 
+class SlotStage(enum.Enum):
+    """While a router is being replaced, two slots have its name: the old one first, and then the new one."""
+
+    JOINING = enum.auto()  # the old one still serves
+    SERVING = enum.auto()
+    LEAVING = enum.auto()  # the new one serves
+
+
 @dataclass(eq=False)
 class RouterSlot(Record):
     """A place for one router. A replacement listens on the same ports."""
@@ -50,15 +59,21 @@ class RouterSlot(Record):
     http_address: Address
     starts: int = 0
     last_loss: str = ""  # why it has no router
+    stage: SlotStage = SlotStage.SERVING
+    serial: int = 0  # among the slots that have joined, which keeps the names of processes apart
+    is_outdated: bool = False  # its router is to be replaced
 
     router: ServingRouter | None = field(init=False, default=None)
     has_ports: bool = field(init=False, default=False)
     is_inherited: bool = field(init=False, default=False)  # an earlier controller's router may still run in it
     is_silent: bool = field(init=False, default=False)  # that router does not answer
+    settings_version: tuple[int, int] | None = field(init=False, default=None)  # None while no process has settings
+    reload_problem: str = field(init=False, default="")  # the files that its router could not use at the last reload
+    lender: str = field(init=False, default="")  # of its router's HTTP socket
 
     @property
     def process_name(self) -> str:
-        return f"{self.name}#{self.starts}"
+        return f"{self.name}#{self.serial}.{self.starts}" if self.serial else f"{self.name}#{self.starts}"
 
 
 @dataclass(eq=False)
@@ -77,6 +92,9 @@ class ClusterState(Record):
     epoch: int = 1  # the number of the controller
     has_started: bool = False  # until then, any loss ends the cluster with its error
     is_stopping: bool = False
+    has_admin_key: bool = False
+    routers_joined: int = 0
+    replacement_failure: str = ""  # why outdated routers are left as they are, until the next reload
 
     changes: Changes = field(init=False, default_factory=Changes)
 
@@ -168,16 +186,21 @@ class ClusterState(Record):
                 return False
         return True
 
+    def twin_of(self, slot: RouterSlot) -> RouterSlot | None:
+        """The slot that replaces this one, or that it replaces."""
+        return next((own for own in self.router_slots if own.name == slot.name and own is not slot), None)
+
     def note_loss(self, process: str, reason: str) -> None:
         self.losses = [*self.losses, Loss(time_s=time.time(), process=process, reason=reason)][-_KEPT_LOSSES:]
 
     def router_shares(self, deployment: Deployment) -> dict[ServingRouter, list[Group]]:
         """Return the groups that each router should send a deployment's requests to."""
         groups = deployment.serving_groups
-        sizes = len(self.router_slots), len(groups), deployment.attention.wanted
+        numbers = {name: index for index, name in enumerate(dict.fromkeys(own.name for own in self.router_slots))}
+        sizes = len(numbers), len(groups), deployment.attention.wanted
         return {
-            slot.router: [groups[index] for index in router_share(number, *sizes)] if groups else []
-            for number, slot in enumerate(self.router_slots)
+            slot.router: [groups[index] for index in router_share(numbers[slot.name], *sizes)] if groups else []
+            for slot in self.router_slots
             if slot.router
         }
 

@@ -25,7 +25,10 @@ WINDOW_BYTES = 64 << 10
 MESSAGE_TIMEOUT_S = 120.0
 
 _INFERENCE = "/moesaic.v1.Inference/"
-_MAX_SHORT_BYTES = 4096  # of any other service's message. What is this short is never refused for lack of room.
+_OWN_SERVICES = "/moesaic.v1."
+_WITH_SETTINGS = ("/moesaic.v1.Admin/Deploy", "/moesaic.v1.Admin/Reload")
+_MAX_SETTINGS_BYTES = 64 << 10
+_MAX_SHORT_BYTES = 4096  # of any other message. What is this short is never refused for lack of room.
 
 _release: ContextVar[Callable[[], None]] = ContextVar("release")
 
@@ -39,6 +42,8 @@ class MessageLimiter(grpc.aio.ServerInterceptor):
     """An interceptor that limits the memory and the time that each call's messages may take."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
+        self._open_calls: set[object] = set()  # of Inference and Admin. A watch of the router's health never ends.
+        self._call_ended = asyncio.Event()
         self._turns = ReadTurns()
         self._messages = ByteBudget(MAX_HELD_REQUEST_BYTES, "request messages")
         self._replies = ByteBudget(MAX_HELD_REPLY_BYTES, "unread replies")
@@ -54,6 +59,8 @@ class MessageLimiter(grpc.aio.ServerInterceptor):
 
         async def serve(unread: object, context: Any) -> None:
             holder = object()
+            if details.method.startswith(_OWN_SERVICES):
+                self._open_calls.add(holder)
             _release.set(lambda: self._messages.release(holder))
             try:
                 await self._serve(handler, self._requests(details.method, handler, context, holder), context, holder)
@@ -65,11 +72,18 @@ class MessageLimiter(grpc.aio.ServerInterceptor):
                 free_locals(error)
                 raise
             finally:
+                self._open_calls.discard(holder)
+                self._call_ended.set()
                 self._messages.release(holder)
                 self._replies.release(holder)
 
         serializer = handler.response_serializer if handler.response_streaming else None
         return grpc.stream_stream_rpc_method_handler(serve, response_serializer=serializer)
+
+    async def wait_until_idle(self) -> None:
+        while self._open_calls:
+            self._call_ended.clear()
+            await self._call_ended.wait()
 
     async def _serve(self, handler: Any, requests: AsyncIterator[Any], context: Any, holder: object) -> None:
         function = handler.unary_unary or handler.unary_stream or handler.stream_unary or handler.stream_stream
@@ -92,8 +106,8 @@ class MessageLimiter(grpc.aio.ServerInterceptor):
         while (data := await self._read(context)) is not grpc.aio.EOF:
             if method.startswith(_INFERENCE):
                 self._messages.hold(holder, len(data))
-            elif len(data) > _MAX_SHORT_BYTES:
-                raise InvalidRequestError(f"the message is larger than the limit of {_MAX_SHORT_BYTES:,} bytes")
+            elif len(data) > (most := _MAX_SETTINGS_BYTES if method in _WITH_SETTINGS else _MAX_SHORT_BYTES):
+                raise InvalidRequestError(f"the message is larger than the limit of {most:,} bytes")
             yield _parse(handler, data)
 
     async def _read(self, context: Any) -> Any:

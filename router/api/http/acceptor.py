@@ -21,7 +21,7 @@ _MAX_ACCEPTS_PER_TURN = 16
 
 
 class Acceptor:
-    """Accepts connections on the listening socket, and advances the connection table's clock."""
+    """Accepts connections on the listening socket once told to, and advances the connection table's clock."""
 
     def __init__(
         self,
@@ -31,12 +31,22 @@ class Acceptor:
         new_connection: Callable[[], Connection],
     ) -> None:
         self._listener = listener
-        self._tls = tls
+        self.tls = tls
+        self._is_accepting = False
         self._table = table
         self._new_connection = new_connection
         self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
         self._tick()
+
+    def accept(self) -> None:
+        self._is_accepting = True
+        self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def stop_accepting(self) -> None:
+        """The socket stays open, and other processes that have it take the connections."""
+        self._is_accepting = False
+        self._loop.remove_reader(self._listener.fileno())
 
     def close(self) -> None:
         self._timer.cancel()
@@ -47,7 +57,8 @@ class Acceptor:
         self._is_idle = self._table.is_empty
         self._timer: asyncio.TimerHandle = self._loop.call_later(_IDLE_TICK_S if self._is_idle else _TICK_S, self._tick)
         self._table.advance(_TICK_S)
-        self._loop.add_reader(self._listener.fileno(), self._accept)
+        if self._is_accepting:
+            self.accept()
 
     def _accept(self) -> None:
         if self._is_idle:
@@ -77,7 +88,7 @@ class Acceptor:
     async def _open(self, connection: Connection, client: socket.socket) -> None:
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await self._loop.connect_accepted_socket(lambda: connection, client, ssl=self._tls)
+            await self._loop.connect_accepted_socket(lambda: connection, client, ssl=self.tls)
         except OSError:  # the client has left, or does not speak TLS
             self._table.remove(connection)
         finally:

@@ -145,8 +145,11 @@ class Connection(H11Protocol):
         async def send_or_hold_the_end(message: Message) -> None:
             nonlocal ends_early
             if message["type"] == "http.response.start":
-                if self.cycle and (self.table.is_crowded or self.conn.they_are_waiting_for_100_continue):
+                is_unwanted = self.table.is_crowded or self.table.is_leaving
+                if self.cycle and (is_unwanted or self.conn.they_are_waiting_for_100_continue):
                     self.cycle.keep_alive = False
+                if self.table.is_leaving:  # a client that is not told may send its next request before it notices
+                    message = {**message, "headers": [*message.get("headers", ()), (b"connection", b"close")]}
             elif not message.get("more_body") and self.conn.their_state is h11.SEND_BODY:
                 ends_early = True
                 message = {**message, "more_body": True}

@@ -54,7 +54,8 @@ class ConnectionTable:
     def __init__(self, limit: int, keep_alive_s: float, registry: CollectorRegistry) -> None:
         self.bodies = ByteBudget(MAX_HELD_REQUEST_BYTES, "request bodies")
         self.replies = ByteBudget(MAX_HELD_REPLY_BYTES, "unread replies")
-        self._limit = limit
+        self.limit = limit
+        self.is_leaving = False  # then each connection ends with its next reply
         self._now_s = 0.0
         self._removed = asyncio.Event()
         self._phases: dict[Droppable, Phase] = {}
@@ -80,7 +81,7 @@ class ConnectionTable:
 
     @property
     def is_crowded(self) -> bool:
-        return len(self._phases) > self._limit * _ANSWERING_SHARE
+        return len(self._phases) > self.limit * _ANSWERING_SHARE
 
     def phase(self, connection: Droppable) -> Phase | None:
         return self._phases.get(connection)
@@ -101,18 +102,21 @@ class ConnectionTable:
             self._removed.clear()
             await self._removed.wait()
 
+    def idle_for(self, least_s: float) -> set[Droppable]:
+        return {own for own, since_s in self._since_s[Phase.IDLE].items() if self._now_s - since_s >= least_s}
+
     def count_drop(self, reason: DropReason) -> None:
         self._dropped.labels(reason.value).inc()
 
     def check_room_to_answer(self) -> None:
-        if len(self._since_s[Phase.ANSWERING]) > self._limit * _ANSWERING_SHARE:
-            raise OverloadedError(f"the router is near its limit of {self._limit:,} HTTP connections: try again later")
+        if len(self._since_s[Phase.ANSWERING]) > self.limit * _ANSWERING_SHARE:
+            raise OverloadedError(f"the router is near its limit of {self.limit:,} HTTP connections: try again later")
 
     def can_take_another(self) -> bool:
-        return len(self._phases) < self._limit or self._least_useful() is not None
+        return len(self._phases) < self.limit or self._least_useful() is not None
 
     def make_room(self) -> None:
-        if len(self._phases) >= self._limit and (connection := self._least_useful()):
+        if len(self._phases) >= self.limit and (connection := self._least_useful()):
             connection.drop(DropReason.CONNECTION_LIMIT)
 
     def advance(self, elapsed_s: float) -> None:

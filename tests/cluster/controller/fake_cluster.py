@@ -18,8 +18,9 @@ from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.store import save_first, take_over
 from moesaic.cluster.layout.beside import lay_out_all
 from moesaic.cluster.layout.node_assignment import Node
-from moesaic.protos.admin_pb2 import DeployRequest, ScaleRequest
+from moesaic.protos.admin_pb2 import DeployRequest, ReloadRequest, ScaleRequest
 from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
+from moesaic.protos.contracts.router_report import PortState
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from tests.cluster.controller.fake_processes import FakeAttentionWorker, FakeExpertWorker, FakeRouter
 from tests.cluster.controller.fake_runtime import RUNTIME, FakeRuntime, Host
@@ -79,6 +80,8 @@ class FakeCluster:
         self.store_works.set()
         self.hosts = {}  # all that were ever started
         self.ports = itertools.count(1000)
+        self.keys = [API_KEY]  # that routers should have
+        self.revoked = set()  # by a reload that has returned
         self.kernels = "fake"  # of the workers that load from now on
         self.load_s = {}  # by process, where it is not the usual
         self.stream_s = 0.4  # how long a worker's streams go on once it is out of service
@@ -116,9 +119,9 @@ class FakeCluster:
     async def order(self, order):
         """Give it to a router, and again if it is not answered. Returns the refusal."""
         while True:
-            await self.until(lambda: self.running(FakeRouter))
+            await self.until(lambda: self.listening)
             with contextlib.suppress(TimeoutError):
-                return await self.running(FakeRouter)[0].give(order)
+                return await self.listening[0].give(order)
 
     async def scale(self, **sizes):
         assert await self.order(ScaleRequest(**sizes)) == ""
@@ -130,6 +133,17 @@ class FakeCluster:
         assert await self.order(order) == ""
         await self.settle()
         return next(own for own in self.status.rollouts if own.id == order.rollout_id)
+
+    async def change_key(self, key, path):
+        """Write a keys file with only this key, and reload until every router has it."""
+        path.write_text(f"tenants: {{only: {{key: {key}}}}}")
+        while refusal := await self.order(ReloadRequest(settings=f"router.keys_file: {path}")):
+            assert "is silent" in refusal
+        self.revoked.update(self.keys)
+        self.keys = [key]
+        for host in self.alive.values():
+            if isinstance(host.object, FakeRouter):
+                self.check_keys(host.object, host.object.settings)
 
     @property
     def runtime(self):
@@ -150,7 +164,7 @@ class FakeCluster:
             self._controller.stop(drain)
         await self.until(lambda: self.has_ended and not self._controllers)
         assert (list(self.alive), self.store, self.node_request) == ([], {}, ["another job's"])
-        secrets = {API_KEY, *(host.object.settings.secret for host in self.hosts.values() if host.object)}
+        secrets = {API_KEY, *self.keys, *(host.object.settings.secret for host in self.hosts.values() if host.object)}
         assert not [secret for secret in secrets for saved in self._ever_saved if secret.encode() in saved]
         assert not self.violations, self.violations
 
@@ -175,6 +189,10 @@ class FakeCluster:
         return [host.object for host in self.hosts.values() if host.is_running and isinstance(host.object, kind)]
 
     @property
+    def listening(self):
+        return [own for own in self.running(FakeRouter) if own.ports is PortState.OPEN]
+
+    @property
     def status(self):
         return self.running(FakeRouter)[0].status
 
@@ -196,6 +214,8 @@ class FakeCluster:
         status = self.status
         if status.controller.epoch != int(self.store.get("epoch", 1)):
             return "the status is from an earlier controller"
+        if (status.routers_to_replace and not status.router_replacement_failure) or routers != self.listening:
+            return "a router is being replaced"
         if any(own.state == "running" for own in status.rollouts):
             return "a rollout is running"
         if any(own.state != "serving" for own in status.deployments):
@@ -210,7 +230,7 @@ class FakeCluster:
         used = [own.in_service for own in routers]
         if set().union(*used) != ready or (len(ready) <= 64 and any(own != ready for own in used)):
             return "a router has the wrong workers"
-        if any([tenant.key for tenant in own.settings.tenants] != [API_KEY] for own in routers):
+        if any([tenant.key for tenant in own.settings.tenants] != self.keys for own in routers):
             return "a router has the wrong keys"
         return next(filter(None, (self._unsettled_in(own.id) for own in status.deployments)), "")
 
@@ -260,6 +280,9 @@ class FakeCluster:
             for own in router.deployments
             if not router.host.was_hurt
         )
+        if isinstance(host.object, FakeRouter) and host.object.workers and not host.was_hurt and not self._is_ending:
+            if host.object.ports is not PortState.CLOSED:
+                self.violations.append(f"{name} is killed before it has drained")
         if not host.was_hurt and not self._is_ending and is_in_use:
             if isinstance(host.object, FakeExpertWorker):
                 host.object.loaded = set()
@@ -268,7 +291,7 @@ class FakeCluster:
             has_streams = any(router.open_jobs(name) for router in self.running(FakeRouter) if not router.host.was_hurt)
             if has_streams and self.stream_s < self._first.config.drain_timeout_s:
                 self.violations.append(f"{name} is killed before it has drained")
-        host.die()
+        host.die(is_killed=True)
 
     def save(self, key, value):
         known = self._saved_names()
@@ -287,6 +310,16 @@ class FakeCluster:
             address,
             caller.settings.secret,
         )
+
+    def check_keys(self, router, settings):
+        if self.revoked.intersection(tenant.key for tenant in settings.tenants):
+            self.violations.append(f"{router.host.name} has a key that was revoked")
+
+    def check_may_leave(self, router):
+        """Another router must accept its connections and be able to serve them, unless a fault has just struck."""
+        able = [own for own in router.twins if own.ports is PortState.OPENING and own.in_service and own.shares]
+        if not able and not any(own.was_hurt or own.has_crashed for own in self.hosts.values()):
+            self.violations.append(f"{router.host.name} leaves before another router can serve in its place")
 
     def check_loaded(self, caller, peers, placement):
         for name in peers:

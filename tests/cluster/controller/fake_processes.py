@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import itertools
+import pickle
 
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, RouterApi
 from moesaic.cluster.controller.processes.waits import Changes, now_s
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
-from moesaic.protos.contracts.router_report import DeploymentReport, RouterInfo, RouterReport
+from moesaic.protos.contracts.router_report import DeploymentReport, PortState, RouterInfo, RouterReport
 from moesaic.protos.contracts.settings import WorkerInfo
-from moesaic.protos.errors import UnavailableError
+from moesaic.protos.errors import ConfigError, UnavailableError
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load, Vocabulary
 
@@ -18,10 +19,16 @@ STEP_S = 0.05  # an attention worker follows a placement only after its present 
 
 
 class FakeRouter:
-    def __init__(self, host, settings, grpc_address, http_address):
+    def __init__(self, host, settings, grpc_address, http_address, succession):
         self.host, self.world, self.settings = host, host.world, settings
         self.addresses = [Address(own.host, own.port or next(self.world.ports)) for own in (grpc_address, http_address)]
         self.is_draining = False
+        self.first_settings = settings
+        self.world.check_keys(self, settings)
+        self.config_yaml = ""
+        self.ports = PortState.WAITING if succession.waits else PortState.OPEN
+        if not succession.waits and self._is_port_taken():
+            raise ConfigError(f"{host.name}: cannot listen on {grpc_address}")
         self.deployments, self.shares, self.owners, self.streams_until_s = set(), {}, {}, {}
         self.workers, self.in_service, self.busy_until_s = {}, frozenset(), {}
         self.status = StatusReply()
@@ -66,6 +73,8 @@ class FakeRouter:
         return Vocabulary(size=1)
 
     def open_requests(self, deployment):
+        if self.ports in (PortState.WAITING, PortState.CLOSED):
+            return 0
         return int(bool(self.shares.get(deployment)) or now_s() < self.streams_until_s.get(deployment, 0))
 
     async def set_traffic(self, traffic):
@@ -90,6 +99,53 @@ class FakeRouter:
 
     async def show_load(self, rows):
         pass
+
+    async def show_config(self, yaml):
+        self.config_yaml = yaml
+
+    async def current_settings(self):
+        return self.settings
+
+    async def reload_from_pieces(self, *pieces):
+        settings = pickle.loads(b"".join(pieces))
+        if settings.version >= self.settings.version:
+            self.world.check_keys(self, settings)
+            self.settings = settings
+        return ""
+
+    async def open_ports(self):
+        async def bind():
+            while self._is_port_taken():
+                await self.host.work(STEP_S)
+            self._enter(PortState.OPEN)
+
+        if self.ports is PortState.WAITING:
+            self._enter(PortState.OPENING)
+            self.host.spawn(bind())
+
+    async def leave(self, timeout_s):
+        async def drain():
+            await self.host.work(min(self.world.stream_s, timeout_s))
+            self._enter(PortState.CLOSED)
+
+        if self.ports not in (PortState.LEAVING, PortState.CLOSED):
+            self.world.check_may_leave(self)
+            self._enter(PortState.LEAVING)
+            self.host.spawn(drain())
+
+    @property
+    def twins(self):
+        """The other living routers with its address."""
+        routers = [host.object for host in self.world.alive.values() if isinstance(host.object, FakeRouter)]
+        same_node = [own for own in routers if own is not self and own.host.node == self.host.node]
+        return [own for own in same_node if own.addresses == self.addresses]
+
+    def _is_port_taken(self):
+        return any(own.ports is PortState.OPEN for own in self.twins)
+
+    def _enter(self, ports):
+        self.ports = ports
+        self._changes.notify()
 
     async def poll(self, wait_s, known):
         with contextlib.suppress(TimeoutError):
@@ -118,6 +174,7 @@ class FakeRouter:
             in_service=self.in_service,
             open_jobs={name: self.open_jobs(name) for name in reached},
             troubles={name: "it is silent" for name in known if name not in reached},
+            ports=self.ports,
         )
 
 

@@ -32,7 +32,7 @@ class Host:
         self.object = None
         self.epoch = self.progress = 0
         self.is_alive = True
-        self.is_frozen = False
+        self.is_frozen = self.has_crashed = False
         self.was_hurt = False  # by a fault, so it may lag behind, and the controller may give it up
         self.changes = Changes()
         self._tasks, self._replies = set(), set()
@@ -52,7 +52,8 @@ class Host:
         self.was_hurt = True
         self.changes.notify()
 
-    def die(self):
+    def die(self, is_killed=False):
+        self.has_crashed = not is_killed
         self.is_alive = False
         for task in self._tasks:
             task.cancel()

@@ -2,7 +2,8 @@
 
 `FakeCluster` checks all along that no attention worker uses an expert copy that is not loaded, that no healthy worker
 is killed before it has drained, that links stay inside a group, that a new group gets no requests before it can serve,
-and that a successor would know of every process. At the end it checks that no process is left, and that no secret was
+that no router has a revoked key or leaves before another can serve, and that a successor would know of every process.
+At the end it checks that no process is left, and that no secret was
 ever saved.
 
 The slow suite tries every fault at every step. The quick one gives each fault every 16th step, in turn, or fewer
@@ -12,12 +13,16 @@ in the longest operations.
 import functools
 import logging
 import re
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from moesaic.protos.admin_pb2 import ReloadRequest
 from tests.cluster.controller.fake_cluster import FakeCluster, Fault
+from tests.cluster.controller.fake_processes import FakeRouter
 from tests.cluster.controller.fake_runtime import RUNTIME
 from tests.cluster.controller.virtual_time import run_in_virtual_time
 
@@ -67,6 +72,21 @@ async def redeploy(cluster):
     assert rollout.state == "done" or "was lost" in rollout.detail or "router" in rollout.detail
 
 
+async def change_key(cluster):
+    with tempfile.TemporaryDirectory() as folder:
+        await cluster.change_key("sk-the-next-one", Path(folder) / "keys.yaml")
+        await cluster.settle()
+
+
+async def replace_routers(cluster):
+    old = cluster.running(FakeRouter)
+    while refusal := await cluster.order(ReloadRequest(settings="router.keep_alive_s: 7")):
+        assert "is silent" in refusal
+    await cluster.settle()
+    assert not any(own.host.is_alive for own in old)
+    assert [own.first_settings.keep_alive_s for own in cluster.running(FakeRouter)] == [7] * len(old)
+
+
 OPERATIONS = {
     "start": Operation({}, None, (1, 2)),
     "move": Operation({"experts.rebalance_s": 1.3}, move, (1, 2)),
@@ -79,6 +99,8 @@ OPERATIONS = {
     "group removed": Operation({"groups": 2}, scale(groups=1), (1, 2)),
     "group lost": Operation({"groups": 2}, replace_group, (2, 4), thinning=3),
     "deploy": Operation({}, redeploy, (1, 2), thinning=2),
+    "reload": Operation({"router.replicas": 2, "router.http_port": 0}, change_key, (1, 2)),
+    "router replaced": Operation({}, replace_routers, (1, 2)),
     "takeover": Operation({}, replace_controller, (1, 2)),
     "stop": Operation({}, FakeCluster.stop, (0, 0)),
 }

@@ -56,7 +56,7 @@ def until_closed(client):
 
 def with_small_buffers(cluster):
     """The kernel would take megabytes of a reply that nobody reads."""
-    cluster.router._http._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    cluster.router._ports.http._acceptor._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
     return cluster
 
 

@@ -1,0 +1,1 @@
+"""Carrying out the orders that operators give through `Admin`."""

@@ -14,7 +14,7 @@ _READ_AT_START = ("allowed_origins", "keep_alive_s", "stored_responses", "otlp_e
 def reloaded(started: Config, running: Config, given: Config, from_defaults: bool) -> Config:
     """Return `started` with the router's keys from `given`.
 
-    Other keys may be repeated, as they were at the start or as they are in `running`, so that a whole file can be given.
+    Other keys may be repeated, as they were at the start or as in `running`, so that a whole file can be given.
     """
     for key in sorted(set(differences(given, started)) & set(differences(given, running))):
         section, _, rest = key.partition(".")

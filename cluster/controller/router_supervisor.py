@@ -58,6 +58,8 @@ class RouterSupervisor:
         state = self._state
         pause = ReplacementPause()
         inherited = await self._launcher.runtime.find(slot.process_name, state.epoch) if slot.is_inherited else None
+        if slot.is_inherited and not inherited and give_up_slot(state, slot):
+            return
         while True:
             started_s = now_s()
             try:

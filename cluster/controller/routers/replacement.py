@@ -45,14 +45,20 @@ def _next_to_replace(state: ClusterState) -> RouterSlot | None:
         return None
     if any(slot.stage is not SlotStage.SERVING for slot in state.router_slots):
         return None
-    return next((slot for slot in state.router_slots if slot.is_outdated and slot.router), None)
+    return next(
+        (slot for slot in state.router_slots if slot.is_outdated and _ports(slot.router) is PortState.OPEN), None
+    )
+
+
+def _ports(router: ServingRouter | None) -> PortState | None:
+    return router.report.ports if router and router.report else None
 
 
 async def hand_over(state: ClusterState, store: StateStore, slot: RouterSlot, router: ServingRouter) -> None:
     """Take one router through the stages of its slot. It returns once the router has left and closed."""
 
     def ports() -> PortState | None:
-        return router.report.ports if router.report else None
+        return _ports(router)
 
     await state.changes.until(ports)
     if ports() in (PortState.WAITING, PortState.OPENING) or slot.stage is SlotStage.JOINING:
@@ -87,7 +93,7 @@ def _has_caught_up(state: ClusterState, router: ServingRouter) -> bool:
 
 
 def give_up_slot(state: ClusterState, slot: RouterSlot) -> bool:
-    """Remove a slot whose process has been killed, if its twin goes on in its place. Return whether it was removed."""
+    """Remove a slot whose process is gone, if its twin goes on in its place. Return whether it was removed."""
     twin = state.twin_of(slot)
     if not twin or twin.stage is SlotStage.LEAVING:
         return False

@@ -280,9 +280,9 @@ class FakeCluster:
             for own in router.deployments
             if not router.host.was_hurt
         )
-        if isinstance(host.object, FakeRouter) and host.object.workers and not host.was_hurt and not self._is_ending:
-            if host.object.ports is not PortState.CLOSED:
-                self.violations.append(f"{name} is killed before it has drained")
+        may_serve = isinstance(host.object, FakeRouter) and host.object.ports is not PortState.CLOSED
+        if may_serve and host.object.workers and not host.was_hurt and not self._is_ending:
+            self.violations.append(f"{name} is killed before it has drained")
         if not host.was_hurt and not self._is_ending and is_in_use:
             if isinstance(host.object, FakeExpertWorker):
                 host.object.loaded = set()

@@ -119,9 +119,7 @@ def measure(admin: Client, addresses: Sequence[str], keys_file: Path, arguments:
     with Client(addresses, api_key=_STEADY_KEY) as steady, Streams(steady, requests) as streams:
         for number in range(arguments.revocations):
             refused_s, returned_s = revoke(admin, addresses, keys_file, number)
-            print(
-                f"revocation {number + 1}: refused everywhere after {refused_s:.3f} s, returned after {returned_s:.3f} s"
-            )
+            print(f"revocation {number + 1}: refused after {refused_s:.3f} s, returned after {returned_s:.3f} s")
             refusals_s.append(refused_s)
         longest_s = max(refusals_s, default=0)
         print(f"longest {longest_s:.3f} s (target {TARGET_S:.3f}), median {statistics.median(refusals_s or [0]):.3f} s")

@@ -186,7 +186,6 @@ class Router:
 
     def _count_offer(self, deployment: Deployment) -> None:
         deployment.offered += 1
-        self.metrics.offered += 1
 
     async def _start_on_fallback_model(
         self, request: OpenRequest, checked: CheckedRequests, score_each_answer: bool

@@ -195,7 +195,8 @@ class RouterSupervisor:
                 self._state.changes.notify()
 
         while True:
-            is_current = all(map(router.updates.is_delivered, (RouterApi.set_traffic, RouterApi.set_workers)))
+            is_delivered = router.updates.is_delivered
+            is_current = is_delivered(RouterApi.set_traffic) and is_delivered(RouterApi.set_workers)
             asked_s = now_s() if is_current else -math.inf
             poll = router.process.call(RouterApi.poll, _POLL_S if router.report else 0, router.report)
             router.report = await answer_within(name, poll, self._silence_limit_s, on_silence)

@@ -100,7 +100,8 @@ class GrpcServer:
     def _bind(self, address: str) -> int:
         if not self._certificate:
             return self._server.add_insecure_port(address)
-        credentials = grpc.dynamic_ssl_server_credentials(_for_grpc(self._certificate), self._new_certificate)
+        fetch: Any = self._new_certificate  # gRPC takes None for no change, though its type stubs do not say so
+        credentials = grpc.dynamic_ssl_server_credentials(_for_grpc(self._certificate), fetch)
         return self._server.add_secure_port(address, credentials)
 
     def _new_certificate(self) -> grpc.ServerCertificateConfiguration | None:

@@ -22,6 +22,8 @@ SLOWEST_FILES = (
     "test_real_model.py",
     "test_resilience.py",
     "test_serve.py",
+    "test_head_returns.py",
+    "test_upgrade.py",
     "test_monitoring.py",
     "test_families.py",
     "test_install.py",

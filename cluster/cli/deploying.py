@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -34,11 +34,12 @@ def deploy(
 ) -> None:
     """Add a model, replace one, change its settings, or give it a share of a name's requests."""
     from moesaic.cluster.config.loader import load_config
+    from moesaic.cluster.config.printing import given_values
 
-    given = load_config(config, settings or ()).model_dump(mode="json", exclude_unset=True)
+    given = given_values(load_config(config, settings or ()))
     if (folder := typed_path(model)).is_dir():  # the controller has another working directory
         model = str(folder.resolve())
-    rollout_id = client.deploy(model, name=name, share=share, settings=_as_given(given), from_defaults=bool(config))
+    rollout_id = client.deploy(model, name=name, share=share, settings=given, from_defaults=bool(config))
     if not wait:
         say("The controller has the order.")
         return
@@ -100,8 +101,3 @@ def _follow(client: Client, progress: Callable[[StatusReply], list[str]]) -> Sta
 def _activities(status: StatusReply, deployment: str) -> Iterable[str]:
     is_known = any(own.id == deployment for own in status.deployments)
     return describe_troubles(of_deployment(status, deployment)) if is_known else ()
-
-
-def _as_given(values: dict[str, Any]) -> dict[str, Any]:
-    """A key that was cleared is sent as "", since a null would count as not given."""
-    return {key: _as_given(own) if isinstance(own, dict) else "" if own is None else own for key, own in values.items()}

@@ -25,7 +25,6 @@ class Metrics:
     """
 
     def __init__(self, total_load: Callable[[], Load], ready: Callable[[], bool]) -> None:
-        self.offered = 0  # requests
         self.registry = registry = CollectorRegistry()
         self.measured = ControllerGauges()
         self.status: Callable[[], StatusReply] | None = None  # the router's own, which has each deployment's load

@@ -1,7 +1,7 @@
 """The two promises to users: their programs keep working, and their files keep opening.
 
-These tests use only what docs/api.md calls public, and they also pass on Moesaic 0.1.0 (commit 5466385). If one fails,
-mend the product. Never write the files in `v0_1_0/` again; a later release gets a folder of its own.
+These tests use only what docs/api.md calls public, and all but the upgrade's also pass on Moesaic 0.1.0 (commit
+5466385). If one fails, mend the product. Never write the files in `v0_1_0/` again; a later release gets its own folder.
 
 | in `v0_1_0/` | came from |
 |---|---|

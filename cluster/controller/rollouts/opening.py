@@ -50,8 +50,8 @@ async def _open(state: ClusterState, rollout: Rollout) -> None:
     settings = await _in_background(lambda: deployment_settings(config, model, rollout.number))
     named = [own for own in state.by_traffic if own.name == rollout.name]
     for own in named:
-        same_place = {"number": settings.number, "source": settings.source, "folder": settings.folder}
-        has_same_weights = own.checkpoint == model.fingerprint and replace(own.settings, **same_place) == settings
+        moved = replace(own.settings, number=settings.number, source=settings.source, folder=settings.folder)
+        has_same_weights = own.checkpoint == model.fingerprint and moved == settings
         if has_same_weights and _behaviour(own.config) == _behaviour(config) and rollout.is_running:
             if rollout.share and not any(other.share for other in named if other is not own):
                 continue  # it cannot give a share to itself, so this is a second copy

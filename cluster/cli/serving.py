@@ -17,7 +17,8 @@ from moesaic.cluster.cli.model_notes import notes_on, notes_on_cache, notes_on_w
 from moesaic.cluster.cli.status_text import describe_deployments, describe_links, describe_tiers, describe_workers
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.deployments import listed_deployments, served_name
-from moesaic.cluster.config.schema import Config, FallbackConfig, RouterConfig, or_auto
+from moesaic.cluster.config.reloading import check_fallback_model
+from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.cluster.layout.beside import lay_out_all
@@ -27,7 +28,7 @@ from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.terminal import invocation, say, warn
 from moesaic.protos.admin_pb2 import RouterStatus, StatusReply
 from moesaic.protos.contracts.roles import Role
-from moesaic.protos.errors import ConfigError, MoesaicError
+from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.process.network import Address, is_loopback, listen
 from moesaic.router.client import DEFAULT_ADDRESS
@@ -70,7 +71,7 @@ def _check_and_open(config: Config, with_weights: bool) -> list[tuple[Config, Mo
     """Return each deployment's config and model."""
     _check_router(config.router)
     configs = [own for own, _ in listed_deployments(config)]
-    _check_fallback_model(config.router.fallback, list(map(served_name, configs)))
+    check_fallback_model(config.router.fallback, list(map(served_name, configs)))
     say(f"Starting {', '.join(dict.fromkeys(own.model for own in configs))}")
     return [(own, _open(own, with_weights)) for own in configs]
 
@@ -174,11 +175,6 @@ def _open(config: Config, with_weights: bool) -> Model:
         for note in notes_on(model, config.dtype):
             warn(note)
     return model
-
-
-def _check_fallback_model(fallback: FallbackConfig, names: list[str]) -> None:
-    if fallback.model and not (fallback.address or fallback.url) and fallback.model not in names:
-        raise ConfigError(f"router.fallback.model is '{fallback.model}', but the config serves only {', '.join(names)}")
 
 
 def _exit_if_ray_has_failed(check_ray: Check, clean_up: Callable[[], None] | None, was_told_to_stop: bool) -> None:

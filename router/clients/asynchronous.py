@@ -161,9 +161,11 @@ class AsyncClient(Connection):
         while True:
             try:
                 stub = attrgetter(method)(routers.router)
-                return await stub(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+                reply = await stub(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+                self._routers.were_up = True
+                return reply
             except grpc.RpcError as error:
-                routers.retry_or_raise(error)
+                await asyncio.sleep(routers.retry_or_raise(error))
 
     async def _answers(self, call: GenerateCall, started_s: float | None = None) -> list[GenerateReply]:
         joiner = AnswerJoiner()

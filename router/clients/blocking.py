@@ -166,9 +166,11 @@ class Client(Connection):
         while True:
             try:
                 stub = attrgetter(method)(routers.router)
-                return stub(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+                reply = stub(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
+                self._routers.were_up = True
+                return reply
             except grpc.RpcError as error:
-                routers.retry_or_raise(error)
+                time.sleep(routers.retry_or_raise(error))
 
     def _start(self, call: GenerateCall, started_s: float | None = None) -> "_Reader":
         return _Reader(ResumableStream(call, self._routers, self._metadata, started_s))

@@ -48,6 +48,7 @@ class Routers:
         self.current = channels[0]
         self.resume_timeout_s = resume_timeout_s
         self.is_closed = False
+        self.were_up = False  # whether one has answered since the last call that found none
 
     def leave(self, failed: RouterChannel) -> RouterChannel:
         """Return the router after the one that has failed."""

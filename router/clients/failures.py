@@ -1,5 +1,6 @@
 """Reading a failed gRPC call, and trying each router in turn."""
 
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from moesaic.router.messages.grpc_status import from_status
 _NO_CONNECTION = "failed to connect"
 # A router that closes its port, or a proxy that has lost its router, can end a call so in place of UNAVAILABLE.
 _RESET_SIGNS = ("RST_STREAM", "Stream removed")
+_HANDOVER_S = 2.0  # for which a client waits when its routers fall silent, since a new one may be binding the port
+_HANDOVER_PAUSE_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Round:
         self.router = first or routers.current
         self._routers = routers
         self._failures: list[Failure] = []
+        self._gives_up_s: float | None = None
 
     @property
     def error(self) -> MoesaicError:
@@ -66,13 +70,22 @@ class Round:
         self.router = self._routers.leave(self.router)
         return len(self._failures) < len(self._routers.channels) and not self._routers.is_closed
 
-    def retry_or_raise(self, failed_call: Any) -> None:
-        """For a call that has one reply: go to the next router, unless that cannot help."""
+    def retry_or_raise(self, failed_call: Any) -> float:
+        """For a call that has one reply: go to the next router and return how long to wait, unless that cannot help."""
         failure = Failure.of(failed_call, self.router.address)
         if not failure.is_unavailable:
             raise failure.error
-        if not self.move_on(failure):
+        return 0.0 if self.move_on(failure) else self.repeat_or_raise()
+
+    def repeat_or_raise(self) -> float:
+        """Once every router has failed: return how long to wait before they are tried again."""
+        self._gives_up_s = self._gives_up_s or time.monotonic() + min(_HANDOVER_S, self._routers.resume_timeout_s)
+        may_be_handover = self._routers.were_up and all(failure.is_silent for failure in self._failures)
+        if not may_be_handover or self._routers.is_closed or time.monotonic() >= self._gives_up_s:
+            self._routers.were_up = False
             raise self.error
+        self._failures.clear()
+        return _HANDOVER_PAUSE_S
 
 
 def request_id_in(metadata: Any) -> str | None:

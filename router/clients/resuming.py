@@ -76,6 +76,7 @@ class ResumableStream:
         if self._received is None:
             self._received = Resume(token=reply.resume_token, answers=[{}] * (self._call.request.sampling.n or 1))
             self._deployment = reply.deployment
+            self._routers.were_up = True
             self._round.router.has_answered |= bool(reply.resume_token)
             reply.ClearField("resume_token")  # it is random, and equal requests should get equal replies
         elif reply.model and self._cut:
@@ -145,7 +146,7 @@ class ResumableStream:
     def _begin_next_round(self) -> float:
         error = self._round.error
         if not self._cut:
-            raise error
+            return self._round.repeat_or_raise()
         if self._is_stopping:
             raise UnavailableError(CLUSTER_IS_STOPPING)
         if self._refusal:

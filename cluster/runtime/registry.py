@@ -24,6 +24,7 @@ CONTROLLER = "controller"  # which begins the name of a controller's actor
 _REGISTRY = "moesaic"  # a namespace of Ray's key-value store
 _VERDICT_TIMEOUT_S = 120  # Ray takes up to 65 s to give up a node that is cut off
 _ANSWER_S = 2
+_CLOCK_STEP_S = 2  # a process's start time moves when the clock is set
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def _latest_entries() -> list[Entry]:
 def _is_serve_alive(entry: Entry) -> bool:
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(entry.pid)
-        is_same = abs(process.create_time() - entry.pid_started_s) < _ANSWER_S  # a start time moves with the clock
+        is_same = abs(process.create_time() - entry.pid_started_s) < _CLOCK_STEP_S
         return is_same and process.status() != psutil.STATUS_ZOMBIE
     return False
 

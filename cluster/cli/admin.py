@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from google.protobuf.json_format import MessageToDict
 
+from moesaic.cluster.cli.following import follow
 from moesaic.cluster.cli.options import with_client
 from moesaic.cluster.cli.status_text import (
     describe_scaling,
@@ -88,13 +89,8 @@ def scale(
     if not wait:
         say("The controller has the order.")
         return
-    shown: list[str] = []
-    while lines := describe_unsettled(reply := of_deployment(client.status(), deployment)).splitlines():
-        if news := [line for line in lines if line not in shown]:
-            say("\n".join(news))
-        shown = lines
-        time.sleep(0.2)  # `Admin` has no call that waits for a change
-    say(describe_workers(reply.workers))
+    settled = follow(client, lambda status: describe_unsettled(of_deployment(status, deployment)).splitlines())
+    say(describe_workers(of_deployment(settled, deployment).workers))
 
 
 @with_client

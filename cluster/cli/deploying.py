@@ -1,21 +1,18 @@
 """The commands that add, replace and remove a running cluster's deployments."""
 
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
+from moesaic.cluster.cli.following import follow
 from moesaic.cluster.cli.options import ConfigFile, Settings, with_client
 from moesaic.cluster.cli.status_text import describe_deployments, describe_troubles, of_deployment
 from moesaic.cluster.user_io.terminal import say
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.admin_pb2 import StatusReply
-from moesaic.protos.errors import DeadlineExceededError, MoesaicError, UnavailableError
+from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.router.client import Client
-
-_POLL_S = 0.2  # `Admin` has no call that waits for a change
-_OUTAGE_S = 60  # for which a router that is being replaced may fail to answer
 
 
 @with_client
@@ -54,7 +51,7 @@ def deploy(
             return []
         return [f"{rollout.deployment}: {rollout.detail}", *_activities(status, rollout.deployment)]
 
-    say(describe_deployments(_follow(client, progress)))
+    say(describe_deployments(follow(client, progress)))
 
 
 @with_client
@@ -74,28 +71,7 @@ def undeploy(
     def progress(status: StatusReply) -> list[str]:
         return [f"{own.id}: waiting for its streams to end" for own in status.deployments if own.id in ids]
 
-    say(describe_deployments(_follow(client, progress)))
-
-
-def _follow(client: Client, progress: Callable[[StatusReply], list[str]]) -> StatusReply:
-    """Print each new line of progress, and return the first status that has none."""
-    shown: list[str] = []
-    answered_s = time.monotonic()
-    while True:
-        try:
-            status = client.status()
-        except (UnavailableError, DeadlineExceededError):
-            if time.monotonic() > answered_s + _OUTAGE_S:
-                raise
-        else:
-            if status.deployments:  # a new router has not heard from the controller yet
-                answered_s = time.monotonic()
-                if not (lines := progress(status)):
-                    return status
-                if news := [line for line in lines if line not in shown]:
-                    say("\n".join(news))
-                shown = lines
-        time.sleep(_POLL_S)
+    say(describe_deployments(follow(client, progress)))
 
 
 def _activities(status: StatusReply, deployment: str) -> Iterable[str]:

@@ -1,23 +1,19 @@
 """The commands that change a running cluster's keys and router settings, and that print its config."""
 
-import time
 from typing import Annotated
 
 import typer
 
+from moesaic.cluster.cli.following import follow
 from moesaic.cluster.cli.options import ConfigFile, Settings, with_client
 from moesaic.cluster.user_io.terminal import say
+from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import (
     AuthenticationError,
-    DeadlineExceededError,
     MoesaicError,
     PermissionDeniedError,
-    UnavailableError,
 )
 from moesaic.router.client import Client
-
-_POLL_S = 0.2
-_OUTAGE_S = 60
 
 
 @with_client
@@ -39,30 +35,22 @@ def reload(
 
 
 def _follow_replacements(client: Client) -> None:
-    shown: list[str] = []
-    answered_s = time.monotonic()
-    while True:
-        try:
-            status = client.status()
-        except (UnavailableError, DeadlineExceededError):
-            if time.monotonic() > answered_s + _OUTAGE_S:
-                raise
-        except (AuthenticationError, PermissionDeniedError):
-            say("The key that gave this order may no longer see the status.")
-            return
-        else:
-            answered_s = time.monotonic()
-            left = list(status.routers_to_replace)
-            if failure := status.router_replacement_failure:
-                raise MoesaicError(f"these routers were not replaced, and go on serving: {', '.join(left)}. {failure}")
-            if status.routers and not left:  # a router that has not heard from the controller shows none
-                if shown:
-                    say("The routers are replaced.")
-                return
-            if left and left != shown:
-                say(f"Replacing {left[0]}" + (f", and then {len(left) - 1} more" if left[1:] else ""))
-                shown = left
-        time.sleep(_POLL_S)
+    replaced: set[str] = set()
+
+    def progress(status: StatusReply) -> list[str]:
+        left = list(status.routers_to_replace)
+        if failure := status.router_replacement_failure:
+            raise MoesaicError(f"these routers were not replaced, and go on serving: {', '.join(left)}. {failure}")
+        replaced.update(left)
+        return [f"Replacing {left[0]}" + (f", and then {len(left) - 1} more" if left[1:] else "")] if left else []
+
+    try:
+        follow(client, progress)
+    except (AuthenticationError, PermissionDeniedError):
+        say("The key that gave this order may no longer see the status.")
+    else:
+        if replaced:
+            say("The routers are replaced.")
 
 
 @with_client

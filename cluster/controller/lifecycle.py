@@ -14,7 +14,6 @@ from moesaic.cluster.controller.reconciler import Reconciler
 from moesaic.cluster.controller.rollouts.opening import keep_opening
 from moesaic.cluster.controller.router_supervisor import RouterSupervisor
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Stage
 from moesaic.cluster.policies.worker_states import Event, State
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import MoesaicError
@@ -115,8 +114,10 @@ class Controller:
         state = self._state
         if state.inherited or len(state.routers) < len(state.router_slots):
             return False
-        serving = [own for own in state.deployments.values() if own.stage is Stage.SERVING]
-        if not state.has_started and any(len(own.serving_groups) < len(own.groups) for own in serving):
+        if state.has_started:  # a successor does not wait for workers, which may lack a node
+            return all(router.updates.are_delivered for router in state.routers)
+        serving = list(state.deployments.values())
+        if any(len(own.serving_groups) < len(own.groups) for own in serving):
             return False
         return all(router.updates.are_delivered for router in state.routers) and all(map(state.is_reached, serving))
 

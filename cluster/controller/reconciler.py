@@ -236,7 +236,8 @@ def _tell_routers(state: ClusterState, status: StatusReply, config_yaml: str) ->
             kept |= router.report.in_service.union(name for name, jobs in router.report.open_jobs.items() if jobs)
             addresses = {name: address for name, address in addresses.items() if name in kept}
         in_service = [name for group in share for name in ready[group]]
-        router.updates.set(RouterApi.set_traffic, traffic)
+        expected = [own for own in traffic if own.share or own.id not in router.retry_at_s]
+        router.updates.set(RouterApi.set_traffic, expected)
         router.updates.set(RouterApi.set_workers, addresses, in_service, group_of, owners)
         router.updates.set(RouterApi.show_config, config_yaml)
         router.updates.set(RouterApi.show, status, router.saved_answers)

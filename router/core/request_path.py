@@ -88,7 +88,7 @@ class Router:
                 yield request
         except BaseException as error:
             if isinstance(error, OverloadedError) and not request.deployment:  # the autoscaler must see this demand too
-                self._count_offer(max(self.deployments.values(), key=lambda own: own.open_requests))
+                max(self.deployments.values(), key=lambda own: own.open_requests).offered += 1
             self._record(request, error)
             raise
         else:
@@ -125,7 +125,7 @@ class Router:
         request.arrived_s = time.monotonic()  # latencies do not include the upload
         request.answers = checked.answers
         request.cleanup.enter_context(deployment.in_use())
-        self._count_offer(deployment)
+        deployment.offered += 1
         if self.is_draining or not deployment.workers.serving:
             request.generation = await self._forward(request, deployment, checked)
         if not (request.generation or deployment.workers.serving):
@@ -183,9 +183,6 @@ class Router:
 
     def _new_deployment(self, settings: DeploymentSettings) -> Deployment:
         return Deployment(settings, self.settings, self.metrics.observe_step, self.ready_may_have_changed.set)
-
-    def _count_offer(self, deployment: Deployment) -> None:
-        deployment.offered += 1
 
     async def _start_on_fallback_model(
         self, request: OpenRequest, checked: CheckedRequests, score_each_answer: bool

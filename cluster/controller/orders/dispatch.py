@@ -78,4 +78,7 @@ def answer_order(state: ClusterState, order: AdminRequest) -> str:
             state.is_stopping = True
     except (InvalidRequestError, ConfigError) as error:
         return str(error)
+    except Exception as error:  # no order, however odd, may end the controller
+        logger.exception("cannot carry out an order")
+        return f"the order failed with {type(error).__name__}"
     return ""

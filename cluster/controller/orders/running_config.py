@@ -1,10 +1,9 @@
 """The config that would start what runs now."""
 
-from moesaic.cluster.config.deployments import overlay
 from moesaic.cluster.config.printing import joined
-from moesaic.cluster.config.schema import AttentionBounds, AutoscaleConfig, Config, ExpertBounds, GroupBounds
+from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Deployment, Target
+from moesaic.cluster.controller.state.deployment import Deployment
 from moesaic.cluster.layout.beside import with_sizes
 
 
@@ -15,20 +14,6 @@ def running_config(state: ClusterState) -> Config:
 
 
 def _with_present_sizes(deployment: Deployment) -> Config:
-    attention, experts, groups = deployment.targets
-    changes = AutoscaleConfig(attention=AttentionBounds(standby=deployment.attention.standby))
-    autoscale = overlay(deployment.config.autoscale, changes)
-    if autoscale.enabled:
-        changes = AutoscaleConfig(
-            attention=AttentionBounds(min=attention.min, max=attention.max),
-            experts=ExpertBounds(min=experts.min, max=experts.max) if experts.wanted else ExpertBounds(),
-            groups=GroupBounds(min=groups.min, max=groups.max),
-        )
-        autoscale = overlay(autoscale, changes)
-
-    def size(target: Target) -> int:
-        """A paused autoscaler allows more than its maximum, but a start does not."""
-        return min(target.wanted, target.max) if autoscale.enabled else target.wanted
-
-    config = with_sizes(deployment.config, size(attention), size(experts))
-    return config.model_copy(update={"groups": size(groups), "autoscale": autoscale})
+    sizes = deployment.starting_sizes
+    config = with_sizes(deployment.config, sizes["attention"], sizes["experts"])
+    return config.model_copy(update={"groups": sizes["groups"], "autoscale": deployment.present_autoscale})

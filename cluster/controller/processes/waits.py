@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Executor, Future
 from typing import Any, NoReturn
 
-from moesaic.cluster.controller.processes.interfaces import HostApi, Process, Result
+from moesaic.cluster.controller.processes.interfaces import Args, HostApi, Process, Result
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.silence import SilenceTimer
 
@@ -92,3 +94,24 @@ async def watch_progress(process: Process, activity: str = "", limit_s: float = 
         stall.tick()
         stall.note_progress(await answer_within(process.name, process.call(HostApi.progress), START_TIMEOUT_S))
     raise SilenceError(f"{process.name} made no progress in {activity} for {limit_s:g} s (stall_timeout_s)")
+
+
+class _DaemonThreads(Executor):
+    """Unlike a pool's threads, they do not keep the process alive, since a download may take hours."""
+
+    def submit(self, work: Callable[Args, Result], /, *args: Args.args, **options: Args.kwargs) -> Future[Result]:
+        outcome: Future[Result] = Future()
+
+        def run() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(work(*args, **options))
+                except Exception as error:
+                    outcome.set_exception(error)
+
+        threading.Thread(target=run, name="background", daemon=True).start()
+        return outcome
+
+
+async def in_background(work: Callable[[], Result]) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(_DaemonThreads(), work)

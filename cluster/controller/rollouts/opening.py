@@ -1,17 +1,12 @@
 """A rollout's first phase: opening the checkpoint, and finding room for its workers."""
 
-import asyncio
 import logging
-import threading
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from dataclasses import replace
 from typing import NoReturn
 
 from moesaic.cluster.config.deployments import model_keys
 from moesaic.cluster.config.schema import Config, FallbackConfig, TlsConfig, or_auto
-from moesaic.cluster.controller.processes.interfaces import Args, Result
-from moesaic.cluster.controller.processes.waits import first_of
+from moesaic.cluster.controller.processes.waits import first_of, in_background
 from moesaic.cluster.controller.rollouts.progress import fail_rollout
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
@@ -46,13 +41,15 @@ async def _open_unless_cancelled(state: ClusterState, rollout: Rollout) -> None:
 async def _open(state: ClusterState, rollout: Rollout) -> None:
     config = rollout.config
     revision = or_auto(config.revision, None)
-    model = await _in_background(lambda: fetch_model(config.model, revision, config.stall_timeout_s, weights=False))
-    settings = await _in_background(lambda: deployment_settings(config, model, rollout.number))
+    model = await in_background(lambda: fetch_model(config.model, revision, config.stall_timeout_s, weights=False))
+    settings = await in_background(lambda: deployment_settings(config, model, rollout.number))
     named = [own for own in state.by_traffic if own.name == rollout.name]
     for own in named:
         moved = replace(own.settings, number=settings.number, source=settings.source, folder=settings.folder)
         has_same_weights = own.checkpoint == model.fingerprint and moved == settings
         if has_same_weights and _behaviour(own.config) == _behaviour(config) and rollout.is_running:
+            if own.has_yielded or (own.is_cramped and own.stage is Stage.DRAINING):
+                continue  # a takeover has left it too small
             if rollout.share and not any(other.share for other in named if other is not own):
                 continue  # it cannot give a share to itself, so this is a second copy
             rollout.number = own.number
@@ -64,12 +61,16 @@ async def _open(state: ClusterState, rollout: Rollout) -> None:
     replaced = [] if rollout.share else named
     nodes = state.nodes
     staying, all_taken = state.room_taken(leaving_out=replaced), state.room_taken()
-    sized = _for_layout(config, rollout.kept_sizes, model)
-    full = await _in_background(lambda: lay_out_beside(sized, model, nodes, staying, rollout.number))
-    beside = await _in_background(lambda: at_full_size(sized, model, nodes, all_taken, full)) if replaced else full
+    bounded = config.model_copy(update={"autoscale": rollout.autoscale})
+    sized = _for_layout(bounded, rollout.kept_sizes, model)
+    full = await in_background(lambda: lay_out_beside(sized, model, nodes, staying, rollout.number))
+    beside = await in_background(lambda: at_full_size(sized, model, nodes, all_taken, full)) if replaced else full
     if not rollout.is_running:
         return
-    deployment = Deployment.first(config, beside or full, rank=named[0].rank if named else rollout.number)
+    deployment = Deployment.first(bounded, beside or full, rank=named[0].rank if named else rollout.number)
+    deployment.config = config  # as it was given, so that the same order finds this deployment again
+    if replaced and deployment.autoscaler == "on" and replaced[0].autoscaler == "paused":
+        deployment.autoscaler = "paused"
     state.deployments[rollout.number] = deployment
     for target, before in zip(deployment.targets, named[0].targets if replaced else (), strict=False):
         if target.key in rollout.kept_sizes:
@@ -92,24 +93,3 @@ def _for_layout(config: Config, sizes: dict[str, int], model: Model) -> Config:
     config = with_sizes(config, sizes.get("attention", config.attention.workers), experts)
     router = config.router.model_copy(update={"keys_file": None, "tls": TlsConfig(), "fallback": FallbackConfig()})
     return config.model_copy(update={"router": router, "groups": sizes.get("groups", config.groups)})
-
-
-class _DaemonThreads(Executor):
-    """Unlike a pool's threads, they do not keep the process alive, since a download may take hours."""
-
-    def submit(self, work: Callable[Args, Result], /, *args: Args.args, **options: Args.kwargs) -> Future[Result]:
-        outcome: Future[Result] = Future()
-
-        def run() -> None:
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result(work(*args, **options))
-                except Exception as error:
-                    outcome.set_exception(error)
-
-        threading.Thread(target=run, name="open checkpoint", daemon=True).start()
-        return outcome
-
-
-async def _in_background(work: Callable[[], Result]) -> Result:
-    return await asyncio.get_running_loop().run_in_executor(_DaemonThreads(), work)

@@ -2,13 +2,13 @@
 
 import logging
 
-from moesaic.cluster.config.deployments import deployment_config, differences
+from moesaic.cluster.config.deployments import deployment_config, differences, overlay
 from moesaic.cluster.config.loader import parse_config
 from moesaic.cluster.config.schema import MAX_DEPLOYMENTS, Config, ModelKeys, or_auto
 from moesaic.cluster.controller.rollouts.progress import fail_rollout, retire
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
-from moesaic.cluster.controller.state.rollout import Rollout
+from moesaic.cluster.controller.state.rollout import Phase, Rollout
 from moesaic.protos.admin_pb2 import DeployRequest, UndeployRequest
 from moesaic.protos.contracts.settings import deployment_id
 from moesaic.protos.errors import InvalidRequestError
@@ -45,15 +45,19 @@ def deploy(state: ClusterState, order: DeployRequest) -> None:
     base = next((own for own in (*alike, *serving) if own.name == name), None)
     inherits = base and not order.from_defaults
     config = deployment_config(state.config, name, given, base.config if base and inherits else None)
-    kept_sizes = _sizes_to_keep(serving[0], given) if inherits and serving and not share else {}
-    rollout = Rollout(order.rollout_id, state.next_number, name, config, share, kept_sizes)
+    kept_sizes, autoscale = {}, config.autoscale
+    if inherits and serving and not share:
+        kept_sizes = _sizes_to_keep(serving[0], given)
+        if base is serving[0]:
+            autoscale = overlay(serving[0].present_autoscale, given.autoscale)
+    rollout = Rollout(order.rollout_id, state.next_number, name, config, share, kept_sizes, autoscale)
     state.next_number += 1
     state.rollouts = [*state.rollouts, rollout][-_KEPT_ROLLOUTS:]
     log_event(logger, "deploying", deployment=deployment_id(name, rollout.number), model=given.model)
 
 
 def undeploy(state: ClusterState, order: UndeployRequest) -> None:
-    running = state.rollout
+    running = state.rollout if state.rollout and state.rollout.phase is not Phase.SWITCHING else None
     if running and order.deployment == deployment_id(running.name, running.number):
         fail_rollout(state, "it was undeployed")
         if not any(own.id == order.deployment for own in state.by_traffic):  # or else the rollout was to use it again
@@ -112,4 +116,5 @@ def _sizes_to_keep(replaced: Deployment, given: Config) -> dict[str, int]:
         "experts": "workers" in given.experts.model_fields_set,
         "groups": "groups" in given.model_fields_set,
     }
-    return {own.key: own.wanted for own in replaced.targets if (own.grown or own.shrunk) and not is_given[own.key]}
+    resized = [own.key for own in replaced.targets if own.grown or own.shrunk]
+    return {key: replaced.starting_sizes[key] for key in resized if not is_given[key]}

@@ -22,7 +22,7 @@ def advance(state: ClusterState) -> None:
     if rollout := state.rollout:
         _advance_rollout(state, rollout)
     for deployment in list(state.deployments.values()):
-        if deployment.stage is Stage.DRAINING and _has_drained(state, deployment):
+        if deployment.stage is Stage.DRAINING and _has_no_streams(state, deployment):
             deployment.enter(Stage.STOPPING)
         if deployment.stage is Stage.STOPPING:
             _stop(state, deployment)
@@ -41,6 +41,7 @@ def fail_rollout(state: ClusterState, reason: str) -> None:
     for number, sizes in rollout.full_sizes.items():
         if number != rollout.number and (old := state.deployments.get(number)):
             old.resize(sizes)
+            old.has_yielded = old.has_yielded and not old.share
     rollout.phase = Phase.FAILED
     rollout.failure = reason
     log_warning(logger, "deployment failed", deployment=deployment_id(rollout.name, rollout.number), reason=reason)
@@ -56,7 +57,9 @@ def retire(state: ClusterState, deployment: Deployment) -> None:
 def _advance_rollout(state: ClusterState, rollout: Rollout) -> None:
     if rollout.phase is Phase.OPENING:
         return
-    new = state.deployments[rollout.number]
+    if not (new := state.deployments.get(rollout.number)):  # it was undeployed just after the switch
+        rollout.phase = Phase.DONE
+        return
     if rollout.phase is Phase.TAKING_OVER:
         _take_over(state, rollout, new)
     elif rollout.phase is Phase.STARTING and (new.stage is Stage.SERVING or _is_ready(state, new)):
@@ -98,6 +101,7 @@ def _take_over(state: ClusterState, rollout: Rollout, new: Deployment) -> None:
         fewest = {target.key: target.fewest for target in old.targets}
         if key := next_to_shrink(old.sizes, rollout.full_sizes[old.number], fewest):
             old.resize({key: old.sizes[key] - 1})
+            old.has_yielded = True
             if new.share:
                 _set_share(state, new, _attention_share(new, olds))
             return
@@ -141,7 +145,7 @@ def _set_share(state: ClusterState, deployment: Deployment, share: float) -> Non
     deployment.has_served = deployment.has_served or share > 0
 
 
-def _has_drained(state: ClusterState, deployment: Deployment) -> bool:
+def _has_no_streams(state: ClusterState, deployment: Deployment) -> bool:
     """Its streams cannot move to other weights, so this has no time limit."""
     if deployment.busy_at_s is None:
         deployment.busy_at_s = now_s()

@@ -39,6 +39,7 @@ class ServingRouter:
     answers: dict[int, str] = field(default_factory=dict)  # to its open orders: a refusal, or "" for none
     saved_answers: dict[int, str] = field(default_factory=dict)  # to those whose effects a successor would find
     updates: Updates = field(default_factory=Updates)
+    retry_at_s: dict[str, float] = field(default_factory=dict)  # for each deployment whose files it could not load
 
 
 class SlotStage(enum.Enum):

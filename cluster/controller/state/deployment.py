@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Literal, Self
 
-from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.config.deployments import overlay
+from moesaic.cluster.config.schema import AttentionBounds, AutoscaleConfig, Config, ExpertBounds, GroupBounds, or_auto
 from moesaic.cluster.controller.processes.interfaces import Process
 from moesaic.cluster.controller.processes.updates import Updates
 from moesaic.cluster.layout.initial import Layout, WorkerLayout
@@ -190,6 +191,7 @@ class Deployment(Record):
     share: float = 0.0  # of its name's new requests
     has_served: bool = False  # whether it has ever had a share
     is_cramped: bool = False  # from `start_small`, until those that it replaces are gone
+    has_yielded: bool = False  # whether it has given up workers to one that replaces it
     decisions: list[Decision] = field(default_factory=list)  # the latest changes of size
 
     expert_rows: list[list[float]] = field(init=False, default_factory=list)  # the recent load, by layer and expert
@@ -265,6 +267,27 @@ class Deployment(Record):
     @property
     def sizes(self) -> dict[str, int]:
         return {target.key: target.wanted for target in self.targets}
+
+    @property
+    def present_autoscale(self) -> AutoscaleConfig:
+        """Its config's section, with the bounds that operators have set since."""
+        attention, experts, groups = self.attention, self.experts, self.group_count
+        standby = AutoscaleConfig(attention=AttentionBounds(standby=attention.standby))
+        autoscale = overlay(self.config.autoscale, standby)
+        if not autoscale.enabled:
+            return autoscale
+        bounds = AutoscaleConfig(
+            attention=AttentionBounds(min=attention.min, max=attention.max),
+            experts=ExpertBounds(min=experts.min, max=experts.max) if experts.wanted else ExpertBounds(),
+            groups=GroupBounds(min=groups.min, max=groups.max),
+        )
+        return overlay(autoscale, bounds)
+
+    @property
+    def starting_sizes(self) -> dict[str, int]:
+        """Its sizes, within the autoscaler's maximum. A paused one allows more, but a start does not."""
+        is_bounded = self.config.autoscale.enabled
+        return {own.key: min(own.wanted, own.max) if is_bounded else own.wanted for own in self.targets}
 
     def resize(self, sizes: dict[str, int]) -> None:
         for target in self.targets:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from moesaic.cluster.config.schema import Config
+from moesaic.cluster.config.schema import AutoscaleConfig, Config
 from moesaic.cluster.controller.state.deployment import Record
 
 
@@ -28,6 +28,7 @@ class Rollout(Record):
     config: Config
     share: float | None  # None if it replaces all that its name serves
     kept_sizes: dict[str, int]  # to which an operator or the autoscaler had brought what it replaces
+    autoscale: AutoscaleConfig  # likewise with its bounds
     phase: Phase = Phase.OPENING
     failure: str = ""
     # In a takeover, by deployment: the sizes that the new one grows to, or that an old one goes back to on a failure.

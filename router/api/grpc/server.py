@@ -58,6 +58,8 @@ class GrpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = [_INFERENCE, "moesaic.v1.Admin", health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)
+        # Also before the port is bound, since nothing else clears the event on which the controller's poll waits.
+        self._tasks.append(asyncio.create_task(self._follow_health()))
 
     def bind(self) -> None:
         address = self.address
@@ -71,7 +73,6 @@ class GrpcServer:
 
     async def start(self) -> None:
         await self._publish_health()
-        self._tasks.append(asyncio.create_task(self._follow_health()))
         await self._server.start()
 
     def use(self, certificate: Certificate) -> None:

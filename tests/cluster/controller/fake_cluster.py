@@ -85,6 +85,7 @@ class FakeCluster:
         self.kernels = "fake"  # of the workers that load from now on
         self.load_s = {}  # by process, where it is not the usual
         self.stream_s = 0.4  # how long a worker's streams go on once it is out of service
+        self.unreadable = set()  # the deployments that routers cannot load
         self.qps = 0
         self.busy_workers = 0  # how many expert workers the load would keep busy
         self.expert_rows = [[0]]

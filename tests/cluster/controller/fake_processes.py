@@ -10,7 +10,7 @@ from moesaic.cluster.controller.processes.waits import Changes, now_s
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
 from moesaic.protos.contracts.router_report import DeploymentReport, PortState, RouterInfo, RouterReport
 from moesaic.protos.contracts.settings import WorkerInfo
-from moesaic.protos.errors import ConfigError, UnavailableError
+from moesaic.protos.errors import CheckpointError, ConfigError, UnavailableError
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Load, Vocabulary
 
@@ -60,6 +60,8 @@ class FakeRouter:
 
     async def add_deployment(self, settings):
         await self.host.work(LOAD_S)
+        if settings.id in self.world.unreadable:
+            raise CheckpointError(f"its node has no folder {settings.folder}")
         self.deployments.add(settings.id)
 
     async def remove_deployment(self, deployment):

@@ -10,7 +10,7 @@ import pytest
 from moesaic.cluster.cli.status_text import describe_status
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.layout.node_assignment import Node
-from moesaic.protos.admin_pb2 import DeployRequest, ScaleRequest, UndeployRequest
+from moesaic.protos.admin_pb2 import AutoscaleRequest, DeployRequest, ScaleRequest, UndeployRequest
 from tests.cluster.controller.fake_cluster import FakeCluster
 from tests.cluster.controller.fake_processes import FakeAttentionWorker, FakeRouter
 from tests.cluster.controller.virtual_time import in_virtual_time
@@ -131,6 +131,7 @@ async def test_a_deployment_that_cannot_start_changes_nothing(start, tuned, orde
         ({"settings": "router.http_port: 1"}, "router.http_port belongs to the whole cluster"),
         ({"settings": "atention.workers: 1"}, "attention.workers"),
         ({"settings": "[1]"}, "key: value"),
+        ({"settings": "[" * 5000}, "RecursionError"),
     ],
 )
 @in_virtual_time
@@ -198,6 +199,44 @@ async def test_a_takeover_that_fails_gives_the_workers_back(state_with, tuned, v
     cluster.hosts[victim].die()
     await cluster.settle()
     assert (cluster.status.rollouts[0].state, shares(cluster), cluster.sizes) == ("failed", {"tiny@1": 1}, (2, 6))
+    await cluster.stop()
+
+
+@in_virtual_time
+async def test_going_back_after_a_takeover_restores_the_full_size(state_with, tiny, tuned):
+    cluster = await FakeCluster(state_with(nodes=with_gpus(8))).start()
+    await cluster.deploy(tiny, settings="attention.max_running: 3")
+    await cluster.order(DeployRequest(model=str(tuned), name="tiny", rollout_id="new"))
+    await cluster.until(lambda: cluster.status.rollouts[-1].state == "done")
+    assert "tiny@2" in shares(cluster)
+    assert (await cluster.deploy(tiny)).state == "done"
+    assert cluster.sizes == (2, 6)
+    await cluster.stop()
+
+
+@in_virtual_time
+async def test_a_replacement_keeps_what_operators_have_told_the_autoscaler(start, tuned):
+    cluster = await start({"autoscale.enabled": True, "autoscale.attention.max": 2})
+    assert await cluster.order(AutoscaleRequest(attention_max=3, paused=True)) == ""
+    await cluster.scale(attention=3, experts=3)
+    assert (await cluster.deploy(tuned, name="tiny")).state == "done"
+    scaling = cluster.status.scaling
+    kept = scaling.autoscaler, scaling.pools["attention"].max, scaling.pools["expert"].min
+    assert (cluster.sizes, kept) == ((3, 3), ("paused", 3, 2))
+    await cluster.stop()
+
+
+@in_virtual_time
+async def test_a_router_that_cannot_load_one_deployment_serves_the_others(start, tuned):
+    cluster = await start()
+    await cluster.deploy(tuned, name="other")
+    cluster.unreadable = {"other@2"}
+    cluster.running(FakeRouter)[0].host.die()
+    await asyncio.sleep(60)
+    [router] = cluster.running(FakeRouter)
+    assert (router.host.name, router.deployments) == ("router#2", {"tiny@1"})
+    cluster.unreadable = set()
+    await cluster.settle()
     await cluster.stop()
 
 

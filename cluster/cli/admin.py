@@ -12,7 +12,7 @@ from google.protobuf.json_format import MessageToDict
 
 from moesaic.cluster.cli.following import follow
 from moesaic.cluster.cli.options import with_client
-from moesaic.cluster.cli.status_text import (
+from moesaic.cluster.cli.reports.status_text import (
     describe_scaling,
     describe_status,
     describe_unsettled,

@@ -7,7 +7,7 @@ import typer
 
 from moesaic.cluster.cli.following import follow
 from moesaic.cluster.cli.options import ConfigFile, Settings, with_client
-from moesaic.cluster.cli.status_text import describe_deployments, describe_troubles, of_deployment
+from moesaic.cluster.cli.reports.status_text import describe_deployments, describe_troubles, of_deployment
 from moesaic.cluster.user_io.terminal import say
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.admin_pb2 import StatusReply

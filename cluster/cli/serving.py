@@ -11,10 +11,13 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from moesaic.cluster.cli.checkpoint_progress import watch_opening
 from moesaic.cluster.cli.detach import is_detached, signal_ready
-from moesaic.cluster.cli.model_notes import notes_on, notes_on_cache, notes_on_workers
-from moesaic.cluster.cli.status_text import describe_deployments, describe_links, describe_tiers, describe_workers
+from moesaic.cluster.cli.reports.announcement import announce_start, describe_router
+from moesaic.cluster.cli.reports.checkpoint_progress import watch_opening
+from moesaic.cluster.cli.reports.model_notes import notes_on, notes_on_workers
+from moesaic.cluster.cli.reports.status_text import (
+    describe_workers,
+)
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.deployments import listed_deployments, served_name
 from moesaic.cluster.config.reloading import check_fallback_model
@@ -22,16 +25,12 @@ from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.cluster.layout.beside import lay_out_all
-from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
-from moesaic.cluster.user_io.byte_sizes import format_size
-from moesaic.cluster.user_io.terminal import invocation, say, warn
+from moesaic.cluster.user_io.terminal import say, warn
 from moesaic.protos.admin_pb2 import RouterStatus, StatusReply
-from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.process.network import Address, is_loopback, listen
-from moesaic.router.client import DEFAULT_ADDRESS
 from moesaic.workers.models.model import Model
 
 if TYPE_CHECKING:
@@ -39,7 +38,6 @@ if TYPE_CHECKING:
 
 _CHECK_RAY_S = 0.25
 _CLEAR_TIMEOUT_S = 3
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
 def serve(config: Config, ray_address: str | None, min_nodes: int) -> None:
@@ -101,7 +99,7 @@ def _start(
     actor = ActorController.start_cluster(state, home) if is_detached() else None
 
     def announce(status: StatusReply) -> None:
-        _announce(layouts[0], models[0][1], status, time.monotonic() - started_s)
+        announce_start(layouts[0], models[0][1], status, time.monotonic() - started_s)
 
     _follow(actor or ThreadController(state, RayRuntime(None, home)), actor, check_ray, signals, announce)
 
@@ -126,7 +124,7 @@ def _take_over(router: RouterConfig, check_ray: Check, started_s: float) -> bool
 
     def announce(status: StatusReply) -> None:
         say(describe_workers(status.workers))
-        say("\n".join(map(_describe_router, status.routers)))
+        say("\n".join(map(describe_router, status.routers)))
         say(f"Took over in {time.monotonic() - started_s:.1f} s.")
 
     _follow(actor, actor, check_ray, signals, announce)
@@ -216,40 +214,5 @@ def _check_router(router: RouterConfig) -> None:
             warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
 
 
-def _describe_router(router: RouterStatus) -> str:
+def describe_router(router: RouterStatus) -> str:
     return f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP"
-
-
-def _announce(layout: Layout, model: Model, status: StatusReply, elapsed_s: float) -> None:
-    workers = status.workers
-    settings = layout.workers[0].settings
-    first, *others = status.routers
-    say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
-    if len(status.deployments) > 1:
-        say(describe_deployments(status))
-    own = [worker for worker in workers if worker.deployment == layout.router.deployment.id]
-    kv_bytes = min(worker.kv_cache_bytes for worker in own if worker.role == Role.ATTENTION)
-    for note in notes_on_cache(model.spec.cache, settings.dtype, layout.attention, kv_bytes):
-        warn(note)
-    if settings.kernels == "auto" and any(worker.kernels == "reference" for worker in workers):
-        warn(
-            "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
-        )
-    if settings.link_format == "compact" and layout.placement.holders:
-        warn("exchange.format is compact, so outputs are approximate, and depend on where the experts are")
-    for router in others:
-        say(_describe_router(router))
-    host, _, port = first.grpc_address.rpartition(":")
-    address = f"{_WILDCARDS.get(host, host)}:{port}"
-    option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
-    if layout.router.tls:
-        option += " --tls"
-    scheme = "https" if layout.router.tls else "http"
-    say(
-        f"{settings.dtype}, a context of {layout.router.deployment.max_model_len} tokens,"
-        f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
-        f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
-        f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
-        f"Watch: {scheme}://{address.rpartition(':')[0]}:{first.http_address.rpartition(':')[2]}/\n"
-        f"Stop:  {invocation()} stop{option}"
-    )

@@ -49,10 +49,11 @@ def local_copy(
 
     `files` are the files that the other node has there. Any that are missing here are downloaded, at the same commit.
     """
-    is_from_hub = folder.parent.name == "snapshots" and folder.parents[1].name == f"models--{name.replace('/', '--')}"
-    if not is_from_hub and not folder.is_dir():
-        raise CheckpointError(f"its node has no folder {folder}: a model's folder must be at one path on every node")
-    if not is_from_hub:
+    if not is_from_hub(name, folder):
+        if not folder.is_dir():
+            raise CheckpointError(
+                f"its node has no folder {folder}: a model's folder must be at one path on every node"
+            )
         return folder
     is_whole = _has_tokenizer(folder) and all((folder / file).exists() for file in files)
     if is_whole and (_has_weights(folder) or not weights):
@@ -61,6 +62,11 @@ def local_copy(
     if weights and not _has_weights(snapshot):
         download(DownloadRequest(name, snapshot.name, shard_names(snapshot)), stall_timeout_s)
     return snapshot
+
+
+def is_from_hub(name: str, folder: Path) -> bool:
+    """Whether `fetch_model(name)`, which returned this folder, took the name for a Hugging Face id."""
+    return folder.parent.name == "snapshots" and folder.parents[1].name == f"models--{name.replace('/', '--')}"
 
 
 def fetch_config(name: str, revision: str | None = None) -> Path:

@@ -4,6 +4,7 @@ from moesaic.cluster.config.printing import joined
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment
+from moesaic.cluster.download.model_folder import is_from_hub
 from moesaic.cluster.layout.beside import with_sizes
 
 
@@ -16,4 +17,7 @@ def running_config(state: ClusterState) -> Config:
 def _with_present_sizes(deployment: Deployment) -> Config:
     sizes = deployment.starting_sizes
     config = with_sizes(deployment.config, sizes["attention"], sizes["experts"])
+    if not is_from_hub(config.model, folder := deployment.settings.folder):  # its path may have been relative
+        router = config.router.model_copy(update={"model_name": deployment.name})
+        config = config.model_copy(update={"model": str(folder), "router": router})
     return config.model_copy(update={"groups": sizes["groups"], "autoscale": deployment.present_autoscale})

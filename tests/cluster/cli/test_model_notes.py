@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from bench.harness.bare_workers import attention_settings
 from bench.serving import Serving
-from moesaic.cluster.cli.model_notes import notes_on, notes_on_cache
+from moesaic.cluster.cli.reports.model_notes import notes_on, notes_on_cache
 from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec, StateSpec
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import write_granite

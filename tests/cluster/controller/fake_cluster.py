@@ -8,7 +8,7 @@ import pickle
 from dataclasses import replace
 from enum import Enum
 
-from moesaic.cluster.cli.status_text import of_deployment
+from moesaic.cluster.cli.reports.status_text import of_deployment
 from moesaic.cluster.config.deployments import listed_deployments
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.controller.lifecycle import Controller

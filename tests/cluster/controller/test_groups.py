@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from moesaic.cluster.cli.status_text import describe_status, describe_unsettled
+from moesaic.cluster.cli.reports.status_text import describe_status, describe_unsettled
 from moesaic.cluster.layout.node_assignment import Node
 from moesaic.protos.admin_pb2 import AutoscaleRequest, ScaleRequest
 from tests.cluster.controller.fake_processes import FakeRouter

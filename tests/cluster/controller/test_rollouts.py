@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from moesaic.cluster.cli.status_text import describe_status
+from moesaic.cluster.cli.reports.status_text import describe_status
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.layout.node_assignment import Node
 from moesaic.protos.admin_pb2 import AutoscaleRequest, DeployRequest, ScaleRequest, UndeployRequest

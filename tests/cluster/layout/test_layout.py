@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from moesaic.cluster.cli.model_notes import notes_on_workers
+from moesaic.cluster.cli.reports.model_notes import notes_on_workers
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import lay_out

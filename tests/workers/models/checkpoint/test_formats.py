@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bench.harness.checked_streams import varied_requests
-from moesaic.cluster.cli.status_text import describe_status
+from moesaic.cluster.cli.reports.status_text import describe_status
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.experts.store.loader import reader_bytes
 from moesaic.workers.kernels.formats import matrix_bytes

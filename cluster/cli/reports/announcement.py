@@ -1,0 +1,58 @@
+"""What `serve` prints once its cluster is ready."""
+
+from typing import TYPE_CHECKING
+
+from moesaic.cluster.cli.reports.model_notes import notes_on_cache
+from moesaic.cluster.cli.reports.status_text import (
+    describe_deployments,
+    describe_links,
+    describe_tiers,
+    describe_workers,
+)
+from moesaic.cluster.layout.initial import Layout
+from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.cluster.user_io.terminal import invocation, say, warn
+from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.contracts.roles import Role
+from moesaic.router.client import DEFAULT_ADDRESS
+from moesaic.workers.models.model import Model
+
+if TYPE_CHECKING:
+    pass
+
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
+
+
+def announce_start(layout: Layout, model: Model, status: StatusReply, elapsed_s: float) -> None:
+    workers = status.workers
+    settings = layout.workers[0].settings
+    first, *others = status.routers
+    say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
+    if len(status.deployments) > 1:
+        say(describe_deployments(status))
+    own = [worker for worker in workers if worker.deployment == layout.router.deployment.id]
+    kv_bytes = min(worker.kv_cache_bytes for worker in own if worker.role == Role.ATTENTION)
+    for note in notes_on_cache(model.spec.cache, settings.dtype, layout.attention, kv_bytes):
+        warn(note)
+    if settings.kernels == "auto" and any(worker.kernels == "reference" for worker in workers):
+        warn(
+            "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
+        )
+    if settings.link_format == "compact" and layout.placement.holders:
+        warn("exchange.format is compact, so outputs are approximate, and depend on where the experts are")
+    for router in others:
+        say(describe_router(router))
+    host, _, port = first.grpc_address.rpartition(":")
+    address = f"{_WILDCARDS.get(host, host)}:{port}"
+    option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
+    if layout.router.tls:
+        option += " --tls"
+    scheme = "https" if layout.router.tls else "http"
+    say(
+        f"{settings.dtype}, a context of {layout.router.deployment.max_model_len} tokens,"
+        f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
+        f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
+        f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'
+        f"Watch: {scheme}://{address.rpartition(':')[0]}:{first.http_address.rpartition(':')[2]}/\n"
+        f"Stop:  {invocation()} stop{option}"
+    )

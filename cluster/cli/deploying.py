@@ -8,7 +8,7 @@ import typer
 from moesaic.cluster.cli.following import follow
 from moesaic.cluster.cli.options import ConfigFile, Settings, with_client
 from moesaic.cluster.cli.reports.status_text import describe_deployments, describe_troubles, of_deployment
-from moesaic.cluster.user_io.terminal import say
+from moesaic.cluster.user_io.terminal import say, warn
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import MoesaicError, UnavailableError
@@ -51,7 +51,11 @@ def deploy(
             return []
         return [f"{rollout.deployment}: {rollout.detail}", *_activities(status, rollout.deployment)]
 
-    say(describe_deployments(follow(client, progress)))
+    try:
+        say(describe_deployments(follow(client, progress)))
+    except KeyboardInterrupt:
+        warn("the cluster goes on deploying it: `status` shows its progress, and `undeploy` with its id cancels it")
+        raise
 
 
 @with_client

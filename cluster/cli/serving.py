@@ -27,7 +27,7 @@ from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.cluster.layout.beside import lay_out_all
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.user_io.terminal import say, warn
-from moesaic.protos.admin_pb2 import RouterStatus, StatusReply
+from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import check_log_file, drain_printing, queue_printing
 from moesaic.protos.process.network import Address, is_loopback, listen
@@ -212,7 +212,3 @@ def _check_router(router: RouterConfig) -> None:
             warn(f"whoever reaches {router.host} can use the model: set router.keys_file to require API keys")
         if not any(tenant.admin for tenant in tenants):
             warn("beyond loopback, status and stop need an admin key, and there is none: stop it with SIGTERM")
-
-
-def describe_router(router: RouterStatus) -> str:
-    return f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP"

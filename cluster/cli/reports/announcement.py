@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from moesaic.cluster.cli.reports.model_notes import notes_on_cache
 from moesaic.cluster.cli.reports.status_text import (
-    describe_deployments,
     describe_links,
     describe_tiers,
     describe_workers,
@@ -12,7 +11,7 @@ from moesaic.cluster.cli.reports.status_text import (
 from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.cluster.user_io.terminal import invocation, say, warn
-from moesaic.protos.admin_pb2 import StatusReply
+from moesaic.protos.admin_pb2 import RouterStatus, StatusReply
 from moesaic.protos.contracts.roles import Role
 from moesaic.router.client import DEFAULT_ADDRESS
 from moesaic.workers.models.model import Model
@@ -29,7 +28,8 @@ def announce_start(layout: Layout, model: Model, status: StatusReply, elapsed_s:
     first, *others = status.routers
     say("\n".join([describe_workers(workers), *describe_links(workers), *describe_tiers(workers)]))
     if len(status.deployments) > 1:
-        say(describe_deployments(status))
+        for own in status.deployments:
+            say(f"{own.id} is {own.source}, with {100 * own.share:.3g}% of the requests for {own.name}")
     own = [worker for worker in workers if worker.deployment == layout.router.deployment.id]
     kv_bytes = min(worker.kv_cache_bytes for worker in own if worker.role == Role.ATTENTION)
     for note in notes_on_cache(model.spec.cache, settings.dtype, layout.attention, kv_bytes):
@@ -56,3 +56,7 @@ def announce_start(layout: Layout, model: Model, status: StatusReply, elapsed_s:
         f"Watch: {scheme}://{address.rpartition(':')[0]}:{first.http_address.rpartition(':')[2]}/\n"
         f"Stop:  {invocation()} stop{option}"
     )
+
+
+def describe_router(router: RouterStatus) -> str:
+    return f"{router.id} is on {router.node}, at {router.grpc_address} for gRPC and {router.http_address} for HTTP"

@@ -55,7 +55,8 @@ def describe_deployments(status: StatusReply) -> str:
         counts = [f"{count:,}" for count in (usage.requests, usage.errors, usage.completion_tokens)]
         latencies = times(usage.time_to_first_token), times(usage.time_per_token)
         weights = f"{own.source} ({own.quantization})" if own.quantization else own.source
-        rows.append([own.id, own.state, f"{100 * own.share:.3g}%", *counts, *latencies, weights])
+        state = "no worker" if own.state == "serving" and not own.ready else own.state
+        rows.append([own.id, state, f"{100 * own.share:.3g}%", *counts, *latencies, weights])
     has_times = any(own.usage.time_to_first_token.p99_s for own in status.deployments)
     return _table(rows) + ("\nTimes are the median and the 99th percentile, in ms." if has_times else "")
 
@@ -142,7 +143,8 @@ def describe_unsettled(status: StatusReply) -> str:
 
 
 def describe_status(status: StatusReply) -> str:
-    state = "ready" if status.ready else "draining" if status.draining else "not ready"
+    is_ready = status.ready and all(own.ready for own in status.deployments[:1])  # or only another model is
+    state = "ready" if is_ready else "draining" if status.draining else "not ready"
     routers = [f"{own.id} on {own.node}: {own.grpc_address}, {own.http_address}" for own in status.routers]
     parts = {"": status}
     if len(status.deployments) > 1:

@@ -74,6 +74,9 @@ def undeploy(state: ClusterState, order: UndeployRequest) -> None:
         return
     if not any(own.stage is Stage.SERVING and own is not deployment for own in state.deployments.values()):
         raise InvalidRequestError(f"{deployment.id} is the last deployment: deploy another first, or stop the cluster")
+    fallback = state.config.router.fallback
+    if fallback.model == deployment.name and not (fallback.address or fallback.url) and round(deployment.share, 9) == 1:
+        raise InvalidRequestError(f"{deployment.id} is the fallback: first run reload --set router.fallback.model=")
     retire(state, deployment)
 
 

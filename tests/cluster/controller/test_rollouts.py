@@ -157,7 +157,8 @@ async def test_a_rollout_excludes_another_and_can_be_cancelled(start, tuned):
 @in_virtual_time
 async def test_a_config_lists_several_and_a_new_router_gets_them_all(state_with, tuned):
     listed = f"[{{model: {tuned}, name: tiny, share: 0.25}}, {{model: {tuned}, name: small, experts.workers: 0}}]"
-    cluster = await FakeCluster(state_with(deployments=listed)).start()
+    cluster = await FakeCluster(state_with(deployments=listed, **{"router.fallback.model": "small"})).start()
+    assert "small@3 is the fallback" in await cluster.order(UndeployRequest(deployment="small"))
     expected = {"tiny@1": 0.75, "tiny@2": 0.25, "small@3": 1}
     assert (shares(cluster), cluster.sizes) == (expected, (3, 4))
     cluster.running(FakeRouter)[0].host.die()

@@ -49,7 +49,7 @@ MODELS = {
         | {"rope": 1, "attend": 2, "measure_tiles": 2, "linear": 4, "add_parts": 2, "grouped": 2, "group_pairs": 2},
     ),
 }
-FP8_VARIANTS = {"to_fp8": 5}
+FP8_VARIANTS = {"to_fp8": 7}
 # Only the two ends' signals cross from GPU to GPU, and a peer's memory is only ever read.
 ATOMICS = dict.fromkeys(["put", "publish"], "release") | dict.fromkeys(["wait", "gather"], "acquire")
 

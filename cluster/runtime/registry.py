@@ -1,7 +1,8 @@
 """The list of a Ray cluster's detached Moesaic clusters, by which `serve` finds one that it must take over.
 
 Each `serve` that starts or takes over a cluster adds an entry with the next number. Only one can add a given number, so
-two never take the same cluster over at once. Entries are JSON, since a `serve` of another version may read them.
+two never take the same cluster over at once. Entries are JSON, since a `serve` of another version may read them,
+so their fields never change.
 """
 
 import contextlib

@@ -2,7 +2,12 @@
 
 import random
 
+import pytest
+import torch
+
 from bench.harness.bare_workers import new_job
+from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import reference_logprobs
 from tests.support.clusters import start_cluster
@@ -35,3 +40,30 @@ def largest_difference(folder, kernels, prompt, answer_tokens, batch_tokens=100,
     worst = max(abs(own.logprob - row[own.token_id].item()) for entry, row in pairs for own in (entry, *entry.top))
     print(f"largest difference in a log-probability: {worst:.1e}")
     return worst
+
+
+def assert_as_close_to_float32_as_transformers(folder, cluster, texts):
+    """Both run in bfloat16."""
+    replies = cluster.generate_all([(text, {"max_tokens": 1, "prompt_logprobs": 1}) for text in texts])
+    entries = [entry for reply in replies for entry in reply.prompt_logprobs[1:]]
+    ours = torch.tensor([entry.logprob for entry in entries]), torch.tensor([own.top[0].token_id for own in entries])
+
+    def of_transformers(dtype):
+        rows = torch.cat([rows[:-1] for rows in reference_logprobs(folder, texts, dtype)])
+        return rows[range(len(rows)), [entry.token_id for entry in entries]], rows.argmax(1)
+
+    truth, theirs = of_transformers(torch.float32), of_transformers(torch.bfloat16)
+    errors = [(logprobs - truth[0]).abs().mean().item() for logprobs, _ in (ours, theirs)]
+    agreements = [(best == truth[1]).float().mean().item() for _, best in (ours, theirs)]
+    print(f"Moesaic, then transformers: mean error {errors}, same likeliest token {agreements}")
+    assert errors[0] <= errors[1]
+    assert agreements[0] >= agreements[1]
+
+
+def folder_or_skip(model, revision=None):
+    try:
+        return fetch_model(model, revision).folder
+    except CheckpointError as error:
+        if "downloading it" not in str(error):
+            raise
+        pytest.skip(str(error))

@@ -1,12 +1,10 @@
 """Accuracy and exactness on SmolLM2, a real dense model, in bfloat16."""
 
 import pytest
-import torch
 
 from bench.harness.workload import Prompts
-from moesaic.cluster.download.model_folder import fetch_model
-from moesaic.protos.errors import CheckpointError, InvalidRequestError
-from tests.support.checkpoints import reference_logprobs
+from moesaic.protos.errors import InvalidRequestError
+from tests.support.accuracy import assert_as_close_to_float32_as_transformers, folder_or_skip
 from tests.support.clusters import bits, start_cluster
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
@@ -18,12 +16,7 @@ QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        return fetch_model(MODEL, REVISION).folder
-    except CheckpointError as error:
-        if "downloading it" not in str(error):
-            raise
-        pytest.skip(str(error))
+    return folder_or_skip(MODEL, REVISION)
 
 
 @pytest.fixture(scope="module")
@@ -53,18 +46,4 @@ def test_alone_equals_in_a_batch_of_small_chunks(folder, cluster):
 
 
 def test_bfloat16_is_as_close_to_float32_as_that_of_transformers(folder, cluster):
-    texts = Prompts(folder, seed=1).take(8)
-    replies = cluster.generate_all([(text, {"max_tokens": 1, "prompt_logprobs": 1}) for text in texts])
-    entries = [entry for reply in replies for entry in reply.prompt_logprobs[1:]]
-    ours = torch.tensor([entry.logprob for entry in entries]), torch.tensor([own.top[0].token_id for own in entries])
-
-    def of_transformers(dtype):
-        rows = torch.cat([rows[:-1] for rows in reference_logprobs(folder, texts, dtype)])
-        return rows[range(len(rows)), [entry.token_id for entry in entries]], rows.argmax(1)
-
-    truth, theirs = of_transformers(torch.float32), of_transformers(torch.bfloat16)
-    errors = [(logprobs - truth[0]).abs().mean().item() for logprobs, _ in (ours, theirs)]
-    agreements = [(best == truth[1]).float().mean().item() for _, best in (ours, theirs)]
-    print(f"Moesaic, then transformers: mean error {errors}, same likeliest token {agreements}")
-    assert errors[0] <= errors[1]
-    assert agreements[0] >= agreements[1]
+    assert_as_close_to_float32_as_transformers(folder, cluster, Prompts(folder, seed=1).take(8))

@@ -7,13 +7,10 @@ import json
 from functools import partial
 
 import pytest
-import torch
 
 from bench.harness.workload import Prompts
 from moesaic.cluster.config.schema import DEFAULT_MODEL
-from moesaic.cluster.download.model_folder import fetch_model
-from moesaic.protos.errors import CheckpointError
-from tests.support.checkpoints import reference_logprobs
+from tests.support.accuracy import assert_as_close_to_float32_as_transformers, folder_or_skip
 from tests.support.clusters import bits, start_cluster
 
 pytestmark = [pytest.mark.real, pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -24,12 +21,7 @@ BLOCK_BYTES = 768 << 10
 
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        return fetch_model(DEFAULT_MODEL).folder
-    except CheckpointError as error:
-        if "downloading it" not in str(error):
-            raise
-        pytest.skip(str(error))
+    return folder_or_skip(DEFAULT_MODEL)
 
 
 @pytest.fixture(autouse=True)
@@ -141,21 +133,4 @@ def test_it_calls_a_tool_and_uses_the_result(colocated):
 
 
 def test_bfloat16_is_as_close_to_float32_as_that_of_transformers(folder, colocated):
-    texts = Prompts(folder, seed=1).take(4)
-    replies = colocated.generate_all([(text, {"max_tokens": 1, "prompt_logprobs": 1}) for text in texts])
-    entries = [entry for reply in replies for entry in reply.prompt_logprobs[1:]]
-    ours = (
-        torch.tensor([entry.logprob for entry in entries]),
-        torch.tensor([entry.top[0].token_id for entry in entries]),
-    )
-
-    def of_transformers(dtype):
-        rows = torch.cat([rows[:-1] for rows in reference_logprobs(folder, texts, dtype)])
-        return rows[range(len(rows)), [entry.token_id for entry in entries]], rows.argmax(1)
-
-    truth, theirs = of_transformers(torch.float32), of_transformers(torch.bfloat16)
-    errors = [(logprobs - truth[0]).abs().mean().item() for logprobs, _ in (ours, theirs)]
-    agreements = [(best == truth[1]).float().mean().item() for _, best in (ours, theirs)]
-    print(f"Moesaic, then transformers: mean error {errors}, same likeliest token {agreements}")
-    assert errors[0] <= errors[1]
-    assert agreements[0] >= agreements[1]
+    assert_as_close_to_float32_as_transformers(folder, colocated, Prompts(folder, seed=1).take(4))

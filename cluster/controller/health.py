@@ -131,7 +131,8 @@ def _pool_status(deployment: Deployment, target: PoolTarget) -> PoolStatus:
     status = _target_status(target)
     status.standby = target.standby
     status.lost = target.lost
-    status.without_node = sum(pool.without_node for pool in pools)
+    if not deployment.is_cramped:  # or else it waits for the room of what it replaces, and not for a node
+        status.without_node = sum(pool.without_node for pool in pools)
     status.last_loss = next((pool.last_loss for pool in pools if pool.last_loss), "")
     return status
 

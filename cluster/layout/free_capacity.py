@@ -7,6 +7,7 @@ from dataclasses import replace
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.initial import Layout, WorkerLayout, lay_out_worker
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
+from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.contracts.roles import Role
 from moesaic.workers.footprint import dram_budget, min_expert_budget
 
@@ -69,6 +70,14 @@ class FreeCapacity:
         self._roles_without_room.add(role)
         return None
 
+    def describe_lack(self, role: Role) -> str:
+        """Why `assign_node` found no room."""
+        least, _ = self._acceptable_resources(self._layout.first(role).need)[-1]
+        if not (allowed := self._packer.allowed_nodes(least)):
+            return f"no {'GPU' if least.gpus else 'node'} is left for its {role} worker"
+        most_bytes = max(0, *map(self._packer.free_bytes, allowed))
+        return f"its {role} worker needs {format_size(least.memory_bytes)}, and {format_size(most_bytes)} are left"
+
     def dram_budget(self, worker: WorkerLayout, share_bytes: int) -> int | None:
         """The budget of an expert worker that is to serve experts of this size. None means that it holds them all."""
         if self._config.experts.dram != "auto":
@@ -94,10 +103,24 @@ class FreeCapacity:
         max_halvings = _MAX_HALVINGS if self._config.experts.dram == "auto" else 0
         if first.role == Role.ATTENTION:
             smaller = [self._smaller_attention(first, halvings) for halvings in range(1, _MAX_HALVINGS + 1)]
-            return [(first, None), *(smaller if self._is_cramped else ())]
+            if not self._is_cramped:
+                return [(first, None)]
+            return [own for own in ((first, None), *smaller[:-1]) if self._leaves_room_for_experts(own[0])] + smaller[
+                -1:
+            ]
         if not first.dram_bytes:
             return [(first, None)]
         return [(replace(first, dram_bytes=self._dram_bytes >> halvings), None) for halvings in range(max_halvings + 1)]
+
+    def _leaves_room_for_experts(self, attention: Resources) -> bool:
+        """An attention worker is laid out before the expert workers that it needs, so it must not take all there is."""
+        if not self._layout.placement.holders or any(own.need.role is Role.EXPERT for own in self._workers):
+            return True
+        copies = self._config.experts.copies
+        experts_bytes = copies * (self._layout.first(Role.EXPERT).need.reserved_bytes + self._dram_bytes)
+        return bool(
+            self._packer.choose_node(replace(attention, reserved_bytes=attention.reserved_bytes + experts_bytes))
+        )
 
     def _smaller_attention(self, first: Resources, halvings: int) -> tuple[Resources, int]:
         """Its KV cache and any colocated experts get less, unless the config gives their sizes."""

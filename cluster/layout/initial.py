@@ -22,6 +22,7 @@ from moesaic.workers.weight_sizes import WeightSizes
 
 # An expert worker gets twice its part of the cores, so that it can use those of another that finishes first.
 _THREADS_PER_CORE = {Role.ATTENTION: 1, Role.EXPERT: 2}
+_LEAST_KV_TOKENS = 8192
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16"}
 
 
@@ -44,7 +45,7 @@ class Layout:
     attention: AttentionSettings
     router: RouterSettings
     weights: WeightSizes
-    least_kv_cache_bytes: int  # for one sequence that fills the context
+    least_kv_cache_bytes: int  # with which an attention worker may start where memory is short
 
     @property
     def placement(self) -> Placement:
@@ -109,7 +110,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int
     attention = config_to_settings.attention_settings(config, spec, pools, kv_cache_bytes, _compete_for_cores(workers))
     served = config_to_settings.deployment_settings(config, model, deployment)
     router = config_to_settings.router_settings(config, served, common.secret)
-    least_kv_bytes = sequence_kv_bytes(spec, dtype, attention.max_model_len + attention.max_batch_tokens)
+    least_kv_bytes = sequence_kv_bytes(spec, dtype, min(attention.max_model_len, _LEAST_KV_TOKENS))
     return Layout(workers, placements, attention, router, weights, min(least_kv_bytes, kv_cache_bytes))
 
 

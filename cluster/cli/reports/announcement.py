@@ -30,8 +30,8 @@ def announce_start(layout: Layout, model: Model, status: StatusReply, elapsed_s:
     if len(status.deployments) > 1:
         for own in status.deployments:
             say(f"{own.id} is {own.source}, with {100 * own.share:.3g}% of the requests for {own.name}")
-    own = [worker for worker in workers if worker.deployment == layout.router.deployment.id]
-    kv_bytes = min(worker.kv_cache_bytes for worker in own if worker.role == Role.ATTENTION)
+    own_workers = [worker for worker in workers if worker.deployment == layout.router.deployment.id]
+    kv_bytes = min(worker.kv_cache_bytes for worker in own_workers if worker.role == Role.ATTENTION)
     for note in notes_on_cache(model.spec.cache, settings.dtype, layout.attention, kv_bytes):
         warn(note)
     if settings.kernels == "auto" and any(worker.kernels == "reference" for worker in workers):

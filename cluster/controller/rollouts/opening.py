@@ -7,14 +7,15 @@ from typing import NoReturn
 from moesaic.cluster.config.deployments import model_keys
 from moesaic.cluster.config.schema import Config, FallbackConfig, TlsConfig, or_auto
 from moesaic.cluster.controller.processes.waits import first_of, in_background
-from moesaic.cluster.controller.rollouts.progress import fail_rollout
+from moesaic.cluster.controller.rollouts.progress import NO_ROOM_FOR_BOTH, fail_rollout
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
 from moesaic.cluster.controller.state.rollout import Phase, Rollout
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.cluster.layout.beside import at_full_size, lay_out_beside, with_sizes
 from moesaic.cluster.layout.config_to_settings import deployment_settings
-from moesaic.protos.errors import MoesaicError
+from moesaic.cluster.layout.free_capacity import FreeCapacity
+from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.workers.models.model import Model
 
 logger = logging.getLogger(__name__)
@@ -68,6 +69,8 @@ async def _open(state: ClusterState, rollout: Rollout) -> None:
     if not rollout.is_running:
         return
     deployment = Deployment.first(bounded, beside or full, rank=named[0].rank if named else rollout.number)
+    if not beside:
+        _check_room_at_smallest(state, deployment, replaced)
     deployment.config = config  # as it was given, so that the same order finds this deployment again
     if replaced and deployment.autoscaler == "on" and replaced[0].autoscaler == "paused":
         deployment.autoscaler = "paused"
@@ -80,6 +83,20 @@ async def _open(state: ClusterState, rollout: Rollout) -> None:
         rollout.phase = Phase.TAKING_OVER
         rollout.full_sizes = {own.number: own.sizes for own in (deployment, *replaced)}
         deployment.start_small()
+
+
+def _check_room_at_smallest(state: ClusterState, new: Deployment, replaced: list[Deployment]) -> None:
+    """Refuse a takeover that cannot succeed, before anything is taken from what serves."""
+    taken = state.room_taken(leaving_out=replaced)
+    for old in (own for own in replaced if own.share):
+        kept = [worker.layout for pool in old.pools[:2] for worker in pool.active[: pool.target.fewest]]
+        taken += FreeCapacity(old.config, old.layout, state.nodes, kept, old.experts.fewest).taken
+    capacity = FreeCapacity(new.config, new.layout, state.nodes, [], new.experts.wanted, others=taken, is_cramped=True)
+    for pool in new.pools[:2]:
+        for number in range(min(pool.target.fewest, pool.target.wanted)):
+            if not capacity.assign_node(pool.role, number):
+                lack = capacity.describe_lack(pool.role)
+                raise ConfigError(f"{NO_ROOM_FOR_BOTH}: {lack}. Add a node, or start the cluster again with it")
 
 
 def _behaviour(config: Config) -> object:

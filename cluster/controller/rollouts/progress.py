@@ -14,6 +14,7 @@ from moesaic.protos.process.logs import log_event, log_warning
 
 logger = logging.getLogger(__name__)
 
+NO_ROOM_FOR_BOTH = "even at their smallest, the nodes have no room for both it and what it replaces"
 _IDLE_S = 3.0  # before a drained deployment stops, so that a stream that has just lost its router can still resume
 
 
@@ -109,7 +110,7 @@ def _take_over(state: ClusterState, rollout: Rollout, new: Deployment) -> None:
         new.resize(full)
         _switch(state, rollout, new)
     else:
-        fail_rollout(state, "even at their smallest, the nodes have no room for both it and what it replaces")
+        fail_rollout(state, NO_ROOM_FOR_BOTH)
 
 
 def _attention_share(new: Deployment, olds: list[Deployment]) -> float:

@@ -245,19 +245,20 @@ async def test_a_router_that_cannot_load_one_deployment_serves_the_others(start,
 async def test_one_gpu_has_no_room_for_two(state_with, tuned):
     cluster = await FakeCluster(state_with(nodes=with_gpus(1))).start()
     before = pids(cluster)
-    assert "no room for both" in (await cluster.deploy(tuned, name="tiny")).detail
+    assert "no GPU is left for its attention worker" in (await cluster.deploy(tuned, name="tiny")).detail
     assert "not enough GPUs" in (await cluster.deploy(tuned, name="other")).detail
     assert pids(cluster) == before
     await cluster.stop()
 
 
+@pytest.mark.parametrize("experts", [0, 1])
 @in_virtual_time
-async def test_a_worker_that_started_with_little_memory_is_replaced_once_there_is_more(state_with, tuned):
-    settings = {"experts.workers": 0, "attention.kv_cache": "auto", "attention.max_running": 1 << 20}
+async def test_a_worker_that_started_with_little_memory_is_replaced_once_there_is_more(state_with, tuned, experts):
+    settings = {"experts.workers": experts, "attention.kv_cache": "auto", "attention.max_running": 1 << 20}
     node = Node("node", "host", cpus=8, memory_bytes=8 << 30)
     cluster = await FakeCluster(state_with(nodes=(node,), **settings)).start()
     state = cluster._controller._state
-    need = state.workers[0].layout.need.memory_bytes
+    need = sum(worker.layout.need.memory_bytes for worker in state.workers)
     full_kv_bytes = state.default_deployment.layout.attention.kv_cache_bytes
     # Another program has taken so much that a second worker fits only with an eighth of that cache.
     cluster.nodes = state.nodes = [replace(node, memory_bytes=2 * need - full_kv_bytes * 7 // 8)]

@@ -7,7 +7,7 @@ import typer
 
 from moesaic.cluster.cli.following import follow
 from moesaic.cluster.cli.options import ConfigFile, Settings, with_client
-from moesaic.cluster.cli.reports.status_text import describe_deployments, describe_troubles, of_deployment
+from moesaic.cluster.cli.reports.status_text import describe_deployments
 from moesaic.cluster.user_io.terminal import say, warn
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.admin_pb2 import StatusReply
@@ -38,7 +38,8 @@ def deploy(
         model = str(folder.resolve())
     rollout_id = client.deploy(model, name=name, share=share, settings=given, from_defaults=bool(config))
     if not wait:
-        say("The controller has the order.")
+        ids = [own.deployment for own in client.status().rollouts if own.id == rollout_id]
+        say(f"Deploying {ids[0]}." if ids else "The controller has the order.")
         return
 
     def progress(status: StatusReply) -> list[str]:
@@ -73,11 +74,10 @@ def undeploy(
     ids = {own.id for own in before.deployments if deployment in (own.id, own.name)}
 
     def progress(status: StatusReply) -> list[str]:
-        return [f"{own.id}: waiting for its streams to end" for own in status.deployments if own.id in ids]
+        return [f"{own.id}: stopping, once it has no open stream" for own in status.deployments if own.id in ids]
 
     say(describe_deployments(follow(client, progress)))
 
 
 def _activities(status: StatusReply, deployment: str) -> Iterable[str]:
-    is_known = any(own.id == deployment for own in status.deployments)
-    return describe_troubles(of_deployment(status, deployment)) if is_known else ()
+    return [f"{own.id}: {own.activity}" for own in status.workers if own.deployment == deployment and own.activity]

@@ -64,7 +64,8 @@ class FreeCapacity:
                 if kv_cache_bytes and resources.dram_bytes < first.need.dram_bytes:
                     settings = replace(settings, dram_bytes=resources.dram_bytes)
                 deployment = self._layout.router.deployment.number
-                on_node = packer.count(node, role)
+                leaving = [own for own in self._workers if own.small_kv_cache_bytes and own.node == node]
+                on_node = packer.count(node, role) - (0 if self._is_cramped or role is Role.EXPERT else len(leaving))
                 worker = lay_out_worker(self._config, settings, deployment, number, resources, node, on_node)
                 return replace(worker, small_kv_cache_bytes=kv_cache_bytes)
         self._roles_without_room.add(role)

@@ -58,7 +58,9 @@ def describe_deployments(status: StatusReply) -> str:
         state = "no worker" if own.state == "serving" and not own.ready else own.state
         rows.append([own.id, state, f"{100 * own.share:.3g}%", *counts, *latencies, weights])
     has_times = any(own.usage.time_to_first_token.p99_s for own in status.deployments)
-    return _table(rows) + ("\nTimes are the median and the 99th percentile, in ms." if has_times else "")
+    return _table(rows) + (
+        "\nOne router's requests. Times are the median and the 99th percentile, in ms." if has_times else ""
+    )
 
 
 def describe_links(workers: Iterable[WorkerStatus]) -> Iterator[str]:

@@ -103,6 +103,7 @@ def _take_over(state: ClusterState, rollout: Rollout, new: Deployment) -> None:
         if key := next_to_shrink(old.sizes, rollout.full_sizes[old.number], fewest):
             old.resize({key: old.sizes[key] - 1})
             old.has_yielded = True
+            log_event(logger, "making room", deployment=old.id, role=key, after=old.sizes[key], new=new.id)
             if new.share:
                 _set_share(state, new, _attention_share(new, olds))
             return

@@ -266,6 +266,7 @@ async def test_a_worker_that_started_with_little_memory_is_replaced_once_there_i
     await cluster.until(lambda: "attention-0@2" not in cluster.alive)
     await cluster.settle()
     small, full = (cluster.hosts[f"attention-{number}@2"].object.attention.kv_cache_bytes for number in (0, 1))
+    assert cluster.hosts["attention-1@2"].object.settings.threads == node.cpus
     assert (small < full, shares(cluster)) == (True, {"tiny@2": 1})
     await cluster.stop()
 

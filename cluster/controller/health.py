@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 
 from moesaic.cluster.controller.state.cluster import ClusterState, SlotStage
-from moesaic.cluster.controller.state.deployment import Deployment, Group, PoolTarget, Stage, Target, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.cluster.controller.state.groups import Group, PoolTarget, Target, Worker
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.admin_pb2 import (
     ControllerStatus,

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Worker
+from moesaic.cluster.controller.state.groups import Worker
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import log_warning
 

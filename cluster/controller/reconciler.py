@@ -14,7 +14,8 @@ from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, 
 from moesaic.cluster.controller.processes.waits import first_of, now_s
 from moesaic.cluster.controller.rollouts.progress import advance
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Deployment, Group, Pool, Stage, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.cluster.controller.state.groups import Group, Pool, Worker
 from moesaic.cluster.controller.target_sizes import keep_autoscaling
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.controller.worker_startup import WorkerStartup

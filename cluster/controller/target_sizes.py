@@ -10,7 +10,8 @@ from moesaic.cluster.controller.orders.sizes import set_size
 from moesaic.cluster.controller.processes.interfaces import RouterApi
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState, ServingRouter
-from moesaic.cluster.controller.state.deployment import Deployment, Group, Stage, Target
+from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.cluster.controller.state.groups import Group, Target
 from moesaic.cluster.policies.autoscaler import AttentionScaler, ExpertScaler, Traffic
 from moesaic.cluster.policies.groups import Need, size_groups, total_bounds
 from moesaic.cluster.policies.worker_states import State

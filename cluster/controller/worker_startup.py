@@ -9,7 +9,8 @@ from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, HostApi, Process
 from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Deployment, Group, Stage, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.cluster.controller.state.groups import Group, Worker
 from moesaic.cluster.policies.worker_states import Event, State
 from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
 from moesaic.protos.contracts.roles import Role

@@ -5,7 +5,8 @@ import time
 
 from moesaic.cluster.controller.rollouts.orders import find_deployment
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.controller.state.deployment import Deployment, Target
+from moesaic.cluster.controller.state.deployment import Deployment
+from moesaic.cluster.controller.state.groups import Target
 from moesaic.cluster.policies.autoscaler import Decision
 from moesaic.protos import admin_pb2
 from moesaic.protos.contracts.settings import MAX_WORKERS

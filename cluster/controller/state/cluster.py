@@ -11,7 +11,8 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.processes.interfaces import NodeRequest, Process
 from moesaic.cluster.controller.processes.updates import Updates
 from moesaic.cluster.controller.processes.waits import Changes
-from moesaic.cluster.controller.state.deployment import Deployment, Group, Record, Stage, Worker
+from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.cluster.controller.state.groups import Group, Record, Worker
 from moesaic.cluster.controller.state.rollout import Phase, Rollout
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.layout.initial import Layout

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from moesaic.cluster.config.schema import AutoscaleConfig, Config
-from moesaic.cluster.controller.state.deployment import Record
+from moesaic.cluster.controller.state.groups import Record
 
 
 class Phase(Enum):

@@ -14,7 +14,9 @@ HERE = Path(__file__).parent
 NATIVE = HERE.parents[2] / "workers" / "kernels" / "native"
 EMULATED = ["avx512_bf16_emulated", "amx_emulated"]
 KERNEL_SETS = ["amx", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
-KERNEL_SETS += [pytest.param(name, marks=pytest.mark.slow) for name in (*EMULATED, "triton")]
+# The first test of an emulated set also compiles it, which takes two minutes of a core.
+KERNEL_SETS += [pytest.param(name, marks=[pytest.mark.slow, pytest.mark.timeout(900)]) for name in EMULATED]
+KERNEL_SETS += [pytest.param("triton", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="session")

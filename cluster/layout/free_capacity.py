@@ -103,9 +103,9 @@ class FreeCapacity:
         """
         max_halvings = _MAX_HALVINGS if self._config.experts.dram == "auto" else 0
         if first.role == Role.ATTENTION:
-            smaller = [self._smaller_attention(first, halvings) for halvings in range(1, _MAX_HALVINGS + 1)]
             if not self._is_cramped:
                 return [(first, None)]
+            smaller = [self._smaller_attention(first, halvings) for halvings in range(1, _MAX_HALVINGS + 1)]
             return [own for own in ((first, None), *smaller[:-1]) if self._leaves_room_for_experts(own[0])] + smaller[
                 -1:
             ]
@@ -129,7 +129,7 @@ class FreeCapacity:
         if self._config.attention.kv_cache == "auto" and not first.gpus:
             kv_bytes = max(kv_bytes >> halvings, self._layout.least_kv_cache_bytes)
         dram_bytes = first.dram_bytes
-        if self._config.experts.dram == "auto":
+        if dram_bytes and self._config.experts.dram == "auto":
             dram_bytes = min(max(dram_bytes >> halvings, min_expert_budget("dram", self._layout.weights)), dram_bytes)
         reserved_bytes = first.reserved_bytes - full_kv_bytes + kv_bytes
         return replace(first, reserved_bytes=reserved_bytes, dram_bytes=dram_bytes), kv_bytes

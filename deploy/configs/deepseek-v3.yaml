@@ -11,11 +11,11 @@ router:
 
 attention:
   device: cuda
-  workers: 13
+  workers: 12
   max_batch_tokens: 1024  # with larger steps, the links' buffers would leave too little memory
 
 experts:
-  workers: 10  # each holds 63 GiB of FP8 experts
+  workers: 11  # each holds 55 GiB of FP8 experts
 
 # For RoCE v2 between nodes; InfiniBand and NVLink need no setting.
 # exchange:

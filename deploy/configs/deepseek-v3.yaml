@@ -12,7 +12,6 @@ router:
 attention:
   device: cuda
   workers: 12
-  max_batch_tokens: 1024  # with larger steps, the links' buffers would leave too little memory
 
 experts:
   workers: 11  # each holds 55 GiB of FP8 experts

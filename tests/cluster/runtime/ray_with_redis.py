@@ -41,15 +41,23 @@ class _Owner:
     def start_head(self):
         from ray.cluster_utils import Cluster
 
+        self._actors = None
         self._cluster = Cluster()
         self._head = self._cluster.add_node(**self._options, **self._head_options)
 
     def start_node(self):
         self._cluster.add_node(**self._options)
 
-    def kill_head(self):
+    def kill_heads_ray(self):
+        """Its actors live on until `kill_head`."""
         tops = [psutil.Process(own.process.pid) for owns in self._head.all_processes.values() for own in owns]
-        _kill([*tops, *(child for top in tops for child in top.children(recursive=True))])
+        self._actors = [child for top in tops for child in top.children(recursive=True)]
+        _kill(tops)
+
+    def kill_head(self):
+        if self._actors is None:
+            self.kill_heads_ray()
+        _kill(self._actors)
         self._head.kill_all_processes(check_alive=False, wait=True)
 
     def kill_gcs(self):

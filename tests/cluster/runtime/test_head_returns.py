@@ -104,9 +104,10 @@ def test_a_second_serve_finds_the_port_taken_while_the_first_lives_and_takes_ove
 
 def test_after_the_heads_loss_serve_starts_nothing_beside_the_orphan_and_takes_it_over(cluster):
     workers = cluster.workers()
-    cluster.ray.do("kill_head")
+    cluster.ray.do("kill_heads_ray")  # if the controller died at the same instant, Ray could end `serve` without a word
     daemon = cluster.daemons[-1]
     await_true(lambda: not is_alive(daemon.process))
+    cluster.ray.do("kill_head")
     assert "Run `moesaic serve` again" in daemon.log.read_text()
     cluster.ray.do("start_head")
 

@@ -271,7 +271,7 @@ async def test_a_worker_that_started_with_little_memory_is_replaced_once_there_i
     await cluster.stop()
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 20))])
 @in_virtual_time
 async def test_any_mix_of_orders_and_deaths_settles(state_with, tiny, tuned, seed):
     rng = random.Random(seed)

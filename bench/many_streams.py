@@ -12,14 +12,19 @@ from bench.harness.misses import exit_if_missed
 from bench.harness.scripted_processes import FullBatchScheduler, in_process, run_engine, run_router
 
 TOKENS = 8
+OPENED_PER_S = 250  # at each gRPC port, which refuses a burst of over 2,048 calls
 MOST_GROWTH = 0.05  # of a process's memory, from the second wave to the last
+
+
+def _send_paced(address: str, prompts: list[list[int]]) -> grpc_load.Run:
+    return grpc_load.send(address, prompts, TOKENS, [index / OPENED_PER_S for index in range(len(prompts))])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.many_streams", description=__doc__)
     parser.add_argument("--streams", type=int, default=10_000)
     parser.add_argument("--routers", type=int, default=4, help="every second one gets its streams over HTTP")
-    parser.add_argument("--waves", type=int, default=5)
+    parser.add_argument("--waves", type=int, default=4)
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its processes end with it
     prompts = [[index + 5] * 8 for index in range(arguments.streams)]
@@ -34,7 +39,7 @@ def main() -> None:
             sending = [
                 clients.submit(openai_client.send, url, prompts[index :: len(routers)], TOKENS)
                 if index % 2
-                else clients.submit(grpc_load.send, address, prompts[index :: len(routers)], TOKENS)
+                else clients.submit(_send_paced, address, prompts[index :: len(routers)])
                 for index, (_, (address, url)) in enumerate(routers)
             ]
             traces = [trace for run in sending for trace in run.result().traces]

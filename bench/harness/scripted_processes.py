@@ -1,6 +1,7 @@
 """A router and an engine in processes of their own, with a script in place of the model."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import sys
@@ -46,9 +47,13 @@ class FullBatchScheduler(Scheduler):
     """A scheduler that waits for a whole batch, which proves that the routers hold that many streams at once."""
 
     streams = 0
+    _seen = 0, math.inf  # how many were waiting, and when that last changed
 
     def plan(self) -> StepPlan:
-        if self.running or len(self.waiting) >= self.streams:
+        if len(self.waiting) != self._seen[0]:
+            self._seen = len(self.waiting), time.monotonic()
+        are_others_refused = time.monotonic() > self._seen[1] + _TIMEOUT_S  # which their clients then report
+        if self.running or len(self.waiting) >= self.streams or are_others_refused:
             return super().plan()
         time.sleep(0.02)
         return StepPlan()

@@ -1,6 +1,7 @@
 """What `moesaic serve` does, from a config to a cluster that runs until it is told to stop."""
 
 import asyncio
+import io
 import os
 import signal
 import sys
@@ -144,7 +145,7 @@ def _follow(
         """Wait, and meanwhile check on Ray and pass signals on. A second signal cuts a drain short."""
         passed = 0
         while not wait([event], timeout=_CHECK_RAY_S).done:
-            _exit_if_ray_has_failed(check_ray, actor.clean_up_after_ray_failure if actor else None, bool(signals))
+            _exit_if_ray_has_failed(check_ray, actor, bool(signals))
             if len(signals) > passed:
                 passed = len(signals)
                 controller.stop(drain=passed == 1 and signals[0] != signal.SIGINT and controller.started.done())
@@ -175,17 +176,22 @@ def _open(config: Config, with_weights: bool) -> Model:
     return model
 
 
-def _exit_if_ray_has_failed(check_ray: Check, clean_up: Callable[[], None] | None, was_told_to_stop: bool) -> None:
+def _exit_if_ray_has_failed(check_ray: Check, actor: "ActorController | None", was_told_to_stop: bool) -> None:
     """Exit quickly, since a further call to Ray may hang, or end this process without a message."""
     try:
         check_ray()
     except MoesaicError as error:
-        print(f"error: {error}", file=sys.stderr)
+        stdout, stderr = sys.stdout, sys.stderr
+        sys.stdout = sys.stderr = io.StringIO()  # so that no line that Ray forwards comes after the error
+        if actor and actor.can_head_return:
+            print("Workers and routers on other nodes go on. Run `moesaic serve` again to take them over.", file=stdout)
+            drain_printing()
+        print(f"error: {error}", file=stderr)
         drain_printing()
-        clearing = threading.Thread(target=clean_up, daemon=True)
-        clearing.start()
-        clearing.join(_CLEAR_TIMEOUT_S)
-        drain_printing()
+        if actor and not actor.can_head_return:
+            clearing = threading.Thread(target=actor.clean_up_after_ray_failure, daemon=True)
+            clearing.start()
+            clearing.join(_CLEAR_TIMEOUT_S)
         os._exit(0 if was_told_to_stop else 1)  # a service manager signals Ray's processes along with this one
 
 

@@ -120,7 +120,7 @@ class ActorController:
     def __init__(self, entry: registry.Entry, home: str | None) -> None:
         self._entry = entry
         self._runtime = RayRuntime(entry.namespace, home)
-        self._can_head_return = can_head_return()
+        self.can_head_return = can_head_return()
         options = self._runtime.actor_options(entry.controller_name, entry.node_id)
         remote: Any = ray.remote(_ControllerHost)
         self._host = remote.options(**options, max_restarts=-1, max_task_retries=-1).remote(home, entry.namespace)
@@ -150,13 +150,7 @@ class ActorController:
         ray.kill(self._host)
 
     def clean_up_after_ray_failure(self) -> None:
-        """End all that would outlive `serve`, unless another is to take it over.
-
-        Workers go first, since Ray may end this process at any moment.
-        """
-        if self._can_head_return:
-            print("Workers and routers on other nodes go on. Run `moesaic serve` again to take them over.")
-            return
+        """End all that would outlive `serve`. Workers go first, since Ray may end this process at any moment."""
         namespace = self._entry.namespace
         with contextlib.suppress(Exception):  # Ray's head may be gone too, and then nothing is left
             if not registry.is_latest(self._entry):

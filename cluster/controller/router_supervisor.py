@@ -29,6 +29,7 @@ from moesaic.protos.worker_pb2 import Vocabulary
 
 logger = logging.getLogger(__name__)
 
+_RESUME_S = 1.0  # for streams to resume at another router, before a replacement's start competes with them for cores
 _POLL_S = 1.0  # a router without news answers after this long, as its heartbeat
 _SILENCE_FACTOR = 6  # a router may be silent for this many times as long as a worker, since killing it ends its streams
 
@@ -82,7 +83,7 @@ class RouterSupervisor:
             state.changes.notify()
             if give_up_slot(state, slot):
                 return
-            await asyncio.sleep(pause.after(now_s() - started_s))
+            await asyncio.sleep(max(pause.after(now_s() - started_s), _RESUME_S if state.routers else 0))
 
     async def vocabulary(self, deployment: Deployment) -> Vocabulary:
         """Return the deployment's vocabulary, as soon as a router can give it."""

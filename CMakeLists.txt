@@ -1,5 +1,5 @@
-# Builds the CPU kernels and the mailboxes. Without a C++ compiler or Python's headers it builds nothing, and the
-# package runs on its reference kernels and on gloo.
+# Builds the CPU kernels, the mailboxes and the tiers' readers. Without a C++ compiler or Python's headers it builds
+# nothing, and the package runs on its reference kernels and on gloo.
 cmake_minimum_required(VERSION 3.18)
 project(moesaic LANGUAGES NONE)
 
@@ -21,33 +21,46 @@ find_package(Threads REQUIRED)
 set(native workers/kernels/native)
 file(GLOB mailboxes workers/exchange/native/*.cpp)
 file(GLOB extensions CONFIGURE_DEPENDS ${native}/*/*.cpp)
-nanobind_add_module(_native NOMINSIZE ${mailboxes} ${extensions}
-  ${native}/module.cpp ${native}/kernels.cpp ${native}/attending.cpp ${native}/pool.cpp ${native}/portable.cpp)
+list(FILTER extensions EXCLUDE REGEX "/integer/a[mv]x[^/]*$")  # those for x86 are added below
+nanobind_add_module(_native NOMINSIZE ${mailboxes} ${extensions} workers/experts/native/readers.cpp
+  ${native}/module.cpp ${native}/kernels.cpp ${native}/packing.cpp ${native}/experts.cpp ${native}/attending.cpp
+  ${native}/pool.cpp ${native}/portable.cpp)
 # The compiler may not fuse a multiply and an add by itself: it would do so in some tile shapes and not in
 # others, and a row's bits would depend on its batch.
 target_compile_options(_native PRIVATE $<$<CONFIG:Release>:-O3>
   -ffp-contract=off -fno-strict-aliasing -fno-math-errno -Wall)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
+# Adds sources that are compiled with further flags.
+function(add_leaves flags)
+  list(TRANSFORM ARGN PREPEND ${native}/ OUTPUT_VARIABLE sources)
+  target_sources(_native PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${flags}")
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mprefer-vector-width=512)
-  target_sources(_native PRIVATE ${native}/avx2.cpp ${native}/avx512.cpp)
   target_compile_definitions(_native PRIVATE MOESAIC_X86)
-  set_source_files_properties(${native}/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
-  set_source_files_properties(${native}/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  add_leaves("${avx2}" avx2.cpp integer/avx2.cpp)
+  add_leaves("${avx512}" avx512.cpp integer/avx512.cpp)
+  add_leaves("${avx512};-mavx512vnni" integer/avx512_vnni.cpp)
 
   include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni compiler_has_avx2_vnni)
+  if(compiler_has_avx2_vnni)
+    target_compile_definitions(_native PRIVATE MOESAIC_AVX2_VNNI)
+    add_leaves("${avx2};-mavxvnni" integer/avx2_vnni.cpp)
+  endif()
   check_cxx_compiler_flag(-mavx512bf16 compiler_has_bf16)
   if(compiler_has_bf16)
-    target_sources(_native PRIVATE ${native}/avx512_bf16.cpp)
     target_compile_definitions(_native PRIVATE MOESAIC_AVX512_BF16)
-    set_source_files_properties(${native}/avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16")
+    add_leaves("${avx512};-mavx512bf16" avx512_bf16.cpp)
   endif()
   check_cxx_compiler_flag(-mamx-bf16 compiler_has_amx)
   if(compiler_has_amx AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
-    target_sources(_native PRIVATE ${native}/amx.cpp)
     target_compile_definitions(_native PRIVATE MOESAIC_AMX)
-    set_source_files_properties(${native}/amx.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512bf16;-mamx-tile;-mamx-bf16")
+    add_leaves("${avx512};-mavx512bf16;-mavx512vnni;-mamx-tile;-mamx-bf16;-mamx-int8" amx.cpp integer/amx.cpp)
   endif()
 endif()
 

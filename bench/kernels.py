@@ -74,13 +74,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", default="auto")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--activations", choices=["model", "int8"], default="model")
     arguments = parser.parse_args()
-    kernels = load_kernels(arguments.kernels, bfloat16, arguments.threads)
+    kernels = load_kernels(arguments.kernels, bfloat16, arguments.threads, arguments.activations)
     print(f"{kernels.name} kernels, {arguments.threads} threads")
     for tokens in (1, 2, 4, 8, 32, 128):
         for name in FORMATS:
             measure_experts(kernels, name, tokens)
-    for shape in ((1, 1, 4096), (32, 1, 10 * BLOCK_TOKENS), (1, 256, 2048)):
+    for shape in ((1, 1, 4096), (32, 1, 10 * BLOCK_TOKENS), (4, 128, 128), (1, 256, 2048)):
         measure_attention(kernels, *shape)
 
 

@@ -14,6 +14,7 @@ from moesaic.cluster.config.schema import DEFAULT_MODEL
 from moesaic.cluster.download.model_folder import fetch_model
 from moesaic.workers.models.checkpoint.index import Checkpoint
 from moesaic.workers.models.checkpoint.read_tensors import read_tensor
+from moesaic.workers.models.model import open_model
 from moesaic.workers.quantization.writer import ShardWriter
 
 COPIES, BUDGET_BYTES, TOKENS = 5, 1 << 30, 16
@@ -39,10 +40,11 @@ def write_checkpoint(folder: Path) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="where to put the checkpoint for the run; it must be on a disk")
+    parser.add_argument("--folder", help="where to put the checkpoint and its packed experts; it must be on a disk")
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
         size_bytes = write_checkpoint(Path(folder))
-        result = Result.of(folder, {"experts.workers": 1, "experts.dram": BUDGET_BYTES}, list(range(900, 932)), TOKENS)
+        settings: dict[str, object] = {"experts.workers": 1, "experts.dram": BUDGET_BYTES}
+        result = Result.of(open_model(Path(folder)), settings, list(range(900, 932)), TOKENS, Path(folder))
     print(
         f"{size_bytes / 1e9:.1f} GB of experts: {1 / result.decode_s:.2f} tokens/s, and the expert worker's peak is"
         f" {result.peak_bytes >> 20:,} MiB"

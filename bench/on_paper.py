@@ -14,11 +14,12 @@ from moesaic.cluster.planning.hardware.devices import Hardware
 from moesaic.cluster.planning.hardware.hardware_file import load_hardware
 from moesaic.cluster.planning.memory import plan_memory
 from moesaic.cluster.planning.model_sizes import ModelSizes
-from moesaic.cluster.planning.report import constants_of, describe_constants
+from moesaic.cluster.planning.output.report import constants_of, describe_constants
 from moesaic.cluster.planning.scenario import Scenario, Workload
 from moesaic.cluster.planning.search import Search
 from moesaic.cluster.planning.shapes import list_shapes
 from moesaic.protos.errors import ConfigError
+from moesaic.workers.models.kv_dtype import with_kv_dtype
 
 GOAL, PUBLISHED = 9_000, 14_800  # output tokens/s for a node, in decode alone
 MODEL = Path(__file__).parent / "harness" / "deepseek_v3"
@@ -101,7 +102,7 @@ def main() -> None:
     for title, values in WHAT_IF.items():
         hardware = changed(hardware, values)
         show(title, best_for_decode(sizes, hardware))
-    show("an FP8 KV cache: one byte an element", best_for_decode(replace(sizes, kv_dtype="int8"), hardware))
+    show("an int8 KV cache", best_for_decode(replace(sizes, spec=with_kv_dtype(sizes.spec, "int8")), hardware))
 
     print(f"\nToday's estimates rest on these constants:\n{describe_constants(constants_of(today.scenario))}\n")
     exit_if_missed([f"the estimate is {node_rate(today):,.0f}, not {GOAL:,}"] if node_rate(today) < GOAL else [])

@@ -5,7 +5,6 @@ It follows llama.cpp's `llama-perplexity`: passages of 512 tokens, of which the 
 
 import argparse
 import math
-import os
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from bench.harness.bare_workers import new_job
 from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.cluster.machine.limits import usable_cores
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.router.text.tokenizer import Tokenizer
 from moesaic.workers.attention.cache.manager import CacheManager
@@ -29,9 +29,9 @@ LENGTH = 512
 
 
 @torch.inference_mode()
-def log_probabilities(model: Model, passages: list[list[int]]) -> Tensor:
+def log_probabilities(model: Model, passages: list[list[int]], activations: str) -> Tensor:
     """[scored tokens, vocabulary]."""
-    kernels = load_kernels("auto", torch.bfloat16, os.cpu_count() or 1)
+    kernels = load_kernels("auto", torch.bfloat16, usable_cores(), activations)
     decoder = Decoder(model, kernels, LENGTH)
     cache = KvCache(decoder, max(model.spec.cache.sequence_blocks(LENGTH)) + blocks_for(LENGTH), max_running=1)
     forward = ForwardRunner(decoder, cache, LocalExperts(model, kernels, LENGTH))
@@ -45,26 +45,37 @@ def log_probabilities(model: Model, passages: list[list[int]]) -> Tensor:
     return torch.cat(scored)
 
 
+def compare(text: Path, names: list[str], count: int, activations: list[str]) -> list[float]:
+    """Print a table over `count` passages, and return its KL divergences. The first model is the base."""
+    models = list(map(fetch_model, names))
+    ids = Tokenizer(models[0].folder).encode(text.read_text()).ids
+    passages = [ids[end - LENGTH : end] for end in range(LENGTH, len(ids) + 1, LENGTH)][:count]
+    targets = torch.tensor([token for passage in passages for token in passage[LENGTH // 2 + 1 :]])
+    base = log_probabilities(models[0], passages, "model")
+    print("| | activations | size | perplexity | change | KL divergence | same likeliest token |\n" + "|---" * 7 + "|")
+    divergences = []
+    for name, model in zip(names, models, strict=True):
+        size = f"{sum(path.stat().st_size for path in model.folder.glob('*.safetensors')) / 1e6:,.0f} MB"
+        for rounding in ("model",) if model is models[0] else activations:
+            own = base if model is models[0] else log_probabilities(model, passages, rounding)
+            losses, base_losses = (-scores[range(len(targets)), targets] for scores in (own, base))
+            gaps = losses - base_losses
+            change = f"{math.expm1(gaps.mean()):+.2%} ± {gaps.std() / len(gaps) ** 0.5:.2%}"
+            divergences.append(float((base.exp() * (base - own)).sum(1).mean()))
+            same = (base.argmax(1) == own.argmax(1)).float().mean()
+            cells = name, rounding, size, f"{losses.mean().exp():.3f}", change, f"{divergences[-1]:.4f}", f"{same:.1%}"
+            print(f"| {' | '.join(cells)} |", flush=True)
+    return divergences
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="one that no checkpoint was calibrated on")
     parser.add_argument("models", nargs="+")
     parser.add_argument("--passages", type=int, default=10)
+    parser.add_argument("--activations", nargs="+", default=["model"], help="for all checkpoints but the first")
     arguments = parser.parse_args()
-    models = list(map(fetch_model, arguments.models))
-    ids = Tokenizer(models[0].folder).encode(arguments.text.read_text()).ids
-    passages = [ids[end - LENGTH : end] for end in range(LENGTH, len(ids) + 1, LENGTH)][: arguments.passages]
-    targets = torch.tensor([token for passage in passages for token in passage[LENGTH // 2 + 1 :]])
-    base = log_probabilities(models[0], passages)
-    print("| | perplexity | change | KL divergence | same likeliest token |\n" + "|---" * 5 + "|")
-    for name, model in zip(arguments.models, models, strict=True):
-        own = base if model is models[0] else log_probabilities(model, passages)
-        losses, base_losses = (-scores[range(len(targets)), targets] for scores in (own, base))
-        gaps = losses - base_losses
-        change = f"{math.expm1(gaps.mean()):+.1%} ± {gaps.std() / len(gaps) ** 0.5:.1%}"
-        divergence = (base.exp() * (base - own)).sum(1).mean()
-        same = (base.argmax(1) == own.argmax(1)).float().mean()
-        print(f"| {name} | {losses.mean().exp():.3f} | {change} | {divergence:.4f} | {same:.1%} |", flush=True)
+    compare(arguments.text, arguments.models, arguments.passages, arguments.activations)
 
 
 if __name__ == "__main__":

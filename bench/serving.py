@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Self
 
 TOPOLOGIES: dict[str, dict[str, object]] = {"colocated": {"experts.workers": 0}, "default": {}}
+# The speed of a step is what most benchmarks measure, and many tests need a stream to last. Drafts would blur both.
+_USUAL = {"speculation.method": "off"}
 _READY = re.compile(r"gRPC on (\S+), OpenAI's API on (\S+)/v1")
 _FREE_PORTS = ["--set", "router.grpc_port=0", "--set", "router.http_port=0"]
 
@@ -22,8 +24,12 @@ class Serving:
         command: Sequence[str] = (sys.executable, "-m", "moesaic.cluster"),
         env: Mapping[str, str] | None = None,
     ) -> None:
-        """Starts the process in a session and a folder of its own, on free ports, and does not wait for it."""
-        overrides = [f"--set={key}={value}" for key, value in (settings or {}).items()]
+        """Starts the process in a session and a folder of its own, on free ports, and does not wait for it.
+
+        A setting whose value is None is left out.
+        """
+        settings = _USUAL | dict(settings or {})
+        overrides = [f"--set={key}={value}" for key, value in settings.items() if value is not None]
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "output")
         self._started_s = time.monotonic()

@@ -288,7 +288,7 @@ class Decision(_message.Message):
     def __init__(self, time_s: _Optional[float] = ..., role: _Optional[str] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group", "deployment")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group", "deployment", "numa", "kv_tiers", "speculation", "split", "prefill")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -303,6 +303,13 @@ class WorkerStatus(_message.Message):
         key: str
         value: TierStatus
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TierStatus, _Mapping]] = ...) -> None: ...
+    class KvTiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: KvTierStatus
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[KvTierStatus, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -324,6 +331,11 @@ class WorkerStatus(_message.Message):
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     GROUP_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    NUMA_FIELD_NUMBER: _ClassVar[int]
+    KV_TIERS_FIELD_NUMBER: _ClassVar[int]
+    SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -345,7 +357,64 @@ class WorkerStatus(_message.Message):
     activity: str
     group: int
     deployment: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ..., deployment: _Optional[str] = ...) -> None: ...
+    numa: str
+    kv_tiers: _containers.MessageMap[str, KvTierStatus]
+    speculation: SpeculationStatus
+    split: SplitStatus
+    prefill: PrefillStatus
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ..., deployment: _Optional[str] = ..., numa: _Optional[str] = ..., kv_tiers: _Optional[_Mapping[str, KvTierStatus]] = ..., speculation: _Optional[_Union[SpeculationStatus, _Mapping]] = ..., split: _Optional[_Union[SplitStatus, _Mapping]] = ..., prefill: _Optional[_Union[PrefillStatus, _Mapping]] = ...) -> None: ...
+
+class SplitStatus(_message.Message):
+    __slots__ = ("shared_tokens", "shared_steps", "lost_parts")
+    SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOST_PARTS_FIELD_NUMBER: _ClassVar[int]
+    shared_tokens: int
+    shared_steps: int
+    lost_parts: int
+    def __init__(self, shared_tokens: _Optional[int] = ..., shared_steps: _Optional[int] = ..., lost_parts: _Optional[int] = ...) -> None: ...
+
+class PrefillStatus(_message.Message):
+    __slots__ = ("asked_tokens", "failures", "delivered_tokens", "busy_s")
+    ASKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_S_FIELD_NUMBER: _ClassVar[int]
+    asked_tokens: int
+    failures: int
+    delivered_tokens: int
+    busy_s: float
+    def __init__(self, asked_tokens: _Optional[int] = ..., failures: _Optional[int] = ..., delivered_tokens: _Optional[int] = ..., busy_s: _Optional[float] = ...) -> None: ...
+
+class KvTierStatus(_message.Message):
+    __slots__ = ("budget_bytes", "resident_bytes", "hit_tokens", "read_bytes", "written_bytes", "queued_blocks", "damaged_blocks", "fault")
+    BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    DAMAGED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    budget_bytes: int
+    resident_bytes: int
+    hit_tokens: int
+    read_bytes: int
+    written_bytes: int
+    queued_blocks: int
+    damaged_blocks: int
+    fault: str
+    def __init__(self, budget_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., queued_blocks: _Optional[int] = ..., damaged_blocks: _Optional[int] = ..., fault: _Optional[str] = ...) -> None: ...
+
+class SpeculationStatus(_message.Message):
+    __slots__ = ("method", "drafted_tokens", "accepted_tokens")
+    METHOD_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    method: str
+    drafted_tokens: int
+    accepted_tokens: int
+    def __init__(self, method: _Optional[str] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class TierStatus(_message.Message):
     __slots__ = ("budget_bytes", "resident_bytes", "hits", "misses", "read_bytes", "stall_s", "prefetches", "prefetch_hits")
@@ -378,23 +447,25 @@ class GpuStatus(_message.Message):
     def __init__(self, memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., utilization: _Optional[float] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("attention", "experts", "groups", "deployment")
+    __slots__ = ("attention", "experts", "groups", "deployment", "prefill")
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
     attention: int
     experts: int
     groups: int
     deployment: str
-    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ..., groups: _Optional[int] = ..., deployment: _Optional[str] = ...) -> None: ...
+    prefill: int
+    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ..., groups: _Optional[int] = ..., deployment: _Optional[str] = ..., prefill: _Optional[int] = ...) -> None: ...
 
 class ScaleReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class AutoscaleRequest(_message.Message):
-    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max", "groups_min", "groups_max", "deployment")
+    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max", "groups_min", "groups_max", "deployment", "prefill_min", "prefill_max")
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MIN_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MAX_FIELD_NUMBER: _ClassVar[int]
@@ -404,6 +475,8 @@ class AutoscaleRequest(_message.Message):
     GROUPS_MIN_FIELD_NUMBER: _ClassVar[int]
     GROUPS_MAX_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_MIN_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_MAX_FIELD_NUMBER: _ClassVar[int]
     paused: bool
     attention_min: int
     attention_max: int
@@ -413,7 +486,9 @@ class AutoscaleRequest(_message.Message):
     groups_min: int
     groups_max: int
     deployment: str
-    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ..., groups_min: _Optional[int] = ..., groups_max: _Optional[int] = ..., deployment: _Optional[str] = ...) -> None: ...
+    prefill_min: int
+    prefill_max: int
+    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ..., groups_min: _Optional[int] = ..., groups_max: _Optional[int] = ..., deployment: _Optional[str] = ..., prefill_min: _Optional[int] = ..., prefill_max: _Optional[int] = ...) -> None: ...
 
 class AutoscaleReply(_message.Message):
     __slots__ = ()

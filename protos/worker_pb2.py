@@ -25,43 +25,59 @@ _sym_db = _symbol_database.Default()
 from moesaic.protos import inference_pb2 as moesaic_dot_protos_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesaic/protos/worker.proto\x12\x10moesaic.internal\x1a\x1emoesaic/protos/inference.proto\"\x07\n\x05\x45mpty\"\xf2\x01\n\x07\x43ommand\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.moesaic.internal.JobH\x00\x12*\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x18.moesaic.internal.CancelH\x00\x12\x14\n\nsteps_read\x18\x03 \x01(\x05H\x00\x12\x32\n\nvocabulary\x18\x04 \x01(\x0b\x32\x1c.moesaic.internal.VocabularyH\x00\x12\x15\n\x0btrace_steps\x18\x05 \x01(\x05H\x00\x12*\n\x07receipt\x18\x06 \x01(\x0b\x32\x17.moesaic.internal.EmptyH\x00\x42\x06\n\x04kind\"\x19\n\x06\x43\x61ncel\x12\x0f\n\x07job_ids\x18\x01 \x03(\x04\"\xa4\x03\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.moesaic.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\r\n\x05share\x18\x08 \x01(\x01\x12\x12\n\nhandicap_s\x18\t \x01(\x01\x12\x30\n\nresumption\x18\n \x01(\x0b\x32\x1c.moesaic.internal.Resumption\x12\'\n\x08siblings\x18\x0b \x03(\x0b\x32\x15.moesaic.internal.Job\x12\x18\n\x10has_last_grammar\x18\x0c \x01(\x08\x12\x1d\n\x15skips_prompt_logprobs\x18\r \x01(\x08\x12\x12\n\ncache_salt\x18\x0e \x01(\t\x12+\n\x05rules\x18\x0f \x01(\x0b\x32\x1c.moesaic.internal.TokenRules\x12\x1c\n\x14wants_routed_experts\x18\x10 \x01(\x08\"\x92\x01\n\nTokenRules\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12%\n\tbad_words\x18\x02 \x03(\x0b\x32\x12.moesaic.v1.Tokens\x12\x16\n\x0ethoughts_start\x18\x03 \x03(\x05\x12\x14\n\x0cthoughts_end\x18\x04 \x03(\x05\x12\x1b\n\x13thoughts_end_marker\x18\x05 \x01(\x05\"P\n\nResumption\x12\x0e\n\x06output\x18\x01 \x03(\x05\x12\x0e\n\x06scored\x18\x02 \x01(\x05\x12\x12\n\nis_suspect\x18\x03 \x01(\x08\x12\x0e\n\x06routed\x18\x04 \x01(\x05\"\xb0\x01\n\x0bResumeToken\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x12\n\ndeployment\x18\x02 \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x12\n\nmax_tokens\x18\x05 \x01(\x03\x12\x0c\n\x04time\x18\x06 \x01(\t\x12\x0f\n\x07id_seed\x18\x07 \x01(\t\x12\x0e\n\x06\x64igest\x18\x08 \x01(\x0c\x12\x0f\n\x07workers\x18\t \x03(\t\"C\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\x05\"\xa1\x02\n\x06Report\x12,\n\x08progress\x18\x01 \x03(\x0b\x32\x1a.moesaic.internal.Progress\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.moesaic.internal.Load\x12$\n\x04step\x18\x03 \x01(\x0b\x32\x16.moesaic.internal.Step\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12%\n\x05spans\x18\x05 \x03(\x0b\x32\x16.moesaic.internal.Span\x12\x12\n\nis_lasting\x18\x06 \x01(\x08\x12\x10\n\x08stranded\x18\x07 \x01(\t\x12\x14\n\x0c\x64\x65\x61\x64_experts\x18\x08 \x03(\t\x12)\n\x07\x61t_work\x18\t \x01(\x0b\x32\x18.moesaic.internal.AtWork\"0\n\x06\x41tWork\x12\x0f\n\x07job_ids\x18\x01 \x03(\x04\x12\x15\n\rwants_receipt\x18\x02 \x01(\x08\"y\n\x04Span\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05track\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x10\n\x08start_ns\x18\x04 \x01(\x03\x12\x0e\n\x06\x65nd_ns\x18\x05 \x01(\x03\x12\r\n\x05layer\x18\x06 \x01(\x05\x12\x13\n\x0bmicro_batch\x18\x07 \x01(\x05\"\xfc\x02\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12.\n\tadmission\x18\x02 \x01(\x0b\x32\x1b.moesaic.internal.Admission\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x15\n\x08token_id\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08position\x18\x05 \x01(\x05\x12)\n\x07logprob\x18\x06 \x01(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x15\n\ris_overloaded\x18\t \x01(\x08\x12\x12\n\nis_invalid\x18\n \x01(\x08\x12\x31\n\x0erouted_experts\x18\x0b \x01(\x0b\x32\x19.moesaic.v1.RoutedExpertsB\x0b\n\t_token_id\"P\n\tAdmission\x12\x10\n\x08queued_s\x18\x01 \x01(\x01\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x1a\n\x12system_fingerprint\x18\x03 \x01(\t\"e\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12\x10\n\x08queued_s\x18\x05 \x01(\x01\"A\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x05\x32\x8c\x01\n\x0f\x41ttentionWorker\x12>\n\x03Run\x12\x19.moesaic.internal.Command\x1a\x18.moesaic.internal.Report(\x01\x30\x01\x12\x39\n\x05Probe\x12\x17.moesaic.internal.Empty\x1a\x17.moesaic.internal.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmoesaic/protos/worker.proto\x12\x10moesaic.internal\x1a\x1emoesaic/protos/inference.proto\"O\n\x0cOfferRequest\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\x0e\n\x06usable\x18\x03 \x01(\x05\x12\x0e\n\x06shared\x18\x04 \x01(\x05\"\x17\n\x05Offer\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\"L\n\x0bPullRequest\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12*\n\x05items\x18\x02 \x03(\x0b\x32\x1b.moesaic.internal.CacheItem\"g\n\x0ePrefillRequest\x12\x11\n\tnamespace\x18\x01 \x01(\x0c\x12\"\n\x03job\x18\x02 \x01(\x0b\x32\x15.moesaic.internal.Job\x12\x0e\n\x06usable\x18\x03 \x01(\x05\x12\x0e\n\x06shared\x18\x04 \x01(\x05\"&\n\tCacheItem\x12\x0c\n\x04pool\x18\x01 \x01(\x05\x12\x0b\n\x03key\x18\x02 \x01(\x0c\"\x19\n\tItemBytes\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x07\n\x05\x45mpty\"\x84\x02\n\x07\x43ommand\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.moesaic.internal.JobH\x00\x12*\n\x06\x63\x61ncel\x18\x02 \x01(\x0b\x32\x18.moesaic.internal.CancelH\x00\x12\x14\n\nsteps_read\x18\x03 \x01(\x05H\x00\x12\x32\n\nvocabulary\x18\x04 \x01(\x0b\x32\x1c.moesaic.internal.VocabularyH\x00\x12\x15\n\x0btrace_steps\x18\x05 \x01(\x05H\x00\x12*\n\x07receipt\x18\x06 \x01(\x0b\x32\x17.moesaic.internal.EmptyH\x00\x12\x10\n\x06ping_s\x18\x07 \x01(\x01H\x00\x42\x06\n\x04kind\"\x19\n\x06\x43\x61ncel\x12\x0f\n\x07job_ids\x18\x01 \x03(\x04\"\x90\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.moesaic.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\x05\x12\x0f\n\x07grammar\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\r\n\x05share\x18\x08 \x01(\x01\x12\x12\n\nhandicap_s\x18\t \x01(\x01\x12\x30\n\nresumption\x18\n \x01(\x0b\x32\x1c.moesaic.internal.Resumption\x12\'\n\x08siblings\x18\x0b \x03(\x0b\x32\x15.moesaic.internal.Job\x12\x18\n\x10has_last_grammar\x18\x0c \x01(\x08\x12\x1d\n\x15skips_prompt_logprobs\x18\r \x01(\x08\x12\x12\n\ncache_salt\x18\x0e \x01(\t\x12+\n\x05rules\x18\x0f \x01(\x0b\x32\x1c.moesaic.internal.TokenRules\x12\x1c\n\x14wants_routed_experts\x18\x10 \x01(\x08\x12\x11\n\tcached_at\x18\x11 \x03(\t\x12&\n\x05split\x18\x12 \x01(\x0b\x32\x17.moesaic.internal.Split\x12/\n\x07prefill\x18\x13 \x01(\x0b\x32\x1e.moesaic.internal.PrefillOrder\"=\n\x05Split\x12\x0f\n\x07helpers\x18\x01 \x03(\t\x12\x11\n\tby_tokens\x18\x02 \x01(\x05\x12\x10\n\x08\x62y_heads\x18\x03 \x01(\x05\"G\n\x0cPrefillOrder\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12&\n\x05split\x18\x02 \x01(\x0b\x32\x17.moesaic.internal.Split\"\x92\x01\n\nTokenRules\x12\x12\n\nvocab_size\x18\x01 \x01(\x05\x12%\n\tbad_words\x18\x02 \x03(\x0b\x32\x12.moesaic.v1.Tokens\x12\x16\n\x0ethoughts_start\x18\x03 \x03(\x05\x12\x14\n\x0cthoughts_end\x18\x04 \x03(\x05\x12\x1b\n\x13thoughts_end_marker\x18\x05 \x01(\x05\"P\n\nResumption\x12\x0e\n\x06output\x18\x01 \x03(\x05\x12\x0e\n\x06scored\x18\x02 \x01(\x05\x12\x12\n\nis_suspect\x18\x03 \x01(\x08\x12\x0e\n\x06routed\x18\x04 \x01(\x05\"\xb0\x01\n\x0bResumeToken\x12\x0f\n\x07version\x18\x01 \x01(\x05\x12\x12\n\ndeployment\x18\x02 \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x03 \x01(\t\x12\x0c\n\x04seed\x18\x04 \x01(\x03\x12\x12\n\nmax_tokens\x18\x05 \x01(\x03\x12\x0c\n\x04time\x18\x06 \x01(\t\x12\x0f\n\x07id_seed\x18\x07 \x01(\t\x12\x0e\n\x06\x64igest\x18\x08 \x01(\x0c\x12\x0f\n\x07workers\x18\t \x03(\t\"C\n\nVocabulary\x12\x16\n\x0etokenizer_json\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\x12\x0f\n\x07\x65os_ids\x18\x03 \x03(\x05\"\xc7\x02\n\x06Report\x12,\n\x08progress\x18\x01 \x03(\x0b\x32\x1a.moesaic.internal.Progress\x12$\n\x04load\x18\x02 \x01(\x0b\x32\x16.moesaic.internal.Load\x12$\n\x04step\x18\x03 \x01(\x0b\x32\x16.moesaic.internal.Step\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12%\n\x05spans\x18\x05 \x03(\x0b\x32\x16.moesaic.internal.Span\x12\x12\n\nis_lasting\x18\x06 \x01(\x08\x12\x10\n\x08stranded\x18\x07 \x01(\t\x12\x14\n\x0c\x64\x65\x61\x64_experts\x18\x08 \x03(\t\x12)\n\x07\x61t_work\x18\t \x01(\x0b\x32\x18.moesaic.internal.AtWork\x12\x14\n\x0csibling_port\x18\n \x01(\x05\x12\x0e\n\x06\x65\x63ho_s\x18\x0b \x01(\x01\"0\n\x06\x41tWork\x12\x0f\n\x07job_ids\x18\x01 \x03(\x04\x12\x15\n\rwants_receipt\x18\x02 \x01(\x08\"y\n\x04Span\x12\x0e\n\x06worker\x18\x01 \x01(\t\x12\r\n\x05track\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x10\n\x08start_ns\x18\x04 \x01(\x03\x12\x0e\n\x06\x65nd_ns\x18\x05 \x01(\x03\x12\r\n\x05layer\x18\x06 \x01(\x05\x12\x13\n\x0bmicro_batch\x18\x07 \x01(\x05\"\xfc\x02\n\x08Progress\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12.\n\tadmission\x18\x02 \x01(\x0b\x32\x1b.moesaic.internal.Admission\x12\x31\n\x0fprompt_logprobs\x18\x03 \x03(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12\x15\n\x08token_id\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08position\x18\x05 \x01(\x05\x12)\n\x07logprob\x18\x06 \x01(\x0b\x32\x18.moesaic.v1.TokenLogprob\x12/\n\rfinish_reason\x18\x07 \x01(\x0e\x32\x18.moesaic.v1.FinishReason\x12\r\n\x05\x65rror\x18\x08 \x01(\t\x12\x15\n\ris_overloaded\x18\t \x01(\x08\x12\x12\n\nis_invalid\x18\n \x01(\x08\x12\x31\n\x0erouted_experts\x18\x0b \x01(\x0b\x32\x19.moesaic.v1.RoutedExpertsB\x0b\n\t_token_id\"P\n\tAdmission\x12\x10\n\x08queued_s\x18\x01 \x01(\x01\x12\x15\n\rcached_tokens\x18\x02 \x01(\x05\x12\x1a\n\x12system_fingerprint\x18\x03 \x01(\t\"e\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0bused_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12\x10\n\x08queued_s\x18\x05 \x01(\x01\"R\n\x04Step\x12\x0e\n\x06tokens\x18\x01 \x01(\x05\x12\x14\n\x0ctoken_budget\x18\x02 \x01(\x05\x12\x13\n\x0bpreemptions\x18\x03 \x01(\x05\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x32\xe4\x02\n\x0f\x41ttentionWorker\x12>\n\x03Run\x12\x19.moesaic.internal.Command\x1a\x18.moesaic.internal.Report(\x01\x30\x01\x12\x39\n\x05Probe\x12\x17.moesaic.internal.Empty\x1a\x17.moesaic.internal.Empty\x12\x44\n\tMakeOffer\x12\x1e.moesaic.internal.OfferRequest\x1a\x17.moesaic.internal.Offer\x12\x44\n\x04Pull\x12\x1d.moesaic.internal.PullRequest\x1a\x1b.moesaic.internal.ItemBytes0\x01\x12J\n\x07Prefill\x12 .moesaic.internal.PrefillRequest\x1a\x1b.moesaic.internal.ItemBytes0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moesaic.protos.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EMPTY']._serialized_start=81
-  _globals['_EMPTY']._serialized_end=88
-  _globals['_COMMAND']._serialized_start=91
-  _globals['_COMMAND']._serialized_end=333
-  _globals['_CANCEL']._serialized_start=335
-  _globals['_CANCEL']._serialized_end=360
-  _globals['_JOB']._serialized_start=363
-  _globals['_JOB']._serialized_end=783
-  _globals['_TOKENRULES']._serialized_start=786
-  _globals['_TOKENRULES']._serialized_end=932
-  _globals['_RESUMPTION']._serialized_start=934
-  _globals['_RESUMPTION']._serialized_end=1014
-  _globals['_RESUMETOKEN']._serialized_start=1017
-  _globals['_RESUMETOKEN']._serialized_end=1193
-  _globals['_VOCABULARY']._serialized_start=1195
-  _globals['_VOCABULARY']._serialized_end=1262
-  _globals['_REPORT']._serialized_start=1265
-  _globals['_REPORT']._serialized_end=1554
-  _globals['_ATWORK']._serialized_start=1556
-  _globals['_ATWORK']._serialized_end=1604
-  _globals['_SPAN']._serialized_start=1606
-  _globals['_SPAN']._serialized_end=1727
-  _globals['_PROGRESS']._serialized_start=1730
-  _globals['_PROGRESS']._serialized_end=2110
-  _globals['_ADMISSION']._serialized_start=2112
-  _globals['_ADMISSION']._serialized_end=2192
-  _globals['_LOAD']._serialized_start=2194
-  _globals['_LOAD']._serialized_end=2295
-  _globals['_STEP']._serialized_start=2297
-  _globals['_STEP']._serialized_end=2362
-  _globals['_ATTENTIONWORKER']._serialized_start=2365
-  _globals['_ATTENTIONWORKER']._serialized_end=2505
+  _globals['_OFFERREQUEST']._serialized_start=81
+  _globals['_OFFERREQUEST']._serialized_end=160
+  _globals['_OFFER']._serialized_start=162
+  _globals['_OFFER']._serialized_end=185
+  _globals['_PULLREQUEST']._serialized_start=187
+  _globals['_PULLREQUEST']._serialized_end=263
+  _globals['_PREFILLREQUEST']._serialized_start=265
+  _globals['_PREFILLREQUEST']._serialized_end=368
+  _globals['_CACHEITEM']._serialized_start=370
+  _globals['_CACHEITEM']._serialized_end=408
+  _globals['_ITEMBYTES']._serialized_start=410
+  _globals['_ITEMBYTES']._serialized_end=435
+  _globals['_EMPTY']._serialized_start=437
+  _globals['_EMPTY']._serialized_end=444
+  _globals['_COMMAND']._serialized_start=447
+  _globals['_COMMAND']._serialized_end=707
+  _globals['_CANCEL']._serialized_start=709
+  _globals['_CANCEL']._serialized_end=734
+  _globals['_JOB']._serialized_start=737
+  _globals['_JOB']._serialized_end=1265
+  _globals['_SPLIT']._serialized_start=1267
+  _globals['_SPLIT']._serialized_end=1328
+  _globals['_PREFILLORDER']._serialized_start=1330
+  _globals['_PREFILLORDER']._serialized_end=1401
+  _globals['_TOKENRULES']._serialized_start=1404
+  _globals['_TOKENRULES']._serialized_end=1550
+  _globals['_RESUMPTION']._serialized_start=1552
+  _globals['_RESUMPTION']._serialized_end=1632
+  _globals['_RESUMETOKEN']._serialized_start=1635
+  _globals['_RESUMETOKEN']._serialized_end=1811
+  _globals['_VOCABULARY']._serialized_start=1813
+  _globals['_VOCABULARY']._serialized_end=1880
+  _globals['_REPORT']._serialized_start=1883
+  _globals['_REPORT']._serialized_end=2210
+  _globals['_ATWORK']._serialized_start=2212
+  _globals['_ATWORK']._serialized_end=2260
+  _globals['_SPAN']._serialized_start=2262
+  _globals['_SPAN']._serialized_end=2383
+  _globals['_PROGRESS']._serialized_start=2386
+  _globals['_PROGRESS']._serialized_end=2766
+  _globals['_ADMISSION']._serialized_start=2768
+  _globals['_ADMISSION']._serialized_end=2848
+  _globals['_LOAD']._serialized_start=2850
+  _globals['_LOAD']._serialized_end=2951
+  _globals['_STEP']._serialized_start=2953
+  _globals['_STEP']._serialized_end=3035
+  _globals['_ATTENTIONWORKER']._serialized_start=3038
+  _globals['_ATTENTIONWORKER']._serialized_end=3394
 # @@protoc_insertion_point(module_scope)

@@ -6,25 +6,79 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class OfferRequest(_message.Message):
+    __slots__ = ("namespace", "keys", "usable", "shared")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    USABLE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    namespace: bytes
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    usable: int
+    shared: int
+    def __init__(self, namespace: _Optional[bytes] = ..., keys: _Optional[_Iterable[bytes]] = ..., usable: _Optional[int] = ..., shared: _Optional[int] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("namespace", "items")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    namespace: bytes
+    items: _containers.RepeatedCompositeFieldContainer[CacheItem]
+    def __init__(self, namespace: _Optional[bytes] = ..., items: _Optional[_Iterable[_Union[CacheItem, _Mapping]]] = ...) -> None: ...
+
+class PrefillRequest(_message.Message):
+    __slots__ = ("namespace", "job", "usable", "shared")
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    USABLE_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
+    namespace: bytes
+    job: Job
+    usable: int
+    shared: int
+    def __init__(self, namespace: _Optional[bytes] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., usable: _Optional[int] = ..., shared: _Optional[int] = ...) -> None: ...
+
+class CacheItem(_message.Message):
+    __slots__ = ("pool", "key")
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    pool: int
+    key: bytes
+    def __init__(self, pool: _Optional[int] = ..., key: _Optional[bytes] = ...) -> None: ...
+
+class ItemBytes(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
 class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("start", "cancel", "steps_read", "vocabulary", "trace_steps", "receipt")
+    __slots__ = ("start", "cancel", "steps_read", "vocabulary", "trace_steps", "receipt", "ping_s")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     STEPS_READ_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     TRACE_STEPS_FIELD_NUMBER: _ClassVar[int]
     RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    PING_S_FIELD_NUMBER: _ClassVar[int]
     start: Job
     cancel: Cancel
     steps_read: int
     vocabulary: Vocabulary
     trace_steps: int
     receipt: Empty
-    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ..., receipt: _Optional[_Union[Empty, _Mapping]] = ...) -> None: ...
+    ping_s: float
+    def __init__(self, start: _Optional[_Union[Job, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., steps_read: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., trace_steps: _Optional[int] = ..., receipt: _Optional[_Union[Empty, _Mapping]] = ..., ping_s: _Optional[float] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("job_ids",)
@@ -33,7 +87,7 @@ class Cancel(_message.Message):
     def __init__(self, job_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption", "siblings", "has_last_grammar", "skips_prompt_logprobs", "cache_salt", "rules", "wants_routed_experts")
+    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption", "siblings", "has_last_grammar", "skips_prompt_logprobs", "cache_salt", "rules", "wants_routed_experts", "cached_at", "split", "prefill")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +104,9 @@ class Job(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     WANTS_ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_AT_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _inference_pb2.Sampling
@@ -66,7 +123,28 @@ class Job(_message.Message):
     cache_salt: str
     rules: TokenRules
     wants_routed_experts: bool
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ..., cache_salt: _Optional[str] = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., wants_routed_experts: bool = ...) -> None: ...
+    cached_at: _containers.RepeatedScalarFieldContainer[str]
+    split: Split
+    prefill: PrefillOrder
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ..., cache_salt: _Optional[str] = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., wants_routed_experts: bool = ..., cached_at: _Optional[_Iterable[str]] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., prefill: _Optional[_Union[PrefillOrder, _Mapping]] = ...) -> None: ...
+
+class Split(_message.Message):
+    __slots__ = ("helpers", "by_tokens", "by_heads")
+    HELPERS_FIELD_NUMBER: _ClassVar[int]
+    BY_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BY_HEADS_FIELD_NUMBER: _ClassVar[int]
+    helpers: _containers.RepeatedScalarFieldContainer[str]
+    by_tokens: int
+    by_heads: int
+    def __init__(self, helpers: _Optional[_Iterable[str]] = ..., by_tokens: _Optional[int] = ..., by_heads: _Optional[int] = ...) -> None: ...
+
+class PrefillOrder(_message.Message):
+    __slots__ = ("address", "split")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    split: Split
+    def __init__(self, address: _Optional[str] = ..., split: _Optional[_Union[Split, _Mapping]] = ...) -> None: ...
 
 class TokenRules(_message.Message):
     __slots__ = ("vocab_size", "bad_words", "thoughts_start", "thoughts_end", "thoughts_end_marker")
@@ -127,7 +205,7 @@ class Vocabulary(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., size: _Optional[int] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("progress", "load", "step", "failure", "spans", "is_lasting", "stranded", "dead_experts", "at_work")
+    __slots__ = ("progress", "load", "step", "failure", "spans", "is_lasting", "stranded", "dead_experts", "at_work", "sibling_port", "echo_s")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -137,6 +215,8 @@ class Report(_message.Message):
     STRANDED_FIELD_NUMBER: _ClassVar[int]
     DEAD_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     AT_WORK_FIELD_NUMBER: _ClassVar[int]
+    SIBLING_PORT_FIELD_NUMBER: _ClassVar[int]
+    ECHO_S_FIELD_NUMBER: _ClassVar[int]
     progress: _containers.RepeatedCompositeFieldContainer[Progress]
     load: Load
     step: Step
@@ -146,7 +226,9 @@ class Report(_message.Message):
     stranded: str
     dead_experts: _containers.RepeatedScalarFieldContainer[str]
     at_work: AtWork
-    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., is_lasting: bool = ..., stranded: _Optional[str] = ..., dead_experts: _Optional[_Iterable[str]] = ..., at_work: _Optional[_Union[AtWork, _Mapping]] = ...) -> None: ...
+    sibling_port: int
+    echo_s: float
+    def __init__(self, progress: _Optional[_Iterable[_Union[Progress, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., failure: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., is_lasting: bool = ..., stranded: _Optional[str] = ..., dead_experts: _Optional[_Iterable[str]] = ..., at_work: _Optional[_Union[AtWork, _Mapping]] = ..., sibling_port: _Optional[int] = ..., echo_s: _Optional[float] = ...) -> None: ...
 
 class AtWork(_message.Message):
     __slots__ = ("job_ids", "wants_receipt")
@@ -225,11 +307,13 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., queued_s: _Optional[float] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("tokens", "token_budget", "preemptions")
+    __slots__ = ("tokens", "token_budget", "preemptions", "seconds")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     tokens: int
     token_budget: int
     preemptions: int
-    def __init__(self, tokens: _Optional[int] = ..., token_budget: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    seconds: float
+    def __init__(self, tokens: _Optional[int] = ..., token_budget: _Optional[int] = ..., preemptions: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...

@@ -44,6 +44,21 @@ class AttentionWorkerStub(object):
                 request_serializer=moesaic_dot_protos_dot_worker__pb2.Empty.SerializeToString,
                 response_deserializer=moesaic_dot_protos_dot_worker__pb2.Empty.FromString,
                 _registered_method=True)
+        self.MakeOffer = channel.unary_unary(
+                '/moesaic.internal.AttentionWorker/MakeOffer',
+                request_serializer=moesaic_dot_protos_dot_worker__pb2.OfferRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_worker__pb2.Offer.FromString,
+                _registered_method=True)
+        self.Pull = channel.unary_stream(
+                '/moesaic.internal.AttentionWorker/Pull',
+                request_serializer=moesaic_dot_protos_dot_worker__pb2.PullRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_worker__pb2.ItemBytes.FromString,
+                _registered_method=True)
+        self.Prefill = channel.unary_stream(
+                '/moesaic.internal.AttentionWorker/Prefill',
+                request_serializer=moesaic_dot_protos_dot_worker__pb2.PrefillRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_worker__pb2.ItemBytes.FromString,
+                _registered_method=True)
 
 
 class AttentionWorkerServicer(object):
@@ -63,6 +78,27 @@ class AttentionWorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MakeOffer(self, request, context):
+        """These two are for other attention workers, which show the secret too. The first says how much of a prefix the
+        worker has. The second sends the items in order, in pieces, and ends early at one that it no longer has.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pull(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prefill(self, request, context):
+        """As Pull, but the worker computes the items first, and sends each once it is done. Empty pieces are heartbeats.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AttentionWorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +111,21 @@ def add_AttentionWorkerServicer_to_server(servicer, server):
                     servicer.Probe,
                     request_deserializer=moesaic_dot_protos_dot_worker__pb2.Empty.FromString,
                     response_serializer=moesaic_dot_protos_dot_worker__pb2.Empty.SerializeToString,
+            ),
+            'MakeOffer': grpc.unary_unary_rpc_method_handler(
+                    servicer.MakeOffer,
+                    request_deserializer=moesaic_dot_protos_dot_worker__pb2.OfferRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_worker__pb2.Offer.SerializeToString,
+            ),
+            'Pull': grpc.unary_stream_rpc_method_handler(
+                    servicer.Pull,
+                    request_deserializer=moesaic_dot_protos_dot_worker__pb2.PullRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_worker__pb2.ItemBytes.SerializeToString,
+            ),
+            'Prefill': grpc.unary_stream_rpc_method_handler(
+                    servicer.Prefill,
+                    request_deserializer=moesaic_dot_protos_dot_worker__pb2.PrefillRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_worker__pb2.ItemBytes.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,6 +182,87 @@ class AttentionWorker(object):
             '/moesaic.internal.AttentionWorker/Probe',
             moesaic_dot_protos_dot_worker__pb2.Empty.SerializeToString,
             moesaic_dot_protos_dot_worker__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MakeOffer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/moesaic.internal.AttentionWorker/MakeOffer',
+            moesaic_dot_protos_dot_worker__pb2.OfferRequest.SerializeToString,
+            moesaic_dot_protos_dot_worker__pb2.Offer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pull(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/moesaic.internal.AttentionWorker/Pull',
+            moesaic_dot_protos_dot_worker__pb2.PullRequest.SerializeToString,
+            moesaic_dot_protos_dot_worker__pb2.ItemBytes.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prefill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/moesaic.internal.AttentionWorker/Prefill',
+            moesaic_dot_protos_dot_worker__pb2.PrefillRequest.SerializeToString,
+            moesaic_dot_protos_dot_worker__pb2.ItemBytes.FromString,
             options,
             channel_credentials,
             insecure,

@@ -93,6 +93,15 @@ class RouterServer:
 
         self._call(update())
 
+    def hand_over(self, worker_ids: Collection[str]) -> None:
+        """Move the open answers of these draining workers to others."""
+
+        async def move() -> None:
+            for deployment in self._catalog.deployments.values():
+                deployment.assigner.hand_over(worker_ids)
+
+        self._call(move())
+
     def show(self, status: StatusReply, answers: Mapping[int, str] | None = None) -> None:
         """Set the controller's part of `Admin.Status` and of the metrics, and then answer the orders that it shows."""
         self._router.metrics.measured.status = status
@@ -193,12 +202,12 @@ class RouterServer:
         return self._report()
 
     def _report(self) -> RouterReport:
-        pools = [deployment.workers for deployment in self._catalog.deployments.values()]
+        pools = [pool for deployment in self._catalog.deployments.values() for pool in deployment.pools]
         return RouterReport(
             orders=dict(self._orders.open),
             deployments={name: deployment.report() for name, deployment in self._catalog.deployments.items()},
             in_service=self._in_service,
-            open_jobs={name: stream.open_jobs for pool in pools for name, stream in pool.streams.items()},
+            open_jobs={name: stream.dependent_jobs for pool in pools for name, stream in pool.streams.items()},
             troubles={name: loss.reason for pool in pools for name, loss in pool.losses.items()},
             ports=self._ports.state,
         )
@@ -209,7 +218,7 @@ class RouterServer:
             self._catalog.check_complete()
         except UnavailableError:
             return False
-        pools = [deployment.workers for deployment in self._catalog.deployments.values()]
+        pools = [pool for deployment in self._catalog.deployments.values() for pool in deployment.pools]
         return self._in_service <= {name for pool in pools for name in (*pool.serving, *pool.losses)}
 
     def _status(self) -> StatusReply:

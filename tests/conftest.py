@@ -38,6 +38,10 @@ SLOWEST_FILES = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="also emulate the kernel sets that this processor has")
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.name not in SLOWEST_FILES)  # or one core would run the last alone
     gc.freeze()  # a collection over torch and transformers is a pause that short deadlines would notice

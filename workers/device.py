@@ -25,7 +25,7 @@ def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
             f" (fingerprint {model.fingerprint}, not {settings.fingerprint})"
         )
     dtype = getattr(torch, settings.dtype)
-    activations = settings.activations if model.is_fp8 else "model"
+    activations = model.activations.choose(settings.activations, settings.device, settings.dtype)
     if settings.device == "cuda":
         prepare_nccl(settings.host, settings.roce)
         return model, load_gpu_kernels(dtype, activations)

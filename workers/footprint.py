@@ -31,6 +31,7 @@ _DRAM_TIER_FRACTION = 0.75  # of the free memory: what larger experts get
 _HBM_TIER_FRACTION = 0.9  # of a GPU's free memory, for experts that must leave room for something of unknown size
 _WORTH_A_RESIZE = 1.05  # times the size of a GPU's tier, since its free memory varies a little all the time
 _CPU_KV_FRACTION = 0.25  # of the host memory that the weights leave, so that there is room for more workers
+_KV_DRAM_FRACTION = 0.25  # of the host memory that a GPU node's workers leave
 _POOL_GROWTH = 3  # that fraction leaves room for this many times the first number of attention workers
 _MIN_KV_BYTES = 1 << 20
 _MIN_GPU_KV_BYTES = 2 << 30  # what colocated experts leave for a KV cache whose size the user has not given
@@ -48,6 +49,7 @@ class FootprintSettings:
     max_batch_tokens: int
     pool_workers: int = 1  # in the worker's own pool
     peers: int = 0  # the workers that it has a link to
+    split: int = 1  # the most attention workers that share a request
     link_format: str = "exact"
     uses_nccl: bool = False
     uses_ipc: bool = False  # for all its links, which then have no communicators
@@ -72,7 +74,7 @@ class Footprint:
 
 
 def footprint(spec: ModelSpec, worker: FootprintSettings) -> Footprint:
-    parts = _attention_parts(spec, worker) if worker.role == Role.ATTENTION else _expert_parts(spec, worker)
+    parts = _attention_parts(spec, worker) if worker.role.attends else _expert_parts(spec, worker)
     if worker.uses_nccl:
         parts["links"] += worker.peers * NCCL_LINK_BYTES
     process_bytes = worker.process_bytes or PROCESS_BYTES[worker.device]
@@ -106,6 +108,11 @@ def cpu_kv_budget(spare_bytes: int, workers: int = 1, max_workers: int = 1) -> i
     """The part of a CPU worker's spare memory that "auto" allows its KV cache, in a pool that may grow."""
     fraction = _CPU_KV_FRACTION * min(_POOL_GROWTH * workers / max_workers, 1)
     return int(spare_bytes * fraction)
+
+
+def kv_dram_budget(device: str, spare_bytes: int) -> int:
+    """What "auto" gives a node's KV tier in DRAM. A CPU worker's own cache is in DRAM already."""
+    return int(_KV_DRAM_FRACTION * spare_bytes) if device == "cuda" else 0
 
 
 def gpu_kv_budget(settings: AttentionSettings, free_bytes: int, least_bytes: int) -> int:
@@ -148,6 +155,12 @@ def attention_room(spec: ModelSpec, settings: AttentionSettings) -> int:
     return kv_bytes + rows * _table_row_bytes(spec, settings.max_model_len)
 
 
+def sibling_bytes(spec: ModelSpec, dtype: str, device: str, split: int, step_tokens: int) -> int:
+    """What sharing requests takes: each helper's context and range on their way, and a GPU's links in both roles."""
+    step_bytes = total_bytes([blocks_for(step_tokens)], spec.cache.block_bytes(ELEMENT_BYTES[dtype])[:1])
+    return (split - 1) * ((split + 2) * step_bytes + (2 * NCCL_LINK_BYTES if device == "cuda" else 0))
+
+
 def min_expert_budget(tier: str, weights: WeightSizes) -> int:
     """Roughly what a tier needs to run one expert at a time. DRAM also has a buffer to read one into."""
     return max(weights.expert_bytes) * (2 if tier == "dram" else 1)
@@ -164,10 +177,11 @@ def _attention_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, in
     # An `ipc` link has its requests in its outbox instead of the pool, and they take the same room there.
     link_bytes = _payloads(spec, worker).pool_bytes(worker.peers, worker.max_batch_tokens)
     return {
-        "dense weights": worker.weights.dense_bytes,
+        "dense weights": worker.weights.dense_bytes + worker.weights.drafting_bytes,
         "KV cache": worker.kv_cache_bytes,
         "buffers": tables_bytes + step_bytes + (0 if worker.peers else _expert_pass_bytes(spec, worker, rows)),
         "links": link_bytes if worker.peers else 0,
+        "siblings": sibling_bytes(spec, worker.weights.dtype, worker.device, worker.split, worker.max_batch_tokens),
         "graphs": _graph_bytes(spec, worker) if worker.device == "cuda" else 0,
     }
 

@@ -14,7 +14,7 @@ from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.checkpoint.digests import cache_folder
 
 try:
-    from moesaic.workers.kernels._native import instruction_sets
+    from moesaic.workers.kernels._native import instruction_sets, integer_leaves
     from moesaic.workers.kernels.cpu import CpuKernels
 except ModuleNotFoundError:  # installed without a compiler
     _INSTRUCTION_SETS = {}
@@ -44,8 +44,9 @@ def load_kernels(name: str, dtype: torch.dtype, threads: int, activations: str =
     # More threads would change the order of torch's sums, and spin on the cores that the kernels need.
     torch.set_num_threads(1)
     if name == reference.NAME:
-        return reference.ReferenceKernels(dtype, rounds_to_fp8=activations == "fp8")
-    return CpuKernels(name, _INSTRUCTION_SETS[name], dtype, threads)
+        return reference.ReferenceKernels(dtype, activations)
+    integers = integer_leaves()[name][0] if activations == "int8" else 0
+    return CpuKernels(name, _INSTRUCTION_SETS[name], dtype, threads, integers)
 
 
 def load_gpu_kernels(dtype: torch.dtype, activations: str = "auto") -> Kernels:

@@ -46,5 +46,6 @@ PARTS = {
     "decode-granite": Part(["bench.gpu.decode", "granite"], 35),
     "decode-qwen3": Part(["bench.gpu.decode", "qwen3-30b-a3b"], 75),
     "families": Part(_pytest(12, "-k", "triton or device_hybrids", *_FAMILY_TESTS), 120, is_default=False),
+    "reuse": Part(_pytest(4, "tests/workers/test_device_reuse.py"), 60, is_default=False),
     "tune": Part(["bench.gpu.tune"], 400, is_default=False),
 }

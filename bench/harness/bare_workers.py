@@ -93,10 +93,8 @@ def run_steps(runner: ModelRunner, jobs: list[Job], batch_tokens: int = 512) -> 
         for chunk, output in zip(plan.chunks, runner.run(plan), strict=True):
             if output.error:
                 raise RuntimeError(output.error)
-            sequence = scheduler.commit(chunk)
+            sequence = scheduler.commit(chunk, [token.token_id for token in output.tokens])
             outputs[indices[sequence]] = output
-            for token in output.tokens:
-                sequence.append(token.token_id)
             if sequence.finish_reason:
                 scheduler.remove(sequence)
         yield outputs
@@ -190,10 +188,10 @@ class ExpertProcess(WorkerProcess):
 
 
 class AttentionProcess(WorkerProcess):
-    """An attention worker that is linked to one expert worker with all the experts."""
+    """An attention worker that is linked to one expert worker with all the experts, or has them itself."""
 
     def __init__(
-        self, folder: Path, device: str, peer: Address, changes: Mapping[str, Any], attention: Mapping[str, Any]
+        self, folder: Path, device: str, peer: Address | None, changes: Mapping[str, Any], attention: Mapping[str, Any]
     ) -> None:
         order = {"folder": str(folder), "device": device, "changes": changes, "attention": attention, "peer": peer}
         super().__init__(order, {})
@@ -249,7 +247,7 @@ def serve(order: dict[str, Any]) -> None:
     worker: AttentionWorker | ExpertWorker
     calls = None
     if "peer" in order:
-        peers = {EXPERT_ID: Address(*order["peer"])}
+        peers = {EXPERT_ID: Address(*order["peer"])} if order["peer"] else {}
         attention = attention_settings(**order["attention"])
         worker = AttentionWorker(settings, attention, peers, sole_holder(settings.folder))
     else:

@@ -80,12 +80,13 @@ def scale(
     client: Client,
     attention: Size = None,
     experts: Size = None,
+    prefill: Size = None,
     groups: GroupCount = None,
     wait: Annotated[bool, typer.Option(help="Return only once the cluster has that size.")] = True,
     deployment: Deployment = "",
 ) -> None:
-    """Resize either pool, or change the number of groups, while the cluster serves."""
-    client.scale(attention=attention, experts=experts, groups=groups, deployment=deployment)
+    """Resize any pool, or change the number of groups, while the cluster serves."""
+    client.scale(attention=attention, experts=experts, prefill=prefill, groups=groups, deployment=deployment)
     if not wait:
         say("The controller has the order.")
         return
@@ -102,6 +103,8 @@ def autoscale(
     attention_standby: Size = None,
     experts_min: Size = None,
     experts_max: Size = None,
+    prefill_min: Size = None,
+    prefill_max: Size = None,
     groups_min: GroupCount = None,
     groups_max: GroupCount = None,
     deployment: Deployment = "",
@@ -114,6 +117,8 @@ def autoscale(
         attention_standby=attention_standby,
         experts_min=experts_min,
         experts_max=experts_max,
+        prefill_min=prefill_min,
+        prefill_max=prefill_max,
         groups_min=groups_min,
         groups_max=groups_max,
         deployment=deployment,

@@ -36,6 +36,8 @@ def deploy(
     given = given_values(load_config(config, settings or ()))
     if (folder := typed_path(model)).is_dir():  # the controller has another working directory
         model = str(folder.resolve())
+    if (draft := given.get("speculation", {}).get("draft_model")) and (folder := typed_path(draft)).is_dir():
+        given["speculation"]["draft_model"] = str(folder.resolve())
     rollout_id = client.deploy(model, name=name, share=share, settings=given, from_defaults=bool(config))
     if not wait:
         ids = [own.deployment for own in client.status().rollouts if own.id == rollout_id]

@@ -65,9 +65,12 @@ def _checked(path: ConfigFile, settings: Settings) -> str:
     from moesaic.cluster.config.loader import load_config
     from moesaic.cluster.config.printing import as_yaml
     from moesaic.cluster.config.reloading import check_fallback_model
+    from moesaic.cluster.layout.long_prompts import check_long_prompts
 
     given = load_config(path, settings or ())
     check_fallback_model(given.router.fallback, [served_name(own) for own, _ in listed_deployments(given)])
+    for own, _ in listed_deployments(given):
+        check_long_prompts(own)
     load_tenants(given.router.keys_file)
     load_tls(given.router.tls)
     load_fallback(given.router.fallback)

@@ -22,9 +22,9 @@ from moesaic.cluster.cli.reports.status_text import (
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.deployments import listed_deployments, served_name
 from moesaic.cluster.config.reloading import check_fallback_model
-from moesaic.cluster.config.schema import Config, RouterConfig, or_auto
+from moesaic.cluster.config.schema import Config, RouterConfig
 from moesaic.cluster.controller.state.cluster import ClusterState
-from moesaic.cluster.download.model_folder import fetch_model
+from moesaic.cluster.download.deployment_models import fetch_for
 from moesaic.cluster.layout.beside import lay_out_all
 from moesaic.cluster.runtime.ray_session import Check, embedded_ray, joined_ray, torch_has_cuda
 from moesaic.cluster.user_io.terminal import say, warn
@@ -100,7 +100,7 @@ def _start(
     actor = ActorController.start_cluster(state, home) if is_detached() else None
 
     def announce(status: StatusReply) -> None:
-        announce_start(layouts[0], models[0][1], status, time.monotonic() - started_s)
+        announce_start(layouts[0], models[0][1], status, bool(state.router_settings.tls), time.monotonic() - started_s)
 
     _follow(actor or ThreadController(state, RayRuntime(None, home)), actor, check_ray, signals, announce)
 
@@ -170,7 +170,7 @@ def _follow(
 
 def _open(config: Config, with_weights: bool) -> Model:
     with watch_opening(config.model, config.stall_timeout_s):
-        model = fetch_model(config.model, or_auto(config.revision, None), config.stall_timeout_s, with_weights)
+        model = fetch_for(config, with_weights)
         for note in notes_on(model, config.dtype):
             warn(note)
     return model

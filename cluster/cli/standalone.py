@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 from moesaic.cluster.cli.options import ConfigFile, Settings
+from moesaic.cluster.user_io.byte_sizes import parse_size
 from moesaic.cluster.user_io.terminal import invocation, say
 from moesaic.cluster.user_io.text_files import write_text
 from moesaic.protos.errors import ConfigError
@@ -86,11 +87,13 @@ def plan(
     from moesaic.cluster.config.loader import load_config
     from moesaic.cluster.config.schema import or_auto
     from moesaic.cluster.download.model_folder import fetch_config
-    from moesaic.cluster.planning import report
-    from moesaic.cluster.planning.config_writer import as_config
+    from moesaic.cluster.layout.long_prompts import check_long_prompts
     from moesaic.cluster.planning.goals import BurstGoal, TrafficGoal, read_traffic
     from moesaic.cluster.planning.hardware.hardware_file import load_hardware
     from moesaic.cluster.planning.model_sizes import ModelSizes
+    from moesaic.cluster.planning.output import report
+    from moesaic.cluster.planning.output.config_writer import as_config
+    from moesaic.cluster.planning.prefill_pool import as_one_pool
     from moesaic.cluster.planning.scenario import Workload
     from moesaic.cluster.planning.search import Search, check_workload
 
@@ -103,6 +106,9 @@ def plan(
             " arrive at random: give only one kind"
         )
     loaded = load_config(config, [*(settings or ()), f"model={model}"])
+    check_long_prompts(loaded)
+    if prefill_workers := loaded.prefill.workers:
+        loaded = as_one_pool(loaded)
     sizes = ModelSizes.of(fetch_config(model, or_auto(loaded.revision, None)), loaded)
     workload = Workload(concurrency or 32, prompt_tokens, output_tokens)
     check_workload(loaded, sizes, workload)
@@ -115,9 +121,10 @@ def plan(
         if sizing and sizing.smallest:
             raise ConfigError(f"{error}. The target needs {report.describe_smallest(sizing.smallest)}") from None
         raise
-    say(json.dumps(report.figures(chosen, sizing), indent=2) if as_json else report.describe(chosen, sizing))
+    shown = chosen, sizing, prefill_workers
+    say(json.dumps(report.figures(*shown), indent=2) if as_json else report.describe(*shown))
     if output:
-        write_text(output, as_config(chosen))
+        write_text(output, as_config(chosen, prefill_workers))
         if not as_json:
             used_nodes = chosen.scenario.nodes
             ray_flags = f" --ray-address auto --min-nodes {used_nodes}" if used_nodes > 1 else ""
@@ -128,29 +135,48 @@ def convert(
     model: Annotated[str, typer.Argument(help="The model: a Hugging Face id or a folder.")],
     target: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder for the copy.")],
     quantization: Annotated[
-        Literal["int8", "int4"], typer.Option(case_sensitive=False, help="The format for the experts' weights.")
+        Literal["int8", "int4", "mixed"],
+        typer.Option(case_sensitive=False, help="The format for the routed experts, or for all of a dense model."),
     ],
+    dense: Annotated[
+        Literal["int8", "int4"] | None,
+        typer.Option(
+            case_sensitive=False,
+            help="The format for attention, dense MLPs, shared experts and the head.",
+            show_default="unquantized, unless mixed",
+        ),
+    ] = None,
+    target_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="For mixed: the most that the weights may take, as in 20GiB.")
+    ] = None,
     group_size: Annotated[
         int | None,
-        typer.Option(min=1, help="How many weights share one scale.", show_default="128 for int8, 32 for int4"),
+        typer.Option(min=1, help="How many weights share one scale.", show_default="128 for int8, 64 for int4"),
     ] = None,
     skip_layers: Annotated[str, typer.Option(metavar="LIST", help="Layers to leave unquantized, as in 0,22-23.")] = "",
     calibration: Annotated[
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="For int4: sample text, like your requests, on which to tune the rounding.",
-            show_default="Python's manual",
+            help="For int4 and mixed: sample text, like your requests, on which to tune the rounding.",
+            show_default="built-in prose and code",
         ),
     ] = None,
-    calibration_tokens: Annotated[int, typer.Option(min=1, help="How many tokens of that text to use.")] = 16_384,
+    calibration_tokens: Annotated[int, typer.Option(min=1, help="How many tokens of that text to use.")] = 8192,
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hugging Face model.")] = None,
 ) -> None:
-    """Copy a checkpoint with its experts quantized."""
+    """Copy a checkpoint with its weights quantized."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from moesaic.cluster.convert.quantize_checkpoint import Options, convert
+    from moesaic.cluster.convert.options import Options
+    from moesaic.cluster.convert.quantize_checkpoint import convert
 
-    bits = int(quantization.removeprefix("int"))
-    options = Options(bits, group_size, skip_layers, calibration, calibration_tokens, revision)
+    try:
+        target_bytes = None if target_size is None else parse_size(target_size)
+    except ValueError:
+        raise ConfigError(f"--target-size takes a size, as in 20GiB, and not '{target_size}'") from None
+    bits, dense_bits = ({"int8": 8, "int4": 4}.get(name or "") for name in (quantization, dense))
+    options = Options(
+        bits, group_size, skip_layers, calibration, calibration_tokens, revision, dense_bits, target_bytes
+    )
     convert(model, target, options)
     say(f"Wrote {target}. Serve it with: {invocation()} serve {shlex.quote(str(target))}")

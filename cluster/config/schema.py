@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, from_text
 from moesaic.cluster.user_io.text_files import typed_path
-from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_MICRO_BATCHES, MAX_WORKERS
+from moesaic.protos.contracts.settings import MAX_DRAFT_TOKENS, MAX_GROUPS, MAX_MICRO_BATCHES, MAX_SPLIT, MAX_WORKERS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CONFIG_VERSION = 1
@@ -31,6 +31,16 @@ def _as_browsers_spell(origin: str) -> str:
     return re.sub(r"^(http://.+):80$|^(https://.+):443$", r"\1\2", origin.lower().removesuffix("/"))
 
 
+def _as_folder(text: str) -> str | None:
+    if text.lower() in ("", "true", "false", "on", "off", "yes", "no", "none", "0", "1"):  # nobody means those
+        return None
+    return "auto" if text.lower() == "auto" else str(typed_path(text).absolute())
+
+
+def _as_cache_place(text: str) -> str | None:
+    return "off" if text.lower() == "off" else _as_folder(text)
+
+
 ANY_CASE = from_text(str.lower)
 BLANK_IS_NONE = from_text(lambda text: text or None)  # so that a key can be cleared where it would be inherited
 Value = TypeVar("Value")
@@ -42,6 +52,8 @@ Name = Annotated[str, BLANK_IS_NONE, Field(description="a name")]
 File = Annotated[
     Path | None, Field(description="a path"), from_text(lambda text: typed_path(text).absolute() if text else None)
 ]
+CachePlace = Annotated[str, Field(description="auto, off or a folder"), from_text(_as_cache_place)]
+Folder = Annotated[str, Field(description="auto or a folder"), from_text(_as_folder)]
 Date = Annotated[datetime.date, Field(description="a date such as 2026-01-31"), from_text(datetime.date.fromisoformat)]
 Address = Annotated[
     Annotated[str, Field(pattern=r"^[^\s/]+:\d{1,5}$")] | None,
@@ -100,6 +112,7 @@ class RouterConfig(Section):
     max_prompt_tokens: Count = 1 << 23
     model_name: Auto | Name = "auto"
     ageing_s: Positive = 10.0
+    scheduling: Annotated[Literal["fair", "learned"], ANY_CASE] = "fair"
     keys_file: File = None
     allowed_origins: Origins = ()
     keep_alive_s: Positive = 120.0
@@ -146,11 +159,32 @@ class AttentionConfig(Section):
     device: Device = "auto"
     threads: Auto | Threads = "auto"
     kv_cache: Auto | Size = "auto"
+    kv_dtype: Annotated[Literal["auto", "int8"], ANY_CASE] = "auto"
+    kv_dram: Auto | Size = "auto"
+    kv_disk: Size = 0
+    kv_disk_path: Folder = "auto"
     prefix_cache: bool = True
     max_batch_tokens: Auto | Annotated[Integer, Field(ge=1, le=65536)] = "auto"
     max_running: Count = 256
     cuda_graphs: bool = True
     routed_experts: bool = False
+    split: Auto | Annotated[Integer, Field(ge=1, le=MAX_SPLIT)] = 1
+
+
+class PrefillConfig(Section):
+    """The pool of prefill workers. They have the attention workers' other settings."""
+
+    workers: Annotated[Integer, Field(ge=0, le=MAX_WORKERS)] = 0
+    threads: Auto | Threads = "auto"
+    min_tokens: Auto | Count = "auto"
+
+
+class SpeculationConfig(Section):
+    """How attention workers guess tokens ahead."""
+
+    method: Annotated[Literal["auto", "off", "suffix", "mtp", "draft"], ANY_CASE] = "auto"
+    draft_model: Annotated[str | None, BLANK_IS_NONE, Field(description="a name")] = None
+    tokens: Auto | Annotated[Integer, Field(ge=1, le=MAX_DRAFT_TOKENS)] = "auto"
 
 
 class ExpertsConfig(Section):
@@ -164,6 +198,7 @@ class ExpertsConfig(Section):
     rebalance_s: Positive = 60.0
     hbm: Auto | Size = "auto"
     dram: Auto | Size = "auto"
+    disk_cache: CachePlace = "auto"
 
 
 class RoceConfig(Section):
@@ -190,6 +225,13 @@ class ExpertBounds(Section):
     max: Count = 4
 
 
+class PrefillBounds(Section):
+    """The autoscaler's limits for the prefill pool."""
+
+    min: Count = 1
+    max: Count = 4
+
+
 class AttentionBounds(Section):
     """The autoscaler's limits and target for the attention pool."""
 
@@ -213,6 +255,7 @@ class AutoscaleConfig(Section):
     max_queue_s: Positive = 2.0
     down_after_s: Positive = 60.0
     attention: AttentionBounds = AttentionBounds()
+    prefill: PrefillBounds = PrefillBounds()
     experts: ExpertBounds = ExpertBounds()
     groups: GroupBounds = GroupBounds()
 
@@ -223,16 +266,19 @@ class ModelKeys(Section):
     model: Name = DEFAULT_MODEL
     revision: Auto | Name = "auto"
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], ANY_CASE] = "auto"
-    activations: Annotated[Literal["auto", "model", "fp8"], ANY_CASE] = "auto"
+    activations: Annotated[Literal["auto", "model", "int8", "fp8"], ANY_CASE] = "auto"
     max_model_len: Auto | Annotated[Integer, Field(ge=2, le=MAX_INT32)] = "auto"
     kernels: Annotated[Literal["auto", "amx", "avx512_bf16", "avx512", "avx2", "portable", "reference"], ANY_CASE] = (
         "auto"
     )
     groups: Groups = 1
     cpu_workers_per_node: Auto | Count = "auto"
+    bind_numa: bool = True
     sampling: SamplingConfig = SamplingConfig()
     chat: ChatConfig = ChatConfig()
     attention: AttentionConfig = AttentionConfig()
+    prefill: PrefillConfig = PrefillConfig()
+    speculation: SpeculationConfig = SpeculationConfig()
     experts: ExpertsConfig = ExpertsConfig()
     exchange: ExchangeConfig = ExchangeConfig()
     autoscale: AutoscaleConfig = AutoscaleConfig()

@@ -136,7 +136,7 @@ class ExpertMover:
         """Drop the old copies once they are unused. After a loss, all copies are kept for the next move."""
         with contextlib.suppress(TimeoutError):  # a call under the old placement is still answered, from the checkpoint
             async with asyncio.timeout(self._state.config.drain_timeout_s):
-                await asyncio.gather(*map(self._await_switch, self._group.attention.active))
+                await asyncio.gather(*map(self._await_switch, self._group.callers))
         if not any(worker.is_stopping for worker in holders):
             await self._hold_shares(holders, self._group.placement, keep_old=False)
         self._has_extra_copies = any(worker.is_stopping for worker in holders)

@@ -69,7 +69,7 @@ class GroupSupervisor:
     def _remove(self, group: Group) -> None:
         """Take the next step. The reconcile loop drains the attention workers, and the experts stay until then."""
         group.is_draining = True
-        if group.attention.workers:
+        if group.attention.workers or group.prefill.workers:
             return
         for worker in group.experts.active:
             worker.apply(Event.LOST)

@@ -38,7 +38,7 @@ def suspects(state: ClusterState, groups: Iterable[Group]) -> dict[str, str]:
             elif worker.id in troubles:
                 reasons[worker.id] = troubles[worker.id]
         holders = {worker.id for worker in group.experts.active if worker.has_share and worker.address}
-        for caller in group.attention.in_state(State.READY):
+        for caller in group.callers_in(State.READY):
             if caller.measured.placement_version == group.placement.version:
                 for name in holders.difference(caller.measured.links):
                     reasons.setdefault(name, f"{caller.id} has no link to it")
@@ -113,7 +113,7 @@ def _deployment_status(deployment: Deployment) -> DeploymentStatus:
         max_model_len=deployment.settings.max_model_len,
         scaling=Scaling(
             autoscaler=deployment.autoscaler,
-            pools={own.name: _pool_status(deployment, own) for own in (deployment.attention, deployment.experts)},
+            pools={own.name: _pool_status(deployment, own) for own in deployment.pool_targets},
             offered_qps=deployment.offered_qps,
             target_qps=deployment.target_qps,
             decisions=deployment.decisions,
@@ -167,6 +167,7 @@ def _worker_statuses(state: ClusterState, deployment: Deployment) -> Iterator[Wo
                 pid=worker.pid,
                 device=settings.device,
                 threads=settings.threads,
+                numa=worker.binding,
                 suspect=reasons.get(worker.id, ""),
             )
             status.MergeFrom(worker.measured)

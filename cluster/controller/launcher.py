@@ -68,11 +68,13 @@ class Launcher:
         self, process: Process, source: str, settings: DeploymentSettings | WorkerSettings
     ) -> Path:
         """Return the process's own copy of the folder, which may take a download, or lie on a mount that hangs."""
-        config = self._state.config
         needs_weights = isinstance(settings, WorkerSettings)
-        files = list(settings.digests or ())
-        fetch = process.call(HostApi.fetch, source, settings.folder, needs_weights, config.stall_timeout_s, files)
-        return await first_of(fetch, watch_progress(process, "fetching the checkpoint", config.stall_timeout_s))
+        return await self.fetch_folder(process, source, settings.folder, needs_weights, list(settings.digests or ()))
+
+    async def fetch_folder(self, process: Process, source: str, folder: Path, weights: bool, files: list[str]) -> Path:
+        timeout_s = self._state.config.stall_timeout_s
+        fetch = process.call(HostApi.fetch, source, folder, weights, timeout_s, files)
+        return await first_of(fetch, watch_progress(process, "fetching the checkpoint", timeout_s))
 
     async def kill(self, name: str) -> None:
         await self.store.save()  # which raises if the process belongs to a successor

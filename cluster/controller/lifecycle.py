@@ -13,6 +13,7 @@ from moesaic.cluster.controller.processes.waits import first_of
 from moesaic.cluster.controller.reconciler import Reconciler
 from moesaic.cluster.controller.rollouts.opening import keep_opening
 from moesaic.cluster.controller.router_supervisor import RouterSupervisor
+from moesaic.cluster.controller.routers.vocabularies import Vocabularies
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.policies.worker_states import Event, State
 from moesaic.protos.admin_pb2 import StatusReply
@@ -72,7 +73,7 @@ class Controller:
             self._inherit()
         tasks = asyncio.TaskGroup()
         routers = RouterSupervisor(state, self._launcher, tasks)
-        reconciler = Reconciler(state, self._launcher, routers.vocabulary, tasks)
+        reconciler = Reconciler(state, self._launcher, Vocabularies(state).fetch, tasks)
         try:
             async with tasks:
                 reconciler.supervise_deployments()

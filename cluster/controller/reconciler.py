@@ -20,12 +20,14 @@ from moesaic.cluster.controller.target_sizes import keep_autoscaling
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.controller.worker_startup import WorkerStartup
 from moesaic.cluster.policies.groups import best_first
+from moesaic.cluster.policies.numa_balance import better_placed, most_needed_first
 from moesaic.cluster.policies.worker_states import Event, State, resize
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.contracts.settings import Traffic
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.worker_pb2 import Vocabulary
 
+_HAND_OVER_S = 10.0  # for other workers to pull the blocks of a draining worker's last streams
 _STATUS_RESTS = 5  # a large cluster's status is renewed only after this many times its `rest_s`
 
 
@@ -158,7 +160,9 @@ def _resize(
     standby = target.standby if is_settled and not deployment.is_cramped else 0
     if deployment.autoscaler != "off":
         standby = min(standby, max(target.max - target.wanted, 0))  # its maximum counts standby workers too
-    replaceable = own_suspects if pool is group.attention else ()
+    if any(worker.place for worker in pool.active):
+        states = _balance(deployment, pool, states, may_swap=bool(standby) and is_healthy)
+    replaceable = own_suspects if pool.role.attends else ()
     events, missing = resize(states, target.wanted, standby, is_healthy, replaceable)
     for worker in pool.active:
         if worker.id in events:
@@ -168,6 +172,22 @@ def _resize(
     if not missing and pool.last_loss and not any(map(activity, pool.active)):
         pool.last_loss = ""
     return missing
+
+
+def _balance(deployment: Deployment, pool: Pool, states: dict[str, State], may_swap: bool) -> dict[str, State]:
+    """Order the workers so that those which stay are spread over the NUMA nodes.
+
+    A standby worker on an emptier NUMA node is put in service. The pool is then too large, and drains a crowded one.
+    """
+    workers = {worker.id: worker for worker in pool.active if worker.id in states}
+    places = {name: worker.place for name, worker in workers.items() if worker.place}
+    other_pools = [own for own in deployment.pools if own.role is pool.role and own is not pool]
+    taken = [worker.place for own in other_pools for worker in own.in_state(State.READY)]
+    is_settled = len(pool.in_state(State.READY)) == pool.target.wanted
+    if may_swap and is_settled and (name := better_placed(states, places, taken)):
+        workers[name].apply(Event.NEEDED)
+        states = states | {name: State.READY}
+    return most_needed_first(states, places, taken)
 
 
 def _retire_small(pool: Pool, small: list[Worker]) -> None:
@@ -182,15 +202,15 @@ def _retire_small(pool: Pool, small: list[Worker]) -> None:
 
 
 def _drain(state: ClusterState, group: Group, are_others_healthy: bool) -> None:
-    """Stop the attention workers of a group that is being removed, each once it is empty. Nothing is replaced."""
+    """Stop the callers of a group that is being removed, each once it is empty. Nothing is replaced."""
     for pool in group.pools:
         pool.without_node = 0
-    for worker in group.attention.in_state(State.READY):
+    for worker in group.callers_in(State.READY):
         worker.apply(Event.NOT_NEEDED)
-    for worker in group.attention.in_state(State.DRAINING):
+    for worker in group.callers_in(State.DRAINING):
         if _has_drained(state, group, worker) and are_others_healthy:
             worker.apply(Event.DRAINED)
-    for worker in group.attention.in_state(State.STARTING, State.STANDBY):
+    for worker in group.callers_in(State.STARTING, State.STANDBY):
         worker.apply(Event.NOT_NEEDED)
 
 
@@ -199,7 +219,7 @@ def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
         return not worker.has_share and not group.is_moving
     if worker.draining_since_s is None:
         worker.draining_since_s = now_s()
-    if now_s() > worker.draining_since_s + state.config.drain_timeout_s:  # its streams are resumed on other workers
+    if _overdue_s(state, worker) > _HAND_OVER_S:  # its streams are then resumed like those of a worker that is lost
         return True
     if not state.routers or any(slot.is_inherited for slot in state.router_slots):
         return False
@@ -208,6 +228,12 @@ def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
         router.report and router.report_current_at_s > worker.draining_since_s and not router.report.uses(worker.id)
         for router in state.routers
     )
+
+
+def _overdue_s(state: ClusterState, worker: Worker) -> float:
+    """How long ago its streams' time to finish has run out. Routers then move them, and their blocks follow."""
+    since_s = worker.draining_since_s
+    return -1.0 if since_s is None else now_s() - since_s - state.config.drain_timeout_s
 
 
 def _tell_routers(state: ClusterState, status: StatusReply, config_yaml: str) -> None:
@@ -220,26 +246,28 @@ def _tell_routers(state: ClusterState, status: StatusReply, config_yaml: str) ->
         worker: (own, group)
         for own in deployments
         for group in own.groups.values()
-        for worker in group.attention.active
+        for worker in group.callers
         if worker.address
     }
     all_addresses = {worker.id: worker.address for worker in attention if worker.address}
     group_of = {worker.id: group.number for worker, (_, group) in attention.items()}
     owners = {worker.id: own.id for worker, (own, _) in attention.items()}
     serving = [group for own in deployments for group in own.serving_groups]
-    ready = {group: [worker.id for worker in group.attention.in_state(State.READY)] for group in serving}
+    ready = {group: [worker.id for worker in group.callers_in(State.READY)] for group in serving}
     shares = [state.router_shares(own) for own in deployments]
+    overdue = [worker.id for worker in attention if worker.state is State.DRAINING and _overdue_s(state, worker) > 0]
     for router in state.routers:
         share = [group for own in shares for group in own[router]]
         addresses = all_addresses
         if len(share) < len(serving) and router.report:  # it keeps other groups' workers until it has no jobs there
-            kept = {worker.id for group in share for worker in group.attention.active}
+            kept = {worker.id for group in share for worker in group.callers}
             kept |= router.report.in_service.union(name for name, jobs in router.report.open_jobs.items() if jobs)
             addresses = {name: address for name, address in addresses.items() if name in kept}
         in_service = [name for group in share for name in ready[group]]
         expected = [own for own in traffic if own.share or own.id not in router.retry_at_s]
         router.updates.set(RouterApi.set_traffic, expected)
         router.updates.set(RouterApi.set_workers, addresses, in_service, group_of, owners)
+        router.updates.set(RouterApi.hand_over, overdue)
         router.updates.set(RouterApi.show_config, config_yaml)
         router.updates.set(RouterApi.show, status, router.saved_answers)
         router.updates.set(RouterApi.show_load, deployments[0].expert_rows)
@@ -249,5 +277,5 @@ def _tell_attention_workers(state: ClusterState) -> None:
     for group in (group for own in state.by_traffic if not own.is_colocated for group in own.groups.values()):
         if group.is_placement_saved:
             experts = group.expert_addresses()
-            for worker in group.attention.active:
+            for worker in group.callers:
                 worker.updates.set(AttentionWorkerApi.place, experts, group.placement)

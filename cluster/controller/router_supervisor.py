@@ -1,12 +1,10 @@
 """Starting, adopting, watching and replacing routers."""
 
 import asyncio
-import contextlib
 import logging
 import math
 from dataclasses import replace
 from typing import NoReturn
-from weakref import WeakKeyDictionary
 
 from moesaic.cluster.controller.health import describe_loss
 from moesaic.cluster.controller.launcher import Launcher
@@ -25,7 +23,6 @@ from moesaic.protos.contracts.router_report import RouterInfo
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings, Succession
 from moesaic.protos.errors import MoesaicError
 from moesaic.protos.process.logs import log_warning
-from moesaic.protos.worker_pb2 import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +41,6 @@ class RouterSupervisor:
         self._tasks = tasks
         self._settings = RouterSettingsSource(state, launcher.store, launcher.keyring.secret)
         self._silence_limit_s = _POLL_S + _SILENCE_FACTOR * state.config.replace_after_s
-        self._vocabularies: WeakKeyDictionary[Deployment, Vocabulary] = WeakKeyDictionary()
-        self._fetching_vocabulary = asyncio.Lock()
 
     def supervise_all(self) -> None:
         for slot in self._state.router_slots:
@@ -84,22 +79,6 @@ class RouterSupervisor:
             if give_up_slot(state, slot):
                 return
             await asyncio.sleep(max(pause.after(now_s() - started_s), _RESUME_S if state.routers else 0))
-
-    async def vocabulary(self, deployment: Deployment) -> Vocabulary:
-        """Return the deployment's vocabulary, as soon as a router can give it."""
-        while deployment not in self._vocabularies:
-            await self._state.changes.until(
-                lambda: any(deployment.id in own.deployments for own in self._state.routers)
-            )
-            async with self._fetching_vocabulary:
-                for router in self._state.routers:
-                    if deployment.id in router.deployments and deployment not in self._vocabularies:
-                        with contextlib.suppress(MoesaicError):  # `_supervise` replaces a router that has died
-                            vocabulary = await router.process.call_in_pieces(RouterApi.vocabulary, deployment.id)
-                            self._vocabularies[deployment] = vocabulary
-            if deployment not in self._vocabularies:
-                await self._state.changes.next()
-        return self._vocabularies[deployment]
 
     async def _start(self, slot: RouterSlot) -> ServingRouter:
         state = self._state

@@ -12,7 +12,7 @@ from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState, ServingRouter
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
 from moesaic.cluster.controller.state.groups import Group, Target
-from moesaic.cluster.policies.autoscaler import AttentionScaler, ExpertScaler, Traffic
+from moesaic.cluster.policies.autoscaler import AttentionScaler, ExpertScaler, PrefillScaler, Traffic
 from moesaic.cluster.policies.groups import Need, size_groups, total_bounds
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.contracts.kv_blocks import kv_usage
@@ -25,11 +25,14 @@ _REPORT_TIMEOUT_S = 1.0
 
 async def keep_autoscaling(state: ClusterState, deployment: Deployment) -> None:
     """Measure the load, and size the pools and groups for it. While paused, it measures but changes no size."""
-    attention, experts, groups = deployment.targets
+    attention: Target = deployment.attention
+    experts = deployment.experts
+    groups = deployment.group_count
     config = deployment.config.autoscale
     meter = _TrafficMeter(state, deployment)
     by_traffic = AttentionScaler(or_auto(config.attention.target_qps, None), config.max_queue_s, config.down_after_s)
     by_busy_time = ExpertScaler(config.down_after_s)
+    by_prompt_tokens = PrefillScaler(config.down_after_s)
     await state.changes.until(lambda: state.has_started and not state.is_taking_over and deployment.has_served)
     while not state.is_stopping:
         traffic = await meter.measure()
@@ -41,6 +44,9 @@ async def keep_autoscaling(state: ClusterState, deployment: Deployment) -> None:
             is_measured = all(_are_experts_steady(group, own_suspects) for group in serving)
             busy_s = deployment.experts.busy_s if is_measured else None
             totals[experts] = by_busy_time.decide(now_s(), busy_s, total_bounds(experts, groups), is_healthy)
+        if (prefill := deployment.prefill).most:
+            bounds = total_bounds(prefill, groups)
+            totals[prefill] = by_prompt_tokens.decide(now_s(), deployment.prefill_totals, bounds, is_healthy)
         deployment.offered_qps = by_traffic.offered_qps
         deployment.target_qps = by_traffic.target_qps or 0
         if deployment.autoscaler == "on" and deployment.stage is Stage.SERVING and not state.is_in_takeover(deployment):

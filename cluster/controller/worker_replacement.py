@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import operator
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from moesaic.cluster.controller.state.deployment import Stage
 from moesaic.cluster.controller.state.groups import Group, Pool, Worker
 from moesaic.cluster.controller.worker_startup import WorkerStartup
 from moesaic.cluster.layout.free_capacity import FreeCapacity
+from moesaic.cluster.policies.autoscaler import PrefillTotals
 from moesaic.cluster.policies.worker_states import Event
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import log_warning
@@ -79,6 +81,11 @@ class WorkerSupervisor:
         if worker.is_silent or has_relinked:  # other figures change all the time, and are shown when a router reports
             self._state.changes.notify()
         self.deployment.experts.busy_s += max(status.busy_s - before.busy_s, 0)
+        if status.HasField("prefill"):
+            gains = (
+                max(getattr(status.prefill, own) - getattr(before.prefill, own), 0) for own in PrefillTotals._fields
+            )
+            self.deployment.prefill_totals = PrefillTotals(*map(operator.add, self.deployment.prefill_totals, gains))
         worker.measured = status
         worker.is_silent = False
 

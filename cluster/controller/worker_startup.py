@@ -16,7 +16,7 @@ from moesaic.protos.contracts.grammar_vocabulary import LARGE_VOCABULARY
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import WorkerInfo, WorkerSettings
 from moesaic.protos.errors import ConfigError
-from moesaic.protos.process.logs import log_event
+from moesaic.protos.process.logs import log_event, log_warning
 from moesaic.protos.worker_pb2 import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,10 @@ class WorkerStartup:
 
     async def _load(self, worker: Worker, process: Process) -> None:
         state = self.state
+        if worker.layout.need.numa:
+            worker.binding, refusal = await process.call(HostApi.bind, worker.layout.need.numa)
+            if refusal:
+                log_warning(logger, "worker is not fully bound to its NUMA nodes", worker=worker.id, reason=refusal)
         self._show(worker, "waiting for the routers")  # so that a port that is taken is reported before a long load
         await state.changes.until(lambda: state.has_started or all(slot.has_ports for slot in state.router_slots))
         self._show(worker, "fetching the checkpoint")
@@ -61,6 +65,11 @@ class WorkerStartup:
         state = self.state
         deployment = self.deployment
         group = deployment.group_of(worker)
+        speculation = deployment.layout.attention.speculation
+        if folder := speculation.draft_folder:
+            self._show(worker, "fetching the draft model")
+            files = list(speculation.draft_files)
+            folder = await self.launcher.fetch_folder(process, speculation.draft_source, folder, True, files)
         vocabulary = None
         if deployment.settings.vocab_size > LARGE_VOCABULARY:
             self._show(worker, "waiting for a router's vocabulary")
@@ -69,7 +78,7 @@ class WorkerStartup:
         await state.changes.until(lambda: group.is_placement_saved and self._are_experts_up(group))
         placement = group.placement
         experts = group.expert_addresses()
-        attention = deployment.layout.attention
+        attention = replace(deployment.layout.attention, speculation=replace(speculation, draft_folder=folder))
         attention = replace(attention, kv_cache_bytes=worker.layout.small_kv_cache_bytes or attention.kv_cache_bytes)
         creation = process.create(
             state.config.log, AttentionWorkerApi, settings, attention, experts, placement, vocabulary
@@ -85,7 +94,7 @@ class WorkerStartup:
         self._show(worker, "loading the weights")
         await first_of(call, watch_progress(process, worker.activity, self.state.config.stall_timeout_s))
         info: WorkerInfo = await process.call(HostApi.info)
-        target = self.deployment.pool_of(worker).target
+        target = self.deployment.attention if worker.layout.need.role.attends else self.deployment.experts
         target.kernels = target.kernels or info.status.kernels
         if (kernels := info.status.kernels) != target.kernels:
             raise ConfigError(

@@ -1,90 +1,78 @@
-"""Running `moesaic convert`, which writes a copy of a checkpoint with its experts quantized."""
+"""Running `moesaic convert`, which writes a quantized copy of a checkpoint."""
 
 import json
-import math
-import re
 import shutil
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from moesaic.cluster.convert.atomic_folder import draft_of
 from moesaic.cluster.convert.calibration_text import calibration_passages
+from moesaic.cluster.convert.mixed import MixedChoice
+from moesaic.cluster.convert.options import Options
+from moesaic.cluster.convert.progress import progress_bar
 from moesaic.cluster.download.model_folder import SMALL_FILES, fetch_model
 from moesaic.cluster.machine.limits import usable_cores
 from moesaic.cluster.user_io.byte_sizes import format_size
+from moesaic.cluster.user_io.terminal import say
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.contracts.checkpoint_files import read_json
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.kernel_choice import load_kernels
-from moesaic.workers.kernels.formats import GROUP_MULTIPLE, SILU, Quantization
-from moesaic.workers.models.checkpoint.index import Checkpoint, Extent
+from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.checkpoint.read_tensors import DTYPES, read_tensor
-from moesaic.workers.models.layers.model_spec import ModelSpec, TensorNames
-from moesaic.workers.models.model import Model
-from moesaic.workers.quantization.quantize_experts import Job, quantize_calibrated, quantize_plainly
-from moesaic.workers.quantization.rounding import Rounded
-from moesaic.workers.quantization.writer import ShardWriter, packed_tensors, quantization_config
-
-_DEFAULT_GROUP_SIZES = {4: 32, 8: 128}  # by the number of bits
-
-
-@dataclass(frozen=True)
-class Options:
-    """The options of `moesaic convert`."""
-
-    bits: int
-    group_size: int | None = None
-    skip_layers: str = ""
-    calibration: Path | None = None
-    calibration_tokens: int = 16_384
-    revision: str | None = None
+from moesaic.workers.quantization.calibration import quantize_calibrated
+from moesaic.workers.quantization.format_config import quantization_config
+from moesaic.workers.quantization.parts import Forms, Module, Part, Source
+from moesaic.workers.quantization.rounding import Rounded, round_to_nearest
+from moesaic.workers.quantization.sensitivity import measure_losses
+from moesaic.workers.quantization.writer import ShardWriter, copy_bytes, packed_tensors
 
 
 def convert(name: str, target: Path, options: Options) -> None:
-    if options.calibration and options.bits != 4:
-        raise ConfigError("--calibration is for int4; int8 needs none")
+    options.check()
     with draft_of(typed_path(target).resolve()) as draft:
-        model = fetch_model(name, options.revision)
-        config = read_json(model.folder / "config.json")
-        if config.get("quantization_config") or model.format_name:
-            raise ConfigError(f"{name} is already quantized: convert the original")
-        if not model.spec.routed_layers:
-            raise ConfigError(f"{name} is a dense model, and convert quantizes only routed experts")
-        if model.spec.moe.storage.has_biases:
-            raise ConfigError(f"{name}'s experts have biases, which convert does not take: serve its MXFP4 checkpoint")
-        if model.weights.names != TensorNames() or model.spec.moe.activation != SILU or model.spec.cache.has_states:
-            family = config["model_type"]
-            raise ConfigError(
-                f"convert does not take the family {family}: serve a checkpoint that is already quantized"
-            )
-        quantization = _choose_quantization(options, model.spec)
-        skipped = _parse_layers(options.skip_layers, model.spec.depth)
-        layers = [index for index, layer in enumerate(model.spec.routed_layers) if layer not in skipped]
-        if not layers:
-            raise ConfigError("--skip-layers leaves no layer to quantize")
-        experts = [expert for layer in layers for expert in model.weights.moe_layers[layer].experts]
-        replaced = {extent.name for expert in experts for extent in expert.extents}
-        checkpoint = Checkpoint(model.folder)
-        if checkpoint.digests() != model.weight_digests:
-            raise CheckpointError(f"the shards in {model.folder} were changed while in use")
-        kept = [extent for extent in checkpoint if extent.name not in replaced]
-        _check_disk_space(draft, kept, len(experts) * 3 * model.spec.width * model.spec.expert_width, quantization)
+        source = open_source(name, options.revision)
+        precisions = options.precisions(source)
+        known = {part: bits for part, bits in precisions.items() if bits}
+        mixed = MixedChoice(source, precisions, options) if options.bits is None else None
+        _check_disk_space(draft, options.target_bytes or copy_bytes(source, options.all_forms(known)))
+        if mixed:
+            passages = calibration_passages(source.model, options.calibration, options.calibration_tokens)
+            with progress_bar("Measuring", source.model.spec.depth) as advance, torch.inference_mode():
+                losses = measure_losses(source, mixed.trials, _load_kernels(source), passages, lambda: advance(1))
+            known |= mixed.choose(losses)
+            say(mixed.report(losses, known))
+        write_copy(source, known, options, draft)
 
-        copy_small_files(model.folder, draft)
-        writer = ShardWriter(draft)
-        _write_experts(model, quantization, layers, options, writer)
-        modules = model.spec.moe.modules  # some families have two names for the MoE module; the copy uses the first
-        for extent in kept:
-            new_name = extent.name.replace(f".{modules[-1]}.", f".{modules[0]}.")
-            writer.add({new_name: read_tensor(extent, DTYPES[extent.dtype])})
-        writer.finish()
-        config["quantization_config"] = quantization_config(model.spec, quantization, options.bits == 8, skipped)
-        # The config comes last, so that an unfinished copy cannot be loaded.
-        (draft / "config.json").write_text(json.dumps(config, indent=2))
+
+def open_source(name: str, revision: str | None = None) -> Source:
+    model = fetch_model(name, revision)
+    if read_json(model.folder / "config.json").get("quantization_config") or model.format_name:
+        raise ConfigError(f"{name} is already quantized: convert the original")
+    source = Source(model)
+    if unknown := [extent for extent in source.kept({}).values() if extent.dtype not in DTYPES]:
+        raise ConfigError(f"cannot copy {unknown[0].name}, which is {unknown[0].dtype}")
+    return source
+
+
+def write_copy(source: Source, precisions: Mapping[Part, int], options: Options, folder: Path) -> None:
+    """Fill an empty folder with a copy whose parts have these bits."""
+    forms = options.all_forms(precisions)
+    copy_small_files(source.model.folder, folder)
+    writer = ShardWriter(folder)
+    _write_quantized(source, forms, options, writer)
+    for name, extent in source.kept(forms).items():
+        writer.add({name: read_tensor(extent, DTYPES[extent.dtype])})
+    writer.finish()
+    config = read_json(source.model.folder / "config.json")
+    config["quantization_config"] = quantization_config(source, forms)
+    if source.head in forms and source.model.spec.tied_embeddings:
+        for section in filter(None, (config, config.get("text_config"))):
+            section["tie_word_embeddings"] = False
+    # The config comes last, so that an unfinished copy cannot be loaded.
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def copy_small_files(source: Path, target: Path) -> None:
@@ -100,62 +88,42 @@ def copy_small_files(source: Path, target: Path) -> None:
             copy.write_bytes(content)
 
 
-def _write_experts(
-    model: Model, quantization: Quantization, layers: list[int], options: Options, writer: ShardWriter
-) -> None:
-    spec = model.spec
+def _load_kernels(source: Source) -> Kernels:
+    """Those that the checkpoint is served with by default, and as many threads for torch."""
     cores = usable_cores()
-    texts = calibration_passages(model, options.calibration, options.calibration_tokens) if options.bits == 4 else None
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, console=Console(stderr=True)) as bar, torch.inference_mode():
-        task = bar.add_task("Quantizing experts", total=len(layers) * model.spec.experts)
+    kernels = load_kernels("auto", torch.bfloat16 if source.scale_dtype is torch.bfloat16 else torch.float32, cores)
+    torch.set_num_threads(cores)
+    return kernels
 
-        def emit(layer: int, expert: int, matrices: tuple[Rounded, ...]) -> None:
+
+def _write_quantized(source: Source, forms: Forms, options: Options, writer: ShardWriter) -> None:
+    calibrated = {module: form for module, form in forms.items() if form.bits == 4}
+    passages = calibration_passages(source.model, options.calibration, options.calibration_tokens) if calibrated else []
+    kernels = _load_kernels(source)
+    with progress_bar("Quantizing", sum(own.weight.elements for own in forms)) as advance, torch.inference_mode():
+
+        def emit(matrices: Mapping[Module, Rounded]) -> None:
             tensors: dict[str, torch.Tensor] = {}
-            for module, matrix in zip(spec.expert_modules(spec.routed_layers[layer], expert), matrices, strict=True):
-                tensors |= packed_tensors(module, matrix, quantization.bits)
+            for module, matrix in matrices.items():
+                tensors |= packed_tensors(module, matrix, forms[module].bits)
             writer.add(tensors)
-            bar.advance(task)
-            if not bar.console.is_terminal and expert == model.spec.experts - 1:
-                bar.console.print(f"layer {layers.index(layer) + 1} of {len(layers)}", highlight=False)
+            advance(sum(module.weight.elements for module in matrices))
 
-        job = Job(model, quantization, layers, emit)
-        if texts:
-            kernels = load_kernels("auto", torch.float32, cores)
-            torch.set_num_threads(cores)
-            quantize_calibrated(job, kernels, texts)
-        else:
-            torch.set_num_threads(cores)
-            quantize_plainly(job)
+        def round_plainly(module: Module) -> Rounded:
+            form = forms[module]
+            return Rounded.join(
+                [round_to_nearest(module.read(run), form, source.scale_dtype) for run in module.slices()]
+            )
 
-
-def _choose_quantization(options: Options, spec: ModelSpec) -> Quantization:
-    common = math.gcd(spec.width, spec.expert_width)
-    group = options.group_size or math.gcd(common, _DEFAULT_GROUP_SIZES[options.bits])
-    if group % GROUP_MULTIPLE or common % group:
-        raise ConfigError(
-            f"the group size must be a multiple of {GROUP_MULTIPLE} that divides the experts' dimensions,"
-            f" {spec.width} and {spec.expert_width}" + (f", and {group} is not" if options.group_size else "")
-        )
-    return Quantization(options.bits, group)
+        for unit in (unit for part in source.parts for unit in part.units):
+            if unit[0] in forms and unit[0] not in calibrated:
+                emit({module: round_plainly(module) for module in unit})
+        if calibrated:
+            quantize_calibrated(source, calibrated, kernels, passages, emit)
 
 
-def _parse_layers(text: str, count: int) -> set[int]:
-    layers: set[int] = set()
-    for part in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split():
-        span = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part)
-        if not span or not int(span[1]) <= int(span[2] or span[1]) < count:
-            raise ConfigError(f"--skip-layers takes layers from 0 to {count - 1}, as in 0,2-3, and not '{part}'")
-        layers.update(range(int(span[1]), int(span[2] or span[1]) + 1))
-    return layers
-
-
-def _check_disk_space(folder: Path, kept: list[Extent], weights: int, quantization: Quantization) -> None:
+def _check_disk_space(folder: Path, size_bytes: int) -> None:
     """Check before the work begins, so that hours of it do not end on a full disk."""
-    if unknown := [extent for extent in kept if extent.dtype not in DTYPES]:
-        raise ConfigError(f"cannot copy {unknown[0].name}, which is {unknown[0].dtype}")
-    bytes_per_weight = quantization.bits / 8 + 2.5 / quantization.group  # each group has a scale and a zero point
-    size_bytes = sum(extent.nbytes for extent in kept) + weights * bytes_per_weight
     free_bytes = shutil.disk_usage(folder).free
     if size_bytes > free_bytes:
         raise ConfigError(

@@ -1,11 +1,14 @@
 """Laying a deployment out on nodes that other deployments use too."""
 
+import contextlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.initial import Layout, lay_out
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
+from moesaic.cluster.layout.pool_sizes import with_sizes
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.models.model import Model
@@ -18,7 +21,7 @@ def lay_out_beside(config: Config, model: Model, nodes: Sequence[Node], taken: T
     if any(node.gpus for node in nodes):  # so that "auto" does not fall back to CPUs once the GPUs are taken
         attention = config.attention.model_copy(update={"device": or_auto(config.attention.device, "cuda")})
         config = config.model_copy(update={"attention": attention})
-    layout = lay_out(config, model, left, number)
+    layout = lay_out(config, model, left, number, taken)
     whole = {node.id: node for node in nodes}
     return replace(layout, workers=[replace(worker, node=whole[worker.node.id]) for worker in layout.workers])
 
@@ -27,6 +30,17 @@ def lay_out_all(listed: Sequence[tuple[Config, Model]], nodes: Sequence[Node]) -
     """The layouts that a cluster starts with. The first deployment gets what the others leave."""
     if len(listed) == 1:
         return [lay_out(*listed[0], nodes)]
+    if any(node.numa for node in nodes) and not any(node.gpus for node in nodes):
+        # A copy of one model for each NUMA node must not take the memory that another model needs.
+        with contextlib.suppress(ConfigError):
+            layouts = _lay_out_in_turn(listed, nodes)
+            if not any(layout.has_tiers for layout in layouts):
+                return layouts
+        listed = [(with_sizes(own, or_auto(own.attention.workers, 1), own.experts.workers), m) for own, m in listed]
+    return _lay_out_in_turn(listed, nodes)
+
+
+def _lay_out_in_turn(listed: Sequence[tuple[Config, Model]], nodes: Sequence[Node]) -> list[Layout]:
     layouts = []
     taken: list[tuple[Resources, Node]] = []
     for number, (config, model) in reversed(list(enumerate(listed, 1))):
@@ -43,7 +57,8 @@ def lay_out_all(listed: Sequence[tuple[Config, Model]], nodes: Sequence[Node]) -
 def at_full_size(config: Config, model: Model, nodes: Sequence[Node], taken: Taken, full: Layout) -> Layout | None:
     """A layout beside the `taken` room that is as good as `full`, which had more room, or None if there is none."""
     first_group = [worker.need for worker in full.workers if not worker.need.group]
-    config = with_sizes(config, *(sum(need.role is role for need in first_group) for role in Role))
+    counts = Counter(need.role for need in first_group)
+    config = with_sizes(config, counts[Role.ATTENTION], counts[Role.EXPERT], counts[Role.PREFILL])
     attention: dict[str, object] = {"device": first_group[0].device}
     if not first_group[0].gpus:
         attention["kv_cache"] = full.attention.kv_cache_bytes
@@ -52,17 +67,10 @@ def at_full_size(config: Config, model: Model, nodes: Sequence[Node], taken: Tak
         "experts": config.experts.model_copy(update={"device": first_group[-1].device}),
     }
     try:
-        layout = lay_out_beside(config.model_copy(update=changes), model, nodes, taken, full.router.deployment.number)
+        layout = lay_out_beside(config.model_copy(update=changes), model, nodes, taken, full.deployment.number)
     except ConfigError:
         return None
     return layout if _dram_bytes(layout) >= _dram_bytes(full) else None
-
-
-def with_sizes(config: Config, attention: int | str, experts: int | str) -> Config:
-    pools = {"attention": (config.attention, attention), "experts": (config.experts, experts)}
-    return config.model_copy(
-        update={key: own.model_copy(update={"workers": size}) for key, (own, size) in pools.items()}
-    )
 
 
 def _dram_bytes(layout: Layout) -> int:

@@ -6,9 +6,10 @@ from pathlib import Path
 from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
 from moesaic.cluster.config.deployments import served_name
 from moesaic.cluster.config.schema import Config, or_auto
-from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
+from moesaic.cluster.layout.long_prompts import least_pooled_tokens, most_split
+from moesaic.cluster.layout.pool_sizes import Pools, PoolSize, prefill_pool
+from moesaic.cluster.layout.speculation import speculation_settings
 from moesaic.cluster.user_io.text_files import read_text
-from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import (
     AttentionSettings,
     ChatSettings,
@@ -48,7 +49,7 @@ def footprint_settings(
 
     No worker has a node yet either, so `ipc` links are counted as if none had to fall back to `nccl`.
     """
-    peers = pools.experts if pool.role == Role.ATTENTION else pools.attention
+    callers = pools.attention.workers + prefill_pool(config, pools.attention.device).workers
     return FootprintSettings(
         role=pool.role,
         device=pool.device,
@@ -57,7 +58,8 @@ def footprint_settings(
         max_running=config.attention.max_running,
         max_batch_tokens=_max_batch_tokens(config, pools),
         pool_workers=pool.workers,
-        peers=peers.workers,
+        peers=pools.experts.workers if pool.role.attends else callers,
+        split=most_split(config),
         link_format=config.exchange.format,
         uses_nccl=pools.are_on_gpus and config.exchange.link in ("auto", "nccl"),
         uses_ipc=pools.are_on_gpus and config.exchange.link == "ipc",
@@ -70,8 +72,7 @@ def footprint_settings(
 
 def common_worker_settings(config: Config, model: Model, dtype: str, pools: Pools) -> WorkerSettings:
     """The settings that all workers have in common, with a new secret. A worker's own fields are left empty."""
-    if config.activations == "fp8" and not model.is_fp8:
-        raise ConfigError("activations is fp8, which needs a checkpoint with FP8 weights")
+    model.activations.check(config.activations, "cuda" in (pools.attention.device, pools.with_experts.device))
     return WorkerSettings(
         id="",
         host="",
@@ -91,24 +92,34 @@ def common_worker_settings(config: Config, model: Model, dtype: str, pools: Pool
         pools_share_device=pools.attention.device == pools.experts.device,
         merge_calls=config.experts.merge_calls,
         hbm_bytes=or_auto(config.experts.hbm, None),
+        disk_cache=config.experts.disk_cache,
     )
 
 
 def attention_settings(
-    config: Config, spec: ModelSpec, pools: Pools, kv_cache_bytes: int, shares_cores: bool
+    config: Config, model: Model, pools: Pools, kv_cache_bytes: int, kv_dram_bytes: int, shares_cores: bool
 ) -> AttentionSettings:
+    disk_path = config.attention.kv_disk_path
+    step_tokens = _max_batch_tokens(config, pools)
     return AttentionSettings(
         kv_cache_bytes=kv_cache_bytes,
         kv_cache_may_shrink=config.attention.kv_cache == "auto",
         cuda_graphs=config.attention.cuda_graphs,
         prefix_cache=config.attention.prefix_cache,
-        max_batch_tokens=_max_batch_tokens(config, pools),
+        max_batch_tokens=step_tokens,
         max_running=config.attention.max_running,
-        max_model_len=max_model_len(config, spec),
+        max_model_len=max_model_len(config, model.spec),
         micro_batches=or_auto(config.exchange.micro_batches, None),
         shares_cores=shares_cores,
         max_jobs=config.router.max_requests,
         routed_experts=config.attention.routed_experts,
+        kv_dtype=config.attention.kv_dtype,
+        kv_dram_bytes=kv_dram_bytes,
+        kv_disk_bytes=config.attention.kv_disk,
+        kv_disk_path=None if disk_path == "auto" else Path(disk_path),
+        speculation=speculation_settings(config, model),
+        split=most_split(config),
+        prefill_min_tokens=least_pooled_tokens(config, step_tokens) if config.prefill.workers else 0,
     )
 
 
@@ -125,6 +136,7 @@ def deployment_settings(config: Config, model: Model, number: int) -> Deployment
         prefix_cache=config.attention.prefix_cache,
         routed_experts=config.attention.routed_experts,
         has_experts=bool(model.spec.routed_layers),
+        separable_heads=model.spec.separable_heads,
         sampling=SamplingDefaults(
             from_checkpoint=config.sampling.defaults == "checkpoint",
             values={name: value for name, value in config.sampling if name != "defaults" and value is not None},
@@ -146,6 +158,7 @@ def router_settings(config: Config, deployment: DeploymentSettings, secret: str)
         peer_timeout_s=config.peer_timeout_s,
         secret=secret,
         ageing_s=config.router.ageing_s,
+        scheduling=config.router.scheduling,
         tenants=load_tenants(config.router.keys_file),
         tls=load_tls(config.router.tls),
         recovery_timeout_s=config.recovery_timeout_s,

@@ -1,27 +1,31 @@
 """The layout that a cluster starts with. A config that can never fit the given nodes is refused here."""
 
+import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from moesaic.cluster.config.schema import Config, or_auto
-from moesaic.cluster.layout import config_to_settings
+from moesaic.cluster.layout import config_to_settings, numa_nodes
 from moesaic.cluster.layout.dense_models import config_for
-from moesaic.cluster.layout.memory_budgets import check_expert_budgets, fit_workers
-from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources
-from moesaic.cluster.layout.pool_sizes import PoolSize, count_groups, size_pools
+from moesaic.cluster.layout.long_prompts import check_long_prompts
+from moesaic.cluster.layout.memory_budgets import check_expert_budgets, fit_workers, kv_dram_bytes
+from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
+from moesaic.cluster.layout.pool_sizes import PoolSize, count_groups, prefill_pool, size_pools
+from moesaic.cluster.layout.speculation import drafting_sizes
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.roles import Role
-from moesaic.protos.contracts.settings import AttentionSettings, RouterSettings, WorkerSettings
+from moesaic.protos.contracts.settings import AttentionSettings, DeploymentSettings, WorkerSettings
+from moesaic.protos.errors import ConfigError
 from moesaic.workers.footprint import FootprintSettings, sequence_kv_bytes
 from moesaic.workers.models.model import Model
 from moesaic.workers.weight_sizes import WeightSizes
 
 # An expert worker gets twice its part of the cores, so that it can use those of another that finishes first.
-_THREADS_PER_CORE = {Role.ATTENTION: 1, Role.EXPERT: 2}
+_THREADS_PER_CORE = {Role.ATTENTION: 1, Role.PREFILL: 1, Role.EXPERT: 2}
 _LEAST_KV_TOKENS = 8192
 _STORED_DTYPES = {"BF16": "bfloat16", "F16": "float16"}
 
@@ -43,7 +47,7 @@ class Layout:
     workers: list[WorkerLayout]
     placements: list[Placement]  # of each group
     attention: AttentionSettings
-    router: RouterSettings
+    deployment: DeploymentSettings
     weights: WeightSizes
     least_kv_cache_bytes: int  # with which an attention worker may start where memory is short
 
@@ -52,18 +56,48 @@ class Layout:
         """The first group's."""
         return self.placements[0]
 
+    @property
+    def has_tiers(self) -> bool:
+        """Whether some worker has a budget for its experts."""
+        return any(worker.settings.dram_bytes is not None for worker in self.workers)
+
     def first(self, role: Role) -> WorkerLayout:
         return next(worker for worker in self.workers if worker.need.role == role)
 
 
-def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int = 1) -> Layout:
-    """`deployment` is its number. Raises `ConfigError` if the nodes cannot hold what the config asks for."""
+def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int = 1, others: Taken = ()) -> Layout:
+    """Raises `ConfigError` if the nodes cannot hold what the config asks for.
+
+    `deployment` is its number. The `others` are other deployments' workers, whose room the nodes no longer offer.
+    """
+    check_long_prompts(config)
+    model = model.with_kv_dtype(config.attention.kv_dtype)
+    config = config_for(config, model.spec)
+    usual = _lay_out_as_sized(config, model, nodes, deployment, others)
+    for larger in numa_nodes.larger_pools(config, nodes, model.spec.experts):
+        with contextlib.suppress(ConfigError):
+            layout = _lay_out_as_sized(larger, model, nodes, deployment, others)
+            if layout.placement.holders or _has_room_for_copies(layout, usual, model):
+                return layout
+    return usual
+
+
+def _has_room_for_copies(layout: Layout, usual: Layout, model: Model) -> bool:
+    """Each colocated worker holds the whole model. That must cost neither experts in memory nor length of context."""
+    context_bytes = sequence_kv_bytes(model.spec, layout.weights.dtype, layout.attention.max_model_len)
+    has_context = layout.attention.kv_cache_bytes >= min(context_bytes, usual.attention.kv_cache_bytes)
+    return has_context and not layout.has_tiers and all(numa_nodes.fits_its_numa_nodes(w.need) for w in layout.workers)
+
+
+def _lay_out_as_sized(config: Config, model: Model, nodes: Sequence[Node], deployment: int, others: Taken) -> Layout:
     spec = model.spec
-    config = config_for(config, spec)
     pools = size_pools(config, sum(node.gpus for node in nodes if node.cpus))
+    all_pools = pools.attention, prefill_pool(config, pools.attention.device), pools.experts
     stored_dtype = _STORED_DTYPES.get(model.weights.embedding.dtype, "float32")
     dtype = config_to_settings.choose_dtype(config, stored_dtype, pools.are_on_gpus)
-    weights = WeightSizes.exact(spec, model.weights, dtype)
+    drafting, drafting_bytes = drafting_sizes(config, model, dtype)
+    spec = replace(spec, drafting=drafting)
+    weights = replace(WeightSizes.exact(spec, model.weights, dtype), drafting_bytes=drafting_bytes)
     if spec.routed_layers:
         check_expert_budgets(config, weights)
     groups = range(count_groups(config))
@@ -85,10 +119,11 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int
         return config_to_settings.footprint_settings(config, spec, weights, pools, pool, own_bytes)
 
     wanted = [
-        {name: footprint(pool, index) for pool in pools for index, name in enumerate(pool.worker_ids(group))}
+        {name: footprint(pool, index) for pool in all_pools for index, name in enumerate(pool.worker_ids(group))}
         for group in groups
     ]
     assigned, kv_cache_bytes = fit_workers(config, spec, wanted, nodes)
+    assigned = _bind_all(config, assigned, nodes, others)
 
     common = config_to_settings.common_worker_settings(config, model, dtype, pools)
     packer = NodePacker(nodes, assigned.values())
@@ -100,18 +135,41 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int
         node_numbers = tuple(map(holder_nodes.index, holder_nodes))
         ids = [_unique_id(name, deployment) for name in holders]
         placements.append(place(node_numbers).renamed(dict(zip(pools.experts.worker_ids(0), ids, strict=True))))
-        for pool in pools:
+        for pool in all_pools:
             for index, number in enumerate(pool.numbers(group)):
                 need, node = assigned[pool.role.worker_id(number)]
                 tier_bytes = need.dram_bytes if 0 < need.dram_bytes < share_bytes(node_numbers, pool, index) else None
                 settings = replace(common, device=pool.device, dram_bytes=or_auto(config.experts.dram, tier_bytes))
-                on_node = packer.count(node, pool.role)
-                workers.append(lay_out_worker(config, settings, deployment, number, need, node, on_node))
-    attention = config_to_settings.attention_settings(config, spec, pools, kv_cache_bytes, _compete_for_cores(workers))
+                on_node = packer.pool_on(node, pool.role)
+                sharers = numa_nodes.count_sharers(need, node, len(on_node), on_node)
+                workers.append(lay_out_worker(config, settings, deployment, number, need, node, sharers))
+    budgets = kv_cache_bytes, kv_dram_bytes(config, assigned.values(), nodes)
+    attention = config_to_settings.attention_settings(config, model, pools, *budgets, _compete_for_cores(workers))
     served = config_to_settings.deployment_settings(config, model, deployment)
-    router = config_to_settings.router_settings(config, served, common.secret)
+    served = replace(
+        served,
+        split=attention.split,
+        prefill_min_tokens=attention.prefill_min_tokens,
+        step_tokens=attention.max_batch_tokens,
+    )
     least_kv_bytes = sequence_kv_bytes(spec, dtype, min(attention.max_model_len, _LEAST_KV_TOKENS))
-    return Layout(workers, placements, attention, router, weights, min(least_kv_bytes, kv_cache_bytes))
+    return Layout(workers, placements, attention, served, weights, min(least_kv_bytes, kv_cache_bytes))
+
+
+def _bind_all(
+    config: Config, assigned: Mapping[str, tuple[Resources, Node]], nodes: Sequence[Node], others: Taken
+) -> dict[str, tuple[Resources, Node]]:
+    counts = Counter((need.role.attends, node.id) for need, node in assigned.values())
+    packer = NodePacker(nodes, others=others)
+    bound = {}
+    for name, (need, node) in assigned.items():
+        pool = packer.pool_on(node, need.role)
+        bound[name] = (
+            numa_nodes.bind(config, need, node, counts[need.role.attends, node.id], pool, packer.everyone_on(node)),
+            node,
+        )
+        packer.add(*bound[name])
+    return bound
 
 
 def lay_out_worker(
@@ -121,11 +179,12 @@ def lay_out_worker(
     number: int,
     resources: Resources,
     node: Node,
-    workers_on_node: int,
+    sharers: int,
 ) -> WorkerLayout:
-    """`workers_on_node` counts one pool only. The pools take turns, so each may use all of a node's cores."""
+    """`sharers` counts one pool's workers on its cores. The pools take turns, so each may use all of a node's cores."""
     role = resources.role
-    auto_threads = min(math.ceil(_THREADS_PER_CORE[role] * node.cpus / workers_on_node), node.cpus)
+    cores = sum(own.cores for own in resources.numa) or node.cpus
+    auto_threads = min(math.ceil(_THREADS_PER_CORE[role] * cores / sharers), cores)
     threads = 1 if resources.gpus else or_auto(getattr(config, role.key).threads, auto_threads)
     settings = replace(
         common, id=_unique_id(role.worker_id(number), deployment), number=number, host=node.host, threads=threads
@@ -145,4 +204,7 @@ def _compete_for_cores(workers: Sequence[WorkerLayout]) -> bool:
     threads = Counter[Node]()
     for worker in workers:
         threads[worker.node] += worker.settings.threads
-    return all(count > node.cpus for node, count in threads.items())
+    bound = {worker.node for worker in workers if worker.need.numa}
+    return all(
+        count > (sum(own.cores for own in node.numa) if node in bound else node.cpus) for node, count in threads.items()
+    )

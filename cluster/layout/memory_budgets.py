@@ -1,6 +1,6 @@
 """Fitting a cluster's first workers on its nodes, and dividing each node's memory between experts and KV caches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from moesaic.cluster.config.schema import Config, or_auto
@@ -35,7 +35,7 @@ def fit_workers(
     wanted = {name: _resources(config, spec, own, group_of[name]) for name, own in workers.items()}
     assigned = _fit_experts(config, wanted, nodes)
     packer = NodePacker(nodes, assigned.values())
-    attention = {name: node for name, (resources, node) in assigned.items() if resources.role == Role.ATTENTION}
+    attention = {name: node for name, (resources, node) in assigned.items() if resources.role.attends}
     spare_bytes = min(packer.free_bytes(node) // packer.count(node, Role.ATTENTION) for node in attention.values())
     kv_bytes = _kv_cache_bytes(config, spec, workers[next(iter(attention))], spare_bytes)
     for name, node in attention.items():
@@ -44,11 +44,30 @@ def fit_workers(
     return assigned, kv_bytes
 
 
+def kv_dram_bytes(config: Config, assigned: Collection[tuple[Resources, Node]], nodes: Sequence[Node]) -> int:
+    """The budget of each node's KV tier in DRAM, out of what the workers leave."""
+    attention = config.attention
+    for key, size in (("kv_dram", attention.kv_dram), ("kv_disk", attention.kv_disk)):
+        if size not in ("auto", 0) and not attention.prefix_cache:
+            raise ConfigError(f"attention.{key} is a tier of the prefix cache, but attention.prefix_cache is false")
+    packer = NodePacker(nodes, assigned)
+    workers = [(need, node) for need, node in assigned if need.role.attends]
+    spare_bytes = max(min(packer.free_bytes(node) for _, node in workers), 0)
+    auto_bytes = footprint.kv_dram_budget(workers[0][0].device, spare_bytes) if attention.prefix_cache else 0
+    if (size_bytes := or_auto(attention.kv_dram, auto_bytes)) > spare_bytes:
+        raise ConfigError(
+            f"attention.kv_dram is {format_size(size_bytes)}, but the workers leave only {format_size(spare_bytes)} of"
+            " their node's memory"
+        )
+    return size_bytes
+
+
 def _resources(config: Config, spec: ModelSpec, worker: FootprintSettings, group: int) -> Resources:
     memory = footprint.footprint(spec, worker)
     max_per_node = or_auto(config.cpu_workers_per_node, None) if worker.device == "cpu" else None
     dram_bytes = memory.host.get("experts", 0)
-    return Resources(worker.role, worker.device, memory.reserved_bytes, dram_bytes, max_per_node, group)
+    may_bind = config.bind_numa and worker.device == "cpu"
+    return Resources(worker.role, worker.device, memory.reserved_bytes, dram_bytes, max_per_node, group, may_bind)
 
 
 def _fit_experts(
@@ -81,7 +100,9 @@ def _kv_cache_bytes(config: Config, spec: ModelSpec, worker: FootprintSettings, 
     if worker.device == "cpu":
         bounds = config.autoscale.attention
         max_workers = (bounds.max if config.autoscale.enabled else worker.pool_workers) + bounds.standby
-        workers = worker.pool_workers * count_groups(config)
+        if prefill := config.prefill.workers:
+            max_workers += config.autoscale.prefill.max if config.autoscale.enabled else prefill
+        workers = (worker.pool_workers + prefill) * count_groups(config)
         auto_bytes = min(auto_bytes, footprint.cpu_kv_budget(spare_bytes, workers, max_workers * most_groups(config)))
     kv_bytes = or_auto(config.attention.kv_cache, auto_bytes)
     block_bytes = footprint.sequence_kv_bytes(spec, worker.weights.dtype, 1)

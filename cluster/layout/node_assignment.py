@@ -1,10 +1,11 @@
 """Choosing a node for each worker. The first workers and those that join later are assigned by the same rule."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from moesaic.cluster.machine.numa import NumaNode
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
@@ -19,6 +20,11 @@ class Node:
     cpus: int
     memory_bytes: int
     gpus: int = 0
+    numa: tuple[NumaNode, ...] = ()  # none if it has only one, or is treated as if it had
+
+    @property
+    def numa_count(self) -> int:
+        return len(self.numa) or 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class Resources:
     dram_bytes: int = 0  # host memory for its experts
     max_per_node: int | None = None  # the most workers of its pool that one node may have
     group: int = 0  # whose workers it should be near
+    may_bind: bool = False  # whether it gets NUMA nodes of its own, on a node that has several
+    numa: tuple[NumaNode, ...] = ()  # those that it has got
 
     @property
     def gpus(self) -> int:
@@ -41,7 +49,7 @@ class Resources:
         return self.reserved_bytes + self.dram_bytes
 
 
-Taken: TypeAlias = Iterable[tuple[Resources, Node]]
+Taken: TypeAlias = Collection[tuple[Resources, Node]]
 
 
 class NodePacker:
@@ -54,7 +62,9 @@ class NodePacker:
     def __init__(self, nodes: Sequence[Node], workers: Taken = (), groups: int = 1, others: Taken = ()) -> None:
         self.nodes = [node for node in nodes if node.cpus]  # a node without CPUs, such as a head, is not for workers
         self._groups = groups
-        self._workers: defaultdict[str, list[Resources]] = defaultdict(list)  # by node, as are the next three
+        self._has_numa = any(node.numa for node in self.nodes)
+        self._workers: defaultdict[str, list[Resources]] = defaultdict(list)  # by node, as are the next four
+        self._everyone: defaultdict[str, list[Resources]] = defaultdict(list)  # with the others
         self._used_bytes = Counter[str]()
         self._used_gpus = Counter[str]()
         self._groups_on: defaultdict[str, set[int]] = defaultdict(set)
@@ -71,16 +81,19 @@ class NodePacker:
     def choose_node(self, resources: Resources, avoided: Collection[str] = ()) -> Node | None:
         """Among the nodes with room, the best for its group, then by cores per worker, and then by free memory.
 
+        Where workers are bound, a pool has a worker on every NUMA node before it has two on any.
         A node whose id is in `avoided` is chosen only if no other has room. Returns None if none has.
         """
         stays_near = self._has_its_nodes(resources)
+        is_bound = self._has_numa and resources.may_bind
 
-        def preference(node: Node) -> tuple[bool, bool, int, float, int]:
+        def preference(node: Node) -> tuple[bool, bool, int, int, float, int]:
             groups = self._groups_on[node.id]
             is_near = stays_near and resources.group in groups
             other_groups = len(groups - {resources.group}) if self._groups > 1 else 0
             cores = node.cpus / (len(self._workers[node.id]) + 1)
-            return node.id not in avoided, is_near, -other_groups, cores, self.free_bytes(node)
+            per_numa_node = self.count(node, resources.role) // node.numa_count if is_bound else 0
+            return node.id not in avoided, is_near, -other_groups, -per_numa_node, cores, self.free_bytes(node)
 
         with_room = [node for node in self.allowed_nodes(resources) if self.free_bytes(node) >= resources.memory_bytes]
         return max(with_room, key=preference, default=None)
@@ -95,7 +108,14 @@ class NodePacker:
         ]
 
     def count(self, node: Node, role: Role) -> int:
-        return len([worker for worker in self._workers[node.id] if worker.role == role])
+        return len(self.pool_on(node, role))
+
+    def pool_on(self, node: Node, role: Role) -> list[Resources]:
+        """Attention and prefill workers count as one pool, since they compute at the same time and divide the cores."""
+        return [worker for worker in self._workers[node.id] if worker.role.attends == role.attends]
+
+    def everyone_on(self, node: Node) -> list[Resources]:
+        return list(self._everyone[node.id])
 
     def free_bytes(self, node: Node) -> int:
         return node.memory_bytes - self._used_bytes[node.id]
@@ -104,6 +124,7 @@ class NodePacker:
         return node.gpus - self._used_gpus[node.id]
 
     def _take_room(self, resources: Resources, node: Node) -> None:
+        self._everyone[node.id].append(resources)
         self._used_bytes[node.id] += resources.memory_bytes
         self._used_gpus[node.id] += resources.gpus
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.config.sections import Section
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
 
@@ -69,10 +70,27 @@ def most_groups(config: Config) -> int:
     return group_bounds(config)[1] if config.autoscale.enabled else config.groups
 
 
+def with_sizes(config: Config, attention: int | str, experts: int | str, prefill: int | None = None) -> Config:
+    pools: dict[str, tuple[Section, int | str]] = {
+        "attention": (config.attention, attention),
+        "experts": (config.experts, experts),
+    }
+    if prefill is not None and prefill != config.prefill.workers:
+        pools["prefill"] = config.prefill, prefill
+    return config.model_copy(
+        update={key: own.model_copy(update={"workers": size}) for key, (own, size) in pools.items()}
+    )
+
+
+def prefill_pool(config: Config, attention_device: str) -> PoolSize:
+    """One group's. Its workers must give the attention workers' bits, so they have the same kind of device."""
+    return _within_autoscale_bounds(PoolSize(Role.PREFILL, config.prefill.workers, attention_device), config)
+
+
 def size_pools(config: Config, all_gpus: int) -> Pools:
     """One group's pools. Each GPU worker has a GPU to itself, and "auto" uses a group's whole share of the GPUs."""
-    gpus = all_gpus // count_groups(config)
     attention_device = or_auto(config.attention.device, "cuda" if all_gpus else "cpu")
+    gpus = all_gpus // count_groups(config) - prefill_pool(config, attention_device).gpus
     # Expert workers that the user has asked for go on CPUs if the attention workers leave no GPU.
     lack_gpus = config.experts.workers not in ("auto", 0) and or_auto(config.attention.workers, 1) >= gpus
     expert_device = or_auto(config.experts.device, "cpu" if lack_gpus else attention_device)
@@ -119,11 +137,13 @@ def _check(pools: Pools, config: Config, gpus: int) -> None:
             f"experts.copies is {config.experts.copies}, but there are only {experts.workers} expert workers"
         )
     groups = count_groups(config)
-    if (attention.gpus + experts.gpus) * groups > gpus:
+    prefill_gpus = prefill_pool(config, attention.device).gpus
+    if (attention.gpus + prefill_gpus + experts.gpus) * groups > gpus:
+        prefill = f", {prefill_gpus} prefill" if prefill_gpus else ""
         in_groups = f" in each of {groups} groups" if groups > 1 else ""
         raise ConfigError(
-            f"not enough GPUs: {attention.gpus} attention and {experts.gpus} expert workers{in_groups} need one each,"
-            f" and the Ray cluster has {gpus}"
+            f"not enough GPUs: {attention.gpus} attention{prefill} and {experts.gpus} expert workers{in_groups} need"
+            f" one each, and the Ray cluster has {gpus}"
         )
     if not experts.workers and experts.device != attention.device:
         raise ConfigError(

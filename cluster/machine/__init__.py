@@ -1,1 +1,1 @@
-"""What this machine offers: cores, memory and temporary space."""
+"""What this machine offers: cores, memory, NUMA nodes and temporary space."""

@@ -31,14 +31,23 @@ class Kernel(NamedTuple):
         return max(experts * self.tile_rows, pairs + experts * self.tile_rows / 2)
 
 
+class NumaUse(NamedTuple):
+    """How a pool's workers on one node lie on its NUMA nodes."""
+
+    width: int  # the NUMA nodes that each has
+    parts: int  # of the node, which work separately
+    evenness: float  # the mean number of workers on a part, over the most
+
+
 class DeviceKernels:
     """The kernels that one kind of device runs for a model."""
 
-    def __init__(self, hardware: Hardware, device: str, sizes: ModelSizes, rounds_to_fp8: bool) -> None:
+    def __init__(self, hardware: Hardware, device: str, sizes: ModelSizes, rounds_to_fp8: bool, numa: NumaUse) -> None:
         self._constants = hardware.constants
         self._is_gpu = device == "cuda"
         self._is_hopper = hardware.gpu_capability == HOPPER
         self._sizes = sizes
+        self._numa = numa
         self._rounds_to_fp8 = rounds_to_fp8
         self._element_bytes = ELEMENT_BYTES[sizes.weights.dtype]
 
@@ -85,7 +94,9 @@ class DeviceKernels:
         return Kernel(bytes_per_s, constants[share] * constants["gpu_rate"], tile_rows)
 
     def _on_cpu(self, rate: str) -> Kernel:
-        return Kernel(self._constants["memory_rate"], self._constants[rate])
+        constants = self._constants
+        bytes_per_s = constants["memory_rate"] * (constants["numa_span"] if self._numa.width > 1 else 1)
+        return Kernel(bytes_per_s * self._numa.evenness, constants[rate] * self._numa.evenness)
 
 
 def _unpacking_share(quantization: Quantization) -> str:

@@ -31,7 +31,7 @@ class MemoryPlan:
 def plan_memory(scenario: Scenario) -> MemoryPlan:
     """Raises `ConfigError` with the reason if the scenario does not fit its hardware."""
     sizes = scenario.sizes
-    stored_bytes = sizes.weights.dense_bytes + sizes.weights.all_experts_bytes
+    stored_bytes = sizes.weights.all_bytes
     if stored_bytes > scenario.hardware.disk_bytes:
         raise ConfigError(
             f"every node needs the whole checkpoint of {format_size(stored_bytes)} on its disk of"
@@ -141,7 +141,7 @@ def _budget_for(layout: CacheLayout, element_bytes: int, needed: tuple[int, ...]
 def _kv_cache_bytes(scenario: Scenario) -> int:
     """The memory that an attention worker's KV cache takes under the workload."""
     tokens = scenario.workload.prompt_tokens + scenario.workload.output_tokens
-    used_bytes = _least_kv_budget(scenario, scenario.sizes.cache_dtype, scenario.sequences, tokens)
+    used_bytes = _least_kv_budget(scenario, scenario.sizes.weights.dtype, scenario.sequences, tokens)
     budget_bytes = or_auto(scenario.config.attention.kv_cache, used_bytes)
     if used_bytes > budget_bytes:
         raise ConfigError(

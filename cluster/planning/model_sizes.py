@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import Self
 
 from moesaic.cluster.config.schema import Config
+from moesaic.cluster.download.model_folder import fetch_config
 from moesaic.cluster.layout.config_to_settings import choose_dtype
+from moesaic.cluster.layout.speculation import speculation_method
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.drafting import prediction_sizes
+from moesaic.workers.models.kv_dtype import with_kv_dtype
 from moesaic.workers.models.layers.layer import MixerSpec
 from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
 from moesaic.workers.models.layers.mixers.recurrent import RecurrentMixer
@@ -32,16 +36,15 @@ class ModelSizes:
     weights: WeightSizes
     stored_dtype: str
     foretold: Foretold = field(compare=False, repr=False)
-    kv_dtype: str | None = None  # for asking what a smaller KV cache would gain; workers keep it in the model's dtype
 
     @classmethod
     def of(cls, folder: Path, config: Config) -> Self:
         """In the dtype that it has unless both pools are on GPUs."""
-        spec = describe_model(folder)
+        spec = with_kv_dtype(describe_model(folder), config.attention.kv_dtype)
         values = ModelConfig.read(folder).values
         stored_dtype = values.get("dtype", values.get("torch_dtype", "bfloat16"))
         foretold = foretell_weights(folder, spec)
-        weights = WeightSizes.exact(spec, foretold.weights, choose_dtype(config, stored_dtype, on_gpus=False))
+        spec, weights = _with_drafting(config, spec, foretold, choose_dtype(config, stored_dtype, on_gpus=False))
         return cls(spec, weights, stored_dtype, foretold)
 
     def on_gpus(self, config: Config) -> Self:
@@ -49,17 +52,13 @@ class ModelSizes:
         dtype = choose_dtype(config, self.stored_dtype, on_gpus=True)
         if dtype == self.weights.dtype:
             return self
-        return replace(self, weights=WeightSizes.exact(self.spec, self.foretold.weights, dtype))
+        return replace(self, weights=_with_drafting(config, self.spec, self.foretold, dtype)[1])
 
     @cached_property
     def quantization(self) -> Quantization | None:
         """That of the routed experts in most layers."""
         forms = [layer.expert_format.gated for layer in self.foretold.weights.moe_layers]
         return statistics.mode(forms) if forms else None
-
-    @property
-    def cache_dtype(self) -> str:
-        return self.kv_dtype or self.weights.dtype
 
     @property
     def fp8(self) -> Quantization | None:
@@ -105,6 +104,21 @@ class ModelSizes:
         return self._mixer_costs([own for own in self.spec.mixers if not isinstance(own, RecurrentMixer)], context)
 
     def _mixer_costs(self, mixers: Sequence[MixerSpec], context: float) -> tuple[float, float]:
-        costs = [mixer.costs(context, ELEMENT_BYTES[self.cache_dtype]) for mixer in mixers]
+        costs = [mixer.costs(context, ELEMENT_BYTES[self.weights.dtype]) for mixer in mixers]
         read_bytes = sum(own.cache_bytes for own in costs)
         return read_bytes / self.timed_layers, sum(own.flops for own in costs) / self.timed_layers
+
+
+def _with_drafting(config: Config, spec: ModelSpec, foretold: Foretold, dtype: str) -> tuple[ModelSpec, WeightSizes]:
+    """With the cache and the weights that speculation needs."""
+    drafting = None
+    drafting_bytes = 0
+    method = speculation_method(config)
+    if method == "mtp":
+        drafting, drafting_bytes = prediction_sizes(spec, foretold.weights, foretold.matrices, ELEMENT_BYTES[dtype])
+    elif method == "draft" and config.speculation.draft_model:
+        folder = fetch_config(config.speculation.draft_model)
+        drafting = replace(describe_model(folder), keeps_every_token=True)
+        drafting_bytes = WeightSizes.exact(drafting, foretell_weights(folder, drafting).weights, dtype).all_bytes
+    weights = WeightSizes.exact(spec, foretold.weights, dtype)
+    return replace(spec, drafting=drafting), replace(weights, drafting_bytes=drafting_bytes)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.config_to_settings import AUTO_BATCH_TOKENS
+from moesaic.cluster.layout.numa_nodes import numa_width
 from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
 from moesaic.cluster.planning.hardware.devices import FP8_CAPABILITY, Hardware
-from moesaic.cluster.planning.kernel_times import DeviceKernels
+from moesaic.cluster.planning.kernel_times import DeviceKernels, NumaUse
 from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.workers.kernels.formats import Quantization
 
@@ -121,7 +122,17 @@ class Scenario:
         return fp8.of_fp8_rows if fp8 and is_allowed and self._rounds_to_fp8(self.attention) else None
 
     def kernels(self, pool: PoolSize) -> DeviceKernels:
-        return DeviceKernels(self.hardware, pool.device, self.sizes, self._rounds_to_fp8(pool))
+        return DeviceKernels(self.hardware, pool.device, self.sizes, self._rounds_to_fp8(pool), self.numa_use(pool))
+
+    def numa_use(self, pool: PoolSize) -> NumaUse:
+        """As `serve` binds them."""
+        nodes = self.hardware.numa_nodes if pool.device == "cpu" else 1
+        if nodes == 1 or not self.config.bind_numa:
+            return NumaUse(nodes, 1, 1)
+        workers = self.workers_per_node(pool)
+        width = numa_width(nodes, workers)
+        parts = nodes // width
+        return NumaUse(width, parts, workers / parts / math.ceil(workers / parts))
 
     def per_node(self, per_group: int) -> int:
         """The fullest node's part of something that each group has this many of, if it is spread evenly."""

@@ -36,7 +36,7 @@ class Search:
         self._hardware = hardware
         self._workload = workload
         self._goal = goal
-        self._shapes = list_shapes(config, sizes, hardware.gpus > 0)
+        self._shapes = list_shapes(config, sizes, hardware.gpus > 0, hardware.numa_nodes)
 
     def choose(self, nodes: int) -> Plan:
         """The plan with the best score, and among equals the smallest. Raises `ConfigError` if none fits."""
@@ -103,6 +103,9 @@ class Search:
             return self._score(replace(scenario, groups=groups)) >= score
 
         groups = bisect.bisect_left(range(scenario.groups), True, lo=shape.groups.start, key=is_enough)
+        if shape.numa_nodes > 1 and not scenario.gpus:  # on a node with fewer groups, `serve` would bind them otherwise
+            on_node = math.ceil(scenario.groups_per_node)
+            groups = min(math.ceil(groups / on_node) * on_node, scenario.groups)
         return replace(scenario, groups=groups)
 
     def _refusal(self, nodes: int) -> str:
@@ -129,12 +132,10 @@ class Search:
 
 def _check_activations(config: Config, sizes: ModelSizes, hardware: Hardware) -> None:
     """Refuse what `serve` would."""
-    if config.activations != "fp8":
-        return
-    if not sizes.foretold.is_fp8:
-        raise ConfigError("activations is fp8, which needs a checkpoint with FP8 weights")
-    uses_gpus = config.attention.device != "cpu" or config.experts.device == "cuda"
-    if uses_gpus and hardware.gpu_capability and hardware.gpu_capability < FP8_CAPABILITY:
+    uses_gpus = bool(hardware.gpus) and (config.attention.device != "cpu" or config.experts.device == "cuda")
+    sizes.foretold.activations.check(config.activations, uses_gpus)
+    is_old_gpu = uses_gpus and hardware.gpu_capability and hardware.gpu_capability < FP8_CAPABILITY
+    if config.activations == "fp8" and is_old_gpu:
         raise ConfigError(f"activations is fp8, which needs compute capability 8.9, and {hardware.name} has less")
 
 

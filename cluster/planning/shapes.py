@@ -30,8 +30,10 @@ class Shape:
     config: Config  # with these pools' sizes and devices
     pools: Pools
     groups: range
-    may_share_cores: bool  # only the smallest CPU pools do, since more workers on the same cores gain nothing
+    # Only the smallest CPU pools do, and those with a worker for each NUMA node. More on the same cores gain nothing.
+    may_share_cores: bool
     is_one_pool: bool  # a "group" is one colocated worker, and the plan joins them all into a single pool
+    numa_nodes: int  # in a node, if workers are bound to them, and otherwise 1
 
     def placements(self, nodes: int, gpus: int) -> dict[Fraction, int]:
         """For each number of groups on a node that the hardware allows, the most groups that it then holds."""
@@ -47,16 +49,20 @@ class Shape:
         if not group_gpus and self.groups.start > 1:
             densities |= {Fraction(count) for count in range(2, self.groups.start + 1)}
         most = {density: min(math.floor(nodes * density), self.groups[-1]) for density in sorted(densities)}
+        for count in range(2, self.numa_nodes + 1) if not group_gpus and self.may_share_cores else ():
+            if not self.numa_nodes % count:  # the groups divide the NUMA nodes evenly, on every node that has any
+                most.setdefault(Fraction(count), min(nodes, self.groups[-1] // count) * count)
         return {density: groups for density, groups in most.items() if groups in self.groups}
 
 
-def list_shapes(config: Config, sizes: ModelSizes, has_gpus: bool) -> list[Shape]:
+def list_shapes(config: Config, sizes: ModelSizes, has_gpus: bool, numa_nodes: int = 1) -> list[Shape]:
     """Raises `ConfigError` if the config contradicts itself."""
     config = config_for(config, sizes.spec)
     step_sizes = [config.attention.max_batch_tokens]
     if has_gpus and step_sizes == ["auto"]:
         step_sizes.append(_SHORT_STEP_TOKENS)
     device = or_auto(config.attention.device, "cuda" if has_gpus else "cpu")
+    numa_nodes = numa_nodes if config.bind_numa else 1
     shapes = []
     refusals = []
     for own, tokens in itertools.product(_pool_sizes(config, sizes, device), step_sizes):
@@ -72,8 +78,9 @@ def list_shapes(config: Config, sizes: ModelSizes, has_gpus: bool) -> list[Shape
             refusals.append(error)
             continue
         on_cpus = [pool for pool in pools if pool.device == "cpu"]
-        is_smallest = all(pool.workers <= _fewest_workers(config, pool.role.key) for pool in on_cpus)
-        shapes.append(Shape(candidate, pools, own.groups, is_smallest, own.is_one_pool))
+        larger = [pool for pool in on_cpus if pool.workers > _fewest_workers(config, pool.role.key)]
+        fills_numa_nodes = numa_nodes > 1 and larger == [pools.experts] and not pools.experts.workers % numa_nodes
+        shapes.append(Shape(candidate, pools, own.groups, not larger or fills_numa_nodes, own.is_one_pool, numa_nodes))
     if not shapes:
         raise refusals[-1]
     return shapes

@@ -165,10 +165,12 @@ class _ExpertTimes:
         self._spec = spec = scenario.sizes.spec
         self._expert_elements = spec.moe.activation.matrices * spec.expert_row_width * spec.expert_width
         self._kernel = scenario.kernels(pool).experts()
-        self._devices = max(max(scenario.experts.workers, 1) / per_device, 1)
+        # Expert workers that are bound cannot use each other's cores, so each part of a node is a slower device.
+        self._parts = min(scenario.numa_use(pool).parts, max(scenario.experts.workers, 1))
+        self._devices = max(max(scenario.experts.workers, 1) / per_device, 1) * self._parts
         self._expert_bytes = max(scenario.sizes.weights.expert_bytes)
         # Each colocated worker on a device runs its own experts, and so does each group.
-        self._passes = math.ceil(per_device / max(scenario.experts.workers, 1))
+        self._passes = math.ceil(per_device / max(scenario.experts.workers, 1)) * self._parts
         shares = {tier: size / scenario.share_bytes for tier, size in tiers.items()}
         disk_readers = scenario.workers_per_node(pool) / per_device
         disk_s = shares["ssd"] * disk_readers / constants["disk_rate"] if "ssd" in shares else 0

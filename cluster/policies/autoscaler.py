@@ -22,6 +22,8 @@ _PRESSURE_PAUSE_S = 5.0  # for the last worker to take effect
 _KV_FULL, _KV_SPARE = 0.9, 0.7
 _BUSY_FULL, _BUSY_TARGET, _BUSY_SPARE = 0.85, 0.7, 0.6
 _BUSY_WINDOW_S = 5.0
+_PROMPT_WINDOW_S = 20.0  # long prompts come seldom, so one of them must not look like a rate
+_REMEMBERED_BUSY_S = 600.0
 
 
 class Bounds(Protocol):
@@ -47,6 +49,14 @@ class Traffic(NamedTuple):
     queued_s: float  # the longest wait at the front of a worker's queue
     kv_usage: float
     serving: int  # attention workers
+
+
+class PrefillTotals(NamedTuple):
+    """What the prefill pool has been asked for so far, and what it has done, as in `PrefillStatus`."""
+
+    asked_tokens: int = 0
+    delivered_tokens: int = 0
+    busy_s: float = 0.0
 
 
 class _Counts:
@@ -222,5 +232,39 @@ class ExpertScaler(_Pool):
         reason = f"expert workers are busy {min(busy_workers / bounds.wanted, 1):.0%} of the time"
         is_full = busy_workers > _BUSY_FULL * bounds.wanted
         grow = Decision(math.ceil(min(busy_workers, bounds.wanted) / _BUSY_TARGET) if is_full else 0, reason)
+        keep = Decision(math.ceil(busy_workers / _BUSY_SPARE), reason)
+        return self._decide(now_s, bounds, grow, keep if may_shrink else Decision(bounds.wanted, "a worker is suspect"))
+
+
+class PrefillScaler(_Pool):
+    """The prefill pool's policy, which compares the prompt tokens that are asked for with a busy worker's rate."""
+
+    def __init__(self, down_after_s: float) -> None:
+        super().__init__(down_after_s)
+        self._window_s = min(_PROMPT_WINDOW_S, down_after_s)
+        self._asked = _Counts(self._window_s)
+        self._known = PrefillTotals()  # as of the last delivery, since a prompt's time is spent before its tokens count
+        self._delivered_tokens = self._busy_s = 0.0
+
+    def decide(self, now_s: float, totals: PrefillTotals, bounds: Bounds, may_shrink: bool = True) -> Decision:
+        self._asked.add(now_s, totals.asked_tokens)
+        if totals.delivered_tokens > self._known.delivered_tokens:
+            kept = 0.5 if self._busy_s > _REMEMBERED_BUSY_S else 1
+            self._delivered_tokens = (
+                kept * self._delivered_tokens + totals.delivered_tokens - self._known.delivered_tokens
+            )
+            self._busy_s = kept * self._busy_s + totals.busy_s - self._known.busy_s
+            self._known = totals
+        asked_rate = self._asked.over(self._window_s)[0] / self._window_s
+        reason = f"{asked_rate:,.0f} prompt tokens a second are asked for"
+        if asked_rate and not self._busy_s:
+            return self._hold(now_s, bounds, f"{reason}, and no worker's speed is known yet")
+        busy_workers = 0.0
+        if asked_rate:
+            worker_rate = self._delivered_tokens / self._busy_s
+            busy_workers = asked_rate / worker_rate
+            reason += f", and a worker computes {worker_rate:,.0f}"
+        is_full = busy_workers > _BUSY_FULL * bounds.wanted
+        grow = Decision(math.ceil(busy_workers / _BUSY_TARGET) if is_full else 0, reason)
         keep = Decision(math.ceil(busy_workers / _BUSY_SPARE), reason)
         return self._decide(now_s, bounds, grow, keep if may_shrink else Decision(bounds.wanted, "a worker is suspect"))

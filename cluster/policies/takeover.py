@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-Sizes: TypeAlias = Mapping[str, int]  # under "attention", "experts" and "groups"
-_POOLS = ("attention", "experts")
+Sizes: TypeAlias = Mapping[str, int]  # under "groups", and under the key of each pool
 
 
 def next_to_grow(sizes: Sizes, full: Sizes) -> str | None:
     """The pool that is furthest from its full size. Groups come last, so that each is added whole."""
-    short = [key for key in _POOLS if sizes[key] < full[key]]
+    short = [key for key in sizes if key != "groups" and sizes[key] < full[key]]
     if short:
         return min(short, key=lambda key: sizes[key] / full[key])
     return "groups" if sizes["groups"] < full["groups"] else None
@@ -19,5 +18,5 @@ def next_to_shrink(sizes: Sizes, full: Sizes, fewest: Sizes) -> str | None:
     """The reverse of `next_to_grow`, down to the smallest deployment that still serves."""
     if sizes["groups"] > fewest["groups"]:
         return "groups"
-    spare = [key for key in _POOLS if sizes[key] > fewest[key]]
+    spare = [key for key in sizes if key != "groups" and sizes[key] > fewest[key]]
     return max(spare, key=lambda key: sizes[key] / max(full[key], 1), default=None)

@@ -7,6 +7,7 @@ from moesaic.protos.contracts.roles import Role
 ROUTER = "moesaic.router.server:RouterServer"
 WORKERS = {
     Role.ATTENTION: "moesaic.workers.attention.worker:AttentionWorker",
+    Role.PREFILL: "moesaic.workers.attention.worker:AttentionWorker",
     Role.EXPERT: "moesaic.workers.experts.worker:ExpertWorker",
 }
 

@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import importlib
+import logging
 import os
 import pickle
 import resource
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -18,15 +19,21 @@ from ray.exceptions import RayError, RayTaskError
 from moesaic.cluster.config.schema import LogConfig
 from moesaic.cluster.controller.processes.interfaces import Args, HostApi, Method, Result, SupersededError
 from moesaic.cluster.download.model_folder import local_copy
+from moesaic.cluster.machine.binding import Binding
+from moesaic.cluster.machine.numa import NumaNode
 from moesaic.cluster.runtime.actor_classes import ROUTER
+from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.errors import MoesaicError, UnavailableError
-from moesaic.protos.process.logs import queue_printing, start_logging
+from moesaic.protos.process.logs import log_warning, queue_printing, start_logging
 from moesaic.protos.process.silence import progress_count
 from moesaic.protos.version import __version__
+
+logger = logging.getLogger(__name__)
 
 # Ray puts a value of over 100 KB in its object store, which is small, and spills to disk. A vocabulary would fill it
 # and keys must stay out of it, so these travel in pieces that go straight from one process to the other.
 _PIECE_BYTES = 90_000
+_NOTABLE_BYTES = 1 << 30  # outside its NUMA nodes. What a process imports before it is bound is far less.
 
 
 def exit_with_raylet(after_s: float = 0) -> None:
@@ -65,6 +72,7 @@ class ActorHost:
         self._class = getattr(importlib.import_module(module), class_name)
         self._object: Any = None
         self._settings: Any = None
+        self._binding: Binding | None = None
         self._received = bytearray()
         self._replies: dict[str, bytes] = {}  # by method, while their pieces are being fetched
         self._epoch = 0
@@ -76,6 +84,8 @@ class ActorHost:
     def call(self, epoch: int, method: str, *arguments: Any) -> Any:
         """Call a method of this host, or else of the object in it. An older controller is refused."""
         self._check_epoch(epoch)
+        if self._binding:  # Ray's threads are older than the binding
+            self._binding.include_this_thread()
         return getattr(self if hasattr(ActorHost, method) else self._object, method)(*arguments)
 
     def pid(self) -> int:
@@ -83,6 +93,10 @@ class ActorHost:
 
     def version(self) -> str:
         return __version__
+
+    def bind(self, nodes: Sequence[NumaNode]) -> tuple[str, str]:
+        self._binding = Binding(nodes)
+        return str(self._binding), self._binding.refusal
 
     def fetch(self, model: str, folder: Path, weights: bool, stall_timeout_s: float, files: list[str]) -> Path:
         return local_copy(model, folder, weights, stall_timeout_s, files)
@@ -99,6 +113,8 @@ class ActorHost:
         self._object = self._class(self._settings, *arguments)
         gc.freeze()  # so that no collection stalls a step to look through all that is loaded
         gc.enable()
+        if self._binding and (far_bytes := self._binding.bytes_elsewhere()) > _NOTABLE_BYTES:
+            log_warning(logger, "its NUMA nodes were full, so it has memory on others", size=format_size(far_bytes))
 
     def progress(self) -> int:
         return progress_count()

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -12,8 +12,10 @@ import ray
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
+from moesaic.cluster.controller.processes.interfaces import Result
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.machine.limits import usable_bytes, usable_cores
+from moesaic.cluster.machine.numa import find_numa_nodes, worth_binding
 from moesaic.cluster.runtime.actor_host import result_of
 from moesaic.cluster.runtime.ray_session import ray_failure
 from moesaic.cluster.user_io.terminal import say
@@ -42,7 +44,8 @@ async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
         if not cpus:  # it gets no workers
             return node
         try:
-            cores = await _probe(node, usable_cores)
+            cores = min(cpus, await _probe(node, usable_cores))
+            numa = worth_binding(await _probe(node, find_numa_nodes), cores)
             free_bytes = await _probe(node, usable_bytes)
         except (MoesaicError, TimeoutError) as error:
             if known:  # it is tried again later
@@ -52,7 +55,7 @@ async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
             raise ConfigError(message) from None
         if node.id == here:
             free_bytes -= _ROUTER_BYTES
-        return replace(node, cpus=min(cpus, cores), memory_bytes=min(memory_bytes, free_bytes))
+        return replace(node, cpus=cores, memory_bytes=min(memory_bytes, free_bytes), numa=numa)
 
     try:
         listed = await asyncio.to_thread(ray.nodes)
@@ -63,11 +66,11 @@ async def find_nodes(known: Sequence[Node] = ()) -> list[Node]:
     return [node for node in found if node]
 
 
-async def _probe(node: Node, measure: Callable[[], int]) -> int:
+async def _probe(node: Node, measure: Callable[[], Result]) -> Result:
     """Run `measure` as a Ray task, which has the CPU affinity and the cgroups that a worker there will have."""
     task: Any = ray.remote(measure)
-    call = task.options(num_cpus=0, label_selector={"ray.io/node-id": node.id}).remote()
-    return int(await asyncio.wait_for(result_of(f"node {node.host}", call), _PROBE_TIMEOUT_S))
+    call: Awaitable[Result] = task.options(num_cpus=0, label_selector={"ray.io/node-id": node.id}).remote()
+    return await asyncio.wait_for(result_of(f"node {node.host}", call), _PROBE_TIMEOUT_S)
 
 
 def await_nodes(count: int) -> None:

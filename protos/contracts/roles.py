@@ -8,11 +8,21 @@ class Role(StrEnum):
 
     ATTENTION = "attention"
     EXPERT = "expert"
+    PREFILL = "prefill"  # an attention worker that only computes long prompts for the others
+
+    @classmethod
+    def is_prefill_id(cls, worker_id: str) -> bool:
+        return worker_id.startswith(f"{cls.PREFILL}-")
+
+    @property
+    def attends(self) -> bool:
+        """Whether its workers hold the dense weights and a KV cache."""
+        return self is not Role.EXPERT
 
     @property
     def key(self) -> str:
         """The name of its section in the config, and of its fields in admin requests."""
-        return "experts" if self is Role.EXPERT else "attention"
+        return "experts" if self is Role.EXPERT else self.value
 
     def worker_id(self, number: int) -> str:
         return f"{self}-{number}"

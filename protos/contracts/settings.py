@@ -16,9 +16,11 @@ MAX_UNREAD_STEPS = 64
 # A pass over one layer's experts that takes this long is stuck, though its worker's heartbeats go on.
 STUCK_AFTER_S = 300.0
 MAX_MICRO_BATCHES = 4
+MAX_DRAFT_TOKENS = 31  # with the token before them, the most that a colocated CPU worker replays from a recording
 ELEMENT_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4, "int32": 4}  # by torch's name for a dtype
 MAX_WORKERS = 1024  # in a pool
 MAX_GROUPS = 256
+MAX_SPLIT = 8  # attention workers that share one request
 
 
 def deployment_id(name: str, number: int) -> str:
@@ -56,8 +58,20 @@ class WorkerSettings:
     merge_calls: bool = True
     dram_bytes: int | None = None  # its budget for experts in host memory; None holds them all
     hbm_bytes: int | None = None  # its budget for experts on a GPU; None goes by the GPU's free memory
+    disk_cache: str = "auto"  # the folder for packed experts, or "auto" or "off"
     number: int = 0  # in its pool
     digests: Digests | None = None  # of the files behind `fingerprint`, to name those that differ
+
+
+@dataclass(frozen=True)
+class SpeculationSettings:
+    """How an attention worker drafts tokens."""
+
+    method: str = "off"  # or "suffix", "mtp" or "draft"
+    tokens: int | None = None  # in a draft; None lets the worker choose for each sequence and step
+    draft_source: str = ""  # the draft model's hub id or folder, as the user gave it
+    draft_folder: Path | None = None
+    draft_files: tuple[str, ...] = ()  # in that folder
 
 
 @dataclass(frozen=True)
@@ -75,6 +89,13 @@ class AttentionSettings:
     shares_cores: bool = False  # whether it competes for cores with all of the expert workers
     max_jobs: int = 2048  # running or waiting, from all routers
     routed_experts: bool = False  # whether it keeps each cached token's experts, for requests that ask for them
+    kv_dtype: str = "auto"  # or "int8"
+    kv_dram_bytes: int = 0  # these two budgets are for all of a node's workers together
+    kv_disk_bytes: int = 0
+    kv_disk_path: Path | None = None  # None is in the user's cache folder
+    speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
+    split: int = 1  # the most workers that share one request
+    prefill_min_tokens: int = 0  # uncached ones, of a prompt that goes to the prefill pool; 0 without such a pool
 
 
 @dataclass(frozen=True)
@@ -131,6 +152,11 @@ class DeploymentSettings:
     has_experts: bool = True  # false for a dense model
     quantization: str = ""  # the name of its weights' format, if they are quantized
     number: int = 1  # among the cluster's deployments
+    separable_heads: int = 1  # as `ModelSpec` has them
+    # These three are as in `AttentionSettings`. They depend on the nodes, so they do not tell two deployments apart.
+    split: int = field(default=1, compare=False)
+    prefill_min_tokens: int = field(default=0, compare=False)
+    step_tokens: int = field(default=512, compare=False)  # its `max_batch_tokens`
 
     @property
     def id(self) -> str:
@@ -155,6 +181,7 @@ class RouterSettings:
     peer_timeout_s: float
     secret: str = field(repr=False)
     ageing_s: float = 10.0  # the wait that makes up for one level of priority
+    scheduling: str = "fair"  # or "learned"
     tenants: tuple[Tenant, ...] = ()  # with none, no key is needed
     tls: TlsSettings | None = None
     recovery_timeout_s: float = 300.0  # how long a request waits for a worker

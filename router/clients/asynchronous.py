@@ -101,10 +101,13 @@ class AsyncClient(Connection):
         attention: int | None = None,
         experts: int | None = None,
         groups: int | None = None,
+        prefill: int | None = None,
         deployment: str = "",
     ) -> None:
         """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
-        request = admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups, deployment=deployment)
+        request = admin_pb2.ScaleRequest(
+            attention=attention, experts=experts, groups=groups, prefill=prefill, deployment=deployment
+        )
         await self._call("admin.Scale", request)
 
     async def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:

@@ -106,10 +106,13 @@ class Client(Connection):
         attention: int | None = None,
         experts: int | None = None,
         groups: int | None = None,
+        prefill: int | None = None,
         deployment: str = "",
     ) -> None:
-        """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
-        request = admin_pb2.ScaleRequest(attention=attention, experts=experts, groups=groups, deployment=deployment)
+        """Set the size of any pool, or the number of groups. It returns before workers have started or drained."""
+        request = admin_pb2.ScaleRequest(
+            attention=attention, experts=experts, groups=groups, prefill=prefill, deployment=deployment
+        )
         self._call("admin.Scale", request)
 
     def autoscale(self, **changes: Unpack[AutoscaleOptions]) -> None:

@@ -54,6 +54,8 @@ class AutoscaleOptions(TypedDict, total=False):
     attention_standby: int | None
     experts_min: int | None
     experts_max: int | None
+    prefill_min: int | None
+    prefill_max: int | None
     groups_min: int | None
     groups_max: int | None
     deployment: str | None

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from moesaic.protos.contracts.checkpoint_files import unchanged_small_files
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.router_report import DeploymentReport
 from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.process.network import Address
@@ -38,10 +39,9 @@ class Deployment:
             has_default_max_tokens="max_tokens" in settings.sampling.values,
         )
         self.preparer = preparer = Preparer(settings)
-        self.assigner = Assigner(
-            router_settings, settings.prefix_cache, lambda: preparer.vocabulary, on_step, on_workers_changed
-        )
+        self.assigner = Assigner(router_settings, settings, lambda: preparer.vocabulary, on_step, on_workers_changed)
         self.workers = self.assigner.pool
+        self.pools = self.workers, self.assigner.prefill_pool
         self.offered = self.finished = 0  # requests, for the autoscaler
         self.open_requests = 0
         self.has_tokenizer = False
@@ -73,8 +73,11 @@ class Deployment:
     def set_workers(
         self, addresses: Mapping[str, Address], in_service: Collection[str], groups: Mapping[str, int]
     ) -> None:
-        """Keep a stream to each of these attention workers, and send requests to those that are `in_service`."""
-        self.workers.update(addresses, set(in_service), groups)
+        """Keep a stream to each of these workers, and send requests to those that are `in_service`."""
+        prefill = {name: address for name, address in addresses.items() if Role.is_prefill_id(name)}
+        attention = {name: address for name, address in addresses.items() if name not in prefill}
+        self.assigner.prefill_pool.update(prefill, prefill.keys() & in_service, groups)
+        self.workers.update(attention, set(in_service).difference(prefill), groups)
         self.assigner.assign_waiting()
 
     async def close(self, reason: str = CLUSTER_IS_STOPPING) -> None:

@@ -31,7 +31,9 @@ from moesaic.router.messages.checked import CheckedRequests, Reader, Result
 from moesaic.router.messages.grpc_status import CLUSTER_IS_STOPPING
 from moesaic.router.messages.served_models import UnknownModelError
 from moesaic.router.monitoring.metrics import Metrics
+from moesaic.router.monitoring.scheduler_gauges import SchedulerGauges
 from moesaic.router.prompts.builder import PreparedPrompt
+from moesaic.router.scheduling.learned import LearnedScheduler, priority_level_s
 
 if TYPE_CHECKING:
     from moesaic.router.monitoring.spans import SpanSender
@@ -48,6 +50,7 @@ class Router:
         self.ready_may_have_changed = asyncio.Event()  # the gRPC health service clears it
         self.is_draining = False
         self.catalog = Catalog(settings.deployment, self._new_deployment)
+        self.metrics.registry.register(SchedulerGauges(self._learning_schedulers))
         self._admitter = Admitter(settings.max_requests, settings.max_prompt_tokens, settings.tenants)
         self._backlogs = Backlogs()
         self._fallbacks = Fallbacks(settings.fallback, self.catalog, self._admitter)
@@ -162,6 +165,7 @@ class Router:
         self._admitter.change(settings.max_requests, settings.max_prompt_tokens, settings.tenants)
         for deployment in self.deployments.values():
             deployment.model = replace(deployment.model, max_prompts=settings.max_requests)
+            deployment.assigner.placer.settings = settings
         for request in list(self._open_requests):
             try:
                 self.access.tenant(request.caller)
@@ -177,8 +181,7 @@ class Router:
             self._why_draining = reason
         self.is_draining = True
         for deployment in list(self.deployments.values()):
-            await deployment.assigner.close(self._why_draining)
-            await deployment.close()
+            await deployment.close(self._why_draining)
         await self._fallbacks.close()
 
     def _new_deployment(self, settings: DeploymentSettings) -> Deployment:
@@ -237,9 +240,13 @@ class Router:
         )
         request.cleanup.callback(generation.close)
         job = Job(request_id=request.caller.request_id, tenant=tenant.name, share=tenant.share)
-        job.handicap_s = checked.priority * self.settings.ageing_s
+        job.handicap_s = checked.priority * priority_level_s(self.settings.scheduling, self.settings.ageing_s)
         generation.start(prompts, job, deployment.preparer.builder, score_each_answer)
         return generation
+
+    def _learning_schedulers(self) -> dict[str, LearnedScheduler]:
+        deployments = self.deployments if self.settings.scheduling == "learned" else {}
+        return {name: own.assigner.placer.learned for name, own in deployments.items()}
 
     def _record(self, request: OpenRequest, error: BaseException | None) -> None:
         ended = request.end(error)

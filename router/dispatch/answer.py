@@ -46,6 +46,16 @@ class _Request(Protocol):
     def fail(self, error: MoesaicError) -> None: ...
 
 
+class _Observer(Protocol):
+    """What has placed an answer, and learns from it."""
+
+    def begin(self, answer: "Answer") -> None:
+        """A worker has computed its first step."""
+
+    def end(self, answer: "Answer", tokens: int | None) -> None:
+        """`tokens` is None if it was cut short. Only the first call counts."""
+
+
 class Answer:
     """One answer to one prompt. It keeps all that its worker has sent, so that another worker can carry on."""
 
@@ -54,6 +64,9 @@ class Answer:
         self.request_id = job.request_id
         self.has_ended = False
         self.worker = ""  # the id of its latest
+        self.observer: _Observer | None = None
+        self.tenant = job.tenant
+        self.due_s = request.arrived_s + job.handicap_s  # its place in its tenant's queue
         self._request = request
         self._index = index
         self._job = job
@@ -74,6 +87,15 @@ class Answer:
         self._text = text
         self._tokens = array("i")
         self._last_token_s: float | None = None
+
+    @property
+    def length(self) -> int:
+        """Of its prompt and its tokens so far."""
+        return len(self.prompt.tokens) + len(self._tokens)
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._fatal_steps >= _FATAL_STEPS_TO_SUSPECT
 
     @property
     def kills_workers(self) -> bool:
@@ -115,13 +137,12 @@ class Answer:
         self._cancel_job = cancel_job
         self._idle_since_s = self._assigned_s = time.monotonic()
         if self._is_resumed:
-            is_suspect = self._fatal_steps >= _FATAL_STEPS_TO_SUSPECT
             job.resumption.CopyFrom(
                 Resumption(
                     output=self._tokens,
                     scored=self._prompt_tokens_scored,
                     routed=self._tokens_routed,
-                    is_suspect=is_suspect,
+                    is_suspect=self.is_suspect,
                 )
             )
             job.handicap_s -= time.monotonic() - self._request.arrived_s  # it keeps its place in the queue
@@ -150,6 +171,8 @@ class Answer:
             self._cancel_job()
         self._cancel_job = None
         self.has_ended = True
+        if self.observer:
+            self.observer.end(self, None)
 
     def fail(self, error: MoesaicError) -> None:
         self._request.fail(error)
@@ -165,8 +188,11 @@ class Answer:
             self._furthest_position = progress.position
             self._interrupted_s = None
         reply = GenerateReply(index=self._index)
-        if progress.HasField("admission") and not self._is_admitted:
-            self._note_admission(progress.admission, reply)
+        if progress.HasField("admission"):
+            if self.observer:
+                self.observer.begin(self)
+            if not self._is_admitted:
+                self._note_admission(progress.admission, reply)
         if self._scores_prompt:
             reply.prompt_logprobs.extend(progress.prompt_logprobs)
             self._prompt_tokens_scored += len(progress.prompt_logprobs)
@@ -175,7 +201,7 @@ class Answer:
             if self.has_ended:
                 return
         if progress.HasField("token_id"):
-            if progress.position != len(self.prompt.tokens) + len(self._tokens):
+            if progress.position != self.length:
                 self.fail(MoesaicError(f"a worker sent the token for position {progress.position} out of turn"))
                 return
             self._add_token(progress, reply)
@@ -236,6 +262,8 @@ class Answer:
             reply.logprobs.append(progress.logprob)
         if self._text.add(token, progress.finish_reason, reply):
             self._request.usage.reasoning_tokens += 1
+        if reply.finish_reason and self.observer:
+            self.observer.end(self, len(self._tokens))
         if self._text.stopped:
             self.cancel()
 

@@ -3,15 +3,15 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
-from moesaic.protos.contracts.settings import RouterSettings
+from moesaic.protos.contracts.settings import DeploymentSettings, RouterSettings
 from moesaic.protos.errors import MoesaicError, UnavailableError
 from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Report, Step, Vocabulary
 from moesaic.router.dispatch.answer import Answer
-from moesaic.router.dispatch.worker_choice import WorkerChooser
+from moesaic.router.dispatch.placement import Placer
 from moesaic.router.dispatch.worker_pool import WorkerPool
 from moesaic.router.dispatch.worker_stream import Loss, WorkerStream
 from moesaic.router.messages.grpc_status import CLUSTER_IS_STOPPING
@@ -25,18 +25,20 @@ class Assigner:
     def __init__(
         self,
         settings: RouterSettings,
-        has_prefix_cache: bool,
+        deployment: DeploymentSettings,
         vocabulary: Callable[[], Vocabulary],
         on_step: Callable[[Step], None],
         on_workers_changed: Callable[[], None],
     ) -> None:
         self.pool = WorkerPool(settings, self._on_report, self._on_loss, on_workers_changed)
+        # Their streams carry no jobs, only their loads. An attention worker notices by itself when it loses one.
+        self.prefill_pool = WorkerPool(settings, lambda report: None, lambda answers, loss: None, on_workers_changed)
+        self.placer = Placer(settings, deployment, self.pool, self.prefill_pool)
         self.waiting: dict[Answer, asyncio.TimerHandle] = {}  # those without a worker, in order, with their timeouts
         self._recovery_timeout_s = settings.recovery_timeout_s
-        self._has_prefix_cache = has_prefix_cache
         self._vocabulary = vocabulary
         self._on_step = on_step
-        self._chooser = WorkerChooser()
+        self._overdue: Collection[str] = ()  # the workers whose answers are to be handed over
         self._cache_tokens = 0
         self._last_loss = Loss("the cluster is still starting", is_permanent=True)
 
@@ -66,6 +68,18 @@ class Assigner:
         if timer := self.waiting.pop(answer, None):
             timer.cancel()
 
+    def hand_over(self, worker_ids: Collection[str]) -> None:
+        """Move these workers' answers, as soon as any other worker serves."""
+        self._overdue = worker_ids
+        for name in self.pool.streams.keys() & worker_ids if self.pool.serving else ():
+            if name in self.pool.serving:  # it has been taken back, and the controller has yet to say so
+                continue
+            answers = self.pool.streams[name].hand_over()
+            for answer in answers:
+                answer.interrupt()
+                log_event(logger, "answer handed over", request_id=answer.request_id, worker=name)
+            self.assign(answers)
+
     def assign_waiting(self) -> None:
         if self.pool.serving:
             self._last_loss = self._last_loss._replace(is_permanent=False)
@@ -80,6 +94,7 @@ class Assigner:
         for answer in [*self.waiting, *running]:
             answer.fail(UnavailableError(reason))
         await self.pool.close()
+        await self.prefill_pool.close()
 
     def _try_to_assign(self, siblings: list[Answer], avoided_group: int | None = None) -> bool:
         """Start the answers to one prompt, if some worker's KV cache is large enough for them."""
@@ -96,18 +111,17 @@ class Assigner:
             loads = {name: load for name, load in loads.items() if self.pool.groups.get(name) != avoided_group} or loads
         if prompt.received:
             loads = {name: loads[name] for name in prompt.resume_token.workers if name in loads} or loads
-        self._chooser.keep_workers(
-            {name: stream.load.total_blocks if self._has_prefix_cache else 0 for name, stream in serving.items()}
-        )
-        chosen = self._chooser.choose(prompt.block_keys, loads, len(siblings))
-        for answer, name in zip(siblings, chosen, strict=True):
+        for answer, (name, fields) in zip(siblings, self.placer.place(siblings, loads), strict=True):
             answer.worker = name
-            serving[name].start(answer, self._vocabulary)
+            answer.observer = self.placer
+            serving[name].start(answer, self._vocabulary, fields)
         return True
 
     def _on_report(self, report: Report) -> None:
         if report.HasField("step"):
             self._on_step(report.step)
+        if self._overdue:
+            self.hand_over(self._overdue)
         if self.waiting or self._last_loss.is_permanent:
             self.assign_waiting()
 

@@ -1,7 +1,8 @@
 """Choosing an attention worker: by the prefix that it has seen, then by load."""
 
+import bisect
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import takewhile
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
@@ -26,6 +27,20 @@ class WorkerChooser:
             self._seen = {name: self._seen.get(name, OrderedDict()) for name in cached_blocks}
             self._capacity_blocks = cached_blocks
 
+    def best_holders(self, block_keys: Sequence[bytes]) -> list[str]:
+        """The workers that have seen the most of a prompt, if that is enough for another to ask them for it."""
+        least = _TOKENS_PER_REQUEST // BLOCK_TOKENS
+        if len(self._seen) < 2 or len(block_keys) < least:
+            return []
+        lengths = {
+            name: _prefix_length(block_keys, seen) for name, seen in self._seen.items() if block_keys[least - 1] in seen
+        }
+        longest = max(lengths.values(), default=0)
+        return [name for name, length in lengths.items() if length == longest]
+
+    def cached_tokens(self, worker_id: str, block_keys: Sequence[bytes]) -> int:
+        return BLOCK_TOKENS * _prefix_length(block_keys, self._seen[worker_id])
+
     def choose(self, block_keys: Sequence[bytes], loads: Mapping[str, int], answers: int = 1) -> list[str]:
         """Pick a worker for each answer to one prompt, among those in `loads`, which gives each one's open requests."""
         loads = dict(loads)
@@ -40,21 +55,25 @@ class WorkerChooser:
         for _ in range(answers):
             worker_id = min(loads, key=cost)
             if worker_id not in chosen:
-                self._remember(worker_id, block_keys)
+                self.remember(worker_id, block_keys)
                 shared_blocks[worker_id] = self._shared_blocks(worker_id, block_keys)
             loads[worker_id] += 1
             chosen.append(worker_id)
         return chosen
 
-    def _shared_blocks(self, worker_id: str, block_keys: Sequence[bytes]) -> int:
-        """The prompt's leading blocks that the worker has seen, counted only as far as they can change the choice."""
-        most = _MAX_IMBALANCE * _TOKENS_PER_REQUEST // BLOCK_TOKENS
-        return sum(1 for _ in takewhile(self._seen[worker_id].__contains__, block_keys[:most]))
-
-    def _remember(self, worker_id: str, block_keys: Sequence[bytes]) -> None:
+    def remember(self, worker_id: str, block_keys: Sequence[bytes]) -> None:
         seen = self._seen[worker_id]
         for key in reversed(block_keys):  # as on the worker, a prefix is forgotten from its tail
             seen[key] = None
             seen.move_to_end(key)
         while len(seen) > self._capacity_blocks[worker_id]:
             seen.popitem(last=False)
+
+    def _shared_blocks(self, worker_id: str, block_keys: Sequence[bytes]) -> int:
+        """The prompt's leading blocks that the worker has seen, counted only as far as they can change the choice."""
+        most = _MAX_IMBALANCE * _TOKENS_PER_REQUEST // BLOCK_TOKENS
+        return sum(1 for _ in takewhile(self._seen[worker_id].__contains__, block_keys[:most]))
+
+
+def _prefix_length(block_keys: Sequence[bytes], seen: Container[bytes]) -> int:
+    return bisect.bisect_left(block_keys, True, key=lambda key: key not in seen)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
@@ -11,10 +12,12 @@ import grpc
 from moesaic.protos.contracts.settings import MAX_UNREAD_STEPS, RouterSettings
 from moesaic.protos.process.network import CHANNEL_OPTIONS, SECRET_KEY, Address
 from moesaic.protos.process.silence import SilenceTimer
-from moesaic.protos.worker_pb2 import Command, Empty, Load, Report, Span, Vocabulary
+from moesaic.protos.worker_pb2 import Command, Empty, Job, Load, Report, Span, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 from moesaic.router.dispatch.answer import Answer
 from moesaic.router.dispatch.outbox import Outbox
+from moesaic.router.scheduling.learned import Offer
+from moesaic.router.scheduling.worker_speed import WorkerSpeed
 
 # A shared connection would carry over the last stream's back-off, or a socket to a peer that was cut off.
 _OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
@@ -39,7 +42,12 @@ class WorkerStream:
         self.id = worker_id
         self.load = Load()
         self.stranded = ""  # why the worker cannot serve, if it cannot
-        self._address = address
+        self.address = address
+        self.sibling_address: Address | None = None  # at which it takes other workers' orders, if it does
+        self.last_asked_s = 0.0  # to help with a job
+        self.orders: dict[Answer, int] = {}  # of a prefill worker: the tokens that each answer may wait for
+        self._speed = WorkerSpeed()
+        self._is_measured = False  # whether a policy has asked for its speed
         self._secret = settings.secret
         self._on_report = on_report
         self._has_vocabulary = False
@@ -47,6 +55,7 @@ class WorkerStream:
         self._outbox = Outbox()
         self._job_ids = itertools.count(1)
         self._answers: dict[int, Answer] = {}
+        self._handed_over: list[Answer] = []
         self._jobs_in_step: Collection[int] = ()  # by id
         self._silence = SilenceTimer(settings.peer_timeout_s)
         self._steps_read = 0  # and not yet acknowledged
@@ -55,14 +64,42 @@ class WorkerStream:
     def open_jobs(self) -> int:
         return len(self._answers)
 
-    def start(self, answer: Answer, vocabulary: Callable[[], Vocabulary]) -> None:
-        """Send the answer's job. The first job with a grammar is preceded by the vocabulary."""
+    @property
+    def dependent_jobs(self) -> int:
+        """The open jobs, and those on other workers that may still be getting their blocks from this one."""
+        self._handed_over = [
+            answer for answer in self._handed_over if answer.interrupted_for_s and not answer.has_ended
+        ]
+        return self.open_jobs + len(self._handed_over) + len(self.orders)
+
+    @property
+    def can_help(self) -> bool:
+        return bool(self.sibling_address) and not (
+            self._answers or self.orders or self.load.running or self.load.waiting
+        )
+
+    def offer(self, uncached_tokens: int) -> Offer:
+        self._is_measured = True
+        return Offer(self._speed, uncached_tokens, self.load.running, self.load.waiting)
+
+    def hand_over(self) -> list[Answer]:
+        """Cancel every open job, and return their answers for other workers to take."""
+        answers = self.cancel_all()
+        self._handed_over += answers
+        return answers
+
+    def start(self, answer: Answer, vocabulary: Callable[[], Vocabulary], fields: Job) -> None:
+        """Send the answer's job, with those fields. The first job with a grammar is preceded by the vocabulary."""
         if answer.prompt.grammar and not self._has_vocabulary:
             self._outbox.put(Command(vocabulary=vocabulary()))
             self._has_vocabulary = True
         job_id = next(self._job_ids)
         self._answers[job_id] = answer
-        self._outbox.start(answer.prompt, answer.start(job_id, lambda: self.cancel(job_id)))
+        job = answer.start(job_id, lambda: self.cancel(job_id))
+        handicap_s = job.handicap_s + fields.handicap_s
+        job.MergeFrom(fields)
+        job.handicap_s = handicap_s
+        self._outbox.start(answer.prompt, job)
 
     def trace(self, steps: int, on_spans: Callable[[Iterable[Span]], None] | None) -> None:
         self._on_spans = on_spans
@@ -86,7 +123,7 @@ class WorkerStream:
 
     async def run(self) -> Loss:
         """Carry commands and reports until the worker is lost, and return what happened."""
-        async with grpc.aio.insecure_channel(str(self._address), _OPTIONS) as channel:
+        async with grpc.aio.insecure_channel(str(self.address), _OPTIONS) as channel:
             call = AttentionWorkerStub(channel).Run(metadata=[(SECRET_KEY, self._secret)])
             writer = asyncio.create_task(self._write(call))
             endings = [asyncio.create_task(self._read(call)), asyncio.create_task(self._watch_for_silence())]
@@ -102,7 +139,7 @@ class WorkerStream:
 
     async def _has_died(self) -> bool:
         """Whether the worker is gone. A stream also breaks on a network reset, or after the router was frozen."""
-        async with grpc.aio.insecure_channel(str(self._address), _OPTIONS) as channel:
+        async with grpc.aio.insecure_channel(str(self.address), _OPTIONS) as channel:
             try:
                 await AttentionWorkerStub(channel).Probe(Empty(), timeout=self._silence.tick_s)
             except grpc.aio.AioRpcError as error:
@@ -126,14 +163,21 @@ class WorkerStream:
         while not self._silence.has_expired:
             await asyncio.sleep(self._silence.tick_s)
             self._silence.tick()
-            self._outbox.put(Command(steps_read=0))
+            self._outbox.put(Command(ping_s=time.monotonic()) if self._is_measured else Command(steps_read=0))
         return Loss(f"attention worker {self.id} was lost: it was silent for {self._silence.limit_s:g} s")
 
     def _handle_report(self, report: Report) -> None:
         self._silence.hear()
         self.load = report.load
         self.stranded = report.stranded
+        if report.sibling_port:
+            self.sibling_address = Address(self.address.host, report.sibling_port)
+        if report.echo_s:
+            self._speed.note_round_trip(time.monotonic() - report.echo_s)
         if report.HasField("step"):
+            if self._is_measured:
+                step = report.step
+                self._speed.note_step(step.tokens, report.load.running, step.seconds, step.token_budget)
             self._steps_read += 1
             if self._steps_read == MAX_UNREAD_STEPS // 4:
                 self._outbox.put(Command(steps_read=self._steps_read))

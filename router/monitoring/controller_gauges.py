@@ -25,6 +25,34 @@ _TIER_METRICS = {
     "prefetches": (CounterMetricFamily, "Loads into a tier that were started on a guess."),
     "prefetch_hits": (CounterMetricFamily, "Prefetches that were then used."),
 }
+_KV_TIER_METRICS = {
+    "budget_bytes": (GaugeMetricFamily, "The budget of a node's KV tier."),
+    "resident_bytes": (GaugeMetricFamily, "The blocks in a node's KV tier."),
+    "hit_tokens": (CounterMetricFamily, "Tokens that were fetched from this tier instead of being computed."),
+    "read_bytes": (CounterMetricFamily, "Fetched from a KV tier."),
+    "written_bytes": (CounterMetricFamily, "Written to a KV tier, or sent to siblings."),
+    "queued_blocks": (GaugeMetricFamily, "Blocks that wait to be written to a KV tier."),
+    "damaged_blocks": (CounterMetricFamily, "Blocks that failed their check, and were deleted."),
+}
+_STORING_TIERS = ("dram", "ssd")
+_TRAFFIC_FIELDS = ("hit_tokens", "read_bytes", "written_bytes")  # the only ones that the other tiers have
+_FEATURE_COUNTERS = {  # by the part of a worker's status, which only workers with that feature have
+    "speculation": {
+        "drafted_tokens": "Tokens that were guessed, and checked in a step.",
+        "accepted_tokens": "Guessed tokens that were right.",
+    },
+    "split": {
+        "shared_tokens": "Tokens of a worker's prompts that its siblings computed.",
+        "shared_steps": "Decode steps in which siblings attended with some of the heads.",
+        "lost_parts": "Parts that a sibling was given and did not deliver.",
+    },
+    "prefill": {
+        "asked_tokens": "Prompt tokens that an attention worker has asked the prefill pool for.",
+        "failures": "Prompts of which the prefill pool delivered less than was asked for.",
+        "delivered_tokens": "Prompt tokens that a prefill worker has delivered.",
+        "busy_s": "Time that a prefill worker has spent computing.",
+    },
+}
 POOL_METRICS = {
     "wanted": (GaugeMetricFamily, "Workers that should serve."),
     "min": (GaugeMetricFamily, "The autoscaler's lower bound."),
@@ -115,6 +143,21 @@ class ControllerGauges(Collector):
                 for name, tier in worker.tiers.items():
                     metric.add_metric([*values(worker), name], getattr(tier, field))
             yield metric
+        for field, (kind, about) in _KV_TIER_METRICS.items():
+            metric = kind(f"moesaic_kv_tier_{field}", about, labels=[*labels, "tier"])
+            for worker in self.status.workers:
+                for name, kv_tier in worker.kv_tiers.items():
+                    if name in _STORING_TIERS or field in _TRAFFIC_FIELDS:
+                        metric.add_metric([*values(worker), name], getattr(kv_tier, field))
+            yield metric
+        for part, counters in _FEATURE_COUNTERS.items():
+            workers = [worker for worker in self.status.workers if worker.HasField(part)]
+            for field, about in counters.items():
+                name = f"moesaic_{part}_{field.replace('busy_s', 'busy_seconds')}"
+                counter = CounterMetricFamily(name, about, labels=labels)
+                for worker in workers:
+                    counter.add_metric(values(worker), getattr(getattr(worker, part), field))
+                yield counter
         for field, about in _GPU_GAUGES.items():
             family = GaugeMetricFamily(f"moesaic_gpu_{field}", about, labels=labels)
             for worker in self.status.workers:

@@ -7,10 +7,8 @@ import re
 import signal
 
 import pytest
-from typer.testing import CliRunner
 
 from bench.serving import Serving
-from moesaic.cluster.cli import app
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
@@ -76,12 +74,6 @@ def test_a_worker_reports_no_experts_and_a_request_for_them_is_refused(dense):
             cluster.client.generate("Hi", return_routed_experts=True)
 
 
-def test_convert_refuses_it_and_leaves_nothing(dense, tmp_path):
-    result = CliRunner().invoke(app, ["convert", str(dense), str(tmp_path / "copy"), "--quantization=int8"])
-    assert "is a dense model, and convert quantizes only routed experts" in str(result.exception)
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.slow
 def test_a_stream_keeps_its_bits_when_its_worker_is_killed_and_the_commands_work(dense, tmp_path):
     with Serving(str(dense), settings={"attention.workers": 2}) as serving:
@@ -97,7 +89,7 @@ def test_a_stream_keeps_its_bits_when_its_worker_is_killed_and_the_commands_work
             assert list(map(bits, interrupted)) == [bits(client.generate([token], **OPTIONS)) for token in range(5, 9)]
         metrics = http_get(f"{serving.http_url}/metrics")[1]
         assert float(re.search(r"^moesaic_interruptions_total (\S+)", metrics, re.MULTILINE)[1]) > 0
-        assert "tier=" not in metrics
+        assert "\nmoesaic_tier_" not in metrics
 
         assert ": ready" in moesaic("status", "--address", address).stdout
         [line] = moesaic("scale", "--experts", 2, "--address", address).stderr.splitlines()

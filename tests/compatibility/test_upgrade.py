@@ -169,6 +169,7 @@ def test_traffic_moves_from_0_1_0_to_this_release_and_back_and_no_request_fails(
 
     def start(name):
         settings = dict(zip(("router.grpc_port", "router.http_port"), ports[name], strict=True))
+        settings["speculation.method"] = None  # which the old release does not know
         return Serving("--config", str(tmp_path / "config.yaml"), settings=settings, command=commands[name])
 
     def operate(name, *arguments):

@@ -6,13 +6,17 @@ import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.harness.checked_streams import bits as bits
 from moesaic.cluster.config.loader import load_config
-from moesaic.cluster.layout.initial import lay_out
+from moesaic.cluster.layout.config_to_settings import router_settings
+from moesaic.cluster.layout.initial import Layout, lay_out
 from moesaic.cluster.layout.node_assignment import Node
+from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.process.network import Address
 from moesaic.router.client import Client
 from moesaic.router.server import RouterServer
@@ -39,10 +43,20 @@ def http_get(url):
         return error.code, error.read().decode()
 
 
+@dataclass(frozen=True)
+class LocalLayout(Layout):
+    router: RouterSettings  # with the workers' secret
+
+
 def local_layout(folder, settings=None):
     settings = {"recovery_timeout_s": 30} | (settings or {})  # so that a broken worker fails a test soon
     config = load_config(None, [f"{key}={value}" for key, value in settings.items()])
-    return lay_out(config, open_model(folder), [Node("node", LOOPBACK, os.cpu_count(), 1 << 40)])
+    draft = config.speculation.draft_model and open_model(Path(config.speculation.draft_model))
+    layout = lay_out(
+        config, replace(open_model(folder), draft=draft), [Node("node", LOOPBACK, os.cpu_count(), 1 << 40)]
+    )
+    router = router_settings(config, layout.deployment, layout.workers[0].settings.secret)
+    return LocalLayout(**vars(layout), router=router)
 
 
 class Cluster(contextlib.ExitStack):
@@ -100,7 +114,7 @@ def start_cluster(folder, settings=None):
     layout = local_layout(folder, usual | (settings or {}))
     cluster, experts = Cluster(layout.router), {}
     cluster.layout, cluster.expert_addresses = layout, experts
-    for worker in sorted(layout.workers, key=lambda worker: worker.need.role != "expert"):
+    for worker in sorted(layout.workers, key=lambda worker: worker.need.role.attends):
         name = worker.settings.id
         if worker.need.role == "expert":
             started = ExpertWorker(worker.settings, layout.placement.held_by(name))

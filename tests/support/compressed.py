@@ -29,10 +29,11 @@ def save_copy(folder, target, tensors, quantization_config):
 def decompress(folder, target):
     """A plain copy. It finds the packed modules as the library's users do: by the config's targets."""
     config = QuantizationConfig.model_validate(json.loads((folder / "config.json").read_text())["quantization_config"])
-    [scheme], tensors = config.config_groups.values(), load_tensors(folder)
+    tensors = load_tensors(folder)
     for module in {name.rpartition(".")[0] for name in tensors}:
-        targeted, ignored = (any(match_name(module, p) for p in group) for group in (scheme.targets, config.ignore))
-        if targeted and not ignored:
+        schemes = [own for own in config.config_groups.values() if any(match_name(module, p) for p in own.targets)]
+        if schemes and not any(match_name(module, pattern) for pattern in config.ignore):
+            [scheme] = schemes
             own = {
                 n.removeprefix(f"{module}."): tensors.pop(n) for n in list(tensors) if n.startswith(f"{module}.weight")
             }

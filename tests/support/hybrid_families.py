@@ -75,8 +75,9 @@ def _publish(folder, model_type, text):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     saved = json.loads((folder / "config.json").read_text())
     if model_type == "qwen3_vl_moe":
-        stacks = [name for name in tensors if ".experts." in name and tensors[name].shape[1] in (86, 96)]
-        is_as_published = all(tensors[name].shape[1:] in ((96, 86), (43, 96)) for name in stacks)
+        inner = text["moe_intermediate_size"]
+        stacks = [name for name in tensors if ".experts." in name and tensors[name].shape[1] in (2 * inner, 96)]
+        is_as_published = all(tensors[name].shape[1:] in ((96, 2 * inner), (inner, 96)) for name in stacks)
         tensors |= {} if is_as_published else {name: tensors[name].mT.contiguous() for name in stacks}
     elif model_type == "gemma4":
         own = {key: text[key] for key in _GEMMA_HEADS}

@@ -7,14 +7,14 @@ import grpc
 
 from bench.harness.bare_workers import SECRET, new_job
 from moesaic.protos.process.network import CHANNEL_OPTIONS, SECRET_KEY
-from moesaic.protos.worker_pb2 import Command
+from moesaic.protos.worker_pb2 import Command, Job
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
 
 
 class Streams:
     """An open stream for each prompt. The worker runs at most MAX_UNREAD_STEPS ahead of what has been read."""
 
-    def __init__(self, address, prompts, max_tokens):
+    def __init__(self, address, prompts, max_tokens, **job_fields):
         self.entries = [[] for _ in prompts]
         self.stranded = ""
         self._max_tokens = max_tokens
@@ -22,6 +22,7 @@ class Streams:
         for index, prompt in enumerate(prompts):
             command = Command(start=new_job(prompt, max_tokens=max_tokens, logprobs=2))
             command.start.id = index
+            command.start.MergeFrom(Job(**job_fields))
             self._commands.put(command)
         self._channel = grpc.insecure_channel(str(address), CHANNEL_OPTIONS)
         stub = AttentionWorkerStub(self._channel)
@@ -61,6 +62,6 @@ def open_streams(address, prompts, max_tokens):
     return contextlib.closing(Streams(address, prompts, max_tokens))
 
 
-def answers(address, prompts, max_tokens):
-    with open_streams(address, prompts, max_tokens) as streams:
+def answers(address, prompts, max_tokens, **job_fields):
+    with contextlib.closing(Streams(address, prompts, max_tokens, **job_fields)) as streams:
         return streams.finish()

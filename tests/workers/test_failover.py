@@ -107,7 +107,13 @@ def test_a_resumed_request_keeps_its_draws_penalties_and_grammar(tiny, monkeypat
         return [join_replies(reply for reply in replies if reply.index == index) for index in range(2)]
 
     with start_cluster(
-        tiny, {"attention.workers": 2, "attention.max_batch_tokens": 16, "attention.prefix_cache": False}
+        tiny,
+        {
+            "attention.workers": 2,
+            "attention.max_batch_tokens": 16,
+            "attention.prefix_cache": False,
+            "speculation.tokens": 1,
+        },
     ) as cluster:
         expected = answers()
         monkeypatch.setattr(ModelRunner, "run", crash_once)

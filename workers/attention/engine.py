@@ -13,19 +13,19 @@ from dataclasses import dataclass
 from moesaic.protos.errors import InvalidRequestError, MoesaicError, StrandedError, UnavailableError
 from moesaic.protos.process.logs import log_event
 from moesaic.protos.worker_pb2 import Command, Job, Load, Progress, Report, Step
-from moesaic.workers.attention.grammars.compiler import Grammars, unenforceable
-from moesaic.workers.attention.grammars.masks import Masks, allows
+from moesaic.workers.attention.grammars.compiler import Grammars
+from moesaic.workers.attention.grammars.masks import Masks
 from moesaic.workers.attention.meanwhile import Meanwhile
+from moesaic.workers.attention.progress import fill_progress
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
 from moesaic.workers.attention.scheduling.step import Chunk, ChunkOutput, ExpertsDiedError, Runner, StepPlan
 from moesaic.workers.attention.session import Session
+from moesaic.workers.attention.speculation.speculator import Speculator
 from moesaic.workers.exchange.timeline import Timeline
 
 logger = logging.getLogger(__name__)
-
-_NO_TOKEN_LEFT = "allowed_token_ids, bad_words and the form of the answer together leave no token that may come next"
 
 
 @dataclass
@@ -47,11 +47,13 @@ class Engine:
 
     def __init__(self, timeline: Timeline | None = None, max_jobs: int = sys.maxsize) -> None:
         self.system_fingerprint = ""
+        self.jobs_submitted = 0  # only a change in it has a meaning
         self._max_jobs = max_jobs
         self._timeline = timeline or Timeline("")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._sessions: set[Session] = set()
         self._origins: dict[Sequence, _Origin] = {}
+        self._advanced: dict[Sequence, int] = {}  # how many tokens the last step has given each that goes on
         self._last_report: Report | None = None
         self._stranded = ""
         self._step_started_s: float | None = None
@@ -70,19 +72,42 @@ class Engine:
         started_s = self._step_started_s
         return time.monotonic() - max(started_s, self._timeline.moved_s) if started_s else 0.0
 
-    def start(self, scheduler: Scheduler, runner: Runner, before_step: Callable[[], None] = lambda: None) -> None:
+    def start(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        before_step: Callable[[], None] = lambda: None,
+        after_step: Callable[[int, float], None] = lambda tokens, seconds: None,
+        speculator: Speculator | None = None,
+    ) -> None:
         """Start the loop. It is separate from construction, because the runner's links need `wake` first.
 
-        `before_step` raises `StrandedError` while no step can run.
+        `before_step` raises `StrandedError` while no step can run. `after_step` is called for an empty plan too.
         """
         self._scheduler = scheduler
         self._runner = runner
         self._before_step = before_step
+        self._after_step = after_step
+        self._speculator = speculator
         self.load = self._measure_load()
         threading.Thread(target=self._loop, name="engine", daemon=True).start()
 
     def heartbeat(self) -> Report:
         return self._last_report or Report(load=self.load, stranded=self._stranded)
+
+    def post(self, work: Callable[[], None]) -> None:
+        """Have the engine's thread do it between two steps."""
+        self._inbox.put(work)
+
+    def post_pass(self, work: Callable[[], None]) -> None:
+        """As `post`, for work that runs the model, so that `stalled_s` covers it."""
+
+        def run() -> None:
+            self._step_started_s = time.monotonic()
+            work()
+            self._step_started_s = None
+
+        self._inbox.put(run)
 
     def wake(self) -> None:
         self._inbox.put(lambda: None)
@@ -96,8 +121,8 @@ class Engine:
         self._meanwhile.await_work()
         return self._scheduler.promise_next()
 
-    def open(self) -> Session:
-        session = Session()
+    def open(self, is_paced: bool = True) -> Session:
+        session = Session(is_paced)
         self._inbox.put(lambda: self._sessions.add(session))
         return session
 
@@ -113,6 +138,8 @@ class Engine:
             self._inbox.put(lambda: self._drop(session, command.cancel.job_ids))
         elif command.HasField("receipt"):
             session.receipt.set()
+        elif command.HasField("ping_s"):
+            session.reports.put(Report(load=self.load, stranded=self._stranded, echo_s=command.ping_s))
         elif command.steps_read:
             self._inbox.put(lambda: session.acknowledge(command.steps_read))
 
@@ -139,6 +166,7 @@ class Engine:
         self._ended.wait()
 
     def _submit_jobs(self, session: Session, first: Job) -> None:
+        self.jobs_submitted += 1
         session.last_grammar = first.grammar or session.last_grammar
         prompt = SharedPrompt(first, session.last_grammar if first.has_last_grammar or first.grammar else "")
         arrived_s = time.monotonic()
@@ -247,14 +275,17 @@ class Engine:
             origin = self._origins[sequence]
             assert origin.session.grammars
             self._masks.start(sequence, origin.session.grammars, (origin.session, origin.request_id))
-        if plan.chunks:
-            self._run(plan, reports)
+        step_s = self._run(plan, reports) if plan.chunks else 0.0
         self.load = self._measure_load()
         for report in reports.values():
             report.load.CopyFrom(self.load)
-        self._meanwhile.report(reports, may_wait=bool(plan.chunks) and not keeps_order)
+        drafts_slowly = self._speculator and self._speculator.drafter.runs_model
+        self._meanwhile.report(reports, may_wait=bool(plan.chunks) and not (keeps_order or drafts_slowly))
+        self._prepare_next()
+        self._after_step(len(plan.token_ids), step_s)
 
-    def _run(self, plan: StepPlan, reports: dict[Session, Report]) -> None:
+    def _run(self, plan: StepPlan, reports: dict[Session, Report]) -> float:
+        """Returns how long the runner took."""
         self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
         self._step_started_s = started_s = time.monotonic()
         self._meanwhile.begin_step(lambda: self._scheduler.plan_ahead(plan))
@@ -262,14 +293,18 @@ class Engine:
             outputs = self._runner.run(plan)
         finally:
             self._meanwhile.end_step()
+        step_s = time.monotonic() - started_s
+        if self._speculator:
+            self._speculator.follow(plan, outputs, step_s)
         self._step_started_s = None
         for chunk, output in zip(plan.chunks, outputs, strict=True):
             self._commit(chunk, output, plan.masks.get(chunk.sequence_id), started_s, reports)
         budget = self._scheduler.max_batch_tokens
-        step = Step(tokens=len(plan.token_ids), token_budget=budget, preemptions=plan.preemptions)
+        step = Step(tokens=len(plan.token_ids), token_budget=budget, preemptions=plan.preemptions, seconds=step_s)
         spans = self._timeline.take()
         for session, report in reports.items():
             session.count_step(report, step, spans)
+        return step_s
 
     def _announce(self, sequences: list[Sequence]) -> None:
         job_ids: dict[Session, set[int]] = {session: set() for session in self._sessions}
@@ -282,47 +317,39 @@ class Engine:
     def _commit(
         self, chunk: Chunk, output: ChunkOutput, mask: bytes | None, started_s: float, reports: dict[Session, Report]
     ) -> None:
-        """Apply a chunk's output to its sequence, and report it as one entry of progress for each new token."""
-        sequence = self._scheduler.commit(chunk)
+        """Apply a chunk's output to its sequence, and report it."""
+        length = self._scheduler.running[chunk.sequence_id].length
+        sequence = self._scheduler.commit(chunk, [token.token_id for token in output.tokens])
+        del output.tokens[sequence.length - length :]  # any that came after its end
         origin = self._origins[sequence]
-        entries = reports[origin.session].progress
-        progress = entries.add(job_id=origin.job_id, position=chunk.end, prompt_logprobs=output.prompt_scores)
+        new_entry = functools.partial(reports[origin.session].progress.add, job_id=origin.job_id)
+        progress = new_entry()
         if origin.arrived_s is not None:
             progress.admission.queued_s = started_s - origin.arrived_s
-            progress.admission.cached_tokens = chunk.start
+            progress.admission.cached_tokens = max(chunk.start - sequence.pooled_tokens, 0)
             progress.admission.system_fingerprint = self.system_fingerprint
             origin.arrived_s = None
-        if output.routed_experts:
-            progress.routed_experts.CopyFrom(output.routed_experts)
-        if mask and output.tokens and not allows(mask, output.tokens[0].token_id):
-            progress.error = (
-                _NO_TOKEN_LEFT if sequence.rules else str(unenforceable("it does not allow the next token"))
-            )
-            progress.is_invalid = True
-        elif output.error:
-            progress.error = output.error
-        for token in output.tokens:
-            if progress.HasField("token_id"):
-                progress = entries.add(job_id=origin.job_id, position=sequence.length)
-            progress.token_id = token.token_id
-            if sequence.sampling.HasField("logprobs"):
-                progress.logprob.CopyFrom(token)
-            sequence.append(token.token_id)
-            if progress.error or sequence.finish_reason:
-                break
-        if finish_reason := sequence.finish_reason:
-            progress.finish_reason = finish_reason
-        if finish_reason or progress.error:
-            self._drop(origin.session, [origin.job_id], "error" if progress.error else "finished")
-        elif sequence.mask and output.tokens:
-            self._masks.advance(sequence, [token.token_id for token in output.tokens])
+        last = fill_progress(progress, new_entry, sequence, output, mask)
+        if last.finish_reason or last.error:
+            self._drop(origin.session, [origin.job_id], "error" if last.error else "finished")
+        elif output.tokens:
+            self._advanced[sequence] = len(output.tokens)
+
+    def _prepare_next(self) -> None:
+        """Give the sequences that have new tokens their drafts, and ask for their grammars' masks."""
+        advanced, self._advanced = self._advanced, {}
+        if self._speculator and advanced:
+            self._speculator.propose(list(advanced))
+        for sequence, count in advanced.items():
+            if sequence.mask:
+                self._masks.advance(sequence, sequence.output[-count:].tolist())
 
     def _measure_load(self) -> Load:
         scheduler = self._scheduler
         arrived_s = min(filter(None, (self._origins[head].arrived_s for head in scheduler.waiting.heads())), default=0)
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(scheduler.fetching),
             used_blocks=min(scheduler.cache.used_blocks, scheduler.cache.capacity),
             total_blocks=scheduler.cache.capacity,
             queued_s=time.monotonic() - arrived_s if arrived_s else 0,

@@ -1,38 +1,63 @@
-"""The gRPC server through which routers reach an engine."""
+"""The gRPC server through which routers reach an engine, and other workers its cache."""
 
+import contextlib
 import hmac
 import logging
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
 from moesaic.protos.process.network import SECRET_KEY, SERVER_OPTIONS, Address
 from moesaic.protos.process.silence import SilenceTimer, heartbeat_interval_s
-from moesaic.protos.worker_pb2 import Command, Empty, Report
+from moesaic.protos.worker_pb2 import (
+    Command,
+    Empty,
+    ItemBytes,
+    Offer,
+    OfferRequest,
+    PrefillRequest,
+    PullRequest,
+    Report,
+)
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerServicer, add_AttentionWorkerServicer_to_server
 from moesaic.workers.attention.engine import Engine
+from moesaic.workers.attention.kv_tiers.siblings import MAX_PULLS, Lender
+from moesaic.workers.attention.prefill_server import MAX_ORDERS, PrefillServer
 from moesaic.workers.attention.session import Session
 
 logger = logging.getLogger(__name__)
 
 _MAX_ROUTERS = 32
+_MAX_CALLS = _MAX_ROUTERS + MAX_PULLS + MAX_ORDERS + 8  # the last are for calls that are being refused
 _PATIENCE = 8  # how many timeouts a silent router is given while its unread reports hold up no step
 
 
 class EngineService(AttentionWorkerServicer):
     """Serves one stream for each router: commands come in, and reports and heartbeats go out."""
 
-    def __init__(self, engine: Engine, host: str, peer_timeout_s: float, secret: str) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        host: str,
+        peer_timeout_s: float,
+        secret: str,
+        lender: Lender | None = None,
+        prefills: PrefillServer | None = None,
+        sibling_port: int = 0,
+    ) -> None:
+        self._lender = lender
+        self._prefills = prefills
+        self._sibling_port = sibling_port
         self._secret = secret.encode()
         self._engine = engine
         self._timeout_s = peer_timeout_s
         self._heartbeat_s = heartbeat_interval_s(peer_timeout_s)
         self._server = grpc.server(
-            ThreadPoolExecutor(_MAX_ROUTERS), options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_ROUTERS
+            ThreadPoolExecutor(_MAX_CALLS), options=SERVER_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS
         )
         add_AttentionWorkerServicer_to_server(self, self._server)
         self.address = Address(host, self._server.add_insecure_port(str(Address(host, 0))))
@@ -42,15 +67,17 @@ class EngineService(AttentionWorkerServicer):
         self._server.stop(grace=None).wait()
 
     def Run(self, commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Report]:
-        shown = str(dict(context.invocation_metadata()).get(SECRET_KEY, ""))
-        if not hmac.compare_digest(shown.encode(), self._secret):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "a worker serves only its own cluster's routers")
+        self._check_secret(context)
         session = self._engine.open()
         silence = SilenceTimer(self._timeout_s)
         threading.Thread(
             target=self._read, args=(commands, context, session, silence), name="commands", daemon=True
         ).start()
-        threading.Thread(target=self._watch, args=(context, session, silence), name="watch router", daemon=True).start()
+        self._watch(context, silence, lambda: session.is_behind)
+        if self._sibling_port:
+            first = Report(sibling_port=self._sibling_port)
+            first.MergeFrom(self._engine.heartbeat())
+            yield first
         while context.is_active():
             try:
                 report = session.reports.get(timeout=self._heartbeat_s)
@@ -63,13 +90,41 @@ class EngineService(AttentionWorkerServicer):
     def Probe(self, request: Empty, context: grpc.ServicerContext) -> Empty:
         return Empty()
 
-    def _watch(self, context: grpc.ServicerContext, session: Session, silence: SilenceTimer) -> None:
-        """End the stream of a router that is frozen or cut off, which frees its jobs."""
-        while context.is_active():
-            time.sleep(silence.tick_s)
-            silence.tick()
-            if silence.silent_s > self._timeout_s * (1 if session.is_behind else _PATIENCE):
-                context.cancel()
+    def MakeOffer(self, request: OfferRequest, context: grpc.ServicerContext) -> Offer:
+        self._check_secret(context)
+        return self._lender.offer(request) if self._lender else Offer()
+
+    def Pull(self, request: PullRequest, context: grpc.ServicerContext) -> Iterator[ItemBytes]:
+        self._check_secret(context)
+        yield from self._lender.send(request) if self._lender else ()
+
+    def Prefill(self, request: PrefillRequest, context: grpc.ServicerContext) -> Iterator[ItemBytes]:
+        self._check_secret(context)
+        if not self._prefills:
+            return
+        silence = SilenceTimer(self._timeout_s)
+        self._watch(context, silence, lambda: False)
+        with contextlib.closing(self._prefills.serve(request)) as pieces:
+            for piece in pieces:
+                yield piece
+                silence.hear()
+
+    def _check_secret(self, context: grpc.ServicerContext) -> None:
+        shown = str(dict(context.invocation_metadata()).get(SECRET_KEY, ""))
+        if not hmac.compare_digest(shown.encode(), self._secret):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "a worker serves only its own cluster's routers")
+
+    def _watch(self, context: grpc.ServicerContext, silence: SilenceTimer, holds_up: Callable[[], bool]) -> None:
+        """From now on, end the call of a peer that is frozen or cut off, which frees its jobs."""
+
+        def watch() -> None:
+            while context.is_active():
+                time.sleep(silence.tick_s)
+                silence.tick()
+                if silence.silent_s > self._timeout_s * (1 if holds_up() else _PATIENCE):
+                    context.cancel()
+
+        threading.Thread(target=watch, name="watch peer", daemon=True).start()
 
     def _read(
         self, commands: Iterator[Command], context: grpc.ServicerContext, session: Session, silence: SilenceTimer

@@ -14,7 +14,8 @@ _RECEIPT_TIMEOUT_S = 1.0
 class Session:
     """One router's jobs, and the reports on their way to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_paced: bool = True) -> None:
+        """Unless it `is_paced`, the engine never waits for its reports to be read."""
         self.reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self.sequences: dict[int, Sequence] = {}
         self.at_work: set[int] = set()  # the ids of the jobs that the router would suspect if this worker died
@@ -25,10 +26,11 @@ class Session:
         self.receipt = threading.Event()  # clear while the router owes one
         self.receipt.set()
         self._has_left = False
+        self._is_paced = is_paced
 
     @property
     def is_behind(self) -> bool:
-        return bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
+        return self._is_paced and bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
 
     def note_leaving(self) -> None:
         """Any thread may call this. A router that has gone sends no receipt, and the other routers' jobs would wait."""

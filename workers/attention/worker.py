@@ -16,8 +16,11 @@ from moesaic.workers.attention.engine import Engine
 from moesaic.workers.attention.execution.build_runner import build_runner
 from moesaic.workers.attention.execution.run_ahead import RunAheadRunner
 from moesaic.workers.attention.execution.step_retry import FailoverRunner
+from moesaic.workers.attention.kv_tiers.tiers import KvTiers
+from moesaic.workers.attention.long_prompts import LongPrompts
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
+from moesaic.workers.attention.speculation.drafting_model import DraftingModel, build_speculator
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
 from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.remote_experts import RemoteExperts
@@ -26,12 +29,19 @@ from moesaic.workers.experts.local_experts import LocalExperts
 from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.footprint import attention_room
 from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.layers.model_spec import ModelSpec
+
+# Raise a kernel set's number when its bits change within a release.
+_KERNEL_REVISIONS = {"amx": 3}
 
 
-def _system_fingerprint(settings: WorkerSettings, kernel_sets: set[str]) -> str:
-    """A hash of all that decides a token's bits, and of nothing else, such as the number of workers."""
-    parts = __version__, settings.fingerprint, settings.dtype, settings.link_format, sorted(kernel_sets)
-    return f"fp_{hashlib.sha256(repr(parts).encode()).hexdigest()[:12]}"
+def _what_decides_bits(
+    spec: ModelSpec, settings: WorkerSettings, attention: AttentionSettings, kernel_sets: set[str]
+) -> object:
+    """All that decides a token's bits, and nothing else, such as the number of workers."""
+    kernels = [(name, _KERNEL_REVISIONS.get(name.partition(" ")[0], 1)) for name in sorted(kernel_sets)]
+    parts = __version__, settings.fingerprint, settings.dtype, attention.kv_dtype, settings.link_format, kernels
+    return (*parts, "short RoPE") if any(rope.is_short(attention.max_model_len) for rope in spec.ropes) else parts
 
 
 class AttentionWorker:
@@ -50,7 +60,9 @@ class AttentionWorker:
         if vocabulary:  # before any peer listens for heartbeats
             build_early(vocabulary)
         model, kernels = open_model_and_kernels(settings)
+        model = model.with_kv_dtype(attention.kv_dtype)
         decoder = Decoder(model, kernels, attention.max_model_len)
+        drafting = DraftingModel.load(model, decoder, attention)
         self._device = kernels.device
         timeline = Timeline(settings.id)
         self._engine = engine = Engine(timeline, attention.max_jobs)
@@ -63,21 +75,39 @@ class AttentionWorker:
         else:
             budgets = budgets_on(kernels.device, settings, attention_room(model.spec, attention))
             self._experts = LocalExperts(model, kernels, max_rows, budgets)
-        runner = build_runner(decoder, self._experts, attention, timeline, engine.on_launch)
+        drafting_bytes = drafting.decoder.block_bytes[0] if drafting else 0
+        runner = build_runner(decoder, self._experts, attention, timeline, engine.on_launch, drafting_bytes)
         if isinstance(runner, RunAheadRunner):
             runner.promise_next = engine.promise_next
         linked = self._experts.links if isinstance(self._experts, RemoteExperts) else []
-        engine.system_fingerprint = _system_fingerprint(settings, {kernels.name, *(link.kernels for link in linked)})
+        kernel_sets = {kernels.name, *(link.kernels for link in linked)}
+        bits = _what_decides_bits(model.spec, settings, attention, kernel_sets)
+        engine.system_fingerprint = f"fp_{hashlib.sha256(repr(bits).encode()).hexdigest()[:12]}"
         cache = runner.forward.cache
         manager = CacheManager(cache.blocks, model.spec.cache)
         scheduler = Scheduler(manager, max_rows, cache.max_running, attention.prefix_cache)
+        self._speculator = speculator = build_speculator(attention, scheduler, runner, drafting)
+        identity = bits, drafting and drafting.fingerprint
+        self._kv_tiers = tiers = KvTiers(attention, scheduler, cache.tensors, identity, settings.secret, engine.post)
+        self._long_prompts = long = LongPrompts(settings, attention, end, engine, scheduler, runner, tiers)
+        steps = long.runner
         if isinstance(self._experts, LocalExperts):
             self._experts.store.forget_calls()
-            engine.start(scheduler, runner)
         else:
-            engine.start(scheduler, FailoverRunner(runner, self._experts), self._experts.apply_changes)
+            steps = FailoverRunner(steps, self._experts)
+        engine.start(scheduler, steps, self._before_step, self._after_step, speculator)
 
-        self._service = EngineService(engine, settings.host, settings.peer_timeout_s, settings.secret)
+        self._service = EngineService(
+            engine,
+            settings.host,
+            settings.peer_timeout_s,
+            settings.secret,
+            tiers.lender,
+            long.server,
+            long.sibling_port,
+        )
+        if long.orders:
+            long.orders.address = str(self._service.address)
         self._status = WorkerStatus(
             kernels=kernels.name,
             experts=0 if expert_workers else model.spec.moe_layer_count * model.spec.experts,
@@ -102,6 +132,9 @@ class AttentionWorker:
             raise UnavailableError(f"it has been stuck in one layer for {self._engine.stalled_s:.0f} s")
         status = measure_device(self._device)
         status.MergeFrom(self._status)
+        speculation = self._speculator.measure() if self._speculator else None
+        status.MergeFrom(WorkerStatus(kv_tiers=self._kv_tiers.measure(), speculation=speculation))
+        status.MergeFrom(self._long_prompts.measure())
         if isinstance(self._experts, LocalExperts):
             status.MergeFrom(WorkerStatus(tiers=self._experts.store.measure() if status.experts else {}))
         else:
@@ -112,4 +145,15 @@ class AttentionWorker:
     def close(self) -> None:
         self._engine.close()
         self._service.close()
+        self._long_prompts.close()
+        self._kv_tiers.close()
         self._experts.close()
+
+    def _before_step(self) -> None:
+        self._long_prompts.before_step()
+        if isinstance(self._experts, RemoteExperts):
+            self._experts.apply_changes()
+
+    def _after_step(self, tokens: int, seconds: float) -> None:
+        self._long_prompts.after_step(seconds)
+        self._kv_tiers.after_step(tokens, seconds)

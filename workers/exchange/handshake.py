@@ -9,6 +9,7 @@ import secrets
 import socket
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import NamedTuple
 
 from moesaic.protos.errors import UnavailableError
 from moesaic.protos.process.network import Address
@@ -25,6 +26,14 @@ from moesaic.workers.exchange.transports.nccl import NcclTransport
 from moesaic.workers.exchange.transports.staged import StagedTransport
 
 _MOST_ROWS = 1 << 24  # in one call, which keeps every size far from overflowing
+
+
+class Accepted(NamedTuple):
+    """What a callee knows of a new link."""
+
+    kind: str
+    max_rows: int  # of a call
+    is_background: bool  # as the caller's `LinkEnd` has it
 
 
 def connect(peer_id: str, address: Address, end: LinkEnd, max_rows: int) -> Link:
@@ -77,6 +86,7 @@ def offer(wire: Wire, end: LinkEnd, max_rows: int) -> tuple[str, str]:
         max_rows=max_rows,
         transports=end.transports,
         host=host_identity(),
+        is_background=end.is_background,
     )
     answer = wire.receive_note()
     _check_proof(answer.get("proof"), end, CALLEE, challenges)
@@ -85,8 +95,8 @@ def offer(wire: Wire, end: LinkEnd, max_rows: int) -> tuple[str, str]:
     return str(answer["transport"]), str(answer["kernels"])
 
 
-def accept(wire: Wire, end: LinkEnd) -> tuple[str, int]:
-    """The callee's side. Returns the kind of link, and the most rows that a call will have."""
+def accept(wire: Wire, end: LinkEnd) -> Accepted:
+    """The callee's side."""
     challenges = wire.receive_note().get("challenge"), secrets.token_hex()
     wire.send_note(challenge=challenges[1])
     offered = wire.receive_note()
@@ -103,7 +113,7 @@ def accept(wire: Wire, end: LinkEnd) -> tuple[str, int]:
     wire.send_note(proof=_proof(end, CALLEE, challenges), transport=usable[0], kernels=end.kernels)
     if usable[0] in WITHIN_HOST:
         join_unix_socket(wire)
-    return usable[0], int(offered["max_rows"])
+    return Accepted(usable[0], int(offered["max_rows"]), bool(offered.get("is_background")))
 
 
 def open_transport(name: str, wire: Wire, rank: int, end: LinkEnd) -> Transport:

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import socket
-import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from moesaic.protos.process.logs import log_warning
-from moesaic.protos.process.network import Address, listen
 from moesaic.workers.exchange.handshake import accept, open_transport
 from moesaic.workers.exchange.mailboxes.server import MailboxServer
+from moesaic.workers.exchange.protocol.acceptor import Acceptor
 from moesaic.workers.exchange.protocol.received import Compute
 from moesaic.workers.exchange.protocol.terms import MAILBOXES, LinkEnd
 from moesaic.workers.exchange.protocol.wire import Wire, error_note
@@ -26,45 +24,50 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
+class Answerers(NamedTuple):
+    """What answers the calls on each kind of link."""
+
+    compute: Compute  # on transports
+    mailboxes: MailboxServer | IpcServer | None  # on `shm`, `tcp` and `ipc`, if the worker offers any of those
+
+
 class LinkServer:
     """A server that accepts links, whose calls are answered in order. A link's failure affects no other link."""
 
     def __init__(
-        self, host: str, end: LinkEnd, compute: Compute, mailboxes: MailboxServer | IpcServer | None = None
+        self,
+        host: str,
+        end: LinkEnd,
+        compute: Compute,
+        mailboxes: MailboxServer | IpcServer | None = None,
+        background: Answerers | None = None,
     ) -> None:
-        """`compute` answers the calls on transports. `mailboxes` is needed if `end` offers `shm`, `tcp` or `ipc`."""
+        """`compute` and `mailboxes` are as in `Answerers`. `background` takes the links of prefill workers."""
         self.has_linked = False
         self._end = end
-        self._compute = compute
-        self._mailboxes = mailboxes
+        self._usual = Answerers(compute, mailboxes)
+        self._background = background
         self._wires: set[Wire] = set()
         self._is_closed = False
-        self._listener = listen(Address(host, 0), "an expert worker's links")
-        self.address = Address(host, self._listener.getsockname()[1])
-        threading.Thread(target=self._accept, name="accept links", daemon=True).start()
+        self._acceptor = Acceptor(host, "an expert worker's links", end.handshake_s, self._serve)
+        self.address = self._acceptor.address
 
     def close(self) -> None:
         self._is_closed = True
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.close()
         for wire in list(self._wires):
             wire.hang_up()
-        if self._mailboxes:
-            self._mailboxes.close()
-
-    def _accept(self) -> None:
-        with self._listener:
-            while not self._is_closed:
-                with contextlib.suppress(OSError):
-                    wire = Wire(self._listener.accept()[0], self._end.handshake_s)
-                    threading.Thread(target=self._serve, args=(wire,), name="link", daemon=True).start()
+        for answerers in (self._usual, self._background):
+            if answerers and answerers.mailboxes:
+                answerers.mailboxes.close()
 
     def _serve(self, wire: Wire) -> None:
         with contextlib.ExitStack() as stack:  # unwound only after the caller has had its reason
             stack.callback(wire.close)
             stack.callback(self._wires.discard, wire)
             with self._reporting_errors(wire, wire.send_encoded_note):
-                kind, max_rows = accept(wire, self._end)
+                kind, max_rows, is_background = accept(wire, self._end)
+                compute, mailboxes = self._background if is_background and self._background else self._usual
                 transport = None if kind in (*MAILBOXES, "ipc") else open_transport(kind, wire, CALLEE, self._end)
                 wire.established()
                 self.has_linked = True
@@ -73,16 +76,13 @@ class LinkServer:
                     wire.hang_up()
                 if transport:
                     callee = stack.enter_context(contextlib.closing(TransportCallee(wire, transport, self._end)))
-                    callee.answer_calls(self._compute, max_rows)
-                assert self._mailboxes
-                if isinstance(self._mailboxes, MailboxServer) and kind == "tcp":
-                    with (
-                        self._mailboxes.tcp_inbox(wire, max_rows) as inbox,
-                        self._reporting_errors(wire, inbox.send_note),
-                    ):
-                        self._mailboxes.keep_tcp_link(wire, inbox)
+                    callee.answer_calls(compute, max_rows)
+                assert mailboxes
+                if isinstance(mailboxes, MailboxServer) and kind == "tcp":
+                    with mailboxes.tcp_inbox(wire, max_rows) as inbox, self._reporting_errors(wire, inbox.send_note):
+                        mailboxes.keep_tcp_link(wire, inbox)
                 else:
-                    self._mailboxes.keep_shared_link(wire, max_rows)
+                    mailboxes.keep_shared_link(wire, max_rows)
             wire.hang_up()
 
     @contextlib.contextmanager

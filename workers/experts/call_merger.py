@@ -38,6 +38,8 @@ class CallMerger:
         self._calls: dict[Hashable, ExpertRows] = {}
         self._busy = False
         self._running = threading.Lock()
+        self._next = threading.Lock()  # whoever waits for `_running` holds this, which makes that lock fair
+        self._passes = 0
         # Threads may race for these two, which can cost time but does no harm.
         self._last_caller = 0
         self._streak = 0
@@ -47,10 +49,8 @@ class CallMerger:
         self._streak = self._streak + 1 if caller == self._last_caller else 0
         self._last_caller = caller
         if self._streak > _ALONE_AFTER_CALLS and not self._waiting:
-            with self._running:
-                started_ns = time.time_ns()
-                self._run_pass(layer, rows, expert_ids, out)
-                return started_ns, time.time_ns()
+            self._passes += 1
+            return self.compute_at_once(layer, rows, expert_ids, out)
         with self._changed:
             self._calls[caller] = call = ExpertRows(rows, expert_ids, out)
             self._waiting[caller] = waiting = WaitingCall(layer, out.shape[0], time.monotonic())
@@ -69,10 +69,34 @@ class CallMerger:
             raise call.result
         return call.result
 
+    def compute_at_once(self, layer: int, rows: Tensor, expert_ids: Tensor, out: Tensor) -> tuple[int, int]:
+        """As `compute`, but without the queue: it waits only for a pass that has already been picked."""
+        self._take_turn()
+        try:
+            started_ns = time.time_ns()
+            self._run_pass(layer, rows, expert_ids, out)
+            return started_ns, time.time_ns()
+        finally:
+            self._running.release()
+
     def compute_together(self, layer: int, calls: Sequence[ExpertRows]) -> None:
         """Run calls that have already been picked, as one pass, and set their results."""
-        with self._running:
+        self._passes += 1
+        self._take_turn()
+        try:
             self._run(layer, calls)
+        finally:
+            self._running.release()
+
+    def count_passes(self) -> int:
+        """Wait for any pass that has been picked, and count those of `compute` and `compute_together`."""
+        self._take_turn()
+        self._running.release()
+        return self._passes
+
+    def _take_turn(self) -> None:
+        with self._next:
+            self._running.acquire()
 
     def _serve(self, callers: list[Hashable]) -> None:
         served = {caller: self._waiting.pop(caller) for caller in callers}

@@ -20,10 +20,11 @@ from moesaic.protos.contracts.settings import STUCK_AFTER_S, WorkerInfo, WorkerS
 from moesaic.protos.errors import CheckpointError, UnavailableError
 from moesaic.protos.process.silence import note_progress
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
-from moesaic.workers.exchange.link_server import LinkServer
+from moesaic.workers.exchange.link_server import Answerers, LinkServer
 from moesaic.workers.exchange.mailboxes.server import MailboxServer
 from moesaic.workers.exchange.protocol.received import ComputeTogether, PassTotals
 from moesaic.workers.exchange.protocol.terms import LinkEnd
+from moesaic.workers.experts.background import BackgroundCalls
 from moesaic.workers.experts.call_merger import CallMerger
 from moesaic.workers.experts.merge_policy import MAX_HOLD_S, MergePolicy
 from moesaic.workers.experts.store.interface import budgets_on
@@ -80,7 +81,11 @@ class ExpertWorker:
         self._changing = threading.Lock()
         self._mailboxes = self._open_mailboxes(model, end, merger.compute_together)
         self._follow_store()
-        self._server = LinkServer(settings.host, end, merger.compute, self._mailboxes)
+        background = BackgroundCalls(merger.compute_at_once, lambda: self._count_passes(merger), self._kernels.device)
+        for_prefill = MailboxServer(end, background.compute_each, merges=False) if end.has_mailboxes else None
+        self._server = LinkServer(
+            settings.host, end, merger.compute, self._mailboxes, Answerers(background.compute, for_prefill)
+        )
         self.info = WorkerInfo(self._server.address, self.measure())
 
     def hold(self, held: Sequence[tuple[int, int]], dram_bytes: int | None, keep_old: bool = False) -> None:
@@ -136,6 +141,14 @@ class ExpertWorker:
             form = mode(layer.expert_format for layer in model.weights.moe_layers)
             return IpcServer(end, self._kernels, form, compute, MAX_HOLD_S if self._settings.merge_calls else 0)
         return MailboxServer(end, compute, self._settings.merge_calls) if end.has_mailboxes else None
+
+    def _count_passes(self, merger: CallMerger) -> object:
+        """A value that changes with each pass for attention workers. It first waits for any that is under way."""
+        in_python = merger.count_passes()
+        if not self._mailboxes:
+            return in_python
+        with self._mailboxes.holding_kernels():
+            return in_python, self._mailboxes.totals().busy_ns
 
     def _follow_store(self) -> None:
         """Tell those who pick and run calls what the store now holds."""

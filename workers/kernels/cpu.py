@@ -10,7 +10,8 @@ from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.workers.kernels import _native
 from moesaic.workers.kernels.addresses import address_of, optional_address, paging_arguments
 from moesaic.workers.kernels.extensions import SomeExtension, load_extension
-from moesaic.workers.kernels.formats import ExpertFormat, Heads, Routing, row_numbers
+from moesaic.workers.kernels.formats import ExpertFormat, Heads, Routing, int8_part_bytes, row_numbers
+from moesaic.workers.kernels.head_parts import part_of_blocks
 from moesaic.workers.kernels.interface import ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU, RecycledMemory, allocate, new_result
 
@@ -25,11 +26,13 @@ class CpuKernels:
     device = CPU
     rounds_to_fp8 = False
 
-    def __init__(self, name: str, leaves: int, dtype: torch.dtype, threads: int) -> None:
-        """`name` and `leaves` are an entry of `_native.instruction_sets()`."""
-        self.name = name
+    def __init__(self, name: str, leaves: int, dtype: torch.dtype, threads: int, integer_leaves: int = 0) -> None:
+        """`name` and `leaves` are an entry of `_native.instruction_sets()`. With one of that name's
+        `_native.integer_leaves()`, rows are rounded to int8 before they meet a matrix of integers.
+        """
+        self.name = f"{name} (int8 activations)" if integer_leaves else name
         self.dtype = dtype
-        self.native = _native.Kernels(leaves, dtype is torch.bfloat16, threads)
+        self.native = _native.Kernels(leaves, dtype is torch.bfloat16, threads, integer_leaves)
         self.empty: Callable[..., Tensor] = new_result  # for results, which a recording must be able to keep
         self._recorded_memory = RecycledMemory()
 
@@ -145,7 +148,7 @@ class CpuKernels:
             rotations.shape[1],
             address_of(paging.positions, int32, tokens),
             address_of(paging.slots, int32, tokens),
-            address_of(cache, self.dtype),
+            *self._grouped_cache(cache, heads),
             queries.data_ptr(),
         )
         return queries
@@ -160,7 +163,7 @@ class CpuKernels:
             heads.query_heads,
             heads.kv_heads,
             heads.dim,
-            address_of(cache, self.dtype),
+            *self._grouped_cache(cache, heads),
             *paging_arguments(paging, tokens),
             scale,
             heads.window,
@@ -168,6 +171,9 @@ class CpuKernels:
             out.data_ptr(),
         )
         return out
+
+    def some_heads(self, paging: Paging, cache: Tensor, part: int, parts: int) -> tuple[Paging, Tensor]:
+        return part_of_blocks(paging, cache, part, parts)
 
     def rope_latent(
         self,
@@ -192,7 +198,7 @@ class CpuKernels:
             address_of(rotations, float32),
             address_of(paging.positions, int32, tokens),
             address_of(paging.slots, int32, tokens),
-            address_of(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
+            *self._latent_cache(cache, rank, rotary),
             rotated.data_ptr(),
         )
         return rotated
@@ -205,12 +211,25 @@ class CpuKernels:
             (heads, rank, rotary),
             address_of(absorbed, self.dtype),
             address_of(rotated, self.dtype, tokens, heads, rotary),
-            address_of(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary),
+            *self._latent_cache(cache, rank, rotary),
             *paging_arguments(paging, tokens),
             scale,
             out.data_ptr(),
         )
         return out
+
+    def _grouped_cache(self, cache: Tensor, heads: Heads) -> tuple[int, int]:
+        """Its address, and whether it is int8."""
+        if cache.dtype is not torch.int8:
+            return address_of(cache, self.dtype), False
+        entry_bytes = 2 * heads.kv_heads * int8_part_bytes(heads.dim)
+        return address_of(cache, torch.int8, len(cache), BLOCK_TOKENS * entry_bytes), True
+
+    def _latent_cache(self, cache: Tensor, rank: int, rotary: int) -> tuple[int, int]:
+        if cache.dtype is not torch.int8:
+            return address_of(cache, self.dtype, len(cache), BLOCK_TOKENS, rank + rotary), False
+        entry_bytes = int8_part_bytes(rank) + int8_part_bytes(rotary)
+        return address_of(cache, torch.int8, len(cache), BLOCK_TOKENS * entry_bytes), True
 
     def gate(self, rows: Tensor, matrix: Matrix, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
         logits = self.linear(rows, matrix)

@@ -14,7 +14,7 @@ SCALE_BITS: dict[ScaleType, int] = {"float32": 32, "bfloat16": 16, "float16": 16
 SHARING_ROWS = 16
 FP8_MOST = 448.0  # the largest e4m3 number
 FP8_LEAST_SCALE = 2.0**-100  # of a group of zeros
-_FP8_ROW_GROUP = 128
+_MOST_ROW_GROUP = 128  # of a row that is rounded to 8 bits
 
 
 class Quantization(NamedTuple):
@@ -34,6 +34,7 @@ class Quantization(NamedTuple):
     zeros: bool = False  # without them, an integer level's zero is the middle level
     shared: bool = False  # each run of 16 rows has the same float32 scales, which a kernel set keeps once
     # Each weight is rounded to the model's dtype, and the result has the bits of a plain matrix with those weights.
+    # This does not hold where the rows are rounded to int8.
     rounded: bool = False
 
     @property
@@ -57,9 +58,14 @@ class Quantization(NamedTuple):
         return self.floats and self.bits == 8 and not self.rounded
 
     @property
+    def row_group(self) -> int:
+        """How many elements share a scale in a row that is rounded to 8 bits for this matrix."""
+        return math.gcd(self.group, _MOST_ROW_GROUP)
+
+    @property
     def of_fp8_rows(self) -> "Quantization":
         """The form of "FP8 rows" for an FP8 matrix in this form. They are laid out as a quantized matrix is."""
-        return Quantization(8, math.gcd(self.group, _FP8_ROW_GROUP), floats=True)
+        return Quantization(8, self.row_group, floats=True)
 
     def level_words(self, inputs: int) -> int:
         return inputs * self.bits // 32
@@ -194,6 +200,14 @@ class Heads:
     kv_heads: int
     dim: int
     window: int = 0  # how many tokens one sees, itself included; 0 for all
+
+
+INT8_CACHE_GROUP = 32  # the elements of a cached key, value or latent that share a scale
+
+
+def int8_part_bytes(width: int) -> int:
+    """The memory of one token's key, value or part of a latent in an int8 cache: whole groups, and a scale for each."""
+    return -(-width // INT8_CACHE_GROUP) * (INT8_CACHE_GROUP + 2)
 
 
 class Routing(NamedTuple):

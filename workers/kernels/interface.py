@@ -129,7 +129,10 @@ class Kernels(Protocol):
         """
 
     def block_shape(self, heads: Heads) -> tuple[int, ...]:
-        """The shape of one block of one layer's KV cache. A new cache must be zeroed."""
+        """The shape of one block of one layer's KV cache. A new cache must be zeroed.
+
+        Both kinds of attention also take an int8 cache, which is [blocks, bytes] as `int8_cache` describes it.
+        """
 
     def lookup(self, matrix: Matrix, ids: Tensor) -> Tensor:
         """The matrix's rows `ids`, as float32."""
@@ -160,6 +163,9 @@ class Kernels(Protocol):
         """Causal attention of each token over its sequence's cache, as [T, H * D] rows. A head's sink is the score of
         one more key, whose value is 0. Blocks wholly behind the window of a sequence's first token may hold anything.
         """
+
+    def some_heads(self, paging: Paging, cache: Tensor, part: int, parts: int) -> tuple[Paging, Tensor]:
+        """What `attend` takes to use only one of several equal parts of the KV heads. The cache cannot be int8."""
 
     def rope_latent(
         self,

@@ -16,6 +16,8 @@ SCALE_DTYPES: dict[ScaleType, torch.dtype] = {
     "e4m3": torch.float8_e4m3fn,
 }
 _DROPPED_BITS = 0xFF  # of an integer matrix's float32 scale, so that its product with any level is exact
+_INT8_MOST = torch.tensor(127.0)
+_INT8_LEAST_SIZE = 2.0**-100  # in place of the largest element of a group of zeros
 _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -111,6 +113,13 @@ def to_fp8(rows: Tensor, quantization: Quantization) -> Tensor:
     scales = (groups.abs().amax(2, keepdim=True) * (1 / FP8_MOST)).clamp_(min=FP8_LEAST_SCALE)
     levels = (groups / scales).to(torch.float8_e4m3fn).flatten(1)
     return join(quantization, Pieces(levels.view(int32), scales[:, :, 0]))
+
+
+def int8_values(rows: Tensor, group: int) -> Tensor:
+    """Rows rounded to int8 and scaled back, as float32. Each group of each row has its own scale."""
+    groups = rows.float().view(len(rows), rows.shape[1] // group, group)
+    largest = groups.abs().amax(2, keepdim=True).clamp_(min=_INT8_LEAST_SIZE)
+    return ((groups * torch.div(_INT8_MOST, largest)).round_() * (largest * (1 / _INT8_MOST))).flatten(1)
 
 
 def _rows_as(rows: Tensor, dtype: torch.dtype) -> Tensor:

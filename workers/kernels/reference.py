@@ -16,9 +16,10 @@ from torch.nn.functional import gelu, silu
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernels.extensions import SomeExtension
 from moesaic.workers.kernels.formats import Activation, ExpertFormat, Heads, Quantization, Routing
+from moesaic.workers.kernels.int8_cache import read_parts, store_parts
 from moesaic.workers.kernels.interface import ABSENT, LATER, ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.memory import CPU
-from moesaic.workers.kernels.quantized import compact, dequantize, expand, to_fp8
+from moesaic.workers.kernels.quantized import compact, dequantize, expand, int8_values, to_fp8
 
 NAME = "reference"
 
@@ -58,11 +59,20 @@ def rotate(heads: Tensor, rotations: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
-def seen_entries(paging: Paging, cache: Tensor, window: int = 0) -> Iterator[Tensor]:
-    """For each token, the cache's entries that it attends to."""
+def _store_entries(cache: Tensor, slots: Tensor, parts: Sequence[Tensor]) -> None:
+    if cache.dtype is torch.int8:
+        store_parts(cache, slots, parts)
+    else:
+        cache.view(len(cache) * BLOCK_TOKENS, -1)[slots] = torch.cat(list(parts), dim=1).to(cache.dtype)
+
+
+def _seen_entries(paging: Paging, cache: Tensor, widths: Sequence[int], window: int = 0) -> Iterator[Tensor]:
+    """For each token, the cache's entries that it attends to. An entry has parts of these widths."""
     for blocks, (start, end) in zip(paging.tables[paging.sequence_ids], pairwise(paging.starts.tolist()), strict=True):
         for length in (paging.positions[start:end] + 1).tolist():
-            yield cache[blocks[: blocks_for(length)]].flatten(0, 1)[:length][-window:].to(torch.float32, copy=True)
+            held = cache[blocks[: blocks_for(length)]]
+            entries = read_parts(held, widths) if cache.dtype is torch.int8 else held.reshape(-1, sum(widths))
+            yield entries[:length][-window:].to(torch.float32, copy=True)
 
 
 def _activate(sums: Tensor, activation: Activation) -> Tensor:
@@ -82,10 +92,11 @@ class ReferenceKernels:
 
     device = CPU
 
-    def __init__(self, dtype: torch.dtype, rounds_to_fp8: bool = False) -> None:
-        self.name = f"{NAME} (FP8 activations)" if rounds_to_fp8 else NAME
+    def __init__(self, dtype: torch.dtype, activations: str = "model") -> None:
+        self.name = NAME + {"fp8": " (FP8 activations)", "int8": " (int8 activations)"}.get(activations, "")
         self.dtype = dtype
-        self.rounds_to_fp8 = rounds_to_fp8
+        self.rounds_to_fp8 = activations == "fp8"
+        self._rounds_to_int8 = activations == "int8"
 
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, heads: int = 1, quantized: Quantized | None = None
@@ -135,7 +146,7 @@ class ReferenceKernels:
         counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
         rotations = rotations[paging.positions]
         queries, keys, values = torch.split(qkv.view(len(qkv), -1, heads.dim), counts, dim=1)
-        cache.flatten(0, 1)[paging.slots] = torch.stack([rotate(keys, rotations), values], dim=1).to(self.dtype)
+        _store_entries(cache, paging.slots, [*rotate(keys, rotations).unbind(1), *values.unbind(1)])
         return rotate(queries, rotations).flatten(1).to(self.dtype)
 
     @on_one_thread()
@@ -143,13 +154,17 @@ class ReferenceKernels:
         self, queries: Tensor, heads: Heads, scale: float, paging: Paging, cache: Tensor, sinks: Tensor | None = None
     ) -> Tensor:
         out = torch.empty_like(queries)
-        for token, entries in enumerate(seen_entries(paging, cache, heads.window)):
+        for token, seen in enumerate(_seen_entries(paging, cache, [heads.dim] * 2 * heads.kv_heads, heads.window)):
+            entries = seen.view(-1, 2, heads.kv_heads, heads.dim)
             query = queries[token].to(torch.float32, copy=True).view(heads.kv_heads, -1, heads.dim)
             scores = torch.einsum("ghd,tgd->ght", query, entries[:, 0]) * scale
             if sinks is not None:
                 scores = torch.cat([scores, sinks.view(heads.kv_heads, -1, 1)], dim=-1)
             out[token] = torch.einsum("ght,tgd->ghd", scores.softmax(-1)[..., : len(entries)], entries[:, 1]).flatten()
         return out
+
+    def some_heads(self, paging: Paging, cache: Tensor, part: int, parts: int) -> tuple[Paging, Tensor]:
+        return paging, cache.chunk(parts, dim=3)[part]
 
     def rope_latent(
         self,
@@ -163,14 +178,13 @@ class ReferenceKernels:
     ) -> Tensor:
         rotations = rotations[paging.positions]
         latent, key = latents.tensor_split([len(norm)], dim=1)
-        entries = torch.cat([rms_norm(latent, norm, eps), rotate(key[:, None], rotations)[:, 0]], dim=1)
-        cache.flatten(0, 1)[paging.slots] = entries.to(self.dtype)
+        _store_entries(cache, paging.slots, [rms_norm(latent, norm, eps), rotate(key[:, None], rotations)[:, 0]])
         return rotate(queries.view(len(queries), -1, key.shape[1]), rotations).flatten(1).to(self.dtype)
 
     @on_one_thread()
     def attend_latent(self, absorbed: Tensor, rotated: Tensor, scale: float, paging: Paging, cache: Tensor) -> Tensor:
         out = torch.empty_like(absorbed)
-        for token, entries in enumerate(seen_entries(paging, cache)):
+        for token, entries in enumerate(_seen_entries(paging, cache, [absorbed.shape[2], rotated.shape[2]])):
             scores = torch.cat([absorbed[token], rotated[token]], dim=1).float() @ entries.T * scale
             out[token] = scores.softmax(-1) @ entries[:, : absorbed.shape[2]]
         return out.flatten(1)
@@ -198,7 +212,6 @@ class ReferenceKernels:
         if len(wanted) != len(out):
             raise ValueError(f"{len(wanted)} pairs came for {len(out)} outputs")
         form = table.format
-        rows = self._as_input(rows, form.gated, form.width)
         used = 0
         for expert in sorted(set(wanted.tolist())):
             if expert >= len(table.slots) or table.slots[expert] == ABSENT:
@@ -207,7 +220,8 @@ class ReferenceKernels:
                 continue
             pairs = torch.nonzero(wanted == expert)[:, 0]
             gated, down, order, biases = self._unpack_expert(form, table.blobs[int(table.slots[expert])])
-            sums = _product(rows[tokens[pairs]][:, order], gated) + biases[: form.first_outputs]
+            own = rows[tokens[pairs]][:, order] if form.ordered else rows[tokens[pairs]]
+            sums = _product(self._as_input(own, form.gated, form.width), gated) + biases[: form.first_outputs]
             hidden = self._as_input(_activate(sums, form.activation).to(self.dtype), form.down, form.inner)
             out[pairs] = (_product(hidden, down) + biases[form.first_outputs :]).to(self.dtype)
             used += 1
@@ -227,6 +241,8 @@ class ReferenceKernels:
 
     def _as_input(self, rows: Tensor, quantization: Quantization | None, inputs: int) -> Tensor:
         """The values that a matrix in this form is multiplied with."""
+        if quantization and self._takes_int8(quantization):
+            return int8_values(rows, quantization.row_group)
         if not (self.rounds_to_fp8 and quantization and quantization.is_fp8):
             return rows
         own = quantization.of_fp8_rows
@@ -235,7 +251,11 @@ class ReferenceKernels:
     def _values(self, matrix: Tensor, quantization: Quantization | None, inputs: int) -> Tensor:
         if not quantization:
             return matrix
-        return dequantize(matrix, quantization, inputs).to(self.dtype if quantization.rounded else torch.float32)
+        values = dequantize(matrix, quantization, inputs)
+        return values.to(self.dtype) if quantization.rounded and not self._takes_int8(quantization) else values
+
+    def _takes_int8(self, quantization: Quantization) -> bool:
+        return self._rounds_to_int8 and not quantization.floats
 
     def _unpack_matrix(self, octets: Tensor, quantization: Quantization | None, outputs: int, inputs: int) -> Tensor:
         if not quantization:
@@ -246,6 +266,5 @@ class ReferenceKernels:
         gated, down, order, biases = map(torch.clone, torch.split(blob, list(form.part_bytes(self.dtype.itemsize))))
         gated = self._unpack_matrix(gated, form.gated, form.first_outputs, form.width)
         down = self._unpack_matrix(down, form.down, form.width, form.inner)
-        order = order.view(torch.int32) if form.ordered else torch.arange(form.width)
         biases = biases.view(torch.float32) if form.biased else torch.zeros(form.first_outputs + form.width)
-        return gated, down, order, biases
+        return gated, down, order.view(torch.int32), biases

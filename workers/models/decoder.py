@@ -2,8 +2,9 @@
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self, TypeAlias, cast
 
 import torch
@@ -11,16 +12,18 @@ from torch import Tensor, float32
 
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.workers.kernels.elementwise.reference import Elementwise
-from moesaic.workers.kernels.interface import Kernels, Paging, StateSlots
+from moesaic.workers.kernels.interface import Kernels, Matrix, Paging, StateSlots
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.weight_map import Projection
+from moesaic.workers.models.layers.cache_spec import AnyCache
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
-from moesaic.workers.models.layers.layer import Cache, Layer
+from moesaic.workers.models.layers.layer import Cache, Layer, Mixer, SeparableMixer
 from moesaic.workers.models.layers.loader import Loader
 from moesaic.workers.models.layers.pauses import Pass
 from moesaic.workers.models.model import Model
 
 Caches: TypeAlias = list[list[Tensor]]  # for each layer, the memory of each of its caches
+LayerMixing: TypeAlias = Callable[[int, Mixer, Tensor, Sequence[Cache]], Tensor]  # a `Mixing` that is told the layer
 
 
 class Stores(NamedTuple):
@@ -71,12 +74,18 @@ class _Block(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @classmethod
+    def of(cls, cache: AnyCache, shape: tuple[int, ...], dtype: torch.dtype) -> Self:
+        if cache.int8_bytes:
+            return cls((cache.block_bytes(dtype.itemsize),), torch.int8)
+        return cls(shape, float32 if cache.is_float32 else dtype)
+
 
 class Decoder:
     """A loaded model without its routed experts."""
 
-    def __init__(self, model: Model, kernels: Kernels, max_positions: int, streaming: bool = False) -> None:
-        """A `streaming` decoder holds one layer at a time, and can run only once."""
+    def __init__(self, model: Model, kernels: Kernels, max_positions: int, tables_of: "Decoder | None" = None) -> None:
+        """With `tables_of`, it uses that decoder's embedding and head."""
         self.spec = spec = model.spec
         self.kernels = kernels
         self._elementwise = kernels.extension(Elementwise)
@@ -86,7 +95,7 @@ class Decoder:
                 for place, own, shape in zip(
                     places, layer.mixer.caches, layer.mixer.block_shapes(kernels), strict=True
                 ):
-                    self._blocks[place.pool, place.tensor] = _Block(shape, float32 if own.is_float32 else kernels.dtype)
+                    self._blocks[place.pool, place.tensor] = _Block.of(own, shape, kernels.dtype)
         self.block_bytes = [0] * len(spec.cache.pools)
         for (pool, _), block in self._blocks.items():
             self.block_bytes[pool] += math.prod(block.shape) * block.dtype.itemsize
@@ -95,39 +104,50 @@ class Decoder:
 
         weights = model.weights
         loader = Loader(kernels, max_positions)
-        self._embedding = loader.matrix(Projection((weights.embedding,)))
-        layers = (
+        self._embedding: Matrix = tables_of._embedding if tables_of else loader.matrix(Projection((weights.embedding,)))
+        self._layers = [
             Layer(own, loader, moe_index=bisect.bisect_left(spec.routed_layers, index))
             for index, own in enumerate(weights.layers)
-        )
-        self._layers: Iterable[Layer] = layers if streaming else list(layers)
+        ]
         self._ends = weights.ends.load(loader)
-        is_tied = weights.head == weights.embedding
-        self._head = self._embedding if is_tied else loader.matrix(Projection((weights.head,)))
+        self._head: Matrix = tables_of._head if tables_of else self._embedding
+        if not tables_of and weights.head != weights.embedding:
+            self._head = loader.matrix(Projection((weights.head,)))
 
-    def new_caches(self, blocks: Sequence[int]) -> Caches:
-        """With so many blocks in each pool. Layers of different groups may share a tensor, but never a block."""
+    def new_caches(self, blocks: Sequence[int]) -> tuple[Caches, list[list[Tensor]]]:
+        """With so many blocks in each pool. Layers of different groups may share a tensor, but never a block.
+
+        It also returns the same memory by pool, as stacks of [tensors, blocks, ...].
+        """
         device = self.kernels.device
         # Tensors that are alike are allocated together, since small ones would not get huge pages.
         alike: dict[tuple[int, _Block], list[int]] = {}
         for (pool, tensor), block in self._blocks.items():
             alike.setdefault((pool, block), []).append(tensor)
-        memory = {
-            (pool, tensor): own
-            for (pool, (shape, dtype)), tensors in alike.items()
-            for tensor, own in zip(tensors, allocate((len(tensors), blocks[pool], *shape), dtype, device), strict=True)
-        }
-        return [[memory[place.pool, place.tensor] for place in places] for places in self.spec.cache.places]
+        stacks: list[list[Tensor]] = [[] for _ in blocks]
+        memory = {}
+        for (pool, (shape, dtype)), tensors in alike.items():
+            stacks[pool].append(allocate((len(tensors), blocks[pool], *shape), dtype, device))
+            memory.update({(pool, tensor): own for tensor, own in zip(tensors, stacks[pool][-1], strict=True)})
+        return [[memory[place.pool, place.tensor] for place in places] for places in self.spec.cache.places], stacks
 
-    def forward(self, batch: Batch, cache: Caches, experts: Experts) -> Pass:
+    def forward(self, batch: Batch, cache: Caches, experts: Experts, mixing: LayerMixing | None = None) -> Pass:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""
         embedded = self.embed(batch.token_ids)
-        return self.run_layers(embedded, torch.zeros_like(embedded), batch, cache, experts)
+        return self.run_layers(embedded, torch.zeros_like(embedded), batch, cache, experts, mixing)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.kernels.lookup(self._embedding, token_ids)
 
-    def run_layers(self, embedded: Tensor, zeros: Tensor, batch: Batch, cache: Caches, experts: Experts) -> Pass:
+    def run_layers(
+        self,
+        embedded: Tensor,
+        zeros: Tensor,
+        batch: Batch,
+        cache: Caches,
+        experts: Experts,
+        mixing: LayerMixing | None = None,
+    ) -> Pass:
         """`zeros` becomes the residual stream. For a decode step, this calls nothing but kernels."""
         spec = self.spec
         stream = self._ends.open(zeros, embedded, spec.embedding_scale)
@@ -138,15 +158,24 @@ class Decoder:
         for index, layer in enumerate(self._layers):
             # After the last mixer the cache is complete, so only the wanted tokens matter, unless routes are noted.
             kept = wanted if index == self._last_mixer and batch.routes is None else None
-            own = zip(spec.cache.places[index], cache[index], strict=True)
-            layer.mix(stream, [Cache(batch.pagings[place.group], memory) for place, memory in own], kept)
+            layer.mix(stream, self._caches_of(index, batch, cache), kept, partial(mixing, index) if mixing else None)
             token_ids = token_ids if kept is None else token_ids[kept]
             yield from layer.feed_forward(stream, token_ids, experts)
         rows = self._ends.close(stream)
         return rows if wanted is None or batch.routes is None else rows[wanted]
+
+    def separable_mixers(self, batch: Batch, cache: Caches) -> Iterator[tuple[int, SeparableMixer, list[Cache]]]:
+        """Each with its layer and its caches."""
+        for index, (spec, layer) in enumerate(zip(self.spec.layers, self._layers, strict=True)):
+            if spec.mixer and spec.mixer.separable_heads:
+                yield index, cast(SeparableMixer, layer.mixer), self._caches_of(index, batch, cache)
 
     def logits(self, rows: Tensor) -> Tensor:
         logits = self.kernels.linear(rows, self._head).div_(self.spec.logit_divisor)
         if self.spec.logit_cap:
             self._elementwise.soft_cap(logits, self.spec.logit_cap)
         return logits
+
+    def _caches_of(self, layer: int, batch: Batch, cache: Caches) -> list[Cache]:
+        own = zip(self.spec.cache.places[layer], cache[layer], strict=True)
+        return [Cache(batch.pagings[place.group], memory) for place, memory in own]

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from moesaic.protos.contracts.checkpoint_files import Digests, digest_small_files
 from moesaic.protos.errors import CheckpointError
@@ -12,9 +12,11 @@ from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.checkpoint.described import DescribedMatrices
 from moesaic.workers.models.checkpoint.find_matrix import Matrices
 from moesaic.workers.models.checkpoint.index import Checkpoint, RemoteShard
+from moesaic.workers.models.checkpoint.schemes.activations import Activations
 from moesaic.workers.models.checkpoint.schemes.read_scheme import read_scheme
 from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.families import FAMILIES
+from moesaic.workers.models.kv_dtype import with_kv_dtype
 from moesaic.workers.models.layers.model_spec import ModelSpec, ModelWeights
 from moesaic.workers.models.old_popularity_name import old_popularity_name
 from moesaic.workers.models.unused_tensors import refuse_unused
@@ -32,8 +34,10 @@ class Model:
     popularity_names: tuple[str, ...]
     small_digests: Digests = field(default_factory=dict)  # of the configs, the tokenizer and the chat templates
     weight_digests: Digests = field(default_factory=dict)  # of the shards and their index
-    is_fp8: bool = False  # whether it is quantized to FP8, even if some matrices were left out
+    activations: Activations = field(default_factory=Activations)
     format_name: str = ""  # of its quantized matrices, if it has any
+    matrices: Matrices | None = field(default=None, compare=False, repr=False)  # where further weights are found
+    draft: "Model | None" = None  # the one that `speculation.draft_model` names, where a deployment is laid out
 
     @property
     def digests(self) -> Digests:
@@ -44,14 +48,18 @@ class Model:
         """A hash that two folders share only if they agree in every byte that decides the answers."""
         return hashlib.sha256(str(sorted(self.digests.items())).encode()).hexdigest()[:16]
 
+    def with_kv_dtype(self, kv_dtype: str) -> Self:
+        return replace(self, spec=with_kv_dtype(self.spec, kv_dtype))
+
 
 class Foretold(NamedTuple):
     """A model's weights as its configs describe them. They have shapes and forms, but cannot be read."""
 
     weights: ModelWeights
-    is_fp8: bool  # these two are as in `Model`
+    activations: Activations  # these two are as in `Model`
     format_name: str
     dense_quantization: Quantization | None  # of most weights in the layers, outside the routed experts
+    matrices: Matrices
 
 
 def describe_model(folder: Path) -> ModelSpec:
@@ -69,7 +77,7 @@ def describe_model(folder: Path) -> ModelSpec:
         if spec.routed_layers and not spec.moe.storage.accepts(method):
             raise CheckpointError(
                 f"quantization '{method}' is not supported for {model_type};"
-                " gpt_oss takes only mxfp4, and no other family takes that"
+                " gpt_oss takes only mxfp4 and compressed-tensors, and no other family takes mxfp4"
             )
     return spec
 
@@ -79,7 +87,7 @@ def foretell_weights(folder: Path, spec: ModelSpec) -> Foretold:
     scheme = read_scheme(folder, ModelConfig.read(folder).values)
     matrices = DescribedMatrices(scheme, spec.tied_embeddings)
     weights = spec.locate(matrices)
-    return Foretold(weights, scheme.is_fp8, matrices.format_name, matrices.dense_quantization)
+    return Foretold(weights, Activations.of(scheme), matrices.format_name, matrices.dense_quantization, matrices)
 
 
 def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) -> Model:
@@ -94,6 +102,7 @@ def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) ->
     matrices = Matrices(checkpoint, scheme)
     weights = spec.locate(matrices)
     refuse_unused(spec, checkpoint)
-    names = checkpoint.sampled_digest[:16], old_popularity_name(config, spec, checkpoint.sampled_digest)
+    hints = checkpoint.sampled_digest[:16], old_popularity_name(config, spec, checkpoint.sampled_digest)
     digests = small_files, checkpoint.digests()
-    return Model(folder, spec, weights, tuple(filter(None, names)), *digests, scheme.is_fp8, matrices.format_name)
+    names = tuple(filter(None, hints))
+    return Model(folder, spec, weights, names, *digests, Activations.of(scheme), matrices.format_name, matrices)

@@ -41,7 +41,7 @@ def refuse_unused(spec: ModelSpec, checkpoint: Checkpoint) -> None:
 def _is_prediction(spec: ModelSpec, checkpoint: Checkpoint, name: str) -> bool:
     """Whether the tensor is in a layer past the model's last, which predicts further tokens."""
     layer = _LAYER.match(name)
-    marker = spec.prediction_module
+    marker = spec.prediction and spec.prediction.joining
     if not layer or not marker or int(layer[1]) < spec.depth:
         return False
     return any(f"{layer[0]}{marker}.{part}" in checkpoint for part in MATRIX_PARTS)

@@ -1,1 +1,1 @@
-"""Quantizing a checkpoint's experts, one layer at a time."""
+"""Quantizing a checkpoint, one layer at a time."""

@@ -1,24 +1,22 @@
-"""Writing a checkpoint in the compressed-tensors format."""
+"""Writing shards in the compressed-tensors format, and foretelling their size."""
 
 import json
 import re
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.quantized import pack_levels
 from moesaic.workers.models.checkpoint.index import INDEX
-from moesaic.workers.models.checkpoint.schemes import compressed_tensors
-from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.checkpoint.read_tensors import DTYPES, read_tensor
+from moesaic.workers.quantization.parts import Forms, Module, Source
 from moesaic.workers.quantization.rounding import Rounded
 
 _SHARD_BYTES = 512 << 20  # a whole shard is held in memory until it is written
+_ENTRY_BYTES = 104  # for a tensor in a shard's header, beside the name of its module
 
 
 class ShardWriter:
@@ -60,37 +58,36 @@ class ShardWriter:
         self._pending_bytes = 0
 
 
-def packed_tensors(module: str, matrix: Rounded, bits: int) -> dict[str, Tensor]:
-    """Return the tensors that store one quantized matrix, by their names in the checkpoint."""
+def packed_tensors(module: Module, matrix: Rounded, bits: int) -> dict[str, Tensor]:
+    """Return the tensors that store one quantized module, by their names in the checkpoint."""
     tensors = {
-        "packed": pack_levels(matrix.levels, bits),
-        "scale": matrix.scales,
-        "shape": torch.tensor(matrix.levels.shape),
+        "weight_packed": pack_levels(matrix.levels, bits),
+        "weight_scale": matrix.scales,
+        "weight_shape": torch.tensor(matrix.levels.shape),
     }
     if matrix.zeros is not None:
-        tensors["zero_point"] = pack_levels(matrix.zeros.T, bits).T
-    return {f"{module}.weight_{part}": tensor for part, tensor in tensors.items()}
+        tensors["weight_zero_point"] = pack_levels(matrix.zeros.T, bits).T
+    if module.bias:
+        tensors["bias"] = read_tensor(module.bias, DTYPES[module.bias.extents[0].dtype])
+    return {f"{module.name}.{part}": tensor for part, tensor in tensors.items()}
 
 
-def quantization_config(
-    spec: ModelSpec, quantization: Quantization, symmetric: bool, skipped: Collection[int]
-) -> dict[str, Any]:
-    """Return the `quantization_config` for config.json."""
+def packed_bytes(forms: Forms, scale_dtype: torch.dtype) -> int:
+    """The most that the tensors of these modules add to the shards."""
+    total = 0
+    for module, form in forms.items():
+        outputs, inputs = module.weight.shape
+        groups = inputs // form.group
+        sizes = [outputs * inputs * form.bits // 8, outputs * groups * scale_dtype.itemsize, 2 * torch.int64.itemsize]
+        if form.zeros:
+            sizes.append(-(-outputs * form.bits // 32) * groups * torch.int32.itemsize)
+        if module.bias:
+            sizes.append(outputs * DTYPES[module.bias.extents[0].dtype].itemsize)
+        total += sum(sizes) + len(sizes) * (len(module.name) + _ENTRY_BYTES)
+    return total
 
-    def pattern(layer: str) -> str:
-        """A regular expression for every expert's matrices in the layers that match `layer`."""
-        names = (re.escape(name).replace(r"\.0\.", rf"\.{layer}\.") for name in spec.expert_modules(0, 1))
-        return "re:(" + "|".join(names).replace(r"experts\.1\.", r"experts\.\d+\.") + ")$"
 
-    weights = {"type": "int", "num_bits": quantization.bits, "symmetric": symmetric, "dynamic": False}
-    weights |= {"strategy": "group", "group_size": quantization.group}
-    return {
-        "quant_method": compressed_tensors.METHOD,
-        "format": compressed_tensors.FORMAT,
-        "quantization_status": "compressed",
-        "config_groups": {
-            "experts": {"targets": [pattern(r"\d+")], "weights": weights, "format": compressed_tensors.FORMAT}
-        },
-        "ignore": ["lm_head", *(pattern(str(layer)) for layer in sorted(skipped))],
-        compressed_tensors.VERSION_KEY: compressed_tensors.VERSION,
-    }
+def copy_bytes(source: Source, forms: Forms) -> int:
+    """The most that the shards of a copy take."""
+    kept_bytes = sum(extent.nbytes + len(name) + _ENTRY_BYTES for name, extent in source.kept(forms).items())
+    return kept_bytes + packed_bytes(forms, source.scale_dtype)

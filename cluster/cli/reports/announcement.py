@@ -1,7 +1,5 @@
 """What `serve` prints once its cluster is ready."""
 
-from typing import TYPE_CHECKING
-
 from moesaic.cluster.cli.reports.model_notes import notes_on_cache
 from moesaic.cluster.cli.reports.status_text import (
     describe_links,
@@ -16,13 +14,10 @@ from moesaic.protos.contracts.roles import Role
 from moesaic.router.client import DEFAULT_ADDRESS
 from moesaic.workers.models.model import Model
 
-if TYPE_CHECKING:
-    pass
-
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}
 
 
-def announce_start(layout: Layout, model: Model, status: StatusReply, elapsed_s: float) -> None:
+def announce_start(layout: Layout, model: Model, status: StatusReply, has_tls: bool, elapsed_s: float) -> None:
     workers = status.workers
     settings = layout.workers[0].settings
     first, *others = status.routers
@@ -30,10 +25,16 @@ def announce_start(layout: Layout, model: Model, status: StatusReply, elapsed_s:
     if len(status.deployments) > 1:
         for own in status.deployments:
             say(f"{own.id} is {own.source}, with {100 * own.share:.3g}% of the requests for {own.name}")
-    own_workers = [worker for worker in workers if worker.deployment == layout.router.deployment.id]
+    own_workers = [worker for worker in workers if worker.deployment == layout.deployment.id]
     kv_bytes = min(worker.kv_cache_bytes for worker in own_workers if worker.role == Role.ATTENTION)
-    for note in notes_on_cache(model.spec.cache, settings.dtype, layout.attention, kv_bytes):
+    cache = model.with_kv_dtype(layout.attention.kv_dtype).spec.cache
+    for note in notes_on_cache(cache, settings.dtype, layout.attention, kv_bytes):
         warn(note)
+    if layout.attention.split > 1 and layout.deployment.separable_heads == 1:
+        warn(
+            "attention.split shares only prompts here: decoding is split by heads, which needs full attention with"
+            " several KV heads and no int8 cache, or latent attention that is not sparse"
+        )
     if settings.kernels == "auto" and any(worker.kernels == "reference" for worker in workers):
         warn(
             "using the slow reference kernels, because Moesaic was installed without a C++ compiler or Python's headers"
@@ -45,11 +46,11 @@ def announce_start(layout: Layout, model: Model, status: StatusReply, elapsed_s:
     host, _, port = first.grpc_address.rpartition(":")
     address = f"{_WILDCARDS.get(host, host)}:{port}"
     option = "" if address == DEFAULT_ADDRESS else f" --address {address}"
-    if layout.router.tls:
+    if has_tls:
         option += " --tls"
-    scheme = "https" if layout.router.tls else "http"
+    scheme = "https" if has_tls else "http"
     say(
-        f"{settings.dtype}, a context of {layout.router.deployment.max_model_len} tokens,"
+        f"{settings.dtype}, a context of {layout.deployment.max_model_len} tokens,"
         f" {format_size(kv_bytes)} of KV cache for each attention worker\n"
         f"Ready in {elapsed_s:.1f} s: gRPC on {first.grpc_address}, OpenAI's API on {scheme}://{first.http_address}/v1\n\n"
         f'Ask:   {invocation()} generate{option} "Why is the sky blue?"\n'

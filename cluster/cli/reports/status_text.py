@@ -12,7 +12,8 @@ _CONTROLLER_SILENT_S = 5
 
 
 def describe_workers(workers: Sequence[WorkerStatus]) -> str:
-    fields = ("id", "state", "node", "pid", "device", "kernels", "threads", "experts")
+    fields: tuple[str, ...] = ("id", "state", "node", "pid", "device", "kernels", "threads", "experts")
+    fields += ("numa",) if any(worker.numa for worker in workers) else ()
     rows = [["worker", *fields[1:]], *([str(getattr(worker, field) or "-") for field in fields] for worker in workers)]
     if any(worker.HasField("group") for worker in workers):
         for row, group in zip(rows, ["group", *(str(worker.group) for worker in workers)], strict=True):
@@ -80,6 +81,24 @@ def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
                 rate = f" ({tier.hits / (tier.hits + tier.misses):.0%} hits)" if tier.hits + tier.misses else ""
                 parts.append(f"{format_size(tier.resident_bytes)} in {name.upper()}{rate}")
             yield f"{worker.id}'s experts: {', '.join(parts)}, the rest on SSD"
+
+
+def describe_reuse(workers: Iterable[WorkerStatus]) -> Iterator[str]:
+    """Yield a line for each KV tier of each worker, and for any drafts and any help with long prompts."""
+    for worker in workers:
+        for name in (name for name in ("dram", "ssd") if name in worker.kv_tiers):
+            tier = worker.kv_tiers[name]
+            sizes = f"{format_size(tier.resident_bytes)} of {format_size(tier.budget_bytes)}"
+            fault = f"; {tier.fault}" if tier.fault else ""
+            yield f"{worker.id}'s KV tier in {name.upper()}: {sizes}, {tier.hit_tokens:,} tokens fetched{fault}"
+        if drafted := worker.speculation.drafted_tokens:
+            accepted = worker.speculation.accepted_tokens / drafted
+            yield f"{worker.id}'s drafts ({worker.speculation.method}): {accepted:.0%} of {drafted:,} tokens accepted"
+        if (split := worker.split).shared_tokens or split.shared_steps:
+            shared = f"{split.shared_tokens:,} prompt tokens and {split.shared_steps:,} decode steps"
+            yield f"{worker.id}'s helpers: {shared} shared, {split.lost_parts:,} parts lost"
+        if asked := worker.prefill.asked_tokens:
+            yield f"{worker.id}'s orders to the prefill pool: {asked:,} tokens, {worker.prefill.failures:,} failed"
 
 
 def describe_groups(status: StatusReply) -> Iterator[str]:
@@ -159,6 +178,7 @@ def describe_status(status: StatusReply) -> str:
         describe_workers(status.workers),
         *(label + line for label, part in parts.items() for line in describe_groups(part)),
         *describe_tiers(status.workers),
+        *describe_reuse(status.workers),
         *dict.fromkeys(line for part in parts.values() for line in describe_troubles(part)),
         *(f"{own.deployment}: {own.detail}" for own in status.rollouts[-1:] if own.state == "running"),
         *(f"{own.deployment} was not deployed: {own.detail}" for own in status.rollouts[-1:] if own.state == "failed"),

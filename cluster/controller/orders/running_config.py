@@ -5,7 +5,7 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment
 from moesaic.cluster.download.model_folder import is_from_hub
-from moesaic.cluster.layout.beside import with_sizes
+from moesaic.cluster.layout.pool_sizes import with_sizes
 
 
 def running_config(state: ClusterState) -> Config:
@@ -16,8 +16,12 @@ def running_config(state: ClusterState) -> Config:
 
 def _with_present_sizes(deployment: Deployment) -> Config:
     sizes = deployment.starting_sizes
-    config = with_sizes(deployment.config, sizes["attention"], sizes["experts"])
+    config = with_sizes(deployment.config, sizes["attention"], sizes["experts"], sizes.get("prefill"))
     if not is_from_hub(config.model, folder := deployment.settings.folder):  # its path may have been relative
         router = config.router.model_copy(update={"model_name": deployment.name})
         config = config.model_copy(update={"model": str(folder), "router": router})
+    drafting = deployment.layout.attention.speculation
+    if drafting.draft_folder and not is_from_hub(drafting.draft_source, drafting.draft_folder):
+        speculation = config.speculation.model_copy(update={"draft_model": str(drafting.draft_folder)})
+        config = config.model_copy(update={"speculation": speculation})
     return config.model_copy(update={"groups": sizes["groups"], "autoscale": deployment.present_autoscale})

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Collection
 
 from moesaic.cluster.controller.rollouts.orders import find_deployment
 from moesaic.cluster.controller.state.cluster import ClusterState
@@ -32,6 +33,7 @@ def _resizable(state: ClusterState, given: str) -> Deployment:
 def scale(state: ClusterState, order: admin_pb2.ScaleRequest) -> None:
     deployment = _resizable(state, order.deployment)
     given = _given(order)
+    _check_has_prefill(deployment, given)
     targets = [target for target in deployment.targets if target.key in given]
     if not targets:
         raise InvalidRequestError("give a size for the attention pool or the expert pool, or a number of groups")
@@ -46,6 +48,7 @@ def scale(state: ClusterState, order: admin_pb2.ScaleRequest) -> None:
 def configure_autoscaler(state: ClusterState, order: admin_pb2.AutoscaleRequest) -> None:
     deployment = _resizable(state, order.deployment)
     given = _given(order)
+    _check_has_prefill(deployment, given)
     if deployment.autoscaler == "off" and given.keys() - {"attention_standby"}:
         raise InvalidRequestError("this deployment has no autoscaler: start it with autoscale.enabled")
     if not 0 <= given.get("attention_standby", 0) <= MAX_WORKERS:
@@ -67,14 +70,23 @@ def configure_autoscaler(state: ClusterState, order: admin_pb2.AutoscaleRequest)
         deployment.autoscaler = "paused" if given["paused"] else "on"
 
 
+def _check_has_prefill(deployment: Deployment, given: Collection[str]) -> None:
+    if not deployment.prefill.most and any(field.startswith("prefill") for field in given):
+        raise InvalidRequestError(
+            "this deployment has no prefill pool: deploy the model with prefill.workers=1 or more"
+        )
+
+
 def _check_size(deployment: Deployment, target: Target, field: str, size: int) -> None:
-    if not target.wanted and not deployment.settings.has_experts:
+    lacks_pool = target is deployment.experts and not target.wanted
+    if lacks_pool and not deployment.settings.has_experts:
         raise InvalidRequestError("this is a dense model, which has no experts, so there is no expert pool to resize")
-    if not target.wanted:
+    if lacks_pool:
         raise InvalidRequestError("the experts are colocated (experts.workers is 0), so they have no pool to resize")
-    if not target.fewest <= size <= target.most:
-        why = f" ({target.key}.copies)" if target.fewest > 1 else ""
-        raise InvalidRequestError(f"{field} must be from {target.fewest}{why} to {target.most}, not {size}")
+    fewest = target.fewest if field == target.key else max(target.fewest, 1)  # an empty pool shows no demand
+    if not fewest <= size <= target.most:
+        why = f" ({target.key}.copies)" if fewest > 1 else ""
+        raise InvalidRequestError(f"{field} must be from {fewest}{why} to {target.most}, not {size}")
 
 
 def set_size(deployment: Deployment, target: Target, decision: Decision) -> None:

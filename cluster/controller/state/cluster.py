@@ -3,7 +3,7 @@
 import enum
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from moesaic.cluster.config.deployments import listed_deployments
@@ -14,12 +14,14 @@ from moesaic.cluster.controller.processes.waits import Changes
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
 from moesaic.cluster.controller.state.groups import Group, Record, Worker
 from moesaic.cluster.controller.state.rollout import Phase, Rollout
-from moesaic.cluster.layout.free_capacity import FreeCapacity
+from moesaic.cluster.layout.config_to_settings import router_settings
+from moesaic.cluster.layout.free_capacity import CrampedCapacity, FreeCapacity
 from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.policies.groups import router_share
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.admin_pb2 import Loss, RouterStatus
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.router_report import RouterReport
 from moesaic.protos.contracts.settings import RouterSettings
 from moesaic.protos.process.network import Address
@@ -116,12 +118,13 @@ class ClusterState(Record):
         deployments = {}
         ranks: dict[str, int] = {}
         for number, ((own, share), layout) in enumerate(zip(listed_deployments(config), layouts, strict=True), 1):
-            deployment = Deployment.first(own, layout, ranks.setdefault(layout.router.deployment.name, number))
+            deployment = Deployment.first(own, layout, ranks.setdefault(layout.deployment.name, number))
             deployment.enter(Stage.SERVING)
             deployment.share = share
             deployment.has_served = True
             deployments[number] = deployment
-        return cls(config, deployments[1].layout.router, deployments, slots, nodes, len(deployments) + 1)
+        without_secrets = replace(router_settings(config, layouts[0].deployment, secret=""), tenants=(), fallback=None)
+        return cls(config, without_secrets, deployments, slots, nodes, len(deployments) + 1)
 
     @property
     def by_traffic(self) -> list[Deployment]:
@@ -183,7 +186,7 @@ class ClusterState(Record):
         if not all(pool.is_complete for group in deployment.serving_groups for pool in group.pools):
             return False
         for router, share in self.router_shares(deployment).items():
-            attention = {worker.id for group in share for worker in group.attention.in_state(State.READY)}
+            attention = {worker.id for group in share for worker in group.callers_in(State.READY)}
             if not (router.report and attention <= router.report.open_jobs.keys() & router.report.in_service):
                 return False
         return True
@@ -216,7 +219,9 @@ class ClusterState(Record):
     def _capacity(self, own: Deployment, others: list[tuple[Resources, Node]]) -> FreeCapacity:
         workers = [worker.layout for worker in own.active_workers]
         groups = max(own.group_count.wanted, own.group_count.max, len(own.groups))
-        pool_size = own.experts.wanted
+        sizes = own.sizes
         if (rollout := self.rollout) and own.is_cramped and own.number in rollout.full_sizes:
-            pool_size = rollout.full_sizes[own.number]["experts"]  # so that its first worker leaves room for more
-        return FreeCapacity(own.config, own.layout, self.nodes, workers, pool_size, groups, others, own.is_cramped)
+            sizes = rollout.full_sizes[own.number]  # so that its first workers leave room for more
+        wanted = {role: sizes.get(role.key, 0) * sizes["groups"] for role in Role}
+        kind = CrampedCapacity if own.is_cramped else FreeCapacity
+        return kind(own.config, own.layout, self.nodes, workers, sizes["experts"], groups, others, wanted)

@@ -5,10 +5,19 @@ from enum import StrEnum
 from typing import Literal, Self
 
 from moesaic.cluster.config.deployments import overlay
-from moesaic.cluster.config.schema import AttentionBounds, AutoscaleConfig, Config, ExpertBounds, GroupBounds, or_auto
+from moesaic.cluster.config.schema import (
+    AttentionBounds,
+    AutoscaleConfig,
+    Config,
+    ExpertBounds,
+    GroupBounds,
+    PrefillBounds,
+    or_auto,
+)
 from moesaic.cluster.controller.state.groups import Group, Pool, PoolTarget, Record, Target, Worker
 from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.layout.pool_sizes import group_bounds
+from moesaic.cluster.policies.autoscaler import PrefillTotals
 from moesaic.protos.admin_pb2 import Decision
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.roles import Role
@@ -32,6 +41,7 @@ class Deployment(Record):
     layout: Layout  # as at the start, and without secrets
     attention: PoolTarget
     experts: PoolTarget
+    prefill: PoolTarget  # whose `most` is 0 if the deployment has no such pool
     group_count: Target
     groups: dict[int, Group]  # by number, oldest first
     rank: int  # of its name: the number of the first deployment that had it
@@ -44,6 +54,7 @@ class Deployment(Record):
     decisions: list[Decision] = field(default_factory=list)  # the latest changes of size
 
     expert_rows: list[list[float]] = field(init=False, default_factory=list)  # the recent load, by layer and expert
+    prefill_totals: PrefillTotals = field(init=False, default=PrefillTotals())  # of all its workers, as far as measured
     offered_qps: float = field(init=False, default=0.0)
     target_qps: float = field(init=False, default=0.0)
     busy_at_s: float | None = field(init=False, default=None)  # while it drains: when it may last have had a request
@@ -53,7 +64,7 @@ class Deployment(Record):
     def first(cls, config: Config, layout: Layout, rank: int) -> Self:
         """With the workers that the layout has."""
         workers = [replace(worker, settings=replace(worker.settings, secret="")) for worker in layout.workers]
-        layout = replace(layout, workers=workers, router=replace(layout.router, secret="", tenants=(), fallback=None))
+        layout = replace(layout, workers=workers)
         count = len(layout.placements)
 
         def new_target(role: Role, fewest: int) -> PoolTarget:
@@ -65,11 +76,12 @@ class Deployment(Record):
         attention = new_target(Role.ATTENTION, fewest=1)
         attention.standby = config.autoscale.attention.standby
         experts = new_target(Role.EXPERT, fewest=config.experts.copies)
+        prefill = new_target(Role.PREFILL, fewest=0)
+        prefill.most = prefill.most if prefill.wanted else 0
         least, most = group_bounds(config) if config.autoscale.enabled else (count, count)
         group_count = Target("groups", "groups", count, least, most, next_number=0, most=MAX_GROUPS)
-        deployment = cls(
-            config, layout, attention, experts, group_count, {}, rank, "on" if config.autoscale.enabled else "off"
-        )
+        autoscaler: Literal["on", "off"] = "on" if config.autoscale.enabled else "off"
+        deployment = cls(config, layout, attention, experts, prefill, group_count, {}, rank, autoscaler)
         for placement in layout.placements:
             deployment.add_group(placement)
         for own in workers:
@@ -91,7 +103,7 @@ class Deployment(Record):
 
     @property
     def settings(self) -> DeploymentSettings:
-        return self.layout.router.deployment
+        return self.layout.deployment
 
     @property
     def id(self) -> str:
@@ -110,8 +122,12 @@ class Deployment(Record):
         return self.layout.workers[0].settings.fingerprint
 
     @property
+    def pool_targets(self) -> list[PoolTarget]:
+        return [self.attention, self.experts, *([self.prefill] if self.prefill.most else [])]
+
+    @property
     def targets(self) -> list[Target]:
-        return [self.attention, self.experts, self.group_count]
+        return [*self.pool_targets, self.group_count]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -120,7 +136,7 @@ class Deployment(Record):
     @property
     def present_autoscale(self) -> AutoscaleConfig:
         """Its config's section, with the bounds that operators have set since."""
-        attention, experts, groups = self.attention, self.experts, self.group_count
+        attention, experts, prefill, groups = self.attention, self.experts, self.prefill, self.group_count
         standby = AutoscaleConfig(attention=AttentionBounds(standby=attention.standby))
         autoscale = overlay(self.config.autoscale, standby)
         if not autoscale.enabled:
@@ -128,6 +144,7 @@ class Deployment(Record):
         bounds = AutoscaleConfig(
             attention=AttentionBounds(min=attention.min, max=attention.max),
             experts=ExpertBounds(min=experts.min, max=experts.max) if experts.wanted else ExpertBounds(),
+            prefill=PrefillBounds(min=prefill.min, max=prefill.max) if prefill.most else PrefillBounds(),
             groups=GroupBounds(min=groups.min, max=groups.max),
         )
         return overlay(autoscale, bounds)
@@ -179,6 +196,7 @@ class Deployment(Record):
             number=self.group_count.next_number,
             attention=Pool(Role.ATTENTION, self.attention, []),
             experts=Pool(Role.EXPERT, self.experts, []),
+            prefill=Pool(Role.PREFILL, self.prefill, []),
             placement=placement or Placement(0, without_holders),
             has_experts=self.is_colocated or placement is not None,
         )
@@ -190,5 +208,4 @@ class Deployment(Record):
         return self.groups[worker.layout.need.group]
 
     def pool_of(self, worker: Worker) -> Pool:
-        group = self.group_of(worker)
-        return group.experts if worker.layout.need.role == Role.EXPERT else group.attention
+        return next(pool for pool in self.group_of(worker).pools if pool.role is worker.layout.need.role)

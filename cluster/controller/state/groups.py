@@ -1,6 +1,7 @@
 """The parts of a deployment: its groups, their pools and their workers, and the sizes that are wanted."""
 
 import asyncio
+import functools
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -23,7 +24,13 @@ class Record:
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, own.name) for own in fields(self) if own.init)
+        kind: type = type(self)
+        return kind, tuple(getattr(self, name) for name in _saved_names(kind))
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [own.name for own in fields(kind) if own.init]
 
 
 @dataclass(eq=False)
@@ -34,6 +41,7 @@ class Worker(Record):
     state: State = State.STARTING
     has_loaded: bool = False  # which is saved before it leaves the state of starting
     has_share: bool = False  # whether its group's placement was made for this worker, among others
+    binding: str = ""  # the NUMA nodes that its process has been bound to, in words
 
     process: Process | None = field(init=False, default=None)
     pid: int = field(init=False, default=0)
@@ -50,6 +58,12 @@ class Worker(Record):
     @property
     def id(self) -> str:
         return self.layout.settings.id
+
+    @property
+    def place(self) -> tuple[str | int, ...]:
+        """Its node's id and the numbers of its NUMA nodes, or nothing if it is not bound."""
+        numbers = [own.number for own in self.layout.need.numa]
+        return (self.layout.node.id, *numbers) if numbers else ()
 
     @property
     def is_stopping(self) -> bool:
@@ -123,11 +137,12 @@ class Pool(Record):
 
 @dataclass(eq=False)
 class Group(Record):
-    """An attention pool and an expert pool that are linked to each other, and the placement of their experts."""
+    """An expert pool, the attention and prefill pools that are linked to it, and the placement of their experts."""
 
     number: int
     attention: Pool
     experts: Pool  # which is empty if the experts are colocated
+    prefill: Pool  # which is empty unless the deployment has started with such workers
     placement: Placement
     has_experts: bool = True  # from when a complete expert pool has loaded them, until all their holders are lost
     is_draining: bool = False  # it is forgotten once its workers are gone
@@ -139,11 +154,19 @@ class Group(Record):
 
     @property
     def pools(self) -> tuple[Pool, ...]:
-        return self.attention, self.experts
+        return self.attention, self.experts, *([self.prefill] if self.prefill.target.most else [])
 
     @property
     def active_workers(self) -> list[Worker]:
-        return self.attention.active + self.experts.active
+        return self.callers + self.experts.active
+
+    @property
+    def callers(self) -> list[Worker]:
+        """The active workers that call the experts. Routers have a stream to each."""
+        return self.attention.active + self.prefill.active
+
+    def callers_in(self, *states: State) -> list[Worker]:
+        return self.attention.in_state(*states) + self.prefill.in_state(*states)
 
     @property
     def can_serve(self) -> bool:

@@ -53,6 +53,7 @@ _SPEED = {
     "float32": Constant(0.04, _PEAK, "assumed", "any float32 arithmetic, which uses no tensor cores"),
     "dense_tiles": Constant(0.7, "of that speed", "assumed", "dense layers, whose tiles are smaller than experts'"),
     "gpu_bandwidth": Constant(0.75, _PEAK, "assumed", "the memory bandwidth that GPU kernels reach"),
+    "numa_span": Constant(0.6, "of that rate", "assumed", "reading weights in a worker that spans NUMA nodes"),
     "upload_rate": Constant(25e9, "B/s", "assumed", "from host memory to each GPU"),
     "gpu_layer_s": Constant(50e-6, "s", "assumed", "the fixed cost of a layer on a GPU"),
     "cpu_layer_s": Constant(60e-6, "s", "assumed", "the fixed cost of a layer on a CPU"),
@@ -66,6 +67,7 @@ _SPEED = {
     "ipc_call_kernels": Constant(7, "kernels", "counted", "a micro-batch's calls on ipc, to any number of peers"),
     "ipc_pass_kernels": Constant(10, "kernels", "counted", "an expert worker's pass on ipc"),
     "small_kernel_s": Constant(3e-6, "s", "assumed", "one such kernel in a CUDA graph"),
+    "pull_rate": Constant(5e8, "B/s", "assumed", "pulling one prompt's KV cache from a prefill worker"),
     "router_rate": Constant(12_000, "tokens/s", "assumed", "what one router passes on"),
 }
 

@@ -22,6 +22,7 @@ class Hardware:
     disk_bytes: int
     card_bytes_per_s: float  # the most of a node's network that one GPU can use
     constants: Constants  # all rates, fixed costs and the price
+    numa_nodes: int = 1  # in each node
 
     @property
     def price(self) -> float:

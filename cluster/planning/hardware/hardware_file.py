@@ -71,6 +71,7 @@ class HardwareFile(Section):
     nodes: Annotated[Integer, Field(ge=1, le=MAX_NODES)] = 1
     price: Price | None = None
     cores: Count | None = None
+    numa_nodes: Annotated[Integer, Field(ge=1, le=64)] = 1
     memory: Size | None = None
     memory_rate: Rate | None = None
     cpu_rate: Rate | None = None
@@ -134,8 +135,9 @@ def _fill_in(file: HardwareFile) -> Hardware:
         gpus = 1 if file.gpu or file.gpu_memory else 0
     cores = file.cores or 12 * max(gpus, 1)
     name, sheet = _find_data_sheet(file) if gpus else ("", _UNLISTED)
+    in_numa_nodes = f" in {file.numa_nodes} NUMA nodes" if file.numa_nodes > 1 else ""
     return Hardware(
-        name=f"{gpus} x {name}" if gpus else f"{cores} cores",
+        name=f"{gpus} x {name}" if gpus else f"{cores} cores{in_numa_nodes}",
         origin=_GPU_ORIGIN if gpus else "given or typical figures",
         nodes=file.nodes,
         gpus=gpus,
@@ -144,6 +146,7 @@ def _fill_in(file: HardwareFile) -> Hardware:
         disk_bytes=file.disk or 2 << 40,
         card_bytes_per_s=math.inf if file.network_rate else sheet.network_bytes_per_s,
         constants=_constants(file, sheet, cores, gpus),
+        numa_nodes=file.numa_nodes,
     )
 
 
@@ -173,8 +176,8 @@ def _constants(file: HardwareFile, sheet: DataSheet, cores: int, gpus: int) -> C
 def _this_machine(dtype: str, kernels: str, flags: dict[str, Any]) -> Hardware:
     from moesaic.cluster.planning.hardware.microbenchmarks import describe_machine, measure_host  # imports torch
 
+    found = describe_machine()  # first, since measuring may bind this process
     memory_bytes, measured = measure_host(dtype, kernels)
-    found = describe_machine()
     if "gpus" in flags and "gpu" not in found:
         raise ConfigError("--gpus needs --hardware to name a GPU, since this machine has none")
     hardware = _fill_in(HardwareFile().model_copy(update=found | flags))

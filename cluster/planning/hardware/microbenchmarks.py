@@ -20,7 +20,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from huggingface_hub.constants import HF_HUB_CACHE
 from torch import int32
 
+from moesaic.cluster.machine.binding import Binding
 from moesaic.cluster.machine.limits import usable_bytes, usable_cores
+from moesaic.cluster.machine.numa import find_numa_nodes, worth_binding
 from moesaic.cluster.runtime.actor_classes import WORKERS
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.placement import Placement
@@ -47,19 +49,25 @@ _TIME_S = 1.0  # for each measurement
 
 
 def measure_host(dtype: str, kernel_set: str) -> tuple[int, dict[str, float]]:
-    """This machine's memory in bytes, and the constants that can be measured on its cores, by their names."""
+    """This machine's memory in bytes, and the constants that can be measured on its cores, by their names.
+
+    With several NUMA nodes it binds this process to the first, as a worker would be, and counts that one for all.
+    """
     memory_bytes = usable_bytes()
     for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker imports
         importlib.import_module(module)
     process_bytes = psutil.Process().memory_info().rss
-    kernels = load_kernels(kernel_set, getattr(torch, dtype), usable_cores())
+    if numa := worth_binding(find_numa_nodes(), usable_cores()):
+        Binding(numa[:1])
+    parts = len(numa) or 1
+    kernels = load_kernels(kernel_set, getattr(torch, dtype), numa[0].cores if numa else usable_cores())
     bytes_per_s, flops_per_s = _matmul_rates(kernels, memory_bytes)
     return memory_bytes, {
         "cpu_process": process_bytes,
-        "memory_rate": bytes_per_s,
-        "cpu_rate": flops_per_s,
-        "cpu_attention_rate": _attention_rate(kernels),
-        "cpu_recurrence_rate": _recurrence_rate(kernels),
+        "memory_rate": parts * bytes_per_s,
+        "cpu_rate": parts * flops_per_s,
+        "cpu_attention_rate": parts * _attention_rate(kernels),
+        "cpu_recurrence_rate": parts * _recurrence_rate(kernels),
         "cpu_layer_s": _layer_s(kernels),
         "cpu_report_s": _report_s(),
         **{f"{link}_call_s": call_s for link, call_s in _message_costs(kernels, dtype).items()},
@@ -70,6 +78,8 @@ def describe_machine() -> dict[str, Any]:
     """This machine's cores, disk and GPUs, by the keys of a hardware file."""
     folder = next(folder for folder in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if folder.is_dir())
     found = {"cores": usable_cores(), "disk": shutil.disk_usage(folder).total, "disk_rate": _disk_rate(folder)}
+    if numa := worth_binding(find_numa_nodes(), usable_cores()):
+        found |= {"cores": sum(node.cores for node in numa), "numa_nodes": len(numa)}
     if not torch.cuda.device_count():
         return found
     gpu = torch.cuda.get_device_properties(0)

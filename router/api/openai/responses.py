@@ -127,17 +127,20 @@ async def _send_events(call: Call, envelope: Json, generation: Generation | Forw
     options = reply_format.stream_options
     tokens = 0  # the generation's own count runs ahead of the stream
     has_large_fields = bool(choices.score_names) or reply_format.has_token_report
+    has_running_usage = options.include_usage and options.continuous_usage_stats
     await call.start_events()
     async for reply in generation.replies():
-        if not tokens:
+        is_first = not tokens
+        tokens = reply.usage.completion_tokens if reply.HasField("usage") else tokens + len(reply.token_ids)
+        if is_first or has_running_usage:  # otherwise the envelope stays the same, and is encoded only once
             envelope["system_fingerprint"] = generation.system_fingerprint or None
-        tokens = reply.usage.completion_tokens or tokens + len(reply.token_ids)
-        if options.include_usage:
-            envelope["usage"] = _usage(generation, tokens, reply_format) if options.continuous_usage_stats else None
+            if options.include_usage:
+                envelope["usage"] = _usage(generation, tokens, reply_format) if has_running_usage else None
+            opening = left_open(envelope)
         if has_large_fields:
             await call.event(await _large_event(envelope, reply, choices))
         else:
-            await call.event(envelope | {"choices": [choices.chunk(reply) | {"logprobs": None}]})
+            await call.event(b'%b"choices":[%b"logprobs":null}]}' % (opening, left_open(choices.chunk(reply))))
     if options.include_usage:
         envelope.pop("usage", None)
         await call.event(envelope | {"choices": [], "usage": _usage(generation, tokens, reply_format)})

@@ -90,8 +90,8 @@ class Page:
         self._history.add(self._sampler.sample())
 
     def _loads(self) -> dict[str, Load]:
-        """Each attention worker's load, by its id."""
-        pools = [deployment.workers for deployment in self._router.deployments.values()]
+        """Each attention or prefill worker's load, by its id."""
+        pools = [pool for deployment in self._router.deployments.values() for pool in deployment.pools]
         return {name: stream.load for pool in pools for name, stream in pool.streams.items()}
 
     def _refusal(self, request: Request) -> MoesaicError | None:

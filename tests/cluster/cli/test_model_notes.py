@@ -30,12 +30,14 @@ def store_head(folder, change):
 
 
 @pytest.mark.slow
-def test_the_start_warns_of_float16_and_of_a_head_that_contradicts_the_tie_flag(tmp_path):
+def test_the_start_warns_of_float16_of_an_untied_head_and_of_heads_that_cannot_be_split(tmp_path):
     folder = store_head(write_granite(tmp_path, torch.float16), 1)
-    with Serving(str(folder), settings={"experts.workers": 0}) as serving:
+    settings = {"experts.workers": 0, "attention.split": 2, "attention.kv_dtype": "int8"}
+    with Serving(str(folder), settings=settings) as serving:
         output = serving.wait_until_ready().output
     assert "float16, which runs as float32" in output
     assert "stores a head of its own" in output
+    assert "attention.split shares only prompts here" in output
 
 
 def test_there_is_no_note_on_a_chosen_dtype_or_a_copy_of_the_embeddings(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
-from moesaic.cluster.config.credentials import load_tenants, load_tls
-from moesaic.cluster.config.schema import TlsConfig
+from moesaic.cluster.config.credentials import load_fallback, load_tenants, load_tls
+from moesaic.cluster.config.schema import FallbackConfig, TlsConfig
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.errors import ConfigError
 
@@ -91,3 +91,8 @@ def test_tls_files_are_checked(tmp_path):
     ]:
         with pytest.raises(ConfigError, match=cause):
             load_tls(TlsConfig(certificate=files[0], key=files[1]))
+
+
+def test_options_for_a_fallback_need_a_fallback():
+    with pytest.raises(ConfigError, match=r"router\.fallback needs an address"):
+        load_fallback(FallbackConfig(tls=True))

@@ -57,8 +57,7 @@ def first_state(model, folder, nodes=tuple(NODES), **settings):
     usual |= {"router.keys_file": folder / "keys.yaml", "router.grpc_port": 0, "attention.kv_cache": "64MiB"}
     config = load_config(None, [f"{key}={value}" for key, value in (usual | settings).items()])
     layout, *others = lay_out_all([(own, model) for own, _ in listed_deployments(config)], nodes)
-    deployment = replace(layout.router.deployment, vocab_size=LARGE_VOCABULARY + 1)
-    layout = replace(layout, router=replace(layout.router, deployment=deployment))
+    layout = replace(layout, deployment=replace(layout.deployment, vocab_size=LARGE_VOCABULARY + 1))
     return pickle.dumps(ClusterState.first(config, [layout, *others], list(nodes)))
 
 
@@ -100,6 +99,7 @@ class FakeCluster:
         self._faults_end_s = 0
         self._ever_saved = set()
         self._groups_that_served = set()
+        self.prompt_tokens_per_s = 0  # that each attention worker asks the prefill pool for
 
     # What a test does
 
@@ -227,7 +227,7 @@ class FakeCluster:
         shown = {own.pid for own in (*status.workers, *status.routers)}
         if shown != {host.pid for host in self.alive.values()} or any(own.is_frozen for own in self.alive.values()):
             return "a process is frozen, or the status shows other processes than there are"
-        ready = {own.id for own in status.workers if (own.role, own.state) == ("attention", "ready")}
+        ready = {own.id for own in status.workers if own.role != "expert" and own.state == "ready"}
         used = [own.in_service for own in routers]
         if set().union(*used) != ready or (len(ready) <= 64 and any(own != ready for own in used)):
             return "a router has the wrong workers"

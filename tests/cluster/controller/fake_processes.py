@@ -7,7 +7,7 @@ import pickle
 
 from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, RouterApi
 from moesaic.cluster.controller.processes.waits import Changes, now_s
-from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
+from moesaic.protos.admin_pb2 import PrefillStatus, StatusReply, WorkerStatus
 from moesaic.protos.contracts.router_report import DeploymentReport, PortState, RouterInfo, RouterReport
 from moesaic.protos.contracts.settings import WorkerInfo
 from moesaic.protos.errors import CheckpointError, ConfigError, UnavailableError
@@ -98,6 +98,9 @@ class FakeRouter:
             self._answers[number] = answers[number]
             del self._orders[number]
         self._changes.notify()
+
+    async def hand_over(self, worker_ids):
+        self.handed_over = worker_ids
 
     async def show_load(self, rows):
         pass
@@ -202,6 +205,7 @@ class FakeAttentionWorker(_FakeWorker):
         super().__init__(host, settings)
         self.peers, self.placement = expert_workers, placement
         self.attention = attention
+        self._prefill, self._counted_s = PrefillStatus(), now_s()
         self.world.check_links(host, expert_workers)
         if expert_workers and not self.links:
             raise UnavailableError(f"{settings.id}: it reaches no expert worker")
@@ -221,7 +225,20 @@ class FakeAttentionWorker(_FakeWorker):
 
     def _status(self):
         links = dict.fromkeys(self.links, "fake")
-        return WorkerStatus(kernels=self.kernels, links=links, placement_version=self.placement.version)
+        status = WorkerStatus(kernels=self.kernels, links=links, placement_version=self.placement.version)
+        if self.attention.prefill_min_tokens:
+            status.prefill.CopyFrom(self._count_prompts())
+        return status
+
+    def _count_prompts(self):
+        """A prefill worker computes 1,000 tokens a second."""
+        spent_s, self._counted_s = now_s() - self._counted_s, now_s()
+        if not self.settings.id.startswith("prefill"):
+            self._prefill.asked_tokens += round(spent_s * self.world.prompt_tokens_per_s)
+        elif self.world.prompt_tokens_per_s:
+            self._prefill.delivered_tokens += round(spent_s * 500)
+            self._prefill.busy_s += spent_s / 2
+        return self._prefill
 
 
 class FakeExpertWorker(_FakeWorker):

@@ -15,6 +15,7 @@ HOST_METHODS = {
     "pid": lambda host: host.pid,
     "version": lambda host: __version__,
     "progress": lambda host: host.progress,
+    "bind": lambda host, nodes: (",".join(str(node.number) for node in nodes), ""),
     "fetch": lambda host, model, folder, *options: folder,
     "info": lambda host: host.object and host.object.info,
     "settings": lambda host: host.object.settings,

@@ -45,6 +45,13 @@ def running_cluster(tiny, request):
 
 
 @pytest.fixture
+def on_one_link(request):
+    """For a test in which the kind of link plays no part."""
+    if request.node.callspec.params["running_cluster"] != "shm":
+        pytest.skip("it runs on shm")
+
+
+@pytest.fixture
 def cluster(running_cluster):
     cluster = running_cluster()
     cluster.client.autoscale(paused=True, attention_min=1)
@@ -110,6 +117,7 @@ def test_a_frozen_worker_is_passed_over_and_taken_back(client, streams, role):
     await_settled(client)
 
 
+@pytest.mark.usefixtures("on_one_link")
 def test_nothing_shrinks_until_a_worker_that_stays_frozen_is_given_up(client, streams):
     resize(client, attention=3, experts=4)
     worker = ready_workers(client, "expert")[0]
@@ -137,6 +145,7 @@ def test_serving_goes_on_without_a_controller_and_its_successor_adopts_the_worke
     assert len({w.pid for w in after.workers} & {w.pid for w in before.workers}) == 2
 
 
+@pytest.mark.usefixtures("on_one_link")
 def test_bad_orders_are_refused_by_name(client):
     wanted = client.status().scaling.pools["attention"].wanted
     for order, cause in [
@@ -150,6 +159,7 @@ def test_bad_orders_are_refused_by_name(client):
     assert (scaling.pools["attention"].wanted, scaling.autoscaler) == (wanted, "paused")
 
 
+@pytest.mark.usefixtures("on_one_link")
 def test_the_autoscaler_sums_the_routers_and_follows_its_bounds(cluster, client):
     resize(client, attention=1, experts=2)
     status = client.status()
@@ -168,6 +178,7 @@ def test_the_autoscaler_sums_the_routers_and_follows_its_bounds(cluster, client)
     assert f'moesaic_pool_grown_total{{role="attention"}} {grown}.0' in metrics
 
 
+@pytest.mark.usefixtures("on_one_link")
 def test_a_dead_router_frees_its_requests_and_is_replaced_on_its_ports(client):
     router = client.status().routers[1]
     with Client(router.grpc_address, resume_timeout_s=0) as other:

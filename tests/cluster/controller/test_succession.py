@@ -93,7 +93,7 @@ def test_ray_stores_no_key_and_no_secret(cluster):
     [state] = [pickle.loads(value) for value in cluster.ray.saved_values() if not value.isdigit()]
     layout = state.default_deployment.layout
     workers = [*layout.workers, *(worker.layout for worker in state.active_workers)]
-    assert {layout.router.secret, *(worker.settings.secret for worker in workers)} == {""}
+    assert {state.router_settings.secret, *(worker.settings.secret for worker in workers)} == {""}
 
 
 def test_a_new_controller_gives_new_hosts_the_keys_and_the_secret_of_the_old(cluster):

@@ -9,12 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from moesaic.cluster.convert.quantize_checkpoint import Options, convert
+from moesaic.cluster.convert.options import Options
+from moesaic.cluster.convert.quantize_checkpoint import convert
 from moesaic.protos.errors import CheckpointError, ConfigError
 from moesaic.workers.kernels.formats import Quantization
+from moesaic.workers.models.checkpoint.read_tensors import read_tensor
 from moesaic.workers.models.model import open_model
-from moesaic.workers.quantization import writer
-from moesaic.workers.quantization.rounding import round_calibrated
+from moesaic.workers.quantization import parts, writer
+from moesaic.workers.quantization.rounding import Inputs, round_calibrated
 from tests.support.checkpoints import write_granite
 from tests.support.clusters import bits, start_cluster, wait_for
 from tests.support.compressed import QUANTIZABLE, decompress
@@ -49,8 +51,29 @@ def test_the_library_reads_the_output_as_we_do_and_it_is_close(source, tmp_path,
     assert 0 < (scores - prompt_scores(source, TOKENS)).abs().median() < most_error
 
 
-def test_quantized_experts_give_the_same_bits_on_any_topology_and_tier(source, tmp_path, cache_home):
-    convert(str(source), tmp_path / "out", Options(4, skip_layers="0", calibration_tokens=256))
+def test_dense_covers_attention_and_a_tied_head_but_no_router_and_no_skipped_layer(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_SLICE_ELEMENTS", 192 * 100)
+    convert(str(source), tmp_path / "out", Options(8, skip_layers="1", calibration_tokens=512, dense_bits=4))
+    original, model = open_model(source), open_model(tmp_path / "out")
+    assert original.spec.tied_embeddings
+    assert not model.spec.tied_embeddings
+    assert model.weights.head.quantization.name == "int4"
+    forms = [layer.mixer.output.weights[0].quantization for layer in model.weights.layers]
+    assert [form and form.name for form in forms] == ["int4", None, "int4"]
+    assert not any(layer.gate.matrix.weights[0].quantization for layer in model.weights.moe_layers)
+    assert torch.equal(*(read_tensor(own.weights.embedding, torch.float32) for own in (original, model)))
+
+
+def test_the_first_quarter_of_the_layers_has_int8_dense_weights_in_place_of_int4(tmp_path):
+    source = write_granite(tmp_path / "source", num_hidden_layers=4, **QUANTIZABLE)
+    convert(str(source), tmp_path / "out", Options(4, calibration_tokens=512, dense_bits=4))
+    layers = open_model(tmp_path / "out").weights.layers
+    assert [layer.mixer.output.weights[0].quantization.bits for layer in layers] == [8, 4, 4, 4]
+    assert {layer.feed_forward.expert_format.gated.bits for layer in layers} == {4}
+
+
+def test_quantized_weights_give_the_same_bits_on_any_topology_and_tier(source, tmp_path, cache_home):
+    convert(str(source), tmp_path / "out", Options(4, skip_layers="0", calibration_tokens=256, dense_bits=4))
     requests = [(TOKENS[:length], {"max_tokens": 6, "seed": 1, "logprobs": 2}) for length in (1, 9, 80)]
     with start_cluster(tmp_path / "out", {"dtype": "bfloat16"}) as cluster:
         alone = [bits(cluster.client.generate(prompt, **options)) for prompt, options in requests]
@@ -68,7 +91,8 @@ def test_calibration_lowers_the_error_of_products():
     weights, rows = torch.randn(2, 40, 64), torch.randn(2, 900, 64) @ (torch.randn(64, 64) * torch.rand(64, 1) ** 4)
 
     def error(moments):
-        values = round_calibrated(weights, moments, Quantization(4, 32), torch.bfloat16).values
+        rounded = round_calibrated(weights, list(map(Inputs.of, moments)), Quantization(4, 32), torch.bfloat16)
+        values = torch.stack([own.values() for own in rounded])
         return (rows @ (values - weights).mT).square().mean()
 
     assert (
@@ -83,6 +107,9 @@ def test_calibration_lowers_the_error_of_products():
         (Options(8, skip_layers="2-1"), "not '2-1'"),
         (Options(8, skip_layers="0, 1 - 2"), "leaves no layer"),
         (Options(8, group_size=96), "divides the experts' dimensions, 192 and 64, and 96 is not"),
+        (Options(None), "mixed needs --target-size"),
+        (Options(4, target_bytes=10**6), "--target-size is for --quantization mixed"),
+        (Options(8, calibration="text", dense_bits=8), "int8 needs none"),
     ],
 )
 def test_bad_options_are_named_and_leave_nothing(source, tmp_path, options, cause):
@@ -132,6 +159,7 @@ def test_a_killed_conversion_leaves_nothing_that_loads(source, tmp_path):
 def test_the_output_names_its_format_version_and_follows_the_umask(source, tmp_path):
     convert(str(source), tmp_path / "out", Options(8))
     config = json.loads((tmp_path / "out" / "config.json").read_text())
-    assert config.pop("quantization_config")["moesaic_format_version"] == 1
+    described = config.pop("quantization_config")
+    assert (described["moesaic_format_version"], described["moesaic_activations"]) == (1, "int8")
     assert config == json.loads((source / "config.json").read_text())
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1

@@ -12,8 +12,8 @@ from moesaic.cluster.layout.node_assignment import Node
 from moesaic.cluster.machine.limits import usable_bytes
 from moesaic.protos.contracts.settings import RoceSettings
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 from moesaic.workers.models.model import open_model
+from tests.cluster.layout.large_models import enlarged
 from tests.support.checkpoints import write_granite
 
 GIB = 1 << 30
@@ -56,7 +56,6 @@ def test_workers_spread_over_the_nodes_that_offer_cores(lay):
         ("experts.copies=3", "experts.copies is 3, but there are only 2 expert workers"),
         ("autoscale={enabled: true, attention: {min: 5}}", "autoscale.attention.min is 5, which is above its max of 4"),
         ("autoscale.enabled=true experts.workers=5", "experts.workers is 5, which is above the autoscale.experts.max"),
-        ("router.fallback.tls=true", "router.fallback needs an address"),
         ("max_model_len=5000", "5000, but the model's context is 4096"),
     ],
 )
@@ -94,14 +93,6 @@ def test_a_survivor_takes_only_the_memory_that_its_node_has_left(lay):
     room, survivor = FreeCapacity(load_config(), layout, SMALL, layout.workers[:2], 2), layout.workers[1]
     assert room.dram_budget(survivor, GIB) is None
     assert 2 * GIB < room.dram_budget(survivor, 20 * GIB) < 7 * GIB
-
-
-def enlarged(layer):
-    """With experts of 768 MiB."""
-    matrix = replace(layer.feed_forward.experts[0].gate, shape=(8192, 8192))
-    return replace(
-        layer, feed_forward=replace(layer.feed_forward, experts=(ExpertWeights(matrix, matrix, matrix),) * 8)
-    )
 
 
 @pytest.mark.parametrize(
@@ -162,6 +153,7 @@ def test_no_node_gives_more_gpus_than_it_has(lay):
         (0, ["exchange.link=nccl"], "needs both pools on GPUs"),
         (0, ["exchange.link=ipc"], "exchange.link is ipc, which needs both pools on GPUs"),
         (2, ["exchange.link=ipc", "exchange.format=compact"], "ipc, which has only exchange.format=exact"),
+        (1, ["activations=int8"], "activations is int8, which needs a checkpoint with int4 or int8 weights"),
         (1, ["activations=fp8"], "activations is fp8, which needs a checkpoint with FP8 weights"),
         (1, ["experts.hbm=1KiB"], "experts.hbm is 1.0 KiB"),
     ],

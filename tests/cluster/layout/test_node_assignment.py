@@ -17,7 +17,7 @@ LIMITED = st.builds(Resources, st.sampled_from(Role), st.just("cpu"), SIZES, SIZ
 def has_room(node, workers):
     """Whether the node can take the last of these workers beside the others."""
     new = workers[-1]
-    in_pool = [worker for worker in workers if worker.role == new.role]
+    in_pool = [worker for worker in workers if worker.role.attends == new.role.attends]
     return (
         node.cpus > 0
         and sum(worker.memory_bytes for worker in workers) <= node.memory_bytes

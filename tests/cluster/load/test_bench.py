@@ -59,7 +59,7 @@ def requests_file(tmp_path):
 def test_a_cluster_gets_prompts_of_the_asked_length_that_share_only_their_prefix(tmp_path, api):
     folder = write_tokenizer(tmp_path, byte_level())
     with ScriptedCluster(folder, router={"tenants": (Tenant("ann", "ann-key-1"),)}) as cluster:
-        lengths = ("--prompt-tokens", 1000, "--prefix-tokens", 500, "--output-tokens", 7, "--api", api)
+        lengths = ("--prompt-tokens", 1000, "--prefix-tokens", 500, "--output-tokens", 7, "--api", api, "--seed", 1)
         summary = bench(cluster.url, *lengths, "--requests", 20, "--concurrency", 1, "--api-key", "ann-key-1", "--json")
         with pytest.raises(MoesaicError, match="status 401: this cluster needs an API key"):
             bench(cluster.url)

@@ -47,6 +47,12 @@ def test_sizes_from_the_config_are_those_of_the_checkpoint(tiny):
     )
 
 
+def test_an_int8_kv_cache_takes_17_bytes_for_every_32(large):
+    layout = "--hardware", "H100", "--set", "attention.workers=1", "--set", "experts={workers: 2, device: cpu}"
+    plain, small = (plan(large, *layout, "--set", f"attention.kv_dtype={own}") for own in ("auto", "int8"))
+    assert 32 * small["attention"]["gpu"]["KV cache"] == 17 * plain["attention"]["gpu"]["KV cache"]
+
+
 def test_link_memory_is_that_of_the_real_buffers(large):
     figures = plan(
         large,

@@ -12,7 +12,9 @@ HERE = Path(__file__).parent / "native"
 WORKERS = Path(__file__).parents[3] / "workers"
 MAILBOXES = WORKERS / "exchange" / "native"
 SOURCES = [*HERE.glob("*.cpp"), *(path for path in MAILBOXES.glob("*.cpp") if path.name != "binding.cpp")]
-SOURCES += [WORKERS / "kernels" / "native" / f"{name}.cpp" for name in ("kernels", "pool", "portable")]
+SOURCES += [
+    WORKERS / "kernels" / "native" / f"{name}.cpp" for name in ("kernels", "experts", "packing", "pool", "portable")
+]
 FLAGS = ["-std=c++17", "-O1", "-g1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", "-pthread"]
 ADDRESS, THREAD = "address,undefined", "thread"
 ONE_THREAD = ["fuzzed_shared_calls", "stopped_senders"]

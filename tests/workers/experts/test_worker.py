@@ -41,7 +41,7 @@ def test_a_shard_cut_short_after_it_was_checked_is_named(tiny, tmp_path):
 )
 def test_a_client_is_told_which_shard_broke_while_it_served(tiny, tmp_path, cache_home, settings):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    with start_cluster(folder, settings | {"experts.dram": "200KiB"}) as cluster:
+    with start_cluster(folder, settings | {"experts.dram": "200KiB", "experts.disk_cache": "off"}) as cluster:
         assert cluster.client.generate("hello", max_tokens=2).token_ids
         (folder / "model.safetensors").write_bytes(b"")
         with pytest.raises(UnavailableError, match=r"model/model\.safetensors was cut short"):

@@ -20,19 +20,24 @@ KERNEL_SETS += [pytest.param("triton", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="session")
-def emulated_leaves(tmp_path_factory, worker_id):
-    """Built once for all the run's processes."""
+def emulation(tmp_path_factory, worker_id):
+    """The library with the emulated kernel sets. It is built once for all the run's processes."""
     own = tmp_path_factory.getbasetemp()
     library = (own if worker_id == "master" else own.parent) / "avx512_bf16.so"
     flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", "-shared", "-fPIC"]
-    command = ["c++", *flags, "-I", HERE / "emulation", NATIVE / "avx512_bf16.cpp", NATIVE / "amx.cpp", "-o", library]
+    sources = [NATIVE / name for name in ("avx512_bf16.cpp", "amx.cpp", "integer/amx.cpp")]
+    command = ["c++", *flags, "-I", HERE / "emulation", *sources, "-o", library]
     with library.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
             subprocess.run(command, check=True)
-    loaded = ctypes.CDLL(str(library))
-    loaded.moesaic_amx.restype = ctypes.c_void_p
-    addresses = ctypes.addressof(ctypes.c_char.in_dll(loaded, "moesaic_avx512_bf16")), loaded.moesaic_amx()
+    return ctypes.CDLL(str(library))
+
+
+@pytest.fixture(scope="session")
+def emulated_leaves(emulation):
+    emulation.moesaic_amx.restype = ctypes.c_void_p
+    addresses = ctypes.addressof(ctypes.c_char.in_dll(emulation, "moesaic_avx512_bf16")), emulation.moesaic_amx()
     return dict(zip(EMULATED, addresses, strict=True))
 
 
@@ -47,12 +52,16 @@ def dtype(request, kernel_set):
     return getattr(torch, request.param)
 
 
-def pytest_collection_modifyitems(items):
-    """The C++ kernels have no float16, and in float32 `amx` is `avx512_bf16`."""
+def pytest_collection_modifyitems(config, items):
+    """The C++ kernels have no float16, and in float32 `amx` is `avx512_bf16`. What runs here is not emulated."""
+    needless = [] if config.getoption("emulate") else [f"{name}_emulated" for name in available_kernels()]
 
     def exists(item):
         given = item.callspec.params if hasattr(item, "callspec") else {}
-        if str(given.get("kernel_set")).startswith("amx"):
+        if any(name in item.name for name in needless):
+            return False
+        is_too_slow_for_all = given.get("kernel_set") == "triton" and item.path.name == "test_int8_cache.py"
+        if is_too_slow_for_all or str(given.get("kernel_set")).startswith("amx"):
             return given.get("dtype") in (None, "bfloat16")
         return given.get("dtype") != "float16" or given.get("kernel_set") in (None, "reference", "triton")
 

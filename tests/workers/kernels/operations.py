@@ -34,6 +34,16 @@ def random_experts(count, form, dtype):
     return [random_expert(form, dtype) for _ in range(count)]
 
 
+def uneven_rows(tokens, width, dtype=torch.bfloat16):
+    """Their sizes differ by token and by column, so that one scale for all would lose the small ones."""
+    sizes = 4.0 ** torch.randint(-6, 2, (tokens, width // 32, 1))
+    return (torch.randn(tokens, width // 32, 32) * sizes).flatten(1).to(dtype)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected).norm(dim=1) / expected.norm(dim=1)).max()
+
+
 def random_ids(tokens, experts, top_k):
     """Distinct experts for each token, with a quarter of them left out."""
     ids = torch.rand(tokens, experts).argsort()[:, :top_k].int()
@@ -72,7 +82,12 @@ def latent_norm(shape):
     return torch.linspace(0.5, 1, shape.rank)
 
 
-def run_attention(kernels, heads, sequences, cuts):
+def int8_block_bytes(heads):
+    widths = [heads.rank, heads.rotary] if isinstance(heads, Latent) else [heads.dim] * 2 * heads.kv_heads
+    return BLOCK_TOKENS * sum(map(formats.int8_part_bytes, widths))
+
+
+def run_attention(kernels, heads, sequences, cuts, int8=False):
     """RoPE and attention over each sequence's inputs, in steps that begin at `cuts`.
 
     With a window, heads also have sinks, and only a part of them rotates.
@@ -83,7 +98,9 @@ def run_attention(kernels, heads, sequences, cuts):
     # A recycled block holds its last owner's values, which must not show.
     is_latent = isinstance(heads, Latent)
     block_shape = (BLOCK_TOKENS, heads.rank + heads.rotary) if is_latent else kernels.block_shape(heads)
-    cache = torch.full((sum(counts), *block_shape), torch.nan, dtype=kernels.dtype)
+    block_shape = (int8_block_bytes(heads),) if int8 else block_shape
+    stale = -1 if int8 else torch.nan  # two such bytes are a NaN as a scale
+    cache = torch.full((sum(counts), *block_shape), stale, dtype=torch.int8 if int8 else kernels.dtype)
     longest = max(map(len, sequences))
     rotations = rotations_for(heads, longest)
 
@@ -100,15 +117,17 @@ def run_attention(kernels, heads, sequences, cuts):
         )
         paging = Paging(*(torch.tensor(field, dtype=torch.int32) for field in fields))
         qkv = torch.stack([sequences[s][position] for s, position in tokens])
-        out = (_latent_step if is_latent else _grouped_step)(kernels, heads, qkv, rotations, paging, cache)
+        out = attention_step(kernels, heads, qkv, rotations, paging, cache)
         for s, span in spans.items() if not is_latent and heads.window else ():
-            cache[tables[s][: max(span.stop + 1 - heads.window, 0) // BLOCK_TOKENS]] = torch.nan  # they are freed
+            cache[tables[s][: max(span.stop + 1 - heads.window, 0) // BLOCK_TOKENS]] = stale  # they are freed
         for (s, _), row in zip(tokens, out, strict=True):
             results[s].append(row)
     return [torch.stack(rows) for rows in results]
 
 
-def _grouped_step(kernels, heads, qkv, rotations, paging, cache):
+def attention_step(kernels, heads, qkv, rotations, paging, cache):
+    if isinstance(heads, Latent):
+        return _latent_step(kernels, heads, qkv, rotations, paging, cache)
     queries = kernels.rope(qkv, heads, rotations, paging, cache)
     return kernels.attend(queries, heads, attention_scale(heads), paging, cache, sinks_for(heads))
 

@@ -3,6 +3,7 @@
 A result is rounded to the model's dtype wherever the interface calls it rows, and nowhere else.
 """
 
+import functools
 import math
 
 import torch
@@ -74,6 +75,13 @@ def through_fp8(rows, weights_group):
     return ((levels / steps).round() * steps * scales).flatten(1)
 
 
+def through_int8(rows, weights_group):
+    """Each run of a row as the nearest whole numbers, on a scale that makes its largest element 127."""
+    runs = rows.float().unflatten(1, (-1, math.gcd(weights_group, 128)))
+    sizes = runs.abs().amax(2, keepdim=True).clamp(min=2.0**-100).double()
+    return ((runs * (127 / sizes).float()).round() * sizes / 127).flatten(1)
+
+
 def norm_heads(qkv, heads, weights, eps, clip):
     out, start = qkv.double(), 0
     for count, weight in zip((heads.query_heads, heads.kv_heads), weights, strict=False):
@@ -116,15 +124,17 @@ def activate(sums, activation):
     return gate / (1 + (-gate).exp()) * up
 
 
-def experts(form, all_parts, rows, ids, rounded_bits=(), fp8_rows=False):
-    """A row for each id that is not negative. Weights that are stored in `rounded_bits` are rounded to the dtype."""
+def experts(form, all_parts, rows, ids, rounded_bits=(), through=None):
+    """A row for each id that is not negative. Weights that are stored in `rounded_bits` are rounded to the dtype.
+    Rows go `through` a function such as `through_fp8` before each matrix.
+    """
 
     def values(matrix, quantization, inputs):
         is_rounded = quantization and quantization.bits in rounded_bits and quantization.name != "nvfp4"
         return rounded(weights_of(matrix, quantization, inputs), rows.dtype if is_rounded else torch.float64)
 
     def inputs(values, quantization):
-        return through_fp8(values, quantization.group) if fp8_rows else values
+        return through(values, quantization.group) if through else values
 
     outputs = []
     for parts in all_parts:
@@ -146,8 +156,19 @@ def combine(outputs, order, weights):
     return total
 
 
-def attention(heads, inputs, dtype):
-    """What `run_attention` gives for one sequence: here all at once, with a mask and no cache."""
+def through_int8_cache(vectors):
+    """Each run of 32 elements as multiples of its largest magnitude / 127, which is rounded to bfloat16."""
+    runs = vectors.split(32, dim=-1)
+    scales = [rounded(run.abs().amax(-1, keepdim=True) / 127, torch.bfloat16).clamp(min=2.0**-100) for run in runs]
+    return torch.cat([(run / scale).round() * scale for run, scale in zip(runs, scales, strict=True)], dim=-1)
+
+
+def attention(heads, inputs, dtype, cached=None):
+    """What `run_attention` gives for one sequence: here all at once, with a mask and no cache.
+
+    `cached` gives what a cache makes of each part of an entry, if it does not just round it to the dtype.
+    """
+    cached = cached or functools.partial(rounded, dtype=dtype)
     length, inputs = len(inputs), inputs.double()
     turns = torch.complex(*rotations_for(heads, length).double().chunk(2, dim=1))[:, None]
     half = turns.shape[2]
@@ -160,13 +181,14 @@ def attention(heads, inputs, dtype):
         widths = [heads.heads * heads.rank, heads.heads * heads.rotary, heads.rank, heads.rotary]
         absorbed, turning, latent, key = inputs.split(widths, dim=1)
         queries = torch.cat([absorbed.view(length, heads.heads, -1), rotate(turning.view(length, heads.heads, -1))], 2)
-        values = rms_norm(latent, latent_norm(heads), LATENT_EPS)[:, None]
-        keys, window, sinks = torch.cat([values, rotate(key[:, None])], dim=2), 0, None
+        values = cached(rms_norm(latent, latent_norm(heads), LATENT_EPS)[:, None])
+        keys, window, sinks = torch.cat([values, cached(rotate(key[:, None]))], dim=2), 0, None
     else:
         counts = [heads.query_heads, heads.kv_heads, heads.kv_heads]
         queries, keys, values = inputs.view(length, -1, heads.dim).split(counts, dim=1)
-        queries, keys, window, sinks = rotate(queries), rotate(keys), heads.window, sinks_for(heads)
-    queries, keys, values = (rounded(part, dtype) for part in (queries, keys, values))
+        queries, keys, values = rotate(queries), cached(rotate(keys)), cached(values)
+        window, sinks = heads.window, sinks_for(heads)
+    queries = rounded(queries, dtype)
     distances = torch.arange(length)[:, None] - torch.arange(length)
     is_seen = (distances >= 0) & (distances < (window or length))
     outputs = []

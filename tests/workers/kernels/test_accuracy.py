@@ -144,6 +144,15 @@ def test_rope_and_attention(kernels, dtype, heads, lengths):
     assert_close(torch.cat(actual), torch.cat([oracle.attention(heads, own, dtype) for own in sequences]), dtype)
 
 
+def test_attention_follows_scores_that_rise_far_above_all_earlier_ones(kernels, dtype):
+    heads = Heads(1, 1, 32)
+    [qkv] = random_sequences(heads, [270])
+    qkv[:, 15] = 8  # an element that rotates slowly
+    qkv[:, 32 + 15] = (torch.arange(270) - 170) // 40 * 4
+    [actual] = run_attention(kernels, heads, [qkv], cuts=[0])
+    assert_close(actual, oracle.attention(heads, qkv, dtype), dtype)
+
+
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (7, 3), (70, 8), (5, 5)])
 def test_gate(kernels, dtype, experts, top_k):
     rows, weight = torch.randn(21, 45).to(dtype), (torch.randn(experts, 45) / 4).to(dtype)

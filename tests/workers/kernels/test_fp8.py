@@ -11,7 +11,16 @@ from moesaic.workers.kernels.interface import Quantized
 from moesaic.workers.kernels.quantized import dequantize, to_fp8
 from tests.support.triton import FromHost, triton_kernels
 from tests.workers.kernels import oracle
-from tests.workers.kernels.operations import FP8, INT8, expert_table, random_experts, random_ids, run_experts
+from tests.workers.kernels.operations import (
+    FP8,
+    INT8,
+    expert_table,
+    random_experts,
+    random_ids,
+    relative_error,
+    run_experts,
+    uneven_rows,
+)
 
 # Blocks of 128, with a sum long enough to be cut; and one scale for each whole row.
 BLOCKS = ExpertFormat(640, 128, Quantization(8, 128, True, shared=True), Quantization(8, 128, True, shared=True))
@@ -28,16 +37,6 @@ def rounding(request):
     if ON_GPU and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8")
     return FromHost(triton_kernels(DTYPE, "fp8"))
-
-
-def uneven_rows(tokens, width):
-    """Their sizes differ by token and by column, so that one scale for all would lose the small ones."""
-    sizes = 4.0 ** torch.randint(-6, 2, (tokens, width // 32, 1))
-    return (torch.randn(tokens, width // 32, 32) * sizes).flatten(1).to(DTYPE)
-
-
-def relative_error(actual, expected):
-    return ((actual.double() - expected).norm(dim=1) / expected.norm(dim=1)).max()
 
 
 @pytest.mark.parametrize("group", [32, 128])
@@ -77,7 +76,7 @@ def test_experts_take_fp8_rows_and_the_same_bits_in_any_batch_or_rounded_elsewhe
     table, rows, ids = expert_table(rounding, form, experts), uneven_rows(20, form.width), random_ids(20, 3, 2)
     together = run_experts(rounding, table, rows, ids)
     # One hidden element that rounds the other way is off by a sixteenth.
-    assert relative_error(together, oracle.experts(form, experts, rows, ids, fp8_rows=True)) < (
+    assert relative_error(together, oracle.experts(form, experts, rows, ids, through=oracle.through_fp8)) < (
         0.04 if ON_GPU else 0.01
     )
     starts = [0, *(ids >= 0).sum(1).cumsum(0).tolist()]

@@ -2,12 +2,15 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
+from bench.harness.device import ON_GPU
+from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.kernels.formats import ExpertFormat, Routing
-from moesaic.workers.kernels.interface import Heads
+from moesaic.workers.kernels.interface import Heads, Paging
 from tests.workers.kernels.operations import (
     MIXED,
     MXFP4,
@@ -70,3 +73,29 @@ def test_a_position_has_the_same_bits_decoded_or_prefilled(with_threads, heads):
     # Single tokens and chunks on both sides of the edges of blocks, tiles and spans.
     cuts = [0, 1, 9, 16, 17, 127, 128, 129, 505, 511, 512, 513, 521, 529]
     assert torch.equal(run_attention(with_threads(1), heads, sequences[:1], cuts)[0], prefilled)
+
+
+@pytest.mark.parametrize("heads", [Heads(16, 8, 64), Heads(32, 4, 128), Latent(64, 96, 32)], ids=str)
+def test_heads_have_the_same_bits_together_and_in_parts(kernels, heads):
+    if kernels.name == "reference":
+        pytest.skip("a request is not split by heads with these kernels")
+    is_interpreted = kernels.name.startswith("triton") and not ON_GPU
+    context, tokens = (40, 2) if is_interpreted else (700, 5)
+    is_latent = isinstance(heads, Latent)
+    block_shape = (BLOCK_TOKENS, heads.rank + heads.rotary) if is_latent else kernels.block_shape(heads)
+    cache = torch.randn(blocks_for(context), *block_shape).to(kernels.dtype)
+    widths = [(heads.heads, heads.rank), (heads.heads, heads.rotary)] if is_latent else [(heads.query_heads, heads.dim)]
+    queries = [torch.randn(tokens, *own).to(kernels.dtype) for own in widths]
+
+    def attend(part, parts):
+        fields = [range(context - tokens, context), [0] * tokens, [0, tokens], [0], [range(len(cache))[::-1]]]
+        paging = Paging(*(torch.tensor(np.array(field), dtype=torch.int32) for field in fields))
+        own = [each.chunk(parts, dim=1)[part].contiguous() for each in queries]
+        if is_latent:
+            return kernels.attend_latent(*own, 0.1, paging, cache)
+        fewer = Heads(heads.query_heads // parts, heads.kv_heads // parts, heads.dim)
+        return kernels.attend(own[0].flatten(1), fewer, 0.1, *kernels.some_heads(paging, cache, part, parts))
+
+    together = attend(0, 1)
+    for parts in (4,) if is_interpreted else (2, 4):
+        assert torch.equal(torch.cat([attend(part, parts) for part in range(parts)], dim=1), together)

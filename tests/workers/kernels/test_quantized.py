@@ -9,6 +9,7 @@ from bench.harness.random_weights import random_expert, random_matrix
 from moesaic.workers.kernels.formats import MXFP4, NVFP4, ExpertFormat, Quantization, common_form
 from moesaic.workers.kernels.interface import Matrix, Quantized
 from moesaic.workers.kernels.quantized import Pieces, dequantize, join, pack_levels, take_apart
+from moesaic.workers.kernels.transposed.reference import Transposed
 from tests.workers.kernels import oracle
 from tests.workers.kernels.operations import expert_table, random_ids, run_experts
 
@@ -82,6 +83,27 @@ def test_each_head_of_a_quantized_matrix_has_the_bits_of_its_own_matrix(kernels,
     expected = [kernels.linear(own.contiguous(), packed(kernels, words, form, 96)) for own, words in pairs]
     actual = kernels.linear(rows, kernels.pack(torch.cat(heads), None, 3, Quantized(96, form)))
     assert torch.equal(actual, torch.cat(expected, dim=1))
+
+
+@pytest.mark.parametrize(
+    ("form", "head_rows", "tokens", "is_shuffled"),
+    [
+        (NVFP4, 48, 1, False),
+        (MXFP4, 7, 3, False),
+        (INT4, 70, 100, True),
+        (INT8._replace(zeros=True), 33, 17, False),
+        (FP8._replace(group=96, shared=False), 32, 2, False),
+    ],
+)
+def test_a_packed_transpose_has_the_bits_of_a_plain_one(kernels, dtype, form, head_rows, tokens, is_shuffled):
+    words, rows = random_matrix(3 * head_rows, 96, form, dtype), torch.randn(tokens, 3 * head_rows).to(dtype)
+    order = torch.randperm(96, dtype=torch.int32) if is_shuffled else None
+    values = dequantize(words, form, 96).to(dtype)
+    values = values[:, order.argsort()] if is_shuffled else values
+    plain = kernels.pack(values.view(3, head_rows, 96).mT.flatten(0, 1).contiguous(), None, 3)
+    operations = kernels.extension(Transposed)
+    actual = operations.linear(rows, operations.pack(words, 3, Quantized(96, form), order))
+    assert torch.equal(actual, kernels.linear(rows, plain, True))
 
 
 def test_a_matrix_with_an_order_takes_each_heads_elements_in_that_order(kernels, dtype):

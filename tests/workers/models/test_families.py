@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from bench.harness.bare_workers import new_job
-from moesaic.cluster.convert.quantize_checkpoint import Options, convert
-from moesaic.protos.errors import CheckpointError, ConfigError
+from moesaic.protos.errors import CheckpointError
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.models.checkpoint.index import Checkpoint
@@ -170,14 +169,3 @@ def test_a_dense_model_is_called_so(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(CheckpointError, match=r"a dense model, .* 'gpt2' is not supported; supported: deepseek_v2"):
         describe_model(tmp_path)
-
-
-def test_convert_takes_other_families_and_counts_their_dense_layers(checkpoints, tmp_path):
-    for name, options in [("deepseek_v3", Options(4, None, "1", None, 1024)), ("mixtral", Options(8))]:
-        source = write_family(tmp_path / f"{name} fused", name, published=False)
-        convert(str(source), tmp_path / name, options)
-        kinds = [layer.expert_format.gated for layer in open_model(tmp_path / name).weights.moe_layers]
-        assert [kind and kind.bits for kind in kinds] == ([None, 4] if options.bits == 4 else [8] * 3)
-        assert (prompt_scores(tmp_path / name, PROMPT) - prompt_scores(source, PROMPT)).abs().median() < 0.1
-    with pytest.raises(ConfigError, match="experts have biases"):
-        convert(str(checkpoints("gpt_oss")[0]), tmp_path / "oss", Options(8))

@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from bench.harness.bare_workers import new_job
-from moesaic.cluster.convert.quantize_checkpoint import Options, convert
 from moesaic.cluster.policies.expert_placement import even_loads, place_experts
-from moesaic.protos.errors import CheckpointError, ConfigError
+from moesaic.protos.errors import CheckpointError
 from moesaic.protos.process.network import Address
 from moesaic.workers.attention.cache import states
 from moesaic.workers.kernel_choice import available_kernels, load_kernels
@@ -121,12 +120,6 @@ def test_the_published_form_and_the_one_that_transformers_saves_give_equal_score
     assert forms[0] != forms[1]
     edit_json(saved / "config.json", **{"rope_parameters": None, "rope_theta": 700} if "minimax" in name else {})
     assert torch.equal(prompt_scores(published, PROMPT[:40]), prompt_scores(saved, PROMPT[:40]))
-
-
-@pytest.mark.parametrize("name", ["qwen3_next", "nemotron_h", "gemma4", "qwen3_vl_moe"])
-def test_convert_refuses_a_family_that_it_would_get_wrong(checkpoint, tmp_path, name):
-    with pytest.raises(ConfigError, match=f"convert does not take the family {name}"):
-        convert(str(checkpoint(name)), tmp_path / "out", Options(8))
 
 
 def test_gemma_without_experts_matches_too(tmp_path):

@@ -10,6 +10,9 @@ class BlockPool:
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.uses = [0] * total  # how often each block has been allocated
+        self.used_keys: list[bytes] | None = None  # if it is a list, it gets the keys of wanted blocks at their release
+        self.notes_published = False  # and as they are published
         self._holders = [0] * total
         self._free = OrderedDict.fromkeys(range(total))  # the next to be reused comes first
         self._expendable: OrderedDict[int, None] = OrderedDict()  # free too, with keys that are unlikely to be sought
@@ -45,6 +48,7 @@ class BlockPool:
             self._holders[block] = 1
             if block in self._key_of:
                 del self._block_of[self._key_of.pop(block)]
+            self.uses[block] += 1  # last, as `BlockMemory.read` expects
         return blocks
 
     def publish(self, block: int, key: bytes) -> None:
@@ -52,10 +56,14 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+            if self.used_keys is not None and self.notes_published:
+                self.used_keys.append(key)
 
     def release(self, blocks: Iterable[int], are_wanted: bool = True) -> None:
         """Blocks without a key are reused first, then those that are not wanted, and then the rest in this order."""
         for block in blocks:
+            if self.used_keys is not None and are_wanted and block in self._key_of:
+                self.used_keys.append(self._key_of[block])
             self._holders[block] -= 1
             if self._holders[block]:
                 continue

@@ -49,7 +49,7 @@ class HostBatch:
 
     @classmethod
     def blank(cls, size: int, layout: CacheLayout) -> Self:
-        """A decode batch of zeros, which uses only the first block of each pool."""
+        """A batch of zeros with a sequence for each token, which uses only the first block of each pool."""
         counting = np.arange(size + 1, dtype=np.int32)
         tokens = np.zeros((layout.token_fields, size), np.int32)
         return cls(tokens, counting, np.zeros(size, np.int32), counting[:-1], layout.has_states)
@@ -65,8 +65,8 @@ class HostBatch:
 
     @property
     def is_decode(self) -> bool:
-        """Whether each sequence has one token, and wants its logits."""
-        return self.size == self.sequences == len(self.wanted)
+        """Whether the logits of every token are wanted, as they are of a sequence's last token and of its draft."""
+        return self.size == len(self.wanted)
 
     def cut(self, count: int) -> list["HostBatch"]:
         """Micro-batches of equal size. Each layer runs them in order, so one finds the keys and values that an earlier

@@ -26,7 +26,7 @@ from moesaic.workers.attention.scheduling.sequence import Sequence
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.experts.local_experts import LocalExperts
-from moesaic.workers.footprint import gpu_kv_budget, table_rows
+from moesaic.workers.footprint import gpu_kv_budget, sibling_bytes, table_rows
 from moesaic.workers.kernels.interface import Capture, DeviceKernels
 from moesaic.workers.kernels.streams import CudaCapture
 from moesaic.workers.models.decoder import Decoder
@@ -40,8 +40,12 @@ def build_runner(
     settings: AttentionSettings,
     timeline: Timeline | None = None,
     on_launch: Callable[[], None] = lambda: None,
+    companion_block_bytes: int = 0,
 ) -> ModelRunner:
-    """Build the runner. Open the links first, since on a GPU the KV cache takes the memory that they leave."""
+    """Build the runner. Open the links first, since on a GPU the KV cache takes the memory that they leave.
+
+    Its budget leaves room for what `build_companion` will add to each block.
+    """
     on_gpu = decoder.kernels.device.type == "cuda"
     max_running = table_rows(settings.max_running, settings.max_jobs, settings.max_batch_tokens)
     micro_batches: int | MicroBatchPolicy = 1
@@ -53,23 +57,37 @@ def build_runner(
     if on_gpu:
         budget_bytes = _gpu_kv_budget(decoder, experts, settings, max_running, most_parts)
     limits = CacheLimits(max_running, settings.max_model_len, settings.max_batch_tokens)
-    blocks = decoder.spec.cache.divide(budget_bytes, KvCache.block_bytes(decoder, settings.routed_experts), limits)
+    block_bytes = KvCache.block_bytes(decoder, settings.routed_experts)
+    block_bytes[0] += companion_block_bytes
+    blocks = decoder.spec.cache.divide(budget_bytes, block_bytes, limits)
     if not blocks:
         raise ConfigError(
             f"attention.kv_cache of {budget_bytes:,} bytes holds less than one block of tokens and any states"
         )
     cache = KvCache(decoder, blocks, max_running, settings.routed_experts)
-
-    recorded: RecordedDecode | StepGraphs | None = None
-    on_device = isinstance(decoder.kernels, DeviceKernels)
-    if on_device and settings.cuda_graphs:
-        recorded = StepGraphs(decoder, cache, experts, settings.max_batch_tokens, most_parts, CudaCapture)
-    elif isinstance(decoder.kernels, Capture):
-        most_rows = COLOCATED_RECORDED_ROWS if isinstance(experts, LocalExperts) else SPLIT_RECORDED_ROWS
-        recorded = RecordedDecode(decoder, cache, experts, most_rows, decoder.kernels)
+    recorded = _recordings(decoder, cache, experts, settings, most_parts)
     unrecorded = experts.counting() if isinstance(experts, LocalExperts) else experts
     forward = ForwardRunner(decoder, cache, unrecorded, recorded, micro_batches, timeline, on_launch)
+    on_device = isinstance(decoder.kernels, DeviceKernels)
     return RunAheadRunner(forward) if on_device else ModelRunner(forward, sample_on_host)
+
+
+def build_companion(decoder: Decoder, experts: Experts, cache: KvCache, settings: AttentionSettings) -> ForwardRunner:
+    """For a second model, which keeps its keys and values in the blocks of `cache`. Only its decoding gets graphs."""
+    shared = cache.shared_with(decoder)
+    decoding = replace(settings, max_batch_tokens=min(settings.max_batch_tokens, cache.max_running))
+    return ForwardRunner(decoder, shared, experts, _recordings(decoder, shared, experts, decoding, 1))
+
+
+def _recordings(
+    decoder: Decoder, cache: KvCache, experts: Experts, settings: AttentionSettings, most_parts: int
+) -> RecordedDecode | StepGraphs | None:
+    if isinstance(decoder.kernels, DeviceKernels) and settings.cuda_graphs:
+        return StepGraphs(decoder, cache, experts, settings.max_batch_tokens, most_parts, CudaCapture)
+    if isinstance(decoder.kernels, Capture):
+        most_rows = COLOCATED_RECORDED_ROWS if isinstance(experts, LocalExperts) else SPLIT_RECORDED_ROWS
+        return RecordedDecode(decoder, cache, experts, most_rows, decoder.kernels)
+    return None
 
 
 def _gpu_kv_budget(
@@ -90,7 +108,9 @@ def _gpu_kv_budget(
     if settings.cuda_graphs:
         graphs = StepGraphs(decoder, cache, experts, settings.max_batch_tokens, most_parts, CudaCapture, True)
     runner.run(plans[1])
-    free_bytes = torch.cuda.mem_get_info()[0]
+    dtype = str(decoder.kernels.dtype).removeprefix("torch.")
+    for_siblings = sibling_bytes(decoder.spec, dtype, "cuda", settings.split, settings.max_batch_tokens)
+    free_bytes = torch.cuda.mem_get_info()[0] - for_siblings
     del graphs, runner
     torch.cuda.empty_cache()
     note_progress()

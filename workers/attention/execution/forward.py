@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,9 +18,18 @@ from moesaic.workers.attention.execution.turns import take_turns
 from moesaic.workers.attention.scheduling.step import StepPlan
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.kernels.streams import Mark
-from moesaic.workers.models.decoder import Decoder
+from moesaic.workers.models.decoder import Decoder, LayerMixing
 from moesaic.workers.models.layers.experts_interface import Experts
 from moesaic.workers.models.layers.pauses import Pass, finish
+
+
+class Sharing(Protocol):
+    """What a pass exchanges with other attention workers at each mixer."""
+
+    may_cut: bool  # into micro-batches
+
+    def mixing(self, is_first: bool, is_last: bool) -> LayerMixing:
+        """For a micro-batch that is or is not the first of its step, and the last."""
 
 
 class ForwardRunner:
@@ -41,6 +51,8 @@ class ForwardRunner:
         self.experts = experts
         self.micro_batches = micro_batches
         self.timeline = timeline or Timeline("")
+        self.sharing: Sharing | None = None  # for the step that is being run
+        self.may_run_ahead = True
         self._recorded = recorded if isinstance(recorded, RecordedDecode) else None
         self._graphs = recorded if isinstance(recorded, StepGraphs) else None
         self._on_launch = on_launch
@@ -50,7 +62,8 @@ class ForwardRunner:
         """Whether a step of that size runs from graphs, so that `launch` returns at once, and can take `token_ids`."""
         if self.decoder.spec.cache.has_states and self.experts.waits_on_device:
             return False  # the last step may yet prove void, and the next would overwrite the states that it needs
-        return self._graphs is not None and self._graphs.can_run(tokens) and not self.timeline.is_on
+        has_graphs = self._graphs is not None and self._graphs.can_run(tokens)
+        return has_graphs and self.may_run_ahead and not self.timeline.is_on
 
     def run(self, plan: StepPlan) -> Tensor:
         """The final rows of the positions whose logits the plan wants."""
@@ -61,6 +74,9 @@ class ForwardRunner:
         self.cache.update(plan)
         batch = HostBatch.of(plan, self.cache.host_tables, self.decoder.spec.cache.has_states)
         policy = self.micro_batches
+        if sharing := self.sharing:  # its time depends on the siblings, so the policy learns nothing from it
+            count = policy if isinstance(policy, int) else policy.choose(batch.size)
+            return partial(self._run_shared, batch.cut(count if sharing.may_cut else 1), sharing)
         if isinstance(policy, int):
             return self._launch_parts(batch, min(policy, batch.size), token_ids)
         if self.experts.waits_on_device:
@@ -120,16 +136,23 @@ class ForwardRunner:
                 replay()
                 return torch.cat(results)
             recorded = None  # the replay of one part would not pause to let the others in
-        passes = [self._start(part, None if index else recorded) for index, part in enumerate(batch.cut(count))]
+        parts = enumerate(batch.cut(count))
+        return self._run_passes([self._start(part, None if index else recorded) for index, part in parts])
+
+    def _run_shared(self, parts: list[HostBatch], sharing: Sharing) -> Tensor:
+        mixings = [sharing.mixing(part is parts[0], part is parts[-1]) for part in parts]
+        return self._run_passes([self._start(part, None, own) for part, own in zip(parts, mixings, strict=True)])
+
+    def _run_passes(self, passes: list[Pass]) -> Tensor:
         self._on_launch()
-        if count > 1 or (self.timeline.is_on and not self.experts.is_local):
+        if len(passes) > 1 or (self.timeline.is_on and not self.experts.is_local):
             return torch.cat(take_turns(passes, self.timeline))
         self.timeline.begin()
         rows = finish(passes[0], self.timeline.note_progress)
         self.timeline.end("layers")
         return rows
 
-    def _start(self, batch: HostBatch, recorded: RecordedDecode | None) -> Pass:
+    def _start(self, batch: HostBatch, recorded: RecordedDecode | None, mixing: LayerMixing | None = None) -> Pass:
         if recorded and recorded.can_run(batch):
             return recorded.forward(batch)
-        return self.decoder.forward(batch.to_device(self.cache.stores), self.cache.layers, self.experts)
+        return self.decoder.forward(batch.to_device(self.cache.stores), self.cache.layers, self.experts, mixing)

@@ -1,9 +1,12 @@
 """The KV cache's memory, and the block tables through which kernels read it."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.protos.inference_pb2 import RoutedExperts
@@ -29,13 +32,26 @@ class KvCache:
         self.blocks = layout.pool_sizes(blocks)
         self.size_bytes = total_bytes(self.blocks, decoder.block_bytes)
         self.max_running = max_running
-        self.layers = decoder.new_caches(self.blocks)
+        self.layers, stacks = decoder.new_caches(self.blocks)
+        self.tensors = [[_as_bytes(stack) for stack in own] for own in stacks]  # of each pool, as [any, blocks, bytes]
         on_host = allocate((len(layout.groups), max_running, decoder.most_blocks), torch.int32)
         self.host_tables = on_host.numpy()  # [groups, sequence ids, most blocks]
         self.tables = on_host.to(kernels.device)  # on a CPU, the same memory
         spec = decoder.spec
         routes_shape = spec.moe_layer_count, self.blocks[0] * BLOCK_TOKENS, spec.top_k
         self.stores = Stores(self.tables, allocate(routes_shape, torch.int32, kernels.device) if keeps_routes else None)
+        if self.stores.routes is not None:
+            self.tensors[0].append(_as_bytes(self.stores.routes.view(len(self.stores.routes), self.blocks[0], -1)))
+
+    def shared_with(self, decoder: Decoder) -> Self:
+        """The cache of a second model with one group of layers. It becomes a part of the first group's blocks."""
+        twin = copy.copy(self)
+        twin.layers, [stacks] = decoder.new_caches(self.blocks[:1])
+        twin.host_tables = self.host_tables[:1]
+        twin.stores = Stores(self.tables[:1])
+        self.tensors[0] += map(_as_bytes, stacks)
+        self.size_bytes += self.blocks[0] * decoder.block_bytes[0]
+        return twin
 
     @staticmethod
     def block_bytes(decoder: Decoder, keeps_routes: bool) -> list[int]:
@@ -62,3 +78,7 @@ class KvCache:
             entries = np.asarray(np.ravel_multi_index((groups, sequence_ids, places), self.host_tables.shape))
             values = self.host_tables.take(entries)
             self.tables.view(-1).index_copy_(0, upload(entries, self.tables.device), upload(values, self.tables.device))
+
+
+def _as_bytes(stack: Tensor) -> Tensor:
+    return stack.flatten(2).view(torch.uint8)

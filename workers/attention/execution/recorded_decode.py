@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +32,7 @@ class Interleaved(NamedTuple):
 
 
 class RecordedDecode:
-    """Runs decode batches of up to `most_rows` sequences from recordings, with the same bits as the decoder itself.
+    """Runs decode batches of up to `most_rows` tokens from recordings, with the same bits as the decoder itself.
 
     Each size is recorded when it first comes. On a CPU that costs only one pass of Python, and it pays because
     streaming the weights empties the processor's caches, so the Python between two kernels would run cold.
@@ -50,33 +51,43 @@ class RecordedDecode:
         device = decoder.kernels.device
         self._tokens = allocate((decoder.spec.cache.token_fields, most_rows), torch.int32, device)
         self._sequence_ids = allocate((most_rows,), torch.int32, device)
-        self._counting = torch.arange(most_rows + 1, dtype=torch.int32, device=device)
+        self._starts = allocate((2 * most_rows,), torch.int32, device)  # a part's begin at twice its first row
+        self._counting = torch.arange(most_rows, dtype=torch.int32, device=device)
         self._embedded, self._residual = allocate((2, most_rows, decoder.spec.width), torch.float32, device)
 
     def can_run(self, batch: HostBatch) -> bool:
-        return self._experts.can_record and batch.is_decode and batch.sequences <= self._most_rows
+        return self._experts.can_record and batch.is_decode and batch.size <= self._most_rows
 
     def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""
-        self._load(batch)
+        self._load(batch, 1)
         if batch.size not in self._recordings:
             self._recordings[batch.size] = record(self._layers(batch.size), self._capture)
         return self._recordings[batch.size].replay()
 
     def interleave(self, batch: HostBatch, count: int) -> Interleaved:
         """Prepare `count` micro-batches that take turns within one replay. The experts' calls must be recordable."""
-        self._load(batch)
+        self._load(batch, count)
         if (batch.size, count) not in self._interleaved:
             self._capture.begin()
             rows = take_turns([self._layers(end, begin) for begin, end in part_bounds(batch.size, count)], Timeline(""))
             self._interleaved[batch.size, count] = Interleaved(self._capture.end(), rows)
         return self._interleaved[batch.size, count]
 
-    def _load(self, batch: HostBatch) -> None:
-        """Copy the batch into the fixed inputs, and forget the recordings if they are out of date or too many."""
+    def _load(self, batch: HostBatch, count: int) -> None:
+        """Copy the batch into the fixed inputs, and forget the recordings if they are out of date or too many.
+
+        A recording has as many sequences as tokens. Where there are drafts, the last of them are empty.
+        """
         size = batch.size
+        starts = np.zeros(2 * size, np.int32)
+        sequence_ids = np.zeros(size, np.int32)
+        for part, (begin, end) in zip(batch.cut(count), part_bounds(size, count), strict=True):
+            starts[2 * begin : begin + end + 1] = part.starts.take(np.arange(part.size + 1), mode="clip")
+            sequence_ids[begin:end] = part.sequence_ids.take(np.arange(part.size), mode="clip")
+        self._starts[: 2 * size].copy_(upload(starts, self._tokens.device))
         self._tokens[:, :size].copy_(upload(batch.tokens, self._tokens.device))
-        self._sequence_ids[:size].copy_(upload(batch.sequence_ids, self._tokens.device))
+        self._sequence_ids[:size].copy_(upload(sequence_ids, self._tokens.device))
         self._embedded[:size].copy_(self._decoder.embed(self._tokens[0, :size]))
         self._residual[:size].zero_()
         kept_rows = sum(self._recordings) + sum(rows for rows, _ in self._interleaved)
@@ -88,8 +99,9 @@ class RecordedDecode:
     def _layers(self, end: int, begin: int = 0) -> Pass:
         """A pass over some rows of the fixed inputs."""
         rows = slice(begin, end)
-        starts = self._counting[: end - begin + 1]
-        batch = Batch.of(self._tokens[:, rows], starts, self._sequence_ids[rows], starts[:-1], self._cache.stores)
+        starts = self._starts[2 * begin : begin + end + 1]
+        wanted = self._counting[: end - begin]
+        batch = Batch.of(self._tokens[:, rows], starts, self._sequence_ids[rows], wanted, self._cache.stores)
         return self._decoder.run_layers(
             self._embedded[rows], self._residual[rows], batch, self._cache.layers, self._experts
         )

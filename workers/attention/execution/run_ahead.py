@@ -47,7 +47,7 @@ class RunAheadRunner(ModelRunner):
         return rows.index_select(0, upload(wanted, rows.device))
 
     def _sample(self, rows: Tensor, queries: list[Query]) -> list[TokenLogprob | None]:
-        results = [gpu.score(logits, part, self._penalties) for logits, part in self._logits(rows, queries)]
+        results = [gpu.score(logits, part, self.penalties) for logits, part in self._logits(rows, queries)]
         copies = [result.to(CPU, non_blocking=True) for result in results]
         step_ended = Mark(rows.device)
         choices = {query.sequence_id: row for row, query in enumerate(queries) if query.chooses}

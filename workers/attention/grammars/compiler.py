@@ -2,13 +2,14 @@
 
 import functools
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer, parser_limits
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.grammars.threads import GrammarThreads
+from moesaic.workers.attention.scheduling.token_rules import allows
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -31,16 +32,17 @@ class Grammars:
 class Constraint:
     """One sequence's state in its grammar. Its methods return at once.
 
-    `start` and `advance` each lead to one call of `on_result`, on another thread, with an error or a mask. A mask has
-    a bit for each token, lowest first, that says whether the token may come next.
+    `start` and `advance` each lead to one call of `on_result`, on another thread, with an error or with masks: the
+    next token's, and then the one after each drafted token, as far as the grammar allows the draft. A mask has a bit
+    for each token, lowest first, that says whether the token may come next.
     """
 
     def __init__(
-        self, threads: GrammarThreads, request: Hashable, on_result: Callable[[bytes | InvalidRequestError], None]
+        self, threads: GrammarThreads, request: Hashable, on_result: Callable[[list[bytes] | InvalidRequestError], None]
     ) -> None:
         self._threads = threads
         self._request = request
-        self._on_result: Callable[[bytes | InvalidRequestError], None] | None = on_result
+        self._on_result: Callable[[list[bytes] | InvalidRequestError], None] | None = on_result
         self._matcher: LLMatcher
         self._last_mask_s = 0.0
 
@@ -55,15 +57,15 @@ class Constraint:
 
         self._threads.compiling.submit(grammar, lambda: self._attempt(compile_grammar))
 
-    def advance(self, tokens: Iterable[int]) -> None:
+    def advance(self, tokens: Iterable[int], draft: Sequence[int] = ()) -> None:
         pool = self._threads.slow_masks if self._last_mask_s > _SLOW_S else self._threads.usual_masks
-        pool.submit(self._request, lambda: self._attempt(lambda: self._compute_mask(iter(tokens))))
+        pool.submit(self._request, lambda: self._attempt(lambda: self._compute_mask(iter(tokens), draft)))
 
     def cancel(self) -> None:
         """No more work begins for it. A call into llguidance that has begun runs to its end."""
         self._on_result = None
 
-    def _compute_mask(self, tokens: Iterator[int]) -> None:
+    def _compute_mask(self, tokens: Iterator[int], draft: Sequence[int]) -> None:
         started_s = time.thread_time()
         for token in tokens:
             if not self._on_result:
@@ -78,7 +80,21 @@ class Constraint:
         if self._matcher.is_error():
             self._report(unenforceable(self._matcher.get_error()))
         else:
-            self._report(mask)
+            self._report(self._look_ahead([mask], draft, started_s))
+
+    def _look_ahead(self, masks: list[bytes], draft: Sequence[int], started_s: float) -> list[bytes]:
+        """It stops in time for the next step."""
+        matcher = None
+        for token in draft:
+            if not allows(masks[-1], token) or time.thread_time() - started_s > _QUICK_S:
+                break
+            matcher = matcher or self._matcher.deep_copy()
+            matcher.consume_token(token)
+            mask = matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            masks.append(mask)
+        return masks
 
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
@@ -87,7 +103,7 @@ class Constraint:
         except BaseException as error:  # a panic in Rust is no Exception
             self._report(unenforceable(str(error)))
 
-    def _report(self, result: bytes | InvalidRequestError) -> None:
+    def _report(self, result: list[bytes] | InvalidRequestError) -> None:
         if on_result := self._on_result:
             on_result(result)
 

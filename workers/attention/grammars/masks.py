@@ -7,6 +7,7 @@ from moesaic.protos.errors import InvalidRequestError
 from moesaic.workers.attention.grammars.compiler import Constraint, Grammars
 from moesaic.workers.attention.grammars.threads import GrammarThreads
 from moesaic.workers.attention.scheduling.sequence import Sequence
+from moesaic.workers.attention.scheduling.step import Draft
 
 _LONGEST_WAIT_S = 0.02  # that a step waits for masks; a sequence whose mask comes later joins a later step
 
@@ -41,7 +42,7 @@ class Masks:
         if constraint.is_quick:
             self._expected.add(sequence)
             self._deadline_s = time.monotonic() + _LONGEST_WAIT_S
-        constraint.advance(tokens)
+        constraint.advance(tokens, sequence.draft.tokens if sequence.draft else ())
 
     def forget(self, sequence: Sequence) -> None:
         if constraint := self._constraints.pop(sequence, None):
@@ -57,16 +58,13 @@ class Masks:
         """A mask that has missed one step holds up no other."""
         self._expected.clear()
 
-    def _take(self, sequence: Sequence, result: bytes | InvalidRequestError) -> None:
+    def _take(self, sequence: Sequence, result: list[bytes] | InvalidRequestError) -> None:
         if sequence not in self._constraints:
             return
         self._expected.discard(sequence)
         if isinstance(result, InvalidRequestError):
             self._on_error(sequence, result)
         else:
-            sequence.mask = result
+            sequence.mask, *later = result
+            sequence.draft = Draft(sequence.draft.tokens[: len(later)], tuple(later)) if sequence.draft else None
             sequence.awaits_mask = False
-
-
-def allows(mask: bytes, token: int) -> bool:
-    return bool(mask[token // 8] >> token % 8 & 1)

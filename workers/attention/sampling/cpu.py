@@ -65,12 +65,19 @@ def _adjusted(logits: Floats, query: Query, penalties: Penalties) -> Floats:
     """With the penalties, the bias and the mask. `logits` is left as it is."""
     if query.sequence_id in penalties:
         logits = logits.copy()
+        is_repeated = penalties.is_repeated.numpy()[query.sequence_id]
+        offsets = penalties.offsets.numpy()[query.sequence_id]
+        if changes := penalties.offsets_after(query.sequence_id, query.drafted):
+            is_repeated = is_repeated.copy()
+            is_repeated[list(changes)] = True
+            offsets = offsets.copy()
+            offsets[list(changes)] = list(changes.values())
         if query.sampling.repetition_penalty != 1:
             factor = np.float32(query.sampling.repetition_penalty)
-            repeated = np.flatnonzero(penalties.is_repeated.numpy()[query.sequence_id])
+            repeated = np.flatnonzero(is_repeated)
             values = logits[repeated]
             logits[repeated] = np.where(values > 0, values / factor, values * factor)
-        logits += penalties.offsets.numpy()[query.sequence_id]
+        logits += offsets
     allowed = query.allowed_tokens(len(logits))
     return logits if allowed is None else np.where(allowed, logits, -np.inf)
 

@@ -77,10 +77,21 @@ def _penalized(logits: Tensor, queries: list[Query], penalties: Penalties) -> Te
         return logits
     rows, sequence_ids, factors = upload(np.array(table, np.float64), logits.device).T
     rows, sequence_ids = rows.long(), sequence_ids.long()
-    factors = torch.where(penalties.is_repeated.index_select(0, sequence_ids), factors.float()[:, None], 1)
+    is_repeated = penalties.is_repeated.index_select(0, sequence_ids)
+    offsets = penalties.offsets.index_select(0, sequence_ids)
+    changes = {
+        index * logits.shape[1] + token: offset
+        for index, (row, sequence_id, _) in enumerate(table)
+        for token, offset in penalties.offsets_after(sequence_id, queries[row].drafted).items()
+    }
+    if changes:
+        entries = upload(np.array(list(changes)), logits.device)
+        is_repeated.view(-1).index_fill_(0, entries, True)
+        offsets.view(-1).index_copy_(0, entries, upload(np.array(list(changes.values()), np.float32), logits.device))
+    factors = torch.where(is_repeated, factors.float()[:, None], 1)
     values = logits.index_select(0, rows)
     values = torch.where(values > 0, values / factors, values * factors)
-    return logits.index_copy(0, rows, values + penalties.offsets.index_select(0, sequence_ids))
+    return logits.index_copy(0, rows, values + offsets)
 
 
 def _masked(logits: Tensor, queries: list[Query]) -> Tensor:

@@ -19,10 +19,11 @@ class _Counts:
     sampling: Sampling
     of_token: Counter[int]
     length: int  # of the sequence, as far as it has been counted
+    draft: tuple[int, ...] = ()  # that followed in its last chunk. The next one's start shows how much was accepted.
 
-    def offset(self, token: int) -> float:
+    def offset(self, token: int, more: int = 0) -> float:
         sampling = self.sampling
-        penalty = np.float32(self.of_token[token] * sampling.frequency_penalty + sampling.presence_penalty)
+        penalty = np.float32((self.of_token[token] + more) * sampling.frequency_penalty + sampling.presence_penalty)
         return sampling.logit_bias.get(token, 0.0) - float(penalty)
 
 
@@ -56,17 +57,26 @@ class Penalties:
         taken = 0  # of the plan's tokens, by the chunks so far
         for sequence_id, start, end, _, _ in plan.chunks:
             taken += end - start
-            if sequence_id in self._counts and end > self._counts[sequence_id].length:
-                counts = self._counts[sequence_id]
-                for token in plan.token_ids[taken - (end - counts.length) : taken]:
+            draft = plan.drafts[sequence_id].tokens if sequence_id in plan.drafts else ()
+            if sequence_id not in self._counts:
+                continue
+            counts = self._counts[sequence_id]
+            if (real_end := end - len(draft)) > counts.length:
+                accepted = counts.draft[: max(start - counts.length, 0)]
+                for token in (*accepted, *plan.token_ids[taken - end + max(counts.length, start) : taken - len(draft)]):
                     counts.of_token[token] += 1
                     offsets[sequence_id, token] = counts.offset(token)
-                counts.length = end
+                counts.length = real_end
+            counts.draft = draft
         if offsets:
             vocab_size = self.offsets.shape[1]
             entries = self._upload([sequence_id * vocab_size + token for sequence_id, token in offsets])
             self.is_repeated.view(-1).index_fill_(0, entries, True)
             self.offsets.view(-1).index_copy_(0, entries, self._upload(list(offsets.values()), np.float32))
+
+    def offsets_after(self, sequence_id: int, drafted: Iterable[int]) -> dict[int, float]:
+        """The offsets that these tokens would have once they were counted. They would be repeated, too."""
+        return {token: self._counts[sequence_id].offset(token, more) for token, more in Counter(drafted).items()}
 
     def _start(self, sequence_id: int, sequence: NewSequence) -> _Counts:
         prompt = sequence.prompt

@@ -27,6 +27,8 @@ class Query(NamedTuple):
     position: int
     next_token: int = TO_CHOOSE
     mask: bytes | None = None  # the grammar's, for a token that is to be chosen
+    drafted: tuple[int, ...] = ()  # the tokens up to this position that are only guesses, which the penalties lack
+    is_guess: bool = False  # whether it chooses a token for a draft
 
     @property
     def sampling(self) -> Sampling:
@@ -41,7 +43,7 @@ class Query(NamedTuple):
         """How many of the likeliest tokens to report, or None if not even the token's own score is wanted."""
         if not self.chooses:
             return self.sampling.prompt_logprobs
-        return self.sampling.logprobs if self.sampling.HasField("logprobs") else None
+        return self.sampling.logprobs if self.sampling.HasField("logprobs") and not self.is_guess else None
 
     def allowed_tokens(self, vocab_size: int) -> NDArray[np.bool_] | None:
         """What the grammar and `min_tokens` leave, or None for all. A complete grammar ends the answer anyway."""

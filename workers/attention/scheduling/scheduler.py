@@ -3,10 +3,11 @@
 import heapq
 import math
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.attention.cache.manager import CacheManager, Hit
+from moesaic.workers.attention.cache.states import NO_STATE
 from moesaic.workers.attention.scheduling.sequence import NOT_RUNNING, Sequence
 from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Chunk, StepPlan
 from moesaic.workers.attention.scheduling.waiting_queue import WaitingQueue
@@ -16,7 +17,7 @@ _SCORED_TOKEN_COST = 3
 # In one step. A cached prompt takes almost none of the step's tokens, but finding its blocks takes time.
 _MAX_ADMITTED_BLOCKS = 1 << 15
 # The last tokens of a chat's prompt open the answer, and many templates write them differently in the next turn.
-_UNSETTLED_TOKENS = 8
+UNSETTLED_TOKENS = 8
 
 
 class Scheduler:
@@ -35,6 +36,15 @@ class Scheduler:
         self.max_batch_tokens = max_batch_tokens
         self.running: dict[int, Sequence] = {}  # by id, which is below `max_running`
         self.waiting = WaitingQueue()
+        self.fetching: set[Sequence] = set()  # they are neither running nor waiting, but count towards `max_running`
+        self.in_pool: set[Sequence] = set()  # those of them that wait for the prefill pool, and do not count
+        # Asked before each admission, with the sequence's keys. If it says yes, it must call `end_fetch` later.
+        self.fetch_first: Callable[[Sequence, list[bytes], Hit], bool] = lambda *_: False
+        # Asked before a preemption. It ends a fetch, which frees its blocks, and returns whether there was one.
+        self.abandon_fetch: Callable[[], bool] = lambda: False
+        # Asked for a sequence that siblings may share: where its chunk should end, at the latest.
+        self.limit_chunk: Callable[[Sequence], int] = lambda sequence: sequence.length
+        self.may_promise = True
         self._max_running = max_running
         self._prefix_cache = prefix_cache
         self._freed_ids: list[int] = []  # a heap: low ids keep the runner's tables compact
@@ -45,6 +55,10 @@ class Scheduler:
         self._filling: set[bytes] = set()  # the keys of the blocks that it completes
         self._is_suspects_turn = False
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.running or self.fetching or self.waiting)
+
     def can_ever_fit(self, sequence: Sequence) -> bool:
         return blocks_for(sequence.max_length) <= self.cache.capacity
 
@@ -53,11 +67,26 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that has finished or been cancelled. Its last chunk, if not committed, is void."""
-        if sequence.id == NOT_RUNNING:
+        if sequence in self.fetching:
+            self.fetching.remove(sequence)
+            self.in_pool.discard(sequence)
+        elif sequence.id == NOT_RUNNING:
             self.waiting.take(sequence)
         else:
             self._stop_running(sequence)
         self.waiting.close(sequence)
+
+    def end_fetch(self, sequence: Sequence) -> None:
+        if sequence in self.fetching:
+            self.fetching.remove(sequence)
+            self.in_pool.discard(sequence)
+            self.waiting.put_back(sequence)
+
+    def make_room_for_draft(self, sequence: Sequence, tokens: int) -> int:
+        """Returns how many drafted tokens the sequence can have. Slots for states go to new sequences first."""
+        if self.cache.layout.has_states and (self.waiting or self.fetching):
+            return 0
+        return self.cache.allocate_draft(sequence.id, sequence.length, tokens)
 
     def plan(self) -> StepPlan:
         """The next step. If it has chunks, it must be run before any later one."""
@@ -69,6 +98,7 @@ class Scheduler:
         self._is_suspects_turn = not plan.chunks
         if not plan.chunks:
             ahead = [sequence for sequence, chunk in self._ahead.items() if chunk.end == sequence.length]
+            ahead = [sequence for sequence in ahead if self._promised or not sequence.draft]
             plan.chunks += map(self._ahead.pop, ahead)
             plan.token_ids.extend([sequence.output[-1] for sequence in ahead])
             plan.was_promised = bool(self._promised and ahead)
@@ -98,7 +128,8 @@ class Scheduler:
             return  # not every sequence gets into the next step
         for sequence_id, _, end, _, next_token in running_plan.chunks:
             sequence = self.running[sequence_id]
-            if next_token != TO_CHOOSE or sequence_id in running_plan.masks or sequence.next_routes is not None:
+            is_usual = sequence_id not in running_plan.masks and sequence_id not in running_plan.drafts
+            if next_token != TO_CHOOSE or not is_usual or sequence.next_routes is not None:
                 continue
             if end + 1 >= sequence.max_length:
                 self._ending += 1
@@ -116,25 +147,51 @@ class Scheduler:
         tokens are not known yet, and its table updates are in no other plan.
         """
         is_all = len(self._ahead) + self._ending == len(self.running)
-        if not self._promised and self._ahead and is_all and not self._can_admit_next():
+        if self.may_promise and not self._promised and self._ahead and is_all and not self._can_admit_next():
             unknown = array("i", [0]) * len(self._ahead)
             self._promised = StepPlan(list(self._ahead.values()), unknown, table_updates=self.cache.take_updates())
             self._promised.states = self.cache.route_states(self._promised.chunks)
         return self._promised
 
-    def commit(self, chunk: Chunk) -> Sequence:
-        """Record that a chunk was computed. Returns its sequence, to which the caller appends any new tokens."""
+    def commit(self, chunk: Chunk, tokens: Iterable[int] = ()) -> Sequence:
+        """Record that a chunk was computed, and append its new tokens, up to the answer's end. Returns its sequence."""
         sequence = self.running[chunk.sequence_id]
-        sequence.computed = chunk.end
-        sequence.next_logits = max(sequence.next_logits, chunk.end)
+        end = min(chunk.end, sequence.length)
+        for token in tokens:
+            end = min(chunk.end, sequence.length)  # which leaves out what was rejected of a draft
+            sequence.append(token)
+            if sequence.finish_reason:
+                break
+        sequence.computed = end
+        sequence.next_logits = max(sequence.next_logits, end)
         if sequence.next_routes is not None:
-            sequence.next_routes = max(sequence.next_routes, chunk.end)
-        self.cache.commit(sequence.id, chunk.start, chunk.end, self._keys(sequence))
+            sequence.next_routes = max(sequence.next_routes, end)
+        self.cache.commit(sequence.id, chunk.start, end, self._keys(sequence))
         return sequence
+
+    def adopt(self, sequence: Sequence, end: int, fill: Callable[[int], None]) -> bool:
+        """Between two steps, take positions up to `end` that another worker has computed, if there is room.
+
+        `fill` must write them to the sequence's blocks, and any recurrent states to the slot that it is given.
+        """
+        start = sequence.computed
+        sequence.room = self.cache.allocate(sequence.id, sequence.length, end)
+        if sequence.room < end:
+            return False
+        routes = self.cache.route_states([(sequence.id, start, end)])
+        fill(routes[sequence.id].last if routes else NO_STATE)
+        sequence.computed = end
+        self.cache.commit(sequence.id, start, end, self._keys(sequence))
+        self.waiting.charge(sequence, end - start)
+        return True
+
+    @property
+    def _places_taken(self) -> int:
+        return len(self.running) + len(self.fetching) - len(self.in_pool)
 
     def _can_admit_next(self) -> bool:
         sequence = self.waiting.first()
-        if not sequence or len(self.running) >= self._max_running:
+        if not sequence or self._places_taken >= self._max_running:
             return False
         return self.cache.can_admit(self.cache.longest_hit(self._reusable_keys(sequence)), sequence.length)
 
@@ -148,6 +205,7 @@ class Scheduler:
             return
         has_streams = any(sequence.output for sequence in self.running.values())
         has_waiting = bool(self.waiting)
+        spare = self.max_batch_tokens - len(self.running)  # for drafts, once every running sequence has a token
         for sequence in sequences:
             start = sequence.computed
             end = sequence.length - 1 if sequence.awaits_mask else sequence.length
@@ -156,14 +214,20 @@ class Scheduler:
             cost = _SCORED_TOKEN_COST if has_streams and sequence.next_logits < sequence.length - 1 else 1
             if cost * (end - start) > budget:
                 end = start + math.ceil(budget / cost)
+            if sequence.split and end > start + 1:
+                end = min(end, self.limit_chunk(sequence))
             if end > sequence.room:
                 sequence.room = self.cache.allocate(sequence.id, sequence.length, end)
                 end = min(end, sequence.room)
             sequence.add_chunk(self._plan, end)
             if has_waiting and start // BLOCK_TOKENS < end // BLOCK_TOKENS:
                 self._filling.update(self._keys(sequence)[start // BLOCK_TOKENS : end // BLOCK_TOKENS])
-            self.waiting.charge(sequence, end - start)
-            budget -= cost * (end - start)
+            drafted = 0
+            if sequence.draft and end == sequence.length and (most := min(spare, budget - 1)) > 0:
+                drafted = sequence.add_draft(self._plan, most)
+                spare -= drafted
+            self.waiting.charge(sequence, end - start + drafted)
+            budget -= cost * (end - start) + drafted
             if budget <= 0:
                 break
 
@@ -174,6 +238,8 @@ class Scheduler:
                 sequence.room = self.cache.allocate(sequence.id, sequence.length, sequence.computed + 1)
                 if sequence.room > sequence.computed:
                     break
+                if self.abandon_fetch():
+                    continue
                 youngest = next(reversed(self.running.values()))
                 self._stop_running(youngest)
                 self.waiting.put_back(youngest)
@@ -187,8 +253,9 @@ class Scheduler:
         """
         yield from [own for own in self.running.values() if not own.is_suspect and own not in planned]
         searched_blocks = 0
-        while searched_blocks < _MAX_ADMITTED_BLOCKS and len(self.running) + len(postponed) < self._max_running:
-            sequence = self.waiting.first()
+        while searched_blocks < _MAX_ADMITTED_BLOCKS:
+            is_full = self._places_taken + len(postponed) >= self._max_running
+            sequence = None if is_full else self.waiting.first()
             if not sequence or (sequence.is_suspect and self._suspects()):
                 return
             keys = self._reusable_keys(sequence)
@@ -197,12 +264,15 @@ class Scheduler:
             if hit.shared < len(keys) and keys[hit.shared] in self._filling:
                 self.waiting.take(sequence)
                 postponed.append(sequence)
-            elif self.cache.can_admit(hit, sequence.length):
+            elif not self.cache.can_admit(hit, sequence.length):
+                return
+            elif self.fetch_first(sequence, keys, hit):
+                self.waiting.take(sequence)
+                self.fetching.add(sequence)
+            else:
                 self._start_running(sequence, hit)
                 if not sequence.is_suspect:
                     yield sequence
-            else:
-                return
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         return sequence.block_keys() if self._prefix_cache else []
@@ -216,7 +286,7 @@ class Scheduler:
         self.running[sequence.id] = sequence
         sequence.introduce(self._plan)
         # Recurrent states are worth a snapshot where another prompt has branched off, and where the next turn will.
-        prompt_end = (sequence.prompt_length - _UNSETTLED_TOKENS) // BLOCK_TOKENS
+        prompt_end = (sequence.prompt_length - UNSETTLED_TOKENS) // BLOCK_TOKENS
         snapshots = {hit.shared * BLOCK_TOKENS, prompt_end * BLOCK_TOKENS}
         self.cache.admit(sequence.id, hit, snapshots if self._prefix_cache else None)
         sequence.computed = hit.length * BLOCK_TOKENS
@@ -231,3 +301,5 @@ class Scheduler:
         sequence.id = NOT_RUNNING
         sequence.computed = 0
         sequence.room = 0
+        sequence.draft = None
+        sequence.fetches = 0

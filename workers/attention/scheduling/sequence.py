@@ -1,13 +1,15 @@
 """One answer to a prompt, while it is being generated."""
 
+import copy
 from array import array
+from itertools import takewhile
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, next_block_key
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishReason
-from moesaic.protos.worker_pb2 import Job
+from moesaic.protos.worker_pb2 import Job, PrefillOrder, Split
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
-from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Chunk, NewSequence, StepPlan
-from moesaic.workers.attention.scheduling.token_rules import AnswerRules
+from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Chunk, Draft, NewSequence, StepPlan
+from moesaic.workers.attention.scheduling.token_rules import AnswerRules, allows
 
 NOT_RUNNING = -1
 
@@ -18,6 +20,7 @@ class Sequence:
     def __init__(self, job: Job, arrived_s: float = 0.0, prompt: SharedPrompt | None = None) -> None:
         """Without `prompt`, the job's own is used."""
         self.prompt = prompt = prompt or SharedPrompt(job)
+        self.request_id = job.request_id
         self.tenant = prompt.tenant
         self.share = job.share or 1.0
         self.due_s = arrived_s + job.handicap_s  # its place in its tenant's queue
@@ -31,6 +34,13 @@ class Sequence:
         self.length = self.prompt_length + len(self.output)
         self.mask: bytes | None = None  # a bit for each token, lowest first: whether its grammar lets it come next
         self.awaits_mask = bool(prompt.grammar)
+        self.draft: Draft | None = None  # for its next chunk. Its masks are only the grammar's.
+        self.siblings = list(job.cached_at)  # the addresses of workers that may have its prefix
+        # These two are copies, since a part of the job would keep all of it in memory.
+        self.split: Split | None = copy.deepcopy(job.split) if job.split.helpers else None
+        self.prefill: PrefillOrder | None = copy.deepcopy(job.prefill) if job.prefill.address else None
+        self.pooled_tokens = 0  # that the prefill pool has computed for it, which were in no cache
+        self.fetches = 0  # of its prefix, since it last ran
         self.rules = AnswerRules(prompt.rules) if prompt.rules else None
         # The first position whose routed experts have not been reported, if they are wanted.
         self.next_routes = job.resumption.routed if job.wants_routed_experts else None
@@ -57,6 +67,7 @@ class Sequence:
 
     def append(self, token: int) -> None:
         self.output.append(token)
+        self.draft = None
         self.next_logits = self.length
         self.length += 1
         self.is_suspect = False
@@ -88,3 +99,21 @@ class Sequence:
             plan.masks[self.id] = self.mask
         if self.next_routes is not None and self.next_routes < end:
             plan.routes_from[self.id] = self.next_routes
+
+    def add_draft(self, plan: StepPlan, most_tokens: int) -> int:
+        """Extend the plan's last chunk, which decodes this sequence, by its draft. Returns the tokens added."""
+        assert self.draft
+        tokens = self.draft.tokens[:most_tokens]
+        masks = self.draft.masks[:most_tokens]
+        if self.rules:
+            masks = self.rules.masks_after(self.output, tokens, masks)
+        if self.id in plan.masks:
+            # Only a token that is allowed can be accepted. A dead end is left for a step without a draft to report.
+            steps = zip((plan.masks[self.id], *masks), tokens, masks, strict=False)
+            count = len(list(takewhile(lambda step: allows(step[0], step[1]) and any(step[2]), steps)))
+            tokens, masks = tokens[:count], masks[:count]
+        if tokens:
+            plan.chunks[-1] = plan.chunks[-1]._replace(end=self.length + len(tokens))
+            plan.token_ids.extend(tokens)
+            plan.drafts[self.id] = Draft(tokens, masks)
+        return len(tokens)

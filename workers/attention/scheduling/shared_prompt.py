@@ -17,6 +17,7 @@ class SharedPrompt:
         self.tokens = array("i", job.prompt)
         self.grammar = grammar
         self.tenant = job.tenant
+        self.cache_salt = job.cache_salt
         self.cache_owner = cache_owner(job.tenant, job.cache_salt)
         self.rules = TokenRules(job) if job.HasField("rules") else None
         self.sampling = Sampling()

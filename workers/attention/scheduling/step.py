@@ -33,6 +33,17 @@ class Chunk(NamedTuple):
     next_token: int  # the one at `end`, or TO_CHOOSE
 
 
+class Draft(NamedTuple):
+    """The last tokens of a chunk, if they are only guesses.
+
+    The real token is chosen in the place of each, exactly as if there were no draft. While the two are equal, the next
+    position's logits are right too. So a draft changes how many tokens a step makes, but never which.
+    """
+
+    tokens: tuple[int, ...]
+    masks: tuple[bytes, ...] = ()  # if the sequence has any: the mask after each
+
+
 @dataclass
 class StepPlan:
     """One step's work. It refers to nothing of the scheduler's that can change.
@@ -44,6 +55,7 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))  # of all chunks, in order
     masks: dict[int, bytes] = field(default_factory=dict)  # by sequence id: a bit for each token that may come next
+    drafts: dict[int, Draft] = field(default_factory=dict)  # by sequence id
     routes_from: dict[int, int] = field(default_factory=dict)  # by sequence id: report routed experts from here on
     sequences: dict[int, NewSequence | None] = field(default_factory=dict)  # the ids that were taken, or given up
     table_updates: "array[int]" = field(default_factory=lambda: array("i"))  # as `CacheManager.take_updates` has them
@@ -55,7 +67,7 @@ class StepPlan:
 class ChunkOutput(NamedTuple):
     """What came of one chunk's logits."""
 
-    tokens: list[TokenLogprob]  # that follow the chunk, in order; none while its sequence's next token is known
+    tokens: list[TokenLogprob]  # that follow the chunk's real tokens; none while its sequence's next token is known
     prompt_scores: list[TokenLogprob]
     error: str = ""
     routed_experts: RoutedExperts | None = None

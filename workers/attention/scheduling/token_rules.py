@@ -4,11 +4,16 @@ They depend on the output alone, so another worker that takes a sequence over ap
 tokens is an integer with a bit for each.
 """
 
+import copy
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from moesaic.protos.worker_pb2 import Job
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
 
 
 class TokenRules:
@@ -57,6 +62,18 @@ class AnswerRules:
         is_forced = forced is not None and possible >> forced & 1
         bits = 1 << forced if forced is not None and is_forced else self._rules.allowed_after(output) & possible
         return bits.to_bytes(self._rules.mask_bytes, "little")
+
+    def masks_after(
+        self, output: "array[int]", draft: Sequence[int], grammar_masks: Sequence[bytes]
+    ) -> tuple[bytes, ...]:
+        """The mask that would follow each drafted token. `grammar_masks` has one for each, or none."""
+        rules = copy.copy(self)
+        supposed = output[:]
+        masks = []
+        for index, token in enumerate(draft):
+            supposed.append(token)
+            masks.append(rules.mask(supposed, grammar_masks[index] if grammar_masks else None))
+        return tuple(masks)
 
     def _forced(self, output: "array[int]") -> int | None:
         rules = self._rules

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 
+from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import WorkerSettings
 from moesaic.protos.version import __version__
 from moesaic.workers.exchange.protocol.native import IS_BUILT, native
@@ -67,6 +68,7 @@ class LinkEnd:
     turn: int = 0  # the caller's number, which decides which copy of a popular expert it uses
     secret: str = field(default="", repr=False)
     kernels: str = ""  # the name of the worker's kernel set
+    is_background: bool = False  # whether the caller is a prefill worker, whose calls give way to all others
 
     @classmethod
     def of(cls, model: Model, settings: WorkerSettings, kernels: Kernels) -> Self:
@@ -77,8 +79,10 @@ class LinkEnd:
         terms = LinkTerms(model.fingerprint, settings.dtype, *shape, settings.link_format, fp8_group)
         usable = ("nccl", "gloo") if device.type == "cuda" else (*MAILBOXES, "gloo")
         transports = tuple(name for name in usable if settings.link in ("auto", name))
+        is_background = Role.is_prefill_id(settings.id)
         if settings.link == "ipc" and isinstance(kernels, DeviceKernels):
-            transports = ("ipc", "nccl")  # the second is for peers on other hosts
+            # The second is for peers on other hosts, and for calls that the host must cut into pieces.
+            transports = ("nccl",) if is_background else ("ipc", "nccl")
         elif device.type != "cuda" and not IS_BUILT:
             transports = ("gloo",)
         return cls(
@@ -90,6 +94,7 @@ class LinkEnd:
             settings.number,
             settings.secret,
             kernels.name,
+            is_background,
         )
 
     @property

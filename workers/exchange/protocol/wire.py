@@ -101,7 +101,7 @@ class Wire:
         self._socket = connection
 
     def set_timeout(self, timeout_s: float) -> None:
-        """Change the bound on the handshake's waits."""
+        """Change the bound on each wait."""
         self._socket.settimeout(timeout_s)
 
     def established(self) -> None:
@@ -149,6 +149,17 @@ class Wire:
         if header.kind != Kind.NOTE or header.size > _MAX_NOTE_BYTES:
             raise LinkError("the peer does not speak the link protocol")
         return _decode_note(self._read(header.size))
+
+    def send_payload(self, octets: memoryview) -> None:
+        """The last note must have announced it, and no other thread may send between the two."""
+        with self._sending:
+            self._socket.sendall(octets)
+
+    def receive_payload(self, octets: memoryview) -> None:
+        while octets:
+            if not (size := self._socket.recv_into(octets)):
+                raise LinkError("its connection closed")
+            octets = octets[size:]
 
     def signs_of_life(self) -> Hashable:
         """A value that changes with each ALIVE during set-up, whether or not a thread is waiting for a note."""

@@ -35,40 +35,51 @@ class SlotTable:
     def __init__(self, count: int, scores: Scores) -> None:
         self.slot_of: dict[ExpertKey, int] = {}
         self._scores = scores
-        self._keys = np.full((2, count), -1)  # each slot's layer and expert, or -1 if it is empty
-        self._pins = np.zeros(count, np.int32)
+        self._empty = dict.fromkeys(reversed(range(count)))  # the last is taken first
+        self._pins: dict[int, int] = {}  # by slot
+        self._layers = np.zeros(count, np.intp)  # of each slot's expert
+        self._places = np.zeros(count, np.intp)  # of its score, in the flattened scores
+        cycle = np.arange(len(scores))
+        waits = (cycle - cycle[:, None] - 1) % len(cycle) / len(cycle)  # from one layer to another, in cycles
+        self._discounts = list(1 + _CYCLE_DISCOUNT * waits)
 
     def __contains__(self, key: ExpertKey) -> bool:
         return key in self.slot_of
 
     def can_claim(self) -> bool:
-        return not self._pins.all()
+        return len(self._pins) < len(self._places)
 
     def claim(self, key: ExpertKey) -> int:
         """Give a pinned slot to an expert that has none. If no slot is empty, evict the expert that is worth least."""
-        layers, experts = self._keys
-        waits = (layers - key[0] - 1) % len(self._scores) / len(self._scores)  # as fractions of the cycle
-        worth = np.where(layers < 0, -1, self._scores[layers, experts] / (1 + _CYCLE_DISCOUNT * waits))
-        slot = int(np.where(self._pins, np.inf, worth).argmin())
-        self.slot_of.pop((int(layers[slot]), int(experts[slot])), None)
+        if self._empty:
+            slot, _ = self._empty.popitem()
+        else:
+            worth = self._scores.take(self._places) / self._discounts[key[0]].take(self._layers)
+            worth.put(list(self._pins), np.inf)
+            slot = int(worth.argmin())
+            del self.slot_of[divmod(int(self._places[slot]), self._scores.shape[1])]
         self.assign(key, slot)
         return self.pin(key)
 
     def assign(self, key: ExpertKey, slot: int) -> None:
         """Record that an empty slot holds this expert."""
+        self._empty.pop(slot, None)
         self.slot_of[key] = slot
-        self._keys[:, slot] = key
+        self._layers[slot] = key[0]
+        self._places[slot] = key[0] * self._scores.shape[1] + key[1]
 
     def pin(self, key: ExpertKey) -> int:
         slot = self.slot_of[key]
-        self._pins[slot] += 1
+        self._pins[slot] = self._pins.get(slot, 0) + 1
         return slot
 
     def unpin(self, key: ExpertKey) -> None:
-        self._pins[self.slot_of[key]] -= 1
+        slot = self.slot_of[key]
+        if left := self._pins.pop(slot) - 1:
+            self._pins[slot] = left
 
     def discard(self, key: ExpertKey) -> None:
         """Undo a claim whose slot was never filled."""
         slot = self.slot_of.pop(key)
-        self._keys[:, slot] = -1
-        self._pins[slot] = 0
+        del self._pins[slot]
+        self._empty[slot] = None

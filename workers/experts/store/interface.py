@@ -25,7 +25,7 @@ def budgets_on(
     device: torch.device, settings: WorkerSettings, attention_bytes: int = 0, awaits_links: bool = False
 ) -> list[Budget]:
     """A budget for each tier in memory, the fastest first. Colocated experts leave `attention_bytes` free."""
-    dram = Budget("dram", CPU, settings.dram_bytes)
+    dram = Budget("dram", CPU, settings.dram_bytes, disk_cache=settings.disk_cache)
     if device.type != "cuda":
         return [dram]
     return [Budget("hbm", device, settings.hbm_bytes, GPU_WORKING_BYTES + attention_bytes, awaits_links), dram]

@@ -93,7 +93,7 @@ class ResidentExperts:
         for layer, expert in sorted(keys):
             by_layer[layer].append(expert)
         # Read through the page cache, which makes the next start quick.
-        with contextlib.closing(Loader(self.kernels, readers, self.reader_bytes, direct=False)) as loader:
+        with contextlib.closing(Loader(self.model, self.kernels, readers, self.reader_bytes, direct=False)) as loader:
             for layer in self._shrinking_first([len(experts) for experts in by_layer]):
                 self._load_layer(layer, by_layer[layer], loader)
         self._spare_slots = None
@@ -104,7 +104,7 @@ class ResidentExperts:
             return
         new = self._copy_layer(layer, experts, len(experts))
         loads = [
-            loader.submit(self._weights[layer].experts[expert], [new.blobs[slot]])
+            loader.submit((layer, expert), [new.blobs[slot]])
             for expert, slot in new.slots.items()
             if expert not in old.slots
         ]
@@ -152,9 +152,7 @@ class ResidentExperts:
         for start in range(0, len(experts), len(blobs)):
             group = experts[start : start + len(blobs)]
             self.kernels.rest()
-            loads = [
-                loader.submit(self._weights[layer].experts[expert], [blobs[slot]]) for slot, expert in enumerate(group)
-            ]
+            loads = [loader.submit((layer, expert), [blobs[slot]]) for slot, expert in enumerate(group)]
             for error in [load.exception() for load in loads]:  # every load must end before the slots are reused
                 if error:
                     raise error
@@ -167,4 +165,4 @@ class ResidentExperts:
         if self.budget.size_bytes is not None:
             count = min(max((self.budget.size_bytes - self.taken_bytes) // (size + self.reader_bytes), 1), count)
         memory = allocate((count, size), torch.uint8, self.kernels.device)
-        return Loader(self.kernels, count, self.reader_bytes, direct=False), memory
+        return Loader(self.model, self.kernels, count, self.reader_bytes, direct=False), memory

@@ -26,6 +26,7 @@ class Budget(NamedTuple):
     keep_free_bytes: int = 0  # what an automatic size must leave free on the GPU
     awaits_links: bool = False  # whether it must also leave room for links that have not opened yet
     readers_bytes: int = 0  # the part of it that the readers' buffers take
+    disk_cache: str = "off"  # where the experts that it has no room for are kept packed, as `experts.disk_cache` says
 
     def holds(self, all_bytes: int) -> bool:
         return self.size_bytes is None or self.size_bytes >= all_bytes
@@ -44,6 +45,7 @@ class SlotGroup(SlotTable):
     def __init__(self, blobs: Tensor, scores: Scores) -> None:
         super().__init__(len(blobs), scores)
         self.blobs = blobs  # [slots, expert_bytes]
+        self.slots = blobs.unbind()  # indexing a tensor would hand the GIL to a reader, and wait to get it back
 
 
 def slots_by_layer(size_bytes: int, counts: Sequence[int], sizes: Sequence[int]) -> list[int] | None:

@@ -1,6 +1,6 @@
 """The store for experts that do not all fit in memory."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.process.silence import note_progress
+from moesaic.workers.experts.disk_cache.cache import open_disk_cache
 from moesaic.workers.experts.store.eviction import ExpertKey, most_popular_first, update_scores
 from moesaic.workers.experts.store.loader import Loader, count_readers, reader_bytes
 from moesaic.workers.experts.store.popularity_file import PopularityFile
@@ -22,10 +23,12 @@ from moesaic.workers.models.model import Model
 _MAX_LOADS = 8  # in progress at once for one call; as many prefetches may run beside them
 # A prefetch is kept for this many calls. Other callers may come before its layer, and that layer may never come here.
 _PREFETCH_CALLS = 5
+_SURE_CHOICES = 2  # a token's first choices are always worth a prefetch, even if it makes no others
+_BUSY_PREFETCHES = 2  # so many keep the disk busy until the next layer's experts are known
 
 
 class TieredExperts:
-    """A store that caches experts in tiers. Kernels compute in the first, and the last is filled from the checkpoint.
+    """A store that caches experts in tiers. Kernels compute in the first, and the last is filled from disk.
 
     A call first computes the experts that are loaded, and then the others as they arrive. The order changes no bit of
     the outputs.
@@ -50,8 +53,9 @@ class TieredExperts:
         self._all_bytes = sum(sizes[layer] for layer, _ in held)
         buffer_bytes = reader_bytes(model)
         readers = count_readers(budgets[-1].size_bytes, buffer_bytes)
+        self._disk_cache = open_disk_cache(model, kernels, budgets[-1].disk_cache)
         self._popularity = PopularityFile(model, held)
-        self._loader = Loader(kernels, readers, buffer_bytes, direct=True)
+        self._loader = Loader(model, kernels, readers, buffer_bytes, direct=True, cache=self._disk_cache)
         try:
             scores = self._popularity.scores
             self._tiers = [Tier.by_layer(budgets[0], memories, scores)] if memories else []
@@ -59,9 +63,10 @@ class TieredExperts:
             for budget in budgets[len(self._tiers) :]:
                 tier_scores = scores.copy() if self._tiers else scores
                 self._tiers.append(Tier.by_format(budget, self._formats, held, kernels, tier_scores))
-            self._transfers = Transfers(model, self._tiers, self._loader)
+            self._transfers = Transfers(self._tiers, self._loader)
             self._predictor = ExpertPredictor(model, kernels)
             self._preload(most_popular_first(held, scores) if preload else [], readers)
+            self.hold(held)
             self._first_scores = [tier.scores.copy() for tier in self._tiers]
         except BaseException:
             self.close()
@@ -107,8 +112,10 @@ class TieredExperts:
         return len(wanted)
 
     def hold(self, keys: Collection[ExpertKey]) -> None:
-        """Any expert is loaded when a call needs it, so this only says which to prefetch and to keep scores of."""
+        """Any expert is loaded when a call needs it, so this only says which to prefetch, score and pack."""
         self._popularity.held = frozenset(keys)
+        if self._disk_cache:
+            self._disk_cache.fill(most_popular_first(keys, self._popularity.scores))
 
     @property
     def taken_bytes(self) -> int:
@@ -146,6 +153,8 @@ class TieredExperts:
     def close(self) -> None:
         self._loader.close()
         self._popularity.close()
+        if self._disk_cache:
+            self._disk_cache.close()
 
     def _preload(self, keys: list[ExpertKey], readers: int) -> None:
         """Fill each tier with the most popular experts that the faster tiers have no room for."""
@@ -176,7 +185,7 @@ class TieredExperts:
 
     def _max_loads(self, layer: int) -> int:
         """How many loads may run at once. They are few, so that a prefill reuses a few slots and evicts no others."""
-        return min(max(min(len(group.blobs) for group in self._transfers.groups[layer]) // 4, 1), _MAX_LOADS)
+        return min(max(min(len(group.slots) for group in self._transfers.groups[layer]) // 4, 1), _MAX_LOADS)
 
     def _expire_prefetches(self, layer: int, wanted: list[ExpertKey]) -> None:
         for key, load in list(self._transfers.loads.items()):
@@ -202,17 +211,23 @@ class TieredExperts:
         self._transfers.statuses[-1].hits += len(wanted)
 
     def _prefetch(self, layer: int, guess: Tensor) -> None:
+        """The most likely first. One token's last choice is often wrong, so it is read only if little else is."""
         transfers = self._transfers
         slots = transfers.groups[layer][0]
-        counts = self._count(guess)
-        experts = dict.fromkeys(guess.cpu().numpy().T.ravel().tolist())  # first choices first
-        keys = [(layer, expert) for expert in sorted(experts, key=lambda expert: -counts[expert])]
+        ids = guess.cpu().numpy().T.ravel().tolist()  # first choices first
+        counts = Counter(ids)
+        keys = [(layer, expert) for expert, _ in counts.most_common()]
+        last_choices = ids[-len(guess) :] if guess.shape[1] > _SURE_CHOICES else []
+        doubtful = {expert for expert in last_choices if counts[expert] == 1}
         loaded = [key for key in keys if key in slots]
         for key in loaded:
             slots.pin(key)
-        room = self._max_loads(layer) - len([load for load in transfers.loads.values() if load.calls_left])
-        for key in [key for key in keys if key in self._popularity.held and key not in slots][: max(room, 0)]:
-            if load := transfers.start(key):
+        running = len([load for load in transfers.loads.values() if load.calls_left])
+        most = self._max_loads(layer)
+        for key in [key for key in keys if key in self._popularity.held and key not in slots]:
+            limit = min(most, _BUSY_PREFETCHES) if key[1] in doubtful else most
+            if running < limit and (load := transfers.start(key)):
+                running += 1
                 load.calls_left = _PREFETCH_CALLS
                 transfers.statuses[0].prefetches += 1
         for key in loaded:
@@ -222,7 +237,7 @@ class TieredExperts:
         self._kernels.rest()
         transfers = self._transfers
         if arriving:
-            transfers.await_any(arriving)
+            transfers.await_next(arriving)
         else:  # loads for other calls hold every slot
             transfers.abandon(next(key for key in transfers.loads if self._formats[key[0]] == self._formats[layer]))
 

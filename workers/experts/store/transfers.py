@@ -3,22 +3,20 @@
 import contextlib
 import time
 from collections.abc import Collection, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 
 from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.experts.store.eviction import ExpertKey
-from moesaic.workers.experts.store.loader import Loader
+from moesaic.workers.experts.store.loader import Load, Loader
 from moesaic.workers.experts.store.tier import Tier
-from moesaic.workers.models.model import Model
 
 
 @dataclass
 class Transfer:
     """The load of one expert."""
 
-    future: Future[None]
+    future: Load
     source: int  # the first tier that held the expert, or the number of tiers for the SSD
     calls_left: int = 0  # for how many more calls a prefetch keeps its slots while it waits for its layer
 
@@ -33,11 +31,10 @@ class Transfers:
     Only the thread that computes may use this object. The loader's threads do nothing but move bytes.
     """
 
-    def __init__(self, model: Model, tiers: Sequence[Tier], loader: Loader) -> None:
+    def __init__(self, tiers: Sequence[Tier], loader: Loader) -> None:
         self.loads: dict[ExpertKey, Transfer] = {}
         self.statuses = [*(tier.status for tier in tiers), TierStatus()]
-        self._layers = model.weights.moe_layers
-        self.groups = [[tier.groups[layer] for tier in tiers] for layer in range(len(self._layers))]  # by layer
+        self.groups = list(zip(*(tier.groups for tier in tiers), strict=True))  # by layer
         self._loader = loader
 
     def start(self, key: ExpertKey, target: int = 0) -> Transfer | None:
@@ -46,10 +43,9 @@ class Transfers:
         source = next((index for index, group in enumerate(groups) if key in group), len(groups))
         if not all(group.can_claim() for group in groups[target:source]):
             return None
-        blobs = [group.blobs[group.claim(key)] for group in groups[target:source]]
-        blobs += [group.blobs[group.pin(key)] for group in groups[source : source + 1]]
-        weights = self._layers[key[0]].experts[key[1]] if source == len(groups) else None
-        self.loads[key] = load = Transfer(self._loader.submit(weights, blobs), source)
+        blobs = [group.slots[group.claim(key)] for group in groups[target:source]]
+        blobs += [group.slots[group.pin(key)] for group in groups[source : source + 1]]
+        self.loads[key] = load = Transfer(self._loader.submit(key if source == len(groups) else None, blobs), source)
         return load
 
     def end(self, key: ExpertKey, target: int = 0) -> None:
@@ -66,9 +62,7 @@ class Transfers:
         if error:
             raise error
         if has_succeeded:
-            stored_bytes = sum(extent.nbytes for extent in self._layers[key[0]].experts[key[1]].extents)
-            is_stored = load.source == len(groups)
-            self.statuses[load.source].read_bytes += stored_bytes if is_stored else groups[load.source].blobs.shape[1]
+            self.statuses[load.source].read_bytes += load.future.result()
 
     def abandon(self, key: ExpertKey) -> None:
         """End a load that no call needs, and ignore its failure."""
@@ -76,7 +70,9 @@ class Transfers:
         with contextlib.suppress(CheckpointError):
             self.end(key)
 
-    def await_any(self, keys: Collection[ExpertKey]) -> None:
+    def await_next(self, keys: Collection[ExpertKey]) -> None:
+        """Wait for the load that should end first, which is the oldest of those from the fastest tier."""
+        loads = [load for key, load in self.loads.items() if key in keys]
         started_s = time.perf_counter()
-        wait([self.loads[key].future for key in keys], return_when=FIRST_COMPLETED)
-        self.statuses[max(self.loads[key].source for key in keys)].stall_s += time.perf_counter() - started_s
+        min(loads, key=lambda load: load.source).future.exception()
+        self.statuses[max(load.source for load in loads)].stall_s += time.perf_counter() - started_s

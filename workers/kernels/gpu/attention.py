@@ -8,13 +8,14 @@ Only the current span's sums are in registers. Those of the spans before it wait
 [ROWS, PADDED_DIM + 4]: a row's sums, then its highest score, and the total of its weights.
 
 The cache is [block, KV head, keys or values, token, D]. A cache of latents is [block, token, D + ROTARY]: a row is
-every head's key, and its first D elements are the value.
+every head's key, and its first D elements are the value. `int8_cache` has the layout of an int8 cache.
 """
 
 import triton
 import triton.language as tl
 
 from moesaic.workers.kernels.gpu import spans
+from moesaic.workers.kernels.gpu.int8_cache import load_part, part_bytes
 
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is 0
 
@@ -139,15 +140,14 @@ def attend(
                 # In place of a key that is not in the cache, one that is gets read, and has no weight.
                 held = tl.minimum(tl.maximum(keys, earliest) if WINDOW else keys, longest - 1).to(tl.uint32)
                 block = tl.load(table + held // BLOCK).to(tl.uint32)
-                entry = (block if ROTARY else (block * KV_HEADS + kv_head) * 2) * BLOCK + held % BLOCK
-                entries = cache + entry.to(tl.int64)[:, None] * (DIM + ROTARY)
-                values = _load_entries(entries, DIM, PADDED_DIM)
+                part = block if ROTARY else (block * KV_HEADS + kv_head) * 2
+                values = _load_entries(cache, part, held, query, False, DIM, ROTARY, BLOCK)
                 scores = tl.dot(query, tl.trans(values), input_precision="ieee")
                 if ROTARY:
-                    tails = _load_entries(entries + DIM, ROTARY, PADDED_ROTARY)
+                    tails = _load_entries(cache, part, held, turned, True, DIM, ROTARY, BLOCK)
                     scores = scores * scale + tl.dot(turned, tl.trans(tails), input_precision="ieee") * scale
                 else:
-                    values = _load_entries(entries + BLOCK * DIM, DIM, PADDED_DIM)
+                    values = _load_entries(cache, part, held, query, True, DIM, ROTARY, BLOCK)
                     scores *= scale
                 # The branch also hides from Triton that the scores feed a second product. If it saw that, it would have
                 # each group of four warps compute all the scores, and not half of them.
@@ -206,9 +206,34 @@ def _fold_into(
 
 
 @triton.jit
-def _load_entries(entries: tl.tensor, WIDTH: tl.constexpr, PADDED_WIDTH: tl.constexpr) -> tl.tensor:
-    columns = tl.arange(0, PADDED_WIDTH)[None, :]
-    return tl.load(entries + columns) if WIDTH == PADDED_WIDTH else tl.load(entries + columns, columns < WIDTH, 0.0)
+def _load_entries(
+    cache: tl.tensor,
+    part: tl.tensor,
+    keys: tl.tensor,
+    like: tl.tensor,
+    SECOND: tl.constexpr,
+    DIM: tl.constexpr,
+    ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The keys or the latents, or if SECOND the values or the rotated keys, with the width and the dtype of `like`.
+
+    `part` numbers the cache's blocks of latents, or its heads' blocks of keys and of values.
+    """
+    WIDTH: tl.constexpr = ROTARY if SECOND and ROTARY else DIM
+    PADDED: tl.constexpr = like.shape[1]
+    if cache.dtype.element_ty == tl.int8:
+        parts = cache + part.to(tl.int64) * (part_bytes(DIM, BLOCK) + part_bytes(ROTARY, BLOCK))
+        if SECOND:
+            parts += part_bytes(DIM, BLOCK)
+        loaded = load_part(parts, keys % BLOCK, WIDTH, PADDED, BLOCK).to(like.dtype)
+    else:
+        entries = cache + (part * BLOCK + keys % BLOCK).to(tl.int64)[:, None] * (DIM + ROTARY)
+        if SECOND:
+            entries += DIM if ROTARY else BLOCK * DIM
+        columns = tl.arange(0, PADDED)[None, :]
+        loaded = tl.load(entries + columns) if WIDTH == PADDED else tl.load(entries + columns, columns < WIDTH, 0.0)
+    return loaded
 
 
 @triton.jit

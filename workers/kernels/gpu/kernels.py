@@ -14,6 +14,7 @@ from moesaic.workers.kernels.gpu.launch_attention import attend, cache_layout
 from moesaic.workers.kernels.gpu.launch_products import Multiplier
 from moesaic.workers.kernels.gpu.launching import UNFUSED, divide_up, padded
 from moesaic.workers.kernels.gpu.tiles import TileTable
+from moesaic.workers.kernels.head_parts import part_of_blocks
 from moesaic.workers.kernels.interface import DeviceCall, ExpertTable, Matrix, Paging, Quantized
 from moesaic.workers.kernels.quantized import compact, levels_and_sides
 
@@ -133,6 +134,9 @@ class TritonKernels:
     ) -> Tensor:
         return attend(self.tiles, queries, None, heads, scale, paging, cache, sinks)
 
+    def some_heads(self, paging: Paging, cache: Tensor, part: int, parts: int) -> tuple[Paging, Tensor]:
+        return part_of_blocks(paging, cache, part, parts)
+
     def rope_latent(
         self,
         queries: Tensor,
@@ -148,7 +152,7 @@ class TritonKernels:
         heads = queries.shape[1] // rotary
         rowwise.rope_latent[(len(queries),)](
             *(queries, latents, norm, rotations, paging.positions, paging.slots, cache, rotated, eps),
-            *(heads, padded(heads), rank, padded(rank), rotary, padded(rotary)),
+            *(heads, padded(heads), rank, padded(rank), rotary, padded(rotary), BLOCK_TOKENS),
             **UNFUSED,
         )
         return rotated

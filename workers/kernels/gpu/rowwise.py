@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from moesaic.workers.kernels.gpu.int8_cache import part_bytes, store_part
+
 
 @triton.jit
 def add_norm(
@@ -67,6 +69,26 @@ def _rotate(
     tl.store(low_targets + ROTARY // 2, (high * cos + low * sin).to(targets.dtype.element_ty), inside)
 
 
+@triton.jit
+def _rotated(
+    sources: tl.tensor,
+    rotations: tl.tensor,
+    present: tl.tensor,
+    ROTARY: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> tl.tensor:
+    """What `_rotate` would store, in float32 and padded with zeros."""
+    HALF: tl.constexpr = ROTARY // 2
+    dims = tl.arange(0, PADDED_DIM)[None, :]
+    turns = present[:, None] & (dims < ROTARY)
+    own = tl.load(sources[:, None] + dims, present[:, None] & (dims < DIM), 0.0)
+    partner = tl.load(sources[:, None] + (dims + HALF) % ROTARY, turns, 0.0)
+    cosines = rotations[:, None] + dims % HALF
+    cos, sin = tl.load(cosines, turns, 1.0), tl.load(cosines + HALF, turns, 0.0)
+    return own * cos + tl.where(dims < HALF, -partner, partner) * sin
+
+
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["positions", "slots"])
 def rope(
     qkv: tl.tensor,
@@ -98,14 +120,19 @@ def rope(
     present = tokens < count
     slot = tl.load(slots + tokens, present, 0).to(tl.int64)
     keys = qkv + ((tokens * (GROUP + 2) + GROUP) * KV_HEADS + kv_head) * DIM
-    places = cache + ((slot // BLOCK * KV_HEADS + kv_head) * 2 * BLOCK + slot % BLOCK) * DIM
-    _rotate(
-        keys, places, rotations + tl.load(positions + tokens, present, 0) * ROTARY, present, ROTARY, DIM, PADDED_DIM
-    )
+    rotation = rotations + tl.load(positions + tokens, present, 0) * ROTARY
     dims = tl.arange(0, PADDED_DIM)[None, :]
     inside = present[:, None] & (dims < DIM)
     values = tl.load(keys[:, None] + KV_HEADS * DIM + dims, inside, 0.0)
-    tl.store(places[:, None] + BLOCK * DIM + dims, values.to(cache.dtype.element_ty), inside)
+    part = (slot // BLOCK * KV_HEADS + kv_head) * 2
+    if cache.dtype.element_ty == tl.int8:
+        parts = cache + part * part_bytes(DIM, BLOCK)
+        store_part(parts, slot % BLOCK, _rotated(keys, rotation, present, ROTARY, DIM, PADDED_DIM), present, DIM, BLOCK)
+        store_part(parts + part_bytes(DIM, BLOCK), slot % BLOCK, values, present, DIM, BLOCK)
+    else:
+        places = cache + (part * BLOCK + slot % BLOCK) * DIM
+        _rotate(keys, places, rotation, present, ROTARY, DIM, PADDED_DIM)
+        tl.store(places[:, None] + BLOCK * DIM + dims, values.to(cache.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
@@ -125,17 +152,26 @@ def rope_latent(
     PADDED_RANK: tl.constexpr,
     ROTARY: tl.constexpr,
     PADDED_ROTARY: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     token, heads, one = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_HEADS), tl.arange(0, 1)
     rotation, places = rotations + tl.load(positions + token) * ROTARY, (token * HEADS + heads) * ROTARY
     _rotate(queries + places, rotated + places, rotation + 0 * heads, heads < HEADS, ROTARY, ROTARY, PADDED_ROTARY)
 
-    source, target = latents + token * (RANK + ROTARY), cache + tl.load(slots + token).to(tl.int64) * (RANK + ROTARY)
-    _rotate(source + RANK + one, target + RANK + one, rotation + one, one == 0, ROTARY, ROTARY, PADDED_ROTARY)
+    source = latents + token * (RANK + ROTARY)
+    slot = tl.load(slots + token).to(tl.int64)
     dims = tl.arange(0, PADDED_RANK)
     latent = tl.load(source + dims, dims < RANK, 0.0)
     normed = latent * tl.rsqrt(tl.sum(latent * latent, 0) / RANK + eps) * tl.load(weight + dims, dims < RANK, 0.0)
-    tl.store(target + dims, normed.to(cache.dtype.element_ty), dims < RANK)
+    if cache.dtype.element_ty == tl.int8:
+        parts = cache + slot // BLOCK * (part_bytes(RANK, BLOCK) + part_bytes(ROTARY, BLOCK)) + one
+        key = _rotated(source + RANK + one, rotation + one, one == 0, ROTARY, ROTARY, PADDED_ROTARY)
+        store_part(parts, slot % BLOCK + one, normed[None, :], one == 0, RANK, BLOCK)
+        store_part(parts + part_bytes(RANK, BLOCK), slot % BLOCK + one, key, one == 0, ROTARY, BLOCK)
+    else:
+        target = cache + slot * (RANK + ROTARY)
+        _rotate(source + RANK + one, target + RANK + one, rotation + one, one == 0, ROTARY, ROTARY, PADDED_ROTARY)
+        tl.store(target + dims, normed.to(cache.dtype.element_ty), dims < RANK)
 
 
 @triton.jit

@@ -5,6 +5,7 @@
 #include "avx512_bf16.h"
 
 #include "amx_attention.h"
+#include "prefetching.h"
 #include "sparse/amx.h"
 #include "unpackers.h"
 
@@ -67,32 +68,6 @@ class UnpackedSteps {
   alignas(kLineBytes) Word ring_[kRingSteps][kStepWords];
 };
 
-// Asks for the weights to come. Many requests at once would stall the unit's own loads, so they are spread out.
-//
-// The processor's own prefetcher follows each page by itself. So this takes lines from several pages in turn, which
-// keeps more of them in flight.
-class Prefetcher {
- public:
-  static constexpr uintptr_t kPages = 4, kPageBytes = 4096, kRunBytes = kPages * kPageBytes;
-
-  Prefetcher(const void* start, int lines, bool is_near = false)
-      : line_(uintptr_t(start) / kLineBytes), lines_(lines), is_near_(is_near) {}
-
-  void operator()() {
-    constexpr uintptr_t kRunLines = kRunBytes / kLineBytes;
-    for (const uintptr_t end = line_ + lines_; line_ < end; ++line_) {
-      const uintptr_t in_run = line_ % kPages * kPageBytes + line_ % kRunLines / kPages * kLineBytes;
-      const char* address = reinterpret_cast<const char*>(line_ / kRunLines * kRunBytes + in_run);
-      is_near_ ? __builtin_prefetch(address, 0, 3) : __builtin_prefetch(address, 0, 2);
-    }
-  }
-
- private:
-  uintptr_t line_;
-  const int lines_;     // each time
-  const bool is_near_;  // whether they are needed soon enough to go to the first cache
-};
-
 inline void clear_sums() {
   _tile_zero(0);
   _tile_zero(1);
@@ -101,8 +76,8 @@ inline void clear_sums() {
 }
 
 // One tile of rows times all four tiles of a panel's columns. It prefetches four times in each step.
-template <class AnySteps>
-void multiply_short(const Word* rows, AnySteps& steps, Prefetcher& prefetch, float* sums) {
+template <class AnySteps, class Prefetch>
+void multiply_short(const Word* rows, AnySteps& steps, Prefetch&& prefetch, float* sums) {
   fence();
   clear_sums();
   for (ptrdiff_t step = 0; step < steps.count; ++step) {
@@ -129,7 +104,7 @@ void multiply_short(const Word* rows, AnySteps& steps, Prefetcher& prefetch, flo
 }
 
 // Two tiles of rows times each half of a panel, which loads a fifth less for each instruction. It prefetches as often.
-void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, float* sums) {
+void multiply_tall(const Word* rows, const Steps& steps, Prefetcher<2>& prefetch, float* sums) {
   const Word* lower_rows = rows + ptrdiff_t(steps.count) * kTileWords;
   fence();
   for (int column = 0; column < kPanelColumns; column += 2 * kSide) {
@@ -155,31 +130,22 @@ void multiply_tall(const Word* rows, const Steps& steps, Prefetcher& prefetch, f
   fence();
 }
 
-void finish_rows(const Product& product, int first, int count, int panel, float* sums) {
-  for (int row = 0; row < count; ++row) finish_panel<Bfloat16>(product, first + row, panel, sums + row * kPanelColumns);
-}
-
-// The rows of a large result are far apart, so each is a miss. Asked for now, they arrive while the unit works.
-void fetch_outputs(const Product& product, int first, int count, int panel) {
-  if (product.epilogue != Epilogue::kFloat && product.epilogue != Epilogue::kRounded) return;
-  const int bytes = kPanelColumns * (product.epilogue == Epilogue::kFloat ? sizeof(float) : sizeof(Bfloat16));
-  for (int row = first; row < first + count; ++row)
-    for (int line = 0; line < bytes; line += kLineBytes)
-      __builtin_prefetch(static_cast<char*>(product.outputs[row]) + panel * bytes + line, 0, 2);
-}
-
 // All rows times one panel. Meanwhile it prefetches as many bytes as the stored panel has, from `ahead` on.
 void multiply_panel(const Product& product, int panel, const Steps& steps, const void* ahead) {
-  const int step_lines = kStepWords * sizeof(Word) / kLineBytes * (product.format.bits ? product.format.bits : 16) / 16;
-  const int passes = divide_up(product.row_count, 2 * kSide);
-  Prefetcher prefetch(ahead, divide_up(step_lines / 4, passes), product.row_count <= kSide);
+  const ptrdiff_t bytes = ptrdiff_t(product.words) * kWordRowBytes, pass_calls = 4 * steps.count;
   alignas(kLineBytes) float sums[2 * kStepWords];
+  if (product.row_count <= kSide) {
+    fetch_outputs(product, 0, product.row_count, panel);
+    multiply_short(product.arranged, steps, Prefetcher<1>(ahead, bytes, pass_calls), sums);
+    return finish_rows<Bfloat16>(product, 0, product.row_count, panel, sums);
+  }
+  Prefetcher<2> prefetch(ahead, bytes, pass_calls * divide_up(product.row_count, 2 * kSide));
   for (int first = 0; first < product.row_count; first += 2 * kSide) {
     const int count = smaller(2 * kSide, product.row_count - first);
     const Word* rows = product.arranged + ptrdiff_t(first) * steps.count * kSide;
     fetch_outputs(product, first, count, panel);
-    (count > kSide ? multiply_tall : multiply_short<const Steps>)(rows, steps, prefetch, sums);
-    finish_rows(product, first, count, panel, sums);
+    count > kSide ? multiply_tall(rows, steps, prefetch, sums) : multiply_short(rows, steps, prefetch, sums);
+    finish_rows<Bfloat16>(product, first, count, panel, sums);
   }
 }
 
@@ -190,7 +156,7 @@ void multiply_on_unit(const Product& product) {
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
     const Word* weights = product.panels + panel * panel_words;
     // A lone pass fetches just ahead of itself. Several share the fetching of the next panel.
-    constexpr ptrdiff_t kAheadWords = Prefetcher::kRunBytes / sizeof(Word) + kStepWords;
+    constexpr ptrdiff_t kAheadWords = Prefetcher<2>::kAheadBytes / sizeof(Word);
     const Word* ahead = weights + (product.row_count <= kSide ? kAheadWords : panel_words + kAheadWords);
     multiply_panel(product, panel, Steps(weights, product.words), ahead);
   }
@@ -210,10 +176,9 @@ void multiply_unpacking(const Product& product) {
       continue;
     }
     UnpackedSteps steps(unpacker, step_count);
-    Prefetcher none(nullptr, 0);  // the unpacker has its own
     alignas(kLineBytes) float sums[kStepWords];
-    multiply_short(product.arranged, steps, none, sums);
-    finish_rows(product, 0, product.row_count, panel, sums);
+    multiply_short(product.arranged, steps, [] {}, sums);  // the unpacker prefetches
+    finish_rows<Bfloat16>(product, 0, product.row_count, panel, sums);
   }
 }
 

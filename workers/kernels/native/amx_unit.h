@@ -14,13 +14,15 @@ inline void fence() { asm volatile("" ::: "memory"); }
 
 // The unit, while one task uses it. Tiles 0 to 3 are sums, 4 and 5 are rows, and 6 and 7 are weights.
 struct Unit {
-  explicit Unit(int rows) {
+  // An instruction takes `run_words` of each row.
+  explicit Unit(int rows, int run_words = kSide) {
     struct alignas(64) {
       uint8_t palette = 1, reserved[15] = {};
       uint16_t row_bytes[16] = {};
       uint8_t rows[16] = {};
     } config;
-    for (int tile = 0; tile < 8; ++tile) config.row_bytes[tile] = kLineBytes, config.rows[tile] = tile < 6 ? rows : kSide;
+    for (int tile = 0; tile < 8; ++tile) config.row_bytes[tile] = kLineBytes, config.rows[tile] = tile < 6 ? rows : run_words;
+    config.row_bytes[4] = config.row_bytes[5] = run_words * sizeof(Word);
     asm volatile("" : : "r"(&config) : "memory");
     _tile_loadconfig(&config);
   }

@@ -4,6 +4,7 @@
 // gets a weight of exactly 0, which changes no sum, so a row has the same bits in any company.
 #pragma once
 
+#include "int8_cache.h"
 #include "tile.h"
 
 namespace moesaic {
@@ -14,34 +15,35 @@ constexpr float kNoScore = -1e30f;  // finite, so that the difference of two is 
 
 constexpr int vectors_at_once(int rows) { return rows <= 2 ? 4 : kPanelVectors; }
 
-// Where element `dim` of a value lies in its row. For bfloat16, a vector of words unpacks to two vectors of
-// consecutive elements.
+// The size of one KV head's part of a block. T is the model's dtype.
 template <class T>
-constexpr int value_offset(int dim) {
-  if (kPerWord<T> == 1) return dim;
-  return dim / (2 * kLanes) * (2 * kLanes) + dim % kLanes * 2 + dim / kLanes % 2;
+constexpr int head_words(const Heads& heads) {
+  const int row_bytes = heads.is_int8 ? heads.padded_dim / kCacheGroup * kCacheGroupBytes : heads.padded_dim * sizeof(T);
+  return 2 * kBlockTokens / sizeof(Word) * row_bytes;
 }
 
-// Elements from the start of a layer's cache to a head's keys. Its values follow them.
-inline ptrdiff_t keys_offset(const Heads& heads, int block, int kv_head) {
-  return (ptrdiff_t(block) * heads.kv_heads + kv_head) * 2 * kBlockTokens * heads.padded_dim;
+// Words from the start of a layer's cache to a head's keys.
+template <class T>
+constexpr ptrdiff_t head_offset(const Heads& heads, int block, int kv_head) {
+  return (ptrdiff_t(block) * heads.kv_heads + kv_head) * head_words<T>(heads);
 }
+
+constexpr int kSpanBlocks = kSpanTokens / kBlockTokens;
 
 // The tokens [start, start + count) of one KV head. The first `skipped` are behind the window, and may be freed.
-template <class T>
 struct Span {
-  int skipped, count;
-  int row_words;  // of one token's padded key or value
-  const Word* keys[kSpanTokens / kBlockTokens];
+  int skipped, count, padded_dim;
+  const Word* keys[kSpanBlocks];
 
-  Span(const Attention& task, int start, int skipped, int count)
-      : skipped(skipped), count(count), row_words(task.heads.padded_dim / kPerWord<T>) {
-    for (int i = 0; i < kSpanTokens / kBlockTokens; ++i) {
+  template <class T>
+  static Span of(const Attention& task, int start, int skipped, int count) {
+    Span span = {skipped, count, task.heads.padded_dim};
+    for (int i = 0; i < kSpanBlocks; ++i) {
       // Past the end the last block stands in, so that tiles need no ragged edge.
       const int block = task.blocks[smaller(start + i * kBlockTokens, start + count - 1) / kBlockTokens];
-      const T* head = static_cast<const T*>(task.cache) + keys_offset(task.heads, block, task.kv_head);
-      keys[i] = reinterpret_cast<const Word*>(head);
+      span.keys[i] = static_cast<const Word*>(task.cache) + head_offset<T>(task.heads, block, task.kv_head);
     }
+    return span;
   }
 };
 
@@ -53,7 +55,7 @@ struct Running {
 };
 
 template <class T, int kRows>
-__attribute__((noinline)) void score(const Span<T>& span, const void* const* queries, int words, float* scores) {
+__attribute__((noinline)) void score(const Span& span, const void* const* queries, int words, float* scores) {
   constexpr int kVectors = vectors_at_once(kRows);
   for (int first = span.skipped - span.skipped % (kVectors * kLanes); first < span.count; first += kVectors * kLanes) {
     const Word* columns[kVectors];
@@ -66,9 +68,53 @@ __attribute__((noinline)) void score(const Span<T>& span, const void* const* que
     const auto fetch_values = [&](ptrdiff_t word) {
       MOESAIC_UNROLL
       for (int v = 0; v < kVectors; v += kBlockTokens / kLanes)
-        __builtin_prefetch(columns[v] + (span.row_words + word) * kBlockTokens, 0, 2);
+        __builtin_prefetch(columns[v] + (span.padded_dim / kPerWord<T> + word) * kBlockTokens, 0, 2);
     };
     dot_tile<T, kRows, kVectors, kBlockTokens>(queries, columns, words, scores + first, kSpanTokens, fetch_values);
+  }
+}
+
+// As `score`, for an int8 cache. A group's scale multiplies the sum of its products. Queries are floats, with padding.
+template <int kRows>
+__attribute__((noinline)) void score_levels(const Span& span, const void* const* queries, float* scores) {
+  constexpr int kVectors = vectors_at_once(kRows);
+  for (int first = span.skipped - span.skipped % (kVectors * kLanes); first < span.count; first += kVectors * kLanes) {
+    for (int dim = 0; dim < span.padded_dim; dim += kCacheGroup) {
+      const int8_t* columns[kVectors];
+      const Bfloat16* scales[kVectors];
+      MOESAIC_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int token = first + v * kLanes;
+        const Int8Block block(span.keys[token / kBlockTokens], span.padded_dim);
+        columns[v] = block.keys + token % kBlockTokens;
+        scales[v] = block.key_scales + dim / kCacheGroup * kBlockTokens + token % kBlockTokens;
+      }
+      Floats sums[kRows][kVectors] = {};
+#pragma GCC unroll 1
+      for (ptrdiff_t i = dim; i < dim + kCacheGroup; ++i) {
+        MOESAIC_UNROLL
+        for (int v = 0; v < kVectors; v += kBlockTokens / kLanes)  // the values, which are needed next
+          __builtin_prefetch(columns[v] + (span.padded_dim + i) * kBlockTokens, 0, 2);
+        Floats levels[kVectors];
+        MOESAIC_UNROLL
+        for (int v = 0; v < kVectors; ++v) levels[v] = load_levels(columns[v] + i * kBlockTokens);
+        MOESAIC_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Floats query = splat(static_cast<const float*>(queries[r])[i]);
+          MOESAIC_UNROLL
+          for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add(query, levels[v], sums[r][v]);
+        }
+      }
+      MOESAIC_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Floats scale = load_bfloat16s(scales[v]);
+        MOESAIC_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          float* const score = scores + r * kSpanTokens + first + v * kLanes;
+          store(score, multiply_add(sums[r][v], scale, dim ? load<Floats>(score) : Floats{}));
+        }
+      }
+    }
   }
 }
 
@@ -100,9 +146,36 @@ inline void weigh(float* scores, int hidden, int visible, int count, float scale
   running.total = total;
 }
 
+// Reads a block's values from one token and one element on. The cache holds elements of type E.
+template <class E>
+struct Values {
+  const int row_words;
+  const Word* row;
+
+  Values(const Word* head, int padded_dim, int token, int dim)
+      : row_words(padded_dim / kPerWord<E>), row(head + (kBlockTokens + token) * row_words + dim / kPerWord<E>) {}
+  Floats vector(int v) const { return unpack<E>(row + v / kPerWord<E> * kLanes, v % kPerWord<E>); }
+  void next_token() { row += row_words; }
+};
+
+template <>
+struct Values<int8_t> {
+  const int padded_dim;
+  const int8_t* row;
+  const Bfloat16* scales;
+
+  Values(const Word* head, int padded_dim, int token, int dim) : padded_dim(padded_dim) {
+    const Int8Block block(head, padded_dim);
+    row = block.values + token * padded_dim + dim;
+    scales = block.value_scales + dim / kCacheGroup * kBlockTokens + token;
+  }
+  Floats vector(int v) const { return load_levels(row + v * kLanes) * widen(scales[v * kLanes / kCacheGroup * kBlockTokens]); }
+  void next_token() { row += padded_dim, ++scales; }
+};
+
 // Adds the span's weighted values to kVectors vectors of each row's sums, from element `dim` on.
-template <class T, int kRows, int kVectors>
-void add_values(const Span<T>& span, const float* weights, int dim, Running* running) {
+template <class E, int kRows, int kVectors>
+void add_values(const Span& span, const float* weights, int dim, Running* running) {
   Floats sums[kRows][kVectors];
   MOESAIC_UNROLL
   for (int r = 0; r < kRows; ++r) {
@@ -110,13 +183,12 @@ void add_values(const Span<T>& span, const float* weights, int dim, Running* run
     for (int v = 0; v < kVectors; ++v) sums[r][v] = load<Floats>(running[r].sums + dim + v * kLanes);
   }
   for (int first = span.skipped, end; first < span.count; first = end) {
-    const Word* row =
-        span.keys[first / kBlockTokens] + (kBlockTokens + first % kBlockTokens) * span.row_words + dim / kPerWord<T>;
+    Values<E> block(span.keys[first / kBlockTokens], span.padded_dim, first % kBlockTokens, dim);
     end = smaller(first - first % kBlockTokens + kBlockTokens, span.count);
-    for (ptrdiff_t token = first; token < end; ++token, row += span.row_words) {
+    for (ptrdiff_t token = first; token < end; ++token, block.next_token()) {
       Floats values[kVectors];
       MOESAIC_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] = unpack<T>(row + v / kPerWord<T> * kLanes, v % kPerWord<T>);
+      for (int v = 0; v < kVectors; ++v) values[v] = block.vector(v);
       MOESAIC_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const Floats weight = splat(weights[r * kSpanTokens + token]);
@@ -132,6 +204,14 @@ void add_values(const Span<T>& span, const float* weights, int dim, Running* run
   }
 }
 
+// How many tokens lie before a task's row, with its own.
+inline int tokens_seen(const Attention& task, int row) {
+  return task.first_position + (task.first_row + row) / (task.heads.query_heads / task.heads.kv_heads) + 1;
+}
+
+// The first of so many tokens that is in the window of the last.
+inline int earliest_seen(const Attention& task, int length) { return task.window ? length - smaller(length, task.window) : 0; }
+
 // The rows of one task: where each lies, which tokens it sees, and its softmax so far.
 template <int kMostRows>
 class AttentionRows {
@@ -146,12 +226,14 @@ class AttentionRows {
       running[r].total = Floats{};
       running[r].total[0] = task.sinks != nullptr;
       running[r].most = task.sinks ? task.sinks[head] : kNoScore;
-      for (int i = 0; i < heads.padded_dim; ++i) running[r].sums[i] = 0;
+      for (int i = 0; i < heads.padded_dim; i += kLanes) store(running[r].sums + i, Floats{});
     }
   }
 
   template <class T>
   const T* query(int row) const { return static_cast<const T*>(task_.queries) + offsets_[row]; }
+  template <class T>
+  T* output(int row) const { return static_cast<T*>(task_.outputs) + offsets_[row]; }
   int first_span() const { return earliest(0) / kSpanTokens * kSpanTokens; }
   // Of the span from `start` on, a row sees the tokens [skipped, count).
   int skipped(int row, int start) const { return earliest(row) - smaller(earliest(row), start); }
@@ -165,7 +247,7 @@ class AttentionRows {
   void finish() const {
     for (int r = 0; r < task_.row_count; ++r) {
       const float total = lane_sum(running[r].total);
-      T* out = static_cast<T*>(task_.outputs) + offsets_[r];
+      T* out = output<T>(r);
       for (int i = 0, dim = task_.heads.dim; i < dim; ++i) out[i] = narrow<T>(running[r].sums[i] / total);
     }
   }
@@ -174,21 +256,41 @@ class AttentionRows {
   Running running[kMostRows];
 
  private:
-  int earliest(int row) const { return task_.window ? lengths[row] - smaller(lengths[row], task_.window) : 0; }
+  int earliest(int row) const { return earliest_seen(task_, lengths[row]); }
 
   const Attention& task_;
   ptrdiff_t offsets_[kMostRows];
 };
 
+// Adds a span to the rows of one tile, from `row` on.
+template <class E>
+void attend_tile(const Span& span, int start, AttentionRows<kAttentionRows>& rows, int row, int tile_rows,
+                 const void* const* queries, int dim, float* scores) {
+  with_rows(tile_rows, [&](auto height) {
+    constexpr int kRows = decltype(height)::value, kVectors = vectors_at_once(kRows);
+    if constexpr (sizeof(E) == 1) score_levels<kRows>(span, queries + row, scores);
+    else score<E, kRows>(span, queries + row, divide_up(dim, kPerWord<E>), scores);
+    for (int r = 0; r < kRows; ++r) rows.weigh(row + r, start, span.count, scores + r * kSpanTokens);
+    int first = 0;
+    for (; first + kVectors * kLanes <= span.padded_dim; first += kVectors * kLanes)
+      add_values<E, kRows, kVectors>(span, scores, first, rows.running + row);
+    if constexpr (kVectors * kLanes > kHeadAlignment)
+      if (first < span.padded_dim) add_values<E, kRows, 2>(span, scores, first, rows.running + row);
+  });
+}
+
 template <class T>
 void attend(const Attention& task) {
   const Heads& heads = task.heads;
-  alignas(64) Staged<T> staged[kAttentionRows][kMaxHeadDim + 16];
+  alignas(64) float staged[kAttentionRows][kMaxHeadDim + 16];
   alignas(64) float scores[kTileRows * kSpanTokens] = {};
   const void* queries[kAttentionRows];
   AttentionRows<kAttentionRows> rows(task);
   for (int r = 0; r < task.row_count; ++r) {
-    stage<T>(rows.template query<T>(r), heads.dim, staged[r]);
+    const T* const query = rows.template query<T>(r);
+    if (heads.is_int8)
+      for (int i = 0; i < heads.padded_dim; ++i) staged[r][i] = i < heads.dim ? widen(query[i]) : 0;
+    else stage<T>(query, heads.dim, staged[r]);
     queries[r] = staged[r];
   }
 
@@ -197,16 +299,8 @@ void attend(const Attention& task) {
       const int tile_rows = smaller(kTileRows, task.row_count - row);
       const int skipped = rows.skipped(row, start), count = rows.count(row + tile_rows - 1, start);
       if (count <= skipped) continue;
-      const Span<T> span(task, start, skipped, count);
-      with_rows(tile_rows, [&](auto height) {
-        constexpr int kRows = decltype(height)::value, kVectors = vectors_at_once(kRows);
-        score<T, kRows>(span, queries + row, divide_up(heads.dim, kPerWord<T>), scores);
-        for (int r = 0; r < kRows; ++r) rows.weigh(row + r, start, count, scores + r * kSpanTokens);
-        int dim = 0;
-        for (; dim + kVectors * kLanes <= heads.padded_dim; dim += kVectors * kLanes)
-          add_values<T, kRows, kVectors>(span, scores, dim, rows.running + row);
-        if (dim < heads.padded_dim) add_values<T, kRows, 2>(span, scores, dim, rows.running + row);
-      });
+      const Span span = Span::of<T>(task, start, skipped, count);
+      (heads.is_int8 ? attend_tile<int8_t> : attend_tile<T>)(span, start, rows, row, tile_rows, queries, heads.dim, scores);
     }
   }
   rows.template finish<T>();

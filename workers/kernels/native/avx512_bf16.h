@@ -20,7 +20,7 @@ inline Floats multiply_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd
 // In each lane, adds the products of two pairs of bfloat16s to the sum.
 inline Floats pair_dot(Pairs a, Pairs b, Floats sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
 
-// As in avx2.cpp. Every processor with bfloat16 instructions has this one too.
+// As in avx2.h. Every processor with bfloat16 instructions has this one too.
 inline Floats short_dot(Floats a, Floats b, Floats sum) {
 #ifdef __AVX512BW__
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

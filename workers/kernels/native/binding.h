@@ -66,6 +66,8 @@ auto operation(void (*function)(Kernels&, Arguments...)) {
 namespace elementwise { void bind(nb::module_ module); }
 namespace recurrent { void bind(nb::module_ module); }
 namespace sparse { void bind(nb::module_ module); }
+namespace transposed { void bind(nb::module_ module); }
 void bind_mailboxes(nb::module_& module);  // in workers/exchange/native
+void bind_readers(nb::module_& module);    // in workers/experts/native
 
 }  // namespace moesaic

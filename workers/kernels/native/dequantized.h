@@ -103,7 +103,7 @@ __attribute__((noinline)) void multiply_first_tile(const Product& product, int p
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) store(totals[r] + v * kLanes, sums[r][v]);
   }
-  for (int r = 0; r < kRows; ++r) finish_panel<T>(product, r, panel, totals[r]);
+  finish_rows<T>(product, 0, kRows, panel, totals[0]);
 }
 
 template <class T, int kRows>
@@ -115,7 +115,7 @@ __attribute__((noinline)) void multiply_later_tile(const Product& product, int r
   dot_tile<T, kRows, kPanelVectors, kPanelColumns>(
       product.rows + row, columns, product.format.inputs / kPerWord<T>, totals, kPanelColumns,
       [&](ptrdiff_t word) { __builtin_prefetch(ahead + word * ahead_step, 0, 2); });
-  for (int r = 0; r < kRows; ++r) finish_panel<T>(product, row + r, panel, totals + r * kPanelColumns);
+  finish_rows<T>(product, row, kRows, panel, totals);
 }
 
 // The tiles share the prefetching, so that memory stays busy. The first takes longest, and does two shares.

@@ -19,6 +19,8 @@ constexpr int kLineBytes = 64;  // in a cache line
 
 constexpr int kBlockTokens = 16;
 constexpr int kHeadAlignment = 32;  // the cache pads a head to a multiple of this many elements
+constexpr int kCacheGroup = kHeadAlignment;  // the levels of an int8 cache that share a bfloat16 scale
+constexpr int kCacheGroupBytes = kCacheGroup + 2;
 constexpr int kMaxHeadDim = 512;
 constexpr int kAttentionRows = 24;  // (token, query head) pairs in one attention task
 
@@ -76,10 +78,15 @@ struct Product {
   const Word* arranged = nullptr;  // the rows again, if the instruction set has `arrange`
 };
 
+// Applies the epilogue to the sums of some rows and one panel, which are [row][panel_columns].
+using Finish = void (*)(const Product&, int first_row, int rows, int panel, float* sums);
+
 // One layer's cache is [block][kv head][keys, values]. Keys are [word][token], which makes a block a small
-// panel; values are [token][padded_dim].
+// panel; values are [token][padded_dim]. In an int8 cache, keys are [element][token], and the values are followed by
+// the scales: [keys, values][group][token].
 struct Heads {
   int query_heads, kv_heads, dim, padded_dim;
+  bool is_int8;
 };
 
 // Some queries of one sequence against one KV head. Row r is head r % group of token r / group.
@@ -96,9 +103,10 @@ struct Attention {
   float scale;
   int window;          // how many tokens a row sees, or 0 for all
   const float* sinks;  // for each query head, or null
+  const Attention* next = nullptr;  // the task that will probably follow on this thread
 };
 
-// One layer's cache is [block][token][rank + rotary].
+// One layer's cache is [block][token][rank + rotary]. In an int8 cache, a token has its levels and then its scales.
 struct Latent {
   int heads, rank, rotary;
 };
@@ -120,12 +128,21 @@ struct LatentAttention {
   const int32_t* blocks;
   float scale;
   Word* scratch;  // for the queries, their sums, and a span's weights and rows
+  bool is_int8 = false;
+};
+
+// A part of a `LatentAttention` of at most `lanes` queries. All its scoring parts must end before another part begins.
+struct LatentStage {
+  bool is_scoring;
+  int first, end;  // positions to score, or an even number of elements to sum
+  float* scores;   // [position][lane]
 };
 
 // Each extension has a folder. Its tasks.h is to its leaves.h and its operations.cpp what this file is to the others.
 namespace elementwise { struct Leaves; }
 namespace recurrent { struct Leaves; }
 namespace sparse { struct Leaves; }
+namespace transposed { struct Leaves; }
 
 constexpr int kMatrixTileSide = 16;  // a matrix unit's tile has so many rows of so many words
 
@@ -139,8 +156,10 @@ struct Isa {
   // Makes a staged row fit for `multiply_quantized`, in place. It needs room for a float for each 32 elements.
   void (*restage)(Dtype, RowFormat, void* staged);
   void (*multiply_quantized)(const Product&);
+  Finish finish_float32, finish_bfloat16;  // for the products in integer/
   void (*attend)(const Attention&);
   void (*attend_latent)(const LatentAttention&);
+  void (*attend_latent_stage)(const LatentAttention&, const LatentStage&);
   // The rest work on one token.
   void (*norm)(const float* row, const float* weight, float eps, int width, float* normed);
   void (*add_norm)(Dtype, float* residual, const float* delta, float scale, const float* weight, float eps,
@@ -148,13 +167,14 @@ struct Isa {
   void (*rope)(Dtype, const Heads&, const float* qkv, const float* rotation, int rotary, int slot, void* cache,
                void* queries);
   void (*rope_latent)(Dtype, const Latent&, const float* queries, const float* latent, const float* weight, float eps,
-                      const float* rotation, void* cached, void* rotated);
+                      const float* rotation, int slot, void* cache, bool is_int8, void* rotated);
   void (*combine)(Dtype, const void* outputs, const int32_t* order, const float* weights, int top_k, int width,
                   float* sum);
 
   const elementwise::Leaves* elementwise;
   const recurrent::Leaves* recurrent;
   const sparse::Leaves* sparse;
+  const transposed::Leaves* transposed;
 
   // Only for a matrix unit: copies bfloat16 rows into the layout that it loads, padded to whole tiles.
   void (*arrange)(const void* const* staged_rows, int count, int words, Word* arranged) = nullptr;

@@ -5,9 +5,11 @@
 #include <functional>
 #include <vector>
 
+#include "integer/tasks.h"
 #include "isa.h"
 #include "pool.h"
 #include "routing.h"
+#include "task_sizes.h"
 
 namespace moesaic {
 
@@ -31,7 +33,8 @@ struct ExpertRows {
 
 class Kernels {
  public:
-  Kernels(const Isa* isa, bool bfloat16, int threads);
+  // With `integers`, rows are rounded to int8 before they meet a matrix of integer levels.
+  Kernels(const Isa* isa, bool bfloat16, int threads, const integer::Leaves* integers);
 
   int panel_columns() const { return isa_.panel_columns; }
   int padded_head_dim(int dim) const;
@@ -67,14 +70,15 @@ class Kernels {
   void norm_runs(float* rows, int tokens, int width, int first, int count, int length, const float* weight, float eps);
   void clip(float* values, int tokens, int width, float limit);
   void rope(const float* qkv, int tokens, int query_heads, int kv_heads, int dim, const float* rotations, int rotary,
-            const int32_t* positions, const int32_t* slots, void* cache, void* queries);
-  void attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache, int sequences,
+            const int32_t* positions, const int32_t* slots, void* cache, int is_int8, void* queries);
+  void attend(const void* queries, int query_heads, int kv_heads, int dim, const void* cache, int is_int8, int sequences,
               const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids, const int32_t* tables,
               int table_stride, float scale, int window, const float* sinks, void* out);
   void rope_latent(Latent latent, const float* queries, const float* latents, int tokens, const float* weight, float eps,
-                   const float* rotations, const int32_t* positions, const int32_t* slots, void* cache, void* rotated);
-  void attend_latent(Latent latent, const void* absorbed, const void* rotated, const void* cache, int sequences,
-                     const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids,
+                   const float* rotations, const int32_t* positions, const int32_t* slots, void* cache, int is_int8,
+                   void* rotated);
+  void attend_latent(Latent latent, const void* absorbed, const void* rotated, const void* cache, int is_int8,
+                     int sequences, const int32_t* starts, const int32_t* positions, const int32_t* sequence_ids,
                      const int32_t* tables, int table_stride, float scale, void* out);
 
   void rest() { pool_.rest(); }
@@ -87,10 +91,10 @@ class Kernels {
   Pool& pool() { return pool_; }
   template <class Body>
   void for_tokens(int tokens, const Body& body) {
-    constexpr int kTaskTokens = 8;
-    pool_.run(divide_up(tokens, kTaskTokens), [&](int task) {
-      const int end = std::min(tokens, (task + 1) * kTaskTokens);
-      for (ptrdiff_t token = task * kTaskTokens; token < end; ++token) body(token);
+    const int task_tokens = task_sizes::tokens(tokens, threads_);
+    pool_.run(divide_up(tokens, task_tokens), [&](int task) {
+      const int end = std::min(tokens, (task + 1) * task_tokens);
+      for (ptrdiff_t token = task * task_tokens; token < end; ++token) body(token);
     });
   }
   static int divide_up(int a, int b) { return (a + b - 1) / b; }
@@ -107,11 +111,16 @@ class Kernels {
     int expert;
   };
 
+  static constexpr int kLineWords = kLineBytes / sizeof(Word);
+  struct alignas(kLineBytes) Line {
+    Word words[kLineWords];
+  };
+
   // Scratch rows in the form that products read.
   struct Staging {
-    std::vector<Word> memory;
-    ptrdiff_t stride = 0;
-    void* row(int index) { return memory.data() + index * stride; }
+    std::vector<Line> memory;
+    ptrdiff_t stride = 0;  // in words
+    void* row(int index) { return memory.data()->words + index * stride; }
   };
 
   int words(int inputs) const;
@@ -119,24 +128,26 @@ class Kernels {
   int64_t row_bytes(RowFormat format) const;  // before it is packed
   int column_words(RowFormat format) const;   // of a panel
   int64_t matrices_bytes(ExpertFormat format) const;
-  Heads heads(int query_heads, int kv_heads, int dim) const;
+  Heads heads(int query_heads, int kv_heads, int dim, bool is_int8) const;
 
   template <class Source>
   void pack_panel(int panel, RowFormat format, int ahead_rows, void* packed, const Source& source) const;
   void pack_plain_panel(int panel, const void* weight, int outputs, RowFormat format, void* packed) const;
   void reserve(Staging& staging, int rows, int width) const;
-  void stage(const void* rows, int first, int tokens, int width);
-  void stage_in_order(const void* row, const int32_t* order, int width, void* staged) const;
-  void restage(Staging& staging, int first, int rows, RowFormat format);
+  void stage(const void* row, const int32_t* order, RowFormat format, void* staged) const;
+  bool needs_restaging(RowFormat format) const { return takes_integers(format) || (format.bits && !format.rounded); }
+  void restage(RowFormat format, void* staged) const;
   bool has_matrix_unit() const { return isa_.arrange && dtype_ == Dtype::kBfloat16; }
-  const Word* arranged(const Group& group, uint64_t call, int words);
-  void add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert = 0);
+  bool takes_integers(RowFormat format) const { return integers_ && format.bits && !format.floats; }
+  const Word* arranged(const Group& group, uint64_t call, RowFormat format);
+  void add_groups(const void* matrix, const void* bias, int first, int count, int inputs, int expert, int least = 1);
   void multiply(const Group* groups, int count, Epilogue epilogue, int outputs, RowFormat format,
                 Activation activation = {});
   int count_pairs(const std::vector<ExpertRows>& batches, int top_k, const int32_t* slots, int expert_count);
   void run_experts(ExpertFormat format, Group* groups, int count);
 
   const Isa& isa_;
+  const integer::Leaves* const integers_;
   const Dtype dtype_;
   const ptrdiff_t element_bytes_;
   const int threads_;

@@ -70,15 +70,37 @@ __attribute__((noinline)) void add_latents(LatentState<kVectors>& state, const f
   }
 }
 
+inline void fetch_lines(const void* first, int bytes) {
+  for (int at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(static_cast<const char*>(first) + at, 0, 2);
+}
+
+// It writes whole groups, first to last, so it may overwrite one group past the end.
+template <class T>
+__attribute__((noinline)) const T* expand_latent(const Latent& shape, Int8Latent entry, T* out) {
+  for (int group = 0; group < Int8Latent::groups(shape); ++group) {
+    const int rotary_group = group - entry.rank_groups;
+    T* __restrict const to = out + (rotary_group < 0 ? group * kCacheGroup : shape.rank + rotary_group * kCacheGroup);
+    const float scale = widen(entry.scales[group]);
+    for (int i = 0; i < kCacheGroup; ++i) to[i] = narrow<T>(entry.levels[group * kCacheGroup + i] * scale);
+  }
+  return out;
+}
+
 // All of a sequence's entries so far.
 template <class T>
 struct PagedKeys {
   const LatentAttention& task;
 
   int length(ptrdiff_t row) const { return task.first_position + row / task.latent.heads + 1; }
-  const T* entry(int index) const {
-    const ptrdiff_t slot = ptrdiff_t(task.blocks[index / kBlockTokens]) * kBlockTokens + index % kBlockTokens;
-    return static_cast<const T*>(task.cache) + slot * (task.latent.rank + task.latent.rotary);
+  ptrdiff_t slot(int index) const { return ptrdiff_t(task.blocks[index / kBlockTokens]) * kBlockTokens + index % kBlockTokens; }
+  // An int8 entry is expanded into `room`.
+  const T* entry(int index, float* room) const {
+    if (task.is_int8) return expand_latent(task.latent, Int8Latent(task.latent, task.cache, slot(index)), reinterpret_cast<T*>(room));
+    return static_cast<const T*>(task.cache) + slot(index) * (task.latent.rank + task.latent.rotary);
+  }
+  void fetch(int index) const {
+    const int bytes = task.is_int8 ? Int8Latent::bytes(task.latent) : (task.latent.rank + task.latent.rotary) * sizeof(T);
+    fetch_lines(static_cast<const char*>(task.cache) + slot(index) * bytes, bytes);
   }
   const float* sinks() const { return nullptr; }  // for each head
 };
@@ -113,7 +135,7 @@ void attend_lanes(const LatentAttention& task, const Keys& source) {
     const int count = smaller(kLatentSpanTokens, longest - start);
     const void* keys[kLatentSpanTokens];
     for (int i = 0; i < count; ++i) {
-      const T* latent = source.entry(start + i);
+      const T* latent = source.entry(start + i, widened + (kLatentSpanTokens + i) * stride);
       for (int dim = 0; dim < width; ++dim) widened[i * stride + dim] = widen(latent[dim]);
       keys[i] = kHasPairDot ? static_cast<const void*>(latent) : widened + i * stride;
     }
@@ -126,8 +148,7 @@ void attend_lanes(const LatentAttention& task, const Keys& source) {
     int dim = 0;
     for (int ahead = start + count; dim + kTileRows <= rank; dim += kTileRows, ++ahead) {
       // The next span's entries may lie anywhere, so one is fetched beside each tile.
-      if (ahead < smaller(longest, start + 2 * kLatentSpanTokens))
-        for (int at = 0; at < width; at += kLineBytes / sizeof(T)) __builtin_prefetch(source.entry(ahead) + at, 0, 2);
+      if (ahead < smaller(longest, start + 2 * kLatentSpanTokens)) source.fetch(ahead);
       add_latents<kTileRows>(state, widened, stride, count, dim);
     }
     for (; dim < rank; dim += 2) add_latents<2>(state, widened, stride, count, dim);

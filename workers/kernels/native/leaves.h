@@ -7,11 +7,12 @@
 #include "any_quantized.h"
 #include "attention.h"
 #include "elementwise/leaves.h"
-#include "latent.h"
+#include "latent_stages.h"
 #include "product.h"
 #include "recurrent/leaves.h"
 #include "rowwise.h"
 #include "sparse/leaves.h"
+#include "transposed/leaves.h"
 
 namespace moesaic {
 namespace {
@@ -24,8 +25,11 @@ constexpr Isa kLeaves = {
     by_task<multiply<float>, multiply<Bfloat16>>,
     by_dtype<restage<float>, restage<Bfloat16>>,
     by_task<multiply_quantized<float>, multiply_quantized<Bfloat16>>,
+    finish_rows<float>,
+    finish_rows<Bfloat16>,
     by_task<attend<float>, attend<Bfloat16>>,
     by_task<attend_latent<float>, attend_latent<Bfloat16>>,
+    attend_latent_stage,
     norm<float>,
     by_dtype<add_norm<float>, add_norm<Bfloat16>>,
     by_dtype<rope<float>, rope<Bfloat16>>,
@@ -34,6 +38,7 @@ constexpr Isa kLeaves = {
     &elementwise::kLeaves,
     &recurrent::kLeaves,
     &sparse::kLeaves,
+    &transposed::kLeaves,
 };
 
 }  // namespace

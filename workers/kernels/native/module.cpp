@@ -2,8 +2,10 @@
 // independent of torch; cpu.py owns them and checks their dtypes and layouts.
 #include "binding.h"
 
-#ifdef MOESAIC_AMX
+#ifdef MOESAIC_X86
 #include <cpuid.h>
+#endif
+#ifdef MOESAIC_AMX
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -26,10 +28,18 @@ auto by_address(Result (Kernels::*method)(Arguments...)) {
 #ifdef MOESAIC_AMX
 // Linux lets a process use the tile registers only once it has asked, since they make every context switch larger.
 bool enable_amx() {
-  constexpr int kRequestPermission = 0x1023, kTileData = 18, kAmxBf16 = 1 << 22;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18, kAmxBf16AndInt8 = 1 << 22 | 1 << 25;
   unsigned unused, features = 0;
   __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
-  return features & kAmxBf16 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return (features & kAmxBf16AndInt8) == kAmxBf16AndInt8 && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+#ifdef MOESAIC_AVX2_VNNI
+bool has_avx2_vnni() {
+  unsigned unused, features = 0;
+  __get_cpuid_count(7, 1, &features, &unused, &unused, &unused);
+  return features & 1 << 4;
 }
 #endif
 
@@ -53,19 +63,46 @@ nb::dict instruction_sets() {
   return sets;
 }
 
+// For each of those, the integer leaves that it can take on this processor, fastest first. They give the same bits.
+nb::dict integer_leaves() {
+  nb::dict choices;
+  const nb::dict sets = instruction_sets();
+  const auto offer = [&](const char* set, const integer::Leaves& leaves) {
+    if (!sets.contains(set)) return;
+    if (!choices.contains(set)) choices[set] = nb::list();
+    nb::cast<nb::list>(choices[set]).append(uintptr_t(&leaves));
+  };
+#ifdef MOESAIC_AMX
+  offer("amx", moesaic_integer_amx);
+#endif
+#ifdef MOESAIC_AVX2_VNNI
+  if (has_avx2_vnni()) offer("avx2", moesaic_integer_avx2_vnni);
+#endif
+#ifdef MOESAIC_X86
+  offer("avx512_bf16", moesaic_integer_avx512_vnni);
+  if (__builtin_cpu_supports("avx512vnni")) offer("avx512", moesaic_integer_avx512_vnni);
+  offer("avx512", moesaic_integer_avx512);
+  offer("avx2", moesaic_integer_avx2);
+#endif
+  offer("portable", moesaic_integer_portable);
+  return choices;
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a worker's kernels live until its process ends
   module.def("instruction_sets", instruction_sets);
+  module.def("integer_leaves", integer_leaves);
   nb::class_<Recording>(module, "Recording").def(nb::init<>()).def("replay", [](const Recording& recording) {
     nb::gil_scoped_release release;
     for (const auto& call : recording.calls) call();
   });
   nb::class_<RecordingKernels>(module, "Kernels")
       .def("__init__",
-           [](RecordingKernels* self, uintptr_t isa, bool bfloat16, int threads) {
-             new (self) RecordingKernels(reinterpret_cast<const Isa*>(isa), bfloat16, threads);
+           [](RecordingKernels* self, uintptr_t isa, bool bfloat16, int threads, uintptr_t integers) {
+             new (self) RecordingKernels(reinterpret_cast<const Isa*>(isa), bfloat16, threads,
+                                         reinterpret_cast<const integer::Leaves*>(integers));
            })
       .def("record_into", [](RecordingKernels& self, Recording* recording) { self.recording = recording; },
            nb::arg().none())
@@ -92,9 +129,12 @@ NB_MODULE(_native, module) {
       .def("clip", by_address(&Kernels::clip))
       .def("rope_latent", by_address(&Kernels::rope_latent))
       .def("attend_latent", by_address(&Kernels::attend_latent))
+      .def("shared_tasks", [](RecordingKernels& self) { return self.pool().shared_tasks(); })
       .def("rest", by_address(&Kernels::rest));
   elementwise::bind(module.def_submodule("elementwise"));
   recurrent::bind(module.def_submodule("recurrent"));
   sparse::bind(module.def_submodule("sparse"));
+  transposed::bind(module.def_submodule("transposed"));
   bind_mailboxes(module);
+  bind_readers(module);
 }

@@ -222,7 +222,7 @@ void add_fp4_unpacked(const Product& product, const QuantizedPanel& parts, int r
 
 template <class T>
 void multiply_nvfp4(const Product& product) {
-  for_chunks<T>(product, [&](int panel, int row, int rows, float* totals) {
+  for_chunks(product, finish_rows<T>, [&](int panel, int row, int rows, float* totals) {
     const QuantizedPanel parts(product, panel);
     if (rows > kDirectRows)
       add_fp4_unpacked<T>(product, parts, row, rows, totals);

@@ -30,35 +30,70 @@ inline Floats activate(Floats gate, Floats up, Activation activation) {
   return gate / (1.f + exponential(-steep)) * up;
 }
 
-template <class T>
-void finish_panel(const Product& product, int row, int panel, float* sums) {
-  if (product.epilogue == Epilogue::kGated) {
-    constexpr int kHalf = kPanelColumns / 2;
-    if (const int inner = product.columns / 2; product.bias) {
-      const float* bias = product.bias + panel * kHalf;
-      for (int i = 0; i < smaller(kHalf, inner - panel * kHalf); ++i) sums[i] += bias[i], sums[kHalf + i] += bias[inner + i];
+// Rounds floats to T, as `narrow` does, and stores them as `Stored`s.
+template <class T, class Stored>
+inline void store_rounded(Stored* to, Floats values) {
+  if constexpr (kPerWord<T> == 1) {
+    store(to, values);
+  } else {
+    using Narrow = Bfloat16 __attribute__((vector_size(2 * kLanes)));
+    const Words bits = values != values ? Words{} + 0x7FC00000 : (Words)values + 0x7FFF + ((Words)values >> 16 & 1);
+    if constexpr (kPerWord<Stored> == 1) {
+      store(to, (Floats)(bits & 0xFFFF0000u));
+    } else {
+      const Narrow halves = __builtin_convertvector(bits >> 16, Narrow);
+      __builtin_memcpy(to, &halves, sizeof halves);
     }
-    for (int i = 0; i < kHalf; i += kLanes)
-      store(sums + i, activate(load<Floats>(sums + i), load<Floats>(sums + kHalf + i), product.activation));
-    Staged<T>* out = static_cast<Staged<T>*>(product.outputs[row]) + panel * kHalf;
-    for (int i = 0; i < kHalf; ++i) out[i] = narrow_staged<T>(sums[i]);
-    return;
   }
-  const int first = panel * kPanelColumns, count = smaller(kPanelColumns, product.columns - first);
-  if (product.bias)
-    for (int i = 0; i < count; ++i) sums[i] += product.bias[first + i];
+}
+
+// Writes kColumns outputs of each row, rounded to T. `value(sums)` gives a vector of them.
+template <class T, class Stored, int kColumns, class Value>
+inline void write_rows(void* const* outputs, int count, int panel, const float* sums, ptrdiff_t stride, Value value) {
+  for (int row = 0; row < count; ++row, sums += stride) {
+    Stored* const out = static_cast<Stored*>(outputs[row]) + panel * kColumns;
+    MOESAIC_UNROLL
+    for (int i = 0; i < kColumns; i += kLanes) store_rounded<T>(out + i, value(sums + i));
+  }
+}
+
+inline void add_bias(const Product& product, int panel, float* sums) {
+  const int parts = product.epilogue == Epilogue::kGated ? 2 : 1, width = kPanelColumns / parts, all = product.columns / parts;
+  const int count = smaller(width, all - panel * width);
+  for (int part = 0; part < parts; ++part)
+    for (int i = 0; i < count; ++i) sums[part * width + i] += product.bias[part * all + panel * width + i];
+}
+
+// A `Finish`, for rows of sums that are kStride apart.
+template <class T, int kStride = kPanelColumns>
+__attribute__((noinline)) void finish_rows(const Product& product, int first, int count, int panel, float* sums) {
+  constexpr int kHalf = kPanelColumns / 2;
+  void* const* const outputs = product.outputs + first;
+  for (int row = 0; product.bias && row < count; ++row) add_bias(product, panel, sums + row * kStride);
+  if (product.epilogue == Epilogue::kGated) {
+    const auto gated = [activation = product.activation](const float* gate) {
+      return activate(load<Floats>(gate), load<Floats>(gate + kHalf), activation);
+    };
+    return write_rows<T, Staged<T>, kHalf>(outputs, count, panel, sums, kStride, gated);
+  }
   if (product.epilogue == Epilogue::kUngated) {
-    Staged<T>* out = static_cast<Staged<T>*>(product.outputs[row]) + first;
-    for (int i = 0; i < kPanelColumns; ++i) out[i] = narrow_staged<T>(sums[i] < 0 ? 0.f : sums[i] * sums[i]);
-    return;
+    const auto squared = [](const float* own) {
+      const Floats values = load<Floats>(own);
+      return values < 0 ? Floats{} : values * values;
+    };
+    return write_rows<T, Staged<T>, kPanelColumns>(outputs, count, panel, sums, kStride, squared);
   }
-  if (product.epilogue == Epilogue::kRounded) {
-    T* out = static_cast<T*>(product.outputs[row]) + first;
-    for (int i = 0; i < count; ++i) out[i] = narrow<T>(sums[i]);
-    return;
+  const bool is_rounded = product.epilogue == Epilogue::kRounded;
+  const int first_column = panel * kPanelColumns, columns = product.columns - first_column;
+  if (columns >= kPanelColumns) {
+    const auto plain = [](const float* own) { return load<Floats>(own); };
+    if (is_rounded) return write_rows<T, T, kPanelColumns>(outputs, count, panel, sums, kStride, plain);
+    return write_rows<float, float, kPanelColumns>(outputs, count, panel, sums, kStride, plain);
   }
-  float* out = static_cast<float*>(product.outputs[row]) + first;
-  for (int i = 0; i < count; ++i) out[i] = sums[i];
+  for (int row = 0; row < count; ++row, sums += kStride) {
+    for (int i = 0; is_rounded && i < columns; ++i) static_cast<T*>(outputs[row])[first_column + i] = narrow<T>(sums[i]);
+    for (int i = 0; !is_rounded && i < columns; ++i) static_cast<float*>(outputs[row])[first_column + i] = sums[i];
+  }
 }
 
 // One tile: kRows rows from `row` on, times kPanels panels from `panel` on. While it runs, it prefetches from
@@ -83,9 +118,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, int row, in
           ahead += ahead_step;
         }
       });
-  for (int r = 0; r < kRows; ++r)
-    for (int p = 0; p < panels; ++p)
-      finish_panel<T>(product, row + r, panel + p, sums + r * kColumns + p * kPanelColumns);
+  for (int p = 0; p < panels; ++p) finish_rows<T, kColumns>(product, row, kRows, panel + p, sums + p * kPanelColumns);
 }
 
 template <class T>

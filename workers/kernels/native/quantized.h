@@ -231,15 +231,16 @@ void multiply_unpacked(const Product& product, int row, int rows, int panel, flo
 }
 
 // `add(panel, row, rows, totals)` adds the products of some rows and one panel to their totals, which start at zero.
-template <class T, class Add>
-inline void for_chunks(const Product& product, Add add) {
-  alignas(kLineBytes) float totals[kChunkRows * kPanelColumns];
+// A chunk begins at a multiple of kMultiple.
+template <int kMostRows = kChunkRows, int kMultiple = 1, class Add>
+inline void for_chunks(const Product& product, Finish finish, Add add) {
+  alignas(kLineBytes) float totals[kMostRows * kPanelColumns];
   for (int panel = product.first_panel; panel < product.end_panel; ++panel) {
-    for (int row = 0, left = divide_up(product.row_count, kChunkRows); left > 0; --left) {
-      const int rows = divide_up(product.row_count - row, left);
+    for (int row = 0, left = divide_up(product.row_count, kMostRows); left > 0; --left) {
+      const int rows = smaller(product.row_count - row, divide_up(product.row_count - row, left * kMultiple) * kMultiple);
       for (int i = 0; i < rows * kPanelColumns; ++i) totals[i] = 0;
       add(panel, row, rows, totals);
-      for (int r = 0; r < rows; ++r) finish_panel<T>(product, row + r, panel, totals + r * kPanelColumns);
+      finish(product, row, rows, panel, totals);
       row += rows;
     }
   }
@@ -247,7 +248,7 @@ inline void for_chunks(const Product& product, Add add) {
 
 template <class T, class C>
 void multiply_blocks(const Product& product) {
-  for_chunks<T>(product, [&](int panel, int row, int rows, float* totals) {
+  for_chunks(product, finish_rows<T>, [&](int panel, int row, int rows, float* totals) {
     if (rows > kDirectRows) return multiply_unpacked<C>(product, row, rows, panel, totals);
     with_rows<kDirectRows>(rows, [&](auto count) {
       multiply_directly<C, decltype(count)::value>(product, row, panel, totals);

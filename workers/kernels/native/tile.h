@@ -37,13 +37,6 @@ inline void with_rows(int rows, Body body) {
   if constexpr (kRows > 1) with_rows<kRows - 1>(rows, body);
 }
 
-// Rounds a float to the model's dtype, and gives it in the form that tiles read.
-template <class T>
-inline Staged<T> narrow_staged(float value) {
-  if constexpr (kHasPairDot) return narrow<T>(value);
-  return widen(narrow<T>(value));
-}
-
 template <class T>
 void stage(const void* row, int width, void* staged) {
   const T* from = static_cast<const T*>(row);

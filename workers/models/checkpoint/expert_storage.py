@@ -1,10 +1,11 @@
 """The ways in which checkpoints store a layer's routed experts."""
 
-from dataclasses import dataclass
-from typing import ClassVar, TypeAlias
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from moesaic.workers.kernels.formats import Activation, ExpertFormat
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
+from moesaic.workers.models.checkpoint.schemes import compressed_tensors
 from moesaic.workers.models.checkpoint.stored_formats import Weight, pick, row_range
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights
 
@@ -19,7 +20,6 @@ class PlainExperts:
     `parent` is the module within the layer that holds the experts, or "" for the layer itself.
     """
 
-    has_biases: ClassVar[bool] = False
     matrices: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # experts without a gate have the last two
     stacks: tuple[tuple[str, str], ...] = (STACKED, _STACKED_UNGATED)  # the names that the two tensors may have
     # Whether the family publishes stacks of [inputs, outputs]. Then both ways load, and the shapes tell them apart.
@@ -66,16 +66,28 @@ class PlainExperts:
 
 @dataclass(frozen=True)
 class InterleavedExperts:
-    """Stacked experts with biases, whose gate and up rows alternate. They are in MXFP4, or else transposed."""
+    """Stacked experts with biases, whose gate and up rows alternate. They are in MXFP4, or else transposed.
 
-    has_biases: ClassVar[bool] = True
+    In compressed-tensors, each of their matrices is a module of its own.
+    """
 
     def accepts(self, method: str) -> bool:
-        return method == "mxfp4"
+        return method in ("mxfp4", compressed_tensors.METHOD)
+
+    def modules(self, parent: str, expert: int) -> tuple[str, ...]:
+        return PlainExperts().modules(parent, expert)
 
     def locate(
         self, tensors: LayerTensors, parent: str, count: int, width: int, inner: int, activation: Activation
     ) -> tuple[ExpertWeights, ...]:
+        def separate(expert: int) -> ExpertWeights:
+            modules = self.modules(parent, expert)
+            lengths = zip(modules, (inner, inner, width), strict=True)
+            weights = tensors.mlp(modules, width, inner, activation)
+            return replace(weights, biases=tuple(tensors.tensor(f"{own}.bias", length) for own, length in lengths))
+
+        if not any(tensors.has_tensor(f"{parent}.{STACKED[0]}{end}") for end in ("", "_blocks", "_bias")):
+            return tensors.each_expert(count, separate)
         gates_and_ups = _unstack(tensors, f"{parent}.{STACKED[0]}", count, 2 * inner, width, parts=2)
         downs = _unstack(tensors, f"{parent}.{STACKED[1]}", count, width, inner, parts=1)
         return tuple(

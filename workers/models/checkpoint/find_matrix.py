@@ -26,6 +26,7 @@ class Matrices:
 
     def __init__(self, checkpoint: Checkpoint, scheme: Scheme = _NOT_QUANTIZED) -> None:
         self.checkpoint = checkpoint
+        self.found: dict[str, Weight] = {}  # by module, in the order in which `find` was asked for them
         self._scheme = scheme
         self._formats: set[str] = set()
 
@@ -42,7 +43,7 @@ class Matrices:
         return tuple(map(find, range(count)))
 
     def find(self, module: str, outputs: int, inputs: int) -> Weight:
-        weight = self._find(module, outputs, inputs)
+        weight = self.found[module] = self._find(module, outputs, inputs)
         if not isinstance(weight, Extent):
             self._formats.add(weight.form.name)
         return weight

@@ -124,11 +124,9 @@ class Checkpoint:
             self._extents = self._read_shard(_SINGLE_SHARD)
         else:
             raise CheckpointError(f"{folder} has neither {_SINGLE_SHARD} nor {INDEX}")
-
-    @property
-    def sampled_digest(self) -> str:
-        """Covers the headers and samples of the data, so two fine-tunes of one model may share it."""
-        return self._samples.hexdigest()
+        # It covers the headers and samples of the data, so two fine-tunes of one model may share it.
+        self.sampled_digest = self._samples.hexdigest()
+        del self._samples  # which cannot be pickled
 
     def digests(self) -> dict[str, str]:
         """The SHA-256 of each shard, and of the index. From then on, a read notices a change by the shard's bytes."""

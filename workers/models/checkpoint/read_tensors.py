@@ -1,5 +1,6 @@
 """Reading weights into tensors."""
 
+import mmap
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, float32, int32
 from moesaic.protos.errors import CheckpointError
 from moesaic.protos.process.silence import note_progress
 from moesaic.workers.kernels.formats import Quantization
+from moesaic.workers.kernels.memory import HUGE_PAGE_BYTES, allocate
 from moesaic.workers.kernels.quantized import Pieces, dequantize, join, pack_levels, scale_values, unpack_levels
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.read_bytes import buffer_bytes, read_extents
@@ -66,6 +68,13 @@ def read_expert(
         parts.append(_common_order(stored, weights.matrices[:-1]))
     biases = [stored.matrix(bias, float32, None) for bias in weights.biases]
     return [*parts, torch.cat(biases)] if biases else parts
+
+
+def new_read_buffer(size_bytes: int) -> memoryview:
+    """A buffer for direct reads. With huge pages, a read reaches the disk in a few pieces and not in hundreds."""
+    if size_bytes < HUGE_PAGE_BYTES:  # `allocate` would not start it on a page
+        return memoryview(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE))
+    return allocate((size_bytes,), torch.uint8).numpy().data
 
 
 def _common_order(stored: "_Stored", matrices: Sequence[Weight]) -> Tensor:

@@ -101,8 +101,14 @@ class TransposedHeads(_Matrix):
         return self.source.extents
 
     @property
+    def as_stored(self) -> Picked:
+        """The same rows, not transposed."""
+        rows = range(self.source.shape[0])
+        return pick(self.source, tuple(row for row in rows if row % (len(rows) // self.heads) < self.shape[1]))
+
+    @property
     def quantization(self) -> Quantization | None:
-        """A scale must cover a run of a row. So only blocks stay packed: a group within a row becomes a column."""
+        """A scale must cover a run of a row. So only blocks have such a form: a group within a row becomes a column."""
         source = self.source
         if not isinstance(source, BlockScaled):
             return None

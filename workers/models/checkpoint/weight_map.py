@@ -6,7 +6,7 @@ from itertools import groupby
 
 from moesaic.workers.kernels.formats import SILU, Activation, ExpertFormat, Quantization, common_form, matrix_bytes
 from moesaic.workers.models.checkpoint.index import Extent
-from moesaic.workers.models.checkpoint.stored_formats import Weight, shuffled_source
+from moesaic.workers.models.checkpoint.stored_formats import TransposedHeads, Weight, shuffled_source
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,26 @@ class Projection:
             size_bytes += matrix_bytes(sum(own.shape[0] for own in part.weights), inputs, form, element_bytes)
             size_bytes += 4 * inputs if shuffled_source(part.weights[0]) else 0
         return size_bytes
+
+
+@dataclass(frozen=True)
+class TransposedProjection:
+    """A matrix for each head, which the checkpoint stores transposed."""
+
+    weight: TransposedHeads
+
+    @property
+    def stored_form(self) -> Quantization | None:
+        """The form in which it is kept untransposed, because only that way can it stay packed. Otherwise None."""
+        form = None if self.weight.quantization else self.weight.source.quantization
+        return form and form._replace(shared=False)
+
+    def memory_bytes(self, element_bytes: int) -> int:
+        if not self.stored_form:
+            return Projection((self.weight,)).memory_bytes(element_bytes)
+        outputs, inputs = self.weight.as_stored.shape
+        order_bytes = 4 * inputs if shuffled_source(self.weight.source) else 0
+        return matrix_bytes(outputs, inputs, self.stored_form, element_bytes) + order_bytes
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from moesaic.workers.models.config.model_config import ModelConfig
-from moesaic.workers.models.families.deepseek.v3 import PREDICTION_MODULE, feed_forward_parts, sigmoid_routing
+from moesaic.workers.models.families.deepseek.v3 import feed_forward_parts, prediction, sigmoid_routing
 from moesaic.workers.models.layers.layer import LayerSpec
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
@@ -18,4 +18,4 @@ def describe(config: ModelConfig) -> ModelSpec:
         norm_eps=residual.eps,
     )
     layers = [LayerSpec(attention, part, residual) for part in feed_forward_parts(config, sigmoid_routing(config))]
-    return config.model(layers, positions=131_072, prediction_module=PREDICTION_MODULE)
+    return config.model(layers, positions=131_072, prediction=prediction(layers))

@@ -10,7 +10,7 @@ from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.families.qwen import NAMES_BESIDE_VISION, VISION_TENSORS, feed_forward_parts, gated_shared
 from moesaic.workers.models.layers.layer import LayerSpec
 from moesaic.workers.models.layers.mixers.recurrent import RecurrentInputs, RecurrentMixer, RecurrentStorage
-from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec, Prediction
 from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 _UNUSED = (r"(model\.)?mtp\..*", VISION_TENSORS)
@@ -18,12 +18,20 @@ _UNUSED = (r"(model\.)?mtp\..*", VISION_TENSORS)
 
 def describe_next(config: ModelConfig) -> ModelSpec:
     layers = _layers(config, _inputs_by_group, config.flag("norm_topk_prob", True))
-    return config.model(layers, positions=32_768, unused_tensors=_UNUSED)
+    return config.model(layers, positions=32_768, unused_tensors=_UNUSED, prediction=_prediction(layers))
 
 
 def describe_v3_5(config: ModelConfig) -> ModelSpec:
     layers = _layers(config, _separate_inputs, normalizes=True)
-    return config.model(layers, positions=32_768, unused_tensors=_UNUSED, names=NAMES_BESIDE_VISION)
+    return config.model(
+        layers, positions=32_768, unused_tensors=_UNUSED, prediction=_prediction(layers), names=NAMES_BESIDE_VISION
+    )
+
+
+def _prediction(layers: list[LayerSpec]) -> Prediction | None:
+    attending = [layer for layer in layers if not isinstance(layer.mixer, RecurrentMixer)]
+    parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"
+    return Prediction(attending[-1], "mtp.", "mtp.layers.0.", *parts) if attending else None
 
 
 def _layers(config: ModelConfig, storage: RecurrentStorage, normalizes: bool) -> list[LayerSpec]:

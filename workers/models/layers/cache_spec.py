@@ -20,6 +20,7 @@ class CacheSpec:
     window: int = 0  # how many tokens one attends to, itself included; 0 for all
     tokens_per_entry: int = 1  # an entry for several tokens lies in the block of the last of them
     is_float32: bool = False  # or else it has the model's dtype
+    int8_bytes: int = 0  # of an entry with its scales, if it is rounded to int8 instead
 
     @property
     def elements(self) -> int:
@@ -29,8 +30,11 @@ class CacheSpec:
     def block_entries(self) -> int:
         return -(-BLOCK_TOKENS // self.tokens_per_entry)
 
+    def entry_bytes(self, element_bytes: int) -> int:
+        return self.int8_bytes or self.elements * (4 if self.is_float32 else element_bytes)
+
     def block_bytes(self, element_bytes: int) -> int:
-        return self.block_entries * self.elements * (4 if self.is_float32 else element_bytes)
+        return self.block_entries * self.entry_bytes(element_bytes)
 
     def tokens_seen(self, context: float) -> float:
         """How many tokens of a context the next one attends to."""
@@ -52,6 +56,7 @@ class StateSpec:
 
     shape: tuple[int, ...]
     is_float32 = True
+    int8_bytes = 0
 
     def block_bytes(self, element_bytes: int) -> int:
         return 4 * math.prod(self.shape)
@@ -91,13 +96,13 @@ class CacheLayout:
     has_states: bool = False
 
     @classmethod
-    def of(cls, layers: Sequence[Sequence[AnyCache]]) -> Self:
+    def of(cls, layers: Sequence[Sequence[AnyCache]], keeps_every_token: bool = False) -> Self:
         paged = [own for layer in layers for own in layer if isinstance(own, CacheSpec)]
         windows = sorted({own.window for own in paged})
         sizes = [sum(own.window == window for own in paged) for window in windows]
         shares_pool = len({replace(own, window=0) for own in paged}) == 1
         # A shared block has room for the largest group, so groups of unlike sizes would waste memory.
-        if windows[0] or (shares_pool and max(sizes) - min(sizes) > 1):
+        if keeps_every_token or windows[0] or (shares_pool and max(sizes) - min(sizes) > 1):
             windows = [0]
         has_states = len(paged) < sum(map(len, layers))
         pools: list[list[AnyCache]] = [[] for _ in range((1 if shares_pool else len(windows)) + int(has_states))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -54,6 +54,10 @@ class MixerSpec(Protocol):
         """The query heads that read the same keys. Of a token that decodes, only those can share a tile."""
 
     @property
+    def separable_heads(self) -> int:
+        """The equal parts in which it can attend, if it is loaded as a `SeparableMixer` and that can pay. Or else 0."""
+
+    @property
     def token_bytes(self) -> int:
         """Roughly the memory of the results that exist at once for each token of a step."""
 
@@ -64,7 +68,7 @@ class MixerSpec(Protocol):
         """For a token that follows so many others."""
 
     def block_shapes(self, kernels: Kernels) -> Sequence[tuple[int, ...]]:
-        """The shape of one block of each of its caches, as the kernel set lays it out."""
+        """The shape of one block of each of its caches, as the kernel set lays it out unless it is int8."""
 
     def locate(self, tensors: LayerTensors) -> PartWeights[Mixer]: ...
 
@@ -83,6 +87,22 @@ class Mixer(Protocol):
 
     def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
         """Add the rows to this layer's caches, and give each token what it takes from the earlier ones."""
+
+
+AttendPart: TypeAlias = Callable[[int, int], "Tensor"]  # from a part's index and the number of parts to its rows
+
+
+class SeparableMixer(Mixer, Protocol):
+    """A mixer in two halves. Between them its heads attend in parts, whose rows side by side are those of the whole."""
+
+    def open_heads(self, rows: Tensor, caches: Sequence[Cache]) -> AttendPart:
+        """Add the rows to the caches."""
+
+    def close_heads(self, rows: Tensor, attended: Tensor) -> Tensor:
+        """The result of `mix`."""
+
+
+Mixing: TypeAlias = Callable[[Mixer, "Tensor", Sequence[Cache]], "Tensor"]  # what is called in place of `Mixer.mix`
 
 
 class FeedForwardSpec(Protocol):
@@ -193,18 +213,19 @@ class Layer:
         self._kernels = loader.kernels
         self._moe_index = moe_index
         self._residual = weights.residual.load(loader)
-        self._mixer = weights.mixer.load(loader) if weights.mixer else None
+        self.mixer = weights.mixer.load(loader) if weights.mixer else None
         self._feed_forward = weights.feed_forward.load(loader) if weights.feed_forward else None
 
-    def mix(self, stream: Stream, caches: Sequence[Cache], kept: Tensor | None) -> None:
+    def mix(self, stream: Stream, caches: Sequence[Cache], kept: Tensor | None, mixing: Mixing | None = None) -> None:
         """With `kept`, only those tokens go on after the mixer."""
-        if not self._mixer:
+        if not self.mixer:
             return
-        rows = self._mixer.mix(self._residual.before_mixer(stream), caches)
+        rows = self._residual.before_mixer(stream)
+        rows = mixing(self.mixer, rows, caches) if mixing else self.mixer.mix(rows, caches)
         if kept is not None:
             rows = rows[kept]
             stream.keep(kept)
-        self._residual.after_mixer(stream, self._kernels.linear(rows, self._mixer.output))
+        self._residual.after_mixer(stream, self._kernels.linear(rows, self.mixer.output))
 
     def feed_forward(self, stream: Stream, token_ids: Tensor, experts: Experts) -> Generator[Pause, None, None]:
         if not self._feed_forward:

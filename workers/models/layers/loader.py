@@ -1,5 +1,6 @@
 """Reading a layer's weights onto a kernel set's device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 from moesaic.workers.kernels.formats import Quantization
 from moesaic.workers.kernels.interface import ExpertTable, Kernels, Matrix, Quantized
 from moesaic.workers.kernels.memory import allocate
+from moesaic.workers.kernels.transposed.reference import Transposed
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.read_tensors import read_expert, read_order, read_tensor
 from moesaic.workers.models.checkpoint.stored_formats import Weight
-from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection
+from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection, TransposedProjection
 from moesaic.workers.models.layers.rope import Rope
 
 
@@ -27,6 +29,18 @@ class Loader:
     def matrix(self, projection: Projection, heads: int = 1) -> Matrix:
         """With several heads, the projection has one weight, whose rows are those of each head in turn."""
         return Matrix.stack([self._pack(part, quantization, heads) for part, quantization in projection.parts])
+
+    def transposed(self, projection: TransposedProjection) -> Callable[[Tensor], Tensor]:
+        """The function that multiplies each head's part of some rows by that head's matrix, and gives rows."""
+        weight, form = projection.weight, projection.stored_form
+        if not form:
+            matrix = self.matrix(Projection((weight,)), weight.heads)
+            return lambda rows: self.kernels.linear(rows, matrix, True)
+        operations = self.kernels.extension(Transposed)
+        stored = weight.as_stored
+        words = read_tensor(stored, self.kernels.dtype, form)
+        packed = operations.pack(words, weight.heads, Quantized(stored.shape[1], form), read_order(stored))
+        return lambda rows: operations.linear(rows, packed)
 
     def vector(self, extent: Extent) -> Tensor:
         return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)

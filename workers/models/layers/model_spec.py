@@ -1,6 +1,7 @@
 """A whole model: its embedding, its layers and its head."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +26,20 @@ class TensorNames(NamedTuple):
     head: str = "lm_head"
     layers: str = "layers"
     marker: str = ""  # a tensor that shows this form, if its embedding's name is also another's
+
+
+class Prediction(NamedTuple):
+    """A layer past the last, which predicts the token after the next (MTP), and the names of its parts.
+
+    Its input is `joining([embedding_norm(next token), row_norm(final row)])`. It shares the embedding and the head.
+    """
+
+    layer: LayerSpec  # whose residual rule names its final norm
+    prefix: str  # of the parts around the layer
+    layer_prefix: str
+    embedding_norm: str
+    row_norm: str
+    joining: str
 
 
 @dataclass(frozen=True)
@@ -62,7 +77,9 @@ class ModelSpec:
     logit_divisor: float = 1.0
     logit_cap: float = 0.0  # if given, logits become cap * tanh(logits / cap)
     unused_tensors: tuple[str, ...] = ()  # regular expressions for names that a checkpoint may hold to no effect
-    prediction_module: str = ""  # marks a layer past the last, which predicts further tokens and is not read
+    prediction: Prediction | None = None  # as its family has it. A checkpoint may leave it out.
+    keeps_every_token: bool = False  # in the cache, even in layers with a window
+    drafting: "ModelSpec | None" = None  # for reckoning memory: the model whose cache lies in the first pool too
     names: tuple[TensorNames, ...] = (TensorNames(),)  # the first is the published form
 
     def __post_init__(self) -> None:
@@ -78,12 +95,20 @@ class ModelSpec:
         return {rope for mixer in self.mixers for rope in mixer.ropes}
 
     @property
+    def separable_heads(self) -> int:
+        """A decode step can be split by heads among any number of workers that divides this."""
+        return math.gcd(*(mixer.separable_heads for mixer in self.mixers)) or 1
+
+    @property
     def depth(self) -> int:
         return len(self.layers)
 
     @cached_property
     def cache(self) -> CacheLayout:
-        return CacheLayout.of([layer.mixer.caches if layer.mixer else () for layer in self.layers])
+        caches = [layer.mixer.caches if layer.mixer else () for layer in self.layers]
+        layout = CacheLayout.of(caches, self.keeps_every_token)
+        first, *others = layout.pools
+        return replace(layout, pools=(first + self.drafting.cache.pools[0], *others)) if self.drafting else layout
 
     @cached_property
     def routed_layers(self) -> list[int]:

@@ -60,11 +60,15 @@ class Rope:
             frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
             amplitude = yarn.amplitude
         if slowing := self.slowing:
-            is_short = positions <= slowing.short_positions
+            is_short = self.is_short(positions)
             frequencies = frequencies / torch.tensor(slowing.short_divisors if is_short else slowing.divisors)
             amplitude = slowing.amplitude
         angles = (torch.arange(positions).float()[:, None] * frequencies).double()  # float32, as they were in training
         return torch.cat([(angles.cos() * amplitude).float(), (angles.sin() * amplitude).float()], dim=1)
+
+    def is_short(self, positions: int) -> bool:
+        """Whether a context of that length gets other frequencies than a longer one would, as with LongRoPE."""
+        return self.slowing is not None and positions <= self.slowing.short_positions
 
     def _ramp(self, yarn: Yarn) -> tuple[float, float]:
         """The elements that turn `beta_fast` and `beta_slow` times in the original context."""

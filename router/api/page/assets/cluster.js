@@ -37,7 +37,7 @@ function formerWorkers({ workers, losses }, { sequences, busy_s }) {
   const present = new Set(workers.map(({ id }) => id)), lost = new Set(losses.map(({ process }) => process));
   return Object.entries({ attention: sequences, expert: busy_s }).flatMap(([role, loads]) =>
     Object.keys(loads ?? {}).filter((id) => !present.has(id))
-      .map((id) => ({ id, role, state: lost.has(id) ? "lost" : "removed", isGone: true })));
+      .map((id) => ({ id, role: id.startsWith("prefill-") ? "prefill" : role, state: lost.has(id) ? "lost" : "removed", isGone: true })));
 }
 
 function showWorkers(now, view, lately) {
@@ -62,7 +62,7 @@ function showWorkers(now, view, lately) {
     ["GPU busy", ({ gpu }) => (gpu?.utilization === undefined ? null : meter(gpu.utilization)), "number"],
     ["GPU memory", ({ gpu }) => gpu && meter(gpu.memory_used_bytes / gpu.memory_total_bytes), "number"],
     ["holds", holds],
-    ["runs on", (own) => [own.device, own.kernels].filter(Boolean).join(", ")],
+    ["runs on", (own) => [own.device, own.kernels, own.numa && `NUMA ${own.numa}`].filter(Boolean).join(", ")],
     ["node", (own) => own.node],
     ["pid", (own) => own.pid || "", "number"],
   ]);

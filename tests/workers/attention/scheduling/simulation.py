@@ -12,7 +12,7 @@ from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.attention.cache.states import NO_STATE
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.scheduling.sequence import Sequence
-from moesaic.workers.attention.scheduling.step import TO_CHOOSE
+from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Draft
 from moesaic.workers.models.layers.cache_spec import CacheLayout, CacheSpec
 
 
@@ -29,6 +29,7 @@ class Simulation:
         self.open, self.logits_at, self.preemptions = [], {}, 0
         self.tables, self.slots, self.tokens = {}, {}, {}  # the runner's, which only plans change
         self.states = {}
+        self.guess = None  # from a sequence to the tokens of its draft
 
     def add(self, prompt, max_tokens=1, **sampling):
         sequence = Sequence(Job(prompt=prompt, sampling=Sampling(max_tokens=max_tokens, **sampling)))
@@ -58,15 +59,25 @@ class Simulation:
         if promised:
             assert self.scheduler.promise_next() is promised  # as a step that runs again asks
             self.run(replace(promised, token_ids=[self.choose(own, start) for own, start, *_ in promised.chunks]))
-        sequences = [self.scheduler.commit(chunk) for chunk in plan.chunks]
+        sequences = [self.scheduler.commit(chunk, self.chosen(plan, chunk)) for chunk in plan.chunks]
         for chunk, sequence in zip(plan.chunks, sequences, strict=True):
-            assert self.tokens[chunk.sequence_id][: chunk.end] == list(sequence.tokens(0, chunk.end))
-            self.logits_at[sequence] += range(chunk.first_logits, chunk.end)
-            if chunk.next_token == TO_CHOOSE:
-                sequence.append(self.choose(chunk.sequence_id, chunk.end))
+            assert self.tokens[chunk.sequence_id][: sequence.computed] == list(sequence.tokens(0, sequence.computed))
+            self.logits_at[sequence] += range(chunk.first_logits, sequence.computed)
             if sequence.finish_reason:
                 self.remove(sequence)
+            elif self.guess and chunk.next_token == TO_CHOOSE:
+                tokens = self.guess(sequence)[: sequence.max_length - sequence.length - 1]
+                sequence.draft = Draft(tuple(tokens[: self.scheduler.make_room_for_draft(sequence, len(tokens))]))
         return [(chunk.start, chunk.end) for chunk in plan.chunks]
+
+    def chosen(self, plan, chunk):
+        if chunk.next_token != TO_CHOOSE:
+            return []
+        draft = plan.drafts.get(chunk.sequence_id, Draft(())).tokens
+        tokens = [self.choose(chunk.sequence_id, chunk.end - len(draft))]
+        while tuple(tokens) == draft[: len(tokens)]:
+            tokens.append(self.choose(chunk.sequence_id, chunk.end - len(draft) + len(tokens)))
+        return tokens
 
     def choose(self, sequence_id, position):
         return sum(self.tokens[sequence_id][:position]) % 3

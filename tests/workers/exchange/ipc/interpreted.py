@@ -11,6 +11,7 @@ import torch
 from bench.harness import bare_workers
 from bench.harness.device import ON_GPU
 from moesaic.workers import device
+from moesaic.workers.models.checkpoint.schemes.activations import Activations
 from tests.support.capture import simulate_graphs
 from tests.support.triton import triton_kernels
 
@@ -18,8 +19,13 @@ from tests.support.triton import triton_kernels
 def use_triton(set_attribute):
     if not ON_GPU:
         set_attribute(device, "load_kernels", lambda name, dtype, threads, activations: _kernels(dtype, activations))
+        set_attribute(Activations, "choose", _choose_as_for_a_gpu)
         set_attribute(bare_workers.WorkerProcess, "module", __spec__.name)
         simulate_graphs(set_attribute)
+
+
+def _choose_as_for_a_gpu(activations, setting, device, dtype, choose=Activations.choose):
+    return choose(activations, setting, "cuda", dtype)
 
 
 def _kernels(dtype, activations):

@@ -10,7 +10,7 @@ const ExpertFormat kFormat{{kWidth, 0, 0, 0}, {kInner, 0, 0, 0}, {}, false};
 
 struct Weights {
   Weights() : slots(kExperts) {
-    Kernels kernels(&moesaic_portable, false, 1);
+    Kernels kernels(&moesaic_portable, false, 1, nullptr);
     Random random(0);
     std::vector<float> values(3 * kWidth * kInner);
     blobs.resize(kExperts * kernels.expert_bytes(kFormat));
@@ -48,7 +48,7 @@ struct Worker {
   }
 
   const Weights& weights;
-  Kernels kernels{&moesaic_portable, false, 2};
+  Kernels kernels{&moesaic_portable, false, 2, nullptr};
   Server server{kTerms, true};
   std::atomic<int> slow_calls{0};
   std::thread thread;
@@ -62,7 +62,7 @@ struct MicroBatch {
 
 // Makes calls until a link is lost. Returns how many were answered.
 int make_calls(const Weights& weights, Caller& caller, const Buffers& buffers, Random& random, std::atomic<int>& round) {
-  Kernels kernels(&moesaic_portable, false, 1);
+  Kernels kernels(&moesaic_portable, false, 1, nullptr);
   const int32_t peer_of[kExperts] = {0, 1, 1, 0, 0, 1, 1, 0};
   for (int answered = 0;; ++round) {
     MicroBatch batches[kSlots];

@@ -94,6 +94,16 @@ def test_a_prefetch_takes_only_slots_that_are_not_in_use(stores, hbm, prefetches
     assert store.measure()["hbm"].prefetch_hits == (prefetches if is_wanted else 0)
 
 
+@pytest.mark.parametrize(
+    ("guess", "prefetched"), [([[5, 6, 7]], [5, 6]), ([[0, 6, 7]], [6, 7]), ([[5, 6, 7]] * 2, [5, 6, 7])]
+)
+def test_a_last_choice_is_prefetched_only_if_little_else_is_or_two_tokens_agree(stores, monkeypatch, guess, prefetched):
+    store = stores.open(14, 12)  # which holds experts 0 to 4 of the first two layers
+    monkeypatch.setattr(store._predictor, "guess", lambda layer, rows: torch.tensor(guess))
+    stores.check(store, 0, [[0, 1, 2]])
+    assert list(store._transfers.loads) == [(1, expert) for expert in prefetched]
+
+
 def test_resident_experts_compute_while_a_missing_one_loads(stores, monkeypatch):
     store, computed = stores.open(9, 1), threading.Event()  # which holds experts 0 to 2 of each layer
     load, compute = Loader._load, stores.kernels.experts

@@ -140,19 +140,16 @@ def test_an_expert_whose_gate_and_up_are_shuffled_differently_is_refused(written
         read_expert(open_model(copy).weights.moe_layers[0].experts[0], torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("name", "keys"),
-    [("fp8 ue8m0", "fp8"), ("fp8 tensors", "fp8"), ("modelopt fp8 rows", None), ("gptq shuffled", None)],
-)
-def test_latent_attention_keeps_its_heads_packed(tmp_path_factory, name, keys):
-    """A head's key matrix is used transposed, which only blocks of scales allow."""
+@pytest.mark.parametrize("name", ["fp8 ue8m0", "fp8 tensors", "modelopt fp8 rows", "modelopt nvfp4", "gptq shuffled"])
+def test_latent_attention_keeps_its_heads_packed(tmp_path_factory, name):
     heads = {"kv_lora_rank": 128, "q_lora_rank": 64, "qk_nope_head_dim": 64, "v_head_dim": 32}
     plain = write_family(tmp_path_factory.mktemp("latent"), "deepseek_v3", hidden_size=128, **heads)
     form = FORMATS[name]._replace(writers={"kv_b_proj": FORMATS[name].writers["_proj"]})
     folder, dequantized, _ = write_format(plain, tmp_path_factory.mktemp("format"), form)
     weights = open_model(folder).weights.layers[0].mixer
-    forms = [own.parts[0][1] for own in (weights.keys, weights.values)]
-    assert [own and own.name for own in forms] == [keys, form.name]
+    keys = weights.keys.stored_form or weights.keys.weight.quantization
+    assert keys.name == weights.values.parts[0][1].name == form.name
+    assert weights.keys.memory_bytes(2) < 1.3 * weights.keys.weight.elements * keys.bits / 8
     torch.testing.assert_close(prompt_scores(folder, TOKENS), prompt_scores(dequantized, TOKENS), rtol=0, atol=1e-4)
 
 

@@ -68,7 +68,8 @@ struct ListedKeys {
   const ListedAttention& task;
 
   int length(ptrdiff_t) const { return task.count; }
-  const T* entry(int index) const { return static_cast<const T*>(task.entries[index]); }
+  const T* entry(int index, float*) const { return static_cast<const T*>(task.entries[index]); }
+  void fetch(int index) const { fetch_lines(task.entries[index], (task.lanes.latent.rank + task.lanes.latent.rotary) * sizeof(T)); }
   const float* sinks() const { return task.sinks; }
 };
 

@@ -19,6 +19,7 @@ METHOD = "compressed-tensors"
 FORMAT = "pack-quantized"
 VERSION_KEY = "moesaic_format_version"  # in the config that `moesaic convert` writes; other readers ignore it
 VERSION = 1
+ACTIVATIONS_KEY = "moesaic_activations"  # also in that config, unless the rows are to stay as they are
 
 _FP8_FORMAT = "float-quantized"
 _FP4_FORMS = {"nvfp4-pack-quantized": NVFP4, "mxfp4-pack-quantized": MXFP4}
@@ -53,7 +54,9 @@ def read_config(config: dict[str, Any], scales: ScaleType) -> Scheme:
     rules = [_read_group(config, group, ignored, scales) for group in groups]
     by_class = [rule for rule, group in zip(rules, groups, strict=True) if "Linear" in listed(group, "targets")]
     by_name = [rule for rule in rules if rule not in by_class]  # the library tries these first
-    return Scheme((METHOD,), (*by_name, *by_class), rules[0].form.is_fp8)
+    expect(config, ACTIVATIONS_KEY, ("int8", None))
+    prefers_int8_rows = config.get(ACTIVATIONS_KEY) == "int8"
+    return Scheme((METHOD,), (*by_name, *by_class), rules[0].form.is_fp8, prefers_int8_rows=prefers_int8_rows)
 
 
 def _read_group(config: dict[str, Any], group: dict[str, Any], ignored: Modules, scales: ScaleType) -> Rule:

@@ -1,6 +1,7 @@
 """Reading a checkpoint's quantization from config.json and hf_quant_config.json."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,11 @@ def read_scheme(folder: Path, values: Mapping[str, Any]) -> Scheme:
     if not config or (is_modelopt and config.get("quant_method") != "fp8"):
         return outer
     inner = _read_method(config, values)
-    return Scheme(
-        inner.methods + outer.methods, outer.rules + inner.rules, inner.is_fp8 or outer.is_fp8, inner.zeros_less_one
+    return replace(
+        inner,
+        methods=inner.methods + outer.methods,
+        rules=outer.rules + inner.rules,
+        is_fp8=inner.is_fp8 or outer.is_fp8,
     )
 
 

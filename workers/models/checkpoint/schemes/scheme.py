@@ -13,7 +13,7 @@ FP8 = Quantization(8, 0, floats=True)
 # A checkpoint and its config need not agree on what comes before "layers".
 _ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "backbone.", "model.")
 # Makers leave these in 16 bits without saying so: routers, and other small matrices that steer.
-_USUALLY_PLAIN = re.compile(r"(^|\.)(gate|shared_expert_gate|weights_proj|in_proj_(a|b|ba))$|\b(router|compressor)\b")
+USUALLY_PLAIN = re.compile(r"(^|\.)(gate|shared_expert_gate|weights_proj|in_proj_(a|b|ba))$|\b(router|compressor)\b")
 HEADS = ("lm_head", "head")
 
 
@@ -42,7 +42,7 @@ class Modules:
 
     def __contains__(self, module: str) -> bool:
         name = _without_root(module)
-        if self._has_linear and not _USUALLY_PLAIN.search(name):
+        if self._has_linear and not USUALLY_PLAIN.search(name):
             return True
         parts = name.split(".")
         runs = (".".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end))
@@ -69,6 +69,7 @@ class Scheme:
     rules: tuple[Rule, ...] = ()  # the first that covers a module counts
     is_fp8: bool = False  # whether rows may be rounded to FP8 for those matrices that are FP8
     zeros_less_one: bool = False  # as in GPTQ's first format
+    prefers_int8_rows: bool = False  # whether `activations: auto` rounds rows to int8 on a CPU
 
     def rule_for(self, module: str) -> Rule | None:
         return next((rule for rule in self.rules if module in rule.targets and module not in rule.ignored), None)

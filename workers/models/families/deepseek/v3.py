@@ -1,6 +1,7 @@
 """DeepSeek-V2, V3 and R1: latent attention, grouped routing, shared experts and leading dense layers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from moesaic.workers.kernels.formats import Routing
@@ -8,11 +9,10 @@ from moesaic.workers.models.config.model_config import ModelConfig
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, mlp_modules
 from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec, MixerSpec
 from moesaic.workers.models.layers.mixers.latent_attention import LatentAttention
-from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.mixers.sparse_attention import SparseAttention
+from moesaic.workers.models.layers.model_spec import ModelSpec, Prediction
 from moesaic.workers.models.layers.moe import Moe
 from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
-
-PREDICTION_MODULE = "eh_proj"
 
 
 def describe_v2(config: ModelConfig) -> ModelSpec:
@@ -79,7 +79,16 @@ def stack(config: ModelConfig, mixers: Sequence[MixerSpec], routing: Routing, **
     residual = PreNorm(config.number("rms_norm_eps", 1e-6))
     parts = zip(mixers, feed_forward_parts(config, routing), strict=True)
     layers = [LayerSpec(mixer, feed_forward, residual) for mixer, feed_forward in parts]
-    return config.model(layers, positions=4096, prediction_module=PREDICTION_MODULE, **fields)
+    return config.model(layers, positions=4096, prediction=prediction(layers), **fields)
+
+
+def prediction(layers: Sequence[LayerSpec]) -> Prediction:
+    """It is stored as one more layer, like the last. If it has sparse attention, it makes its own selection."""
+    mixer, feed_forward, residual = vars(layers[-1]).values()
+    mixer = replace(mixer, selects=True) if isinstance(mixer, SparseAttention) else mixer
+    layer = LayerSpec(mixer, feed_forward, replace(residual, final_module="shared_head.norm"))
+    prefix = f"model.layers.{len(layers)}."
+    return Prediction(layer, prefix, prefix, embedding_norm="enorm", row_norm="hnorm", joining="eh_proj")
 
 
 def with_defaults(config: ModelConfig, **defaults: object) -> ModelConfig:

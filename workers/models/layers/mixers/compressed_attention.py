@@ -85,6 +85,10 @@ class CompressedAttention:
         return self.query_heads
 
     @property
+    def separable_heads(self) -> int:
+        return 0
+
+    @property
     def query_elements(self) -> int:
         return self.query_heads * self.head_dim
 

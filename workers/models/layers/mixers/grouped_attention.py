@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
 from moesaic.protos.errors import CheckpointError
-from moesaic.workers.kernels.formats import Heads
+from moesaic.workers.kernels.formats import Heads, int8_part_bytes
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.stored_formats import pick
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
-from moesaic.workers.models.layers.layer import Cache, Costs
+from moesaic.workers.models.layers.layer import AttendPart, Cache, Costs
 from moesaic.workers.models.layers.norm import Norm
 from moesaic.workers.models.layers.rope import Rope
 
@@ -45,6 +45,7 @@ class GroupedAttention:
     values_from_keys: bool = False  # whether the keys' matrix gives the values too
     gated: bool = False  # whether each head's queries are followed by gates, whose sigmoid scales its result
     module: str = "self_attn"
+    int8_cache: bool = False
 
     def __post_init__(self) -> None:
         if self.query_heads % self.kv_heads:
@@ -59,7 +60,8 @@ class GroupedAttention:
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec((2, self.kv_heads, self.head_dim), self.window)
+        int8_bytes = 2 * self.kv_heads * int8_part_bytes(self.head_dim) if self.int8_cache else 0
+        return CacheSpec((2, self.kv_heads, self.head_dim), self.window, int8_bytes=int8_bytes)
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -72,6 +74,10 @@ class GroupedAttention:
     @property
     def heads_sharing_keys(self) -> int:
         return self.query_heads // self.kv_heads
+
+    @property
+    def separable_heads(self) -> int:
+        return 0 if self.window or self.int8_cache else self.kv_heads
 
     @property
     def token_bytes(self) -> int:
@@ -88,7 +94,7 @@ class GroupedAttention:
 
     def costs(self, context: float, element_bytes: int) -> Costs:
         tokens = self.cache.tokens_seen(context)
-        return Costs(tokens * self.cache.elements * element_bytes, tokens * self.pair_flops)
+        return Costs(tokens * self.cache.entry_bytes(element_bytes), tokens * self.pair_flops)
 
     def block_shapes(self, kernels: Kernels) -> list[tuple[int, ...]]:
         return [kernels.block_shape(self.heads)]
@@ -167,6 +173,9 @@ class _GroupedMixer:
         self.output = loader.matrix(weights.output)
 
     def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
+        return self.close_heads(rows, self.open_heads(rows, caches)(0, 1))
+
+    def open_heads(self, rows: Tensor, caches: Sequence[Cache]) -> AttendPart:
         [(paging, cache)] = caches
         kernels = self._kernels
         spec = self._spec
@@ -174,5 +183,18 @@ class _GroupedMixer:
         if self._norms or spec.clip:
             kernels.norm_heads(qkv, self._heads, self._norms, spec.norm_eps, spec.clip)
         queries = kernels.rope(qkv, self._heads, self._rotations, paging, cache)
-        attended = kernels.attend(queries, self._heads, spec.scale, paging, cache, self._sinks)
-        return self._elementwise.gate_rows(attended, kernels.linear(rows, self._gates)) if self._gates else attended
+
+        def attend(part: int, parts: int) -> Tensor:
+            if parts == 1:
+                return kernels.attend(queries, self._heads, spec.scale, paging, cache, self._sinks)
+            heads = replace(self._heads, query_heads=spec.query_heads // parts, kv_heads=spec.kv_heads // parts)
+            own = queries.chunk(parts, dim=1)[part].contiguous()
+            sinks = None if self._sinks is None else self._sinks.chunk(parts)[part].clone()
+            return kernels.attend(own, heads, spec.scale, *kernels.some_heads(paging, cache, part, parts), sinks)
+
+        return attend
+
+    def close_heads(self, rows: Tensor, attended: Tensor) -> Tensor:
+        if not self._gates:
+            return attended
+        return self._elementwise.gate_rows(attended, self._kernels.linear(rows, self._gates))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 from moesaic.protos.errors import CheckpointError
+from moesaic.workers.kernels.formats import int8_part_bytes
 from moesaic.workers.models.checkpoint.index import Extent
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.stored_formats import TransposedHeads, pick
-from moesaic.workers.models.checkpoint.weight_map import Projection
+from moesaic.workers.models.checkpoint.weight_map import Projection, TransposedProjection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
-from moesaic.workers.models.layers.layer import Cache, Costs
+from moesaic.workers.models.layers.layer import AttendPart, Cache, Costs
 from moesaic.workers.models.layers.rope import Rope
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class LatentAttention:
     rope: Rope
     bias: bool
     interleaved: bool  # whether neighbouring elements rotate together
+    int8_cache: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.rank % 2:
@@ -50,7 +52,8 @@ class LatentAttention:
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec((self.rank + self.rope.dim,))
+        int8_bytes = int8_part_bytes(self.rank) + int8_part_bytes(self.rope.dim) if self.int8_cache else 0
+        return CacheSpec((self.rank + self.rope.dim,), int8_bytes=int8_bytes)
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
@@ -62,6 +65,11 @@ class LatentAttention:
 
     @property
     def heads_sharing_keys(self) -> int:
+        return self.query_heads
+
+    @property
+    def separable_heads(self) -> int:
+        """Every head reads the same latents, so the parts share only the arithmetic."""
         return self.query_heads
 
     @property
@@ -83,7 +91,7 @@ class LatentAttention:
 
     def costs(self, context: float, element_bytes: int) -> Costs:
         tokens = self.cache.tokens_seen(context)
-        return Costs(tokens * self.cache.elements * element_bytes, tokens * self.pair_flops)
+        return Costs(tokens * self.cache.entry_bytes(element_bytes), tokens * self.pair_flops)
 
     def block_shapes(self, kernels: Kernels) -> list[tuple[int, ...]]:
         return [(BLOCK_TOKENS, self.cache.elements)]
@@ -119,7 +127,7 @@ class LatentAttention:
                 tuple(pick(bias, latent_rows) for bias in latent.biases),
             ),
             latent_norm=tensors.tensor("self_attn.kv_a_layernorm.weight", self.rank),
-            keys=Projection((TransposedHeads((heads * self.rank, self.plain_dim), expansion, heads),)),
+            keys=TransposedProjection(TransposedHeads((heads * self.rank, self.plain_dim), expansion, heads)),
             values=Projection((pick(expansion, value_rows),)),
             output=tensors.projection({"self_attn.o_proj": width}, heads * self.value_dim, self.bias),
         )
@@ -135,15 +143,15 @@ class LatentWeights:
     rotary_queries: Projection
     latent: Projection
     latent_norm: Extent
-    keys: Projection  # from each head's plain query to a latent
+    keys: TransposedProjection  # from each head's plain query to a latent
     values: Projection  # from a latent to each head's value
     output: Projection
 
     def memory_bytes(self, element_bytes: int) -> int:
-        projections = [self.plain_queries, self.rotary_queries, self.latent, self.keys, self.values, self.output]
+        projections = [self.plain_queries, self.rotary_queries, self.latent, self.values, self.output]
         if self.query_down:
             projections.append(self.query_down[0])
-        return sum(own.memory_bytes(element_bytes) for own in projections)
+        return self.keys.memory_bytes(element_bytes) + sum(own.memory_bytes(element_bytes) for own in projections)
 
     def load(self, loader: Loader) -> LatentMixer:
         return LatentMixer(self, loader)
@@ -164,23 +172,34 @@ class LatentMixer:
         self._rotary_queries = loader.matrix(weights.rotary_queries)
         self._latent = loader.matrix(weights.latent)
         self._norm = loader.vector(weights.latent_norm)
-        self._keys = loader.matrix(weights.keys, spec.query_heads)
+        self._absorb = loader.transposed(weights.keys)
         self._values = loader.matrix(weights.values, spec.query_heads)
         self.output = loader.matrix(weights.output)
 
     def mix(self, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
+        return self.close_heads(rows, self.open_heads(rows, caches)(0, 1))
+
+    def open_heads(self, rows: Tensor, caches: Sequence[Cache]) -> AttendPart:
         paging, cache = caches[0]
         kernels = self._kernels
         source = rows
         if self._query_down:
             narrow = kernels.linear(rows, self._query_down[0])
             source = kernels.add_norm(narrow, narrow, 0.0, self._query_down[1], _NORM_EPS)
-        absorbed = kernels.linear(kernels.linear(source, self._plain_queries, True), self._keys, True)
+        absorbed = self._absorb(kernels.linear(source, self._plain_queries, True))
         queries = kernels.linear(source, self._rotary_queries)
         latents = kernels.linear(rows, self._latent)
         rotated = kernels.rope_latent(queries, latents, self._norm, _NORM_EPS, self._rotations, paging, cache)
-        absorbed, rotated = (own.view(len(rows), self._spec.query_heads, -1) for own in (absorbed, rotated))
-        return kernels.linear(self._attend(absorbed, rotated, rows, source, caches), self._values, True)
+        halves = [own.view(len(rows), self._spec.query_heads, -1) for own in (absorbed, rotated)]
+
+        def attend(part: int, parts: int) -> Tensor:
+            first, second = halves if parts == 1 else (own.chunk(parts, dim=1)[part].contiguous() for own in halves)
+            return self._attend(first, second, rows, source, caches)
+
+        return attend
+
+    def close_heads(self, rows: Tensor, attended: Tensor) -> Tensor:
+        return self._kernels.linear(attended, self._values, True)
 
     def _attend(
         self, absorbed: Tensor, rotated: Tensor, rows: Tensor, query_source: Tensor, caches: Sequence[Cache]

@@ -51,6 +51,7 @@ class RecurrentMixer:
 
     ropes = ()
     heads_sharing_keys = 1
+    separable_heads = 0
 
     def __post_init__(self) -> None:
         if self.shape.heads % self.shape.groups:

@@ -44,6 +44,10 @@ class SparseAttention(LatentAttention):
         return (self.cache, CacheSpec((self.indexer.dim,))) if self.selects else (self.cache,)
 
     @property
+    def separable_heads(self) -> int:
+        return 0  # what grows with the context is the selection, which all heads need
+
+    @property
     def token_bytes(self) -> int:
         return super().token_bytes + self.indexer.token_bytes
 

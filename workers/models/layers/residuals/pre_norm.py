@@ -27,12 +27,12 @@ class PreNorm:
     final_module: str = "norm"
 
     def locate(self, tensors: LayerTensors) -> PreNormWeights:
-        return PreNormWeights(self, tuple(self._norm(tensors, module) for module in self.modules))
+        return PreNormWeights(self, tuple(self.locate_norm(tensors, module) for module in self.modules))
 
     def locate_ends(self, tensors: LayerTensors) -> FinalNorm:
-        return FinalNorm(self._norm(tensors, self.final_module), self.eps)
+        return FinalNorm(self.locate_norm(tensors, self.final_module), self.eps)
 
-    def _norm(self, tensors: LayerTensors, module: str) -> Norm:
+    def locate_norm(self, tensors: LayerTensors, module: str) -> Norm:
         return Norm(tensors.tensor(f"{module}.weight", tensors.width), self.weight_offset)
 
 

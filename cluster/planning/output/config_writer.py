@@ -15,10 +15,18 @@ from moesaic.cluster.policies.autoscaler import TARGET_SHARE
 from moesaic.cluster.user_io.text_files import typed_path
 
 
-def as_config(plan: Plan) -> str:
-    """Return YAML with the user's own settings and those that the plan has chosen."""
+def as_config(plan: Plan, prefill_workers: int = 0) -> str:
+    """Return YAML with the user's own settings and those that the plan has chosen.
+
+    The `prefill_workers` are taken from its attention workers.
+    """
     scenario = plan.scenario
     pool_sizes = {"attention.workers": scenario.attention.workers, "experts.workers": scenario.experts.workers}
+    if prefill_workers:
+        pool_sizes |= {
+            "attention.workers": scenario.attention.workers - prefill_workers,
+            "prefill.workers": prefill_workers,
+        }
     if scenario.groups > 1:
         pool_sizes["groups"] = scenario.groups
     settings: dict[str, Any] = {}

@@ -10,6 +10,7 @@ from moesaic.cluster.planning.goals import Plan, Traffic
 from moesaic.cluster.planning.hardware.constants import Constant
 from moesaic.cluster.planning.hardware.devices import MAX_NODES
 from moesaic.cluster.planning.memory import plan_memory
+from moesaic.cluster.planning.prefill_pool import PrefillAdvice, advise
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.cluster.planning.speed import SpeedEstimator
 from moesaic.cluster.user_io.byte_sizes import format_size
@@ -25,7 +26,7 @@ class Sizing(NamedTuple):
     smallest: Plan | None
 
 
-def figures(plan: Plan, sizing: Sizing | None = None) -> dict[str, Any]:
+def figures(plan: Plan, sizing: Sizing | None = None, prefill_workers: int = 0) -> dict[str, Any]:
     """What `--json` prints. Sizes are in bytes."""
     scenario = plan.scenario
     return {
@@ -38,6 +39,7 @@ def figures(plan: Plan, sizing: Sizing | None = None) -> dict[str, Any]:
         "groups": scenario.groups,
         "attention": _pool_figures(plan, scenario.attention),
         "experts": _pool_figures(plan, scenario.experts),
+        "prefill": advise(plan, prefill_workers)._asdict(),
         "link": scenario.link if scenario.experts.workers else None,
         "fp8_rows": bool(scenario.experts.workers and scenario.fp8_rows),
         "nodes_used": scenario.nodes,
@@ -52,9 +54,10 @@ def figures(plan: Plan, sizing: Sizing | None = None) -> dict[str, Any]:
     }
 
 
-def describe(plan: Plan, sizing: Sizing | None = None) -> str:
+def describe(plan: Plan, sizing: Sizing | None = None, prefill_workers: int = 0) -> str:
     """What the command prints without `--json`."""
     rows = _scenario_rows(plan.scenario, sizing) | _memory_rows(plan) | _speed_rows(plan)
+    rows["prefill pool"] = _describe_prefill(advise(plan, prefill_workers), bool(prefill_workers))
     if sizing:
         rows |= _sizing_rows(plan, sizing)
     width = max(map(len, rows))
@@ -69,7 +72,7 @@ def constants_of(scenario: Scenario) -> dict[str, Constant]:
     constants = scenario.hardware.constants.changed({})
     scenario = replace(scenario, hardware=replace(scenario.hardware, constants=constants))
     SpeedEstimator(scenario, plan_memory(scenario).tiers)
-    read_elsewhere = ["price", "router_rate"]
+    read_elsewhere = ["price", "router_rate", "pull_rate"]
     if scenario.gpus:
         read_elsewhere.append("gpu_reserve")
     if scenario.experts.workers and scenario.link == "nccl":
@@ -104,7 +107,13 @@ def _with_unit(value: float, unit: str) -> str:
 
 def _pool_figures(plan: Plan, pool: PoolSize) -> dict[str, Any]:
     memory = plan.memory.footprints.get(pool, Footprint({}, {}, 0))
-    return {"workers": pool.workers, "device": pool.device, "host": memory.host, "gpu": memory.gpu}
+    shown = {"workers": pool.workers, "device": pool.device, "host": memory.host, "gpu": memory.gpu}
+    return shown | ({"numa_nodes": plan.scenario.numa_use(pool).width} if pool in _bound_pools(plan.scenario) else {})
+
+
+def _bound_pools(scenario: Scenario) -> list[PoolSize]:
+    binds = scenario.hardware.numa_nodes > 1 and scenario.config.bind_numa
+    return [pool for pool in scenario.pools if binds and pool.workers and pool.device == "cpu"]
 
 
 def _host_memory_bytes(plan: Plan) -> int:
@@ -138,12 +147,13 @@ def _scenario_rows(scenario: Scenario, sizing: Sizing | None) -> dict[str, str]:
     format_name = scenario.sizes.foretold.format_name
     numbers = f"{format_name} weights in a {weights.dtype} model" if format_name else weights.dtype
     experts = f", {format_size(weights.all_experts_bytes)} of experts" if weights.all_experts_bytes else ""
+    bound = [f"{scenario.numa_use(pool).width} for each {pool.role} worker" for pool in _bound_pools(scenario)]
     return {
         "model": f"{numbers}, {format_size(weights.dense_bytes)} dense{experts}",
         "hardware": f"{hardware.nodes} x ({hardware.name}, {format_size(hardware.host_memory_bytes)} of memory)",
         "workload": f"{arrivals}, each {prompt:,} tokens in and {output:,} out",
         "pools": _describe_pools(scenario),
-    }
+    } | ({"NUMA nodes": ", ".join(bound)} if bound else {})
 
 
 def _describe_pools(scenario: Scenario) -> str:
@@ -153,6 +163,17 @@ def _describe_pools(scenario: Scenario) -> str:
     if scenario.sizes.spec.routed_layers:
         pools += f", {expert_pool}"
     return f"{scenario.groups} groups of {pools}" if scenario.groups > 1 else pools
+
+
+def _describe_prefill(advice: PrefillAdvice, is_given: bool) -> str:
+    verdict = f"not worth having: {advice.drawback}" if advice.drawback else "worth having"
+    if advice.drawback and not is_given:
+        return verdict
+    return (
+        f"{verdict}. With attention.workers={advice.attention_workers} and prefill.workers={advice.workers}, the"
+        f" longest gap between tokens goes from {advice.longest_gap_s * 1e3:,.0f} to"
+        f" {advice.longest_gap_with_pool_s * 1e3:,.0f} ms, at {advice.throughput_share:.0%} of the throughput"
+    )
 
 
 def _describe_cost(plan: Plan) -> str:

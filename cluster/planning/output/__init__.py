@@ -1,0 +1,1 @@
+"""A plan as text, as JSON, and as a config file."""

@@ -1,0 +1,1 @@
+"""The router's pure policies for ordering, placing and splitting requests."""

@@ -1,0 +1,31 @@
+"""Judging from the times of its steps whether a sequence decodes faster with helpers."""
+
+_ALONE_STEPS = 3
+_SHARED_STEPS = 8
+_RETRY_GROWTH = 1.25  # the context must grow by this factor before a split that has lost is tried again
+
+
+class Payoff:
+    """It compares the fastest steps with and without helpers, among those with equally many tokens."""
+
+    def __init__(self) -> None:
+        self._alone_s: dict[int, float] = {}  # by the step's tokens
+        self._alone_steps = 0
+        self._losses = 0  # shared steps in a row that were no faster
+        self._least_length = 0
+
+    def is_worth_trying(self, length: int) -> bool:
+        return length >= self._least_length and self._alone_steps >= _ALONE_STEPS
+
+    def record(self, length: int, tokens: int, seconds: float, is_shared: bool) -> None:
+        if not is_shared:
+            if length >= self._least_length:
+                self._alone_steps += 1
+                self._alone_s[tokens] = min(self._alone_s.get(tokens, seconds), seconds)
+        elif tokens in self._alone_s:
+            self._losses = self._losses + 1 if seconds >= self._alone_s[tokens] else 0
+            if self._losses >= _SHARED_STEPS:
+                self._alone_s = {}
+                self._alone_steps = 0
+                self._losses = 0
+                self._least_length = int(_RETRY_GROWTH * length)

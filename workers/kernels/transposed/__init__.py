@@ -1,0 +1,1 @@
+"""Multiplying by the transposes of a quantized matrix's heads, as latent attention does. `reference` defines it."""

@@ -288,7 +288,7 @@ class Decision(_message.Message):
     def __init__(self, time_s: _Optional[float] = ..., role: _Optional[str] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group", "deployment", "numa", "kv_tiers", "speculation", "split", "prefill")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group", "deployment", "numa", "kv_tiers", "speculation", "split", "prefill", "dense")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -336,6 +336,7 @@ class WorkerStatus(_message.Message):
     SPECULATION_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DENSE_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -362,7 +363,28 @@ class WorkerStatus(_message.Message):
     speculation: SpeculationStatus
     split: SplitStatus
     prefill: PrefillStatus
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ..., deployment: _Optional[str] = ..., numa: _Optional[str] = ..., kv_tiers: _Optional[_Mapping[str, KvTierStatus]] = ..., speculation: _Optional[_Union[SpeculationStatus, _Mapping]] = ..., split: _Optional[_Union[SplitStatus, _Mapping]] = ..., prefill: _Optional[_Union[PrefillStatus, _Mapping]] = ...) -> None: ...
+    dense: DenseStatus
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ..., deployment: _Optional[str] = ..., numa: _Optional[str] = ..., kv_tiers: _Optional[_Mapping[str, KvTierStatus]] = ..., speculation: _Optional[_Union[SpeculationStatus, _Mapping]] = ..., split: _Optional[_Union[SplitStatus, _Mapping]] = ..., prefill: _Optional[_Union[PrefillStatus, _Mapping]] = ..., dense: _Optional[_Union[DenseStatus, _Mapping]] = ...) -> None: ...
+
+class DenseStatus(_message.Message):
+    __slots__ = ("budget_bytes", "resident_bytes", "streamed_layers", "streamed_bytes", "dram_bytes", "read_bytes", "stall_s", "repacked_layers")
+    BUDGET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STALL_S_FIELD_NUMBER: _ClassVar[int]
+    REPACKED_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    budget_bytes: int
+    resident_bytes: int
+    streamed_layers: int
+    streamed_bytes: int
+    dram_bytes: int
+    read_bytes: int
+    stall_s: float
+    repacked_layers: int
+    def __init__(self, budget_bytes: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., streamed_layers: _Optional[int] = ..., streamed_bytes: _Optional[int] = ..., dram_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., stall_s: _Optional[float] = ..., repacked_layers: _Optional[int] = ...) -> None: ...
 
 class SplitStatus(_message.Message):
     __slots__ = ("shared_tokens", "shared_steps", "lost_parts")

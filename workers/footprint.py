@@ -54,6 +54,7 @@ class FootprintSettings:
     uses_nccl: bool = False
     uses_ipc: bool = False  # for all its links, which then have no communicators
     fp8_rows: Quantization | None = None  # the form of a request's rows, if they are known to be FP8
+    dense_bytes: int | None = None  # its budget for dense weights; None holds them all
     kv_cache_bytes: int = 0
     share_bytes: int = 0  # the size of the experts that it serves
     hbm_bytes: int = 0  # its budget for them on a GPU, or 0 while that is not known
@@ -133,6 +134,21 @@ def dram_budget(share_bytes: int, free_bytes: int) -> int:
     return share_bytes if share_bytes <= _DRAM_FIT_FRACTION * free_bytes else int(_DRAM_TIER_FRACTION * free_bytes)
 
 
+def dense_budget(weights: WeightSizes, free_bytes: int, wanted_bytes: int = 0) -> int | None:
+    """What "auto" gives dense weights, or None if they fit in `free_bytes`, which leave out all else that is needed.
+
+    Once some layers must stream, it also leaves room for what else is `wanted`, and for some experts.
+    """
+    if weights.dense_bytes <= free_bytes:
+        return None
+    return max(int(_DRAM_TIER_FRACTION * (free_bytes - wanted_bytes)), weights.least_dense_bytes)
+
+
+def dense_dram_budget(dram_bytes: int | None, least_expert_bytes: int, spare_bytes: int) -> int:
+    """The host memory for a GPU's streamed layers. If the worker has a budget for its experts, they share that."""
+    return int(_DRAM_TIER_FRACTION * spare_bytes) if dram_bytes is None else max(dram_bytes - least_expert_bytes, 0)
+
+
 def hbm_budget(share_bytes: int, free_bytes: int, taken_bytes: int = 0, awaits_links: bool = False) -> int:
     """What "auto" gives experts on a GPU.
 
@@ -177,7 +193,7 @@ def _attention_parts(spec: ModelSpec, worker: FootprintSettings) -> dict[str, in
     # An `ipc` link has its requests in its outbox instead of the pool, and they take the same room there.
     link_bytes = _payloads(spec, worker).pool_bytes(worker.peers, worker.max_batch_tokens)
     return {
-        "dense weights": worker.weights.dense_bytes + worker.weights.drafting_bytes,
+        "dense weights": worker.weights.residency(worker.dense_bytes).taken_bytes + worker.weights.drafting_bytes,
         "KV cache": worker.kv_cache_bytes,
         "buffers": tables_bytes + step_bytes + (0 if worker.peers else _expert_pass_bytes(spec, worker, rows)),
         "links": link_bytes if worker.peers else 0,

@@ -6,6 +6,9 @@ from typing import Self
 
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.workers.models.layers.model_spec import ModelSpec, ModelWeights
+from moesaic.workers.residency import Residency, choose_residency, least_bytes
+
+_PADDING = 1.05  # more than a kernel set adds to a layer of any real size
 
 
 @dataclass(frozen=True)
@@ -17,16 +20,33 @@ class WeightSizes:
     expert_bytes: tuple[int, ...]  # one expert of each MoE layer
     all_experts_bytes: int
     drafting_bytes: int = 0  # of a prediction layer or a draft model, which each attention worker holds whole
+    layer_bytes: tuple[int, ...] = ()  # each layer's part of `dense_bytes`
 
     @classmethod
     def exact(cls, spec: ModelSpec, weights: ModelWeights, dtype: str) -> Self:
         element_bytes = ELEMENT_BYTES[dtype]
         expert_bytes = tuple(sum(layer.expert_format.part_bytes(element_bytes)) for layer in weights.moe_layers)
-        return cls(dtype, weights.dense_bytes(element_bytes), expert_bytes, sum(expert_bytes) * spec.experts)
+        layer_bytes = tuple(layer.memory_bytes(element_bytes) for layer in weights.layers)
+        dense_bytes = weights.dense_bytes(element_bytes)
+        return cls(dtype, dense_bytes, expert_bytes, sum(expert_bytes) * spec.experts, layer_bytes=layer_bytes)
 
     @property
     def all_bytes(self) -> int:
         return self.dense_bytes + self.all_experts_bytes
+
+    @property
+    def least_dense_bytes(self) -> int:
+        """The smallest budget for the dense weights. The embedding and the head never stream."""
+        fixed_bytes = self.dense_bytes - sum(self.layer_bytes)
+        return min(fixed_bytes + int(_PADDING * least_bytes(self.layer_bytes)), self.dense_bytes)
+
+    def residency(self, budget_bytes: int | None) -> Residency:
+        """Under a budget for all the dense weights. Its `taken_bytes` count those outside the layers too."""
+        if budget_bytes is None or budget_bytes >= self.dense_bytes:
+            return Residency(0, self.dense_bytes)
+        fixed_bytes = self.dense_bytes - sum(self.layer_bytes)
+        chosen = choose_residency(self.layer_bytes, budget_bytes - fixed_bytes)
+        return chosen._replace(taken_bytes=fixed_bytes + chosen.taken_bytes)
 
     def bytes_of(self, experts: Iterable[tuple[int, int]]) -> int:
         """The size of these (layer, expert) pairs together."""

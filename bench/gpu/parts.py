@@ -21,6 +21,7 @@ _EXACTNESS_TESTS = [
     "tests/workers/test_triton_model.py",
     "tests/workers/attention/execution/test_graphs.py",
     "tests/workers/experts/store/test_tiers.py",
+    "tests/workers/dense/test_on_device.py",
 ]
 _FAMILY_TESTS = [
     "tests/workers/kernels/test_recurrent.py",

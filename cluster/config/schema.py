@@ -158,6 +158,7 @@ class AttentionConfig(Section):
     workers: Auto | Annotated[Integer, Field(ge=1, le=MAX_WORKERS)] = "auto"
     device: Device = "auto"
     threads: Auto | Threads = "auto"
+    weights: Auto | Size = "auto"
     kv_cache: Auto | Size = "auto"
     kv_dtype: Annotated[Literal["auto", "int8"], ANY_CASE] = "auto"
     kv_dram: Auto | Size = "auto"

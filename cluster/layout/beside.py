@@ -62,6 +62,7 @@ def at_full_size(config: Config, model: Model, nodes: Sequence[Node], taken: Tak
     attention: dict[str, object] = {"device": first_group[0].device}
     if not first_group[0].gpus:
         attention["kv_cache"] = full.attention.kv_cache_bytes
+        attention["weights"] = full.attention.weights_bytes or full.weights.dense_bytes
     changes = {
         "attention": config.attention.model_copy(update=attention),
         "experts": config.experts.model_copy(update={"device": first_group[-1].device}),

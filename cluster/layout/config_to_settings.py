@@ -63,6 +63,7 @@ def footprint_settings(
         link_format=config.exchange.format,
         uses_nccl=pools.are_on_gpus and config.exchange.link in ("auto", "nccl"),
         uses_ipc=pools.are_on_gpus and config.exchange.link == "ipc",
+        dense_bytes=or_auto(config.attention.weights, None),
         kv_cache_bytes=or_auto(config.attention.kv_cache, 0),
         share_bytes=share_bytes,
         hbm_bytes=or_auto(config.experts.hbm, 0),
@@ -101,6 +102,7 @@ def attention_settings(
 ) -> AttentionSettings:
     disk_path = config.attention.kv_disk_path
     step_tokens = _max_batch_tokens(config, pools)
+    has_siblings = pools.attention.workers * config.groups > 1 or config.prefill.workers or config.autoscale.enabled
     return AttentionSettings(
         kv_cache_bytes=kv_cache_bytes,
         kv_cache_may_shrink=config.attention.kv_cache == "auto",
@@ -120,6 +122,8 @@ def attention_settings(
         speculation=speculation_settings(config, model),
         split=most_split(config),
         prefill_min_tokens=least_pooled_tokens(config, step_tokens) if config.prefill.workers else 0,
+        weights_bytes=or_auto(config.attention.weights, None),
+        may_fetch=config.attention.prefix_cache and bool(has_siblings or kv_dram_bytes or config.attention.kv_disk),
     )
 
 

@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from moesaic.cluster.config.schema import Config, or_auto
-from moesaic.cluster.layout import config_to_settings, numa_nodes
+from moesaic.cluster.layout import config_to_settings, memory_budgets, numa_nodes
 from moesaic.cluster.layout.dense_models import config_for
 from moesaic.cluster.layout.long_prompts import check_long_prompts
-from moesaic.cluster.layout.memory_budgets import check_expert_budgets, fit_workers, kv_dram_bytes
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
 from moesaic.cluster.layout.pool_sizes import PoolSize, count_groups, prefill_pool, size_pools
 from moesaic.cluster.layout.speculation import drafting_sizes
@@ -58,8 +57,9 @@ class Layout:
 
     @property
     def has_tiers(self) -> bool:
-        """Whether some worker has a budget for its experts."""
-        return any(worker.settings.dram_bytes is not None for worker in self.workers)
+        """Whether some worker has a budget for its experts, or layers that stream."""
+        streams = bool(self.weights.residency(self.attention.weights_bytes).streamed)
+        return streams or any(worker.settings.dram_bytes is not None for worker in self.workers)
 
     def first(self, role: Role) -> WorkerLayout:
         return next(worker for worker in self.workers if worker.need.role == role)
@@ -99,7 +99,8 @@ def _lay_out_as_sized(config: Config, model: Model, nodes: Sequence[Node], deplo
     spec = replace(spec, drafting=drafting)
     weights = replace(WeightSizes.exact(spec, model.weights, dtype), drafting_bytes=drafting_bytes)
     if spec.routed_layers:
-        check_expert_budgets(config, weights)
+        memory_budgets.check_expert_budgets(config, weights)
+    memory_budgets.check_dense_budget(config, weights)
     groups = range(count_groups(config))
 
     @functools.cache
@@ -118,11 +119,14 @@ def _lay_out_as_sized(config: Config, model: Model, nodes: Sequence[Node], deplo
         own_bytes = share_bytes((0,) * pools.experts.workers, pool, index)
         return config_to_settings.footprint_settings(config, spec, weights, pools, pool, own_bytes)
 
-    wanted = [
-        {name: footprint(pool, index) for pool in all_pools for index, name in enumerate(pool.worker_ids(group))}
-        for group in groups
-    ]
-    assigned, kv_cache_bytes = fit_workers(config, spec, wanted, nodes)
+    def wanted() -> list[dict[str, FootprintSettings]]:
+        return [
+            {name: footprint(pool, index) for pool in all_pools for index, name in enumerate(pool.worker_ids(group))}
+            for group in groups
+        ]
+
+    config = memory_budgets.with_fitting_dense_weights(config, spec, wanted(), nodes)
+    assigned, kv_cache_bytes = memory_budgets.fit_workers(config, spec, wanted(), nodes)
     assigned = _bind_all(config, assigned, nodes, others)
 
     common = config_to_settings.common_worker_settings(config, model, dtype, pools)
@@ -143,8 +147,10 @@ def _lay_out_as_sized(config: Config, model: Model, nodes: Sequence[Node], deplo
                 on_node = packer.pool_on(node, pool.role)
                 sharers = numa_nodes.count_sharers(need, node, len(on_node), on_node)
                 workers.append(lay_out_worker(config, settings, deployment, number, need, node, sharers))
-    budgets = kv_cache_bytes, kv_dram_bytes(config, assigned.values(), nodes)
+    budgets = kv_cache_bytes, memory_budgets.kv_dram_bytes(config, assigned.values(), nodes)
     attention = config_to_settings.attention_settings(config, model, pools, *budgets, _compete_for_cores(workers))
+    spare_bytes = memory_budgets.spare_dram_bytes(assigned.values(), nodes, attention.kv_dram_bytes)
+    attention = replace(attention, drafting_bytes=drafting_bytes, spare_dram_bytes=spare_bytes)
     served = config_to_settings.deployment_settings(config, model, deployment)
     served = replace(
         served,

@@ -1,5 +1,7 @@
 """Fitting a cluster's first workers on its nodes, and dividing each node's memory between experts and KV caches."""
 
+import bisect
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -24,6 +26,41 @@ def check_expert_budgets(config: Config, weights: WeightSizes) -> None:
                 f"experts.{tier} is {format_size(budget)}, and running one expert at a time takes"
                 f" {format_size(min_bytes)}"
             )
+
+
+def check_dense_budget(config: Config, weights: WeightSizes) -> None:
+    if config.attention.weights != "auto" and config.attention.weights < weights.least_dense_bytes:
+        raise ConfigError(
+            f"attention.weights is {format_size(config.attention.weights)}, and the embedding, the head and the slots"
+            f" through which layers stream take {format_size(weights.least_dense_bytes)}"
+        )
+
+
+def with_fitting_dense_weights(
+    config: Config, spec: ModelSpec, groups: Sequence[Mapping[str, FootprintSettings]], nodes: Sequence[Node]
+) -> Config:
+    """Give "auto" a size if CPU workers fit only with layers that stream. A GPU worker decides by itself."""
+    first = next(worker for worker in groups[0].values() if worker.role.attends)
+    if config.attention.weights != "auto" or first.device != "cpu":
+        return config
+
+    def is_too_much(dense_bytes: int) -> bool:
+        wanted = {
+            name: replace(_resources(config, spec, replace(own, dense_bytes=dense_bytes), number), dram_bytes=0)
+            for number, group in enumerate(groups)
+            for name, own in group.items()
+        }
+        with contextlib.suppress(ConfigError):
+            assign_nodes(wanted, nodes, "", most_groups(config))
+            return False
+        return True
+
+    weights = first.weights
+    if not is_too_much(weights.dense_bytes) or is_too_much(weights.least_dense_bytes):
+        return config
+    too_much = bisect.bisect_left(range(weights.dense_bytes), True, lo=weights.least_dense_bytes, key=is_too_much)
+    attention = config.attention.model_copy(update={"weights": footprint.dense_budget(weights, too_much - 1)})
+    return config.model_copy(update={"attention": attention})
 
 
 def fit_workers(
@@ -60,6 +97,14 @@ def kv_dram_bytes(config: Config, assigned: Collection[tuple[Resources, Node]], 
             " their node's memory"
         )
     return size_bytes
+
+
+def spare_dram_bytes(assigned: Collection[tuple[Resources, Node]], nodes: Sequence[Node], kv_dram_bytes: int) -> int:
+    """Each attention worker's part of what the workers and the KV tier leave of their node's memory."""
+    packer = NodePacker(nodes, assigned)
+    with_attention = {node for need, node in assigned if need.role.attends}
+    parts = ((packer.free_bytes(node) - kv_dram_bytes) // packer.count(node, Role.ATTENTION) for node in with_attention)
+    return max(min(parts), 0)
 
 
 def _resources(config: Config, spec: ModelSpec, worker: FootprintSettings, group: int) -> Resources:

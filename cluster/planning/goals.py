@@ -63,11 +63,11 @@ class BurstGoal:
     """The most output tokens a second, for the workload's requests arriving at once."""
 
     def score(self, scenario: Scenario) -> float:
-        return SpeedEstimator(scenario, plan_memory(scenario).tiers).burst_tokens_per_s()
+        return SpeedEstimator.of(scenario, plan_memory(scenario)).burst_tokens_per_s()
 
     def plan(self, scenario: Scenario) -> Plan:
         memory = plan_memory(scenario)
-        estimator = SpeedEstimator(scenario, memory.tiers)
+        estimator = SpeedEstimator.of(scenario, memory)
         tokens_per_s = estimator.burst_tokens_per_s()
         latency = burst_latency(estimator.worker(), scenario.offered)
         speed = estimator.speed(latency, tokens_per_s, scenario.running)
@@ -95,7 +95,7 @@ class TrafficGoal:
         )
         scenario = _running(scenario, running)
         memory = plan_memory(scenario)
-        estimator = SpeedEstimator(scenario, memory.tiers)
+        estimator = SpeedEstimator.of(scenario, memory)
         qps = min(self._traffic.qps or max_qps, max_qps)
         latency = PoissonQueue(estimator.worker()).latency(qps / scenario.attention_workers)
         output_tokens = scenario.workload.output_tokens
@@ -105,13 +105,13 @@ class TrafficGoal:
 
     def _best_for_worker(self, scenario: Scenario) -> tuple[float, int]:
         """One attention worker's best score, and the limit on its running sequences that gives it."""
-        key = scenario.pools, scenario.config.attention.max_batch_tokens, scenario.groups_per_node
+        key = scenario.pools, scenario.config.attention.max_batch_tokens, scenario.groups_per_node, scenario.may_stream
         if key not in self._known:
             self._known[key] = max((self._worker_score(own), own.sequences) for own in _worth_trying(scenario))
         return self._known[key]
 
     def _worker_score(self, scenario: Scenario) -> float:
-        queue = PoissonQueue(SpeedEstimator(scenario, plan_memory(scenario).tiers).worker())
+        queue = PoissonQueue(SpeedEstimator.of(scenario, plan_memory(scenario)).worker())
         target = self._traffic.target
         return queue.highest_qps(target) or -target.share_taken(queue.latency(0))
 
@@ -126,16 +126,17 @@ def _limits(most: int) -> list[int]:
 
 
 def _worth_trying(scenario: Scenario) -> list[Scenario]:
-    """The most sequences that fit. Where the KV cache takes memory from the experts, fewer may be faster."""
+    """The most sequences that fit. Where the KV cache takes memory from the weights, fewer may be faster."""
     alone = _running(scenario, 1)
-    best_tiers = plan_memory(alone).tiers
+    best = plan_memory(alone)
     limits = _limits(_running(scenario, alone.batch_tokens).sequences)
 
-    def tiers_with(sequences: int) -> dict[str, int] | None:
+    def tiers_with(sequences: int) -> tuple[dict[str, int], dict[str, int]] | None:
         with contextlib.suppress(ConfigError):
-            return plan_memory(_running(scenario, sequences)).tiers
+            memory = plan_memory(_running(scenario, sequences))
+            return memory.tiers, memory.streamed
         return None
 
-    costs_nothing = bisect.bisect_left(limits, True, key=lambda count: tiers_with(count) != best_tiers)
+    costs_nothing = bisect.bisect_left(limits, True, key=lambda count: tiers_with(count) != (best.tiers, best.streamed))
     worth = [limits[costs_nothing - 1], *itertools.takewhile(tiers_with, limits[costs_nothing:])]
     return [_running(scenario, count) for count in worth]

@@ -4,10 +4,11 @@ import bisect
 import functools
 import math
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.layout.config_to_settings import footprint_settings, max_model_len
+from moesaic.cluster.layout.memory_budgets import check_dense_budget
 from moesaic.cluster.layout.pool_sizes import PoolSize
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.cluster.user_io.byte_sizes import format_size
@@ -26,6 +27,8 @@ class MemoryPlan:
     footprints: dict[PoolSize, Footprint]  # of the pools that have workers
     tiers: dict[str, int]  # the bytes of one worker's experts, by the first tier that holds them
     kv_budget_bytes: int | None  # None on a GPU, whose KV cache takes what is left
+    dense_budget_bytes: int | None = None  # None if no dense layer streams
+    streamed: dict[str, int] = field(default_factory=dict)  # the bytes of dense layers that each step loads, by tier
 
 
 def plan_memory(scenario: Scenario) -> MemoryPlan:
@@ -39,6 +42,7 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
         )
     _check_spread(scenario)
     settings = {pool: _settings_without_experts(scenario, pool) for pool in scenario.pools if pool.workers}
+    attention = settings[scenario.attention] = _with_dense_budget(scenario, settings)
     footprints = {pool: footprint.footprint(sizes.spec, own) for pool, own in settings.items()}
     holders = scenario.pools.with_experts
     share_bytes = scenario.share_bytes
@@ -53,12 +57,14 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
     on_gpu = footprints[holders].gpu
     hbm_bytes = _expert_budget(scenario, "hbm", gpu_bytes - sum(on_gpu.values())) if on_gpu and share_bytes else 0
 
+    streamed = _place_streamed(scenario, footprints, sizes.weights.residency(attention.dense_bytes).streamed_bytes)
     below_hbm_bytes = share_bytes - hbm_bytes
     per_node = scenario.workers_per_node(holders)
     free_bytes = _free_on_node(scenario, footprints, holders, needs_dram=below_hbm_bytes > 0)
-    dram_bytes = _expert_budget(scenario, "dram", free_bytes // per_node) if below_hbm_bytes else 0
+    dense_dram_bytes = streamed.get("dram", 0) if holders == scenario.attention else 0
+    dram_bytes = _expert_budget(scenario, "dram", free_bytes // per_node, dense_dram_bytes) if below_hbm_bytes else 0
     with_experts = replace(settings[holders], share_bytes=share_bytes, hbm_bytes=hbm_bytes, dram_bytes=dram_bytes)
-    footprints[holders] = footprint.footprint(sizes.spec, with_experts)
+    footprints[holders] = _with_streamed(footprint.footprint(sizes.spec, with_experts), dense_dram_bytes)
 
     # DRAM may hold the same experts as HBM, so reads from the SSD stop only once DRAM holds the whole share.
     from_dram_bytes = below_hbm_bytes * dram_bytes // max(share_bytes, 1)
@@ -68,7 +74,47 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
     else:
         spare_bytes = _free_on_node(scenario, footprints, scenario.attention, needs_dram=False)
     kv_budget_bytes = _kv_budget(scenario, settings[scenario.attention], spare_bytes)
-    return MemoryPlan(footprints, {name: size for name, size in tiers.items() if size}, kv_budget_bytes)
+    tiers = {name: size for name, size in tiers.items() if size}
+    return MemoryPlan(footprints, tiers, kv_budget_bytes, attention.dense_bytes if streamed else None, streamed)
+
+
+def _with_dense_budget(scenario: Scenario, settings: dict[PoolSize, FootprintSettings]) -> FootprintSettings:
+    """The attention workers' settings, with a size in place of "auto" if their dense weights do not fit."""
+    attention = settings[scenario.attention]
+    weights = attention.weights
+    check_dense_budget(scenario.config, weights)
+    if attention.dense_bytes is not None or not scenario.may_stream:
+        return attention
+    least = replace(attention, dense_bytes=weights.least_dense_bytes)
+    all_least = settings | {scenario.attention: least}
+    footprints = {pool: footprint.footprint(scenario.sizes.spec, own) for pool, own in all_least.items()}
+    has_experts = scenario.share_bytes and scenario.pools.with_experts == scenario.attention
+    if attention.device == "cuda":
+        left_bytes = int(scenario.hardware.constants["gpu_memory"]) - sum(footprints[scenario.attention].gpu.values())
+    else:
+        node_bytes = _free_on_node(scenario, footprints, scenario.attention, needs_dram=False)
+        left_bytes = node_bytes // scenario.workers_per_node(scenario.attention)
+    if has_experts:
+        left_bytes -= footprint.min_expert_budget("hbm" if attention.device == "cuda" else "dram", weights)
+    return replace(attention, dense_bytes=footprint.dense_budget(weights, weights.least_dense_bytes + left_bytes))
+
+
+def _place_streamed(scenario: Scenario, footprints: dict[PoolSize, Footprint], size_bytes: int) -> dict[str, int]:
+    """A GPU's streamed layers get host memory before any experts do. It is added to their `footprints`."""
+    pool = scenario.attention
+    dram_bytes = 0
+    if size_bytes and pool.device == "cuda":
+        spare_bytes = _free_on_node(scenario, footprints, pool, needs_dram=False) // scenario.workers_per_node(pool)
+        has_experts = scenario.share_bytes and scenario.pools.with_experts == pool
+        experts_bytes = footprint.min_expert_budget("dram", scenario.sizes.weights) if has_experts else 0
+        given_bytes = or_auto(scenario.config.experts.dram, None)
+        dram_bytes = min(footprint.dense_dram_budget(given_bytes, experts_bytes, spare_bytes), size_bytes)
+        footprints[pool] = _with_streamed(footprints[pool], dram_bytes)
+    return {name: size for name, size in (("dram", dram_bytes), ("ssd", size_bytes - dram_bytes)) if size}
+
+
+def _with_streamed(memory: Footprint, dram_bytes: int) -> Footprint:
+    return replace(memory, host=memory.host | {"streamed layers": dram_bytes}) if dram_bytes else memory
 
 
 def _check_spread(scenario: Scenario) -> None:
@@ -160,11 +206,14 @@ def _kv_budget(scenario: Scenario, attention: FootprintSettings, node_free_bytes
     return max(attention.kv_cache_bytes, min(allowed_bytes, longest_bytes))
 
 
-def _expert_budget(scenario: Scenario, tier: str, free_bytes: int) -> int:
+def _expert_budget(scenario: Scenario, tier: str, free_bytes: int, dense_bytes: int = 0) -> int:
+    """Streamed layers have taken `dense_bytes` of the tier's budget."""
     share_bytes = scenario.share_bytes
     min_bytes = footprint.min_expert_budget(tier, scenario.sizes.weights)
-    auto_bytes = (footprint.hbm_budget if tier == "hbm" else footprint.dram_budget)(share_bytes, free_bytes)
-    budget_bytes: int = min(or_auto(getattr(scenario.config.experts, tier), max(auto_bytes, min_bytes)), share_bytes)
+    rule = footprint.hbm_budget if tier == "hbm" else footprint.dram_budget
+    auto_bytes = rule(share_bytes + dense_bytes, free_bytes + dense_bytes) - dense_bytes
+    given = getattr(scenario.config.experts, tier)
+    budget_bytes: int = min(max(auto_bytes, min_bytes) if given == "auto" else given - dense_bytes, share_bytes)
     if not min_bytes <= budget_bytes <= free_bytes:
         raise ConfigError(
             f"experts.{tier} is {format_size(budget_bytes)}, and must be between {format_size(min_bytes)} and the"
@@ -195,7 +244,10 @@ def _free_on_node(scenario: Scenario, footprints: dict[PoolSize, Footprint], of:
 def _check_fits(scenario: Scenario, subject: str, parts: dict[str, int], place: str, available_bytes: int) -> None:
     if sum(parts.values()) > available_bytes:
         largest = sorted(parts, key=parts.__getitem__, reverse=True)[:3]
-        condition = "even with its experts on SSD, " if scenario.share_bytes else ""
+        on_disk = [
+            name for name, is_so in (("experts", scenario.share_bytes), ("layers", scenario.may_stream)) if is_so
+        ]
+        condition = f"even with its {' and '.join(on_disk)} on SSD, " if on_disk else ""
         raise ConfigError(
             f"{condition}{subject} needs {format_size(sum(parts.values()))}"
             f" ({', '.join(f'{format_size(parts[name])} {name}' for name in largest)}), and {place} has"

@@ -47,7 +47,7 @@ def advise(plan: Plan, given_workers: int = 0) -> PrefillAdvice:
             f"prefill.workers is {given_workers}, but the plan has only {total} workers with the dense weights in a"
             " group: set attention.workers too"
         )
-    worker = SpeedEstimator(scenario, plan.memory.tiers).worker()
+    worker = SpeedEstimator.of(scenario, plan.memory).worker()
     _, prompt, output = scenario.workload
     sequences = scenario.sequences
     gap_s = worker.step_s(min(prompt, max(worker.batch_tokens - sequences, 1)), sequences)

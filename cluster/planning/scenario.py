@@ -38,6 +38,7 @@ class Scenario:
     pools: Pools  # of one group
     groups: int
     groups_per_node: Fraction  # below 1, a group spans nodes
+    may_stream: bool = False  # whether "auto" lets dense layers stream if they do not fit
 
     @property
     def attention(self) -> PoolSize:

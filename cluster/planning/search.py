@@ -64,16 +64,21 @@ class Search:
         return self.choose(bisect.bisect_left(range(enough), True, lo=enough // 2 + 1, key=is_enough))
 
     def _best(self, nodes: int) -> tuple[float, list[tuple[Shape, Scenario]]]:
-        """The best score, and all that have it. Most shapes are passed over because of their bound."""
+        """The best score, and all that have it. Dense layers stream only if nothing fits otherwise."""
+        best, winners = self._best_that_may(nodes, may_stream=False)
+        return (best, winners) if winners else self._best_that_may(nodes, may_stream=True)
+
+    def _best_that_may(self, nodes: int, may_stream: bool) -> tuple[float, list[tuple[Shape, Scenario]]]:
+        """Most shapes are passed over because of their bound."""
         placed = [(shape, shape.placements(nodes, self._hardware.gpus)) for shape in self._shapes]
-        bounded = [(self._bound(shape, placements), shape, placements) for shape, placements in placed if placements]
+        bounded = [(self._bound(shape, own, may_stream), shape, own) for shape, own in placed if own]
         best = _NO_FIT
         winners: list[tuple[Shape, Scenario]] = []
         for bound, shape, placements in sorted(bounded, key=lambda own: -own[0]):
             if bound < best or bound == _NO_FIT:
                 break
             for groups_per_node, groups in placements.items():
-                scenario = self._scenario(shape, groups_per_node, groups)
+                scenario = self._scenario(shape, groups_per_node, groups, may_stream)
                 score = self._score(scenario)
                 if score > best:
                     best = score
@@ -82,16 +87,19 @@ class Search:
                     winners.append((shape, scenario))
         return best, winners
 
-    def _bound(self, shape: Shape, placements: dict[Fraction, int]) -> float:
+    def _bound(self, shape: Shape, placements: dict[Fraction, int], may_stream: bool) -> float:
         """No placement beats the most groups with a node for each worker, or with a node for each group."""
         densities = {Fraction(1, sum(pool.workers for pool in shape.pools))}
         if any(density.denominator == 1 for density in placements):
             densities.add(Fraction(1))
-        return max(self._score(self._scenario(shape, density, max(placements.values()))) for density in densities)
+        groups = max(placements.values())
+        return max(self._score(self._scenario(shape, density, groups, may_stream)) for density in densities)
 
-    def _scenario(self, shape: Shape, groups_per_node: Fraction, groups: int) -> Scenario:
+    def _scenario(self, shape: Shape, groups_per_node: Fraction, groups: int, may_stream: bool) -> Scenario:
         sizes = self._sizes_on_gpus if shape.pools.are_on_gpus else self._sizes
-        return Scenario(shape.config, sizes, self._hardware, self._workload, shape.pools, groups, groups_per_node)
+        return Scenario(
+            shape.config, sizes, self._hardware, self._workload, shape.pools, groups, groups_per_node, may_stream
+        )
 
     def _score(self, scenario: Scenario) -> float:
         with contextlib.suppress(ConfigError):
@@ -111,12 +119,12 @@ class Search:
     def _refusal(self, nodes: int) -> str:
         """Why the scenario with the most attention workers does not fit, since it has the best chance."""
         scenarios = [
-            self._scenario(shape, *placement)
+            self._scenario(shape, *placement, may_stream=True)
             for shape in self._shapes
             for placement in shape.placements(nodes, self._hardware.gpus).items()
         ]
         first = self._shapes[0]
-        unplaced = self._scenario(first, Fraction(1), first.groups.start)
+        unplaced = self._scenario(first, Fraction(1), first.groups.start, may_stream=True)
         scenario = max(scenarios, key=lambda own: (own.attention_workers, own.nodes), default=unplaced)
         reason = "they cannot be spread evenly over the nodes"
         try:

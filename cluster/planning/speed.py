@@ -4,10 +4,12 @@ import math
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from moesaic.cluster.config.schema import or_auto
 from moesaic.cluster.planning.kernel_times import DeviceKernels
 from moesaic.cluster.planning.link_times import LinkTimes
+from moesaic.cluster.planning.memory import MemoryPlan
 from moesaic.cluster.planning.queueing import Latency, Worker
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES
@@ -31,11 +33,24 @@ class Speed:
     decode_tokens_per_s: float
 
 
+def streaming_s(scenario: Scenario, memory: MemoryPlan) -> float:
+    """How long one step's dense layers take to load. A node's attention workers share its disk."""
+    constants = scenario.hardware.constants
+    times_s = [0.0]
+    if "ssd" in memory.streamed:
+        times_s.append(memory.streamed["ssd"] * scenario.workers_per_node(scenario.attention) / constants["disk_rate"])
+    if memory.streamed and scenario.attention.device == "cuda":
+        times_s.append(sum(memory.streamed.values()) / constants["upload_rate"])
+    return max(times_s)
+
+
 class SpeedEstimator:
     """The formulas for a scenario's times. `tiers` gives the bytes of a worker's experts in each tier."""
 
-    def __init__(self, scenario: Scenario, tiers: Mapping[str, int]) -> None:
+    def __init__(self, scenario: Scenario, tiers: Mapping[str, int], streaming_s: float = 0.0) -> None:
+        """`streaming_s` is the time for which each step loads dense layers."""
         self._scenario = scenario
+        self._streaming_layer_s = streaming_s / scenario.sizes.timed_layers
         self._sizes = sizes = scenario.sizes
         self._spec = spec = sizes.spec
         constants = scenario.hardware.constants
@@ -48,14 +63,20 @@ class SpeedEstimator:
         self._host_step_s = constants["python_step_s"] + (0 if is_on_gpu else constants["cpu_report_s"])
         self._host_sequence_s = constants["python_sequence_s"]
         is_one_graph = scenario.link == "ipc" if scenario.experts.workers else tiers.keys() <= {"hbm"}
-        self._can_run_ahead = is_on_gpu and is_one_graph and scenario.config.attention.cuda_graphs
+        self._can_run_ahead = is_on_gpu and is_one_graph and scenario.config.attention.cuda_graphs and not streaming_s
         self._attention_per_device = scenario.workers_per_device(scenario.attention)
         self._expert_workers = scenario.experts.workers
         self._shares_cores = scenario.shares_cores
         self._callers = min(scenario.attention.workers, math.ceil(scenario.workload.concurrency / scenario.groups))
-        self._experts_s = _ExpertTimes(scenario, tiers).layer_s if spec.routed_layers else lambda rows: 0.0
+        experts = _ExpertTimes(scenario, tiers) if spec.routed_layers else None
+        self._experts_s = experts.layer_s if experts else lambda rows: 0.0
+        self._fetching_s = experts.fetching_s if experts and not self._expert_workers else lambda rows: 0.0
         self._links = LinkTimes(scenario, self._callers) if self._expert_workers else None
         self._head_elements = spec.vocab_size * spec.width
+
+    @classmethod
+    def of(cls, scenario: Scenario, memory: MemoryPlan) -> Self:
+        return cls(scenario, memory.tiers, streaming_s(scenario, memory))
 
     def worker(self) -> Worker:
         """The busiest attention worker, as a queue sees it."""
@@ -102,6 +123,8 @@ class SpeedEstimator:
         most = max(min(or_auto(given, MAX_MICRO_BATCHES), int(rows)), 1) if self._links else 1
         counts = range(1 if given == "auto" else most, most + 1)
         layer_s, micro_batches = min((self._layer_s(rows / own, attending_s / own, own), own) for own in counts)
+        if self._streaming_layer_s:  # it runs beside the computation, and shares its way with colocated experts
+            layer_s = max(layer_s, self._streaming_layer_s + self._fetching_s(rows))
         sequences = prompts + decoding
         head_bytes = self._head_elements * ELEMENT_BYTES[self._sizes.weights.dtype]
         head_flops = 2 * self._head_elements * self._head.computed_rows(sequences)
@@ -179,12 +202,20 @@ class _ExpertTimes:
 
     def layer_s(self, rows: float) -> float:
         spec = self._spec
-        held = math.ceil(spec.experts / self._devices)
-        used_experts = self._on_busiest_device(held, 1 - (1 - spec.top_k / spec.experts) ** rows)
+        used_experts = self._used_experts(rows)
         pairs = self._on_busiest_device(rows * spec.top_k, 1 / self._devices)
         read_bytes = self._passes * used_experts * self._expert_bytes
         flops = self._passes * 2 * self._kernel.computed_pairs(pairs, used_experts) * self._expert_elements
         return max(self._kernel.time_s(read_bytes, flops), read_bytes * self._fetch_byte_s)
+
+    def fetching_s(self, rows: float) -> float:
+        """The time that lower tiers take to deliver a layer's experts."""
+        return self._passes * self._used_experts(rows) * self._expert_bytes * self._fetch_byte_s
+
+    def _used_experts(self, rows: float) -> float:
+        spec = self._spec
+        held = math.ceil(spec.experts / self._devices)
+        return self._on_busiest_device(held, 1 - (1 - spec.top_k / spec.experts) ** rows)
 
     def _on_busiest_device(self, trials: float, chance: float) -> float:
         spread = math.sqrt(2 * math.log(self._devices) * trials * chance * (1 - chance))

@@ -96,6 +96,10 @@ class AttentionSettings:
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
     split: int = 1  # the most workers that share one request
     prefill_min_tokens: int = 0  # uncached ones, of a prompt that goes to the prefill pool; 0 without such a pool
+    weights_bytes: int | None = None  # its budget for dense weights; None holds them all, or what its GPU can
+    drafting_bytes: int = 0  # the weights that speculation adds to those
+    spare_dram_bytes: int = 0  # host memory that is left for each worker, in which a GPU's streamed layers may wait
+    may_fetch: bool = False  # whether whole contexts may come to it from a tier or from another worker
 
 
 @dataclass(frozen=True)

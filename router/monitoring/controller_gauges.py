@@ -1,6 +1,7 @@
 """The metrics about workers and pools, which come from the controller's reports."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -40,6 +41,11 @@ _FEATURE_COUNTERS = {  # by the part of a worker's status, which only workers wi
     "speculation": {
         "drafted_tokens": "Tokens that were guessed, and checked in a step.",
         "accepted_tokens": "Guessed tokens that were right.",
+    },
+    "dense": {
+        "read_bytes": "Dense layers that were loaded into the ring.",
+        "stall_s": "Time that computing has waited for a dense layer.",
+        "repacked_layers": "Dense layers that came from the checkpoint, for lack of a packed copy.",
     },
     "split": {
         "shared_tokens": "Tokens of a worker's prompts that its siblings computed.",
@@ -153,7 +159,7 @@ class ControllerGauges(Collector):
         for part, counters in _FEATURE_COUNTERS.items():
             workers = [worker for worker in self.status.workers if worker.HasField(part)]
             for field, about in counters.items():
-                name = f"moesaic_{part}_{field.replace('busy_s', 'busy_seconds')}"
+                name = f"moesaic_{part}_{re.sub('_s$', '_seconds', field)}"
                 counter = CounterMetricFamily(name, about, labels=labels)
                 for worker in workers:
                     counter.add_metric(values(worker), getattr(getattr(worker, part), field))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.grammar_vocabulary import build_early
@@ -21,6 +22,7 @@ from moesaic.workers.attention.long_prompts import LongPrompts
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.attention.service import EngineService
 from moesaic.workers.attention.speculation.drafting_model import DraftingModel, build_speculator
+from moesaic.workers.dense.opening import open_ring
 from moesaic.workers.device import explain_gpu_oom, measure_device, open_model_and_kernels
 from moesaic.workers.exchange.protocol.terms import LinkEnd
 from moesaic.workers.exchange.remote_experts import RemoteExperts
@@ -61,7 +63,9 @@ class AttentionWorker:
             build_early(vocabulary)
         model, kernels = open_model_and_kernels(settings)
         model = model.with_kv_dtype(attention.kv_dtype)
-        decoder = Decoder(model, kernels, attention.max_model_len)
+        has_experts = bool(model.spec.routed_layers) and not expert_workers
+        self._ring = ring = open_ring(model, kernels, settings, attention, has_experts)
+        decoder = Decoder(model, kernels, attention.max_model_len, streamed=ring)
         drafting = DraftingModel.load(model, decoder, attention)
         self._device = kernels.device
         timeline = Timeline(settings.id)
@@ -73,6 +77,8 @@ class AttentionWorker:
         if expert_workers:
             self._experts = RemoteExperts(expert_workers, placement, end, kernels, max_rows, engine.wake, timeline)
         else:
+            if ring and settings.dram_bytes is not None:  # every token needs the dense layers, so they come first
+                settings = replace(settings, dram_bytes=settings.dram_bytes - ring.status.dram_bytes)
             budgets = budgets_on(kernels.device, settings, attention_room(model.spec, attention))
             self._experts = LocalExperts(model, kernels, max_rows, budgets)
         drafting_bytes = drafting.decoder.block_bytes[0] if drafting else 0
@@ -133,7 +139,8 @@ class AttentionWorker:
         status = measure_device(self._device)
         status.MergeFrom(self._status)
         speculation = self._speculator.measure() if self._speculator else None
-        status.MergeFrom(WorkerStatus(kv_tiers=self._kv_tiers.measure(), speculation=speculation))
+        dense = self._ring.status if self._ring else None
+        status.MergeFrom(WorkerStatus(kv_tiers=self._kv_tiers.measure(), speculation=speculation, dense=dense))
         status.MergeFrom(self._long_prompts.measure())
         if isinstance(self._experts, LocalExperts):
             status.MergeFrom(WorkerStatus(tiers=self._experts.store.measure() if status.experts else {}))
@@ -148,6 +155,8 @@ class AttentionWorker:
         self._long_prompts.close()
         self._kv_tiers.close()
         self._experts.close()
+        if self._ring:
+            self._ring.close()
 
     def _before_step(self) -> None:
         self._long_prompts.before_step()

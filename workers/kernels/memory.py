@@ -1,6 +1,7 @@
 """Memory for weights, caches and buffers, on the host or on a GPU."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -16,6 +17,7 @@ from moesaic.protos.errors import ConfigError
 CPU = torch.device("cpu")
 HUGE_PAGE_BYTES = 2 << 20
 _LARGE_RESULT_BYTES = 4 * HUGE_PAGE_BYTES
+_MADV_POPULATE_WRITE = 23
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
@@ -30,6 +32,16 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = 
     raw = torch.frombuffer(memory, dtype=torch.uint8)
     start = -raw.data_ptr() % HUGE_PAGE_BYTES
     return raw[start : start + size].view(dtype).view(shape)
+
+
+def populate(tensor: Tensor) -> None:
+    """Get the pages of a contiguous host tensor now. Its contents stay, even while another thread writes.
+
+    It does nothing before Linux 5.14.
+    """
+    start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+    size = tensor.data_ptr() + tensor.nbytes - start
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)  # without the GIL
 
 
 def new_result(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """The forward pass of everything but the routed experts. Dimensions are as in `kernels.interface`."""
 
 import bisect
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import AnyCache
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
 from moesaic.workers.models.layers.layer import Cache, Layer, Mixer, SeparableMixer
-from moesaic.workers.models.layers.loader import Loader
-from moesaic.workers.models.layers.pauses import Pass
+from moesaic.workers.models.layers.loader import Loader, StreamedLayers
+from moesaic.workers.models.layers.pauses import Pass, Pause
 from moesaic.workers.models.model import Model
 
 Caches: TypeAlias = list[list[Tensor]]  # for each layer, the memory of each of its caches
@@ -81,10 +82,25 @@ class _Block(NamedTuple):
         return cls(shape, float32 if cache.is_float32 else dtype)
 
 
+def _pause_for_weights(streamed: StreamedLayers, layer: int, moe_index: int, routed_layers: list[int]) -> Pause:
+    """All micro-batches must share one load. After an MoE layer the others are waiting in that layer, and this one may
+    go ahead, which keeps the exchange hidden. After any other layer, they must first catch up.
+    """
+    follows_experts = layer - 1 in routed_layers
+    return Pause(moe_index, lambda: None, partial(streamed.enter, layer, follows_experts), keeps_turn=follows_experts)
+
+
 class Decoder:
     """A loaded model without its routed experts."""
 
-    def __init__(self, model: Model, kernels: Kernels, max_positions: int, tables_of: "Decoder | None" = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        max_positions: int,
+        tables_of: "Decoder | None" = None,
+        streamed: StreamedLayers | None = None,
+    ) -> None:
         """With `tables_of`, it uses that decoder's embedding and head."""
         self.spec = spec = model.spec
         self.kernels = kernels
@@ -105,10 +121,16 @@ class Decoder:
         weights = model.weights
         loader = Loader(kernels, max_positions)
         self._embedding: Matrix = tables_of._embedding if tables_of else loader.matrix(Projection((weights.embedding,)))
-        self._layers = [
-            Layer(own, loader, moe_index=bisect.bisect_left(spec.routed_layers, index))
-            for index, own in enumerate(weights.layers)
-        ]
+        self._layers: list[Layer] = []
+        self.weight_pauses: dict[int, Pause] = {}  # before each layer that streams
+        for index, layer_weights in enumerate(weights.layers):
+            moe_index = bisect.bisect_left(spec.routed_layers, index)
+            with contextlib.ExitStack() as stack:
+                own_loader = loader
+                if streamed and index in streamed:
+                    own_loader = stack.enter_context(streamed.loading(index, loader))
+                    self.weight_pauses[index] = _pause_for_weights(streamed, index, moe_index, spec.routed_layers)
+                self._layers.append(Layer(layer_weights, own_loader, moe_index))
         self._ends = weights.ends.load(loader)
         self._head: Matrix = tables_of._head if tables_of else self._embedding
         if not tables_of and weights.head != weights.embedding:
@@ -156,6 +178,8 @@ class Decoder:
             experts = cast(Experts, _NotingRoutes(experts, self.kernels, batch.routes, batch.pagings[0].slots))
         token_ids = batch.token_ids
         for index, layer in enumerate(self._layers):
+            if index in self.weight_pauses:
+                yield self.weight_pauses[index]
             # After the last mixer the cache is complete, so only the wanted tokens matter, unless routes are noted.
             kept = wanted if index == self._last_mixer and batch.routes is None else None
             layer.mix(stream, self._caches_of(index, batch, cache), kept, partial(mixing, index) if mixing else None)
@@ -168,6 +192,8 @@ class Decoder:
         """Each with its layer and its caches."""
         for index, (spec, layer) in enumerate(zip(self.spec.layers, self._layers, strict=True)):
             if spec.mixer and spec.mixer.separable_heads:
+                if index in self.weight_pauses:
+                    self.weight_pauses[index].wait()
                 yield index, cast(SeparableMixer, layer.mixer), self._caches_of(index, batch, cache)
 
     def logits(self, rows: Tensor) -> Tensor:

@@ -72,8 +72,13 @@ def describe_links(workers: Iterable[WorkerStatus]) -> Iterator[str]:
 
 
 def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
-    """Yield a line for each worker whose experts do not all fit its first tier."""
+    """Yield a line for each worker whose dense weights or experts do not all fit its first tier."""
     for worker in workers:
+        if (dense := worker.dense).streamed_layers:
+            sources = {"DRAM": dense.dram_bytes, "SSD": dense.streamed_bytes - dense.dram_bytes}
+            read = " and ".join(f"{format_size(size)} from {name}" for name, size in sources.items() if size)
+            held = f"{format_size(dense.resident_bytes)} in memory"
+            yield f"{worker.id}'s dense weights: {held}; every step waits for {dense.streamed_layers} layers, {read}"
         if "ssd" in worker.tiers:
             parts = []
             for name in (name for name in ("hbm", "dram") if name in worker.tiers):

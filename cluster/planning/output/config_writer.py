@@ -60,6 +60,8 @@ def _planned_settings(plan: Plan) -> dict[str, Any]:
         planned["autoscale.attention.target_qps"] = float(f"{qps:.3g}")
     if plan.memory.kv_budget_bytes:
         planned["attention.kv_cache"] = f"{math.ceil(plan.memory.kv_budget_bytes / 2**20)}MiB"
+    if plan.memory.dense_budget_bytes:
+        planned["attention.weights"] = f"{math.ceil(plan.memory.dense_budget_bytes / 2**10)}KiB"
     if scenario.sequences > defaults.attention.max_running:
         planned |= {"attention.max_running": scenario.sequences, "attention.max_batch_tokens": scenario.batch_tokens}
     if scenario.workload.concurrency > defaults.router.max_requests:
@@ -67,5 +69,5 @@ def _planned_settings(plan: Plan) -> dict[str, Any]:
     expert_memory = plan.memory.footprints[scenario.pools.with_experts]
     for key, parts in (("experts.hbm", expert_memory.gpu), ("experts.dram", expert_memory.host)):
         if 0 < parts.get("experts", 0) < scenario.share_bytes:
-            planned[key] = f"{parts['experts'] >> 10}KiB"
+            planned[key] = f"{(parts['experts'] + parts.get('streamed layers', 0)) >> 10}KiB"
     return planned

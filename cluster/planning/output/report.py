@@ -12,7 +12,7 @@ from moesaic.cluster.planning.hardware.devices import MAX_NODES
 from moesaic.cluster.planning.memory import plan_memory
 from moesaic.cluster.planning.prefill_pool import PrefillAdvice, advise
 from moesaic.cluster.planning.scenario import Scenario
-from moesaic.cluster.planning.speed import SpeedEstimator
+from moesaic.cluster.planning.speed import SpeedEstimator, streaming_s
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.workers.footprint import Footprint
 
@@ -46,6 +46,8 @@ def figures(plan: Plan, sizing: Sizing | None = None, prefill_workers: int = 0) 
         "idle_nodes": scenario.hardware.nodes - scenario.nodes,
         "idle_gpus": scenario.hardware.nodes * scenario.hardware.gpus - scenario.gpus,
         "tiers": plan.memory.tiers,
+        "streamed": plan.memory.streamed,
+        "streaming_s": streaming_s(scenario, plan.memory),
         "host_memory_bytes": _host_memory_bytes(plan),
         **asdict(plan.speed),
         **_cost_figures(plan),
@@ -71,7 +73,7 @@ def constants_of(scenario: Scenario) -> dict[str, Constant]:
     """Those that the scenario's estimates use. It estimates the scenario again, to see which are read."""
     constants = scenario.hardware.constants.changed({})
     scenario = replace(scenario, hardware=replace(scenario.hardware, constants=constants))
-    SpeedEstimator(scenario, plan_memory(scenario).tiers)
+    SpeedEstimator.of(scenario, plan_memory(scenario))
     read_elsewhere = ["price", "router_rate", "pull_rate"]
     if scenario.gpus:
         read_elsewhere.append("gpu_reserve")
@@ -193,10 +195,18 @@ def _memory_rows(plan: Plan) -> dict[str, str]:
             if parts:
                 listed = ", ".join(f"{format_size(size)} {name}" for name, size in parts.items())
                 rows[f"{pool.role} worker, {place}"] = f"{format_size(sum(parts.values()))}: {listed}"
-    tiers = ", ".join(f"{format_size(size)} from {tier.upper()}" for tier, size in plan.memory.tiers.items())
-    if tiers:
-        rows["a worker's experts"] = tiers
+    if plan.memory.streamed:
+        rows["dense layers that stream"] = (
+            f"{_describe_tiers(plan.memory.streamed)} in every step, so no step takes less than"
+            f" {streaming_s(plan.scenario, plan.memory) * 1e3:,.0f} ms"
+        )
+    if plan.memory.tiers:
+        rows["a worker's experts"] = _describe_tiers(plan.memory.tiers)
     return rows | {"all host memory": format_size(_host_memory_bytes(plan))}
+
+
+def _describe_tiers(tiers: dict[str, int]) -> str:
+    return ", ".join(f"{format_size(size)} from {tier.upper()}" for tier, size in tiers.items())
 
 
 def _speed_rows(plan: Plan) -> dict[str, str]:

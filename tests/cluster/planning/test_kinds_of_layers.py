@@ -68,9 +68,13 @@ def test_a_dense_model_decodes_one_request_as_fast_as_its_weights_are_read(tmp_p
     assert read_s < figures["between_tokens_s"] < 1.3 * read_s
 
 
+def test_a_dense_model_that_is_too_deep_streams(tmp_path):
+    assert plan(folder_with(tmp_path, LLAMA | {"num_hidden_layers": 256}), "--hardware=L4")["streamed"]
+
+
 def test_a_dense_model_that_is_too_large_is_refused_without_a_word_of_tiers(tmp_path):
-    with pytest.raises(ConfigError, match=r"expert workers, an attention worker needs .* dense weights"):
-        plan(folder_with(tmp_path, LLAMA | {"num_hidden_layers": 256}), "--hardware=L4")
+    with pytest.raises(ConfigError, match=r"even with its layers on SSD, an attention worker needs .* dense weights"):
+        plan(folder_with(tmp_path, LLAMA | {"vocab_size": 3_200_000}), "--hardware=L4")
 
 
 @pytest.mark.parametrize("tokens", [100, 20_000])

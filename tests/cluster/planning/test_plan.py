@@ -134,7 +134,7 @@ def test_a_hardware_file_takes_units_and_the_flags_win(tmp_path):
             ["--concurrency", 2000],
             r"nothing fits .* attention worker needs .* GiB KV cache.* its GPU has 22",
         ),
-        ("cores: 8\nmemory: 4GiB", [], r"nothing fits .* a node needs .* dense weights.* has 4\.0 GiB"),
+        ("cores: 8\nmemory: 2GiB", [], r"nothing fits .* a node needs .* dense weights.* has 2\.0 GiB"),
         ("gpu: L4\ndisk: 100GB", [], "the whole checkpoint of 27"),
         ("gpu: L4", ["--set", "experts={workers: 3, device: cuda}"], "not enough GPUs"),
         ("gpu: H100", ["--set", "attention.kv_cache=200GiB"], r"nothing fits .*200\.0 GiB KV cache"),

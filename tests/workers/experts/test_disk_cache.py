@@ -15,7 +15,7 @@ import torch
 from bench.harness.disk_rate import packed_files
 from moesaic.cluster.config.loader import load_config
 from moesaic.protos.errors import ConfigError
-from moesaic.workers.experts.disk_cache import cache, files, folder
+from moesaic.workers.experts.disk_cache import cache, files, folder, places
 from moesaic.workers.experts.store import loader, tier
 from moesaic.workers.experts.store.interface import open_store
 from moesaic.workers.experts.store.tier import Budget
@@ -135,8 +135,8 @@ def test_a_read_has_either_filled_its_slot_or_left_it_alone_once_it_is_cancelled
 def test_a_restart_writes_nothing_and_checks_each_file_once(node, monkeypatch):
     node.settle(node.open()).close()
     written = {path: path.stat().st_ctime_ns for path in packed_files(node.place)}
-    checked, check = [], files.ExpertFiles._check
-    monkeypatch.setattr(files.ExpertFiles, "_check", lambda *given: checked.append(given[1]) or check(*given))
+    checked, check = [], files.PackedFiles._check
+    monkeypatch.setattr(files.PackedFiles, "_check", lambda *given: checked.append(given[1]) or check(*given))
     assert node.check(node.settle(node.open())) == 0
     assert sorted(checked) == sorted(path.name for path in written)
     assert written == {path: path.stat().st_ctime_ns for path in packed_files(node.place)}
@@ -152,9 +152,9 @@ def test_a_read_fills_a_slot_of_any_size_and_place_and_nothing_beside_it(tmp_pat
     expected = memory.clone()
     expected[offset : offset + size] = expert
     with contextlib.closing(folder.CacheFolder(tmp_path / "cache")) as own:
-        with files.ExpertFiles(own).drafting("0.0") as draft:
-            files.ExpertFiles(own).write("0.0", draft, content, size)
-        files.ExpertFiles(own).read("0.0", memory[offset : offset + size], new_read_buffer(8192 + 100))
+        with files.PackedFiles(own).drafting("0.0") as draft:
+            files.PackedFiles(own).write("0.0", draft, content, size)
+        files.PackedFiles(own).read("0.0", memory[offset : offset + size], new_read_buffer(8192 + 100))
     assert torch.equal(memory, expected)
 
 
@@ -273,16 +273,20 @@ def test_it_leaves_part_of_the_disk_free_and_first_removes_all_unused_caches(nod
 
 
 def test_each_checkpoint_dtype_and_layout_has_a_cache_of_its_own(node, monkeypatch):
-    names = [cache._folder_name(node.model, node.kernels)]
-    names += [cache._folder_name(replace(node.model, small_digests={}), node.kernels)]
-    names += [cache._folder_name(node.model, load_kernels("auto", torch.bfloat16, 1))]
-    names += [cache._folder_name(node.model, load_kernels("reference", torch.float32, 1))]
-    assert cache._folder_name(node.model, node.kernels) == names[0]
+    def folder_name(model, kernels):
+        with contextlib.closing(cache.open_disk_cache(model, kernels, str(node.place))) as own:
+            return own._folder.path.name
+
+    names = [folder_name(node.model, node.kernels)]
+    names += [folder_name(replace(node.model, small_digests={}), node.kernels)]
+    names += [folder_name(node.model, load_kernels("auto", torch.bfloat16, 1))]
+    names += [folder_name(node.model, load_kernels("reference", torch.float32, 1))]
+    assert folder_name(node.model, node.kernels) == names[0]
     pack = node.kernels.pack_expert
     monkeypatch.setattr(
         node.kernels, "pack_expert", lambda form, parts, blob: pack(form, [parts[1], parts[0], parts[2]], blob)
     )
-    assert len({*names, cache._folder_name(node.model, node.kernels)}) == 5
+    assert len({*names, folder_name(node.model, node.kernels)}) == 5
 
 
 def test_only_its_owner_can_enter_it_and_another_users_is_not_used(node, monkeypatch, caplog):
@@ -300,7 +304,7 @@ def test_without_a_cache_the_checkpoint_serves(node, cache_home, monkeypatch, ca
     node.place.write_text("a file in the folder's place")
     assert node.check(node.open()) > 0
     assert f"cannot use {node.place}" in caplog.text
-    monkeypatch.setattr(cache, "_shares_disk", lambda model, place: False)
+    monkeypatch.setattr(places, "_shares_disk", lambda model, place: False)
     assert node.check(node.open("auto")) > 0
     assert "is not on the checkpoint's disk" in caplog.text
     assert not packed_files(cache_home / "moesaic")

@@ -1,8 +1,9 @@
 """Steps as CUDA graphs, which spare the host some ten kernel launches a layer.
 
-A step is one graph, with all its micro-batches, if its experts are colocated or behind `ipc` links. Otherwise there is
-one for each stretch between two exchanges: an NCCL transfer's size depends on the routing, and a captured one could not
-be aborted. A graph serves any mix of prefill and decode, since all that differs between steps is read from the device.
+A step is one graph, with all its micro-batches, if its experts are colocated or behind `ipc` links and no layer
+streams. Otherwise there is one for each stretch between two pauses: an NCCL transfer's size depends on the routing, and
+a captured one could not be aborted. A graph serves any mix of prefill and decode, since all that differs between steps
+is read from the device.
 """
 
 import bisect
@@ -48,7 +49,8 @@ class StepGraphs:
         only_largest: bool = False,
     ) -> None:
         """With `only_largest`, it records just enough to take the memory that all the graphs will."""
-        self.is_whole = experts.is_recordable  # the form is chosen once, since there is memory for only one
+        # The form is chosen once, since there is memory for only one.
+        self.is_whole = experts.is_recordable and not decoder.weight_pauses
         self._experts = experts
         self._new_capture = new_capture
         self._stream = SideStream(decoder.kernels.device)

@@ -18,12 +18,15 @@ def take_turns(passes: list[Pass], timeline: Timeline) -> list[Tensor]:
             if index in pauses:
                 pauses[index].wait()
             try:
-                pauses[index] = next(forward)
+                while (pause := next(forward)).keeps_turn:
+                    pause.begin()
+                    pause.wait()
             except StopIteration as end:
                 rows[index] = end.value
                 continue
-            pauses[index].begin()
-            timeline.end("attention", pauses[index].layer)
+            pauses[index] = pause
+            pause.begin()
+            timeline.end("attention", pause.layer)
     return [rows[index] for index in range(len(passes))]
 
 

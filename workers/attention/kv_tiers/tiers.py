@@ -15,12 +15,14 @@ from moesaic.protos.process.logs import log_warning
 from moesaic.workers.attention.kv_tiers.block_memory import BlockMemory
 from moesaic.workers.attention.kv_tiers.fetcher import Fetcher
 from moesaic.workers.attention.kv_tiers.file_store import FOLDER, FileStore
+from moesaic.workers.attention.kv_tiers.headroom import Headroom
 from moesaic.workers.attention.kv_tiers.janitor import keep_while_open
 from moesaic.workers.attention.kv_tiers.saver import Saver
 from moesaic.workers.attention.kv_tiers.siblings import Lender, Sibling
 from moesaic.workers.attention.kv_tiers.sources import LocalSource, Tier
 from moesaic.workers.attention.scheduling.scheduler import Scheduler
 from moesaic.workers.experts.disk_cache.folder import open_own
+from moesaic.workers.kernels.memory import CPU
 from moesaic.workers.models.checkpoint.digests import cache_folder
 
 logger = logging.getLogger(__name__)
@@ -63,6 +65,7 @@ class KvTiers:
             lambda address: Sibling(address, secret, namespace, memory.item_bytes, self._siblings),
             post,
         )
+        self._headroom = Headroom(tensors[0], cache.pools[0]) if settings.may_fetch and memory.device == CPU else None
         self.lender = Lender(LocalSource([memory, *stores.values()], cache.layout), memory, namespace)
         scheduler.fetch_first = self._fetcher.takes
         scheduler.abandon_fetch = self._fetcher.abandon
@@ -71,6 +74,8 @@ class KvTiers:
 
     def after_step(self, tokens: int, seconds: float) -> None:
         self._fetcher.note_step(tokens, seconds)
+        if self._headroom:
+            self._headroom.note_step(is_idle=not tokens)
         if self._savers and (items := self._cache.take_used_items()):
             for saver in self._savers.values():
                 saver.save(items)
@@ -89,6 +94,8 @@ class KvTiers:
         return statuses
 
     def close(self) -> None:
+        if self._headroom:
+            self._headroom.close()
         for saver in self._savers.values():
             saver.close()
         self._held.close()

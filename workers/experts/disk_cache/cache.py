@@ -6,18 +6,16 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from moesaic.protos.version import __version__
 from moesaic.workers.exchange.protocol.native import IS_BUILT, native
 from moesaic.workers.experts.disk_cache.direct_load import DirectLoad
-from moesaic.workers.experts.disk_cache.files import VERSION, ExpertFiles, file_bytes
+from moesaic.workers.experts.disk_cache.files import PackedFiles, file_bytes
 from moesaic.workers.experts.disk_cache.folder import CacheFolder
+from moesaic.workers.experts.disk_cache.places import open_place
 from moesaic.workers.kernels.interface import Kernels
-from moesaic.workers.models.checkpoint.digests import cache_folder
 from moesaic.workers.models.checkpoint.read_bytes import SECTOR_BYTES, buffer_bytes
 from moesaic.workers.models.checkpoint.read_tensors import new_read_buffer, read_expert
 from moesaic.workers.models.model import Model
@@ -36,40 +34,22 @@ def _file_name(key: tuple[int, int]) -> str:
     return f"{key[0]}.{key[1]}"
 
 
-def _folder_name(model: Model, kernels: Kernels) -> str:
+def _layout(model: Model, kernels: Kernels) -> bytes:
     """It covers a packed expert of each format, so a new layout gets a new folder even if nobody renamed it."""
     layers = model.weights.moe_layers
     forms = [layer.expert_format for layer in layers]
-    layout = hashlib.sha256(repr((__version__, kernels.name, kernels.dtype, forms)).encode())
+    layout = hashlib.sha256(repr(forms).encode())
     for form, layer in dict(zip(forms, layers, strict=True)).items():
         blob = torch.zeros(kernels.expert_bytes(form), dtype=torch.uint8)
         kernels.pack_expert(form, read_expert(layer.experts[0], kernels.dtype), blob)
         layout.update(blob.numpy().data)
-    return f"{model.fingerprint}-{layout.hexdigest()[:16]}.v{VERSION}"
-
-
-def _shares_disk(model: Model, place: Path) -> bool:
-    shard = model.weights.moe_layers[0].experts[0].extents[0].path
-    return next(path for path in (place, *place.parents) if path.exists()).stat().st_dev == shard.stat().st_dev
+    return layout.digest()
 
 
 def open_disk_cache(model: Model, kernels: Kernels, setting: str) -> "DiskCache | None":
-    """`setting` is `experts.disk_cache`. Returns None if there can be no cache, which costs only speed."""
-    if setting == "off":
-        return None
-    place = (cache_folder() if setting == "auto" else Path(setting)) / SUBFOLDER
-    try:
-        if setting == "auto" and not _shares_disk(model, place):  # that disk may be slower, or be memory
-            logger.warning(
-                "Experts will be repacked at every read, since %s is not on the checkpoint's disk. To keep them"
-                " packed, set experts.disk_cache to a folder on a fast disk.",
-                place,
-            )
-            return None
-        return DiskCache(model, kernels, CacheFolder(place / _folder_name(model, kernels)))
-    except OSError as error:
-        logger.warning("Experts will be repacked at every read: cannot use %s (%s)", place, error.strerror)
-        return None
+    """As `open_place`."""
+    folder = open_place(model, kernels, setting, SUBFOLDER, "Experts", _layout(model, kernels))
+    return DiskCache(model, kernels, folder) if folder else None
 
 
 class DiskCache:
@@ -82,7 +62,7 @@ class DiskCache:
         self._layers = model.weights.moe_layers
         self._kernels = kernels
         self._folder = folder
-        self._files = ExpertFiles(folder)
+        self._files = PackedFiles(folder)
         largest_bytes = max(kernels.expert_bytes(layer.expert_format) for layer in self._layers)
         in_flight = min(max(_IN_FLIGHT_BYTES // largest_bytes, 1), _MAX_IN_FLIGHT)
         self._readers = native.Readers(in_flight) if IS_BUILT else None

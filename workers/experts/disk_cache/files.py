@@ -1,4 +1,4 @@
-"""The files of a cache. Each has one packed expert, then zeros, and a CRC-32 in the last four bytes of its last sector.
+"""The files of a cache. Each has packed weights, then zeros, and a CRC-32 in the last four bytes of its last sector.
 
 A checksum costs the cores more than repacking does. So a process checks a file the first time that it reads it, and
 then trusts it for as long as its stamp stays the same, as it trusts a shard.
@@ -23,8 +23,8 @@ _CHECKSUM_BYTES = 4
 _BACKDATING_S = 10  # more than a tick of any file system's clock
 
 
-def file_bytes(expert_bytes: int) -> int:
-    return -(-(expert_bytes + _CHECKSUM_BYTES) // SECTOR_BYTES) * SECTOR_BYTES
+def file_bytes(size_bytes: int) -> int:
+    return -(-(size_bytes + _CHECKSUM_BYTES) // SECTOR_BYTES) * SECTOR_BYTES
 
 
 def _read_exactly(descriptor: int, target: memoryview, offset: int) -> None:
@@ -35,7 +35,7 @@ def _read_exactly(descriptor: int, target: memoryview, offset: int) -> None:
         count += more
 
 
-def _read_expert(descriptor: int, blob: Tensor, buffer: memoryview) -> None:
+def _read_weights(descriptor: int, blob: Tensor, buffer: memoryview) -> None:
     """The disk writes whole sectors straight into a slot that starts on one. All else passes through `buffer`."""
     slot = blob.numpy().data
     straight = 0 if blob.data_ptr() % SECTOR_BYTES else len(slot) - len(slot) % SECTOR_BYTES
@@ -47,7 +47,7 @@ def _read_expert(descriptor: int, blob: Tensor, buffer: memoryview) -> None:
         blob.numpy()[start : start + size] = buffer[:size]  # numpy copies without the GIL
 
 
-class ExpertFiles:
+class PackedFiles:
     """Reads and writes that bypass the page cache. Any thread may call them. A buffer must start on a page."""
 
     def __init__(self, folder: CacheFolder) -> None:
@@ -58,12 +58,12 @@ class ExpertFiles:
         return os.access(name, os.F_OK, dir_fd=self.folder.descriptor)
 
     def read(self, name: str, blob: Tensor, buffer: memoryview) -> None:
-        """Raises an `OSError`, and leaves anything in `blob`, unless the file holds that very expert."""
+        """Raises an `OSError`, and leaves anything in `blob`, unless the file holds those very weights."""
         trusted = self.trusted.pop(name, None)
         descriptor = self._open(name, os.O_RDONLY)
         try:
             before = trusted or Stamp.of(descriptor)
-            _read_expert(descriptor, blob, buffer)
+            _read_weights(descriptor, blob, buffer)
             after = Stamp.of(descriptor)
             if after != trusted:
                 self._check(name, descriptor, blob, buffer)
@@ -88,11 +88,11 @@ class ExpertFiles:
         finally:
             os.close(draft)
 
-    def write(self, name: str, draft: int, buffer: memoryview, expert_bytes: int) -> None:
-        """Write the expert that `buffer` begins with. A crash can only leave a file that fails its check."""
-        content = buffer[: file_bytes(expert_bytes)]
-        checksum = self._checksum(name, content[:expert_bytes])
-        content[expert_bytes:] = checksum.rjust(len(content) - expert_bytes, b"\0")
+    def write(self, name: str, draft: int, buffer: memoryview, size_bytes: int) -> None:
+        """Write the weights that `buffer` begins with. A crash can only leave a file that fails its check."""
+        content = buffer[: file_bytes(size_bytes)]
+        checksum = self._checksum(name, content[:size_bytes])
+        content[size_bytes:] = checksum.rjust(len(content) - size_bytes, b"\0")
         count = 0
         while count < len(content):
             count += os.pwrite(draft, content[count:], count)
@@ -115,7 +115,7 @@ class ExpertFiles:
         if buffer[SECTOR_BYTES - _CHECKSUM_BYTES : SECTOR_BYTES] != self._checksum(name, blob.numpy().data):
             raise OSError(errno.EIO, "its checksum is wrong")
 
-    def _checksum(self, name: str, expert: memoryview) -> bytes:
-        """It covers the names too, so that no expert passes for another."""
+    def _checksum(self, name: str, weights: memoryview) -> bytes:
+        """It covers the names too, so that no file passes for another."""
         seed = zlib.crc32(f"{self.folder.path.name}/{name}".encode())
-        return zlib.crc32(expert, seed).to_bytes(_CHECKSUM_BYTES, "little")
+        return zlib.crc32(weights, seed).to_bytes(_CHECKSUM_BYTES, "little")

@@ -1,7 +1,11 @@
 """Reading a layer's weights onto a kernel set's device."""
 
+import copy
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
+from typing import Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,19 +20,50 @@ from moesaic.workers.models.checkpoint.stored_formats import Weight
 from moesaic.workers.models.checkpoint.weight_map import ExpertWeights, Projection, TransposedProjection
 from moesaic.workers.models.layers.rope import Rope
 
+Packed = TypeVar("Packed", Matrix, ExpertTable)
+
+
+class Keep(Protocol):
+    """Gives the weights that `pack` reads and packs their place in memory. It may call `pack` again at any time."""
+
+    def __call__(self, pack: Callable[[], Packed]) -> Packed: ...
+
+
+class StreamedLayers(Protocol):
+    """The layers whose matrices are in memory only around the time that they run."""
+
+    def __contains__(self, layer: int) -> bool: ...
+
+    def loading(self, layer: int, loader: "Loader") -> AbstractContextManager["Loader"]:
+        """Gives the loader for one of them. They must be loaded in order."""
+
+    def enter(self, layer: int, keeps_previous: bool) -> None:
+        """Wait until the layer can run. Earlier layers then no longer can, unless the last of them is kept."""
+
+
+def _keep_for_good(pack: Callable[[], Packed]) -> Packed:
+    return pack()
+
 
 class Loader:
     """Loads weights for one kernel set, and holds the constant tables that all layers share."""
 
     def __init__(self, kernels: Kernels, max_positions: int = 0) -> None:
         self.kernels = kernels
+        self.keep: Keep = _keep_for_good
         self._max_positions = max_positions
         self._rotations: dict[Rope, Tensor] = {}
         self._sole_routings: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # for good: recordings keep the addresses
 
+    def keeping(self, keep: Keep) -> Self:
+        """A loader that shares this one's tables."""
+        twin = copy.copy(self)
+        twin.keep = keep
+        return twin
+
     def matrix(self, projection: Projection, heads: int = 1) -> Matrix:
         """With several heads, the projection has one weight, whose rows are those of each head in turn."""
-        return Matrix.stack([self._pack(part, quantization, heads) for part, quantization in projection.parts])
+        return Matrix.stack([self.keep(partial(self._pack, part, form, heads)) for part, form in projection.parts])
 
     def transposed(self, projection: TransposedProjection) -> Callable[[Tensor], Tensor]:
         """The function that multiplies each head's part of some rows by that head's matrix, and gives rows."""
@@ -38,8 +73,12 @@ class Loader:
             return lambda rows: self.kernels.linear(rows, matrix, True)
         operations = self.kernels.extension(Transposed)
         stored = weight.as_stored
-        words = read_tensor(stored, self.kernels.dtype, form)
-        packed = operations.pack(words, weight.heads, Quantized(stored.shape[1], form), read_order(stored))
+
+        def pack() -> Matrix:
+            words = read_tensor(stored, self.kernels.dtype, form)
+            return operations.pack(words, weight.heads, Quantized(stored.shape[1], form), read_order(stored))
+
+        packed = self.keep(pack)
         return lambda rows: operations.linear(rows, packed)
 
     def vector(self, extent: Extent) -> Tensor:
@@ -60,10 +99,7 @@ class Loader:
 
     def sole_expert(self, weights: ExpertWeights) -> ExpertTable:
         """A table of experts that has only this one."""
-        kernels = self.kernels
-        blobs = allocate((1, kernels.expert_bytes(weights.format)), torch.uint8, kernels.device)
-        kernels.pack_expert(weights.format, read_expert(weights, kernels.dtype), blobs[0])
-        return ExpertTable(blobs, allocate((1,), torch.int32, kernels.device), weights.format)
+        return self.keep(partial(self._pack_expert, weights))
 
     def sole_routing(self, tokens: int) -> list[Tensor]:
         """The ids, the order and the weights that send every token to the expert of such a table."""
@@ -81,3 +117,9 @@ class Loader:
         matrix = self.kernels.pack(weight, torch.cat(biases) if biases else None, heads, quantized)
         order = read_order(projection.weights[0])
         return matrix if order is None else replace(matrix, order=order.to(self.kernels.device))
+
+    def _pack_expert(self, weights: ExpertWeights) -> ExpertTable:
+        kernels = self.kernels
+        blobs = allocate((1, kernels.expert_bytes(weights.format)), torch.uint8, kernels.device)
+        kernels.pack_expert(weights.format, read_expert(weights, kernels.dtype), blobs[0])
+        return ExpertTable(blobs, allocate((1,), torch.int32, kernels.device), weights.format)

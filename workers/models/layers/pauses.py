@@ -18,6 +18,7 @@ class Pause(NamedTuple):
     wait: Callable[[], object]
     meanwhile: Callable[[], object] | None = None  # kernels of the pass itself that do not need the result
     is_recordable: bool = False  # whether the work is nothing but kernels, so that a recording need not stop for it
+    keeps_turn: bool = False  # whether its own pass goes on next, as no other could use the time
 
     def begin(self) -> None:
         self.start()

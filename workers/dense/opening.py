@@ -1,0 +1,74 @@
+"""Giving a worker's dense weights their budgets, and a ring if they need one."""
+
+import logging
+
+import torch
+
+from moesaic.protos.contracts.settings import AttentionSettings, WorkerSettings
+from moesaic.protos.errors import ConfigError
+from moesaic.protos.process.logs import log_warning
+from moesaic.workers import footprint
+from moesaic.workers.dense.copies import Copies
+from moesaic.workers.dense.images import Image
+from moesaic.workers.dense.ring import Ring
+from moesaic.workers.experts.disk_cache.places import open_place
+from moesaic.workers.kernels.interface import Kernels
+from moesaic.workers.models.layers.layer import Layer
+from moesaic.workers.models.layers.loader import Loader
+from moesaic.workers.models.model import Model
+from moesaic.workers.residency import choose_residency
+from moesaic.workers.weight_sizes import WeightSizes
+
+logger = logging.getLogger(__name__)
+
+SUBFOLDER = "packed-dense"
+
+
+def open_ring(
+    model: Model, kernels: Kernels, settings: WorkerSettings, attention: AttentionSettings, has_experts: bool
+) -> Ring | None:
+    """Returns None if all the dense weights fit. With `has_experts`, the worker will load routed experts too."""
+    weights = WeightSizes.exact(model.spec, model.weights, settings.dtype)
+    is_gpu = kernels.device.type == "cuda"
+    budget_bytes = attention.weights_bytes
+    if budget_bytes is None and is_gpu:
+        budget_bytes = _gpu_budget(model, weights, attention, has_experts)
+    if budget_bytes is None or budget_bytes >= weights.dense_bytes:
+        return None
+    sizes = _image_sizes(model, kernels, weights)
+    # Beside the embedding and the head, a layer's few matrices that are not packed stay too.
+    fixed_bytes = weights.dense_bytes - sum(map(min, sizes, weights.layer_bytes))
+    chosen = choose_residency(sizes, budget_bytes - fixed_bytes)
+    if (taken_bytes := fixed_bytes + chosen.taken_bytes) > budget_bytes:
+        raise ConfigError(f"attention.weights is {budget_bytes:,} bytes, and these kernels need {taken_bytes:,}")
+    if not chosen.streamed:
+        return None
+    dram_bytes = 0
+    if is_gpu:
+        experts_bytes = footprint.min_expert_budget("dram", weights) if has_experts else 0
+        dram_bytes = footprint.dense_dram_budget(settings.dram_bytes, experts_bytes, attention.spare_dram_bytes)
+    folder = None
+    if dram_bytes < chosen.streamed_bytes:
+        folder = open_place(model, kernels, settings.disk_cache, SUBFOLDER, "Dense layers")
+    ring = Ring(kernels, {layer: sizes[layer] for layer in chosen.streamed}, Copies(kernels.device, folder), dram_bytes)
+    ring.status.budget_bytes = budget_bytes
+    ring.status.resident_bytes = taken_bytes
+    log_warning(logger, "dense layers are read in every step", layers=len(chosen.streamed), bytes=chosen.streamed_bytes)
+    return ring
+
+
+def _gpu_budget(model: Model, weights: WeightSizes, attention: AttentionSettings, has_experts: bool) -> int | None:
+    free_bytes = torch.cuda.mem_get_info()[0] - footprint.GPU_WORKING_BYTES - attention.drafting_bytes
+    experts_bytes = footprint.min_expert_budget("hbm", weights) if has_experts else 0
+    return footprint.dense_budget(weights, free_bytes - experts_bytes, footprint.attention_room(model.spec, attention))
+
+
+def _image_sizes(model: Model, kernels: Kernels, weights: WeightSizes) -> tuple[int, ...]:
+    """A kernel set may pad a matrix, so it packs one layer of each kind to see."""
+    kinds = list(zip(model.spec.layers, weights.layer_bytes, strict=True))
+    sizes = {}
+    for first in set(map(kinds.index, kinds)):
+        image = Image()
+        Layer(model.weights.layers[first], Loader(kernels, max_positions=1).keeping(image.keep), moe_index=0)
+        sizes[first] = image.size_bytes
+    return tuple(sizes[kinds.index(kind)] for kind in kinds)

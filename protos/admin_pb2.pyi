@@ -288,7 +288,7 @@ class Decision(_message.Message):
     def __init__(self, time_s: _Optional[float] = ..., role: _Optional[str] = ..., before: _Optional[int] = ..., after: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group", "deployment", "numa", "kv_tiers", "speculation", "split", "prefill", "dense")
+    __slots__ = ("id", "role", "state", "node", "pid", "kernels", "threads", "experts", "device", "kv_cache_bytes", "links", "gpu", "expert_rows", "expert_passes", "tiers", "suspect", "placement_version", "busy_s", "activity", "group", "deployment", "numa", "kv_tiers", "speculation", "split", "prefill", "dense", "encoder")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -337,6 +337,7 @@ class WorkerStatus(_message.Message):
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     DENSE_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -364,7 +365,8 @@ class WorkerStatus(_message.Message):
     split: SplitStatus
     prefill: PrefillStatus
     dense: DenseStatus
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ..., deployment: _Optional[str] = ..., numa: _Optional[str] = ..., kv_tiers: _Optional[_Mapping[str, KvTierStatus]] = ..., speculation: _Optional[_Union[SpeculationStatus, _Mapping]] = ..., split: _Optional[_Union[SplitStatus, _Mapping]] = ..., prefill: _Optional[_Union[PrefillStatus, _Mapping]] = ..., dense: _Optional[_Union[DenseStatus, _Mapping]] = ...) -> None: ...
+    encoder: EncoderStatus
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., experts: _Optional[int] = ..., device: _Optional[str] = ..., kv_cache_bytes: _Optional[int] = ..., links: _Optional[_Mapping[str, str]] = ..., gpu: _Optional[_Union[GpuStatus, _Mapping]] = ..., expert_rows: _Optional[int] = ..., expert_passes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., suspect: _Optional[str] = ..., placement_version: _Optional[int] = ..., busy_s: _Optional[float] = ..., activity: _Optional[str] = ..., group: _Optional[int] = ..., deployment: _Optional[str] = ..., numa: _Optional[str] = ..., kv_tiers: _Optional[_Mapping[str, KvTierStatus]] = ..., speculation: _Optional[_Union[SpeculationStatus, _Mapping]] = ..., split: _Optional[_Union[SplitStatus, _Mapping]] = ..., prefill: _Optional[_Union[PrefillStatus, _Mapping]] = ..., dense: _Optional[_Union[DenseStatus, _Mapping]] = ..., encoder: _Optional[_Union[EncoderStatus, _Mapping]] = ...) -> None: ...
 
 class DenseStatus(_message.Message):
     __slots__ = ("budget_bytes", "resident_bytes", "streamed_layers", "streamed_bytes", "dram_bytes", "read_bytes", "stall_s", "repacked_layers")
@@ -407,6 +409,16 @@ class PrefillStatus(_message.Message):
     delivered_tokens: int
     busy_s: float
     def __init__(self, asked_tokens: _Optional[int] = ..., failures: _Optional[int] = ..., delivered_tokens: _Optional[int] = ..., busy_s: _Optional[float] = ...) -> None: ...
+
+class EncoderStatus(_message.Message):
+    __slots__ = ("images", "cache_hits", "open_images")
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    images: int
+    cache_hits: int
+    open_images: int
+    def __init__(self, images: _Optional[int] = ..., cache_hits: _Optional[int] = ..., open_images: _Optional[int] = ...) -> None: ...
 
 class KvTierStatus(_message.Message):
     __slots__ = ("budget_bytes", "resident_bytes", "hit_tokens", "read_bytes", "written_bytes", "queued_blocks", "damaged_blocks", "fault")
@@ -469,25 +481,27 @@ class GpuStatus(_message.Message):
     def __init__(self, memory_used_bytes: _Optional[int] = ..., memory_total_bytes: _Optional[int] = ..., utilization: _Optional[float] = ...) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("attention", "experts", "groups", "deployment", "prefill")
+    __slots__ = ("attention", "experts", "groups", "deployment", "prefill", "encoder")
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     EXPERTS_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     attention: int
     experts: int
     groups: int
     deployment: str
     prefill: int
-    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ..., groups: _Optional[int] = ..., deployment: _Optional[str] = ..., prefill: _Optional[int] = ...) -> None: ...
+    encoder: int
+    def __init__(self, attention: _Optional[int] = ..., experts: _Optional[int] = ..., groups: _Optional[int] = ..., deployment: _Optional[str] = ..., prefill: _Optional[int] = ..., encoder: _Optional[int] = ...) -> None: ...
 
 class ScaleReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class AutoscaleRequest(_message.Message):
-    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max", "groups_min", "groups_max", "deployment", "prefill_min", "prefill_max")
+    __slots__ = ("paused", "attention_min", "attention_max", "attention_standby", "experts_min", "experts_max", "groups_min", "groups_max", "deployment", "prefill_min", "prefill_max", "encoder_min", "encoder_max")
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MIN_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_MAX_FIELD_NUMBER: _ClassVar[int]
@@ -499,6 +513,8 @@ class AutoscaleRequest(_message.Message):
     DEPLOYMENT_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MIN_FIELD_NUMBER: _ClassVar[int]
     PREFILL_MAX_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_MIN_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_MAX_FIELD_NUMBER: _ClassVar[int]
     paused: bool
     attention_min: int
     attention_max: int
@@ -510,7 +526,9 @@ class AutoscaleRequest(_message.Message):
     deployment: str
     prefill_min: int
     prefill_max: int
-    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ..., groups_min: _Optional[int] = ..., groups_max: _Optional[int] = ..., deployment: _Optional[str] = ..., prefill_min: _Optional[int] = ..., prefill_max: _Optional[int] = ...) -> None: ...
+    encoder_min: int
+    encoder_max: int
+    def __init__(self, paused: bool = ..., attention_min: _Optional[int] = ..., attention_max: _Optional[int] = ..., attention_standby: _Optional[int] = ..., experts_min: _Optional[int] = ..., experts_max: _Optional[int] = ..., groups_min: _Optional[int] = ..., groups_max: _Optional[int] = ..., deployment: _Optional[str] = ..., prefill_min: _Optional[int] = ..., prefill_max: _Optional[int] = ..., encoder_min: _Optional[int] = ..., encoder_max: _Optional[int] = ...) -> None: ...
 
 class AutoscaleReply(_message.Message):
     __slots__ = ()

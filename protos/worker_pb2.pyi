@@ -6,6 +6,36 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class EncodeRequest(_message.Message):
+    __slots__ = ("image", "cache_owner")
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_OWNER_FIELD_NUMBER: _ClassVar[int]
+    image: PromptImage
+    cache_owner: str
+    def __init__(self, image: _Optional[_Union[PromptImage, _Mapping]] = ..., cache_owner: _Optional[str] = ...) -> None: ...
+
+class RowBytes(_message.Message):
+    __slots__ = ("data", "is_at_work")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_AT_WORK_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    is_at_work: bool
+    def __init__(self, data: _Optional[bytes] = ..., is_at_work: bool = ...) -> None: ...
+
+class PromptImage(_message.Message):
+    __slots__ = ("data", "digest", "run_starts", "run_tokens", "columns")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    RUN_STARTS_FIELD_NUMBER: _ClassVar[int]
+    RUN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    digest: bytes
+    run_starts: _containers.RepeatedScalarFieldContainer[int]
+    run_tokens: int
+    columns: int
+    def __init__(self, data: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., run_starts: _Optional[_Iterable[int]] = ..., run_tokens: _Optional[int] = ..., columns: _Optional[int] = ...) -> None: ...
+
 class OfferRequest(_message.Message):
     __slots__ = ("namespace", "keys", "usable", "shared")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -87,7 +117,7 @@ class Cancel(_message.Message):
     def __init__(self, job_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption", "siblings", "has_last_grammar", "skips_prompt_logprobs", "cache_salt", "rules", "wants_routed_experts", "cached_at", "split", "prefill")
+    __slots__ = ("id", "prompt", "sampling", "choice", "grammar", "request_id", "tenant", "share", "handicap_s", "resumption", "siblings", "has_last_grammar", "skips_prompt_logprobs", "cache_salt", "rules", "wants_routed_experts", "cached_at", "split", "prefill", "images")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +137,7 @@ class Job(_message.Message):
     CACHED_AT_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: _inference_pb2.Sampling
@@ -126,7 +157,8 @@ class Job(_message.Message):
     cached_at: _containers.RepeatedScalarFieldContainer[str]
     split: Split
     prefill: PrefillOrder
-    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ..., cache_salt: _Optional[str] = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., wants_routed_experts: bool = ..., cached_at: _Optional[_Iterable[str]] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., prefill: _Optional[_Union[PrefillOrder, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[PromptImage]
+    def __init__(self, id: _Optional[int] = ..., prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_inference_pb2.Sampling, _Mapping]] = ..., choice: _Optional[int] = ..., grammar: _Optional[str] = ..., request_id: _Optional[str] = ..., tenant: _Optional[str] = ..., share: _Optional[float] = ..., handicap_s: _Optional[float] = ..., resumption: _Optional[_Union[Resumption, _Mapping]] = ..., siblings: _Optional[_Iterable[_Union[Job, _Mapping]]] = ..., has_last_grammar: bool = ..., skips_prompt_logprobs: bool = ..., cache_salt: _Optional[str] = ..., rules: _Optional[_Union[TokenRules, _Mapping]] = ..., wants_routed_experts: bool = ..., cached_at: _Optional[_Iterable[str]] = ..., split: _Optional[_Union[Split, _Mapping]] = ..., prefill: _Optional[_Union[PrefillOrder, _Mapping]] = ..., images: _Optional[_Iterable[_Union[PromptImage, _Mapping]]] = ...) -> None: ...
 
 class Split(_message.Message):
     __slots__ = ("helpers", "by_tokens", "by_heads")
@@ -257,7 +289,7 @@ class Span(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., track: _Optional[str] = ..., name: _Optional[str] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., layer: _Optional[int] = ..., micro_batch: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error", "is_overloaded", "is_invalid", "routed_experts")
+    __slots__ = ("job_id", "admission", "prompt_logprobs", "token_id", "position", "logprob", "finish_reason", "error", "is_overloaded", "is_invalid", "routed_experts", "is_unavailable")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -269,6 +301,7 @@ class Progress(_message.Message):
     IS_OVERLOADED_FIELD_NUMBER: _ClassVar[int]
     IS_INVALID_FIELD_NUMBER: _ClassVar[int]
     ROUTED_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    IS_UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     job_id: int
     admission: Admission
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprob]
@@ -280,7 +313,8 @@ class Progress(_message.Message):
     is_overloaded: bool
     is_invalid: bool
     routed_experts: _inference_pb2.RoutedExperts
-    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., is_overloaded: bool = ..., is_invalid: bool = ..., routed_experts: _Optional[_Union[_inference_pb2.RoutedExperts, _Mapping]] = ...) -> None: ...
+    is_unavailable: bool
+    def __init__(self, job_id: _Optional[int] = ..., admission: _Optional[_Union[Admission, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_inference_pb2.TokenLogprob, _Mapping]]] = ..., token_id: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[_Union[_inference_pb2.TokenLogprob, _Mapping]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., is_overloaded: bool = ..., is_invalid: bool = ..., routed_experts: _Optional[_Union[_inference_pb2.RoutedExperts, _Mapping]] = ..., is_unavailable: bool = ...) -> None: ...
 
 class Admission(_message.Message):
     __slots__ = ("queued_s", "cached_tokens", "system_fingerprint")

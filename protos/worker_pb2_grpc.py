@@ -272,3 +272,80 @@ class AttentionWorker(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class EncoderWorkerStub(object):
+    """Attention workers call it, and show the cluster's secret.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Encode = channel.unary_stream(
+                '/moesaic.internal.EncoderWorker/Encode',
+                request_serializer=moesaic_dot_protos_dot_worker__pb2.EncodeRequest.SerializeToString,
+                response_deserializer=moesaic_dot_protos_dot_worker__pb2.RowBytes.FromString,
+                _registered_method=True)
+
+
+class EncoderWorkerServicer(object):
+    """Attention workers call it, and show the cluster's secret.
+    """
+
+    def Encode(self, request, context):
+        """Sends the image's rows in pieces, as [tokens, layers, width] in the model's dtype. Empty pieces are heartbeats.
+        INVALID_ARGUMENT means that no encoder worker can encode the image.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EncoderWorkerServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Encode': grpc.unary_stream_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=moesaic_dot_protos_dot_worker__pb2.EncodeRequest.FromString,
+                    response_serializer=moesaic_dot_protos_dot_worker__pb2.RowBytes.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'moesaic.internal.EncoderWorker', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('moesaic.internal.EncoderWorker', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class EncoderWorker(object):
+    """Attention workers call it, and show the cluster's secret.
+    """
+
+    @staticmethod
+    def Encode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/moesaic.internal.EncoderWorker/Encode',
+            moesaic_dot_protos_dot_worker__pb2.EncodeRequest.SerializeToString,
+            moesaic_dot_protos_dot_worker__pb2.RowBytes.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

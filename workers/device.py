@@ -15,7 +15,7 @@ from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.model import Model, open_model
 
 
-def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
+def open_served_model(settings: WorkerSettings) -> Model:
     """Raises `CheckpointError` if this node's checkpoint differs from the one that the controller saw."""
     model = open_model(settings.folder)
     check_digests(settings.folder, model.digests, settings.digests or model.digests)
@@ -24,6 +24,11 @@ def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
             f"{settings.folder} on {settings.host} is not the checkpoint that the cluster serves"
             f" (fingerprint {model.fingerprint}, not {settings.fingerprint})"
         )
+    return model
+
+
+def open_model_and_kernels(settings: WorkerSettings) -> tuple[Model, Kernels]:
+    model = open_served_model(settings)
     dtype = getattr(torch, settings.dtype)
     activations = model.activations.choose(settings.activations, settings.device, settings.dtype)
     if settings.device == "cuda":

@@ -5,6 +5,7 @@ The planner, the layout and the workers all take their figures from here. It doe
 
 from dataclasses import dataclass
 
+from moesaic.protos.contracts.images import ENCODER_CACHE_BYTES, HELD_IMAGE_TOKENS
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES, AttentionSettings
@@ -25,6 +26,8 @@ GPU_WORKING_BYTES = _GPU_HEADROOM_BYTES + (1 << 30)  # experts leave this much f
 _GRAPH_TOKENS = 1024  # of the largest step that is a CUDA graph
 _ATTENTION_SCRATCH_BYTES = 270 << 20  # the most that a GPU's attention takes for its partial sums
 _LIVE_ROW_TENSORS = 6  # float32 tensors of a step's rows that exist at the same time
+
+_ENCODING_BYTES = 768 << 20  # assumed, for transformers itself, a decoded image, and the tower's work on it
 
 _DRAM_FIT_FRACTION = 0.9  # of the free memory: experts up to this size are all held
 _DRAM_TIER_FRACTION = 0.75  # of the free memory: what larger experts get
@@ -87,6 +90,18 @@ def footprint(spec: ModelSpec, worker: FootprintSettings) -> Footprint:
     host = {"process": process_bytes, "experts": dram_bytes if worker.hbm_bytes < worker.share_bytes else 0}
     gpu = {"reserve": GPU_RESERVE_BYTES, **parts, "experts": min(worker.share_bytes, worker.hbm_bytes)}
     return Footprint(_without_zeros(host), _without_zeros(gpu), process_bytes)
+
+
+def encoder_bytes(tower_elements: int, dtype: str) -> int:
+    """The host memory of an encoder worker. It computes in float32 where the model is in float16."""
+    element_bytes = ELEMENT_BYTES["float32" if dtype == "float16" else dtype]
+    return PROCESS_BYTES["cpu"] + tower_elements * element_bytes + ENCODER_CACHE_BYTES + _ENCODING_BYTES
+
+
+def image_rows_bytes(spec: ModelSpec, dtype: str) -> int:
+    """The host memory in which an attention worker holds the rows of images that it has yet to compute."""
+    layers = 1 + spec.vision.deep_layers if spec.vision else 0
+    return HELD_IMAGE_TOKENS * layers * spec.width * ELEMENT_BYTES[dtype]
 
 
 def table_rows(max_running: int, max_jobs: int, max_batch_tokens: int) -> int:

@@ -81,12 +81,15 @@ def scale(
     attention: Size = None,
     experts: Size = None,
     prefill: Size = None,
+    encoder: Size = None,
     groups: GroupCount = None,
     wait: Annotated[bool, typer.Option(help="Return only once the cluster has that size.")] = True,
     deployment: Deployment = "",
 ) -> None:
     """Resize any pool, or change the number of groups, while the cluster serves."""
-    client.scale(attention=attention, experts=experts, prefill=prefill, groups=groups, deployment=deployment)
+    client.scale(
+        attention=attention, experts=experts, prefill=prefill, encoder=encoder, groups=groups, deployment=deployment
+    )
     if not wait:
         say("The controller has the order.")
         return
@@ -105,6 +108,8 @@ def autoscale(
     experts_max: Size = None,
     prefill_min: Size = None,
     prefill_max: Size = None,
+    encoder_min: Size = None,
+    encoder_max: Size = None,
     groups_min: GroupCount = None,
     groups_max: GroupCount = None,
     deployment: Deployment = "",
@@ -119,6 +124,8 @@ def autoscale(
         experts_max=experts_max,
         prefill_min=prefill_min,
         prefill_max=prefill_max,
+        encoder_min=encoder_min,
+        encoder_max=encoder_max,
         groups_min=groups_min,
         groups_max=groups_max,
         deployment=deployment,

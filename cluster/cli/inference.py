@@ -4,15 +4,17 @@ import contextlib
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from moesaic.cluster.cli.options import Address, ApiKey, Tls, TlsCa, with_client
 from moesaic.cluster.user_io.terminal import say, warn
-from moesaic.cluster.user_io.text_files import decode_text
+from moesaic.cluster.user_io.text_files import decode_text, typed_path
 from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.router.client import DEFAULT_ADDRESS, FINISH_REASON_LENGTH, Client, GenerateReply
+from moesaic.router.messages.content_parts import image_part
+from moesaic.router.messages.request_size import MAX_REQUEST_BYTES
 
 MaxTokens = Annotated[
     int | None, typer.Option(help="The most tokens that the answer may have.", show_default="what the context holds")
@@ -33,16 +35,21 @@ def generate(
     system: System = None,
     model: Model = "",
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="An image to put before the question. It can be repeated.")
+    ] = None,
 ) -> None:
     """Stream the answer to one prompt."""
     text = decode_text(sys.stdin.buffer.read(), "the prompt") if prompt == "-" else prompt
     decode_text(prompt.encode(errors="surrogateescape"), "the prompt")  # a shell passes on any bytes, so check them
     if not text:
         raise InvalidRequestError("the prompt is empty")
-    if raw and system:
-        raise InvalidRequestError("--system needs the chat template, which --raw leaves out")
-    as_chat = system or (not raw and client.describe(model).has_chat_template)
-    request = [*_initial_messages(system), {"role": "user", "content": text}] if as_chat else text
+    if raw and (system or image):
+        option = "--system" if system else "--image"
+        raise InvalidRequestError(f"{option} needs the chat template, which --raw leaves out")
+    content = [*(image_part(_read_image(name)) for name in image or ()), {"type": "text", "text": text}]
+    as_chat = system or image or (not raw and client.describe(model).has_chat_template)
+    request = [*_initial_messages(system), {"role": "user", "content": content}] if as_chat else text
     _print_answer(client.stream(request, max_tokens=max_tokens, temperature=temperature, seed=seed, model=model))
 
 
@@ -106,7 +113,20 @@ def batch(
     run_batch(source, target, Sender(url, api_key, tls_ca), concurrency, strict)
 
 
-def _initial_messages(system: str | None) -> list[dict[str, str]]:
+def _read_image(name: str) -> bytes:
+    if "://" in name:
+        raise InvalidRequestError(f"--image takes a file, and no URL is fetched: download {name} first")
+    try:
+        with typed_path(name).open("rb") as file:
+            data = file.read(MAX_REQUEST_BYTES + 1)
+    except OSError as error:
+        raise InvalidRequestError(f"cannot read the image {name}: {error.strerror}") from None
+    if len(data) > MAX_REQUEST_BYTES:
+        raise InvalidRequestError(f"the image {name} is larger than a request's limit of {MAX_REQUEST_BYTES:,} bytes")
+    return data
+
+
+def _initial_messages(system: str | None) -> list[dict[str, Any]]:
     return [{"role": "system", "content": system}] if system else []
 
 

@@ -11,7 +11,7 @@ import typer
 
 from moesaic.cluster.cli.options import ConfigFile, Settings
 from moesaic.cluster.user_io.byte_sizes import parse_size
-from moesaic.cluster.user_io.terminal import invocation, say
+from moesaic.cluster.user_io.terminal import invocation, say, warn
 from moesaic.cluster.user_io.text_files import write_text
 from moesaic.protos.errors import ConfigError
 
@@ -123,6 +123,8 @@ def plan(
         raise
     shown = chosen, sizing, prefill_workers
     say(json.dumps(report.figures(*shown), indent=2) if as_json else report.describe(*shown))
+    if sizes.spec.vision and loaded.encoder.workers:
+        warn("this plan is for text: it leaves out images, and the memory and cores of the encoder pool")
     if output:
         write_text(output, as_config(chosen, prefill_workers))
         if not as_json:

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from moesaic.cluster.config.sections import Integer, Number, Positive, Section, Size, Version, from_text
 from moesaic.cluster.user_io.text_files import typed_path
+from moesaic.protos.contracts.images import MAX_IMAGE_TOKENS
 from moesaic.protos.contracts.settings import MAX_DRAFT_TOKENS, MAX_GROUPS, MAX_MICRO_BATCHES, MAX_SPLIT, MAX_WORKERS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -180,6 +181,14 @@ class PrefillConfig(Section):
     min_tokens: Auto | Count = "auto"
 
 
+class EncoderConfig(Section):
+    """The pool of encoder workers, which turn images into rows."""
+
+    workers: Auto | Annotated[Integer, Field(ge=0, le=MAX_WORKERS)] = "auto"
+    threads: Auto | Threads = "auto"
+    max_image_tokens: Annotated[Integer, Field(ge=1, le=MAX_IMAGE_TOKENS)] = 4096
+
+
 class SpeculationConfig(Section):
     """How attention workers guess tokens ahead."""
 
@@ -233,6 +242,10 @@ class PrefillBounds(Section):
     max: Count = 4
 
 
+class EncoderBounds(PrefillBounds):
+    """The autoscaler's limits for the encoder pool."""
+
+
 class AttentionBounds(Section):
     """The autoscaler's limits and target for the attention pool."""
 
@@ -257,6 +270,7 @@ class AutoscaleConfig(Section):
     down_after_s: Positive = 60.0
     attention: AttentionBounds = AttentionBounds()
     prefill: PrefillBounds = PrefillBounds()
+    encoder: EncoderBounds = EncoderBounds()
     experts: ExpertBounds = ExpertBounds()
     groups: GroupBounds = GroupBounds()
 
@@ -279,6 +293,7 @@ class ModelKeys(Section):
     chat: ChatConfig = ChatConfig()
     attention: AttentionConfig = AttentionConfig()
     prefill: PrefillConfig = PrefillConfig()
+    encoder: EncoderConfig = EncoderConfig()
     speculation: SpeculationConfig = SpeculationConfig()
     experts: ExpertsConfig = ExpertsConfig()
     exchange: ExchangeConfig = ExchangeConfig()

@@ -37,6 +37,12 @@ class Section(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """In a controller's saved state, a section may lack the keys that were added since. They get their defaults."""
+        super().__setstate__(state)
+        for name, field in type(self).model_fields.items():
+            self.__dict__.setdefault(name, field.default)
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_empty_values(cls, values: Any) -> Any:

@@ -67,12 +67,12 @@ class GroupSupervisor:
                 log_warning(logger, "group has lost its experts", group=group.number)
 
     def _remove(self, group: Group) -> None:
-        """Take the next step. The reconcile loop drains the attention workers, and the experts stay until then."""
+        """Take the next step. The reconcile loop drains the attention workers, and the others stay until then."""
         group.is_draining = True
         if group.attention.workers or group.prefill.workers:
             return
-        for worker in group.experts.active:
+        for worker in group.active_workers:
             worker.apply(Event.LOST)
-        if not group.experts.workers:
+        if not (group.experts.workers or group.encoder.workers):
             del self._deployment.groups[group.number]
             log_event(logger, "group removed", group=group.number)

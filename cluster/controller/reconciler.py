@@ -28,6 +28,7 @@ from moesaic.protos.errors import MoesaicError
 from moesaic.protos.worker_pb2 import Vocabulary
 
 _HAND_OVER_S = 10.0  # for other workers to pull the blocks of a draining worker's last streams
+_ENCODER_QUIET_S = 3.0  # for a draining encoder worker's callers to hear of it, and for it to be measured again
 _STATUS_RESTS = 5  # a large cluster's status is renewed only after this many times its `rest_s`
 
 
@@ -76,6 +77,7 @@ class Reconciler:
         advance(state)
         _tell_routers(state, self._recent_status(), self._recent_config())
         _tell_attention_workers(state)
+        _tell_of_encoders(state)
         state.changes.notify()
 
     def supervise_deployments(self) -> None:
@@ -162,7 +164,7 @@ def _resize(
         standby = min(standby, max(target.max - target.wanted, 0))  # its maximum counts standby workers too
     if any(worker.place for worker in pool.active):
         states = _balance(deployment, pool, states, may_swap=bool(standby) and is_healthy)
-    replaceable = own_suspects if pool.role.attends else ()
+    replaceable = own_suspects if pool is not group.experts else ()
     events, missing = resize(states, target.wanted, standby, is_healthy, replaceable)
     for worker in pool.active:
         if worker.id in events:
@@ -221,6 +223,8 @@ def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
         worker.draining_since_s = now_s()
     if _overdue_s(state, worker) > _HAND_OVER_S:  # its streams are then resumed like those of a worker that is lost
         return True
+    if worker in group.encoder.workers:  # an image that it still has would only be encoded again
+        return now_s() > worker.draining_since_s + _ENCODER_QUIET_S and not worker.measured.encoder.open_images
     if not state.routers or any(slot.is_inherited for slot in state.router_slots):
         return False
     # An older report may not show jobs that the worker got while it was briefly in service.
@@ -279,3 +283,13 @@ def _tell_attention_workers(state: ClusterState) -> None:
             experts = group.expert_addresses()
             for worker in group.callers:
                 worker.updates.set(AttentionWorkerApi.place, experts, group.placement)
+
+
+def _tell_of_encoders(state: ClusterState) -> None:
+    """A group that has no encoder worker in service uses those of the others."""
+    for deployment in (own for own in state.by_traffic if own.encoder.most):
+        addresses = {group: group.encoder_addresses() for group in deployment.groups.values()}
+        everyone = {name: address for own in addresses.values() for name, address in own.items()}
+        for group, own in addresses.items():
+            for worker in group.callers:
+                worker.updates.set(AttentionWorkerApi.use_encoders, own or everyone)

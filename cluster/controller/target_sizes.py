@@ -12,7 +12,7 @@ from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState, ServingRouter
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
 from moesaic.cluster.controller.state.groups import Group, Target
-from moesaic.cluster.policies.autoscaler import AttentionScaler, ExpertScaler, PrefillScaler, Traffic
+from moesaic.cluster.policies.autoscaler import AttentionScaler, EncoderScaler, ExpertScaler, PrefillScaler, Traffic
 from moesaic.cluster.policies.groups import Need, size_groups, total_bounds
 from moesaic.cluster.policies.worker_states import State
 from moesaic.protos.contracts.kv_blocks import kv_usage
@@ -33,6 +33,7 @@ async def keep_autoscaling(state: ClusterState, deployment: Deployment) -> None:
     by_traffic = AttentionScaler(or_auto(config.attention.target_qps, None), config.max_queue_s, config.down_after_s)
     by_busy_time = ExpertScaler(config.down_after_s)
     by_prompt_tokens = PrefillScaler(config.down_after_s)
+    by_encoding_time = EncoderScaler(config.down_after_s)
     await state.changes.until(lambda: state.has_started and not state.is_taking_over and deployment.has_served)
     while not state.is_stopping:
         traffic = await meter.measure()
@@ -47,6 +48,9 @@ async def keep_autoscaling(state: ClusterState, deployment: Deployment) -> None:
         if (prefill := deployment.prefill).most:
             bounds = total_bounds(prefill, groups)
             totals[prefill] = by_prompt_tokens.decide(now_s(), deployment.prefill_totals, bounds, is_healthy)
+        if (encoder := deployment.encoder).most:
+            busy_s = encoder.busy_s if is_healthy and all(group.encoder.is_complete for group in serving) else None
+            totals[encoder] = by_encoding_time.decide(now_s(), busy_s, total_bounds(encoder, groups), is_healthy)
         deployment.offered_qps = by_traffic.offered_qps
         deployment.target_qps = by_traffic.target_qps or 0
         if deployment.autoscaler == "on" and deployment.stage is Stage.SERVING and not state.is_in_takeover(deployment):

@@ -80,7 +80,7 @@ class WorkerSupervisor:
         has_relinked = status.links != before.links or status.placement_version != before.placement_version
         if worker.is_silent or has_relinked:  # other figures change all the time, and are shown when a router reports
             self._state.changes.notify()
-        self.deployment.experts.busy_s += max(status.busy_s - before.busy_s, 0)
+        self.deployment.pool_of(worker).target.busy_s += max(status.busy_s - before.busy_s, 0)
         if status.HasField("prefill"):
             gains = (
                 max(getattr(status.prefill, own) - getattr(before.prefill, own), 0) for own in PrefillTotals._fields

@@ -6,7 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moesaic.cluster.controller.launcher import Launcher
-from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, HostApi, Process
+from moesaic.cluster.controller.processes.interfaces import (
+    AttentionWorkerApi,
+    EncoderWorkerApi,
+    ExpertWorkerApi,
+    HostApi,
+    Process,
+)
 from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
@@ -52,6 +58,10 @@ class WorkerStartup:
             share = self.deployment.group_of(worker).placement.held_by(worker.id)  # empty once the cluster runs
             creation = process.create(state.config.log, ExpertWorkerApi, settings, share)
             info = await self._await_creation(worker, process, creation)
+        elif worker.layout.need.role == Role.ENCODER:
+            assert self.deployment.settings.images
+            creation = process.create(state.config.log, EncoderWorkerApi, settings, self.deployment.settings.images)
+            info = await self._await_creation(worker, process, creation)
         else:
             info = await self._create_attention_worker(worker, process, settings)
         worker.measured = info.status
@@ -94,12 +104,16 @@ class WorkerStartup:
         self._show(worker, "loading the weights")
         await first_of(call, watch_progress(process, worker.activity, self.state.config.stall_timeout_s))
         info: WorkerInfo = await process.call(HostApi.info)
-        target = self.deployment.attention if worker.layout.need.role.attends else self.deployment.experts
+        role = worker.layout.need.role
+        target = self.deployment.attention if role.attends else self.deployment.pool_of(worker).target
         target.kernels = target.kernels or info.status.kernels
         if (kernels := info.status.kernels) != target.kernels:
+            advice = "use one kind of GPU, or set 'kernels' to a set that all the processors run"
+            if role is Role.ENCODER:
+                advice = "use nodes that are alike, or set encoder.workers to 0 to serve only text"
             raise ConfigError(
                 f"a pool needs one kernel set to give the same bits, but {worker.id} has {kernels} and others have"
-                f" {target.kernels}: use one kind of GPU, or set 'kernels' to a set that all the processors run"
+                f" {target.kernels}: {advice}"
             )
         worker.has_loaded = True
         worker.loaded_s = now_s()

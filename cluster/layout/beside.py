@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from moesaic.cluster.config.schema import Config, or_auto
+from moesaic.cluster.layout.encoders import NOT_WANTED
 from moesaic.cluster.layout.initial import Layout, lay_out
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
-from moesaic.cluster.layout.pool_sizes import with_sizes
+from moesaic.cluster.layout.pool_sizes import with_encoders, with_sizes
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.models.model import Model
@@ -30,6 +31,26 @@ def lay_out_all(listed: Sequence[tuple[Config, Model]], nodes: Sequence[Node]) -
     """The layouts that a cluster starts with. The first deployment gets what the others leave."""
     if len(listed) == 1:
         return [lay_out(*listed[0], nodes)]
+    # An encoder pool that nobody has asked for must not take the memory that another model needs.
+    for_text = [(with_encoders(own, or_auto(own.encoder.workers, 0)), model) for own, model in listed]
+    layouts = _lay_out_several(for_text, nodes)
+    if any(model.spec.vision for _, model in listed):
+        with contextlib.suppress(ConfigError):
+            with_images = _lay_out_several(listed, nodes)
+            if sum(map(_dram_bytes, with_images)) >= sum(map(_dram_bytes, layouts)):
+                return with_images
+    return [_explained(layout, config) for layout, (config, _) in zip(layouts, listed, strict=True)]
+
+
+def _explained(layout: Layout, config: Config) -> Layout:
+    """A layout for text says that encoder.workers is 0, which is no reason where the config has "auto"."""
+    if config.encoder.workers != "auto" or layout.deployment.why_no_images != NOT_WANTED:
+        return layout
+    reason = "its encoder worker needs memory that the other deployments have"
+    return replace(layout, deployment=replace(layout.deployment, why_no_images=reason))
+
+
+def _lay_out_several(listed: Sequence[tuple[Config, Model]], nodes: Sequence[Node]) -> list[Layout]:
     if any(node.numa for node in nodes) and not any(node.gpus for node in nodes):
         # A copy of one model for each NUMA node must not take the memory that another model needs.
         with contextlib.suppress(ConfigError):
@@ -59,13 +80,14 @@ def at_full_size(config: Config, model: Model, nodes: Sequence[Node], taken: Tak
     first_group = [worker.need for worker in full.workers if not worker.need.group]
     counts = Counter(need.role for need in first_group)
     config = with_sizes(config, counts[Role.ATTENTION], counts[Role.EXPERT], counts[Role.PREFILL])
+    config = with_encoders(config, counts.get(Role.ENCODER))
     attention: dict[str, object] = {"device": first_group[0].device}
     if not first_group[0].gpus:
         attention["kv_cache"] = full.attention.kv_cache_bytes
         attention["weights"] = full.attention.weights_bytes or full.weights.dense_bytes
     changes = {
         "attention": config.attention.model_copy(update=attention),
-        "experts": config.experts.model_copy(update={"device": first_group[-1].device}),
+        "experts": config.experts.model_copy(update={"device": full.last_with_experts.need.device}),
     }
     try:
         layout = lay_out_beside(config.model_copy(update=changes), model, nodes, taken, full.deployment.number)

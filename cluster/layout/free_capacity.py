@@ -101,7 +101,7 @@ class FreeCapacity:
             if own.node == node and own.need.role is role:
                 pool.remove(own.need)
         all_numa_nodes = sum(own.numa_count for own in packer.nodes)
-        wanted = sum(count for own, count in self._wanted.items() if own.attends == role.attends)
+        wanted = sum(count for own, count in self._wanted.items() if own.kind is role.kind)
         in_service = math.ceil(wanted * node.numa_count / all_numa_nodes) or len(pool) + 1
         need = numa_nodes.bind(self._config, choice.need, node, in_service, pool, packer.everyone_on(node))
         packer.add(self._with_full_share(need), node)
@@ -132,7 +132,7 @@ class FreeCapacity:
         return max(packer.free_bytes(node), 0) // max(packer.count(node, Role.EXPERT), 1)
 
     def _is_short_of_memory(self) -> bool:
-        return self._layout.workers[-1].settings.dram_bytes is not None
+        return self._layout.last_with_experts.settings.dram_bytes is not None
 
     def _with_full_share(self, resources: Resources) -> Resources:
         """An expert worker may hold more than it started with, unless a lack of memory limited it from the start."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout import config_to_settings, memory_budgets, numa_nodes
 from moesaic.cluster.layout.dense_models import config_for
+from moesaic.cluster.layout.encoders import NoImagesError, fit_encoders
 from moesaic.cluster.layout.long_prompts import check_long_prompts
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, Taken
 from moesaic.cluster.layout.pool_sizes import PoolSize, count_groups, prefill_pool, size_pools
@@ -61,6 +62,11 @@ class Layout:
         streams = bool(self.weights.residency(self.attention.weights_bytes).streamed)
         return streams or any(worker.settings.dram_bytes is not None for worker in self.workers)
 
+    @property
+    def last_with_experts(self) -> WorkerLayout:
+        """An expert worker, or if the experts are colocated, another that holds them."""
+        return [worker for worker in self.workers if worker.need.role is not Role.ENCODER][-1]
+
     def first(self, role: Role) -> WorkerLayout:
         return next(worker for worker in self.workers if worker.need.role == role)
 
@@ -78,8 +84,30 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int
         with contextlib.suppress(ConfigError):
             layout = _lay_out_as_sized(larger, model, nodes, deployment, others)
             if layout.placement.holders or _has_room_for_copies(layout, usual, model):
-                return layout
-    return usual
+                return _with_encoders(config, model, nodes, layout)
+    return _with_encoders(config, model, nodes, usual)
+
+
+def _with_encoders(config: Config, model: Model, nodes: Sequence[Node], layout: Layout) -> Layout:
+    """Under "auto", a deployment that can have none serves only text."""
+    taken = [(worker.need, worker.node) for worker in layout.workers]
+    try:
+        encoders = fit_encoders(config, model, layout.weights.dtype, taken, nodes, layout.attention.kv_dram_bytes)
+    except NoImagesError as error:
+        if wanted := or_auto(config.encoder.workers, 0):
+            raise ConfigError(f"encoder.workers is {wanted}, but this model can take no images: {error}") from None
+        return replace(layout, deployment=replace(layout.deployment, why_no_images=str(error)))
+    workers = [replace(worker, need=encoders.with_rows(worker.need)) for worker in layout.workers]
+    common = replace(workers[0].settings, device="cpu", dram_bytes=None, threads=encoders.threads)
+    for number, (need, node) in enumerate(encoders.workers):
+        workers.append(lay_out_worker(config, common, layout.deployment.number, number, need, node, sharers=1))
+    attention = replace(layout.attention, encoding=encoders.encoding, recovery_timeout_s=config.recovery_timeout_s)
+    taken = [(worker.need, worker.node) for worker in workers]
+    spare_bytes = memory_budgets.spare_dram_bytes(taken, nodes, attention.kv_dram_bytes)
+    deployment = replace(layout.deployment, images=encoders.images)
+    return replace(
+        layout, workers=workers, attention=replace(attention, spare_dram_bytes=spare_bytes), deployment=deployment
+    )
 
 
 def _has_room_for_copies(layout: Layout, usual: Layout, model: Model) -> bool:
@@ -189,9 +217,12 @@ def lay_out_worker(
 ) -> WorkerLayout:
     """`sharers` counts one pool's workers on its cores. The pools take turns, so each may use all of a node's cores."""
     role = resources.role
-    cores = sum(own.cores for own in resources.numa) or node.cpus
-    auto_threads = min(math.ceil(_THREADS_PER_CORE[role] * cores / sharers), cores)
-    threads = 1 if resources.gpus else or_auto(getattr(config, role.key).threads, auto_threads)
+    if role is Role.ENCODER:  # whose bits depend on its threads, so all have the same
+        threads = common.threads
+    else:
+        cores = sum(own.cores for own in resources.numa) or node.cpus
+        auto_threads = min(math.ceil(_THREADS_PER_CORE[role] * cores / sharers), cores)
+        threads = 1 if resources.gpus else or_auto(getattr(config, role.key).threads, auto_threads)
     settings = replace(
         common, id=_unique_id(role.worker_id(number), deployment), number=number, host=node.host, threads=threads
     )

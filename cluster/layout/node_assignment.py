@@ -112,7 +112,7 @@ class NodePacker:
 
     def pool_on(self, node: Node, role: Role) -> list[Resources]:
         """Attention and prefill workers count as one pool, since they compute at the same time and divide the cores."""
-        return [worker for worker in self._workers[node.id] if worker.role.attends == role.attends]
+        return [worker for worker in self._workers[node.id] if worker.role.kind is role.kind]
 
     def everyone_on(self, node: Node) -> list[Resources]:
         return list(self._everyone[node.id])

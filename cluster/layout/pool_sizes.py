@@ -87,6 +87,18 @@ def prefill_pool(config: Config, attention_device: str) -> PoolSize:
     return _within_autoscale_bounds(PoolSize(Role.PREFILL, config.prefill.workers, attention_device), config)
 
 
+def with_encoders(config: Config, workers: int | None) -> Config:
+    """None leaves the size as it is."""
+    if workers is None:
+        return config
+    return config.model_copy(update={"encoder": config.encoder.model_copy(update={"workers": workers})})
+
+
+def encoder_pool(config: Config) -> PoolSize:
+    """One group's, for a model that takes images."""
+    return _within_autoscale_bounds(PoolSize(Role.ENCODER, or_auto(config.encoder.workers, 1), "cpu"), config)
+
+
 def size_pools(config: Config, all_gpus: int) -> Pools:
     """One group's pools. Each GPU worker has a GPU to itself, and "auto" uses a group's whole share of the GPUs."""
     attention_device = or_auto(config.attention.device, "cuda" if all_gpus else "cpu")

@@ -215,6 +215,8 @@ class AttentionScaler(_Pool):
 class ExpertScaler(_Pool):
     """The expert pool's policy, which goes by the share of the time that its workers compute."""
 
+    _WORKERS = "expert workers"
+
     def __init__(self, down_after_s: float) -> None:
         super().__init__(down_after_s)
         self._busy = _Counts(_BUSY_WINDOW_S)
@@ -229,11 +231,17 @@ class ExpertScaler(_Pool):
         if span_s < _BUSY_WINDOW_S:
             return self._hold(now_s, bounds, "its busy time is being measured")
         busy_workers = spent_s / span_s
-        reason = f"expert workers are busy {min(busy_workers / bounds.wanted, 1):.0%} of the time"
+        reason = f"{self._WORKERS} are busy {min(busy_workers / bounds.wanted, 1):.0%} of the time"
         is_full = busy_workers > _BUSY_FULL * bounds.wanted
         grow = Decision(math.ceil(min(busy_workers, bounds.wanted) / _BUSY_TARGET) if is_full else 0, reason)
         keep = Decision(math.ceil(busy_workers / _BUSY_SPARE), reason)
         return self._decide(now_s, bounds, grow, keep if may_shrink else Decision(bounds.wanted, "a worker is suspect"))
+
+
+class EncoderScaler(ExpertScaler):
+    """The encoder pool's policy, which is the same."""
+
+    _WORKERS = "encoder workers"
 
 
 class PrefillScaler(_Pool):

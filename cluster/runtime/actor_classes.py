@@ -9,6 +9,7 @@ WORKERS = {
     Role.ATTENTION: "moesaic.workers.attention.worker:AttentionWorker",
     Role.PREFILL: "moesaic.workers.attention.worker:AttentionWorker",
     Role.EXPERT: "moesaic.workers.experts.worker:ExpertWorker",
+    Role.ENCODER: "moesaic.workers.encoder.worker:EncoderWorker",
 }
 
 if TYPE_CHECKING:  # mypy checks that each class has the constructor and the methods that the controller calls
@@ -18,6 +19,7 @@ if TYPE_CHECKING:  # mypy checks that each class has the constructor and the met
     from moesaic.cluster.controller.processes.interfaces import Args, Result
     from moesaic.router.server import RouterServer
     from moesaic.workers.attention.worker import AttentionWorker
+    from moesaic.workers.encoder.worker import EncoderWorker
     from moesaic.workers.experts.worker import ExpertWorker
 
     def _implemented_by(api: Callable[Args, Result]) -> Callable[[Callable[Args, Result]], None]: ...
@@ -25,3 +27,4 @@ if TYPE_CHECKING:  # mypy checks that each class has the constructor and the met
     _implemented_by(interfaces.RouterApi)(RouterServer)
     _implemented_by(interfaces.AttentionWorkerApi)(AttentionWorker)
     _implemented_by(interfaces.ExpertWorkerApi)(ExpertWorker)
+    _implemented_by(interfaces.EncoderWorkerApi)(EncoderWorker)

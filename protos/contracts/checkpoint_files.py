@@ -19,6 +19,8 @@ _SETTINGS = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",

@@ -9,6 +9,7 @@ class Role(StrEnum):
     ATTENTION = "attention"
     EXPERT = "expert"
     PREFILL = "prefill"  # an attention worker that only computes long prompts for the others
+    ENCODER = "encoder"  # it turns images into rows
 
     @classmethod
     def is_prefill_id(cls, worker_id: str) -> bool:
@@ -17,7 +18,12 @@ class Role(StrEnum):
     @property
     def attends(self) -> bool:
         """Whether its workers hold the dense weights and a KV cache."""
-        return self is not Role.EXPERT
+        return self.kind is Role.ATTENTION
+
+    @property
+    def kind(self) -> "Role":
+        """The role whose program its workers run."""
+        return Role.ATTENTION if self is Role.PREFILL else self
 
     @property
     def key(self) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.checkpoint_files import Digests
+from moesaic.protos.contracts.images import ImageSettings
 from moesaic.protos.contracts.tenants import Tenant
 from moesaic.protos.process.network import Address
 
@@ -96,6 +97,8 @@ class AttentionSettings:
     speculation: SpeculationSettings = field(default_factory=SpeculationSettings)
     split: int = 1  # the most workers that share one request
     prefill_min_tokens: int = 0  # uncached ones, of a prompt that goes to the prefill pool; 0 without such a pool
+    encoding: str = ""  # what decides the bits of an image's rows, if the deployment has an encoder pool
+    recovery_timeout_s: float = 300.0  # how long an image waits for an encoder worker
     weights_bytes: int | None = None  # its budget for dense weights; None holds them all, or what its GPU can
     drafting_bytes: int = 0  # the weights that speculation adds to those
     spare_dram_bytes: int = 0  # host memory that is left for each worker, in which a GPU's streamed layers may wait
@@ -161,6 +164,9 @@ class DeploymentSettings:
     split: int = field(default=1, compare=False)
     prefill_min_tokens: int = field(default=0, compare=False)
     step_tokens: int = field(default=512, compare=False)  # its `max_batch_tokens`
+    # So do these two.
+    images: ImageSettings | None = field(default=None, compare=False)  # if it has an encoder pool
+    why_no_images: str = field(default="it has no encoder pool", compare=False)
 
     @property
     def id(self) -> str:

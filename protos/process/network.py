@@ -9,6 +9,8 @@ from moesaic.protos.errors import ConfigError
 
 # Moesaic's own traffic never leaves the cluster, so a proxy set for downloads must not capture it.
 CHANNEL_OPTIONS = (("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1))
+# For a call to a worker. A shared connection would carry over the last call's back-off, or a socket that was cut off.
+OWN_CONNECTION_OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
 # Pings keep a quiet stream open through NATs, and end one whose router has vanished.
 CLIENT_OPTIONS = (
     *CHANNEL_OPTIONS,

@@ -3,6 +3,7 @@
 import datetime
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from moesaic.protos.contracts.settings import ChatSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.router.chat.conversation import template_inputs
-from moesaic.router.chat.format import ChatFormat
+from moesaic.router.chat.format import ChatFormat, TemplateMessage
 from moesaic.router.text.template_date import fixed_date
 from moesaic.router.text.tokenizer import Tokenizer
 
@@ -23,21 +24,23 @@ def render_chat(
     chat_format: ChatFormat,
     settings: ChatSettings,
     now: datetime.datetime | None = None,
+    as_parts: Callable[[TemplateMessage], TemplateMessage] = lambda message: message,
 ) -> str:
     """The prompt's text. Pass it to `Tokenizer.encode_chat`, since special tokens may be hidden in it.
 
-    The template takes `now` for the time, unless the request or the config sets a date.
+    The template takes `now` for the time, unless the request or the config sets a date. Each message goes through
+    `as_parts` just before the template sees it.
     """
     settings = replace(settings, date=settings.date or now)
     if not request.continue_final_message:
         starts_answer = request.add_generation_prompt or not request.HasField("add_generation_prompt")
-        return _render(request, tokenizer, chat_format, settings, starts_answer)
+        return _render(request, tokenizer, chat_format, settings, as_parts, starts_answer)
     # Digits mark where the last message ends. They pass through a template's filters, and no client can guess them.
     mark = str(10**18 + secrets.randbelow(9 * 10**18))
     marked = GenerateRequest()
     marked.CopyFrom(request)
     marked.messages[-1].content += f"{mark} "
-    text, found, rest = _render(marked, tokenizer, chat_format, settings, starts_answer=False).partition(mark)
+    text, found, rest = _render(marked, tokenizer, chat_format, settings, as_parts, starts_answer=False).partition(mark)
     if not found or mark in rest:
         raise InvalidRequestError(
             "the model's chat template does not show the last message exactly once, so it cannot be continued",
@@ -48,7 +51,12 @@ def render_chat(
 
 
 def _render(
-    request: GenerateRequest, tokenizer: Tokenizer, chat_format: ChatFormat, settings: ChatSettings, starts_answer: bool
+    request: GenerateRequest,
+    tokenizer: Tokenizer,
+    chat_format: ChatFormat,
+    settings: ChatSettings,
+    as_parts: Callable[[TemplateMessage], TemplateMessage],
+    starts_answer: bool,
 ) -> str:
     hide = tokenizer.special.hider() if settings.special_tokens == "text" else lambda value, kept: value
     try:
@@ -56,11 +64,11 @@ def _render(
     except RecursionError:
         raise InvalidRequestError("the arguments of an earlier call are nested too deeply", "messages") from None
     date = fixed_date(tokenizer.template, options, settings.date)
-    text = tokenizer.render(messages, tools, options, date, starts_answer)
+    text = tokenizer.render(list(map(as_parts, messages)), tools, options, date, starts_answer)
     dropped = _dropped_roles(messages, tools, options, tokenizer)
     if "developer" in dropped:  # a template may name that role and still not show it
         messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
-        text = tokenizer.render(messages, tools, options, date, starts_answer)
+        text = tokenizer.render(list(map(as_parts, messages)), tools, options, date, starts_answer)
         dropped = _dropped_roles(messages, tools, options, tokenizer)
     if dropped:
         role = tokenizer.special.reveal(dropped[0])

@@ -102,11 +102,12 @@ class AsyncClient(Connection):
         experts: int | None = None,
         groups: int | None = None,
         prefill: int | None = None,
+        encoder: int | None = None,
         deployment: str = "",
     ) -> None:
         """Set the size of either pool, or the number of groups. It returns before workers have started or drained."""
         request = admin_pb2.ScaleRequest(
-            attention=attention, experts=experts, groups=groups, prefill=prefill, deployment=deployment
+            attention=attention, experts=experts, groups=groups, prefill=prefill, encoder=encoder, deployment=deployment
         )
         await self._call("admin.Scale", request)
 

@@ -107,11 +107,12 @@ class Client(Connection):
         experts: int | None = None,
         groups: int | None = None,
         prefill: int | None = None,
+        encoder: int | None = None,
         deployment: str = "",
     ) -> None:
         """Set the size of any pool, or the number of groups. It returns before workers have started or drained."""
         request = admin_pb2.ScaleRequest(
-            attention=attention, experts=experts, groups=groups, prefill=prefill, deployment=deployment
+            attention=attention, experts=experts, groups=groups, prefill=prefill, encoder=encoder, deployment=deployment
         )
         self._call("admin.Scale", request)
 

@@ -56,6 +56,8 @@ class AutoscaleOptions(TypedDict, total=False):
     experts_max: int | None
     prefill_min: int | None
     prefill_max: int | None
+    encoder_min: int | None
+    encoder_max: int | None
     groups_min: int | None
     groups_max: int | None
     deployment: str | None

@@ -17,6 +17,7 @@ _INLINE_BYTES = 8 << 10  # reading this much takes the event loop a few millisec
 _QUICK_READING_BYTES = 1 << 20
 _QUICK_BYTES = 128 << 10  # a larger request is prepared as a slow task from the start
 _MEMORY_BYTES = 160 << 20
+_IMAGE_BYTES = 96 << 20  # more, for a model that takes images: a large progressive JPEG is held whole
 _USUAL_CONTEXT_TOKENS = 1 << 17
 _BYTES_PER_FURTHER_TOKEN = 1 << 10  # that tokenizing needs, where the context is longer than usual
 
@@ -30,7 +31,8 @@ class Preparer:
     def __init__(self, settings: DeploymentSettings) -> None:
         self._settings = settings
         further_tokens = max(settings.max_model_len - _USUAL_CONTEXT_TOKENS, 0)
-        self._sandbox = Sandbox(_MEMORY_BYTES + further_tokens * _BYTES_PER_FURTHER_TOKEN)
+        image_bytes = _IMAGE_BYTES if settings.images else 0
+        self._sandbox = Sandbox(_MEMORY_BYTES + image_bytes + further_tokens * _BYTES_PER_FURTHER_TOKEN)
         self._builder: PromptBuilder | None = None
 
     async def load(self) -> None:

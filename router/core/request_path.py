@@ -262,8 +262,9 @@ def _span_sender(endpoint: str) -> "SpanSender":
 
 
 def _size_in_tokens(prompts: list[PreparedPrompt]) -> int:
-    """The room that prompts take in the queue. Four bytes of their grammar and options count as one token."""
+    """The room that prompts take in the queue. A token counts for 4 bytes of grammar or options, or 32 of images."""
     first = prompts[0]
     options_bytes = first.sampling.ByteSize() + (first.rules.ByteSize() if first.rules else 0)
     other_bytes = len(first.grammar) + len(prompts) * options_bytes
-    return sum(len(prompt.tokens) for prompt in prompts) + other_bytes // 4
+    image_bytes = sum(image.ByteSize() for image in first.images)
+    return sum(len(prompt.tokens) for prompt in prompts) + other_bytes // 4 + image_bytes // 32

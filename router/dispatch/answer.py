@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Collection, Iterator
 from typing import Protocol
 
-from moesaic.protos.errors import InvalidRequestError, MoesaicError, OverloadedError
+from moesaic.protos.errors import InvalidRequestError, MoesaicError, OverloadedError, UnavailableError
 from moesaic.protos.inference_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -282,4 +282,6 @@ class Answer:
 def _error(progress: Progress) -> MoesaicError:
     if progress.is_invalid:
         return InvalidRequestError(progress.error)
+    if progress.is_unavailable:
+        return UnavailableError(progress.error)
     return OverloadedError(progress.error) if progress.is_overloaded else MoesaicError(progress.error)

@@ -52,6 +52,7 @@ class Outbox:
         prompt, first = self._jobs.popitem(last=False)[1]
         command = Command(start=first)
         command.start.prompt.extend(prompt.tokens)
+        command.start.images.extend(prompt.images)
         command.start.sampling.CopyFrom(prompt.sampling)
         command.start.cache_salt = prompt.cache_salt
         if prompt.rules:

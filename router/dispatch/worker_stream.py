@@ -10,7 +10,7 @@ from typing import NamedTuple
 import grpc
 
 from moesaic.protos.contracts.settings import MAX_UNREAD_STEPS, RouterSettings
-from moesaic.protos.process.network import CHANNEL_OPTIONS, SECRET_KEY, Address
+from moesaic.protos.process.network import OWN_CONNECTION_OPTIONS, SECRET_KEY, Address
 from moesaic.protos.process.silence import SilenceTimer
 from moesaic.protos.worker_pb2 import Command, Empty, Job, Load, Report, Span, Vocabulary
 from moesaic.protos.worker_pb2_grpc import AttentionWorkerStub
@@ -18,9 +18,6 @@ from moesaic.router.dispatch.answer import Answer
 from moesaic.router.dispatch.outbox import Outbox
 from moesaic.router.scheduling.learned import Offer
 from moesaic.router.scheduling.worker_speed import WorkerSpeed
-
-# A shared connection would carry over the last stream's back-off, or a socket to a peer that was cut off.
-_OPTIONS = (*CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
 
 
 class Loss(NamedTuple):
@@ -123,7 +120,7 @@ class WorkerStream:
 
     async def run(self) -> Loss:
         """Carry commands and reports until the worker is lost, and return what happened."""
-        async with grpc.aio.insecure_channel(str(self.address), _OPTIONS) as channel:
+        async with grpc.aio.insecure_channel(str(self.address), OWN_CONNECTION_OPTIONS) as channel:
             call = AttentionWorkerStub(channel).Run(metadata=[(SECRET_KEY, self._secret)])
             writer = asyncio.create_task(self._write(call))
             endings = [asyncio.create_task(self._read(call)), asyncio.create_task(self._watch_for_silence())]
@@ -139,7 +136,7 @@ class WorkerStream:
 
     async def _has_died(self) -> bool:
         """Whether the worker is gone. A stream also breaks on a network reset, or after the router was frozen."""
-        async with grpc.aio.insecure_channel(str(self.address), _OPTIONS) as channel:
+        async with grpc.aio.insecure_channel(str(self.address), OWN_CONNECTION_OPTIONS) as channel:
             try:
                 await AttentionWorkerStub(channel).Probe(Empty(), timeout=self._silence.tick_s)
             except grpc.aio.AioRpcError as error:

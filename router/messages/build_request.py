@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, TypedDict
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Message, Sampling, Tool, ToolCall, ToolChoice
 from moesaic.protos.suggestions import did_you_mean
+from moesaic.router.messages.content_parts import join_parts
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """A text to continue, a list of chat messages as in OpenAI's API, or a list of token ids."""
@@ -210,9 +211,11 @@ def _message(message: Any) -> Message:
         suggestion = did_you_mean(str(min(extra)), sorted(_MESSAGE_FIELDS))
         raise InvalidRequestError(f"the message field '{min(extra)}' is not supported{suggestion}", "messages")
     content = message.get("content")
+    text, images = join_parts(content) if isinstance(content, list | tuple) else (content, [])
     return Message(
         role=message.get("role"),
-        content="\n".join(map(_text_of_part, content)) if isinstance(content, list | tuple) else content,
+        content=text,
+        images=images,
         name=message.get("name"),
         tool_calls=map(_tool_call, message.get("tool_calls") or ()),
         tool_call_id=message.get("tool_call_id"),
@@ -227,11 +230,3 @@ def _tool_call(entry: Any) -> ToolCall:
     arguments = function.get("arguments") or ""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     return ToolCall(id=entry.get("id"), name=function["name"], arguments=text)
-
-
-def _text_of_part(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    text = part.get("text") if kind == "text" else None
-    if not isinstance(text, str):
-        raise InvalidRequestError(f"content parts must be {{'type': 'text', 'text': ...}}, and one is of type '{kind}'")
-    return text

@@ -22,6 +22,7 @@ from moesaic.router.messages.validation import (
     check_size,
     check_tokens,
     constrains_text,
+    has_images,
 )
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
@@ -39,7 +40,7 @@ class CheckedRequests:
     answers: int  # of all together
     priority: int
     has_schemas: bool
-    is_portable: bool  # another model could answer it, since no token id is asked or given
+    is_portable: bool  # another model could answer it, since it has no image, and no token id is asked or given
 
     @property
     def size_bytes(self) -> int:
@@ -66,7 +67,7 @@ def checked_for_generating(requests: Sequence[GenerateRequest], model: ServedMod
         priority=first.priority,
         has_schemas=constrains_text(first) or bool(first.tools),
         is_portable=len(requests) == 1
-        and not (names_tokens or asks_for_tokens or scores_tokens or first.HasField("resume")),
+        and not (names_tokens or asks_for_tokens or scores_tokens or first.HasField("resume") or has_images(first)),
     )
 
 

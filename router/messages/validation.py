@@ -14,6 +14,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_MESSAGES = 16384
 MAX_EARLIER_CALLS = 16384  # in all messages together
+MAX_IMAGES = 100
 MAX_TOOLS = 512
 MAX_SCHEMA_BYTES = 1 << 20  # of the response's and all tools' together
 MAX_OPTIONS_BYTES = 2 << 20  # counted once for each prompt
@@ -79,6 +80,7 @@ def check_prompt_options(request: GenerateRequest) -> None:
         raise InvalidRequestError(
             f"truncate_prompt_tokens must be -1 or at least 1, not {kept}", "truncate_prompt_tokens"
         )
+    _check_images(request)
     if not request.continue_final_message:
         return
     if not request.messages:
@@ -90,6 +92,30 @@ def check_prompt_options(request: GenerateRequest) -> None:
     else:
         return
     raise InvalidRequestError(f"continue_final_message {problem}", "continue_final_message")
+
+
+def image_files(request: GenerateRequest) -> list[bytes]:
+    return [image.data for message in request.messages for image in message.images]
+
+
+def has_images(request: GenerateRequest) -> bool:
+    return any(message.images for message in request.messages)
+
+
+def _check_images(request: GenerateRequest) -> None:
+    check_count("messages", sum(len(message.images) for message in request.messages), "images", MAX_IMAGES)
+    for message in (own for own in request.messages if own.images):
+        if request.truncate_prompt_tokens:
+            raise InvalidRequestError(
+                "truncate_prompt_tokens cannot go with images, since it could cut one", "truncate_prompt_tokens"
+            )
+        positions = [0, *(image.position for image in message.images), len(message.content)]
+        if positions != sorted(positions):
+            raise InvalidRequestError(
+                f"the positions of a message's images must be in order, and from 0 to the {positions[-1]:,} characters"
+                f" of its content, not {positions[1:-1]}",
+                "messages",
+            )
 
 
 def check_options_size(size_bytes: int) -> None:

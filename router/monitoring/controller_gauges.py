@@ -58,6 +58,10 @@ _FEATURE_COUNTERS = {  # by the part of a worker's status, which only workers wi
         "delivered_tokens": "Prompt tokens that a prefill worker has delivered.",
         "busy_s": "Time that a prefill worker has spent computing.",
     },
+    "encoder": {
+        "images": "Images that an encoder worker has encoded.",
+        "cache_hits": "Images whose rows an encoder worker already had.",
+    },
 }
 POOL_METRICS = {
     "wanted": (GaugeMetricFamily, "Workers that should serve."),
@@ -138,11 +142,12 @@ class ControllerGauges(Collector):
         def values(worker: WorkerStatus) -> list[str]:
             return [worker.id, str(worker.group)][: len(labels)]
 
-        busy = CounterMetricFamily("moesaic_expert_busy_seconds", "Time spent computing.", labels=labels)
-        for worker in self.status.workers:
-            if worker.role == Role.EXPERT:
-                busy.add_metric(values(worker), worker.busy_s)
-        yield busy
+        for role in (Role.EXPERT, Role.ENCODER):
+            busy = CounterMetricFamily(f"moesaic_{role}_busy_seconds", "Time spent computing.", labels=labels)
+            for worker in self.status.workers:
+                if worker.role == role:
+                    busy.add_metric(values(worker), worker.busy_s)
+            yield busy
         for field, (kind, about) in _TIER_METRICS.items():
             metric = kind(f"moesaic_tier_{field.replace('stall_s', 'stall_seconds')}", about, labels=[*labels, "tier"])
             for worker in self.status.workers:

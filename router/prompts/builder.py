@@ -5,19 +5,22 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeAlias
 
 from moesaic.protos.contracts.grammar_vocabulary import grammar_tokenizer
 from moesaic.protos.contracts.kv_blocks import cache_owner, extend_block_keys
 from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, Sampling
-from moesaic.protos.worker_pb2 import ResumeToken, TokenRules, Vocabulary
+from moesaic.protos.worker_pb2 import PromptImage, ResumeToken, TokenRules, Vocabulary
 from moesaic.router.chat.answer_grammar import build_grammar, is_call_forced
 from moesaic.router.chat.conversation import offered_tools
 from moesaic.router.chat.format import AnswerStyle, ChatFormat, Opening
 from moesaic.router.chat.parser import Parser
 from moesaic.router.chat.rendering import render_chat
 from moesaic.router.chat_formats import detect_format
+from moesaic.router.images.expansion import ImageExpander
+from moesaic.router.images.marks import ImageMarks
 from moesaic.router.messages.text_limits import check_prompt_text, check_text_to_tokenize, tokenize_limit, total_limit
 from moesaic.router.messages.validation import (
     MAX_REQUEST_BYTES,
@@ -26,6 +29,7 @@ from moesaic.router.messages.validation import (
     check_options_size,
     check_tokens,
     constrains_text,
+    image_files,
 )
 from moesaic.router.prompts.continuation import answer_opening, continues_under_header
 from moesaic.router.prompts.resuming import Received, check_grammar, read_received, seal, token_for
@@ -36,6 +40,8 @@ from moesaic.router.prompts.token_rules import build_rules
 from moesaic.router.text.tokenizer import Tokenizer
 
 MAX_RETURNED_PROMPT_TOKENS = 1 << 21  # every answer repeats its prompt's, so they count once for each
+
+_TextCheck: TypeAlias = Callable[[str, Tokenizer, int], None]
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,15 @@ class PreparedPrompt:
     returns_routed_experts: bool = False
     resume_token: ResumeToken = field(default_factory=ResumeToken)  # a new one lacks what only workers tell
     received: Sequence[Received] = ()  # for each answer, if the stream is being resumed
+    images: Sequence[PromptImage] = ()
+
+
+class _Encoded(NamedTuple):
+    """A prompt as tokens."""
+
+    tokens: Sequence[int]
+    opening: Opening = Opening.TEXT  # how its answer begins
+    images: Sequence[PromptImage] = ()
 
 
 class PromptBuilder:
@@ -67,6 +82,7 @@ class PromptBuilder:
         self._completion_format = detect_format("", {})  # a prompt that is not a chat goes through no template
         self.eos_ids = frozenset([*self.tokenizer.eos_ids, *self._chat_format.stop_token_ids])
         self._defaults = default_values(settings.folder, settings.sampling)
+        self._images = ImageExpander(settings.images, self.tokenizer) if settings.images else None
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -96,7 +112,7 @@ class PromptBuilder:
     def tokenize(self, serialized: bytes) -> list[int]:
         request = GenerateRequest.FromString(serialized)
         check_schemas(request)
-        tokens, _ = self._encode(request, check_text_to_tokenize)
+        tokens = self._encode(request, check_text_to_tokenize).tokens
         check_count("the text", len(tokens), "tokens", tokenize_limit(self._settings.max_model_len))
         return list(tokens)
 
@@ -122,7 +138,7 @@ class PromptBuilder:
     def _kept_prompt(self, request: GenerateRequest) -> str | Sequence[int]:
         """The prompt as it was given, or the tokens that are left of it if it is truncated."""
         if request.truncate_prompt_tokens:
-            tokens, _ = self._encode(request, check_text_to_tokenize)
+            tokens = self._encode(request, check_text_to_tokenize).tokens
             if len(tokens) == self._kept_tokens(request):
                 return tokens
         return request.prompt or request.token_ids
@@ -137,32 +153,45 @@ class PromptBuilder:
         size_bytes = sum(len(self.tokenizer.token_label(token)) * count for token, count in Counter(token_ids).items())
         check_count("the text of the tokens", size_bytes, "bytes", MAX_REQUEST_BYTES)
 
-    def _encode(
-        self,
-        request: GenerateRequest,
-        check: Callable[[str, Tokenizer, int], None],
-        now: datetime.datetime | None = None,
-    ) -> tuple[Sequence[int], Opening]:
-        """The prompt's tokens, and how its answer begins. `check` refuses a text that is too long to tokenize."""
-        context_tokens = self._settings.max_model_len
+    def _encode(self, request: GenerateRequest, check: _TextCheck, now: datetime.datetime | None = None) -> _Encoded:
+        """`check` refuses a text that is too long to tokenize."""
         if request.truncate_prompt_tokens:
             check = check_text_to_tokenize  # only what is kept must fit the context
+        if files := image_files(request):
+            return self._encode_with_images(request, files, check, now)
         opening = Opening.TEXT
         tokens: Sequence[int] = request.token_ids
         if request.messages:
             text = render_chat(request, self.tokenizer, self._chat_format, self._settings.chat, now)
-            check(self.tokenizer.special.reveal(text), self.tokenizer, context_tokens)
-            tokens = self.tokenizer.encode_chat(text)
-            if request.add_special_tokens:
-                tokens = self.tokenizer.with_special_tokens(tokens)
-            opening = answer_opening(request, text, self._chat_format)
+            tokens, opening, _ = self._encode_chat(request, text, check)
         elif not tokens:
-            check(request.prompt, self.tokenizer, context_tokens)
+            check(request.prompt, self.tokenizer, self._settings.max_model_len)
             add_special_tokens = request.add_special_tokens or not request.HasField("add_special_tokens")
             tokens = self.tokenizer.encode(request.prompt, add_special_tokens).ids
         if request.truncate_prompt_tokens:
             tokens = tokens[max(len(tokens) - self._kept_tokens(request), 0) :]
-        return tokens, opening
+        return _Encoded(tokens, opening)
+
+    def _encode_chat(self, request: GenerateRequest, text: str, check: _TextCheck) -> _Encoded:
+        check(self.tokenizer.special.reveal(text), self.tokenizer, self._settings.max_model_len)
+        tokens = self.tokenizer.encode_chat(text)
+        if request.add_special_tokens:
+            tokens = self.tokenizer.with_special_tokens(tokens)
+        return _Encoded(tokens, answer_opening(request, text, self._chat_format))
+
+    def _encode_with_images(
+        self, request: GenerateRequest, files: list[bytes], check: _TextCheck, now: datetime.datetime | None
+    ) -> _Encoded:
+        if not self._images:
+            raise InvalidRequestError(f"this model takes no images: {self._settings.why_no_images}", "messages")
+        marks = ImageMarks(request)
+        rendered = render_chat(
+            marks.request, self.tokenizer, self._chat_format, self._settings.chat, now, marks.as_parts
+        )
+        written = self._images.write(rendered, marks, files)
+        short = self._encode_chat(request, written.text, check)
+        tokens, images = written.expand(short.tokens)
+        return _Encoded(tokens, short.opening, images)
 
     def _prepare(
         self,
@@ -174,7 +203,7 @@ class PromptBuilder:
         settings = self._settings
         is_resumed = request.HasField("resume")
         token = token_for(request, settings.id)
-        tokens, opening = self._encode(request, check_prompt_text, datetime.datetime.fromisoformat(token.time))
+        tokens, opening, images = self._encode(request, check_prompt_text, datetime.datetime.fromisoformat(token.time))
         if is_resumed and not request.sampling.HasField("max_tokens"):
             request.sampling.max_tokens = token.max_tokens
         check_length(len(tokens), request.sampling, settings.max_model_len, "the context")
@@ -194,11 +223,11 @@ class PromptBuilder:
             del sampling.stop[:]
             sampling.stop_token_ids[:] = self.eos_ids
         style = chat_format.style(request, opening)
-        seal(token, tokens, sampling, is_resumed)
+        seal(token, tokens, images, sampling, is_resumed)
         grammar, rules = constraints(has_chat_format, opening)
         return PreparedPrompt(
             tokens=tokens,
-            block_keys=extend_block_keys([], tokens, cache_owner(tenant, request.cache_salt)),
+            block_keys=extend_block_keys([], tokens, cache_owner(tenant, request.cache_salt), images),
             sampling=sampling,
             grammar=grammar,
             has_chat_format=has_chat_format,
@@ -210,6 +239,7 @@ class PromptBuilder:
             returns_routed_experts=request.return_routed_experts,
             resume_token=token,
             received=self._received(request, len(tokens), sampling, grammar) if is_resumed else (),
+            images=images,
         )
 
     def _received(

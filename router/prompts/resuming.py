@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLTokenizer
 from moesaic.protos.contracts.grammar_vocabulary import parser_limits
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest, ReceivedAnswer, Sampling
-from moesaic.protos.worker_pb2 import ResumeToken
+from moesaic.protos.worker_pb2 import PromptImage, ResumeToken
 from moesaic.router.messages.validation import check_count, check_tokens
 
 _VERSION = 1
@@ -58,9 +58,12 @@ def token_for(request: GenerateRequest, deployment: str) -> ResumeToken:
     return token
 
 
-def seal(token: ResumeToken, prompt: Sequence[int], sampling: Sampling, is_resumed: bool) -> None:
+def seal(
+    token: ResumeToken, prompt: Sequence[int], images: Sequence[PromptImage], sampling: Sampling, is_resumed: bool
+) -> None:
     """Tie a new token to the prepared request, or check that a resumed request has been prepared as it was before."""
-    digest = hashlib.sha256(array("i", prompt).tobytes() + sampling.SerializeToString(deterministic=True)).digest()[:12]
+    content = array("i", prompt).tobytes() + b"".join(image.digest for image in images)
+    digest = hashlib.sha256(content + sampling.SerializeToString(deterministic=True)).digest()[:12]
     if is_resumed and digest != token.digest:
         raise cannot_resume("its prompt or its sampling options are not those that it began with")
     token.digest = digest

@@ -8,10 +8,11 @@ from moesaic.protos.errors import CheckpointError
 
 _BUILT_IN = Path(__file__).parent / "templates"  # by model_type, for the families that come with Python code instead
 _PROBE = "probe-of-a-message"
-# Put before a template, this turns each message's text into a list of one part.
+# Put before a template, this turns each message's text into a list of one part. A message with images has parts.
 _AS_PARTS = (
     "{% set as_parts = namespace(messages=[]) %}{% for one in messages %}"
-    "{% set as_parts.messages = as_parts.messages + [dict(one, content=[{'type': 'text', 'text': one.content}])] %}"
+    "{% set parts = [{'type': 'text', 'text': one.content}] if one.content is string else one.content %}"
+    "{% set as_parts.messages = as_parts.messages + [dict(one, content=parts)] %}"
     "{% endfor %}{% set messages = as_parts.messages %}\n"
 )
 

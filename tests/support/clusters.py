@@ -21,6 +21,7 @@ from moesaic.protos.process.network import Address
 from moesaic.router.client import Client
 from moesaic.router.server import RouterServer
 from moesaic.workers.attention.worker import AttentionWorker
+from moesaic.workers.encoder.worker import EncoderWorker
 from moesaic.workers.experts.worker import ExpertWorker
 from moesaic.workers.models.model import open_model
 
@@ -112,15 +113,20 @@ def start_cluster(folder, settings=None):
     # All share one interpreter lock here, so heartbeats can be late.
     usual = {"experts.workers": 0, "attention.kv_cache": "256MiB", "peer_timeout_s": 10}
     layout = local_layout(folder, usual | (settings or {}))
-    cluster, experts = Cluster(layout.router), {}
+    cluster, experts, encoders = Cluster(layout.router), {}, {}
     cluster.layout, cluster.expert_addresses = layout, experts
     for worker in sorted(layout.workers, key=lambda worker: worker.need.role.attends):
         name = worker.settings.id
         if worker.need.role == "expert":
             started = ExpertWorker(worker.settings, layout.placement.held_by(name))
             experts[name] = started.info.address
+        elif worker.need.role == "encoder":
+            started = EncoderWorker(worker.settings, layout.deployment.images)
+            encoders[name] = started.info.address
         else:
             started = AttentionWorker(worker.settings, layout.attention, experts, layout.placement)
+            if encoders:
+                started.use_encoders(encoders)
             cluster.serve_from(name, started.info.address)
         cluster.callback(started.close)
         cluster.workers[name] = started

@@ -57,10 +57,11 @@ NEW_PARTS = ["qwen3_5_moe", "nemotron_h latent", "gemma4"]  # between them, they
 RECURRENT = ["qwen3_5_moe", "qwen3_next", "nemotron_h", "nemotron_h latent"]
 
 
-def write_hybrid(folder, name, published=True, **changes):
+def write_hybrid(folder, name, published=True, tower=None, **changes):
     torch.manual_seed(0)
     model_type = name.split()[0]
-    text, tower = CONFIGS[name]
+    text, usual_tower = CONFIGS[name]
+    tower = usual_tower and usual_tower | (tower or {})
     text = json.loads(json.dumps(text | changes))
     config = AutoConfig.for_model(model_type, **{"text_config": text, "vision_config": tower} if tower else text)
     model = randomize(model_class(config).from_config(config))

@@ -153,6 +153,12 @@ class Engine:
         session.note_leaving()
         self._inbox.put(leave)
 
+    def refuse(self, sequence: Sequence, progress: Progress) -> None:
+        """End one job with that error. Only work that was posted may call it."""
+        origin = self._origins[sequence]
+        self._drop(origin.session, [origin.job_id], "error")
+        self._report_error(origin, progress)
+
     def fail(self, reason: str) -> None:
         """End every job, and take no more."""
 
@@ -244,9 +250,7 @@ class Engine:
         origin.session.reports.put(Report(progress=[progress], load=self.load, stranded=self._stranded))
 
     def _fail_grammar(self, sequence: Sequence, error: InvalidRequestError) -> None:
-        origin = self._origins[sequence]
-        self._drop(origin.session, [origin.job_id], "error")
-        self._report_error(origin, Progress(error=str(error), is_invalid=True))
+        self.refuse(sequence, Progress(error=str(error), is_invalid=True))
 
     def _drop(self, session: Session, job_ids: Iterable[int], outcome: str = "cancelled") -> None:
         for job_id in filter(session.sequences.__contains__, job_ids):  # a cancel may cross the job's last report

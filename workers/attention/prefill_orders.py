@@ -123,8 +123,10 @@ class PrefillOrders:
 
     def _job(self, sequence: sequences.Sequence, lack: Lack) -> Job:
         assert sequence.prefill
+        length = len(lack.keys) * BLOCK_TOKENS + UNSETTLED_TOKENS
         return Job(
-            prompt=sequence.tokens(0, len(lack.keys) * BLOCK_TOKENS + UNSETTLED_TOKENS),
+            prompt=sequence.tokens(0, length),
+            images=[image.message for image in sequence.prompt.images if image.start < length],
             sampling=_ONE_TOKEN,
             request_id=sequence.request_id,
             tenant=sequence.tenant,

@@ -50,7 +50,7 @@ class PrefillServer:
         if request.namespace != self._tiers.namespace or not self._places.acquire(blocking=False):
             return
         job = request.job
-        keys = extend_block_keys([], job.prompt, cache_owner(job.tenant, job.cache_salt))
+        keys = extend_block_keys([], job.prompt, cache_owner(job.tenant, job.cache_salt), job.images)
         order = _Order(self._engine.open(is_paced=False), keys)
         try:
             self._engine.submit(order.session, Command(start=job))

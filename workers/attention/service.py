@@ -1,7 +1,6 @@
 """The gRPC server through which routers reach an engine, and other workers its cache."""
 
 import contextlib
-import hmac
 import logging
 import queue
 import threading
@@ -11,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from moesaic.protos.process.network import SECRET_KEY, SERVER_OPTIONS, Address
+from moesaic.protos.process.network import SERVER_OPTIONS, Address
+from moesaic.protos.process.secret import check_secret
 from moesaic.protos.process.silence import SilenceTimer, heartbeat_interval_s
 from moesaic.protos.worker_pb2 import (
     Command,
@@ -52,7 +52,7 @@ class EngineService(AttentionWorkerServicer):
         self._lender = lender
         self._prefills = prefills
         self._sibling_port = sibling_port
-        self._secret = secret.encode()
+        self._secret = secret
         self._engine = engine
         self._timeout_s = peer_timeout_s
         self._heartbeat_s = heartbeat_interval_s(peer_timeout_s)
@@ -67,7 +67,7 @@ class EngineService(AttentionWorkerServicer):
         self._server.stop(grace=None).wait()
 
     def Run(self, commands: Iterator[Command], context: grpc.ServicerContext) -> Iterator[Report]:
-        self._check_secret(context)
+        check_secret(context, self._secret)
         session = self._engine.open()
         silence = SilenceTimer(self._timeout_s)
         threading.Thread(
@@ -91,15 +91,15 @@ class EngineService(AttentionWorkerServicer):
         return Empty()
 
     def MakeOffer(self, request: OfferRequest, context: grpc.ServicerContext) -> Offer:
-        self._check_secret(context)
+        check_secret(context, self._secret)
         return self._lender.offer(request) if self._lender else Offer()
 
     def Pull(self, request: PullRequest, context: grpc.ServicerContext) -> Iterator[ItemBytes]:
-        self._check_secret(context)
+        check_secret(context, self._secret)
         yield from self._lender.send(request) if self._lender else ()
 
     def Prefill(self, request: PrefillRequest, context: grpc.ServicerContext) -> Iterator[ItemBytes]:
-        self._check_secret(context)
+        check_secret(context, self._secret)
         if not self._prefills:
             return
         silence = SilenceTimer(self._timeout_s)
@@ -108,11 +108,6 @@ class EngineService(AttentionWorkerServicer):
             for piece in pieces:
                 yield piece
                 silence.hear()
-
-    def _check_secret(self, context: grpc.ServicerContext) -> None:
-        shown = str(dict(context.invocation_metadata()).get(SECRET_KEY, ""))
-        if not hmac.compare_digest(shown.encode(), self._secret):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "a worker serves only its own cluster's routers")
 
     def _watch(self, context: grpc.ServicerContext, silence: SilenceTimer, holds_up: Callable[[], bool]) -> None:
         """From now on, end the call of a peer that is frozen or cut off, which frees its jobs."""

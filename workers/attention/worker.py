@@ -13,6 +13,8 @@ from moesaic.protos.process.network import Address
 from moesaic.protos.version import __version__
 from moesaic.protos.worker_pb2 import Vocabulary
 from moesaic.workers.attention.cache.manager import CacheManager
+from moesaic.workers.attention.encoding.encoders import Encoders
+from moesaic.workers.attention.encoding.fetcher import ImageFetcher
 from moesaic.workers.attention.engine import Engine
 from moesaic.workers.attention.execution.build_runner import build_runner
 from moesaic.workers.attention.execution.run_ahead import RunAheadRunner
@@ -43,7 +45,8 @@ def _what_decides_bits(
     """All that decides a token's bits, and nothing else, such as the number of workers."""
     kernels = [(name, _KERNEL_REVISIONS.get(name.partition(" ")[0], 1)) for name in sorted(kernel_sets)]
     parts = __version__, settings.fingerprint, settings.dtype, attention.kv_dtype, settings.link_format, kernels
-    return (*parts, "short RoPE") if any(rope.is_short(attention.max_model_len) for rope in spec.ropes) else parts
+    is_short = any(rope.is_short(attention.max_model_len) for rope in spec.ropes)
+    return *parts, *filter(None, ("short RoPE" if is_short else "", attention.encoding))
 
 
 class AttentionWorker:
@@ -96,6 +99,8 @@ class AttentionWorker:
         identity = bits, drafting and drafting.fingerprint
         self._kv_tiers = tiers = KvTiers(attention, scheduler, cache.tensors, identity, settings.secret, engine.post)
         self._long_prompts = long = LongPrompts(settings, attention, end, engine, scheduler, runner, tiers)
+        self._encoders = Encoders(settings.secret, settings.peer_timeout_s, attention.recovery_timeout_s)
+        self._images = ImageFetcher(scheduler, engine, self._encoders)
         steps = long.runner
         if isinstance(self._experts, LocalExperts):
             self._experts.store.forget_calls()
@@ -126,6 +131,10 @@ class AttentionWorker:
         assert isinstance(self._experts, RemoteExperts)
         self._experts.place(expert_workers, placement)
 
+    def use_encoders(self, encoder_workers: Mapping[str, Address]) -> None:
+        """Send images to these encoder workers from now on."""
+        self._encoders.use(encoder_workers)
+
     def take_load(self) -> list[list[int]]:
         assert isinstance(self._experts, LocalExperts)
         return self._experts.take_load()
@@ -152,6 +161,7 @@ class AttentionWorker:
     def close(self) -> None:
         self._engine.close()
         self._service.close()
+        self._images.close()
         self._long_prompts.close()
         self._kv_tiers.close()
         self._experts.close()
@@ -164,5 +174,6 @@ class AttentionWorker:
             self._experts.apply_changes()
 
     def _after_step(self, tokens: int, seconds: float) -> None:
+        self._images.after_step()
         self._long_prompts.after_step(seconds)
         self._kv_tiers.after_step(tokens, seconds)

@@ -16,11 +16,13 @@ from moesaic.workers.kernels.elementwise.reference import Elementwise
 from moesaic.workers.kernels.interface import Kernels, Matrix, Paging, StateSlots
 from moesaic.workers.kernels.memory import allocate
 from moesaic.workers.models.checkpoint.weight_map import Projection
+from moesaic.workers.models.image_rows import ImageRows
 from moesaic.workers.models.layers.cache_spec import AnyCache
 from moesaic.workers.models.layers.experts_interface import ExpertCall, Experts
 from moesaic.workers.models.layers.layer import Cache, Layer, Mixer, SeparableMixer
 from moesaic.workers.models.layers.loader import Loader, StreamedLayers
 from moesaic.workers.models.layers.pauses import Pass, Pause
+from moesaic.workers.models.layers.rope import RotaryPositions
 from moesaic.workers.models.model import Model
 
 Caches: TypeAlias = list[list[Tensor]]  # for each layer, the memory of each of its caches
@@ -42,17 +44,29 @@ class Batch:
     pagings: list[Paging]  # for each of the cache's groups
     wanted: Tensor  # the tokens, by their place in the batch, whose logits will be needed
     routes: Tensor | None = None  # as `Stores` has it
+    lagging: Tensor | None = None  # [T], the positions that RoPE goes by, if the model's images can make them lag
+    images: ImageRows | None = None
 
     @classmethod
-    def of(cls, tokens: Tensor, starts: Tensor, sequence_ids: Tensor, wanted: Tensor, stores: Stores) -> Self:
-        """`tokens` has these rows: token ids, positions, slots for each group of the cache, and any `StateSlots`."""
+    def of(
+        cls,
+        tokens: Tensor,
+        starts: Tensor,
+        sequence_ids: Tensor,
+        wanted: Tensor,
+        stores: Stores,
+        images: ImageRows | None = None,
+    ) -> Self:
+        """The rows of `tokens` are ids, positions, slots for each cache group, any `lagging`, and any `StateSlots`."""
         token_ids, positions, *slots = tokens
-        states = StateSlots(*slots[-3:]) if len(slots) > len(stores.tables) else None
+        others = slots[len(stores.tables) :]
+        states = StateSlots(*others[-3:]) if len(others) >= 3 else None
+        lagging = others[0] if len(others) % 3 else None
         pagings = [
             Paging(positions, own, starts, sequence_ids, table, states)
             for own, table in zip(slots, stores.tables, strict=False)
         ]
-        return cls(token_ids, pagings, wanted, stores.routes)
+        return cls(token_ids, pagings, wanted, stores.routes, lagging, images)
 
 
 class _NotingRoutes:
@@ -156,6 +170,8 @@ class Decoder:
     def forward(self, batch: Batch, cache: Caches, experts: Experts, mixing: LayerMixing | None = None) -> Pass:
         """Extend the cache by the batch, and return the final rows of its wanted tokens."""
         embedded = self.embed(batch.token_ids)
+        if batch.images:
+            batch.images.replace_embeddings(embedded, self.kernels.dtype)
         return self.run_layers(embedded, torch.zeros_like(embedded), batch, cache, experts, mixing)
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -176,6 +192,7 @@ class Decoder:
         wanted = batch.wanted if len(batch.wanted) < len(embedded) else None
         if batch.routes is not None:
             experts = cast(Experts, _NotingRoutes(experts, self.kernels, batch.routes, batch.pagings[0].slots))
+        self._note_rotary_positions(batch)
         token_ids = batch.token_ids
         for index, layer in enumerate(self._layers):
             if index in self.weight_pauses:
@@ -185,6 +202,8 @@ class Decoder:
             layer.mix(stream, self._caches_of(index, batch, cache), kept, partial(mixing, index) if mixing else None)
             token_ids = token_ids if kept is None else token_ids[kept]
             yield from layer.feed_forward(stream, token_ids, experts)
+            if batch.images:
+                batch.images.add_after(index, stream, spec, self.kernels.dtype)
         rows = self._ends.close(stream)
         return rows if wanted is None or batch.routes is None else rows[wanted]
 
@@ -201,6 +220,12 @@ class Decoder:
         if self.spec.logit_cap:
             self._elementwise.soft_cap(logits, self.spec.logit_cap)
         return logits
+
+    def _note_rotary_positions(self, batch: Batch) -> None:
+        if batch.lagging is not None and (vision := self.spec.vision):
+            by_column = batch.images.positions_by_column(batch.lagging, vision.axes) if batch.images else None
+            for paging in batch.pagings:
+                paging.derived[RotaryPositions] = RotaryPositions(batch.lagging, by_column)
 
     def _caches_of(self, layer: int, batch: Batch, cache: Caches) -> list[Cache]:
         own = zip(self.spec.cache.places[layer], cache[layer], strict=True)

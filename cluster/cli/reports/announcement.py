@@ -30,6 +30,8 @@ def announce_start(layout: Layout, model: Model, status: StatusReply, has_tls: b
     cache = model.with_kv_dtype(layout.attention.kv_dtype).spec.cache
     for note in notes_on_cache(cache, settings.dtype, layout.attention, kv_bytes):
         warn(note)
+    if model.spec.vision and not layout.deployment.images:
+        say(f"It takes no images: {layout.deployment.why_no_images}")
     if layout.attention.split > 1 and layout.deployment.separable_heads == 1:
         warn(
             "attention.split shares only prompts here: decoding is split by heads, which needs full attention with"

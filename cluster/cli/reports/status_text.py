@@ -89,7 +89,7 @@ def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
 
 
 def describe_reuse(workers: Iterable[WorkerStatus]) -> Iterator[str]:
-    """Yield a line for each KV tier of each worker, and for any drafts and any help with long prompts."""
+    """Yield a line for each KV tier of each worker, and for any drafts, help with long prompts and images."""
     for worker in workers:
         for name in (name for name in ("dram", "ssd") if name in worker.kv_tiers):
             tier = worker.kv_tiers[name]
@@ -104,6 +104,8 @@ def describe_reuse(workers: Iterable[WorkerStatus]) -> Iterator[str]:
             yield f"{worker.id}'s helpers: {shared} shared, {split.lost_parts:,} parts lost"
         if asked := worker.prefill.asked_tokens:
             yield f"{worker.id}'s orders to the prefill pool: {asked:,} tokens, {worker.prefill.failures:,} failed"
+        if encoded := worker.encoder.images:
+            yield f"{worker.id}'s images: {encoded:,} encoded, {worker.encoder.cache_hits:,} more from its cache"
 
 
 def describe_groups(status: StatusReply) -> Iterator[str]:

@@ -5,7 +5,7 @@ from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment
 from moesaic.cluster.download.model_folder import is_from_hub
-from moesaic.cluster.layout.pool_sizes import with_sizes
+from moesaic.cluster.layout.pool_sizes import with_encoders, with_sizes
 
 
 def running_config(state: ClusterState) -> Config:
@@ -17,6 +17,7 @@ def running_config(state: ClusterState) -> Config:
 def _with_present_sizes(deployment: Deployment) -> Config:
     sizes = deployment.starting_sizes
     config = with_sizes(deployment.config, sizes["attention"], sizes["experts"], sizes.get("prefill"))
+    config = with_encoders(config, sizes.get("encoder"))
     if not is_from_hub(config.model, folder := deployment.settings.folder):  # its path may have been relative
         router = config.router.model_copy(update={"model_name": deployment.name})
         config = config.model_copy(update={"model": str(folder), "router": router})

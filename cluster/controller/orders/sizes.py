@@ -33,7 +33,7 @@ def _resizable(state: ClusterState, given: str) -> Deployment:
 def scale(state: ClusterState, order: admin_pb2.ScaleRequest) -> None:
     deployment = _resizable(state, order.deployment)
     given = _given(order)
-    _check_has_prefill(deployment, given)
+    _check_has_pools(deployment, given)
     targets = [target for target in deployment.targets if target.key in given]
     if not targets:
         raise InvalidRequestError("give a size for the attention pool or the expert pool, or a number of groups")
@@ -48,7 +48,7 @@ def scale(state: ClusterState, order: admin_pb2.ScaleRequest) -> None:
 def configure_autoscaler(state: ClusterState, order: admin_pb2.AutoscaleRequest) -> None:
     deployment = _resizable(state, order.deployment)
     given = _given(order)
-    _check_has_prefill(deployment, given)
+    _check_has_pools(deployment, given)
     if deployment.autoscaler == "off" and given.keys() - {"attention_standby"}:
         raise InvalidRequestError("this deployment has no autoscaler: start it with autoscale.enabled")
     if not 0 <= given.get("attention_standby", 0) <= MAX_WORKERS:
@@ -70,11 +70,13 @@ def configure_autoscaler(state: ClusterState, order: admin_pb2.AutoscaleRequest)
         deployment.autoscaler = "paused" if given["paused"] else "on"
 
 
-def _check_has_prefill(deployment: Deployment, given: Collection[str]) -> None:
+def _check_has_pools(deployment: Deployment, given: Collection[str]) -> None:
     if not deployment.prefill.most and any(field.startswith("prefill") for field in given):
         raise InvalidRequestError(
             "this deployment has no prefill pool: deploy the model with prefill.workers=1 or more"
         )
+    if not deployment.encoder.most and any(field.startswith("encoder") for field in given):
+        raise InvalidRequestError(f"this deployment has no encoder pool: {deployment.settings.why_no_images}")
 
 
 def _check_size(deployment: Deployment, target: Target, field: str, size: int) -> None:

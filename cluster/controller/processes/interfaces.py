@@ -11,6 +11,7 @@ from moesaic.cluster.config.schema import LogConfig
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.machine.numa import NumaNode
 from moesaic.protos.admin_pb2 import StatusReply, WorkerStatus
+from moesaic.protos.contracts.images import ImageSettings
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.contracts.router_report import RouterReport
 from moesaic.protos.contracts.settings import (
@@ -79,7 +80,7 @@ class RouterApi(Protocol):
 
 
 class WorkerApi(Protocol):
-    """What the controller may ask of any worker."""
+    """What the controller may ask of any worker that has a part of the language model."""
 
     def measure(self) -> WorkerStatus: ...
     def take_load(self) -> list[list[int]]: ...
@@ -98,6 +99,7 @@ class AttentionWorkerApi(WorkerApi, Protocol):
         /,
     ) -> None: ...
     def place(self, expert_workers: Mapping[str, Address], placement: Placement, /) -> None: ...
+    def use_encoders(self, encoder_workers: Mapping[str, Address], /) -> None: ...
 
 
 class ExpertWorkerApi(WorkerApi, Protocol):
@@ -105,6 +107,13 @@ class ExpertWorkerApi(WorkerApi, Protocol):
 
     def __init__(self, settings: WorkerSettings, held: Sequence[tuple[int, int]], /) -> None: ...
     def hold(self, held: Sequence[tuple[int, int]], dram_bytes: int | None, keep_old: bool, /) -> None: ...
+
+
+class EncoderWorkerApi(Protocol):
+    """What the controller may ask of an encoder worker."""
+
+    def __init__(self, settings: WorkerSettings, images: ImageSettings, /) -> None: ...
+    def measure(self) -> WorkerStatus: ...
 
 
 class Process(Protocol):

@@ -10,13 +10,15 @@ from moesaic.cluster.controller.processes.waits import first_of, in_background
 from moesaic.cluster.controller.rollouts.progress import NO_ROOM_FOR_BOTH, fail_rollout
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
+from moesaic.cluster.controller.state.groups import Pool
 from moesaic.cluster.controller.state.rollout import Phase, Rollout
 from moesaic.cluster.download.deployment_models import fetch_for
 from moesaic.cluster.layout.beside import at_full_size, lay_out_beside
 from moesaic.cluster.layout.config_to_settings import deployment_settings
+from moesaic.cluster.layout.encoders import can_take_images
 from moesaic.cluster.layout.free_capacity import CrampedCapacity, FreeCapacity
 from moesaic.cluster.layout.initial import Layout
-from moesaic.cluster.layout.pool_sizes import with_sizes
+from moesaic.cluster.layout.pool_sizes import with_encoders, with_sizes
 from moesaic.protos.contracts.settings import DeploymentSettings
 from moesaic.protos.errors import ConfigError, MoesaicError
 from moesaic.workers.models.model import Model
@@ -120,14 +122,19 @@ def _check_room_at_smallest(state: ClusterState, new: Deployment, replaced: list
     """Refuse a takeover that cannot succeed, before anything is taken from what serves."""
     taken = state.room_taken(leaving_out=replaced)
     for old in (own for own in replaced if own.share):
-        kept = [worker.layout for pool in old.pools[:2] for worker in pool.active[: pool.target.fewest]]
+        kept = [worker.layout for pool in _first_pools(old) for worker in pool.active[: pool.target.fewest]]
         taken += FreeCapacity(old.config, old.layout, state.nodes, kept, old.experts.fewest).taken
     capacity = CrampedCapacity(new.config, new.layout, state.nodes, [], new.experts.wanted, others=taken)
-    for pool in new.pools[:2]:
+    for pool in _first_pools(new):
         for number in range(min(pool.target.fewest, pool.target.wanted)):
             if not capacity.assign_node(pool.role, number):
                 lack = capacity.describe_lack(pool.role)
                 raise ConfigError(f"{NO_ROOM_FOR_BOTH}: {lack}. Add a node, or start the cluster again with it")
+
+
+def _first_pools(deployment: Deployment) -> tuple[Pool, ...]:
+    """Those of one group, which is all that a deployment has at its smallest."""
+    return next(iter(deployment.groups.values())).pools if deployment.groups else ()
 
 
 def _behaviour(config: Config) -> object:
@@ -142,4 +149,5 @@ def _bounded(rollout: Rollout) -> Config:
 def _with_kept_sizes(config: Config, sizes: dict[str, int], model: Model) -> Config:
     experts = sizes.get("experts", config.experts.workers) if model.spec.routed_layers else config.experts.workers
     config = with_sizes(config, sizes.get("attention", config.attention.workers), experts, sizes.get("prefill"))
+    config = with_encoders(config, sizes.get("encoder") if can_take_images(config, model) else None)
     return config.model_copy(update={"groups": sizes.get("groups", config.groups)})

@@ -118,6 +118,7 @@ def _sizes_to_keep(replaced: Deployment, given: Config) -> dict[str, int]:
         "attention": "workers" in given.attention.model_fields_set,
         "experts": "workers" in given.experts.model_fields_set,
         "prefill": "workers" in given.prefill.model_fields_set,
+        "encoder": "workers" in given.encoder.model_fields_set,
         "groups": "groups" in given.model_fields_set,
     }
     resized = [own.key for own in replaced.targets if own.grown or own.shrunk]

@@ -9,12 +9,13 @@ from moesaic.cluster.config.schema import (
     AttentionBounds,
     AutoscaleConfig,
     Config,
+    EncoderBounds,
     ExpertBounds,
     GroupBounds,
     PrefillBounds,
     or_auto,
 )
-from moesaic.cluster.controller.state.groups import Group, Pool, PoolTarget, Record, Target, Worker
+from moesaic.cluster.controller.state.groups import Group, Pool, PoolTarget, Record, Target, Worker, without_encoders
 from moesaic.cluster.layout.initial import Layout
 from moesaic.cluster.layout.pool_sizes import group_bounds
 from moesaic.cluster.policies.autoscaler import PrefillTotals
@@ -52,6 +53,7 @@ class Deployment(Record):
     is_cramped: bool = False  # from `start_small`, until those that it replaces are gone
     has_yielded: bool = False  # whether it has given up workers to one that replaces it
     decisions: list[Decision] = field(default_factory=list)  # the latest changes of size
+    encoder: PoolTarget = field(default_factory=without_encoders)
 
     expert_rows: list[list[float]] = field(init=False, default_factory=list)  # the recent load, by layer and expert
     prefill_totals: PrefillTotals = field(init=False, default=PrefillTotals())  # of all its workers, as far as measured
@@ -82,6 +84,8 @@ class Deployment(Record):
         group_count = Target("groups", "groups", count, least, most, next_number=0, most=MAX_GROUPS)
         autoscaler: Literal["on", "off"] = "on" if config.autoscale.enabled else "off"
         deployment = cls(config, layout, attention, experts, prefill, group_count, {}, rank, autoscaler)
+        if layout.deployment.images:
+            deployment.encoder = new_target(Role.ENCODER, fewest=1)
         for placement in layout.placements:
             deployment.add_group(placement)
         for own in workers:
@@ -123,7 +127,7 @@ class Deployment(Record):
 
     @property
     def pool_targets(self) -> list[PoolTarget]:
-        return [self.attention, self.experts, *([self.prefill] if self.prefill.most else [])]
+        return [self.attention, self.experts, *(own for own in (self.prefill, self.encoder) if own.most)]
 
     @property
     def targets(self) -> list[Target]:
@@ -137,6 +141,7 @@ class Deployment(Record):
     def present_autoscale(self) -> AutoscaleConfig:
         """Its config's section, with the bounds that operators have set since."""
         attention, experts, prefill, groups = self.attention, self.experts, self.prefill, self.group_count
+        encoder = self.encoder
         standby = AutoscaleConfig(attention=AttentionBounds(standby=attention.standby))
         autoscale = overlay(self.config.autoscale, standby)
         if not autoscale.enabled:
@@ -145,6 +150,7 @@ class Deployment(Record):
             attention=AttentionBounds(min=attention.min, max=attention.max),
             experts=ExpertBounds(min=experts.min, max=experts.max) if experts.wanted else ExpertBounds(),
             prefill=PrefillBounds(min=prefill.min, max=prefill.max) if prefill.most else PrefillBounds(),
+            encoder=EncoderBounds(min=encoder.min, max=encoder.max) if encoder.most else EncoderBounds(),
             groups=GroupBounds(min=groups.min, max=groups.max),
         )
         return overlay(autoscale, bounds)
@@ -197,6 +203,7 @@ class Deployment(Record):
             attention=Pool(Role.ATTENTION, self.attention, []),
             experts=Pool(Role.EXPERT, self.experts, []),
             prefill=Pool(Role.PREFILL, self.prefill, []),
+            encoder=Pool(Role.ENCODER, self.encoder, []),
             placement=placement or Placement(0, without_holders),
             has_experts=self.is_colocated or placement is not None,
         )

@@ -110,6 +110,11 @@ class PoolTarget(Target):
     busy_s: float = field(init=False, default=0.0)  # the time that their workers have reported computing
 
 
+def without_encoders() -> PoolTarget:
+    """For a deployment that takes no images, as is any that was saved before there were encoder pools."""
+    return PoolTarget(Role.ENCODER, Role.ENCODER.key, wanted=0, min=0, max=0, next_number=0, most=0)
+
+
 @dataclass(eq=False)
 class Pool(Record):
     """The workers of one role in one group."""
@@ -137,7 +142,7 @@ class Pool(Record):
 
 @dataclass(eq=False)
 class Group(Record):
-    """An expert pool, the attention and prefill pools that are linked to it, and the placement of their experts."""
+    """An expert pool, the pools that work with it, and the placement of their experts."""
 
     number: int
     attention: Pool
@@ -146,6 +151,7 @@ class Group(Record):
     placement: Placement
     has_experts: bool = True  # from when a complete expert pool has loaded them, until all their holders are lost
     is_draining: bool = False  # it is forgotten once its workers are gone
+    encoder: Pool = field(default_factory=lambda: Pool(Role.ENCODER, without_encoders(), []))
 
     # Attention workers are not told a placement before it is saved, or a successor could drop copies that they use.
     is_placement_saved: bool = field(init=False, default=True)
@@ -154,11 +160,11 @@ class Group(Record):
 
     @property
     def pools(self) -> tuple[Pool, ...]:
-        return self.attention, self.experts, *([self.prefill] if self.prefill.target.most else [])
+        return self.attention, self.experts, *(own for own in (self.prefill, self.encoder) if own.target.most)
 
     @property
     def active_workers(self) -> list[Worker]:
-        return self.callers + self.experts.active
+        return self.callers + self.experts.active + self.encoder.active
 
     @property
     def callers(self) -> list[Worker]:
@@ -178,6 +184,10 @@ class Group(Record):
         ready = {worker.id for worker in self.experts.in_state(State.READY)}
         sharing = {worker.id for worker in self.experts.active if worker.has_share}
         return sharing == ready and self.placement.worker_ids <= ready
+
+    def encoder_addresses(self) -> dict[str, Address]:
+        """Return the encoder workers that take new images."""
+        return {worker.id: worker.address for worker in self.encoder.in_state(State.READY) if worker.address}
 
     def expert_addresses(self) -> dict[str, Address]:
         """Return the expert workers that attention workers should have links to."""

@@ -7,6 +7,7 @@ from typing import Any
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.api.anthropic.signatures import thoughts_in
 from moesaic.router.api.openai.choices import Json
+from moesaic.router.messages.content_parts import from_base64, image_part
 
 # Claude Code begins its system prompt with this line. It changes between requests, which would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:[^\n]*\n?")
@@ -50,7 +51,7 @@ class Conversation:
 
     def _add_user(self, blocks: list[tuple[str, Any]]) -> None:
         """Results come before the text, since templates expect them straight after their calls."""
-        texts = []
+        parts = []
         has_results = False
         for where, block in blocks:
             match block:
@@ -58,9 +59,9 @@ class Conversation:
                     self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _result(block, where)})
                     has_results = True
                 case _:
-                    texts.append(_text(block, where))
-        if texts or not has_results:
-            self.messages.append({"role": "user", "content": "\n".join(texts)})
+                    parts.append(_part(block, where))
+        if parts or not has_results:
+            self.messages.append({"role": "user", "content": parts})
 
     def _add_assistant(self, blocks: list[tuple[str, Any]]) -> None:
         texts = []
@@ -110,10 +111,22 @@ def _joined_text(content: Any, where: str) -> str:
     return "\n".join(_text(block, place) for place, block in _blocks(content, where))
 
 
-def _result(block: Json, where: str) -> str:
+def _result(block: Json, where: str) -> list[Json]:
     """Chat templates have no flag for a failed call, so the text says it."""
-    text = _joined_text(block.get("content"), f"{where}.content")
-    return f"Error: {text}" if block.get("is_error") or block.get("status") == "failed" else text
+    parts = [_part(own, place) for place, own in _blocks(block.get("content"), f"{where}.content")]
+    if block.get("is_error") or block.get("status") == "failed":
+        text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+        parts.insert(0, {"type": "text", "text": f"Error: {text}"})
+    return parts
+
+
+def _part(block: Any, where: str) -> Json:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return image_part(from_base64(data, f"{where}.source.data"))
+        case {"type": "image"}:
+            raise InvalidRequestError(f"{where}.source must be of type base64, with data: no URL or file is fetched")
+    return {"type": "text", "text": _text(block, where)}
 
 
 def _text(block: Any, where: str) -> str:
@@ -125,7 +138,7 @@ def _text(block: Any, where: str) -> str:
         case {"type": "search_result", "content": content}:
             return _lines(block.get("title"), block.get("source"), _joined_text(content, f"{where}.content"))
         case {"type": "image" | "document" as kind}:
-            raise InvalidRequestError(f"{where} is a block of type '{kind}', and only plain text is supported")
+            raise InvalidRequestError(f"{where} is a block of type '{kind}', and only plain text is supported there")
     raise InvalidRequestError(
         f"{where} lacks a field, or is a kind of block that is not supported there: {block!r:.120}"
     )

@@ -86,7 +86,7 @@ class Sampler:
     def _new_busy_s(self) -> dict[str, float]:
         workers = self._router.metrics.measured.status.workers
         before = self._busy_s
-        self._busy_s = {own.id: own.busy_s for own in workers if own.role == Role.EXPERT}
+        self._busy_s = {own.id: own.busy_s for own in workers if own.role in (Role.EXPERT, Role.ENCODER)}
         return {name: round(busy_s - before.get(name, busy_s), 3) for name, busy_s in self._busy_s.items()}
 
 

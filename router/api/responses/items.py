@@ -7,6 +7,7 @@ from typing import Any
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.api.responses.tools import CUSTOM_ARGUMENT, ToolName
+from moesaic.router.messages.content_parts import from_data_url, image_part
 
 # What hosted tools did in a conversation that began elsewhere. The assistant's messages say what came of it.
 _HOSTED_ITEMS = (
@@ -67,11 +68,11 @@ class _Conversation:
                 "in this API, calls and results are items of the types function_call and function_call_output", "input"
             )
         role = _string(item, "role")
-        content = _text(item.get("content"))
+        content = item.get("content")
         if role.strip().lower() == "assistant":
-            self._answer_without("content")["content"] = content
+            self._answer_without("content")["content"] = _text(content)
         else:
-            self.messages.append({"role": role, "content": content, "name": item.get("name")})
+            self.messages.append({"role": role, "content": _with_images(content), "name": item.get("name")})
 
     def _add_call(self, item: Json, arguments: Any) -> None:
         call_id = _string(item, "call_id")
@@ -87,7 +88,7 @@ class _Conversation:
                 " send the call too, or set previous_response_id",
                 "input",
             )
-        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(item.get("output"))})
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": _with_images(item.get("output"))})
 
     def _answer_without(self, *fields: str) -> Json:
         """The last message if it is the assistant's and has none of these fields yet, or else a new one."""
@@ -104,6 +105,19 @@ def _string(item: Json, field: str) -> str:
     return value
 
 
+def _with_images(content: Any) -> str | list[Json]:
+    return list(map(_chat_part, content)) if isinstance(content, list) else _text(content)
+
+
+def _chat_part(part: Any) -> Json:
+    match part:
+        case {"type": "input_image", "image_url": str(url) | {"url": str(url)}}:
+            return image_part(from_data_url(url, "the image_url of an input_image"))
+        case {"type": "input_image"}:
+            raise InvalidRequestError("an input_image needs a data: URL as its image_url: no file is fetched", "input")
+    return {"type": "text", "text": _text_of_part(part)}
+
+
 def _text(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
@@ -118,4 +132,6 @@ def _text_of_part(part: Any) -> str:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
-    raise InvalidRequestError(f"only text parts are supported, such as input_text, and not {part!r:.80}", "input")
+    raise InvalidRequestError(
+        f"only text parts are supported, and input_image from the user or a tool, and not {part!r:.80}", "input"
+    )

@@ -87,6 +87,7 @@ class FakeCluster:
         self.unreadable = set()  # the deployments that routers cannot load
         self.qps = 0
         self.busy_workers = 0  # how many expert workers the load would keep busy
+        self.busy_encoders = 0  # and how many encoder workers
         self.expert_rows = [[0]]
         self.violations = []
         self.steps = None  # (target, call), while they are recorded
@@ -227,7 +228,7 @@ class FakeCluster:
         shown = {own.pid for own in (*status.workers, *status.routers)}
         if shown != {host.pid for host in self.alive.values()} or any(own.is_frozen for own in self.alive.values()):
             return "a process is frozen, or the status shows other processes than there are"
-        ready = {own.id for own in status.workers if own.role != "expert" and own.state == "ready"}
+        ready = {own.id for own in status.workers if own.role in ("attention", "prefill") and own.state == "ready"}
         used = [own.in_service for own in routers]
         if set().union(*used) != ready or (len(ready) <= 64 and any(own != ready for own in used)):
             return "a router has the wrong workers"

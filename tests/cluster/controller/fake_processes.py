@@ -5,7 +5,12 @@ import contextlib
 import itertools
 import pickle
 
-from moesaic.cluster.controller.processes.interfaces import AttentionWorkerApi, ExpertWorkerApi, RouterApi
+from moesaic.cluster.controller.processes.interfaces import (
+    AttentionWorkerApi,
+    EncoderWorkerApi,
+    ExpertWorkerApi,
+    RouterApi,
+)
 from moesaic.cluster.controller.processes.waits import Changes, now_s
 from moesaic.protos.admin_pb2 import PrefillStatus, StatusReply, WorkerStatus
 from moesaic.protos.contracts.router_report import DeploymentReport, PortState, RouterInfo, RouterReport
@@ -205,6 +210,7 @@ class FakeAttentionWorker(_FakeWorker):
         super().__init__(host, settings)
         self.peers, self.placement = expert_workers, placement
         self.attention = attention
+        self.encoders = {}
         self._prefill, self._counted_s = PrefillStatus(), now_s()
         self.world.check_links(host, expert_workers)
         if expert_workers and not self.links:
@@ -222,6 +228,9 @@ class FakeAttentionWorker(_FakeWorker):
         self.world.check_links(self.host, expert_workers)
         self.world.check_loaded(self.host, expert_workers, placement)
         self.host.spawn(follow())
+
+    async def use_encoders(self, encoder_workers):
+        self.encoders = encoder_workers
 
     def _status(self):
         links = dict.fromkeys(self.links, "fake")
@@ -261,4 +270,21 @@ class FakeExpertWorker(_FakeWorker):
         return WorkerStatus(kernels=self.kernels, experts=len(self.loaded), busy_s=self._busy_s)
 
 
-FAKES = {RouterApi: FakeRouter, AttentionWorkerApi: FakeAttentionWorker, ExpertWorkerApi: FakeExpertWorker}
+class FakeEncoderWorker(_FakeWorker):
+    def __init__(self, host, settings, images):
+        super().__init__(host, settings)
+        self._busy_s, self._counted_s = 0, now_s()
+
+    def _status(self):
+        workers = max(len(self.world.running(FakeEncoderWorker)), 1)
+        self._busy_s += (now_s() - self._counted_s) * min(self.world.busy_encoders / workers, 1)
+        self._counted_s = now_s()
+        return WorkerStatus(kernels=self.kernels, busy_s=self._busy_s)
+
+
+FAKES = {
+    RouterApi: FakeRouter,
+    AttentionWorkerApi: FakeAttentionWorker,
+    ExpertWorkerApi: FakeExpertWorker,
+    EncoderWorkerApi: FakeEncoderWorker,
+}

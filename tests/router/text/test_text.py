@@ -116,7 +116,7 @@ def test_a_bos_that_the_tokenizer_config_asks_for_is_added_once(tmp_path, kind):
     assert tokenizer.encode("red").ids == [BOS, *tokenizer.encode("red", add_special_tokens=False).ids]
 
 
-def test_content_may_be_text_parts_or_null_but_not_an_image(scripted):
+def test_content_may_be_text_parts_or_null_but_not_an_image_s_url(scripted):
     cluster, parts = scripted(), [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None}]
     assert rendered(cluster, messages) == "<s>[user]one\ntwo</s>[assistant]</s>[assistant]"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
+from moesaic.workers.attention.images.inputs import HostImageRows, lagging_positions
 from moesaic.workers.attention.scheduling.step import Chunk, StepPlan
 from moesaic.workers.kernels.memory import upload
 from moesaic.workers.models.decoder import Batch, Stores
@@ -30,9 +31,10 @@ class HostBatch:
     sequence_ids: Indices
     wanted: Indices
     has_states: bool = False
+    images: HostImageRows | None = None  # if so, no recording can run it
 
     @classmethod
-    def of(cls, plan: StepPlan, tables: Indices, has_states: bool = False) -> Self:
+    def of(cls, plan: StepPlan, tables: Indices, has_states: bool = False, has_lags: bool = False) -> Self:
         """`tables` must already have the plan's updates."""
         fields = np.fromiter(chain.from_iterable(plan.chunks), np.int32, len(Chunk._fields) * len(plan.chunks))
         sequence_ids, first_positions, ends, first_logits, _ = fields.reshape(len(plan.chunks), -1).T.copy()
@@ -44,8 +46,9 @@ class HostBatch:
         slots = tables[:, sequence_ids.repeat(lengths), places] * BLOCK_TOKENS + offsets
         wanted = (positions >= first_logits.repeat(lengths)).nonzero()[0].astype(np.int32)
         states = _state_slots(plan, starts) if has_states else ()
-        tokens = np.array([np.asarray(plan.token_ids), positions, *slots, *states])
-        return cls(tokens, starts, sequence_ids, wanted, has_states)
+        lagging = [lagging_positions(plan, positions)] if has_lags else []
+        tokens = np.array([np.asarray(plan.token_ids), positions, *slots, *lagging, *states])
+        return cls(tokens, starts, sequence_ids, wanted, has_states, HostImageRows.of(plan))
 
     @classmethod
     def blank(cls, size: int, layout: CacheLayout) -> Self:
@@ -92,7 +95,8 @@ class HostBatch:
         arrays = self.tokens, self.starts, self.sequence_ids, self.wanted
         joined = upload(np.concatenate([array.ravel() for array in arrays]), stores.tables.device)
         tokens, starts, sequence_ids, wanted = joined.split_with_sizes([array.size for array in arrays])
-        return Batch.of(tokens.view(self.tokens.shape), starts, sequence_ids, wanted, stores)
+        images = self.images.to_device(joined.device) if self.images else None
+        return Batch.of(tokens.view(self.tokens.shape), starts, sequence_ids, wanted, stores, images)
 
     def _part(self, begin: int, end: int) -> "HostBatch":
         first = self.starts.searchsorted(begin, side="right") - 1
@@ -103,6 +107,7 @@ class HostBatch:
             sequence_ids=self.sequence_ids[first:last],
             wanted=self.wanted[(begin <= self.wanted) & (self.wanted < end)] - begin,
             has_states=self.has_states,
+            images=self.images.part(begin, end) if self.images else None,
         )
 
 

@@ -72,7 +72,8 @@ class ForwardRunner:
     def launch(self, plan: StepPlan, token_ids: Tensor | None = None) -> Callable[[], Tensor]:
         """Begin `run`, and return the rest of it. `token_ids`, on the device, replace the plan's own."""
         self.cache.update(plan)
-        batch = HostBatch.of(plan, self.cache.host_tables, self.decoder.spec.cache.has_states)
+        layout = self.decoder.spec.cache
+        batch = HostBatch.of(plan, self.cache.host_tables, layout.has_states, layout.has_lags)
         policy = self.micro_batches
         if sharing := self.sharing:  # its time depends on the siblings, so the policy learns nothing from it
             count = policy if isinstance(policy, int) else policy.choose(batch.size)
@@ -123,7 +124,7 @@ class ForwardRunner:
         return finish_marked
 
     def _launch_parts(self, batch: HostBatch, count: int, token_ids: Tensor | None) -> Callable[[], Tensor]:
-        if self._graphs and self._graphs.can_run(batch.size):
+        if self._graphs and self._graphs.can_run(batch.size) and not batch.images:
             return self._graphs.launch(batch, count, self.timeline, self._on_launch, token_ids)
         return partial(self._run_in_parts, batch, count)
 

@@ -56,7 +56,7 @@ class RecordedDecode:
         self._embedded, self._residual = allocate((2, most_rows, decoder.spec.width), torch.float32, device)
 
     def can_run(self, batch: HostBatch) -> bool:
-        return self._experts.can_record and batch.is_decode and batch.size <= self._most_rows
+        return self._experts.can_record and batch.is_decode and batch.size <= self._most_rows and not batch.images
 
     def forward(self, batch: HostBatch) -> Pass:
         """As `Decoder.forward`. The result lasts until the next call."""

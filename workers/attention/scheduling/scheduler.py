@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.attention.cache.manager import CacheManager, Hit
 from moesaic.workers.attention.cache.states import NO_STATE
+from moesaic.workers.attention.scheduling.prompt_images import ChunkImages
 from moesaic.workers.attention.scheduling.sequence import NOT_RUNNING, Sequence
 from moesaic.workers.attention.scheduling.step import TO_CHOOSE, Chunk, StepPlan
 from moesaic.workers.attention.scheduling.waiting_queue import WaitingQueue
@@ -37,7 +38,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # by id, which is below `max_running`
         self.waiting = WaitingQueue()
         self.fetching: set[Sequence] = set()  # they are neither running nor waiting, but count towards `max_running`
-        self.in_pool: set[Sequence] = set()  # those of them that wait for the prefill pool, and do not count
+        self.in_pool: set[Sequence] = set()  # those of them that wait for another pool, and do not count
         # Asked before each admission, with the sequence's keys. If it says yes, it must call `end_fetch` later.
         self.fetch_first: Callable[[Sequence, list[bytes], Hit], bool] = lambda *_: False
         # Asked before a preemption. It ends a fetch, which frees its blocks, and returns whether there was one.
@@ -53,6 +54,7 @@ class Scheduler:
         self._ending = 0  # sequences that got no such chunk since the last step made their last token
         self._promised: StepPlan | None = None  # if those chunks are to be all that it has
         self._filling: set[bytes] = set()  # the keys of the blocks that it completes
+        self._with_images: dict[int, Sequence] = {}  # of the running
         self._is_suspects_turn = False
 
     @property
@@ -75,6 +77,7 @@ class Scheduler:
         else:
             self._stop_running(sequence)
         self.waiting.close(sequence)
+        sequence.is_removed = True
 
     def end_fetch(self, sequence: Sequence) -> None:
         if sequence in self.fetching:
@@ -115,6 +118,7 @@ class Scheduler:
             return StepPlan()
         plan.table_updates = self.cache.take_updates()
         plan.states = self.cache.route_states(plan.chunks)
+        plan.images = self._images()
         self._plan = StepPlan()
         return plan
 
@@ -151,6 +155,7 @@ class Scheduler:
             unknown = array("i", [0]) * len(self._ahead)
             self._promised = StepPlan(list(self._ahead.values()), unknown, table_updates=self.cache.take_updates())
             self._promised.states = self.cache.route_states(self._promised.chunks)
+            self._promised.images = self._images()
         return self._promised
 
     def commit(self, chunk: Chunk, tokens: Iterable[int] = ()) -> Sequence:
@@ -194,6 +199,9 @@ class Scheduler:
         if not sequence or self._places_taken >= self._max_running:
             return False
         return self.cache.can_admit(self.cache.longest_hit(self._reusable_keys(sequence)), sequence.length)
+
+    def _images(self) -> dict[int, ChunkImages]:
+        return {own.id: ChunkImages(own.prompt.images, own.prompt.image_rows) for own in self._with_images.values()}
 
     def _suspects(self) -> list[Sequence]:
         return [sequence for sequence in self.running.values() if sequence.is_suspect]
@@ -284,6 +292,8 @@ class Scheduler:
         self.waiting.take(sequence)
         sequence.id = heapq.heappop(self._freed_ids) if self._freed_ids else len(self.running)
         self.running[sequence.id] = sequence
+        if sequence.prompt.images:
+            self._with_images[sequence.id] = sequence
         sequence.introduce(self._plan)
         # Recurrent states are worth a snapshot where another prompt has branched off, and where the next turn will.
         prompt_end = (sequence.prompt_length - UNSETTLED_TOKENS) // BLOCK_TOKENS
@@ -297,6 +307,7 @@ class Scheduler:
         self.cache.release(sequence.id)
         self._plan.sequences[sequence.id] = None
         del self.running[sequence.id]
+        self._with_images.pop(sequence.id, None)
         heapq.heappush(self._freed_ids, sequence.id)
         sequence.id = NOT_RUNNING
         sequence.computed = 0

@@ -36,8 +36,8 @@ class Sequence:
         self.awaits_mask = bool(prompt.grammar)
         self.draft: Draft | None = None  # for its next chunk. Its masks are only the grammar's.
         self.siblings = list(job.cached_at)  # the addresses of workers that may have its prefix
-        # These two are copies, since a part of the job would keep all of it in memory.
-        self.split: Split | None = copy.deepcopy(job.split) if job.split.helpers else None
+        # These two are copies, since a part of the job would keep all of it in memory. Helpers know nothing of images.
+        self.split: Split | None = copy.deepcopy(job.split) if job.split.helpers and not prompt.images else None
         self.prefill: PrefillOrder | None = copy.deepcopy(job.prefill) if job.prefill.address else None
         self.pooled_tokens = 0  # that the prefill pool has computed for it, which were in no cache
         self.fetches = 0  # of its prefix, since it last ran
@@ -49,6 +49,7 @@ class Sequence:
         scores_prompt = self.sampling.HasField("prompt_logprobs") and not job.skips_prompt_logprobs and not self.output
         self.next_logits = job.resumption.scored if scores_prompt else self.length - 1
         self.id = NOT_RUNNING  # among the running sequences; a later one may get the same
+        self.is_removed = False  # from its scheduler, for good
         self.computed = 0  # how many of its tokens are in the KV cache
         self.room = 0  # how many are known to have a place there
         self._block_keys: list[bytes] = []
@@ -76,7 +77,8 @@ class Sequence:
         """The key of each of its full blocks."""
         keys = self._block_keys = self._block_keys or list(self.prompt.block_keys)
         for start in range(len(keys) * BLOCK_TOKENS, self.length - BLOCK_TOKENS + 1, BLOCK_TOKENS):
-            keys.append(next_block_key(keys, self.tokens(start, start + BLOCK_TOKENS), self.prompt.cache_owner))
+            block = self.tokens(start, start + BLOCK_TOKENS)
+            keys.append(next_block_key(keys, block, self.prompt.cache_owner, self.prompt.image_roots))
         return keys
 
     def introduce(self, plan: StepPlan) -> None:

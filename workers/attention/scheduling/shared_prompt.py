@@ -4,9 +4,10 @@ import bisect
 from array import array
 from functools import cached_property
 
-from moesaic.protos.contracts.kv_blocks import cache_owner, extend_block_keys
+from moesaic.protos.contracts.kv_blocks import cache_owner, extend_block_keys, image_roots
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.worker_pb2 import Job
+from moesaic.workers.attention.scheduling.prompt_images import read_images
 from moesaic.workers.attention.scheduling.token_rules import TokenRules
 
 
@@ -15,6 +16,9 @@ class SharedPrompt:
 
     def __init__(self, job: Job, grammar: str = "") -> None:
         self.tokens = array("i", job.prompt)
+        self.images = read_images(job.images)
+        self.image_roots = image_roots(job.images)
+        self.image_rows: dict[bytes, bytearray] = {}  # by digest, while they are needed. It is replaced, never changed.
         self.grammar = grammar
         self.tenant = job.tenant
         self.cache_salt = job.cache_salt
@@ -30,7 +34,7 @@ class SharedPrompt:
 
     @cached_property
     def block_keys(self) -> list[bytes]:
-        return extend_block_keys([], self.tokens, self.cache_owner)
+        return extend_block_keys([], self.tokens, self.cache_owner, (image.message for image in self.images))
 
     @cached_property
     def logit_bias(self) -> tuple["array[int]", "array[float]"]:

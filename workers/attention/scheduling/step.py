@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 from moesaic.protos.errors import StrandedError
 from moesaic.protos.inference_pb2 import RoutedExperts, TokenLogprob
 from moesaic.workers.attention.cache.states import StateRoute
+from moesaic.workers.attention.scheduling.prompt_images import ChunkImages
 from moesaic.workers.attention.scheduling.shared_prompt import SharedPrompt
 
 TO_CHOOSE = -1  # in place of a token that is not known yet
@@ -60,6 +61,7 @@ class StepPlan:
     sequences: dict[int, NewSequence | None] = field(default_factory=dict)  # the ids that were taken, or given up
     table_updates: "array[int]" = field(default_factory=lambda: array("i"))  # as `CacheManager.take_updates` has them
     states: dict[int, StateRoute] = field(default_factory=dict)  # by sequence id, if the model has recurrent layers
+    images: dict[int, ChunkImages] = field(default_factory=dict)  # by sequence id, for those whose prompts have any
     preemptions: int = 0
     was_promised: bool = False  # whether its chunks are among those that `Scheduler.promise_next` gave a step ago
 

@@ -32,6 +32,7 @@ FAMILIES: dict[str, Callable[[ModelConfig], ModelSpec]] = {
     "gpt_oss": gpt_oss.describe,
     "granitemoe": granite.describe,
     "granitemoeshared": granite.describe,
+    "idefics3": llama.describe_idefics3,
     "kimi_k2": v3.describe_v3,
     "kimi_k25": relatives.describe_kimi_k25,
     "llama": llama.describe,

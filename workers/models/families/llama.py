@@ -1,14 +1,17 @@
-"""The dense families: Llama, and Qwen3, which adds a norm on each head."""
+"""The dense families: Llama, Qwen3, which adds a norm on each head, and Idefics3, which adds a vision tower."""
 
 from dataclasses import replace
 
 from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.config.values import Values
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, DenseWeights
 from moesaic.workers.models.layers.layer import LayerSpec
 from moesaic.workers.models.layers.mixers.grouped_attention import GroupedAttention
-from moesaic.workers.models.layers.model_spec import ModelSpec
+from moesaic.workers.models.layers.model_spec import ModelSpec, TensorNames, Vision
 from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
+
+_IDEFICS_TOWER = r"model\.((?:vision_model|connector)\..*)"
 
 
 class _BiasedMlp(DenseMlp):
@@ -25,6 +28,17 @@ def describe(config: ModelConfig) -> ModelSpec:
     mlp = (_BiasedMlp if config.flag("mlp_bias", False) else DenseMlp)(config.count("intermediate_size"))
     layer = LayerSpec(_attention(config), mlp, PreNorm(config.number("rms_norm_eps", 1e-6)))
     return config.model([layer] * config.depth, positions=2048)
+
+
+def describe_idefics3(config: ModelConfig) -> ModelSpec:
+    """SmolVLM is of this family too."""
+    Values(config.path, config.section("text_config")).require("model_type", "llama")
+    tower = Values(config.path, config.section("vision_config"))
+    patches = (tower.count("image_size", 224) // tower.count("patch_size", 32)) ** 2
+    tile_tokens = patches // config.count("scale_factor", 2) ** 2
+    vision = Vision(_IDEFICS_TOWER, config.count("image_token_id", 128_257, least=0), tile_tokens)
+    names = (TensorNames("model.text_model."),)
+    return replace(describe(config), unused_tensors=(_IDEFICS_TOWER,), names=names, vision=vision)
 
 
 def describe_qwen3(config: ModelConfig) -> ModelSpec:

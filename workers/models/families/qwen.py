@@ -5,15 +5,16 @@ from dataclasses import replace
 from moesaic.workers.kernels.formats import Routing
 from moesaic.workers.models.checkpoint.expert_storage import PlainExperts
 from moesaic.workers.models.config.model_config import ModelConfig
+from moesaic.workers.models.config.values import Values
 from moesaic.workers.models.layers.dense_mlp import DenseMlp, mlp_modules
 from moesaic.workers.models.layers.layer import FeedForwardSpec, LayerSpec
 from moesaic.workers.models.layers.mixers.grouped_attention import GroupedAttention
-from moesaic.workers.models.layers.model_spec import ModelSpec, TensorNames
+from moesaic.workers.models.layers.model_spec import ModelSpec, TensorNames, Vision
 from moesaic.workers.models.layers.moe import Moe
 from moesaic.workers.models.layers.residuals.pre_norm import PreNorm
 
 _UNUSED = (r".*\.shared_expert_gate\.weight",)  # transformers saves it even if the shared expert has no width
-VISION_TENSORS = r"(model\.)?visual\..*"
+VISION_TENSORS = r"(?:model\.)?(visual\..*)"
 NAMES_BESIDE_VISION = TensorNames("model.language_model."), TensorNames()
 
 
@@ -33,10 +34,29 @@ def describe_v3(config: ModelConfig) -> ModelSpec:
 
 
 def describe_v3_vision(config: ModelConfig) -> ModelSpec:
-    """The text part of Qwen3-VL. Its RoPE has three axes, but a token of text has one position on all of them."""
+    """Qwen3-VL, whose tower also gives rows to add after the first layers ("deepstack")."""
     parts = feed_forward_parts(config, None, normalizes=True, transposed=True)
     layers = _layers(config, _attention_v3(config, theta=500_000), [0] * config.depth, parts)
-    return config.model(layers, positions=128_000, unused_tensors=(VISION_TENSORS,), names=NAMES_BESIDE_VISION)
+    tower = Values(config.path, {"deepstack_visual_indexes": [8, 16, 24], **config.section("vision_config")})
+    deep_layers = len(tower.items("deepstack_visual_indexes"))
+    vision = grid_vision(config, layers, token_id=151_655, sections=[24, 20, 20])._replace(deep_layers=deep_layers)
+    return config.model(
+        layers, positions=128_000, unused_tensors=(VISION_TENSORS,), names=NAMES_BESIDE_VISION, vision=vision
+    )
+
+
+def grid_vision(config: ModelConfig, layers: list[LayerSpec], token_id: int, sections: list[int]) -> Vision:
+    """RoPE's pairs take the three axes in turn, until the sections of rows and of columns are used up.
+
+    `token_id` and `sections` are the family's defaults.
+    """
+    rope = Values(config.path, config.section("rope_scaling") or config.section("rope_parameters"))
+    sections = rope.items("mrope_section") or sections
+    if len(sections) < 3 or not all(type(own) is int for own in sections):
+        raise rope.wrong("mrope_section", sections, "three whole numbers")
+    pairs = max((own.dim // 2 for layer in layers if layer.mixer for own in layer.mixer.ropes), default=0)
+    axes = tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    return Vision(VISION_TENSORS, config.count("image_token_id", token_id, least=0), axes=axes)
 
 
 def gated_shared(config: ModelConfig) -> DenseMlp | None:

@@ -7,7 +7,13 @@ from moesaic.workers.models.checkpoint.layer_tensors import LayerTensors
 from moesaic.workers.models.checkpoint.stored_formats import Weight, pick
 from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.config.model_config import ModelConfig
-from moesaic.workers.models.families.qwen import NAMES_BESIDE_VISION, VISION_TENSORS, feed_forward_parts, gated_shared
+from moesaic.workers.models.families.qwen import (
+    NAMES_BESIDE_VISION,
+    VISION_TENSORS,
+    feed_forward_parts,
+    gated_shared,
+    grid_vision,
+)
 from moesaic.workers.models.layers.layer import LayerSpec
 from moesaic.workers.models.layers.mixers.recurrent import RecurrentInputs, RecurrentMixer, RecurrentStorage
 from moesaic.workers.models.layers.model_spec import ModelSpec, Prediction
@@ -23,8 +29,14 @@ def describe_next(config: ModelConfig) -> ModelSpec:
 
 def describe_v3_5(config: ModelConfig) -> ModelSpec:
     layers = _layers(config, _separate_inputs, normalizes=True)
+    has_tower = config.values["model_type"] == "qwen3_5_moe"
     return config.model(
-        layers, positions=32_768, unused_tensors=_UNUSED, prediction=_prediction(layers), names=NAMES_BESIDE_VISION
+        layers,
+        positions=32_768,
+        unused_tensors=_UNUSED,
+        prediction=_prediction(layers),
+        names=NAMES_BESIDE_VISION,
+        vision=grid_vision(config, layers, token_id=248_056, sections=[11, 11, 10]) if has_tower else None,
     )
 
 

@@ -94,6 +94,7 @@ class CacheLayout:
     places: tuple[tuple[Place, ...], ...] = ()  # for each layer
     shares_pool: bool = True
     has_states: bool = False
+    has_lags: bool = False  # whether RoPE's positions can lag behind the tokens' places, as they do after an image
 
     @classmethod
     def of(cls, layers: Sequence[Sequence[AnyCache]], keeps_every_token: bool = False) -> Self:
@@ -132,8 +133,8 @@ class CacheLayout:
 
     @property
     def token_fields(self) -> int:
-        """The numbers that a batch has for each token: its id, its position, its slots, and three for any states."""
-        return 2 + len(self.groups) + (3 if self.has_states else 0)
+        """The numbers that a batch has for each token: id, position, slots, any lagging position, and any states."""
+        return 2 + len(self.groups) + (1 if self.has_lags else 0) + (3 if self.has_states else 0)
 
     def block_bytes(self, element_bytes: int) -> list[int]:
         """For each pool, without the padding that a kernel set may add."""

@@ -1,6 +1,7 @@
 """A whole model: its embedding, its layers and its head."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -42,6 +43,20 @@ class Prediction(NamedTuple):
     joining: str
 
 
+class Vision(NamedTuple):
+    """How a model takes images. Its vision tower makes rows, which replace the embeddings of placeholders."""
+
+    tensors: str  # a regular expression for the tower's tensors, whose one group is a tensor's name within the tower
+    token_id: int  # of the placeholder
+    tile_tokens: int = 0  # if it cuts an image into tiles, and else the image's tokens form a grid
+    axes: tuple[int, ...] = ()  # of a grid: whether each of RoPE's pairs goes by its start (0), a row (1) or a column
+    deep_layers: int = 0  # after each of so many first layers, a further row is added to each of an image's tokens
+
+    def name_in_tower(self, name: str) -> str | None:
+        match = re.fullmatch(self.tensors, name)
+        return match[1] if match else None
+
+
 @dataclass(frozen=True)
 class ModelWeights:
     """Where all of a model's weights lie in a checkpoint."""
@@ -81,6 +96,7 @@ class ModelSpec:
     keeps_every_token: bool = False  # in the cache, even in layers with a window
     drafting: "ModelSpec | None" = None  # for reckoning memory: the model whose cache lies in the first pool too
     names: tuple[TensorNames, ...] = (TensorNames(),)  # the first is the published form
+    vision: Vision | None = None
 
     def __post_init__(self) -> None:
         if not any(isinstance(own, CacheSpec) for mixer in self.mixers for own in mixer.caches):
@@ -107,6 +123,7 @@ class ModelSpec:
     def cache(self) -> CacheLayout:
         caches = [layer.mixer.caches if layer.mixer else () for layer in self.layers]
         layout = CacheLayout.of(caches, self.keeps_every_token)
+        layout = replace(layout, has_lags=bool(self.vision and self.vision.axes))
         first, *others = layout.pools
         return replace(layout, pools=(first + self.drafting.cache.pools[0], *others)) if self.drafting else layout
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from moesaic.protos.errors import CheckpointError
 
@@ -79,6 +79,22 @@ class Rope:
         if yarn.truncates:
             low, high = math.floor(low), math.ceil(high)
         return max(low, 0), min(high, self.dim - 1)
+
+
+class RotaryPositions(NamedTuple):
+    """The positions that RoPE goes by in a model with grids of image tokens (M-RoPE). `Paging.derived` holds them."""
+
+    positions: "Tensor"  # [T]
+    by_column: "Tensor | None" = None  # [T, R], for each column of RoPE's table, if the pass has tokens of an image
+
+    def select(self, table: "Tensor") -> "tuple[Tensor, Tensor]":
+        """A table of rotations, and each token's row in it. Values are only copied, so text keeps its bits."""
+        import torch
+
+        if self.by_column is None:
+            return table, self.positions
+        counting = torch.arange(len(self.positions), dtype=torch.int32, device=table.device)
+        return table.gather(0, self.by_column), counting
 
 
 NO_ROPE = Rope(2, 1.0, slowing=Slowing((math.inf,)))  # every angle is 0

@@ -37,13 +37,14 @@ function formerWorkers({ workers, losses }, { sequences, busy_s }) {
   const present = new Set(workers.map(({ id }) => id)), lost = new Set(losses.map(({ process }) => process));
   return Object.entries({ attention: sequences, expert: busy_s }).flatMap(([role, loads]) =>
     Object.keys(loads ?? {}).filter((id) => !present.has(id))
-      .map((id) => ({ id, role: id.startsWith("prefill-") ? "prefill" : role, state: lost.has(id) ? "lost" : "removed", isGone: true })));
+      .map((id) => ({ id, role: id.match(/^(prefill|encoder)-/)?.[1] ?? role, state: lost.has(id) ? "lost" : "removed", isGone: true })));
 }
 
 function showWorkers(now, view, lately) {
   const loads = new Map(Object.entries(now.loads));
   const ofLoad = (cell) => ({ id }) => (loads.has(id) ? cell(loads.get(id)) : null);
   const busy = (id) => (bin) => Math.min(rate(bin, bin.busy_s?.[id]), 1);
+  const goesByTime = (role) => ["expert", "encoder"].includes(role);
   const sequences = (id) => (bin) => mean(bin, bin.sequences?.[id]);
   const most = Math.max(1, ...view.bins.map((bin) => mean(bin, Math.max(0, ...Object.values(bin.sequences ?? {})))));
   const holds = (own) => [
@@ -54,11 +55,11 @@ function showWorkers(now, view, lately) {
     ["deployment", (own) => (now.deployments.length > 1 ? own.deployment : null)],
     ["group", (own) => own.group],
     ["state", (own) => [badge(own.suspect ? `${own.state}, suspect` : own.state), element("small", "faint source", own.activity ?? "")]],
-    ["load over time", ({ id, role }) => (role === "expert" ? sparkline(view, busy(id), 1, "teal") : sparkline(view, sequences(id), most))],
+    ["load over time", ({ id, role }) => (goesByTime(role) ? sparkline(view, busy(id), 1, "teal") : sparkline(view, sequences(id), most))],
     ["running", ofLoad((load) => whole(load.running)), "number"],
     ["waiting", ofLoad((load) => colored(load.waiting ? "warn" : "", whole(load.waiting))), "number"],
     ["KV cache", ofLoad((load) => meter(load.kv_cache_usage)), "number"],
-    ["busy", ({ id, role, isGone }) => (role === "expert" && !isGone ? meter(busy(id)(lately) || 0, "teal") : null), "number"],
+    ["busy", ({ id, role, isGone }) => (goesByTime(role) && !isGone ? meter(busy(id)(lately) || 0, "teal") : null), "number"],
     ["GPU busy", ({ gpu }) => (gpu?.utilization === undefined ? null : meter(gpu.utilization)), "number"],
     ["GPU memory", ({ gpu }) => gpu && meter(gpu.memory_used_bytes / gpu.memory_total_bytes), "number"],
     ["holds", holds],

@@ -15,7 +15,7 @@ from moesaic.workers.models.checkpoint.weight_map import Projection
 from moesaic.workers.models.layers.cache_spec import CacheSpec
 from moesaic.workers.models.layers.layer import AttendPart, Cache, Costs
 from moesaic.workers.models.layers.norm import Norm
-from moesaic.workers.models.layers.rope import Rope
+from moesaic.workers.models.layers.rope import Rope, RotaryPositions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -182,7 +182,11 @@ class _GroupedMixer:
         qkv = kernels.linear(rows, self._qkv)
         if self._norms or spec.clip:
             kernels.norm_heads(qkv, self._heads, self._norms, spec.norm_eps, spec.clip)
-        queries = kernels.rope(qkv, self._heads, self._rotations, paging, cache)
+        rotations, turning = self._rotations, paging
+        if rotary := paging.derived.get(RotaryPositions):
+            rotations, positions = rotary.select(rotations)
+            turning = replace(paging, positions=positions)
+        queries = kernels.rope(qkv, self._heads, rotations, turning, cache)
 
         def attend(part: int, parts: int) -> Tensor:
             if parts == 1:

@@ -85,6 +85,10 @@ class ResidualStream:
         self._pending = None
         return self._kernels.add_norm(self.residual, result, scale, weight, eps)
 
+    def add_to(self, tokens: Tensor, rows: Tensor) -> None:
+        """Add a row to each of these tokens, which are all different. The others keep their bits."""
+        self.residual[tokens] += rows
+
     def keep(self, tokens: Tensor) -> None:
         self.residual = self.residual[tokens]
 

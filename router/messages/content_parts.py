@@ -1,0 +1,67 @@
+"""A message's content as a list of parts, as in OpenAI's API: texts, and images that are sent inline."""
+
+import binascii
+from collections.abc import Iterable, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.inference_pb2 import Image
+
+# Some encoders break lines, leave the padding out, or use the alphabet for URLs.
+_TO_PLAIN_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
+
+
+def join_parts(parts: Iterable[Any]) -> tuple[str, list[Image]]:
+    """The content's text, and its images with their places in it. A line break joins two texts in a row."""
+    pieces = []
+    images = []
+    length = 0
+    follows_text = False
+    for part in parts:
+        match part:
+            case {"type": "text", "text": str(text)}:
+                pieces.append(f"\n{text}" if follows_text else text)
+                length += len(pieces[-1])
+                follows_text = True
+            case _:
+                images.append(Image(data=_image_bytes(part), position=length))
+                follows_text = False
+    return "".join(pieces), images
+
+
+def image_part(data: bytes) -> dict[str, Any]:
+    return {"type": "image", "image": data}
+
+
+def from_data_url(url: str, where: str) -> bytes:
+    """The MIME type is ignored, since the file's own bytes say what it is. Errors name the field as `where`."""
+    header, comma, text = url.strip().partition(",")
+    if not header.lower().startswith("data:"):
+        raise InvalidRequestError(
+            f"{where} is {url!r:.60}, but no URL or path is fetched: send the image as data:image/png;base64,..."
+        )
+    if not (comma and header.strip().lower().endswith("base64")):
+        raise InvalidRequestError(f"{where} must have the form data:image/png;base64,..., and begins {url!r:.40}")
+    return from_base64(unquote(text), where)
+
+
+def from_base64(text: str, where: str) -> bytes:
+    plain = text.encode(errors="replace").translate(*_TO_PLAIN_BASE64).rstrip(b"=")
+    try:
+        return binascii.a2b_base64(plain + b"=" * (-len(plain) % 4), strict_mode=True)
+    except binascii.Error as error:
+        raise InvalidRequestError(f"{where} is not valid base64 ({error}), and begins {text!r:.40}") from None
+
+
+def _image_bytes(part: Any) -> bytes:
+    match part:
+        case {"type": "image", "image": bytes() | bytearray() | memoryview() as data}:
+            return bytes(data)
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return from_data_url(url, "image_url")
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    raise InvalidRequestError(
+        "content parts must be {'type': 'text', 'text': ...} or {'type': 'image_url', 'image_url': {'url': ...}},"
+        f" and one of type '{kind!s:.80}' is neither"
+    )

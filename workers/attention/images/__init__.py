@@ -1,0 +1,1 @@
+"""What images add to a step's batch."""

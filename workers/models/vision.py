@@ -1,0 +1,72 @@
+"""What a checkpoint's small files say about its images. It imports neither torch nor transformers."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from moesaic.protos.contracts.checkpoint_files import read_json
+from moesaic.protos.contracts.images import ImageSettings
+from moesaic.protos.errors import CheckpointError
+from moesaic.workers.models.checkpoint.index import FLOATS, Extent
+from moesaic.workers.models.config.values import Values
+from moesaic.workers.models.model import Model
+
+_NOT_ARGUMENTS = ("image_processor_type", "processor_class")
+
+
+def tower_tensors(model: Model) -> dict[str, Extent]:
+    """The vision tower's tensors, by their names within it. Raises `CheckpointError` if it cannot be loaded."""
+    if not (vision := model.spec.vision):
+        raise CheckpointError("its family has no vision tower that is supported")
+    if vision.deep_layers >= model.spec.depth:
+        raise CheckpointError("its config.json has as many deepstack_visual_indexes as layers, which is not supported")
+    assert model.matrices
+    tensors = {own: extent for extent in model.matrices.checkpoint if (own := vision.name_in_tower(extent.name))}
+    if not tensors:
+        raise CheckpointError("its checkpoint has no vision tower")
+    if quantized := [extent.name for extent in tensors.values() if extent.dtype not in FLOATS]:
+        raise CheckpointError(f"its vision tower is quantized ({min(quantized)}), which is not supported")
+    return tensors
+
+
+def image_settings(model: Model, most_tokens: int) -> ImageSettings:
+    """With a processor that scales each image down to `most_tokens`. Raises `CheckpointError` if there can be none."""
+    tower_tensors(model)
+    vision = model.spec.vision
+    assert vision
+    processor = _read_processor(model.folder)
+    processor.require("do_resize", True)
+    if vision.tile_tokens:
+        return ImageSettings(
+            "tiles", _fewer_tiles(processor, most_tokens // vision.tile_tokens), vision.token_id, vision.tile_tokens
+        )
+    return ImageSettings("grid", _smaller_grid(processor, most_tokens), vision.token_id)
+
+
+def _read_processor(folder: Path) -> Values:
+    """transformers has two places for the settings, and prefers the first."""
+    path = folder / "processor_config.json"
+    values = read_json(path).get("image_processor") if path.exists() else None
+    if not isinstance(values, dict):
+        if not (path := folder / "preprocessor_config.json").exists():
+            raise CheckpointError(f"its folder has no {path.name}")
+        values = read_json(path)
+    return Values(path, {key: value for key, value in values.items() if key not in _NOT_ARGUMENTS})
+
+
+def _smaller_grid(processor: Values, most_tokens: int) -> dict[str, Any]:
+    """Qwen's processor calls its bounds on the pixels "edges", and has older names for both."""
+    size = Values(processor.path, processor.section("size"))
+    token_pixels = (processor.count("patch_size", 14) * processor.count("merge_size", 2)) ** 2
+    most = min(processor.count("max_pixels", size.count("longest_edge", 28 * 28 * 1280)), most_tokens * token_pixels)
+    least = min(processor.count("min_pixels", size.count("shortest_edge", 56 * 56)), most)
+    others = {key: value for key, value in processor.values.items() if key not in ("min_pixels", "max_pixels")}
+    return others | {"size": {"shortest_edge": least, "longest_edge": most}}
+
+
+def _fewer_tiles(processor: Values, most_tiles: int) -> dict[str, Any]:
+    """An image has a square of tiles at most, and one more for the whole. The defaults are the processor's own."""
+    tile_side = Values(processor.path, processor.section("max_image_size")).count("longest_edge", 364)
+    side = Values(processor.path, processor.section("size")).count("longest_edge", 4 * 364)
+    tiles_across = min(math.ceil(side / tile_side), math.isqrt(max(most_tiles - 1, 1)))
+    return processor.values | {"size": {"longest_edge": tiles_across * tile_side}}

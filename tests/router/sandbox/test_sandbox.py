@@ -88,11 +88,12 @@ def test_tenants_take_turns(in_sandbox):
     async def test(run):
         order = []
 
-        async def one(tenant):
-            await run(sandboxed.pid, tenant=tenant)
+        async def one(tenant, seconds=0):
+            await run(sandboxed.sleep, seconds, tenant=tenant)
             order.append(tenant)
 
-        await asyncio.gather(*map(one, ["flood"] * 20 + ["other"]))
+        # A first task that is answered at once would end before the others have joined the queue.
+        await asyncio.gather(one("flood", 0.3), *map(one, ["flood"] * 19 + ["other"]))
         assert order.index("other") == 1
 
     in_sandbox(test)

@@ -61,8 +61,8 @@ inline Floats add_scaled(Floats exact, Floats column_scales, float row_scale, Fl
 
 // Adds a block to kRows rows' totals. `operands(word, step, v)` gives the levels. It prefetches once for each word.
 template <int kBits, int kRows, class Operands, class Prefetch>
-inline void add_integer_block(const Product& product, int row, const PanelBlock& block, float* totals, Operands operands,
-                              Prefetch& prefetch) {
+__attribute__((always_inline)) inline void add_integer_block(const Product& product, int row, const PanelBlock& block,
+                                                             float* totals, Operands operands, Prefetch& prefetch) {
   using D = Dot<kBits>;
   const Word* rows[kRows];
   Floats sums[kRows][kPanelVectors];  // their bits are integers
@@ -70,6 +70,9 @@ inline void add_integer_block(const Product& product, int row, const PanelBlock&
   MOESAIC_UNROLL
   for (int r = 0; r < kRows; ++r) {
     rows[r] = static_cast<const Word*>(product.rows[row + r]) + block.index * block.words * kSteps<kBits>;
+    // A chunk's rows outgrow the L1 cache, and the processor cannot follow so many. So this asks for their next block.
+    __builtin_prefetch(rows[r] + block.words * kSteps<kBits>);
+    if constexpr (kBits == 8) __builtin_prefetch(rows[r] + block.words * kSteps<kBits> + kLineBytes / sizeof(Word));
     MOESAIC_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) sums[r][v] = Floats{}, carried[r][v] = Integers{};
   }

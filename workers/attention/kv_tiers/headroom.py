@@ -4,7 +4,9 @@ A CPU's KV cache gets its pages only as it fills. On a virtual machine whose hos
 touch of a page can take several times as long as fetching what goes into it.
 """
 
+import math
 import threading
+import time
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -16,6 +18,7 @@ from moesaic.workers.kernels.memory import populate
 READY_TOKENS = 8192
 _MOST_READY_BYTES = 512 << 20
 _BLOCKS_AT_ONCE = 16
+QUIET_S = 1.0  # a worker that has just handed its streams over is still busy sending their contexts
 
 
 class Headroom:
@@ -26,34 +29,39 @@ class Headroom:
         self._rows = [row for tensor in tensors for row in tensor]
         self._pool = pool
         self._blocks = min(blocks_for(READY_TOKENS), _MOST_READY_BYTES // sum(row[0].nbytes for row in self._rows))
-        self._is_idle = True
-        self._is_closed = False
+        self._busy_s = -math.inf  # when it last had work, or infinity while it has some
+        self._is_closed = threading.Event()
         self._has_work = threading.Event()
         self._has_work.set()
         self._thread = threading.Thread(target=self._run, name="ready blocks", daemon=True)
         self._thread.start()
 
     def note_step(self, is_idle: bool) -> None:
-        self._is_idle = is_idle
+        self._busy_s = min(self._busy_s, time.monotonic()) if is_idle else math.inf
         if is_idle:
             self._has_work.set()
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed.set()
         self._has_work.set()
         self._thread.join()
+
+    @property
+    def _is_quiet(self) -> bool:
+        return time.monotonic() >= self._busy_s + QUIET_S
 
     def _run(self) -> None:
         uses = self._pool.uses
         used = ready = 0  # a pool gives out new blocks in order
-        while not self._is_closed:
+        while not self._is_closed.is_set():
             self._has_work.wait()
             self._has_work.clear()
+            self._is_closed.wait(0 if self._is_quiet else QUIET_S)
             while used < len(uses) and uses[used]:
                 used += 1
             ready = max(ready, used)
             end = min(used + self._blocks, len(uses))
-            while ready < end and self._is_idle and not self._is_closed:
+            while ready < end and self._is_quiet and not self._is_closed.is_set():
                 start, ready = ready, min(ready + _BLOCKS_AT_ONCE, end)
                 for row in self._rows:
                     populate(row[start:ready])

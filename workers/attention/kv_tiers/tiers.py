@@ -44,6 +44,7 @@ class KvTiers:
         post: Callable[[Callable[[], None]], None],
     ) -> None:
         """`identity` has all that decides a block's bits, apart from its tenant and its tokens."""
+        self._scheduler = scheduler
         self._cache = cache = scheduler.cache
         self.memory = memory = BlockMemory(tensors, cache.pools)
         shapes = [[(len(tensor), tensor.shape[2]) for tensor in own] for own in tensors]
@@ -75,7 +76,7 @@ class KvTiers:
     def after_step(self, tokens: int, seconds: float) -> None:
         self._fetcher.note_step(tokens, seconds)
         if self._headroom:
-            self._headroom.note_step(is_idle=not tokens)
+            self._headroom.note_step(is_idle=self._scheduler.is_empty)
         if self._savers and (items := self._cache.take_used_items()):
             for saver in self._savers.values():
                 saver.save(items)

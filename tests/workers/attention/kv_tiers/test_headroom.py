@@ -22,6 +22,7 @@ def blocks_with_pages(row):
 
 def test_an_idle_worker_gets_the_pages_of_the_next_blocks_and_changes_none(monkeypatch):
     monkeypatch.setattr(headroom, "READY_TOKENS", 40 * 16)
+    monkeypatch.setattr(headroom, "QUIET_S", 0.01)
     memory = mmap.mmap(-1, 2 * 100 * mmap.PAGESIZE, mmap.MAP_PRIVATE)
     memory.madvise(mmap.MADV_NOHUGEPAGE)
     try:
@@ -34,6 +35,7 @@ def test_an_idle_worker_gets_the_pages_of_the_next_blocks_and_changes_none(monke
     with contextlib.closing(headroom.Headroom([tensor], pool)) as ready:
         wait_for(lambda: list(map(blocks_with_pages, tensor)) == [40, 40])
         pool.allocate(25)
+        ready.note_step(is_idle=False)
         ready.note_step(is_idle=True)
         wait_for(lambda: list(map(blocks_with_pages, tensor)) == [65, 65])
     assert tensor[:, :3].eq(7).all()

@@ -34,7 +34,6 @@ class _Origin:
 
     session: Session
     job_id: int
-    request_id: str
     arrived_s: float | None  # None once its admission has been reported
 
 
@@ -177,7 +176,7 @@ class Engine:
         prompt = SharedPrompt(first, session.last_grammar if first.has_last_grammar or first.grammar else "")
         arrived_s = time.monotonic()
         for job in (first, *first.siblings):
-            origin = _Origin(session, job.id, job.request_id, arrived_s)
+            origin = _Origin(session, job.id, arrived_s)
             self._inbox.put(functools.partial(self._start, Sequence(job, arrived_s, prompt), origin))
 
     def _loop(self) -> None:
@@ -255,12 +254,12 @@ class Engine:
     def _drop(self, session: Session, job_ids: Iterable[int], outcome: str = "cancelled") -> None:
         for job_id in filter(session.sequences.__contains__, job_ids):  # a cancel may cross the job's last report
             sequence = session.sequences.pop(job_id)
-            request_id = self._origins.pop(sequence).request_id
-            made = len(sequence.output)
+            del self._origins[sequence]
+            fields = {"request_id": sequence.request_id, "choice": sequence.choice}
             self._scheduler.remove(sequence)
             self._masks.forget(sequence)
             session.at_work.discard(job_id)
-            log_event(logger, "job ended", request_id=request_id, choice=sequence.choice, outcome=outcome, tokens=made)
+            log_event(logger, "job ended", **fields, outcome=outcome, tokens=len(sequence.output))
 
     def _step(self) -> None:
         plan = self._scheduler.plan()
@@ -278,7 +277,7 @@ class Engine:
         for sequence in awaiting:
             origin = self._origins[sequence]
             assert origin.session.grammars
-            self._masks.start(sequence, origin.session.grammars, (origin.session, origin.request_id))
+            self._masks.start(sequence, origin.session.grammars, (origin.session, sequence.request_id))
         step_s = self._run(plan, reports) if plan.chunks else 0.0
         self.load = self._measure_load()
         for report in reports.values():

@@ -40,11 +40,8 @@ class LongPrompts:
         if Role.is_prefill_id(settings.id):
             self.server = PrefillServer(engine, scheduler.cache, tiers, heartbeat_interval_s(settings.peer_timeout_s))
         elif attention.prefill_min_tokens:
-            self.orders = orders = PrefillOrders(scheduler, tiers, settings, attention.prefill_min_tokens, engine.post)
-            from_tiers = scheduler.fetch_first
-            scheduler.fetch_first = lambda *asked: from_tiers(*asked) or orders.takes(*asked)
-            abandon_in_tiers = scheduler.abandon_fetch
-            scheduler.abandon_fetch = lambda: orders.abandon() or abandon_in_tiers()
+            self.orders = PrefillOrders(scheduler, tiers, settings, attention.prefill_min_tokens, engine.post)
+            scheduler.fetchers.append(self.orders)
 
     def before_step(self) -> None:
         if self._host:

@@ -76,7 +76,7 @@ class PrefillOrders:
         self._parked: list[sequences.Sequence] = []  # until an order has ended
 
     def takes(self, sequence: sequences.Sequence, keys: list[bytes], hit: Hit) -> bool:
-        """As `Scheduler.fetch_first`. It asks for a prefix at whose end the other worker keeps windows and states."""
+        """As `Fetching.takes`. It asks for a prefix at whose end the other worker keeps windows and states."""
         if not sequence.prefill or sequence.next_logits + 1 - hit.length * BLOCK_TOKENS < self._least_tokens:
             return False
         keys = keys[: max(sequence.length - UNSETTLED_TOKENS, 0) // BLOCK_TOKENS]
@@ -93,7 +93,7 @@ class PrefillOrders:
         return True
 
     def abandon(self) -> bool:
-        """As `Scheduler.abandon_fetch`. Its sequences order the rest of their prompt once there is room again."""
+        """As `Fetching.abandon`. Its sequences order the rest of their prompt once there is room again."""
         if youngest := next(reversed(self._waiters), None):
             self._finish(youngest, may_order_again=True)
         return bool(youngest)

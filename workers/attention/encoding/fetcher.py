@@ -56,8 +56,7 @@ class ImageFetcher:
         self._most_tokens = most_tokens
         self._holds: dict[SharedPrompt, _Hold] = {}
         self._parked: list[Sequence] = []  # until there is room
-        others = scheduler.fetch_first
-        scheduler.fetch_first = lambda sequence, keys, hit: others(sequence, keys, hit) or self._takes(sequence, hit)
+        scheduler.fetchers.append(self)
 
     def after_step(self) -> None:
         """Free the rows that are no longer needed. After a preemption, a sequence asks for them again."""
@@ -72,7 +71,12 @@ class ImageFetcher:
         for hold in self._holds.values():
             hold.cancelled.set()
 
-    def _takes(self, sequence: Sequence, hit: Hit) -> bool:
+    def abandon(self) -> bool:
+        """As `Fetching.abandon`. Its sequences hold no blocks."""
+        return False
+
+    def takes(self, sequence: Sequence, keys: list[bytes], hit: Hit) -> bool:
+        """As `Fetching.takes`."""
         prompt = sequence.prompt
         needed = [image for image in prompt.images if image.end > hit.length * BLOCK_TOKENS]
         if not needed:

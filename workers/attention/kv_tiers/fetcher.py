@@ -44,7 +44,7 @@ class Fetcher:
             self._token_s += _SMOOTHING * (seconds / tokens - self._token_s)
 
     def takes(self, sequence: sequences.Sequence, keys: list[bytes], hit: Hit) -> bool:
-        """As `Scheduler.fetch_first`."""
+        """As `Fetching.takes`."""
         if hit.length == len(keys) or sequence.fetches >= _MOST_FETCHES or not (self._stores or sequence.siblings):
             return False
         sequence.fetches += 1
@@ -70,7 +70,7 @@ class Fetcher:
         return True
 
     def abandon(self) -> bool:
-        """As `Scheduler.abandon_fetch`."""
+        """As `Fetching.abandon`."""
         if youngest := next(reversed(self._waiters), None):
             self._finish(youngest)
         return bool(youngest)

@@ -68,8 +68,7 @@ class KvTiers:
         )
         self._headroom = Headroom(tensors[0], cache.pools[0]) if settings.may_fetch and memory.device == CPU else None
         self.lender = Lender(LocalSource([memory, *stores.values()], cache.layout), memory, namespace)
-        scheduler.fetch_first = self._fetcher.takes
-        scheduler.abandon_fetch = self._fetcher.abandon
+        scheduler.fetchers.append(self._fetcher)
         if stores:
             cache.note_used_items()
 

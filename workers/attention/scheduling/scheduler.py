@@ -4,6 +4,7 @@ import heapq
 import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS, blocks_for
 from moesaic.workers.attention.cache.manager import CacheManager, Hit
@@ -19,6 +20,16 @@ _SCORED_TOKEN_COST = 3
 _MAX_ADMITTED_BLOCKS = 1 << 15
 # The last tokens of a chat's prompt open the answer, and many templates write them differently in the next turn.
 UNSETTLED_TOKENS = 8
+
+
+class Fetching(Protocol):
+    """Something that may set a sequence aside before it is admitted, to get a part of what it needs from elsewhere."""
+
+    def takes(self, sequence: Sequence, keys: list[bytes], hit: Hit) -> bool:
+        """Whether it does so. It must then call `Scheduler.end_fetch` later."""
+
+    def abandon(self) -> bool:
+        """Asked before a preemption. It ends a fetch that holds blocks, and returns whether there was one."""
 
 
 class Scheduler:
@@ -39,10 +50,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.fetching: set[Sequence] = set()  # they are neither running nor waiting, but count towards `max_running`
         self.in_pool: set[Sequence] = set()  # those of them that wait for another pool, and do not count
-        # Asked before each admission, with the sequence's keys. If it says yes, it must call `end_fetch` later.
-        self.fetch_first: Callable[[Sequence, list[bytes], Hit], bool] = lambda *_: False
-        # Asked before a preemption. It ends a fetch, which frees its blocks, and returns whether there was one.
-        self.abandon_fetch: Callable[[], bool] = lambda: False
+        self.fetchers: list[Fetching] = []  # asked in this order before each admission
         # Asked for a sequence that siblings may share: where its chunk should end, at the latest.
         self.limit_chunk: Callable[[Sequence], int] = lambda sequence: sequence.length
         self.may_promise = True
@@ -246,7 +254,7 @@ class Scheduler:
                 sequence.room = self.cache.allocate(sequence.id, sequence.length, sequence.computed + 1)
                 if sequence.room > sequence.computed:
                     break
-                if self.abandon_fetch():
+                if any(fetcher.abandon() for fetcher in reversed(self.fetchers)):
                     continue
                 youngest = next(reversed(self.running.values()))
                 self._stop_running(youngest)
@@ -274,7 +282,7 @@ class Scheduler:
                 postponed.append(sequence)
             elif not self.cache.can_admit(hit, sequence.length):
                 return
-            elif self.fetch_first(sequence, keys, hit):
+            elif any(fetcher.takes(sequence, keys, hit) for fetcher in self.fetchers):
                 self.waiting.take(sequence)
                 self.fetching.add(sequence)
             else:

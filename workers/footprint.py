@@ -159,9 +159,11 @@ def dense_budget(weights: WeightSizes, free_bytes: int, wanted_bytes: int = 0) -
     return max(int(_DRAM_TIER_FRACTION * (free_bytes - wanted_bytes)), weights.least_dense_bytes)
 
 
-def dense_dram_budget(dram_bytes: int | None, least_expert_bytes: int, spare_bytes: int) -> int:
-    """The host memory for a GPU's streamed layers. If the worker has a budget for its experts, they share that."""
-    return int(_DRAM_TIER_FRACTION * spare_bytes) if dram_bytes is None else max(dram_bytes - least_expert_bytes, 0)
+def dense_dram_budget(weights: WeightSizes, shared_bytes: int | None, spare_bytes: int) -> int:
+    """The host memory for a GPU's streamed layers. If the worker has experts with a budget, they share that."""
+    if shared_bytes is None:
+        return int(_DRAM_TIER_FRACTION * spare_bytes)
+    return max(shared_bytes - min_expert_budget("dram", weights), 0)
 
 
 def hbm_budget(share_bytes: int, free_bytes: int, taken_bytes: int = 0, awaits_links: bool = False) -> int:

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.node_assignment import Node, NodePacker, Resources, assign_nodes
@@ -15,6 +16,8 @@ from moesaic.workers import footprint
 from moesaic.workers.footprint import FootprintSettings
 from moesaic.workers.models.layers.model_spec import ModelSpec
 from moesaic.workers.weight_sizes import WeightSizes
+
+_SHORTEST_CONTEXT = 1024  # tokens. Dense weights do not fit if they leave less memory than their KV cache takes.
 
 
 def check_expert_budgets(config: Config, weights: WeightSizes) -> None:
@@ -33,6 +36,7 @@ def check_dense_budget(config: Config, weights: WeightSizes) -> None:
         raise ConfigError(
             f"attention.weights is {format_size(config.attention.weights)}, and the embedding, the head and the slots"
             f" through which layers stream take {format_size(weights.least_dense_bytes)}"
+            f" ({weights.least_dense_bytes} bytes)"
         )
 
 
@@ -44,9 +48,13 @@ def with_fitting_dense_weights(
     if config.attention.weights != "auto" or first.device != "cpu":
         return config
 
+    weights = first.weights
+    kv_bytes = footprint.sequence_kv_bytes(spec, weights.dtype, min(first.max_model_len, _SHORTEST_CONTEXT))
+
     def is_too_much(dense_bytes: int) -> bool:
+        least = partial(replace, dense_bytes=dense_bytes, kv_cache_bytes=first.kv_cache_bytes or kv_bytes)
         wanted = {
-            name: replace(_resources(config, spec, replace(own, dense_bytes=dense_bytes), number), dram_bytes=0)
+            name: replace(_resources(config, spec, least(own), number), dram_bytes=0)
             for number, group in enumerate(groups)
             for name, own in group.items()
         }
@@ -55,7 +63,6 @@ def with_fitting_dense_weights(
             return False
         return True
 
-    weights = first.weights
     if not is_too_much(weights.dense_bytes) or is_too_much(weights.least_dense_bytes):
         return config
     too_much = bisect.bisect_left(range(weights.dense_bytes), True, lo=weights.least_dense_bytes, key=is_too_much)

@@ -96,7 +96,15 @@ def _with_dense_budget(scenario: Scenario, settings: dict[PoolSize, FootprintSet
         left_bytes = node_bytes // scenario.workers_per_node(scenario.attention)
     if has_experts:
         left_bytes -= footprint.min_expert_budget("hbm" if attention.device == "cuda" else "dram", weights)
-    return replace(attention, dense_bytes=footprint.dense_budget(weights, weights.least_dense_bytes + left_bytes))
+    free_bytes = weights.least_dense_bytes + left_bytes
+    if weights.dense_bytes <= free_bytes:
+        return attention
+    more_kv_bytes = 0
+    if attention.device == "cuda" and scenario.config.attention.kv_cache == "auto":  # or the weights would take it all
+        context_bytes = _least_kv_budget(scenario, weights.dtype, 1, attention.max_model_len)
+        more_kv_bytes = max(min(context_bytes - attention.kv_cache_bytes, left_bytes // 2), 0)
+    dense_bytes = footprint.dense_budget(weights, free_bytes, more_kv_bytes)
+    return replace(attention, dense_bytes=dense_bytes, kv_cache_bytes=attention.kv_cache_bytes + more_kv_bytes)
 
 
 def _place_streamed(scenario: Scenario, footprints: dict[PoolSize, Footprint], size_bytes: int) -> dict[str, int]:
@@ -106,9 +114,8 @@ def _place_streamed(scenario: Scenario, footprints: dict[PoolSize, Footprint], s
     if size_bytes and pool.device == "cuda":
         spare_bytes = _free_on_node(scenario, footprints, pool, needs_dram=False) // scenario.workers_per_node(pool)
         has_experts = scenario.share_bytes and scenario.pools.with_experts == pool
-        experts_bytes = footprint.min_expert_budget("dram", scenario.sizes.weights) if has_experts else 0
-        given_bytes = or_auto(scenario.config.experts.dram, None)
-        dram_bytes = min(footprint.dense_dram_budget(given_bytes, experts_bytes, spare_bytes), size_bytes)
+        shared_bytes = or_auto(scenario.config.experts.dram, None) if has_experts else None
+        dram_bytes = min(footprint.dense_dram_budget(scenario.sizes.weights, shared_bytes, spare_bytes), size_bytes)
         footprints[pool] = _with_streamed(footprints[pool], dram_bytes)
     return {name: size for name, size in (("dram", dram_bytes), ("ssd", size_bytes - dram_bytes)) if size}
 

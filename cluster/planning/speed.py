@@ -70,7 +70,8 @@ class SpeedEstimator:
         self._callers = min(scenario.attention.workers, math.ceil(scenario.workload.concurrency / scenario.groups))
         experts = _ExpertTimes(scenario, tiers) if spec.routed_layers else None
         self._experts_s = experts.layer_s if experts else lambda rows: 0.0
-        self._fetching_s = experts.fetching_s if experts and not self._expert_workers else lambda rows: 0.0
+        shares_source = not self._expert_workers or ("ssd" in tiers and not scenario.spans_nodes)
+        self._fetching_s = experts.fetching_s if experts and shares_source else lambda rows: 0.0
         self._links = LinkTimes(scenario, self._callers) if self._expert_workers else None
         self._head_elements = spec.vocab_size * spec.width
 
@@ -123,7 +124,7 @@ class SpeedEstimator:
         most = max(min(or_auto(given, MAX_MICRO_BATCHES), int(rows)), 1) if self._links else 1
         counts = range(1 if given == "auto" else most, most + 1)
         layer_s, micro_batches = min((self._layer_s(rows / own, attending_s / own, own), own) for own in counts)
-        if self._streaming_layer_s:  # it runs beside the computation, and shares its way with colocated experts
+        if self._streaming_layer_s:  # it runs beside the computation, but may share a disk or a bus with the experts
             layer_s = max(layer_s, self._streaming_layer_s + self._fetching_s(rows))
         sequences = prompts + decoding
         head_bytes = self._head_elements * ELEMENT_BYTES[self._sizes.weights.dtype]

@@ -32,7 +32,7 @@ def open_ring(
     is_gpu = kernels.device.type == "cuda"
     budget_bytes = attention.weights_bytes
     if budget_bytes is None and is_gpu:
-        budget_bytes = _gpu_budget(model, weights, attention, has_experts)
+        budget_bytes = _gpu_budget(model, weights, attention, has_experts, settings.hbm_bytes)
     if budget_bytes is None or budget_bytes >= weights.dense_bytes:
         return None
     sizes = _image_sizes(model, kernels, weights)
@@ -45,8 +45,8 @@ def open_ring(
         return None
     dram_bytes = 0
     if is_gpu:
-        experts_bytes = footprint.min_expert_budget("dram", weights) if has_experts else 0
-        dram_bytes = footprint.dense_dram_budget(settings.dram_bytes, experts_bytes, attention.spare_dram_bytes)
+        shared_bytes = settings.dram_bytes if has_experts else None
+        dram_bytes = footprint.dense_dram_budget(weights, shared_bytes, attention.spare_dram_bytes)
     folder = None
     if dram_bytes < chosen.streamed_bytes:
         folder = open_place(model, kernels, settings.disk_cache, SUBFOLDER, "Dense layers")
@@ -57,10 +57,17 @@ def open_ring(
     return ring
 
 
-def _gpu_budget(model: Model, weights: WeightSizes, attention: AttentionSettings, has_experts: bool) -> int | None:
+def _gpu_budget(
+    model: Model, weights: WeightSizes, attention: AttentionSettings, has_experts: bool, hbm_bytes: int | None = None
+) -> int | None:
+    """An automatic KV cache can do with less than its room. But experts with an automatic budget leave it all that."""
     free_bytes = torch.cuda.mem_get_info()[0] - footprint.GPU_WORKING_BYTES - attention.drafting_bytes
-    experts_bytes = footprint.min_expert_budget("hbm", weights) if has_experts else 0
-    return footprint.dense_budget(weights, free_bytes - experts_bytes, footprint.attention_room(model.spec, attention))
+    if has_experts:
+        free_bytes -= 2 * footprint.min_expert_budget("hbm", weights)  # since a tier takes only a part of what is free
+    room_bytes = footprint.attention_room(model.spec, attention)
+    if not attention.kv_cache_may_shrink or (has_experts and hbm_bytes is None):
+        return footprint.dense_budget(weights, free_bytes - room_bytes)
+    return footprint.dense_budget(weights, free_bytes, room_bytes)
 
 
 def _image_sizes(model: Model, kernels: Kernels, weights: WeightSizes) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.dense import opening
-from moesaic.workers.footprint import GPU_WORKING_BYTES
+from moesaic.workers.footprint import GPU_WORKING_BYTES, attention_room, sequence_kv_bytes
 from moesaic.workers.models.model import open_model
 from tests.support.checkpoints import write_granite
 from tests.support.plans import plan
@@ -45,6 +45,15 @@ def test_auto_streams_only_when_nothing_else_fits(model):
         lay_out(CONFIG, model, node(needed_bytes - roomy.weights.dense_bytes))
 
 
+def test_no_node_is_refused_where_a_smaller_one_serves(model):
+    config = load_config(None, ["experts.workers=0"])
+    whole = lay_out(CONFIG, model, node(1 << 40))
+    needed_bytes = whole.workers[0].need.reserved_bytes - (1 << 20)  # without a KV cache
+    context_bytes = sequence_kv_bytes(model.spec, "float32", min(whole.attention.max_model_len, 1024))
+    for more_bytes in range(context_bytes - (200 << 10), context_bytes + (200 << 10), 50 << 10):
+        assert lay_out(config, model, node(needed_bytes + more_bytes)).attention.kv_cache_bytes
+
+
 def test_a_budget_that_holds_no_ring_is_refused(model):
     with pytest.raises(ConfigError, match=r"attention\.weights is 1\S* ?KiB, and the embedding"):
         lay_out(load_config(None, ["attention.weights=1KiB"]), model, node(1 << 40))
@@ -53,13 +62,16 @@ def test_a_budget_that_holds_no_ring_is_refused(model):
 
 
 def test_a_gpu_worker_goes_by_its_free_memory(model, monkeypatch):
-    layout = lay_out(CONFIG, model, node(1 << 40))
+    layout = lay_out(load_config(None, []), model, node(1 << 40))
 
-    def budget_with(free_bytes):
+    def budget_with(free_bytes, has_experts=False):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (GPU_WORKING_BYTES + free_bytes, 0))
-        return opening._gpu_budget(model, layout.weights, layout.attention, has_experts=False)
+        return opening._gpu_budget(model, layout.weights, layout.attention, has_experts)
 
     assert budget_with(layout.weights.dense_bytes) is None
+    room_bytes = attention_room(model.spec, layout.attention)  # which colocated experts will leave free
+    assert budget_with(layout.weights.dense_bytes + room_bytes, has_experts=True)
+    assert budget_with(layout.weights.all_bytes + room_bytes, has_experts=True) is None
     assert layout.weights.least_dense_bytes <= budget_with(layout.weights.dense_bytes - 1) < layout.weights.dense_bytes
 
 
@@ -72,12 +84,20 @@ def test_the_plan_serves_deepseek_on_one_small_gpu_and_says_what_it_costs(tmp_pa
     figures = plan(*arguments, "--output", output)
     assert sum(figures["attention"]["gpu"].values()) <= 12e9
     assert set(figures["streamed"]) == tiers
+    assert figures["attention"]["gpu"]["KV cache"] >= 8192 * 61 * 576 * 2
     assert figures["between_tokens_s"] > figures["streaming_s"] > 0.3
 
     written = load_config(output, [])
     assert figures["attention"]["gpu"]["dense weights"] <= written.attention.weights < figures["weights"]["dense_bytes"]
     assert plan(*arguments, "--config", output)["streamed"] == pytest.approx(figures["streamed"], abs=1 << 10)
     assert "so no step takes less than" in CliRunner().invoke(app, ["plan", *map(str, arguments)]).stdout
+
+
+def test_layers_and_experts_on_one_node_share_its_disk(tmp_path):
+    (tmp_path / "cpu.yaml").write_text("cores: 8\nmemory: 16GiB\ndisk: 2TB\ndisk_rate: 7GB/s\n")
+    figures = plan(DEEPSEEK, "--hardware", tmp_path / "cpu.yaml", "--concurrency", 1, "--set", "experts.workers=1")
+    experts_bytes = figures["tiers"]["ssd"] * 8 / 256
+    assert figures["between_tokens_s"] > (figures["streamed"]["ssd"] + experts_bytes) / 7e9
 
 
 def test_the_plan_streams_nothing_where_the_weights_fit():

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from bench.harness.bare_workers import attention_settings, sole_holder, worker_settings
-from bench.harness.device import DEVICE, ON_GPU, device_kernels
+from bench.harness.device import DEVICE, ON_GPU
 from moesaic.workers.attention.worker import AttentionWorker
+from moesaic.workers.device import open_model_and_kernels
 from tests.support.checkpoints import write_granite
 from tests.support.streaming import dense_budget
 from tests.workers.exchange.ipc.interpreted import use_triton
@@ -28,7 +29,7 @@ def test_layers_from_host_memory_and_from_disk_change_no_bit(tmp_path, monkeypat
             return answers(worker.info.address, prompts, 40 if ON_GPU else 2), worker.measure().dense
 
     expected, _ = run(cuda_graphs=False)
-    budget_bytes = dense_budget(folder, kernels=device_kernels(torch.bfloat16))
+    budget_bytes = dense_budget(folder, kernels=open_model_and_kernels(worker_settings(folder, DEVICE.type))[1])
     streamed, status = run(weights_bytes=budget_bytes, spare_dram_bytes=budget_bytes)
     assert streamed == expected
     assert (status.read_bytes > status.streamed_bytes, status.repacked_layers) == (True, 0)

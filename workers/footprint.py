@@ -185,14 +185,19 @@ def hbm_budget(share_bytes: int, free_bytes: int, taken_bytes: int = 0, awaits_l
     return budget_bytes
 
 
-def left_for_tables(budget_bytes: int | None, experts_bytes: int) -> int | None:
-    """Memory tables get what the experts leave of a budget. A missing expert costs megabytes, and a row kilobytes."""
-    return None if budget_bytes is None else max(budget_bytes - experts_bytes, 0)
+def table_budgets(
+    experts_bytes: int, hbm_bytes: int | None, dram_bytes: int | None, auto_hbm_bytes: int, is_colocated: bool
+) -> tuple[int, int | None]:
+    """What memory tables get of a worker's HBM and DRAM budgets: all that its experts leave.
 
-
-def colocated_experts_in_dram(hbm_bytes: int | None, experts_bytes: int) -> int:
-    """What a GPU worker's own experts may need of its DRAM. `hbm_bytes` is None if only the worker will know it."""
-    return 0 if hbm_bytes is not None and hbm_bytes >= experts_bytes else experts_bytes
+    Experts come first, because a missing expert costs megabytes to load, and a row kilobytes. If `hbm_bytes` is None,
+    the tables get `auto_hbm_bytes`. If `dram_bytes` is None, they have no limit in DRAM either.
+    """
+    left_hbm_bytes = auto_hbm_bytes if hbm_bytes is None else max(hbm_bytes - experts_bytes, 0)
+    experts_stay_in_hbm = is_colocated and hbm_bytes is not None and hbm_bytes >= experts_bytes
+    if dram_bytes is None or experts_stay_in_hbm:
+        return left_hbm_bytes, dram_bytes
+    return left_hbm_bytes, max(dram_bytes - experts_bytes, 0)
 
 
 def table_hbm_budget(share_bytes: int, spare_bytes: int, beside_kv_cache: bool = False) -> int:

@@ -80,13 +80,15 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
 
 
 def _table_tiers(scenario: Scenario, hbm_bytes: int, dram_bytes: int) -> dict[str, int]:
-    """Memory tables get what the experts leave of each budget."""
-    experts_bytes = in_dram_bytes = scenario.experts_share_bytes
-    if scenario.pools.with_experts == scenario.attention and scenario.config.experts.hbm != "auto":
-        in_dram_bytes = footprint.colocated_experts_in_dram(hbm_bytes, experts_bytes)
-    left_hbm_bytes = footprint.left_for_tables(hbm_bytes, experts_bytes) or 0
-    left_dram_bytes = footprint.left_for_tables(dram_bytes, in_dram_bytes) or 0
-    return _first_tiers(scenario.share_bytes - experts_bytes, left_hbm_bytes, left_dram_bytes)
+    experts_bytes = scenario.experts_share_bytes
+    left_hbm_bytes, left_dram_bytes = footprint.table_budgets(
+        experts_bytes,
+        None if scenario.config.experts.hbm == "auto" else hbm_bytes,
+        dram_bytes,
+        auto_hbm_bytes=max(hbm_bytes - experts_bytes, 0),
+        is_colocated=scenario.pools.with_experts == scenario.attention,
+    )
+    return _first_tiers(scenario.share_bytes - experts_bytes, left_hbm_bytes, left_dram_bytes or 0)
 
 
 def _first_tiers(share_bytes: int, hbm_bytes: int, dram_bytes: int) -> dict[str, int]:

@@ -27,14 +27,12 @@ def row_budgets(
     settings: WorkerSettings, device: torch.device, taken_bytes: int, auto_hbm_bytes: int, is_colocated: bool = False
 ) -> list[RowBudget]:
     """What is left of each tier's budget beside experts of `taken_bytes`. The fastest tier comes first."""
-    in_dram_bytes = taken_bytes
-    if device.type == "cuda" and is_colocated:
-        in_dram_bytes = footprint.colocated_experts_in_dram(settings.hbm_bytes, taken_bytes)
-    dram = RowBudget("dram", CPU, footprint.left_for_tables(settings.dram_bytes, in_dram_bytes))
-    if device.type != "cuda":
-        return [dram]
-    hbm_bytes = footprint.left_for_tables(settings.hbm_bytes, taken_bytes)
-    return [RowBudget("hbm", device, auto_hbm_bytes if hbm_bytes is None else hbm_bytes), dram]
+    is_on_gpu = device.type == "cuda"
+    hbm_bytes, dram_bytes = footprint.table_budgets(
+        taken_bytes, settings.hbm_bytes if is_on_gpu else None, settings.dram_bytes, auto_hbm_bytes, is_colocated
+    )
+    dram = RowBudget("dram", CPU, dram_bytes)
+    return [RowBudget("hbm", device, hbm_bytes), dram] if is_on_gpu else [dram]
 
 
 def free_gpu_bytes(device: torch.device) -> int:

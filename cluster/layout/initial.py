@@ -143,19 +143,25 @@ def _lay_out_as_sized(config: Config, model: Model, nodes: Sequence[Node], deplo
         held = place(node_numbers).held_by(pool.role.worker_id(index))
         return weights.bytes_of(held) if pools.experts.workers else weights.placed_bytes
 
-    def footprint(pool: PoolSize, index: int) -> FootprintSettings:
+    def footprint(own: Config, pool: PoolSize, index: int) -> FootprintSettings:
         """The placement depends on the nodes, and those depend on the shares' sizes. So this assumes one node."""
         own_bytes = share_bytes((0,) * pools.experts.workers, pool, index)
-        return config_to_settings.footprint_settings(config, spec, weights, pools, pool, own_bytes)
+        return config_to_settings.footprint_settings(own, spec, weights, pools, pool, own_bytes)
 
-    def wanted() -> list[dict[str, FootprintSettings]]:
+    def wanted(own: Config) -> list[dict[str, FootprintSettings]]:
+        """For each group, its workers' memory settings under this config, by their ids."""
         return [
-            {name: footprint(pool, index) for pool in all_pools for index, name in enumerate(pool.worker_ids(group))}
+            {
+                name: footprint(own, pool, index)
+                for pool in all_pools
+                for index, name in enumerate(pool.worker_ids(group))
+            }
             for group in groups
         ]
 
-    config = memory_budgets.with_fitting_dense_weights(config, spec, wanted(), nodes)
-    assigned, kv_cache_bytes = memory_budgets.fit_workers(config, spec, wanted(), nodes)
+    # The first call may give the dense weights a budget, which changes what the workers want.
+    config = memory_budgets.with_fitting_dense_weights(config, spec, wanted(config), nodes)
+    assigned, kv_cache_bytes = memory_budgets.fit_workers(config, spec, wanted(config), nodes)
     assigned = _bind_all(config, assigned, nodes, others)
 
     common = config_to_settings.common_worker_settings(config, model, dtype, pools)

@@ -58,7 +58,8 @@ def plan_memory(scenario: Scenario) -> MemoryPlan:
     on_gpu = footprints[holders].gpu
     hbm_bytes = _expert_budget(scenario, "hbm", gpu_bytes - sum(on_gpu.values())) if on_gpu and share_bytes else 0
 
-    streamed = _place_streamed(scenario, footprints, sizes.weights.residency(attention.dense_bytes).streamed_bytes)
+    streamed = _streamed_tiers(scenario, footprints, sizes.weights.residency(attention.dense_bytes).streamed_bytes)
+    footprints[scenario.attention] = _with_streamed(footprints[scenario.attention], streamed.get("dram", 0))
     below_hbm_bytes = share_bytes - hbm_bytes
     per_node = scenario.workers_per_node(holders)
     free_bytes = _free_on_node(scenario, footprints, holders, needs_dram=below_hbm_bytes > 0)
@@ -106,17 +107,7 @@ def _with_dense_budget(scenario: Scenario, settings: dict[PoolSize, FootprintSet
     check_dense_budget(scenario.config, weights)
     if attention.dense_bytes is not None or not scenario.may_stream:
         return attention
-    least = replace(attention, dense_bytes=weights.least_dense_bytes)
-    all_least = settings | {scenario.attention: least}
-    footprints = {pool: footprint.footprint(scenario.sizes.spec, own) for pool, own in all_least.items()}
-    has_experts = scenario.share_bytes and scenario.pools.with_experts == scenario.attention
-    if attention.device == "cuda":
-        left_bytes = int(scenario.hardware.constants["gpu_memory"]) - sum(footprints[scenario.attention].gpu.values())
-    else:
-        node_bytes = _free_on_node(scenario, footprints, scenario.attention, needs_dram=False)
-        left_bytes = node_bytes // scenario.workers_per_node(scenario.attention)
-    if has_experts:
-        left_bytes -= footprint.min_expert_budget("hbm" if attention.device == "cuda" else "dram", weights)
+    left_bytes = _left_beside_least_dense(scenario, settings)
     free_bytes = weights.least_dense_bytes + left_bytes
     if weights.dense_bytes <= free_bytes:
         return attention
@@ -128,8 +119,26 @@ def _with_dense_budget(scenario: Scenario, settings: dict[PoolSize, FootprintSet
     return replace(attention, dense_bytes=dense_bytes, kv_cache_bytes=attention.kv_cache_bytes + more_kv_bytes)
 
 
-def _place_streamed(scenario: Scenario, footprints: dict[PoolSize, Footprint], size_bytes: int) -> dict[str, int]:
-    """A GPU's streamed layers get host memory before any experts do. It is added to their `footprints`."""
+def _left_beside_least_dense(scenario: Scenario, settings: dict[PoolSize, FootprintSettings]) -> int:
+    """What an attention worker's device has left once its dense weights and experts have their smallest budgets."""
+    attention = settings[scenario.attention]
+    weights = attention.weights
+    least = replace(attention, dense_bytes=weights.least_dense_bytes)
+    all_least = settings | {scenario.attention: least}
+    footprints = {pool: footprint.footprint(scenario.sizes.spec, own) for pool, own in all_least.items()}
+    has_experts = scenario.share_bytes and scenario.pools.with_experts == scenario.attention
+    if attention.device == "cuda":
+        left_bytes = int(scenario.hardware.constants["gpu_memory"]) - sum(footprints[scenario.attention].gpu.values())
+    else:
+        node_bytes = _free_on_node(scenario, footprints, scenario.attention, needs_dram=False)
+        left_bytes = node_bytes // scenario.workers_per_node(scenario.attention)
+    if has_experts:
+        left_bytes -= footprint.min_expert_budget("hbm" if attention.device == "cuda" else "dram", weights)
+    return left_bytes
+
+
+def _streamed_tiers(scenario: Scenario, footprints: dict[PoolSize, Footprint], size_bytes: int) -> dict[str, int]:
+    """The bytes of streamed layers in each tier. On a GPU they get host memory before any experts do."""
     pool = scenario.attention
     dram_bytes = 0
     if size_bytes and pool.device == "cuda":
@@ -137,7 +146,6 @@ def _place_streamed(scenario: Scenario, footprints: dict[PoolSize, Footprint], s
         has_experts = scenario.share_bytes and scenario.pools.with_experts == pool
         shared_bytes = or_auto(scenario.config.experts.dram, None) if has_experts else None
         dram_bytes = min(footprint.dense_dram_budget(scenario.sizes.weights, shared_bytes, spare_bytes), size_bytes)
-        footprints[pool] = _with_streamed(footprints[pool], dram_bytes)
     return {name: size for name, size in (("dram", dram_bytes), ("ssd", size_bytes - dram_bytes)) if size}
 
 

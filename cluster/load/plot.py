@@ -13,6 +13,7 @@ from moesaic.cluster.load.runner import Run
 from moesaic.cluster.load.server import Outcome
 from moesaic.cluster.load.summary import LATENCIES_MS, Json, by_deployment, latencies_ms
 from moesaic.protos.errors import ConfigError
+from moesaic.protos.wording import counted
 
 _COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c564b", "#999933", "#332288", "#888888")
 _FAILED_COLOR = "#d00000"
@@ -60,7 +61,7 @@ def _title(summary: Json) -> str:
     figures = summary["all"]
     return (
         f"{(summary['model'] or summary['url'])[-80:]}\n"
-        f"{figures['requests']:,} requests, {figures['failed']:,} failed, "
+        f"{counted(figures['requests'], 'request')}, {figures['failed']:,} failed, "
         f"{figures['output_tokens_per_s']:,.1f} output tokens/s, "
         f"{figures['within_targets']['share']:.1%} of the requests within the targets"
         + ("" if summary["client"]["kept_up"] else " (the client could not keep up)")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from moesaic.cluster.load.summary import Json
+from moesaic.protos.wording import counted
 
 LATENCY_NAMES = {
     "ttft_ms": "time to first token",
@@ -27,7 +28,7 @@ def describe(summary: Json) -> str:
 
 def _section(title: str, figures: Json) -> Iterator[str]:
     yield ""
-    yield f"{title}: {figures['requests']:,} requests, {figures['failed']:,} failed"
+    yield f"{title}: {counted(figures['requests'], 'request')}, {figures['failed']:,} failed"
     for cause, count in figures["errors"].items():
         yield f"  {count:>7,}  {cause}"
     served = figures["requests"] - figures["failed"]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.admin_pb2 import Percentiles, StatusReply, TierStatus, WorkerStatus
+from moesaic.protos.wording import counted
 
 _SHOWN_DECISIONS = 5
 _CONTROLLER_SILENT_S = 5
@@ -158,7 +159,8 @@ def describe_troubles(status: StatusReply) -> Iterator[str]:
         if pool.last_loss:
             yield pool.last_loss
         if pool.without_node:
-            yield f"No node has room for {pool.without_node} more {role} workers: Ray's autoscaler has been asked."
+            lacking = counted(pool.without_node, f"more {role} worker")
+            yield f"No node has room for {lacking}: Ray's autoscaler has been asked."
     if status.experts_without_holder:
         yield f"{status.experts_without_holder} experts have no holder, and are read from the checkpoint."
     if status.controller.silent_s > _CONTROLLER_SILENT_S:
@@ -189,7 +191,7 @@ def describe_status(status: StatusReply) -> str:
         parts = {f"{own.id}: ": of_deployment(status, own.id) for own in status.deployments}
     lines = [
         f"{status.model} ({status.quantization}): {state}" if status.quantization else f"{status.model}: {state}",
-        f"{status.requests_running} requests running, {status.requests_waiting} waiting,"
+        f"{counted(status.requests_running, 'request')} running, {status.requests_waiting} waiting,"
         f" {status.kv_cache_usage:.0%} of the KV cache in use\n",
         *([describe_deployments(status) + "\n"] if len(parts) > 1 or status.rollouts else ()),
         describe_workers(status.workers),

@@ -25,7 +25,7 @@ NCCL_LINK_BYTES = 400 << 20  # assumed, for a link's two communicators together
 # A CPU's buffers take memory only once touched, so reserving their full size would refuse clusters that run well.
 _CPU_BUFFER_BYTES = 100 << 20
 GPU_WORKING_BYTES = _GPU_HEADROOM_BYTES + (1 << 30)  # experts leave this much free, for buffers and links too
-_GRAPH_TOKENS = 1024  # of the largest step that is a CUDA graph
+MAX_GRAPH_TOKENS = 1024  # of the largest step that is a CUDA graph
 _ATTENTION_SCRATCH_BYTES = 270 << 20  # the most that a GPU's attention takes for its partial sums
 _LIVE_ROW_TENSORS = 6  # float32 tensors of a step's rows that exist at the same time
 
@@ -270,7 +270,7 @@ def _row_bytes(spec: ModelSpec) -> int:
 def _graph_bytes(spec: ModelSpec, worker: FootprintSettings) -> int:
     """Each micro-batch's graphs have memory of their own, and the n-th gets at most 1/n of a step."""
     token_bytes = _row_bytes(spec) + max(mixer.token_bytes for mixer in spec.mixers)
-    tokens = min(worker.max_batch_tokens, _GRAPH_TOKENS)
+    tokens = min(worker.max_batch_tokens, MAX_GRAPH_TOKENS)
     parts = range(1, 1 + (MAX_MICRO_BATCHES if worker.peers else 1))
     return sum(_ATTENTION_SCRATCH_BYTES + tokens // count * token_bytes for count in parts)
 

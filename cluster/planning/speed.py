@@ -14,9 +14,10 @@ from moesaic.cluster.planning.queueing import Latency, Worker
 from moesaic.cluster.planning.scenario import Scenario
 from moesaic.cluster.planning.table_times import TableTimes
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES
+from moesaic.workers.footprint import MAX_GRAPH_TOKENS
 from moesaic.workers.models.layers.layer import Costs
 
-MOST_RUN_AHEAD_TOKENS = 1024  # the largest CUDA graph
+MOST_RUN_AHEAD_TOKENS = MAX_GRAPH_TOKENS  # only a step that is a CUDA graph can run ahead
 _PROMPT_PARTS = 8
 
 

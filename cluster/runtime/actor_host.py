@@ -17,7 +17,7 @@ from typing import Any, NoReturn, cast
 from ray.exceptions import RayError, RayTaskError
 
 from moesaic.cluster.config.schema import LogConfig
-from moesaic.cluster.controller.processes.interfaces import Args, HostApi, Method, Result, SupersededError
+from moesaic.cluster.controller.processes.interfaces import PIECE_BYTES, Args, HostApi, Method, Result, SupersededError
 from moesaic.cluster.download.model_folder import local_copy
 from moesaic.cluster.machine.binding import Binding
 from moesaic.cluster.machine.numa import NumaNode
@@ -30,9 +30,6 @@ from moesaic.protos.version import __version__
 
 logger = logging.getLogger(__name__)
 
-# Ray puts a value of over 100 KB in its object store, which is small, and spills to disk. A vocabulary would fill it
-# and keys must stay out of it, so these travel in pieces that go straight from one process to the other.
-_PIECE_BYTES = 90_000
 _NOTABLE_BYTES = 1 << 30  # outside its NUMA nodes. What a process imports before it is bound is far less.
 
 
@@ -129,8 +126,8 @@ class ActorHost:
         """Return a piece of the pickled result of a method. Only the last piece is short."""
         if not offset:
             self._replies[method] = pickle.dumps(self.call(epoch, method, *arguments))
-        piece = self._replies[method][offset : offset + _PIECE_BYTES]
-        if len(piece) < _PIECE_BYTES:
+        piece = self._replies[method][offset : offset + PIECE_BYTES]
+        if len(piece) < PIECE_BYTES:
             del self._replies[method]
         return piece
 
@@ -165,8 +162,8 @@ class ActorHandle:
 
     async def create(self, log: LogConfig, api: Callable[Args, Any], /, *args: Args.args, **_: Args.kwargs) -> None:
         pickled = pickle.dumps(args)
-        for offset in range(0, len(pickled), _PIECE_BYTES):
-            await self.call(ActorHost.receive, pickled[offset : offset + _PIECE_BYTES])
+        for offset in range(0, len(pickled), PIECE_BYTES):
+            await self.call(ActorHost.receive, pickled[offset : offset + PIECE_BYTES])
         await self.call(ActorHost.create, log.level, log.file)
 
     async def call(self, method: Method[Args, Result], /, *args: Args.args, **_: Args.kwargs) -> Result:
@@ -178,7 +175,7 @@ class ActorHandle:
         while True:
             piece = await self.call(ActorHost.reply_piece, self._epoch, method.__name__, len(pickled), *args)
             pickled += piece
-            if len(piece) < _PIECE_BYTES:
+            if len(piece) < PIECE_BYTES:
                 return cast(Result, pickle.loads(pickled))
 
     async def raise_when_lost(self) -> NoReturn:

@@ -25,6 +25,10 @@ from moesaic.protos.contracts.settings import (
 from moesaic.protos.process.network import Address
 from moesaic.protos.worker_pb2 import Vocabulary
 
+# Ray puts a value of over 100 KB in its object store, which is small, and spills to disk. A vocabulary would fill it
+# and API keys must stay out of it, so these travel in pieces that go straight from one process to the other.
+PIECE_BYTES = 90_000
+
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 Method: TypeAlias = Callable[Concatenate[Any, Args], Result]  # of one of the `Api` classes

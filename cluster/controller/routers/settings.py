@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from moesaic.cluster.config.schema import Config
-from moesaic.cluster.controller.processes.interfaces import Process, RouterApi
+from moesaic.cluster.controller.processes.interfaces import PIECE_BYTES, Process, RouterApi
 from moesaic.cluster.controller.state.cluster import ClusterState, RouterSlot
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.layout.config_to_settings import router_settings
@@ -22,8 +22,7 @@ from moesaic.protos.process.logs import log_warning
 
 logger = logging.getLogger(__name__)
 
-# Keys must stay out of Ray's object store, where it puts an argument of over 100 KB, and those beyond a call's 10 MB.
-_PIECE_BYTES = 90_000
+# Keys must stay out of Ray's object store, where it also puts the arguments beyond a call's first 10 MB.
 MAX_RELOAD_BYTES = 8 << 20
 _READ_TIMEOUT_S = 8
 _RETRY_S = 5
@@ -87,7 +86,7 @@ class RouterSettingsSource:
                 await asyncio.sleep(_RETRY_S)
                 continue
             pickled = pickle.dumps(settings)
-            pieces = [pickled[start : start + _PIECE_BYTES] for start in range(0, len(pickled), _PIECE_BYTES)]
+            pieces = [pickled[start : start + PIECE_BYTES] for start in range(0, len(pickled), PIECE_BYTES)]
             slot.reload_problem = await process.call(RouterApi.reload_from_pieces, *pieces)
             slot.settings_version = settings.version
             state.changes.notify()

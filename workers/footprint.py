@@ -220,7 +220,7 @@ def tables_taking_turns(spec: ModelSpec) -> list[list[TableSpec]]:
 
 
 def found_rows_bytes(table: TableSpec, tokens: int, element_bytes: int) -> int:
-    """The different rows of one lookup, at most."""
+    """The most bytes that the distinct rows of one lookup can take."""
     return min(tokens * table.rows_per_token, table.rows) * table.width * element_bytes
 
 
@@ -276,8 +276,10 @@ def _graph_bytes(spec: ModelSpec, worker: FootprintSettings) -> int:
 
 
 def _lookup_bytes(spec: ModelSpec, worker: FootprintSettings) -> int:
-    """It is as if no table were resident. A row exists three times: as it arrives, once it is put in order with those
-    from other places, and where kernels read it or a reply is sent from.
+    """The memory for the rows that lookups fetch, assuming that no table is resident.
+
+    A row exists three times: as it arrives, once it is put in order with those from other places, and where kernels
+    read it or a reply is sent from.
     """
 
     def size(table: TableSpec) -> int:

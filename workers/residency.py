@@ -29,7 +29,7 @@ def choose_residency(layer_bytes: tuple[int, ...], budget_bytes: int) -> Residen
 
 
 def _keeping(layer_bytes: tuple[int, ...], slot_bytes: int, count: int) -> Residency:
-    """Layers that exceed a slot stay, and `count` of the others. Those are spread evenly, so loading never pauses."""
+    """Keep the layers that exceed a slot, and `count` of the others, spread evenly so that loading never pauses."""
     small = [layer for layer, size in enumerate(layer_bytes) if 0 < size <= slot_bytes]
     kept = {place * len(small) // count for place in range(count)}
     streamed = tuple(layer for place, layer in enumerate(small) if place not in kept)

@@ -60,7 +60,7 @@ class WeightSizes:
         return min(self.fixed_bytes + int(_PADDING * least_bytes(self.layer_bytes)), self.dense_bytes)
 
     def residency(self, budget_bytes: int | None) -> Residency:
-        """Under a budget for all the dense weights. Its `taken_bytes` count those outside the layers too."""
+        """Which layers stream under a budget for all dense weights. `taken_bytes` includes those outside the layers."""
         if budget_bytes is None or budget_bytes >= self.dense_bytes:
             return Residency(0, self.dense_bytes)
         chosen = choose_residency(self.layer_bytes, budget_bytes - self.fixed_bytes)

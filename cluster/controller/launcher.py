@@ -94,7 +94,7 @@ class Launcher:
                 await asyncio.sleep(back_off.next_pause_s())
 
     async def _await_pid(self, process: Process) -> int:
-        """Ray starts no process while its head is away. That is no fault of the process, which gets its time anew."""
+        """Wait for a new process's pid. The timeout starts again if Ray's head was away, since nothing starts then."""
         while True:
             try:
                 return await answer_within(process.name, process.call(HostApi.pid), START_TIMEOUT_S)

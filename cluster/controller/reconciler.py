@@ -33,7 +33,7 @@ _STATUS_RESTS = 5  # a large cluster's status is renewed only after this many ti
 
 
 class _Supervisors(NamedTuple):
-    """Those of one deployment."""
+    """One deployment's supervisors."""
 
     workers: WorkerSupervisor
     groups: GroupSupervisor
@@ -91,7 +91,8 @@ class Reconciler:
                 supervisors.workers.give_up(worker, error)
 
     def _supervise(self, deployment: Deployment) -> _Supervisors:
-        state, tasks = self._state, self._tasks
+        state = self._state
+        tasks = self._tasks
         workers = WorkerSupervisor(WorkerStartup(state, deployment, self._launcher, self._fetch_vocabulary), tasks)
         groups = GroupSupervisor(state, self._launcher.store, workers, tasks)
         for pool in deployment.pools:
@@ -158,7 +159,7 @@ def _resize(
     small = [] if deployment.is_cramped else [own for own in pool.active if own.layout.small_kv_cache_bytes]
     states = {worker.id: worker.state for worker in pool.active if worker not in small}
     target = pool.target
-    is_settled = state.has_started and deployment.stage is Stage.SERVING and not state.is_in_takeover(deployment)
+    is_settled = state.has_started and deployment.stage is Stage.SERVING and not state.is_sized_by_rollout(deployment)
     standby = target.standby if is_settled and not deployment.is_cramped else 0
     if deployment.autoscaler != "off":
         standby = min(standby, max(target.max - target.wanted, 0))  # its maximum counts standby workers too
@@ -193,7 +194,7 @@ def _balance(deployment: Deployment, pool: Pool, states: dict[str, State], may_s
 
 
 def _retire_small(pool: Pool, small: list[Worker]) -> None:
-    """Workers that had to start with little memory go one at a time: once replaced, or to make room for that."""
+    """Remove workers that started with too little memory, one at a time: once replaced, or to make room for that."""
     for worker in small:
         if worker.state in (State.STARTING, State.STANDBY):
             worker.apply(Event.NOT_NEEDED)
@@ -235,7 +236,7 @@ def _has_drained(state: ClusterState, group: Group, worker: Worker) -> bool:
 
 
 def _overdue_s(state: ClusterState, worker: Worker) -> float:
-    """How long ago its streams' time to finish has run out. Routers then move them, and their blocks follow."""
+    """How long a draining worker is past `drain_timeout_s`. Routers then move its streams, and their blocks follow."""
     since_s = worker.draining_since_s
     return -1.0 if since_s is None else now_s() - since_s - state.config.drain_timeout_s
 

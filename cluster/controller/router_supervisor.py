@@ -50,7 +50,7 @@ class RouterSupervisor:
         )
 
     async def _supervise(self, slot: RouterSlot) -> None:
-        """It returns once another slot has taken this one's place."""
+        """Keep a router running in the slot, until another slot has taken this one's place."""
         state = self._state
         pause = ReplacementPause()
         inherited = await self._launcher.runtime.find(slot.process_name, state.epoch) if slot.is_inherited else None
@@ -150,7 +150,7 @@ class RouterSupervisor:
         return RouterStatus(id=slot.name, node=slot.node.host, pid=pid, **addresses)
 
     async def _watch(self, slot: RouterSlot, router: ServingRouter) -> None:
-        """It returns once the router has left its ports to another, and closed."""
+        """Run the tasks of a serving router, until it has left its ports to another and closed."""
         orders = RouterOrders(self._state, self._settings, router)
         slot.router = router
         slot.is_inherited = False

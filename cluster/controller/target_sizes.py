@@ -53,7 +53,11 @@ async def keep_autoscaling(state: ClusterState, deployment: Deployment) -> None:
             totals[encoder] = by_encoding_time.decide(now_s(), busy_s, total_bounds(encoder, groups), is_healthy)
         deployment.offered_qps = by_traffic.offered_qps
         deployment.target_qps = by_traffic.target_qps or 0
-        if deployment.autoscaler == "on" and deployment.stage is Stage.SERVING and not state.is_in_takeover(deployment):
+        if (
+            deployment.autoscaler == "on"
+            and deployment.stage is Stage.SERVING
+            and not state.is_sized_by_rollout(deployment)
+        ):
             needs = [Need(target, total, _fewest_ready(serving, target)) for target, total in totals.items()]
             count, sizes = size_groups(needs, groups, len(serving))
             for target, decision in zip([*totals, groups], [*sizes, count], strict=True):
@@ -63,7 +67,7 @@ async def keep_autoscaling(state: ClusterState, deployment: Deployment) -> None:
 
 
 class _TrafficMeter:
-    """It adds up one deployment's requests at all routers, across their replacements."""
+    """A counter of one deployment's requests at all routers, which goes on when a router is replaced."""
 
     def __init__(self, state: ClusterState, deployment: Deployment) -> None:
         self._state = state

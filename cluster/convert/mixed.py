@@ -33,7 +33,7 @@ class MixedChoice:
             )
 
     def choose(self, losses: Mapping[Part, float]) -> dict[Part, int]:
-        """`losses` are those in int4. One in int8 is some hundred times smaller, and counts as none."""
+        """Each part's bits, from its loss in int4. The loss in int8 is some hundred times smaller, and is ignored."""
         upgrades = [Upgrade(self._extra_bytes[part], losses[part]) for part in self.trials]
         chosen = choose_upgrades(upgrades, self._target_bytes - self._least_bytes)
         return {part: 8 if index in chosen else 4 for index, part in enumerate(self.trials)}

@@ -89,7 +89,7 @@ def copy_small_files(source: Path, target: Path) -> None:
 
 
 def _load_kernels(source: Source) -> Kernels:
-    """Those that the checkpoint is served with by default, and as many threads for torch."""
+    """Load the kernels that would serve the checkpoint by default, and give torch as many threads as they have."""
     cores = usable_cores()
     kernels = load_kernels("auto", torch.bfloat16 if source.scale_dtype is torch.bfloat16 else torch.float32, cores)
     torch.set_num_threads(cores)

@@ -43,7 +43,7 @@ def lay_out_all(listed: Sequence[tuple[Config, Model]], nodes: Sequence[Node]) -
 
 
 def _explained(layout: Layout, config: Config) -> Layout:
-    """A layout for text says that encoder.workers is 0, which is no reason where the config has "auto"."""
+    """Give the real reason for taking no images, where "auto" was turned into no encoder workers to save memory."""
     if config.encoder.workers != "auto" or layout.deployment.why_no_images != NOT_WANTED:
         return layout
     reason = "its encoder worker needs memory that the other deployments have"

@@ -37,7 +37,7 @@ class Encoders(NamedTuple):
 
     @property
     def encoding(self) -> str:
-        """As `AttentionSettings` has it."""
+        """Everything that decides the bits of an image's rows, for `AttentionSettings.encoding`."""
         return repr((self.images, self.threads, *map(version, ("torch", "transformers", "pillow"))))
 
     def with_rows(self, need: Resources) -> Resources:
@@ -55,7 +55,7 @@ def can_take_images(config: Config, model: Model) -> bool:
 def fit_encoders(
     config: Config, model: Model, dtype: str, taken: Taken, nodes: Sequence[Node], kv_dram_bytes: int
 ) -> Encoders:
-    """Beside the room that the deployment's other workers have `taken`, and the KV tier of their nodes."""
+    """Place the encoder workers in the room that the deployment's other workers and their KV tiers leave."""
     encoders = Encoders(_image_settings(config, model), [], 0, image_rows_bytes(model.spec, dtype))
     attending = {node.id: node for need, node in taken if need.role.attends}
     tiers = [(Resources(Role.ATTENTION, "cpu", kv_dram_bytes), node) for node in attending.values()]

@@ -89,7 +89,7 @@ def lay_out(config: Config, model: Model, nodes: Sequence[Node], deployment: int
 
 
 def _with_encoders(config: Config, model: Model, nodes: Sequence[Node], layout: Layout) -> Layout:
-    """Under "auto", a deployment that can have none serves only text."""
+    """Add the encoder workers. Under "auto", a deployment that can have none serves only text."""
     taken = [(worker.need, worker.node) for worker in layout.workers]
     try:
         encoders = fit_encoders(config, model, layout.weights.dtype, taken, nodes, layout.attention.kv_dram_bytes)

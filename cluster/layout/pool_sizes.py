@@ -83,19 +83,19 @@ def with_sizes(config: Config, attention: int | str, experts: int | str, prefill
 
 
 def prefill_pool(config: Config, attention_device: str) -> PoolSize:
-    """One group's. Its workers must give the attention workers' bits, so they have the same kind of device."""
+    """One group's prefill pool. It must give the attention workers' bits, so it has their kind of device."""
     return _within_autoscale_bounds(PoolSize(Role.PREFILL, config.prefill.workers, attention_device), config)
 
 
 def with_encoders(config: Config, workers: int | None) -> Config:
-    """None leaves the size as it is."""
+    """The config with this many encoder workers. None leaves the number as it is."""
     if workers is None:
         return config
     return config.model_copy(update={"encoder": config.encoder.model_copy(update={"workers": workers})})
 
 
 def encoder_pool(config: Config) -> PoolSize:
-    """One group's, for a model that takes images."""
+    """One group's encoder pool, for a model that takes images."""
     return _within_autoscale_bounds(PoolSize(Role.ENCODER, or_auto(config.encoder.workers, 1), "cpu"), config)
 
 

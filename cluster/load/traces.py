@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from moesaic.cluster.batch.input_lines import parse_object
-from moesaic.cluster.load.workloads import MAX_TOKENS, Shape, first_of
+from moesaic.cluster.load.workloads import MAX_TOKENS, Shape, first_requests
 from moesaic.cluster.user_io.text_files import read_text
 from moesaic.protos.errors import ConfigError
 from moesaic.protos.wording import excerpt
@@ -36,7 +36,7 @@ def read_trace(path: Path, limit: int | None) -> tuple[list[float], list[Shape]]
     text = read_text(path, "trace")
     read = _mooncake_arrivals if re.match(r"\s*[{\[]", text) else _azure_arrivals
     try:
-        arrivals = sorted(first_of(read(_lines(text)), limit, path), key=lambda arrival: arrival[0])
+        arrivals = sorted(first_requests(read(_lines(text)), limit, path), key=lambda arrival: arrival[0])
     except _LineError as error:
         raise ConfigError(f"{path}, {error}") from None
     return [round(time_s - arrivals[0][0], 6) for time_s, _ in arrivals], [shape for _, shape in arrivals]

@@ -66,14 +66,14 @@ def synthetic_shapes(
 def file_requests(path: Path, limit: int | None) -> list[Request]:
     """A bad line stops the run before it starts, since a measurement of the other lines would mislead."""
     requests = []
-    for line in first_of(read_lines(path), limit, path):
+    for line in first_requests(read_lines(path), limit, path):
         if line.error:
             raise ConfigError(f"{path}, {line.error}")
         requests.append(Request(line.url.removeprefix("/v1/"), line.body))
     return requests
 
 
-def first_of(entries: Iterable[Entry], limit: int | None, path: Path) -> Iterator[Entry]:
+def first_requests(entries: Iterable[Entry], limit: int | None, path: Path) -> Iterator[Entry]:
     """Yield up to `limit` of a file's requests. Raise if it has none, or too many."""
     count = 0
     for count, entry in enumerate(itertools.islice(entries, limit), 1):

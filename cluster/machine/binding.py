@@ -19,7 +19,10 @@ _WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
 
 
 class Binding:
-    """It takes effect when it is made. A part that the system refuses is left out, since a worker can do without."""
+    """This process's binding to some NUMA nodes, which takes effect when it is made.
+
+    A part that the system refuses is left out, since a worker can do without.
+    """
 
     def __init__(self, nodes: Sequence[NumaNode]) -> None:
         self._numbers = [node.number for node in nodes]
@@ -60,7 +63,7 @@ class Binding:
 
 
 def _bind_all_threads(cpus: set[int]) -> None:
-    """It looks again, since a thread that was not bound yet may have started another."""
+    """Repeat until no thread is new, since a thread that was not bound yet may have started another."""
     bound: set[Path] = set()
     while threads := set(Path("/proc/self/task").iterdir()) - bound:
         for thread in threads:

@@ -21,7 +21,7 @@ class NumaNode:
 
 
 def find_numa_nodes(root: Path = Path("/")) -> tuple[NumaNode, ...]:
-    """Those that have memory and CPUs for this process, or none if it was started with a memory policy of its own."""
+    """The NUMA nodes with memory and CPUs for this process, or none if it was started with its own memory policy."""
     try:
         return _read_nodes(root) if _has_default_policy(root) else ()
     except (OSError, ValueError, LookupError):  # a kernel without NUMA, or a sandbox that hides it

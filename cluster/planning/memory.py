@@ -93,7 +93,10 @@ def _table_tiers(scenario: Scenario, hbm_bytes: int, dram_bytes: int) -> dict[st
 
 
 def _first_tiers(share_bytes: int, hbm_bytes: int, dram_bytes: int) -> dict[str, int]:
-    """DRAM may hold the same weights as HBM, so reads from the SSD stop only once DRAM holds the whole share."""
+    """Divide a share by the first tier that holds each byte.
+
+    DRAM may hold the same weights as HBM, so reads from the SSD stop only once DRAM holds the whole share.
+    """
     below_hbm_bytes = max(share_bytes - hbm_bytes, 0)
     from_dram_bytes = below_hbm_bytes * min(dram_bytes, share_bytes) // max(share_bytes, 1)
     tiers = {"hbm": share_bytes - below_hbm_bytes, "dram": from_dram_bytes, "ssd": below_hbm_bytes - from_dram_bytes}
@@ -193,7 +196,7 @@ def _least_kv_budget(scenario: Scenario, dtype: str, sequences: int, tokens: int
 
 
 def _blocks_needed(layout: CacheLayout, sequences: int, tokens: int) -> list[int]:
-    """For each pool. A sequence is admitted only if a whole window is free, but a short one does not fill it."""
+    """The blocks for each pool of the cache. Admission needs a whole free window, which a short sequence won't fill."""
     counts = [sequences * count for count in layout.sequence_blocks(tokens)]
     # Admission also wants a spare block for each running sequence. In a single pool, the answers' blocks serve as that.
     spare = 1 if len(layout.pools) > 1 else 0
@@ -205,7 +208,10 @@ def _blocks_needed(layout: CacheLayout, sequences: int, tokens: int) -> list[int
 
 @functools.lru_cache(maxsize=1024)
 def _budget_for(layout: CacheLayout, element_bytes: int, needed: tuple[int, ...], limits: CacheLimits) -> int:
-    """A worker divides its budget among the pools without knowing the workload, so one pool may get too much."""
+    """The smallest KV budget that gives each pool its `needed` blocks.
+
+    A worker divides its budget among the pools without knowing the workload, so one pool may get too much.
+    """
     block_bytes = layout.block_bytes(element_bytes)
     if len(needed) == 1:
         return total_bytes(needed, block_bytes)
@@ -243,7 +249,7 @@ def _kv_budget(scenario: Scenario, attention: FootprintSettings, node_free_bytes
 
 
 def _expert_budget(scenario: Scenario, tier: str, free_bytes: int, dense_bytes: int = 0) -> int:
-    """Streamed layers have taken `dense_bytes` of the tier's budget."""
+    """One worker's budget for experts and tables in a tier, of which streamed layers have taken `dense_bytes`."""
     share_bytes = scenario.share_bytes
     min_bytes = footprint.min_expert_budget(tier, scenario.sizes.weights)
     if tier == "hbm":

@@ -39,7 +39,7 @@ class ModelSizes:
 
     @classmethod
     def of(cls, folder: Path, config: Config) -> Self:
-        """In the dtype that it has unless both pools are on GPUs."""
+        """Read a model's sizes from its folder, in the dtype that it has when some pool is on CPUs."""
         spec = with_kv_dtype(describe_model(folder), config.attention.kv_dtype)
         values = ModelConfig.read(folder).values
         stored_dtype = values.get("dtype", values.get("torch_dtype", "bfloat16"))
@@ -48,7 +48,7 @@ class ModelSizes:
         return cls(spec, weights, stored_dtype, foretold)
 
     def on_gpus(self, config: Config) -> Self:
-        """In the dtype that it has if both pools are on GPUs."""
+        """The same sizes in the dtype that the model has when both pools are on GPUs."""
         dtype = choose_dtype(config, self.stored_dtype, on_gpus=True)
         if dtype == self.weights.dtype:
             return self
@@ -56,7 +56,7 @@ class ModelSizes:
 
     @cached_property
     def quantization(self) -> Quantization | None:
-        """That of the routed experts in most layers."""
+        """The quantization that the routed experts have in most layers."""
         forms = [layer.expert_format.gated for layer in self.foretold.weights.moe_layers]
         return statistics.mode(forms) if forms else None
 

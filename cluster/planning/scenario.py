@@ -130,7 +130,7 @@ class Scenario:
         return DeviceKernels(self.hardware, pool.device, self.sizes, self._rounds_to_fp8(pool), self.numa_use(pool))
 
     def numa_use(self, pool: PoolSize) -> NumaUse:
-        """As `serve` binds them."""
+        """How `serve` would bind the pool's workers to NUMA nodes."""
         nodes = self.hardware.numa_nodes if pool.device == "cpu" else 1
         if nodes == 1 or not self.config.bind_numa:
             return NumaUse(nodes, 1, 1)

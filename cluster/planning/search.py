@@ -69,7 +69,7 @@ class Search:
         return (best, winners) if winners else self._best_that_may(nodes, may_stream=True)
 
     def _best_that_may(self, nodes: int, may_stream: bool) -> tuple[float, list[tuple[Shape, Scenario]]]:
-        """Most shapes are passed over because of their bound."""
+        """Score the shapes in the order of their upper bounds, until no other can beat the best."""
         placed = [(shape, shape.placements(nodes, self._hardware.gpus)) for shape in self._shapes]
         bounded = [(self._bound(shape, own, may_stream), shape, own) for shape, own in placed if own]
         best = _NO_FIT

@@ -25,7 +25,7 @@ def _given(order: admin_pb2.ScaleRequest | admin_pb2.AutoscaleRequest) -> dict[s
 
 def _resizable(state: ClusterState, given: str) -> Deployment:
     deployment = find_deployment(state, given)
-    if state.is_in_takeover(deployment):
+    if state.is_sized_by_rollout(deployment):
         raise InvalidRequestError(f"{deployment.id} is being resized by a rollout: wait until that has ended")
     return deployment
 

@@ -90,10 +90,13 @@ async def _find_room(
 ) -> tuple[Layout, Layout | None]:
     """Return its layout once the `replaced` are gone, and one as good beside them, if there is room for that."""
     nodes = state.nodes
-    staying, all_taken = state.room_taken(leaving_out=replaced), state.room_taken()
+    staying = state.room_taken(leaving_out=replaced)
+    all_taken = state.room_taken()
     sized = _with_kept_sizes(_bounded(rollout), rollout.kept_sizes, model)
     full = await in_background(lambda: lay_out_beside(sized, model, nodes, staying, rollout.number))
-    return full, await in_background(lambda: at_full_size(sized, model, nodes, all_taken, full)) if replaced else full
+    if not replaced:
+        return full, full
+    return full, await in_background(lambda: at_full_size(sized, model, nodes, all_taken, full))
 
 
 def _add_deployment(
@@ -133,7 +136,7 @@ def _check_room_at_smallest(state: ClusterState, new: Deployment, replaced: list
 
 
 def _first_pools(deployment: Deployment) -> tuple[Pool, ...]:
-    """Those of one group, which is all that a deployment has at its smallest."""
+    """The pools of the first group, which is all that a deployment has at its smallest."""
     return next(iter(deployment.groups.values())).pools if deployment.groups else ()
 
 

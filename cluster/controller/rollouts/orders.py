@@ -45,7 +45,8 @@ def deploy(state: ClusterState, order: DeployRequest) -> None:
     base = next((own for own in (*alike, *serving) if own.name == name), None)
     inherits = base and not order.from_defaults
     config = deployment_config(state.config, name, given, base.config if base and inherits else None)
-    kept_sizes, autoscale = {}, config.autoscale
+    kept_sizes = {}
+    autoscale = config.autoscale
     if inherits and serving and not share:
         kept_sizes = _sizes_to_keep(serving[0], given)
         if base is serving[0]:

@@ -19,7 +19,7 @@ _IDLE_S = 3.0  # before a drained deployment stops, so that a stream that has ju
 
 
 def advance(state: ClusterState) -> None:
-    """Call it once the pools have been resized, so that it knows which workers have found no room."""
+    """Take one step. Call it after the pools are resized, so that it knows which workers have found no room."""
     if rollout := state.rollout:
         _advance_rollout(state, rollout)
     for deployment in list(state.deployments.values()):
@@ -75,7 +75,7 @@ def _advance_rollout(state: ClusterState, rollout: Rollout) -> None:
 def _switch(state: ClusterState, rollout: Rollout, new: Deployment) -> None:
     new.enter(Stage.SERVING)
     others = _siblings(state, new)
-    _set_share(state, new, rollout.share or 1.0 if others else 1.0)
+    _set_share(state, new, rollout.share if rollout.share and others else 1.0)
     for old in others:
         if not old.share:
             old.enter(Stage.DRAINING)
@@ -138,7 +138,7 @@ def _is_alone(state: ClusterState, deployment: Deployment) -> bool:
 
 
 def _set_share(state: ClusterState, deployment: Deployment, share: float) -> None:
-    """The others of its name divide the rest as they did before."""
+    """Set a deployment's share. The others with its name divide the rest in the same proportions as before."""
     others = _siblings(state, deployment)
     total = sum(own.share for own in others)
     for own in others:
@@ -148,7 +148,7 @@ def _set_share(state: ClusterState, deployment: Deployment, share: float) -> Non
 
 
 def _has_no_streams(state: ClusterState, deployment: Deployment) -> bool:
-    """Its streams cannot move to other weights, so this has no time limit."""
+    """Whether a draining deployment is idle. There is no time limit, since streams cannot move to other weights."""
     if deployment.busy_at_s is None:
         deployment.busy_at_s = now_s()
     if any(slot.is_inherited for slot in state.router_slots) or not state.routers:

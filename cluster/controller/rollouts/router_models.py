@@ -22,8 +22,10 @@ Fetch = Callable[[Process, Deployment], Awaitable[DeploymentSettings]]  # brings
 
 
 async def keep_deployments(state: ClusterState, router: ServingRouter, fetch: Fetch) -> NoReturn:
-    """If the router cannot load a new deployment, that one fails. One that has served is tried again from time to time,
-    and the router goes on with the others.
+    """Keep a router's deployments the same as the cluster's.
+
+    If the router cannot load a new deployment, its rollout fails. One that has already served is tried again from time
+    to time, and the router goes on with the others.
     """
 
     def wanted() -> dict[str, Deployment]:
@@ -36,7 +38,7 @@ async def keep_deployments(state: ClusterState, router: ServingRouter, fetch: Fe
     removed_since: RouterReport | None = None
 
     def unwanted() -> set[str]:
-        """Its report also has any that it went on loading after the call was given up."""
+        """The deployments to remove. The router's report also has any that it loaded after the call was given up."""
         reported = router.report.deployments.keys() if router.report and router.report is not removed_since else ()
         return router.deployments.union(reported) - wanted().keys()
 
@@ -45,7 +47,8 @@ async def keep_deployments(state: ClusterState, router: ServingRouter, fetch: Fe
         if lacking := missing():
             await _add(state, router, lacking[0], fetch)
         else:
-            gone, removed_since = unwanted(), router.report
+            gone = unwanted()
+            removed_since = router.report
             for name in sorted(gone):
                 await router.process.call(RouterApi.remove_deployment, name)
             router.deployments -= gone

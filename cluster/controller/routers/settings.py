@@ -43,7 +43,7 @@ class RouterSettingsSource:
             self._latest = self._latest or inherited
 
     async def latest(self) -> RouterSettings:
-        """Raises `ConfigError` if no router has told them, and the files cannot be used."""
+        """The current settings, from a running router or else from the files. Raises `ConfigError` for a bad file."""
         state = self._state
         await state.changes.until(lambda: self._latest or not any(slot.is_inherited for slot in state.router_slots))
         if not self._latest:
@@ -75,7 +75,7 @@ class RouterSettingsSource:
         state.changes.notify()
 
     async def keep_sending(self, slot: RouterSlot, process: Process) -> NoReturn:
-        """Raises if the router does not take them, since it must not go on with keys that were revoked."""
+        """Send a router each new version. Raises if that fails, since it must not go on with revoked keys."""
         state = self._state
         while True:
             await state.changes.until(lambda: slot.settings_version != state.router_settings.version)

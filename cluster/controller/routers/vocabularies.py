@@ -12,7 +12,7 @@ from moesaic.protos.worker_pb2 import Vocabulary
 
 
 class Vocabularies:
-    """It fetches each once, and keeps it for as long as its deployment exists."""
+    """A cache that fetches each vocabulary once, and keeps it for as long as its deployment exists."""
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state

@@ -104,9 +104,10 @@ class ClusterState(Record):
 
     @classmethod
     def first(cls, config: Config, layouts: Sequence[Layout], nodes: list[Node]) -> Self:
-        """The first router is on this node, where the user expects it.
+        """The state of a new cluster.
 
-        With a wildcard for a host, the others spread over the nodes. Those that share a node take the following ports.
+        The first router is on this node, where the user expects it. With a wildcard for a host, the others spread over
+        the nodes. Those that share a node take the following ports.
         """
         router = config.router
         usable = nodes if router.host in ("0.0.0.0", "::") else nodes[:1]
@@ -128,7 +129,7 @@ class ClusterState(Record):
 
     @property
     def by_traffic(self) -> list[Deployment]:
-        """Those that are not stopping. Names that serve come first, oldest first, and within each the largest share."""
+        """The deployments that are not stopping: names that serve first, oldest first, and in each by falling share."""
         staying = [own for own in self.deployments.values() if own.stage is not Stage.STOPPING]
         served = {own.name for own in staying if own.share}
         return sorted(staying, key=lambda own: (own.name not in served, own.rank, -own.share, -own.number))
@@ -139,12 +140,12 @@ class ClusterState(Record):
 
     @property
     def rollout(self) -> Rollout | None:
-        """The one that is running."""
+        """The rollout that is running, if any."""
         return self.rollouts[-1] if self.rollouts and self.rollouts[-1].is_running else None
 
     @property
     def workers(self) -> list[Worker]:
-        """With those that are stopping."""
+        """All workers, including those that are stopping."""
         return [worker for own in self.deployments.values() for pool in own.pools for worker in pool.workers]
 
     @property
@@ -176,7 +177,7 @@ class ClusterState(Record):
         """Whether a new controller still waits for first answers. Until then it knows too little to change anything."""
         return not all(record.is_silent for record in self.inherited)
 
-    def is_in_takeover(self, deployment: Deployment) -> bool:
+    def is_sized_by_rollout(self, deployment: Deployment) -> bool:
         """Whether a rollout sets its sizes, so that nothing else may."""
         rollout = self.rollout
         return bool(rollout and rollout.phase is Phase.TAKING_OVER and deployment.number in rollout.full_sizes)

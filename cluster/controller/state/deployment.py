@@ -64,7 +64,7 @@ class Deployment(Record):
 
     @classmethod
     def first(cls, config: Config, layout: Layout, rank: int) -> Self:
-        """With the workers that the layout has."""
+        """A new deployment with the layout's workers, none of which has started."""
         workers = [replace(worker, settings=replace(worker.settings, secret="")) for worker in layout.workers]
         layout = replace(layout, workers=workers)
         count = len(layout.placements)
@@ -157,7 +157,7 @@ class Deployment(Record):
 
     @property
     def starting_sizes(self) -> dict[str, int]:
-        """Its sizes, within the autoscaler's maximum. A paused one allows more, but a start does not."""
+        """Its sizes for a config, capped at the autoscaler's maximum, which they may exceed while that is paused."""
         is_bounded = self.config.autoscale.enabled
         return {own.key: min(own.wanted, own.max) if is_bounded else own.wanted for own in self.targets}
 

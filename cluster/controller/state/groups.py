@@ -111,7 +111,7 @@ class PoolTarget(Target):
 
 
 def without_encoders() -> PoolTarget:
-    """For a deployment that takes no images, as is any that was saved before there were encoder pools."""
+    """The encoder target of a deployment that takes no images, or whose saved state has no encoder pool."""
     return PoolTarget(Role.ENCODER, Role.ENCODER.key, wanted=0, min=0, max=0, next_number=0, most=0)
 
 

@@ -115,7 +115,8 @@ class StateStore:
 
     def _pickle(self) -> bytes:
         """Placements are most of the state and rarely change, so each is pickled and compressed only once."""
-        known, self._packed = self._packed, {}
+        known = self._packed
+        self._packed = {}
 
         def reduce(placement: Placement) -> Any:
             _, packed = known.get(id(placement)) or (placement, zlib.compress(pickle.dumps(placement), 1))

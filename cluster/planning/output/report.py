@@ -73,7 +73,7 @@ def describe(plan: Plan, sizing: Sizing | None = None, prefill_workers: int = 0)
 
 
 def constants_of(scenario: Scenario) -> dict[str, Constant]:
-    """Those that the scenario's estimates use. It estimates the scenario again, to see which are read."""
+    """The constants that the scenario's estimates use. It estimates the scenario again, to see which are read."""
     constants = scenario.hardware.constants.changed({})
     scenario = replace(scenario, hardware=replace(scenario.hardware, constants=constants))
     SpeedEstimator.of(scenario, plan_memory(scenario))

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from moesaic.cluster.config.loader import config_keys
+from moesaic.cluster.config.printing import given_values
 from moesaic.cluster.config.schema import CONFIG_VERSION, Config
 from moesaic.cluster.config.yaml_files import merge, nest
 from moesaic.cluster.planning.goals import Plan
@@ -41,6 +42,8 @@ def _own_settings(config: Config) -> dict[str, Any]:
     defaults = Config()
     values = {key: attrgetter(key)(config) for key in config_keys()}
     changed = {key: value for key, value in values.items() if value != attrgetter(key)(defaults)}
+    if config.deployments:
+        changed["deployments"] = [given_values(own) for own in config.deployments]
     model = typed_path(config.model)
     if model.exists():
         changed["model"] = (model.parent if model.is_file() else model).absolute()

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from moesaic.cluster.cli import app
 from moesaic.cluster.load.bodies import Bodies
+from moesaic.cluster.load.report import describe
 from moesaic.cluster.load.runner import Run
 from moesaic.cluster.load.server import Outcome
 from moesaic.cluster.load.summary import summarize
@@ -223,6 +224,11 @@ def test_the_figures_follow_their_definitions():
     assert figures["within_targets"] == {"share": 0.4, "requests_per_s": 0.2, "output_tokens_per_s": 1.2}
     assert [figures[name]["p50"] for name in ("ttft_ms", "tpot_ms", "e2e_ms")] == [250, 200, 1550]
     assert (summary["deployments"], summary["warnings"]) == ({}, [])
+
+
+def test_one_request_is_reported_in_the_singular():
+    run = Run(end_s=1, outcomes=[Outcome(0, first_s=0.1, last_s=0.2, counted_tokens=2, answers=1)])
+    assert "All: 1 request, 0 failed" in describe(summarize(run, {"ttft_ms": 500}))
 
 
 def test_tls_trusts_only_the_given_authority(tmp_path):

@@ -89,6 +89,18 @@ def test_the_config_for_gpus_starts_the_workers_of_the_plan(large, tiny, nodes, 
     assert all(sum(figures[pool]["gpu"].values()) < 141 << 30 for pool in ("attention", "experts"))
 
 
+def test_the_written_config_keeps_the_users_lists_and_dates(large):
+    (large / "mine.yaml").write_text(
+        "chat.date: 2026-01-31\n"
+        "router.allowed_origins: [https://chat.example.com]\n"
+        "deployments: [{model: org/other, name: small, attention.kv_cache: 1GiB, chat.template: ''}]\n"
+    )
+    plan(large, "--hardware", "H200", "--config", large / "mine.yaml", "--output", large / "plan.yaml")
+    given, written = (load_config(large / name) for name in ("mine.yaml", "plan.yaml"))
+    assert (written.chat, written.router, written.deployments) == (given.chat, given.router, given.deployments)
+    assert written.deployments[0].model_fields_set == given.deployments[0].model_fields_set
+
+
 def test_attention_on_the_cpu_leaves_the_gpus_to_the_experts(large):
     options = ["--hardware", "h200", "--gpus", 4, "--set", "attention.device=cpu", "--set", "experts.device=cuda"]
     figures = plan(large, *options, "--output", large / "plan.yaml")

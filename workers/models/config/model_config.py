@@ -27,6 +27,10 @@ class ModelConfig(Values):
         whole = {key: outer.values[key] for key in _OF_THE_WHOLE_MODEL if key in outer.values}
         return cls(outer.path, outer.values | text.values | whole)
 
+    def with_defaults(self, **defaults: object) -> Self:
+        """A copy that has these values wherever config.json has none."""
+        return type(self)(self.path, defaults | self.values)
+
     @property
     def depth(self) -> int:
         return self.count("num_hidden_layers")
@@ -69,6 +73,10 @@ class ModelConfig(Values):
         if kinds and (len(kinds) != self.depth or not all(kind in known for kind in kinds)):
             raise self.wrong(key, kinds, f"{' or '.join(known)} for each layer")
         return kinds
+
+    def optional_window(self) -> int:
+        """The sliding window of a family that turns it on with `use_sliding_window`, or 0."""
+        return self.count("sliding_window", 0, least=0) if self.flag("use_sliding_window", False) else 0
 
     def windows(self, window: int, default_layers: Container[int]) -> list[int]:
         """Each layer's window, or 0. `default_layers` have one if `layer_types` does not say which do."""

@@ -45,7 +45,7 @@ def describe_qwen3(config: ModelConfig) -> ModelSpec:
     residual = PreNorm(config.number("rms_norm_eps", 1e-6))
     attention = replace(_attention(config, head_dim=128), norms="head", norm_eps=residual.eps)
     mlp = DenseMlp(config.count("intermediate_size"))
-    window = config.count("sliding_window", 0, least=0) if config.flag("use_sliding_window", False) else 0
+    window = config.optional_window()
     last_layers = range(config.count("max_window_layers", 28, least=0), config.depth)
     layers = [LayerSpec(replace(attention, window=own), mlp, residual) for own in config.windows(window, last_layers)]
     return config.model(layers, positions=32_768)

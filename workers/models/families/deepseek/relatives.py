@@ -1,7 +1,7 @@
 """Kimi K2.5's text model and GLM-4.7-Flash: DeepSeek-V3 under other names or with other defaults."""
 
 from moesaic.workers.models.config.model_config import ModelConfig
-from moesaic.workers.models.families.deepseek.v3 import describe_v3, with_defaults
+from moesaic.workers.models.families.deepseek.v3 import describe_v3
 from moesaic.workers.models.layers.model_spec import ModelSpec, TensorNames
 
 _KIMI_ROOT = "language_model.model."
@@ -22,5 +22,5 @@ def describe_kimi_k25(config: ModelConfig) -> ModelSpec:
 
 
 def describe_glm_lite(config: ModelConfig) -> ModelSpec:
-    config = with_defaults(config, rms_norm_eps=1e-5, first_k_dense_replace=1, n_shared_experts=1)
-    return describe_v3(with_defaults(config, max_position_embeddings=202_752))
+    config = config.with_defaults(rms_norm_eps=1e-5, first_k_dense_replace=1, n_shared_experts=1)
+    return describe_v3(config.with_defaults(max_position_embeddings=202_752))

@@ -83,14 +83,10 @@ def stack(config: ModelConfig, mixers: Sequence[MixerSpec], routing: Routing, **
 
 
 def prediction(layers: Sequence[LayerSpec]) -> Prediction:
-    """It is stored as one more layer, like the last. If it has sparse attention, it makes its own selection."""
-    mixer, feed_forward, residual = vars(layers[-1]).values()
-    mixer = replace(mixer, selects=True) if isinstance(mixer, SparseAttention) else mixer
-    layer = LayerSpec(mixer, feed_forward, replace(residual, final_module="shared_head.norm"))
+    """The prediction layer (MTP), stored as one more layer like the last. It never shares an indexer's selection."""
+    last = layers[-1]
+    assert isinstance(last.residual, PreNorm)
+    mixer = replace(last.mixer, selects=True) if isinstance(last.mixer, SparseAttention) else last.mixer
+    layer = LayerSpec(mixer, last.feed_forward, replace(last.residual, final_module="shared_head.norm"))
     prefix = f"model.layers.{len(layers)}."
     return Prediction(layer, prefix, prefix, embedding_norm="enorm", row_norm="hnorm", joining="eh_proj")
-
-
-def with_defaults(config: ModelConfig, **defaults: object) -> ModelConfig:
-    """For a family whose defaults are not DeepSeek-V3's."""
-    return ModelConfig(config.path, defaults | config.values)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from moesaic.protos.errors import CheckpointError
 from moesaic.workers.models.config.model_config import ModelConfig
-from moesaic.workers.models.families.deepseek.v3 import latent_attention, sigmoid_routing, stack, with_defaults
+from moesaic.workers.models.families.deepseek.v3 import latent_attention, sigmoid_routing, stack
 from moesaic.workers.models.layers.mixers.indexer import Indexer
 from moesaic.workers.models.layers.mixers.sparse_attention import INDEXER_MODULE, SparseAttention
 from moesaic.workers.models.layers.model_spec import ModelSpec
@@ -13,7 +13,7 @@ _LETTERS = {"F": "full", "S": "shared"}
 
 
 def describe(config: ModelConfig) -> ModelSpec:
-    return _describe(with_defaults(config, max_position_embeddings=163_840), [True] * config.depth)
+    return _describe(config.with_defaults(max_position_embeddings=163_840), [True] * config.depth)
 
 
 def describe_glm(config: ModelConfig) -> ModelSpec:
@@ -21,7 +21,7 @@ def describe_glm(config: ModelConfig) -> ModelSpec:
     selects = [kind == "full" for kind in _indexer_kinds(config)]
     if not selects[0]:
         raise CheckpointError("config.json has its first layer share a selection, but no layer before it makes one")
-    return _describe(with_defaults(config, **defaults), selects)
+    return _describe(config.with_defaults(**defaults), selects)
 
 
 def indexer(config: ModelConfig) -> Indexer:
@@ -41,7 +41,7 @@ def _indexer_kinds(config: ModelConfig) -> list[str]:
 
 
 def _describe(config: ModelConfig, selects: Sequence[bool]) -> ModelSpec:
-    config = with_defaults(config, n_shared_experts=1, first_k_dense_replace=3)
+    config = config.with_defaults(n_shared_experts=1, first_k_dense_replace=3)
     config.require("mlp_bias", False)
     config.layer_kinds("layer_types", ("deepseek_sparse_attention", "indexed_attention"))  # two names for one kind
     config.count("q_lora_rank")  # the indexer's queries come from there

@@ -21,7 +21,7 @@ NAMES_BESIDE_VISION = TensorNames("model.language_model."), TensorNames()
 def describe_v2(config: ModelConfig) -> ModelSpec:
     attention = replace(config.grouped_attention(theta=10_000), qkv_bias=config.flag("qkv_bias", True))
     every_other = range(0, config.count("max_window_layers", 28, least=0), 2)
-    window = _window(config)
+    window = config.optional_window()
     windows = config.windows(window, every_other) if window else [0] * config.depth
     parts = feed_forward_parts(config, gated_shared(config), config.flag("norm_topk_prob", False))
     return config.model(_layers(config, attention, windows, parts), positions=32_768, unused_tensors=_UNUSED)
@@ -29,7 +29,7 @@ def describe_v2(config: ModelConfig) -> ModelSpec:
 
 def describe_v3(config: ModelConfig) -> ModelSpec:
     parts = feed_forward_parts(config, None, config.flag("norm_topk_prob", False))
-    layers = _layers(config, _attention_v3(config, theta=10_000), [_window(config)] * config.depth, parts)
+    layers = _layers(config, _attention_v3(config, theta=10_000), [config.optional_window()] * config.depth, parts)
     return config.model(layers, positions=32_768)
 
 
@@ -86,10 +86,6 @@ def feed_forward_parts(
 def _attention_v3(config: ModelConfig, theta: float) -> GroupedAttention:
     biased = config.flag("attention_bias", False)
     return replace(config.grouped_attention(theta), qkv_bias=biased, output_bias=biased, norms="head")
-
-
-def _window(config: ModelConfig) -> int:
-    return config.count("sliding_window", 0, least=0) if config.flag("use_sliding_window", False) else 0
 
 
 def _layers(

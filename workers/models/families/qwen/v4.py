@@ -27,7 +27,7 @@ _MOST_ROWS = 2**31  # which also bounds the search for primes
 
 def describe_moe(config: ModelConfig) -> ModelSpec:
     """It differs from `qwen4_exp` only in having defaults for the indexer."""
-    return describe_exp(ModelConfig(config.path, _INDEXER | config.values))
+    return describe_exp(config.with_defaults(**_INDEXER))
 
 
 def describe_exp(config: ModelConfig) -> ModelSpec:

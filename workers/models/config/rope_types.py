@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from moesaic.workers.models.config.values import Values
-from moesaic.workers.models.layers.rope import Rope, Slowing, Yarn
+from moesaic.workers.models.layers.rope import FrequencyScaling, Rope, Yarn
 
 
 def read_rope(own: Values, kind: object, head_dim: int, theta: float, share: float | None) -> Rope:
@@ -40,7 +40,7 @@ def _yarn(own: Values) -> Yarn:
 
 
 def _linear(own: Values, rope: Rope) -> Rope:
-    return replace(rope, slowing=Slowing((own.number("factor", 0),) * (rope.dim // 2)))
+    return replace(rope, scaling=FrequencyScaling((own.number("factor", 0),) * (rope.dim // 2)))
 
 
 def _proportional(own: Values, rope: Rope) -> Rope:
@@ -48,7 +48,7 @@ def _proportional(own: Values, rope: Rope) -> Rope:
     turning = int(own.number("partial_rotary_factor", 1) * rope.dim // 2)
     factor = own.number("factor", 1)
     divisors = (factor if pair < turning else math.inf for pair in range(rope.dim // 2))
-    return replace(rope, slowing=Slowing(tuple(divisors)))
+    return replace(rope, scaling=FrequencyScaling(tuple(divisors)))
 
 
 def _llama3(own: Values, rope: Rope) -> Rope:
@@ -63,7 +63,7 @@ def _llama3(own: Values, rope: Rope) -> Rope:
         kept = min(max((turns - low) / (high - low), 0), 1)
         return 1 / ((1 - kept) / factor + kept)
 
-    return replace(rope, slowing=Slowing(tuple(map(divisor, range(rope.dim // 2)))))
+    return replace(rope, scaling=FrequencyScaling(tuple(map(divisor, range(rope.dim // 2)))))
 
 
 def _longrope(own: Values, rope: Rope) -> Rope:
@@ -78,7 +78,9 @@ def _longrope(own: Values, rope: Rope) -> Rope:
             raise own.wrong(key, listed or None, f"{rope.dim // 2} positive numbers")
         return tuple(map(float, listed))
 
-    return replace(rope, slowing=Slowing(divisors("long_factor"), amplitude, divisors("short_factor"), original))
+    return replace(
+        rope, scaling=FrequencyScaling(divisors("long_factor"), amplitude, divisors("short_factor"), original)
+    )
 
 
 _TYPES: dict[str, Callable[[Values, Rope], Rope]] = {

@@ -24,7 +24,7 @@ class Yarn:
 
 
 @dataclass(frozen=True)
-class Slowing:
+class FrequencyScaling:
     """What each of RoPE's frequencies is divided by. The RoPE types other than YaRN differ only in that."""
 
     divisors: tuple[float, ...]
@@ -41,7 +41,7 @@ class Rope:
     dim: int  # the part of a head that rotates
     theta: float
     yarn: Yarn | None = None
-    slowing: Slowing | None = field(default=None, repr=False)  # `old_popularity_name` hashes the repr
+    scaling: FrequencyScaling | None = field(default=None, repr=False)  # `old_popularity_name` hashes the repr
 
     def check_fits(self, head_dim: int) -> None:
         if self.dim % 2 or not 0 < self.dim <= head_dim:
@@ -59,16 +59,16 @@ class Rope:
             kept = 1 - ((torch.arange(self.dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
             frequencies = 1.0 / (yarn.factor * periods) * (1 - kept) + frequencies * kept
             amplitude = yarn.amplitude
-        if slowing := self.slowing:
+        if scaling := self.scaling:
             is_short = self.is_short(positions)
-            frequencies = frequencies / torch.tensor(slowing.short_divisors if is_short else slowing.divisors)
-            amplitude = slowing.amplitude
+            frequencies = frequencies / torch.tensor(scaling.short_divisors if is_short else scaling.divisors)
+            amplitude = scaling.amplitude
         angles = (torch.arange(positions).float()[:, None] * frequencies).double()  # float32, as they were in training
         return torch.cat([(angles.cos() * amplitude).float(), (angles.sin() * amplitude).float()], dim=1)
 
     def is_short(self, positions: int) -> bool:
         """Whether a context of that length gets other frequencies than a longer one would, as with LongRoPE."""
-        return self.slowing is not None and positions <= self.slowing.short_positions
+        return self.scaling is not None and positions <= self.scaling.short_positions
 
     def _ramp(self, yarn: Yarn) -> tuple[float, float]:
         """The elements that turn `beta_fast` and `beta_slow` times in the original context."""
@@ -97,4 +97,4 @@ class RotaryPositions(NamedTuple):
         return table.gather(0, self.by_column), counting
 
 
-NO_ROPE = Rope(2, 1.0, slowing=Slowing((math.inf,)))  # every angle is 0
+NO_ROPE = Rope(2, 1.0, scaling=FrequencyScaling((math.inf,)))  # every angle is 0

@@ -35,9 +35,9 @@ class GatedStreams:
         """The streams, and up to three results of their size."""
         return 16 * self.count * width
 
-    def locate(self, tensors: LayerTensors) -> GatedWeights:
+    def locate(self, tensors: LayerTensors) -> GatedStreamsWeights:
         modules = "attn_hyper_connection", "mlp_hyper_connection"
-        return GatedWeights(*(self._locate(tensors, module, writes=True) for module in modules))
+        return GatedStreamsWeights(*(self._locate(tensors, module, writes=True) for module in modules))
 
     def locate_ends(self, tensors: LayerTensors) -> FinalGates:
         return FinalGates(self._locate(tensors, "hyper_connection_mixer", writes=False))
@@ -46,12 +46,12 @@ class GatedStreams:
         """One with a weight for each element of each stream."""
         return Norm(tensors.tensor(f"{module}.weight", self.count * tensors.width), offset=1)
 
-    def _locate(self, tensors: LayerTensors, module: str, writes: bool) -> GateWeights:
+    def _locate(self, tensors: LayerTensors, module: str, writes: bool) -> StreamGateWeights:
         elements = self.count * tensors.width
         outputs = {f"{module}.input_mix_weight_down": self.rank}
         if writes:
             outputs[f"{module}.block_inject_weight"] = self.count
-        return GateWeights(
+        return StreamGateWeights(
             rule=self,
             norm=self.locate_norm(tensors, f"{module}.hc_norm"),
             down=tensors.projection(outputs, elements),
@@ -59,7 +59,7 @@ class GatedStreams:
         )
 
 
-class GateWeights(NamedTuple):
+class StreamGateWeights(NamedTuple):
     """Where the weights lie with which one part reads and writes the streams."""
 
     rule: GatedStreams
@@ -71,11 +71,11 @@ class GateWeights(NamedTuple):
         return self.down.memory_bytes(element_bytes) + self.up.memory_bytes(element_bytes)
 
 
-class GatedWeights(NamedTuple):
+class GatedStreamsWeights(NamedTuple):
     """Where the gates of a layer's two parts lie."""
 
-    mixer: GateWeights
-    feed_forward: GateWeights
+    mixer: StreamGateWeights
+    feed_forward: StreamGateWeights
 
     @property
     def gate_and_expert_norms(self) -> None:
@@ -91,7 +91,7 @@ class GatedWeights(NamedTuple):
 class FinalGates(NamedTuple):
     """Where the gates lie that make the final rows. No norm follows them."""
 
-    weights: GateWeights
+    weights: StreamGateWeights
 
     def memory_bytes(self, element_bytes: int) -> int:
         return self.weights.memory_bytes(element_bytes)
@@ -114,7 +114,7 @@ class Streams:
 
 
 class _Gates:
-    def __init__(self, weights: GateWeights, loader: Loader) -> None:
+    def __init__(self, weights: StreamGateWeights, loader: Loader) -> None:
         from moesaic.workers.kernels.gated_streams.reference import GatedOperations
 
         self._kernels = loader.kernels

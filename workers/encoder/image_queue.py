@@ -34,7 +34,7 @@ class Order:
 
 
 class ImageQueue:
-    """Each image is encoded alone, so no other can change its bits. Any thread may call the methods."""
+    """A queue that encodes each image alone, so no other can change its bits. Any thread may call the methods."""
 
     def __init__(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
@@ -52,7 +52,7 @@ class ImageQueue:
         return time.monotonic() - self._moved_s if self._current else 0.0
 
     def measure(self) -> tuple[EncoderStatus, float]:
-        """Its counts, and how long it has computed."""
+        """Its counts, and the seconds that it has spent encoding."""
         with self._lock:
             status = EncoderStatus(open_images=len(self._orders))
             status.MergeFrom(self._counts)

@@ -39,7 +39,7 @@ class Tower:
 
     @property
     def kernels(self) -> str:
-        """All that decides its bits, apart from its settings."""
+        """The instruction sets and library versions that decide its bits."""
         libraries = f"torch {torch.__version__}, transformers {transformers.__version__}, Pillow {PIL.__version__}"
         extensions = {"bf16": torch.cpu._is_avx512_bf16_supported(), "amx": torch.cpu._is_amx_tile_supported()}
         instructions = torch.backends.cpu.get_cpu_capability().lower(), *filter(extensions.get, extensions)

@@ -27,8 +27,9 @@ class CpuKernels:
     rounds_to_fp8 = False
 
     def __init__(self, name: str, leaves: int, dtype: torch.dtype, threads: int, integer_leaves: int = 0) -> None:
-        """`name` and `leaves` are an entry of `_native.instruction_sets()`. With one of that name's
-        `_native.integer_leaves()`, rows are rounded to int8 before they meet a matrix of integers.
+        """`leaves` is the address of one instruction set's inner loops, from `_native.instruction_sets()[name]`.
+
+        With one of `_native.integer_leaves()[name]`, rows are rounded to int8 before they meet a matrix of integers.
         """
         self.name = f"{name} (int8 activations)" if integer_leaves else name
         self.dtype = dtype

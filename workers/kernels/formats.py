@@ -20,6 +20,7 @@ _MOST_ROW_GROUP = 128  # of a row that is rounded to 8 bits
 class Quantization(NamedTuple):
     """How a matrix is quantized: a weight is (level - zero) * scale, with a scale and a zero for each `group` inputs.
 
+    A "level" is the number that is stored for a weight.
     On its way to a kernel set the matrix is int32. A row has these parts, each in whole words with the lowest bits
     first: its levels, its scales, any zeros, and any factor. Then it is padded to 16 bytes. The parts after the levels
     are its "side". A kernel set keeps the sides apart from the levels, and without the padding.

@@ -42,12 +42,12 @@ def unpack_levels(words: Tensor, bits: int) -> Tensor:
 
 
 def scale_values(scales: Tensor) -> Tensor:
-    """As float32."""
+    """The scales as float32. Those of type uint8 are exponents (e8m0)."""
     return (scales.int() << 23).view(float32) if scales.dtype is uint8 else scales.float()
 
 
 def join(quantization: Quantization, pieces: Pieces) -> Tensor:
-    """The pieces may be of a narrower form, as `formats.common_form` allows."""
+    """The pieces as one int32 matrix. They may be of a narrower form, as `formats.common_form` allows."""
     words, scales, zeros, factor = pieces
     if quantization.scales == "float32":
         scales = scale_values(scales)
@@ -76,7 +76,7 @@ def take_apart(matrix: Tensor, quantization: Quantization, inputs: int) -> Piece
 
 
 def dequantize(matrix: Tensor, quantization: Quantization, inputs: int) -> Tensor:
-    """As float32."""
+    """The matrix's weights as float32."""
     words, scales, zeros, factor = take_apart(matrix, quantization, inputs)
     levels = torch.unflatten(unpack_levels(words, quantization.bits), 1, (-1, quantization.group))
     if quantization.floats:

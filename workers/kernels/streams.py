@@ -93,7 +93,7 @@ class Mark:
             self._event.synchronize()
 
     def seconds_since(self, earlier: "Mark") -> float:
-        """Once it is reached."""
+        """The time between the two marks. Both must have been reached."""
         return earlier._event.elapsed_time(self._event) / 1e3 if earlier._event else self._host_s - earlier._host_s
 
 

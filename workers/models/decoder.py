@@ -72,7 +72,7 @@ class Batch:
 
 
 class _NotingRoutes:
-    """As much of `Experts` as a layer uses. It notes each token's experts on the way."""
+    """A wrapper of `Experts` that records each token's experts. It has only the members that a layer uses."""
 
     def __init__(self, experts: Experts, kernels: Kernels, routes: Tensor, slots: Tensor) -> None:
         self.is_local = experts.is_local
@@ -99,8 +99,10 @@ class _Block(NamedTuple):
 
 
 def _pause_for_weights(streamed: StreamedLayers, layer: int, moe_index: int, routed_layers: list[int]) -> Pause:
-    """All micro-batches must share one load. After an MoE layer the others are waiting in that layer, and this one may
-    go ahead, which keeps the exchange hidden. After any other layer, they must first catch up.
+    """The pause in which a micro-batch waits for a streamed layer's weights, which are loaded once for all of them.
+
+    After an MoE layer the other micro-batches are waiting for that layer's experts, so this one may go ahead, and its
+    work overlaps their exchange. After any other layer, they must first catch up.
     """
     follows_experts = layer - 1 in routed_layers
     return Pause(moe_index, lambda: None, partial(streamed.enter, layer, follows_experts), keeps_turn=follows_experts)
@@ -159,7 +161,7 @@ class Decoder:
             self._head = loader.matrix(Projection((weights.head,)))
 
     def new_caches(self, blocks: Sequence[int]) -> tuple[Caches, list[list[Tensor]]]:
-        """With so many blocks in each pool. Layers of different groups may share a tensor, but never a block.
+        """Allocate the caches, with so many blocks in each pool. Groups may share a tensor, but never a block.
 
         It also returns the same memory by pool, as stacks of [tensors, blocks, ...].
         """
@@ -194,7 +196,7 @@ class Decoder:
         experts: Experts,
         mixing: LayerMixing | None = None,
     ) -> Pass:
-        """`zeros` becomes the residual stream. For a decode step, this calls nothing but kernels."""
+        """`forward` after the embedding. `zeros` becomes the residual stream. A decode step calls only kernels."""
         spec = self.spec
         stream = self._ends.open(zeros, embedded, spec.embedding_scale)
         wanted = batch.wanted if len(batch.wanted) < len(embedded) else None
@@ -228,7 +230,7 @@ class Decoder:
         return rows[wanted] if keeps_all and wanted is not None else rows
 
     def separable_mixers(self, batch: Batch, cache: Caches) -> Iterator[tuple[int, SeparableMixer, list[Cache]]]:
-        """Each with its layer and its caches."""
+        """The mixers whose heads can be split among workers, each with its layer and its caches."""
         for index, (spec, layer) in enumerate(zip(self.spec.layers, self._layers, strict=True)):
             if spec.mixer and spec.mixer.separable_heads:
                 if index in self.weight_pauses:

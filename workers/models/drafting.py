@@ -47,7 +47,7 @@ def prediction_sizes(
 
 
 def as_draft_model(draft: Model, main: Model) -> Model:
-    """Check that it can draft for `main`. It shares that model's blocks, so all its layers keep every token."""
+    """Check that `draft` can draft for `main`. It shares that model's blocks, so all its layers keep every token."""
     if draft.spec.cache.has_states:
         raise ConfigError("speculation.draft_model has recurrent layers, which a draft model may not have")
     own, wanted = _vocabulary(draft.folder), _vocabulary(main.folder)

@@ -63,7 +63,7 @@ class Foretold(NamedTuple):
 
 
 def describe_model(folder: Path) -> ModelSpec:
-    """Reads the configs alone, so that a model can be refused before its weights are downloaded."""
+    """A model's spec, from its configs alone, so that it can be refused before its weights are downloaded."""
     config = ModelConfig.read(folder)
     if (model_type := str(config.values.get("model_type"))) not in FAMILIES:
         has_experts = "expert" in str(config.values) or "moe" in model_type
@@ -83,7 +83,7 @@ def describe_model(folder: Path) -> ModelSpec:
 
 
 def foretell_weights(folder: Path, spec: ModelSpec) -> Foretold:
-    """Reads the configs alone."""
+    """The shapes and forms of a model's weights, from its configs alone."""
     scheme = read_scheme(folder, ModelConfig.read(folder).values)
     matrices = DescribedMatrices(scheme, spec.tied_embeddings)
     weights = spec.locate(matrices)
@@ -91,8 +91,9 @@ def foretell_weights(folder: Path, spec: ModelSpec) -> Foretold:
 
 
 def open_model(folder: Path, remote: Mapping[str, RemoteShard] | None = None) -> Model:
-    """Checks that every weight is there, whoever will load it, and that nothing else is. It reads a shard whole only
-    if it does not know its digest. The weights of `remote` shards are described, but cannot be read.
+    """Open a checkpoint, and check that it has every weight, whoever will load it, and nothing else.
+
+    A shard is read whole only if its digest is not known yet. The weights of `remote` shards cannot be read.
     """
     spec = describe_model(folder)
     small_files = digest_small_files(folder)

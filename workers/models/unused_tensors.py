@@ -19,7 +19,7 @@ _LAYER = re.compile(r".*?\blayers\.(\d+)\.")
 
 
 def refuse_unused(spec: ModelSpec, checkpoint: Checkpoint) -> None:
-    """Call it once every weight has been located."""
+    """Raise `CheckpointError` for a tensor that nothing claimed. Call it once every weight has been located."""
     harmless = re.compile("|".join((*_HARMLESS, *spec.unused_tensors)))
     unused = [
         extent

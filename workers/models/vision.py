@@ -30,7 +30,7 @@ def tower_tensors(model: Model) -> dict[str, Extent]:
 
 
 def image_settings(model: Model, most_tokens: int) -> ImageSettings:
-    """With a processor that scales each image down to `most_tokens`. Raises `CheckpointError` if there can be none."""
+    """Settings that scale each image down to `most_tokens`. Raises `CheckpointError` if images cannot be served."""
     tower_tensors(model)
     vision = model.spec.vision
     assert vision

@@ -23,7 +23,7 @@ DEFAULT_GROUPS = {4: 64, 8: 128}  # by the number of bits
 _SLICE_ELEMENTS = 1 << 24
 # Latent attention uses half of this matrix transposed, so no one set of inputs could calibrate it.
 _NEVER_INT4 = ".kv_b_proj"
-# These steer, as a router does: they choose the tokens that are attended to, and how the residual streams are mixed.
+# Like routers, these stay plain: they choose the tokens that are attended to, and how the residual streams are mixed.
 _STEERING = re.compile(r"\.indexer\.|hyper_connection")
 
 

@@ -28,7 +28,7 @@ from moesaic.workers.tables.fetched import fetched_tables
 
 
 class StandIn(Protocol):
-    """It does the multiplications that matter to it, and so sees their inputs. Its results are float32."""
+    """A replacement for the kernels on some matrices, which thereby sees their inputs. Its results are float32."""
 
     modules: "ModuleFinder"
 
@@ -140,7 +140,7 @@ class _Unread:
 
 
 class _Loader(Loader):
-    """It leaves the stand-in's matrices, and all MLPs, unread."""
+    """A loader that leaves the stand-in's matrices, and all MLPs, unread."""
 
     def __init__(self, kernels: Kernels, max_positions: int, modules: ModuleFinder) -> None:
         super().__init__(kernels, max_positions)
@@ -179,7 +179,7 @@ class _Kernels:
 
 
 class _Experts:
-    """As much of `Experts` as a layer uses."""
+    """Routed experts that run on the stand-in. It has only the members of `Experts` that a layer uses."""
 
     is_local = True
     is_recordable = False

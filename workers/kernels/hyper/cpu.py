@@ -19,7 +19,7 @@ def _streams_arguments(streams: Tensor) -> tuple[int, int, int]:
 
 
 class Operations(HyperOperations):
-    """In C++."""
+    """Each method checks its tensors, and passes their addresses on."""
 
     _kernels: CpuKernels
 

@@ -1,4 +1,4 @@
-// From one token's logits to its experts and their weights. `interface.Routing` has the rules.
+// From one token's logits to its experts and their weights. `formats.Routing` has the rules.
 #pragma once
 
 #include <algorithm>

@@ -30,7 +30,7 @@ def entries_numbers(entries: Entries | None, tokens: int, dtype: torch.dtype, wi
 
 
 class Operations(SparseOperations):
-    """In C++."""
+    """Each method checks its tensors, and passes their addresses on."""
 
     _kernels: CpuKernels
 

@@ -1,4 +1,4 @@
-"""In C++, a head is widened only into its thread's cache."""
+"""The transposed multiplication in C++. A thread dequantizes one head at a time, which stays in its cache."""
 
 from torch import Tensor, int32
 

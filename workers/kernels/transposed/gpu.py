@@ -1,4 +1,4 @@
-"""On a GPU, one kernel widens all heads into a temporary matrix, which the usual multiplication then reads."""
+"""The transposed multiplication on a GPU. One kernel dequantizes all heads into a temporary matrix for `linear`."""
 
 import triton
 import triton.language as tl

@@ -1,5 +1,7 @@
-"""A quantized matrix's scales belong to runs of its rows, so its transpose has no quantized form. It stays packed as it
-is stored, and is widened each time it is used.
+"""Multiplying by the transposes of a quantized matrix's heads, in plain torch.
+
+A scale covers a group of elements within a row, so the transpose has no quantized form. The matrix stays packed as it
+is stored, and is dequantized each time it is used.
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""The matrices that a checkpoint would have, as its configs foretell them. No file of weights is needed."""
+"""The matrices that a checkpoint would have, worked out from its configs. No file of weights is needed."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,8 +12,9 @@ from moesaic.workers.models.checkpoint.stored_formats import BlockScaled, Packed
 
 
 class _Invented(Checkpoint):
-    """It gives any tensor that is asked for. Asked whether it has one, it says no, so a family takes its first choice
-    of names. The exception is gpt-oss's MXFP4.
+    """A checkpoint without files, which makes up any tensor that is asked for.
+
+    `in` answers no, so a family takes its first choice of names. The exception is gpt-oss's MXFP4.
     """
 
     def __init__(self, has_mxfp4_stacks: bool) -> None:
@@ -27,7 +28,7 @@ class _Invented(Checkpoint):
 
 
 class DescribedMatrices(Matrices):
-    """Its weights have the right shapes and forms, but cannot be read. A layer's first expert stands for all."""
+    """Matrices with the right shapes and forms, which cannot be read. A layer's first expert stands for all."""
 
     def __init__(self, scheme: Scheme, tied_embeddings: bool) -> None:
         super().__init__(_Invented("mxfp4" in scheme.methods), scheme)

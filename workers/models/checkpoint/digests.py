@@ -30,7 +30,7 @@ _SECOND_NS = 10**9
 
 
 class Stamp(NamedTuple):
-    """What the file system says of a file. While it stays the same, so do the file's bytes.
+    """A file's inode, size and times. While they stay the same, so do the file's bytes.
 
     The reverse does not hold. `changed_ns` is the one field that an editor cannot put back, and a `chmod`, a `chown`
     or a new hard link moves it too. So a new stamp is a reason to hash the file again, and never a reason to refuse it.
@@ -61,7 +61,7 @@ def digest_file(path: Path, abandoned: threading.Event | None = None) -> tuple[S
 
 
 def trust_download(blob: Path) -> None:
-    """For a file that the hub's client has just written, and named by its SHA-256. It need not be hashed.
+    """Record the digest of a file that the hub's client has just written and named by its SHA-256, without hashing.
 
     The name of any other file proves nothing, since it survives an edit.
     """
@@ -71,7 +71,7 @@ def trust_download(blob: Path) -> None:
 
 
 def _digest(path: Path, file: BinaryIO, stamp: Stamp, abandoned: threading.Event | None) -> str | None:
-    """None if the file changed while it was hashed."""
+    """The recorded SHA-256, or else a new one. None if the file changed while it was hashed."""
     record = _record_of(path, stamp)
     if digest := _recall(record, stamp):
         return digest

@@ -32,7 +32,7 @@ class Matrices:
 
     @property
     def format_name(self) -> str:
-        """That of the quantized matrices that were found, or "" if there was none."""
+        """The format of the quantized matrices that were found, or "" if there was none."""
         names = ", ".join(sorted(self._formats))
         return f"mixed ({names})" if len(self._formats) > 1 else names
 
@@ -130,7 +130,7 @@ class Matrices:
         return self.checkpoint.tensor(name, *shape, dtypes=(*FLOATS, *_EXPONENTS))
 
     def _blocks(self, outputs: int, inputs: int) -> list[tuple[int, int]]:
-        """Those that an FP8 matrix may have: the config's, and then a row or the whole."""
+        """The block shapes that may share a scale in an FP8 matrix: the config's, then a row, then the whole."""
         rules = (rule for rule in self._scheme.rules if rule.form.is_fp8)
         described = [(rule.block_rows or outputs, rule.form.group or inputs) for rule in rules]
         return [*described, (1, inputs), (outputs, inputs)]

@@ -105,12 +105,12 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def shard_names(folder: Path) -> list[str]:
-    """Of the shards that are read. A folder may hold a second copy in another format."""
+    """The files that hold the weights. The folder may also hold a second copy in another format, which is left out."""
     return sorted(set(read_index(folder).values())) if (folder / INDEX).exists() else [_SINGLE_SHARD]
 
 
 class Checkpoint:
-    """Opening one checks that every shard is there and whole. Those in `remote` need not be there."""
+    """A folder's tensors by name. Opening it checks that every shard is there and whole, unless it is `remote`."""
 
     def __init__(self, folder: Path, remote: Mapping[str, RemoteShard] | None = None) -> None:
         self._folder = folder

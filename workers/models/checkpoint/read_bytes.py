@@ -22,7 +22,7 @@ def buffer_bytes(extents: Sequence[Extent]) -> int:
 
 
 def read_extents(extents: Sequence[Extent], buffer: memoryview, direct: bool) -> list[int]:
-    """Returns where in `buffer` each one begins. Neighbours are read together.
+    """Read the extents into `buffer`, and return where each one begins there. Neighbours are read together.
 
     A `direct` read leaves no copy in the page cache, and needs a buffer that starts on a page.
     """
@@ -59,7 +59,7 @@ def _read_unchanged(extent: Extent, offset: int, buffer: memoryview, least: int,
 
 
 def _read(path: Path, offset: int, buffer: memoryview, least: int, direct: bool) -> tuple[int, Stamp]:
-    """The bytes read, and the file's stamp after that, so that it shows a write in the meantime."""
+    """Returns the number of bytes read and the file's stamp, which is taken last so that it shows any write."""
 
     def attempt(flags: int) -> tuple[int, Stamp]:
         descriptor = os.open(path, os.O_RDONLY | flags)

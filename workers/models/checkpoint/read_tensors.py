@@ -92,7 +92,7 @@ def new_read_buffer(size_bytes: int) -> memoryview:
 
 
 def _common_order(stored: "_Stored", matrices: Sequence[Weight]) -> Tensor:
-    """GPTQ orders the columns by the inputs that it saw, and gate and up see the same."""
+    """The column order of gate and up. GPTQ derives an order from a matrix's inputs, so theirs must be equal."""
     first, *others = filter(None, map(shuffled_source, matrices))
     order = stored.order(first)
     for other in others:
@@ -151,7 +151,7 @@ class _Stored:
         return join(quantization, Pieces(levels.view(int32), scales)) if quantization else levels.float() * scales
 
     def _levels_and_scales(self, weight: BlockScaled, group: int) -> tuple[Tensor, Tensor]:
-        """With a scale for each `group` inputs of each row."""
+        """The FP8 levels, and the scales expanded to one for each `group` inputs of each row."""
         outputs, inputs = weight.shape
         levels = self._tensors[weight.levels]
         scales = scale_values(self._tensors[weight.scales])

@@ -108,7 +108,7 @@ class TransposedHeads(_Matrix):
 
     @property
     def quantization(self) -> Quantization | None:
-        """A scale must cover a run of a row. So only blocks have such a form: a group within a row becomes a column."""
+        """None unless the source is in FP8 blocks. Any other's scales would cover columns, which no kernel takes."""
         source = self.source
         if not isinstance(source, BlockScaled):
             return None
@@ -132,7 +132,7 @@ def pick(source: Weight, rows: range | tuple[int, ...], transposed: bool = False
 
 
 def row_range(source: Weight, start: int, stop: int) -> Weight:
-    """Of a plain matrix, only those rows are read."""
+    """A matrix's rows from `start` to `stop`. If it is not quantized, only those rows are read."""
     if (start, stop) == (0, source.shape[0]):
         return source
     if isinstance(source, Picked):

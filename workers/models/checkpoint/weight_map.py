@@ -98,5 +98,5 @@ class ExpertWeights:
 
 
 def _as_rounded(form: Quantization | None) -> Quantization | None:
-    """NVFP4 stays as it is, since its own product is faster."""
+    """The form with `Quantization.rounded` set. NVFP4 stays as it is, since its own kernel is faster."""
     return form and form._replace(rounded=not form.has_factor)

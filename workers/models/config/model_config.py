@@ -61,7 +61,7 @@ class ModelConfig(Values):
         rotary_share: float | None = None,
         default_rope: Mapping[str, Any] | None = None,
     ) -> GroupedAttention:
-        """The arguments are the family's defaults."""
+        """The attention that the usual keys describe. The arguments are the family's defaults."""
         queries = self.count("num_attention_heads")
         head_dim = self.count("head_dim", head_dim or self.count("hidden_size") // queries)
         rope = self.rope(head_dim, theta, rotary_share, default_rope)

@@ -24,7 +24,7 @@ class CacheSpec:
 
     @classmethod
     def of_recent(cls, elements: int, tokens: int) -> Self:
-        """Floats of which a token reads its own and those just before it, so many in all.
+        """A float32 cache in which a token reads the latest `tokens` entries, its own included.
 
         The window is rounded up to whole blocks, so that short ones share a group.
         """
@@ -136,7 +136,7 @@ class CacheLayout:
         return 0 if self.shares_pool else group
 
     def pool_sizes(self, blocks: int | Sequence[int]) -> list[int]:
-        """One number stands for every pool."""
+        """The blocks of each pool. A single number stands for every pool."""
         return [blocks] * len(self.pools) if isinstance(blocks, int) else list(blocks)
 
     @property
@@ -145,7 +145,7 @@ class CacheLayout:
         return 2 + len(self.groups) + (1 if self.has_lags else 0) + (3 if self.has_states else 0)
 
     def block_bytes(self, element_bytes: int) -> list[int]:
-        """For each pool, without the padding that a kernel set may add."""
+        """The size of each pool's blocks, without the padding that a kernel set may add."""
         return [sum(own.block_bytes(element_bytes) for own in pool) for pool in self.pools]
 
     def sequence_blocks(self, tokens: int) -> list[int]:
@@ -172,8 +172,9 @@ class CacheLayout:
     def divide(self, budget_bytes: int, block_bytes: Sequence[int], limits: CacheLimits) -> list[int] | None:
         """The size of each pool under a budget, or None if a sequence of one block would not fit.
 
-        The pools whose use is bounded for a sequence get half of it, or their share of what sequences of a usual length
-        need if that is more. More than half never comes at the cost of the longest sequence. The first gets the rest.
+        The first pool keeps every token. The others are "bounded": they hold windows or recurrent states, of which a
+        sequence needs a fixed amount. They get what they can use, up to half of the budget. They get more than half if
+        sequences of a usual length need that and the longest sequence still fits. The first pool gets the rest.
         """
         least = self.sequence_blocks(1)
         spare_bytes = budget_bytes - total_bytes(least, block_bytes)

@@ -31,7 +31,7 @@ class PartWeights(Protocol[_Part_co]):
     """Where the weights of one part of a model lie in a checkpoint."""
 
     def memory_bytes(self, element_bytes: int) -> int:
-        """Of its matrices, without routed experts."""
+        """The memory of its matrices, without routed experts."""
 
     def load(self, loader: Loader) -> _Part_co: ...
 
@@ -58,7 +58,7 @@ class MixerSpec(Protocol):
 
     @property
     def separable_heads(self) -> int:
-        """The equal parts in which it can attend, if it is loaded as a `SeparableMixer` and that can pay. Or else 0."""
+        """The most equal parts that its heads split into as a `SeparableMixer`, or 0 if splitting gains nothing."""
 
     @property
     def token_bytes(self) -> int:
@@ -68,7 +68,7 @@ class MixerSpec(Protocol):
         """The weights that every token is multiplied with."""
 
     def costs(self, context: float, element_bytes: int) -> Costs:
-        """For a token that follows so many others."""
+        """The costs of one token that follows `context` others."""
 
     def block_shapes(self, kernels: Kernels) -> Sequence[tuple[int, ...]]:
         """The shape of one block of each of its caches, as the kernel set lays it out unless it is int8."""
@@ -230,7 +230,7 @@ class Layer:
         self._feed_forward = weights.feed_forward.load(loader) if weights.feed_forward else None
 
     def mix(self, stream: Stream, caches: Sequence[Cache], kept: Tensor | None, mixing: Mixing | None = None) -> None:
-        """With `kept`, only those tokens go on after the mixer."""
+        """Run the mixer, and add its result to the stream. With `kept`, all other tokens are dropped after it."""
         if not self.mixer:
             return
         rows = self._residual.before_mixer(stream)

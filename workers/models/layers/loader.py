@@ -59,7 +59,7 @@ class Loader:
         self.keep: Keep = _keep_for_good
         self._max_positions = max_positions
         self._rotations: dict[Rope, Tensor] = {}
-        self._sole_routings: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # for good: recordings keep the addresses
+        self._sole_routings: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # never freed: recordings use them
 
     def keeping(self, keep: Keep) -> Self:
         """A loader that shares this one's tables."""
@@ -91,11 +91,11 @@ class Loader:
         return read_tensor(extent, torch.float32).to(self.kernels.device, copy=True)
 
     def integers(self, extent: Extent) -> Tensor:
-        """As int32, on the device."""
+        """A tensor of indices as int32, on the device."""
         return read_tensor(extent, torch.int32).to(self.kernels.device, copy=True)
 
     def values(self, weight: Weight) -> Tensor:
-        """On the host, in the model's dtype."""
+        """A weight's values on the host, in the model's dtype."""
         return read_tensor(weight, self.kernels.dtype)
 
     def table(self, weights: TableWeights) -> Table:

@@ -65,7 +65,7 @@ class MemoryWeights(Protocol):
     def tables(self) -> tuple[TableWeights, ...]: ...
 
     def memory_bytes(self, element_bytes: int) -> int:
-        """Of its matrices, without the tables."""
+        """The memory of its matrices, without the tables."""
 
     def load(self, loader: Loader) -> Memory:
         """`Loader.table` gives it its tables."""
@@ -83,7 +83,7 @@ class MemorySpec(Protocol):
 
     @property
     def tables(self) -> tuple[TableSpec, ...]:
-        """Those in which it looks up each token once."""
+        """Its tables, each of which gets one lookup for each token."""
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:

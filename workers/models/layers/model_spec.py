@@ -117,12 +117,12 @@ class ModelSpec:
 
     @cached_property
     def memory_tables(self) -> list[TableSpec]:
-        """Each once, however many memory parts share it."""
+        """The tables, each listed once however many memory parts share it."""
         return list(dict.fromkeys(table for memory in self.memories for table in memory.tables))
 
     @cached_property
     def memory_caches(self) -> list[CacheSpec]:
-        """Those of the memory parts. To the cache, each is one more layer after the last."""
+        """The caches of the memory parts. `CacheLayout` counts each as one more layer after the last."""
         return [cache for memory in self.memories for cache in memory.caches]
 
     @cached_property
@@ -168,7 +168,7 @@ class ModelSpec:
 
     @property
     def experts(self) -> int:
-        """In each MoE layer. This and the next two are 0 for a dense model."""
+        """The routed experts in each MoE layer. This and the next two are 0 for a dense model."""
         return self.moe.experts if self.routed_layers else 0
 
     @property
@@ -181,7 +181,7 @@ class ModelSpec:
 
     @property
     def expert_row_width(self) -> int:
-        """Of the rows that go to the routed experts, and of their outputs."""
+        """The width of the rows that go to the routed experts, and of their outputs."""
         return self.moe.latent_width if self.routed_layers and self.moe.latent_width else self.width
 
     def expert_modules(self, layer: int, expert: int) -> tuple[str, ...]:

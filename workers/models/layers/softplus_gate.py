@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SoftplusGate(GateSpec):
-    """Of its `Routing`, only `top_k` and `scale` count."""
+    """A gate that scores an expert by `sqrt(softplus(logit))`. Of its `Routing`, only `top_k` and `scale` count."""
 
     listed_tokens: int = 0  # the size of the vocabulary if a table lists each token's experts, and otherwise 0
 
@@ -64,7 +64,7 @@ class _LoadedSoftplusGate(LoadedGate):
 
 
 def _read_table(extent: Extent, experts: int, loader: Loader) -> Tensor:
-    """As `HyperOperations.route` takes it.
+    """Read the table of each token's experts, in the form that `HyperOperations.route` takes.
 
     The experts' kernels must not get one expert twice for a token. So an expert that is listed again counts that
     often in its first place, and its other places go to unlisted experts that count for nothing.

@@ -25,7 +25,7 @@ _SCALE_TYPES: dict[str, ScaleType] = {"float32": "float32", "float16": "float16"
 
 
 def read_scheme(folder: Path, values: Mapping[str, Any]) -> Scheme:
-    """`values` are config.json's. It refuses a quantization that cannot be honoured.
+    """The checkpoint's quantization, or an error if it is not supported. `values` are config.json's.
 
     Model Optimizer may have quantized some modules again. Its rules then come before those of the first method.
     """

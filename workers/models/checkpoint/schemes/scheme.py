@@ -12,7 +12,7 @@ from moesaic.workers.kernels.formats import Quantization
 FP8 = Quantization(8, 0, floats=True)
 # A checkpoint and its config need not agree on what comes before "layers".
 _ROOTS = ("model.language_model.", "language_model.model.", "language_model.", "backbone.", "model.")
-# Makers leave these in 16 bits without saying so: routers, and other small matrices that steer.
+# Makers leave these in 16 bits without saying so: routers, and other small matrices that gate or select.
 USUALLY_PLAIN = re.compile(r"(^|\.)(gate|shared_expert_gate|weights_proj|in_proj_(a|b|ba))$|\b(router|compressor)\b")
 HEADS = ("lm_head", "head", "transformer.ff_out")
 
@@ -67,7 +67,10 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme:
-    """A module's own tensors say how it is stored. The rules foretell that, for when there are no tensors yet."""
+    """A checkpoint's quantization, as its configs describe it.
+
+    A module's own tensors say how it is stored. The rules predict that, for when there are no tensors yet.
+    """
 
     methods: tuple[str, ...] = ()
     rules: tuple[Rule, ...] = ()  # the first that covers a module counts
@@ -104,7 +107,7 @@ def read_block(config: Mapping[str, Any], key: str) -> tuple[int, int]:
 
 
 def read_group(config: Mapping[str, Any]) -> int:
-    """0 for a whole row."""
+    """The number of inputs that share a scale, or 0 for a whole row."""
     group = config.get("group_size") or 0
     if type(group) is not int:
         raise CheckpointError(f"group_size in quantization_config is {group!r}, but must be a whole number")

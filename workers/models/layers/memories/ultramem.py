@@ -41,7 +41,7 @@ class Search(NamedTuple):
 
     @property
     def queries(self) -> int:
-        """For each side."""
+        """The queries in use for each side of the grid."""
         return -(-self.heads // HEADS_SHARING_QUERY)
 
     @property

@@ -81,7 +81,7 @@ class GroupedAttention:
 
     @property
     def token_bytes(self) -> int:
-        """A token's queries and its result have as many bytes as it takes operations to attend to one key."""
+        """A token's queries and its result, at two bytes an element. That happens to equal `pair_flops`."""
         return self.pair_flops
 
     @property

@@ -27,7 +27,7 @@ def check_head_dim(key: str, dim: int) -> None:
 
 @dataclass(frozen=True)
 class Indexer:
-    """It scores a small key of every earlier entry with a few heads. Its mixer makes and caches those keys."""
+    """A few heads that score a small key of every earlier entry. Their mixer makes and caches those keys."""
 
     heads: int
     dim: int
@@ -72,7 +72,7 @@ class IndexerWeights(NamedTuple):
 
 
 class LoadedIndexer:
-    """It leaves out the constant factors of a score, which change no selection.
+    """An indexer on a kernel set. It leaves out the constant factors of a score, which change no selection.
 
     DeepSeek's own code also applies a Hadamard transform to queries and keys, and rounds them to FP8 or FP4. The
     transform changes no score by itself, so both are left out too, as in transformers.

@@ -69,12 +69,12 @@ class LatentAttention:
 
     @property
     def separable_heads(self) -> int:
-        """Every head reads the same latents, so the parts share only the arithmetic."""
+        """Every head reads the same latents, so splitting divides the arithmetic but not the reads."""
         return self.query_heads
 
     @property
     def token_bytes(self) -> int:
-        """A token's queries and its result have as many bytes as it takes operations to attend to one key."""
+        """A token's queries and its result, at two bytes an element. That happens to equal `pair_flops`."""
         return self.pair_flops
 
     @property
@@ -204,5 +204,5 @@ class LatentMixer:
     def _attend(
         self, absorbed: Tensor, rotated: Tensor, rows: Tensor, query_source: Tensor, caches: Sequence[Cache]
     ) -> Tensor:
-        """A sparse attention needs the further arguments."""
+        """Attend over the cache. `rows` and `query_source` are there for the sparse subclass."""
         return self._kernels.attend_latent(absorbed, rotated, self._spec.scale, *caches[0])

@@ -83,7 +83,7 @@ class ResidualStream:
         self._pending: tuple[Tensor, float] | None = embedded, scale
 
     def add(self, result: Tensor, scale: float) -> None:
-        """A `normalized` must follow before the next."""
+        """Queue `result * scale` for the stream. `normalized` must be called before the next `add`."""
         self._pending = result, scale
 
     def normalized(self, weight: Tensor, eps: float) -> Tensor:

@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from bench.harness.transformers_models import model_class
 from tests.support.checkpoints import edit_json, randomize
@@ -70,6 +70,8 @@ RECURRENT = ["qwen3_5_moe", "qwen3_next", "qwen4_exp", "qwen4_moe", "nemotron_h"
 def write_hybrid(folder, name, published=True, tower=None, **changes):
     torch.manual_seed(0)
     model_type = name.split()[0]
+    if model_type == "qwen4_moe" and model_type not in CONFIG_MAPPING:  # transformers 5.17 has only the other name
+        model_type = "qwen4_exp"
     text, usual_tower = CONFIGS[name]
     tower = usual_tower and usual_tower | (tower or {})
     text = json.loads(json.dumps(text | changes))

@@ -36,6 +36,7 @@ class Operations(Recurrent):
         out = channels.new_empty(tokens, shape.values)
         factors = channels.new_empty(tokens, shape.heads, 2)
         padded_keys = padded(shape.key_dim)
+        # `convolve` leaves the rows of padding unwritten. This may overflow on them, but `recur` never reads them.
         triton_kernels.prepare_recurrence[tokens, shape.groups](
             *(channels, rates, constants, factors, UNIT_EPS, *shape, padded_keys, padded(shape.heads // shape.groups)),
             num_warps=1,

@@ -34,7 +34,6 @@ from moesaic.workers.experts.store.interface import budgets_on
 from moesaic.workers.footprint import attention_room
 from moesaic.workers.models.decoder import Decoder
 from moesaic.workers.models.layers.model_spec import ModelSpec
-from moesaic.workers.tables.fetched import fetched_tables
 from moesaic.workers.tables.opening import LocalTables
 from moesaic.workers.tables.remote import RemoteRows
 
@@ -80,13 +79,11 @@ class AttentionWorker:
         if ring and settings.dram_bytes is not None:  # every token needs the dense layers, so they come first
             settings = replace(settings, dram_bytes=settings.dram_bytes - ring.status.dram_bytes)
         self._tables: LocalTables | RemoteRows | None = None
-        memory_tables = None
         if model.spec.memory_tables and expert_workers:
             self._tables = RemoteRows(expert_workers, placement, model.spec, end, kernels, max_rows, engine.wake)
-            memory_tables = fetched_tables(model.spec, kernels, max_rows, self._tables.start)
         elif model.spec.memory_tables:
             self._tables = LocalTables(model, kernels, settings, attention)
-            memory_tables = self._tables.tables
+        memory_tables = self._tables.tables if self._tables else None
         decoder = Decoder(model, kernels, attention.max_model_len, streamed=ring, memory_tables=memory_tables)
         drafting = DraftingModel.load(model, decoder, attention)
 
@@ -97,8 +94,8 @@ class AttentionWorker:
             budgets = budgets_on(kernels.device, settings, attention_room(model.spec, attention))
             self._experts = LocalExperts(model, kernels, max_rows, budgets)
         self._remotes = [own for own in (self._tables, self._experts) if isinstance(own, RemoteRows | RemoteExperts)]
-        drafting_bytes = drafting.decoder.block_bytes[0] if drafting else 0
-        runner = build_runner(decoder, self._experts, attention, timeline, engine.on_launch, drafting_bytes)
+        companion_bytes = drafting.decoder.block_bytes[0] if drafting else 0
+        runner = build_runner(decoder, self._experts, attention, timeline, engine.on_launch, companion_bytes)
         if isinstance(runner, RunAheadRunner):
             runner.promise_next = engine.promise_next
         linked = self._experts.links if isinstance(self._experts, RemoteExperts) else []

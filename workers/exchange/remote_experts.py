@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from moesaic.protos.contracts.placement import Placement
-from moesaic.protos.errors import StrandedError
 from moesaic.protos.process.network import Address
 from moesaic.workers.exchange.device.link import IpcLink
-from moesaic.workers.exchange.link_set import LinkSet
+from moesaic.workers.exchange.link_set import RemotePeers
 from moesaic.workers.exchange.mailboxes.links import MailboxCarrier, MailboxLink
 from moesaic.workers.exchange.protocol.buffers import BufferPool, Slot, Split
 from moesaic.workers.exchange.protocol.link import Carrier, Link
@@ -28,11 +27,8 @@ if TYPE_CHECKING:
     from moesaic.workers.exchange.device.carrier import IpcCarrier
 
 
-class RemoteExperts:
-    """Sends each layer's rows to the expert workers that hold their experts, and collects the outputs.
-
-    Links and placements change on other threads. Calls follow a change only after the next `apply_changes`.
-    """
+class RemoteExperts(RemotePeers):
+    """Sends each layer's rows to the expert workers that hold their experts, and collects the outputs."""
 
     is_local = False
 
@@ -46,17 +42,13 @@ class RemoteExperts:
         on_change: Callable[[], None] = lambda: None,
         timeline: Timeline | None = None,
     ) -> None:
-        """Opens a link to each peer, and fails if none opens. `on_change` asks for a call of `apply_changes`."""
         self.links: list[Link] = []
         self._splitter = choose_splitter(end.terms, kernels)
         self.splits_on_device = not isinstance(self._splitter, HostSplitter)
         self.can_record = self.splits_on_device or (end.terms.format == "exact" and isinstance(kernels, NativeKernels))
         self.changes = 0
-        self.placement_version = 0
         self.kernels = kernels
-        self._end = end
         self._max_rows = max_rows
-        self._on_change = on_change
         self._timeline = timeline or Timeline("")
         self._pools_made = 0
         self._busy_slots: set[int] = set()
@@ -69,16 +61,8 @@ class RemoteExperts:
             self._ipc = carrier.IpcCarrier(end.device)
         self._pool: BufferPool | None = None
         self._slots: list[Slot] = []
-        self._is_stale = True
         self._timeline.also_moved_s = lambda: self._mailboxes.moved_s if self._mailboxes else 0.0
-        self._link_set = LinkSet(end, max_rows, self._note_change)
-        self.place(peers, placement)
-        self._link_set.await_first_tries()
-        try:
-            self.apply_changes()
-        except StrandedError:
-            self.close()
-            raise
+        super().__init__(peers, placement, end, max_rows, on_change)
 
     @property
     def is_recordable(self) -> bool:
@@ -99,12 +83,6 @@ class RemoteExperts:
         own = [carrier.waits for carrier in self._carriers]
         return Waits(sum(waits.waited_ns for waits in own), sum(waits.experts_ns for waits in own))
 
-    def place(self, peers: Mapping[str, Address], placement: Placement) -> None:
-        self.addresses = peers
-        self._placement = placement
-        self._link_set.want(peers)
-        self._note_change()
-
     def apply_changes(self) -> None:
         """Call this between steps, and after a `LinkLostError`. Raises `StrandedError` while there is no link."""
         has_lost_link = any(link.failure for link in self.links)  # its own thread may not have said so yet
@@ -119,13 +97,8 @@ class RemoteExperts:
         links = self._link_set.links()
         if links != self.links:
             self._renew_buffers(links)
-        if not links:
-            raise StrandedError(f"it reaches no expert worker: {self._link_set.trouble}")
-        indices = {link.peer_id: index for index, link in enumerate(links)}
-        near = {name for name, address in self.addresses.items() if address.host == self._end.host}
-        routes = placement.routes(list(indices), near, self._end.turn, slice(self._end.terms.layers))
-        peer_of = torch.tensor([[indices[name] for name in layer] for layer in routes], dtype=torch.int32)
-        self._splitter.use(self._slots, peer_of)
+        peer_of = self._routes(placement, links, slice(self._end.terms.layers))
+        self._splitter.use(self._slots, torch.tensor(peer_of, dtype=torch.int32))
         self.changes += 1
         self.placement_version = placement.version
 
@@ -164,13 +137,6 @@ class RemoteExperts:
         if self._timeline.is_on:
             self._trace(slot, layer)
         self._busy_slots.remove(slot.index)
-
-    def close(self) -> None:
-        self._link_set.close()
-
-    def _note_change(self) -> None:
-        self._is_stale = True
-        self._on_change()
 
     def _renew_buffers(self, links: list[Link]) -> None:
         """A lost peer may wake up and write to the old buffers, so on the host they are replaced. A GPU has no room for

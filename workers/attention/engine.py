@@ -46,7 +46,7 @@ class Engine:
 
     def __init__(self, timeline: Timeline | None = None, max_jobs: int = sys.maxsize) -> None:
         self.system_fingerprint = ""
-        self.jobs_submitted = 0  # only a change in it has a meaning
+        self.jobs_submitted = 0  # a counter by which other code notices that a job has arrived
         self._max_jobs = max_jobs
         self._timeline = timeline or Timeline("")
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -95,7 +95,7 @@ class Engine:
         return self._last_report or Report(load=self.load, stranded=self._stranded)
 
     def post(self, work: Callable[[], None]) -> None:
-        """Have the engine's thread do it between two steps."""
+        """Have the engine's thread do the work between two steps."""
         self._inbox.put(work)
 
     def post_pass(self, work: Callable[[], None]) -> None:
@@ -210,7 +210,7 @@ class Engine:
         self.load = self._measure_load()
         for session in self._sessions:
             session.reports.put(Report(load=self.load, stranded=reason, dead_experts=dead_experts))
-        self._stranded = reason  # last, or a heartbeat could tell of it without the dead
+        self._stranded = reason  # last, or a heartbeat could report this before `dead_experts` is known
 
     def _take_commands(self) -> None:
         if not self._origins or self._is_idle:
@@ -288,7 +288,7 @@ class Engine:
         self._after_step(len(plan.token_ids), step_s)
 
     def _run(self, plan: StepPlan, reports: dict[Session, Report]) -> float:
-        """Returns how long the runner took."""
+        """Run a plan and commit its outputs. Returns how long the runner took."""
         self._timeline.is_on = any(session.steps_to_trace for session in self._sessions)
         self._step_started_s = started_s = time.monotonic()
         self._meanwhile.begin_step(lambda: self._scheduler.plan_ahead(plan))

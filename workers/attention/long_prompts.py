@@ -18,7 +18,7 @@ from moesaic.workers.exchange.siblings.opening import sibling_end
 
 
 class LongPrompts:
-    """It has only the parts that the settings ask for."""
+    """The splitter, the host for siblings and the prefill pool's ends, as far as the settings ask for them."""
 
     def __init__(
         self,

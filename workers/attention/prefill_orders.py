@@ -24,7 +24,7 @@ from moesaic.workers.attention.kv_tiers.tiers import KvTiers
 from moesaic.workers.attention.scheduling import sequence as sequences
 from moesaic.workers.attention.scheduling.scheduler import UNSETTLED_TOKENS, Scheduler
 
-_LOOK_S = 0.05  # for a cancelled job
+_LOOK_S = 0.05  # between two checks for a cancelled job
 _MOST_RESERVED = 0.5  # of the cache, or a backlog in the pool would leave the running sequences no room to grow
 _MOST_OPEN = 64  # orders, each of which has two threads
 _ONE_TOKEN = Sampling(max_tokens=1, temperature=0, repetition_penalty=1)

@@ -46,7 +46,7 @@ class PrefillServer:
             order.pinned = self._cache.pin(self._cache.longest_hit(order.keys))
 
     def serve(self, request: PrefillRequest) -> Generator[ItemBytes, None, None]:
-        """It runs on a thread of the caller's. Closing it cancels the job."""
+        """Compute an order and yield its items, on the caller's thread. Closing the generator cancels the job."""
         if request.namespace != self._tiers.namespace or not self._places.acquire(blocking=False):
             return
         job = request.job

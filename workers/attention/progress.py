@@ -14,7 +14,7 @@ _NO_TOKEN_LEFT = "allowed_token_ids, bad_words and the form of the answer togeth
 def fill_progress(
     progress: Progress, new_entry: Callable[[], Progress], sequence: Sequence, output: ChunkOutput, mask: bytes | None
 ) -> Progress:
-    """Each token after the first gets an entry of its own. The output must be committed. Returns the last entry."""
+    """Fill `progress` from a committed output, with a new entry for each further token. Returns the last entry."""
     progress.position = sequence.computed
     progress.prompt_logprobs.extend(output.prompt_scores)
     if output.routed_experts:

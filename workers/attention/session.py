@@ -33,7 +33,7 @@ class Session:
         return self._is_paced and bool(self.sequences) and self.unread_steps >= MAX_UNREAD_STEPS
 
     def note_leaving(self) -> None:
-        """Any thread may call this. A router that has gone sends no receipt, and the other routers' jobs would wait."""
+        """Stop waiting for this router's receipts, which would hold up other routers' jobs. Any thread may call it."""
         self._has_left = True
         self.receipt.set()
 

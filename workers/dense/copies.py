@@ -46,7 +46,10 @@ class Copies:
         return [partial(self._upload, packed, self._pinned(len(packed)).copy_(packed))]
 
     def save_on_disk(self, packed: Tensor) -> list[Piece]:
-        """A file is named after its contents, so it can never be stale. There are no pieces if it cannot be written."""
+        """Save a packed layer in files, and return the pieces that read it back, or none if it cannot be written.
+
+        A file is named after its contents, so it can never be stale.
+        """
         if not self._files:
             return []
         pieces: list[Piece] = []

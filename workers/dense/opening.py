@@ -27,7 +27,10 @@ SUBFOLDER = "packed-dense"
 def open_ring(
     model: Model, kernels: Kernels, settings: WorkerSettings, attention: AttentionSettings, has_experts: bool
 ) -> Ring | None:
-    """Returns None if all the dense weights fit. With `has_experts`, the worker will load routed experts too."""
+    """Open a ring for the layers that stream, or return None if all the dense weights fit.
+
+    With `has_experts`, the worker will load routed experts too.
+    """
     weights = WeightSizes.exact(model.spec, model.weights, settings.dtype)
     is_gpu = kernels.device.type == "cuda"
     budget_bytes = attention.weights_bytes
@@ -60,7 +63,10 @@ def open_ring(
 def _gpu_budget(
     model: Model, weights: WeightSizes, attention: AttentionSettings, has_experts: bool, hbm_bytes: int | None = None
 ) -> int | None:
-    """An automatic KV cache can do with less than its room. But experts with an automatic budget leave it all that."""
+    """The dense weights' budget, from the GPU's free memory.
+
+    An automatic KV cache may give up part of its room, unless experts with an automatic budget share the GPU.
+    """
     free_bytes = torch.cuda.mem_get_info()[0] - footprint.GPU_WORKING_BYTES - attention.drafting_bytes
     if has_experts:
         free_bytes -= 2 * footprint.min_expert_budget("hbm", weights)  # since a tier takes only a part of what is free
@@ -71,7 +77,7 @@ def _gpu_budget(
 
 
 def packed_sizes(model: Model, kernels: Kernels, weights: WeightSizes) -> tuple[int, ...]:
-    """A kernel set may pad a matrix, so it packs one layer of each kind to see."""
+    """Each layer's size once it is packed. Kernels may pad a matrix, so one layer of each kind is packed to see."""
     kinds = list(zip(model.spec.layers, weights.layer_bytes, strict=True))
     sizes = {}
     for first in set(map(kinds.index, kinds)):

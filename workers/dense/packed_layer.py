@@ -32,7 +32,7 @@ class PackedLayer:
 
     @property
     def size_bytes(self) -> int:
-        """In whole sectors."""
+        """The size of its matrices, rounded up to whole sectors."""
         return self._end + -self._end % SECTOR_BYTES
 
     @property

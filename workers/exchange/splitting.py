@@ -57,7 +57,10 @@ class HostSplitter:
 
 
 def split_in_python(slot: Slot, peer_of: Tensor, rows: Tensor, expert_ids: Tensor, weights: Tensor) -> Split:
-    """In the compact format, a peer returns one sum for a token. Only the peer's first pair gives that any weight."""
+    """Write each peer's request into the slot.
+
+    In the compact format, a peer returns one sum for a token. Only the peer's first pair gives that any weight.
+    """
     ids = expert_ids.cpu().numpy()  # on a GPU this waits: the routing decides what is sent
     peer_of_pair = peer_of.numpy()[ids]
     counts = np.empty((len(slot.requests), 2), np.int32)

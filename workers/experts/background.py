@@ -71,13 +71,13 @@ class BackgroundCalls:
         return max(int((_LONE_PIECE_S if is_alone else self._piece_s) / self._pair_s), _LEAST_PAIRS)
 
     def _give_way(self, piece_s: float) -> None:
-        """Calls that have come during a piece go before the next, but cannot hold it up for good."""
+        """Wait for the calls that have come during a piece, but not for so long that they starve the next piece."""
         until_s = time.monotonic() + _YIELDED_PIECES * piece_s
         while self._have_others_run() and time.monotonic() < until_s:
             time.sleep(_LOOK_S)
 
     def _have_others_run(self) -> bool:
-        """Since the last look."""
+        """Whether other calls were answered since this was last asked."""
         before, self._others = self._others, self._count_others()
         if self._others != before:
             self._others_seen_s = time.monotonic()

@@ -157,7 +157,7 @@ class ExpertWorker:
             self._follow_store()
 
     def _open_mailboxes(self, model: Model, end: LinkEnd, compute: ComputeTogether) -> MailboxServer | IpcServer | None:
-        """What answers calls without Python, on the links that allow that."""
+        """Open the server that answers calls without Python, if any kind of link allows that."""
         if "ipc" in end.transports and isinstance(self._kernels, DeviceKernels):
             from moesaic.workers.exchange.device.server import IpcServer  # it needs Triton
 

@@ -20,7 +20,10 @@ from moesaic.workers.tables.row_index import Rows
 def fetched_tables(
     spec: ModelSpec, kernels: Kernels, max_rows: int, start: Callable[[int, Rows], Arriving]
 ) -> dict[str, Table]:
-    """`start` takes a table's index. Tables that are never in one lookup share the memory for their found rows."""
+    """The model's tables by name, whose lookups call `start` with a table's index and the rows.
+
+    Tables that are never in one lookup share the memory for their found rows.
+    """
     tables: dict[str, Table] = {}
     for sharers in tables_taking_turns(spec):
         size_bytes = max(found_rows_bytes(table, max_rows, kernels.dtype.itemsize) for table in sharers)

@@ -69,7 +69,7 @@ class RemoteRows(RemotePeers):
         self.placement_version = placement.version
 
     def start(self, table: int, rows: Rows) -> Arriving:
-        """`rows` are in rising order, and all different."""
+        """Ask for rows, which must be distinct and in rising order. Returns the function that waits for them."""
         parts = self._ask(table, rows)
 
         def finish() -> Tensor:
@@ -105,7 +105,7 @@ class RemoteRows(RemotePeers):
         return parts
 
     def _collect(self, table: int, parts: list[_Part]) -> list[_Part]:
-        """Parts that have all the rows between them."""
+        """Wait for the replies, and ask again for the rows of lost links. Returns the parts that were answered."""
         answered = []
         unable: set[str] = set()
         for _ in range(2 * len(self.addresses) + 2):  # lost links come back, and may be lost again

@@ -71,7 +71,7 @@ class RowStore:
         self.held = frozenset(sections)
 
     def start(self, table: int, rows: Rows) -> Arriving:
-        """The rows arrive on the device of the first tier that has memory for this table, or else on the host."""
+        """Begin to fetch rows. They arrive on the device of the first tier that has this table, or else on the host."""
         return self._start(table, rows, list(self._tiers.values()))
 
     def measure(self) -> dict[str, TierStatus]:
@@ -93,7 +93,7 @@ class RowStore:
             own.load(shares[table])
 
     def _cache(self, tier: _Tier, shares: list[set[int]], all_bytes: int) -> None:
-        """A cache keeps its rows unless its size changes."""
+        """Give each table a cache in the tier. One that it has already keeps its rows, unless its size changes."""
         sets = []
         for table, weights in enumerate(self._tables):
             own_bytes = self.bytes_of([(table, section) for section in shares[table]])

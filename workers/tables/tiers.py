@@ -44,7 +44,7 @@ class RowCache:
             return is_held, self._memory.index_select(0, upload(slots, self._memory.device))
 
     def offer(self, rows: Rows, values: Tensor) -> None:
-        """These have just come from a lower tier."""
+        """Admit some of these rows, which have just come from a lower tier."""
         with self._lock:
             places, slots = self._index.admit(rows)
             admitted = values.index_select(0, upload(places, values.device))
@@ -99,7 +99,7 @@ class HeldSections:
             self._advise(mmap.MADV_DONTNEED, section, mmap.PAGESIZE)
 
     def load(self, sections: Collection[int]) -> None:
-        """It follows `drop_others` with the same sections."""
+        """Read those of these sections that are missing. Call `drop_others` with the same sections first."""
         missing = sorted(set(sections) - self._held())
         if missing and not self._mapping:
             self._memory = self._memory.new_empty(
@@ -117,7 +117,7 @@ class HeldSections:
         return set(np.flatnonzero(self._starts >= 0).tolist())
 
     def _advise(self, advice: int, section: int, page_bytes: int) -> None:
-        """For the pages that lie wholly within the section."""
+        """Call `madvise` for the pages that lie wholly within the section."""
         rows = self._spec.rows_of(section)
         address = self._memory.data_ptr()
         start = rows.start * self._row_bytes

@@ -11,8 +11,8 @@ class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
         self.uses = [0] * total  # how often each block has been allocated
-        self.used_keys: list[bytes] | None = None  # if it is a list, it gets the keys of wanted blocks at their release
-        self.notes_published = False  # and as they are published
+        self.used_keys: list[bytes] | None = None  # unless None, it collects the keys of released, wanted blocks
+        self.notes_published = False  # whether `used_keys` also gets each key as it is published
         self._holders = [0] * total
         self._free = OrderedDict.fromkeys(range(total))  # the next to be reused comes first
         self._expendable: OrderedDict[int, None] = OrderedDict()  # free too, with keys that are unlikely to be sought
@@ -60,7 +60,10 @@ class BlockPool:
                 self.used_keys.append(key)
 
     def release(self, blocks: Iterable[int], are_wanted: bool = True) -> None:
-        """Blocks without a key are reused first, then those that are not wanted, and then the rest in this order."""
+        """Drop one hold on each block.
+
+        Free blocks without a key are reused first, then those that are not wanted, then the rest in the order given.
+        """
         for block in blocks:
             if self.used_keys is not None and are_wanted and block in self._key_of:
                 self.used_keys.append(self._key_of[block])

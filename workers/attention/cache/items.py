@@ -16,7 +16,7 @@ class Item(NamedTuple):
 
 
 def key_in(group: int, key: bytes) -> bytes:
-    """All groups' blocks may be in one pool, so their keys must differ."""
+    """A block's key within one group. All groups may share one pool, so their keys must differ."""
     return key + bytes(group)
 
 

@@ -58,7 +58,7 @@ class CacheManager:
 
     @property
     def used_blocks(self) -> int:
-        """Of the first pool. If another pool is fuller, it counts as if the first were as full."""
+        """How full the fullest pool is, expressed in blocks of the first pool."""
         return max(-((pool.free - pool.total) * self.pools[0].total // pool.total) for pool in self.pools)
 
     def longest_hit(self, keys: Sequence[bytes]) -> Hit:
@@ -128,7 +128,7 @@ class CacheManager:
             pool.notes_published = index == 0
 
     def take_used_items(self) -> list[Item]:
-        """Those since the last call. A prefix's head comes after its tail, once its sequence has ended."""
+        """The items used since the last call. A prefix's head comes after its tail, once its sequence has ended."""
         items = []
         for index, pool in enumerate(self.pools):
             items += [Item(index, key) for key in pool.used_keys or ()]
@@ -148,7 +148,10 @@ class CacheManager:
             self._states.admit(sequence_id, hit.snapshot, snapshots)
 
     def route_states(self, chunks: Iterable[tuple[int, ...]]) -> dict[int, StateRoute]:
-        """By sequence id, if the model has recurrent layers. A chunk begins with that id, its start and its end."""
+        """Each chunk's route by sequence id, or nothing if the model has no recurrent layers.
+
+        A chunk is a tuple that begins with the sequence's id, its start and its end.
+        """
         return {chunk[0]: self._states.route(*chunk[:3]) for chunk in chunks} if self._states else {}
 
     def next_snapshot(self, sequence_id: int, start: int, end: int) -> int:

@@ -59,7 +59,7 @@ class States:
         self._holdings[sequence_id] = _Holdings(self._pool.allocate(OWN_STATE_SLOTS), snapshot, wanted)
 
     def allocate_draft(self, sequence_id: int, tokens: int) -> int:
-        """Returns for how many of those tokens there are slots. The sequence's next chunk must be one that decodes."""
+        """Take a slot for each drafted token, and return how many got one. The sequence's next chunk must decode."""
         held = self._holdings[sequence_id]
         if held.planned:  # its next token is already under way
             return 0
@@ -71,7 +71,7 @@ class States:
         return min([regular, *(length for length in self._holdings[sequence_id].wanted or () if length > start)])
 
     def route(self, sequence_id: int, start: int, end: int) -> StateRoute:
-        """The same chunk gets the same route until it is committed."""
+        """Choose a chunk's slots. The same chunk gets the same route until it is committed."""
         held = self._holdings[sequence_id]
         if held.planned and held.planned[-1].start == start:
             if held.planned[-1].end == end:

@@ -40,11 +40,11 @@ class Encoders:
         self._open: Counter[Address] = Counter()
         self._rests_until_s: dict[Address, float] = {}
         self._line: deque[object] = deque()  # of the calls that wait for a worker
-        self._heard_s = 0.0  # from any of them
+        self._heard_s = 0.0  # when any encoder worker last sent anything
         self._last_loss = "none is in service"
 
     def use(self, addresses: Mapping[str, Address]) -> None:
-        """Calls that are open at other workers go on."""
+        """Send later calls to these workers. Calls that are open at others go on."""
         with self._changed:
             self._addresses = list(addresses.values())
             self._rests_until_s = {own: self._rests_until_s.get(own, 0.0) for own in self._addresses}

@@ -49,7 +49,7 @@ class ImageFetcher:
     def __init__(
         self, scheduler: Scheduler, engine: _Engine, encoders: Encoders, most_tokens: int = HELD_IMAGE_TOKENS
     ) -> None:
-        """It puts itself last among those that the scheduler asks, since a fetched prefix may cover the images."""
+        """It becomes the scheduler's last fetcher, since a prefix that an earlier one brings may cover the images."""
         self._encoders = encoders
         self._scheduler = scheduler
         self._engine = engine
@@ -116,7 +116,7 @@ class ImageFetcher:
             self._scheduler.end_fetch(self._parked.pop())
 
     def _fetch(self, prompt: SharedPrompt, hold: _Hold, images: list[Image]) -> None:
-        """It runs on a thread of its own. The images go one at a time, so that other requests' get their turns."""
+        """Encode the images, on a thread of its own. They go one at a time, so that other requests get their turns."""
         outcome: Callable[[], None]
         try:
             requests = (EncodeRequest(image=image.message, cache_owner=prompt.cache_owner) for image in images)

@@ -35,7 +35,7 @@ class HostBatch:
 
     @classmethod
     def of(cls, plan: StepPlan, tables: Indices, has_states: bool = False, has_lags: bool = False) -> Self:
-        """`tables` must already have the plan's updates."""
+        """The batch for a plan. `tables` must already have the plan's updates."""
         fields = np.fromiter(chain.from_iterable(plan.chunks), np.int32, len(Chunk._fields) * len(plan.chunks))
         sequence_ids, first_positions, ends, first_logits, _ = fields.reshape(len(plan.chunks), -1).T.copy()
         lengths = ends - first_positions
@@ -59,7 +59,7 @@ class HostBatch:
 
     @property
     def size(self) -> int:
-        """In tokens."""
+        """The number of tokens."""
         return int(self.tokens.shape[1])
 
     @property

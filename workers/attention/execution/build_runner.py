@@ -77,7 +77,7 @@ def build_runner(
 
 
 def build_companion(decoder: Decoder, experts: Experts, cache: KvCache, settings: AttentionSettings) -> ForwardRunner:
-    """For a second model, which keeps its keys and values in the blocks of `cache`. Only its decoding gets graphs."""
+    """Build the runner of a drafting model, which shares the blocks of `cache`. Only its decoding gets graphs."""
     shared = cache.shared_with(decoder)
     decoding = replace(settings, max_batch_tokens=min(settings.max_batch_tokens, cache.max_running))
     return ForwardRunner(decoder, shared, experts, _recordings(decoder, shared, experts, decoding, 1))

@@ -77,7 +77,7 @@ class StepGraphs:
                 note_progress()
 
     def can_run(self, tokens: int) -> bool:
-        """A whole step cannot while the host must drive or trace a link."""
+        """Whether a graph fits. A whole step's graph cannot be used while the host must drive or trace a link."""
         return tokens <= self._sizes[1][-1] and (self._experts.is_recordable or not self.is_whole)
 
     def launch(

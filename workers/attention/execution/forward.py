@@ -29,7 +29,7 @@ class Sharing(Protocol):
     may_cut: bool  # into micro-batches
 
     def mixing(self, is_first: bool, is_last: bool) -> LayerMixing:
-        """For a micro-batch that is or is not the first of its step, and the last."""
+        """How one micro-batch runs its mixers, given whether it is the first of its step, and whether the last."""
 
 
 class ForwardRunner:
@@ -108,7 +108,7 @@ class ForwardRunner:
     def _launch_timed_on_device(
         self, batch: HostBatch, policy: MicroBatchPolicy, token_ids: Tensor | None
     ) -> Callable[[], Tensor]:
-        """The policy hears of a step once the device has finished it."""
+        """Launch a step that the device times. The policy gets that time once the device has finished the step."""
         while self._untimed and self._untimed[0][-1].is_reached:
             tokens, count, start, end = self._untimed.popleft()
             policy.record(tokens, count, Timing(end.seconds_since(start), waited_s=None))
@@ -136,7 +136,7 @@ class ForwardRunner:
                 self._on_launch()
                 replay()
                 return torch.cat(results)
-            recorded = None  # the replay of one part would not pause to let the others in
+            recorded = None  # a replay of one micro-batch would not pause for the others' turns
         parts = enumerate(batch.cut(count))
         return self._run_passes([self._start(part, None if index else recorded) for index, part in parts])
 

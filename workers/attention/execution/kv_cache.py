@@ -55,12 +55,12 @@ class KvCache:
 
     @staticmethod
     def block_bytes(decoder: Decoder, keeps_routes: bool) -> list[int]:
-        """For each pool."""
+        """The size of one block in each pool."""
         routes_bytes = decoder.spec.moe_layer_count * BLOCK_TOKENS * decoder.spec.top_k * torch.int32.itemsize
         return [decoder.block_bytes[0] + (routes_bytes if keeps_routes else 0), *decoder.block_bytes[1:]]
 
     def routed_experts(self, sequence_id: int, start: int, end: int) -> RoutedExperts:
-        """Of these positions, whether they were computed for this sequence or found in the cache."""
+        """The experts of the tokens at these positions, whether they were computed now or found in the cache."""
         routes = self.stores.routes
         assert routes is not None
         places, offsets = np.divmod(np.arange(start, end), BLOCK_TOKENS)

@@ -15,7 +15,7 @@ class Timing(NamedTuple):
 
     total_s: float
     waited_s: float | None  # for replies, if that is known
-    experts_s: float = 0.0  # of the wait, if the step was not cut
+    experts_s: float = 0.0  # the part of the wait in which experts computed, if the step was not cut
 
 
 @dataclass
@@ -57,7 +57,7 @@ class MicroBatchPolicy:
         size = self._size(tokens)
         size.steps += 1
         token_s = timing.total_s / tokens
-        if timing.waited_s is None:  # then only a try can tell
+        if timing.waited_s is None:  # so only trying a cut can show what it gains
             size.hideable = 1
         elif count == 1:
             own_s = timing.total_s - timing.waited_s

@@ -22,7 +22,7 @@ class _Launched(NamedTuple):
 
     row_of: dict[int, int]  # by sequence id
     rest: Callable[[], Tensor]
-    changes: int  # of the experts, when it was launched
+    changes: int  # `Experts.changes` when it was launched
 
 
 class RunAheadRunner(ModelRunner):

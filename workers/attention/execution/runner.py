@@ -82,7 +82,7 @@ class ModelRunner:
             yield self.forward.decoder.logits(rows[part]), queries[part]
 
     def _queries(self, plan: StepPlan) -> Iterator[Query]:
-        """One for each of the forward pass's rows."""
+        """A query for each of the forward pass's final rows."""
         taken = 0  # of the plan's tokens, by the chunks so far
         for sequence_id, start, end, first_logits, next_token in plan.chunks:
             sequence = self._sequences[sequence_id]

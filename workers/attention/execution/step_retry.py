@@ -55,7 +55,10 @@ class FailoverRunner:
 
 
 def _is_dead(address: Address) -> bool:
-    """A dead process's port refuses connections, and a dying one's resets them. A frozen one's stays open."""
+    """Whether a worker's process has ended.
+
+    A dead process's port refuses connections, and a dying one's resets them. A frozen one's stays open.
+    """
     try:
         with socket.create_connection(address, _PROBE_TIMEOUT_S) as connection:
             return not connection.recv(1)

@@ -62,7 +62,7 @@ class Constraint:
         pool.submit(self._request, lambda: self._attempt(lambda: self._compute_mask(iter(tokens), draft)))
 
     def cancel(self) -> None:
-        """No more work begins for it. A call into llguidance that has begun runs to its end."""
+        """Start no more work for this sequence. A call into llguidance that has begun runs to its end."""
         self._on_result = None
 
     def _compute_mask(self, tokens: Iterator[int], draft: Sequence[int]) -> None:
@@ -83,7 +83,7 @@ class Constraint:
             self._report(self._look_ahead([mask], draft, started_s))
 
     def _look_ahead(self, masks: list[bytes], draft: Sequence[int], started_s: float) -> list[bytes]:
-        """It stops in time for the next step."""
+        """Add the mask after each drafted token that the grammar allows, stopping in time for the next step."""
         matcher = None
         for token in draft:
             if not allows(masks[-1], token) or time.thread_time() - started_s > _QUICK_S:

@@ -55,7 +55,7 @@ class Masks:
         return max(left_s, 0.0) if self._expected else 0.0
 
     def stop_waiting(self) -> None:
-        """A mask that has missed one step holds up no other."""
+        """Stop waiting for the masks that are late, so that none holds up a second step."""
         self._expected.clear()
 
     def _take(self, sequence: Sequence, result: list[bytes] | InvalidRequestError) -> None:

@@ -22,12 +22,12 @@ class HostImageRows(NamedTuple):
 
     @classmethod
     def of(cls, plan: StepPlan) -> Self | None:
-        """None if the step has no token of an image."""
+        """The image rows of a step, or None if it has no token of an image."""
         pieces = [piece for chunk, own, first in _chunks(plan) for piece in _pieces(chunk, own, first)]
         return cls(*map(np.concatenate, zip(*pieces, strict=True))) if pieces else None
 
     def part(self, begin: int, end: int) -> "HostImageRows | None":
-        """For the micro-batch with those of the step's tokens."""
+        """The rows that belong to the micro-batch from the step's token `begin` to `end`."""
         own = slice(*self.places.searchsorted([begin, end]))
         return (
             HostImageRows(self.places[own] - begin, self.rows[own], self.cells[own]) if own.start < own.stop else None
@@ -53,7 +53,7 @@ def lagging_positions(plan: StepPlan, positions: NDArray[np.int32]) -> NDArray[n
 
 
 def _chunks(plan: StepPlan) -> Iterator[tuple[Chunk, ChunkImages, int]]:
-    """Those of sequences with images, each with the place of its first token in the step."""
+    """The chunks of sequences with images, each with the place of its first token in the step."""
     first = 0
     for chunk in plan.chunks if plan.images else ():
         if own := plan.images.get(chunk.sequence_id):
@@ -62,7 +62,7 @@ def _chunks(plan: StepPlan) -> Iterator[tuple[Chunk, ChunkImages, int]]:
 
 
 def _pieces(chunk: Chunk, own: ChunkImages, first: int) -> Iterator[HostImageRows]:
-    """One for each image that has tokens in the chunk."""
+    """The rows of each image that has tokens in the chunk."""
     for image in own.images if chunk.start < own.images[-1].end else ():
         if image.start < chunk.end and chunk.start < image.end:
             message = image.message

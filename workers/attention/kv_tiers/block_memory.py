@@ -42,7 +42,7 @@ class BlockMemory:
         return self._pools[item.pool].find(item.key) >= 0
 
     def read(self, item: Item, buffer: memoryview) -> bool:
-        """It takes no lock, so the engine may reuse the block meanwhile. The copy is then found to be void."""
+        """As `Holder.read`. It takes no lock, and returns False if the engine has reused the block during the copy."""
         pool = self._pools[item.pool]
         if (block := pool.find(item.key)) < 0:
             return False
@@ -53,7 +53,7 @@ class BlockMemory:
         return pool.uses[block] == uses
 
     def write(self, pool: int, block: int, buffer: memoryview) -> None:
-        """The caller must hold the block."""
+        """Copy an item from the buffer into a block, which the caller must hold."""
         self._copy(self._parts(pool, block, buffer))
 
     def _parts(self, pool: int, block: int, buffer: memoryview) -> list[tuple[Tensor, Tensor]]:

@@ -79,7 +79,7 @@ class Fetch:
         threading.Thread(target=wait, name="watch fetch", daemon=True).start()
 
     def give_up(self) -> None:
-        """Once this returns, `filled` and the cache no longer change."""
+        """Stop the fetch. Once this returns, it no longer changes `filled` or the cache."""
         with self._lock:
             self._is_given_up = True
         for source in self._sources:

@@ -69,7 +69,7 @@ class Ledger:
         self._oldest = heapq.nsmallest(min(len(files) // _LISTED_SHARE + 1, _MOST_LISTED), files)[::-1]
 
     def _remove(self, folder: int, used_at_ns: int, name: str) -> None:
-        """Unless it has been used since the scan."""
+        """Remove a file, unless it has been used since the scan."""
         with contextlib.suppress(FileNotFoundError):
             found = os.stat(name, dir_fd=folder)
             if found.st_mtime_ns == used_at_ns:

@@ -42,7 +42,7 @@ class Saver:
             return len(self._queue) + (1 if self._is_busy else 0)
 
     def save(self, items: list[Item]) -> None:
-        """The later an item comes, the longer the store keeps it."""
+        """Queue items for saving. The later an item is in the list, the longer the store keeps it."""
         with self._changed:
             for item in items[: max(_MOST_QUEUED - len(self._queue), 0)]:
                 self._queue[item] = None

@@ -20,7 +20,7 @@ class Tier:
     def __init__(self) -> None:
         self.hit_tokens = 0
         self.read_bytes = 0
-        self.byte_s = 0.0  # so the first fetch is always tried
+        self.byte_s = 0.0  # the time to read a byte. It starts at 0, so that the first fetch is always tried.
         self.readers = threading.Semaphore(_READERS)
 
     def record(self, size_bytes: int, seconds: float) -> None:
@@ -31,7 +31,7 @@ class Tier:
 
 
 class Source(Protocol):
-    """A place that may have a prefix. To fail is to have less, so no method raises."""
+    """A place that may have a prefix. No method raises: a source that fails simply offers or yields less."""
 
     tier: Tier
 

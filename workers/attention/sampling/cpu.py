@@ -50,7 +50,10 @@ def _score(logits: Floats, token: int, alternatives: int) -> TokenLogprob:
 
 
 def _likeliest(logits: Floats, count: int) -> NDArray[np.intp]:
-    """In order, with ties by token id. The maxima of a few hundred groups give a floor that most tokens are under."""
+    """The `count` likeliest tokens in order, with ties by token id.
+
+    The maxima of a few hundred groups give a floor that most tokens are under, so only a few are sorted.
+    """
     maxima = logits[: len(logits) - len(logits) % _GROUP].reshape(_GROUP, -1).max(axis=0)
     candidates = np.flatnonzero(logits >= _kth_highest(maxima if len(maxima) >= count else logits, count))
     return candidates[np.argsort(-logits[candidates], kind="stable")[:count]]
@@ -62,7 +65,7 @@ def _kth_highest(values: Floats, k: int) -> np.float32:
 
 
 def _adjusted(logits: Floats, query: Query, penalties: Penalties) -> Floats:
-    """With the penalties, the bias and the mask. `logits` is left as it is."""
+    """The logits after the penalties, the bias and the mask. `logits` is left as it is."""
     if query.sequence_id in penalties:
         logits = logits.copy()
         is_repeated = penalties.is_repeated.numpy()[query.sequence_id]

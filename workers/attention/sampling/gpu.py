@@ -38,7 +38,7 @@ def score(logits: Tensor, queries: list[Query], penalties: Penalties) -> Tensor:
 
 
 def entry_of(query: Query, result: list[float]) -> TokenLogprob | None:
-    """From one row of `score`."""
+    """A query's token and scores from its row of `score`, or None if its logits were not finite."""
     finite, token, *scores = result
     if not finite:
         return None

@@ -16,7 +16,7 @@ from moesaic.workers.attention.scheduling.waiting_queue import WaitingQueue
 
 # A scored token of a prompt also goes through the head and a softmax, while the streams in its step wait.
 _SCORED_TOKEN_COST = 3
-# In one step. A cached prompt takes almost none of the step's tokens, but finding its blocks takes time.
+# The limit for one step. A cached prompt takes few of the step's tokens, but finding its blocks takes time.
 _MAX_ADMITTED_BLOCKS = 1 << 15
 # The last tokens of a chat's prompt open the answer, and many templates write them differently in the next turn.
 UNSETTLED_TOKENS = 8
@@ -26,10 +26,10 @@ class Fetching(Protocol):
     """Something that may set a sequence aside before it is admitted, to get a part of what it needs from elsewhere."""
 
     def takes(self, sequence: Sequence, keys: list[bytes], hit: Hit) -> bool:
-        """Whether it does so. It must then call `Scheduler.end_fetch` later."""
+        """Whether it sets this sequence aside. If so, it must call `Scheduler.end_fetch` later."""
 
     def abandon(self) -> bool:
-        """Asked before a preemption. It ends a fetch that holds blocks, and returns whether there was one."""
+        """End one fetch that holds blocks, and return whether there was one. It is called before a preemption."""
 
 
 class Scheduler:
@@ -58,11 +58,11 @@ class Scheduler:
         self._prefix_cache = prefix_cache
         self._freed_ids: list[int] = []  # a heap: low ids keep the runner's tables compact
         self._plan = StepPlan()  # the next one, which collects changes until it has chunks
-        self._ahead: dict[Sequence, Chunk] = {}  # its chunks that were planned while the last step ran
-        self._ending = 0  # sequences that got no such chunk since the last step made their last token
-        self._promised: StepPlan | None = None  # if those chunks are to be all that it has
-        self._filling: set[bytes] = set()  # the keys of the blocks that it completes
-        self._with_images: dict[int, Sequence] = {}  # of the running
+        self._ahead: dict[Sequence, Chunk] = {}  # the next plan's chunks that `plan_ahead` has made
+        self._ending = 0  # how many sequences got no such chunk, since the running step makes their last token
+        self._promised: StepPlan | None = None  # set once the next plan is promised to have no other chunks
+        self._filling: set[bytes] = set()  # the keys of the blocks that the next plan completes
+        self._with_images: dict[int, Sequence] = {}  # the running sequences that have images
         self._is_suspects_turn = False
 
     @property

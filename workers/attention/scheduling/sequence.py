@@ -40,7 +40,7 @@ class Sequence:
         self.split: Split | None = copy.deepcopy(job.split) if job.split.helpers and not prompt.images else None
         self.prefill: PrefillOrder | None = copy.deepcopy(job.prefill) if job.prefill.address else None
         self.pooled_tokens = 0  # that the prefill pool has computed for it, which were in no cache
-        self.fetches = 0  # of its prefix, since it last ran
+        self.fetches = 0  # how often its prefix was fetched since it last ran
         self.rules = AnswerRules(prompt.rules) if prompt.rules else None
         # The first position whose routed experts have not been reported, if they are wanted.
         self.next_routes = job.resumption.routed if job.wants_routed_experts else None
@@ -51,7 +51,7 @@ class Sequence:
         self.id = NOT_RUNNING  # among the running sequences; a later one may get the same
         self.is_removed = False  # from its scheduler, for good
         self.computed = 0  # how many of its tokens are in the KV cache
-        self.room = 0  # how many are known to have a place there
+        self.room = 0  # how many of its tokens are known to have room in the KV cache
         self._block_keys: list[bytes] = []
 
     @property

@@ -17,7 +17,7 @@ def allows(mask: bytes, token: int) -> bool:
 
 
 class TokenRules:
-    """What all the answers to one prompt have in common."""
+    """A request's rules as tables, which all the answers to its prompt share."""
 
     def __init__(self, job: Job) -> None:
         rules = job.rules
@@ -56,7 +56,7 @@ class AnswerRules:
         self._have_ended = not rules.thoughts_end
 
     def mask(self, output: "array[int]", grammar_mask: bytes | None) -> bytes:
-        """As a grammar's mask, for the next token. Thoughts go on for as long as a grammar cannot end them."""
+        """The next token's mask, within the grammar's. Thoughts go on for as long as the grammar cannot end them."""
         possible = int.from_bytes(grammar_mask, "little") if grammar_mask else -1
         forced = self._forced(output)
         is_forced = forced is not None and possible >> forced & 1

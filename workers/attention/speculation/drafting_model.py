@@ -18,7 +18,10 @@ from moesaic.workers.models.prediction import PredictionDecoder
 
 
 class DraftingModel(NamedTuple):
-    """All its weights are in the attention worker, so that a draft takes no round trip and needs no failover."""
+    """A small model or a prediction layer that makes drafts.
+
+    All its weights are in the attention worker, so that a draft takes no round trip and needs no failover.
+    """
 
     decoder: Decoder
     experts: LocalExperts

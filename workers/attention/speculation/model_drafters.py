@@ -26,7 +26,7 @@ from moesaic.workers.kernels.streams import Mark
 from moesaic.workers.models.prediction import PredictionDecoder
 
 _FIRST_CHANCE = 0.7  # that a drafted token is accepted, once those before it are
-_FIRST_WEIGHT = 3  # as so many guesses
+_FIRST_WEIGHT = 3  # that first chance counts as this many guesses
 _DECAY = 0.95  # of a sequence's record in each step, so that one which gets no drafts is tried again
 _LEAST_CHANCE = 0.05
 _SMOOTHING = 0.2

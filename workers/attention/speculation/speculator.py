@@ -23,10 +23,10 @@ class Drafter(Protocol):
         """Take note of a step that has run, before it is committed."""
 
     def chances(self, sequence: Sequence, most_tokens: int) -> list[float]:
-        """As `choose_lengths` takes them. A drafter with no guess gives none."""
+        """The chance that a draft's first token is accepted, its first two, and so on. Empty if it has no guess."""
 
     def draft(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Each sequence has room in the KV cache for its draft."""
+        """Make drafts of these lengths, for which the sequences have room in the KV cache."""
 
 
 class Speculator:
@@ -56,7 +56,7 @@ class Speculator:
         self.drafter.follow(plan, outputs, step_s)
 
     def propose(self, sequences: list[Sequence]) -> None:
-        """For the running sequences that the last step has given a token."""
+        """Give drafts to these running sequences, each of which got a token in the last step."""
         scheduler = self._scheduler
         wanted = self._choose_lengths([own for own in sequences if own.next_routes is None])
         # A step that is promised has no drafts.

@@ -41,7 +41,7 @@ class StepCosts:
         self._log_scale += _SCALE_SMOOTHING * surprise
 
     def seconds(self, tokens: int, most_more: int) -> NDArray[np.float64]:
-        """For a step of that many tokens, and for each up to so many more."""
+        """The expected time of a step with `tokens` tokens, with one more, and so on up to `most_more` more."""
         sizes = np.arange(tokens, tokens + most_more + 1)
         estimates = self._estimate(sizes)
         measured = estimates * np.exp((self._log_scale or 0.0) + self._shape_at(sizes))
@@ -49,7 +49,7 @@ class StepCosts:
         return np.maximum.accumulate(np.maximum(measured, least))
 
     def _estimate(self, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
-        """In the time that reading one weight takes."""
+        """A step's time by the model's shape alone, in units of the time to read one weight."""
         woken_share = 1 - (1 - self._active_share) ** tokens
         multiplied = tokens * (self._dense + self._active_share * self._experts)
         return np.asarray(self._dense + woken_share * self._experts + multiplied / self._tokens_per_read)

@@ -12,7 +12,7 @@ _TOKEN_BYTES = 4
 # Matches are told apart by these least lengths. Each kind begins with this chance that the next token repeats too.
 _MATCH_LENGTHS = (2, 3, 4, 6, 10, 20)
 _FIRST_CHANCES = (0.25, 0.4, 0.55, 0.7, 0.82, 0.92)
-_FIRST_WEIGHT = 4  # as so many guesses
+_FIRST_WEIGHT = 4  # a first chance counts as this many guesses
 _DECAY = 0.95  # of a sequence's record with each further guess, since an answer may turn from quoting to prose
 _LEAST_CHANCE = 0.05
 _SEARCHED_TOKENS = 1 << 17
@@ -31,7 +31,7 @@ class _Text:
         self._guesses = [0.0] * len(_MATCH_LENGTHS)
 
     def catch_up(self, sequence: Sequence) -> None:
-        """Each guess is checked whether or not it was drafted, so learning needs no experiments."""
+        """Append the sequence's new tokens, and check the guess for each, whether or not it was drafted."""
         new = sequence.tokens(len(self.octets) // _TOKEN_BYTES, sequence.length).tobytes()
         for start in range(0, len(new), _TOKEN_BYTES):
             token = new[start : start + _TOKEN_BYTES]

@@ -65,7 +65,7 @@ class Guest:
         self._holding = Holding(self._blocks)
 
     def carry_out(self, order: Message, confirm: Callable[[], None]) -> None:
-        """`confirm` must raise if the experts' results in the last pass are void."""
+        """Do what one order asks. `confirm` must raise if the experts' results in the last pass are void."""
         self._round, start, *numbers = order.numbers
         if start > self._has:
             raise CannotHelpError

@@ -48,7 +48,7 @@ class HeadRound:
         self._helpers = {}
 
     def finish(self, counts: SplitStatus) -> None:
-        """Call this once the step is committed."""
+        """Count the round and note what the helpers now have. Call this once the step is committed."""
         counts.shared_steps += 1 if self._helpers else 0
         counts.lost_parts += self._lost_parts
         for helper in self._helpers.values():

@@ -20,17 +20,17 @@ class Helper:
     """The link to a sibling, which opens in the background, and what that sibling has of the owner's sequence."""
 
     def __init__(self, address: Address, end: LinkEnd) -> None:
-        self.has = 0  # the tokens whose blocks it has, in the caches that keep every token
+        self.has = 0  # how many tokens it has, in the caches that keep every token
         self.has_only_heads = False  # whether it has the last of those only in the layers that are split by heads
         self.storing: int | None = None  # the round of a context that it has not confirmed yet
-        self.invested_s = 0.0  # in sending it the context, and in waiting for it in vain
+        self.invested_s = 0.0  # time spent on sending it the context, and on waiting for it in vain
         self.relay: Callable[[Message], None] | None = None  # it gets each DATA, on the link's thread
         self.created_s = time.monotonic()
         self._mailbox = Mailbox()
         self._channel: Channel | None = None
         self._has_opened = threading.Event()  # or failed to
         self._is_closed = False
-        self._first_round = 0  # of its present visit
+        self._first_round = 0  # since it was last dismissed
         self._left_round = -1  # the last in which it has said that it leaves
         self._rests_until_s = 0.0
         threading.Thread(target=self._run, args=(address, end), name="hear sibling", daemon=True).start()
@@ -44,7 +44,7 @@ class Helper:
         return self.is_lost or self._left_round >= self._first_round
 
     def is_free(self, until_s: float) -> bool:
-        """Whether it can be given orders. It waits so long for the link to open."""
+        """Whether it can be given orders. It waits until `until_s` for the link to open."""
         self._has_opened.wait(max(until_s - time.monotonic(), 0))
         return self._has_opened.is_set() and not self.has_left and time.monotonic() >= self._rests_until_s
 
@@ -60,7 +60,7 @@ class Helper:
         self._mailbox.forget_before(last_round + 1)
 
     def dismiss(self, last_round: int, has_failed: bool = False) -> None:
-        """End its visit. After a failure, it is not asked again for a while."""
+        """Have it drop the sequence. After a failure, it is not asked again for a while."""
         self.void(last_round)
         self.send(Message(Kind.LEAVE, (last_round,)))
         if has_failed:

@@ -72,7 +72,7 @@ class Host:
             self._engine.post(partial(self._drop, channel))
 
     def _on_message(self, channel: Channel, mailbox: Mailbox, message: Message) -> None:
-        """It runs on the link's thread, which refuses at once what the engine's would refuse only after its step."""
+        """Handle a message on the link's thread, so that a busy worker refuses an order without finishing its step."""
         if message.kind == Kind.DATA:
             mailbox.put(message)
         elif message.kind == Kind.VOID:

@@ -6,7 +6,7 @@ _RETRY_GROWTH = 1.25  # the context must grow by this factor before a split that
 
 
 class Payoff:
-    """It compares the fastest steps with and without helpers, among those with equally many tokens."""
+    """Compares a sequence's steps with helpers against its fastest step of the same size without them."""
 
     def __init__(self) -> None:
         self._alone_s: dict[int, float] = {}  # by the step's tokens

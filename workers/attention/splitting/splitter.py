@@ -40,7 +40,7 @@ class Splitter:
         scheduler.limit_chunk = self._even_chunk_end
 
     def run(self, plan: StepPlan) -> StepOutput:
-        """A step that is run again may have sent void results, so it runs alone."""
+        """Run a step, with helpers if that pays. A repeated step runs alone, since it may have sent void results."""
         if self._round:
             self._round.void()
         lone = self._lone_decoder(plan)

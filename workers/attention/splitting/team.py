@@ -63,7 +63,7 @@ class Team:
             helper.storing = self.send_context(helper, helper.has + self._most_lag, holding)
 
     def send_context(self, helper: Helper, end: int, holding: Holding) -> int:
-        """Returns the message's round."""
+        """Send a helper the blocks that it lacks, up to `end`. Returns the message's round."""
         started_s = time.monotonic()
         payload = self._pieces.read(self._pieces.layers, Span(helper.has, end, has_bounded=False), holding)
         helper.send(Message(Kind.CONTEXT, (self.new_round(), helper.has, end), payload))

@@ -24,7 +24,7 @@ from moesaic.workers.models.layers.layer import Cache, TokenMixer
 
 
 def shareable_end(sequence: sequences.Sequence) -> int:
-    """Helpers return no logits, so the owner computes every position whose logits are wanted."""
+    """The end of what helpers may compute. They return no logits, so it is before any position that needs some."""
     return min(sequence.next_logits, sequence.length - 1)
 
 
@@ -66,7 +66,10 @@ class TokenRound:
         self._helpers = []
 
     def finish(self, counts: SplitStatus) -> None:
-        """Call this once the step is committed. It waits about as long as the owner would take for a range."""
+        """Adopt the helpers' ranges, once the step is committed.
+
+        It waits about as long as the owner would take to compute a range.
+        """
         ended_s = time.monotonic()
         until_s = 2 * ended_s - self._started_s + self._team.grace_s
         place = 1

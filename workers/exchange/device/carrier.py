@@ -33,7 +33,7 @@ class IpcCarrier:
         self._counts: dict[int, Tensor] = {}  # by slot, from `put` to `wait`
 
     def use(self, links: Sequence[Link]) -> None:
-        """No call may be open."""
+        """Write these links into the device's table. No call may be open."""
         rows = [[_addresses(link, slot) for link in links] for slot in range(MAX_MICRO_BATCHES)]
         self._table[:, : len(links)] = torch.tensor(rows, dtype=int64).view(self._table[:, : len(links)].shape)
         self._peers.fill_(len(links))

@@ -41,7 +41,7 @@ class Outbox:
         return self.address + self.payloads_at[slot]
 
     def payload(self, slot: int) -> Tensor:
-        """Of an end's own outbox."""
+        """A micro-batch's payload as a tensor. Only an end's own outbox can give one."""
         return torch.as_tensor(self._memory)[self.payloads_at[slot] :]
 
 

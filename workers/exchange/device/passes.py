@@ -27,7 +27,7 @@ class Inbox(NamedTuple):
 
 
 class Passes:
-    """Nothing here waits for the device, except to read a result. Only one thread may call it."""
+    """Launches the kernels of a pass, and waits for the device only to read a result. One thread may call it."""
 
     def __init__(self, terms: LinkTerms, kernels: DeviceKernels, form: ExpertFormat) -> None:
         """Only experts of this `form` are computed without the host."""
@@ -47,7 +47,7 @@ class Passes:
         self._new_buffers(1)
 
     def use_experts(self, tables: Sequence[ExpertTable]) -> None:
-        """One table for each layer, or none."""
+        """Compute from these tables, one for each layer. With none, every pass is left to the host."""
         addresses = torch.zeros_like(self._tables, device="cpu")
         for layer, table in enumerate(tables):
             if table.format == self._call.format:

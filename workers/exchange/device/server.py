@@ -138,7 +138,7 @@ class IpcServer:
                 change[1].set_exception(error)
 
     def _make_changes(self) -> bool:
-        """Those that wait. An idle worker first naps, unless one comes. Returns whether it should go on."""
+        """Make the posted changes, and return whether to go on. An idle worker first waits briefly for one."""
         self._passes.interrupt.zero_()
         is_idle = self._state[picking.STOP.value] == picking.IDLE.value
         wait_s = None if not self._links else _NAP_S if is_idle else 0

@@ -44,7 +44,7 @@ class MailboxServer:
 
     @contextlib.contextmanager
     def holding_kernels(self) -> Iterator[None]:
-        """No native pass runs meanwhile."""
+        """Keep native passes from running until the block ends."""
         self.native.lock()
         try:
             yield
@@ -118,7 +118,7 @@ class MailboxServer:
             pass
 
     def _answer_in_python(self, inboxes: list[native.Inbox]) -> bool:
-        """Returns whether there were any calls."""
+        """Answer the calls that native code has left to Python. Returns whether there were any."""
         terms = self._terms
         requests, replies, calls = [], [], []
         try:

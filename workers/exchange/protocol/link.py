@@ -57,7 +57,7 @@ class Link(ABC):
 
     @abstractmethod
     def _shut_down(self, failure: str) -> None:
-        """The watcher's last act."""
+        """Release what the link uses. The watcher thread calls this as it ends."""
 
     def _watch(self) -> None:
         try:

@@ -36,7 +36,7 @@ ComputeTogether: TypeAlias = Callable[[int, Sequence[ExpertRows]], None]
 
 
 def unpack_request(request: tuple[Tensor, ...], pairs: int, reply: Tensor) -> ExpertRows:
-    """`request` is as `request_views` gives it, in either format."""
+    """A call's arguments, from the views that `request_views` gives of a request in either format."""
     _, expert_ids, *fields = request
     if len(fields) == 1:
         return ExpertRows(fields[0], expert_ids, reply)
@@ -45,6 +45,6 @@ def unpack_request(request: tuple[Tensor, ...], pairs: int, reply: Tensor) -> Ex
 
 
 def pack_reply(request: tuple[Tensor, ...], call: ExpertRows, reply: Tensor) -> None:
-    """In the exact format, the outputs are the reply already."""
+    """Sum a compact call's outputs into its reply. In the exact format, the outputs are the reply already."""
     if call.out is not reply:
         reply.copy_(compact.sum_outputs(call.out, call.expert_ids, weights=request[2]))

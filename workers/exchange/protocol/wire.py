@@ -131,7 +131,7 @@ class Wire:
             socket.send_fds(self._socket, [b"."], descriptors)
 
     def receive_descriptors(self, count: int) -> list[int]:
-        """Those that follow a MEMORY header. The caller must close them."""
+        """Receive the descriptors that follow a MEMORY header. The caller must close them."""
         descriptors = socket.recv_fds(self._socket, 1, count)[1]
         if len(descriptors) < count:
             for descriptor in descriptors:
@@ -156,7 +156,7 @@ class Wire:
         return _decode_note(self._read(header.size))
 
     def send_payload(self, octets: memoryview) -> None:
-        """The last note must have announced it, and no other thread may send between the two."""
+        """Send the bytes that the last note has announced. No other thread may send between the two."""
         with self._sending:
             self._socket.sendall(octets)
 

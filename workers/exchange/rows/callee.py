@@ -21,14 +21,14 @@ class RowSource(Protocol):
     """What answers the calls. Each link's thread uses it."""
 
     def most_rows(self, table: int, tokens: int) -> int:
-        """In one call for so many tokens. It is 0 for a table that does not exist."""
+        """The most rows that one call for so many tokens may ask for, or 0 if the table does not exist."""
 
     def start(self, table: int, rows: NDArray[np.int32]) -> Callable[[], Tensor]:
         """Begin to fetch the rows, and return the function that waits for them."""
 
 
 def answer_row_calls(wire: Wire, source: RowSource, max_rows: int, timeout_s: float) -> None:
-    """Runs until the link ends with an error."""
+    """Answer a link's calls in order, until it ends with an error."""
     ended = threading.Event()
     threading.Thread(target=_send_heartbeats, args=(wire, timeout_s, ended), name="heartbeats", daemon=True).start()
     arriving: deque[Callable[[], Tensor]] = deque()

@@ -19,7 +19,7 @@ class RowRequest:
 
 
 class RowLink(Link):
-    """Its watcher thread takes the replies as they come, so they travel while the pass computes."""
+    """A link for rows. Its watcher thread takes the replies as they come, so they travel while the pass computes."""
 
     description = "rows of memory tables, over TCP"
 
@@ -29,7 +29,10 @@ class RowLink(Link):
         super().__init__(peer_id, wire, timeout_s)
 
     def ask(self, table: int, rows: bytes, values: Tensor) -> RowRequest:
-        """`values` is on the host. Only one thread may ask. A failure shows in `await_reply`."""
+        """Ask for rows, which will arrive in `values` on the host. Only one thread may ask.
+
+        A failure shows in `await_reply`.
+        """
         request = RowRequest(values.view(-1).view(torch.uint8).numpy().data)
         self._open.append(request)
         try:

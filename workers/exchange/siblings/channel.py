@@ -19,7 +19,7 @@ _NOTHING = torch.empty(0, dtype=torch.uint8)
 
 
 class Message(NamedTuple):
-    """What it says is the business of those who use the channel."""
+    """A message between siblings. Those who use the channel give its kind and its numbers their meaning."""
 
     kind: str
     numbers: tuple[int, ...] = ()

@@ -33,7 +33,7 @@ def open_channel(address: Address, end: LinkEnd) -> Channel | None:
 
 
 def accept_channels(end: LinkEnd, serve: Callable[[Channel], None]) -> Acceptor:
-    """`serve` gets each on a thread of its own, and must run it."""
+    """Listen for siblings. `serve` gets each new channel on a thread of its own, and must run it."""
 
     def shake_hands(wire: Wire) -> None:
         with contextlib.closing(wire), contextlib.suppress(LinkError, OSError, RuntimeError, KeyError, TypeError):

@@ -35,7 +35,7 @@ def _file_name(key: tuple[int, int]) -> str:
 
 
 def _layout(model: Model, kernels: Kernels) -> bytes:
-    """It covers a packed expert of each format, so a new layout gets a new folder even if nobody renamed it."""
+    """A digest of one packed expert of each format, so that a new layout always gets a new folder."""
     layers = model.weights.moe_layers
     forms = [layer.expert_format for layer in layers]
     layout = hashlib.sha256(repr(forms).encode())
@@ -47,7 +47,7 @@ def _layout(model: Model, kernels: Kernels) -> bytes:
 
 
 def open_disk_cache(model: Model, kernels: Kernels, setting: str) -> "DiskCache | None":
-    """As `open_place`."""
+    """Open the cache of packed experts, or return None if `open_place` finds no folder for it."""
     folder = open_place(model, kernels, setting, SUBFOLDER, "Experts", _layout(model, kernels))
     return DiskCache(model, kernels, folder) if folder else None
 

@@ -58,7 +58,7 @@ class PackedFiles:
         return os.access(name, os.F_OK, dir_fd=self.folder.descriptor)
 
     def read(self, name: str, blob: Tensor, buffer: memoryview) -> None:
-        """Raises an `OSError`, and leaves anything in `blob`, unless the file holds those very weights."""
+        """Read a file's weights into `blob`. If they cannot be verified, it raises `OSError`, and `blob` is garbage."""
         trusted = self.trusted.pop(name, None)
         descriptor = self._open(name, os.O_RDONLY)
         try:
@@ -116,6 +116,6 @@ class PackedFiles:
             raise OSError(errno.EIO, "its checksum is wrong")
 
     def _checksum(self, name: str, weights: memoryview) -> bytes:
-        """It covers the names too, so that no file passes for another."""
+        """A file's checksum. It covers the folder's name and the file's, so that no file passes for another."""
         seed = zlib.crc32(f"{self.folder.path.name}/{name}".encode())
         return zlib.crc32(weights, seed).to_bytes(_CHECKSUM_BYTES, "little")

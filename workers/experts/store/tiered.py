@@ -211,7 +211,10 @@ class TieredExperts:
         self._transfers.statuses[-1].hits += len(wanted)
 
     def _prefetch(self, layer: int, guess: Tensor) -> None:
-        """The most likely first. One token's last choice is often wrong, so it is read only if little else is."""
+        """Start to load the guessed experts, the most likely first.
+
+        A token's last choice is often wrong, so if no other token has it, it is read only while little else is.
+        """
         transfers = self._transfers
         slots = transfers.groups[layer][0]
         ids = guess.cpu().numpy().T.ravel().tolist()  # first choices first

@@ -24,7 +24,7 @@ from moesaic.workers.attention.kv_tiers.tiers import KvTiers
 from moesaic.workers.attention.scheduling import sequence as sequences
 from moesaic.workers.attention.scheduling.scheduler import UNSETTLED_TOKENS, Scheduler
 
-_LOOK_S = 0.05  # between two checks for a cancelled job
+_POLL_S = 0.05  # between two checks for a cancelled job
 _MOST_RESERVED = 0.5  # of the cache, or a backlog in the pool would leave the running sequences no room to grow
 _MOST_OPEN = 64  # orders, each of which has two threads
 _ONE_TOKEN = Sampling(max_tokens=1, temperature=0, repetition_penalty=1)
@@ -112,7 +112,7 @@ class PrefillOrders:
         lack = Lack(keys, hit.length, min(hit.shared, len(keys)))
         if not (reservation := cache.reserve(hit._replace(shared=lack.shared), keys)):
             return False
-        silence = SilenceTimer(self._settings.peer_timeout_s, _LOOK_S)
+        silence = SilenceTimer(self._settings.peer_timeout_s, _POLL_S)
         job = self._job(sequence, lack)
         source = _PrefillWorker(sequence.prefill.address, job, self._settings.secret, self._tiers, lack, silence.hear)
         fetch = Fetch(lack, reservation, [source], self._tiers.memory, cache.layout, token_s=1.0)
@@ -160,6 +160,7 @@ class PrefillOrders:
         while self._parked:
             self._scheduler.end_fetch(self._parked.pop())
         for sequence in reversed(waiters):
-            sequence.prefill = sequence.prefill if may_order_again else None
+            if not may_order_again:
+                sequence.prefill = None
             sequence.pooled_tokens += gained_tokens
             self._scheduler.end_fetch(sequence)

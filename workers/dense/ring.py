@@ -63,9 +63,8 @@ class Ring:
     @contextlib.contextmanager
     def loading(self, layer: int, loader: Loader) -> Iterator[Loader]:
         slot = self._slots[self._place_of[layer] % len(self._slots)]
-        packed = PackedLayer(
-            slot.memory.zero_()
-        )  # so that the gaps, and with them the files' names, are always the same
+        slot.memory.zero_()  # so that the gaps, and with them the files' names, are always the same
+        packed = PackedLayer(slot.memory)
         yield loader.keeping(packed.keep)
         if self.status.dram_bytes + packed.size_bytes <= self._dram_bytes:
             self.status.dram_bytes += packed.size_bytes

@@ -75,7 +75,8 @@ class LinkServer:
                 has_transport = kind not in (*MAILBOXES, "ipc", ROWS)
                 transport = open_transport(kind, wire, CALLEE, self._end) if has_transport else None
                 wire.established()
-                self.has_linked |= kind != ROWS
+                if kind != ROWS:
+                    self.has_linked = True
                 self._wires.add(wire)
                 if self._is_closed:
                     wire.hang_up()

@@ -14,7 +14,7 @@ _LONE_PIECE_S = 0.05  # while no other calls come, since larger pieces are more 
 _LONE_AFTER_S = 1.0
 _LEAST_PAIRS = 64  # with fewer, reading an expert's weights would take most of a piece's time
 _YIELDED_PIECES = 4  # other calls get so many times a piece's time before the next piece, at most
-_LOOK_S = 1e-4
+_POLL_S = 1e-4
 _SMOOTHING = 0.2
 
 
@@ -74,7 +74,7 @@ class BackgroundCalls:
         """Wait for the calls that have come during a piece, but not for so long that they starve the next piece."""
         until_s = time.monotonic() + _YIELDED_PIECES * piece_s
         while self._have_others_run() and time.monotonic() < until_s:
-            time.sleep(_LOOK_S)
+            time.sleep(_POLL_S)
 
     def _have_others_run(self) -> bool:
         """Whether other calls were answered since this was last asked."""

@@ -102,9 +102,8 @@ class HeldSections:
         """Read those of these sections that are missing. Call `drop_others` with the same sections first."""
         missing = sorted(set(sections) - self._held())
         if missing and not self._mapping:
-            self._memory = self._memory.new_empty(
-                sum(len(self._spec.rows_of(own)) for own in missing), self._spec.width
-            )
+            count = sum(len(self._spec.rows_of(own)) for own in missing)
+            self._memory = self._memory.new_empty(count, self._spec.width)
         for place, section in enumerate(missing):
             rows = self._spec.rows_of(section)
             start = rows.start if self._mapping else place * self._spec.section_rows

@@ -15,7 +15,7 @@ from moesaic.protos.worker_pb2 import EncodeRequest
 from moesaic.protos.worker_pb2_grpc import EncoderWorkerStub
 
 _MOST_OPEN = 2  # calls at each encoder worker. The others wait here, so that a new worker takes its part at once.
-_LOOK_S = 0.05
+_POLL_S = 0.05
 _REST_S = 1.0  # before a worker that has failed a call gets another
 _FATAL_CALLS = 3  # an image is refused once so many workers have died while they encoded it
 
@@ -81,7 +81,7 @@ class Encoders:
                         return address
                     if time.monotonic() > max(started_s, self._heard_s) + self._recovery_timeout_s:
                         break
-                    self._changed.wait(_LOOK_S)
+                    self._changed.wait(_POLL_S)
             finally:
                 self._line.remove(ticket)
                 self._changed.notify_all()
@@ -98,7 +98,7 @@ class Encoders:
     def _call(self, address: Address, request: EncodeRequest, cancelled: threading.Event) -> bytearray:
         rows = bytearray()
         is_at_work = False
-        silence = SilenceTimer(self._peer_timeout_s, _LOOK_S)
+        silence = SilenceTimer(self._peer_timeout_s, _POLL_S)
         with grpc.insecure_channel(str(address), OWN_CONNECTION_OPTIONS) as channel:
             call = EncoderWorkerStub(channel).Encode(request, metadata=self._metadata)
             threading.Thread(target=_watch, args=(call, silence, cancelled), name="watch encoder", daemon=True).start()

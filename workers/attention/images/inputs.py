@@ -29,9 +29,9 @@ class HostImageRows(NamedTuple):
     def part(self, begin: int, end: int) -> "HostImageRows | None":
         """The rows that belong to the micro-batch from the step's token `begin` to `end`."""
         own = slice(*self.places.searchsorted([begin, end]))
-        return (
-            HostImageRows(self.places[own] - begin, self.rows[own], self.cells[own]) if own.start < own.stop else None
-        )
+        if own.start >= own.stop:
+            return None
+        return HostImageRows(self.places[own] - begin, self.rows[own], self.cells[own])
 
     def to_device(self, device: torch.device) -> ImageRows:
         return ImageRows(*(upload(array, device) for array in self))

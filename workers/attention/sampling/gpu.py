@@ -59,9 +59,8 @@ def _scores(shifted: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
     ids = tokens[:, None]
     if alternatives:
         # No logit is above 0, so its bits without the sign rank it. The id settles ties.
-        ranks = ((shifted.view(torch.int32).long() & 0x7FFFFFFF) << 32) + torch.arange(
-            shifted.shape[1], device=shifted.device
-        )
+        every_id = torch.arange(shifted.shape[1], device=shifted.device)
+        ranks = ((shifted.view(torch.int32).long() & 0x7FFFFFFF) << 32) + every_id
         ids = torch.cat([ids, ranks.topk(alternatives, largest=False).indices], dim=1)
     totals = _weights(shifted).sum(1, keepdim=True).double() / _UNIT
     return [shifted.gather(1, ids) - totals.log().float(), ids[:, 1:]]

@@ -9,7 +9,8 @@ from moesaic.workers.models.layers.model_spec import ModelSpec
 
 _TOKENS_PER_READ = {"cpu": 30, "cuda": 200}  # that take as long to multiply by a weight as reading it does
 _SIZES_PER_OCTAVE = 2
-_SCALE_SMOOTHING, _SHAPE_SMOOTHING = 0.3, 0.15
+_SCALE_SMOOTHING = 0.3
+_SHAPE_SMOOTHING = 0.15
 _MOST_SURPRISE = 1.5  # as a factor. The first step of a size also records it, and any step may be interrupted.
 _LEAST_GROWTH = 0.25  # of the estimate's, so that no noise makes a token look free
 

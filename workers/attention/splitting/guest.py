@@ -56,7 +56,7 @@ class Guest:
         self._pieces = pieces
         self._mailbox = mailbox
         self._must_leave = must_leave
-        self._has = 0  # the end of the last order that it has carried out
+        self._held_tokens = 0  # the end of the last order that it has carried out
         self._blocks: list[list[int]] = [[] for _ in manager.layout.groups]
         self._states: list[int] = []
         self._updates = array("i")  # to the tables
@@ -67,7 +67,7 @@ class Guest:
     def carry_out(self, order: Message, confirm: Callable[[], None]) -> None:
         """Do what one order asks. `confirm` must raise if the experts' results in the last pass are void."""
         self._round, start, *numbers = order.numbers
-        if start > self._has:
+        if start > self._held_tokens:
             raise CannotHelpError
         if order.kind == Kind.CONTEXT:
             self._store_context(Span(start, numbers[0], has_bounded=False), order.payload)
@@ -97,12 +97,13 @@ class Guest:
     def _store_context(self, span: Span, payload: Tensor) -> None:
         self._grow(span.end)
         self._pieces.write(self._pieces.layers, span, Holding(self._blocks), payload)
-        self._has = span.end
+        self._held_tokens = span.end
         self.channel.send(Message(Kind.DONE, (self._round,)))
 
     def _attend(self, start: int, end: int, part: int, parts: int) -> None:
         self._grow(end)
-        decoder, cache = self._forward.decoder, self._forward.cache
+        decoder = self._forward.decoder
+        cache = self._forward.cache
         plan = self._plan(start, end, array("i", [0]) * (end - start))
         cache.update(plan)
         batch = HostBatch.of(plan, cache.host_tables).to_device(cache.stores)
@@ -111,10 +112,10 @@ class Guest:
             rows = self._take(layer, 0).view(decoder.kernels.dtype).view(end - start, -1)
             self._send(layer, part, as_bytes(mixer.open_heads(rows, caches)(part, parts)))
             self._forward.timeline.note_progress()
-        self._has = end
+        self._held_tokens = end
 
-    def _compute_range(self, has: int, ends: list[int], tokens: Tensor, confirm: Callable[[], None]) -> None:
-        self._spans = [Span(has, ends[0], is_context=True), *(Span(*bounds) for bounds in pairwise(ends))]
+    def _compute_range(self, held: int, ends: list[int], tokens: Tensor, confirm: Callable[[], None]) -> None:
+        self._spans = [Span(held, ends[0], is_context=True), *(Span(*bounds) for bounds in pairwise(ends))]
         own = self._spans[-1]
         self._grow(own.end)
         tables = [self._blocks[0], *(self._ring(group, own) for group in range(1, len(self._blocks)))]
@@ -129,7 +130,7 @@ class Guest:
         finally:
             self._forward.sharing = None
         confirm()
-        self._has = own.end
+        self._held_tokens = own.end
         self.channel.send(Message(Kind.DONE, (self._round,), self._pieces.read_routes(own, self._holding)))
 
     def _plan(self, start: int, end: int, tokens: "array[int]") -> StepPlan:

@@ -52,7 +52,7 @@ class HeadRound:
         counts.shared_steps += 1 if self._helpers else 0
         counts.lost_parts += self._lost_parts
         for helper in self._helpers.values():
-            helper.has = self._sequence.computed  # which leaves out a rejected draft
+            helper.held_tokens = self._sequence.computed  # which leaves out a rejected draft
 
     def _mix(self, layer: int, mixer: TokenMixer, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
         if not self._helpers or layer not in self._layers:

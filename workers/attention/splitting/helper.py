@@ -20,7 +20,7 @@ class Helper:
     """The link to a sibling, which opens in the background, and what that sibling has of the owner's sequence."""
 
     def __init__(self, address: Address, end: LinkEnd) -> None:
-        self.has = 0  # how many tokens it has, in the caches that keep every token
+        self.held_tokens = 0  # how many tokens it has, in the caches that keep every token
         self.has_only_heads = False  # whether it has the last of those only in the layers that are split by heads
         self.storing: int | None = None  # the round of a context that it has not confirmed yet
         self.invested_s = 0.0  # time spent on sending it the context, and on waiting for it in vain
@@ -66,7 +66,7 @@ class Helper:
         if has_failed:
             self._rests_until_s = time.monotonic() + max(LEAST_REST_S, _REST_PER_WASTED_S * self.invested_s)
         self._first_round = last_round + 1
-        self.has = 0
+        self.held_tokens = 0
         self.has_only_heads = False
         self.storing = None
         self.invested_s = 0.0

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moesaic.workers.exchange.siblings.channel import Message
 
-_LOOK_S = 0.01
+_POLL_S = 0.01
 
 
 class Kind(StrEnum):
@@ -55,5 +55,5 @@ class Mailbox:
                 left_s = until_s - time.monotonic()
                 if left_s <= 0 or numbers[0] < self._first_round or is_off():
                     return None
-                self._changed.wait(min(left_s, _LOOK_S))
+                self._changed.wait(min(left_s, _POLL_S))
             return payload

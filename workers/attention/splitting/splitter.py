@@ -107,7 +107,7 @@ class Splitter:
         helpers = self._team.free_helpers(sequence, sequence.split.by_tokens)
         for helper in helpers:
             if helper.has_only_heads:  # the sequence has been preempted
-                helper.has = 0
+                helper.held_tokens = 0
                 helper.has_only_heads = False
         ready = [own for own in helpers if self._team.catch_up(own, chunk.start, self._holding(chunk), until_s)]
         return TokenRound(self._team, ready, self._scheduler, self._pieces, plan, chunk) if ready else None
@@ -133,7 +133,7 @@ class Splitter:
         ready = [own for own in helpers if self._team.catch_up(own, chunk.start, self._holding(chunk), until_s=0)]
         parts = next(own for own in range(len(ready) + 1, 0, -1) if not self._separable_heads % own)
         for helper in ready[: parts - 1]:
-            if helper.has < chunk.start:
+            if helper.held_tokens < chunk.start:
                 self._team.send_context(helper, chunk.start, self._holding(chunk))
         return HeadRound(self._team, ready[: parts - 1], self._separable, sequence, chunk) if parts > 1 else None
 

@@ -51,23 +51,23 @@ class Team:
 
         Each message waits until the one before has been stored. What is not sent by `until_s` goes in later steps.
         """
-        helper.has = min(helper.has, position)
+        helper.held_tokens = min(helper.held_tokens, position)
         wait_until_s = 0.0  # a helper that was late in the last step may be frozen, so it is not waited for again
         while True:
             if helper.storing is not None and helper.take(Kind.DONE, (helper.storing,), wait_until_s) is None:
                 return False
             wait_until_s = until_s
             helper.storing = None
-            if position - helper.has <= self._most_lag:
+            if position - helper.held_tokens <= self._most_lag:
                 return True
-            helper.storing = self.send_context(helper, helper.has + self._most_lag, holding)
+            helper.storing = self.send_context(helper, helper.held_tokens + self._most_lag, holding)
 
     def send_context(self, helper: Helper, end: int, holding: Holding) -> int:
         """Send a helper the blocks that it lacks, up to `end`. Returns the message's round."""
         started_s = time.monotonic()
-        payload = self._pieces.read(self._pieces.layers, Span(helper.has, end, has_bounded=False), holding)
-        helper.send(Message(Kind.CONTEXT, (self.new_round(), helper.has, end), payload))
-        helper.has = end
+        payload = self._pieces.read(self._pieces.layers, Span(helper.held_tokens, end, has_bounded=False), holding)
+        helper.send(Message(Kind.CONTEXT, (self.new_round(), helper.held_tokens, end), payload))
+        helper.held_tokens = end
         helper.invested_s += time.monotonic() - started_s
         return self.last_round
 

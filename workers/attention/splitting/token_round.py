@@ -54,7 +54,7 @@ class TokenRound:
         for place, helper in enumerate(self._helpers, 1):
             helper.relay = partial(self._relay, self._helpers[place:])
             tokens = self._as_payload(sequence.tokens(ends[place - 1], ends[place]))
-            helper.send(Message(Kind.TOKENS, (self._number, helper.has, *ends[: place + 1]), tokens))
+            helper.send(Message(Kind.TOKENS, (self._number, helper.held_tokens, *ends[: place + 1]), tokens))
 
     def mixing(self, is_first: bool, is_last: bool) -> LayerMixing:
         return self._mix_and_send if is_last else lambda layer, mixer, rows, caches: mixer.mix(rows, caches)
@@ -87,7 +87,7 @@ class TokenRound:
             if not self._scheduler.adopt(self._sequence, span.end, partial(self._fill, span, payloads, routes)):
                 break
             counts.shared_tokens += span.end - span.start
-            helper.has = span.end
+            helper.held_tokens = span.end
             helper.relay = None
             del self._helpers[0]
             place += 1
@@ -96,7 +96,9 @@ class TokenRound:
     def _mix_and_send(self, layer: int, mixer: TokenMixer, rows: Tensor, caches: Sequence[Cache]) -> Tensor:
         result = mixer.mix(rows, caches)
         for helper in self._helpers:
-            payload = self._pieces.read([layer], Span(helper.has, self._ends[0], is_context=True), self._holding)
+            payload = self._pieces.read(
+                [layer], Span(helper.held_tokens, self._ends[0], is_context=True), self._holding
+            )
             helper.send(Message(Kind.DATA, (self._number, layer, 0), payload))
         return result
 

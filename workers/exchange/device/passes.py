@@ -88,7 +88,8 @@ class Passes:
         )
 
     def fetch(self) -> None:
-        top_k, width = self._terms.top_k, self._rows.shape[1]
+        top_k = self._terms.top_k
+        width = self._rows.shape[1]
         callee_kernels.gather[(min(_COPYING_PROGRAMS, len(self._rows)),)](
             *(self._inboxes, self.links, self.state, self._ids, self._rows, self._link_count),
             *(top_k, padded(top_k), width, padded(width)),
@@ -124,7 +125,8 @@ class Passes:
         return calls
 
     def _new_buffers(self, rows: int) -> None:
-        terms, device = self._terms, self._kernels.device
+        terms = self._terms
+        device = self._kernels.device
         field = terms.payloads.request_fields[1]
         self._ids = allocate((rows, terms.top_k), int32, device)
         self._rows = allocate((rows, *field.shape), getattr(torch, field.dtype), device)

@@ -97,7 +97,7 @@ class BufferPool:
         terms = self._end.terms
         slots = []
         for slot in self.slots:
-            while len(slot.requests) < sum(not own for own in brought):
+            while len(slot.requests) < len([own for own in brought if not own]):
                 assert not self.segment
                 memory = allocate((terms.payloads.request_bytes(slot.most_rows),), uint8, self._end.device)
                 slot.requests.append(RequestBuffer(terms, memory, 0))

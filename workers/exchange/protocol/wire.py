@@ -113,9 +113,9 @@ class Wire:
         """From here on a receive may wait for ever, as it does on an idle link. `hang_up` wakes it."""
         self._socket.settimeout(None)
 
-    def send(self, header: Header, note: bytes | memoryview = b"") -> None:
+    def send(self, header: Header, body: bytes | memoryview = b"") -> None:
         with self._sending:
-            self._socket.sendall(_HEADER.pack(*header) + note)
+            self._socket.sendall(_HEADER.pack(*header) + body)
 
     def receive(self) -> Header:
         start = self._socket.recv(_HEADER.size)

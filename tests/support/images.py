@@ -4,8 +4,6 @@ import base64
 import functools
 import io
 import json
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,13 +13,13 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from tests.support.checkpoints import edit_json, randomize
 from tests.support.hybrid_families import write_hybrid
+from tests.support.lasting_folders import lasting_folder
 from tests.support.tokenizers import byte_level, write_tokenizer
 
 FAMILIES = ["qwen3_vl_moe", "qwen3_5_moe", "idefics3"]
 PLACEHOLDER = "<|image_pad|>"
 OPTIONS = {"max_tokens": 12, "ignore_eos": True, "logprobs": 3, "seed": 5, "repetition_penalty": 1.2}
 
-_FOLDERS = tempfile.TemporaryDirectory(prefix="moesaic-images-")
 # As in Qwen's own, a system message shows only its text.
 _TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
@@ -73,7 +71,7 @@ def write_vision(folder, family, **changes):
 @functools.cache
 def vision_model(family="qwen3_vl_moe"):
     """A folder that all tests share. Do not change it."""
-    return write_vision(Path(_FOLDERS.name, family), family)
+    return write_vision(lasting_folder(family), family)
 
 
 def noise(seed, width=28, height=20):

@@ -2,12 +2,11 @@
 
 import functools
 import random
-import tempfile
-from pathlib import Path
 
 from tests.support.cache_kinds import CACHE_KINDS
 from tests.support.clusters import bits, start_cluster
 from tests.support.families import write_family
+from tests.support.lasting_folders import lasting_folder
 
 KINDS = CACHE_KINDS | {"latent": lambda folder: write_family(folder, "deepseek_v3")}
 STEP_TOKENS = 12  # so a prompt is split by tokens from 12 on, and by heads from 192. No range ends with a block.
@@ -18,13 +17,8 @@ USUAL |= {"speculation.method": "off", "attention.kv_cache": "32MiB"}
 
 
 @functools.cache
-def _folders():
-    return tempfile.TemporaryDirectory()
-
-
-@functools.cache
 def model(kind):
-    return KINDS[kind](Path(_folders().name, kind))
+    return KINDS[kind](lasting_folder(kind))
 
 
 @functools.cache

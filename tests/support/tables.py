@@ -1,8 +1,6 @@
 """Tiny models with memory tables, and budgets that leave them a part of those. It needs no router."""
 
 import functools
-import tempfile
-from pathlib import Path
 
 import torch
 
@@ -11,6 +9,7 @@ from moesaic.workers.kernel_choice import load_kernels
 from moesaic.workers.models.model import open_model
 from moesaic.workers.weight_sizes import WeightSizes
 from tests.support.hybrid_families import write_hybrid
+from tests.support.lasting_folders import lasting_folder
 from tests.support.ultramem import write_ultramem
 
 WITH_EXPERTS = "n-grams"
@@ -22,13 +21,8 @@ WRITERS = {
 
 
 @functools.cache
-def _folders():
-    return tempfile.TemporaryDirectory()
-
-
-@functools.cache
 def model(kind):
-    return WRITERS[kind](Path(_folders().name, kind))
+    return WRITERS[kind](lasting_folder(kind))
 
 
 def budget(folder, tables_share, workers=1, kernels=None):

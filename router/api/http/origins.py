@@ -57,7 +57,7 @@ class OriginCheck:
         self._with_cors = CORSMiddleware(
             app,
             allow_origins=origins.allowed,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             expose_headers=(REQUEST_ID_KEY, DEPLOYMENT_KEY, "request-id", "retry-after", "retry-after-ms"),
         )

@@ -51,6 +51,12 @@ def test_a_listed_page_gets_its_preflight_and_can_read_replies_and_refusals(scri
         assert "x-request-id" in reply.headers["access-control-expose-headers"]
 
 
+def test_a_listed_page_may_delete_a_stored_response(scripted):
+    cluster = scripted(router={"allowed_origins": (CHAT,)})
+    asked = PREFLIGHT | {"Access-Control-Request-Method": "DELETE"}
+    assert response(cluster, "/v1/responses/resp_1", None, "OPTIONS", Origin=CHAT, **asked).status == 200
+
+
 @pytest.mark.parametrize("tenants", [(), (Tenant("ann", "ann-key-123"),)])
 def test_the_keyless_page_is_not_served_under_a_strangers_name(scripted, tenants):
     cluster = scripted(router={"allowed_origins": (CHAT,), "tenants": tenants})

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from moesaic.protos.inference_pb2 import GenerateReply
 from moesaic.router.chat.format import AllowedAnswer, AnswerStyle
 from moesaic.router.chat.grammar_builder import GrammarBuilder
+from moesaic.router.chat.json_scanner import JsonScanner
 from moesaic.router.chat.markers import Markers
 from moesaic.router.chat.parser import extend_call, start_call, usual_call_id
 from moesaic.router.chat.sectioned_format import CallReader, SectionedFormat
@@ -73,9 +74,7 @@ class JsonCallReader(CallReader):
         self._id_seed = style.id_seed
         self._markers = markers
         self._header: str | None = ""  # what has come since the last call's arguments, or None inside arguments
-        self._depth = 0
-        self._is_in_string = False
-        self._is_escaped = False
+        self._scanner = JsonScanner()
 
     @property
     def is_in_call(self) -> bool:
@@ -98,24 +97,13 @@ class JsonCallReader(CallReader):
 
     def _read_arguments(self, piece: str, reply: GenerateReply) -> str:
         """Returns the part of `piece` that follows the arguments."""
-        end = next((index + 1 for index, letter in enumerate(piece) if self._closes_object(letter)), None)
+        end = self._scanner.end_in(piece)
         extend_call(reply, self.count - 1, self._markers.spell_out(piece[:end]))
         if end is None:
             return ""
         self._header = ""
+        self._scanner = JsonScanner()
         return piece[end:]
-
-    def _closes_object(self, letter: str) -> bool:
-        if self._is_escaped:
-            self._is_escaped = False
-        elif letter == '"':
-            self._is_in_string = not self._is_in_string
-        elif self._is_in_string:
-            self._is_escaped = letter == "\\"
-        elif letter in "{}":
-            self._depth += 1 if letter == "{" else -1
-            return not self._depth
-        return False
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import secrets
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.wording import excerpt
 from moesaic.router.chat.conversation import template_inputs
 from moesaic.router.chat.format import ChatFormat, TemplateMessage
+from moesaic.router.text.special_tokens import secret_digits
 from moesaic.router.text.template_date import fixed_date
 from moesaic.router.text.tokenizer import Tokenizer
 
@@ -36,8 +36,7 @@ def render_chat(
     if not request.continue_final_message:
         starts_answer = request.add_generation_prompt or not request.HasField("add_generation_prompt")
         return _render(request, tokenizer, chat_format, settings, as_parts, starts_answer)
-    # Digits mark where the last message ends. They pass through a template's filters, and no client can guess them.
-    mark = str(10**18 + secrets.randbelow(9 * 10**18))
+    mark = secret_digits()  # shows where the last message ends
     marked = GenerateRequest()
     marked.CopyFrom(request)
     marked.messages[-1].content += f"{mark} "

@@ -23,7 +23,7 @@ from moesaic.router.core.deployment import Deployment
 from moesaic.router.dispatch.fallback import Forwarded
 from moesaic.router.dispatch.generation import Generation
 from moesaic.router.monitoring.ended_request import EndedRequest
-from moesaic.router.monitoring.outcomes import cause_of
+from moesaic.router.monitoring.outcomes import ANSWERED, cause_of
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class OpenRequest:
     def end(self, error: BaseException | None) -> EndedRequest:
         """Log and count the request, and return it as metrics and spans take it."""
         ended = self._as_ended(error)
-        if self.deployment and ended.deployment and ended.outcome in ("stop", "length"):
+        if self.deployment and ended.deployment and ended.outcome in ANSWERED:
             self.deployment.finished += 1
         log_event(
             logger,

@@ -22,7 +22,9 @@ from moesaic.router.grammar.schemas import (
     listed_values,
     lists_values,
     property_schema,
+    required_names,
     schema_of,
+    step_budget,
     type_of,
     values_of,
 )
@@ -31,8 +33,6 @@ Ids: TypeAlias = frozenset[int]
 
 _MAX_DEPTH = 100
 _LONG_ENUM = 2048  # past this, an enum's strings have only their two usual spellings, which compile far sooner
-# Combining schemas can take exponential work. Past this much for each character of the schema, any value is allowed.
-_STEPS_PER_CHARACTER = 2
 _KEYWORDS_WITH_ENUM = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "title", "description", "default"}
 _KEYWORDS_WITH_ENUM |= {"examples", "$anchor", "$comment", "deprecated"}
 
@@ -76,7 +76,7 @@ class Translation:
         self._any_value = grammar.any_value
         self._any_object = grammar.any_object
         self._root = root
-        self._steps_left = _STEPS_PER_CHARACTER * len(json.dumps(root))
+        self._steps_left = step_budget(root)
         self._depth = 0
         self._known: dict[tuple[Ids, Ids], str | None] = {}
         self._unfinished: dict[tuple[Ids, Ids], str | None] = {}  # with a name, once it has referred to itself
@@ -191,7 +191,7 @@ class Translation:
         return self._style.array(first, other, least, most)
 
     def _object(self, parts: list[Schema]) -> str | None:
-        required = dict.fromkeys(n for names in values_of(parts, "required", list) for n in names if isinstance(n, str))
+        required = dict.fromkeys(required_names(parts))
         names = dict.fromkeys(name for group in values_of(parts, "properties", dict) for name in group) | required
         named = []
         keys = []

@@ -1,6 +1,5 @@
 """A tool's schema as a list of parameters, for the formats that write each argument between tags of its own."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +10,14 @@ from moesaic.router.grammar.schemas import (
     listed_values,
     lists_values,
     property_schema,
+    required_names,
+    step_budget,
     type_of,
     values_of,
 )
 
 _MAX_DEPTH = 32  # of choices within choices
 _MAX_OBJECTS = 64  # among which the arguments as a whole may choose
-# Combining schemas can take exponential work. Past this much for each character of the schema, any value is allowed.
-_STEPS_PER_CHARACTER = 2
 _UNENFORCED = ("patternProperties", "minProperties", "maxProperties", "enum", "const")  # of the arguments as a whole
 
 
@@ -37,7 +36,7 @@ class Parameters:
     def __init__(self, root: Schema) -> None:
         self.is_exact = True  # whether they allow no more than the schema does
         self._root = root
-        self._steps_left = _STEPS_PER_CHARACTER * len(json.dumps(root))
+        self._steps_left = step_budget(root)
         self._known_types: dict[frozenset[int], frozenset[str]] = {}
         objects = [parts for parts in self._options([root]) if "object" in allowed_types(parts)] or [[]]
         if len(objects) > 1 or any(keyword in part for part in objects[0] for keyword in _UNENFORCED):
@@ -45,7 +44,7 @@ class Parameters:
         if len(objects) > _MAX_OBJECTS:
             objects = [[{key: root[key] for key in ("properties", "required") if key in root}]]
         self._parts_count = sum(map(len, objects))
-        required = list(map(_required, objects))
+        required = list(map(required_names, objects))
         always_required = set.intersection(*map(set, required))
         groups = [*(group for parts in objects for group in values_of(parts, "properties", dict)), *required]
         self.named = {
@@ -99,10 +98,6 @@ class Parameters:
                     options += self._options([*found, choice], decided | {id(choices)})
                 return options
         return [found]
-
-
-def _required(parts: list[Schema]) -> list[str]:
-    return [name for names in values_of(parts, "required", list) for name in names if isinstance(name, str)]
 
 
 def _names(parts: list[Schema], name: str | None) -> bool:

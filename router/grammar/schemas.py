@@ -1,5 +1,6 @@
 """Reading JSON schemas as clients write them. A keyword whose value is malformed counts as absent."""
 
+import json
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
@@ -10,10 +11,21 @@ Schema: TypeAlias = dict[str, Any]
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 _TYPE_OF = dict(zip((type(None), bool, int, float, str, list, dict), _TYPES, strict=True))
 _LARGEST_COUNT = 1 << 30  # no answer is this long, and llguidance counts in 32 bits
+_STEPS_PER_CHARACTER = 2
+
+
+def step_budget(root: Schema) -> int:
+    """How much work to spend on a schema. Combining schemas can be exponential, so past this, any value is allowed."""
+    return _STEPS_PER_CHARACTER * len(json.dumps(root))
 
 
 def values_of(parts: Iterable[Schema], keyword: str, *kinds: type) -> list[Any]:
+    """The keyword's value in each schema where it has one of these types."""
     return [part[keyword] for part in parts if type(part.get(keyword)) in kinds]
+
+
+def required_names(parts: Iterable[Schema]) -> list[str]:
+    return [name for names in values_of(parts, "required", list) for name in names if isinstance(name, str)]
 
 
 def count_range(parts: list[Schema], what: str) -> tuple[int, int | None]:
@@ -26,7 +38,7 @@ def count_range(parts: list[Schema], what: str) -> tuple[int, int | None]:
 
 
 def allowed_types(parts: list[Schema]) -> list[str]:
-    """Where `number` is among them, so is `integer`."""
+    """The JSON types that all the schemas allow. Where `number` is among them, so is `integer`."""
     allowed = list(_TYPES)
     for given in values_of(parts, "type", str, list):
         names = [given] if isinstance(given, str) else given
@@ -98,6 +110,8 @@ def patterns_in(value: Any) -> Iterator[str]:
 
 
 class Flattened(NamedTuple):
+    """The result of `flatten`."""
+
     parts: list[Schema] | None  # None if one of the schemas allows nothing
     steps: int  # how much work it was
     is_exact: bool  # whether every reference was followed to what it means

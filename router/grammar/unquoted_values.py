@@ -1,7 +1,6 @@
 """Rules for the value of an argument that stands between tags: a string as it is, and any other value as JSON."""
 
 import enum
-import json
 from typing import NamedTuple
 
 from moesaic.router.grammar.json_grammar import JsonGrammar, Translation
@@ -9,7 +8,7 @@ from moesaic.router.grammar.json_scalars import ScalarRules
 from moesaic.router.grammar.json_strings import RawStringRules, UntranslatableError
 from moesaic.router.grammar.parameters import Parameter
 from moesaic.router.grammar.rules import either
-from moesaic.router.grammar.schemas import Schema, allowed_types, listed_values, lists_values
+from moesaic.router.grammar.schemas import Schema, allowed_types, listed_values, lists_values, step_budget
 
 _NOT_STRING: Schema = {"type": ["null", "boolean", "number", "array", "object"]}
 _STRING_KEYWORDS = {"enum", "const", "minLength", "maxLength", "pattern", "format"}
@@ -18,6 +17,8 @@ _WORDS = {None: ('"null"', '"None"'), True: ('"true"', '"True"'), False: ('"fals
 
 
 class ValueKind(enum.Enum):
+    """How an argument's value is written."""
+
     JSON = enum.auto()
     TEXT = enum.auto()
     COUNTED_TEXT = enum.auto()  # with a longest length or a pattern, which llguidance cannot afford to intersect
@@ -41,7 +42,7 @@ class UnquotedValues:
         self._strings = RawStringRules(grammar.rules)
         self._scalars = ScalarRules(self._strings, trusts_formats=True)
         self._any_text = self._strings.of_length()
-        self._steps_left = 2 * len(json.dumps(root))  # for enums, which many parameters may share
+        self._steps_left = step_budget(root)  # for enums, which many parameters may share
         self._known: dict[frozenset[int], tuple[list[str], list[str]]] = {}
 
     @property

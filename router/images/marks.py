@@ -6,12 +6,12 @@ prompt then shows which of its placeholders stands for which image, even if mess
 """
 
 import re
-import secrets
 from typing import Any, NamedTuple
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
 from moesaic.protos.wording import excerpt
+from moesaic.router.text.special_tokens import secret_digits
 
 
 class Shown(NamedTuple):
@@ -25,7 +25,7 @@ class ImageMarks:
     """The marks of one request."""
 
     def __init__(self, request: GenerateRequest) -> None:
-        self._code = str(10**18 + secrets.randbelow(9 * 10**18))  # digits pass through a template's filters
+        self._code = secret_digits()
         self._mark = re.compile(f"{self._code}([0-9]{{4}})")
         self._roles: list[str] = []  # of each image's message
         self.request = GenerateRequest()  # with marks in place of its images

@@ -5,6 +5,7 @@ from moesaic.router.messages.served_models import UnknownModelError
 from moesaic.router.monitoring.ended_request import EndedRequest
 
 OUTCOMES = ("stop", "length", "cancelled", "invalid", "unauthenticated", "overloaded", "unavailable", "error")
+ANSWERED = ("stop", "length")  # the outcomes of a request that was answered to its end
 ERRORS = ("unavailable", "error")  # the outcomes for which the cluster is to blame
 
 # For each outcome that is a refusal: its causes. The first stands for any that has no name of its own.

@@ -14,6 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from moesaic.protos.version import __version__
 from moesaic.router.monitoring.ended_request import EndedRequest
+from moesaic.router.monitoring.outcomes import ANSWERED
 
 _PHASES = ("queue", "prefill", "decode")
 _OPERATION = "generate_content"  # the GenAI name that covers both chats and completions
@@ -52,7 +53,7 @@ class SpanSender:
         if not span.is_recording():
             return
         span.set_attributes(_attributes(request))
-        if request.outcome in ("stop", "length"):
+        if request.outcome in ANSWERED:
             span.set_attribute("gen_ai.response.finish_reasons", [request.outcome])
         elif request.outcome != "cancelled":
             span.set_attribute("error.type", request.outcome)

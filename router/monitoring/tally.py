@@ -6,7 +6,7 @@ from collections import Counter
 from moesaic.protos.admin_pb2 import DeploymentUsage, Percentiles
 from moesaic.router.monitoring.durations import Durations
 from moesaic.router.monitoring.ended_request import EndedRequest
-from moesaic.router.monitoring.outcomes import ERRORS, refusal_of
+from moesaic.router.monitoring.outcomes import ANSWERED, ERRORS, refusal_of
 
 TOKEN_KINDS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
@@ -38,7 +38,7 @@ class Tally:
         gaps = request.usage.completion_tokens / request.answers - 1  # answers run side by side
         if gaps >= 1:
             self.per_token.add((ended_s - first_token_s) / gaps)
-        if request.outcome in ("stop", "length"):
+        if request.outcome in ANSWERED:
             self.whole.add(ended_s - request.arrived_s)
 
     def as_usage(self) -> DeploymentUsage:

@@ -5,7 +5,7 @@ from typing import Any
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2 import GenerateRequest
-from moesaic.router.grammar.schemas import Schema, resolve, values_of
+from moesaic.router.grammar.schemas import Schema, required_names, resolve, values_of
 from moesaic.router.messages.json_fields import json_object, json_shape
 
 MAX_NESTING = 64
@@ -69,7 +69,7 @@ def _subschemas(root: Schema) -> Iterator[tuple[Schema, int]]:
 
 
 def _count_optional(schema: Schema) -> int:
-    required = {name for names in values_of([schema], "required", list) for name in names if isinstance(name, str)}
+    required = set(required_names([schema]))
     return sum(len(properties.keys() - required) for properties in values_of([schema], "properties", dict))
 
 

@@ -22,6 +22,11 @@ Hide = Callable[[Any, Collection[str]], Any]
 _MARKER_STARTS = "<", "[", "\N{FULLWIDTH VERTICAL LINE}"  # the last begins a marker of DeepSeek's tool calls
 
 
+def secret_digits() -> str:
+    """A code to mark a place in a prompt. Digits pass through a template's filters, and no client can guess these."""
+    return str(10**18 + secrets.randbelow(9 * 10**18))
+
+
 class SpecialTokens:
     """A tokenizer's special tokens, and the means to hide their spellings from it.
 
@@ -36,8 +41,8 @@ class SpecialTokens:
             for token_id, token in backend.get_added_tokens_decoder().items()
             if token.special or (token.content.startswith(_MARKER_STARTS) and token.content in template)
         }
-        # Digits, which pass unchanged through a template's filters. No client can guess them, and no result shows them.
-        self._hiding_code, self._alias_code = (str(10**18 + secrets.randbelow(9 * 10**18)) for _ in range(2))
+        self._hiding_code = secret_digits()  # no result shows either code
+        self._alias_code = secret_digits()
         self._spelling = re.compile(any_word(self.ids))
         self._first_character = re.compile(f"(?=({self._spelling.pattern})).", re.DOTALL)
         self._hidden = re.compile(f"{self._hiding_code}([0-9]{{7}})")

@@ -7,7 +7,7 @@ from typing import Any
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.wording import excerpt
 from moesaic.router.api.anthropic.signatures import thoughts_in
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.messages.content_parts import from_base64, image_part
 
 # Claude Code begins its system prompt with this line. It changes between requests, which would defeat the prefix cache.

@@ -5,7 +5,7 @@ import json
 
 from moesaic.protos.inference_pb2 import FINISH_REASON_LENGTH, GenerateReply, Usage
 from moesaic.router.api.anthropic.signatures import signature_of
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 
 
 class MessageWriter:

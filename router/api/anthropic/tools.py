@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.wording import excerpt
-from moesaic.router.api.openai.choices import Json
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.messages.build_request import RequestOptions
 
 # The types of the tools that run on Anthropic's servers, without their versions.

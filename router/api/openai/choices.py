@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from moesaic.protos import inference_pb2
 from moesaic.protos.inference_pb2 import Alternative, GenerateReply, TokenLogprob, ToolCall
 from moesaic.router.api.openai.bodies import ReplyFormat
-from moesaic.router.api.openai.json_pieces import Json as Json
-from moesaic.router.api.openai.json_pieces import label_text, slices
+from moesaic.router.api.openai.json_pieces import Json, label_text, slices
 from moesaic.router.api.openai.offsets import TextOffsets
 from moesaic.router.api.openai.token_report import TokenReport
 from moesaic.router.core.preparer import Preparer

@@ -4,7 +4,8 @@ import time
 
 from moesaic.router.api.http.call import Call
 from moesaic.router.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, ReplyFormat, TokenizeBody
-from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices, Json
+from moesaic.router.api.openai.choices import ChatChoices, CompletionChoices
+from moesaic.router.api.openai.json_pieces import Json
 from moesaic.router.api.openai.responses import AnswerSender
 from moesaic.router.core.deployment import Deployment
 from moesaic.router.core.request_path import Router

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from moesaic.router.chat.calls.syntax import BareKeyArguments, TaggedArguments
-from moesaic.router.chat.calls.values import PYTHON_WORDS, JsonScanner, TextValue, escaped
+from moesaic.router.chat.calls.values import PYTHON_WORDS, TextValue, escaped
+from moesaic.router.chat.json_scanner import JsonScanner
 from moesaic.router.chat.markers import Markers
 from moesaic.router.text.stop_strings import start_of_partial
 

@@ -1,7 +1,6 @@
 """Turning one argument's text into JSON while it streams."""
 
 import json
-import re
 from collections.abc import Collection
 
 from moesaic.router.grammar.schemas import type_of
@@ -10,37 +9,11 @@ from moesaic.router.grammar.schemas import type_of
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _LONGEST_SCALAR = 64  # where a string is allowed too
 _CONTAINERS = {"{": "object", "[": "array"}
-_JSON_MARK = re.compile(r'["\\{}\[\]]')
 
 
 def escaped(text: str) -> str:
     """The text as part of a JSON string."""
     return json.encoder.encode_basestring(text)[1:-1]
-
-
-class JsonScanner:
-    """Finds the end of one JSON object or array."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._is_in_string = False
-        self._escaped_at = -1  # the position in the next piece of a character that follows a backslash
-
-    def end_in(self, piece: str) -> int | None:
-        """Read the next piece, and return the position after the value if it ends there."""
-        for match in _JSON_MARK.finditer(piece):
-            if match.start() == self._escaped_at:
-                continue
-            if match[0] == '"':
-                self._is_in_string = not self._is_in_string
-            elif match[0] == "\\":
-                self._escaped_at = match.end()
-            elif not self._is_in_string:
-                self._depth += 1 if match[0] in _CONTAINERS else -1
-                if not self._depth:
-                    return match.end()
-        self._escaped_at = max(self._escaped_at - len(piece), -1)
-        return None
 
 
 class TextValue:

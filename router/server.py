@@ -50,11 +50,11 @@ class RouterServer:
         return RouterInfo(self.grpc_address, self.http_address, loaded, self._ports.lender.name)
 
     def load_tokenizer(self) -> None:
-        """That of the deployment in its settings."""
+        """Load the tokenizer of the first deployment, which is the one in the router's settings."""
         self._call(self._catalog.deployments[self._catalog.first_id].load_tokenizer())
 
     def add_deployment(self, settings: DeploymentSettings) -> None:
-        """Load its tokenizer. It gets requests once `set_traffic` gives it a share."""
+        """Add a deployment and load its tokenizer. It gets requests once `set_traffic` gives it a share."""
         self._call(self._catalog.add(settings))
 
     def remove_deployment(self, deployment: str) -> None:

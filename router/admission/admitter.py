@@ -19,7 +19,7 @@ class Admitter:
         self.change(max_answers, max_prompt_tokens, tenants)
 
     def change(self, max_answers: int, max_prompt_tokens: int, tenants: Sequence[Tenant]) -> None:
-        """A tenant is known by its name, so it keeps its place in the queue and its rates when its keys change."""
+        """Apply new limits. Tenants are matched by name, so one whose keys change keeps its usage so far."""
         self._answers.change(max_answers, tenants)
         self._prompt_tokens.change(max_prompt_tokens, tenants)
         rates = {
@@ -40,7 +40,7 @@ class Admitter:
         self._answers.check_room(tenant, answers)
 
     def admit(self, tenant: Tenant, answers: int) -> AbstractContextManager[None]:
-        """Hold a place in the queue for each of a request's answers. A request that is refused counts for nothing."""
+        """Hold a place in the queue for each of a request's answers. A refused request is not charged."""
         self.check_room(tenant, answers)
         self.charge(tenant, "requests", 1)
         return self._answers.hold(tenant, answers)

@@ -25,7 +25,7 @@ class Caller:
     request_id: str
     authorization: str = field(repr=False)  # the header, or ""
     is_forwarded: bool = False  # by a cluster whose fallback this is
-    traceparent: str = ""  # the span that the caller is in, as W3C Trace Context writes it
+    traceparent: str = ""  # the W3C Trace Context header, or ""
 
     @classmethod
     def of(
@@ -63,7 +63,7 @@ class Access:
         self.has_admin_key = any(tenant.admin for tenant in self._tenants.values())
 
     def tenant(self, caller: Caller) -> Tenant:
-        """The check for using a model."""
+        """Return the caller's tenant, or raise if its key may not use a model."""
         if not self._needs_key:
             return ANYONE
         if not (key := _bearer_key(caller)):
@@ -74,7 +74,7 @@ class Access:
         raise AuthenticationError("the API key is not one of this cluster's")
 
     def check_admin(self, caller: Caller) -> None:
-        """The check for changing the cluster."""
+        """Raise unless the caller may change the cluster."""
         self._refuse_read_only(caller)
         if self.has_admin_key:
             if not self.tenant(caller).admin:
@@ -85,7 +85,7 @@ class Access:
             )
 
     def check_reader(self, caller: Caller) -> bool:
-        """The check for looking at the cluster. Return whether it took a key, since on loopback it may take none."""
+        """Raise unless the caller may see the status. Return whether that took a key, as loopback may need none."""
         if self._is_read_only(caller):
             return True
         if self._readers and (self.has_admin_key or not self._on_loopback) and not self.tenant(caller).admin:

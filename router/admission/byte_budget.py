@@ -11,7 +11,7 @@ MAX_HELD_REPLY_BYTES = 256 << 20  # on each port, of whole replies that are bein
 
 _SMALL_BYTES = 64 << 10
 _LARGE_SHARE = 0.75  # of a budget. The rest is kept for small holds, so that large ones cannot shut them out.
-_GRACE_S = 2.0  # for which a client may keep its bytes, however many others want them
+_GRACE_S = 2.0  # a client is not dropped for others until it has held its bytes this long
 
 
 class ByteBudget:

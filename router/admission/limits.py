@@ -19,7 +19,7 @@ class RateLimit:
         self._filled_s = 0.0
 
     def change(self, per_minute: float, now_s: float) -> None:
-        """What has been spent stays spent, though a lower limit makes no debt of it."""
+        """Apply a new rate. What has been spent still counts, but a lower rate does not put the bucket into debt."""
         self.spend(0, now_s)
         capacity = max(per_minute, 1)
         self._left = min(self._left + max(capacity - self._capacity, 0), capacity)
@@ -42,7 +42,7 @@ class QueueLimit:
         self.change(limit, tenants)
 
     def change(self, limit: int, tenants: Sequence[Tenant]) -> None:
-        """What is held stays held, even above the new limit."""
+        """Apply a new limit. Requests that are already in the queue stay, even above it."""
         self._limit = limit
         self._all_shares = sum(tenant.share for tenant in tenants if not tenant.only_looks) or 1.0
 

@@ -101,7 +101,7 @@ def _app(router: Router, status: Callable[[], StatusReply], origins: Origins) ->
 
 
 def _most_connections(max_requests: int) -> int:
-    """The other half of the process's files is for gRPC's connections, the workers' streams and all else."""
+    """The limit on HTTP connections. It leaves half of the process's file descriptors for gRPC and all else."""
     most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return min(most_files // 2, max_requests + _SPARE_CONNECTIONS)
 
@@ -139,7 +139,7 @@ class HttpApi:
         self._acceptor = Acceptor(listener, certificate.context if certificate else None, self._table, new_connection)
 
     async def start(self) -> None:
-        """Connections wait in the backlog until `accept`."""
+        """Start the server's timer. Connections wait in the backlog until `accept` is called."""
         self._task = asyncio.create_task(self._keep_date_current())
 
     def accept(self) -> None:

@@ -18,7 +18,7 @@ from moesaic.router.api.http.certificate import Certificate
 from moesaic.router.api.http_server import HttpApi
 from moesaic.router.core.request_path import Router
 
-_CATCH_UP_TIMEOUT_S = 30.0  # for which connections may wait in the backlog, before they are told that it is not ready
+_CATCH_UP_TIMEOUT_S = 30.0  # after this, a new router accepts connections even if it lacks models or workers
 _READ_TIMEOUT_S = 5.0
 _CHECK_S = 0.02
 _EAGER_BINDING_S = 5.0
@@ -54,7 +54,7 @@ class Ports:
         self.lender = Lender(listener, settings.secret)
 
     async def start(self, is_caught_up: Callable[[], bool]) -> None:
-        """With a borrowed socket, connections are accepted only once the router has its models and workers."""
+        """Start both servers. On a borrowed socket, accept connections once the router has its models and workers."""
         self._is_caught_up = is_caught_up
         await self.http.start()
         if self._waits:
@@ -72,7 +72,7 @@ class Ports:
             self._opening = asyncio.create_task(self._take_over())
 
     async def reload(self, tls: TlsSettings | None) -> None:
-        """Connections that are open keep the certificate that they began with."""
+        """Apply the new connection limit and certificate. Open connections keep the certificate that they have."""
         self.http.resize(self._router.settings.max_requests)
         if tls:
             try:

@@ -53,7 +53,7 @@ def _with_instruction(messages: list[TemplateMessage], text: str) -> list[Templa
 
 
 def _with_known_role(message: Message) -> Message:
-    """A role that is not one of OpenAI's stays as it is, since the template may know it."""
+    """The message with OpenAI's spelling of its role. Any other role stays as it is, since the template may know it."""
     if not message.role:
         raise InvalidRequestError("every message needs a role", "messages")
     role = _ROLES.get(message.role.strip().lower(), message.role)
@@ -89,7 +89,7 @@ def _message(message: Message, chat_format: ChatFormat, hide: Hide) -> TemplateM
 
 
 def _arguments(call: ToolCall) -> Any:
-    """Templates expect an object. Arguments that were cut short stay as text, so that the conversation can go on."""
+    """The call's arguments, parsed. Those that were cut short stay as text, so that the conversation can go on."""
     try:
         return json.loads(call.arguments or "{}")
     except (ValueError, RecursionError):

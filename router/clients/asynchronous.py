@@ -161,15 +161,15 @@ class AsyncClient(Connection):
         await self.close()
 
     async def _call(self, method: str, request: object, wait_s: float = 0) -> Any:
-        routers = Round(self._routers)
+        attempts = Round(self._routers)
         while True:
             try:
-                stub = attrgetter(method)(routers.router)
+                stub = attrgetter(method)(attempts.router)
                 reply = await stub(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
                 self._routers.were_up = True
                 return reply
             except grpc.RpcError as error:
-                await asyncio.sleep(routers.retry_or_raise(error))
+                await asyncio.sleep(attempts.retry_or_raise(error))
 
     async def _answers(self, call: GenerateCall, started_s: float | None = None) -> list[GenerateReply]:
         joiner = AnswerJoiner()

@@ -166,15 +166,15 @@ class Client(Connection):
         self.close()
 
     def _call(self, method: str, request: object, wait_s: float = 0) -> Any:
-        routers = Round(self._routers)
+        attempts = Round(self._routers)
         while True:
             try:
-                stub = attrgetter(method)(routers.router)
+                stub = attrgetter(method)(attempts.router)
                 reply = stub(request, timeout=max(wait_s, 0) + UNARY_TIMEOUT_S, metadata=self._metadata)
                 self._routers.were_up = True
                 return reply
             except grpc.RpcError as error:
-                time.sleep(routers.retry_or_raise(error))
+                time.sleep(attempts.retry_or_raise(error))
 
     def _start(self, call: GenerateCall, started_s: float | None = None) -> "_Reader":
         return _Reader(ResumableStream(call, self._routers, self._metadata, started_s))

@@ -21,8 +21,8 @@ RESUME_TIMEOUT_S = 60
 
 # gRPC's own pauses between attempts to connect grow to minutes, in which a router's replacement would go unnoticed.
 _QUICK_RECONNECTION = {"grpc.initial_reconnect_backoff_ms": 100, "grpc.max_reconnect_backoff_ms": 1000}
-# With another router to go to, leaving one that was only slow costs little.
-_SHORT_PATIENCE = {
+# A client with several routers detects a silent one sooner, since leaving one that was only slow costs little.
+_SHORT_TIMEOUTS = {
     "grpc.keepalive_time_ms": 2000,
     "grpc.keepalive_timeout_ms": 4000,
     "grpc.http2.ping_timeout_ms": 4000,
@@ -87,7 +87,7 @@ class Connection:
                 f"resume_timeout_s must be a number of at least 0, not {excerpt(resume_timeout_s)}"
             )
         self._metadata = _metadata(os.environ.get("MOESAIC_API_KEY") if api_key is None else api_key)
-        options = dict(CLIENT_OPTIONS) | _QUICK_RECONNECTION | (_SHORT_PATIENCE if len(addresses) > 1 else {})
+        options = dict(CLIENT_OPTIONS) | _QUICK_RECONNECTION | (_SHORT_TIMEOUTS if len(addresses) > 1 else {})
         if tls:
             channels = [self._grpc.secure_channel(one, _credentials(tls), [*options.items()]) for one in addresses]
         else:

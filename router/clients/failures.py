@@ -14,7 +14,7 @@ from moesaic.router.messages.grpc_status import from_status
 _NO_CONNECTION = "failed to connect"
 # A router that closes its port, or a proxy that has lost its router, can end a call so in place of UNAVAILABLE.
 _RESET_SIGNS = ("RST_STREAM", "Stream removed")
-_HANDOVER_S = 2.0  # for which a client waits when its routers fall silent, since a new one may be binding the port
+_HANDOVER_S = 2.0  # how long a client retries when its routers fall silent, since a new one may be binding the port
 _HANDOVER_PAUSE_S = 0.05
 
 
@@ -58,7 +58,7 @@ class Round:
 
     @property
     def error(self) -> MoesaicError:
-        """Why the round has failed. A router's own words say more than a connection's error."""
+        """Why the round has failed. An error that a router sent is preferred to a connection's error."""
         spoken = [failure.error for failure in self._failures if not failure.is_silent]
         if spoken or len(self._failures) == 1:
             return (spoken or [self._failures[0].error])[0]
@@ -71,7 +71,7 @@ class Round:
         return len(self._failures) < len(self._routers.channels) and not self._routers.is_closed
 
     def retry_or_raise(self, failed_call: Any) -> float:
-        """For a call that has one reply: go to the next router and return how long to wait, unless that cannot help."""
+        """After a failed unary call, go to the next router and return how long to wait. Raise if that cannot help."""
         failure = Failure.of(failed_call, self.router.address)
         if not failure.is_unavailable:
             raise failure.error

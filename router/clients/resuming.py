@@ -1,4 +1,4 @@
-"""One stream over as many calls as it takes. It decides, and the two clients do the reading and the waiting."""
+"""Resuming a stream that has lost its router. This module decides, and the two clients do the reading and waiting."""
 
 import math
 import time
@@ -44,11 +44,11 @@ class ResumableStream:
         self._round = Round(routers)
         self._received: Resume | None = None  # from the first reply on
         self._deployment = ""
-        self._cut: Failure | None = None  # the latest one, until a reply has come after it
-        self._gives_up_s = 0.0  # on finding a router after that cut
+        self._cut: Failure | None = None  # the latest loss of a router, until a reply has come after it
+        self._gives_up_s = 0.0  # when to stop looking for a router after that loss
         self._fruitless_cuts = 0
         self._refusal: MoesaicError | None = None  # of a router that will never resume the stream
-        self._is_stopping = False  # whether a router has said that the cluster is
+        self._is_stopping = False  # whether a router has said that the cluster is stopping
 
     @property
     def wants_headers(self) -> bool:
@@ -124,7 +124,7 @@ class ResumableStream:
         return 0.0 if self._round.move_on(failure) else self._begin_next_round()
 
     def _may_do_better_elsewhere(self, failure: Failure) -> bool:
-        """For a call that has had no reply."""
+        """Whether to try another router, after a call that failed before its first reply."""
         if self._cut and self._received is not None and isinstance(failure.error, InvalidRequestError):
             return True
         if failure.was_admitted:  # it has waited for a worker, which every router would do again

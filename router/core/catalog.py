@@ -12,7 +12,7 @@ from moesaic.router.messages.served_models import ServedModel, UnknownModelError
 
 
 class Catalog:
-    """It starts with one deployment, whose tokenizer is not loaded yet, and never has none."""
+    """A router's deployments and their shares. It always has one, though the first starts without its tokenizer."""
 
     def __init__(self, first: DeploymentSettings, new_deployment: Callable[[DeploymentSettings], Deployment]) -> None:
         self.deployments = {first.id: new_deployment(first)}  # by id
@@ -23,7 +23,7 @@ class Catalog:
 
     @property
     def default(self) -> Deployment:
-        """The one with the largest share of the first name."""
+        """The deployment with the largest share of the first model name."""
         models = self.models()
         return self.deployments[find_model(models, None).id] if models else next(iter(self.deployments.values()))
 
@@ -42,7 +42,7 @@ class Catalog:
         return any(self.deployments[model.id].workers.serving for model in self.models() if model.share)
 
     def models(self) -> list[ServedModel]:
-        """A deployment without a worker leaves its share to the others of its name, if any of them has one."""
+        """The deployments with their shares. One without a worker is passed over, if another of its name has one."""
         known = [(own, self.deployments[own.id]) for own in self._traffic if own.id in self.deployments]
         if len(known) == 1 and known[0][0].share == 1:
             return [known[0][1].model]
@@ -99,7 +99,7 @@ class Catalog:
         groups: Mapping[str, int],
         owners: Mapping[str, str],
     ) -> None:
-        """`owners` gives each worker's deployment. One that it leaves out belongs to the first."""
+        """Give each deployment its workers. A worker that `owners` leaves out belongs to the first deployment."""
         self._workers = addresses, in_service, groups, owners
         for name, deployment in self.deployments.items():
             own = {key: value for key, value in addresses.items() if owners.get(key, self.first_id) == name}

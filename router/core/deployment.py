@@ -65,7 +65,7 @@ class Deployment:
         return load
 
     async def load_tokenizer(self) -> None:
-        """Call this before any worker is added."""
+        """Load the tokenizer and start the sandbox. Call this before any worker is added."""
         with unchanged_small_files(self.settings.folder, self.settings.digests):
             await self.preparer.load()
         self.has_tokenizer = True

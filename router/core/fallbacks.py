@@ -28,7 +28,7 @@ class Fallbacks:
         self.change(settings)
 
     def change(self, settings: FallbackSettings | None) -> None:
-        """If the new fallback's file of certificates cannot be read, this raises OSError and changes nothing."""
+        """Switch to a new fallback. If its certificates cannot be read, raise OSError and change nothing."""
         self._remote = Fallback(settings) if settings and (settings.address or settings.url) else None
         self._model = settings.model if settings and not self._remote else None
         if self._remote:

@@ -64,12 +64,12 @@ class Router:
 
     @property
     def deployments(self) -> dict[str, Deployment]:
-        """By id."""
+        """The deployments, by id."""
         return self.catalog.deployments
 
     @property
     def default_deployment(self) -> Deployment:
-        """It answers most requests that name no model."""
+        """The deployment that answers most requests that name no model."""
         return self.catalog.default
 
     def total_load(self) -> Load:
@@ -190,7 +190,7 @@ class Router:
     async def _start_on_fallback_model(
         self, request: OpenRequest, checked: CheckedRequests, score_each_answer: bool
     ) -> Generation | None:
-        """Return None if there is none that serves, or if it cannot take this request."""
+        """Start the request on the local fallback model. Return None if that is not serving, or cannot take it."""
         if not (other := self._fallbacks.deployment_for(checked)):
             return None
         request.cleanup.enter_context(other.in_use())

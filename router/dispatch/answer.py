@@ -48,13 +48,13 @@ class _Request(Protocol):
 
 
 class _Observer(Protocol):
-    """What has placed an answer, and learns from it."""
+    """The scheduler that placed an answer. It is told when the answer begins and ends."""
 
     def begin(self, answer: "Answer") -> None:
         """A worker has computed its first step."""
 
     def end(self, answer: "Answer", tokens: int | None) -> None:
-        """`tokens` is None if it was cut short. Only the first call counts."""
+        """The answer has ended. `tokens` is None if it was cut short. Only the first call counts."""
 
 
 class Answer:
@@ -64,7 +64,7 @@ class Answer:
         self.prompt = prompt
         self.request_id = job.request_id
         self.has_ended = False
-        self.worker = ""  # the id of its latest
+        self.worker = ""  # the id of its latest worker
         self.observer: _Observer | None = None
         self.tenant = job.tenant
         self.due_s = request.arrived_s + job.handicap_s  # its place in its tenant's queue
@@ -91,7 +91,7 @@ class Answer:
 
     @property
     def length(self) -> int:
-        """Of its prompt and its tokens so far."""
+        """The number of tokens in its prompt and its output so far."""
         return len(self.prompt.tokens) + len(self._tokens)
 
     @property
@@ -183,7 +183,7 @@ class Answer:
         if progress.error:
             self.fail(_error(progress))
             return
-        if self.prompt.received and progress.HasField("admission") and not self._has_same_bits(progress.admission):
+        if self.prompt.received and progress.HasField("admission") and not self._check_fingerprint(progress.admission):
             return
         if progress.position > self._furthest_position:
             self._furthest_position = progress.position
@@ -210,9 +210,10 @@ class Answer:
             return
         self._emit(reply)
 
-    def _has_same_bits(self, admission: Admission) -> bool:
-        """Whether the worker computes as the one on which the stream began. If not, the request fails."""
-        before, now = self.prompt.resume_token.system_fingerprint, admission.system_fingerprint
+    def _check_fingerprint(self, admission: Admission) -> bool:
+        """Return whether the worker has the fingerprint that the stream began with. If not, fail the request."""
+        before = self.prompt.resume_token.system_fingerprint
+        now = admission.system_fingerprint
         if before != now:
             self.fail(
                 cannot_resume(f"it began with the system_fingerprint {excerpt(before)}, and the worker has {now!r}")

@@ -31,7 +31,7 @@ class Assigner:
         on_workers_changed: Callable[[], None],
     ) -> None:
         self.pool = WorkerPool(settings, self._on_report, self._on_loss, on_workers_changed)
-        # Their streams carry no jobs, only their loads. An attention worker notices by itself when it loses one.
+        # Streams to prefill workers carry loads and no jobs. An attention worker handles the loss of one by itself.
         self.prefill_pool = WorkerPool(settings, lambda report: None, lambda answers, loss: None, on_workers_changed)
         self.placer = Placer(settings, deployment, self.pool, self.prefill_pool)
         self.waiting: dict[Answer, asyncio.TimerHandle] = {}  # those without a worker, in order, with their timeouts

@@ -150,7 +150,7 @@ class Generation:
             reply.model = self.model
             reply.deployment = self._deployment
             reply.system_fingerprint = self.system_fingerprint
-            reply.resume_token = self._finished_token()
+            reply.resume_token = self._serialized_resume_token()
             self._owes_first_reply = False
         tokens = len(reply.token_ids)
         self.usage.completion_tokens += tokens
@@ -162,7 +162,7 @@ class Generation:
         self._backlog.put(reply)
         self._changed.set()
 
-    def _finished_token(self) -> bytes:
+    def _serialized_resume_token(self) -> bytes:
         token = self._resume_token
         token.system_fingerprint = self.system_fingerprint
         token.workers[:] = sorted({answer.worker for answer in self._answers if answer.worker})[:_WORKERS_IN_TOKEN]

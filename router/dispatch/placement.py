@@ -1,4 +1,4 @@
-"""Choosing the workers of a prompt's answers: their own, the siblings that may help, and a prefill worker."""
+"""Choosing the workers of a prompt's answers: their own, the workers that may help, and a prefill worker."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ from moesaic.router.scheduling.learned import LearnedScheduler, Offer
 from moesaic.router.scheduling.lengths import Features
 from moesaic.router.scheduling.split_degrees import choose_degrees
 
-_MOST_SOURCES = 2  # of the other workers that one is told to ask for an answer's blocks
+_MOST_SOURCES = 2  # how many other workers a job names, from which its worker may fetch cached KV blocks
 _OPENING_BLOCK = 3  # whose key covers more than what a chat template writes into every prompt
 
 
@@ -41,9 +41,9 @@ class Placer:
         self._prefill_chooser = WorkerChooser()
         self._prefilling: dict[Answer, WorkerStream] = {}
 
-    def place(self, siblings: Sequence[Answer], loads: Mapping[str, int]) -> list[Placement]:
-        """For the answers to one prompt, among the workers in `loads`, which gives each one's open jobs."""
-        prompt = siblings[0].prompt
+    def place(self, answers: Sequence[Answer], loads: Mapping[str, int]) -> list[Placement]:
+        """Place the answers to one prompt among the workers in `loads`, which gives each one's open jobs."""
+        prompt = answers[0].prompt
         serving = self._pool.serving
         self._chooser.keep_workers(self._cached_blocks(serving))
         holders = self._chooser.best_holders(prompt.block_keys)
@@ -52,16 +52,14 @@ class Placer:
         if is_learning or self._deployment.split > 1 or self._deployment.prefill_min_tokens:
             uncached = _uncached_tokens(self._chooser, prompt, loads)
         if is_learning:
-            placements = list(self._place_by_predictions(siblings, loads, uncached))
+            placements = list(self._place_by_predictions(answers, loads, uncached))
         else:
-            placements = [
-                Placement(own, Job()) for own in self._chooser.choose(prompt.block_keys, loads, len(siblings))
-            ]
-        for answer, (name, fields) in zip(siblings, placements, strict=True):
+            placements = [Placement(own, Job()) for own in self._chooser.choose(prompt.block_keys, loads, len(answers))]
+        for answer, (name, fields) in zip(answers, placements, strict=True):
             self._stop_prefilling(answer)
             fields.cached_at.extend(self._sources(answer, name, holders))
-        if uncached and not siblings[0].is_suspect:  # a request that may kill workers must not reach more of them
-            self._add_help(siblings, placements, uncached)
+        if uncached and not answers[0].is_suspect:  # a request that may kill workers must not reach more of them
+            self._add_helpers(answers, placements, uncached)
         return placements
 
     def begin(self, answer: Answer) -> None:
@@ -86,13 +84,13 @@ class Placer:
         return addresses[:_MOST_SOURCES] if self._deployment.prefix_cache else []
 
     def _place_by_predictions(
-        self, siblings: Sequence[Answer], loads: Mapping[str, int], uncached: Mapping[str, int]
+        self, answers: Sequence[Answer], loads: Mapping[str, int], uncached: Mapping[str, int]
     ) -> Iterator[Placement]:
-        prompt = siblings[0].prompt
+        prompt = answers[0].prompt
         now_s = time.monotonic()
         uncached = dict(uncached)
-        fair = None if self.learned.is_trusted else self._chooser.choose(prompt.block_keys, loads, len(siblings))
-        for index, answer in enumerate(siblings):
+        fair = None if self.learned.is_trusted else self._chooser.choose(prompt.block_keys, loads, len(answers))
+        for index, answer in enumerate(answers):
             offers = {name: self._offer(name, uncached[name]) for name in ([fair[index]] if fair else loads)}
             placed = self.learned.place(answer, _features(answer), offers, answer.due_s, now_s, self.settings.ageing_s)
             if not fair and uncached[placed.worker]:
@@ -106,24 +104,25 @@ class Placer:
             return offer._replace(prefill=next(iter(serving.values())).offer(uncached_tokens).speed)
         return offer
 
-    def _add_help(
-        self, siblings: Sequence[Answer], placements: Sequence[Placement], uncached: Mapping[str, int]
+    def _add_helpers(
+        self, answers: Sequence[Answer], placements: Sequence[Placement], uncached: Mapping[str, int]
     ) -> None:
+        """Add to the jobs the idle workers that may share the prompt, and a prefill worker."""
         owners = {own.worker for own in placements}
         others = [stream for name, stream in self._pool.serving.items() if name not in owners]
         name, fields = placements[0]
-        fields.split.CopyFrom(self._split(self._pool.streams[name], others, uncached[name], siblings[0].length))
+        fields.split.CopyFrom(self._split(self._pool.streams[name], others, uncached[name], answers[0].length))
         # The worker decides, since only it knows what it has cached.
-        if 0 < self._deployment.prefill_min_tokens <= siblings[0].length and self._prefill_pool.serving:
+        if 0 < self._deployment.prefill_min_tokens <= answers[0].length and self._prefill_pool.serving:
             is_likely = uncached[name] >= self._deployment.prefill_min_tokens
-            order = self._order_prefill(siblings[0], is_likely)
+            order = self._order_prefill(answers[0], is_likely)
             for placement in placements:
                 placement.fields.prefill.CopyFrom(order)
 
     def _split(
         self, owner: WorkerStream, others: Iterable[WorkerStream], uncached_tokens: int, context_tokens: int
     ) -> Split:
-        """Helpers on the owner's node come first, and then those that have gone longest without being asked."""
+        """Pick idle workers to share the job: first those on the owner's node, then those asked longest ago."""
         idle = [own for own in others if own.can_help and own is not owner]
         idle.sort(key=lambda own: (own.address.host != owner.address.host, own.last_asked_s))
         degrees = choose_degrees(self._deployment, uncached_tokens, context_tokens, len(idle))
@@ -133,7 +132,7 @@ class Placer:
         return Split(helpers=[str(own.sibling_address) for own in helpers], **degrees._asdict())
 
     def _order_prefill(self, answer: Answer, is_likely: bool) -> PrefillOrder:
-        """Pick the prefill worker with the fewest tokens to compute, with this prompt's, if it `is_likely` to go."""
+        """Pick the prefill worker with the fewest tokens to compute. `is_likely` is whether it will get the prompt."""
         serving = self._prefill_pool.serving
         chooser = self._prefill_chooser
         chooser.keep_workers(self._cached_blocks(serving))

@@ -10,7 +10,7 @@ from moesaic.protos.contracts.kv_blocks import BLOCK_TOKENS
 # A cached prefix of this length is worth one more request on the worker. So a short system prompt, which all
 # requests share, only breaks ties.
 _TOKENS_PER_REQUEST = 128
-# However long a prefix, its worker gets no further than this ahead of the others.
+# However long a cached prefix is, its worker gets at most this many more open requests than the others.
 _MAX_IMBALANCE = 8
 
 

@@ -35,13 +35,13 @@ class WorkerStream:
     def __init__(
         self, worker_id: str, address: Address, settings: RouterSettings, on_report: Callable[[Report], None]
     ) -> None:
-        """`on_report` is called when the report's progress has been passed on."""
+        """`on_report` is called for each report, after its progress has reached the answers."""
         self.id = worker_id
         self.load = Load()
         self.stranded = ""  # why the worker cannot serve, if it cannot
         self.address = address
         self.sibling_address: Address | None = None  # at which it takes other workers' orders, if it does
-        self.last_asked_s = 0.0  # to help with a job
+        self.last_asked_s = 0.0  # when it was last asked to help with another worker's job
         self.orders: dict[Answer, int] = {}  # of a prefill worker: the tokens that each answer may wait for
         self._speed = WorkerSpeed()
         self._is_measured = False  # whether a policy has asked for its speed

@@ -74,7 +74,7 @@ class ImageExpander:
         return ImageText(text, self._token_id, images)
 
     def _measure(self, files: Sequence[bytes]) -> list[Placeholders]:
-        """All headers are checked before any image is decoded."""
+        """Each image's placeholders. All headers are checked before any image is decoded."""
         names = [f"image {number + 1}" for number in range(len(files))]
         check_count("messages", sum(map(count_pixels, files, names)), "pixels in its images", MAX_REQUEST_PIXELS)
         placeholders = [self._placeholders_for(*size) for size in map(checked_size, files, names)]

@@ -181,7 +181,7 @@ def _as_list(texts: str | Sequence[str]) -> Sequence[str]:
 
 
 def _not_empty(token_ids: Sequence[int]) -> Sequence[int]:
-    """An empty list would travel as an unset field, which allows every token."""
+    """Refuse an empty list. It would travel as an unset field, which allows every token."""
     if not len(token_ids):
         raise ValueError("it would allow no token")
     return token_ids

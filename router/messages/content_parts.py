@@ -36,7 +36,7 @@ def image_part(data: bytes) -> dict[str, Any]:
 
 
 def from_data_url(url: str, where: str) -> bytes:
-    """The MIME type is ignored, since the file's own bytes say what it is. Errors name the field as `where`."""
+    """The bytes of a data: URL, whose MIME type is ignored. Errors name the field as `where`."""
     header, comma, text = url.strip().partition(",")
     if not header.lower().startswith("data:"):
         raise InvalidRequestError(

@@ -57,7 +57,7 @@ def find_model(
 
 
 def key_of_request(request: GenerateRequest) -> str:
-    """What all requests of one user, or else of one conversation, have in common. A lone prompt gets a random key."""
+    """The sticky key, which keeps one user or else one conversation on one deployment. A lone prompt's is random."""
     first = next((message.content for message in request.messages if message.role == "user"), "")
     return request.user or first or secrets.token_hex(8)
 

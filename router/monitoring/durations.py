@@ -27,7 +27,7 @@ class Durations:
         self.sum_s += duration_s
 
     def count_up_to(self, bound_s: float) -> int:
-        """`bound_s` is one of `BOUNDS_S`."""
+        """How many durations are at most `bound_s`, which must be one of `BOUNDS_S`."""
         last = BOUNDS_S.index(bound_s)
         return sum(count for index, count in self.counts.items() if index <= last)
 

@@ -92,7 +92,7 @@ def read_received(
 
 
 def check_grammar(received: Sequence[Received], sampling: Sampling, grammar: str, tokenizer: LLTokenizer) -> None:
-    """Parsers rely on the grammar, so they must not see tokens that it forbids."""
+    """Refuse received tokens that the grammar forbids, since parsers rely on it."""
     start = LLMatcher(tokenizer, grammar, log_level=0, limits=parser_limits())
     stop_ids = set(sampling.stop_token_ids)
     for index, answer in enumerate(received):
@@ -104,7 +104,7 @@ def check_grammar(received: Sequence[Received], sampling: Sampling, grammar: str
 
 
 def _check_reported(index: int, answer: ReceivedAnswer, field: str, due: int) -> None:
-    """All that is `due` has come by an answer's latest token. Before its first, any part may have."""
+    """Check a count that the client reports. It must be `due` if the answer has a token, and else at most that."""
     count = getattr(answer, field)
     least = due if answer.token_ids else 0
     if not least <= count <= due:

@@ -38,7 +38,7 @@ class PromptTokenizer:
         self._images = ImageExpander(settings.images, tokenizer) if settings.images else None
 
     def encode(self, request: GenerateRequest, check: _TextCheck, now: datetime.datetime | None = None) -> Encoded:
-        """`check` refuses a text that is too long to tokenize."""
+        """The request's prompt as tokens. `check` refuses a text that is too long to tokenize."""
         if request.truncate_prompt_tokens:
             check = check_text_to_tokenize  # only what is kept must fit the context
         if files := image_files(request):

@@ -28,7 +28,7 @@ def priority_level_s(scheduling: str, ageing_s: float) -> float:
 
 
 class Offer(NamedTuple):
-    """What a worker would mean for one answer."""
+    """One worker as a candidate for an answer: its speed, its load, and the prompt tokens that it has not cached."""
 
     speed: WorkerSpeed
     uncached_tokens: int
@@ -58,11 +58,13 @@ class _Rates(NamedTuple):
 
 @dataclass(slots=True)
 class _Open:
+    """An answer that has been placed and has not ended."""
+
     features: Features
     predicted_tokens: float
     worker: str = ""
     uncached_tokens: int = 0
-    is_pooled: bool = False
+    is_pooled: bool = False  # whether the prefill pool computes its prompt
     due_s: float = 0.0  # its place in the queue
     cost_s: float = 0.0
     begun_s: float = 0.0
@@ -92,12 +94,13 @@ class LearnedScheduler:
         self._usual_cost_s = 0.0
         self._last_costs: tuple[float, float] | None = None  # predicted and real
         self._pairs = 0  # of consecutive answers
-        self._at_stake_s = self._won_s = 0.0  # the differences of their costs, and those that it foresaw; both fade
+        self._all_gaps_s = 0.0  # a fading sum of the differences in cost within those pairs
+        self._right_gaps_s = 0.0  # the same, over the pairs that it ranked rightly
 
     @property
     def accuracy(self) -> float:
         """The share of recent pairs of answers in which it picked the cheaper, each weighted by their difference."""
-        return self._won_s / self._at_stake_s if self._at_stake_s else 0.0
+        return self._right_gaps_s / self._all_gaps_s if self._all_gaps_s else 0.0
 
     def place(
         self,
@@ -133,7 +136,7 @@ class LearnedScheduler:
         return Placed(answer.worker, delay_s)
 
     def begin(self, key: Hashable, now_s: float) -> None:
-        """Its worker has taken it from the queue."""
+        """Record that the answer's worker has taken it from the queue."""
         if answer := self._open.get(key):
             answer.begun_s = now_s
             work = self._work[answer.worker]
@@ -141,7 +144,7 @@ class LearnedScheduler:
             work.running[key] = answer
 
     def end(self, key: Hashable, tokens: int | None) -> None:
-        """`tokens` is None for an answer that was cut short, which says nothing of its length."""
+        """Learn from an answer that has ended. `tokens` is None if it was cut short, and then nothing is learnt."""
         self._unplace(key)
         if (answer := self._open.pop(key, None)) and tokens is not None:
             self._lengths.observe(answer.features, tokens)
@@ -180,20 +183,21 @@ class LearnedScheduler:
         return offer.speed.round_trip_s + wait_s + rates.cost_s(offer.uncached_tokens, answer.predicted_tokens), jobs
 
     def _judge(self, predicted_s: float, real_s: float) -> None:
+        """Score the prediction of whether this answer or the last one would cost more, and update `is_trusted`."""
         if self._last_costs:
             predicted_gap_s = predicted_s - self._last_costs[0]
             gap_s = real_s - self._last_costs[1]
             kept = 1 - 1 / _JUDGED_PAIRS
             self._pairs += 1
-            self._at_stake_s = kept * self._at_stake_s + abs(gap_s)
-            self._won_s = kept * self._won_s + (abs(gap_s) if predicted_gap_s * gap_s > 0 else 0)
+            self._all_gaps_s = kept * self._all_gaps_s + abs(gap_s)
+            self._right_gaps_s = kept * self._right_gaps_s + (abs(gap_s) if predicted_gap_s * gap_s > 0 else 0)
         self._last_costs = predicted_s, real_s
         least = _TRUSTED_DOWN_TO if self.is_trusted else _TRUSTED_FROM
         self.is_trusted = self._pairs >= _LEAST_PAIRS and self.accuracy >= least
 
 
 def _total(answers: Mapping[Hashable, _Open], part: Callable[[_Open], float]) -> float:
-    """From a sample if there are many, so that a request with thousands of prompts does not hold the router up."""
+    """The sum of `part` over the answers. It is estimated from a sample, so that thousands do not stall the router."""
     sample = list(islice(answers.values(), 0, None, len(answers) // _SAMPLE + 1))
     return sum(map(part, sample)) * len(answers) / len(sample) if sample else 0.0
 

@@ -53,7 +53,7 @@ class LengthPredictor:
 
 
 def _classes(features: Features) -> Iterator[Hashable]:
-    """The widest first."""
+    """The keys of the classes that an answer belongs to, the widest first."""
     yield ()
     yield (kind := (features.tenant, features.is_chat, features.has_grammar))
     yield (limited := (kind, features.max_tokens.bit_length()))

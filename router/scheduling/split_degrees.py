@@ -19,14 +19,14 @@ class _Settings(Protocol):
 
 
 class Degrees(NamedTuple):
-    """Both count the request's own worker."""
+    """How many workers share a request's prompt tokens, and how many its heads. Both include its own worker."""
 
     by_tokens: int
     by_heads: int
 
 
 def choose_degrees(settings: _Settings, uncached_tokens: int, context_tokens: int, idle: int) -> Degrees:
-    """Only `idle` siblings help, so a busy cluster splits nothing, and loses no throughput."""
+    """Choose how widely to split a request. Only `idle` workers help, so a busy cluster loses no throughput."""
     most = min(settings.split, 1 + idle)
     by_tokens = min(int(uncached_tokens / (_PROMPT_STEPS_PER_WORKER * settings.step_tokens)), most)
     by_heads = min(context_tokens // (_CONTEXT_STEPS_PER_WORKER * settings.step_tokens), most)

@@ -4,7 +4,7 @@ _SMOOTHING = 0.05
 _PREFILL_TOKENS = 64  # in a step that is mostly a prompt's
 _GUESSED_SHARE = 0.1  # of a decode step, for one more sequence in it, until steps of several sizes have been seen
 _GUESS_WEIGHT = 0.5  # as a variance of those sizes
-_DOUBT = 0.98
+_PASS_OVER_DECAY = 0.98
 
 
 class WorkerSpeed:
@@ -19,7 +19,7 @@ class WorkerSpeed:
         self._covariance = 0.0
 
     def decode_step_s(self, sequences: int) -> float:
-        """0 until a step has been measured."""
+        """The expected time of a decode step with this many sequences, or 0 until a step has been measured."""
         guess_s = _GUESSED_SHARE * self._step_s / (1 + _GUESSED_SHARE * self._sequences)
         sequence_s = max(self._covariance + _GUESS_WEIGHT * guess_s, 0) / (self._variance + _GUESS_WEIGHT)
         in_proportion_s = self._step_s * min(sequences / max(self._sequences, 1), 1)
@@ -28,22 +28,22 @@ class WorkerSpeed:
     def note_step(self, tokens: int, sequences: int, seconds: float, token_budget: int = 512) -> None:
         sequences = max(sequences, 1)  # a report no longer counts those that the step has ended
         if tokens - sequences >= min(_PREFILL_TOKENS, token_budget / 2):
-            self.prompt_token_s = _follow(self.prompt_token_s, seconds / tokens)
+            self.prompt_token_s = _smoothed(self.prompt_token_s, seconds / tokens)
             return
-        self._sequences = _follow(self._sequences, sequences)
-        self._step_s = _follow(self._step_s, seconds)
+        self._sequences = _smoothed(self._sequences, sequences)
+        self._step_s = _smoothed(self._step_s, seconds)
         deviation = sequences - self._sequences
         self._variance += _SMOOTHING * (deviation**2 - self._variance)
         self._covariance += _SMOOTHING * (deviation * (seconds - self._step_s) - self._covariance)
 
     def note_round_trip(self, seconds: float) -> None:
-        self.round_trip_s = _follow(self.round_trip_s, seconds)
+        self.round_trip_s = _smoothed(self.round_trip_s, seconds)
 
     def pass_over(self) -> None:
-        """An idle worker that is judged slow is no longer measured, so each such verdict weakens the estimate."""
-        self._step_s *= _DOUBT
-        self.prompt_token_s *= _DOUBT
+        """Lower the estimates of an idle worker that lost to a busy one, so that it is tried and measured again."""
+        self._step_s *= _PASS_OVER_DECAY
+        self.prompt_token_s *= _PASS_OVER_DECAY
 
 
-def _follow(mean: float, value: float) -> float:
+def _smoothed(mean: float, value: float) -> float:
     return mean + _SMOOTHING * (value - mean) if mean else value

@@ -179,7 +179,7 @@ def _asks_for_bos(folder: Path) -> bool:
 
 
 def _eos_ids(folder: Path, tokenizer_eos: int | None) -> Iterable[int]:
-    """Models name their end tokens in several places, each as one id or a list, and the places disagree."""
+    """All of the model's end tokens. It names them in several places, each as one id or a list, and those disagree."""
     places = config_sections(folder)
     if (path := folder / "generation_config.json").exists():
         places.append(read_json(path))

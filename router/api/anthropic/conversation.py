@@ -51,7 +51,7 @@ class Conversation:
             self.messages.append({"role": "system", "content": content})
 
     def _add_user(self, blocks: list[tuple[str, Any]]) -> None:
-        """Results come before the text, since templates expect them straight after their calls."""
+        """Add a user's turn. Its tool results come first, since templates expect them straight after their calls."""
         parts = []
         has_results = False
         for where, block in blocks:
@@ -113,7 +113,7 @@ def _joined_text(content: Any, where: str) -> str:
 
 
 def _result(block: Json, where: str) -> list[Json]:
-    """Chat templates have no flag for a failed call, so the text says it."""
+    """The parts of a tool result. Chat templates have no flag for a failed call, so its text says "Error"."""
     parts = [_part(own, place) for place, own in _blocks(block.get("content"), f"{where}.content")]
     if block.get("is_error") or block.get("status") == "failed":
         text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""

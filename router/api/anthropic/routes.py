@@ -64,14 +64,14 @@ class AnthropicRoutes:
 
 
 async def _ping(call: Call) -> None:
-    """A long prefill or hidden thoughts leave a stream silent, and agents give up on a silent stream."""
+    """Keep a stream alive. A long prefill or hidden thoughts leave it silent, and agents would give up on it."""
     while True:
         await asyncio.sleep(PING_INTERVAL_S)
         await call.named_events([{"type": "ping"}])
 
 
 def _in_anthropics_words(message: str) -> str:
-    """Agents look for these two phrases, to learn whether to shorten the conversation or to lower `max_tokens`."""
+    """A context length error in the phrases that tell agents to shorten the conversation or to lower `max_tokens`."""
     if not (lengths := _LENGTHS.search(message)):
         return f"prompt is too long. {message}"
     limit, prompt, output = map(int, lengths.groups())

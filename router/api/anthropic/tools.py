@@ -13,7 +13,7 @@ _HOSTED = ("advisor", "code_execution", "mcp_toolset", "tool_search_tool", "wait
 
 
 def tool_options(tools: list[Json], choice: Json, removed: Collection[str]) -> RequestOptions:
-    """Hosted tools, and those whose names are in `removed`, are left out."""
+    """The options for these tools, without the hosted ones and those whose names are in `removed`."""
     functions = [_function(tool, index) for index, tool in enumerate(tools) if not _is_hosted(tool)]
     options: RequestOptions = {"tools": [{"function": one} for one in functions if one["name"] not in removed]}
     match choice:

@@ -1,4 +1,4 @@
-"""`Admin`'s orders on their way to the controller, which fetches them."""
+"""The queue of `Admin` requests, called orders, that the controller fetches from a router."""
 
 import asyncio
 import itertools

@@ -9,7 +9,7 @@ from moesaic.protos.errors import OverloadedError
 MAX_READING = 8
 MAX_WAITING = 2048
 
-_GRACE_S = 2.0  # for which a call keeps its turn, however many others want it
+_GRACE_S = 2.0  # a reader is not refused for others until it has had its turn this long
 
 
 class ReadTurns:

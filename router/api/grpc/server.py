@@ -46,7 +46,8 @@ class GrpcServer:
     def __init__(self, router: Router, address: Address, certificate: Certificate | None, api: GrpcApi) -> None:
         self.address = address
         self._router = router
-        self._certificate = self._given = certificate
+        self._certificate = certificate
+        self._given = certificate  # the one that gRPC has
         self._tasks: list[asyncio.Task[None]] = []
         most_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         options = dict(SERVER_OPTIONS) | _OPTIONS
@@ -58,7 +59,7 @@ class GrpcServer:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         services = [_INFERENCE, "moesaic.v1.Admin", health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(services, self._server)
-        # Also before the port is bound, since nothing else clears the event on which the controller's poll waits.
+        # It starts before the port is bound, since nothing else clears the event on which the controller's poll waits.
         self._tasks.append(asyncio.create_task(self._follow_health()))
 
     def bind(self) -> None:

@@ -136,7 +136,7 @@ class Call:
 
     def _hold_body(self, size_bytes: int) -> None:
         table = self._connection.table
-        if not table.phase(self._connection):  # it has closed: what has come of its body must not push others out
+        if not table.phase(self._connection):  # it has closed, so its partial body must not evict other clients
             self.has_client_left = True
             raise asyncio.CancelledError
         table.bodies.hold(self, size_bytes, self._drop)

@@ -10,7 +10,7 @@ from moesaic.protos.errors import ConfigError
 
 @dataclass(frozen=True)
 class Certificate:
-    """A certificate chain with its key. A reload makes a new one, so files that do not match spoil nothing in use."""
+    """A certificate chain with its key. A reload makes a new one, so bad files leave the one in use intact."""
 
     chain: bytes
     key: bytes = field(repr=False)

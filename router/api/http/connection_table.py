@@ -11,9 +11,9 @@ from moesaic.protos.errors import OverloadedError
 from moesaic.router.admission.byte_budget import MAX_HELD_REPLY_BYTES, MAX_HELD_REQUEST_BYTES, ByteBudget
 
 SEND_TIMEOUT_S = 30.0  # for a request's headers, and for each 64 KiB of its body
-READ_TIMEOUT_S = 300.0  # for a client whose buffers are full to read on
+READ_TIMEOUT_S = 300.0  # for a client whose buffers are full to start reading again
 
-_GRACE_S = 0.25  # for which a connection keeps its place, however many others want it
+_GRACE_S = 0.25  # a connection is not dropped for others until it has been in its phase this long
 _ANSWERING_SHARE = 0.875  # of the connection limit. The rest stays free for /health, /metrics and refusals.
 
 

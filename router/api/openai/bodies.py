@@ -203,7 +203,7 @@ class CompletionBody(GenerationBody):
         options = self._options()
         options["logprobs"] = self.logprobs
         if self.echo and self.logprobs is not None and (self.prompt_logprobs or 0) >= 0:
-            options["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)  # each field takes its share
+            options["prompt_logprobs"] = max(self.logprobs, self.prompt_logprobs or 0)  # enough for both fields
         if only_echo:
             options["max_tokens"] = 1
         elif self.max_tokens is None and not model.has_default_max_tokens:

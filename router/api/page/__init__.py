@@ -58,13 +58,13 @@ class Page:
         asyncio.get_running_loop().call_later(INTERVAL_S, self._add_point)
 
     async def html(self, request: Request) -> Response:
-        """The page is sent even with a refusal, since a browser still shows it, and it can then ask for the key."""
+        """Send the page. It goes with a refusal too, since a browser still shows it, and it then asks for the key."""
         refusal = self._refusal(request)
         status = http_status(refusal) if refusal else 200
         return HTMLResponse(self._html, status, {"content-security-policy": self._policy})
 
     async def data(self, call: Call) -> None:
-        """The query is the history's cursor from the last reply."""
+        """Send the status and the history's new points. The query is the cursor from the last reply."""
         self._check(call.caller, call.headers.get("host"))
         now = MessageToDict(self._status(), always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
         now["expert_load"] = [list(map(round, layer)) for layer in self._router.metrics.measured.expert_rows]
@@ -79,7 +79,7 @@ class Page:
         await call.reply_in_pieces([b'{"now":', to_json(now), b',"history":', history, b"}"], cache_control="no-store")
 
     async def metrics(self, request: Request) -> Response:
-        """Anyone may scrape, but only those who may see the page get the series that name tenants."""
+        """Send the metrics. Anyone may scrape, but only those who may see the page get the series that name tenants."""
         text = generate_latest(self._router.metrics.registry)
         if not self._refusal(request):
             text += generate_latest(self._router.metrics.tenant_registry)

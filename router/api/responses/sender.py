@@ -53,7 +53,7 @@ class ResponseSender:
             await self._call.reply_in_pieces(response.pieces())
 
     async def _generate(self, hold: Callable[[int], None]) -> None:
-        """A stream holds its output too, since its last event repeats it."""
+        """Collect the output, and stream it if asked to. A stream keeps it too, since its last event repeats it."""
         output_bytes = 0
         async for reply in self._generation.replies():
             output_bytes += reply.ByteSize()

@@ -45,7 +45,7 @@ class DescribedFormat(SectionedFormat):
         return {"reasoning_content": f"{message.reasoning}\n{message.content}".lstrip("\n"), "content": ""}
 
     def tools_as_text(self, tools: Sequence[dict[str, Any]]) -> str | None:
-        """Some of DeepSeek's templates leave it to the caller to describe the tools."""
+        """Describe the tools for a template that does not show them, as some of DeepSeek's do not."""
         if not isinstance(self.syntax.arguments, JsonArguments) or shows_tools(self.template):
             return None
         descriptions = [

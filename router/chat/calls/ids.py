@@ -41,7 +41,7 @@ def with_fitted_ids(form: CallIds, messages: list[TemplateMessage]) -> list[Temp
 
 
 def _fitted(form: CallIds, given: str, name: str, number: int) -> str:
-    """It depends on nothing that comes later, so that a conversation keeps its prefix as it grows."""
+    """The id in the demanded form. It depends on no later message, so a growing conversation keeps its prefix."""
     if form is CallIds.NUMBERED:
         return f"functions.{name}:{number}"
     given = given or f"call_{number}"

@@ -40,7 +40,7 @@ def with_instructions_in_place(messages: list[_Message], template: str) -> list[
 
 
 def _in_turns(messages: list[_Message]) -> list[_Message]:
-    """Agents send several of the user's messages in a row. Here those are joined into one."""
+    """Join each run of user messages into one. Agents send such runs, and some templates refuse them."""
     joined: list[_Message] = []
     for role, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)

@@ -87,6 +87,10 @@ _GROUP_COUNT_METRICS = {
 WORKER_STATES = ("starting", "standby", "ready", "draining")
 
 
+def _metric_name(part: str, field: str) -> str:
+    return f"moesaic_{part}_{re.sub('_s$', '_seconds', field)}"
+
+
 class ControllerGauges(Collector):
     """A Prometheus collector for the status that the controller last reported."""
 
@@ -158,7 +162,7 @@ class ControllerGauges(Collector):
             yield busy
         for part, metrics in (("tier", _TIER_METRICS), ("table_tier", _TABLE_TIER_METRICS)):
             for field, (kind, about) in metrics.items():
-                metric = kind(f"moesaic_{part}_{re.sub('_s$', '_seconds', field)}", about, labels=[*labels, "tier"])
+                metric = kind(_metric_name(part, field), about, labels=[*labels, "tier"])
                 for worker in self.status.workers:
                     for name, tier in getattr(worker, f"{part}s").items():
                         metric.add_metric([*values(worker), name], getattr(tier, field))
@@ -173,8 +177,7 @@ class ControllerGauges(Collector):
         for part, counters in _FEATURE_COUNTERS.items():
             workers = [worker for worker in self.status.workers if worker.HasField(part)]
             for field, about in counters.items():
-                name = f"moesaic_{part}_{re.sub('_s$', '_seconds', field)}"
-                counter = CounterMetricFamily(name, about, labels=labels)
+                counter = CounterMetricFamily(_metric_name(part, field), about, labels=labels)
                 for worker in workers:
                     counter.add_metric(values(worker), getattr(getattr(worker, part), field))
                 yield counter

@@ -62,8 +62,11 @@ class Batch:
         """The rows of `tokens` are ids, positions, slots for each cache group, any `lagging`, and any `StateSlots`."""
         token_ids, positions, *slots = tokens
         others = slots[len(stores.tables) :]
-        states = StateSlots(*others[-3:]) if len(others) >= 3 else None
-        lagging = others[0] if len(others) % 3 else None
+        states = None
+        if len(others) >= 3:
+            states = StateSlots(*others[-3:])
+            others = others[:-3]
+        lagging = others[0] if others else None
         pagings = [
             Paging(positions, own, starts, sequence_ids, table, states)
             for own, table in zip(slots, stores.tables, strict=False)

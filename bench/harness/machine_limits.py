@@ -21,6 +21,11 @@ def _best_s(work: Callable[[], object], repeats: int) -> float:
     return min(once() for _ in range(repeats))
 
 
+def _product_s(size: int, dtype: torch.dtype) -> float:
+    matrix = torch.randn(size, size).to(dtype)
+    return _best_s(partial(torch.matmul, matrix, matrix), 5)
+
+
 @dataclass(frozen=True)
 class Limits:
     bytes_per_s: float
@@ -28,12 +33,12 @@ class Limits:
 
     @classmethod
     def measure(cls) -> Self:
-        """The best of torch's reads of 1 GiB, and of its matrix products in float32 and bfloat16."""
+        """The best of torch's reads of 1 GiB, and of its matrix products in the faster of float32 and bfloat16."""
         memory = allocate((1 << 14, 1 << 14), torch.float32).fill_(1)
         read_s = min(_best_s(memory.sum, 5), _best_s(lambda: memory @ memory[0], 5))
-        matrices = [torch.randn(1536, 1536).to(dtype) for dtype in (torch.float32, torch.bfloat16)]
-        product_s = min(_best_s(partial(torch.matmul, matrix, matrix), 5) for matrix in matrices)
-        return cls(memory.nbytes / read_s, 2 * 1536**3 / product_s)
+        # A small product chooses the dtype, since without AVX-512 a large one in bfloat16 takes many seconds.
+        dtype = min((torch.float32, torch.bfloat16), key=partial(_product_s, 384))
+        return cls(memory.nbytes / read_s, 2 * 1536**3 / _product_s(1536, dtype))
 
     def or_better(self, other: Self) -> Self:
         return type(self)(max(self.bytes_per_s, other.bytes_per_s), max(self.flops_per_s, other.flops_per_s))

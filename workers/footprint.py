@@ -96,10 +96,9 @@ def footprint(spec: ModelSpec, worker: FootprintSettings) -> Footprint:
     return Footprint(_without_zeros(host), _without_zeros(gpu), process_bytes)
 
 
-def encoder_bytes(tower_elements: int, dtype: str) -> int:
-    """The host memory of an encoder worker. It computes in float32 where the model is in float16."""
-    element_bytes = ELEMENT_BYTES["float32" if dtype == "float16" else dtype]
-    return PROCESS_BYTES["cpu"] + tower_elements * element_bytes + ENCODER_CACHE_BYTES + _ENCODING_BYTES
+def encoder_bytes(tower_elements: int) -> int:
+    """The host memory of an encoder worker. It is sized for float32, in which some processors run every tower."""
+    return PROCESS_BYTES["cpu"] + tower_elements * ELEMENT_BYTES["float32"] + ENCODER_CACHE_BYTES + _ENCODING_BYTES
 
 
 def image_rows_bytes(spec: ModelSpec, dtype: str) -> int:

@@ -62,7 +62,7 @@ def fit_encoders(
     packer = NodePacker(nodes, [(encoders.with_rows(need), node) for need, node in taken], most_groups(config), tiers)
     if any(packer.free_bytes(node) < 0 for node in attending.values()):
         raise NoImagesError(f"an attention worker needs {format_size(encoders.rows_bytes)} more for images' rows")
-    size_bytes = encoder_bytes(sum(own.elements for own in tower_tensors(model).values()), dtype)
+    size_bytes = encoder_bytes(sum(own.elements for own in tower_tensors(model).values()))
     for group in range(count_groups(config)):
         for _ in encoder_pool(config).numbers(group):
             need = Resources(Role.ENCODER, "cpu", size_bytes, group=group)

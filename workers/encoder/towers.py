@@ -28,10 +28,12 @@ class Tower:
         """`on_layer` is called before each of its layers, and can end the work by raising."""
         self._threads = threads
         self._dtype = dtype
-        self._computing_dtype = torch.float32 if dtype is torch.float16 else dtype  # few processors are fast in that
+        # Without instructions for a 16-bit format, torch is several times slower in it than in float32.
+        is_fast = dtype is torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        computing_dtype = dtype if is_fast else torch.float32
         config = transformers.AutoConfig.from_pretrained(model.folder)
         with no_init_weights():
-            self._module = (_Grid if settings.scheme == "grid" else _Tiles)(config, settings, self._computing_dtype)
+            self._module = (_Grid if settings.scheme == "grid" else _Tiles)(config, settings, computing_dtype)
         _fill(self._module, model)
         for layers in self._module.modules():
             for layer in layers if isinstance(layers, nn.ModuleList) else ():

@@ -197,6 +197,25 @@ def test_a_split_that_does_not_pay_is_given_up_until_the_context_has_grown(monke
     assert judge.is_worth_trying(1263)
 
 
+def shared_steps(steps, alone_s, shared_s):
+    """How many of a sequence's steps are split, if `alone_s` gives the time of each step without helpers."""
+    judge, shared = Payoff(), 0
+    for step in range(steps):
+        is_shared = judge.is_worth_trying(16_000 + step)
+        judge.record(16_000 + step, 1, shared_s if is_shared else alone_s(step), is_shared)
+        shared += is_shared
+    return shared
+
+
+def test_a_split_that_beats_only_the_slow_steps_after_a_prefill_is_given_up(monkeypatch):
+    monkeypatch.setattr(payoff, "_SHARED_STEPS", 8)
+    assert shared_steps(1000, lambda step: 0.14 if step < 10 else 0.11, shared_s=0.13) == 16 + 8
+
+
+def test_a_split_that_pays_keeps_nearly_all_steps():
+    assert shared_steps(1000, lambda step: 0.11, shared_s=0.07) > 970
+
+
 def test_a_drafting_model_is_refused_by_name(tmp_path):
     with pytest.raises(ConfigError, match=r"attention\.split cannot be combined with speculation\.method=draft"):
         local_layout(model("full"), {"attention.split": 2, "speculation.draft_model": write_dense(tmp_path)})

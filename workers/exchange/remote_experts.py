@@ -12,11 +12,11 @@ from torch import Tensor
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.process.network import Address
 from moesaic.workers.exchange.device.link import IpcLink
-from moesaic.workers.exchange.link_set import RemotePeers
 from moesaic.workers.exchange.mailboxes.links import MailboxCarrier, MailboxLink
 from moesaic.workers.exchange.protocol.buffers import BufferPool, Slot, Split
 from moesaic.workers.exchange.protocol.link import Carrier, Link
 from moesaic.workers.exchange.protocol.terms import LinkEnd
+from moesaic.workers.exchange.remote_peers import RemotePeers
 from moesaic.workers.exchange.splitting import HostSplitter, choose_splitter
 from moesaic.workers.exchange.timeline import Timeline
 from moesaic.workers.exchange.transports.caller import TransportCarrier, TransportLink

@@ -14,8 +14,8 @@ from moesaic.protos.admin_pb2 import TierStatus
 from moesaic.protos.contracts.placement import Placement
 from moesaic.protos.errors import StrandedError, UnavailableError
 from moesaic.protos.process.network import Address
-from moesaic.workers.exchange.link_set import RemotePeers
 from moesaic.workers.exchange.protocol.terms import ROWS, LinkEnd
+from moesaic.workers.exchange.remote_peers import RemotePeers
 from moesaic.workers.exchange.rows.link import RowLink, RowRequest
 from moesaic.workers.kernels.interface import Kernels
 from moesaic.workers.models.layers.model_spec import ModelSpec

@@ -56,7 +56,8 @@ def measure_host(dtype: str, kernel_set: str) -> tuple[int, dict[str, float]]:
     memory_bytes = usable_bytes()
     for module in ("ray", *(path.partition(":")[0] for path in WORKERS.values())):  # all that a worker imports
         importlib.import_module(module)
-    process_bytes = psutil.Process().memory_info().rss
+    own = psutil.Process().memory_info()
+    process_bytes = own.rss - own.shared  # a node's workers have the libraries' pages in common
     if numa := worth_binding(find_numa_nodes(), usable_cores()):
         Binding(numa[:1])
     parts = len(numa) or 1

@@ -117,7 +117,8 @@ class Stepper:
         slots = self._cache.host_tables[:, owners, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
         rows = np.array([np.random.default_rng().integers(VOCABULARY, size=len(owners)), positions, *slots], np.int32)
         counting = np.arange(len(owners) + 1, dtype=np.int32)
-        batch = HostBatch(rows, counting[::tokens].copy(), counting[:sequences], counting[:-1])
+        starts = counting[::tokens].copy()
+        batch = HostBatch(rows, starts, counting[:sequences], starts[1:] - 1)  # only each sequence's last row is wanted
         start_s = time.perf_counter()
         if batch.is_decode:
             finish(self._recorded.forward(batch))

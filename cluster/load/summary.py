@@ -9,6 +9,7 @@ import numpy as np
 
 from moesaic.cluster.load.runner import Run
 from moesaic.cluster.load.server import OUT_OF_FILES, Outcome
+from moesaic.protos.wording import counted
 
 Json: TypeAlias = dict[str, Any]
 
@@ -151,12 +152,13 @@ def _warnings(run: Run, shortfall: str | None) -> Iterable[str]:
     if shortfall:
         yield f"this client could not keep up ({shortfall}), so the server may be faster than these figures say"
     if run.held:
-        yield f"{run.held:,} requests waited in this client because of --concurrency, and their latencies include that"
+        held = counted(run.held, "request")
+        yield f"{held} waited in this client because of --concurrency, and the latencies include that"
     if uncounted := sum(outcome.counted_tokens is None for outcome in served):
-        yield f"{uncounted:,} replies had no token counts, so each of their chunks was counted as one token"
+        yield f"{counted(uncounted, 'answer')} had no token counts, so each chunk was counted as one token"
     if short := sum(outcome.output_tokens < outcome.shape.output_tokens for outcome in served if outcome.shape):
-        yield f"{short:,} answers were shorter than asked for; the server may not support ignore_eos"
+        yield f"{counted(short, 'answer')} came out shorter than asked for; the server may not support ignore_eos"
     if lengths := [(o.shape.prompt_tokens, o.prompt_tokens) for o in served if o.shape and o.prompt_tokens]:
-        asked, counted = np.mean(lengths, axis=0)
-        if abs(counted / asked - 1) > 0.1:
-            yield f"prompts had {counted:,.0f} tokens on average, with any chat template, and not {asked:,.0f}"
+        asked, found = np.mean(lengths, axis=0)
+        if abs(found / asked - 1) > 0.1:
+            yield f"prompts had {found:,.0f} tokens on average, with any chat template, and not {asked:,.0f}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from moesaic.protos.errors import CheckpointError
+from moesaic.protos.wording import counted
 
 # The SHA-256 of each file that decides the model's answers, by its name in the model's folder.
 Digests = Mapping[str, str]
@@ -79,7 +80,7 @@ def check_digests(folder: Path, found: Digests, served: Digests) -> None:
         if found.get(name) != served.get(name)
     ]
     if differences:
-        more = f", and {len(differences) - 3} more files differ" if len(differences) > 3 else ""
+        more = f", and {counted(len(differences) - 3, 'more difference')}" if len(differences) > 3 else ""
         raise CheckpointError(
             f"{folder} is not the checkpoint that the cluster serves: {', '.join(differences[:3])}{more}."
             " Put the old files back, and deploy the new ones from another folder"

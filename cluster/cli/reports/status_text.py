@@ -79,7 +79,8 @@ def describe_tiers(workers: Iterable[WorkerStatus]) -> Iterator[str]:
             sources = {"DRAM": dense.dram_bytes, "SSD": dense.streamed_bytes - dense.dram_bytes}
             read = " and ".join(f"{format_size(size)} from {name}" for name, size in sources.items() if size)
             held = f"{format_size(dense.resident_bytes)} in memory"
-            yield f"{worker.id}'s dense weights: {held}; every step waits for {dense.streamed_layers} layers, {read}"
+            layers = counted(dense.streamed_layers, "layer")
+            yield f"{worker.id}'s dense weights: {held}; every step waits for {layers}, {read}"
         if "ssd" in worker.tiers:
             yield f"{worker.id}'s experts: {_describe_places(worker.tiers)}"
         if worker.table_sections or "ssd" in worker.table_tiers:
@@ -162,7 +163,8 @@ def describe_troubles(status: StatusReply) -> Iterator[str]:
             lacking = counted(pool.without_node, f"more {role} worker")
             yield f"No node has room for {lacking}: Ray's autoscaler has been asked."
     if status.experts_without_holder:
-        yield f"{status.experts_without_holder} experts have no holder, and are read from the checkpoint."
+        unheld = counted(status.experts_without_holder, "expert")
+        yield f"No worker holds {unheld}, which must be read from the checkpoint."
     if status.controller.silent_s > _CONTROLLER_SILENT_S:
         yield f"The controller has been silent for {status.controller.silent_s:.0f} s, so this list may be out of date."
 

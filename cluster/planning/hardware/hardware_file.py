@@ -15,6 +15,7 @@ from moesaic.cluster.planning.hardware.constants import KERNEL_SHARES, Constants
 from moesaic.cluster.planning.hardware.devices import HOPPER, MAX_NODES, Hardware
 from moesaic.cluster.user_io.text_files import typed_path
 from moesaic.protos.errors import ConfigError
+from moesaic.protos.wording import counted
 
 _GPU_ORIGIN = "data sheets, counted instructions and assumed costs; no GPU has been measured"
 _CORE_PRICE = 0.04  # in dollars an hour
@@ -137,7 +138,7 @@ def _fill_in(file: HardwareFile) -> Hardware:
     name, sheet = _find_data_sheet(file) if gpus else ("", _UNLISTED)
     in_numa_nodes = f" in {file.numa_nodes} NUMA nodes" if file.numa_nodes > 1 else ""
     return Hardware(
-        name=f"{gpus} x {name}" if gpus else f"{cores} cores{in_numa_nodes}",
+        name=f"{gpus} x {name}" if gpus else counted(cores, "core") + in_numa_nodes,
         origin=_GPU_ORIGIN if gpus else "given or typical figures",
         nodes=file.nodes,
         gpus=gpus,

@@ -81,7 +81,7 @@ def test_a_node_has_only_the_cores_of_its_affinity_whatever_ray_offers(tmp_path)
 @pytest.mark.slow
 @needs_two_cores
 def test_a_plan_for_this_machine_counts_its_quota(tiny, half_a_core):
-    assert "(1 cores" in output(*half_a_core, *MOESAIC, "plan", tiny)
+    assert "(1 core," in output(*half_a_core, *MOESAIC, "plan", tiny)
 
 
 @pytest.mark.slow

@@ -222,5 +222,5 @@ def test_it_shows_groups_and_names_the_deployment_in_trouble(scripted):
     with open_page(cluster.url) as page:
         page.wait_for_selector("#groups td")
         assert page.inner_text("#groups").splitlines()[1].split() == [f"{MODEL}@1", "0", "ready", "1", "0"]
-        assert f"{MODEL}@1: 3 experts have no holder" in page.inner_text("#trouble")
+        assert f"{MODEL}@1: No worker holds 3 experts" in page.inner_text("#trouble")
         assert f"{MODEL}@2" not in page.inner_text("#trouble")

@@ -10,11 +10,11 @@ function troubles(now) {
   const ofDeployment = (own) => [
     ...(own.state === "serving" && !own.ready ? ["No worker can produce a token."] : []),
     ...Object.entries(own.scaling?.pools ?? {}).flatMap(([role, pool]) => [
-      ...(pool.without_node ? [`No node has room for ${pool.without_node} more ${role} workers.`] : []),
+      ...(pool.without_node ? [`No node has room for ${plural(pool.without_node, `more ${role} worker`)}.`] : []),
       ...(pool.last_loss ? [`The ${role} pool is short of workers: ${pool.last_loss}`] : []),
     ]),
     ...(own.experts_without_holder && own.state !== "starting"
-      ? [`${own.experts_without_holder} experts have no holder, and are read from the checkpoint.`] : []),
+      ? [`No worker holds ${plural(own.experts_without_holder, "expert")}, which must be read from the checkpoint.`] : []),
   ].map((line) => (own.id ? `${own.id}: ${line}` : line));
   return [
     ...(now.controller.silent_s > SILENT_S ? [`The controller has been silent for ${Math.round(now.controller.silent_s)} s.`] : []),
@@ -48,7 +48,7 @@ function showWorkers(now, view, lately) {
   const sequences = (id) => (bin) => mean(bin, bin.sequences?.[id]);
   const most = Math.max(1, ...view.bins.map((bin) => mean(bin, Math.max(0, ...Object.values(bin.sequences ?? {})))));
   const holds = (own) => [
-    own.experts && `${whole(own.experts)} experts`, Number(own.kv_cache_bytes) && `${size(own.kv_cache_bytes)} of KV cache`,
+    own.experts && plural(own.experts, "expert"), Number(own.kv_cache_bytes) && `${size(own.kv_cache_bytes)} of KV cache`,
   ].filter(Boolean).join(", ");
   fill("workers", [...now.workers, ...formerWorkers(now, view.whole)], [
     ["worker", (own) => element("b", "", own.id)],

@@ -49,6 +49,7 @@ const digits = (value, count = 3) => String(Number(value.toPrecision(count)));
 const percent = known((value) => `${digits(100 * value, value < 0.995 ? 2 : 3)}%`);
 const seconds = known((value) => (value && value < 0.9995 ? `${digits(1000 * value)} ms` : `${digits(value)} s`));
 const whole = known((value) => value.toLocaleString("en"));
+const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 const amount = known((value) => {
   const power = Math.min(Math.floor(Math.log10(Math.max(value, 1)) / 3), 3);
   return `${digits(value / 1000 ** power, value < 1 ? 2 : 3)}${["", "k", "M", "G"][power]}`;

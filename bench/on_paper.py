@@ -9,13 +9,13 @@ from pathlib import Path
 
 from bench.harness.misses import exit_if_missed
 from moesaic.cluster.config.schema import Config
+from moesaic.cluster.planning.estimates.memory import plan_memory
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
+from moesaic.cluster.planning.estimates.scenario import Scenario, Workload
 from moesaic.cluster.planning.goals import BurstGoal, Plan
 from moesaic.cluster.planning.hardware.devices import Hardware
 from moesaic.cluster.planning.hardware.hardware_file import load_hardware
-from moesaic.cluster.planning.memory import plan_memory
-from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.cluster.planning.output.report import constants_of, describe_constants
-from moesaic.cluster.planning.scenario import Scenario, Workload
 from moesaic.cluster.planning.search import Search
 from moesaic.cluster.planning.shapes import list_shapes
 from moesaic.protos.errors import ConfigError

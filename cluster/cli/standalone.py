@@ -88,13 +88,13 @@ def plan(
     from moesaic.cluster.config.schema import or_auto
     from moesaic.cluster.download.model_folder import fetch_config
     from moesaic.cluster.layout.long_prompts import check_long_prompts
+    from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
+    from moesaic.cluster.planning.estimates.scenario import Workload
     from moesaic.cluster.planning.goals import BurstGoal, TrafficGoal, read_traffic
     from moesaic.cluster.planning.hardware.hardware_file import load_hardware
-    from moesaic.cluster.planning.model_sizes import ModelSizes
     from moesaic.cluster.planning.output import report
     from moesaic.cluster.planning.output.config_writer import as_config
     from moesaic.cluster.planning.prefill_pool import as_one_pool
-    from moesaic.cluster.planning.scenario import Workload
     from moesaic.cluster.planning.search import Search, check_workload
 
     if output and output.exists():

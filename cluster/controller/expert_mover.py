@@ -9,12 +9,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from moesaic.cluster.controller.health import may_shrink
 from moesaic.cluster.controller.processes.interfaces import ExpertWorkerApi, WorkerApi
 from moesaic.cluster.controller.processes.waits import first_of, now_s, watch_progress
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
 from moesaic.cluster.controller.state.groups import Group, Worker
+from moesaic.cluster.controller.state.health import may_shrink
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.expert_placement import imbalance, place_experts

@@ -4,11 +4,11 @@ import asyncio
 import logging
 
 from moesaic.cluster.controller.expert_mover import ExpertMover
-from moesaic.cluster.controller.health import may_shrink
 from moesaic.cluster.controller.processes.waits import first_of
 from moesaic.cluster.controller.state.cluster import ClusterState
 from moesaic.cluster.controller.state.deployment import Stage
 from moesaic.cluster.controller.state.groups import Group
+from moesaic.cluster.controller.state.health import may_shrink
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.controller.worker_replacement import WorkerSupervisor
 from moesaic.cluster.policies.groups import best_first

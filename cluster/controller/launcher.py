@@ -5,7 +5,6 @@ import logging
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from moesaic.cluster.controller.keyring import Keyring
 from moesaic.cluster.controller.processes.interfaces import HostApi, Process, Result, Runtime
 from moesaic.cluster.controller.processes.waits import (
     START_TIMEOUT_S,
@@ -16,6 +15,7 @@ from moesaic.cluster.controller.processes.waits import (
     watch_progress,
 )
 from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.keyring import Keyring
 from moesaic.cluster.controller.state.store import StateStore
 from moesaic.cluster.layout.node_assignment import Node, Resources
 from moesaic.cluster.user_io.byte_sizes import format_size

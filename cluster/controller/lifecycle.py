@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from moesaic.cluster.controller.health import cluster_status
 from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.node_watcher import watch_nodes
 from moesaic.cluster.controller.processes.interfaces import RouterApi, Runtime, SupersededError
@@ -15,6 +14,7 @@ from moesaic.cluster.controller.rollouts.opening import keep_opening
 from moesaic.cluster.controller.router_supervisor import RouterSupervisor
 from moesaic.cluster.controller.routers.vocabularies import Vocabularies
 from moesaic.cluster.controller.state.cluster import ClusterState
+from moesaic.cluster.controller.state.health import cluster_status
 from moesaic.cluster.policies.worker_states import Event, State
 from moesaic.protos.admin_pb2 import StatusReply
 from moesaic.protos.errors import MoesaicError

@@ -6,7 +6,6 @@ import math
 from dataclasses import replace
 from typing import NoReturn
 
-from moesaic.cluster.controller.health import describe_loss
 from moesaic.cluster.controller.launcher import Launcher
 from moesaic.cluster.controller.orders.dispatch import RouterOrders
 from moesaic.cluster.controller.processes.interfaces import HostApi, Process, RouterApi
@@ -17,6 +16,7 @@ from moesaic.cluster.controller.routers.replacement import give_up_slot, hand_ov
 from moesaic.cluster.controller.routers.settings import RouterSettingsSource
 from moesaic.cluster.controller.state.cluster import ClusterState, RouterSlot, ServingRouter
 from moesaic.cluster.controller.state.deployment import Deployment
+from moesaic.cluster.controller.state.health import describe_loss
 from moesaic.cluster.policies.worker_states import ReplacementPause
 from moesaic.protos.admin_pb2 import RouterStatus
 from moesaic.protos.contracts.router_report import RouterInfo

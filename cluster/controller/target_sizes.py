@@ -5,13 +5,13 @@ from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from moesaic.cluster.config.schema import or_auto
-from moesaic.cluster.controller.health import suspects
 from moesaic.cluster.controller.orders.sizes import set_size
 from moesaic.cluster.controller.processes.interfaces import RouterApi
 from moesaic.cluster.controller.processes.waits import now_s
 from moesaic.cluster.controller.state.cluster import ClusterState, ServingRouter
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
 from moesaic.cluster.controller.state.groups import Group, Target
+from moesaic.cluster.controller.state.health import suspects
 from moesaic.cluster.policies.autoscaler import AttentionScaler, EncoderScaler, ExpertScaler, PrefillScaler, Traffic
 from moesaic.cluster.policies.groups import Need, size_groups, total_bounds
 from moesaic.cluster.policies.worker_states import State

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
-from moesaic.cluster.controller.health import describe_loss
 from moesaic.cluster.controller.processes.interfaces import HostApi, WorkerApi
 from moesaic.cluster.controller.processes.waits import SilenceError, answer_within, first_of, now_s
 from moesaic.cluster.controller.rollouts.progress import fail_rollout
 from moesaic.cluster.controller.state.deployment import Stage
 from moesaic.cluster.controller.state.groups import Group, Pool, Worker
+from moesaic.cluster.controller.state.health import describe_loss
 from moesaic.cluster.controller.worker_startup import WorkerStartup
 from moesaic.cluster.layout.free_capacity import FreeCapacity
 from moesaic.cluster.policies.autoscaler import PrefillTotals

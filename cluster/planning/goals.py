@@ -8,10 +8,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
-from moesaic.cluster.planning.memory import MemoryPlan, plan_memory
-from moesaic.cluster.planning.queueing import LatencyTarget, PoissonQueue, burst_latency
-from moesaic.cluster.planning.scenario import Scenario
-from moesaic.cluster.planning.speed import Speed, SpeedEstimator
+from moesaic.cluster.planning.estimates.memory import MemoryPlan, plan_memory
+from moesaic.cluster.planning.estimates.queueing import LatencyTarget, PoissonQueue, burst_latency
+from moesaic.cluster.planning.estimates.scenario import Scenario
+from moesaic.cluster.planning.estimates.speed import Speed, SpeedEstimator
 from moesaic.protos.errors import ConfigError
 
 _LEAST_FLAG = 0.001

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.long_prompts import least_pooled_tokens
 from moesaic.cluster.layout.pool_sizes import with_sizes
+from moesaic.cluster.planning.estimates.memory import plan_memory
+from moesaic.cluster.planning.estimates.speed import SpeedEstimator
 from moesaic.cluster.planning.goals import Plan
-from moesaic.cluster.planning.memory import plan_memory
-from moesaic.cluster.planning.speed import SpeedEstimator
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.footprint import sequence_kv_bytes
 

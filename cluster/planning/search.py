@@ -9,10 +9,10 @@ from fractions import Fraction
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.config_to_settings import max_model_len
 from moesaic.cluster.layout.pool_sizes import size_pools
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
+from moesaic.cluster.planning.estimates.scenario import Scenario, Workload
 from moesaic.cluster.planning.goals import Goal, Plan, Traffic
 from moesaic.cluster.planning.hardware.devices import FP8_CAPABILITY, MAX_NODES, Hardware
-from moesaic.cluster.planning.model_sizes import ModelSizes
-from moesaic.cluster.planning.scenario import Scenario, Workload
 from moesaic.cluster.planning.shapes import Shape, list_shapes
 from moesaic.protos.errors import ConfigError
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.dense_models import config_for
 from moesaic.cluster.layout.pool_sizes import Pools, count_groups, size_pools
-from moesaic.cluster.planning.model_sizes import ModelSizes
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
 from moesaic.protos.contracts.settings import MAX_GROUPS, MAX_WORKERS
 from moesaic.protos.errors import ConfigError
 

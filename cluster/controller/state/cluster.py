@@ -10,7 +10,7 @@ from moesaic.cluster.config.deployments import listed_deployments
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.controller.processes.interfaces import NodeRequest, Process
 from moesaic.cluster.controller.processes.updates import Updates
-from moesaic.cluster.controller.processes.waits import Changes
+from moesaic.cluster.controller.processes.waits import Changes, now_s
 from moesaic.cluster.controller.state.deployment import Deployment, Stage
 from moesaic.cluster.controller.state.groups import Group, Record, Worker
 from moesaic.cluster.controller.state.rollout import Phase, Rollout
@@ -191,6 +191,11 @@ class ClusterState(Record):
             if not (router.report and attention <= router.report.open_jobs.keys() & router.report.in_service):
                 return False
         return True
+
+    def overdue_s(self, worker: Worker) -> float:
+        """How long a draining worker is past `drain_timeout_s`. Routers then move its streams, and their blocks."""
+        since_s = worker.draining_since_s
+        return -1.0 if since_s is None else now_s() - since_s - self.config.drain_timeout_s
 
     def twin_of(self, slot: RouterSlot) -> RouterSlot | None:
         """The slot that replaces this one, or that it replaces."""

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from moesaic.cluster.config.schema import MAX_ROUTERS
 from moesaic.cluster.layout.pool_sizes import PoolSize
+from moesaic.cluster.planning.estimates.memory import plan_memory
+from moesaic.cluster.planning.estimates.scenario import Scenario
+from moesaic.cluster.planning.estimates.speed import SpeedEstimator, streaming_s
 from moesaic.cluster.planning.goals import Plan, Traffic
 from moesaic.cluster.planning.hardware.constants import Constant
 from moesaic.cluster.planning.hardware.devices import MAX_NODES
-from moesaic.cluster.planning.memory import plan_memory
 from moesaic.cluster.planning.prefill_pool import PrefillAdvice, advise
-from moesaic.cluster.planning.scenario import Scenario
-from moesaic.cluster.planning.speed import SpeedEstimator, streaming_s
 from moesaic.cluster.user_io.byte_sizes import format_size
 from moesaic.protos.wording import counted
 from moesaic.workers.footprint import Footprint

@@ -8,7 +8,7 @@ from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.download.deployment_models import fetch_for
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
-from moesaic.cluster.planning.model_sizes import ModelSizes
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
 from moesaic.protos.contracts.roles import Role
 from moesaic.protos.errors import MoesaicError
 from tests.support.checkpoints import edit_json

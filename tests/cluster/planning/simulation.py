@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import deque
 
-from moesaic.cluster.planning.queueing import Latency
+from moesaic.cluster.planning.estimates.queueing import Latency
 from moesaic.protos.contracts.kv_blocks import blocks_for
 from moesaic.protos.inference_pb2 import Sampling
 from moesaic.protos.worker_pb2 import Job

@@ -14,15 +14,16 @@ from bench.ceilings.__main__ import compile_with
 from moesaic.cluster.cli import app
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.layout.pool_sizes import size_pools
+from moesaic.cluster.planning.estimates.link_times import LinkTimes
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
+from moesaic.cluster.planning.estimates.scenario import Scenario, Workload
+from moesaic.cluster.planning.estimates.speed import SpeedEstimator
 from moesaic.cluster.planning.goals import BurstGoal
 from moesaic.cluster.planning.hardware.constants import KERNEL_SHARES
 from moesaic.cluster.planning.hardware.hardware_file import GPUS, load_hardware
-from moesaic.cluster.planning.link_times import LinkTimes
-from moesaic.cluster.planning.model_sizes import ModelSizes
-from moesaic.cluster.planning.scenario import Scenario, Workload
-from moesaic.cluster.planning.speed import MOST_RUN_AHEAD_TOKENS, SpeedEstimator
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.attention.execution import cuda_graphs
+from moesaic.workers.footprint import MAX_GRAPH_TOKENS
 from tests.support.plans import plan
 
 ROOT = Path(__file__).parents[3]
@@ -151,7 +152,7 @@ def test_the_hosts_time_is_hidden_only_in_decode_steps_that_are_one_graph(fp8, s
     real, ideal = (SpeedEstimator(own, tiers).worker().step_s for own in (scenario, idle_host))
     assert (real(0, 4) == ideal(0, 4)) == runs_ahead
     assert real(10, 4) > ideal(10, 4)
-    assert cuda_graphs._SIZES[-1] == MOST_RUN_AHEAD_TOKENS
+    assert cuda_graphs._SIZES[-1] == MAX_GRAPH_TOKENS
 
 
 @pytest.mark.parametrize(("activations", "tile_rows"), [("auto", 128), ("model", 64)])

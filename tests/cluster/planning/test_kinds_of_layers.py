@@ -10,10 +10,10 @@ from bench.harness.implied_sizes import implied_sizes
 from moesaic.cluster.cli import app
 from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.layout.pool_sizes import size_pools
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
+from moesaic.cluster.planning.estimates.scenario import Scenario, Workload
+from moesaic.cluster.planning.estimates.speed import SpeedEstimator
 from moesaic.cluster.planning.hardware.hardware_file import load_hardware
-from moesaic.cluster.planning.model_sizes import ModelSizes
-from moesaic.cluster.planning.scenario import Scenario, Workload
-from moesaic.cluster.planning.speed import SpeedEstimator
 from moesaic.protos.errors import ConfigError
 from moesaic.workers.attention.cache.manager import CacheManager
 from moesaic.workers.models.layers.cache_spec import CacheLimits

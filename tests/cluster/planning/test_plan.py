@@ -10,8 +10,8 @@ from moesaic.cluster.config.loader import load_config
 from moesaic.cluster.config.schema import Config
 from moesaic.cluster.layout.initial import lay_out
 from moesaic.cluster.layout.node_assignment import Node
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
 from moesaic.cluster.planning.hardware.hardware_file import load_hardware
-from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.protos.errors import MoesaicError
 from moesaic.workers.exchange.protocol.buffers import BufferPool
 from moesaic.workers.exchange.protocol.terms import LinkEnd, LinkTerms

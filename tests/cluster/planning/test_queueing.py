@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from moesaic.cluster.planning.queueing import LatencyTarget, PoissonQueue, Worker, burst_latency
+from moesaic.cluster.planning.estimates.queueing import LatencyTarget, PoissonQueue, Worker, burst_latency
 from tests.cluster.planning.simulation import simulate
 
 

@@ -8,11 +8,11 @@ import random
 import pytest
 
 from moesaic.cluster.config.loader import load_config
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
+from moesaic.cluster.planning.estimates.queueing import LatencyTarget
+from moesaic.cluster.planning.estimates.scenario import Scenario, Workload
 from moesaic.cluster.planning.goals import BurstGoal, Traffic, TrafficGoal
 from moesaic.cluster.planning.hardware.hardware_file import GPUS, load_hardware
-from moesaic.cluster.planning.model_sizes import ModelSizes
-from moesaic.cluster.planning.queueing import LatencyTarget
-from moesaic.cluster.planning.scenario import Scenario, Workload
 from moesaic.cluster.planning.search import Search
 from moesaic.cluster.planning.shapes import list_shapes
 from moesaic.protos.errors import ConfigError

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from moesaic.cluster.planning.scenario import Scenario
+from moesaic.cluster.planning.estimates.scenario import Scenario
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 
 _ADDRESS_BYTES = 4

@@ -10,9 +10,9 @@ from moesaic.cluster.config.schema import Config, or_auto
 from moesaic.cluster.layout.config_to_settings import AUTO_BATCH_TOKENS
 from moesaic.cluster.layout.numa_nodes import numa_width
 from moesaic.cluster.layout.pool_sizes import Pools, PoolSize
+from moesaic.cluster.planning.estimates.kernel_times import DeviceKernels, NumaUse
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
 from moesaic.cluster.planning.hardware.devices import FP8_CAPABILITY, Hardware
-from moesaic.cluster.planning.kernel_times import DeviceKernels, NumaUse
-from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.workers.kernels.formats import Quantization
 
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from moesaic.cluster.planning.estimates.model_sizes import ModelSizes
 from moesaic.cluster.planning.hardware.devices import HOPPER, Hardware
-from moesaic.cluster.planning.model_sizes import ModelSizes
 from moesaic.protos.contracts.settings import ELEMENT_BYTES
 from moesaic.workers.kernels.formats import NVFP4, PLAIN, Quantization
 from moesaic.workers.kernels.gpu import tiles

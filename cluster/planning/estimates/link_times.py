@@ -2,7 +2,7 @@
 
 import math
 
-from moesaic.cluster.planning.scenario import Scenario
+from moesaic.cluster.planning.estimates.scenario import Scenario
 from moesaic.workers.exchange.protocol.payloads import Payloads
 
 

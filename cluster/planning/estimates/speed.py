@@ -7,17 +7,16 @@ from dataclasses import dataclass
 from typing import Self
 
 from moesaic.cluster.config.schema import or_auto
-from moesaic.cluster.planning.kernel_times import DeviceKernels
-from moesaic.cluster.planning.link_times import LinkTimes
-from moesaic.cluster.planning.memory import MemoryPlan
-from moesaic.cluster.planning.queueing import Latency, Worker
-from moesaic.cluster.planning.scenario import Scenario
-from moesaic.cluster.planning.table_times import TableTimes
+from moesaic.cluster.planning.estimates.kernel_times import DeviceKernels
+from moesaic.cluster.planning.estimates.link_times import LinkTimes
+from moesaic.cluster.planning.estimates.memory import MemoryPlan
+from moesaic.cluster.planning.estimates.queueing import Latency, Worker
+from moesaic.cluster.planning.estimates.scenario import Scenario
+from moesaic.cluster.planning.estimates.table_times import TableTimes
 from moesaic.protos.contracts.settings import ELEMENT_BYTES, MAX_MICRO_BATCHES
 from moesaic.workers.footprint import MAX_GRAPH_TOKENS
 from moesaic.workers.models.layers.layer import Costs
 
-MOST_RUN_AHEAD_TOKENS = MAX_GRAPH_TOKENS  # only a step that is a CUDA graph can run ahead
 _PROMPT_PARTS = 8
 
 
@@ -143,7 +142,8 @@ class SpeedEstimator:
         head_s = self._head.time_s(head_bytes, head_flops) * self._attention_per_device
         layers_s = self._sizes.timed_layers * layer_s + self._tables.step_s(rows)
         host_s = self._host_step_s + sequences * self._host_sequence_s
-        runs_ahead = self._can_run_ahead and not prompt_rows and decoding <= MOST_RUN_AHEAD_TOKENS
+        is_graph = not prompt_rows and decoding <= MAX_GRAPH_TOKENS
+        runs_ahead = self._can_run_ahead and is_graph
         return head_s + (max(layers_s, host_s) if runs_ahead else layers_s + host_s), micro_batches
 
     def _layer_s(self, rows: float, attending_s: float, micro_batches: int) -> float:

@@ -42,7 +42,7 @@ def generate(
     """Stream the answer to one prompt."""
     text = decode_text(sys.stdin.buffer.read(), "the prompt") if prompt == "-" else prompt
     decode_text(prompt.encode(errors="surrogateescape"), "the prompt")  # a shell passes on any bytes, so check them
-    if not text:
+    if not (text or image):
         raise InvalidRequestError("the prompt is empty")
     if raw and (system or image):
         option = "--system" if system else "--image"

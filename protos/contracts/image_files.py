@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from moesaic.protos.errors import InvalidRequestError
 
@@ -58,6 +58,8 @@ def checked_size(data: bytes, name: str) -> tuple[int, int]:
 def read_picture(data: bytes) -> Image.Image:
     """The image as a viewer shows it: its first frame, upright, in RGB, and on white where it is transparent."""
     with _opened(data, "the image") as image:
+        if "transparency" in image.info and image.tile[0].args == "RGB;16B":  # Pillow keeps each pixel's high bytes
+            image.info["transparency"] = tuple(value >> 8 for value in image.info["transparency"])
         image.load()
         turn = _TO_UPRIGHT.get(_orientation(image))
         picture = _as_rgb(image)
@@ -65,7 +67,7 @@ def read_picture(data: bytes) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
+def _opened(data: bytes, name: str) -> Iterator[ImageFile.ImageFile]:
     """The file's bytes decide its format. Whatever fails in the block is taken for a fault of the file."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=list(MAX_PIXELS)) as image:
@@ -108,7 +110,8 @@ def _orientation(image: Image.Image) -> int:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip to 8
-        image = image.point(lambda value: value / 256).convert("L")
+        greys = [255 if value == image.info.get("transparency") else value >> 8 for value in range(1 << 16)]
+        return image.convert("I").point(greys, "L").convert("RGB")
     if not image.has_transparency_data:
         return image.convert("RGB")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

@@ -104,7 +104,7 @@ def build_request(prompt: Prompt, options: RequestOptions) -> GenerateRequest:
         if isinstance(prompt, str):
             request.prompt = prompt
         elif len(prompt) and isinstance(prompt[0], Mapping):
-            request.messages.extend(map(_message, prompt))
+            request.messages.extend(_message(own, index) for index, own in enumerate(prompt))
         else:
             request.token_ids.extend(prompt)  # type: ignore[arg-type]
     except (LookupError, TypeError, ValueError) as error:
@@ -205,14 +205,15 @@ _IGNORED_MESSAGE_FIELDS = {
 }
 
 
-def _message(message: Any) -> Message:
+def _message(message: Any, index: int) -> Message:
     if not isinstance(message, Mapping):
         raise InvalidRequestError(f"a message must have a role and content, not be {excerpt(message)}", "messages")
     if extra := [key for key in message.keys() - _MESSAGE_FIELDS - _IGNORED_MESSAGE_FIELDS if message[key]]:
         suggestion = did_you_mean(str(min(extra)), sorted(_MESSAGE_FIELDS))
         raise InvalidRequestError(f"the message field '{min(extra)}' is not supported{suggestion}", "messages")
     content = message.get("content")
-    text, images = join_parts(content) if isinstance(content, list | tuple) else (content, [])
+    where = f"messages[{index}].content"
+    text, images = join_parts(content, where) if isinstance(content, list | tuple) else (content, [])
     return Message(
         role=message.get("role"),
         content=text,

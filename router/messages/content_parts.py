@@ -13,20 +13,23 @@ from moesaic.protos.wording import excerpt
 _TO_PLAIN_BASE64 = bytes.maketrans(b"-_", b"+/"), b" \t\r\n"
 
 
-def join_parts(parts: Iterable[Any]) -> tuple[str, list[Image]]:
-    """The content's text, and its images with their places in it. A line break joins two texts in a row."""
+def join_parts(parts: Iterable[Any], where: str) -> tuple[str, list[Image]]:
+    """The content's text, and its images with their places in it. A line break joins two texts in a row.
+
+    Errors name the content as `where`.
+    """
     pieces = []
     images = []
     length = 0
     follows_text = False
-    for part in parts:
+    for index, part in enumerate(parts):
         match part:
             case {"type": "text", "text": str(text)}:
                 pieces.append(f"\n{text}" if follows_text else text)
                 length += len(pieces[-1])
                 follows_text = True
             case _:
-                images.append(Image(data=_image_bytes(part), position=length))
+                images.append(Image(data=_image_bytes(part, f"{where}[{index}]"), position=length))
                 follows_text = False
     return "".join(pieces), images
 
@@ -57,14 +60,23 @@ def from_base64(text: str, where: str) -> bytes:
         raise InvalidRequestError(f"{where} is not valid base64 ({error}), and begins {excerpt(text, 40)}") from None
 
 
-def _image_bytes(part: Any) -> bytes:
+def _image_bytes(part: Any, where: str) -> bytes:
     match part:
         case {"type": "image", "image": bytes() | bytearray() | memoryview() as data}:
             return bytes(data)
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-            return from_data_url(url, "image_url")
+            return from_data_url(url, f"{where}.image_url")
+        case {"type": "image"}:
+            raise InvalidRequestError(
+                f"{where} of type 'image' needs the bytes of an image file as its 'image'. In JSON, send"
+                " {'type': 'image_url', 'image_url': {'url': 'data:image/png;base64,...'}}"
+            )
+        case {"type": "image_url"}:
+            raise InvalidRequestError(f"{where} needs a data: URL as the 'url' of its 'image_url'")
+        case {"type": "text"}:
+            raise InvalidRequestError(f"{where} needs a string as its 'text'")
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     raise InvalidRequestError(
         "content parts must be {'type': 'text', 'text': ...} or {'type': 'image_url', 'image_url': {'url': ...}},"
-        f" and one of type '{kind!s:.80}' is neither"
+        f" and {where}, of type '{kind!s:.80}', is neither"
     )

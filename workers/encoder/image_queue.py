@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moesaic.protos.admin_pb2 import EncoderStatus
 from moesaic.protos.contracts.image_files import read_picture
-from moesaic.protos.errors import InvalidRequestError
+from moesaic.protos.errors import InvalidRequestError, MoesaicError
 from moesaic.protos.worker_pb2 import EncodeRequest
 
 logger = logging.getLogger(__name__)
@@ -100,12 +100,12 @@ class ImageQueue:
             rows = encode(read_picture(request.image.data))
             tokens = len(request.image.run_starts) * request.image.run_tokens
             if len(rows) != tokens:
-                raise InvalidRequestError(f"the vision tower makes {len(rows)} rows of it, for {tokens} placeholders")
+                raise MoesaicError(f"the vision tower makes {len(rows)} rows of it, for {tokens} placeholders")
             order.rows.set_result(self._remember(order, rows.view(torch.uint8).flatten().numpy().data))
         except Exception as error:
             if not isinstance(error, _AbandonedError | InvalidRequestError):
                 logger.exception("An image could not be encoded")
-            order.rows.set_exception(InvalidRequestError(str(error) or type(error).__name__))
+            order.rows.set_exception(_without_traceback(error))
         with self._lock:
             self._count_time()
             self._current = None
@@ -122,3 +122,9 @@ class ImageQueue:
     def _count_time(self) -> None:
         self._busy_s += self.stalled_s
         self._moved_s = time.monotonic()
+
+
+def _without_traceback(error: Exception) -> MoesaicError:
+    """A traceback would keep the tower's tensors alive."""
+    kind = InvalidRequestError if isinstance(error, InvalidRequestError) else MoesaicError
+    return kind(str(error) or type(error).__name__)

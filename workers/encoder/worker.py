@@ -10,7 +10,7 @@ import torch
 from moesaic.protos.admin_pb2 import WorkerStatus
 from moesaic.protos.contracts.images import ENCODER_CACHE_BYTES, ImageSettings
 from moesaic.protos.contracts.settings import STUCK_AFTER_S, WorkerInfo, WorkerSettings
-from moesaic.protos.errors import UnavailableError
+from moesaic.protos.errors import InvalidRequestError, UnavailableError
 from moesaic.protos.process.peer_server import PeerServer
 from moesaic.protos.process.secret import check_secret
 from moesaic.protos.process.silence import heartbeat_interval_s
@@ -56,7 +56,9 @@ class EncoderWorker(EncoderWorkerServicer):
                 yield RowBytes(is_at_work=order.rows.running())
                 wait([order.rows], self._heartbeat_s)
             if error := order.rows.exception():
-                context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+                # gRPC itself gives neither code, so they cannot be taken for a lost connection.
+                is_invalid = isinstance(error, InvalidRequestError)
+                context.abort(grpc.StatusCode.INVALID_ARGUMENT if is_invalid else grpc.StatusCode.ABORTED, str(error))
             rows = order.rows.result()
             for start in range(0, len(rows), _PIECE_BYTES):
                 yield RowBytes(data=bytes(rows[start : start + _PIECE_BYTES]))

@@ -12,6 +12,11 @@ from moesaic.workers.models.config.values import Values
 from moesaic.workers.models.model import Model
 
 _NOT_ARGUMENTS = ("image_processor_type", "processor_class")
+_GRID_KEYS = {  # each of the processor's keys, with the tower's name for it and the processor's default
+    "patch_size": ("patch_size", 14),
+    "merge_size": ("spatial_merge_size", 2),
+    "temporal_patch_size": ("temporal_patch_size", 2),
+}
 
 
 def tower_tensors(model: Model) -> dict[str, Extent]:
@@ -36,6 +41,7 @@ def image_settings(model: Model, most_tokens: int) -> ImageSettings:
     assert vision
     processor = _read_processor(model.folder)
     processor.require("do_resize", True)
+    _check_agreement(processor, model.folder / "config.json", has_tiles=bool(vision.tile_tokens))
     if vision.tile_tokens:
         return ImageSettings(
             "tiles", _fewer_tiles(processor, most_tokens // vision.tile_tokens), vision.token_id, vision.tile_tokens
@@ -54,6 +60,22 @@ def _read_processor(folder: Path) -> Values:
     return Values(path, {key: value for key, value in values.items() if key not in _NOT_ARGUMENTS})
 
 
+def _check_agreement(processor: Values, config_path: Path, has_tiles: bool) -> None:
+    """The processor must cut an image into the pieces that the tower expects, or every image would fail."""
+    tower = Values(config_path, read_json(config_path)).section("vision_config")
+    if has_tiles:
+        cuts = {"image_size": ("max_image_size.longest_edge", _tile_side(processor))}
+    else:
+        cuts = {own: (key, processor.count(key, default)) for key, (own, default) in _GRID_KEYS.items()}
+    for tower_key, (key, size) in cuts.items():
+        if size != tower.get(tower_key, size):
+            raise processor.wrong(key, size, f"{tower[tower_key]}, as vision_config.{tower_key} in config.json is")
+
+
+def _tile_side(processor: Values) -> int:
+    return Values(processor.path, processor.section("max_image_size")).count("longest_edge", 364)
+
+
 def _smaller_grid(processor: Values, most_tokens: int) -> dict[str, Any]:
     """Qwen's processor calls its bounds on the pixels "edges", and has older names for both."""
     size = Values(processor.path, processor.section("size"))
@@ -66,7 +88,7 @@ def _smaller_grid(processor: Values, most_tokens: int) -> dict[str, Any]:
 
 def _fewer_tiles(processor: Values, most_tiles: int) -> dict[str, Any]:
     """An image has a square of tiles at most, and one more for the whole. The defaults are the processor's own."""
-    tile_side = Values(processor.path, processor.section("max_image_size")).count("longest_edge", 364)
+    tile_side = _tile_side(processor)
     side = Values(processor.path, processor.section("size")).count("longest_edge", 4 * 364)
     tiles_across = min(math.ceil(side / tile_side), math.isqrt(max(most_tiles - 1, 1)))
     return processor.values | {"size": {"longest_edge": tiles_across * tile_side}}

@@ -84,7 +84,11 @@ def _check_size(deployment: Deployment, target: Target, field: str, size: int) -
     if lacks_pool and not (deployment.settings.has_experts or deployment.settings.has_tables):
         raise InvalidRequestError("this is a dense model, which has no experts, so there is no expert pool to resize")
     if lacks_pool:
-        raise InvalidRequestError("the experts are colocated (experts.workers is 0), so they have no pool to resize")
+        held = "experts" if deployment.settings.has_experts else "memory tables"
+        raise InvalidRequestError(
+            f"the {held} are colocated (experts.workers is 0), so they have no pool to resize: start the model with"
+            " experts.workers of 1 or more"
+        )
     fewest = target.fewest if field == target.key else max(target.fewest, 1)  # an empty pool shows no demand
     if not fewest <= size <= target.most:
         why = f" ({target.key}.copies)" if fewest > 1 else ""

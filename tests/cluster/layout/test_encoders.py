@@ -1,5 +1,6 @@
 """Which deployments get an encoder pool."""
 
+import json
 import pickle
 import shutil
 from dataclasses import replace
@@ -62,6 +63,20 @@ def test_a_checkpoint_without_a_processor_or_a_tower_serves_text_and_says_why(ti
         with pytest.raises(ConfigError, match=f"encoder.workers is 2, but .*{cause}"):
             lay_out(folder, "encoder.workers=2")
     assert open_model(bare).fingerprint != open_model(vision_model()).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("qwen3_vl_moe", {"merge_size": 1}),
+        ("qwen3_5_moe", {"patch_size": 3}),
+        ("idefics3", {"max_image_size": {"longest_edge": 7}}),
+    ],
+)
+def test_a_processor_that_disagrees_with_the_tower_is_found_at_the_start(tmp_path, family, change):
+    path = shutil.copytree(vision_model(family), tmp_path / "model") / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert_refuses_images(lay_out(path.parent), next(iter(change)))
 
 
 def test_a_config_that_was_saved_without_the_encoder_s_keys_gets_their_defaults():

@@ -15,6 +15,7 @@ from moesaic.cluster.batch.runner import run_batch
 from moesaic.cluster.batch.sender import Sender
 from moesaic.cluster.cli import app
 from moesaic.protos import inference_pb2
+from moesaic.protos.contracts.image_files import read_picture
 from moesaic.protos.errors import InvalidRequestError
 from moesaic.protos.inference_pb2_grpc import InferenceStub
 from moesaic.protos.process.network import CHANNEL_OPTIONS
@@ -95,6 +96,7 @@ def test_every_api_and_command_gives_the_same_answer(cluster, stub, tmp_path):
     (tmp_path / "my picture.png").write_bytes(PNG)
     command = ["generate", "What is this?", "--max-tokens", "8", "--address", cluster.address, "--image"]
     assert CliRunner().invoke(app, [*command, str(tmp_path / "my picture.png")]).stdout == f"{reply.text}\n"
+    assert CliRunner().invoke(app, ["generate", "", *command[2:], str(tmp_path / "my picture.png")]).exit_code == 0
     for name, cause in ((str(tmp_path / "none.png"), "No such file"), ("http://127.0.0.1/a.png", "no URL is fetched")):
         assert cause in str(CliRunner().invoke(app, [*command, name]).exception)
 
@@ -149,6 +151,29 @@ def test_files_are_read_as_a_viewer_shows_them(cluster):
     assert [name for name, (data, seen) in pairs.items() if answer(cluster, data) != answer(cluster, seen)] == []
 
 
+def wide_png(pixels, key):
+    """One row with 16 bits for each value. Pillow cannot write that in colour."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    def packed(pixel):
+        return struct.pack(f">{len(pixel)}H", *pixel)
+
+    header = struct.pack(">IIBB3x", len(pixels), 1, 16, 2 if len(key) == 3 else 0)
+    row = zlib.compress(b"\0" + b"".join(map(packed, pixels)))
+    return PNG[:8] + chunk(b"IHDR", header) + chunk(b"tRNS", packed(key)) + chunk(b"IDAT", row) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    ("key", "other", "seen"),
+    [((0,), (100,), (0, 0, 0)), ((1000,), (1001,), (3, 3, 3)), ((4660, 300, 9), (768, 512, 256), (3, 2, 1))],
+)
+def test_with_16_bits_only_the_transparent_colour_is_white(key, other, seen):
+    picture = read_picture(wide_png([key, other], key))
+    assert [picture.getpixel((x, 0)) for x in (0, 1)] == [(255, 255, 255), seen]
+
+
 def test_base64_may_have_any_usual_form(cluster):
     text = as_base64(PNG + b"\0")
     urls = [
@@ -185,6 +210,9 @@ REFUSED = {
     "AAAA...', but no URL or path": with_url("A" * 200),
     "must have the form data:": with_url("data:image/png,abc"),
     "not valid base64": with_url("data:image/png;base64,b'iVBOR'"),
+    "messages[1].content[0].image_url is not": [turn(PNG), *with_url("data:image/png;base64,iVBORw0KGgo!!")],
+    "needs a data: URL as the 'url'": with_url(None),
+    "needs the bytes of an image file": [{"role": "user", "content": [{"type": "image", "image": "cat.png"}]}],
     "does not show image 1, in a message with the role 'system'": [turn(PNG, role="system"), turn("Hi")],
 }
 

@@ -60,10 +60,20 @@ def test_an_image_that_ends_every_worker_is_given_up(cluster, use):
         ask(cluster, 2)
 
 
-def test_an_image_on_which_the_tower_fails_is_refused_alone(cluster, use):
+def test_an_image_on_which_the_tower_fails_is_not_blamed_on_its_client(cluster, use):
     use(new_encoder(cluster, lambda worker: 1 / 0))
-    with pytest.raises(InvalidRequestError, match="cannot be encoded: division by zero"):
+    with pytest.raises(MoesaicError, match="failed on an image: division by zero") as failure:
         list(cluster.client.stream([turn(noise(3))], n=2))
+    assert not isinstance(failure.value, InvalidRequestError)
+
+
+def test_an_image_that_the_encoder_finds_invalid_is_refused(cluster, use):
+    def refuse(worker):
+        raise InvalidRequestError("it is too large")
+
+    use(new_encoder(cluster, refuse))
+    with pytest.raises(InvalidRequestError, match="cannot be encoded: it is too large"):
+        ask(cluster, 3)
 
 
 def test_without_an_encoder_text_and_cached_images_are_served_and_a_new_image_waits_only_so_long(cluster, use):

@@ -111,6 +111,8 @@ class Encoders:
             except grpc.RpcError as error:
                 if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
                     raise InvalidRequestError(f"an image cannot be encoded: {error.details()}") from None
+                if error.code() is grpc.StatusCode.ABORTED:
+                    raise MoesaicError(f"the encoder worker failed on an image: {error.details()}") from None
                 reason = f"it was silent for {silence.limit_s:g} s" if silence.has_expired else str(error.details())
                 raise _LostError(reason, is_at_work and error.code() is grpc.StatusCode.UNAVAILABLE) from None
         return rows

@@ -121,7 +121,9 @@ def _spans(config: ModelConfig, depth: int) -> list[tuple[int, int]]:
         are_apart = all(earlier[1] < later[0] for earlier, later in pairwise(spans))
         if are_apart and all(first <= last < depth for first, last in spans):
             return spans
-    expected = f"'full', or spans of blocks such as '0:2/3:5', which are in order, apart and below {depth}"
+    expected = (
+        f"'full', or spans of blocks in the form 'FIRST:LAST/FIRST:LAST', which are in order, apart and below {depth}"
+    )
     raise config.wrong("mem_insert_way", way, expected)
 
 

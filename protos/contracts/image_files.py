@@ -110,7 +110,8 @@ def _orientation(image: Image.Image) -> int:
 
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip to 8
-        greys = [255 if value == image.info.get("transparency") else value >> 8 for value in range(1 << 16)]
+        transparent = image.info.get("transparency")
+        greys = [255 if value == transparent else value >> 8 for value in range(1 << 16)]
         return image.convert("I").point(greys, "L").convert("RGB")
     if not image.has_transparency_data:
         return image.convert("RGB")

@@ -66,10 +66,15 @@ def _check_agreement(processor: Values, config_path: Path, has_tiles: bool) -> N
     if has_tiles:
         cuts = {"image_size": ("max_image_size.longest_edge", _tile_side(processor))}
     else:
-        cuts = {own: (key, processor.count(key, default)) for key, (own, default) in _GRID_KEYS.items()}
+        cuts = {own: (key, _grid_size(processor, key)) for key, (own, _) in _GRID_KEYS.items()}
     for tower_key, (key, size) in cuts.items():
         if size != tower.get(tower_key, size):
             raise processor.wrong(key, size, f"{tower[tower_key]}, as vision_config.{tower_key} in config.json is")
+
+
+def _grid_size(processor: Values, key: str) -> int:
+    _, default = _GRID_KEYS[key]
+    return processor.count(key, default)
 
 
 def _tile_side(processor: Values) -> int:
@@ -79,7 +84,7 @@ def _tile_side(processor: Values) -> int:
 def _smaller_grid(processor: Values, most_tokens: int) -> dict[str, Any]:
     """Qwen's processor calls its bounds on the pixels "edges", and has older names for both."""
     size = Values(processor.path, processor.section("size"))
-    token_pixels = (processor.count("patch_size", 14) * processor.count("merge_size", 2)) ** 2
+    token_pixels = (_grid_size(processor, "patch_size") * _grid_size(processor, "merge_size")) ** 2
     most = min(processor.count("max_pixels", size.count("longest_edge", 28 * 28 * 1280)), most_tokens * token_pixels)
     least = min(processor.count("min_pixels", size.count("shortest_edge", 56 * 56)), most)
     others = {key: value for key, value in processor.values.items() if key not in ("min_pixels", "max_pixels")}
